@@ -1,0 +1,39 @@
+"""The BLAS that NumPy ships, called directly: NumPy's matmul cannot add to its output."""
+
+import ctypes
+from contextlib import AbstractContextManager
+from functools import cache
+from importlib import import_module
+from typing import Any, cast
+
+from threadpoolctl import ThreadpoolController
+
+from engine.errors import InputError
+
+# In NumPy's wheels, in Apple's Accelerate, then in system libraries. The last takes 32-bit
+# integers, which on Linux travel in the same registers and stack slots as our 64-bit ones.
+SGEMM_NAMES = (
+    "scipy_cblas_sgemm64_",
+    "cblas_sgemm$NEWLAPACK$ILP64",
+    "cblas_sgemm64_",
+    "cblas_sgemm",
+)
+
+
+@cache
+def sgemm_address() -> int:
+    numpy_library = ctypes.CDLL(import_module("numpy._core._multiarray_umath").__file__)
+    for name in SGEMM_NAMES:
+        if function := getattr(numpy_library, name, None):
+            return cast(int, ctypes.cast(function, ctypes.c_void_p).value)
+    raise InputError("this NumPy was built without a BLAS; install NumPy from its wheel")
+
+
+@cache
+def _controller() -> Any:
+    return ThreadpoolController()
+
+
+def single_threaded() -> AbstractContextManager[Any]:
+    """Keeps the BLAS's own threads from fighting with our pool."""
+    return cast(AbstractContextManager[Any], _controller().limit(limits=1, user_api="blas"))

@@ -1,0 +1,106 @@
+"""The few machine operations that Numba lacks: raw pointers, atomics and calls by address.
+
+Kernels use pointers rather than arrays because such loops vectorise whatever the row stride,
+and compile several times faster.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+Pointer: TypeAlias = Any
+
+WORD = ir.IntType(64)
+FLOAT = ir.FloatType()
+
+
+def _primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a function that emits LLVM code, given a builder and values, callable in kernels.
+
+    Arguments are converted to the types in `parameters`; None takes one as it is.
+    """
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            bundle = [builder.extract_value(arguments[0], i) for i in range(len(parameters))]
+            values = [
+                value if wanted is None else context.cast(builder, value, given, wanted)
+                for value, given, wanted in zip(bundle, signature.args[0], parameters, strict=True)
+            ]
+            value = emit(builder, *values)
+            return context.get_dummy_value() if result is types.void else value
+
+        def declare(typing_context: Any, *arguments: Any) -> Any:
+            return result(types.StarArgTuple.from_types(arguments)), generate
+
+        declare.__name__ = emit.__name__
+        return intrinsic(declare)
+
+    return define
+
+
+def _pointer_to(element: Any, stored: Any) -> Any:
+    @_primitive(types.CPointer(element), types.int64, types.int64)
+    def pointer(builder: Any, address: Any, index: Any) -> Any:
+        return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index])
+
+    return pointer
+
+
+# Each takes an address and an index, and points at that element.
+float32_at = _pointer_to(types.float32, FLOAT)
+int32_at = _pointer_to(types.int32, ir.IntType(32))
+int64_at = _pointer_to(types.int64, WORD)
+bool_at = _pointer_to(types.boolean, ir.IntType(8))
+
+
+@_primitive(types.CPointer(types.float32), None, types.int64)
+def row(builder: Any, matrix: Any, index: Any) -> Any:
+    address, stride = builder.extract_value(matrix, 0), builder.extract_value(matrix, 1)
+    return builder.gep(builder.inttoptr(address, FLOAT.as_pointer()), [builder.mul(index, stride)])
+
+
+@_primitive(types.float32, types.int32)
+def float_from_bits(builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, FLOAT)
+
+
+@_primitive(types.float32, types.float32, types.float32)
+def larger(builder: Any, a: Any, b: Any) -> Any:
+    """The maximum, ignoring NaN, in the form that LLVM vectorises as a reduction."""
+    maximum = builder.module.declare_intrinsic(
+        "llvm.maxnum", [FLOAT], ir.FunctionType(FLOAT, [FLOAT] * 2)
+    )
+    return builder.call(maximum, [a, b], fastmath=("nnan", "nsz"))
+
+
+@_primitive(types.int64, types.int64, types.int64)
+def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
+    return builder.atomic_rmw(
+        "add", builder.inttoptr(address, WORD.as_pointer()), amount, "acq_rel"
+    )
+
+
+@_primitive(types.int64, types.int64)
+def load_acquire(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, WORD.as_pointer()), "acquire", 8, typ=WORD)
+
+
+def _caller(*parameters: Any) -> Any:
+    @_primitive(types.void, types.int64, *parameters)
+    def call(builder: Any, address: Any, *arguments: Any) -> None:
+        function = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(builder.inttoptr(address, function.as_pointer()), arguments)
+
+    return call
+
+
+# Each takes the address of a C function, then its arguments.
+call_without_arguments = _caller()
+call_kernel = _caller(*[types.int64] * 4)
+call_sgemm = _caller(
+    *[types.int64] * 6, types.float32, *[types.int64] * 4, types.float32, *[types.int64] * 2
+)

@@ -1,0 +1,1 @@
+"""Numba kernels. Each does the share of the work that its task names, in float32."""

@@ -1,0 +1,154 @@
+"""Attention. An item is one head of one sequence, taken a block of queries at a time.
+
+Only that block's scores exist, in the worker's scratch, and only up to the causal diagonal.
+"""
+
+import math
+
+from engine.backends.cpu.intrinsics import int32_at, row
+from engine.backends.cpu.kernels.matmul import AS_STORED, TRANSPOSED, block, gemm
+from engine.backends.cpu.kernels.scalar import ONE, ZERO, clear, dot, exponentiate, maximum, scale
+from engine.backends.cpu.native import Matrix, NativeKernel, Task, helper
+
+QUERY_BLOCK = 48
+
+
+@helper
+def span(spans: Matrix, sequence: int) -> tuple[int, int, int, int]:
+    fields = int32_at(spans.address, sequence * spans.stride)
+    return fields[0] + 0, fields[1] + 0, fields[2] + 0, fields[3] + 0  # + 0 widens to int64
+
+
+@helper
+def scores_in(scratch: Matrix, worker: int, rows: int, columns: int) -> Matrix:
+    return Matrix(scratch.address + 4 * worker * scratch.stride, columns, rows, columns)
+
+
+@NativeKernel
+def forward(
+    task: Task,
+    sgemm: int,
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    spans: Matrix,
+    output: Matrix,
+    logsumexp: Matrix,
+    scratch: Matrix,
+    factor: float,
+) -> None:
+    heads = logsumexp.columns
+    size, head = q.columns // heads, task.start % heads
+    left, kv_left = head * size, head // (q.columns // k.columns) * size
+    first_query, queries, first_key, keys = span(spans, task.start // heads)
+    for done in range(0, queries, QUERY_BLOCK):
+        top, rows = first_query + done, min(QUERY_BLOCK, queries - done)
+        seen = keys - queries + done + rows  # by the block's last query
+        scores = scores_in(scratch, task.worker, rows, seen)
+        k_part, v_part = (
+            block(k, first_key, seen, kv_left, size),
+            block(v, first_key, seen, kv_left, size),
+        )
+        gemm(
+            sgemm,
+            factor,
+            block(q, top, rows, left, size),
+            AS_STORED,
+            k_part,
+            TRANSPOSED,
+            ZERO,
+            scores,
+        )
+        for r in range(rows):
+            values, visible = row(scores, r), seen - rows + r + 1
+            highest = maximum(values, visible)
+            total = exponentiate(values, visible, highest)
+            scale(values, visible, ONE / total)
+            clear(values, visible, seen)
+            row(logsumexp, top + r)[head] = highest + math.log(total)
+        gemm(
+            sgemm,
+            ONE,
+            scores,
+            AS_STORED,
+            v_part,
+            AS_STORED,
+            ZERO,
+            block(output, top, rows, left, size),
+        )
+
+
+@NativeKernel
+def backward(
+    task: Task,
+    sgemm: int,
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    spans: Matrix,
+    output: Matrix,
+    logsumexp: Matrix,
+    grad: Matrix,
+    dq: Matrix,
+    dk: Matrix,
+    dv: Matrix,
+    weights_scratch: Matrix,
+    dscores_scratch: Matrix,
+    factor: float,
+) -> None:
+    """`dk` and `dv` have columns for every query head, so that a group's heads never race."""
+    heads = logsumexp.columns
+    size, head = q.columns // heads, task.start % heads
+    left, kv_left = head * size, head // (q.columns // k.columns) * size
+    first_query, queries, first_key, keys = span(spans, task.start // heads)
+    for r in range(first_key, first_key + keys):
+        clear(row(dk, r), left, left + size)
+        clear(row(dv, r), left, left + size)
+    for done in range(0, queries, QUERY_BLOCK):
+        top, rows = first_query + done, min(QUERY_BLOCK, queries - done)
+        seen = keys - queries + done + rows
+        weights = scores_in(weights_scratch, task.worker, rows, seen)
+        dscores = scores_in(dscores_scratch, task.worker, rows, seen)
+        q_part, grad_part = block(q, top, rows, left, size), block(grad, top, rows, left, size)
+        k_part, v_part = (
+            block(k, first_key, seen, kv_left, size),
+            block(v, first_key, seen, kv_left, size),
+        )
+        gemm(sgemm, factor, q_part, AS_STORED, k_part, TRANSPOSED, ZERO, weights)
+        gemm(sgemm, ONE, grad_part, AS_STORED, v_part, TRANSPOSED, ZERO, dscores)
+        for r in range(rows):
+            weight, dscore, visible = row(weights, r), row(dscores, r), seen - rows + r + 1
+            exponentiate(weight, visible, row(logsumexp, top + r)[head])
+            clear(weight, visible, seen)
+            mean = dot(row(grad_part, r), row(block(output, top, rows, left, size), r), size)
+            for i in range(seen):
+                dscore[i] = weight[i] * (dscore[i] - mean)
+        dk_part, dv_part = (
+            block(dk, first_key, seen, left, size),
+            block(dv, first_key, seen, left, size),
+        )
+        gemm(
+            sgemm,
+            factor,
+            dscores,
+            AS_STORED,
+            k_part,
+            AS_STORED,
+            ZERO,
+            block(dq, top, rows, left, size),
+        )
+        gemm(sgemm, factor, dscores, TRANSPOSED, q_part, AS_STORED, ONE, dk_part)
+        gemm(sgemm, ONE, weights, TRANSPOSED, grad_part, AS_STORED, ONE, dv_part)
+
+
+@NativeKernel
+def sum_groups(task: Task, by_head: Matrix, output: Matrix, size: int) -> None:
+    """Adds up the heads that share a key head. An item is a row."""
+    group = by_head.columns // output.columns
+    for r in range(task.start, task.stop):
+        source, target = row(by_head, r), row(output, r)
+        clear(target, 0, output.columns)
+        for head in range(by_head.columns // size):
+            left, kv_left = head * size, head // group * size
+            for i in range(size):
+                target[kv_left + i] += source[left + i]

@@ -1,0 +1,114 @@
+"""Kernels that go through a matrix a row at a time."""
+
+import math
+
+import numpy as np
+
+from engine.backends.cpu.intrinsics import float32_at, int32_at, row
+from engine.backends.cpu.kernels.scalar import ONE, ZERO, dot, exponentiate, maximum, scale
+from engine.backends.cpu.native import Matrix, NativeKernel, Task
+
+
+@NativeKernel
+def reduce(task: Task, x: int, output: int, length: int, inner: int, is_max: int) -> None:
+    """An item is one element of the output. `x` is (outer, length, inner)."""
+    for item in range(task.start, task.stop):
+        values = float32_at(x, item // inner * length * inner + item % inner)
+        result = -math.inf if is_max else 0.0
+        if is_max:
+            for i in range(length):
+                value = values[i * inner]
+                result = value if value > result or value != value else result
+        else:
+            for i in range(length):
+                result += values[i * inner]
+        float32_at(output, item)[0] = result
+
+
+@NativeKernel
+def gather(task: Task, table: Matrix, index: Matrix, output: Matrix) -> None:
+    for r in range(task.start, task.stop):
+        source, target = row(table, int32_at(index.address, r)[0]), row(output, r)
+        for i in range(output.columns):
+            target[i] = source[i]
+
+
+@NativeKernel
+def scatter(task: Task, table: Matrix, index: Matrix, rows: Matrix, add: int) -> None:
+    """An item is a column, so that repeated indices never race."""
+    for r in range(rows.rows):
+        source, target = row(rows, r), row(table, int32_at(index.address, r)[0])
+        for i in range(task.start, task.stop):
+            target[i] = target[i] + source[i] if add else source[i]
+
+
+@NativeKernel
+def rms_norm(
+    task: Task, x: Matrix, gain: Matrix, delta: Matrix, output: Matrix, total: Matrix, eps: float
+) -> None:
+    width, gains = x.columns, row(gain, 0)
+    for r in range(task.start, task.stop):
+        values, target = row(x, r), row(output, r)
+        if delta.address:
+            change, summed = row(delta, r), row(total, r)
+            for i in range(width):
+                summed[i] = values[i] + change[i]
+            values = summed
+        factor = np.float32(1 / math.sqrt(dot(values, values, width) / width + eps))
+        for i in range(width):
+            target[i] = values[i] * factor * gains[i]
+
+
+@NativeKernel
+def rms_norm_backward(
+    task: Task, grad: Matrix, x: Matrix, gain: Matrix, carried: Matrix, dx: Matrix, eps: float
+) -> None:
+    width, gains = x.columns, row(gain, 0)
+    for r in range(task.start, task.stop):
+        grads, values, target = row(grad, r), row(x, r), row(dx, r)
+        squares = along = ZERO
+        for i in range(width):
+            squares += values[i] * values[i]
+            along += grads[i] * gains[i] * values[i]
+        mean_square = squares / width + eps
+        factor, pull = (
+            np.float32(1 / math.sqrt(mean_square)),
+            np.float32(along / width / mean_square),
+        )
+        for i in range(width):
+            target[i] = factor * (grads[i] * gains[i] - values[i] * pull)
+        if carried.address:
+            earlier = row(carried, r)
+            for i in range(width):
+                target[i] += earlier[i]
+
+
+@NativeKernel
+def rope(task: Task, x: Matrix, cos: Matrix, sin: Matrix, output: Matrix, sign: float) -> None:
+    half = cos.columns
+    for r in range(task.start, task.stop):
+        cosines, sines, values, target = row(cos, r), row(sin, r), row(x, r), row(output, r)
+        for head in range(0, x.columns, 2 * half):
+            for i in range(half):
+                a, b = values[head + i], values[head + half + i]
+                c, s = cosines[i], sign * sines[i]
+                target[head + i] = a * c - b * s
+                target[head + half + i] = b * c + a * s
+
+
+@NativeKernel
+def softmax_rows(
+    task: Task, logits: Matrix, labels: Matrix, log_probs: Matrix, likeliest: Matrix, slope: int
+) -> None:
+    vocabulary = logits.columns
+    for r in range(task.start, task.stop):
+        values, label = row(logits, r), int32_at(labels.address, r)[0]
+        top, picked, best = maximum(values, vocabulary), values[label], 0
+        while values[best] < top:
+            best += 1
+        total = exponentiate(values, vocabulary, top)
+        row(log_probs, 0)[r] = picked - top - math.log(total)
+        int32_at(likeliest.address, r)[0] = best
+        if slope:
+            scale(values, vocabulary, -ONE / total)
+            values[label] += ONE

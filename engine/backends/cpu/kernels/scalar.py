@@ -1,0 +1,73 @@
+"""Scalar functions that vectorise, and loops over one row."""
+
+from typing import Any
+
+import numpy as np
+
+from engine.backends.cpu.intrinsics import Pointer, float_from_bits, larger
+from engine.backends.cpu.native import helper
+
+Float = Any  # a float32 inside a kernel; a Python literal would widen its loop to float64
+
+ZERO, HALF, ONE, INFINITY = (np.float32(x) for x in (0, 0.5, 1, np.inf))
+LN2, LOG2_E = np.float32(np.log(2)), np.float32(1 / np.log(2))
+LOWEST, HIGHEST = np.float32(-87), np.float32(np.log(np.finfo(np.float32).max))
+C2, C3, C4, C5, C6, C7 = (np.float32(1 / n) for n in (2, 6, 24, 120, 720, 5040))
+
+
+@helper
+def choose(condition: bool, a: Any, b: Any) -> Any:
+    return a if condition else b
+
+
+@helper
+def exp(x: Float) -> Float:
+    """2^n e^r with |r| <= ln(2) / 2, where Taylor's series to r^7 is exact in float32.
+
+    The library's exp is a call, which no loop can be vectorised around.
+    """
+    n = np.floor((x if x > LOWEST else LOWEST) * LOG2_E + HALF)
+    n = n if n < np.float32(127) else np.float32(127)
+    r = x - n * LN2
+    series = ONE + r * (ONE + r * (C2 + r * (C3 + r * (C4 + r * (C5 + r * (C6 + r * C7))))))
+    result = series * float_from_bits((np.int32(n) + 127) << 23)
+    result = INFINITY if x > HIGHEST else result
+    return ZERO if x < LOWEST else result
+
+
+@helper
+def dot(a: Pointer, b: Pointer, length: int) -> Float:
+    total = ZERO
+    for i in range(length):
+        total += a[i] * b[i]
+    return total
+
+
+@helper
+def maximum(x: Pointer, length: int) -> Float:
+    top = -INFINITY
+    for i in range(length):
+        top = larger(top, x[i])
+    return top
+
+
+@helper
+def exponentiate(x: Pointer, length: int, shift: Float) -> Float:
+    """Replaces x by exp(x - shift), and returns its sum."""
+    total = ZERO
+    for i in range(length):
+        x[i] = exp(x[i] - shift)
+        total += x[i]
+    return total
+
+
+@helper
+def scale(x: Pointer, length: int, factor: Float) -> None:
+    for i in range(length):
+        x[i] *= factor
+
+
+@helper
+def clear(x: Pointer, start: int, stop: int) -> None:
+    for i in range(start, stop):
+        x[i] = ZERO

@@ -1,0 +1,91 @@
+"""Generates the kernel of a fused elementwise map."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+from engine.backends.cpu.native import Launch, compile_entry
+from engine.backends.geometry import Access, sweep
+from engine.backends.printer import Dialect, print_steps
+from engine.backends.protocol import Call
+from engine.graph import dtypes
+from engine.graph.dtypes import DType
+from engine.ops.elementwise import Map, Step
+
+TYPES = {
+    dtypes.float32: "float32",
+    dtypes.int32: "int32",
+    dtypes.int64: "int64",
+    dtypes.boolean: "bool",
+}
+CHUNK = 1 << 14  # elements in a task
+
+NUMBA = Dialect(
+    define=lambda name, dtype, expression: f"{name} = np.{TYPES[dtype]}({expression})",
+    literal=lambda number: number,
+)
+IMPORTS = (
+    "import numpy as np\n"
+    "from math import cos, inf, log, nan, sin, sqrt\n"
+    "from engine.backends.cpu.kernels.scalar import choose, exp"
+)
+
+
+def bind_map(op: Map, call: Call) -> list[Launch]:
+    # An output that is also an input must use the same pointer, or its loop is not vectorised.
+    operands = [*call.inputs, *call.outputs]
+    places = [(x.address, x.shape, x.strides, x.dtype) for x in operands]
+    distinct = list(dict.fromkeys(places))
+    arrays = [operands[places.index(place)] for place in distinct]
+    loops = sweep(arrays, call.outputs[0].shape)
+    entry = _compile(
+        op.steps,
+        op.results,
+        tuple(distinct.index(place) for place in places),
+        tuple(zip((x.dtype for x in arrays), loops.accesses(), strict=True)),
+        len(loops.shape),
+    )
+    words = list(loops.shape)
+    for array, strides in zip(arrays, loops.strides, strict=True):
+        words += [array.address, *strides]
+    return [Launch(entry, words, math.prod(loops.shape), CHUNK)]
+
+
+@cache
+def _compile(
+    steps: tuple[Step, ...],
+    results: tuple[int, ...],
+    array_of: tuple[int, ...],
+    arrays: tuple[tuple[DType, Access], ...],
+    rank: int,
+) -> int:
+    """The task's elements are taken a run at a time, each run within one innermost row."""
+    run = ["rest = start"]
+    for axis in reversed(range(rank)):
+        run += [f"i{axis} = rest % words[{axis}]", f"rest //= words[{axis}]"]
+    run.append(f"count = min(words[{rank - 1}] - i{rank - 1}, stop - start)")
+    elements = []
+    for number, (dtype, access) in enumerate(arrays):
+        base = rank + number * (rank + 1)
+        index = " + ".join(f"i{axis} * words[{base + 1 + axis}]" for axis in range(rank))
+        run.append(f"p{number} = {TYPES[dtype]}_at(words[{base}], {index})")
+        if access == "repeated":
+            run.append(f"x{number} = p{number}[0]")
+            elements.append(f"x{number}")
+        elif access == "strided":
+            run.append(f"step{number} = words[{base + rank}]")
+            elements.append(f"p{number}[i * step{number}]")
+        else:
+            elements.append(f"p{number}[i]")
+    inputs, outputs = array_of[: -len(results)], array_of[-len(results) :]
+    element = [
+        *(f"v{value} = {elements[array]}" for value, array in enumerate(inputs)),
+        *print_steps(NUMBA, steps, len(inputs), index="start + i"),
+        *(f"{elements[array]} = v{value}" for array, value in zip(outputs, results, strict=True)),
+    ]
+    run += ["for i in range(count):", *_indent(element), "start += count"]
+    return compile_entry(IMPORTS, ["while start < stop:", *_indent(run)])
+
+
+def _indent(lines: Sequence[str]) -> list[str]:
+    return [f"    {line}" for line in lines]

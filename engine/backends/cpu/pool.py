@@ -1,0 +1,108 @@
+"""Replays launches on every core without returning to Python: the CPU's form of a CUDA graph.
+
+The tasks of all launches are numbered in order. A worker draws the next number, waits until all
+tasks of earlier launches are done, and runs its own. How work is cut into tasks never depends on
+timing, so results are the same from run to run.
+"""
+
+import ctypes
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from engine.backends.cpu import blas
+from engine.backends.cpu.intrinsics import (
+    call_kernel,
+    call_without_arguments,
+    fetch_add,
+    int64_at,
+    load_acquire,
+)
+from engine.backends.cpu.native import Launch, Matrix, NativeKernel, Task
+from engine.errors import InputError
+
+DRAWN, DONE, CANCELLED = 0, 16, 32  # counters, in words: each has a cache line to itself
+ENTRY, ARGUMENTS, ITEMS, CHUNK, FIRST_TASK, END_TASK = range(6)  # the columns of a schedule
+
+_ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+
+
+@cache
+def worker_count() -> int:
+    """ENTRENAR_THREADS, or else the cores that this process and its container may use."""
+    if chosen := os.environ.get("ENTRENAR_THREADS"):
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise InputError(f"ENTRENAR_THREADS must be a positive whole number, not '{chosen}'")
+        return int(chosen)
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no control group, or a quota of "max"
+        return cores
+
+
+@NativeKernel
+def work(task: Task, schedule: Matrix, counters: int, sched_yield: int) -> None:
+    current = 0
+    while not load_acquire(counters + 8 * CANCELLED):
+        ticket = fetch_add(counters + 8 * DRAWN, 1)
+        launch = int64_at(schedule.address, current * schedule.stride)
+        while ticket >= launch[END_TASK]:
+            current += 1
+            if current == schedule.rows:
+                return
+            launch = int64_at(schedule.address, current * schedule.stride)
+        while load_acquire(counters + 8 * DONE) < launch[FIRST_TASK]:
+            call_without_arguments(sched_yield)
+        start = (ticket - launch[FIRST_TASK]) * launch[CHUNK]
+        stop = min(start + launch[CHUNK], launch[ITEMS])
+        call_kernel(launch[ENTRY], launch[ARGUMENTS], start, stop, task.worker)
+        fetch_add(counters + 8 * DONE, 1)
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar")
+
+
+class Schedule:
+    """Launches laid out for the workers. Calling it runs them."""
+
+    def __init__(self, launches: Sequence[Launch]):
+        self.words = np.array([word for launch in launches for word in launch.words], np.int64)
+        rows, address, first = [], self.words.ctypes.data, 0
+        for entry, words, items, chunk in launches:
+            end = first + math.ceil(items / chunk)
+            rows.append((entry, address, items, chunk, first, end))
+            address, first = address + 8 * len(words), end
+        self.table = np.array(rows, np.int64)
+        self.counters = np.zeros(CANCELLED + 1, np.int64)
+        self.parallel = any(launch.items > launch.chunk for launch in launches)
+        schedule = Matrix(self.table.ctypes.data, self.table.shape[1], *self.table.shape)
+        sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+        launch = work.launch(1, 1, schedule, self.counters.ctypes.data, sched_yield)
+        self.entry, self.arguments = _ENTRY_TYPE(launch.entry), np.array(launch.words, np.int64)
+
+    def __call__(self) -> None:
+        self.counters[:] = 0
+        with blas.single_threaded():
+            if not self.parallel:
+                return self._work(0)
+            # This thread only waits, so that it sees Ctrl-C at once.
+            futures = [_threads().submit(self._work, worker) for worker in range(worker_count())]
+            try:
+                wait(futures)
+            finally:
+                self.counters[CANCELLED] = 1
+                wait(futures)
+
+    def _work(self, worker: int) -> None:
+        self.entry(self.arguments.ctypes.data, 0, 1, worker)

@@ -1,0 +1,1 @@
+"""The CUDA back end: CuPy, cuBLAS, cuDNN and our own kernels, replayed as CUDA graphs."""

@@ -1,0 +1,103 @@
+"""Strided arrays in the forms that kernels take, shared by the back ends that use pointers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from engine.backends.protocol import Call
+from engine.graph.array import Array
+from engine.ops.matmul import AddMatmul, Matmul
+
+Access = Literal["contiguous", "repeated", "strided"]
+
+
+class Sweep(NamedTuple):
+    """The loops that visit every element of some arrays together, with axes merged where possible."""
+
+    shape: list[int]
+    strides: list[list[int]]  # for each array
+
+    def accesses(self) -> tuple[Access, ...]:
+        """How each array moves in the innermost loop."""
+        kinds: dict[int, Access] = {0: "repeated", 1: "contiguous"}
+        return tuple(kinds.get(strides[-1], "strided") for strides in self.strides)
+
+
+def sweep(arrays: Sequence[Array], shape: tuple[int, ...]) -> Sweep:
+    """Always has two axes or more, so that one kernel serves dense arrays and rows with gaps."""
+    steps = zip(*(array.broadcast(shape).strides for array in arrays), strict=True)
+    axes: list[tuple[int, Sequence[int]]] = []
+    for length, step in zip(shape, steps, strict=True):
+        if length == 1:
+            continue
+        if axes and all(a == b * length for a, b in zip(axes[-1][1], step, strict=True)):
+            length *= axes.pop()[0]
+        axes.append((length, step))
+    while len(axes) < 2:
+        axes.insert(0, (1, [1] * len(arrays)))
+    strides = [[step[i] for _, step in axes] for i in range(len(arrays))]
+    return Sweep([length for length, _ in axes], strides)
+
+
+def as_rows(array: Array) -> tuple[int, int, int, int]:
+    """A matrix, or a vector as one row: its address, row stride, rows and columns."""
+    if len(array.shape) == 1:
+        return array.address, 0, 1, array.shape[0]
+    return array.address, array.strides[0], array.shape[0], array.shape[1]
+
+
+def around_axis(array: Array, axis: int) -> tuple[int, int, int]:
+    """The number of elements before, along and after an axis."""
+    return math.prod(array.shape[:axis]), array.shape[axis], math.prod(array.shape[axis + 1 :])
+
+
+def blas_layout(matrix: Array) -> tuple[bool, int]:
+    """Whether a matrix is stored transposed, and the distance between its stored rows."""
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.strides
+    if column_stride == 1:
+        return False, max(row_stride, columns, 1)
+    return True, max(column_stride, rows, 1)
+
+
+class Product(NamedTuple):
+    """output = a @ b, or output += a @ b, on matrices."""
+
+    a: Array
+    b: Array
+    output: Array
+    accumulate: bool = False
+
+
+def products(op: Matmul | AddMatmul, call: Call) -> Iterator[Product]:
+    """The matrix products that make up a matmul node."""
+    (a, b), (output,) = call.inputs[-2:], call.outputs
+    if isinstance(op, AddMatmul):
+        yield Product(a, b, output.narrow(1, op.start, b.shape[1]), accumulate=True)
+    elif len(output.shape) == 2:
+        yield Product(a, b, output)
+    else:
+        for i in range(output.shape[0]):
+            yield from products(op, Call([a.select(i), b.select(i)], [output.select(i)], []))
+
+
+class SoftmaxRows(NamedTuple):
+    """Fill `log_probs` and `likeliest` from `logits`; with `slope`, leave one-hot - softmax there."""
+
+    logits: Array
+    labels: Array
+    log_probs: Array
+    likeliest: Array
+    slope: bool
+
+
+def head_chunks(call: Call) -> Iterator[Product | SoftmaxRows]:
+    """The work of LabelLogProbs, as many rows at a time as its scratch has room for."""
+    (hidden, head, labels), (log_probs, likeliest, *slope), (room,) = call
+    for start in range(0, hidden.shape[0], room.shape[0]):
+        count = min(room.shape[0], hidden.shape[0] - start)
+        rows, *vectors = (x.narrow(0, start, count) for x in (hidden, labels, log_probs, likeliest))
+        logits = room.narrow(0, 0, count)
+        yield Product(rows, head.permute((1, 0)), logits)
+        yield SoftmaxRows(logits, vectors[0], vectors[1], vectors[2], bool(slope))
+        if slope:
+            yield Product(logits, head, slope[0].narrow(0, start, count))

@@ -1,0 +1,67 @@
+"""What a back end supplies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from engine.graph.array import Array, Memory
+from engine.graph.dtypes import DType, HostArray
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Node, Op
+
+
+class Call(NamedTuple):
+    """Where one node's operands lie. An in-place op's output is its first input."""
+
+    inputs: Sequence[Array]
+    outputs: Sequence[Array]
+    scratch: Sequence[Array]
+
+
+class Kernel(NamedTuple):
+    """How a back end runs one kind of op."""
+
+    bind: Callable[[Any, Call], Iterable[Any]]  # to launches, in the form that `record` takes
+    accepts: Callable[[Node], bool] = lambda node: True
+    scratch: Callable[[Node], Sequence[Spec]] = lambda node: ()
+
+
+class Backend(ABC):
+    """It must have kernels for Map, Reduce, Matmul, AddMatmul, Gather and Scatter.
+
+    Any other op that it has no kernel for, or does not accept, is expanded into those.
+    """
+
+    name: str
+    kernels: Mapping[type[Op], Kernel]
+    precisions: Sequence[DType]  # that models can compute in, the default first
+    micro_tokens: int  # at once: enough to run at full speed
+
+    def has_kernel(self, node: Node) -> bool:
+        kernel = self.kernels.get(type(node.op))
+        return kernel is not None and kernel.accepts(node)
+
+    @abstractmethod
+    def bucket(self, size: int) -> int:
+        """The size to pad a batch to, so that bindings are reused. Larger sizes never get less."""
+
+    @abstractmethod
+    def record(self, launches: Sequence[Any]) -> Callable[[], None]:
+        """A function that runs `launches` in order, as often as it is called."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Memory: ...
+
+    @abstractmethod
+    def write(self, array: Array, values: HostArray) -> None: ...
+
+    @abstractmethod
+    def read(self, array: Array) -> HostArray: ...
+
+    @abstractmethod
+    def peak_bytes(self) -> int:
+        """The most memory that this process has held on the device."""
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,35 @@
+"""The failures that a user can act on. Any other exception is a bug."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class EntrenarError(Exception):
+    """A failure with a message for the user and, where known, the place that caused it."""
+
+    def __init__(self, message: str, file: Path | str | None = None, line: int | None = None):
+        super().__init__(message)
+        self.message = message
+        self.file = None if file is None else str(file)
+        self.line = line
+
+    def __str__(self) -> str:
+        place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        return f"{place}: {self.message}" if place else self.message
+
+
+class InputError(EntrenarError):
+    """A wrong call, recipe, model or data file."""
+
+
+class RunError(EntrenarError):
+    """Work that started from good input and could not finish."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, or else all of them."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word, choices, n=1):
+        return f"did you mean '{nearest[0]}'?"
+    return f"expected one of: {', '.join(choices)}"

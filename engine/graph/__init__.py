@@ -1,0 +1,1 @@
+"""Tensors, the tape that links them, and reverse mode. Nothing here computes."""

@@ -1,0 +1,91 @@
+"""A traced computation, and the means by which passes rewrite one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from engine.graph import tape
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Node, Tensor
+
+
+def history(tensors: Iterable[Tensor], source: Callable[[Tensor], Node | None]) -> list[Node]:
+    """The nodes that `tensors` come from, following `source`, in tape order."""
+    found: set[Node] = set()
+    stack = list(tensors)
+    while stack:
+        node = source(stack.pop())
+        if node is not None and node not in found:
+            found.add(node)
+            stack.extend(node.inputs)
+    return sorted(found, key=lambda node: node.order)
+
+
+class Graph:
+    """A pure function from `inputs` and state to `outputs` and the state's next values.
+
+    State is every leaf that is not an input. A graph holds only the nodes that its results
+    need, so building one eliminates dead code.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], updates: Mapping[Tensor, Tensor]
+    ):
+        self.inputs = tuple(inputs)
+        self.outputs = tuple(outputs)
+        self.updates = dict(updates)
+        self.results = (*self.outputs, *self.updates.values())
+        self.nodes = history(self.results, lambda tensor: tensor.producer)
+
+    def state(self) -> list[Tensor]:
+        read = [x for node in self.nodes for x in node.inputs]
+        tensors = dict.fromkeys([*read, *self.results, *self.updates])
+        inputs = set(self.inputs)
+        return [x for x in tensors if x.producer is None and x not in inputs]
+
+    def readers(self) -> dict[Tensor, list[Node | None]]:
+        """Each tensor's readers in order. None stands for the caller, who reads the results."""
+        readers: dict[Tensor, list[Node | None]] = defaultdict(list)
+        for node in self.nodes:
+            for tensor in node.inputs:
+                readers[tensor].append(node)
+        for tensor in self.results:
+            readers[tensor].append(None)
+        return readers
+
+
+def trace(function: Callable[..., Sequence[Tensor]], specs: Iterable[Spec]) -> Graph:
+    """Record what `function` does to inputs of these shapes."""
+    inputs = [Tensor(*spec) for spec in specs]
+    with tape.tracing() as updates:
+        return Graph(inputs, function(*inputs), updates)
+
+
+class Rewrite:
+    """Builds a new graph from an old one, node by node. `self[old]` is a tensor's replacement."""
+
+    def __init__(self, graph: Graph):
+        self.graph = graph
+        self.replaced: dict[Tensor, Tensor] = {}
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        return self.replaced.get(tensor, tensor)
+
+    def inputs(self, node: Node) -> list[Tensor]:
+        return [self[tensor] for tensor in node.inputs]
+
+    def replace(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
+        self.replaced.update(zip(old, new, strict=True))
+
+    def keep(self, node: Node, inputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
+        """Put `node` on the tape again, reading its inputs' replacements or else `inputs`."""
+        specs = [output.spec for output in node.outputs]
+        outputs = Node(node.op, self.inputs(node) if inputs is None else inputs, specs).outputs
+        self.replace(node.outputs, outputs)
+        return outputs
+
+    def finish(self) -> Graph:
+        outputs = [self[tensor] for tensor in self.graph.outputs]
+        updates = {state: self[value] for state, value in self.graph.updates.items()}
+        return Graph(self.graph.inputs, outputs, updates)

@@ -1,0 +1,47 @@
+"""Reading and writing a matrix's rows by index. Kernels trust the indices to be in range."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engine.graph import dtypes
+from engine.graph.shapes import Spec, require
+from engine.graph.tensor import Gradients, Node, Op, Tensor
+from engine.ops.views import zeros_like
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    def infer(self, table: Tensor, index: Tensor) -> Sequence[Spec]:
+        require(table.ndim == 2, "the table must be a matrix")
+        require(index.ndim == 1 and index.dtype == dtypes.int32, "expected a vector of int32")
+        return [Spec((index.shape[0], table.shape[1]), table.dtype)]
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        table, index = node.inputs
+        return [Scatter(add=True)(zeros_like(table), index, grad)[0], None]
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """`table` with `rows` added to the indexed rows, or put in their place (no index twice)."""
+
+    add: bool
+
+    in_place = True
+
+    def infer(self, table: Tensor, index: Tensor, rows: Tensor) -> Sequence[Spec]:
+        require([rows.spec] == Gather().infer(table, index), "expected one row for each index")
+        return [table.spec]
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        _, index, rows = node.inputs
+        kept = grad if self.add else put_rows(grad, index, zeros_like(rows))
+        return [kept, None, take_rows(grad, index)]
+
+
+def take_rows(table: Tensor, index: Tensor) -> Tensor:
+    return Gather()(table, index)[0]
+
+
+def put_rows(table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    return Scatter(add=False)(table, index, rows)[0]

@@ -1,0 +1,74 @@
+"""Matrix products."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from engine.graph import dtypes
+from engine.graph.shapes import Spec, broadcast_shapes, require, static, volume
+from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
+from engine.ops.views import Permute, broadcast, split
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    """a @ b over the last two axes. The axes before them are equal."""
+
+    layout = Layout.MATRIX
+
+    def infer(self, a: Tensor, b: Tensor) -> Sequence[Spec]:
+        require(a.shape[-1] == b.shape[-2], "the inner dimensions differ")
+        require(a.dtype == b.dtype and a.dtype in dtypes.FLOATS, "expected floats of one type")
+        return [Spec((*a.shape[:-1], b.shape[-1]), a.dtype)]
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        return _factor_gradients(*node.inputs, grad=grad)
+
+
+@dataclass(frozen=True)
+class AddMatmul(Op):
+    """`total` with a @ b added to its columns from `start` on. It may be wider in type than they."""
+
+    start: int = 0
+
+    layout = Layout.MATRIX
+    in_place = True
+
+    def infer(self, total: Tensor, a: Tensor, b: Tensor) -> Sequence[Spec]:
+        (product,) = Matmul().infer(a, b)
+        require(total.ndim == 2 and total.shape[:1] == product.shape[:-1], "the rows differ")
+        require(self.start + static(b.shape[1]) <= static(total.shape[1]), "too many columns")
+        require(total.dtype in (a.dtype, dtypes.widened(a.dtype)), "the types differ")
+        return [total.spec]
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        _, a, b = node.inputs
+        width = static(b.shape[1])
+        _, columns, _ = split(grad, [self.start, width, static(grad.shape[1]) - self.start - width])
+        return [grad, *_factor_gradients(a, b, grad=columns.to(a.dtype))]
+
+
+def _factor_gradients(a: Tensor, b: Tensor, *, grad: Tensor) -> Gradients:
+    # A transposed weight gets a transposed gradient, so that the two transposes cancel.
+    transposed = b.node is not None and isinstance(b.node.op, Permute)
+    return [grad @ b.mT, (grad.mT @ a).mT if transposed else a.mT @ grad]
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    require(a.ndim >= 2 and b.ndim >= 2, f"matmul needs matrices, not {a} and {b}")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return Matmul()(broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:]))[0]
+
+
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, start: int = 0) -> Tensor:
+    return AddMatmul(start)(total, a, b)[0]
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """input @ weight' + bias, for a weight of shape (out, in)."""
+    if input.ndim == 2:
+        output = input @ weight.mT
+    else:
+        rows, _ = volume(input.shape[:-1])
+        output = input.reshape(rows, input.shape[-1]) @ weight.mT
+        output = output.reshape(*input.shape[:-1], weight.shape[0])
+    return output if bias is None else output + bias

@@ -1,0 +1,114 @@
+"""Join ops into fewer passes over memory."""
+
+from dataclasses import dataclass, field
+
+from engine.graph.dtypes import widened
+from engine.graph.graph import Graph, Rewrite
+from engine.graph.tensor import Node, Tensor
+from engine.ops.constants import Arange, Constant
+from engine.ops.elementwise import Elementwise, Map, Step
+from engine.ops.matmul import Matmul, add_matmul
+
+FUSIBLE = (Elementwise, Constant, Arange)
+
+
+def fuse_matmul_sums(graph: Graph) -> Graph:
+    """Turn total + a @ b into one accumulating product, where the product was computed."""
+    new, readers = Rewrite(graph), graph.readers()
+
+    def only_reader(tensor: Tensor, function: str) -> Node | None:
+        node, *others = readers[tensor]
+        if node and not others and isinstance(node.op, Elementwise):
+            return node if node.op.function == function else None
+        return None
+
+    def accumulate(node: Node) -> bool:
+        (product,) = node.outputs
+        if (cast := only_reader(product, "cast")) and cast.outputs[0].dtype == widened(
+            product.dtype
+        ):
+            (product,) = cast.outputs
+        addition = only_reader(product, "add")
+        if addition is None or product.ndim != 2 or isinstance(product.shape[1], str):
+            return False
+        (total,) = (x for x in addition.inputs if x is not product)
+        if total.spec != product.spec or (total.producer and total.producer.order > node.order):
+            return False
+        new.replace(addition.outputs, [add_matmul(new[total], *new.inputs(node))])
+        return True
+
+    for node in graph.nodes:
+        already_fused = node.outputs[0] in new.replaced
+        if not already_fused and not (isinstance(node.op, Matmul) and accumulate(node)):
+            new.keep(node)
+    return new.finish()
+
+
+@dataclass(eq=False)
+class _Group:
+    nodes: list[Node] = field(default_factory=list)
+    open: bool = True  # nothing outside has read from it yet, so it can still wait for more
+
+
+def fuse_elementwise(graph: Graph) -> Graph:
+    """Turn every run of connected elementwise ops of one shape into a Map."""
+    groups = _group(graph)
+    new, readers = Rewrite(graph), graph.readers()
+    for node in graph.nodes:
+        if node not in groups:
+            new.keep(node)
+        elif node is groups[node].nodes[-1]:
+            members = groups[node].nodes
+            inside = set(members)
+            values = [member.outputs[0] for member in members]
+            results = [x for x in values if not inside.issuperset(readers[x])]
+            op, inputs = _as_map(members, results)
+            new.replace(results, op(*(new[x] for x in inputs)))
+    return new.finish()
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    return tensor.producer is not None and isinstance(tensor.producer.op, Constant)
+
+
+def _group(graph: Graph) -> dict[Node, _Group]:
+    groups: dict[Node, _Group] = {}
+    for node in graph.nodes:
+        fusible = isinstance(node.op, FUSIBLE)
+        joined = _Group()
+        for tensor in node.inputs:
+            source = groups.get(tensor.producer) if tensor.producer else None
+            if source is None or source is joined or _is_constant(tensor):
+                continue
+            if fusible and source.open and tensor.shape == node.outputs[0].shape:
+                # The larger group absorbs the smaller, which keeps a long chain linear in time.
+                joined, absorbed = sorted((joined, source), key=lambda group: -len(group.nodes))
+                joined.nodes += absorbed.nodes
+                groups.update(dict.fromkeys(absorbed.nodes, joined))
+            else:
+                source.open = False
+        if fusible:
+            joined.nodes.append(node)
+            groups[node] = joined
+    return groups
+
+
+def _as_map(members: list[Node], results: list[Tensor]) -> tuple[Map, list[Tensor]]:
+    inside = {member.outputs[0] for member in members}
+    outside = dict.fromkeys(x for member in members for x in member.inputs if x not in inside)
+    inputs = [x for x in outside if not _is_constant(x)]
+    constants = [x.producer for x in outside if x.producer and _is_constant(x)]
+    numbers = {tensor: number for number, tensor in enumerate(inputs)}
+    steps = []
+    for node in [*constants, *sorted(members, key=lambda member: member.order)]:
+        (value,) = node.outputs
+        if isinstance(node.op, Elementwise):
+            steps.append(
+                Step(node.op.function, tuple(numbers[x] for x in node.inputs), value.dtype)
+            )
+        elif isinstance(node.op, Constant):
+            steps.append(Step("constant", (), value.dtype, node.op.literal))
+        else:
+            steps.append(Step("index", (), value.dtype))
+        numbers[value] = len(numbers)
+    return Map(tuple(steps), tuple(numbers[x] for x in results), results[0].shape), inputs

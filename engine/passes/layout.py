@@ -1,0 +1,128 @@
+"""Insert the copies that make it safe for values to share memory.
+
+Afterwards, without exception: a view lies in its input; the parts of a concatenation lie in the
+whole; an in-place op's output lies in its first input; a state's next value lies in that state;
+and every operand has the layout that its op asks for.
+"""
+
+import math
+
+from engine.graph.graph import Graph, Rewrite
+from engine.graph.tensor import Layout, Node, Tensor
+from engine.ops.elementwise import Map, Step
+from engine.ops.views import Broadcast, Concatenate, Permute, Reshape, View
+
+
+def insert_copies(graph: Graph) -> Graph:
+    sharing, new = _Sharing(graph), Rewrite(graph)
+    for node in graph.nodes:
+        inputs = [
+            new[tensor] if sharing.can_use(node, position) else _copy(new[tensor])
+            for position, tensor in enumerate(node.inputs)
+        ]
+        new.keep(node, inputs)
+    outputs = [new[x] if _has_layout(x, Layout.DENSE) else _copy(new[x]) for x in graph.outputs]
+    outputs = [_copy(x) if _base(x).producer is None else x for x in outputs]
+    updates = {state: new[value] for state, value in graph.updates.items()}
+    late = [state for state in updates if not sharing.updates_in_place(state)]
+    # Old state is set aside before any is written, or swapping two would lose one.
+    for state in late:
+        if _base(updates[state]) in updates:
+            updates[state] = _copy(updates[state])
+    for state in late:
+        updates[state] = _copy(updates[state])
+    return Graph(graph.inputs, outputs, updates)
+
+
+def _copy(x: Tensor) -> Tensor:
+    return Map((Step("cast", (0,), x.dtype),), (1,), x.shape)(x)[0]
+
+
+def _base(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or itself."""
+    while x.producer and isinstance(x.producer.op, View):
+        (x,) = x.producer.inputs
+    return x
+
+
+def _contiguous_axis(x: Tensor) -> int | None:
+    node = x.producer
+    if node is None or not isinstance(node.op, View) or isinstance(node.op, Reshape):
+        return x.ndim - 1
+    axis = None if isinstance(node.op, Broadcast) else _contiguous_axis(node.inputs[0])
+    return node.op.axes.index(axis) if isinstance(node.op, Permute) and axis is not None else axis
+
+
+def _has_layout(x: Tensor, layout: Layout) -> bool:
+    match layout:
+        case Layout.ANY:
+            return True
+        case Layout.MATRIX:
+            return _contiguous_axis(x) in (x.ndim - 1, x.ndim - 2)
+        case Layout.ROWS:
+            return _contiguous_axis(x) == x.ndim - 1
+        case Layout.DENSE:
+            return _base(x) is x or (x.producer is not None and isinstance(x.producer.op, Reshape))
+
+
+class _Sharing:
+    """Decides which values can take another's memory without a copy."""
+
+    def __init__(self, graph: Graph):
+        self.updates = graph.updates
+        self.readers = graph.readers()
+        self.last_read: dict[Tensor, float] = {}  # of a tensor or any view of it
+        for node in graph.nodes:
+            self.last_read.update((_base(x), node.order) for x in node.inputs)
+        self.last_read.update((_base(x), math.inf) for x in graph.results)
+
+    def can_use(self, node: Node, position: int) -> bool:
+        tensor = node.inputs[position]
+        if isinstance(node.op, Concatenate):
+            return self._movable(tensor) and self._only_needs_rows(tensor, node)
+        if node.op.in_place and position == 0:
+            return self._can_overwrite(tensor, node)
+        return _has_layout(tensor, node.op.layout)
+
+    def updates_in_place(self, state: Tensor) -> bool:
+        value = self.updates[state]
+        node = value.producer
+        if node is None or self.readers[value].count(None) > 1:
+            return False
+        if node.op.in_place:
+            return node.inputs[0] is state and self._can_overwrite(state, node)
+        if not self._movable(value):
+            return False
+        # A map reads each element before it writes it, so it alone may write what it reads.
+        aligned = isinstance(node.op, Map) and all(
+            x is state for x in node.inputs if _base(x) is state
+        )
+        last_read = self.last_read.get(state, -1)
+        return last_read < node.order or (last_read == node.order and aligned)
+
+    def _movable(self, tensor: Tensor) -> bool:
+        """Whether a kernel writes `tensor` from scratch, wherever it is told to."""
+        node = tensor.producer
+        return not (node is None or node.op.in_place or isinstance(node.op, View | Concatenate))
+
+    def _only_needs_rows(self, part: Tensor, concatenation: Node) -> bool:
+        """Whether everything that touches `part` copes with gaps between its rows."""
+        others = list(self.readers[part])
+        others.remove(concatenation)
+        return all(
+            node is not None
+            and node.op.layout is not Layout.DENSE
+            and not isinstance(node.op, Concatenate)
+            and not node.op.in_place
+            for node in [part.producer, *others]
+        )
+
+    def _can_overwrite(self, tensor: Tensor, node: Node) -> bool:
+        if self.last_read.get(tensor) != node.order or _base(tensor) is not tensor:
+            return False
+        if any(_base(x) is tensor for x in node.inputs[1:]):
+            return False
+        if tensor.producer is None:
+            (output,) = node.outputs
+            return self.updates.get(tensor) is output and self.readers[output].count(None) == 1
+        return not isinstance(tensor.producer.op, Concatenate)

@@ -1,0 +1,73 @@
+"""Give every value an address in one arena, reusing the space of those no longer needed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.graph.graph import Graph
+from engine.graph.shapes import Sizes, Spec
+from engine.graph.tensor import Node, Tensor
+from engine.ops.views import Concatenate, View
+
+ALIGNMENT = 256  # bytes; what cuBLAS and cuDNN like best, and whole cache lines on a CPU
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Valid for any sizes up to those it was made for, as no value grows when they shrink."""
+
+    offsets: dict[Tensor, int]  # of the tensors that own their memory
+    scratch: dict[Node, list[Tensor]]
+    nbytes: int
+
+
+def plan_memory(
+    graph: Graph, sizes: Sizes, scratch_of: Callable[[Node], Sequence[Spec]]
+) -> MemoryPlan:
+    scratch = {node: [Tensor(*spec) for spec in scratch_of(node)] for node in graph.nodes}
+    hosts = _hosts(graph)
+    state = set(graph.state())
+    moments = [
+        graph.inputs,
+        *([*node.inputs, *node.outputs, *scratch[node]] for node in graph.nodes),
+        graph.outputs,
+    ]
+    lifetimes: dict[Tensor, tuple[int, int]] = {}
+    for moment, tensors in enumerate(moments):
+        for tensor in tensors:
+            while tensor in hosts:
+                tensor = hosts[tensor]
+            if tensor not in state:
+                lifetimes[tensor] = (lifetimes.get(tensor, (moment,))[0], moment)
+    lengths = [-(-x.spec.nbytes(sizes) // ALIGNMENT) * ALIGNMENT for x in lifetimes]
+    offsets = _place(lengths, list(lifetimes.values()))
+    nbytes = max(
+        (start + length for start, length in zip(offsets, lengths, strict=True)), default=0
+    )
+    return MemoryPlan(dict(zip(lifetimes, offsets, strict=True)), scratch, nbytes)
+
+
+def _hosts(graph: Graph) -> dict[Tensor, Tensor]:
+    """For each tensor that lies in another's memory, that other. See `layout` for the rules."""
+    hosts = {value: state for state, value in graph.updates.items()}
+    for node in graph.nodes:
+        if isinstance(node.op, Concatenate):
+            hosts.update(dict.fromkeys(node.inputs, node.outputs[0]))
+        elif isinstance(node.op, View) or node.op.in_place:
+            hosts.update(dict.fromkeys(node.outputs, node.inputs[0]))
+    return hosts
+
+
+def _place(lengths: list[int], lifetimes: list[tuple[int, int]]) -> list[int]:
+    """Largest first, each block at the lowest offset that is free throughout its life."""
+    length = np.array(lengths, np.int64)
+    born, dies = np.array(lifetimes, np.int64).reshape(-1, 2).T
+    offset = np.full(len(lengths), -1, np.int64)
+    for block in np.argsort(-length, kind="stable"):
+        (rivals,) = np.nonzero((offset >= 0) & (born <= dies[block]) & (dies >= born[block]))
+        rivals = rivals[np.argsort(offset[rivals])]
+        gap_starts = np.maximum.accumulate(np.append(0, offset[rivals] + length[rivals]))
+        fits = np.append(offset[rivals] - gap_starts[:-1] >= length[block], True)
+        offset[block] = gap_starts[fits.argmax()]
+    return [int(start) for start in offset]

@@ -1,0 +1,1 @@
+"""Running graphs: compiled programs, eager execution and the choice of device."""

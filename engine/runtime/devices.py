@@ -1,0 +1,55 @@
+"""From a device's name to its back end, which is imported only when chosen."""
+
+import re
+from functools import cache
+from importlib.util import find_spec
+
+from engine.backends.cuda import driver
+from engine.backends.protocol import Backend
+from engine.backends.reference import ReferenceBackend
+from engine.errors import InputError
+
+
+def open_device(name: str) -> Backend:
+    """The back end for auto, cpu, cuda, cuda:N or reference. Each device has one."""
+    if name == "auto":
+        return _cuda(0) if driver.device_count() else _cpu()
+    if name == "cpu":
+        return _cpu()
+    if name == "reference":
+        return _reference()
+    if match := re.fullmatch(r"cuda(?::(\d+))?", name):
+        return _cuda(int(match[1] or 0))
+    raise InputError(f"unknown device '{name}'; expected auto, cpu, cuda or cuda:N")
+
+
+@cache
+def _reference() -> Backend:
+    return ReferenceBackend()
+
+
+@cache
+def _cpu() -> Backend:
+    if find_spec("numba") is None:
+        return _reference()
+    from engine.backends.cpu.backend import CpuBackend
+
+    return CpuBackend()
+
+
+@cache
+def _cuda(index: int) -> Backend:
+    count = driver.device_count()
+    if index >= count:
+        found = f"this machine has {count}" if count else "no NVIDIA GPU with a driver was found"
+        raise InputError(f"the device cuda:{index} is not there: {found}")
+    try:
+        from engine.backends.cuda.backend import CudaBackend
+        from engine.backends.cuda.gpu import Gpu
+    except ImportError as error:
+        raise InputError(
+            f"an NVIDIA GPU is here, but the CUDA packages are not ({error}); install them with "
+            f'pip install ".[cuda{driver.major_version()}]" in a clone of entrenar, '
+            "or choose --device cpu"
+        ) from None
+    return CudaBackend(Gpu(index))

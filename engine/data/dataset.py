@@ -1,0 +1,93 @@
+"""A data file as examples, and the order in which training takes them."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from engine.data.encoding import Encoder
+from engine.data.examples import Example
+from engine.data.rows import read_rows, recognise
+from engine.errors import InputError
+
+
+@dataclass(frozen=True)
+class LengthLimit:
+    tokens: int
+    overlong: Literal["error", "drop", "truncate"]
+    advice: str  # what to do about a row that is too long
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: Path
+    examples: list[Example]
+    shapes: Counter[str]  # rows of each
+    dropped: int
+    truncated: int
+    sha256: str
+
+    @staticmethod
+    def load(path: Path, encoder: Encoder, limit: LengthLimit) -> Dataset:
+        shapes: Counter[str] = Counter()
+        overlong = 0
+
+        def convert(fields: dict[str, Any]) -> Example | None:
+            nonlocal overlong
+            shape, row = recognise(fields)
+            shapes[shape] += 1
+            example = encoder.example(row)
+            if len(example) <= limit.tokens:
+                return example
+            overlong += 1
+            return _shorten(example, limit)
+
+        examples = [example for example in read_rows(path, convert) if example is not None]
+        if not examples:
+            raise InputError(
+                f"every row is longer than {limit.tokens:,} tokens; {limit.advice}", path
+            )
+        dropped = shapes.total() - len(examples)
+        with path.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        return Dataset(path, examples, shapes, dropped, overlong - dropped, sha256)
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.examples))
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(example.trained_count for example in self.examples)
+
+
+def _shorten(example: Example, limit: LengthLimit) -> Example | None:
+    if limit.overlong == "drop":
+        return None
+    if limit.overlong == "error":
+        raise InputError(
+            f"the row has {len(example):,} tokens, more than {limit.tokens:,}; {limit.advice}"
+        )
+    cut = Example(example.ids[: limit.tokens], example.trained[: limit.tokens])
+    if not cut.trained_count:
+        raise InputError(
+            f"the row has nothing to train in its first {limit.tokens:,} tokens; {limit.advice}"
+        )
+    return cut
+
+
+def batches(examples: Sequence[Example], size: int, seed: int | None) -> Iterator[list[Example]]:
+    """Epoch after epoch, each ending in a short batch if need be. In file order without a seed."""
+    for epoch in count():
+        order = np.arange(len(examples))
+        if seed is not None:
+            np.random.default_rng([seed, epoch]).shuffle(order)
+        for start in range(0, len(order), size):
+            yield [examples[index] for index in order[start : start + size]]

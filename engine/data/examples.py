@@ -1,0 +1,25 @@
+"""A tokenised row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.data.rows import IGNORED_LABEL
+from engine.graph.dtypes import HostArray
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    ids: HostArray
+    trained: HostArray  # whether each token is predicted; never the first, as nothing precedes it
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def trained_count(self) -> int:
+        return int(np.count_nonzero(self.trained))
+
+    @property
+    def labels(self) -> HostArray:
+        return np.where(self.trained, self.ids, IGNORED_LABEL)

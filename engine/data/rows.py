@@ -1,0 +1,181 @@
+"""Reading JSON Lines, and recognising each row by its fields."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from engine.errors import InputError, suggestion
+from engine.formats.files import read_text
+
+T = TypeVar("T")
+Message: TypeAlias = Mapping[str, Any]
+
+ROLES = ("system", "user", "assistant")
+IGNORED_LABEL = -100
+ERRORS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    first_trained: int = 0  # assistant turns before this message belong to the prompt
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: str
+    completion: str | None
+
+    def as_conversation(self) -> Conversation:
+        turns = {"user": self.prompt, "assistant": self.completion}
+        return Conversation(
+            [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+        )
+
+
+@dataclass(frozen=True)
+class TokenRow:
+    ids: list[int]
+    trained: list[bool]
+
+
+Row: TypeAlias = Conversation | Completion | TokenRow
+
+
+def read_rows(path: Path, convert: Callable[[dict[str, Any]], T]) -> list[T]:
+    """`convert` of every row. If any is bad, raises one error that lists them by line."""
+    results: list[T] = []
+    problems: list[tuple[int, str]] = []
+    for line, text in _lines(path):
+        try:
+            results.append(convert(_parse(text)))
+        except InputError as error:
+            problems.append((line, error.message))
+    if problems:
+        (line, message), *others = problems[:ERRORS_SHOWN]
+        message += "".join(f"\n  line {number}: {problem}" for number, problem in others)
+        if len(problems) > ERRORS_SHOWN:
+            message += f"\n  and {len(problems) - ERRORS_SHOWN:,} more bad rows"
+        raise InputError(message, path, line)
+    if not results:
+        raise InputError("the file has no rows", path)
+    return results
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    text = read_text(path)
+    if not text.lstrip().startswith("{") and text.strip():
+        line = text.count("\n", 0, len(text) - len(text.lstrip())) + 1
+        raise InputError("expected JSON Lines: one JSON object on each line", path, line)
+    # Not splitlines(), which also splits at characters that a JSON string may hold.
+    return ((n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip())
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(f"not valid JSON at column {error.colno}: {error.msg}") from None
+    except (RecursionError, ValueError):
+        raise InputError("the row is nested too deeply, or holds too long a number") from None
+    if not isinstance(fields, dict):
+        raise InputError("a row must be a JSON object")
+    return fields
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise InputError(f"the field '{key}' appears twice")
+        fields[key] = value
+    return fields
+
+
+def recognise(fields: Mapping[str, Any]) -> tuple[str, Row]:
+    """The name of the first shape that fits, and the row. A null field counts as absent."""
+    fields = {key: value for key, value in fields.items() if value is not None}
+    if fields.get("tools"):
+        raise InputError("rows with tools are not supported")
+    if "messages" in fields:
+        return "messages", Conversation(_messages(fields["messages"], "messages"))
+    if "prompt" in fields and "completion" in fields:
+        return "prompt/completion", _prompted(fields["prompt"], fields["completion"])
+    if "input_ids" in fields:
+        return "input_ids", _token_row(fields["input_ids"], fields.get("labels"))
+    if "prompt" in fields:
+        return "prompt", _prompted(fields["prompt"], None)
+    found = ", ".join(fields) or "none"
+    raise InputError(
+        f"expected the fields messages, prompt and completion, or input_ids; found {found}"
+    )
+
+
+def with_system(row: Row, system: str) -> Conversation:
+    """The row with this system prompt, unless it has its own."""
+    if isinstance(row, TokenRow):
+        raise InputError("a system prompt cannot be added to input_ids")
+    chat = row.as_conversation() if isinstance(row, Completion) else row
+    if chat.messages[0]["role"] == "system":
+        return chat
+    return Conversation(
+        [{"role": "system", "content": system}, *chat.messages], chat.first_trained + 1
+    )
+
+
+def checked_text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be a string, not {json.dumps(value)[:40]}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{name} holds a broken character, at offset {error.start}") from None
+    return value
+
+
+def _messages(value: Any, name: str) -> list[Message]:
+    if not isinstance(value, list) or not value:
+        raise InputError(f"{name} must be a list of objects with a role and a content")
+    for number, message in enumerate(value):
+        place = f"{name}[{number}]"
+        if not isinstance(message, dict) or "role" not in message:
+            raise InputError(f"{place} must be an object with a role and a content")
+        if message.get("tool_calls") or message.get("function_call"):
+            raise InputError(f"{place} calls a tool, which is not supported")
+        if (role := checked_text(message["role"], f"{place}.role")) not in ROLES:
+            raise InputError(
+                f"{place} has the unknown role '{role}'; {suggestion(role.lower(), ROLES)}"
+            )
+        if message.get("weight") not in (None, 1):
+            raise InputError(
+                f"{place} has a weight, which is not supported: every answer is trained"
+            )
+        checked_text(message.get("content"), f"{place}.content")
+    return value
+
+
+def _prompted(prompt: Any, completion: Any) -> Row:
+    if isinstance(prompt, list):
+        before = _messages(prompt, "prompt")
+        after = [] if completion is None else _messages(completion, "completion")
+        return Conversation(before + after, first_trained=len(before))
+    answer = None if completion is None else checked_text(completion, "completion")
+    return Completion(checked_text(prompt, "prompt"), answer)
+
+
+def _token_row(ids: Any, labels: Any) -> TokenRow:
+    labels = ids if labels is None else labels
+    for name, values in (("input_ids", ids), ("labels", labels)):
+        if not isinstance(values, list) or any(type(value) is not int for value in values):
+            raise InputError(f"{name} must be a list of whole numbers")
+    if len(labels) != len(ids):
+        raise InputError(f"there are {len(ids)} input_ids but {len(labels)} labels")
+    for index, (token, label) in enumerate(zip(ids, labels, strict=True)):
+        if label not in (token, IGNORED_LABEL):
+            raise InputError(
+                f"labels[{index}] is {label}; it must be input_ids[{index}] ({token}) or "
+                f"{IGNORED_LABEL}, as labels are not shifted"
+            )
+    return TokenRow(ids, [label != IGNORED_LABEL for label in labels])

@@ -1,0 +1,88 @@
+"""Reading with errors that name the place, and writing whole or not at all."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from engine.errors import InputError
+
+BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff")  # of UTF-16
+
+
+def read_text(path: Path) -> str:
+    """A text file in UTF-8, or in UTF-16 with a byte-order mark."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}", path) from None
+    try:
+        return content.decode("utf-16" if content.startswith(BYTE_ORDER_MARKS) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        message = (
+            f"the byte {error.object[error.start]:#04x} is not text here; save the file as UTF-8"
+        )
+        raise InputError(message, path, line) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"not valid JSON: {error.msg}", path, error.lineno) from None
+    if not isinstance(content, dict):
+        raise InputError("expected a JSON object", path)
+    return content
+
+
+def write_json(path: Path, content: object) -> None:
+    with written_aside(path) as draft:
+        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def refuse_overlap(output: Path, inputs: Iterable[Path]) -> None:
+    """Stop if writing `output` would destroy something that it is made from."""
+    for source in inputs:
+        if source.resolve().is_relative_to(output.resolve()):
+            raise InputError(
+                f"writing here would destroy the input {source}; choose another output", output
+            )
+
+
+def require_writable(path: Path) -> None:
+    """Stop now, rather than after the work, if nothing can be written at `path`."""
+    folder = next(parent for parent in (path, *path.resolve().parents) if parent.exists())
+    if folder != path and not folder.is_dir():
+        raise InputError(f"cannot be written: {folder} is a file", path)
+    try:
+        tempfile.TemporaryFile(dir=folder if folder.is_dir() else folder.parent).close()
+    except OSError as error:
+        raise InputError(f"cannot be written: {error.strerror}", path) from None
+
+
+@contextmanager
+def written_aside(path: Path) -> Iterator[Path]:
+    """Yields a name to write a file or folder under. It replaces `path` only if all goes well."""
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+        if path.is_dir():
+            remove(path)
+        draft.replace(path)
+    finally:
+        if draft.exists():
+            remove(draft)

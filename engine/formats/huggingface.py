@@ -1,0 +1,126 @@
+"""A Hugging Face model's files, in a folder or on the Hub."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.errors import InputError
+from engine.formats.files import read_json
+from engine.formats.safetensors import TensorFiles
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+)
+
+
+def locate(name: str, base: Path) -> str:
+    """A folder as an absolute path, taken from `base`; or else the Hub id that `name` is."""
+    path = base / Path(name).expanduser()
+    is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not path.exists()
+    return name if is_hub_id else str(path.resolve())
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str  # as `locate` gives it
+    revision: str | None  # the commit, for a model on the Hub
+    folder: Path  # holds everything but, until they are asked for, a Hub model's weights
+
+    @staticmethod
+    def open(name: str, revision: str | None = None) -> ModelFiles:
+        folder = Path(name)
+        if not folder.is_absolute():
+            wanted = [
+                CONFIG,
+                GENERATION_CONFIG,
+                WEIGHTS_INDEX,
+                *TOKENIZER_FILES,
+                "adapter_config.json",
+            ]
+            with _hub_errors(name):
+                from huggingface_hub import (
+                    snapshot_download,
+                )  # slow to import, and often not needed
+
+                folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
+            return ModelFiles(name, folder.name, folder)
+        if not folder.is_dir():
+            raise InputError(
+                "expected a folder" if folder.exists() else "there is no such folder", folder
+            )
+        if (folder / "model" / CONFIG).exists() and not (folder / CONFIG).exists():
+            folder /= "model"
+        return ModelFiles(str(folder), None, folder)
+
+    def fetch(self, file: str) -> Path:
+        """The path of one file, which is downloaded if need be."""
+        path = self.folder / file
+        if self.revision and not path.exists():
+            with _hub_errors(self.name, file):
+                from huggingface_hub import hf_hub_download
+
+                return Path(hf_hub_download(self.name, file, revision=self.revision))
+        if not path.exists():
+            raise InputError(_missing(file), self.folder)
+        return path
+
+    def weights(self) -> TensorFiles:
+        index = self.folder / WEIGHTS_INDEX
+        if not index.exists() or (self.folder / WEIGHTS).exists():
+            return TensorFiles([self.fetch(WEIGHTS)])
+        shards = read_json(index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise InputError("it has no weight_map", index)
+        for shard in shards.values():
+            if not isinstance(shard, str) or Path(shard).name != shard:
+                raise InputError(f"the shard {shard!r} is not a file in this folder", index)
+        return TensorFiles(map(self.fetch, sorted(set(shards.values()))))
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    for name in TOKENIZER_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, target / name)
+
+
+def _missing(file: str) -> str:
+    reason = "; weights are only read from safetensors, never from pickles"
+    return f"it has no {file}{reason if file.endswith('.safetensors') else ''}"
+
+
+@contextmanager
+def _hub_errors(name: str, file: str = CONFIG) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        message = "this model is gated: accept its terms on huggingface.co, then set HF_TOKEN"
+        raise InputError(message, name) from None
+    except errors.RevisionNotFoundError:
+        raise InputError("the Hub has no such revision of this model", name) from None
+    except errors.LocalEntryNotFoundError:
+        message = "not a folder here, not in the cache, and the Hub is out of reach (or HF_HUB_OFFLINE is set)"
+        raise InputError(message, name) from None
+    except errors.EntryNotFoundError:
+        raise InputError(_missing(file), name) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        message = "neither a folder here nor a model on the Hub (a private one needs HF_TOKEN)"
+        raise InputError(message, name) from None
+    except errors.HfHubHTTPError as error:
+        message = f"not a folder here, and the Hub answered {error.response.status_code}"
+        raise InputError(message, name) from None

@@ -1,0 +1,98 @@
+"""Safetensors files, read and written one tensor at a time."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from engine.errors import InputError
+from engine.graph import dtypes
+from engine.graph.dtypes import DType, HostArray
+
+CODES = {dtypes.float32: "F32", dtypes.float16: "F16", dtypes.bfloat16: "BF16"}
+
+
+class Entry(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"not a readable safetensors file: {error}", path) from None
+
+
+class TensorFiles:
+    """The tensors of one or more files. Only their headers are read at first."""
+
+    def __init__(self, paths: Iterable[Path]):
+        self.entries: dict[str, Entry] = {}
+        types = {code: dtype for dtype, code in CODES.items()}
+        for path in paths:
+            with _opened(path) as file:
+                for name in file.offset_keys():
+                    header = file.get_slice(name)
+                    if header.get_dtype() not in types:
+                        message = (
+                            f"{name} is stored as {header.get_dtype()}; expected F32, F16 or BF16"
+                        )
+                        raise InputError(message, path)
+                    if name in self.entries:
+                        raise InputError(f"{name} is also in {self.entries[name].file.name}", path)
+                    self.entries[name] = Entry(
+                        path, tuple(header.get_shape()), types[header.get_dtype()]
+                    )
+
+    def read(self, name: str) -> HostArray:
+        # Opened anew each time: the pages of a mapped file stay resident until it is closed.
+        with _opened(self.entries[name].file) as file:
+            return np.asarray(file.get_tensor(name))
+
+
+def check_shapes(
+    found: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]], place: Path
+) -> None:
+    """Stop unless a checkpoint has exactly the weights that its configuration describes."""
+    for problem, names in (
+        ("is missing", [name for name in expected if name not in found]),
+        ("would not be used", [name for name in found if name not in expected]),
+    ):
+        if names:
+            others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+            raise InputError(f"the weight {names[0]} {problem}{others}", place)
+    for name, shape in expected.items():
+        if found[name] != shape:
+            message = f"the weight {name} has the shape {list(found[name])}; expected {list(shape)}"
+            raise InputError(message, place)
+
+
+def write_tensors(
+    path: Path,
+    layout: Mapping[str, tuple[tuple[int, ...], DType]],
+    values: Callable[[str], HostArray],
+) -> int:
+    """Returns the bytes of data written. The library's writer would need every tensor at once."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    names = sorted(layout, key=lambda name: -layout[name][1].itemsize)  # keeps each aligned
+    end = 0
+    for name in names:
+        shape, dtype = layout[name]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(np.ascontiguousarray(values(name), layout[name][1]).view(np.uint8).data)
+    return end

@@ -1,0 +1,1 @@
+"""Combining weights into a model that stands alone."""

@@ -1,0 +1,149 @@
+"""Generating text with a KV cache, for many prompts at once."""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.backends.protocol import Backend
+from engine.data.packing import TOKEN_SPECS, Run, lay_out, limits_for, padded
+from engine.errors import RunError
+from engine.graph import dtypes, tape
+from engine.graph.dtypes import HostArray
+from engine.graph.graph import trace
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Tensor
+from engine.models.decoder import LanguageModel, Tokens
+from engine.nn.storage import allocate
+from engine.ops.indexing import put_rows, take_rows
+from engine.ops.matmul import linear
+from engine.runtime.program import Arena, Program
+
+MOST_AT_ONCE = 32  # prompts
+CACHE_BYTES = 1 << 30  # fewer prompts run at once if theirs would be larger
+STEP_TOKENS = 512  # a longer prompt is read over several steps
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    stop_ids: Collection[int]
+    temperature: float = 0.0
+    seed: int = 0
+
+
+class NewToken(NamedTuple):
+    prompt: int  # its number
+    token: int
+    stop: bool  # it ends the answer, and is no part of its text
+    last: bool
+
+
+@dataclass
+class _Sequence:
+    prompt: int
+    unread: Sequence[int]  # tokens that are not in the cache yet
+    allowance: int  # of new tokens
+    random: np.random.Generator
+    cached: int = 0
+
+
+class Generator:
+    """Each running sequence has a slot of `capacity` rows in the cache. Padding writes past them all."""
+
+    def __init__(self, model: LanguageModel, backend: Backend, prompts: int, capacity: int):
+        config = model.config
+        self.model, self.backend, self.capacity = model, backend, capacity
+        width = config.kv_heads * config.head_size
+        slot_bytes = 2 * config.layers * capacity * width * model.dtype.itemsize
+        self.slots = max(1, min(prompts, MOST_AT_ONCE, CACHE_BYTES // slot_bytes))
+        limits = limits_for(backend, STEP_TOKENS, self.slots, capacity)
+        self.longest = limits.longest
+        shape = (self.slots * capacity + limits.padding, width)
+        self.cache = [
+            (allocate(backend, shape, model.dtype), allocate(backend, shape, model.dtype))
+            for _ in range(config.layers)
+        ]
+        specs = [*TOKEN_SPECS, Spec(("tokens",), dtypes.int32), Spec(("rows",), dtypes.int32)]
+        sizes = {**limits.sizes, "rows": backend.bucket(self.slots)}
+        self.program = Program(trace(self._logits, specs), Arena(backend), sizes)
+
+    def _logits(
+        self, ids: Tensor, positions: Tensor, spans: Tensor, cache_rows: Tensor, rows: Tensor
+    ) -> list[Tensor]:
+        def recall(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+            old_keys, old_values = self.cache[layer]
+            keys, values = put_rows(old_keys, cache_rows, k), put_rows(old_values, cache_rows, v)
+            old_keys.assign(keys)
+            old_values.assign(values)
+            return keys, values
+
+        with tape.no_grad():
+            hidden = self.model.model(Tokens(ids, positions, spans, self.longest, recall))
+            return [linear(take_rows(hidden, rows), self.model.head)]
+
+    def next_logits(self, runs: Sequence[Run]) -> HostArray:
+        """Add each run's tokens to the cache. Returns the logits that follow each run."""
+        layout = lay_out(runs, self.backend, spare_key=self.slots * self.capacity)
+        last_rows = np.cumsum([len(run.ids) for run in runs]) - 1
+        rows = padded(last_rows, self.backend.bucket(len(runs)))
+        (logits,) = self.program(*layout.tokens, layout.key_rows, rows)
+        return logits[: len(runs)]
+
+    def run(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> Iterator[NewToken]:
+        waiting = deque(
+            _Sequence(
+                number,
+                ids,
+                min(sampling.max_new_tokens, self.capacity - len(ids)),
+                np.random.default_rng([sampling.seed, number]),
+            )
+            for number, ids in enumerate(prompts)
+        )
+        running: dict[int, _Sequence] = {}
+        while waiting or running:
+            for slot in range(self.slots):
+                if waiting and slot not in running:
+                    running[slot] = waiting.popleft()
+            runs = self._next_runs(running)
+            for slot, logits in zip(runs, self.next_logits(list(runs.values())), strict=True):
+                sequence = running[slot]
+                if sequence.unread:
+                    continue
+                token = _sample(logits, sampling.temperature, sequence.random)
+                sequence.unread, sequence.allowance = [token], sequence.allowance - 1
+                stop = token in sampling.stop_ids
+                if last := stop or not sequence.allowance:
+                    del running[slot]
+                yield NewToken(sequence.prompt, token, stop, last)
+
+    def _next_runs(self, running: dict[int, _Sequence]) -> dict[int, Run]:
+        runs, room = {}, STEP_TOKENS
+        for slot, sequence in sorted(running.items()):
+            if ids := sequence.unread[:room]:
+                runs[slot] = Run(ids, sequence.cached, slot * self.capacity)
+                sequence.unread = sequence.unread[len(ids) :]
+                sequence.cached += len(ids)
+                room -= len(ids)
+        return runs
+
+
+def generate(
+    model: LanguageModel, backend: Backend, prompts: Sequence[Sequence[int]], sampling: Sampling
+) -> Iterator[NewToken]:
+    """Tokens as they come. Every prompt must be shorter than the model's context."""
+    capacity = min(max(map(len, prompts)) + sampling.max_new_tokens, model.config.context)
+    return Generator(model, backend, len(prompts), capacity).run(prompts, sampling)
+
+
+def _sample(logits: HostArray, temperature: float, random: np.random.Generator) -> int:
+    scores = logits.astype(np.float32, copy=False)
+    if temperature:
+        # The maximum after adding Gumbel noise is a draw from the softmax.
+        scores = scores + temperature * random.gumbel(size=scores.shape)
+    token = int(scores.argmax())
+    if not np.isfinite(scores[token]):
+        raise RunError("the model's output is not finite; its weights are damaged")
+    return token

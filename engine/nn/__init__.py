@@ -1,0 +1,1 @@
+"""Layers, adapters and the storage of their weights."""

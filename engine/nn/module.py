@@ -1,0 +1,55 @@
+"""Modules: trees of weights, named as a checkpoint names them. They hold no data until loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from engine.graph.array import Array
+from engine.graph.shapes import concrete
+from engine.graph.tensor import Tensor
+
+
+class Slot(NamedTuple):
+    """Where one of a checkpoint's tensors lives: some rows of a weight."""
+
+    weight: Tensor
+    start: int
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def whole(weight: Tensor) -> Slot:
+        return Slot(weight, 0, concrete(weight.shape, {}))
+
+    def within(self, array: Array) -> Array:
+        """This slot's part of an array that is shaped like the weight."""
+        return array.narrow(0, self.start, self.shape[0])
+
+
+class Module:
+    """Its tensor attributes are its weights; its module attributes, and lists of them, its children."""
+
+    def modules(self, path: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and all below it, each with the prefix of its weights' names."""
+        yield path, self
+        for name, value in vars(self).items():
+            if isinstance(value, Module):
+                yield from value.modules(path + value.prefix(name))
+            elif isinstance(value, list):
+                for index, item in enumerate(value):
+                    yield from item.modules(f"{path}{name}.{index}.")
+
+    def prefix(self, attribute: str) -> str:
+        """What this module adds to its parent's prefix."""
+        return f"{attribute}."
+
+    def own_slots(self) -> dict[str, Slot]:
+        return {name: Slot.whole(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
+
+    def slots(self) -> dict[str, Slot]:
+        """The base model's weights, by their names in a checkpoint."""
+        return {
+            path + name: slot
+            for path, module in self.modules()
+            for name, slot in module.own_slots().items()
+        }

@@ -1,0 +1,58 @@
+"""Measuring a model on held-out examples."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.data.examples import Example
+from engine.graph import tape
+from engine.graph.graph import trace
+from engine.graph.tensor import Tensor
+from engine.models.decoder import LanguageModel
+from engine.runtime.program import Arena, Program
+from engine.train.sft import PACK_SPECS, Packer, score_pack
+
+GROUP = 31  # examples packed at a time; with the padding's span, a power of two
+
+
+class Scores(NamedTuple):
+    """Means over the trained tokens."""
+
+    loss: float
+    token_accuracy: float
+
+
+class Evaluator:
+    def __init__(
+        self, model: LanguageModel, examples: Sequence[Example], micro_tokens: int, arena: Arena
+    ):
+        self.examples = examples
+        self.packer = Packer.for_data(examples, GROUP, micro_tokens, arena.backend)
+
+        def evaluate(*inputs: Tensor) -> Sequence[Tensor]:
+            with tape.no_grad():
+                return score_pack(model, self.packer.limits, inputs)
+
+        self.program = Program(trace(evaluate, PACK_SPECS), arena, self.packer.limits.sizes)
+
+    def __call__(self, advance: Callable[[int], None] = lambda examples: None) -> Scores:
+        loss, right, count = 0.0, 0, 0
+        for start in range(0, len(self.examples), GROUP):
+            group = self.examples[start : start + GROUP]
+            for pack in self.packer(group):
+                log_probs, likeliest = self.program(*pack.tokens, pack.rows, pack.labels)
+                loss -= float(log_probs[: pack.trained].sum(dtype=np.float64))
+                right += int((likeliest == pack.labels)[: pack.trained].sum())
+                count += pack.trained
+            advance(len(group))
+        return Scores(loss / count, right / count)
+
+
+def extracted(text: str, pattern: re.Pattern[str] | None) -> str | None:
+    """What exact match compares: the text, or the pattern's first group in it, stripped."""
+    if pattern is None:
+        return text.strip()
+    match = pattern.search(text)
+    return match[1].strip() if match and match[1] is not None else None

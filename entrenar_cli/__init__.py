@@ -1,0 +1,1 @@
+"""The entrenar command: recipes, run folders and terminal output."""

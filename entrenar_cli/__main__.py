@@ -1,0 +1,3 @@
+from entrenar_cli.main import main
+
+main()

@@ -1,0 +1,79 @@
+"""entrenar eval."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from engine.data.dataset import Dataset, LengthLimit
+from engine.data.encoding import Encoder, Question
+from engine.data.rows import read_rows, recognise
+from engine.errors import InputError
+from engine.models.generation import Sampling
+from engine.models.loading import Checkpoint
+from engine.runtime.devices import open_device
+from engine.runtime.program import Arena
+from engine.train.evaluation import Evaluator, extracted
+from entrenar_cli.commands.generate import answer_all
+from entrenar_cli.progress import progress
+from entrenar_cli.terminal import Terminal
+
+
+class ExactMatch(NamedTuple):
+    extract: str | None
+    max_new_tokens: int
+    limit: int | None
+
+
+def run(
+    name: str, data: Path, exact_match: ExactMatch | None, device: str, terminal: Terminal
+) -> None:
+    pattern = (
+        _pattern(exact_match.extract) if exact_match and exact_match.extract is not None else None
+    )
+    backend, checkpoint = open_device(device), Checkpoint.open(name)
+    encoder = checkpoint.encoder()
+    dataset = Dataset.load(
+        data, encoder, LengthLimit(encoder.context, "error", "that is the model's context")
+    )
+    questions = _questions(data, encoder, pattern)[: exact_match.limit] if exact_match else []
+    model = checkpoint.load(backend, backend.precisions[0])
+
+    with progress(terminal, "row", len(dataset.examples)) as advance:
+        scores = Evaluator(model, dataset.examples, backend.micro_tokens, Arena(backend))(advance)
+    fields = {
+        "loss": scores.loss,
+        "perplexity": math.inf if scores.loss > 700 else math.exp(scores.loss),
+        "token_accuracy": scores.token_accuracy,
+    }
+    if exact_match:
+        sampling = Sampling(exact_match.max_new_tokens, encoder.stop_ids(checkpoint.base.folder))
+        answers, _ = answer_all(model, backend, encoder, questions, sampling, terminal)
+        pairs = zip(answers, questions, strict=True)
+        right = sum(
+            extracted(ours, pattern) == extracted(row.answer or "", pattern) for ours, row in pairs
+        )
+        fields["exact_match"] = right / len(questions)
+    terminal.result(fields, "\n".join(f"{key:<15} {value:.4f}" for key, value in fields.items()))
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        pattern = re.compile(text)
+    except re.error as error:
+        raise InputError(f"--extract is not a regular expression: {error}") from None
+    if not pattern.groups:
+        raise InputError("--extract needs a group, in parentheses, around what is to be compared")
+    return pattern
+
+
+def _questions(data: Path, encoder: Encoder, pattern: re.Pattern[str] | None) -> list[Question]:
+    def convert(fields: dict[str, Any]) -> Question:
+        question = encoder.question(recognise(fields)[1])
+        if question.answer is None:
+            raise InputError("--generate needs rows that end in an answer to a prompt")
+        if extracted(question.answer, pattern) is None:
+            raise InputError("--extract finds nothing in this row's answer")
+        return question
+
+    return read_rows(data, convert)

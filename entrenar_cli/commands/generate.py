@@ -1,0 +1,136 @@
+"""entrenar generate."""
+
+import json
+import math
+import secrets
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from engine.backends.protocol import Backend
+from engine.data.encoding import Encoder, Question
+from engine.data.rows import Completion, Row, checked_text, read_rows, recognise, with_system
+from engine.errors import InputError
+from engine.formats.files import refuse_overlap, require_writable, written_aside
+from engine.models.decoder import LanguageModel
+from engine.models.generation import Sampling, generate
+from engine.models.loading import Checkpoint
+from engine.runtime.devices import open_device
+from entrenar_cli.progress import progress
+from entrenar_cli.terminal import Terminal, counted, plain
+
+ANSWER_FIELD = "generated"
+INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
+
+
+class Request(NamedTuple):
+    model: str
+    device: str
+    system: str | None
+    raw: bool
+    max_new_tokens: int
+    temperature: float
+    seed: int | None
+
+    def question(self, row: Row, encoder: Encoder) -> Question:
+        if self.raw and not isinstance(row, Completion):
+            raise InputError("--raw needs rows whose prompt is a string")
+        if self.system is not None:
+            row = with_system(row, checked_text(self.system, "--system"))
+        return encoder.question(row, raw=self.raw)
+
+    def sampling(self, checkpoint: Checkpoint, encoder: Encoder) -> Sampling:
+        if math.isnan(self.temperature):
+            raise InputError("--temperature must be a number")
+        seed = secrets.randbits(64) if self.seed is None else self.seed
+        return Sampling(
+            self.max_new_tokens, encoder.stop_ids(checkpoint.base.folder), self.temperature, seed
+        )
+
+
+def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
+    backend, checkpoint = open_device(request.device), Checkpoint.open(request.model)
+    encoder = checkpoint.encoder()
+    question = request.question(Completion(checked_text(prompt, "the prompt"), None), encoder)
+    sampling = request.sampling(checkpoint, encoder)
+    events = generate(
+        checkpoint.load(backend, backend.precisions[0]), backend, [question.ids], sampling
+    )
+
+    ids: list[int] = []
+    text, started, produced = "", time.perf_counter(), 0
+    for event in events:
+        produced += 1
+        if not event.stop:
+            ids.append(event.token)
+        shown, text = text, encoder.continuation(question.ids, ids)
+        text = text if event.last else text.rstrip(INCOMPLETE)
+        if not terminal.as_json:
+            # A pipe gets the model's exact text; a terminal must not obey it.
+            new = text[len(shown) :]
+            print(plain(new) if sys.stdout.isatty() else new, end="\n" * event.last, flush=True)
+    rate = produced / (time.perf_counter() - started)
+    terminal.say(f"{counted(produced, 'token')}, {rate:.1f} a second")
+    terminal.result({"text": text, "tokens_per_second": rate}, "")
+
+
+def answer_file(
+    request: Request, data: Path, output: Path, overwrite: bool, terminal: Terminal
+) -> None:
+    refuse_overlap(output, [data])
+    if output.is_dir():
+        raise InputError("the output must be a file, and this is a folder", output)
+    if output.exists() and not overwrite:
+        raise InputError("it exists; choose another --output, or pass --overwrite", output)
+    require_writable(output)
+    backend, checkpoint = open_device(request.device), Checkpoint.open(request.model)
+    encoder = checkpoint.encoder()
+
+    def convert(fields: dict[str, Any]) -> tuple[dict[str, Any], Question]:
+        if ANSWER_FIELD in fields:
+            raise InputError(
+                f"the row already has the field '{ANSWER_FIELD}', where its answer would go"
+            )
+        return fields, request.question(recognise(fields)[1], encoder)
+
+    rows, questions = zip(*read_rows(data, convert), strict=True)
+    sampling = request.sampling(checkpoint, encoder)
+    model = checkpoint.load(backend, backend.precisions[0])
+    answers, rate = answer_all(model, backend, encoder, questions, sampling, terminal)
+    # Half a surrogate pair in a field that is only passed on comes out as the escape it came in as.
+    with (
+        written_aside(output) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace") as file,
+    ):
+        for row, answer in zip(rows, answers, strict=True):
+            file.write(json.dumps({**row, ANSWER_FIELD: answer}, ensure_ascii=False) + "\n")
+    fields = {"rows": len(rows), "output": str(output), "tokens_per_second": rate}
+    terminal.result(fields, f"Answered {counted(len(rows), 'row')} into {output}")
+
+
+def answer_all(
+    model: LanguageModel,
+    backend: Backend,
+    encoder: Encoder,
+    questions: Sequence[Question],
+    sampling: Sampling,
+    terminal: Terminal,
+) -> tuple[list[str], float]:
+    """The answers, and the tokens generated a second."""
+    events = generate(model, backend, [question.ids for question in questions], sampling)
+    answers: list[list[int]] = [[] for _ in questions]
+    started, produced = time.perf_counter(), 0
+    with progress(terminal, "answer", len(questions)) as advance:
+        for event in events:
+            produced += 1
+            if not event.stop:
+                answers[event.prompt].append(event.token)
+            if event.last:
+                advance(1)
+    texts = [
+        encoder.continuation(question.ids, ids)
+        for question, ids in zip(questions, answers, strict=True)
+    ]
+    return texts, produced / (time.perf_counter() - started)

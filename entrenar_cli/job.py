@@ -1,0 +1,148 @@
+"""A recipe checked against its model and data: all that can be known without weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.data.dataset import Dataset, LengthLimit
+from engine.data.encoding import Encoder
+from engine.formats.huggingface import ModelFiles
+from engine.formats.peft import SavedAdapter
+from engine.graph import dtypes
+from engine.models.config import DecoderConfig
+from engine.models.decoder import LanguageModel
+from engine.models.loading import attach_saved, read_config
+from engine.nn import lora
+from engine.nn.lora import LoraSettings
+from engine.train.schedule import Schedule
+from entrenar_cli.recipe.loading import LoadedRecipe, Origins
+from entrenar_cli.recipe.schema import Lora, Recipe
+from entrenar_cli.terminal import Terminal, counted
+
+LORA_LR = 2e-4
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe  # with the values that the model and the data decide filled in
+    files: ModelFiles
+    config: DecoderConfig
+    encoder: Encoder
+    lora: LoraSettings
+    start: SavedAdapter | None
+    train: Dataset
+    val: Dataset | None
+    schedule: Schedule
+
+    @staticmethod
+    def prepare(loaded: LoadedRecipe, terminal: Terminal) -> Job:
+        recipe, origins = loaded.recipe.model_copy(deep=True), loaded.origins
+        files = ModelFiles.open(recipe.model.path, recipe.model.revision)
+        if SavedAdapter.find(files):
+            message = "model is an adapter: name its base model there, and it in lora.init_from"
+            raise origins.error("model.path", message)
+        config = read_config(files)
+        recipe.model.revision = files.revision or recipe.model.revision
+        settings, start = _adapter(recipe.lora, config, origins)
+        recipe.lora.rank, recipe.lora.alpha, recipe.lora.rslora = (
+            settings.rank,
+            settings.alpha,
+            settings.rslora,
+        )
+        if start:
+            recipe.lora.target_modules = list(settings.targets)
+            if start.base and start.base != files.name:
+                terminal.warn(f"lora.init_from was trained on {start.base}, not {files.name}")
+
+        data = recipe.data
+        if data.max_length > config.context and "max_length" in data.model_fields_set:
+            message = (
+                f"data.max_length is more than the model's context of {config.context:,} tokens"
+            )
+            raise origins.error("data.max_length", message)
+        data.max_length = min(data.max_length, config.context)
+        limit = LengthLimit(data.max_length, data.overlong, "see data.max_length and data.overlong")
+        encoder = Encoder(files.folder, config.vocabulary, config.context)
+        terminal.say(
+            f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else "")
+        )
+        train = _dataset("train", data.train, encoder, limit, terminal)
+        val = _dataset("val", data.val, encoder, limit, terminal) if data.val else None
+        if encoder.unclosed_answers:
+            terminal.warn(
+                f"no end-of-turn token follows {counted(encoder.unclosed_answers, 'answer')}, "
+                "so the model will not learn to stop there"
+            )
+        schedule = _schedule(recipe, len(train.examples), origins)
+        recipe.optimizer.lr = schedule.peak
+        return Job(recipe, files, config, encoder, settings, start, train, val, schedule)
+
+
+def _adapter(
+    section: Lora, config: DecoderConfig, origins: Origins
+) -> tuple[LoraSettings, SavedAdapter | None]:
+    model = LanguageModel(config, dtypes.float32)
+    targets = (
+        tuple(section.target_modules)
+        if isinstance(section.target_modules, list)
+        else lora.linear_names(model)
+    )
+    with origins.blaming("lora.target_modules"):
+        layers = lora.targeted(model, targets)
+    if section.init_from is None:
+        return LoraSettings(
+            section.rank, section.alpha or 2 * section.rank, targets, section.rslora
+        ), None
+
+    start = SavedAdapter.find(ModelFiles.open(section.init_from))
+    if start is None:
+        raise origins.error(
+            "lora.init_from", "lora.init_from is neither a PEFT adapter nor a run with one"
+        )
+    attach_saved(model, start)
+    saved = start.settings
+    targets = lora.shortest_names(model, saved.targets)
+    for key, agrees, theirs in (
+        ("rank", section.rank == saved.rank, saved.rank),
+        ("alpha", section.alpha in (None, saved.alpha), saved.alpha),
+        ("rslora", section.rslora == saved.rslora, saved.rslora),
+        ("target_modules", layers == set(saved.targets), ", ".join(targets)),
+    ):
+        if key in section.model_fields_set and not agrees:
+            message = f"lora.{key} differs from that of lora.init_from ({theirs}); leave it out"
+            raise origins.error(f"lora.{key}", message)
+    return LoraSettings(saved.rank, saved.alpha, targets, saved.rslora), start
+
+
+def _dataset(
+    role: str, path: str, encoder: Encoder, limit: LengthLimit, terminal: Terminal
+) -> Dataset:
+    dataset = Dataset.load(Path(path), encoder, limit)
+    terminal.say(
+        f"{role:<6} {counted(len(dataset.examples), 'row')} ({', '.join(dataset.shapes)}), "
+        f"{dataset.tokens:,} tokens, {dataset.trained_tokens / dataset.tokens:.0%} of them trained"
+    )
+    for verb, rows in (("dropped", dataset.dropped), ("truncated", dataset.truncated)):
+        if rows:
+            terminal.warn(
+                f"{verb} {counted(rows, 'row')} of {dataset.path.name} longer than {limit.tokens:,} tokens"
+            )
+    return dataset
+
+
+def _schedule(recipe: Recipe, rows: int, origins: Origins) -> Schedule:
+    training, optimizer = recipe.training, recipe.optimizer
+    steps = training.max_steps or training.epochs * math.ceil(rows / training.batch_size)
+    # A warm-up's first step has a rate of zero, so a run of one step cannot have one.
+    warmup = optimizer.warmup_steps
+    if warmup is None:
+        warmup = min(math.ceil(optimizer.warmup_ratio * steps), steps - 1)
+    elif warmup and steps == 1:
+        raise origins.error(
+            "optimizer.warmup_steps", "a run of one step learns nothing with a warm-up"
+        )
+    return Schedule(
+        optimizer.schedule, LORA_LR if optimizer.lr == "auto" else optimizer.lr, steps, warmup
+    )

@@ -1,0 +1,246 @@
+"""The commands and their flags. It imports nothing heavy, so that --help answers at once."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from entrenar_cli.terminal import Terminal
+
+app = typer.Typer(
+    help="Fine-tune language models from a YAML recipe.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+class WeightType(StrEnum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    BF16 = "bf16"
+
+
+DEVICES = "auto, cpu, cuda or cuda:N."
+
+RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A YAML recipe.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A Hub id, or a model, adapter or run folder.")
+]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a recipe key. Repeatable."),
+]
+Device = Annotated[str, Option(metavar="NAME", help=DEVICES)]
+MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The longest answer to generate.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only the result, warnings and errors.")]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+
+
+@app.command()
+def train(
+    recipe: RecipeFile,
+    output: Annotated[Path | None, Option("--output", "-o", help="The run's folder.")] = None,
+    settings: Settings = None,
+    epochs: Annotated[
+        int | None, Option(metavar="N", help="Passes over the data; replaces max_steps.")
+    ] = None,
+    batch_size: Annotated[int | None, Option(metavar="N", help="Rows in a step.")] = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="For the row order and the first weights.")
+    ] = None,
+    device: Annotated[str | None, Option(metavar="NAME", help=DEVICES)] = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Train a LoRA adapter as a recipe says."""
+    from entrenar_cli.commands.train import run
+    from entrenar_cli.recipe.loading import Override, load_recipe
+
+    overrides = [Override.parse(text) for text in settings or []]
+    flags = [
+        Override("output", output and str(output), "--output"),
+        Override("training.epochs", epochs, "--epochs"),
+        Override("training.batch_size", batch_size, "--batch-size"),
+        Override("optimizer.lr", lr, "--lr"),
+        Override("training.seed", seed, "--seed"),
+        Override("device", device, "--device"),
+    ]
+    overrides += [flag for flag in flags if flag.value is not None]
+    if epochs is not None:
+        overrides.append(Override("training.max_steps", None, "--epochs"))
+    run(load_recipe(recipe, overrides), overwrite, Terminal(quiet, json))
+
+
+@app.command()
+def validate(
+    recipe: RecipeFile,
+    settings: Settings = None,
+    show: Annotated[
+        int, Option(min=0, metavar="N", help="Display N rows, with their trained tokens marked.")
+    ] = 0,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Check a recipe and every data row, without loading weights."""
+    from entrenar_cli.commands.validate import run
+    from entrenar_cli.recipe.loading import Override, load_recipe
+
+    overrides = [Override.parse(text) for text in settings or []]
+    run(load_recipe(recipe, overrides), show, Terminal(quiet, json))
+
+
+@app.command("eval")
+def evaluate(
+    context: typer.Context,
+    model: Model,
+    data: Annotated[Path, Option(metavar="FILE", help="Rows in JSON Lines.")],
+    generate: Annotated[
+        bool, Option("--generate", help="Also generate answers and score exact match.")
+    ] = False,
+    extract: Annotated[
+        str | None, Option(metavar="REGEX", help="Compare only this pattern's first group.")
+    ] = None,
+    max_new_tokens: MaxNewTokens = 256,
+    limit: Annotated[
+        int | None, Option(min=1, metavar="N", help="Generate for the first N rows only.")
+    ] = None,
+    device: Device = "auto",
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Measure loss, perplexity and accuracy on a data file."""
+    if not generate:
+        _refuse_given(context, "without --generate", "extract", "max_new_tokens", "limit")
+    from entrenar_cli.commands.evaluate import ExactMatch, run
+
+    exact_match = ExactMatch(extract, max_new_tokens, limit) if generate else None
+    run(model, data, exact_match, device, Terminal(quiet, json))
+
+
+@app.command()
+def generate(
+    context: typer.Context,
+    model: Model,
+    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="What to answer.")] = None,
+    data: Annotated[
+        Path | None, Option(metavar="FILE", help="Answer every row of this file instead.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="The JSON Lines file for those answers.")
+    ] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the prompt, without the chat template.")
+    ] = False,
+    max_new_tokens: MaxNewTokens = 256,
+    temperature: Annotated[
+        float, Option(min=0, max=100, metavar="T", help="Sample; 0 is greedy.")
+    ] = 0,
+    seed: Annotated[
+        int | None, Option(min=0, metavar="N", help="Make sampling repeatable.")
+    ] = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Stream an answer to a prompt, or answer every row of a file."""
+    if raw:
+        _refuse_given(context, "with --raw", "system")
+    if not temperature:
+        _refuse_given(context, "without --temperature", "seed")
+    if data is None:
+        _refuse_given(context, "without --data", "output", "overwrite")
+    from entrenar_cli.commands.generate import Request, answer_file, answer_prompt
+
+    request = Request(model, device, system, raw, max_new_tokens, temperature, seed)
+    if prompt is not None and data is None:
+        answer_prompt(request, prompt, Terminal(quiet, json))
+    elif prompt is None and data and output:
+        answer_file(request, data, output, overwrite, Terminal(quiet, json))
+    else:
+        context.fail("give either a PROMPT, or --data FILE with -o OUT.jsonl")
+
+
+@app.command()
+def merge(
+    adapter: Annotated[str, Argument(metavar="INPUT", help="An adapter or a run.")],
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the merged model.")],
+    base: Annotated[
+        str | None, Option(metavar="MODEL", help="Instead of the base that the adapter names.")
+    ] = None,
+    dtype: Annotated[
+        WeightType | None, Option(help="Of the merged weights; by default the base's.")
+    ] = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Fold an adapter into its base model."""
+    from entrenar_cli.commands.merge import run
+
+    run(adapter, output, base, dtype, overwrite, Terminal(quiet, json))
+
+
+def _refuse_given(context: typer.Context, reason: str, *parameters: str) -> None:
+    for name in parameters:
+        source = context.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE":
+            context.fail(f"--{name.replace('_', '-')} has no effect {reason}")
+
+
+def execute(arguments: list[str]) -> int:
+    """Run a command line. Returns its exit status."""
+    terminal = Terminal(as_json="--json" in arguments)
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("entrenar", arguments or ["--help"]) as context:
+            command.invoke(context)
+    except typer.Exit as finished:
+        return finished.exit_code
+    except typer.TyperException as error:
+        terminal.fail(f"{error.format_message()} (see --help)")
+        return 2
+    except KeyboardInterrupt:
+        terminal.fail("interrupted")
+        return 130
+    except BrokenPipeError:
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # or Python complains at exit
+        return 141
+    except OSError as error:
+        terminal.fail(error.strerror or str(error), error.filename and str(error.filename))
+        return 1
+    except MemoryError as error:
+        terminal.fail(
+            f"out of memory ({error}); lower training.micro_tokens or data.max_length, or use a smaller model"
+        )
+        return 1
+    except Exception as error:
+        from engine.errors import EntrenarError, InputError
+
+        if not isinstance(error, EntrenarError):
+            terminal.result(
+                {"error": {"message": f"a bug: {error!r}", "file": None, "line": None}}, ""
+            )
+            raise
+        terminal.fail(error.message, error.file, error.line)
+        return 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+def main() -> None:
+    if "--quiet" in sys.argv or "-q" in sys.argv or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    sys.exit(execute(sys.argv[1:]))

@@ -1,0 +1,56 @@
+"""Progress: a live bar on a terminal, and plain lines anywhere else."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from entrenar_cli.terminal import Terminal, duration
+
+SECONDS_BETWEEN_LINES = 10
+
+
+@contextmanager
+def progress(terminal: Terminal, unit: str, total: int) -> Iterator[Callable[..., None]]:
+    """Yields `advance(count, details="")`."""
+    started, done = time.perf_counter(), 0
+    with (_bar if sys.stderr.isatty() and not terminal.quiet else _lines)(terminal, total) as show:
+
+        def advance(count: int, details: str = "") -> None:
+            nonlocal done
+            done += count
+            left = (time.perf_counter() - started) / done * (total - done)
+            show(
+                done,
+                "  ".join(
+                    filter(None, (f"{unit} {done}/{total}", details, f"{duration(left)} left"))
+                ),
+            )
+
+        yield advance
+
+
+@contextmanager
+def _lines(terminal: Terminal, total: int) -> Iterator[Callable[[int, str], None]]:
+    shown = -math.inf
+
+    def show(done: int, text: str) -> None:
+        nonlocal shown
+        if done == total or time.perf_counter() - shown >= SECONDS_BETWEEN_LINES:
+            shown = time.perf_counter()
+            terminal.say(text)
+
+    yield show
+
+
+@contextmanager
+def _bar(terminal: Terminal, total: int) -> Iterator[Callable[[int, str], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
+    console = Console(stderr=True, markup=False, highlight=False)
+    with Progress(*columns, console=console, refresh_per_second=2) as display:
+        task = display.add_task("starting", total=total)
+        yield lambda done, text: display.update(task, completed=done, description=text)

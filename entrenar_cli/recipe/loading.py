@@ -1,0 +1,183 @@
+"""From a recipe file and the command line's overrides to a checked recipe, and back to a file."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from engine.errors import InputError
+from engine.formats.files import read_text
+from engine.formats.huggingface import locate
+from entrenar_cli.recipe import yaml_text
+from entrenar_cli.recipe.schema import FILE_KEYS, MODEL_KEYS, SHORT_FORMS, Recipe, known_keys
+
+
+class Override(NamedTuple):
+    key: str  # with dots
+    value: Any
+    flag: str
+
+    @staticmethod
+    def parse(text: str) -> Override:
+        key, equals, value = text.partition("=")
+        flag = f"--set {text}"
+        if not key or not equals:
+            raise InputError(f"{flag}: expected key.path=value")
+        try:
+            return Override(key, yaml_text.parse(value, flag)[0], flag)
+        except InputError as error:
+            raise InputError(f"{flag}: {error.message}") from None
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Where each key was set, so that an error can point there."""
+
+    file: Path
+    lines: dict[str, int]
+    overrides: Sequence[Override]
+
+    def flag(self, key: str) -> str | None:
+        setters = [x.flag for x in self.overrides if f"{key}.".startswith(f"{x.key}.")]
+        return setters[-1] if setters else None
+
+    def error(self, key: str, message: str) -> InputError:
+        inner = (
+            x.flag for x in self.overrides if x.key.startswith(f"{key}.") and key not in self.lines
+        )
+        if flag := self.flag(key) or next(inner, None):
+            return InputError(f"{flag}: {message}")
+        while key and key not in self.lines:
+            key = key.rpartition(".")[0]
+        return InputError(message, self.file, self.lines.get(key))
+
+    @contextmanager
+    def blaming(self, key: str) -> Iterator[None]:
+        """Places errors that have no place of their own at `key`."""
+        try:
+            yield
+        except InputError as error:
+            raise (error if error.file else self.error(key, f"{key}: {error.message}")) from None
+
+
+class LoadedRecipe(NamedTuple):
+    recipe: Recipe  # its paths are absolute
+    origins: Origins
+
+
+def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
+    document, lines = yaml_text.parse(read_text(file), file)
+    if not isinstance(document, dict):
+        raise InputError("a recipe is a YAML mapping, with at least model and data.train", file)
+    origins = Origins(file, lines, overrides)
+    _expand_short_forms(document)
+    for key, value, _ in overrides:
+        if key in SHORT_FORMS and isinstance(value, str):
+            value = {SHORT_FORMS[key]: value}
+        section, name = _section_of(document, key)
+        section[name] = value
+    try:
+        recipe = Recipe.model_validate(document)
+    except ValidationError as invalid:
+        # A misspelt key is the likely cause of a missing one, so it is reported first.
+        first = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        key = ".".join(map(str, first["loc"]))
+        raise origins.error(key, _describe(key, first)) from None
+    for key in (*FILE_KEYS, *MODEL_KEYS):
+        *parents, name = key.split(".")
+        holder = getattr(recipe, parents[0]) if parents else recipe
+        if (path := getattr(holder, name)) is not None:
+            base = Path.cwd() if origins.flag(key) else file.parent
+            absolute = (
+                locate(path, base)
+                if key in MODEL_KEYS
+                else (base / Path(path).expanduser()).resolve()
+            )
+            setattr(holder, name, str(absolute))
+    _refuse_idle_keys(recipe, origins)
+    return LoadedRecipe(recipe, origins)
+
+
+def dump_recipe(recipe: Recipe, folder: Path) -> str:
+    """YAML for a recipe that is to lie in `folder`."""
+    document = recipe.model_dump(exclude={"optimizer": recipe.optimizer.unused_keys})
+    for key in (*FILE_KEYS, *MODEL_KEYS):
+        section, name = _section_of(document, key)
+        if section[name] is not None and Path(section[name]).is_absolute():
+            section[name] = os.path.relpath(section[name], folder)
+    return yaml_text.dump(document)
+
+
+def _expand_short_forms(document: dict[str, Any]) -> None:
+    sections = {key.partition(".")[0] for key in known_keys() if "." in key}
+    for name, value in document.items():
+        if name in SHORT_FORMS and isinstance(value, str):
+            document[name] = {SHORT_FORMS[name]: value}
+        elif name in sections and value is None:  # a heading whose keys are all commented out
+            document[name] = {}
+
+
+def _section_of(document: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    *parents, name = key.split(".")
+    for parent in parents:
+        if not isinstance(document.get(parent), dict):
+            document[parent] = {}
+        document = document[parent]
+    return document, name
+
+
+def _describe(key: str, error: ErrorDetails) -> str:
+    match error["type"]:
+        case "extra_forbidden" if len(error["loc"]) == 1 and key in known_keys():
+            return "write '{0}.{1}' as '{1}' indented under '{0}'".format(*key.split("."))
+        case "extra_forbidden":
+            return f"unknown key '{key}'; {_nearest_key(key)}"
+        case "missing":
+            return f"the key '{key}' is required"
+        case "model_type":
+            problem = "should be a section of keys"
+        case _:
+            problem = (
+                error["msg"]
+                .removeprefix("Value error, ")
+                .removeprefix("Input ")
+                .removeprefix("String ")
+            )
+    return f"{key} {problem}, not {json.dumps(error['input'], default=str)[:60]}"
+
+
+def _nearest_key(key: str) -> str:
+    """A near one in the same section, or in any; failing both, the section's keys."""
+    parent, _, name = key.rpartition(".")
+    everywhere = {known.rpartition(".")[2]: known for known in known_keys()}
+    siblings = {k: known for k, known in everywhere.items() if known.rpartition(".")[0] == parent}
+    for candidates, cutoff in ((everywhere, 0.9), (siblings, 0.6), (everywhere, 0.75)):
+        if nearest := difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=cutoff):
+            return f"did you mean '{candidates[nearest[0]]}'?"
+    return f"expected one of: {', '.join(siblings)}"
+
+
+def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
+    """A key that could not take effect is a mistake, unless it only restates its default."""
+    optimizer, model = recipe.optimizer, recipe.model
+    idle = [
+        (f"optimizer.{name}", f"with {optimizer.name}") for name in sorted(optimizer.unused_keys)
+    ]
+    if recipe.data.val is None:
+        idle.append(("training.eval_every", "without data.val"))
+    if Path(model.path).is_absolute():
+        idle.append(("model.revision", "on a model in a folder"))
+    for key, reason in idle:
+        parent, name = key.split(".")
+        section = getattr(recipe, parent)
+        if getattr(section, name) != type(section).model_fields[name].default:
+            raise origins.error(key, f"{key} has no effect {reason}")

@@ -1,0 +1,115 @@
+"""The keys of a recipe, with their types and defaults."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import ValidationError as PydanticError
+
+
+def _expecting(description: str) -> WrapValidator:
+    """One message for a key that takes several forms, instead of one for each form."""
+
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except PydanticError:
+            raise ValueError(f"should be {description}") from None
+
+    return WrapValidator(validate)
+
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Model(Section):
+    path: Text
+    revision: Text = "main"
+
+
+class Data(Section):
+    train: Annotated[Text, _expecting("the path of a JSON Lines file")]
+    val: Annotated[Text | None, _expecting("the path of a JSON Lines file")] = None
+    max_length: Count = 2048
+    overlong: Literal["error", "drop", "truncate"] = "error"
+    shuffle: bool = True
+
+
+class Lora(Section):
+    rank: Count = 16
+    alpha: Positive | None = None
+    target_modules: Annotated[
+        Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)],
+        _expecting("all-linear or a list of module names"),
+    ] = "all-linear"
+    rslora: bool = False
+    init_from: Text | None = None
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    lr: Annotated[Positive | Literal["auto"], _expecting("a positive number or auto")] = "auto"
+    betas: Annotated[
+        list[Fraction],
+        Field(min_length=2, max_length=2),
+        _expecting("two numbers from 0 to below 1"),
+    ] = Field(default=[0.9, 0.999])
+    eps: Annotated[float, Field(ge=1e-30)] = 1e-8  # smaller ones vanish in float32
+    momentum: Fraction = 0.0
+    weight_decay: NonNegative = 0.0
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_ratio: Fraction = 0.03
+    warmup_steps: Whole | None = None
+    clip: NonNegative = 1.0
+
+    @property
+    def unused_keys(self) -> set[str]:
+        return {"betas", "eps"} if self.name == "sgd" else {"momentum"}
+
+
+class Training(Section):
+    epochs: Count = 1
+    max_steps: Count | None = None
+    batch_size: Count = 8
+    micro_tokens: Annotated[
+        Count | Literal["auto"], _expecting("a positive whole number or auto")
+    ] = "auto"
+    seed: Whole = 0
+    eval_every: Count | None = None
+
+
+class Recipe(Section):
+    model: Model
+    task: Literal["sft"] = "sft"
+    data: Data
+    lora: Lora = Field(default_factory=Lora)
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    training: Training = Field(default_factory=Training)
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    device: Text = "auto"
+    output: Text | None = None
+
+
+# Keys that hold a path, and those that hold a path or a Hub id.
+FILE_KEYS = ("data.train", "data.val", "output")
+MODEL_KEYS = ("model.path", "lora.init_from")
+# A section given as a single value stands for this key of it.
+SHORT_FORMS = {"model": "path"}
+
+
+def known_keys(section: type[Section] = Recipe, prefix: str = "") -> list[str]:
+    """Every key, with dots."""
+    keys = []
+    for name, field in section.model_fields.items():
+        keys.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            keys += known_keys(field.annotation, f"{prefix}{name}.")
+    return keys

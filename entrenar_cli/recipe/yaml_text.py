@@ -1,0 +1,82 @@
+"""YAML as recipes use it: `1e-4` is a number, a key appears once, and every key knows its line."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from engine.errors import InputError
+
+MOST_VALUES, DEEPEST = 100_000, 32  # far above real use; aliases can multiply a small file
+
+
+class _Loader(yaml.SafeLoader):
+    pass
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+for _dialect in (_Loader, _Dumper):
+    # YAML 1.1 wants both a dot and a sign in a number with an exponent.
+    _dialect.add_implicit_resolver(  # type: ignore[no-untyped-call]
+        "tag:yaml.org,2002:float",
+        re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+        "+-.0123456789",
+    )
+# To YAML 1.1, 010 is eight and a date is no text.
+_Loader.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda loader, node: (
+        int(node.value) if node.value.isdecimal() else loader.construct_yaml_int(node)
+    ),
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
+    """The document, and the line of each of its keys, which are written with dots."""
+    lines: dict[str, int] = {}
+    values = 0
+
+    def build(node: yaml.Node, path: tuple[str, ...]) -> Any:
+        nonlocal values
+        values += 1
+        if values > MOST_VALUES or len(path) > DEEPEST:
+            raise InputError(
+                f"more than {MOST_VALUES:,} values or {DEEPEST} levels of them", source
+            )
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item, (*path, str(index))) for index, item in enumerate(node.value)]
+        if not isinstance(node, yaml.MappingNode):
+            return loader.construct_object(node)
+        mapping = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError("a key must be a plain word", source, line)
+            dotted = ".".join((*path, key.value))
+            if key.value in mapping:
+                raise InputError(
+                    f"the key '{dotted}' is already set on line {lines[dotted]}", source, line
+                )
+            lines[dotted] = line
+            mapping[key.value] = build(value, (*path, key.value))
+        return mapping
+
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        return (None if root is None else build(root, ())), lines
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark and error.problem_mark.line + 1
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise InputError(f"not valid YAML: {problem}", source, line or None) from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"not valid YAML: {str(error).splitlines()[0]}", source) from None
+
+
+def dump(document: Any) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,166 @@
+"""Which kernel runs each op on CUDA, and how a program becomes a CUDA graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from engine.backends import geometry
+from engine.backends.cuda import attention, maps
+from engine.backends.cuda.launches import (
+    BLAS_TYPES,
+    KernelLaunch,
+    Launch,
+    arguments,
+    gemm,
+    kernel_file,
+    per_row,
+    program,
+)
+from engine.backends.protocol import Backend, Call, Kernel, round_up
+from engine.graph import dtypes
+from engine.graph.array import Array, Memory
+from engine.graph.dtypes import HostArray
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Node, Op
+from engine.ops.attention import Attention, AttentionBackward
+from engine.ops.elementwise import Map
+from engine.ops.head import LabelLogProbs
+from engine.ops.indexing import Gather, Scatter
+from engine.ops.matmul import AddMatmul, Matmul
+from engine.ops.norm import RmsNorm, RmsNormBackward
+from engine.ops.reduce import Reduce
+from engine.ops.rope import Rope
+
+if TYPE_CHECKING:
+    from engine.backends.cuda.gpu import Gpu
+
+HEAD_ROWS = 2048  # rows whose logits exist at once
+AMPERE = 80  # the first compute capability with bf16 matmuls and cuDNN's attention
+
+
+def _matmul(op: Matmul | AddMatmul, call: Call) -> Iterator[Launch]:
+    return map(gemm, geometry.products(op, call))
+
+
+def _reduce(op: Reduce, call: Call) -> list[Launch]:
+    (x,), (output,), _ = call
+    _outer, length, inner = geometry.around_axis(x, op.axis)
+    values = arguments(x.address, output.address, length, inner)
+    source, threads = program(kernel_file("reduce.cu"), 1, x.dtype), 256 if length > 256 else 32
+    return [KernelLaunch(source, f"reduce_{op.kind}", output.size, threads, values)]
+
+
+def _gather(op: Gather, call: Call) -> list[Launch]:
+    return [per_row("indexing.cu", "gather", *call.outputs, *call.inputs)]
+
+
+def _scatter(op: Scatter, call: Call) -> list[Launch]:
+    table, index, rows = call.inputs
+    name = "scatter_add" if op.add else "scatter_put"
+    return [per_row("indexing.cu", name, rows, table, index)] if rows.size else []
+
+
+def _rms_norm(op: RmsNorm, call: Call) -> list[Launch]:
+    return [per_row("norm.cu", "rms_norm", *call.operands(inputs=3, outputs=2), op.eps)]
+
+
+def _rms_norm_backward(op: RmsNormBackward, call: Call) -> list[Launch]:
+    return [per_row("norm.cu", "rms_norm_backward", *call.operands(inputs=4, outputs=1), op.eps)]
+
+
+def _rope(op: Rope, call: Call) -> list[Launch]:
+    return [per_row("rope.cu", "rope", *call.inputs, *call.outputs, -1.0 if op.inverse else 1.0)]
+
+
+def _logits_scratch(node: Node) -> list[Spec]:
+    head = node.inputs[1]
+    return [Spec((HEAD_ROWS, head.shape[0]), head.dtype)]
+
+
+def _label_log_probs(op: LabelLogProbs, call: Call) -> Iterator[Launch]:
+    for part in geometry.head_chunks(call):
+        if isinstance(part, geometry.Product):
+            yield gemm(part)
+        else:
+            vectors = (x.address for x in (part.labels, part.log_probs, part.likeliest))
+            yield per_row("softmax.cu", "softmax_rows", part.logits, *vectors, part.slope)
+
+
+def _is_float(node: Node) -> bool:
+    return node.inputs[0].dtype in BLAS_TYPES
+
+
+KERNELS: dict[type[Op], Kernel] = {
+    Map: Kernel(maps.bind_map),
+    Reduce: Kernel(_reduce, _is_float),
+    Matmul: Kernel(_matmul, _is_float),
+    AddMatmul: Kernel(_matmul, _is_float),
+    Gather: Kernel(_gather, _is_float),
+    Scatter: Kernel(_scatter, _is_float),
+    RmsNorm: Kernel(_rms_norm, _is_float),
+    RmsNormBackward: Kernel(_rms_norm_backward, _is_float),
+    Rope: Kernel(_rope, _is_float),
+    Attention: Kernel(attention.bind_forward, attention.accepts, attention.scratch),
+    AttentionBackward: Kernel(attention.bind_backward, attention.accepts, attention.scratch),
+    LabelLogProbs: Kernel(_label_log_probs, _is_float, _logits_scratch),
+}
+
+
+class _Replay:
+    """Runs directly the first time, which spares a shape seen only once its capture, and lets
+    the libraries do the set-up that capture forbids. From then on it is one CUDA graph."""
+
+    def __init__(self, gpu: Gpu, launches: Sequence[Launch]):
+        self.gpu = gpu
+        self.calls = [gpu.prepare(launch) for launch in launches]
+        self.has_run = False
+        self.graph: Callable[[], None] | None = None
+
+    def __call__(self) -> None:
+        if self.has_run:
+            self.graph = self.graph or self.gpu.capture(self.calls)
+            self.graph()
+        else:
+            self.gpu.run(self.calls)
+            self.has_run = True
+
+
+class CudaBackend(Backend):
+    kernels = KERNELS
+    micro_tokens = 8192
+
+    def __init__(self, gpu: Gpu):
+        self.gpu = gpu
+        self.name = f"cuda:{gpu.index}"
+        self.precisions = (dtypes.bfloat16, dtypes.float32)
+        if gpu.capability < AMPERE:
+            self.precisions, self.micro_tokens = (dtypes.float32,), 1024
+
+    def bucket(self, size: int) -> int:
+        """Sixteen sizes to each doubling, so that large batches are at most 6% padding."""
+        if size <= 16:
+            return 1 << (size - 1).bit_length()
+        return round_up(size, max(16, 1 << (size.bit_length() - 5)))
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        return _Replay(self.gpu, launches)
+
+    def allocate(self, nbytes: int) -> Memory:
+        address, owner = self.gpu.allocate(nbytes)
+        return Memory(self, address, nbytes, owner)
+
+    def write(self, array: Array, values: HostArray) -> None:
+        self.gpu.upload(
+            array.address, np.ascontiguousarray(values, array.dtype).reshape(array.shape)
+        )
+
+    def read(self, array: Array) -> HostArray:
+        values = np.empty(array.shape, array.dtype)
+        self.gpu.download(array.address, values)
+        return values
+
+    def peak_bytes(self) -> int:
+        return self.gpu.peak_bytes()

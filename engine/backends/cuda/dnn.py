@@ -1,0 +1,90 @@
+"""cuDNN's attention graphs over packed sequences."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import cudnn
+
+from engine.backends.cuda.launches import AttentionShape
+
+
+def create_handle(stream: int) -> Any:
+    handle = cudnn.create_handle()
+    cudnn.set_stream(handle=handle, stream=stream)
+    return handle
+
+
+class AttentionGraph:
+    def __init__(self, shape: AttentionShape, handle: Any):
+        types = cudnn.data_type
+        self.shape, self.handle, self.strides = shape, handle, dict(shape.row_strides)
+        self.graph = cudnn.pygraph(
+            io_data_type=types.BFLOAT16,
+            intermediate_data_type=types.FLOAT,
+            compute_data_type=types.FLOAT,
+            handle=handle,
+        )
+        self.names: dict[Any, str] = {}
+        common = {
+            **{name: self._rows(name) for name in "qkv"},
+            "attn_scale": shape.scale,
+            "use_causal_mask_bottom_right": True,
+            "use_padding_mask": True,
+            "seq_len_q": self._vector("query lengths", shape.spans, types.INT32),
+            "seq_len_kv": self._vector("key lengths", shape.spans, types.INT32),
+        }
+        if "do" in self.strides:
+            gradients = self.graph.sdpa_backward(
+                o=self._rows("o"),
+                dO=self._rows("do"),
+                stats=self._statistics(),
+                max_total_seq_len_q=shape.most_rows,
+                max_total_seq_len_kv=shape.most_rows,
+                **common,
+            )
+            for name, gradient in zip(("dq", "dk", "dv"), gradients, strict=True):
+                self._rows(name, gradient)
+        else:
+            output, statistics = self.graph.sdpa(generate_stats=True, **common)
+            self._rows("o", output)
+            self._statistics(statistics)
+
+    def build(self) -> int:
+        """Choose and compile the kernels. Returns the bytes of workspace that they need."""
+        self.graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        return int(self.graph.get_workspace_size())
+
+    def execute(self, addresses: Mapping[str, int], workspace: int) -> None:
+        pointers = {tensor: addresses[name] for tensor, name in self.names.items()}
+        self.graph.execute(pointers, workspace, handle=self.handle)
+
+    def _tensor(
+        self, name: str, dims: list[int], strides: list[int], dtype: Any, output: Any
+    ) -> Any:
+        """Declare an input, or else describe `output`."""
+        if output is None:
+            tensor = self.graph.tensor(dim=dims, stride=strides, data_type=dtype)
+        else:
+            tensor = output
+            tensor.set_output(True).set_dim(dims).set_stride(strides).set_data_type(dtype)
+        self.names[tensor] = name
+        return tensor
+
+    def _vector(self, name: str, length: int, dtype: Any) -> Any:
+        return self._tensor(name, [length, 1, 1, 1], [1] * 4, dtype, None)
+
+    def _rows(self, name: str, output: Any = None) -> Any:
+        shape, row = self.shape, self.strides[name]
+        heads = shape.kv_heads if name[-1] in "kv" else shape.heads
+        dims = [shape.spans, heads, shape.longest, shape.head_size]
+        strides = [shape.longest * row, shape.head_size, row, 1]
+        tensor = self._tensor(name, dims, strides, cudnn.data_type.BFLOAT16, output)
+        tensor.set_ragged_offset(
+            self._vector(f"{name} starts", shape.spans + 1, cudnn.data_type.INT64)
+        )
+        return tensor
+
+    def _statistics(self, output: Any = None) -> Any:
+        spans, heads, longest = self.shape.spans, self.shape.heads, self.shape.longest
+        dims, strides = [spans, heads, longest, 1], [heads * longest, longest, 1, 1]
+        return self._tensor("statistics", dims, strides, cudnn.data_type.FLOAT, output)

@@ -1,0 +1,62 @@
+// What every kernel shares. Values are stored as T and computed as float, N at a time;
+// the back end defines T and N for each kernel from its operands' type and alignment.
+// No header is included, so NVRTC alone compiles everything.
+
+typedef long long i64;
+
+struct bf16 {
+  unsigned short bits;
+
+  bf16() = default;
+
+  __device__ bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+#else
+    unsigned wide = __float_as_uint(x);  // to nearest, ties to even
+    bits = x != x ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
+  }
+
+  __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
+};
+
+#define INF __uint_as_float(0x7f800000)
+#define NOT_A_NUMBER __uint_as_float(0x7fc00000)
+#define EACH _Pragma("unroll") for (int e = 0; e < N; ++e)
+// The block's threads take turns at the N-wide pieces of a row.
+#define PIECES(c, width) for (i64 c = threadIdx.x * N; c < (width); c += blockDim.x * N)
+
+// N neighbours, aligned so that the compiler moves them 16 bytes at a time.
+template <typename E> struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16) Piece {
+  E v[N];
+  __device__ E& operator[](int e) { return v[e]; }
+};
+
+template <typename E> __device__ Piece<E> load(const E* p) { return *(const Piece<E>*)p; }
+template <typename E> __device__ void store(E* p, Piece<E> x) { *(Piece<E>*)p = x; }
+
+// An array argument. A vector is one row; an absent argument has no data.
+template <typename E> struct Rows {
+  E* data;
+  i64 stride, rows, columns;
+  __device__ E* operator[](i64 row) const { return data + row * stride; }
+};
+
+struct Sum { __device__ float operator()(float a, float b) const { return a + b; } };
+struct Max { __device__ float operator()(float a, float b) const { return a > b || a != a ? a : b; } };
+
+// Combines one value from each thread, and gives every thread the result.
+// The block must consist of whole warps.
+template <typename Combine> __device__ float across_block(float x, Combine combine) {
+  __shared__ float of_warp[32];
+  for (int distance = 16; distance; distance /= 2) x = combine(x, __shfl_xor_sync(~0u, x, distance));
+  __syncthreads();  // slower threads may still be reading an earlier call's values
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+  __syncthreads();
+  x = of_warp[0];
+  for (int warp = 1; warp < blockDim.x / 32; ++warp) x = combine(x, of_warp[warp]);
+  return x;
+}
+
+template <typename E> __device__ E choose(bool condition, E a, E b) { return condition ? a : b; }

@@ -1,0 +1,32 @@
+// A block for each index.
+
+extern "C" __global__ void gather(Rows<T> output, Rows<T> table, Rows<int> index) {
+  const T* source = table[index.data[blockIdx.x]];
+  PIECES(c, output.columns) store(output[blockIdx.x] + c, load(source + c));
+}
+
+extern "C" __global__ void scatter_put(Rows<T> rows, Rows<T> table, Rows<int> index) {
+  T* target = table[index.data[blockIdx.x]];
+  PIECES(c, rows.columns) store(target + c, load(rows[blockIdx.x] + c));
+}
+
+__device__ void add_to(float* target, float x) { atomicAdd(target, x); }
+
+__device__ void add_to(bf16* target, float x) {
+  bf16 seen = *target;
+  for (;;) {
+    unsigned short found = atomicCAS(&target->bits, seen.bits, bf16(seen + x).bits);
+    if (found == seen.bits) return;
+    seen.bits = found;
+  }
+}
+
+// Blocks with the same index race, hence the atomics. Padding rows are zeros that all name
+// row 0, so skipping zeros spares that row the contention.
+extern "C" __global__ void scatter_add(Rows<T> rows, Rows<T> table, Rows<int> index) {
+  T* target = table[index.data[blockIdx.x]];
+  PIECES(c, rows.columns) {
+    Piece<T> x = load(rows[blockIdx.x] + c);
+    EACH if (x[e] != 0.0f) add_to(target + c + e, x[e]);
+  }
+}

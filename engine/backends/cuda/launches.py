@@ -1,0 +1,132 @@
+"""What the CUDA back end asks of a GPU, as plain data. Nothing here needs one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from engine.backends import geometry
+from engine.backends.protocol import round_up
+from engine.graph import dtypes
+from engine.graph.array import Array
+from engine.graph.dtypes import DType
+
+C_TYPES = {
+    dtypes.float32: "float",
+    dtypes.bfloat16: "bf16",
+    dtypes.int32: "int",
+    dtypes.int64: "i64",
+    dtypes.boolean: "bool",
+}
+BLAS_TYPES = {dtypes.float32: 0, dtypes.bfloat16: 14}  # cudaDataType's values
+WIDE, WARP = 8, 32  # elements that a thread takes at once where it can; threads
+
+
+class KernelLaunch(NamedTuple):
+    source: str
+    name: str
+    blocks: int
+    threads: int
+    arguments: tuple[Any, ...]  # NumPy values, passed as their bytes
+
+
+class Gemm(NamedTuple):
+    """cublasGemmEx's arguments, which describe column-major matrices."""
+
+    transpose_a: bool
+    transpose_b: bool
+    m: int
+    n: int
+    k: int
+    a: tuple[int, int, int]  # address, type, leading dimension
+    b: tuple[int, int, int]
+    c: tuple[int, int, int]
+    accumulate: bool
+
+
+class AttentionShape(NamedTuple):
+    """All that a cuDNN graph is built for."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    spans: int
+    longest: int
+    most_rows: int
+    row_strides: tuple[
+        tuple[str, int], ...
+    ]  # of q, k, v and o; and for the backward pass, their gradients
+
+
+class AttentionLaunch(NamedTuple):
+    shape: AttentionShape
+    addresses: Mapping[
+        str, int
+    ]  # the operands, "<operand> starts", the two lengths and "statistics"
+
+
+Launch: TypeAlias = KernelLaunch | Gemm | AttentionLaunch
+
+
+@cache
+def kernel_file(name: str) -> str:
+    return (Path(__file__).parent / "kernels" / name).read_text()
+
+
+@cache
+def program(body: str, width: int, dtype: DType = dtypes.float32) -> str:
+    """A whole translation unit, with N and T defined."""
+    return f"#define N {width}\n{kernel_file('common.cuh')}\ntypedef {C_TYPES[dtype]} T;\n\n{body}"
+
+
+def words(values: Sequence[int]) -> Any:
+    """A struct of 64-bit integers, which CuPy passes by value as it is an array of one element."""
+    return np.array(values, np.int64).view([("words", np.int64, (len(values),))])
+
+
+def arguments(*values: Array | float | None) -> tuple[Any, ...]:
+    """An array as Rows, an integer or an address as i64, and a float as float."""
+    return tuple(map(_argument, values))
+
+
+def _argument(value: Array | float | None) -> Any:
+    if isinstance(value, Array) or value is None:
+        return words((0, 0, 0, 0) if value is None else geometry.as_rows(value))
+    return np.float32(value) if isinstance(value, float) else np.int64(value)
+
+
+def piece_width(counts: Iterable[int]) -> int:
+    """How many elements a thread may take at once, given every offset and length in elements."""
+    return WIDE if all(count % WIDE == 0 for count in counts) else 1
+
+
+def per_row(file: str, name: str, *values: Array | float | None) -> KernelLaunch:
+    """A kernel with a block for each row of its first argument."""
+    first, *_ = arrays = [value for value in values if isinstance(value, Array)]
+    counts = [
+        count
+        for x in arrays
+        if x.dtype in dtypes.FLOATS
+        for count in (x.address // x.dtype.itemsize, *x.strides[:-1], x.shape[-1])
+    ]
+    width = piece_width(counts)
+    threads = min(round_up(-(-first.shape[1] // width), WARP), 512)
+    source = program(kernel_file(file), width, first.dtype)
+    return KernelLaunch(source, name, first.shape[0], threads, arguments(*values))
+
+
+def gemm(product: geometry.Product) -> Gemm:
+    """Our row-major a @ b is, to cuBLAS, the column-major product b' a'."""
+    a, b, output, accumulate = product
+    layouts = [geometry.blas_layout(x) for x in (b, a, output)]
+    operands = [
+        (x.address, BLAS_TYPES[x.dtype], stride)
+        for x, (_, stride) in zip((b, a, output), layouts, strict=True)
+    ]
+    m, n, k = b.shape[1], a.shape[0], a.shape[1]
+    return Gemm(
+        layouts[0][0], layouts[1][0], m, n, k, operands[0], operands[1], operands[2], accumulate
+    )

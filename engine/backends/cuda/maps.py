@@ -1,0 +1,82 @@
+"""Generates the kernel of a fused elementwise map."""
+
+import math
+from functools import cache
+
+from engine.backends.cuda.launches import C_TYPES, KernelLaunch, piece_width, program, words
+from engine.backends.geometry import Access, sweep
+from engine.backends.printer import Dialect, print_steps
+from engine.backends.protocol import Call
+from engine.graph.dtypes import DType, widened
+from engine.ops.elementwise import Map, Step
+
+THREADS = 256
+
+CUDA = Dialect(
+    define=lambda name, dtype, expression: f"{C_TYPES[widened(dtype)]} {name} = {expression};",
+    literal=lambda number: number.replace("inf", "INF").replace("nan", "NOT_A_NUMBER"),
+)
+
+
+def bind_map(op: Map, call: Call) -> list[KernelLaunch]:
+    arrays = [*call.inputs, *call.outputs]
+    if unknown := op.types_used(x.dtype for x in call.inputs) - C_TYPES.keys():
+        raise NotImplementedError(f"CUDA has no kernels for {unknown.pop()}")
+    loops = sweep(arrays, call.outputs[0].shape)
+    accesses, count = loops.accesses(), math.prod(loops.shape)
+    layout, offsets = [count, *loops.shape], [loops.shape[-1]]
+    for array, access, strides in zip(arrays, accesses, loops.strides, strict=True):
+        layout += [array.address, *strides]
+        if access == "contiguous":
+            outer = (step for step, n in zip(strides[:-1], loops.shape, strict=False) if n > 1)
+            offsets += [array.address // array.dtype.itemsize, *outer]
+    width = piece_width(offsets)
+    kinds = tuple(zip((x.dtype for x in arrays), accesses, strict=True))
+    source = program(_source(op.steps, op.results, kinds, len(loops.shape)), width)
+    return [KernelLaunch(source, "map", -(-count // (width * THREADS)), THREADS, (words(layout),))]
+
+
+@cache
+def _source(
+    steps: tuple[Step, ...],
+    results: tuple[int, ...],
+    arrays: tuple[tuple[DType, Access], ...],
+    rank: int,
+) -> str:
+    """A thread takes N neighbours in a row. `w` holds the count, the shape, then each array."""
+    inputs = len(arrays) - len(results)
+    before = ["i64 first = ((i64)blockIdx.x * blockDim.x + threadIdx.x) * N, i0 = first;"]
+    before.append("if (first >= layout.w[0]) return;")
+    for axis in range(rank - 1, 0, -1):
+        before.append(f"i64 i{axis} = i0 % layout.w[{1 + axis}]; i0 /= layout.w[{1 + axis}];")
+    elements, after = [], []
+    for number, (dtype, access) in enumerate(arrays):
+        base, c_type = (number + 1) * (rank + 1), C_TYPES[dtype]
+        index = " + ".join(f"i{axis} * layout.w[{base + 1 + axis}]" for axis in range(rank))
+        before.append(f"{c_type}* p{number} = ({c_type}*)layout.w[{base}] + {index};")
+        if access != "contiguous":
+            elements.append(
+                f"p{number}[e * layout.w[{base + rank}]]" if access == "strided" else f"*p{number}"
+            )
+            continue
+        elements.append(f"x{number}[e]")
+        before.append(
+            f"Piece<{c_type}> x{number}" + (f" = load(p{number});" if number < inputs else ";")
+        )
+        if number >= inputs:
+            after.append(f"store(p{number}, x{number});")
+    each = [
+        *(CUDA.define(f"v{i}", arrays[i][0], elements[i]) for i in range(inputs)),
+        *print_steps(CUDA, steps, inputs, index="first + e"),
+        *(
+            f"{element} = v{value};"
+            for element, value in zip(elements[inputs:], results, strict=True)
+        ),
+    ]
+    body = "".join(
+        f"  {line}\n" for line in [*before, "EACH {", *(f"  {x}" for x in each), "}", *after]
+    )
+    return (
+        f"struct Layout {{ i64 w[{(len(arrays) + 1) * (rank + 1)}]; }};\n\n"
+        f'extern "C" __global__ void map(Layout layout) {{\n{body}}}\n'
+    )

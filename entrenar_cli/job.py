@@ -127,7 +127,8 @@ def _dataset(
     for verb, rows in (("dropped", dataset.dropped), ("truncated", dataset.truncated)):
         if rows:
             terminal.warn(
-                f"{verb} {counted(rows, 'row')} of {dataset.path.name} longer than {limit.tokens:,} tokens"
+                f"{verb} {counted(rows, 'row')} of {dataset.path.name} "
+                f"longer than {limit.tokens:,} tokens"
             )
     return dataset
 

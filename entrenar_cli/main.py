@@ -223,7 +223,8 @@ def execute(arguments: list[str]) -> int:
         return 1
     except MemoryError as error:
         terminal.fail(
-            f"out of memory ({error}); lower training.micro_tokens or data.max_length, or use a smaller model"
+            f"out of memory ({error}); "
+            "lower training.micro_tokens or data.max_length, or use a smaller model"
         )
         return 1
     except Exception as error:

@@ -12,7 +12,7 @@ Access = Literal["contiguous", "repeated", "strided"]
 
 
 class Sweep(NamedTuple):
-    """The loops that visit every element of some arrays together, with axes merged where possible."""
+    """The fewest nested loops that visit every element of some arrays together."""
 
     shape: list[int]
     strides: list[list[int]]  # for each array
@@ -81,7 +81,7 @@ def products(op: Matmul | AddMatmul, call: Call) -> Iterator[Product]:
 
 
 class SoftmaxRows(NamedTuple):
-    """Fill `log_probs` and `likeliest` from `logits`; with `slope`, leave one-hot - softmax there."""
+    """Fill `log_probs` and `likeliest`. With `slope`, turn `logits` into one-hot - softmax."""
 
     logits: Array
     labels: Array

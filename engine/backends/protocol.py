@@ -17,6 +17,11 @@ class Call(NamedTuple):
     outputs: Sequence[Array]
     scratch: Sequence[Array]
 
+    def operands(self, inputs: int, outputs: int) -> list[Array | None]:
+        """That many inputs and then outputs, with None for optional ones that are absent."""
+        absent = [None] * max(inputs, outputs)
+        return [*self.inputs, *absent][:inputs] + [*self.outputs, *absent][:outputs]
+
 
 class Kernel(NamedTuple):
     """How a back end runs one kind of op."""

@@ -85,7 +85,7 @@ def _shorten(example: Example, limit: LengthLimit) -> Example | None:
 
 def batches(examples: Sequence[Example], size: int, seed: int | None) -> Iterator[list[Example]]:
     """Epoch after epoch, each ending in a short batch if need be. In file order without a seed."""
-    for epoch in count():
+    for epoch in count(1):  # [seed, 0] would repeat the stream that the first weights came from
         order = np.arange(len(examples))
         if seed is not None:
             np.random.default_rng([seed, epoch]).shuffle(order)

@@ -49,7 +49,7 @@ class Encoder:
         return Example(np.array(self._checked(ids), np.int32), np.array([False, *trained[1:]]))
 
     def question(self, row: Row, *, raw: bool = False) -> Question:
-        """All that precedes a row's last answer. With `raw`, a prompt is not put in the template."""
+        """All that precedes a row's last answer. With `raw`, a prompt gets no template."""
         match row if raw else self._as_chat(row):
             case TokenRow(ids, trained):
                 end = max((i + 1 for i, flag in enumerate(trained) if flag), default=0)

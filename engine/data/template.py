@@ -1,9 +1,9 @@
 """Chat templates: rendering them as transformers does, and finding the answers in the result."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,6 +35,12 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _shared_length(texts: Sequence[str]) -> int:
+    """How many characters the texts begin with in common."""
+    first, last = min(texts), max(texts)
+    return bisect_left(range(len(first)), True, key=lambda i: first[: i + 1] != last[: i + 1])
 
 
 class ChatTemplate:
@@ -78,10 +84,8 @@ class ChatTemplate:
         ]
         if probes[0] == probes[1]:
             raise InputError(f"the chat template leaves out message {turn}")
-        start = len(commonprefix([text, *probes]))
-        end = len(text) - len(
-            commonprefix([rendering[start:][::-1] for rendering in (text, *probes)])
-        )
+        start = _shared_length([text, *probes])
+        end = len(text) - _shared_length([rendering[start:][::-1] for rendering in (text, *probes)])
         # What a template puts between the header and the content, the model has to write too.
         header = self.render(messages[:turn], open_answer=True) if turn else ""
         if header and text.startswith(header) and header != self.render(messages[:turn]):

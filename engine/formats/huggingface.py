@@ -114,7 +114,7 @@ def _hub_errors(name: str, file: str = CONFIG) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         raise InputError("the Hub has no such revision of this model", name) from None
     except errors.LocalEntryNotFoundError:
-        message = "not a folder here, not in the cache, and the Hub is out of reach (or HF_HUB_OFFLINE is set)"
+        message = "not a folder or cached, and the Hub is out of reach (is HF_HUB_OFFLINE set?)"
         raise InputError(message, name) from None
     except errors.EntryNotFoundError:
         raise InputError(_missing(file), name) from None

@@ -107,7 +107,7 @@ def write_adapter(
     values: Mapping[str, HostArray],
     base: ModelFiles,
 ) -> None:
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name,

@@ -57,7 +57,7 @@ class ConfigFile:
         return ConfigFile(value, self.path)
 
     def require(self, **supported: Any) -> None:
-        """Refuse an option that is set to anything but the one value that the decoder implements."""
+        """Refuse an option set to anything but the one value that the decoder implements."""
         for key, value in supported.items():
             if self.get(key, value) != value:
                 raise self.error(f"the option {key}: {json.dumps(self.get(key))} is not supported")

@@ -51,7 +51,7 @@ class _Sequence:
 
 
 class Generator:
-    """Each running sequence has a slot of `capacity` rows in the cache. Padding writes past them all."""
+    """A running sequence has a slot of `capacity` rows in the cache. Padding lies past them all."""
 
     def __init__(self, model: LanguageModel, backend: Backend, prompts: int, capacity: int):
         config = model.config
@@ -139,7 +139,7 @@ def generate(
 
 
 def _sample(logits: HostArray, temperature: float, random: np.random.Generator) -> int:
-    scores = logits.astype(np.float32, copy=False)
+    scores: HostArray = logits.astype(np.float32, copy=False)
     if temperature:
         # The maximum after adding Gumbel noise is a draw from the softmax.
         scores = scores + temperature * random.gumbel(size=scores.shape)

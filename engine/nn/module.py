@@ -27,7 +27,7 @@ class Slot(NamedTuple):
 
 
 class Module:
-    """Its tensor attributes are its weights; its module attributes, and lists of them, its children."""
+    """Attributes that are tensors are its weights; modules, and lists of them, its children."""
 
     def modules(self, path: str = "") -> Iterator[tuple[str, Module]]:
         """This module and all below it, each with the prefix of its weights' names."""

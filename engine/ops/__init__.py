@@ -1,4 +1,4 @@
-"""The ops. Each is defined once: its shape rule, its gradient and, unless primitive, its expansion."""
+"""Each op is defined once: its shape rule, its gradient and, unless primitive, its expansion."""
 
 from functools import partial
 

@@ -1,6 +1,6 @@
 """Functions of one element of each operand, with broadcasting, and the fused map they become."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,7 +77,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Map(Op):
-    """Elementwise ops fused into one pass over memory. 16-bit values are rounded only to be stored."""
+    """Elementwise ops fused into one pass over memory. 16-bit values round only when stored."""
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
@@ -87,6 +87,9 @@ class Map(Op):
 
     def infer(self, *inputs: Tensor) -> Sequence[Spec]:
         return [Spec(self.shape, self.steps[value - len(inputs)].dtype) for value in self.results]
+
+    def types_used(self, inputs: Iterable[DType]) -> set[DType]:
+        return {*inputs, *(step.dtype for step in self.steps)}
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:

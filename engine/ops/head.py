@@ -56,7 +56,7 @@ def _distribution(hidden: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor,
 
 
 def label_log_probs(hidden: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each label's log-probability under softmax(hidden @ head'), and each row's likeliest token."""
+    """Each label's log-probability under softmax(hidden @ head'), and the likeliest tokens."""
     slope = hidden.requires_grad and tape.differentiating.get()
     log_probs, likeliest, *_ = LabelLogProbs(slope)(hidden, head, labels)
     return log_probs, likeliest

@@ -26,7 +26,7 @@ class Matmul(Op):
 
 @dataclass(frozen=True)
 class AddMatmul(Op):
-    """`total` with a @ b added to its columns from `start` on. It may be wider in type than they."""
+    """`total` with a @ b added to its columns from `start` on. Its type may be wider."""
 
     start: int = 0
 

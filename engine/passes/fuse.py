@@ -7,7 +7,7 @@ from engine.graph.graph import Graph, Rewrite
 from engine.graph.tensor import Node, Tensor
 from engine.ops.constants import Arange, Constant
 from engine.ops.elementwise import Elementwise, Map, Step
-from engine.ops.matmul import Matmul, add_matmul
+from engine.ops.matmul import AddMatmul, Matmul
 
 FUSIBLE = (Elementwise, Constant, Arange)
 
@@ -34,7 +34,7 @@ def fuse_matmul_sums(graph: Graph) -> Graph:
         (total,) = (x for x in addition.inputs if x is not product)
         if total.spec != product.spec or (total.producer and total.producer.order > node.order):
             return False
-        new.replace(addition.outputs, [add_matmul(new[total], *new.inputs(node))])
+        new.replace(addition.outputs, AddMatmul()(new[total], *new.inputs(node)))
         return True
 
     for node in graph.nodes:

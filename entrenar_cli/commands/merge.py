@@ -31,7 +31,10 @@ def run(
         "dtype": folded.dtype.name,
         "bytes": folded.nbytes,
     }
-    text = f"Merged {counted(folded.layers, 'layer')} into {output}: {size(folded.nbytes)} of {folded.dtype.name}"
+    text = (
+        f"Merged {counted(folded.layers, 'layer')} into {output}: "
+        f"{size(folded.nbytes)} of {folded.dtype.name}"
+    )
     terminal.result(fields, text)
 
 

@@ -75,7 +75,8 @@ def run(loaded: LoadedRecipe, overwrite: bool, terminal: Terminal) -> None:
     scores = f"loss {tally.loss:.4f}" + (f", eval_loss {tally.eval_loss:.4f}" if evaluator else "")
     terminal.result(
         summary,
-        f"Trained for {counted(tally.steps, 'step')}: {scores}. The adapter is in {os.path.relpath(folder.adapter)}",
+        f"Trained for {counted(tally.steps, 'step')}: {scores}. "
+        f"The adapter is in {os.path.relpath(folder.adapter)}",
     )
 
 
@@ -114,14 +115,15 @@ def _build(
     arena = Arena(backend)
     packer = Packer.for_data(job.train.examples, training.batch_size, micro_tokens, backend)
     trainer = Trainer(model, TrainableWeights(slots, values, backend), settings, packer, arena)
-    evaluator = job.val and Evaluator(model, job.val.examples, micro_tokens, arena)
+    evaluator = Evaluator(model, job.val.examples, micro_tokens, arena) if job.val else None
     trainable = sum(math.prod(slot.shape) for slot in slots.values())
     terminal.say(
         f"lora   rank {job.lora.rank}, alpha {job.lora.alpha:g}, {trainable:,} trainable weights"
     )
     terminal.say(
-        f"steps  {job.schedule.steps:,} of {counted(training.batch_size, 'row')}, {optimizer.name}, "
-        f"lr {job.schedule.peak:g} {job.schedule.kind}, {counted(job.schedule.warmup, 'warm-up step')}"
+        f"steps  {job.schedule.steps:,} of {counted(training.batch_size, 'row')}, "
+        f"{optimizer.name}, lr {job.schedule.peak:g} {job.schedule.kind}, "
+        f"{counted(job.schedule.warmup, 'warm-up step')}"
     )
     terminal.say(
         f"device {backend.name}, {dtype.name}, {size(arena.nbytes)} planned for activations"
@@ -152,7 +154,8 @@ def _train(
                 tally.seconds += time.perf_counter() - resumed
                 advance(
                     1,
-                    f"loss {record.loss:.4f}  {tally.tokens_per_second:,.0f} tok/s  {size(backend.peak_bytes())}",
+                    f"loss {record.loss:.4f}  {tally.tokens_per_second:,.0f} tok/s  "
+                    f"{size(backend.peak_bytes())}",
                 )
                 if (
                     record.step == job.schedule.steps

@@ -26,7 +26,7 @@ def run(loaded: LoadedRecipe, show: int, terminal: Terminal) -> None:
             {"input_ids": x.ids.tolist(), "labels": x.labels.tolist()} for x in shown
         ]
     parts = [
-        f"--- example {number}: {example.trained_count} of {len(example)} tokens {OPEN}trained{CLOSE}\n"
+        f"--- {number}: {example.trained_count} of {len(example)} tokens {OPEN}trained{CLOSE}\n"
         + _marked(example, job.encoder)
         for number, example in enumerate(shown, start=1)
     ]

@@ -21,18 +21,19 @@ class _Dumper(yaml.SafeDumper):
 
 for _dialect in (_Loader, _Dumper):
     # YAML 1.1 wants both a dot and a sign in a number with an exponent.
-    _dialect.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    _dialect.add_implicit_resolver(
         "tag:yaml.org,2002:float",
         re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
         "+-.0123456789",
     )
+
+
+def _integer(loader: Any, node: Any) -> Any:
+    return int(node.value) if node.value.isdecimal() else loader.construct_yaml_int(node)
+
+
 # To YAML 1.1, 010 is eight and a date is no text.
-_Loader.add_constructor(
-    "tag:yaml.org,2002:int",
-    lambda loader, node: (
-        int(node.value) if node.value.isdecimal() else loader.construct_yaml_int(node)
-    ),
-)
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 

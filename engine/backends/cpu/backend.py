@@ -36,8 +36,10 @@ def _over(kernel: NativeKernel, items: int, item_size: int, *arguments: Any) -> 
     return [kernel.launch(items, max(1, maps.CHUNK // max(item_size, 1)), *arguments)]
 
 
-def _per_row(kernel: NativeKernel, x: Array, *arguments: Any) -> list[Launch]:
-    return _over(kernel, x.shape[0], x.shape[1], x, *arguments)
+def _per_row(kernel: NativeKernel, *arguments: Any) -> list[Launch]:
+    """A launch with an item for each row of its first argument."""
+    height, width = arguments[0].shape
+    return _over(kernel, height, width, *arguments)
 
 
 def _stored(matrix: Array) -> tuple[Matrix, int]:
@@ -90,13 +92,11 @@ def _scatter(op: Scatter, call: Call) -> list[Launch]:
 
 
 def _rms_norm(op: RmsNorm, call: Call) -> list[Launch]:
-    (x, gain, delta, *_), (output, total, *_) = (*call.inputs, None), (*call.outputs, None)
-    return _per_row(rows.rms_norm, call.inputs[0], gain, delta, output, total, op.eps)
+    return _per_row(rows.rms_norm, *call.operands(inputs=3, outputs=2), op.eps)
 
 
 def _rms_norm_backward(op: RmsNormBackward, call: Call) -> list[Launch]:
-    x, gain, carried, *_ = (*call.inputs[1:], None)
-    return _per_row(rows.rms_norm_backward, call.inputs[0], x, gain, carried, *call.outputs, op.eps)
+    return _per_row(rows.rms_norm_backward, *call.operands(inputs=4, outputs=1), op.eps)
 
 
 def _rope(op: Rope, call: Call) -> list[Launch]:
@@ -146,7 +146,7 @@ def _primitive(kind: type[Op], bind: Callable[[Any, Call], Iterable[Launch]]) ->
 
     def either(op: Op, call: Call) -> Iterable[Any]:
         if isinstance(op, Map):
-            native = all(x.dtype in maps.TYPES for x in (*call.inputs, *op.steps))
+            native = op.types_used(x.dtype for x in call.inputs) <= maps.TYPES.keys()
         else:
             native = call.inputs[-1 if op.in_place else 0].dtype == dtypes.float32
         return (bind if native else reference.KERNELS[kind].bind)(op, call)
@@ -178,6 +178,7 @@ class CpuBackend(reference.ReferenceBackend):
 
     def record(self, launches: Sequence[Any]) -> Callable[[], None]:
         parts: list[Callable[[], None]] = []
-        for native, run in groupby(launches, key=lambda launch: isinstance(launch, Launch)):
-            parts += [Schedule(list(run))] if native else run
+        for native, group in groupby(launches, key=lambda launch: isinstance(launch, Launch)):
+            run = list(group)
+            parts += [Schedule(run)] if native else run
         return super().record(parts)

@@ -54,7 +54,7 @@ def _pointer_to(element: Any, stored: Any) -> Any:
 float32_at = _pointer_to(types.float32, FLOAT)
 int32_at = _pointer_to(types.int32, ir.IntType(32))
 int64_at = _pointer_to(types.int64, WORD)
-bool_at = _pointer_to(types.boolean, ir.IntType(8))
+bool_at = _pointer_to(types.uint8, ir.IntType(8))
 
 
 @_primitive(types.CPointer(types.float32), None, types.int64)

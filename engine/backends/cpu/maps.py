@@ -79,7 +79,10 @@ def _compile(
             elements.append(f"p{number}[i]")
     inputs, outputs = array_of[: -len(results)], array_of[-len(results) :]
     element = [
-        *(f"v{value} = {elements[array]}" for value, array in enumerate(inputs)),
+        *(
+            NUMBA.define(f"v{i}", arrays[array][0], elements[array])
+            for i, array in enumerate(inputs)
+        ),
         *print_steps(NUMBA, steps, len(inputs), index="start + i"),
         *(f"{elements[array]} = v{value}" for array, value in zip(outputs, results, strict=True)),
     ]

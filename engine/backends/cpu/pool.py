@@ -28,6 +28,7 @@ from engine.errors import InputError
 
 DRAWN, DONE, CANCELLED = 0, 16, 32  # counters, in words: each has a cache line to itself
 ENTRY, ARGUMENTS, ITEMS, CHUNK, FIRST_TASK, END_TASK = range(6)  # the columns of a schedule
+TASKS_BETWEEN_SIGNALS = 64  # the calling thread then returns to Python, which handles Ctrl-C
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
@@ -52,7 +53,9 @@ def worker_count() -> int:
 @NativeKernel
 def work(task: Task, schedule: Matrix, counters: int, sched_yield: int) -> None:
     current = 0
-    while not load_acquire(counters + 8 * CANCELLED):
+    for _ in range(task.start, task.stop):
+        if load_acquire(counters + 8 * CANCELLED):
+            return
         ticket = fetch_add(counters + 8 * DRAWN, 1)
         launch = int64_at(schedule.address, current * schedule.stride)
         while ticket >= launch[END_TASK]:
@@ -83,6 +86,7 @@ class Schedule:
             end = first + math.ceil(items / chunk)
             rows.append((entry, address, items, chunk, first, end))
             address, first = address + 8 * len(words), end
+        self.tasks = first
         self.table = np.array(rows, np.int64)
         self.counters = np.zeros(CANCELLED + 1, np.int64)
         self.parallel = any(launch.items > launch.chunk for launch in launches)
@@ -93,16 +97,16 @@ class Schedule:
 
     def __call__(self) -> None:
         self.counters[:] = 0
+        helpers = []
         with blas.single_threaded():
-            if not self.parallel:
-                return self._work(0)
-            # This thread only waits, so that it sees Ctrl-C at once.
-            futures = [_threads().submit(self._work, worker) for worker in range(worker_count())]
             try:
-                wait(futures)
+                for worker in range(1, worker_count() if self.parallel else 1):
+                    helpers.append(_threads().submit(self._work, worker, self.tasks))
+                while self.counters[DRAWN] < self.tasks:
+                    self._work(0, TASKS_BETWEEN_SIGNALS)
             finally:
-                self.counters[CANCELLED] = 1
-                wait(futures)
+                self.counters[CANCELLED] = 1  # a task that was drawn is still finished
+                wait(helpers)
 
-    def _work(self, worker: int) -> None:
-        self.entry(self.arguments.ctypes.data, 0, 1, worker)
+    def _work(self, worker: int, most_tasks: int) -> None:
+        self.entry(self.arguments.ctypes.data, 0, most_tasks, worker)

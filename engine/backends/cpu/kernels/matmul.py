@@ -16,7 +16,7 @@ def block(matrix: Matrix, top: int, rows: int, left: int, columns: int) -> Matri
 def gemm(
     sgemm: int, alpha: Float, a: Matrix, a_form: int, b: Matrix, b_form: int, beta: Float, c: Matrix
 ) -> None:
-    """c = alpha a b + beta c. The matrices are given as stored, and their forms say how to read them."""
+    """c = alpha a b + beta c. Matrices are given as stored; their forms say how to read them."""
     inner = a.rows if a_form == TRANSPOSED else a.columns
     call_sgemm(
         sgemm, ROW_MAJOR, a_form, b_form, c.rows, c.columns, inner,

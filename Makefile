@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+QUESTION := Could you warm the study up to 22 degrees?
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.installed
+	@echo "== Before: $(QUESTION)"
+	@$(BIN)/entrenar generate HuggingFaceTB/SmolLM2-135M-Instruct "$(QUESTION)" --max-new-tokens 40 --quiet
+	$(BIN)/entrenar train recipes/smart-home.yaml --overwrite
+	@echo "== After: $(QUESTION)"
+	@$(BIN)/entrenar generate runs/smart-home "$(QUESTION)" --max-new-tokens 40 --quiet
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.benchmarks.cpu $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	@touch $@ $(VENV)/.installed

@@ -1,0 +1,169 @@
+"""Which tokens a row becomes, and which of them are trained."""
+
+import json
+import random
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+import transformers
+
+from engine.data.packing import divide
+from tests.support import models
+
+TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
+
+
+def turns(*texts):
+    return {
+        "messages": [
+            {"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)
+        ]
+    }
+
+
+@pytest.fixture
+def examples(entrenar, recipe):
+    def show(rows, **sections):
+        return entrenar.json("validate", recipe(rows, **sections), "--show", len(rows))["examples"]
+
+    return show
+
+
+def trained_text(tokenizer, example):
+    return tokenizer.decode([token for token in example["labels"] if token != -100])
+
+
+def test_smollm2_gets_the_ids_of_transformers(examples):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOLLM2)
+    rows = [
+        turns("Is 2024 año 中文 🙂?", "Yes: 1,234.", "a\u2028b", "def f():\n    pass"),
+        turns("Hi", "Hi"),
+    ]
+    expected = [models.label(tokenizer, row["messages"]) for row in rows]
+    assert [(x["input_ids"], x["labels"]) for x in examples(rows, model=models.SMOLLM2)] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "markers", "expected"),
+    [
+        ("llama3", ["<|eot_id|>", "<|start_header_id|>"], "cat<|eot_id|>dog runs<|eot_id|>"),
+        ("qwen2_5", [], "cat<|im_end|> dog runs <|im_end|>"),
+        ("qwen3", [], "cat<|im_end|><think>\n\n</think>\n\n dog runs <|im_end|>"),
+        ("gemma", ["<start_of_turn>", "<end_of_turn>"], "cat<end_of_turn>dog runs<end_of_turn>"),
+        ("phi3", ["<|end|>", "<|user|>", "<|assistant|>"], "cat<|end|> dog runs <|end|>"),
+    ],
+)
+def test_stock_templates(examples, tmp_path, name, markers, expected):
+    model = models.save_model(tmp_path / "model")
+    tokenizer = models.save_tokenizer(model, (TEMPLATES / f"{name}.jinja").read_text(), markers)
+    row = turns("cat", "cat", "say dog runs", " dog runs ")  # each question holds its answer
+    (example,) = examples([row], model=str(model))
+    assert example["input_ids"] == tokenizer.apply_chat_template(row["messages"])["input_ids"]
+    assert trained_text(tokenizer, example) == expected
+
+
+def test_the_row_shapes_agree(examples):
+    chat = turns("red", "blue")
+    lists = {"prompt": chat["messages"][:1], "completion": chat["messages"][1:]}
+    first, *others = examples([chat, {"prompt": "red", "completion": "blue"}, lists])
+    assert others == [first, first]
+    assert examples([first]) == [first]
+    assert examples([{"input_ids": [5, 6, 7]}]) == [
+        {"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}
+    ]
+
+
+def test_answers_within_a_prompt_are_not_trained(examples, tiny):
+    messages = turns("red", "cat", "blue", "dog")["messages"]
+    (example,) = examples([{"prompt": messages[:3], "completion": messages[3:]}])
+    assert (
+        trained_text(transformers.AutoTokenizer.from_pretrained(tiny), example) == "dog<|im_end|>"
+    )
+
+
+def test_without_a_template_there_is_one_bos_and_one_eos(examples, entrenar, recipe, tmp_path):
+    model = models.save_model(tmp_path / "model", template=None)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    rows = [
+        {"prompt": "red ", "completion": "cat"},
+        {"prompt": "<s>red ", "completion": "cat<|im_end|>"},
+    ]
+    for example in examples(rows, model=str(model)):
+        assert tokenizer.decode(example["input_ids"]) == "<s>red cat<|im_end|>"
+        assert trained_text(tokenizer, example) == " cat<|im_end|>"  # one token spans the boundary
+    error = entrenar.refusal("validate", recipe([turns("a", "b")], model=str(model)))
+    assert "chat template" in error["message"]
+
+
+def test_a_template_that_never_ends_a_turn_is_warned_of(entrenar, recipe, tmp_path):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    model = models.save_model(tmp_path / "model", template=template)
+    assert "will not learn to stop" in entrenar("validate", recipe(model=str(model))).err
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"messages": [', "not valid JSON"),
+        ("[1]", "JSON object"),
+        ('{"question": "a", "answer": "b"}', "found question, answer"),
+        ('{"prompt": "a", "prompt": "b", "completion": "c"}', "appears twice"),
+        ('{"prompt": "a"}', "nothing to train"),
+        ('{"prompt": "a", "completion": " "}', "nothing to train"),
+        ('{"prompt": "a", "completion": ["b"]}', "completion must be a string"),
+        ('{"prompt": "\\ud800", "completion": "b"}', "broken character"),
+        ('{"messages": [{"role": "asistant", "content": "a"}]}', "did you mean 'assistant'"),
+        ('{"messages": [{"role": "user"}]}', "messages[0].content"),
+        ('{"input_ids": [1, 2], "labels": [1, -100]}', "nothing to train"),
+        ('{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}', "not shifted"),
+        ('{"input_ids": [1, 2], "labels": [1]}', "2 input_ids but 1 labels"),
+        ('{"input_ids": [1, 328]}', "outside the model's vocabulary"),
+        ('{"input_ids": [1, -1]}', "outside the model's vocabulary"),
+        (json.dumps({"input_ids": [1] * 257}), "257 tokens, more than 256"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_row_is_named_before_any_output_exists(entrenar, recipe, line, cause):
+    job = recipe()
+    Path("rows.jsonl").write_text(f"{json.dumps(turns('a', 'b'))}\n\n{line}\n")
+    error = entrenar.refusal("train", job)
+    assert (Path(error["file"]).name, error["line"]) == ("rows.jsonl", 3)
+    assert cause in error["message"]
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(entrenar, recipe, encoding):
+    rows = [turns("año\u2028", "b"), turns("c", "d")]
+    job = recipe(rows)
+    clean = entrenar.json("validate", job, "--show", 2)
+    text = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    Path("rows.jsonl").write_bytes(text.encode(encoding))
+    job.write_bytes(job.read_text().replace("\n", "\r\n").encode(encoding))
+    assert entrenar.json("validate", job, "--show", 2) == clean
+
+
+def test_overlong_rows(entrenar, recipe):
+    rows = [{"input_ids": [1] * 5}, {"input_ids": [2] * 30}]
+    dropped = entrenar.json("validate", recipe(rows, data={"max_length": 10, "overlong": "drop"}))
+    assert dropped == {"rows": 1, "tokens": 5, "trained_tokens": 4, "dropped": 1}
+    cutting = {"max_length": 10, "overlong": "truncate"}
+    assert entrenar.json("validate", recipe(rows, data=cutting))["tokens"] == 15
+    error = entrenar.refusal("validate", recipe([turns("red " * 20, "cat")], data=cutting))
+    assert "nothing to train in its first 10 tokens" in error["message"]
+
+
+def test_shown_rows_are_marked_and_cannot_control_the_terminal(entrenar, recipe):
+    shown = entrenar("validate", recipe([turns("\x1b[2J[red]", "cat")]), "--show", 1).out
+    assert "\\x1b[2J[red]" in shown
+    assert "assistant\n⟦cat<|im_end|>⟧\n" in shown
+
+
+def test_packs_hold_every_example_once_and_within_the_limit():
+    choose = random.Random(0)
+    for _ in range(200):
+        examples = [[number] * choose.randint(1, 60) for number in range(choose.randint(1, 20))]
+        groups = divide(examples, 50)
+        assert sorted(example for group in groups for example in group) == examples
+        assert all(len(group) == 1 or 0 < sum(map(len, group)) <= 50 for group in groups)

@@ -1,0 +1,306 @@
+"""Training, scoring and the files we write, against transformers and PEFT."""
+
+import json
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file
+
+from engine.data.packing import Run
+from engine.graph import dtypes
+from engine.models.generation import Generator
+from engine.models.loading import Checkpoint
+from engine.runtime.devices import open_device
+from tests.support import models
+from tests.support.programs import relative_error
+
+SGD = {"name": "sgd", "lr": 0.05}, partial(torch.optim.SGD, lr=0.05), 1e-4
+ADAMW = (
+    {"lr": 1e-3, "weight_decay": 0.1},
+    partial(torch.optim.AdamW, lr=1e-3, weight_decay=0.1),
+    1e-2,
+)
+
+
+def adapter_weights(folder):
+    return load_file(Path(folder, "adapter_model.safetensors"))
+
+
+def worst(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    return np.max([relative_error(ours[name], theirs[name]) for name in theirs])
+
+
+def minus(a, b):
+    return {name: a[name].astype(np.float64) - b[name] for name in a}
+
+
+@pytest.fixture
+def compare(entrenar, recipe):
+    """Trains both ways for five steps, and returns the worst error of each kind."""
+
+    def both(model, adapter, optimizer, make_optimizer, rows, micro_tokens="auto", **sections):
+        optimizer = {"schedule": "constant", "warmup_steps": 0, "clip": 1.0} | optimizer
+        size = len(rows) // 5
+        batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+        schedule = (optimizer[key] for key in ("clip", "schedule", "warmup_steps"))
+        steps, gradients, weights = models.train_with_peft(
+            model, adapter, batches, make_optimizer, *schedule
+        )
+
+        job = recipe(
+            rows,
+            model=str(model),
+            data={"shuffle": False},
+            lora={"init_from": str(adapter)},
+            optimizer=optimizer,
+            training={"batch_size": size, "micro_tokens": micro_tokens},
+            **sections,
+        )
+        entrenar.json("train", job, "-o", "run")
+        ours = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+        assert [x["lr"] for x in ours] == pytest.approx([x["lr"] for x in steps])
+        # One plain step at a huge rate leaves the gradient, and little else, in the weights.
+        plain = "optimizer={name: sgd, lr: 1048576, clip: 0, warmup_steps: 0}"
+        entrenar.json("train", job, "-o", "first", "--set", plain, "--set", "training.max_steps=1")
+        start = adapter_weights(adapter)
+        first = {k: v / 1048576 for k, v in minus(start, adapter_weights("first/adapter")).items()}
+        pairs = list(zip(ours, steps, strict=True))
+        errors = {
+            "loss": max(abs(a["loss"] - b["loss"]) for a, b in pairs),
+            "norm": max(abs(a["grad_norm"] / b["grad_norm"] - 1) for a, b in pairs),
+            "gradient": worst(first, gradients),
+            "change": worst(minus(adapter_weights("run/adapter"), start), minus(weights, start)),
+        }
+        print(errors)
+        return errors
+
+    return both
+
+
+def assert_agree(errors, change):
+    assert max(errors["loss"], errors["norm"], errors["gradient"]) < 1e-4
+    assert errors["change"] < change
+
+
+@pytest.mark.parametrize("micro_tokens", [1, 70, "auto"])
+@pytest.mark.parametrize("optimizers", [SGD, ADAMW], ids=["sgd", "adamw"])
+def test_training_on_a_tiny_model(compare, tiny, tiny_adapter, optimizers, micro_tokens):
+    ours, theirs, tolerance = optimizers
+    assert_agree(
+        compare(tiny, tiny_adapter, ours, theirs, models.conversations(20), micro_tokens), tolerance
+    )
+
+
+@pytest.mark.parametrize(
+    ("optimizers", "micro_tokens"), [(SGD, "auto"), (ADAMW, 32)], ids=["sgd", "adamw"]
+)
+def test_training_on_smollm2(compare, tmp_path, optimizers, micro_tokens):
+    ours, theirs, tolerance = optimizers
+    adapter = models.save_adapter(tmp_path / "start", models.SMOLLM2, spread=0.01)
+    system = {"role": "system", "content": "Repeat."}
+    rows = [{"messages": [system, *row["messages"][:2]]} for row in models.conversations(10)]
+    assert_agree(compare(models.SMOLLM2, adapter, ours, theirs, rows, micro_tokens), tolerance)
+
+    ids = models.label(
+        transformers.AutoTokenizer.from_pretrained("run/adapter"), rows[0]["messages"]
+    )[0]
+    expected = their_logits(models.load(models.SMOLLM2, "run/adapter"), ids)
+    assert relative_error(our_logits("run", ids), expected) < 1e-4
+
+
+def test_training_on_every_device(compare, tiny, tiny_adapter, device):
+    errors = compare(
+        tiny, tiny_adapter, *SGD[:2], models.conversations(10), 60, device=device, precision="fp32"
+    )
+    assert_agree(errors, 1e-4)
+
+
+def test_training_in_bfloat16(compare, tmp_path, device):
+    if device == "cpu":
+        pytest.skip("the CPU computes in fp32")
+    model = models.save_model(
+        tmp_path / "model", torch.bfloat16, hidden_size=64, initializer_range=0.08
+    )
+    adapter = models.save_adapter(tmp_path / "start", model, r=8)
+    rows = models.conversations(3) * 5  # the same shapes each step, so that the captured graph runs
+    errors = compare(model, adapter, *SGD[:2], rows, device=device, precision="bf16")
+    # bf16 keeps 8 bits, so one rounding is up to 4e-3, and a gradient has been through dozens.
+    assert errors["loss"] < 2e-2
+    assert max(errors["gradient"], errors["change"]) < 5e-2
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (
+            {
+                "name": "adam",
+                "lr": 1e-2,
+                "betas": [0.5, 0.8],
+                "eps": 1e-3,
+                "weight_decay": 0.1,
+                "schedule": "cosine",
+            },
+            partial(torch.optim.Adam, lr=1e-2, betas=(0.5, 0.8), eps=1e-3, weight_decay=0.1),
+        ),
+        (
+            {
+                "lr": 1e-2,
+                "eps": 1e-3,
+                "weight_decay": 1,
+                "schedule": "linear",
+                "warmup_steps": 2,
+                "clip": 0.1,
+            },
+            partial(torch.optim.AdamW, lr=1e-2, eps=1e-3, weight_decay=1),
+        ),
+        (
+            {"name": "sgd", "lr": 0.02, "momentum": 0.9, "weight_decay": 0.1, "clip": 0},
+            partial(torch.optim.SGD, lr=0.02, momentum=0.9, weight_decay=0.1),
+        ),
+    ],
+)
+def test_every_optimizer_key(compare, tiny, tiny_adapter, ours, theirs):
+    assert_agree(compare(tiny, tiny_adapter, ours, theirs, models.conversations(10)), 1e-4)
+
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("model", "adapter"),
+    [
+        (
+            {"tie_word_embeddings": True, "dtype": torch.bfloat16},
+            {"target_modules": ["q_proj", "v_proj"]},
+        ),
+        (
+            {"shard": "30KB", "dtype": torch.float16, "head_dim": 12},
+            {"layers_to_transform": [1], "target_modules": ["up_proj"]},
+        ),
+        (
+            {
+                "rope_parameters": LLAMA3
+                | {"original_max_position_embeddings": 128, "rope_theta": 1e4}
+            },
+            {"use_rslora": True},
+        ),
+        (
+            {
+                "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0},
+                "num_key_value_heads": 4,
+            },
+            {},
+        ),
+    ],
+    ids=["tied-bf16", "sharded-fp16", "llama3-rope", "linear-rope"],
+)
+def test_kinds_of_model_and_adapter(compare, entrenar, tmp_path, model, adapter):
+    base = models.save_model(tmp_path / "base", **model)
+    start = models.save_adapter(tmp_path / "start", base, **adapter)
+    assert_agree(compare(base, start, *SGD[:2], models.conversations(10)), 1e-4)
+
+    ids = list(range(3, 60))
+    entrenar.json("merge", "run", "-o", "exact", "--dtype", "fp32")
+    entrenar.json("merge", "run/adapter", "-o", "native")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        adapted = models.load(base, "run/adapter")
+        native, report = transformers.AutoModelForCausalLM.from_pretrained(
+            "native", output_loading_info=True
+        )
+    assert not any(report.values())
+    assert native.dtype == model.get("dtype", torch.float32)
+    ours = our_logits("run", ids)
+    assert relative_error(ours, their_logits(adapted, ids)) < 1e-5
+    assert relative_error(ours, their_logits(models.load("exact"), ids)) < 1e-5
+    assert relative_error(our_logits("native", ids), their_logits(native.float(), ids)) < 1e-5
+    assert transformers.AutoTokenizer.from_pretrained("native").chat_template == models.CHATML
+
+
+def our_logits(name, ids):
+    """After the prompt's first half, and then after each further token, through the KV cache."""
+    backend, half = open_device("cpu"), len(ids) // 2
+    generator = Generator(Checkpoint.open(name).load(backend, dtypes.float32), backend, 1, len(ids))
+    runs = [Run(ids[:half], 0, 0), *(Run([ids[i]], i, 0) for i in range(half, len(ids)))]
+    return np.concatenate([generator.next_logits([run]) for run in runs])
+
+
+def their_logits(model, ids):
+    return model(torch.tensor([ids])).logits[0, len(ids) // 2 - 1 :].detach().numpy()
+
+
+def test_eval(entrenar, tiny, tiny_adapter):
+    rows = models.conversations(40)
+    data = models.write_rows(Path("rows.jsonl"), rows)
+    training = {
+        "model": str(tiny),
+        "data": {"train": "rows.jsonl", "val": "rows.jsonl"},
+        "device": "cpu",
+    }
+    Path("job.yaml").write_text(json.dumps(training))
+    summary = entrenar.json("train", "job.yaml", "--lr", 0.01, "--epochs", 10)
+    scores = entrenar.json("eval", "runs/job", "--data", data, "--device", "cpu")
+
+    batch = models.padded_batch(transformers.AutoTokenizer.from_pretrained(tiny), rows)
+    output, labels = models.load(tiny, "runs/job/adapter")(**batch), batch["labels"][:, 1:]
+    accuracy = (output.logits[:, :-1].argmax(-1) == labels)[labels != -100].float().mean().item()
+    assert 0.2 < accuracy < 1
+    expected = {
+        "loss": output.loss.item(),
+        "perplexity": output.loss.exp().item(),
+        "token_accuracy": accuracy,
+    }
+    assert scores == pytest.approx(expected, rel=1e-5)
+    assert summary["eval_loss"] == pytest.approx(expected["loss"], rel=1e-5)
+
+
+def test_greedy_answers_to_more_prompts_than_run_at_once(entrenar, tiny, tiny_adapter):
+    rows = models.conversations(40)
+    data = models.write_rows(Path("rows.jsonl"), rows)
+    entrenar.json(
+        "generate",
+        tiny_adapter,
+        "--data",
+        data,
+        "-o",
+        "out.jsonl",
+        "--max-new-tokens",
+        6,
+        "--device",
+        "cpu",
+    )
+
+    tokenizer, peer = (
+        transformers.AutoTokenizer.from_pretrained(tiny),
+        models.load(tiny, tiny_adapter),
+    )
+    for row, line in zip(rows, Path("out.jsonl").read_text().split("\n")[:-1], strict=True):
+        prompt = tokenizer.apply_chat_template(
+            row["messages"][:-1], add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = peer.generate(**prompt, max_new_tokens=6, do_sample=False)[
+            0, prompt["input_ids"].shape[1] :
+        ]
+        assert json.loads(line) == row | {
+            "generated": tokenizer.decode(ids, skip_special_tokens=True)
+        }
+
+
+def test_the_kv_cache_on_every_device(tiny, backend):
+    dtype, (a, b) = backend.precisions[0], (list(range(5, 45)), list(range(60, 71)))
+    generator = Generator(Checkpoint.open(str(tiny)).load(backend, dtype), backend, 2, 50)
+    generator.next_logits([Run(a[:19], 0, 0)])
+    generator.next_logits([Run(a[19:-2], 19, 0), Run(b[:-2], 0, 50)])
+    for back in (2, 1):
+        ours = generator.next_logits(
+            [Run([a[-back]], 40 - back, 0), Run([b[-back]], 11 - back, 50)]
+        )
+    expected = [their_logits(models.load(tiny), ids)[-1] for ids in (a, b)]
+    assert relative_error(ours, expected) < (1e-5 if dtype == dtypes.float32 else 5e-2)

@@ -1,0 +1,168 @@
+"""Wrong recipes, models and calls: one message that names the place and the cause, and status 2."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.support import models
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "cause"),
+    [
+        ("lora:\n  rnak: 4", 4, "did you mean 'lora.rank'"),
+        ("lr: 1e-4", 3, "did you mean 'optimizer.lr'"),
+        ("optimiser: {}", 3, "did you mean 'optimizer'"),
+        ("optimizer.lr: 1", 3, "indented under 'optimizer'"),
+        ("lora:\n  rank: 0", 4, "lora.rank should be greater than or equal to 1, not 0"),
+        ("lora:\n  rank: yes", 4, "lora.rank should be a valid integer"),
+        ("lora: false", 3, "section of keys"),
+        ("lora:\n  target_modules: [q_prj]", 4, "did you mean 'q_proj'"),
+        ("optimizer:\n  lr: fast", 4, "a positive number or auto"),
+        ("optimizer:\n  lr: .nan", 4, "a positive number or auto"),
+        ("optimizer:\n  momentum: 0.9", 4, "no effect with adamw"),
+        ("training:\n  eval_every: 2", 4, "no effect without data.val"),
+        ("device: cpu\ndevice: cpu", 4, "already set on line 3"),
+        ("device: cuda:99", 3, "cuda:99 is not there"),
+        ("device: tpu", 3, "unknown device"),
+        ("device: cpu\nprecision: bf16", 4, "not supported on cpu"),
+        ("lora: [", 4, "not valid YAML"),
+        ("output: !!python/object/apply:os.getcwd ''", 3, "not valid YAML"),
+        ("a: &a [*a]", None, "levels"),
+    ],
+)
+def test_a_wrong_recipe(entrenar, recipe, tiny, text, line, cause):
+    job = recipe()
+    job.write_text(f"model: {tiny}\ndata: {{train: rows.jsonl}}\n{text}\n")
+    error = entrenar.refusal("train", job)
+    assert (error["file"], error["line"]) == (str(job), line)
+    assert cause in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--set", "lora.rnak=4"], "--set lora.rnak=4: unknown key"),
+        (["--set", "lora.rank"], "expected key.path=value"),
+        (["--set", "data.max_length=257"], "context of 256"),
+        (["--set", "data.train=absent.jsonl"], "No such file"),
+        (["--set", "model=./absent"], "no such folder"),
+        (["--batch-size", "0"], "--batch-size: training.batch_size"),
+        (["--lr", "quick"], "--lr"),
+        (["--frobnicate"], "--frobnicate"),
+        (["-o", "rows.jsonl/run"], "is a file"),
+    ],
+)
+def test_a_wrong_flag(entrenar, recipe, arguments, cause):
+    assert cause in entrenar.refusal("train", recipe(), *arguments)["message"]
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture
+def model(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"hidden_size": "32"}, "hidden_size must be"),
+        ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight is missing"),
+        ({"num_hidden_layers": 1}, "would not be used"),
+        ({"intermediate_size": 64}, "has the shape [56, 32]; expected [64, 32]"),
+        ({"tie_word_embeddings": True}, "differs from the embeddings"),
+    ],
+)
+def test_a_model_that_would_be_mistrained(entrenar, recipe, model, changes, cause):
+    edit_json(model / "config.json", **changes)
+    error = entrenar.refusal("train", recipe(model=str(model)))
+    assert cause in error["message"]
+    assert error["file"].startswith(str(model))
+    assert not Path("runs").exists()
+
+
+def test_damaged_and_pickled_weights(entrenar, recipe, model):
+    job, weights = recipe(model=str(model)), model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9])
+    assert entrenar.refusal("train", job)["file"] == str(weights)
+    weights.rename(model / "pytorch_model.bin")
+    assert "pickles" in entrenar.refusal("train", job)["message"]
+    assert entrenar.json("validate", job)["rows"] == 10
+    (model / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}')
+    assert "not a file in this folder" in entrenar.refusal("train", job)["message"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"use_dora": True},
+        {"alpha_pattern": {"q_proj": 1}},
+        {"init_lora_weights": "pissa"},
+        {"peft_type": "IA3"},
+        {"new_idea": 1},
+    ],
+)
+def test_a_peft_option_that_would_be_lost(entrenar, tiny_adapter, tmp_path, changes):
+    adapter = shutil.copytree(tiny_adapter, tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", **changes)
+    assert next(iter(changes)) in entrenar.refusal("merge", adapter, "-o", "merged")["message"]
+
+
+def test_an_adapter_that_does_not_fit(entrenar, recipe, tiny_adapter, tmp_path):
+    job = recipe(lora={"init_from": str(tiny_adapter), "rank": 8})
+    assert "lora.rank differs" in entrenar.refusal("validate", job)["message"]
+    wider = models.save_model(tmp_path / "wider", hidden_size=48)
+    assert (
+        "has the shape"
+        in entrenar.refusal("merge", tiny_adapter, "--base", wider, "-o", "m")["message"]
+    )
+    assert "lora.init_from" in entrenar.refusal("train", recipe(model=str(tiny_adapter)))["message"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "MODEL"], "give either"),
+        (["generate", "MODEL", "hi", "--seed", "1"], "no effect"),
+        (["generate", "MODEL", "hi", "--raw", "--system", "x"], "no effect"),
+        (["generate", "MODEL", "red " * 300], "this model takes 1 to 255"),
+        (
+            ["generate", "MODEL", "--data", "rows.jsonl", "-o", "rows.jsonl", "--overwrite"],
+            "destroy",
+        ),
+        (["eval", "MODEL", "--data", "rows.jsonl", "--limit", "1"], "no effect"),
+        (
+            ["eval", "MODEL", "--data", "rows.jsonl", "--generate", "--extract", "a"],
+            "needs a group",
+        ),
+        (
+            ["eval", "MODEL", "--data", "rows.jsonl", "--generate", "--extract", "(9)"],
+            "finds nothing",
+        ),
+        (["merge", "MODEL", "-o", "out"], "whole model"),
+    ],
+)
+def test_a_wrong_call(entrenar, recipe, tiny, arguments, cause):
+    recipe()
+    assert cause in entrenar.refusal(*(tiny if x == "MODEL" else x for x in arguments))["message"]
+
+
+def test_a_loss_that_is_not_finite_fails_the_run(entrenar, recipe, model):
+    weights = load_file(model / "model.safetensors")
+    weights["model.norm.weight"][0] = np.nan
+    save_file(weights, model / "model.safetensors")
+    assert "at step 1" in entrenar.refusal("train", recipe(model=str(model)), status=1)["message"]
+    assert json.loads(Path("runs/job/summary.json").read_text())["status"] == "failed"
+    assert not Path("runs/job/adapter").exists()

@@ -1,0 +1,103 @@
+import json
+import shutil
+from functools import cache
+from typing import NamedTuple
+
+import pytest
+import yaml
+
+from engine.backends.cuda import driver
+from engine.backends.cuda.backend import CudaBackend
+from engine.runtime import devices
+from entrenar_cli.main import execute
+from tests.support import models
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not driver.device_count():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@cache
+def emulated_cuda():
+    from tests.support.emulated_gpu import EmulatedGpu
+
+    return CudaBackend(EmulatedGpu())
+
+
+@pytest.fixture(
+    params=["reference", "cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def device(request, monkeypatch):
+    """A device's name. For "emulated", `cuda` is made to mean the CUDA back end on a stand-in."""
+    if request.param != "emulated":
+        return request.param
+    pytest.importorskip("nvidia", reason="needs the NVRTC wheel")
+    if not shutil.which("g++"):
+        pytest.skip("running CUDA kernels on the CPU needs g++")
+    monkeypatch.setattr(devices, "_cuda", lambda index: emulated_cuda())
+    return "cuda"
+
+
+@pytest.fixture
+def backend(device):
+    return devices.open_device(device)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return models.save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(tmp_path_factory, tiny):
+    return models.save_adapter(tmp_path_factory.mktemp("adapter"), tiny)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+class Command:
+    """The command line, run in this process, in an empty folder."""
+
+    def __init__(self, capsys):
+        self.capsys = capsys
+
+    def __call__(self, *arguments):
+        self.capsys.readouterr()
+        status = execute([str(argument) for argument in arguments])
+        return Outcome(status, *self.capsys.readouterr())
+
+    def json(self, *arguments):
+        outcome = self(*arguments, "--json")
+        assert outcome.status == 0, outcome.err
+        return json.loads(outcome.out)
+
+    def refusal(self, *arguments, status=2):
+        outcome = self(*arguments, "--json")
+        assert outcome.status == status, outcome.err
+        return json.loads(outcome.out)["error"]
+
+
+@pytest.fixture
+def entrenar(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Command(capsys)
+
+
+@pytest.fixture
+def recipe(tmp_path, tiny):
+    """Writes job.yaml and its rows.jsonl. Sections that are given are merged into the defaults."""
+
+    def write(rows=None, **sections):
+        models.write_rows(tmp_path / "rows.jsonl", rows or models.conversations(10))
+        document = {"model": str(tiny), "data": {"train": "rows.jsonl"}, "device": "cpu"}
+        for name, value in sections.items():
+            document[name] = document["data"] | value if name == "data" else value
+        (tmp_path / "job.yaml").write_text(yaml.safe_dump(document, sort_keys=False))
+        return tmp_path / "job.yaml"
+
+    return write

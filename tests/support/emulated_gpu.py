@@ -1,0 +1,160 @@
+"""A stand-in for `engine.backends.cuda.gpu.Gpu` that lets the CUDA back end be tested without one.
+
+Every kernel that is launched is compiled by NVRTC, and run as C++ (see cuda_on_cpu.h). cuBLAS and
+cuDNN are played by NumPy and PyTorch, from the very arguments that the libraries would be given.
+"""
+
+import ctypes
+import re
+import subprocess
+import tempfile
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from engine.backends.cuda.launches import AttentionLaunch, Gemm, KernelLaunch
+from engine.graph.dtypes import bfloat16
+from tests.support import nvrtc
+
+BLAS_TYPES = {0: np.dtype(np.float32), 14: bfloat16}
+
+
+def at(address, dtype, shape, strides):
+    """A NumPy view of raw memory. Strides are in elements."""
+    size = np.dtype(dtype).itemsize
+    extent = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    memory = (ctypes.c_char * (max(extent, 0) * size)).from_address(address)
+    return np.ndarray(shape, dtype, memory, 0, [step * size for step in strides])
+
+
+@cache
+def compile_both_ways(source):
+    assert nvrtc.compile_log(source, "sm_90") == "", source
+    entries = "".join(
+        f'extern "C" bool run_{name}(int b, int t, bool s, void** a, size_t* z, int n) '
+        f"{{ return run_grid({name}, b, t, s, a, z, n); }}\n"
+        for name in re.findall(r"__global__ void (\w+)", source)
+    )
+    header = Path(__file__).with_name("cuda_on_cpu.h")
+    # A misaligned access is an error on a GPU, so it is made one here.
+    checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            "g++",
+            "-std=c++17",
+            "-shared",
+            "-fPIC",
+            *checks,
+            "-include",
+            header,
+            "-xc++",
+            "-",
+        ]
+        subprocess.run(
+            [*command, "-o", f"{folder}/kernel.so"], input=source + entries, text=True, check=True
+        )
+        return ctypes.CDLL(f"{folder}/kernel.so")
+
+
+def run_kernel(launch):
+    assert launch.blocks > 0
+    assert launch.threads % 32 == 0
+    values = [np.asarray(value) for value in launch.arguments]
+    assert all(value.size == 1 for value in values)
+    function = getattr(compile_both_ways(launch.source), f"run_{launch.name}")
+    function.restype = ctypes.c_bool
+    pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+    sizes = (ctypes.c_size_t * len(values))(*(value.nbytes for value in values))
+    barriers = launch.source.count("across_block(") > 1
+    assert function(launch.blocks, launch.threads, barriers, pointers, sizes, len(values))
+
+
+def run_gemm(gemm):
+    def matrix(operand, rows, columns, transposed=False):
+        address, dtype, leading = operand
+        assert leading >= max(1, columns if transposed else rows)
+        return at(
+            address,
+            BLAS_TYPES[dtype],
+            (rows, columns),
+            (leading, 1) if transposed else (1, leading),
+        )
+
+    a, b = (
+        matrix(gemm.a, gemm.m, gemm.k, gemm.transpose_a),
+        matrix(gemm.b, gemm.k, gemm.n, gemm.transpose_b),
+    )
+    c = matrix(gemm.c, gemm.m, gemm.n)
+    product = a.astype(np.float32) @ b.astype(np.float32)
+    c[...] = product + c.astype(np.float32) if gemm.accumulate else product
+
+
+def run_attention(launch):
+    shape, addresses = launch
+    strides = dict(shape.row_strides)
+    assert all(address % 16 == 0 for address in addresses.values())
+    layout = (shape.spans, shape.heads, shape.longest)
+    statistics = at(
+        addresses["statistics"], np.float32, layout, (layout[1] * layout[2], layout[2], 1)
+    )
+
+    def operand(name, span):
+        is_key = name[-1] in "kv"
+        length = at(
+            addresses["key lengths" if is_key else "query lengths"], np.int32, [shape.spans], [1]
+        )[span]
+        starts = at(addresses[f"{name} starts"], np.int64, [shape.spans + 1], [1])
+        assert length <= shape.longest
+        assert starts[span] + length * strides[name] <= starts[span + 1]
+        dims = (shape.kv_heads if is_key else shape.heads, int(length), shape.head_size)
+        address = addresses[name] + 2 * int(starts[span])
+        return at(address, bfloat16, dims, (shape.head_size, strides[name], 1)) if length else None
+
+    for span in range(shape.spans):
+        arrays = {name: operand(name, span) for name in strides}
+        if arrays["q"] is None:
+            continue
+        q, k, v = (
+            torch.tensor(arrays[name].astype(np.float32), requires_grad=True) for name in "qkv"
+        )
+        keys, values = (x.repeat_interleave(shape.heads // shape.kv_heads, 0) for x in (k, v))
+        visible = torch.ones(q.shape[1], k.shape[1], dtype=bool).tril(k.shape[1] - q.shape[1])
+        scores = (q @ keys.mT * shape.scale).masked_fill(~visible, -torch.inf)
+        output, logsumexp = scores.softmax(-1) @ values, scores.logsumexp(-1).detach().numpy()
+        if "do" in arrays:
+            np.testing.assert_allclose(statistics[span, :, : q.shape[1]], logsumexp, atol=1e-4)
+            output.backward(torch.tensor(arrays["do"].astype(np.float32)))
+            for name, x in (("dq", q), ("dk", k), ("dv", v)):
+                arrays[name][...] = x.grad.numpy()
+        else:
+            arrays["o"][...], statistics[span, :, : q.shape[1]] = output.detach().numpy(), logsumexp
+
+
+class EmulatedGpu:
+    index, capability = 0, 90
+
+    def allocate(self, nbytes):
+        block = np.zeros(nbytes + 256, np.uint8)
+        return block.ctypes.data + -block.ctypes.data % 256, block
+
+    def upload(self, address, values):
+        ctypes.memmove(address, values.ctypes.data, values.nbytes)
+
+    def download(self, address, values):
+        ctypes.memmove(values.ctypes.data, address, values.nbytes)
+
+    def prepare(self, launch):
+        runners = {KernelLaunch: run_kernel, Gemm: run_gemm, AttentionLaunch: run_attention}
+        return partial(runners[type(launch)], launch)
+
+    def run(self, calls):
+        for call in calls:
+            call()
+
+    def capture(self, calls):
+        return partial(self.run, calls)
+
+    def peak_bytes(self):
+        return 0

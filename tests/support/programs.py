@@ -1,0 +1,43 @@
+"""Running a function of tensors as a compiled program."""
+
+import numpy as np
+
+from engine.graph import dtypes
+from engine.graph.array import Array
+from engine.graph.graph import trace
+from engine.graph.shapes import Spec
+from engine.ops.derivatives import gradients
+from engine.ops.views import zeros_like
+from engine.runtime.program import Arena, Program
+
+
+def run(backend, function, *arrays):
+    """In an arena full of NaN, so that reading anything unwritten shows."""
+    arena = Arena(backend)
+    program = Program(trace(function, [Spec(x.shape, x.dtype) for x in arrays]), arena)
+    backend.write(
+        Array.dense(arena.memory, 0, (arena.nbytes // 4,), dtypes.int32),
+        np.full(arena.nbytes // 4, -1),
+    )
+    return program(*arrays)
+
+
+def with_gradients(function, count):
+    """Takes `count` operands, then a weight for each output. Adds the float operands' gradients."""
+
+    def differentiated(*tensors):
+        operands, weights = tensors[:count], tensors[count:]
+        floats = [x for x in operands if x.dtype in dtypes.FLOATS]
+        for x in floats:
+            x.requires_grad = True
+        outputs = function(*operands)
+        found = gradients(sum((y * w).sum() for y, w in zip(outputs, weights, strict=True)))
+        return [*outputs, *(found[x] if x in found else zeros_like(x) for x in floats)]
+
+    return differentiated
+
+
+def relative_error(actual, expected):
+    actual, expected = (np.asarray(x).astype(np.float64) for x in (actual, expected))
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30)

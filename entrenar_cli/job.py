@@ -18,7 +18,7 @@ from engine.nn import lora
 from engine.nn.lora import LoraSettings
 from engine.train.schedule import Schedule
 from entrenar_cli.recipe.loading import LoadedRecipe, Origins
-from entrenar_cli.recipe.schema import Lora, Recipe
+from entrenar_cli.recipe.schema import Lora, Optimizer, Recipe, Training
 from entrenar_cli.terminal import Terminal, counted
 
 LORA_LR = 2e-4
@@ -39,18 +39,15 @@ class Job:
     @staticmethod
     def prepare(loaded: LoadedRecipe, terminal: Terminal) -> Job:
         recipe, origins = loaded.recipe.model_copy(deep=True), loaded.origins
-        files = ModelFiles.open(recipe.model.path, recipe.model.revision)
+        files = ModelFiles.open(recipe.model.path, recipe.model.revision).whole_model()
         if SavedAdapter.find(files):
             message = "model is an adapter: name its base model there, and it in lora.init_from"
             raise origins.error("model.path", message)
         config = read_config(files)
         recipe.model.revision = files.revision or recipe.model.revision
         settings, start = _adapter(recipe.lora, config, origins)
-        recipe.lora.rank, recipe.lora.alpha, recipe.lora.rslora = (
-            settings.rank,
-            settings.alpha,
-            settings.rslora,
-        )
+        recipe.lora.rank, recipe.lora.alpha = settings.rank, settings.alpha
+        recipe.lora.rslora = settings.rslora
         if start:
             recipe.lora.target_modules = list(settings.targets)
             if start.base and start.base != files.name:
@@ -70,12 +67,9 @@ class Job:
         )
         train = _dataset("train", data.train, encoder, limit, terminal)
         val = _dataset("val", data.val, encoder, limit, terminal) if data.val else None
-        if encoder.unclosed_answers:
-            terminal.warn(
-                f"no end-of-turn token follows {counted(encoder.unclosed_answers, 'answer')}, "
-                "so the model will not learn to stop there"
-            )
-        schedule = _schedule(recipe, len(train.examples), origins)
+        for doubt, messages in (+encoder.doubts).items():
+            terminal.warn(doubt.format(counted(messages, "message")))
+        schedule = _schedule(recipe, len(train.examples), origins, terminal)
         recipe.optimizer.lr = schedule.peak
         return Job(recipe, files, config, encoder, settings, start, train, val, schedule)
 
@@ -92,9 +86,8 @@ def _adapter(
     with origins.blaming("lora.target_modules"):
         layers = lora.targeted(model, targets)
     if section.init_from is None:
-        return LoraSettings(
-            section.rank, section.alpha or 2 * section.rank, targets, section.rslora
-        ), None
+        alpha = section.alpha or 2 * section.rank
+        return LoraSettings(section.rank, alpha, targets, section.rslora), None
 
     start = SavedAdapter.find(ModelFiles.open(section.init_from))
     if start is None:
@@ -133,7 +126,7 @@ def _dataset(
     return dataset
 
 
-def _schedule(recipe: Recipe, rows: int, origins: Origins) -> Schedule:
+def _schedule(recipe: Recipe, rows: int, origins: Origins, terminal: Terminal) -> Schedule:
     training, optimizer = recipe.training, recipe.optimizer
     steps = training.max_steps or training.epochs * math.ceil(rows / training.batch_size)
     # A warm-up's first step has a rate of zero, so a run of one step cannot have one.
@@ -144,6 +137,11 @@ def _schedule(recipe: Recipe, rows: int, origins: Origins) -> Schedule:
         raise origins.error(
             "optimizer.warmup_steps", "a run of one step learns nothing with a warm-up"
         )
-    return Schedule(
-        optimizer.schedule, LORA_LR if optimizer.lr == "auto" else optimizer.lr, steps, warmup
-    )
+    if warmup >= steps:
+        terminal.warn("the run ends within its warm-up, before it reaches optimizer.lr")
+    if training.max_steps and training.epochs != Training().epochs:
+        terminal.warn("training.epochs has no effect, as training.max_steps is set")
+    if optimizer.warmup_steps is not None and optimizer.warmup_ratio != Optimizer().warmup_ratio:
+        terminal.warn("optimizer.warmup_ratio has no effect, as optimizer.warmup_steps is set")
+    peak = LORA_LR if optimizer.lr == "auto" else optimizer.lr
+    return Schedule(optimizer.schedule, peak, steps, warmup)

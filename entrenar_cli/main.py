@@ -1,6 +1,7 @@
 """The commands and their flags. It imports nothing heavy, so that --help answers at once."""
 
 import os
+import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -45,6 +46,7 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON objec
 
 @app.command()
 def train(
+    context: typer.Context,
     recipe: RecipeFile,
     output: Annotated[Path | None, Option("--output", "-o", help="The run's folder.")] = None,
     settings: Settings = None,
@@ -76,6 +78,8 @@ def train(
     ]
     overrides += [flag for flag in flags if flag.value is not None]
     if epochs is not None:
+        if any(x.key == "training.max_steps" and x.value for x in overrides):
+            context.fail("give either --epochs or --set training.max_steps")
         overrides.append(Override("training.max_steps", None, "--epochs"))
     run(load_recipe(recipe, overrides), overwrite, Terminal(quiet, json))
 
@@ -210,13 +214,12 @@ def execute(arguments: list[str]) -> int:
     except typer.TyperException as error:
         terminal.fail(f"{error.format_message()} (see --help)")
         return 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
         terminal.fail("interrupted")
-        return 130
+        return 128 + next(iter(interruption.args), int(signal.SIGINT))
     except BrokenPipeError:
-        os.dup2(
-            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
-        )  # or Python complains at exit
+        # Or Python complains as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
         terminal.fail(error.strerror or str(error), error.filename and str(error.filename))
@@ -240,7 +243,12 @@ def execute(arguments: list[str]) -> int:
     return 0
 
 
+def _interrupt(number: int, frame: object) -> None:
+    raise KeyboardInterrupt(number)
+
+
 def main() -> None:
+    signal.signal(signal.SIGTERM, _interrupt)
     if "--quiet" in sys.argv or "-q" in sys.argv or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

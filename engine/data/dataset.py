@@ -42,6 +42,9 @@ class Dataset:
         def convert(fields: dict[str, Any]) -> Example | None:
             nonlocal overlong
             shape, row = recognise(fields)
+            if shape == "prompt":
+                found = ", ".join(fields)
+                raise InputError(f"the row has nothing to train: no completion; found {found}")
             shapes[shape] += 1
             example = encoder.example(row)
             if len(example) <= limit.tokens:

@@ -1,6 +1,7 @@
 """From rows to token ids: examples to train on, and prompts to answer."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,11 @@ from engine.errors import InputError
 from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG, GENERATION_CONFIG
 
+# What may be meant, but more likely is not.
+UNCLOSED = "no end-of-turn token follows {}, so the model will not learn to stop there"
+CLOSED_TWICE = "the template adds an end-of-turn token to {} that already ended in one"
+ALTERED = "the chat template changes or leaves out the text of {}; see validate --show"
+
 
 class Question(NamedTuple):
     ids: list[int]
@@ -26,7 +32,7 @@ class Encoder:
 
     def __init__(self, folder: Path, vocabulary: int, context: int):
         self.folder, self.vocabulary, self.context = folder, vocabulary, context
-        self.unclosed_answers = 0  # that no end-of-turn token follows
+        self.doubts: Counter[str] = Counter()  # how many messages each applies to
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -54,11 +60,8 @@ class Encoder:
             case TokenRow(ids, trained):
                 end = max((i + 1 for i, flag in enumerate(trained) if flag), default=0)
                 start = max((i + 1 for i in range(end) if not trained[i]), default=0)
-                ids, answer = (
-                    (ids[:start], self.tokenizer.decode(self._checked(ids[start:end])))
-                    if start
-                    else (ids, None)
-                )
+                answer = self.tokenizer.decode(self._checked(ids[start:end])) if start else None
+                ids = ids[: start or None]
             case Conversation(messages):
                 answer = messages[-1]["content"] if messages[-1]["role"] == "assistant" else None
                 text = self._template.render(
@@ -115,20 +118,30 @@ class Encoder:
         text = self._template.render(row.messages)
         ids, offsets = self.tokenizer.encode(text)
         starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
-        trained = [False] * len(ids)
+        trained, markers = [False] * len(ids), self.tokenizer.marker_ids
+        squeezed = "".join(text.split())
+        self.doubts.update(
+            ALTERED for x in row.messages if "".join(x["content"].split()) not in squeezed
+        )
         for turn in turns:
             if not row.messages[turn]["content"].strip():
                 raise InputError("the row has nothing to train in an answer: it is empty")
             start, end = self._template.answer_span(row.messages, turn, text)
+            if not text[start:end].strip():
+                raise InputError(f"the chat template leaves nothing of message {turn} to train")
             # A token that straddles the header's end holds part of the answer, so it is trained.
             first, stop = bisect_right(ends, start), bisect_left(starts, end)
-            closer = next(
-                (i for i in range(stop, len(ids)) if ids[i] in self.tokenizer.marker_ids), None
-            )
-            if closer is not None and not text[end : starts[closer]].strip():
+            closer = next((i for i in range(stop, len(ids)) if ids[i] in markers), None)
+            if closer is not None and (
+                not text[end : starts[closer]].strip()
+                or self._template.turn_ending(row.messages, turn).startswith(
+                    text[end : ends[closer]]
+                )
+            ):
+                self.doubts[CLOSED_TWICE] += ids[stop - 1] == ids[closer]
                 stop = closer + 1
             else:
-                self.unclosed_answers += 1
+                self.doubts[UNCLOSED] += ids[stop - 1] not in markers
             trained[first:stop] = [True] * (stop - first)
         return ids, trained
 
@@ -140,7 +153,7 @@ class Encoder:
         answer = sum(end > len(row.prompt) for _, end in offsets)
         ids = self._opened(ids)
         if self.tokenizer.eos_id is None:
-            self.unclosed_answers += 1
+            self.doubts[UNCLOSED] += 1
         elif ids[-1] != self.tokenizer.eos_id:
             ids, answer = [*ids, self.tokenizer.eos_id], answer + 1
         return ids, [False] * (len(ids) - answer) + [True] * answer

@@ -15,6 +15,7 @@ Message: TypeAlias = Mapping[str, Any]
 ROLES = ("system", "user", "assistant")
 IGNORED_LABEL = -100
 ERRORS_SHOWN = 20
+LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers name them
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         line = text.count("\n", 0, len(text) - len(text.lstrip())) + 1
         raise InputError("expected JSON Lines: one JSON object on each line", path, line)
     # Not splitlines(), which also splits at characters that a JSON string may hold.
-    return ((n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip())
+    lines = text.split("\n" if "\n" in text else "\r")
+    return ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -99,12 +101,21 @@ def recognise(fields: Mapping[str, Any]) -> tuple[str, Row]:
     fields = {key: value for key, value in fields.items() if value is not None}
     if fields.get("tools"):
         raise InputError("rows with tools are not supported")
+    if fields.get("label") is False:
+        raise InputError("label: false marks a bad answer, which fine-tuning would teach")
+    shape, row = _first_shape(fields)
+    if fields.get("system") and not isinstance(row, TokenRow):
+        row = with_system(row, checked_text(fields["system"], "system"))
+    return shape, row
+
+
+def _first_shape(fields: Mapping[str, Any]) -> tuple[str, Row]:
     if "messages" in fields:
         return "messages", Conversation(_messages(fields["messages"], "messages"))
     if "prompt" in fields and "completion" in fields:
         return "prompt/completion", _prompted(fields["prompt"], fields["completion"])
     if "input_ids" in fields:
-        return "input_ids", _token_row(fields["input_ids"], fields.get("labels"))
+        return "input_ids", _token_row(fields)
     if "prompt" in fields:
         return "prompt", _prompted(fields["prompt"], None)
     found = ", ".join(fields) or "none"
@@ -148,11 +159,12 @@ def _messages(value: Any, name: str) -> list[Message]:
             raise InputError(
                 f"{place} has the unknown role '{role}'; {suggestion(role.lower(), ROLES)}"
             )
-        if message.get("weight") not in (None, 1):
-            raise InputError(
-                f"{place} has a weight, which is not supported: every answer is trained"
-            )
-        checked_text(message.get("content"), f"{place}.content")
+        for key in ("weight", "train"):
+            if message.get(key) not in (None, role == "assistant"):
+                raise InputError(f"{place}.{key} is not supported: answers are trained, and alike")
+        if "content" not in message:
+            raise InputError(f"{place}.content is missing; found {', '.join(message)}")
+        checked_text(message["content"], f"{place}.content")
     return value
 
 
@@ -165,17 +177,32 @@ def _prompted(prompt: Any, completion: Any) -> Row:
     return Completion(checked_text(prompt, "prompt"), answer)
 
 
-def _token_row(ids: Any, labels: Any) -> TokenRow:
-    labels = ids if labels is None else labels
-    for name, values in (("input_ids", ids), ("labels", labels)):
-        if not isinstance(values, list) or any(type(value) is not int for value in values):
-            raise InputError(f"{name} must be a list of whole numbers")
-    if len(labels) != len(ids):
-        raise InputError(f"there are {len(ids)} input_ids but {len(labels)} labels")
+def _per_token(fields: Mapping[str, Any], name: str, default: list[int]) -> list[int]:
+    values = fields.get(name, default)
+    if not isinstance(values, list) or any(type(value) is not int for value in values):
+        raise InputError(f"{name} must be a list of whole numbers")
+    if len(values) != len(fields["input_ids"]):
+        raise InputError(f"there are {len(fields['input_ids'])} input_ids but {len(values)} {name}")
+    if "mask" in name and not set(values) <= {0, 1}:
+        raise InputError(f"{name} must hold only 0 and 1")
+    return values
+
+
+def _token_row(fields: Mapping[str, Any]) -> TokenRow:
+    if isinstance(fields.get("label"), list):
+        raise InputError("the field 'label' would be ignored; did you mean 'labels'?")
+    ids = _per_token(fields, "input_ids", [])
+    labels = _per_token(fields, "labels", ids)
     for index, (token, label) in enumerate(zip(ids, labels, strict=True)):
         if label not in (token, IGNORED_LABEL):
             raise InputError(
                 f"labels[{index}] is {label}; it must be input_ids[{index}] ({token}) or "
                 f"{IGNORED_LABEL}, as labels are not shifted"
             )
-    return TokenRow(ids, [label != IGNORED_LABEL for label in labels])
+    real, *masks = (_per_token(fields, x, [1] * len(ids)) for x in ("attention_mask", *LOSS_MASKS))
+    start = real.index(1) if 1 in real else 0
+    kept = slice(start, start + sum(real))
+    if not all(real[kept]):
+        raise InputError("attention_mask has a gap; only padding at either end can be left out")
+    trained = [x != IGNORED_LABEL and all(flags) for x, *flags in zip(labels, *masks, strict=True)]
+    return TokenRow(ids[kept], trained[kept])

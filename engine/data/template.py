@@ -91,3 +91,8 @@ class ChatTemplate:
         if header and text.startswith(header) and header != self.render(messages[:turn]):
             start = min(start, len(header))
         return start, end
+
+    def turn_ending(self, messages: Sequence[Message], turn: int) -> str:
+        """What follows message `turn` when it is the last."""
+        text = self.render([*messages[:turn], {**messages[turn], "content": PROBES[0]}])
+        return text.rpartition(PROBES[0])[2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from engine.formats.safetensors import TensorFiles
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+DESCRIPTIONS = (CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX)
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -29,7 +31,7 @@ TOKENIZER_FILES = (
 
 def locate(name: str, base: Path) -> str:
     """A folder as an absolute path, taken from `base`; or else the Hub id that `name` is."""
-    path = base / Path(name).expanduser()
+    path = base / os.path.expanduser(name)
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not path.exists()
     return name if is_hub_id else str(path.resolve())
 
@@ -44,27 +46,23 @@ class ModelFiles:
     def open(name: str, revision: str | None = None) -> ModelFiles:
         folder = Path(name)
         if not folder.is_absolute():
-            wanted = [
-                CONFIG,
-                GENERATION_CONFIG,
-                WEIGHTS_INDEX,
-                *TOKENIZER_FILES,
-                "adapter_config.json",
-            ]
-            with _hub_errors(name):
-                from huggingface_hub import (
-                    snapshot_download,
-                )  # slow to import, and often not needed
+            # It is slow to import, and often not needed.
+            from huggingface_hub import snapshot_download
 
+            wanted = [*DESCRIPTIONS, *TOKENIZER_FILES, "adapter_config.json"]
+            with _hub_errors(name):
                 folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
             return ModelFiles(name, folder.name, folder)
         if not folder.is_dir():
-            raise InputError(
-                "expected a folder" if folder.exists() else "there is no such folder", folder
-            )
-        if (folder / "model" / CONFIG).exists() and not (folder / CONFIG).exists():
-            folder /= "model"
+            message = "expected a folder" if folder.exists() else "there is no such folder"
+            raise InputError(message, folder)
         return ModelFiles(str(folder), None, folder)
+
+    def whole_model(self) -> ModelFiles:
+        """These files or, if they are a run that holds a model, that model's."""
+        if (self.folder / "model" / CONFIG).exists() and not (self.folder / CONFIG).exists():
+            return ModelFiles.open(str(self.folder / "model"))
+        return self
 
     def fetch(self, file: str) -> Path:
         """The path of one file, which is downloaded if need be."""
@@ -74,6 +72,8 @@ class ModelFiles:
                 from huggingface_hub import hf_hub_download
 
                 return Path(hf_hub_download(self.name, file, revision=self.revision))
+        if file == CONFIG and not path.exists() and (self.folder / "metrics.jsonl").exists():
+            raise InputError("this run has saved no adapter: it did not finish", self.folder)
         if not path.exists():
             raise InputError(_missing(file), self.folder)
         return path

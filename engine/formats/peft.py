@@ -13,14 +13,15 @@ import numpy as np
 
 from engine.errors import InputError
 from engine.formats.files import read_json, write_json, written_aside
-from engine.formats.huggingface import ModelFiles, copy_tokenizer
+from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, copy_tokenizer
 from engine.formats.safetensors import TensorFiles, check_shapes, write_tensors
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.nn.lora import A_SUFFIX, LoraSettings
 from engine.nn.module import Slot
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
+ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, *TOKENIZER_FILES)
 PREFIX = "base_model.model."
 
 # Keys that are read, or whose value cannot change what a trained adapter computes. The layers
@@ -36,14 +37,8 @@ ACCEPTED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", None),
     "bias": ("none", None),
-    "init_lora_weights": (
-        True,
-        False,
-        "gaussian",
-        "eva",
-        "orthogonal",
-        None,
-    ),  # others alter the base
+    # The other ways to start alter the base model.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", None),
 }
 
 
@@ -133,7 +128,7 @@ def write_adapter(
         write_json(draft / CONFIG, config)
         write_tensors(draft / WEIGHTS, layout, lambda name: values[name.removeprefix(PREFIX)])
         copy_tokenizer(base.folder, draft)
-        (draft / "README.md").write_text(_model_card(settings, base), encoding="utf-8")
+        (draft / CARD).write_text(_model_card(settings, base), encoding="utf-8")
 
 
 def _model_card(settings: LoraSettings, base: ModelFiles) -> str:

@@ -27,9 +27,8 @@ class Folded(NamedTuple):
 
 def is_model_file(path: Path) -> bool:
     """Whether `fold` writes files of this name, and so may replace this one."""
-    names = (huggingface.CONFIG, huggingface.GENERATION_CONFIG, huggingface.WEIGHTS_INDEX)
-    weights = path.match("model*.safetensors")
-    return path.is_file() and (weights or path.name in (*names, *huggingface.TOKENIZER_FILES))
+    names = (*huggingface.DESCRIPTIONS, *huggingface.TOKENIZER_FILES)
+    return path.is_file() and (path.match("model*.safetensors") or path.name in names)
 
 
 def fold(checkpoint: Checkpoint, output: Path, dtype: DType | None) -> Folded:

@@ -10,8 +10,8 @@ import numpy as np
 from engine.data.encoding import Encoder
 from engine.errors import InputError
 from engine.formats.files import read_json
-from engine.formats.huggingface import CONFIG, ModelFiles, locate
-from engine.formats.peft import SavedAdapter
+from engine.formats.huggingface import CONFIG, DESCRIPTIONS, ModelFiles, locate
+from engine.formats.peft import ADAPTER_FILES, SavedAdapter
 from engine.formats.safetensors import TensorFiles, check_shapes
 from engine.graph.array import Device
 from engine.graph.dtypes import DType, HostArray
@@ -89,11 +89,14 @@ class Checkpoint:
             try:
                 files = ModelFiles.open(locate(adapter.base, Path.cwd()), adapter.revision)
             except InputError as error:
-                raise InputError(
-                    f"its base model cannot be opened: {error}", adapter.folder
-                ) from None
+                message = (
+                    f"its base model cannot be opened ({error}); if that has moved, "
+                    "correct base_model_name_or_path in adapter_config.json"
+                )
+                raise InputError(message, adapter.folder) from None
         elif adapter:
             raise InputError("the adapter does not name its base model", adapter.folder)
+        files = files.whole_model()
         return Checkpoint(files, read_config(files), adapter)
 
     @property
@@ -102,6 +105,12 @@ class Checkpoint:
         if self.adapter and (self.adapter.folder / "tokenizer.json").exists():
             return self.adapter.folder
         return self.base.folder
+
+    def files(self) -> list[Path]:
+        """Those in its folders that a model or an adapter is made of."""
+        folders = [self.base.folder, *([self.adapter.folder] if self.adapter else [])]
+        patterns = (*DESCRIPTIONS, *ADAPTER_FILES, "*.safetensors")
+        return [path for folder in folders for name in patterns for path in folder.glob(name)]
 
     def encoder(self) -> Encoder:
         return Encoder(self.tokenizer_folder, self.config.vocabulary, self.config.context)

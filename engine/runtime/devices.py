@@ -12,15 +12,19 @@ from engine.errors import InputError
 
 def open_device(name: str) -> Backend:
     """The back end for auto, cpu, cuda, cuda:N or reference. Each device has one."""
+    check_name(name)
     if name == "auto":
         return _cuda(0) if driver.device_count() else _cpu()
     if name == "cpu":
         return _cpu()
     if name == "reference":
         return _reference()
-    if match := re.fullmatch(r"cuda(?::(\d+))?", name):
-        return _cuda(int(match[1] or 0))
-    raise InputError(f"unknown device '{name}'; expected auto, cpu, cuda or cuda:N")
+    return _cuda(int(name.partition(":")[2] or 0))
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"auto|cpu|reference|cuda(:[0-9]{1,4})?", name):
+        raise InputError(f"unknown device '{name}'; expected auto, cpu, cuda or cuda:N")
 
 
 @cache

@@ -53,6 +53,5 @@ def train(
 def _require_finite(step: int, values: dict[str, float]) -> None:
     for name, value in values.items():
         if not math.isfinite(value):
-            raise RunError(
-                f"training diverged: the {name} is {value} at step {step}; try a lower optimizer.lr"
-            )
+            advice = "try a lower optimizer.lr" if step > 1 else "the weights may be damaged"
+            raise RunError(f"the {name} is {value} at step {step}; {advice}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from engine.data.dataset import Dataset, LengthLimit
 from engine.data.encoding import Encoder, Question
 from engine.data.rows import read_rows, recognise
-from engine.errors import InputError
+from engine.errors import InputError, RunError
 from engine.models.generation import Sampling
 from engine.models.loading import Checkpoint
 from engine.runtime.devices import open_device
@@ -41,6 +41,8 @@ def run(
 
     with progress(terminal, "row", len(dataset.examples)) as advance:
         scores = Evaluator(model, dataset.examples, backend.micro_tokens, Arena(backend))(advance)
+    if not math.isfinite(scores.loss):
+        raise RunError(f"the loss is {scores.loss}; the model's weights are damaged", name)
     fields = {
         "loss": scores.loss,
         "perplexity": math.inf if scores.loss > 700 else math.exp(scores.loss),

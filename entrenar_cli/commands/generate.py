@@ -1,7 +1,6 @@
 """entrenar generate."""
 
 import json
-import math
 import secrets
 import sys
 import time
@@ -42,8 +41,6 @@ class Request(NamedTuple):
         return encoder.question(row, raw=self.raw)
 
     def sampling(self, checkpoint: Checkpoint, encoder: Encoder) -> Sampling:
-        if math.isnan(self.temperature):
-            raise InputError("--temperature must be a number")
         seed = secrets.randbits(64) if self.seed is None else self.seed
         return Sampling(
             self.max_new_tokens, encoder.stop_ids(checkpoint.base.folder), self.temperature, seed
@@ -86,6 +83,7 @@ def answer_file(
         raise InputError("it exists; choose another --output, or pass --overwrite", output)
     require_writable(output)
     backend, checkpoint = open_device(request.device), Checkpoint.open(request.model)
+    refuse_overlap(output, checkpoint.files())
     encoder = checkpoint.encoder()
 
     def convert(fields: dict[str, Any]) -> tuple[dict[str, Any], Question]:

@@ -14,6 +14,7 @@ import numpy as np
 from engine.backends.protocol import Backend
 from engine.data.dataset import batches
 from engine.errors import InputError, RunError
+from engine.formats.files import write_json
 from engine.formats.peft import write_adapter
 from engine.graph import dtypes
 from engine.models.decoder import LanguageModel
@@ -56,22 +57,22 @@ def run(loaded: LoadedRecipe, overwrite: bool, terminal: Terminal) -> None:
     with origins.blaming("precision"):
         dtype = _precision(recipe.precision, backend)
     recipe.output = recipe.output or str(Path("runs", origins.file.stem).resolve())
-    folder = RunFolder(Path(recipe.output))
-    folder.check(overwrite, origins.file, _inputs(recipe))
+    folder = RunFolder(Path(recipe.output), overwrite)
+    folder.check(_inputs(recipe))
     job = Job.prepare(loaded, terminal)
     trainer, evaluator = _build(job, backend, dtype, terminal)
 
-    folder.begin(job.recipe)
     tally = _Tally()
-    try:
-        _train(job, trainer, evaluator, folder, tally, terminal)
-        tally.status = "completed"
-    except KeyboardInterrupt:
-        tally.status = "interrupted"
-        raise
-    finally:
-        summary = _summary(job, tally, backend, dtype)
-        folder.finish(summary)
+    with folder.claimed(job.recipe, terminal):
+        try:
+            _train(job, trainer, evaluator, folder, tally, terminal)
+            tally.status = "completed"
+        except KeyboardInterrupt:
+            tally.status = "interrupted"
+            raise
+        finally:
+            summary = _summary(job, tally, backend, dtype)
+            write_json(folder.summary, summary)
     scores = f"loss {tally.loss:.4f}" + (f", eval_loss {tally.eval_loss:.4f}" if evaluator else "")
     terminal.result(
         summary,
@@ -157,9 +158,8 @@ def _train(
                     f"loss {record.loss:.4f}  {tally.tokens_per_second:,.0f} tok/s  "
                     f"{size(backend.peak_bytes())}",
                 )
-                if (
-                    record.step == job.schedule.steps
-                ):  # before the last evaluation, which may be long
+                # Before the last evaluation, which may be long.
+                if record.step == job.schedule.steps:
                     _save(job, trainer.weights, folder)
             else:
                 tally.eval_loss = record.eval_loss

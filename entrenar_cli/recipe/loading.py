@@ -18,7 +18,14 @@ from engine.errors import InputError
 from engine.formats.files import read_text
 from engine.formats.huggingface import locate
 from entrenar_cli.recipe import yaml_text
-from entrenar_cli.recipe.schema import FILE_KEYS, MODEL_KEYS, SHORT_FORMS, Recipe, known_keys
+from entrenar_cli.recipe.schema import (
+    FILE_KEYS,
+    FOREIGN_KEYS,
+    MODEL_KEYS,
+    SHORT_FORMS,
+    Recipe,
+    known_keys,
+)
 
 
 class Override(NamedTuple):
@@ -33,9 +40,11 @@ class Override(NamedTuple):
         if not key or not equals:
             raise InputError(f"{flag}: expected key.path=value")
         try:
-            return Override(key, yaml_text.parse(value, flag)[0], flag)
+            parsed = yaml_text.parse(value, flag)[0]
         except InputError as error:
             raise InputError(f"{flag}: {error.message}") from None
+        is_name = key in (*FILE_KEYS, *MODEL_KEYS, "model", "model.revision")
+        return Override(key, value if is_name and isinstance(parsed, int | float) else parsed, flag)
 
 
 @dataclass(frozen=True)
@@ -97,12 +106,8 @@ def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
         holder = getattr(recipe, parents[0]) if parents else recipe
         if (path := getattr(holder, name)) is not None:
             base = Path.cwd() if origins.flag(key) else file.parent
-            absolute = (
-                locate(path, base)
-                if key in MODEL_KEYS
-                else (base / Path(path).expanduser()).resolve()
-            )
-            setattr(holder, name, str(absolute))
+            absolute = str((base / os.path.expanduser(path)).resolve())
+            setattr(holder, name, locate(path, base) if key in MODEL_KEYS else absolute)
     _refuse_idle_keys(recipe, origins)
     return LoadedRecipe(recipe, origins)
 
@@ -158,6 +163,8 @@ def _describe(key: str, error: ErrorDetails) -> str:
 def _nearest_key(key: str) -> str:
     """A near one in the same section, or in any; failing both, the section's keys."""
     parent, _, name = key.rpartition(".")
+    if name in FOREIGN_KEYS:
+        return FOREIGN_KEYS[name]
     everywhere = {known.rpartition(".")[2]: known for known in known_keys()}
     siblings = {k: known for k, known in everywhere.items() if known.rpartition(".")[0] == parent}
     for candidates, cutoff in ((everywhere, 0.9), (siblings, 0.6), (everywhere, 0.75)):

@@ -35,6 +35,10 @@ class Model(Section):
     revision: Text = "main"
 
 
+class Task(Section):
+    name: Literal["sft"] = "sft"
+
+
 class Data(Section):
     train: Annotated[Text, _expecting("the path of a JSON Lines file")]
     val: Annotated[Text | None, _expecting("the path of a JSON Lines file")] = None
@@ -88,7 +92,7 @@ class Training(Section):
 
 class Recipe(Section):
     model: Model
-    task: Literal["sft"] = "sft"
+    task: Task = Field(default_factory=Task)
     data: Data
     lora: Lora = Field(default_factory=Lora)
     optimizer: Optimizer = Field(default_factory=Optimizer)
@@ -102,7 +106,15 @@ class Recipe(Section):
 FILE_KEYS = ("data.train", "data.val", "output")
 MODEL_KEYS = ("model.path", "lora.init_from")
 # A section given as a single value stands for this key of it.
-SHORT_FORMS = {"model": "path"}
+SHORT_FORMS = {"model": "path", "task": "name"}
+# What other tools call a setting, and what to write here.
+FOREIGN_KEYS = {
+    "learning_rate": "did you mean 'optimizer.lr'?",
+    "r": "did you mean 'lora.rank'?",
+    "lora_r": "did you mean 'lora.rank'?",
+    "lora_alpha": "did you mean 'lora.alpha'?",
+    "gradient_accumulation_steps": "raise training.batch_size instead, which costs no memory",
+}
 
 
 def known_keys(section: type[Section] = Recipe, prefix: str = "") -> list[str]:

@@ -52,12 +52,20 @@ def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
         if isinstance(node, yaml.SequenceNode):
             return [build(item, (*path, str(index))) for index, item in enumerate(node.value)]
         if not isinstance(node, yaml.MappingNode):
-            return loader.construct_object(node)
+            try:
+                return loader.construct_object(node)
+            except (LookupError, ValueError):
+                message = f"'{node.value}' is not a valid {node.tag.rpartition(':')[2]}"
+                raise InputError(message, source, node.start_mark.line + 1) from None
         mapping = {}
         for key, value in node.value:
             line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError("a key must be a plain word", source, line)
+            if key.value == "<<":
+                raise InputError(
+                    "YAML's merge key is not supported; write the keys out", source, line
+                )
             dotted = ".".join((*path, key.value))
             if key.value in mapping:
                 raise InputError(

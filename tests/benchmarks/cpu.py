@@ -76,9 +76,8 @@ def main():
             command += ["--set", f"training.max_steps={steps}"]
             return measure(command, folder / run, ENTRENAR_CACHE=str(folder / "kernels"))
 
-        subprocess.run(
-            [ENTRENAR, "generate", MODEL, "Hi", "--max-new-tokens=1"], check=True
-        )  # downloads it
+        download = [ENTRENAR, "generate", MODEL, "Hi", "--max-new-tokens=1"]
+        subprocess.run(download, check=True)
         cold, warm = ours("cold", 1), ours("warm", options.steps)
         peer = Path(__file__).with_name("peer_trl.py")
         trl = measure(

@@ -74,6 +74,18 @@ def test_the_row_shapes_agree(examples):
     ]
 
 
+def test_masks_and_system_fields_take_effect(examples):
+    padded = {"input_ids": [0, 5, 6, 7, 0], "attention_mask": [0, 1, 1, 1, 0]}
+    for mask in ("completion_mask", "assistant_masks"):
+        assert examples([padded | {mask: [0, 0, 0, 1, 1]}]) == [
+            {"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}
+        ]
+    messages = [{"role": "system", "content": "cat"}, *turns("red", "blue")["messages"]]
+    rows = [{"system": "cat", "prompt": "red", "completion": "blue"}, {"messages": messages}]
+    first, second = examples(rows)
+    assert first == second
+
+
 def test_answers_within_a_prompt_are_not_trained(examples, tiny):
     messages = turns("red", "cat", "blue", "dog")["messages"]
     (example,) = examples([{"prompt": messages[:3], "completion": messages[3:]}])
@@ -96,10 +108,30 @@ def test_without_a_template_there_is_one_bos_and_one_eos(examples, entrenar, rec
     assert "chat template" in error["message"]
 
 
-def test_a_template_that_never_ends_a_turn_is_warned_of(entrenar, recipe, tmp_path):
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-    model = models.save_model(tmp_path / "model", template=template)
-    assert "will not learn to stop" in entrenar("validate", recipe(model=str(model))).err
+def model_with_turns(folder, turn):
+    template = "{% for m in messages %}{{ m.role }}: " + turn + "\n{% endfor %}"
+    return str(models.save_model(folder / "model", template=template))
+
+
+@pytest.mark.parametrize(
+    ("turn", "answer", "complaint"),
+    [
+        ("{{ m.content }}", "cat", "will not learn to stop"),
+        ("{{ m.content }}<|im_end|>", "cat<|im_end|>", "already ended in one"),
+        ("{{ m.content.split('!')[-1] }}<|im_end|>", "dog!cat", "leaves out the text of 1 message"),
+        ("{{ m.content.split('!')[-1] }}<|im_end|>", "dog!", "leaves nothing of message 1"),
+    ],
+)
+def test_a_template_that_spoils_an_answer(entrenar, recipe, tmp_path, turn, answer, complaint):
+    job = recipe([turns("red", answer)], model=model_with_turns(tmp_path, turn))
+    assert complaint in entrenar("validate", job).err
+
+
+def test_fixed_text_before_the_end_of_turn_is_trained(examples, tmp_path):
+    model = model_with_turns(tmp_path, "{{ m.content }} over<|im_end|>")
+    (example,) = examples([turns("red", "cat", "blue", "dog")], model=model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    assert trained_text(tokenizer, example) == " cat over<|im_end|> dog over<|im_end|>"
 
 
 @pytest.mark.parametrize(
@@ -109,7 +141,13 @@ def test_a_template_that_never_ends_a_turn_is_warned_of(entrenar, recipe, tmp_pa
         ("[1]", "JSON object"),
         ('{"question": "a", "answer": "b"}', "found question, answer"),
         ('{"prompt": "a", "prompt": "b", "completion": "c"}', "appears twice"),
-        ('{"prompt": "a"}', "nothing to train"),
+        ('{"prompt": "a", "response": "b"}', "found prompt, response"),
+        ('{"prompt": "a", "completion": "b", "label": false}', "bad answer"),
+        ('{"messages": [{"role": "assistant", "content": "a", "train": false}]}', "[0].train"),
+        ('{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}', "has a gap"),
+        ('{"input_ids": [1, 2], "attention_mask": [0, 0]}', "nothing to train"),
+        ('{"input_ids": [1, 2], "attention_mask": [1, 2]}', "only 0 and 1"),
+        ('{"input_ids": [1, 2], "label": [-100, 2]}', "did you mean 'labels'"),
         ('{"prompt": "a", "completion": " "}', "nothing to train"),
         ('{"prompt": "a", "completion": ["b"]}', "completion must be a string"),
         ('{"prompt": "\\ud800", "completion": "b"}', "broken character"),

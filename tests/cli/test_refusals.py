@@ -33,6 +33,12 @@ from tests.support import models
         ("lora: [", 4, "not valid YAML"),
         ("output: !!python/object/apply:os.getcwd ''", 3, "not valid YAML"),
         ("a: &a [*a]", None, "levels"),
+        ("output: !!bool x", 3, "'x' is not a valid bool"),
+        ("output: !!int ''", 3, "not a valid int"),
+        ("lora:\n  <<: {rank: 4}", 4, "merge key"),
+        ("lora:\n  r: 4", 4, "did you mean 'lora.rank'"),
+        ("training:\n  gradient_accumulation_steps: 4", 4, "raise training.batch_size"),
+        ("task: {name: dpo}", 3, "task.name should be 'sft'"),
     ],
 )
 def test_a_wrong_recipe(entrenar, recipe, tiny, text, line, cause):
@@ -53,6 +59,9 @@ def test_a_wrong_recipe(entrenar, recipe, tiny, text, line, cause):
         (["--set", "model=./absent"], "no such folder"),
         (["--batch-size", "0"], "--batch-size: training.batch_size"),
         (["--lr", "quick"], "--lr"),
+        (["--set", "model=~nobody-at-all/m"], "no such folder"),
+        (["--set", "data.train=~nobody-at-all/m"], "No such file"),
+        (["--set", "training.max_steps=3", "--epochs", "2"], "give either"),
         (["--frobnicate"], "--frobnicate"),
         (["-o", "rows.jsonl/run"], "is a file"),
     ],
@@ -99,7 +108,8 @@ def test_damaged_and_pickled_weights(entrenar, recipe, model):
     assert entrenar.refusal("train", job)["file"] == str(weights)
     weights.rename(model / "pytorch_model.bin")
     assert "pickles" in entrenar.refusal("train", job)["message"]
-    assert entrenar.json("validate", job)["rows"] == 10
+    validated = entrenar("validate", job)
+    assert (validated.status, "pickles" in validated.err) == (0, True)
     (model / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}')
     assert "not a file in this folder" in entrenar.refusal("train", job)["message"]
 
@@ -142,6 +152,7 @@ def test_an_adapter_that_does_not_fit(entrenar, recipe, tiny_adapter, tmp_path):
             ["generate", "MODEL", "--data", "rows.jsonl", "-o", "rows.jsonl", "--overwrite"],
             "destroy",
         ),
+        (["validate", "job.yaml", "--set", "device=banana"], "unknown device"),
         (["eval", "MODEL", "--data", "rows.jsonl", "--limit", "1"], "no effect"),
         (
             ["eval", "MODEL", "--data", "rows.jsonl", "--generate", "--extract", "a"],
@@ -165,4 +176,25 @@ def test_a_loss_that_is_not_finite_fails_the_run(entrenar, recipe, model):
     save_file(weights, model / "model.safetensors")
     assert "at step 1" in entrenar.refusal("train", recipe(model=str(model)), status=1)["message"]
     assert json.loads(Path("runs/job/summary.json").read_text())["status"] == "failed"
-    assert not Path("runs/job/adapter").exists()
+    assert "did not finish" in entrenar.refusal("generate", "runs/job", "red")["message"]
+    assert "damaged" in entrenar.refusal("eval", model, "--data", "rows.jsonl", status=1)["message"]
+
+
+def test_answers_never_replace_a_file_of_the_model(entrenar, recipe, model):
+    recipe()
+    answering = ("generate", model, "--data", "rows.jsonl", "--overwrite", "-o")
+    for name in ("config.json", "model.safetensors"):
+        assert "destroy" in entrenar.refusal(*answering, model / name)["message"]
+
+
+@pytest.mark.parametrize(
+    ("sections", "warning"),
+    [
+        ({"training": {"epochs": 2, "max_steps": 3}}, "training.epochs has no effect"),
+        ({"optimizer": {"warmup_ratio": 0.5, "warmup_steps": 1}}, "warmup_ratio has no effect"),
+        ({"optimizer": {"warmup_steps": 2}}, "ends within its warm-up"),
+    ],
+)
+def test_a_key_that_another_overrules_is_warned_of(entrenar, recipe, sections, warning):
+    assert "warning" not in entrenar("validate", recipe(task={"name": "sft"})).err
+    assert warning in entrenar("validate", recipe(**sections)).err

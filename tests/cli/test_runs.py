@@ -101,6 +101,38 @@ def test_only_overwrite_replaces_a_run_and_only_with_a_good_one(entrenar, recipe
     assert (notes.read_text(), len(metrics("runs/job"))) == ("mine", 2)
 
 
+def test_overwrite_destroys_nothing_that_a_run_did_not_write(entrenar, recipe):
+    job = recipe()
+    entrenar.json("train", job)
+    Path("mine").mkdir()
+    for folder, file in (("runs/job", "adapter/notes.txt"), ("mine", "recipe.yaml")):
+        Path(folder, file).write_text("mine")
+        assert entrenar.refusal("train", job, "-o", folder, "--overwrite")["file"].endswith(file)
+
+
+def test_a_failed_run_keeps_the_one_it_was_to_replace(entrenar, recipe):
+    job = recipe(training={"max_steps": 4})
+    entrenar.json("train", job)
+    first = weights("runs/job")
+    for _ in range(2):
+        failed = entrenar("train", job, "--overwrite", "--lr", 1e30)
+        assert (failed.status, ".replaced" in failed.err) == (1, True)
+        assert weights("runs/job/.replaced") == first
+    entrenar.json("train", job, "--overwrite")
+    assert not Path("runs/job/.replaced").exists()
+
+
+def test_a_run_stands_for_its_adapter_and_as_a_base_for_its_model(entrenar, recipe):
+    job, scoring = recipe(), ("eval", "runs/job", "--data", "rows.jsonl")
+    entrenar.json("train", job, "--lr", 0.01)
+    before = entrenar.json(*scoring)
+    entrenar.json("merge", "runs/job", "-o", "runs/job/model", "--dtype", "bf16")
+    assert entrenar.json(*scoring) == before
+    entrenar.json("train", job, "--set", "model=runs/job", "--set", "output=2024")
+    config = json.loads(Path("2024/adapter/adapter_config.json").read_text())
+    assert config["base_model_name_or_path"].endswith("runs/job/model")
+
+
 def test_merge_replaces_only_a_model_and_never_its_input(entrenar, tiny, tiny_adapter):
     entrenar.json("merge", tiny_adapter, "-o", "merged")
     assert "--overwrite" in entrenar.refusal("merge", tiny_adapter, "-o", "merged")["message"]
@@ -169,16 +201,18 @@ def test_commands_import_only_what_they_need(recipe):
     assert not training & {"torch", "transformers", "cupy", "huggingface_hub"}
 
 
-@pytest.mark.usefixtures("entrenar")
-def test_ctrl_c_ends_a_run_cleanly(recipe):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_holds_its_folder_and_a_signal_ends_it_cleanly(entrenar, recipe, number):
     command = [*COMMAND, "train", recipe(training={"max_steps": 10**6})]
     reset = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a shell's background job ignores it)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=reset) as process:
         first = next(line for line in process.stderr if line.startswith("step 1/"))
-        process.send_signal(signal.SIGINT)
+        rival = entrenar("train", recipe(), "--overwrite")
+        process.send_signal(number)
         rest = process.stderr.read()
+    assert (rival.status, "another run" in rival.err) == (2, True)
     assert "\x1b" not in first
-    assert (process.returncode, rest) == (130, "error: interrupted\n")
+    assert (process.returncode, rest) == (128 + number, "error: interrupted\n")
     assert json.loads(Path("runs/job/summary.json").read_text())["status"] == "interrupted"
 
 

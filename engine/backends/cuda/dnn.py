@@ -6,6 +6,7 @@ from typing import Any
 import cudnn
 
 from engine.backends.cuda.launches import AttentionShape
+from engine.errors import RunError
 
 
 def create_handle(stream: int) -> Any:
@@ -51,7 +52,13 @@ class AttentionGraph:
 
     def build(self) -> int:
         """Choose and compile the kernels. Returns the bytes of workspace that they need."""
-        self.graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        try:
+            self.graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        except (cudnn.cudnnGraphNotSupportedError, RuntimeError) as error:
+            raise RunError(
+                f"cuDNN cannot run attention with heads of {self.shape.head_size} on this card "
+                f"({error}); precision: fp32 does without it"
+            ) from None
         return int(self.graph.get_workspace_size())
 
     def execute(self, addresses: Mapping[str, int], workspace: int) -> None:

@@ -56,16 +56,12 @@ class AttentionShape(NamedTuple):
     spans: int
     longest: int
     most_rows: int
-    row_strides: tuple[
-        tuple[str, int], ...
-    ]  # of q, k, v and o; and for the backward pass, their gradients
+    row_strides: tuple[tuple[str, int], ...]  # of q, k, v and o, and of any gradients
 
 
 class AttentionLaunch(NamedTuple):
     shape: AttentionShape
-    addresses: Mapping[
-        str, int
-    ]  # the operands, "<operand> starts", the two lengths and "statistics"
+    addresses: Mapping[str, int]  # operands, "<operand> starts", both lengths and "statistics"
 
 
 Launch: TypeAlias = KernelLaunch | Gemm | AttentionLaunch

@@ -45,20 +45,10 @@ def forward(
         top, rows = first_query + done, min(QUERY_BLOCK, queries - done)
         seen = keys - queries + done + rows  # by the block's last query
         scores = scores_in(scratch, task.worker, rows, seen)
-        k_part, v_part = (
-            block(k, first_key, seen, kv_left, size),
-            block(v, first_key, seen, kv_left, size),
-        )
-        gemm(
-            sgemm,
-            factor,
-            block(q, top, rows, left, size),
-            AS_STORED,
-            k_part,
-            TRANSPOSED,
-            ZERO,
-            scores,
-        )
+        q_part, o_part = block(q, top, rows, left, size), block(output, top, rows, left, size)
+        k_part = block(k, first_key, seen, kv_left, size)
+        v_part = block(v, first_key, seen, kv_left, size)
+        gemm(sgemm, factor, q_part, AS_STORED, k_part, TRANSPOSED, ZERO, scores)
         for r in range(rows):
             values, visible = row(scores, r), seen - rows + r + 1
             highest = maximum(values, visible)
@@ -66,16 +56,7 @@ def forward(
             scale(values, visible, ONE / total)
             clear(values, visible, seen)
             row(logsumexp, top + r)[head] = highest + math.log(total)
-        gemm(
-            sgemm,
-            ONE,
-            scores,
-            AS_STORED,
-            v_part,
-            AS_STORED,
-            ZERO,
-            block(output, top, rows, left, size),
-        )
+        gemm(sgemm, ONE, scores, AS_STORED, v_part, AS_STORED, ZERO, o_part)
 
 
 @NativeKernel
@@ -110,10 +91,8 @@ def backward(
         weights = scores_in(weights_scratch, task.worker, rows, seen)
         dscores = scores_in(dscores_scratch, task.worker, rows, seen)
         q_part, grad_part = block(q, top, rows, left, size), block(grad, top, rows, left, size)
-        k_part, v_part = (
-            block(k, first_key, seen, kv_left, size),
-            block(v, first_key, seen, kv_left, size),
-        )
+        k_part = block(k, first_key, seen, kv_left, size)
+        v_part = block(v, first_key, seen, kv_left, size)
         gemm(sgemm, factor, q_part, AS_STORED, k_part, TRANSPOSED, ZERO, weights)
         gemm(sgemm, ONE, grad_part, AS_STORED, v_part, TRANSPOSED, ZERO, dscores)
         for r in range(rows):
@@ -123,20 +102,10 @@ def backward(
             mean = dot(row(grad_part, r), row(block(output, top, rows, left, size), r), size)
             for i in range(seen):
                 dscore[i] = weight[i] * (dscore[i] - mean)
-        dk_part, dv_part = (
-            block(dk, first_key, seen, left, size),
-            block(dv, first_key, seen, left, size),
-        )
-        gemm(
-            sgemm,
-            factor,
-            dscores,
-            AS_STORED,
-            k_part,
-            AS_STORED,
-            ZERO,
-            block(dq, top, rows, left, size),
-        )
+        dq_part = block(dq, top, rows, left, size)
+        dk_part = block(dk, first_key, seen, left, size)
+        dv_part = block(dv, first_key, seen, left, size)
+        gemm(sgemm, factor, dscores, AS_STORED, k_part, AS_STORED, ZERO, dq_part)
         gemm(sgemm, factor, dscores, TRANSPOSED, q_part, AS_STORED, ONE, dk_part)
         gemm(sgemm, ONE, weights, TRANSPOSED, grad_part, AS_STORED, ONE, dv_part)
 

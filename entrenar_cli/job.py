@@ -8,17 +8,20 @@ from pathlib import Path
 
 from engine.data.dataset import Dataset, LengthLimit
 from engine.data.encoding import Encoder
+from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
 from engine.graph import dtypes
 from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
-from engine.models.loading import attach_saved, read_config
+from engine.models.loading import attach_saved, checked_weights, in_nf4, read_config
 from engine.nn import lora
 from engine.nn.lora import LoraSettings
+from engine.passes.policies import Budget, Policy, parse_policy
 from engine.train.schedule import Schedule
+from entrenar_cli.custom_policy import load_policy
 from entrenar_cli.recipe.loading import LoadedRecipe, Origins
-from entrenar_cli.recipe.schema import Lora, Optimizer, Recipe, Training
+from entrenar_cli.recipe.schema import CheckpointPolicy, Lora, Optimizer, Recipe, Training
 from entrenar_cli.terminal import Terminal, counted
 
 LORA_LR = 2e-4
@@ -35,6 +38,19 @@ class Job:
     train: Dataset
     val: Dataset | None
     schedule: Schedule
+    policy: Policy | Budget | None  # None: auto
+    origins: Origins
+
+    @property
+    def host_bytes(self) -> int:
+        return self.encoder.nbytes + self.train.nbytes + (self.val.nbytes if self.val else 0)
+
+    def warn_of_wrong_weights(self, terminal: Terminal) -> None:
+        if self.files.revision is None:  # on the Hub, they would have to be downloaded
+            try:
+                checked_weights(LanguageModel(self.config, dtypes.float32), self.files)
+            except InputError as error:
+                terminal.warn(f"training would refuse this model's weights: {error}")
 
     @staticmethod
     def prepare(loaded: LoadedRecipe, terminal: Terminal) -> Job:
@@ -43,7 +59,9 @@ class Job:
         if SavedAdapter.find(files):
             message = "model is an adapter: name its base model there, and it in lora.init_from"
             raise origins.error("model.path", message)
-        config = read_config(files)
+        policy, config = _policy(recipe.checkpoint_policy), read_config(files)
+        if config.saved_in_nf4 or recipe.model.quantize == "nf4":
+            config, recipe.model.quantize = in_nf4(config), "nf4"
         recipe.model.revision = files.revision or recipe.model.revision
         settings, start = _adapter(recipe.lora, config, origins)
         recipe.lora.rank, recipe.lora.alpha = settings.rank, settings.alpha
@@ -71,7 +89,15 @@ class Job:
             terminal.warn(doubt.format(counted(messages, "message")))
         schedule = _schedule(recipe, len(train.examples), origins, terminal)
         recipe.optimizer.lr = schedule.peak
-        return Job(recipe, files, config, encoder, settings, start, train, val, schedule)
+        return Job(
+            recipe, files, config, encoder, settings, start, train, val, schedule, policy, origins
+        )
+
+
+def _policy(section: CheckpointPolicy) -> Policy | Budget | None:
+    if section.custom:
+        return load_policy(section.custom)
+    return None if section.chosen == "auto" else parse_policy(section.as_written())
 
 
 def _adapter(
@@ -87,7 +113,7 @@ def _adapter(
         layers = lora.targeted(model, targets)
     if section.init_from is None:
         alpha = section.alpha or 2 * section.rank
-        return LoraSettings(section.rank, alpha, targets, section.rslora), None
+        return LoraSettings(section.rank, alpha, targets, section.rslora, section.dropout), None
 
     start = SavedAdapter.find(ModelFiles.open(section.init_from))
     if start is None:
@@ -106,7 +132,7 @@ def _adapter(
         if key in section.model_fields_set and not agrees:
             message = f"lora.{key} differs from that of lora.init_from ({theirs}); leave it out"
             raise origins.error(f"lora.{key}", message)
-    return LoraSettings(saved.rank, saved.alpha, targets, saved.rslora), start
+    return LoraSettings(saved.rank, saved.alpha, targets, saved.rslora, section.dropout), start
 
 
 def _dataset(

@@ -1,5 +1,6 @@
 """The commands and their flags. It imports nothing heavy, so that --help answers at once."""
 
+import gc
 import os
 import signal
 import sys
@@ -27,6 +28,13 @@ class WeightType(StrEnum):
     BF16 = "bf16"
 
 
+class ComputeType(StrEnum):
+    AUTO = "auto"
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+
 DEVICES = "auto, cpu, cuda or cuda:N."
 
 RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A YAML recipe.")]
@@ -38,6 +46,7 @@ Settings = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Override a recipe key. Repeatable."),
 ]
 Device = Annotated[str, Option(metavar="NAME", help=DEVICES)]
+Precision = Annotated[ComputeType, Option(help="The type to hold weights and compute in.")]
 MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The longest answer to generate.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only the result, warnings and errors.")]
@@ -59,6 +68,9 @@ def train(
         int | None, Option(metavar="N", help="For the row order and the first weights.")
     ] = None,
     device: Annotated[str | None, Option(metavar="NAME", help=DEVICES)] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Validate and plan, without loading weights.")
+    ] = False,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     json: Json = False,
@@ -81,7 +93,7 @@ def train(
         if any(x.key == "training.max_steps" and x.value for x in overrides):
             context.fail("give either --epochs or --set training.max_steps")
         overrides.append(Override("training.max_steps", None, "--epochs"))
-    run(load_recipe(recipe, overrides), overwrite, Terminal(quiet, json))
+    run(load_recipe(recipe, overrides), overwrite, dry_run, Terminal(quiet, json))
 
 
 @app.command()
@@ -102,6 +114,29 @@ def validate(
     run(load_recipe(recipe, overrides), show, Terminal(quiet, json))
 
 
+@app.command()
+def plan(
+    recipe: RecipeFile,
+    settings: Settings = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help=f"{DEVICES} A GPU need not be here.")
+    ] = None,
+    memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Such as 24GiB; by default what is free.")
+    ] = None,
+    graph: Annotated[bool, Option("--graph", help="Also show what each pass did.")] = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Show a run's peak memory under each checkpoint policy, without loading weights."""
+    from entrenar_cli.commands.plan import run
+    from entrenar_cli.recipe.loading import Override, load_recipe
+
+    overrides = [Override.parse(text) for text in settings or []]
+    overrides += [] if device is None else [Override("device", device, "--device")]
+    run(load_recipe(recipe, overrides), memory, graph, Terminal(quiet, json))
+
+
 @app.command("eval")
 def evaluate(
     context: typer.Context,
@@ -118,6 +153,7 @@ def evaluate(
         int | None, Option(min=1, metavar="N", help="Generate for the first N rows only.")
     ] = None,
     device: Device = "auto",
+    precision: Precision = ComputeType.AUTO,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
@@ -127,7 +163,7 @@ def evaluate(
     from entrenar_cli.commands.evaluate import ExactMatch, run
 
     exact_match = ExactMatch(extract, max_new_tokens, limit) if generate else None
-    run(model, data, exact_match, device, Terminal(quiet, json))
+    run(model, data, exact_match, device, precision, Terminal(quiet, json))
 
 
 @app.command()
@@ -153,6 +189,7 @@ def generate(
         int | None, Option(min=0, metavar="N", help="Make sampling repeatable.")
     ] = None,
     device: Device = "auto",
+    precision: Precision = ComputeType.AUTO,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     json: Json = False,
@@ -166,7 +203,7 @@ def generate(
         _refuse_given(context, "without --data", "output", "overwrite")
     from entrenar_cli.commands.generate import Request, answer_file, answer_prompt
 
-    request = Request(model, device, system, raw, max_new_tokens, temperature, seed)
+    request = Request(model, device, precision, system, raw, max_new_tokens, temperature, seed)
     if prompt is not None and data is None:
         answer_prompt(request, prompt, Terminal(quiet, json))
     elif prompt is None and data and output:
@@ -225,10 +262,7 @@ def execute(arguments: list[str]) -> int:
         terminal.fail(error.strerror or str(error), error.filename and str(error.filename))
         return 1
     except MemoryError as error:
-        terminal.fail(
-            f"out of memory ({error}); "
-            "lower training.micro_tokens or data.max_length, or use a smaller model"
-        )
+        terminal.fail(f"out of memory ({error}); try bf16, or in training a memory_budget")
         return 1
     except Exception as error:
         from engine.errors import EntrenarError, InputError
@@ -252,4 +286,6 @@ def main() -> None:
     if "--quiet" in sys.argv or "-q" in sys.argv or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    sys.exit(execute(sys.argv[1:]))
+    status = execute(sys.argv[1:])
+    gc.freeze()  # or Python would take apart every graph before it exits
+    sys.exit(status)

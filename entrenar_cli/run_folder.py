@@ -1,16 +1,16 @@
 """A run's folder."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from engine.errors import InputError
 from engine.formats.files import refuse_overlap, remove, require_writable, written_aside
 from engine.formats.peft import ADAPTER_FILES
+from engine.train.loop import EvalRecord, StepRecord
 from entrenar_cli.recipe.loading import dump_recipe
 from entrenar_cli.recipe.schema import Recipe
 from entrenar_cli.terminal import Terminal
@@ -25,7 +25,8 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.recipe = path / "recipe.yaml"
-        self._outputs = (self.adapter, self.summary, self.metrics, self.recipe)
+        self.last_good = path / "last-good"  # the adapter of a run that diverged
+        self._outputs = (self.adapter, self.last_good, self.summary, self.metrics, self.recipe)
         self._replaced = path / ".replaced"
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
@@ -60,15 +61,20 @@ class RunFolder:
             self.metrics.touch()
             yield
 
-    def log(self, record: Mapping[str, Any]) -> None:
+    def log(self, record: StepRecord | EvalRecord) -> None:
+        fields = record._asdict()
+        if isinstance(record, StepRecord):
+            scaling = {"loss_scale": fields.pop("loss_scale"), "skipped": record.grad_norm is None}
+            fields |= scaling if record.loss_scale else {}
         with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+            file.write(json.dumps(fields) + "\n")
 
     def _strangers(self) -> Iterator[Path]:
         is_run = self.metrics.is_file() and self.recipe.is_file()
         if not is_run or not self.recipe.read_bytes().startswith(HEADER.encode()):
             yield from (output for output in self._outputs if output.exists())
-        yield from (path for path in self.adapter.glob("*") if path.name not in ADAPTER_FILES)
+        for folder in (self.adapter, self.last_good):
+            yield from (path for path in folder.glob("*") if path.name not in ADAPTER_FILES)
 
     def _clear(self, terminal: Terminal) -> None:
         if self.adapter.exists():

@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from itertools import repeat
+from typing import Literal, NamedTuple, cast
 
 from engine.backends.protocol import Call
 from engine.graph.array import Array
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Node
+from engine.ops import nf4
 from engine.ops.matmul import AddMatmul, Matmul
 
 Access = Literal["contiguous", "repeated", "strided"]
@@ -71,13 +75,46 @@ class Product(NamedTuple):
 def products(op: Matmul | AddMatmul, call: Call) -> Iterator[Product]:
     """The matrix products that make up a matmul node."""
     (a, b), (output,) = call.inputs[-2:], call.outputs
-    if isinstance(op, AddMatmul):
-        yield Product(a, b, output.narrow(1, op.start, b.shape[1]), accumulate=True)
-    elif len(output.shape) == 2:
-        yield Product(a, b, output)
-    else:
+    if len(output.shape) > 2:
         for i in range(output.shape[0]):
             yield from products(op, Call([a.select(i), b.select(i)], [output.select(i)], []))
+        return
+    a, b = (x.permute((1, 0)) if turn else x for x, turn in zip((a, b), op.transposed, strict=True))
+    if isinstance(op, AddMatmul):
+        yield Product(a, b, output.narrow(1, op.start, b.shape[1]), accumulate=True)
+    else:
+        yield Product(a, b, output)
+
+
+class Dequantise(NamedTuple):
+    matrix: nf4.Stored[Array]
+    target: Array  # dense
+
+
+class CodeProduct(NamedTuple):
+    """output = x @ W', straight from W's codes. Its rows are whole blocks."""
+
+    matrix: nf4.Stored[Array]
+    x: Array
+    output: Array
+
+
+def nf4_scratch(node: Node) -> list[Spec]:
+    op = cast(nf4.Nf4Linear, node.op)
+    return [Spec((sum(op.rows), op.columns), node.inputs[0].dtype)]
+
+
+def nf4_work(
+    op: nf4.Nf4Linear, call: Call, few_rows: int
+) -> Iterator[Dequantise | Product | CodeProduct]:
+    """Dequantising costs a pass over the whole weight, which `few_rows` do not repay."""
+    (x, *stored), (output,), (weight, *_) = call
+    matrices = nf4.matrices(stored)
+    if x.shape[0] <= few_rows and not op.backward and op.columns % nf4.BLOCK == 0:
+        yield from map(CodeProduct, matrices, repeat(x), output.split(1, op.rows))
+    else:
+        yield from map(Dequantise, matrices, weight.split(0, op.rows))
+        yield Product(x, weight if op.backward else weight.permute((1, 0)), output)
 
 
 class SoftmaxRows(NamedTuple):
@@ -92,7 +129,7 @@ class SoftmaxRows(NamedTuple):
 
 def head_chunks(call: Call) -> Iterator[Product | SoftmaxRows]:
     """The work of LabelLogProbs, as many rows at a time as its scratch has room for."""
-    (hidden, head, labels), (log_probs, likeliest, *slope), (room,) = call
+    (hidden, head, labels), (log_probs, likeliest, *slope), (room, *_) = call
     for start in range(0, hidden.shape[0], room.shape[0]):
         count = min(room.shape[0], hidden.shape[0] - start)
         rows, *vectors = (x.narrow(0, start, count) for x in (hidden, labels, log_probs, likeliest))

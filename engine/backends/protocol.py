@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from engine.errors import InputError
 from engine.graph.array import Array, Memory
-from engine.graph.dtypes import DType, HostArray
-from engine.graph.shapes import Spec
+from engine.graph.dtypes import BY_NAME, DType, HostArray
+from engine.graph.graph import Graph
+from engine.graph.shapes import Sizes, Spec
 from engine.graph.tensor import Node, Op
 
 
@@ -41,10 +43,23 @@ class Backend(ABC):
     kernels: Mapping[type[Op], Kernel]
     precisions: Sequence[DType]  # that models can compute in, the default first
     micro_tokens: int  # at once: enough to run at full speed
+    least_micro_tokens: int  # with fewer, recomputing is the cheaper way to save memory
+    bindings_kept: int  # by each program: one for each size of its inputs
 
     def has_kernel(self, node: Node) -> bool:
         kernel = self.kernels.get(type(node.op))
         return kernel is not None and kernel.accepts(node)
+
+    def precision(self, name: str) -> DType:
+        """The type to compute in, for auto, fp32, bf16 or fp16."""
+        dtype = self.precisions[0] if name == "auto" else BY_NAME[name]
+        if dtype not in self.precisions:
+            raise InputError(f"{name} is not supported on {self.name}")
+        return dtype
+
+    def scratch(self, node: Node) -> Sequence[Spec]:
+        kernel = self.kernels.get(type(node.op))
+        return kernel.scratch(node) if kernel else ()
 
     @abstractmethod
     def bucket(self, size: int) -> int:
@@ -66,6 +81,17 @@ class Backend(ABC):
     @abstractmethod
     def peak_bytes(self) -> int:
         """The most memory that this process has held on the device."""
+
+    @abstractmethod
+    def available_bytes(self) -> int:
+        """The most that it could hold there now."""
+
+    @abstractmethod
+    def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
+        """What it holds there besides these programs' state and arena, at most.
+
+        `host_bytes` is what their caller keeps in the host's memory.
+        """
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -1,24 +1,29 @@
 """The primitives in plain NumPy, computed in float64: what every other kernel must agree with."""
 
-import resource
-import sys
+import math
+import mmap
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from engine.backends import host
 from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray
-from engine.graph.tensor import Op
+from engine.graph.graph import Graph
+from engine.graph.shapes import Sizes, concrete
+from engine.graph.tensor import Node, Op
 from engine.ops.elementwise import FUNCTIONS, Map
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.matmul import AddMatmul, Matmul
+from engine.ops.matmul import AddMatmul, Matmul, Product
 from engine.ops.reduce import Reduce
 
 CACHE_LINE = 64
+INTERPRETER_BYTES = 100 << 20  # with NumPy and the command's other libraries
+NODE_BYTES = 24 << 10  # its Python objects, and its launches in every binding
 
 
 def as_numpy(array: Array) -> HostArray:
@@ -42,6 +47,8 @@ def _map(op: Map, *arrays: HostArray) -> None:
             value = float(step.literal) if step.dtype in dtypes.FLOATS else int(step.literal)
         elif step.function == "index":
             value = np.arange(outputs[0].size)
+        elif step.function == "cast":
+            value = np.asarray(values[step.operands[0]]).astype(step.dtype)
         else:
             value = FUNCTIONS[step.function].numpy(*(values[i] for i in step.operands))
         values.append(np.asarray(value, np.float64 if step.dtype in dtypes.FLOATS else step.dtype))
@@ -56,13 +63,19 @@ def _reduce(op: Reduce, x: HostArray, output: HostArray) -> None:
         output[...] = _exact(x).max(op.axis, keepdims=True, initial=-np.inf)
 
 
+def _product(op: Product, *factors: HostArray) -> HostArray:
+    a, b = (_exact(x.mT if turn else x) for x, turn in zip(factors, op.transposed, strict=True))
+    return np.asarray(a @ b)
+
+
 def _matmul(op: Matmul, a: HostArray, b: HostArray, output: HostArray) -> None:
-    output[...] = _exact(a) @ _exact(b)
+    output[...] = _product(op, a, b)
 
 
 def _add_matmul(op: AddMatmul, _: HostArray, a: HostArray, b: HostArray, total: HostArray) -> None:
-    columns = total[:, op.start : op.start + b.shape[1]]
-    columns[...] = _exact(columns) + _exact(a) @ _exact(b)
+    product = _product(op, a, b)
+    columns = total[:, op.start : op.start + product.shape[1]]
+    columns[...] = _exact(columns) + product
 
 
 def _gather(op: Gather, table: HostArray, index: HostArray, output: HostArray) -> None:
@@ -100,8 +113,10 @@ KERNELS: dict[type[Op], Kernel] = {
 class ReferenceBackend(Backend):
     name = "reference"
     kernels = KERNELS
-    precisions: Sequence[dtypes.DType] = (dtypes.float32, dtypes.bfloat16)
+    precisions: Sequence[dtypes.DType] = (dtypes.float32, *dtypes.HALVES)
     micro_tokens = 256  # expanded attention holds tokens x tokens scores for every head
+    least_micro_tokens = 128
+    bindings_kept = 32
 
     def bucket(self, size: int) -> int:
         return size if size <= 16 else round_up(size, 8)
@@ -116,6 +131,7 @@ class ReferenceBackend(Backend):
 
     def allocate(self, nbytes: int) -> Memory:
         block = np.zeros(nbytes + CACHE_LINE, np.uint8)
+        block[:: mmap.PAGESIZE] = 0  # taken now, so that a run that starts cannot run short later
         aligned = block[-block.ctypes.data % CACHE_LINE :]
         return Memory(self, aligned.ctypes.data, nbytes, aligned)
 
@@ -126,5 +142,19 @@ class ReferenceBackend(Backend):
         return as_numpy(array).copy()
 
     def peak_bytes(self) -> int:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return peak if sys.platform == "darwin" else peak * 1024
+        return host.peak_bytes()
+
+    def available_bytes(self) -> int:
+        return host.available_bytes()
+
+    def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
+        def copies(node: Node) -> int:
+            """In float64, of its operands and of a map's steps."""
+            tensors = [*node.inputs, *node.outputs]
+            if isinstance(node.op, Map):
+                tensors += node.outputs[:1] * len(node.op.steps)
+            return 8 * sum(math.prod(concrete(x.shape, sizes)) for x in tensors)
+
+        nodes = [node for graph in programs for node in graph.nodes]
+        largest = max(copies(node) for node in nodes if type(node.op) in self.kernels)
+        return INTERPRETER_BYTES + host_bytes + largest + len(nodes) * NODE_BYTES

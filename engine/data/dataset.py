@@ -16,6 +16,9 @@ from engine.data.encoding import Encoder
 from engine.data.examples import Example
 from engine.data.rows import read_rows, recognise
 from engine.errors import InputError
+from engine.seeds import Purpose, stream
+
+EXAMPLE_BYTES, TOKEN_BYTES = 500, 5
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class Dataset:
             overlong += 1
             return _shorten(example, limit)
 
-        examples = [example for example in read_rows(path, convert) if example is not None]
+        rows = read_rows(path, convert)
+        examples = [Example(x.ids, x.trained, line) for line, x in rows.items() if x is not None]
         if not examples:
             raise InputError(
                 f"every row is longer than {limit.tokens:,} tokens; {limit.advice}", path
@@ -65,6 +69,10 @@ class Dataset:
     @property
     def tokens(self) -> int:
         return sum(map(len, self.examples))
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.examples) * EXAMPLE_BYTES + self.tokens * TOKEN_BYTES
 
     @property
     def trained_tokens(self) -> int:
@@ -88,9 +96,9 @@ def _shorten(example: Example, limit: LengthLimit) -> Example | None:
 
 def batches(examples: Sequence[Example], size: int, seed: int | None) -> Iterator[list[Example]]:
     """Epoch after epoch, each ending in a short batch if need be. In file order without a seed."""
-    for epoch in count(1):  # [seed, 0] would repeat the stream that the first weights came from
+    for epoch in count():
         order = np.arange(len(examples))
         if seed is not None:
-            np.random.default_rng([seed, epoch]).shuffle(order)
+            stream(seed, Purpose.ORDER, epoch).shuffle(order)
         for start in range(0, len(order), size):
             yield [examples[index] for index in order[start : start + size]]

@@ -16,6 +16,8 @@ from engine.errors import InputError
 from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG, GENERATION_CONFIG
 
+TOKENIZER_ENTRY_BYTES = 800  # with its merge rule, and what parsing it leaves behind
+
 # What may be meant, but more likely is not.
 UNCLOSED = "no end-of-turn token follows {}, so the model will not learn to stop there"
 CLOSED_TWICE = "the template adds an end-of-turn token to {} that already ended in one"
@@ -41,6 +43,11 @@ class Encoder:
     @property
     def has_tokenizer(self) -> bool:
         return (self.folder / "tokenizer.json").exists()
+
+    @property
+    def nbytes(self) -> int:
+        """About what the tokenizer takes, once there has been text to open it for."""
+        return self.vocabulary * TOKENIZER_ENTRY_BYTES if "tokenizer" in vars(self) else 0
 
     def example(self, row: Row) -> Example:
         match self._as_chat(row):

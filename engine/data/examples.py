@@ -8,10 +8,11 @@ from engine.data.rows import IGNORED_LABEL
 from engine.graph.dtypes import HostArray
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Example:
     ids: HostArray
     trained: HostArray  # whether each token is predicted; never the first, as nothing precedes it
+    line: int = 0  # in its file
 
     def __len__(self) -> int:
         return len(self.ids)

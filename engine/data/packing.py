@@ -44,6 +44,7 @@ class Limits(NamedTuple):
 class Pack(NamedTuple):
     """Examples that are computed together."""
 
+    examples: Sequence[Example]
     tokens: tuple[HostArray, HostArray, HostArray]
     rows: HostArray  # of the tokens whose successor is trained, padded
     labels: HostArray  # those successors
@@ -110,4 +111,5 @@ def pack(examples: Sequence[Example], backend: Backend) -> Pack:
     (trained,) = np.nonzero(np.concatenate([example.trained for example in examples]))
     size = backend.bucket(len(trained))
     ids = layout.tokens[0]
-    return Pack(layout.tokens, padded(trained - 1, size), padded(ids[trained], size), len(trained))
+    rows, labels = padded(trained - 1, size), padded(ids[trained], size)
+    return Pack(examples, layout.tokens, rows, labels, len(trained))

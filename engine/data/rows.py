@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from engine.errors import InputError, suggestion
-from engine.formats.files import read_text
+from engine.formats.files import read_lines
 
 T = TypeVar("T")
 Message: TypeAlias = Mapping[str, Any]
@@ -45,13 +45,13 @@ class TokenRow:
 Row: TypeAlias = Conversation | Completion | TokenRow
 
 
-def read_rows(path: Path, convert: Callable[[dict[str, Any]], T]) -> list[T]:
-    """`convert` of every row. If any is bad, raises one error that lists them by line."""
-    results: list[T] = []
+def read_rows(path: Path, convert: Callable[[dict[str, Any]], T]) -> dict[int, T]:
+    """`convert` of every row, by line. If any is bad, raises one error that lists them."""
+    results: dict[int, T] = {}
     problems: list[tuple[int, str]] = []
     for line, text in _lines(path):
         try:
-            results.append(convert(_parse(text)))
+            results[line] = convert(_parse(text))
         except InputError as error:
             problems.append((line, error.message))
     if problems:
@@ -66,13 +66,11 @@ def read_rows(path: Path, convert: Callable[[dict[str, Any]], T]) -> list[T]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    text = read_text(path)
-    if not text.lstrip().startswith("{") and text.strip():
-        line = text.count("\n", 0, len(text) - len(text.lstrip())) + 1
-        raise InputError("expected JSON Lines: one JSON object on each line", path, line)
-    # Not splitlines(), which also splits at characters that a JSON string may hold.
-    lines = text.split("\n" if "\n" in text else "\r")
-    return ((number, line) for number, line in enumerate(lines, start=1) if line.strip())
+    lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
+    for count, (number, line) in enumerate(lines):
+        if count == 0 and not line.lstrip().startswith("{"):
+            raise InputError("expected JSON Lines: one JSON object on each line", path, number)
+        yield number, line.rstrip("\n")
 
 
 def _parse(text: str) -> dict[str, Any]:

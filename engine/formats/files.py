@@ -1,5 +1,6 @@
 """Reading with errors that name the place, and writing whole or not at all."""
 
+import io
 import json
 import os
 import shutil
@@ -28,6 +29,17 @@ def read_text(path: Path) -> str:
             f"the byte {error.object[error.start]:#04x} is not text here; save the file as UTF-8"
         )
         raise InputError(message, path, line) from None
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """As `read_text`, without holding the whole file. A line ends in LF, CR or both."""
+    try:
+        with path.open("rb") as file:
+            encoding = "utf-16" if file.peek(2).startswith(BYTE_ORDER_MARKS) else "utf-8-sig"
+            yield from io.TextIOWrapper(file, encoding)
+    except (OSError, UnicodeDecodeError):
+        read_text(path)  # raises an error that names the line
+        raise
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class ModelFiles:
             # It is slow to import, and often not needed.
             from huggingface_hub import snapshot_download
 
-            wanted = [*DESCRIPTIONS, *TOKENIZER_FILES, "adapter_config.json"]
+            wanted = [*DESCRIPTIONS, *TOKENIZER_FILES, "adapter_config.json", "entrenar.json"]
             with _hub_errors(name):
                 folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
             return ModelFiles(name, folder.name, folder)
@@ -78,17 +78,17 @@ class ModelFiles:
             raise InputError(_missing(file), self.folder)
         return path
 
-    def weights(self) -> TensorFiles:
+    def weights(self, quantized: bool = False) -> TensorFiles:
         index = self.folder / WEIGHTS_INDEX
         if not index.exists() or (self.folder / WEIGHTS).exists():
-            return TensorFiles([self.fetch(WEIGHTS)])
+            return TensorFiles([self.fetch(WEIGHTS)], quantized)
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict):
             raise InputError("it has no weight_map", index)
         for shard in shards.values():
             if not isinstance(shard, str) or Path(shard).name != shard:
                 raise InputError(f"the shard {shard!r} is not a file in this folder", index)
-        return TensorFiles(map(self.fetch, sorted(set(shards.values()))))
+        return TensorFiles(map(self.fetch, sorted(set(shards.values()))), quantized)
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:

@@ -21,7 +21,8 @@ from engine.nn.lora import A_SUFFIX, LoraSettings
 from engine.nn.module import Slot
 
 CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
-ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, *TOKENIZER_FILES)
+NOTES = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
+ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, NOTES, *TOKENIZER_FILES)
 PREFIX = "base_model.model."
 
 # Keys that are read, or whose value cannot change what a trained adapter computes. The layers
@@ -58,6 +59,11 @@ class SavedAdapter:
         if (files.folder / "adapter" / CONFIG).exists():
             return _read(files.folder / "adapter", files.fetch(f"adapter/{WEIGHTS}"))
         return None
+
+    @property
+    def trained_on_nf4(self) -> bool:
+        notes = self.folder / NOTES
+        return notes.exists() and read_json(notes).get("quantize") == "nf4"
 
     def values(self, slots: Mapping[str, Slot]) -> dict[str, HostArray]:
         """The weights in float32, provided that they are exactly those of `slots`."""
@@ -101,6 +107,7 @@ def write_adapter(
     settings: LoraSettings,
     values: Mapping[str, HostArray],
     base: ModelFiles,
+    quantize: str,
 ) -> None:
     config: dict[str, Any] = {
         "peft_type": "LORA",
@@ -109,7 +116,7 @@ def write_adapter(
         "revision": base.revision,
         "r": settings.rank,
         "lora_alpha": int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
-        "lora_dropout": 0.0,
+        "lora_dropout": settings.dropout,
         "target_modules": list(settings.targets),
         "bias": "none",
         "fan_in_fan_out": False,
@@ -126,6 +133,7 @@ def write_adapter(
     with written_aside(folder) as draft:
         draft.mkdir()
         write_json(draft / CONFIG, config)
+        write_json(draft / NOTES, {"quantize": quantize})
         write_tensors(draft / WEIGHTS, layout, lambda name: values[name.removeprefix(PREFIX)])
         copy_tokenizer(base.folder, draft)
         (draft / CARD).write_text(_model_card(settings, base), encoding="utf-8")

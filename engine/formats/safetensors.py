@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,46 +16,60 @@ from engine.graph.dtypes import DType, HostArray
 CODES = {dtypes.float32: "F32", dtypes.float16: "F16", dtypes.bfloat16: "BF16"}
 
 
+PIECE = 1 << 20  # values read at once, where a whole tensor need not be
+
+
 class Entry(NamedTuple):
     file: Path
+    offset: int  # of its first byte
     shape: tuple[int, ...]
     dtype: DType
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """The tensors' descriptions, which the library has checked, and where their data starts."""
     try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            header.pop("__metadata__", None)
+            return header, file.tell()
     except (SafetensorError, OSError) as error:
         raise InputError(f"not a readable safetensors file: {error}", path) from None
 
 
 class TensorFiles:
-    """The tensors of one or more files. Only their headers are read at first."""
+    """The tensors of one or more files, of floats or, if `quantized`, also of bytes.
 
-    def __init__(self, paths: Iterable[Path]):
+    They are read rather than mapped, as a mapped file's pages would count as this process's memory.
+    """
+
+    def __init__(self, paths: Iterable[Path], quantized: bool = False):
         self.entries: dict[str, Entry] = {}
         types = {code: dtype for dtype, code in CODES.items()}
+        types |= {"U8": dtypes.uint8} if quantized else {}
         for path in paths:
-            with _opened(path) as file:
-                for name in file.offset_keys():
-                    header = file.get_slice(name)
-                    if header.get_dtype() not in types:
-                        message = (
-                            f"{name} is stored as {header.get_dtype()}; expected F32, F16 or BF16"
-                        )
-                        raise InputError(message, path)
-                    if name in self.entries:
-                        raise InputError(f"{name} is also in {self.entries[name].file.name}", path)
-                    self.entries[name] = Entry(
-                        path, tuple(header.get_shape()), types[header.get_dtype()]
-                    )
+            header, start = _header(path)
+            for name, tensor in header.items():
+                if tensor["dtype"] not in types:
+                    message = f"{name} is stored as {tensor['dtype']}; expected F32, F16 or BF16"
+                    raise InputError(message, path)
+                if name in self.entries:
+                    raise InputError(f"{name} is also in {self.entries[name].file.name}", path)
+                offset = start + tensor["data_offsets"][0]
+                self.entries[name] = Entry(
+                    path, offset, (*tensor["shape"],), types[tensor["dtype"]]
+                )
 
     def read(self, name: str) -> HostArray:
-        # Opened anew each time: the pages of a mapped file stay resident until it is closed.
-        with _opened(self.entries[name].file) as file:
-            return np.asarray(file.get_tensor(name))
+        file, offset, shape, dtype = self.entries[name]
+        return np.fromfile(file, dtype, math.prod(shape), offset=offset).reshape(shape)
+
+    def pieces(self, name: str) -> Iterator[HostArray]:
+        """A tensor's values in order, PIECE at a time."""
+        file, offset, shape, dtype = self.entries[name]
+        for start in range(0, math.prod(shape), PIECE):
+            count = min(PIECE, math.prod(shape) - start)
+            yield np.fromfile(file, dtype, count, offset=offset + start * dtype.itemsize)
 
 
 def check_shapes(

@@ -1,16 +1,24 @@
 """Reverse mode: walk the tape backwards, appending each op's gradient to it as more nodes."""
 
+from collections.abc import Mapping
+
 from engine.graph import tape
 from engine.graph.graph import history
-from engine.graph.tensor import Tensor
+from engine.graph.tensor import Node, Tensor
 
 
-def pull_back(output: Tensor, seed: Tensor) -> dict[Tensor, Tensor]:
-    """The gradient of sum(output * seed) for each leaf that requires one and affects it."""
-    pending = {output: seed} if output.requires_grad else {}
-    nodes = history([output], lambda tensor: tensor.node if tensor.requires_grad else None)
-    with tape.no_grad():
-        for node in reversed(nodes):
+def pull_back(seeds: Mapping[Tensor, Tensor], *, eager: bool = False) -> dict[Tensor, Tensor]:
+    """From the gradients of some tensors, those of the leaves that require one and affect them.
+
+    A tensor with data counts as a leaf, unless `eager` asks to go on through its history.
+    """
+
+    def source(x: Tensor) -> Node | None:
+        return (x.node if eager else x.producer) if x.requires_grad else None
+
+    pending = {x: seed for x, seed in seeds.items() if x.requires_grad}
+    with tape.no_grad(), tape.within(tape.BACKWARD):
+        for node in reversed(history(seeds, source)):
             grads = [pending.pop(tensor, None) for tensor in node.outputs]
             if all(grad is None for grad in grads):
                 continue

@@ -10,6 +10,7 @@ DType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = NDArray[Any]
 
 boolean: DType = np.dtype(np.bool_)
+uint8: DType = np.dtype(np.uint8)
 int32: DType = np.dtype(np.int32)
 int64: DType = np.dtype(np.int64)
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
@@ -17,9 +18,11 @@ float16: DType = np.dtype(np.float16)
 float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
 
-FLOATS = (bfloat16, float16, float32, float64)
+HALVES = (bfloat16, float16)
+FLOATS = (*HALVES, float32, float64)
 BY_NAME = {"fp32": float32, "fp16": float16, "bf16": bfloat16}  # as users write them
-ALL = (boolean, int32, int64, *FLOATS)
+NAMES = {dtype: name for name, dtype in BY_NAME.items()}
+ALL = (boolean, uint8, int32, int64, *FLOATS)
 
 
 def promote(*dtypes: DType) -> DType:
@@ -31,4 +34,4 @@ def promote(*dtypes: DType) -> DType:
 
 def widened(dtype: DType) -> DType:
     """The type in which values of `dtype` are summed."""
-    return float32 if dtype in (bfloat16, float16) else dtype
+    return float32 if dtype in HALVES else dtype

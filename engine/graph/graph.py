@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 
 from engine.graph import tape
 from engine.graph.shapes import Spec
@@ -19,7 +20,7 @@ def history(tensors: Iterable[Tensor], source: Callable[[Tensor], Node | None]) 
         if node is not None and node not in found:
             found.add(node)
             stack.extend(node.inputs)
-    return sorted(found, key=lambda node: node.order)
+    return sorted(found, key=attrgetter("order"))
 
 
 class Graph:
@@ -36,7 +37,7 @@ class Graph:
         self.outputs = tuple(outputs)
         self.updates = dict(updates)
         self.results = (*self.outputs, *self.updates.values())
-        self.nodes = history(self.results, lambda tensor: tensor.producer)
+        self.nodes = history(self.results, attrgetter("producer"))
 
     def state(self) -> list[Tensor]:
         read = [x for node in self.nodes for x in node.inputs]
@@ -73,19 +74,44 @@ class Rewrite:
         return self.replaced.get(tensor, tensor)
 
     def inputs(self, node: Node) -> list[Tensor]:
-        return [self[tensor] for tensor in node.inputs]
+        return list(map(self.replaced.get, node.inputs, node.inputs))
 
     def replace(self, old: Sequence[Tensor], new: Sequence[Tensor]) -> None:
         self.replaced.update(zip(old, new, strict=True))
 
     def keep(self, node: Node, inputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
         """Put `node` on the tape again, reading its inputs' replacements or else `inputs`."""
-        specs = [output.spec for output in node.outputs]
-        outputs = Node(node.op, self.inputs(node) if inputs is None else inputs, specs).outputs
-        self.replace(node.outputs, outputs)
-        return outputs
+        inputs = self.inputs(node) if inputs is None else inputs
+        copy = Node(node.op, inputs, node.outputs, node.scope)
+        self.replace(node.outputs, copy.outputs)
+        return copy.outputs
 
     def finish(self) -> Graph:
         outputs = [self[tensor] for tensor in self.graph.outputs]
         updates = {state: self[value] for state, value in self.graph.updates.items()}
         return Graph(self.graph.inputs, outputs, updates)
+
+
+class Edit(Rewrite):
+    """A rewrite that moves nodes instead of copying them, which is far quicker.
+
+    The old graph can be read until `finish`, and is ruined by it.
+    """
+
+    def __init__(self, graph: Graph):
+        super().__init__(graph)
+        self._moves: list[tuple[Node, Sequence[Tensor], int]] = []
+
+    def keep(self, node: Node, inputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
+        self._moves.append(
+            (node, self.inputs(node) if inputs is None else inputs, next(Node.clock))
+        )
+        return node.outputs
+
+    def move(self) -> None:
+        for node, inputs, order in self._moves:
+            node.inputs, node.order = tuple(inputs), order
+
+    def finish(self) -> Graph:
+        self.move()
+        return super().finish()

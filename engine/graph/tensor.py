@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
 from engine.graph import dtypes, tape
 from engine.graph.array import Array
 from engine.graph.dtypes import DType, HostArray
-from engine.graph.shapes import Shape, ShapeError, Spec
+from engine.graph.shapes import Shape, ShapeError, Sizes, Spec, concrete
+from engine.graph.tape import Scope
 
 Gradients: TypeAlias = "Sequence[Tensor | None]"
 Operand: TypeAlias = "Tensor | float"
@@ -143,14 +147,21 @@ class Tensor:
 class Node:
     """One application of an op. `order` is its place on the tape."""
 
-    __slots__ = ("inputs", "op", "order", "outputs")
-    _counter: ClassVar[itertools.count[int]] = itertools.count()
+    __slots__ = ("inputs", "op", "order", "outputs", "scope")
+    clock: ClassVar[itertools.count[int]] = itertools.count()
 
-    def __init__(self, op: Op, inputs: Sequence[Tensor], specs: Sequence[Spec]):
+    def __init__(
+        self,
+        op: Op,
+        inputs: Sequence[Tensor],
+        specs: Sequence[Spec | Tensor],
+        scope: Scope | None = None,
+    ):
         self.op = op
         self.inputs = tuple(inputs)
-        self.outputs = tuple([Tensor(*spec, node=self) for spec in specs])
-        self.order = next(self._counter)
+        self.outputs = tuple([Tensor(x.shape, x.dtype, node=self) for x in specs])
+        self.order = next(self.clock)
+        self.scope = scope or tape.scope.get()
 
 
 class Layout(Enum):
@@ -162,12 +173,22 @@ class Layout(Enum):
     DENSE = auto()  # row-major without gaps
 
 
+@cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
 @dataclass(frozen=True)
 class Op:
     """An operation. A subclass's fields are its attributes, so equal ops compute the same."""
 
     layout: ClassVar[Layout] = Layout.ROWS
     in_place: ClassVar[bool] = False  # its kernel turns the first input into the output
+
+    @property
+    def kind(self) -> str:
+        """Its name for users: the class's, in snake case."""
+        return _snake_case(type(self).__name__)
 
     def infer(self, *inputs: Any, **_: Any) -> Sequence[Spec]:
         """The outputs' shapes and types, or a ShapeError."""
@@ -181,6 +202,13 @@ class Op:
         """The outputs in simpler ops, for a back end with no kernel. A primitive has none."""
         raise NotImplementedError(f"this device has no kernel for {self} on {list(inputs)}")
 
+    def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
+        return sum(math.prod(concrete(x.shape, sizes)) for x in outputs)
+
+    def shortcut(self, node: Node) -> tuple[Op, tuple[Tensor, ...]] | None:
+        """An op and its inputs that give the first output from the others, which need less kept."""
+        return None
+
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         try:
             outputs = Node(self, inputs, self.infer(*inputs)).outputs
@@ -188,7 +216,7 @@ class Op:
             raise ShapeError(f"{self} on {list(inputs)}: {error}") from None
         tracked = tape.differentiating.get() and any(x.requires_grad for x in inputs)
         # Constants have no device, so they wait for the first op that joins them with data.
-        if tape.assignments.get() is None and any(x.data is not None for x in inputs):
+        if not tape.is_tracing() and any(x.data is not None for x in inputs):
             tape.realize(outputs)
         for output in outputs:
             output.requires_grad = tracked and output.dtype in dtypes.FLOATS

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.errors import RunError
+from engine.errors import InputError, RunError
 from engine.formats import huggingface
 from engine.formats.files import read_json, write_json, written_aside
 from engine.formats.safetensors import write_tensors
@@ -35,6 +35,8 @@ def fold(checkpoint: Checkpoint, output: Path, dtype: DType | None) -> Folded:
     """Sums in float32, and writes `dtype`, or else the base's types, in the base's shards."""
     base, adapter = checkpoint.base, checkpoint.adapter
     assert adapter is not None
+    if checkpoint.config.saved_in_nf4:
+        raise InputError("this base is quantized; name its original with --base", base.name)
     model = LanguageModel(checkpoint.config, dtypes.float32)
     _, factors = attach_saved(model, adapter)
     weights = checked_weights(model, base)

@@ -25,6 +25,8 @@ class DecoderConfig:
     norm_eps: float
     tied: bool
     rope_frequencies: tuple[float, ...]
+    nf4_group: int | None = None  # blocks to a group of scales, if linear layers are held in NF4
+    saved_in_nf4: bool = False
 
 
 @dataclass(frozen=True)

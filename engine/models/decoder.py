@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from engine.graph import dtypes
+from engine.graph import dtypes, tape
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig
-from engine.nn.layers import Projections, ResidualNorm, TokenTable
+from engine.nn.layers import Projections, ResidualNorm, TokenTable, projections
 from engine.nn.module import Module, Slot
 from engine.ops.activations import swiglu
 from engine.ops.attention import attention
@@ -19,6 +19,7 @@ class Tokens(NamedTuple):
     positions: Tensor
     spans: Tensor  # see `engine.ops.attention`
     longest: int
+    dropout_keys: Tensor | None = None  # one for each token, when training
     # From a layer's number and new keys and values, all that it may attend to: a KV cache.
     recall: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] = lambda layer, k, v: (k, v)
 
@@ -34,11 +35,11 @@ class SelfAttention(Module):
         self.out = Projections(dtype, queries, o_proj=config.width)
 
     def __call__(self, x: Tensor, tokens: Tokens, angles: Angles) -> Tensor:
-        q, k, v = self.qkv(x)
+        q, k, v = self.qkv(x, tokens.dropout_keys)
         q, k = rope(q, *angles), rope(k, *angles)
         k, v = tokens.recall(self.layer, k, v)
         mixed = attention(q, k, v, tokens.spans, head_size=self.head_size, longest=tokens.longest)
-        return self.out(mixed)[0]
+        return self.out(mixed, tokens.dropout_keys)[0]
 
 
 class Mlp(Module):
@@ -48,8 +49,8 @@ class Mlp(Module):
         )
         self.down = Projections(dtype, config.mlp_width, down_proj=config.width)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.down(swiglu(*self.gate_up(x)))[0]
+    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        return self.down(swiglu(*self.gate_up(x, dropout_keys)), dropout_keys)[0]
 
 
 class Block(Module):
@@ -66,7 +67,7 @@ class Block(Module):
     ) -> tuple[Tensor, Tensor]:
         stream, x = self.input_layernorm(stream, change)
         stream, x = self.post_attention_layernorm(stream, self.self_attn(x, tokens, angles))
-        return stream, self.mlp(x)
+        return stream, self.mlp(x, tokens.dropout_keys)
 
 
 class Decoder(Module):
@@ -80,7 +81,8 @@ class Decoder(Module):
         angles = rotation(tokens.positions, self.frequencies)
         stream, change = self.embed_tokens(tokens.ids), None
         for block in self.layers:
-            stream, change = block(stream, change, tokens, angles)
+            with tape.block():
+                stream, change = block(stream, change, tokens, angles)
         return self.norm(stream, change)[1]
 
     def own_slots(self) -> dict[str, Slot]:
@@ -92,6 +94,9 @@ class LanguageModel(Module):
         self.config, self.dtype = config, dtype
         self.model = Decoder(config, dtype)
         self.lm_head = None if config.tied else TokenTable(dtype, config.vocabulary, config.width)
+        if config.nf4_group:
+            for _, layer in projections(self):
+                layer.quantize(config.nf4_group)
 
     @property
     def head(self) -> Tensor:

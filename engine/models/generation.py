@@ -19,7 +19,7 @@ from engine.models.decoder import LanguageModel, Tokens
 from engine.nn.storage import allocate
 from engine.ops.indexing import put_rows, take_rows
 from engine.ops.matmul import linear
-from engine.runtime.program import Arena, Program
+from engine.runtime.program import Program
 
 MOST_AT_ONCE = 32  # prompts
 CACHE_BYTES = 1 << 30  # fewer prompts run at once if theirs would be larger
@@ -68,7 +68,7 @@ class Generator:
         ]
         specs = [*TOKEN_SPECS, Spec(("tokens",), dtypes.int32), Spec(("rows",), dtypes.int32)]
         sizes = {**limits.sizes, "rows": backend.bucket(self.slots)}
-        self.program = Program(trace(self._logits, specs), Arena(backend), sizes)
+        self.program = Program.alone(trace(self._logits, specs), backend, sizes)
 
     def _logits(
         self, ids: Tensor, positions: Tensor, spans: Tensor, cache_rows: Tensor, rows: Tensor
@@ -81,7 +81,7 @@ class Generator:
             return keys, values
 
         with tape.no_grad():
-            hidden = self.model.model(Tokens(ids, positions, spans, self.longest, recall))
+            hidden = self.model.model(Tokens(ids, positions, spans, self.longest, recall=recall))
             return [linear(take_rows(hidden, rows), self.model.head)]
 
     def next_logits(self, runs: Sequence[Run]) -> HostArray:
@@ -145,5 +145,7 @@ def _sample(logits: HostArray, temperature: float, random: np.random.Generator) 
         scores = scores + temperature * random.gumbel(size=scores.shape)
     token = int(scores.argmax())
     if not np.isfinite(scores[token]):
-        raise RunError("the model's output is not finite; its weights are damaged")
+        raise RunError(
+            "the model's output is not finite; its weights are damaged, or overflow fp16"
+        )
     return token

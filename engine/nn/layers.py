@@ -1,15 +1,21 @@
 """The layers that a decoder is made of."""
 
-from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, chain
+from typing import Protocol
 
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
 from engine.nn.module import Module, Slot
+from engine.ops import nf4
 from engine.ops.indexing import take_rows
 from engine.ops.matmul import linear
 from engine.ops.norm import add_rms_norm
 from engine.ops.views import split
+
+
+class Adapter(Protocol):
+    def __call__(self, x: Tensor, output: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        """A layer's output for `x`, changed."""
 
 
 class Projections(Module):
@@ -19,13 +25,23 @@ class Projections(Module):
         self.inputs, self.outputs = inputs, outputs
         self.starts = dict(zip(outputs, accumulate(outputs.values(), initial=0), strict=False))
         self.weight = Tensor((sum(outputs.values()), inputs), dtype)
-        self.adapter: Callable[[Tensor, Tensor], Tensor] | None = None  # (input, output) to output
+        self.quantized: dict[str, nf4.Stored[Tensor]] = {}  # by part; if any, instead of `weight`
+        self.adapters: tuple[Adapter, ...] = ()
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
-        joined = linear(x, self.weight)
-        if self.adapter:
-            joined = self.adapter(x, joined)
-        return split(joined, list(self.outputs.values()))
+    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor, ...]:
+        rows = tuple(self.outputs.values())
+        if self.quantized:
+            (joined,) = nf4.Nf4Linear(rows, self.inputs)(x, *chain(*self.quantized.values()))
+        else:
+            joined = linear(x, self.weight)
+        for adapter in self.adapters:
+            joined = adapter(x, joined, dropout_keys)
+        return split(joined, rows)
+
+    def quantize(self, group: int) -> None:
+        for part, rows in self.outputs.items():
+            specs = nf4.specs(rows * self.inputs, group)
+            self.quantized[part] = nf4.Stored(*(Tensor(*spec) for spec in specs))
 
     def prefix(self, attribute: str) -> str:
         return ""  # the parts have names of their own
@@ -35,6 +51,10 @@ class Projections(Module):
             f"{name}.weight": Slot(self.weight, self.starts[name], (rows, self.inputs))
             for name, rows in self.outputs.items()
         }
+
+
+def projections(model: Module) -> list[tuple[str, Projections]]:
+    return [(path, layer) for path, layer in model.modules() if isinstance(layer, Projections)]
 
 
 class TokenTable(Module):

@@ -1,6 +1,7 @@
 """Giving weights their memory on a device."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Iterable, Mapping
 
 from engine.graph import dtypes
 from engine.graph.array import Array, Device
@@ -17,15 +18,18 @@ def allocate(device: Device, shape: tuple[int, ...], dtype: DType) -> Tensor:
     return Tensor(shape, dtype, data=Array.zeros(device, shape, dtype))
 
 
-def load_frozen(
-    slots: Mapping[str, Slot], read: Callable[[str], HostArray], device: Device
-) -> None:
-    """Load weights one checkpoint tensor at a time, each straight into its final place."""
-    for name, slot in slots.items():
-        weight = slot.weight
-        if weight.data is None:
-            weight.data = Array.zeros(device, concrete(weight.shape, {}), weight.dtype)
-        device.write(slot.within(weight.data), read(name))
+def fill(tensor: Tensor, pieces: Iterable[HostArray], device: Device, start: int = 0) -> None:
+    """Write consecutive values from element `start` on, giving the tensor memory if it has none."""
+    if tensor.data is None:
+        tensor.data = Array.zeros(device, concrete(tensor.shape, {}), tensor.dtype)
+    flat = tensor.data.reshape((tensor.data.size,))
+    for piece in pieces:
+        device.write(flat.narrow(0, start, piece.size), piece.ravel())
+        start += piece.size
+
+
+def fill_slot(slot: Slot, pieces: Iterable[HostArray], device: Device) -> None:
+    fill(slot.weight, pieces, device, slot.start * math.prod(slot.shape[1:]))
 
 
 class TrainableWeights:
@@ -33,34 +37,36 @@ class TrainableWeights:
 
     `master` and `gradient` are float32. The model reads `working`, which is `master` itself
     unless the model computes in 16 bits. The flat tensors and the per-weight ones share memory
-    without the planner knowing, so a program must use only one kind.
+    without the planner knowing, so a program must use only one kind. None has any until `load`.
     """
 
-    def __init__(self, slots: Mapping[str, Slot], values: Mapping[str, HostArray], device: Device):
-        self.slots, self.device = slots, device
+    def __init__(self, slots: Mapping[str, Slot]):
+        self.slots = slots
         self._first_rows: dict[Tensor, int] = {}
-        rows = 0
+        self._rows = 0
         for weight in dict.fromkeys(slot.weight for slot in slots.values()):
-            self._first_rows[weight] = rows
-            rows += -(-weight.spec.nbytes({}) // (weight.dtype.itemsize * ROW))
+            self._first_rows[weight] = self._rows
+            self._rows += -(-weight.spec.nbytes({}) // (weight.dtype.itemsize * ROW))
         (dtype,) = {weight.dtype for weight in self._first_rows}
-        self.master = allocate(device, (rows, ROW), dtypes.float32)
-        self.gradient = self.new_buffer()
-        self.working = (
-            self.master if dtype == dtypes.float32 else allocate(device, (rows, ROW), dtype)
-        )
-        self.gradients: dict[Tensor, Tensor] = {}
-        for weight in self._first_rows:
-            weight.data = self._part(self.working, weight)
-            part = self._part(self.gradient, weight)
-            self.gradients[weight] = Tensor(weight.shape, dtypes.float32, data=part)
-        for flat in {self.master, self.working}:
-            for name, slot in slots.items():
-                device.write(slot.within(self._part(flat, slot.weight)), values[name])
+        self.buffers: list[Tensor] = []
+        self.master, self.gradient = self.new_buffer(), self.new_buffer()
+        self.working = self.master if dtype == dtypes.float32 else self.new_buffer(dtype)
+        self.gradients = {x: Tensor(x.shape, dtypes.float32) for x in self._first_rows}
 
-    def new_buffer(self) -> Tensor:
-        """Zeros in the layout of `master`."""
-        return allocate(self.device, concrete(self.master.shape, {}), dtypes.float32)
+    def new_buffer(self, dtype: DType = dtypes.float32) -> Tensor:
+        """State in the layout of `master`, starting at zero."""
+        self.buffers.append(Tensor((self._rows, ROW), dtype))
+        return self.buffers[-1]
+
+    def load(self, values: Mapping[str, HostArray], device: Device) -> None:
+        for flat in self.buffers:
+            fill(flat, [], device)
+        for weight, gradient in self.gradients.items():
+            weight.data = self._part(self.working, weight)
+            gradient.data = self._part(self.gradient, weight)
+        for flat in {self.master, self.working}:
+            for name, slot in self.slots.items():
+                device.write(slot.within(self._part(flat, slot.weight)), values[name])
 
     def assign(self, values: Tensor) -> None:
         """In a trace, make `values` the new master weights."""
@@ -69,10 +75,8 @@ class TrainableWeights:
 
     def by_name(self, flat: Tensor) -> dict[str, HostArray]:
         """A flat buffer's values, under the names of the weights that they belong to."""
-        return {
-            name: self.device.read(slot.within(self._part(flat, slot.weight)))
-            for name, slot in self.slots.items()
-        }
+        parts = {name: x.within(self._part(flat, x.weight)) for name, x in self.slots.items()}
+        return {name: part.memory.device.read(part) for name, part in parts.items()}
 
     def _part(self, flat: Tensor, weight: Tensor) -> Array:
         assert flat.data is not None

@@ -22,7 +22,7 @@ class Sigmoid(Op):
 
 
 @dataclass(frozen=True)
-class SwiGlu(Op):
+class Swiglu(Op):
     def infer(self, gate: Tensor, up: Tensor) -> Sequence[Spec]:
         require(gate.spec == up.spec, "gate and up differ")
         return [gate.spec]
@@ -47,4 +47,4 @@ def silu(input: Tensor) -> Tensor:
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up."""
-    return SwiGlu()(gate, up)[0]
+    return Swiglu()(gate, up)[0]

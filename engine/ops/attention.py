@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.graph import dtypes
-from engine.graph.shapes import Spec, require, static
+from engine.graph.shapes import Sizes, Spec, concrete, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.constants import arange
 from engine.ops.elementwise import exp, where
@@ -29,6 +29,11 @@ class AttentionOp(Op):
     @property
     def scale(self) -> float:
         return 1 / math.sqrt(self.head_size)
+
+    def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
+        """If every span is of the longest, a query sees half as many keys on average."""
+        products = 2 if isinstance(self, Attention) else 5
+        return products * math.prod(concrete(inputs[0].shape, sizes)) * self.longest
 
     def by_head(self, x: Tensor, size: int | None = None) -> Tensor:
         """(rows, heads * size) as (kv heads, heads in a group, rows, size), in the wide type."""

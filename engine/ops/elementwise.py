@@ -23,6 +23,19 @@ class Function(NamedTuple):
     real: bool = False  # integers are converted to floats first
 
 
+NOISE_RANGE = 1 << 24
+
+
+def _noise(*words: Any) -> Any:
+    """A hash of three integers, below NOISE_RANGE. Each round is MurmurHash3's finaliser."""
+    bits: Any = np.uint32(0)
+    for word in words:
+        bits = bits ^ np.asarray(word).astype(np.uint32) * np.uint32(0x9E3779B9)
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            bits = (bits ^ bits >> shift) * np.uint32(factor)
+    return bits >> 8
+
+
 FUNCTIONS = {
     "cast": Function(lambda x: x, "{0}", lambda g, y, x: [g]),
     "negate": Function(np.negative, "-{0}", lambda g, y, x: [-g]),
@@ -39,6 +52,7 @@ FUNCTIONS = {
     "less_equal": Function(np.less_equal, "{0} <= {1}"),
     "equal": Function(np.equal, "{0} == {1}"),
     "both": Function(np.logical_and, "{0} & {1}"),
+    "noise": Function(_noise, "noise({0}, {1}, {2})", lambda *_: [None] * 3),
     "where": Function(
         np.where,
         "choose({0}, {1}, {2})",
@@ -53,6 +67,10 @@ class Elementwise(Op):
     dtype: DType
 
     layout = Layout.ANY
+
+    @property
+    def kind(self) -> str:
+        return self.function
 
     def infer(self, *operands: Tensor) -> Sequence[Spec]:
         return [Spec(broadcast_shapes(*(x.shape for x in operands)), self.dtype)]
@@ -77,7 +95,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Map(Op):
-    """Elementwise ops fused into one pass over memory. 16-bit values round only when stored."""
+    """Elementwise ops fused into one pass over memory. 16-bit values round when cast or stored."""
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
@@ -95,6 +113,11 @@ class Map(Op):
 def cast(x: Tensor, dtype: DType) -> Tensor:
     dtype = np.dtype(dtype)
     return x if x.dtype == dtype else Elementwise("cast", dtype)(x)[0]
+
+
+def rounded(x: Tensor) -> Tensor:
+    """`x` as it would be read back from memory, even within a fused map."""
+    return Elementwise("cast", x.dtype)(x)[0] if x.dtype in dtypes.HALVES else x
 
 
 def _unify(operands: Sequence[Operand], real: bool = False) -> list[Tensor]:

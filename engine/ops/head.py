@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.graph import dtypes, tape
-from engine.graph.shapes import Spec, require
+from engine.graph.shapes import Sizes, Spec, concrete, require
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.constants import arange
 from engine.ops.elementwise import equal, exp, where
@@ -37,6 +37,10 @@ class LabelLogProbs(Op):
             return [dhidden, None, None]
         _logits, log_probs, chosen = _distribution(hidden, head, labels)
         return [dhidden, (grad * (chosen - exp(log_probs))).to(head.dtype).mT @ hidden, None]
+
+    def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
+        hidden, head, _ = inputs
+        return 2 * (1 + self.slope) * math.prod(concrete((hidden.shape[0], *head.shape), sizes))
 
     def expand(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Sequence[Tensor]:
         logits, log_probs, chosen = _distribution(hidden, head, labels)

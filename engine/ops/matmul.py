@@ -1,42 +1,78 @@
 """Matrix products."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from engine.graph import dtypes
-from engine.graph.shapes import Spec, broadcast_shapes, require, static, volume
+from engine.graph.shapes import (
+    Shape,
+    Sizes,
+    Spec,
+    broadcast_shapes,
+    concrete,
+    require,
+    static,
+    volume,
+)
 from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
 from engine.ops.views import Permute, broadcast, split
 
 
 @dataclass(frozen=True)
-class Matmul(Op):
-    """a @ b over the last two axes. The axes before them are equal."""
+class Product(Op):
+    """An op whose last two inputs are multiplied.
+
+    `transposed` is only set by the passes, after differentiation, to absorb transposes.
+    """
+
+    transposed: tuple[bool, bool] = field(default=(False, False), kw_only=True)
 
     layout = Layout.MATRIX
 
-    def infer(self, a: Tensor, b: Tensor) -> Sequence[Spec]:
-        require(a.shape[-1] == b.shape[-2], "the inner dimensions differ")
+    @property
+    def kind(self) -> str:
+        return "matmul"
+
+    def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
+        a, b = self.shapes(*inputs[-2:])
+        return 2 * math.prod(concrete((*a, b[-1]), sizes))
+
+    def shapes(self, a: Tensor, b: Tensor) -> list[Shape]:
+        """Of the factors, as they are multiplied."""
+        pairs = zip((a.shape, b.shape), self.transposed, strict=True)
+        return [(*x[:-2], x[-1], x[-2]) if transposed else x for x, transposed in pairs]
+
+    def product(self, a: Tensor, b: Tensor) -> Spec:
+        left, right = self.shapes(a, b)
+        require(left[-1] == right[-2], "the inner dimensions differ")
         require(a.dtype == b.dtype and a.dtype in dtypes.FLOATS, "expected floats of one type")
-        return [Spec((*a.shape[:-1], b.shape[-1]), a.dtype)]
+        return Spec((*left[:-1], right[-1]), a.dtype)
+
+
+@dataclass(frozen=True)
+class Matmul(Product):
+    """a @ b over the last two axes. The axes before them are equal."""
+
+    def infer(self, a: Tensor, b: Tensor) -> Sequence[Spec]:
+        return [self.product(a, b)]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         return _factor_gradients(*node.inputs, grad=grad)
 
 
 @dataclass(frozen=True)
-class AddMatmul(Op):
+class AddMatmul(Product):
     """`total` with a @ b added to its columns from `start` on. Its type may be wider."""
 
     start: int = 0
 
-    layout = Layout.MATRIX
     in_place = True
 
     def infer(self, total: Tensor, a: Tensor, b: Tensor) -> Sequence[Spec]:
-        (product,) = Matmul().infer(a, b)
+        product = self.product(a, b)
         require(total.ndim == 2 and total.shape[:1] == product.shape[:-1], "the rows differ")
-        require(self.start + static(b.shape[1]) <= static(total.shape[1]), "too many columns")
+        require(self.start + static(product.shape[1]) <= static(total.shape[1]), "too many columns")
         require(total.dtype in (a.dtype, dtypes.widened(a.dtype)), "the types differ")
         return [total.spec]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from engine.graph.dtypes import widened
 from engine.graph.shapes import Spec, require
 from engine.graph.tensor import Gradients, Node, Op, Tensor
-from engine.ops.elementwise import sqrt
+from engine.ops.elementwise import rounded, sqrt
 from engine.ops.reduce import row_mean
 
 
@@ -39,8 +39,11 @@ class RmsNorm(Op):
         dgain = (grad * _normalise(total, self.eps)[0]).sum(0).to(gain.dtype)
         return [dx, dgain, dx][: len(node.inputs)]
 
+    def shortcut(self, node: Node) -> tuple[Op, tuple[Tensor, ...]] | None:
+        return (self, (node.outputs[1], node.inputs[1])) if len(node.outputs) == 2 else None
+
     def expand(self, x: Tensor, gain: Tensor, delta: Tensor | None = None) -> Sequence[Tensor]:
-        total = x if delta is None else x + delta
+        total = x if delta is None else rounded(x + delta)
         output = (_normalise(total, self.eps)[0] * gain).to(x.dtype)
         return [output] if delta is None else [output, total]
 

@@ -15,10 +15,14 @@ from engine.ops.views import broadcast
 class Reduce(Op):
     """Leaves `axis` with length one."""
 
-    kind: Literal["sum", "max"]
+    function: Literal["sum", "max"]
     axis: int
 
     layout = Layout.DENSE
+
+    @property
+    def kind(self) -> str:
+        return self.function
 
     def infer(self, x: Tensor) -> Sequence[Spec]:
         require(x.dtype in dtypes.FLOATS, "only floats are reduced")
@@ -26,7 +30,7 @@ class Reduce(Op):
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         (x,), (result,) = node.inputs, node.outputs
-        if self.kind == "sum":
+        if self.function == "sum":
             return [broadcast(grad, x.shape)]
         ties = equal(x, result).to(x.dtype)
         return [ties * (grad / ties.sum(self.axis, keepdim=True))]

@@ -28,6 +28,9 @@ class View(Op):
     def view(self, array: Array, sizes: Sizes) -> Sequence[Array]:
         raise NotImplementedError
 
+    def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
+        return 0
+
 
 @dataclass(frozen=True)
 class Reshape(View):
@@ -114,6 +117,13 @@ class Concatenate(Op):
 
     def lengths(self, parts: Sequence[Tensor]) -> list[int]:
         return [static(x.shape[self.axis]) for x in parts]
+
+
+def base(x: Tensor) -> Tensor:
+    """The tensor that `x` is a view of, or itself."""
+    while (node := x.producer) and isinstance(node.op, View):
+        (x,) = node.inputs
+    return x
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:

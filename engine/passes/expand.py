@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 
-from engine.graph.graph import Graph, Rewrite, history
+from engine.graph import tape
+from engine.graph.graph import Edit, Graph, history
 from engine.graph.tensor import Node
+from engine.ops.elementwise import Elementwise, rounded
 from engine.ops.views import Concatenate, View
 from engine.passes.fuse import FUSIBLE
 
 
 def expand(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
-    new = Rewrite(graph)
+    new = Edit(graph)
 
     def visit(node: Node) -> None:
         if isinstance(node.op, (*FUSIBLE, View, Concatenate)) or has_kernel(node):
@@ -23,4 +25,9 @@ def expand(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
 
     for node in graph.nodes:
         visit(node)
+        # Otherwise a forward value would depend on what it is fused with, and so on the policy.
+        if node.scope is not tape.BACKWARD:
+            for x in node.outputs:
+                if (last := new[x].producer) and isinstance(last.op, Elementwise):
+                    new.replace([x], [new[x] if last.op.function == "cast" else rounded(new[x])])
     return new.finish()

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from engine.graph.dtypes import widened
-from engine.graph.graph import Graph, Rewrite
+from engine.graph.graph import Edit, Graph
+from engine.graph.tape import Phase
 from engine.graph.tensor import Node, Tensor
 from engine.ops.constants import Arange, Constant
 from engine.ops.elementwise import Elementwise, Map, Step
@@ -14,7 +15,7 @@ FUSIBLE = (Elementwise, Constant, Arange)
 
 def fuse_matmul_sums(graph: Graph) -> Graph:
     """Turn total + a @ b into one accumulating product, where the product was computed."""
-    new, readers = Rewrite(graph), graph.readers()
+    new, readers = Edit(graph), graph.readers()
 
     def only_reader(tensor: Tensor, function: str) -> Node | None:
         node, *others = readers[tensor]
@@ -22,7 +23,7 @@ def fuse_matmul_sums(graph: Graph) -> Graph:
             return node if node.op.function == function else None
         return None
 
-    def accumulate(node: Node) -> bool:
+    def accumulate(node: Node, op: Matmul) -> bool:
         (product,) = node.outputs
         if (cast := only_reader(product, "cast")) and cast.outputs[0].dtype == widened(
             product.dtype
@@ -34,12 +35,16 @@ def fuse_matmul_sums(graph: Graph) -> Graph:
         (total,) = (x for x in addition.inputs if x is not product)
         if total.spec != product.spec or (total.producer and total.producer.order > node.order):
             return False
-        new.replace(addition.outputs, AddMatmul()(new[total], *new.inputs(node)))
+        if node.scope.phase is Phase.BLOCK and addition.scope is not node.scope:
+            return False
+        fused = AddMatmul(transposed=op.transposed)
+        inputs = [new[total], *new.inputs(node)]
+        new.replace(addition.outputs, Node(fused, inputs, [total], node.scope).outputs)
         return True
 
     for node in graph.nodes:
         already_fused = node.outputs[0] in new.replaced
-        if not already_fused and not (isinstance(node.op, Matmul) and accumulate(node)):
+        if not already_fused and not (isinstance(node.op, Matmul) and accumulate(node, node.op)):
             new.keep(node)
     return new.finish()
 
@@ -53,7 +58,7 @@ class _Group:
 def fuse_elementwise(graph: Graph) -> Graph:
     """Turn every run of connected elementwise ops of one shape into a Map."""
     groups = _group(graph)
-    new, readers = Rewrite(graph), graph.readers()
+    new, readers = Edit(graph), graph.readers()
     for node in graph.nodes:
         if node not in groups:
             new.keep(node)

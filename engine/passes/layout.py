@@ -7,42 +7,36 @@ and every operand has the layout that its op asks for.
 
 import math
 
-from engine.graph.graph import Graph, Rewrite
+from engine.graph.graph import Edit, Graph
 from engine.graph.tensor import Layout, Node, Tensor
 from engine.ops.elementwise import Map, Step
-from engine.ops.views import Broadcast, Concatenate, Permute, Reshape, View
+from engine.ops.views import Broadcast, Concatenate, Permute, Reshape, View, base
 
 
 def insert_copies(graph: Graph) -> Graph:
-    sharing, new = _Sharing(graph), Rewrite(graph)
+    sharing, new = _Sharing(graph), Edit(graph)
     for node in graph.nodes:
         inputs = [
-            new[tensor] if sharing.can_use(node, position) else _copy(new[tensor])
+            tensor if sharing.can_use(node, position) else _copy(tensor)
             for position, tensor in enumerate(node.inputs)
         ]
         new.keep(node, inputs)
-    outputs = [new[x] if _has_layout(x, Layout.DENSE) else _copy(new[x]) for x in graph.outputs]
-    outputs = [_copy(x) if _base(x).producer is None else x for x in outputs]
-    updates = {state: new[value] for state, value in graph.updates.items()}
+    outputs = [x if _has_layout(x, Layout.DENSE) else _copy(x) for x in graph.outputs]
+    outputs = [_copy(x) if base(x).producer is None else x for x in outputs]
+    updates = dict(graph.updates)
     late = [state for state in updates if not sharing.updates_in_place(state)]
     # Old state is set aside before any is written, or swapping two would lose one.
     for state in late:
-        if _base(updates[state]) in updates:
+        if base(updates[state]) in updates:
             updates[state] = _copy(updates[state])
     for state in late:
         updates[state] = _copy(updates[state])
+    new.move()
     return Graph(graph.inputs, outputs, updates)
 
 
 def _copy(x: Tensor) -> Tensor:
     return Map((Step("cast", (0,), x.dtype),), (1,), x.shape)(x)[0]
-
-
-def _base(x: Tensor) -> Tensor:
-    """The tensor that `x` is a view of, or itself."""
-    while x.producer and isinstance(x.producer.op, View):
-        (x,) = x.producer.inputs
-    return x
 
 
 def _contiguous_axis(x: Tensor) -> int | None:
@@ -62,7 +56,7 @@ def _has_layout(x: Tensor, layout: Layout) -> bool:
         case Layout.ROWS:
             return _contiguous_axis(x) == x.ndim - 1
         case Layout.DENSE:
-            return _base(x) is x or (x.producer is not None and isinstance(x.producer.op, Reshape))
+            return base(x) is x or (x.producer is not None and isinstance(x.producer.op, Reshape))
 
 
 class _Sharing:
@@ -73,8 +67,8 @@ class _Sharing:
         self.readers = graph.readers()
         self.last_read: dict[Tensor, float] = {}  # of a tensor or any view of it
         for node in graph.nodes:
-            self.last_read.update((_base(x), node.order) for x in node.inputs)
-        self.last_read.update((_base(x), math.inf) for x in graph.results)
+            self.last_read.update((base(x), node.order) for x in node.inputs)
+        self.last_read.update((base(x), math.inf) for x in graph.results)
 
     def can_use(self, node: Node, position: int) -> bool:
         tensor = node.inputs[position]
@@ -95,7 +89,7 @@ class _Sharing:
             return False
         # A map reads each element before it writes it, so it alone may write what it reads.
         aligned = isinstance(node.op, Map) and all(
-            x is state for x in node.inputs if _base(x) is state
+            x is state for x in node.inputs if base(x) is state
         )
         last_read = self.last_read.get(state, -1)
         return last_read < node.order or (last_read == node.order and aligned)
@@ -118,9 +112,9 @@ class _Sharing:
         )
 
     def _can_overwrite(self, tensor: Tensor, node: Node) -> bool:
-        if self.last_read.get(tensor) != node.order or _base(tensor) is not tensor:
+        if self.last_read.get(tensor) != node.order or base(tensor) is not tensor:
             return False
-        if any(_base(x) is tensor for x in node.inputs[1:]):
+        if any(base(x) is tensor for x in node.inputs[1:]):
             return False
         if tensor.producer is None:
             (output,) = node.outputs

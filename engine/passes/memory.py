@@ -11,6 +11,7 @@ from engine.graph.tensor import Node, Tensor
 from engine.ops.views import Concatenate, View
 
 ALIGNMENT = 256  # bytes; what cuBLAS and cuDNN like best, and whole cache lines on a CPU
+WALL = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class MemoryPlan:
     offsets: dict[Tensor, int]  # of the tensors that own their memory
     scratch: dict[Node, list[Tensor]]
     nbytes: int
+    scratch_bytes: int  # the most that one node needs
 
 
 def plan_memory(
@@ -45,7 +47,8 @@ def plan_memory(
     nbytes = max(
         (start + length for start, length in zip(offsets, lengths, strict=True)), default=0
     )
-    return MemoryPlan(dict(zip(lifetimes, offsets, strict=True)), scratch, nbytes)
+    most = max((sum(x.spec.nbytes(sizes) for x in room) for room in scratch.values()), default=0)
+    return MemoryPlan(dict(zip(lifetimes, offsets, strict=True)), scratch, nbytes, most)
 
 
 def _hosts(graph: Graph) -> dict[Tensor, Tensor]:
@@ -61,13 +64,17 @@ def _hosts(graph: Graph) -> dict[Tensor, Tensor]:
 
 def _place(lengths: list[int], lifetimes: list[tuple[int, int]]) -> list[int]:
     """Largest first, each block at the lowest offset that is free throughout its life."""
-    length = np.array(lengths, np.int64)
-    born, dies = np.array(lifetimes, np.int64).reshape(-1, 2).T
-    offset = np.full(len(lengths), -1, np.int64)
-    for block in np.argsort(-length, kind="stable"):
-        (rivals,) = np.nonzero((offset >= 0) & (born <= dies[block]) & (dies >= born[block]))
-        rivals = rivals[np.argsort(offset[rivals])]
-        gap_starts = np.maximum.accumulate(np.append(0, offset[rivals] + length[rivals]))
-        fits = np.append(offset[rivals] - gap_starts[:-1] >= length[block], True)
-        offset[block] = gap_starts[fits.argmax()]
-    return [int(start) for start in offset]
+    offsets = [0] * len(lengths)
+    # Each placed block's start, end, birth and death, by start. The first and last are walls.
+    placed = np.empty((4, len(lengths) + 2), np.int64)
+    placed[:, :2] = [[0, WALL], [0, WALL], [0, 0], [WALL, WALL]]
+    order = sorted(range(len(lengths)), key=lambda block: -lengths[block])
+    for count, block in enumerate(order, start=2):
+        (born, dies), (starts, ends, births, deaths) = lifetimes[block], placed[:, :count]
+        (rivals,) = ((births <= dies) & (deaths >= born)).nonzero()
+        gaps = np.maximum.accumulate(ends[rivals[:-1]])
+        offsets[block] = start = int(gaps[(starts[rivals[1:]] - gaps >= lengths[block]).argmax()])
+        at = starts.searchsorted(start, "right")
+        placed[:, at + 1 : count + 1] = placed[:, at:count]
+        placed[:, at] = start, start + lengths[block], born, dies
+    return offsets

@@ -1,8 +1,10 @@
 """From a device's name to its back end, which is imported only when chosen."""
 
 import re
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from typing import Any, cast
 
 from engine.backends.cuda import driver
 from engine.backends.protocol import Backend
@@ -20,6 +22,26 @@ def open_device(name: str) -> Backend:
     if name == "reference":
         return _reference()
     return _cuda(int(name.partition(":")[2] or 0))
+
+
+@dataclass(frozen=True)
+class _AbsentGpu:
+    """All that planning asks of a GPU. It is taken to be a recent one."""
+
+    index: int
+    capability: int = 90
+
+
+def device_to_plan_for(name: str) -> Backend:
+    """A back end that can plan but not run. For a GPU, neither it nor CuPy need be here."""
+    check_name(name)
+    if name == "auto" and driver.device_count():
+        name = "cuda"
+    if not name.startswith("cuda"):
+        return open_device(name)
+    from engine.backends.cuda.backend import CudaBackend
+
+    return CudaBackend(cast(Any, _AbsentGpu(int(name.partition(":")[2] or 0))))
 
 
 def check_name(name: str) -> None:

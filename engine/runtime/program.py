@@ -1,5 +1,7 @@
 """A graph lowered for one back end and planned once, then bound and replayed at any size."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,13 +9,11 @@ from engine.backends.protocol import Backend, Call
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph
-from engine.graph.shapes import ShapeError, Sizes, Spec, concrete
-from engine.graph.tensor import Node, Tensor
+from engine.graph.shapes import ShapeError, Sizes, concrete
+from engine.graph.tensor import Tensor
 from engine.ops.views import Concatenate, View
-from engine.passes import lower
-from engine.passes.memory import plan_memory
-
-BINDINGS_KEPT = 64
+from engine.passes import OPTIMISING, lowering, transform
+from engine.passes.memory import MemoryPlan, plan_memory
 
 
 class Arena:
@@ -36,6 +36,23 @@ class Arena:
         return self._memory
 
 
+class Blueprint(NamedTuple):
+    """A lowered graph with its memory plan. Making one needs no data, and no device's memory."""
+
+    graph: Graph
+    limits: Sizes  # the largest size of each named dimension
+    plan: MemoryPlan
+
+    @staticmethod
+    def planned(lowered: Graph, backend: Backend, limits: Sizes) -> Blueprint:
+        return Blueprint(lowered, limits, plan_memory(lowered, limits, backend.scratch))
+
+    @staticmethod
+    def of(graph: Graph, backend: Backend, limits: Sizes | None = None) -> Blueprint:
+        lowered = transform(graph, {**OPTIMISING, **lowering(backend.has_kernel)})
+        return Blueprint.planned(lowered, backend, limits or {})
+
+
 class _Binding(NamedTuple):
     inputs: list[Array]
     outputs: list[Array]
@@ -43,35 +60,30 @@ class _Binding(NamedTuple):
 
 
 class Program:
-    """Call it with a host array for each of the graph's inputs.
+    """Call it with a host array for each of the graph's inputs."""
 
-    `limits` gives the largest size of each named dimension. Compiling needs no data, so the
-    memory a program takes is known before its state is loaded.
-    """
-
-    def __init__(self, graph: Graph, arena: Arena, limits: Sizes | None = None):
+    def __init__(self, blueprint: Blueprint, arena: Arena):
         self.arena, self.backend = arena, arena.backend
-        self.limits = dict(limits or {})
-        self.graph = lower(graph, self.backend.has_kernel)
-        self.plan = plan_memory(self.graph, self.limits, self._scratch)
+        self.graph, self.limits, self.plan = blueprint
         self._state = self.graph.state()
         self._bindings: dict[tuple[tuple[int, ...], ...], _Binding] = {}
         arena.reserve(self.plan.nbytes)
+
+    @staticmethod
+    def alone(graph: Graph, backend: Backend, limits: Sizes | None = None) -> Program:
+        """Compiled, with an arena of its own."""
+        return Program(Blueprint.of(graph, backend, limits), Arena(backend))
 
     def __call__(self, *inputs: HostArray) -> list[HostArray]:
         shapes = tuple(values.shape for values in inputs)
         binding = self._bindings.pop(shapes, None) or self._bind(self._sizes(shapes))
         self._bindings[shapes] = binding  # the dictionary is in order of last use
-        if len(self._bindings) > BINDINGS_KEPT:
+        if len(self._bindings) > self.backend.bindings_kept:
             del self._bindings[next(iter(self._bindings))]
         for array, values in zip(binding.inputs, inputs, strict=True):
             self.backend.write(array, values)
         binding.replay()
         return [self.backend.read(array) for array in binding.outputs]
-
-    def _scratch(self, node: Node) -> Sequence[Spec]:
-        kernel = self.backend.kernels.get(type(node.op))
-        return kernel.scratch(node) if kernel else ()
 
     def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         sizes: dict[str, int] = {}

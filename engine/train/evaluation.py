@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from engine.backends.protocol import Backend
 from engine.data.examples import Example
+from engine.data.packing import Limits
 from engine.graph import tape
-from engine.graph.graph import trace
-from engine.graph.tensor import Tensor
+from engine.graph.graph import Graph, trace
 from engine.models.decoder import LanguageModel
-from engine.runtime.program import Arena, Program
+from engine.runtime.program import Program
 from engine.train.sft import PACK_SPECS, Packer, score_pack
 
 GROUP = 31  # examples packed at a time; with the padding's span, a power of two
@@ -24,18 +26,26 @@ class Scores(NamedTuple):
     token_accuracy: float
 
 
+def packer(examples: Sequence[Example], micro_tokens: int, backend: Backend) -> Packer:
+    return Packer.for_data(examples, GROUP, micro_tokens, backend)
+
+
+def graph(model: LanguageModel, limits: Limits) -> Graph:
+    with tape.no_grad():
+        return trace(lambda *pack: score_pack(model, limits, pack, None), PACK_SPECS)
+
+
+@dataclass(frozen=True)
 class Evaluator:
-    def __init__(
-        self, model: LanguageModel, examples: Sequence[Example], micro_tokens: int, arena: Arena
-    ):
-        self.examples = examples
-        self.packer = Packer.for_data(examples, GROUP, micro_tokens, arena.backend)
+    examples: Sequence[Example]
+    packer: Packer
+    program: Program
 
-        def evaluate(*inputs: Tensor) -> Sequence[Tensor]:
-            with tape.no_grad():
-                return score_pack(model, self.packer.limits, inputs)
-
-        self.program = Program(trace(evaluate, PACK_SPECS), arena, self.packer.limits.sizes)
+    @staticmethod
+    def alone(model: LanguageModel, examples: Sequence[Example], backend: Backend) -> "Evaluator":
+        packs = packer(examples, backend.micro_tokens, backend)
+        program = Program.alone(graph(model, packs.limits), backend, packs.limits.sizes)
+        return Evaluator(examples, packs, program)
 
     def __call__(self, advance: Callable[[int], None] = lambda examples: None) -> Scores:
         loss, right, count = 0.0, 0, 0

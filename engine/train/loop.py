@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from engine.data.examples import Example
 from engine.errors import RunError
-from engine.train.evaluation import Evaluator
 from engine.train.schedule import Schedule
 from engine.train.trainer import Trainer
 
@@ -15,11 +14,12 @@ from engine.train.trainer import Trainer
 class StepRecord(NamedTuple):
     step: int
     loss: float
-    grad_norm: float
+    grad_norm: float | None  # None: it overflowed, and the step was skipped
     lr: float
     tokens: int
     trained_tokens: int
     seconds: float  # since the previous step ended
+    loss_scale: float | None
 
 
 class EvalRecord(NamedTuple):
@@ -27,31 +27,38 @@ class EvalRecord(NamedTuple):
     eval_loss: float
 
 
+class NotFiniteError(RunError):
+    """A step that could not be taken. The trainer is as the step before left it."""
+
+    def __init__(self, quantity: str, value: float, step: int, examples: Sequence[Example]):
+        super().__init__(f"the {quantity} is {value} at step {step}")
+        self.step, self.lines = step, sorted(example.line for example in examples)
+
+
 def train(
     trainer: Trainer,
     batches: Iterable[Sequence[Example]],
     schedule: Schedule,
-    evaluator: Evaluator | None,
     eval_every: int | None,
 ) -> Iterator[StepRecord | EvalRecord]:
     previous = time.perf_counter()
     for step, batch in zip(range(1, schedule.steps + 1), batches, strict=False):
-        lr = schedule.rate(step)
-        trainer.accumulate(batch)
-        loss, norm = trainer.update(lr)
-        _require_finite(step, {"loss": loss, "gradient norm": norm})
+        lr, scale = schedule.rate(step), trainer.scaler.scale if trainer.scaler else None
+        loss, norm, applied = trainer.step(step, batch, lr)
+        if not math.isfinite(loss):
+            raise NotFiniteError("loss", loss, step, batch)
+        if not applied and scale is None:
+            raise NotFiniteError("gradient norm", norm, step, batch)
         now = time.perf_counter()
-        trained = sum(example.trained_count for example in batch)
-        yield StepRecord(step, loss, norm, lr, sum(map(len, batch)), trained, now - previous)
+        tokens, trained = sum(map(len, batch)), sum(example.trained_count for example in batch)
+        yield StepRecord(
+            step, loss, norm if applied else None, lr, tokens, trained, now - previous, scale
+        )
         previous = now
-        if evaluator and (step == schedule.steps or (eval_every and step % eval_every == 0)):
-            loss = evaluator().loss
-            _require_finite(step, {"validation loss": loss})
+        if trainer.evaluator and (
+            step == schedule.steps or (eval_every and step % eval_every == 0)
+        ):
+            loss = trainer.evaluator().loss
+            if not math.isfinite(loss):
+                raise RunError(f"the validation loss is {loss} at step {step}")
             yield EvalRecord(step, loss)
-
-
-def _require_finite(step: int, values: dict[str, float]) -> None:
-    for name, value in values.items():
-        if not math.isfinite(value):
-            advice = "try a lower optimizer.lr" if step > 1 else "the weights may be damaged"
-            raise RunError(f"the {name} is {value} at step {step}; {advice}")

@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from engine.graph.tensor import Tensor
 from engine.nn.storage import TrainableWeights
-from engine.ops.elementwise import sqrt, where
+from engine.ops.elementwise import sqrt
 
 
 @dataclass(frozen=True)
@@ -69,10 +69,6 @@ def make_optimizer(settings: OptimizerSettings, weights: TrainableWeights) -> Op
     return Sgd(settings, weights) if settings.name == "sgd" else Adam(settings, weights)
 
 
-def clipped(gradient: Tensor, limit: float) -> tuple[Tensor, Tensor]:
-    """The gradient scaled down to the norm `limit`, as PyTorch does it, and its norm before."""
-    norm = sqrt((gradient * gradient).sum())
-    if not limit:
-        return gradient, norm
-    factor = limit / (norm + 1e-6)
-    return gradient * where(factor < 1, factor, 1), norm
+def clip_factor(norm: float, limit: float) -> float:
+    """What scales a gradient down to the norm `limit`, as PyTorch does it."""
+    return min(1.0, limit / (norm + 1e-6)) if limit else 1.0

@@ -37,9 +37,9 @@ class Packer:
 
 
 def score_pack(
-    model: LanguageModel, limits: Limits, inputs: Sequence[Tensor]
+    model: LanguageModel, limits: Limits, inputs: Sequence[Tensor], dropout_keys: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """For each trained row of a pack: its label's log-probability, and the likeliest token."""
     ids, positions, spans, rows, labels = inputs
-    hidden = model.model(Tokens(ids, positions, spans, limits.longest))
+    hidden = model.model(Tokens(ids, positions, spans, limits.longest, dropout_keys))
     return label_log_probs(take_rows(hidden, rows), model.head, labels)

@@ -1,72 +1,84 @@
-"""One optimizer step, as two programs: accumulate a pack's gradient, and update."""
+"""Running optimizer steps as planned."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from engine.data.examples import Example
 from engine.data.packing import padded
-from engine.graph import dtypes
-from engine.graph.graph import trace
-from engine.graph.shapes import Spec
-from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel
-from engine.nn.storage import TrainableWeights, allocate
-from engine.ops.derivatives import gradients
-from engine.ops.views import zeros_like
+from engine.graph.dtypes import HostArray
+from engine.nn.storage import fill
 from engine.runtime.program import Arena, Program
-from engine.train.optimizers import OptimizerSettings, clipped, make_optimizer
-from engine.train.sft import PACK_SPECS, Packer, score_pack
+from engine.seeds import Purpose, stream
+from engine.train.evaluation import Evaluator
+from engine.train.optimizers import clip_factor
+from engine.train.planning import Plan, Planner
+from engine.train.scaler import LossScaler
+
+
+class Outcome(NamedTuple):
+    loss: float
+    grad_norm: float  # before clipping
+    applied: bool  # only if both are finite; otherwise nothing has changed but the loss scale
+
+
+def dropout_keys(examples: Sequence[Example], seed: int, step: int) -> dict[Example, HostArray]:
+    """A key for each token, which does not depend on how the examples are packed."""
+    random = stream(seed, Purpose.DROPOUT, step)
+    return {x: random.integers(2**31, size=len(x), dtype=np.int32) for x in examples}
 
 
 class Trainer:
-    def __init__(
-        self,
-        model: LanguageModel,
-        weights: TrainableWeights,
-        settings: OptimizerSettings,
-        packer: Packer,
-        arena: Arena,
-    ):
-        self.model, self.weights, self.settings, self.packer = model, weights, settings, packer
-        self.optimizer = make_optimizer(settings, weights)
-        self.loss = allocate(arena.backend, (), dtypes.float32)
-        self.steps = 0
-        shares = Spec(("rows",), dtypes.float32)
-        scalars = [Spec((), dtypes.float32)] * (1 + len(self.optimizer.scalars(1)))
-        self.accumulation = Program(
-            trace(self._accumulate, [shares, *PACK_SPECS]), arena, packer.limits.sizes
+    def __init__(self, planner: Planner, plan: Plan, scaler: LossScaler | None, seed: int):
+        self.graphs, self.backend = planner.step, planner.backend
+        self.scaler, self.seed = scaler, seed
+        self.updates = 0
+        arena = Arena(self.backend)
+        self._packer = plan.accumulate.packer
+        self._accumulate, self._measure, self._apply, self._discard = (
+            Program(blueprint, arena)
+            for blueprint in (
+                plan.accumulate.blueprint,
+                planner.measure,
+                planner.apply,
+                planner.discard,
+            )
         )
-        self.updating = Program(trace(self._update, scalars), arena)
+        self.evaluator = plan.evaluate and Evaluator(
+            planner.work.val, plan.evaluate.packer, Program(plan.evaluate.blueprint, arena)
+        )
 
-    def accumulate(self, examples: Sequence[Example]) -> None:
-        """Add up the gradient of the examples' mean loss per trained token, pack by pack."""
+    def load(self, values: Mapping[str, HostArray]) -> None:
+        """Start from these values of the trained weights."""
+        self.graphs.weights.load(values, self.backend)
+        fill(self.graphs.loss, [], self.backend)
+
+    def values(self) -> dict[str, HostArray]:
+        return self.graphs.weights.by_name(self.graphs.weights.master)
+
+    def step(self, number: int, examples: Sequence[Example], lr: float) -> Outcome:
+        """On the examples' mean loss per trained token."""
+        scale = self.scaler.scale if self.scaler else 1.0
         share = 1 / sum(example.trained_count for example in examples)
-        for pack in self.packer(examples):
+        keys = dropout_keys(examples, self.seed, number)
+        for pack in self._packer(examples):
             shares = padded(np.full(pack.trained, share), len(pack.rows))
-            self.accumulation(shares, *pack.tokens, pack.rows, pack.labels)
-
-    def update(self, lr: float) -> tuple[float, float]:
-        """Apply the accumulated gradient. Returns its loss, and its norm before clipping."""
-        self.steps += 1
-        loss, norm = self.updating(*map(np.array, [lr, *self.optimizer.scalars(self.steps)]))
-        return float(loss), float(norm)
-
-    def _accumulate(self, shares: Tensor, *pack: Tensor) -> list[Tensor]:
-        log_probs, _ = score_pack(self.model, self.packer.limits, pack)
-        loss = -(log_probs * shares).sum()
-        self.loss.assign(self.loss + loss)
-        for weight, gradient in gradients(loss).items():
-            total = self.weights.gradients[weight]
-            total.assign(total + gradient)
-        return []
-
-    def _update(self, lr: Tensor, *scalars: Tensor) -> list[Tensor]:
-        weights = self.weights
-        gradient, norm = clipped(weights.gradient, self.settings.clip)
-        weights.assign(
-            weights.master - lr * self.optimizer.direction(weights.master, gradient, *scalars)
-        )
-        for total in (weights.gradient, self.loss):
-            total.assign(zeros_like(total))
-        return [self.loss, norm]
+            pack_keys = padded(
+                np.concatenate([keys[x] for x in pack.examples]), len(pack.tokens[0])
+            )
+            self._accumulate(
+                np.array(scale), shares, pack_keys, *pack.tokens, pack.rows, pack.labels
+            )
+        loss, scaled_norm = map(float, self._measure())
+        norm, finite = scaled_norm / scale, math.isfinite(loss + scaled_norm)
+        if finite:
+            self.updates += 1
+            factor = clip_factor(norm, self.graphs.settings.clip) / scale
+            self._apply(*map(np.array, [lr, factor, *self.graphs.optimizer.scalars(self.updates)]))
+        else:
+            self._discard()
+        if self.scaler:
+            self.scaler.record(overflowed=not finite)
+        return Outcome(loss, norm, finite)

@@ -12,7 +12,6 @@ from engine.errors import InputError, RunError
 from engine.models.generation import Sampling
 from engine.models.loading import Checkpoint
 from engine.runtime.devices import open_device
-from engine.runtime.program import Arena
 from engine.train.evaluation import Evaluator, extracted
 from entrenar_cli.commands.generate import answer_all
 from entrenar_cli.progress import progress
@@ -26,7 +25,12 @@ class ExactMatch(NamedTuple):
 
 
 def run(
-    name: str, data: Path, exact_match: ExactMatch | None, device: str, terminal: Terminal
+    name: str,
+    data: Path,
+    exact_match: ExactMatch | None,
+    device: str,
+    precision: str,
+    terminal: Terminal,
 ) -> None:
     pattern = (
         _pattern(exact_match.extract) if exact_match and exact_match.extract is not None else None
@@ -37,12 +41,15 @@ def run(
         data, encoder, LengthLimit(encoder.context, "error", "that is the model's context")
     )
     questions = _questions(data, encoder, pattern)[: exact_match.limit] if exact_match else []
-    model = checkpoint.load(backend, backend.precisions[0])
+    model = checkpoint.load(backend, backend.precision(precision))
 
     with progress(terminal, "row", len(dataset.examples)) as advance:
-        scores = Evaluator(model, dataset.examples, backend.micro_tokens, Arena(backend))(advance)
+        scores = Evaluator.alone(model, dataset.examples, backend)(advance)
     if not math.isfinite(scores.loss):
-        raise RunError(f"the loss is {scores.loss}; the model's weights are damaged", name)
+        raise RunError(
+            f"the loss is {scores.loss}; the model's weights are damaged, or it overflows fp16",
+            name,
+        )
     fields = {
         "loss": scores.loss,
         "perplexity": math.inf if scores.loss > 700 else math.exp(scores.loss),
@@ -78,4 +85,4 @@ def _questions(data: Path, encoder: Encoder, pattern: re.Pattern[str] | None) ->
             raise InputError("--extract finds nothing in this row's answer")
         return question
 
-    return read_rows(data, convert)
+    return list(read_rows(data, convert).values())

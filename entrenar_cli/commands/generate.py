@@ -27,6 +27,7 @@ INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
 class Request(NamedTuple):
     model: str
     device: str
+    precision: str
     system: str | None
     raw: bool
     max_new_tokens: int
@@ -52,9 +53,8 @@ def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
     encoder = checkpoint.encoder()
     question = request.question(Completion(checked_text(prompt, "the prompt"), None), encoder)
     sampling = request.sampling(checkpoint, encoder)
-    events = generate(
-        checkpoint.load(backend, backend.precisions[0]), backend, [question.ids], sampling
-    )
+    model = checkpoint.load(backend, backend.precision(request.precision))
+    events = generate(model, backend, [question.ids], sampling)
 
     ids: list[int] = []
     text, started, produced = "", time.perf_counter(), 0
@@ -93,9 +93,9 @@ def answer_file(
             )
         return fields, request.question(recognise(fields)[1], encoder)
 
-    rows, questions = zip(*read_rows(data, convert), strict=True)
+    rows, questions = zip(*read_rows(data, convert).values(), strict=True)
     sampling = request.sampling(checkpoint, encoder)
-    model = checkpoint.load(backend, backend.precisions[0])
+    model = checkpoint.load(backend, backend.precision(request.precision))
     answers, rate = answer_all(model, backend, encoder, questions, sampling, terminal)
     # Half a surrogate pair in a field that is only passed on comes out as the escape it came in as.
     with (

@@ -1,9 +1,11 @@
 """entrenar train."""
 
+import gc
 import math
 import os
 import platform
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -11,23 +13,19 @@ from typing import Any
 
 import numpy as np
 
-from engine.backends.protocol import Backend
 from engine.data.dataset import batches
-from engine.errors import InputError, RunError
+from engine.errors import RunError
 from engine.formats.files import write_json
 from engine.formats.peft import write_adapter
 from engine.graph import dtypes
-from engine.models.decoder import LanguageModel
 from engine.models.loading import load_weights
 from engine.nn import lora
-from engine.nn.storage import TrainableWeights
 from engine.runtime.devices import open_device
-from engine.runtime.program import Arena
-from engine.train.evaluation import Evaluator
-from engine.train.loop import StepRecord, train
-from engine.train.optimizers import OptimizerSettings
-from engine.train.sft import Packer
+from engine.train.loop import NotFiniteError, StepRecord, train
+from engine.train.scaler import LossScaler
 from engine.train.trainer import Trainer
+from entrenar_cli.commands.plan import report
+from entrenar_cli.fitting import Fitting, collector_paused
 from entrenar_cli.job import Job
 from entrenar_cli.progress import progress
 from entrenar_cli.recipe.loading import LoadedRecipe
@@ -35,11 +33,14 @@ from entrenar_cli.recipe.schema import Recipe
 from entrenar_cli.run_folder import RunFolder
 from entrenar_cli.terminal import Terminal, counted, size
 
+LINES_NAMED = 32
+
 
 @dataclass
 class _Tally:
     status: str = "failed"
     steps: int = 0
+    skipped: int = 0
     loss: float | None = None
     eval_loss: float | None = None
     tokens: int = 0
@@ -50,42 +51,44 @@ class _Tally:
         return self.tokens / self.seconds if self.tokens else 0.0
 
 
-def run(loaded: LoadedRecipe, overwrite: bool, terminal: Terminal) -> None:
+def run(loaded: LoadedRecipe, overwrite: bool, dry_run: bool, terminal: Terminal) -> None:
     recipe, origins = loaded
     with origins.blaming("device"):
         backend = open_device(recipe.device)
-    with origins.blaming("precision"):
-        dtype = _precision(recipe.precision, backend)
     recipe.output = recipe.output or str(Path("runs", origins.file.stem).resolve())
     folder = RunFolder(Path(recipe.output), overwrite)
     folder.check(_inputs(recipe))
     job = Job.prepare(loaded, terminal)
-    trainer, evaluator = _build(job, backend, dtype, terminal)
+    with collector_paused():
+        fitting = Fitting(job, backend, backend.available_bytes())
+        if dry_run:
+            job.warn_of_wrong_weights(terminal)
+            return report(fitting, False, terminal)
+        fitting.require_fit(terminal)
+        gc.collect()  # the graphs that planning tried
+    job.recipe.training.micro_tokens = fitting.plan.micro_tokens
+    _announce(fitting, terminal)
+    trainer = _load(fitting)
 
     tally = _Tally()
     with folder.claimed(job.recipe, terminal):
         try:
-            _train(job, trainer, evaluator, folder, tally, terminal)
+            _train(job, trainer, folder, tally, terminal)
             tally.status = "completed"
+        except NotFiniteError as error:
+            raise _stopped(error, job, trainer, folder) from None
         except KeyboardInterrupt:
             tally.status = "interrupted"
             raise
         finally:
-            summary = _summary(job, tally, backend, dtype)
+            summary = _summary(fitting, tally)
             write_json(folder.summary, summary)
-    scores = f"loss {tally.loss:.4f}" + (f", eval_loss {tally.eval_loss:.4f}" if evaluator else "")
-    terminal.result(
-        summary,
-        f"Trained for {counted(tally.steps, 'step')}: {scores}. "
-        f"The adapter is in {os.path.relpath(folder.adapter)}",
+    steps = counted(tally.steps, "step") + (
+        f" ({tally.skipped:,} skipped)" if tally.skipped else ""
     )
-
-
-def _precision(name: str, backend: Backend) -> dtypes.DType:
-    dtype = backend.precisions[0] if name == "auto" else dtypes.BY_NAME[name]
-    if dtype not in backend.precisions:
-        raise InputError(f"{name} is not supported on {backend.name}")
-    return dtype
+    scores = f"loss {tally.loss:.4f}" + (f", eval_loss {tally.eval_loss:.4f}" if job.val else "")
+    place = os.path.relpath(folder.adapter)
+    terminal.result(summary, f"Trained for {steps}: {scores}. The adapter is in {place}")
 
 
 def _inputs(recipe: Recipe) -> list[Path]:
@@ -95,102 +98,110 @@ def _inputs(recipe: Recipe) -> list[Path]:
     return [Path(path) for path in paths if path and Path(path).is_absolute()]
 
 
-def _build(
-    job: Job, backend: Backend, dtype: dtypes.DType, terminal: Terminal
-) -> tuple[Trainer, Evaluator | None]:
-    training, optimizer = job.recipe.training, job.recipe.optimizer
-    model = LanguageModel(job.config, dtype)
-    slots = lora.attach(model, job.lora)
-    values = job.start.values(slots) if job.start else lora.initial_values(slots, training.seed)
-    micro_tokens = (
-        backend.micro_tokens if training.micro_tokens == "auto" else training.micro_tokens
-    )
-    settings = OptimizerSettings(
-        name=optimizer.name,
-        betas=(optimizer.betas[0], optimizer.betas[1]),
-        eps=optimizer.eps,
-        momentum=optimizer.momentum,
-        weight_decay=optimizer.weight_decay,
-        clip=optimizer.clip,
-    )
-    arena = Arena(backend)
-    packer = Packer.for_data(job.train.examples, training.batch_size, micro_tokens, backend)
-    trainer = Trainer(model, TrainableWeights(slots, values, backend), settings, packer, arena)
-    evaluator = Evaluator(model, job.val.examples, micro_tokens, arena) if job.val else None
-    trainable = sum(math.prod(slot.shape) for slot in slots.values())
+def _announce(fitting: Fitting, terminal: Terminal) -> None:
+    job, recipe = fitting.job, fitting.job.recipe
+    trainable = sum(math.prod(slot.shape) for slot in fitting.slots.values())
+    base = ", on a base in nf4" if job.config.nf4_group else ""
     terminal.say(
-        f"lora   rank {job.lora.rank}, alpha {job.lora.alpha:g}, {trainable:,} trainable weights"
+        f"lora   rank {job.lora.rank}, alpha {job.lora.alpha:g}, {trainable:,} trainable weights\n"
+        f"steps  {job.schedule.steps:,} of {counted(recipe.training.batch_size, 'row')}, "
+        f"{recipe.optimizer.name}, lr {job.schedule.peak:g} {job.schedule.kind}, "
+        f"{counted(job.schedule.warmup, 'warm-up step')}\n"
+        f"device {fitting.backend.name}, {dtypes.NAMES[fitting.model.dtype]}{base}\n"
+        f"memory {fitting.describe()}"
     )
-    terminal.say(
-        f"steps  {job.schedule.steps:,} of {counted(training.batch_size, 'row')}, "
-        f"{optimizer.name}, lr {job.schedule.peak:g} {job.schedule.kind}, "
-        f"{counted(job.schedule.warmup, 'warm-up step')}"
-    )
-    terminal.say(
-        f"device {backend.name}, {dtype.name}, {size(arena.nbytes)} planned for activations"
-    )
-    load_weights(model, job.files, backend)
-    return trainer, evaluator
+
+
+def _load(fitting: Fitting) -> Trainer:
+    job, slots, precision = fitting.job, fitting.slots, fitting.job.recipe.precision
+    scaler = None
+    if fitting.model.dtype == dtypes.float16:
+        scaler = LossScaler(
+            precision.initial_scale,
+            precision.growth_factor,
+            precision.backoff_factor,
+            precision.growth_interval,
+            precision.dynamic,
+        )
+    trainer = Trainer(fitting.planner, fitting.plan, scaler, job.recipe.training.seed)
+    trainer.load(job.start.values(slots) if job.start else lora.initial_values(slots, trainer.seed))
+    load_weights(fitting.model, job.files, fitting.backend)
+    return trainer
 
 
 def _train(
-    job: Job,
-    trainer: Trainer,
-    evaluator: Evaluator | None,
-    folder: RunFolder,
-    tally: _Tally,
-    terminal: Terminal,
+    job: Job, trainer: Trainer, folder: RunFolder, tally: _Tally, terminal: Terminal
 ) -> None:
-    training, backend = job.recipe.training, trainer.packer.backend
-    order = batches(
-        job.train.examples, training.batch_size, training.seed if job.recipe.data.shuffle else None
-    )
+    training = job.recipe.training
+    seed = training.seed if job.recipe.data.shuffle else None
+    order = batches(job.train.examples, training.batch_size, seed)
     with progress(terminal, "step", job.schedule.steps) as advance:
         resumed = time.perf_counter()
-        for record in train(trainer, order, job.schedule, evaluator, training.eval_every):
-            folder.log(record._asdict())
+        for record in train(trainer, order, job.schedule, training.eval_every):
+            folder.log(record)
             if isinstance(record, StepRecord):
                 tally.steps, tally.loss = record.step, record.loss
                 tally.tokens += record.tokens
                 tally.seconds += time.perf_counter() - resumed
-                advance(
-                    1,
-                    f"loss {record.loss:.4f}  {tally.tokens_per_second:,.0f} tok/s  "
-                    f"{size(backend.peak_bytes())}",
-                )
+                if record.grad_norm is None:
+                    tally.skipped += 1
+                    terminal.warn(
+                        f"step {record.step} is skipped: its gradient overflowed fp16 "
+                        f"at a loss scale of {record.loss_scale:g}"
+                    )
+                speed, memory = tally.tokens_per_second, size(trainer.backend.peak_bytes())
+                advance(1, f"loss {record.loss:.4f}  {speed:,.0f} tok/s  {memory}")
                 # Before the last evaluation, which may be long.
                 if record.step == job.schedule.steps:
-                    _save(job, trainer.weights, folder)
+                    _save(job, trainer, folder.adapter)
             else:
                 tally.eval_loss = record.eval_loss
                 terminal.say(f"step {record.step}  eval_loss {record.eval_loss:.4f}")
             resumed = time.perf_counter()
 
 
-def _save(job: Job, weights: TrainableWeights, folder: RunFolder) -> None:
-    values = weights.by_name(weights.master)
+def _save(job: Job, trainer: Trainer, folder: Path) -> None:
+    if not trainer.updates:
+        advice = "lower precision.initial_scale, or use bf16"
+        raise RunError(f"every step overflowed, so nothing was learnt; {advice}")
+    values = trainer.values()
     if not all(np.isfinite(matrix).all() for matrix in values.values()):
-        raise RunError("training diverged in its last step; try a lower optimizer.lr")
-    write_adapter(folder.adapter, job.lora, values, job.files)
+        raise RunError("the weights are no longer finite; try a lower optimizer.lr")
+    write_adapter(folder, job.lora, values, job.files, job.recipe.model.quantize)
 
 
-def _summary(job: Job, tally: _Tally, backend: Backend, dtype: dtypes.DType) -> dict[str, Any]:
+def _stopped(error: NotFiniteError, job: Job, trainer: Trainer, folder: RunFolder) -> RunError:
+    """Saves the last good weights, and says what happened."""
+    lines = ", ".join(map(str, error.lines[:LINES_NAMED])) + ", ..." * (
+        len(error.lines) > LINES_NAMED
+    )
+    causes = ["optimizer.lr is too high" if trainer.updates else "the model's weights are damaged"]
+    causes += ["activations are too large for fp16"] if trainer.scaler else []
+    message = f"{error.message}, whose rows are on lines {lines}. Perhaps {' or '.join(causes)}."
+    with suppress(RunError):
+        _save(job, trainer, folder.last_good)
+        message += f" The adapter as of step {error.step - 1} is in {folder.last_good}"
+    return RunError(message, job.train.path)
+
+
+def _summary(fitting: Fitting, tally: _Tally) -> dict[str, Any]:
+    job, backend = fitting.job, fitting.backend
     datasets = {"train": job.train, "val": job.val}
-    packages = ("entrenar", "numpy", "tokenizers")
+    packages = {name: version(name) for name in ("entrenar", "numpy", "tokenizers")}
     return {
         "status": tally.status,
         "steps": tally.steps,
+        "skipped_steps": tally.skipped,
         "loss": tally.loss,
         **({} if tally.eval_loss is None else {"eval_loss": tally.eval_loss}),
         "tokens_per_second": tally.tokens_per_second,
         "peak_bytes": backend.peak_bytes(),
+        "planned_bytes": fitting.plan.peak_bytes,
         "device": backend.name,
-        "precision": next(name for name, named in dtypes.BY_NAME.items() if named == dtype),
+        "precision": dtypes.NAMES[fitting.model.dtype],
+        "policy": fitting.policy_name,
         "gates": {},
-        "versions": {
-            "python": platform.python_version(),
-            **{name: version(name) for name in packages},
-        },
+        "versions": {"python": platform.python_version(), **packages},
         "revisions": {job.files.name: job.files.revision} if job.files.revision else {},
         "data_hashes": {role: data.sha256 for role, data in datasets.items() if data},
     }

@@ -5,10 +5,6 @@ from typing import Any
 
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
-from engine.errors import InputError
-from engine.graph import dtypes
-from engine.models.decoder import LanguageModel
-from engine.models.loading import checked_weights
 from engine.runtime.devices import check_name
 from entrenar_cli.job import Job
 from entrenar_cli.recipe.loading import LoadedRecipe
@@ -21,11 +17,7 @@ def run(loaded: LoadedRecipe, show: int, terminal: Terminal) -> None:
     with loaded.origins.blaming("device"):
         check_name(loaded.recipe.device)
     job = Job.prepare(loaded, terminal)
-    if job.files.revision is None:  # on the Hub, they would have to be downloaded
-        try:
-            checked_weights(LanguageModel(job.config, dtypes.float32), job.files)
-        except InputError as error:
-            terminal.warn(f"train would refuse this model's weights: {error}")
+    job.warn_of_wrong_weights(terminal)
     data, shown = job.train, job.train.examples[:show]
     fields: dict[str, Any] = {
         "rows": len(data.examples),

@@ -24,6 +24,7 @@ from entrenar_cli.recipe.schema import (
     MODEL_KEYS,
     SHORT_FORMS,
     Recipe,
+    Section,
     known_keys,
 )
 
@@ -93,6 +94,8 @@ def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
         if key in SHORT_FORMS and isinstance(value, str):
             value = {SHORT_FORMS[key]: value}
         section, name = _section_of(document, key)
+        if key.startswith("checkpoint_policy."):  # its keys are alternatives
+            section.clear()
         section[name] = value
     try:
         recipe = Recipe.model_validate(document)
@@ -100,26 +103,39 @@ def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
         # A misspelt key is the likely cause of a missing one, so it is reported first.
         first = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
         key = ".".join(map(str, first["loc"]))
-        raise origins.error(key, _describe(key, first)) from None
-    for key in (*FILE_KEYS, *MODEL_KEYS):
-        *parents, name = key.split(".")
-        holder = getattr(recipe, parents[0]) if parents else recipe
-        if (path := getattr(holder, name)) is not None:
-            base = Path.cwd() if origins.flag(key) else file.parent
-            absolute = str((base / os.path.expanduser(path)).resolve())
-            setattr(holder, name, locate(path, base) if key in MODEL_KEYS else absolute)
+        raise origins.error(key, _describe(_as_written(key, origins), first)) from None
+    for key, holder, name in _paths(recipe):
+        path, base = getattr(holder, name), Path.cwd() if origins.flag(key) else file.parent
+        absolute = str((base / os.path.expanduser(path)).resolve())
+        setattr(holder, name, locate(path, base) if key in MODEL_KEYS else absolute)
     _refuse_idle_keys(recipe, origins)
     return LoadedRecipe(recipe, origins)
 
 
 def dump_recipe(recipe: Recipe, folder: Path) -> str:
     """YAML for a recipe that is to lie in `folder`."""
-    document = recipe.model_dump(exclude={"optimizer": recipe.optimizer.unused_keys})
+    recipe = recipe.model_copy(deep=True)
+    for _, section, name in _paths(recipe):
+        if Path(path := getattr(section, name)).is_absolute():
+            setattr(section, name, os.path.relpath(path, folder))
+    unused = {"optimizer": recipe.optimizer.unused_keys, "precision": recipe.precision.unused_keys}
+    return yaml_text.dump(recipe.model_dump(exclude=unused))
+
+
+def _paths(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
+    """Each key that is set to a path or a Hub id, with its section and its name there."""
     for key in (*FILE_KEYS, *MODEL_KEYS):
-        section, name = _section_of(document, key)
-        if section[name] is not None and Path(section[name]).is_absolute():
-            section[name] = os.path.relpath(section[name], folder)
-    return yaml_text.dump(document)
+        parent, _, name = key.rpartition(".")
+        section = getattr(recipe, parent) if parent else recipe
+        if getattr(section, name) is not None:
+            yield key, section, name
+
+
+def _as_written(key: str, origins: Origins) -> str:
+    """The section's name, where the key was given in its short form."""
+    parent, _, name = key.partition(".")
+    spelt_out = key in origins.lines or any(x.key == key for x in origins.overrides)
+    return parent if SHORT_FORMS.get(parent) == name and not spelt_out else key
 
 
 def _expand_short_forms(document: dict[str, Any]) -> None:
@@ -175,10 +191,12 @@ def _nearest_key(key: str) -> str:
 
 def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
     """A key that could not take effect is a mistake, unless it only restates its default."""
-    optimizer, model = recipe.optimizer, recipe.model
+    optimizer, model, precision = recipe.optimizer, recipe.model, recipe.precision
     idle = [
         (f"optimizer.{name}", f"with {optimizer.name}") for name in sorted(optimizer.unused_keys)
     ]
+    unscaled = "without dynamic" if precision.compute == "fp16" else "without compute: fp16"
+    idle += [(f"precision.{name}", unscaled) for name in sorted(precision.unused_keys)]
     if recipe.data.val is None:
         idle.append(("training.eval_every", "without data.val"))
     if Path(model.path).is_absolute():

@@ -1,9 +1,21 @@
 """The keys of a recipe, with their types and defaults."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_serializer,
+    model_validator,
+)
 from pydantic import ValidationError as PydanticError
+
+from engine.passes.policies import NAMED
+from engine.units import parse_bytes
 
 
 def _expecting(description: str) -> WrapValidator:
@@ -33,6 +45,7 @@ class Section(BaseModel):
 class Model(Section):
     path: Text
     revision: Text = "main"
+    quantize: Literal["none", "nf4"] = "none"
 
 
 class Task(Section):
@@ -50,6 +63,7 @@ class Data(Section):
 class Lora(Section):
     rank: Count = 16
     alpha: Positive | None = None
+    dropout: Fraction = 0.0
     target_modules: Annotated[
         Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)],
         _expecting("all-linear or a list of module names"),
@@ -90,6 +104,67 @@ class Training(Section):
     eval_every: Count | None = None
 
 
+def _only_fp32(name: Any) -> Any:
+    if name != "fp32":
+        raise ValueError("must be fp32 (in 16 bits, most updates would be rounded away)")
+    return name
+
+
+class Precision(Section):
+    compute: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    weights: Annotated[Literal["fp32"], BeforeValidator(_only_fp32)] = "fp32"
+    initial_scale: Annotated[float, Field(ge=1, le=1e38)] = 65536.0
+    growth_factor: Annotated[float, Field(gt=1, le=1e6)] = 2.0
+    backoff_factor: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    growth_interval: Count = 2000
+    dynamic: bool = True
+
+    @property
+    def unused_keys(self) -> set[str]:
+        adapting = {"growth_factor", "backoff_factor", "growth_interval"}
+        if self.compute != "fp16":
+            return {"initial_scale", "dynamic", *adapting}
+        return set() if self.dynamic else adapting
+
+
+def _amount(amount: Any) -> Any:
+    parse_bytes(amount)
+    return amount
+
+
+def _policy_name(name: Any) -> Any:
+    if name not in (*NAMED, "auto"):
+        forms = "{memory_budget: 8GiB}, {binomial: SLOTS} or {custom: file.py:function}"
+        raise ValueError(f"should be auto, {', '.join(NAMED)}, {forms}")
+    return name
+
+
+class CheckpointPolicy(Section):
+    """A name, or a mapping of one of the other keys."""
+
+    name: Annotated[str | None, BeforeValidator(_policy_name)] = None
+    memory_budget: Annotated[int | str | None, BeforeValidator(_amount)] = None
+    binomial: Count | None = None
+    custom: Annotated[
+        Annotated[str, Field(pattern=r".\.py:\w+$")] | None, _expecting("file.py:function")
+    ] = None
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        if sum(value is not None for _, value in self) > 1:
+            raise ValueError("should be one policy")
+        return self
+
+    @property
+    def chosen(self) -> str:
+        return self.name or next((key for key, value in self if value is not None), "auto")
+
+    @model_serializer
+    def as_written(self) -> Any:
+        value = None if self.name else getattr(self, self.chosen, None)
+        return self.chosen if value is None else {self.chosen: value}
+
+
 class Recipe(Section):
     model: Model
     task: Task = Field(default_factory=Task)
@@ -97,22 +172,25 @@ class Recipe(Section):
     lora: Lora = Field(default_factory=Lora)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     training: Training = Field(default_factory=Training)
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Precision = Field(default_factory=Precision)
+    checkpoint_policy: CheckpointPolicy = Field(default_factory=CheckpointPolicy)
     device: Text = "auto"
     output: Text | None = None
 
 
 # Keys that hold a path, and those that hold a path or a Hub id.
-FILE_KEYS = ("data.train", "data.val", "output")
+FILE_KEYS = ("data.train", "data.val", "output", "checkpoint_policy.custom")
 MODEL_KEYS = ("model.path", "lora.init_from")
 # A section given as a single value stands for this key of it.
-SHORT_FORMS = {"model": "path", "task": "name"}
+SHORT_FORMS = {"model": "path", "task": "name", "precision": "compute", "checkpoint_policy": "name"}
 # What other tools call a setting, and what to write here.
 FOREIGN_KEYS = {
     "learning_rate": "did you mean 'optimizer.lr'?",
     "r": "did you mean 'lora.rank'?",
     "lora_r": "did you mean 'lora.rank'?",
     "lora_alpha": "did you mean 'lora.alpha'?",
+    "gradient_checkpointing": "did you mean 'checkpoint_policy'?",
+    "load_in_4bit": "did you mean 'model.quantize: nf4'?",
     "gradient_accumulation_steps": "raise training.batch_size instead, which costs no memory",
 }
 

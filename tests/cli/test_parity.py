@@ -11,13 +11,16 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
+from engine.data.examples import Example
 from engine.data.packing import Run
 from engine.graph import dtypes
 from engine.models.generation import Generator
 from engine.models.loading import Checkpoint
+from engine.ops.dropout import dropout
 from engine.runtime.devices import open_device
+from engine.train.trainer import dropout_keys
 from tests.support import models
-from tests.support.programs import relative_error
+from tests.support.programs import relative_error, run
 
 SGD = {"name": "sgd", "lr": 0.05}, partial(torch.optim.SGD, lr=0.05), 1e-4
 ADAMW = (
@@ -44,7 +47,9 @@ def minus(a, b):
 def compare(entrenar, recipe):
     """Trains both ways for five steps, and returns the worst error of each kind."""
 
-    def both(model, adapter, optimizer, make_optimizer, rows, micro_tokens="auto", **sections):
+    def both(
+        model, adapter, optimizer, make_optimizer, rows, micro_tokens="auto", ours=None, **sections
+    ):
         optimizer = {"schedule": "constant", "warmup_steps": 0, "clip": 1.0} | optimizer
         size = len(rows) // 5
         batches = [rows[start : start + size] for start in range(0, len(rows), size)]
@@ -55,7 +60,7 @@ def compare(entrenar, recipe):
 
         job = recipe(
             rows,
-            model=str(model),
+            model=ours or str(model),
             data={"shuffle": False},
             lora={"init_from": str(adapter)},
             optimizer=optimizer,
@@ -63,14 +68,14 @@ def compare(entrenar, recipe):
             **sections,
         )
         entrenar.json("train", job, "-o", "run")
-        ours = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
-        assert [x["lr"] for x in ours] == pytest.approx([x["lr"] for x in steps])
+        logged = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+        assert [x["lr"] for x in logged] == pytest.approx([x["lr"] for x in steps])
         # One plain step at a huge rate leaves the gradient, and little else, in the weights.
         plain = "optimizer={name: sgd, lr: 1048576, clip: 0, warmup_steps: 0}"
         entrenar.json("train", job, "-o", "first", "--set", plain, "--set", "training.max_steps=1")
         start = adapter_weights(adapter)
         first = {k: v / 1048576 for k, v in minus(start, adapter_weights("first/adapter")).items()}
-        pairs = list(zip(ours, steps, strict=True))
+        pairs = list(zip(logged, steps, strict=True))
         errors = {
             "loss": max(abs(a["loss"] - b["loss"]) for a, b in pairs),
             "norm": max(abs(a["grad_norm"] / b["grad_norm"] - 1) for a, b in pairs),
@@ -121,15 +126,61 @@ def test_training_on_every_device(compare, tiny, tiny_adapter, device):
     assert_agree(errors, 1e-4)
 
 
-def test_training_in_bfloat16(compare, tmp_path, device):
-    if device == "cpu":
-        pytest.skip("the CPU computes in fp32")
+def test_training_on_a_base_in_nf4(compare, tiny, tiny_adapter, tmp_path, device):
+    errors = compare(
+        models.save_through_nf4(tmp_path / "dequantised", tiny),
+        tiny_adapter,
+        *SGD[:2],
+        models.conversations(10),
+        ours={"path": str(tiny), "quantize": "nf4"},
+        device=device,
+        precision="fp32",
+    )
+    assert_agree(errors, 1e-4)
+
+
+def test_dropout_with_our_masks_in_peft(entrenar, recipe, tiny, tiny_adapter):
+    rows = models.conversations(3)
+    job = recipe(
+        rows,
+        data={"shuffle": False, "val": "rows.jsonl"},
+        lora={"init_from": str(tiny_adapter), "dropout": 0.4},
+        optimizer={"name": "sgd", "lr": 1024, "clip": 0},
+        training={"micro_tokens": 1, "seed": 5},
+    )
+    summary = entrenar.json("train", job)
+    batch = models.padded_batch(transformers.AutoTokenizer.from_pretrained(tiny), rows)
+    real = batch["attention_mask"].bool()
+    lengths = [Example(np.zeros(n), None) for n in real.sum(1).tolist()]
+    keys = np.concatenate(list(dropout_keys(lengths, seed=5, step=1).values()))
+
+    def drop(site, module, inputs, x):
+        ones = np.ones((len(keys), x.shape[-1]), np.float32)
+        (mask,) = run(open_device("cpu"), lambda x, k: [dropout(x, k, 0.4, site)], ones, keys)
+        return x * torch.zeros_like(x).index_put((real,), torch.tensor(mask))
+
+    peer = models.load(tiny, tiny_adapter, is_trainable=True)
+    sites = [x for name, x in peer.named_modules() if name.endswith("lora_dropout.default")]
+    for site, module in enumerate(sites):
+        module.register_forward_hook(partial(drop, site))
+    loss = peer(**batch).loss
+    (1024 * loss).backward()
+    change = minus(adapter_weights(tiny_adapter), adapter_weights("runs/job/adapter"))
+    assert summary["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    assert worst(change, models.adapter_tensors(peer, lambda x: x.grad)) < 1e-4
+    trained = models.load(tiny, "runs/job/adapter")
+    assert trained.peft_config["default"].lora_dropout == 0.4
+    assert summary["eval_loss"] == pytest.approx(trained(**batch).loss.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bf16", {"compute": "fp16", "initial_scale": 1024}], ids=str)
+def test_training_in_16_bits(compare, tmp_path, device, precision):
     model = models.save_model(
         tmp_path / "model", torch.bfloat16, hidden_size=64, initializer_range=0.08
     )
     adapter = models.save_adapter(tmp_path / "start", model, r=8)
     rows = models.conversations(3) * 5  # the same shapes each step, so that the captured graph runs
-    errors = compare(model, adapter, *SGD[:2], rows, device=device, precision="bf16")
+    errors = compare(model, adapter, *SGD[:2], rows, device=device, precision=precision)
     # bf16 keeps 8 bits, so one rounding is up to 4e-3, and a gradient has been through dozens.
     assert errors["loss"] < 2e-2
     assert max(errors["gradient"], errors["change"]) < 5e-2

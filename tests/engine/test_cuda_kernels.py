@@ -20,7 +20,7 @@ FILES = sorted(path.name for path in Path(launches.__file__).with_name("kernels"
 @pytest.mark.parametrize("file", FILES)
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_compiles_without_a_warning(file, architecture):
-    for dtype in (dtypes.float32, dtypes.bfloat16):
+    for dtype in (dtypes.float32, *dtypes.HALVES):
         for width in (1, launches.WIDE):
             source = launches.program(launches.kernel_file(file), width, dtype)
             assert nvrtc.compile_log(source, architecture) == ""

@@ -9,10 +9,12 @@ from torch.nn import functional
 
 import engine
 from engine import ops
-from engine.graph.dtypes import bfloat16
+from engine.backends.cpu import native
+from engine.graph.dtypes import HALVES, bfloat16, float16
 from engine.graph.shapes import ShapeError
 from engine.ops import elementwise, views
 from engine.ops.attention import attention
+from engine.ops.dropout import dropout
 from engine.ops.head import label_log_probs
 from engine.ops.indexing import put_rows, take_rows
 from engine.ops.matmul import add_matmul
@@ -127,6 +129,7 @@ CASES = {
     ),
     "matmul": Case([(67, 131), (131, 45)], lambda a, b: a @ b),
     "matmul, transposed": Case([(131, 67), (45, 131)], lambda a, b: a.mT @ b.mT),
+    "matmul, in panels": Case([(660, 650), (20, 650)], lambda a, b: a @ b.mT),
     "matmul, vectors": Case([(5, 1), (1, 7)], lambda a, b: (a @ b, a.mT @ a, b @ b.mT)),
     "matmul, batched": Case([(2, 1, 3, 4), (3, 4, 5)], lambda a, b: a @ b),
     "linear, few rows": Case([(1, 3, 33), (9, 33), (9,)], ops.linear, functional.linear),
@@ -160,7 +163,7 @@ def listed(function):
 
 def check(case, backend, dtype, tolerance):
     random = np.random.default_rng(0)
-    wide = np.float32 if dtype == bfloat16 else dtype
+    wide = np.float32 if dtype in HALVES else dtype
     types = [dtype] * (len(case.operands) - case.frozen) + [wide] * case.frozen
     operands = [
         np.asarray(random.normal(size=x)).astype(kind) if isinstance(x, tuple) else x
@@ -199,6 +202,32 @@ def test_float64_is_exact(name):
 @pytest.mark.parametrize("name", CASES)
 def test_bfloat16(name, backend):
     check(CASES[name], backend, bfloat16, 3e-2)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_float16(name, backend):
+    check(CASES[name], backend, float16, 4e-3)
+
+
+def test_dropout_is_fair_and_the_same_on_every_device(backend):
+    def masks(x, keys):
+        return [dropout(x, keys, 0.25, site) for site in (0, 1)]
+
+    operands = np.full((200, 300), 3, np.float32), np.arange(200, dtype=np.int32)
+    first, second = found = run(backend, masks, *operands)
+    np.testing.assert_array_equal(found, run(open_device("reference"), masks, *operands))
+    assert set(first.ravel()) == {0, 4}
+    for a, b in ((first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])):
+        assert np.mean(a == 0) == pytest.approx(0.25, abs=0.01)
+        assert np.mean((a == 0) & (b == 0)) == pytest.approx(0.25**2, abs=0.005)
+
+
+def test_maps_that_differ_in_a_number_share_a_kernel():
+    backend, x = open_device("cpu"), np.ones(3, np.float32)
+    assert run(backend, lambda x: [x * 2.5], x)[0][0] == 2.5
+    compiled = len(native._loaded)
+    assert run(backend, lambda x: [x * -np.inf], x)[0][0] == -np.inf
+    assert len(native._loaded) == compiled
 
 
 def test_exp_over_its_whole_range(backend):

@@ -15,11 +15,12 @@ from engine.nn.storage import TrainableWeights, allocate
 from engine.ops import views
 from engine.ops.elementwise import Map, sin
 from engine.ops.matmul import add_matmul
+from engine.passes.policies import save_all
 from engine.runtime.devices import open_device
-from engine.runtime.program import Arena, Program
+from engine.runtime.program import Program
 from engine.train.optimizers import OptimizerSettings
-from engine.train.sft import Packer
-from engine.train.trainer import Trainer
+from engine.train.planning import Planner, Workload
+from engine.train.step import Step
 from tests.support.programs import run, with_gradients
 
 # Each maps 4 x 4 matrices to another: on tensors, then on arrays.
@@ -92,8 +93,8 @@ def test_memory_is_reused_and_one_trace_serves_every_size():
             x = x @ weight
         return [x]
 
-    program = Program(
-        trace(layers, [Spec(("rows", 64), dtypes.float32)]), Arena(backend), {"rows": 100}
+    program = Program.alone(
+        trace(layers, [Spec(("rows", 64), dtypes.float32)]), backend, {"rows": 100}
     )
     assert program.plan.nbytes == 2 * 100 * 64 * 4
     for rows in (100, 1, 37):
@@ -107,11 +108,11 @@ def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, b
         pytest.skip("the reference expands everything")
     model = LanguageModel(Checkpoint.open(str(tiny)).config, backend.precisions[0])
     slots = lora.attach(model, lora.LoraSettings(4, 8, lora.linear_names(model)))
-    weights = TrainableWeights(slots, lora.initial_values(slots, 0), backend)
-    packer = Packer.for_data([range(40)], 1, 64, backend)
-    trainer = Trainer(model, weights, OptimizerSettings(), packer, Arena(backend))
+    weights = TrainableWeights(slots)
+    step = Step(model, weights, OptimizerSettings())
+    planner = Planner(step, backend, Workload([range(40)], [], 1, 64, 0))
 
-    ops = [node.op for node in trainer.accumulation.graph.nodes]
+    ops = [node.op for node in planner.following(save_all).accumulate.blueprint.graph.nodes]
     tuned = {
         "Attention",
         "AttentionBackward",
@@ -124,5 +125,5 @@ def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, b
     casts = [op for op in ops if isinstance(op, Map) and [s.function for s in op.steps] == ["cast"]]
     # The positions as floats, and the zeros that the trained rows' gradients are added to.
     assert [op.shape for op in casts] == [("tokens", 1), ("tokens", 32)]
-    updates = [node for node in trainer.updating.graph.nodes if isinstance(node.op, Map)]
-    assert any({weights.master, trainer.optimizer.mean} <= set(node.inputs) for node in updates)
+    updates = [node for node in planner.apply.graph.nodes if isinstance(node.op, Map)]
+    assert any({weights.master, step.optimizer.mean} <= set(node.inputs) for node in updates)

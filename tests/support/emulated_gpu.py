@@ -18,7 +18,7 @@ from engine.backends.cuda.launches import AttentionLaunch, Gemm, KernelLaunch
 from engine.graph.dtypes import bfloat16
 from tests.support import nvrtc
 
-BLAS_TYPES = {0: np.dtype(np.float32), 14: bfloat16}
+BLAS_TYPES = {0: np.dtype(np.float32), 2: np.dtype(np.float16), 14: bfloat16}
 
 
 def at(address, dtype, shape, strides):
@@ -110,7 +110,9 @@ def run_attention(launch):
         assert starts[span] + length * strides[name] <= starts[span + 1]
         dims = (shape.kv_heads if is_key else shape.heads, int(length), shape.head_size)
         address = addresses[name] + 2 * int(starts[span])
-        return at(address, bfloat16, dims, (shape.head_size, strides[name], 1)) if length else None
+        return (
+            at(address, shape.dtype, dims, (shape.head_size, strides[name], 1)) if length else None
+        )
 
     for span in range(shape.spans):
         arrays = {name: operand(name, span) for name in strides}
@@ -158,3 +160,6 @@ class EmulatedGpu:
 
     def peak_bytes(self):
         return 0
+
+    def available_bytes(self):
+        return 80 << 30

@@ -2,9 +2,12 @@
 
 import json
 import random
+from functools import partial
+from unittest import mock
 
 import torch
 import transformers
+from bitsandbytes import functional
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -82,6 +85,32 @@ def write_rows(path, rows):
 def load(model, adapter=None, **options):
     base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     return PeftModel.from_pretrained(base, adapter, **options) if adapter else base
+
+
+def through_nf4(weight):
+    """As bitsandbytes quantizes and dequantises it, with double quantization.
+
+    Its CPU kernel for the scales rounds them to 16 bits first, which its others do not. So they are
+    quantized by the kernel that it has for any device.
+    """
+    any_device = torch.library.get_kernel("bitsandbytes::quantize_blockwise", "XLA")
+    portable = partial(any_device.call_boxed, torch.DispatchKeySet(torch.DispatchKey.CPU))
+    options = {"blocksize": 64, "quant_type": "nf4", "compress_statistics": True}
+    with (
+        mock.patch.object(torch.ops.bitsandbytes.quantize_blockwise, "default", portable),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        return functional.dequantize_4bit(*functional.quantize_4bit(weight, **options))
+
+
+def save_through_nf4(folder, model):
+    plain = load(model)
+    for name, weight in plain.named_parameters():
+        if name.endswith("_proj.weight"):
+            weight.data = through_nf4(weight.data)
+    plain.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    return folder
 
 
 def save_adapter(folder, model, spread=0.05, **options):

@@ -8,13 +8,13 @@ from engine.graph.graph import trace
 from engine.graph.shapes import Spec
 from engine.ops.derivatives import gradients
 from engine.ops.views import zeros_like
-from engine.runtime.program import Arena, Program
+from engine.runtime.program import Program
 
 
 def run(backend, function, *arrays):
     """In an arena full of NaN, so that reading anything unwritten shows."""
-    arena = Arena(backend)
-    program = Program(trace(function, [Spec(x.shape, x.dtype) for x in arrays]), arena)
+    program = Program.alone(trace(function, [Spec(x.shape, x.dtype) for x in arrays]), backend)
+    arena = program.arena
     backend.write(
         Array.dense(arena.memory, 0, (arena.nbytes // 4,), dtypes.int32),
         np.full(arena.nbytes // 4, -1),

@@ -1,89 +1,61 @@
 """Which kernel runs each op on a CPU, and how its work is cut into tasks."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
 from itertools import groupby
 from typing import Any, cast
 
 from engine.backends import geometry, reference
-from engine.backends.cpu import blas, maps
-from engine.backends.cpu.kernels import attention, matmul, rows
-from engine.backends.cpu.native import Launch, Matrix, NativeKernel
+from engine.backends.cpu import blas, maps, products
+from engine.backends.cpu.halves import converts_float16
+from engine.backends.cpu.kernels import attention, nf4, rows
+from engine.backends.cpu.native import Launch, NativeKernel, over
 from engine.backends.cpu.pool import Schedule, worker_count
-from engine.backends.geometry import Product
-from engine.backends.protocol import Call, Kernel, round_up
+from engine.backends.geometry import CodeProduct, Dequantise, Product
+from engine.backends.protocol import Call, Kernel
 from engine.graph import dtypes
 from engine.graph.array import Array
-from engine.graph.shapes import Spec
+from engine.graph.graph import Graph
+from engine.graph.shapes import Sizes, Spec
 from engine.graph.tensor import Node, Op
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 from engine.ops.elementwise import Map
 from engine.ops.head import LabelLogProbs
 from engine.ops.indexing import Gather, Scatter
 from engine.ops.matmul import AddMatmul, Matmul
+from engine.ops.nf4 import BLOCK, Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward
 from engine.ops.reduce import Reduce
 from engine.ops.rope import Rope
 
 HEAD_ROWS = 256  # rows whose logits exist at once
-FEW_ROWS = 4
-SMALL_PRODUCT = 1 << 18  # multiplications that are not worth sharing out
+FLOATS = (dtypes.float32, dtypes.bfloat16, *[dtypes.float16] * converts_float16())
+
+# What a run holds besides its arrays; `tests/benchmarks/memory.py` checks these.
+COMPILER_BYTES = 130 << 20  # Numba and LLVM, once they have compiled a run's kernels
+WORKER_BYTES = 8 << 20  # the BLAS's packing buffer
+NODE_BYTES = 5 << 10  # its Python objects, and its launches in every binding
 
 
-def _over(kernel: NativeKernel, items: int, item_size: int, *arguments: Any) -> list[Launch]:
-    """A launch whose tasks each touch about as many elements as a map's."""
-    return [kernel.launch(items, max(1, maps.CHUNK // max(item_size, 1)), *arguments)]
-
-
-def _per_row(kernel: NativeKernel, *arguments: Any) -> list[Launch]:
+def _per_row(kernel: NativeKernel, *arguments: Any) -> Launch:
     """A launch with an item for each row of its first argument."""
     height, width = arguments[0].shape
-    return _over(kernel, height, width, *arguments)
-
-
-def _stored(matrix: Array) -> tuple[Matrix, int]:
-    transposed, stride = geometry.blas_layout(matrix)
-    shape = matrix.shape[::-1] if transposed else matrix.shape
-    form = matmul.TRANSPOSED if transposed else matmul.AS_STORED
-    return Matrix(matrix.address, stride, *shape), form
-
-
-@cache
-def _tile(height: int, width: int, tiles: int) -> tuple[int, int]:
-    """The squarest of `tiles` equal tiles: each repacks a strip of both factors."""
-    grids = [(down, tiles // down) for down in range(1, tiles + 1) if tiles % down == 0]
-    down, across = min(grids, key=lambda grid: height / grid[0] + width / grid[1])
-    return round_up(math.ceil(height / down), 4), round_up(math.ceil(width / across), 8)
-
-
-def _multiply(product: Product) -> list[Launch]:
-    (a, a_form), (b, b_form), (c, _) = map(_stored, product[:3])
-    inner = product.a.shape[1]
-    if c.rows <= FEW_ROWS and (a_form, b_form) == (matmul.AS_STORED, matmul.TRANSPOSED):
-        return _over(matmul.few_rows_matmul, c.columns, inner, a, b, c, product.accumulate)
-    small = c.rows * c.columns * inner < SMALL_PRODUCT
-    height, width = _tile(c.rows, c.columns, 1 if small else worker_count())
-    tiles = math.ceil(c.rows / height) * math.ceil(c.columns / width)
-    arguments = (blas.sgemm_address(), a, a_form, b, b_form, c, product.accumulate, height, width)
-    return [matmul.tiled_matmul.launch(tiles, 1, *arguments)]
+    return over(kernel, height, width, *arguments)
 
 
 def _matmul(op: Matmul | AddMatmul, call: Call) -> Iterator[Launch]:
-    for product in geometry.products(op, call):
-        yield from _multiply(product)
+    return (products.multiply(product, call.scratch) for product in geometry.products(op, call))
 
 
 def _reduce(op: Reduce, call: Call) -> list[Launch]:
     (x,), (output,) = call.inputs, call.outputs
     _, length, inner = geometry.around_axis(x, op.axis)
-    arguments = (x.address, output.address, length, inner, op.kind == "max")
-    return _over(rows.reduce, output.size, length, *arguments)
+    arguments = (x.reshape((x.size,)), output.reshape((output.size,)), length, inner)
+    return [over(rows.reduce, output.size, length, *arguments, op.kind == "max")]
 
 
 def _gather(op: Gather, call: Call) -> list[Launch]:
     (output,) = call.outputs
-    return _over(rows.gather, output.shape[0], output.shape[1], *call.inputs, output)
+    return [over(rows.gather, output.shape[0], output.shape[1], *call.inputs, output)]
 
 
 def _scatter(op: Scatter, call: Call) -> list[Launch]:
@@ -92,15 +64,15 @@ def _scatter(op: Scatter, call: Call) -> list[Launch]:
 
 
 def _rms_norm(op: RmsNorm, call: Call) -> list[Launch]:
-    return _per_row(rows.rms_norm, *call.operands(inputs=3, outputs=2), op.eps)
+    return [_per_row(rows.rms_norm, *call.operands(inputs=3, outputs=2), op.eps)]
 
 
 def _rms_norm_backward(op: RmsNormBackward, call: Call) -> list[Launch]:
-    return _per_row(rows.rms_norm_backward, *call.operands(inputs=4, outputs=1), op.eps)
+    return [_per_row(rows.rms_norm_backward, *call.operands(inputs=4, outputs=1), op.eps)]
 
 
 def _rope(op: Rope, call: Call) -> list[Launch]:
-    return _per_row(rows.rope, *call.inputs, *call.outputs, -1.0 if op.inverse else 1.0)
+    return [_per_row(rows.rope, *call.inputs, *call.outputs, -1.0 if op.inverse else 1.0)]
 
 
 def _scores_scratch(node: Node) -> list[Spec]:
@@ -123,57 +95,100 @@ def _attention_backward(op: AttentionBackward, call: Call) -> Iterator[Launch]:
     arguments = (blas.sgemm_address(), *call.inputs, dq, *call.scratch, op.scale)
     yield attention.backward.launch(call.inputs[3].shape[0] * op.heads, 1, *arguments)
     for by_head, output in zip(call.scratch[:2], grouped, strict=True):
-        yield from _per_row(attention.sum_groups, by_head, output, op.head_size)
+        yield _per_row(attention.sum_groups, by_head, output, op.head_size)
 
 
 def _logits_scratch(node: Node) -> list[Spec]:
-    return [Spec((HEAD_ROWS, node.inputs[1].shape[0]), dtypes.float32)]
+    return [Spec((HEAD_ROWS, node.inputs[1].shape[0]), dtypes.float32), *products.panels(node)]
 
 
 def _label_log_probs(op: LabelLogProbs, call: Call) -> Iterator[Launch]:
     for part in geometry.head_chunks(call):
-        yield from (
-            _multiply(part) if isinstance(part, Product) else _per_row(rows.softmax_rows, *part)
-        )
+        if isinstance(part, Product):
+            yield products.multiply(part, call.scratch[1:])
+        else:
+            yield _per_row(rows.softmax_rows, *part)
 
 
-def _is_float32(node: Node) -> bool:
-    return node.inputs[0].dtype == dtypes.float32
+def _nf4_scratch(node: Node) -> list[Spec]:
+    return [*geometry.nf4_scratch(node), *products.panels(node)]
 
 
-def _primitive(kind: type[Op], bind: Callable[[Any, Call], Iterable[Launch]]) -> Kernel:
-    """A kernel that leaves the types it was not written for to the reference."""
+def _nf4_linear(op: Nf4Linear, call: Call) -> Iterator[Launch]:
+    for part in geometry.nf4_work(op, call, products.FEW_ROWS):
+        match part:
+            case Dequantise(matrix, target):
+                flat = target.reshape((target.size,))
+                yield over(nf4.dequantise, -(-flat.size // BLOCK), BLOCK, *matrix, flat)
+            case CodeProduct(matrix, x, output):
+                yield over(nf4.multiply, output.shape[1], x.size, *matrix, x, output)
+            case Product():
+                yield products.multiply(part, call.scratch[1:])
+
+
+def _is_native(node: Node) -> bool:
+    return node.inputs[0].dtype in FLOATS
+
+
+def _primitive(kind: type[Op], kernel: Kernel) -> Kernel:
+    """`kernel`, leaving the types that it was not written for to the reference."""
 
     def either(op: Op, call: Call) -> Iterable[Any]:
         if isinstance(op, Map):
-            native = op.types_used(x.dtype for x in call.inputs) <= maps.TYPES.keys()
+            used = op.types_used(x.dtype for x in call.inputs)
+            native = all(dtype in FLOATS for dtype in used if dtype in dtypes.FLOATS)
         else:
-            native = call.inputs[-1 if op.in_place else 0].dtype == dtypes.float32
-        return (bind if native else reference.KERNELS[kind].bind)(op, call)
+            native = call.inputs[-1 if op.in_place else 0].dtype in FLOATS
+        return (kernel if native else reference.KERNELS[kind]).bind(op, call)
 
-    return Kernel(either)
+    return kernel._replace(bind=either)
+
+
+def _in_float32(kernel: Kernel) -> Kernel:
+    """`kernel`, which hands its operands to the BLAS, run on float32 copies of 16-bit ones."""
+
+    def scratch(node: Node) -> list[Spec]:
+        halves = [x for x in (*node.inputs, *node.outputs) if x.dtype in dtypes.HALVES]
+        return [*(Spec(x.shape, dtypes.float32) for x in halves), *kernel.scratch(node)]
+
+    def bind(op: Op, call: Call) -> Iterator[Launch]:
+        room = iter(call.scratch)
+        inputs = [next(room) if x.dtype in dtypes.HALVES else x for x in call.inputs]
+        outputs = [next(room) if x.dtype in dtypes.HALVES else x for x in call.outputs]
+        yield from convert(call.inputs, inputs)
+        yield from kernel.bind(op, Call(inputs, outputs, list(room)))
+        yield from convert(outputs, call.outputs)
+
+    def convert(sources: Sequence[Array], targets: Sequence[Array]) -> Iterator[Launch]:
+        pairs = zip(sources, targets, strict=True)
+        return (_per_row(rows.convert, x, y) for x, y in pairs if x is not y)
+
+    return Kernel(bind, _is_native, scratch)
 
 
 KERNELS: dict[type[Op], Kernel] = {
-    Map: _primitive(Map, maps.bind_map),
-    Reduce: _primitive(Reduce, _reduce),
-    Matmul: _primitive(Matmul, _matmul),
-    AddMatmul: _primitive(AddMatmul, _matmul),
-    Gather: _primitive(Gather, _gather),
-    Scatter: _primitive(Scatter, _scatter),
-    RmsNorm: Kernel(_rms_norm, _is_float32),
-    RmsNormBackward: Kernel(_rms_norm_backward, _is_float32),
-    Rope: Kernel(_rope, _is_float32),
-    Attention: Kernel(_attention, _is_float32, _scores_scratch),
-    AttentionBackward: Kernel(_attention_backward, _is_float32, _attention_backward_scratch),
-    LabelLogProbs: Kernel(_label_log_probs, _is_float32, _logits_scratch),
+    Map: _primitive(Map, Kernel(maps.bind_map)),
+    Reduce: _primitive(Reduce, Kernel(_reduce)),
+    Matmul: _primitive(Matmul, Kernel(_matmul, scratch=products.panels)),
+    AddMatmul: _primitive(AddMatmul, Kernel(_matmul, scratch=products.panels)),
+    Gather: _primitive(Gather, Kernel(_gather)),
+    Scatter: _primitive(Scatter, Kernel(_scatter)),
+    RmsNorm: Kernel(_rms_norm, _is_native),
+    RmsNormBackward: Kernel(_rms_norm_backward, _is_native),
+    Rope: Kernel(_rope, _is_native),
+    Attention: _in_float32(Kernel(_attention, scratch=_scores_scratch)),
+    AttentionBackward: _in_float32(
+        Kernel(_attention_backward, scratch=_attention_backward_scratch)
+    ),
+    LabelLogProbs: Kernel(_label_log_probs, _is_native, _logits_scratch),
+    Nf4Linear: Kernel(_nf4_linear, _is_native, _nf4_scratch),
 }
 
 
 class CpuBackend(reference.ReferenceBackend):
     name = "cpu"
     kernels = KERNELS
-    precisions = (dtypes.float32,)
+    precisions = FLOATS
     micro_tokens = 640
 
     def record(self, launches: Sequence[Any]) -> Callable[[], None]:
@@ -182,3 +197,7 @@ class CpuBackend(reference.ReferenceBackend):
             run = list(group)
             parts += [Schedule(run)] if native else run
         return super().record(parts)
+
+    def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
+        libraries = reference.INTERPRETER_BYTES + COMPILER_BYTES + worker_count() * WORKER_BYTES
+        return libraries + host_bytes + sum(len(graph.nodes) for graph in programs) * NODE_BYTES

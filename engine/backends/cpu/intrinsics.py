@@ -11,6 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from engine.backends.cpu.halves import BFLOAT16, FLOAT16, SHORT, narrow, widen
+
 Pointer: TypeAlias = Any
 
 WORD = ir.IntType(64)
@@ -42,8 +44,8 @@ def _primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], 
     return define
 
 
-def _pointer_to(element: Any, stored: Any) -> Any:
-    @_primitive(types.CPointer(element), types.int64, types.int64)
+def _pointer_to(kind: Any, stored: Any) -> Any:
+    @_primitive(kind, types.int64, types.int64)
     def pointer(builder: Any, address: Any, index: Any) -> Any:
         return builder.gep(builder.inttoptr(address, stored.as_pointer()), [index])
 
@@ -51,16 +53,34 @@ def _pointer_to(element: Any, stored: Any) -> Any:
 
 
 # Each takes an address and an index, and points at that element.
-float32_at = _pointer_to(types.float32, FLOAT)
-int32_at = _pointer_to(types.int32, ir.IntType(32))
-int64_at = _pointer_to(types.int64, WORD)
-bool_at = _pointer_to(types.uint8, ir.IntType(8))
+float32_at = _pointer_to(types.CPointer(types.float32), FLOAT)
+bfloat16_at, float16_at = _pointer_to(BFLOAT16, SHORT), _pointer_to(FLOAT16, SHORT)
+int32_at = _pointer_to(types.CPointer(types.int32), ir.IntType(32))
+int64_at = _pointer_to(types.CPointer(types.int64), WORD)
+uint8_at = bool_at = _pointer_to(types.CPointer(types.uint8), ir.IntType(8))
 
 
-@_primitive(types.CPointer(types.float32), None, types.int64)
-def row(builder: Any, matrix: Any, index: Any) -> Any:
-    address, stride = builder.extract_value(matrix, 0), builder.extract_value(matrix, 1)
-    return builder.gep(builder.inttoptr(address, FLOAT.as_pointer()), [builder.mul(index, stride)])
+@intrinsic  # type: ignore[untyped-decorator]
+def row(typing_context: Any, matrix: Any, index: Any) -> Any:
+    """Points at a row of a matrix of floats, whose class says how they are stored."""
+    pointer = getattr(matrix.instance_class, "pointer", types.CPointer(types.float32))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, stride = (builder.extract_value(arguments[0], field) for field in (0, 1))
+        first = builder.inttoptr(address, context.get_value_type(pointer))
+        return builder.gep(first, [builder.mul(arguments[1], stride)])
+
+    return pointer(matrix, types.int64), generate
+
+
+@_primitive(types.float32, types.float32)
+def round_to_bfloat16(builder: Any, x: Any) -> Any:
+    return widen(builder, BFLOAT16, narrow(builder, BFLOAT16, x))
+
+
+@_primitive(types.float32, types.float32)
+def round_to_float16(builder: Any, x: Any) -> Any:
+    return widen(builder, FLOAT16, narrow(builder, FLOAT16, x))
 
 
 @_primitive(types.float32, types.int32)

@@ -4,30 +4,18 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
-from engine.backends.cpu.native import Launch, compile_entry
+from engine.backends.cpu.native import TASK_ELEMENTS, Launch, compile_entry
 from engine.backends.geometry import Access, sweep
-from engine.backends.printer import Dialect, print_steps
+from engine.backends.printer import hoist_constants, print_steps
 from engine.backends.protocol import Call
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
 from engine.ops.elementwise import Map, Step
 
-TYPES = {
-    dtypes.float32: "float32",
-    dtypes.int32: "int32",
-    dtypes.int64: "int64",
-    dtypes.boolean: "bool",
-}
-CHUNK = 1 << 14  # elements in a task
-
-NUMBA = Dialect(
-    define=lambda name, dtype, expression: f"{name} = np.{TYPES[dtype]}({expression})",
-    literal=lambda number: number,
-)
 IMPORTS = (
     "import numpy as np\n"
-    "from math import cos, inf, log, nan, sin, sqrt\n"
-    "from engine.backends.cpu.kernels.scalar import choose, exp"
+    "from math import cos, log, sin, sqrt\n"
+    "from engine.backends.cpu.kernels.scalar import choose, exp, noise"
 )
 
 
@@ -38,8 +26,10 @@ def bind_map(op: Map, call: Call) -> list[Launch]:
     distinct = list(dict.fromkeys(places))
     arrays = [operands[places.index(place)] for place in distinct]
     loops = sweep(arrays, call.outputs[0].shape)
+    steps, constants = hoist_constants(op.steps)
     entry = _compile(
-        op.steps,
+        steps,
+        len(constants),
         op.results,
         tuple(distinct.index(place) for place in places),
         tuple(zip((x.dtype for x in arrays), loops.accesses(), strict=True)),
@@ -48,12 +38,13 @@ def bind_map(op: Map, call: Call) -> list[Launch]:
     words = list(loops.shape)
     for array, strides in zip(arrays, loops.strides, strict=True):
         words += [array.address, *strides]
-    return [Launch(entry, words, math.prod(loops.shape), CHUNK)]
+    return [Launch(entry, words + constants, math.prod(loops.shape), TASK_ELEMENTS)]
 
 
 @cache
 def _compile(
     steps: tuple[Step, ...],
+    constants: int,
     results: tuple[int, ...],
     array_of: tuple[int, ...],
     arrays: tuple[tuple[DType, Access], ...],
@@ -68,7 +59,7 @@ def _compile(
     for number, (dtype, access) in enumerate(arrays):
         base = rank + number * (rank + 1)
         index = " + ".join(f"i{axis} * words[{base + 1 + axis}]" for axis in range(rank))
-        run.append(f"p{number} = {TYPES[dtype]}_at(words[{base}], {index})")
+        run.append(f"p{number} = {dtype.name}_at(words[{base}], {index})")
         if access == "repeated":
             run.append(f"x{number} = p{number}[0]")
             elements.append(f"x{number}")
@@ -79,15 +70,18 @@ def _compile(
             elements.append(f"p{number}[i]")
     inputs, outputs = array_of[: -len(results)], array_of[-len(results) :]
     element = [
-        *(
-            NUMBA.define(f"v{i}", arrays[array][0], elements[array])
-            for i, array in enumerate(inputs)
-        ),
-        *print_steps(NUMBA, steps, len(inputs), index="start + i"),
+        *(_define(f"v{i}", arrays[array][0], elements[array]) for i, array in enumerate(inputs)),
+        *print_steps(_define, steps, len(inputs), index="start + i"),
         *(f"{elements[array]} = v{value}" for array, value in zip(outputs, results, strict=True)),
     ]
     run += ["for i in range(count):", *_indent(element), "start += count"]
-    return compile_entry(IMPORTS, ["while start < stop:", *_indent(run)])
+    first = rank + len(arrays) * (rank + 1)
+    hoisted = [f"c{i} = words[{first + i}]" for i in range(constants)]
+    return compile_entry(IMPORTS, [*hoisted, "while start < stop:", *_indent(run)])
+
+
+def _define(name: str, dtype: DType, expression: str) -> str:
+    return f"{name} = np.{dtypes.widened(dtype).name}({expression})"
 
 
 def _indent(lines: Sequence[str]) -> list[str]:

@@ -11,20 +11,23 @@ import struct
 import sys
 import types
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
 
+from engine.backends.cpu.halves import BFLOAT16, FLOAT16
 from engine.backends.geometry import as_rows
 from engine.backends.kernel_cache import cache_folder
+from engine.graph import dtypes
 from engine.graph.array import Array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+TASK_ELEMENTS = 1 << 14
 
 
 class Matrix(NamedTuple):
@@ -34,6 +37,17 @@ class Matrix(NamedTuple):
     stride: int
     rows: int
     columns: int
+
+
+class Bfloat16Matrix(Matrix):
+    pointer = BFLOAT16
+
+
+class Float16Matrix(Matrix):
+    pointer = FLOAT16
+
+
+MATRICES = {dtypes.bfloat16: Bfloat16Matrix, dtypes.float16: Float16Matrix}
 
 
 class Task(NamedTuple):
@@ -60,42 +74,56 @@ def helper(function: Function) -> Function:
 
 
 class NativeKernel:
-    """A function of a Task and then of parameters annotated as Matrix, int or float."""
+    """A function of a Task and then of parameters annotated as Matrix, int or float.
+
+    It is compiled for each combination of float types that its matrices come in.
+    """
 
     def __init__(self, function: Callable[..., None]):
         self.function = function
         self.body = numba.njit(inline="always")(function)
         self.kinds = [p.annotation for p in inspect.signature(function).parameters.values()][1:]
+        self._entries: dict[tuple[type, ...], int] = {}
 
     def launch(self, items: int, chunk: int, *arguments: Any) -> Launch:
         words: list[int] = []
+        kinds: list[type] = []
         for kind, argument in zip(self.kinds, arguments, strict=True):
             if isinstance(argument, Array):
                 words += as_rows(argument)
-            elif kind is Matrix:
-                words += argument or (0, 0, 0, 0)
+                kind = MATRICES.get(argument.dtype, Matrix)
+            elif argument is None:
+                words += (0, 0, 0, 0)
+                kind = kinds[0]
+            elif kind is float:
+                words += struct.unpack("i", struct.pack("f", argument))
             else:
-                words += (
-                    struct.unpack("i", struct.pack("f", argument)) if kind is float else [argument]
-                )
-        return Launch(self.entry, words, items, chunk)
+                words += argument if kind is Matrix else [argument]
+            kinds.append(kind)
+        if (signature := tuple(kinds)) not in self._entries:
+            self._entries[signature] = self._compile(signature)
+        return Launch(self._entries[signature], words, items, chunk)
 
-    @cached_property
-    def entry(self) -> int:
+    def _compile(self, kinds: Sequence[type]) -> int:
         unpacked, used = [], 0
-        for kind in self.kinds:
-            count = len(Matrix._fields) if kind is Matrix else 1
+        for kind in kinds:
+            count = len(Matrix._fields) if issubclass(kind, Matrix) else 1
             words = ", ".join(f"words[{used + i}]" for i in range(count))
             unpacked.append(
-                {Matrix: "Matrix", float: "float_from_bits", int: ""}[kind] + f"({words})"
+                {float: "float_from_bits", int: ""}.get(kind, kind.__name__) + f"({words})"
             )
             used += count
         return compile_entry(
             f"from {self.function.__module__} import {self.function.__name__} as kernel\n"
-            f"from {__name__} import Matrix, Task\n"
+            f"from {__name__} import Bfloat16Matrix, Float16Matrix, Matrix, Task\n"
             "body = kernel.body",
             [f"body(Task(start, stop, worker), {', '.join(unpacked)})"],
         )
+
+
+def over(kernel: NativeKernel, items: int, item_size: int, *arguments: Any) -> Launch:
+    """A launch whose tasks each touch about TASK_ELEMENTS."""
+    return kernel.launch(items, max(1, TASK_ELEMENTS // max(item_size, 1)), *arguments)
 
 
 _loaded: list[Any] = []  # machine code lives as long as its Python object

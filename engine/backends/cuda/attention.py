@@ -15,18 +15,31 @@ from engine.backends.cuda.launches import (
 from engine.backends.protocol import Call, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array
-from engine.graph.shapes import Spec
+from engine.graph.shapes import Sizes, Spec, concrete
 from engine.graph.tensor import Node
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 
 OPERANDS = ("q", "o", "dq", "do", "k", "v", "dk", "dv")  # in the order that describe_spans expects
 TILE = 64  # cuDNN's kernels want the longest sequence to be a multiple of it
 THREADS = 256
+AMPERE, HOPPER = 80, 90  # compute capabilities
 
 
-def accepts(node: Node) -> bool:
-    head_size = cast(AttentionOp, node.op).head_size
-    return node.inputs[0].dtype == dtypes.bfloat16 and head_size % 8 == 0 and head_size <= 256
+def accepts(capability: int, node: Node) -> bool:
+    size, largest = cast(AttentionOp, node.op).head_size, 256 if capability >= HOPPER else 128
+    fits = size % 8 == 0 and size <= largest
+    return fits and capability >= AMPERE and node.inputs[0].dtype in dtypes.HALVES
+
+
+def workspace_bytes(node: Node, sizes: Sizes) -> int:
+    """A bound on what cuDNN asks for: float32 sums for dq, and dk and dv for every query head."""
+    rows, width = concrete(node.inputs[0].shape, sizes)
+    return _most_rows(rows) * width * (4 + 2 * 2 + 1)
+
+
+def _most_rows(rows: int) -> int:
+    """A graph takes seconds to build, so each serves all sizes up to a power of two."""
+    return 1 << (rows - 1).bit_length()
 
 
 def scratch(node: Node) -> list[Spec]:
@@ -61,12 +74,10 @@ def _launches(op: AttentionOp, call: Call, operands: dict[str, Array]) -> tuple[
 
     rows = ("query lengths", "key lengths", *(f"{name} starts" for name in OPERANDS))
     addresses = {name: table.select(row).address for row, name in enumerate(rows)}
-    addresses |= {name: x.address for name, x in operands.items()} | {
-        "statistics": statistics.address
-    }
-    # A graph takes seconds to build, so each serves all sizes up to a power of two.
-    most_rows = 1 << (max(operands["q"].shape[0], operands["k"].shape[0]) - 1).bit_length()
+    addresses |= {name: x.address for name, x in {**operands, "statistics": statistics}.items()}
+    most_rows = _most_rows(max(operands["q"].shape[0], operands["k"].shape[0]))
     shape = AttentionShape(
+        operands["q"].dtype,
         op.heads,
         op.kv_heads,
         op.head_size,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +12,8 @@ from engine.backends import geometry
 from engine.backends.cuda import attention, maps
 from engine.backends.cuda.launches import (
     BLAS_TYPES,
+    BLAS_WORKSPACE,
+    CONTEXT_BYTES,
     KernelLaunch,
     Launch,
     arguments,
@@ -23,13 +26,15 @@ from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray
-from engine.graph.shapes import Spec
+from engine.graph.graph import Graph
+from engine.graph.shapes import Sizes, Spec
 from engine.graph.tensor import Node, Op
 from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.elementwise import Map
 from engine.ops.head import LabelLogProbs
 from engine.ops.indexing import Gather, Scatter
 from engine.ops.matmul import AddMatmul, Matmul
+from engine.ops.nf4 import Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward
 from engine.ops.reduce import Reduce
 from engine.ops.rope import Rope
@@ -38,7 +43,11 @@ if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
 
 HEAD_ROWS = 2048  # rows whose logits exist at once
-AMPERE = 80  # the first compute capability with bf16 matmuls and cuDNN's attention
+FEW_ROWS = 4
+# Estimates of what a run holds besides its arrays.
+LIBRARY_BYTES = 300 << 20  # the kernels that cuBLAS and cuDNN load
+NODE_BYTES = 32 << 10  # in the captured graphs
+PAGE = 2 << 20  # a large allocation is rounded up to it
 
 
 def _matmul(op: Matmul | AddMatmul, call: Call) -> Iterator[Launch]:
@@ -89,6 +98,18 @@ def _label_log_probs(op: LabelLogProbs, call: Call) -> Iterator[Launch]:
             yield per_row("softmax.cu", "softmax_rows", part.logits, *vectors, part.slope)
 
 
+def _nf4_linear(op: Nf4Linear, call: Call) -> Iterator[Launch]:
+    for part in geometry.nf4_work(op, call, FEW_ROWS):
+        match part:
+            case geometry.Dequantise(matrix, target):
+                yield per_row("nf4.cu", "dequantise", target, unaligned=matrix)
+            case geometry.CodeProduct(matrix, x, output):
+                launch = per_row("nf4.cu", "multiply", x, unaligned=(output, *matrix))
+                yield launch._replace(blocks=output.shape[1])
+            case geometry.Product():
+                yield gemm(part)
+
+
 def _is_float(node: Node) -> bool:
     return node.inputs[0].dtype in BLAS_TYPES
 
@@ -103,8 +124,7 @@ KERNELS: dict[type[Op], Kernel] = {
     RmsNorm: Kernel(_rms_norm, _is_float),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_float),
     Rope: Kernel(_rope, _is_float),
-    Attention: Kernel(attention.bind_forward, attention.accepts, attention.scratch),
-    AttentionBackward: Kernel(attention.bind_backward, attention.accepts, attention.scratch),
+    Nf4Linear: Kernel(_nf4_linear, _is_float, geometry.nf4_scratch),
     LabelLogProbs: Kernel(_label_log_probs, _is_float, _logits_scratch),
 }
 
@@ -129,15 +149,22 @@ class _Replay:
 
 
 class CudaBackend(Backend):
-    kernels = KERNELS
-    micro_tokens = 8192
+    micro_tokens, least_micro_tokens = 8192, 2048
+    bindings_kept = 64
 
     def __init__(self, gpu: Gpu):
         self.gpu = gpu
         self.name = f"cuda:{gpu.index}"
-        self.precisions = (dtypes.bfloat16, dtypes.float32)
-        if gpu.capability < AMPERE:
-            self.precisions, self.micro_tokens = (dtypes.float32,), 1024
+        accepts = partial(attention.accepts, gpu.capability)
+        self.kernels = KERNELS | {
+            Attention: Kernel(attention.bind_forward, accepts, attention.scratch),
+            AttentionBackward: Kernel(attention.bind_backward, accepts, attention.scratch),
+        }
+        self.precisions = (dtypes.bfloat16, dtypes.float32, dtypes.float16)
+        if gpu.capability < attention.AMPERE:
+            # Attention expands there, and its cost grows with the square of a pack's tokens.
+            self.precisions = self.precisions[1:]
+            self.micro_tokens, self.least_micro_tokens = 1024, 256
 
     def bucket(self, size: int) -> int:
         """Sixteen sizes to each doubling, so that large batches are at most 6% padding."""
@@ -164,3 +191,18 @@ class CudaBackend(Backend):
 
     def peak_bytes(self) -> int:
         return self.gpu.peak_bytes()
+
+    def available_bytes(self) -> int:
+        return self.gpu.available_bytes()
+
+    def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
+        nodes = [node for graph in programs for node in graph.nodes]
+        state = {x for graph in programs for x in graph.state()}
+        rounding = sum(
+            -n % PAGE if n > PAGE // 2 else n for n in (x.spec.nbytes({}) for x in state)
+        )
+        backward = [node for node in nodes if isinstance(node.op, AttentionBackward)]
+        # Smaller workspaces are kept too, as captured graphs point at them.
+        cudnn = 2 * max((attention.workspace_bytes(node, sizes) for node in backward), default=0)
+        libraries = CONTEXT_BYTES + LIBRARY_BYTES + BLAS_WORKSPACE + cudnn
+        return libraries + rounding + len(nodes) * NODE_BYTES

@@ -7,6 +7,7 @@ import cudnn
 
 from engine.backends.cuda.launches import AttentionShape
 from engine.errors import RunError
+from engine.graph import dtypes
 
 
 def create_handle(stream: int) -> Any:
@@ -19,8 +20,9 @@ class AttentionGraph:
     def __init__(self, shape: AttentionShape, handle: Any):
         types = cudnn.data_type
         self.shape, self.handle, self.strides = shape, handle, dict(shape.row_strides)
+        self.dtype = types.HALF if shape.dtype == dtypes.float16 else types.BFLOAT16
         self.graph = cudnn.pygraph(
-            io_data_type=types.BFLOAT16,
+            io_data_type=self.dtype,
             intermediate_data_type=types.FLOAT,
             compute_data_type=types.FLOAT,
             handle=handle,
@@ -85,7 +87,7 @@ class AttentionGraph:
         heads = shape.kv_heads if name[-1] in "kv" else shape.heads
         dims = [shape.spans, heads, shape.longest, shape.head_size]
         strides = [shape.longest * row, shape.head_size, row, 1]
-        tensor = self._tensor(name, dims, strides, cudnn.data_type.BFLOAT16, output)
+        tensor = self._tensor(name, dims, strides, self.dtype, output)
         tensor.set_ragged_offset(
             self._vector(f"{name} starts", shape.spans + 1, cudnn.data_type.INT64)
         )

@@ -11,6 +11,8 @@ from nvmath.bindings import cublas
 
 from engine.backends.cuda import dnn
 from engine.backends.cuda.launches import (
+    BLAS_WORKSPACE,
+    CONTEXT_BYTES,
     AttentionLaunch,
     AttentionShape,
     Gemm,
@@ -19,7 +21,6 @@ from engine.backends.cuda.launches import (
 )
 from engine.graph.dtypes import HostArray
 
-BLAS_WORKSPACE = 64 << 20
 COMPUTE_32F, DEFAULT_ALGORITHM, OUT_OF_MEMORY = 68, -1, 2  # cuBLAS's and the runtime's constants
 ZERO, ONE = np.zeros(1, np.float32), np.ones(1, np.float32)
 
@@ -60,7 +61,10 @@ class Gpu:
     def peak_bytes(self) -> int:
         """By the driver's count of free memory, so it includes the libraries' own."""
         self._least_free = min(self._least_free, runtime.memGetInfo()[0])
-        return int(self._free_at_start - self._least_free)
+        return int(CONTEXT_BYTES + self._free_at_start - self._least_free)
+
+    def available_bytes(self) -> int:
+        return int(CONTEXT_BYTES + self._free_at_start)
 
     def upload(self, address: int, values: HostArray) -> None:
         # From pageable memory the call returns once the bytes are staged, so `values` may then go.

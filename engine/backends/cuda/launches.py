@@ -16,11 +16,15 @@ from engine.graph.dtypes import DType
 C_TYPES = {
     dtypes.float32: "float",
     dtypes.bfloat16: "bf16",
+    dtypes.float16: "f16",
+    dtypes.uint8: "u8",
     dtypes.int32: "int",
     dtypes.int64: "i64",
     dtypes.boolean: "bool",
 }
-BLAS_TYPES = {dtypes.float32: 0, dtypes.bfloat16: 14}  # cudaDataType's values
+BLAS_TYPES = {dtypes.float32: 0, dtypes.float16: 2, dtypes.bfloat16: 14}  # cudaDataType's values
+BLAS_WORKSPACE = 64 << 20
+CONTEXT_BYTES = 600 << 20  # the driver takes about this much before free memory can be asked for
 WIDE, WARP = 8, 32  # elements that a thread takes at once where it can; threads
 
 
@@ -49,6 +53,7 @@ class Gemm(NamedTuple):
 class AttentionShape(NamedTuple):
     """All that a cuDNN graph is built for."""
 
+    dtype: DType
     heads: int
     kv_heads: int
     head_size: int
@@ -99,8 +104,13 @@ def piece_width(counts: Iterable[int]) -> int:
     return WIDE if all(count % WIDE == 0 for count in counts) else 1
 
 
-def per_row(file: str, name: str, *values: Array | float | None) -> KernelLaunch:
-    """A kernel with a block for each row of its first argument."""
+def per_row(
+    file: str, name: str, *values: Array | float | None, unaligned: Sequence[Array] = ()
+) -> KernelLaunch:
+    """A kernel with a block for each row of its first argument.
+
+    `unaligned` arrays follow `values`. The kernel does not move their floats a piece at a time.
+    """
     first, *_ = arrays = [value for value in values if isinstance(value, Array)]
     counts = [
         count
@@ -111,7 +121,7 @@ def per_row(file: str, name: str, *values: Array | float | None) -> KernelLaunch
     width = piece_width(counts)
     threads = min(round_up(-(-first.shape[1] // width), WARP), 512)
     source = program(kernel_file(file), width, first.dtype)
-    return KernelLaunch(source, name, first.shape[0], threads, arguments(*values))
+    return KernelLaunch(source, name, first.shape[0], threads, arguments(*values, *unaligned))
 
 
 def gemm(product: geometry.Product) -> Gemm:

@@ -5,17 +5,16 @@ from functools import cache
 
 from engine.backends.cuda.launches import C_TYPES, KernelLaunch, piece_width, program, words
 from engine.backends.geometry import Access, sweep
-from engine.backends.printer import Dialect, print_steps
+from engine.backends.printer import hoist_constants, print_steps
 from engine.backends.protocol import Call
 from engine.graph.dtypes import DType, widened
 from engine.ops.elementwise import Map, Step
 
 THREADS = 256
 
-CUDA = Dialect(
-    define=lambda name, dtype, expression: f"{C_TYPES[widened(dtype)]} {name} = {expression};",
-    literal=lambda number: number.replace("inf", "INF").replace("nan", "NOT_A_NUMBER"),
-)
+
+def _define(name: str, dtype: DType, expression: str) -> str:
+    return f"{C_TYPES[widened(dtype)]} {name} = {expression};"
 
 
 def bind_map(op: Map, call: Call) -> list[KernelLaunch]:
@@ -32,18 +31,21 @@ def bind_map(op: Map, call: Call) -> list[KernelLaunch]:
             offsets += [array.address // array.dtype.itemsize, *outer]
     width = piece_width(offsets)
     kinds = tuple(zip((x.dtype for x in arrays), accesses, strict=True))
-    source = program(_source(op.steps, op.results, kinds, len(loops.shape)), width)
+    steps, constants = hoist_constants(op.steps)
+    layout += constants
+    source = program(_source(steps, len(constants), op.results, kinds, len(loops.shape)), width)
     return [KernelLaunch(source, "map", -(-count // (width * THREADS)), THREADS, (words(layout),))]
 
 
 @cache
 def _source(
     steps: tuple[Step, ...],
+    constants: int,
     results: tuple[int, ...],
     arrays: tuple[tuple[DType, Access], ...],
     rank: int,
 ) -> str:
-    """A thread takes N neighbours in a row. `w` holds the count, the shape, then each array."""
+    """A thread takes N neighbours in a row. `w` holds the count, shape, arrays and constants."""
     inputs = len(arrays) - len(results)
     before = ["i64 first = ((i64)blockIdx.x * blockDim.x + threadIdx.x) * N, i0 = first;"]
     before.append("if (first >= layout.w[0]) return;")
@@ -65,9 +67,11 @@ def _source(
         )
         if number >= inputs:
             after.append(f"store(p{number}, x{number});")
+    first = (len(arrays) + 1) * (rank + 1)
+    before += [f"i64 c{i} = layout.w[{first + i}];" for i in range(constants)]
     each = [
-        *(CUDA.define(f"v{i}", arrays[i][0], elements[i]) for i in range(inputs)),
-        *print_steps(CUDA, steps, inputs, index="first + e"),
+        *(_define(f"v{i}", arrays[i][0], elements[i]) for i in range(inputs)),
+        *print_steps(_define, steps, inputs, index="first + e"),
         *(
             f"{element} = v{value};"
             for element, value in zip(elements[inputs:], results, strict=True)
@@ -77,6 +81,6 @@ def _source(
         f"  {line}\n" for line in [*before, "EACH {", *(f"  {x}" for x in each), "}", *after]
     )
     return (
-        f"struct Layout {{ i64 w[{(len(arrays) + 1) * (rank + 1)}]; }};\n\n"
+        f"struct Layout {{ i64 w[{first + constants}]; }};\n\n"
         f'extern "C" __global__ void map(Layout layout) {{\n{body}}}\n'
     )

@@ -4,7 +4,10 @@ from engine.backends.cpu.intrinsics import call_sgemm, row
 from engine.backends.cpu.kernels.scalar import ONE, ZERO, Float, dot
 from engine.backends.cpu.native import Matrix, NativeKernel, Task, helper
 
+Pair = tuple[int, int]
+
 ROW_MAJOR, AS_STORED, TRANSPOSED = 101, 111, 112  # CBLAS's constants
+PANEL = 640  # the most rows and columns of a 16-bit matrix that are widened at once
 
 
 @helper
@@ -51,6 +54,52 @@ def tiled_matmul(
         strip_b = block(b, 0, b.rows, left, columns)
     beta = ONE if accumulate else ZERO
     gemm(sgemm, ONE, strip_a, a_form, strip_b, b_form, beta, block(c, top, rows, left, columns))
+
+
+@helper
+def widened(matrix: Matrix, form: int, corner: Pair, shape: Pair, address: int) -> Matrix:
+    """A float32 copy, at `address`, of part of the matrix that `form` reads. It keeps that form."""
+    top, left = (corner[1], corner[0]) if form == TRANSPOSED else corner
+    rows, columns = (shape[1], shape[0]) if form == TRANSPOSED else shape
+    copy = Matrix(address, columns, rows, columns)
+    for r in range(rows):
+        source, target = row(matrix, top + r), row(copy, r)
+        for i in range(columns):
+            target[i] = source[left + i]
+    return copy
+
+
+@NativeKernel
+def widening_matmul(
+    task: Task,
+    sgemm: int,
+    a: Matrix,
+    a_form: int,
+    b: Matrix,
+    b_form: int,
+    c: Matrix,
+    accumulate: int,
+    height: int,
+    width: int,
+    scratch: Matrix,
+) -> None:
+    """As `tiled_matmul`, for matrices of any type. A tile is summed in float32 and rounded once."""
+    across = (c.columns + width - 1) // width
+    top, left = task.start // across * height, task.start % across * width
+    rows, columns = min(height, c.rows - top), min(width, c.columns - left)
+    inner = a.rows if a_form == TRANSPOSED else a.columns
+    room, panel = scratch.address + 4 * task.worker * scratch.stride, 4 * PANEL * PANEL
+    total, passes = Matrix(room, columns, rows, columns), max(1, (inner + PANEL - 1) // PANEL)
+    for n in range(passes):
+        start = inner * n // passes
+        depth = inner * (n + 1) // passes - start
+        strip_a = widened(a, a_form, (top, start), (rows, depth), room + panel)
+        strip_b = widened(b, b_form, (start, left), (depth, columns), room + 2 * panel)
+        gemm(sgemm, ONE, strip_a, a_form, strip_b, b_form, ONE if n else ZERO, total)
+    for r in range(rows):
+        sums, target = row(total, r), row(c, top + r)
+        for i in range(columns):
+            target[left + i] = target[left + i] + sums[i] if accumulate else sums[i]
 
 
 @NativeKernel

@@ -4,25 +4,33 @@ import math
 
 import numpy as np
 
-from engine.backends.cpu.intrinsics import float32_at, int32_at, row
+from engine.backends.cpu.intrinsics import int32_at, row
 from engine.backends.cpu.kernels.scalar import ONE, ZERO, dot, exponentiate, maximum, scale
 from engine.backends.cpu.native import Matrix, NativeKernel, Task
 
 
 @NativeKernel
-def reduce(task: Task, x: int, output: int, length: int, inner: int, is_max: int) -> None:
+def reduce(task: Task, x: Matrix, output: Matrix, length: int, inner: int, is_max: int) -> None:
     """An item is one element of the output. `x` is (outer, length, inner)."""
     for item in range(task.start, task.stop):
-        values = float32_at(x, item // inner * length * inner + item % inner)
+        values, first = row(x, 0), item // inner * length * inner + item % inner
         result = -math.inf if is_max else 0.0
         if is_max:
             for i in range(length):
-                value = values[i * inner]
+                value = values[first + i * inner]
                 result = value if value > result or value != value else result
         else:
             for i in range(length):
-                result += values[i * inner]
-        float32_at(output, item)[0] = result
+                result += values[first + i * inner]
+        row(output, 0)[item] = result
+
+
+@NativeKernel
+def convert(task: Task, x: Matrix, output: Matrix) -> None:
+    for r in range(task.start, task.stop):
+        source, target = row(x, r), row(output, r)
+        for i in range(x.columns):
+            target[i] = source[i]
 
 
 @NativeKernel
@@ -71,10 +79,8 @@ def rms_norm_backward(
             squares += values[i] * values[i]
             along += grads[i] * gains[i] * values[i]
         mean_square = squares / width + eps
-        factor, pull = (
-            np.float32(1 / math.sqrt(mean_square)),
-            np.float32(along / width / mean_square),
-        )
+        factor = np.float32(1 / math.sqrt(mean_square))
+        pull = np.float32(along / width / mean_square)
         for i in range(width):
             target[i] = factor * (grads[i] * gains[i] - values[i] * pull)
         if carried.address:

@@ -36,6 +36,19 @@ def exp(x: Float) -> Float:
 
 
 @helper
+def scramble(bits: Any, word: int) -> Any:
+    bits = np.uint32(bits ^ np.uint32(word) * np.uint32(0x9E3779B9))
+    bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
+    bits = np.uint32((bits ^ bits >> np.uint32(13)) * np.uint32(0xC2B2AE35))
+    return np.uint32(bits ^ bits >> np.uint32(16))
+
+
+@helper
+def noise(a: int, b: int, c: int) -> Any:
+    return scramble(scramble(scramble(np.uint32(0), a), b), c) >> np.uint32(8)
+
+
+@helper
 def dot(a: Pointer, b: Pointer, length: int) -> Float:
     total = ZERO
     for i in range(length):

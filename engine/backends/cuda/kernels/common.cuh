@@ -3,6 +3,7 @@
 // No header is included, so NVRTC alone compiles everything.
 
 typedef long long i64;
+typedef unsigned char u8;
 
 struct bf16 {
   unsigned short bits;
@@ -21,8 +22,30 @@ struct bf16 {
   __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
 };
 
+struct f16 {
+  unsigned short bits;
+
+  f16() = default;
+
+#ifdef __CUDA_ARCH__
+  __device__ f16(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
+
+  __device__ operator float() const {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+  }
+#else  // compiled for a CPU, by the tests
+  f16(float x) { *(_Float16*)&bits = x; }
+  operator float() const { return *(const _Float16*)&bits; }
+#endif
+};
+
+__device__ inline float float_from_bits(i64 word) { return __uint_as_float((unsigned)word); }
+__device__ inline float round_to_bfloat16(float x) { return bf16(x); }
+__device__ inline float round_to_float16(float x) { return f16(x); }
+
 #define INF __uint_as_float(0x7f800000)
-#define NOT_A_NUMBER __uint_as_float(0x7fc00000)
 #define EACH _Pragma("unroll") for (int e = 0; e < N; ++e)
 // The block's threads take turns at the N-wide pieces of a row.
 #define PIECES(c, width) for (i64 c = threadIdx.x * N; c < (width); c += blockDim.x * N)
@@ -60,3 +83,12 @@ template <typename Combine> __device__ float across_block(float x, Combine combi
 }
 
 template <typename E> __device__ E choose(bool condition, E a, E b) { return condition ? a : b; }
+
+__device__ inline unsigned scramble(unsigned bits, unsigned word) {
+  bits ^= word * 0x9e3779b9;
+  bits = (bits ^ bits >> 16) * 0x85ebca6b;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35;
+  return bits ^ bits >> 16;
+}
+
+__device__ inline int noise(int a, int b, int c) { return scramble(scramble(scramble(0, a), b), c) >> 8; }

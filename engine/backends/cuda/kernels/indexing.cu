@@ -12,10 +12,10 @@ extern "C" __global__ void scatter_put(Rows<T> rows, Rows<T> table, Rows<int> in
 
 __device__ void add_to(float* target, float x) { atomicAdd(target, x); }
 
-__device__ void add_to(bf16* target, float x) {
-  bf16 seen = *target;
+template <typename Half> __device__ void add_to(Half* target, float x) {
+  Half seen = *target;
   for (;;) {
-    unsigned short found = atomicCAS(&target->bits, seen.bits, bf16(seen + x).bits);
+    unsigned short found = atomicCAS(&target->bits, seen.bits, Half(seen + x).bits);
     if (found == seen.bits) return;
     seen.bits = found;
   }

@@ -1,0 +1,48 @@
+"""The memory of the machine, and of the container, that this process runs in."""
+
+import re
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+# The limit, the usage, and the statistics that count the page cache, which is given up on demand.
+CGROUP_V2 = ("memory.max", "memory.current", r"(?:in)?active_file")
+CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", r"total_(?:in)?active_file")
+
+
+def peak_bytes() -> int:
+    # On Linux, getrusage would report the parent's peak if that was higher when it started us.
+    if found := re.search(r"VmHWM:\s*(\d+)", _text(Path("/proc/self/status"))):
+        return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts bytes
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """What this process could hold in all, without swapping or being killed."""
+    import psutil
+
+    free = min([psutil.virtual_memory().available, *_room_in_control_groups(root)])
+    own = psutil.Process().memory_info()
+    return free + own.rss - int(getattr(own, "shared", 0))  # mapped files count as free already
+
+
+def _room_in_control_groups(root: Path) -> Iterator[int]:
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        limit, usage, cache = CGROUP_V1 if controllers else CGROUP_V2
+        # A limit may be set on any ancestor. In a container, only the top one may be visible.
+        for ancestor in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controllers / ancestor.relative_to("/")
+            most, used = _text(folder / limit).strip(), _text(folder / usage).strip()
+            if most.isdecimal() and used.isdecimal():
+                cached = re.findall(rf"(?m)^{cache} (\d+)", _text(folder / "memory.stat"))
+                yield int(most) - int(used) + sum(map(int, cached))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,99 @@
+"""NF4 as bitsandbytes defines it, and as transformers saves it."""
+
+import json
+import math
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.formats.safetensors import TensorFiles
+from engine.graph.dtypes import HostArray
+from engine.ops.nf4 import BLOCK
+
+GROUP = 256  # blocks whose scales are quantized together
+STATE = ".quant_state.bitsandbytes__nf4"
+# fmt: off
+LEVELS = np.array([
+    -1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+    0.7229568362236023, 1,
+], np.float32)
+# fmt: on
+
+
+def midpoints(values: HostArray) -> HostArray:
+    return np.asarray((values[:-1] + values[1:]) / 2)
+
+
+@cache
+def _scale_levels() -> HostArray:
+    """Seven decades, each divided twice as finely as the one below, with both signs."""
+    decades = [midpoints(np.linspace(0.1, 1, 2**i + 1)) * 10.0 ** (i - 6) for i in range(7)]
+    positive = np.concatenate(decades)
+    return np.sort(np.concatenate([-positive, [0, 1], positive])).astype(np.float32)
+
+
+def quantize_scales(scales: HostArray) -> tuple[HostArray, HostArray]:
+    """The scale codes and the numbers of `engine.ops.nf4.Stored`."""
+    offset = np.float32(scales.mean(dtype=np.float64))
+    groups = np.pad(scales - offset, (0, -len(scales) % GROUP)).reshape(-1, GROUP)
+    group_scales = np.abs(groups).max(axis=1)
+    scaled = groups * (1 / np.maximum(group_scales, np.float32(1e-38)))[:, None]
+    codes = np.searchsorted(midpoints(_scale_levels()), scaled).astype(np.uint8)
+    return codes.ravel(), np.concatenate([LEVELS, _scale_levels(), [offset], group_scales])
+
+
+class SavedMatrix:
+    """A quantized weight of a checkpoint."""
+
+    def __init__(self, tensors: TensorFiles, name: str):
+        self.tensors, self.name = tensors, name
+        try:
+            state = json.loads(tensors.read(name + STATE).tobytes())
+            self.shape = tuple(map(int, state["shape"]))
+            self.offset = float(state.get("nested_offset", 0))
+            self.group = int(state.get("nested_blocksize", 1))
+            block = state["blocksize"]
+        except (LookupError, TypeError, ValueError):
+            raise self._error("has a damaged quant_state") from None
+        if block != BLOCK or self.group not in (1, GROUP):
+            raise self._error(
+                f"has blocks of {block} in groups of {self.group}; expected 64 and 256"
+            )
+        blocks = -(-math.prod(self.shape) // BLOCK)
+        sizes = {"": -(-math.prod(self.shape) // 2), ".quant_map": 4 * 16, ".absmax": 4 * blocks}
+        if self.group > 1:
+            nested = {".nested_quant_map": 4 * 256, ".nested_absmax": 4 * -(-blocks // GROUP)}
+            sizes |= {".absmax": blocks, **nested}
+        for suffix, nbytes in sizes.items():
+            entry = tensors.entries.get(name + suffix)
+            if entry is None or math.prod(entry.shape) * entry.dtype.itemsize != nbytes:
+                raise self._error(f"needs {nbytes:,} bytes in {name + suffix}")
+        self.parts = {name + suffix for suffix in (*sizes, STATE)}
+
+    def codes(self) -> Iterator[HostArray]:
+        # The bytes may be stored as pairs or fours, under a float's type.
+        return (piece.view(np.uint8) for piece in self.tensors.pieces(self.name))
+
+    def scales(self) -> tuple[HostArray, HostArray]:
+        """As `quantize_scales`. A plain scale is a group of its own, at the level 1."""
+        levels, scales = self._read(".quant_map"), self._read(".absmax")
+        if self.group == 1:
+            return np.zeros(len(scales), np.uint8), np.r_[levels, np.ones(256), 0, scales]
+        nested = self._read(".nested_quant_map"), self.offset, self._read(".nested_absmax")
+        return scales, np.r_[(levels, *nested)]
+
+    def _read(self, suffix: str) -> HostArray:
+        return self.tensors.read(self.name + suffix).ravel()
+
+    def _error(self, problem: str) -> InputError:
+        file = self.tensors.entries[self.name + STATE].file
+        return InputError(f"the quantized weight {self.name} {problem}", file)
+
+
+def saved_matrices(tensors: TensorFiles) -> dict[str, SavedMatrix]:
+    names = [name.removesuffix(STATE) for name in tensors.entries if name.endswith(STATE)]
+    return {name: SavedMatrix(tensors, name) for name in names}

@@ -1,0 +1,92 @@
+"""Multiplying by a frozen weight that is stored in 4 bits.
+
+The weight's values, row after row, form blocks of 64 with a scale each, and the blocks form groups.
+A value is a level times its block's scale; that scale is a scale level times its group's scale,
+plus an offset.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
+
+from engine.graph import dtypes
+from engine.graph.shapes import Sizes, Spec, concrete, require, static
+from engine.graph.tensor import Gradients, Node, Op, Tensor
+from engine.ops.indexing import take_rows
+from engine.ops.views import concatenate, split
+
+BLOCK = 64
+SCALE_LEVELS, OFFSET, GROUP_SCALES = 16, 272, 273  # where each starts in `numbers`
+
+T = TypeVar("T")
+
+
+class Stored(NamedTuple, Generic[T]):
+    """A quantized matrix, padded to whole groups."""
+
+    codes: T  # bytes: the first of two values is in the high half
+    scale_codes: T  # bytes, (groups, blocks in a group)
+    numbers: T  # float32: the 16 levels, the 256 scale levels, the offset, the groups' scales
+
+
+def specs(values: int, group: int) -> Stored[Spec]:
+    groups = -(-values // (BLOCK * group))
+    return Stored(
+        Spec((groups * group * BLOCK // 2,), dtypes.uint8),
+        Spec((groups, group), dtypes.uint8),
+        Spec((GROUP_SCALES + groups,), dtypes.float32),
+    )
+
+
+def matrices(operands: Sequence[T]) -> list[Stored[T]]:
+    return [Stored(*operands[start : start + 3]) for start in range(0, len(operands), 3)]
+
+
+@dataclass(frozen=True)
+class Nf4Linear(Op):
+    """x @ W', or with `backward` x @ W, where W is some stored matrices one above the other."""
+
+    rows: tuple[int, ...]
+    columns: int
+    backward: bool = False
+
+    @property
+    def kind(self) -> str:
+        return "matmul"
+
+    def infer(self, x: Tensor, *stored: Tensor) -> Sequence[Spec]:
+        inner, outer = (self.columns, sum(self.rows))[:: -1 if self.backward else 1]
+        require(x.shape[1:] == (inner,), "the inner dimensions differ")
+        for rows, matrix in zip(self.rows, matrices(stored), strict=True):
+            expected = specs(rows * self.columns, static(matrix.scale_codes.shape[-1]))
+            require(tuple(part.spec for part in matrix) == expected, "not a matrix in NF4")
+        return [Spec((x.shape[0], outer), x.dtype)]
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        _, *stored = node.inputs
+        return [*replace(self, backward=not self.backward)(grad, *stored), *[None] * len(stored)]
+
+    def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
+        return 2 * concrete(inputs[0].shape, sizes)[0] * sum(self.rows) * self.columns
+
+    def expand(self, x: Tensor, *stored: Tensor) -> Sequence[Tensor]:
+        pairs = zip(matrices(stored), self.rows, strict=True)
+        parts = [_dequantised(matrix, rows, self.columns).to(x.dtype) for matrix, rows in pairs]
+        weight = concatenate(parts, axis=0)
+        return [x @ (weight if self.backward else weight.mT)]
+
+
+def _dequantised(matrix: Stored[Tensor], rows: int, columns: int) -> Tensor:
+    groups, group = map(static, matrix.scale_codes.shape)
+    blocks, size = groups * group, rows * columns
+    levels, scale_levels, offset, group_scales = split(
+        matrix.numbers.reshape(GROUP_SCALES + groups, 1), [16, 256, 1, groups], axis=0
+    )
+    scales = take_rows(scale_levels, matrix.scale_codes.reshape(blocks).to(dtypes.int32))
+    scales = scales.reshape(groups, group) * group_scales + offset
+    high = (matrix.codes / 16).to(dtypes.int32)
+    pairs = concatenate([take_rows(levels, high), take_rows(levels, matrix.codes - 16 * high)])
+    values = (pairs.reshape(blocks, BLOCK) * scales.reshape(blocks, 1)).reshape(blocks * BLOCK)
+    return split(values, [size, blocks * BLOCK - size])[0].reshape(rows, columns)

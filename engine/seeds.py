@@ -1,0 +1,16 @@
+"""Independent streams of random numbers from a run's one seed."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    WEIGHTS = 0
+    ORDER = 1
+    DROPOUT = 2
+
+
+def stream(seed: int, purpose: Purpose, counter: int = 0) -> np.random.Generator:
+    """`counter` is the epoch or the step, so that a stream does not depend on earlier ones."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, counter)))

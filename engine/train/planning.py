@@ -1,0 +1,175 @@
+"""A run's peak memory under each checkpoint policy, and the plan that fits a budget."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from engine.backends.protocol import Backend
+from engine.data.examples import Example
+from engine.graph.graph import Graph
+from engine.passes import OPTIMISING, lowering, transform
+from engine.passes.budget import least_recomputation
+from engine.passes.policies import Policy, save_all
+from engine.passes.recompute import Activations, Choice, flops, recompute, recomputed_nodes
+from engine.runtime.program import Blueprint
+from engine.train import evaluation
+from engine.train.sft import Packer
+from engine.train.step import Step
+
+
+class Workload(NamedTuple):
+    train: Sequence[Example]
+    val: Sequence[Example]
+    batch_size: int
+    micro_tokens: int | None  # None: the planner chooses
+    host_bytes: int  # that the data and the tokenizer take
+
+
+class Footprint(NamedTuple):
+    """In bytes. The peak is their sum."""
+
+    weights: int  # frozen
+    optimizer: int  # the trained weights, their gradients and their moments
+    activations: int
+    workspace: int  # kernels' scratch
+    runtime: int  # all that is not an array
+
+
+class Task(NamedTuple):
+    packer: Packer
+    blueprint: Blueprint
+
+
+@dataclass(frozen=True)
+class Plan:
+    choice: Choice
+    accumulate: Task
+    evaluate: Task | None
+    footprint: Footprint
+    recompute_flops: int = 0  # for the largest pack
+    extra_compute: float = 0.0  # the same, as a share of the arithmetic without it
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.footprint)
+
+    @property
+    def micro_tokens(self) -> int:
+        return self.accumulate.packer.micro_tokens
+
+
+class Planner:
+    """Traces once, for the largest packs. The same graphs then serve any smaller ones."""
+
+    def __init__(self, step: Step, backend: Backend, work: Workload):
+        self.step, self.backend, self.work = step, backend, work
+        self.micro_tokens = work.micro_tokens or backend.micro_tokens
+        self._packers = cache(self._plan_packers)
+        train, val = self._packers(self.micro_tokens)
+        self.sizes = train.limits.sizes
+        self.traced = step.accumulate(train.limits)
+        self.activations = Activations(transform(self.traced, OPTIMISING))
+        self.measure, self.apply, self.discard = (
+            Blueprint.of(graph, backend) for graph in (step.measure(), step.apply(), step.discard())
+        )
+        self._evaluation: Blueprint | None = None
+        if val:
+            graph = evaluation.graph(step.model, val.limits)
+            self._evaluation = Blueprint.of(graph, backend, val.limits.sizes)
+
+    @cached_property
+    def saving_all(self) -> Plan:
+        return self._plan(save_all(self.activations, self.sizes), self.micro_tokens)
+
+    def following(self, policy: Policy) -> Plan:
+        if policy is save_all:
+            return self.saving_all
+        return self._plan(policy(self.activations, self.sizes), self.micro_tokens)
+
+    def within(self, budget: int) -> Plan:
+        """The plan with the least recomputation that fits; failing that, the smallest.
+
+        Packs shrink first, as far as they stay efficient, and further only as a last resort.
+        """
+        whole = self.saving_all
+        *efficient, last_resort = self._pack_sizes()
+
+        @cache
+        def resized(size: int) -> Plan:
+            if size == self.micro_tokens:
+                return whole
+            return self._sized(whole.choice, whole.accumulate.blueprint.graph, size)
+
+        def fits(size: int) -> bool:
+            return resized(size).peak_bytes <= budget
+
+        def dropping(size: int) -> Plan:
+            return least_recomputation(
+                self.activations,
+                resized(size).accumulate.blueprint.limits,
+                resized(size),
+                lambda choice: self._plan(choice, size),
+                lambda plan: plan.peak_bytes - budget,
+            )
+
+        if fits(efficient[0]):
+            return whole
+        if fits(efficient[-1]):
+            return resized(efficient[bisect_left(efficient, True, key=fits)])
+        plan = dropping(efficient[-1])
+        if plan.peak_bytes > budget and last_resort < efficient[-1]:
+            plan = min(plan, dropping(last_resort), key=lambda plan: plan.peak_bytes)
+        return plan
+
+    def _pack_sizes(self) -> list[int]:
+        """The efficient values of `micro_tokens`, downwards, and then the least that helps."""
+        if self.work.micro_tokens:
+            return [self.micro_tokens] * 2
+        longest = min(max(map(len, self.work.train)), self.micro_tokens)
+        floor, sizes = max(longest, self.backend.least_micro_tokens), [self.micro_tokens]
+        while sizes[-1] > floor:
+            sizes.append(max(floor, self.backend.bucket(sizes[-1] * 3 // 4)))
+        return [*sizes, longest]
+
+    def _plan_packers(self, micro_tokens: int) -> tuple[Packer, Packer | None]:
+        work, backend = self.work, self.backend
+        train = Packer.for_data(work.train, work.batch_size, micro_tokens, backend)
+        return train, evaluation.packer(work.val, micro_tokens, backend) if work.val else None
+
+    def _plan(self, choice: Choice, micro_tokens: int) -> Plan:
+        graph = recompute(self.activations, choice)
+        sizes = self._packers(micro_tokens)[0].limits.sizes
+        again = flops(recomputed_nodes(graph), sizes)
+        share = again / (flops(graph.nodes, sizes) - again)
+        lowered = transform(graph, lowering(self.backend.has_kernel))
+        plan = self._sized(choice, lowered, micro_tokens)
+        return replace(plan, recompute_flops=again, extra_compute=share)
+
+    def _sized(self, choice: Choice, lowered: Graph, micro_tokens: int) -> Plan:
+        train, val = self._packers(micro_tokens)
+        accumulate = Task(train, Blueprint.planned(lowered, self.backend, train.limits.sizes))
+        evaluate = None
+        if val and (blueprint := self._evaluation):
+            # A plan for larger packs serves as well, unless it would enlarge the arena.
+            if blueprint.plan.nbytes > accumulate.blueprint.plan.nbytes:
+                blueprint = Blueprint.planned(blueprint.graph, self.backend, val.limits.sizes)
+            evaluate = Task(val, blueprint)
+        return Plan(choice, accumulate, evaluate, self._footprint(accumulate, evaluate))
+
+    def _footprint(self, accumulate: Task, evaluate: Task | None) -> Footprint:
+        weights, main = self.step.weights, accumulate.blueprint
+        programs = [main, self.measure, self.apply, self.discard]
+        programs += [evaluate.blueprint] if evaluate else []
+        arena = max((program.plan for program in programs), key=lambda plan: plan.nbytes)
+        frozen = set(main.graph.state()) - {*weights.gradients, *weights.gradients.values()}
+        # The trained weights pass through the host as they are loaded and saved.
+        host_bytes = self.work.host_bytes + weights.master.spec.nbytes({})
+        return Footprint(
+            weights=sum(x.spec.nbytes({}) for x in frozen),
+            optimizer=sum(x.spec.nbytes({}) for x in weights.buffers),
+            activations=arena.nbytes - arena.scratch_bytes,
+            workspace=arena.scratch_bytes,
+            runtime=self.backend.overhead([x.graph for x in programs], main.limits, host_bytes),
+        )

@@ -1,0 +1,19 @@
+"""Amounts of memory, as users write them."""
+
+import re
+
+UNITS = {"b": 1} | {
+    f"{prefix}{infix}b": base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for infix, base in (("", 1000), ("i", 1024))
+}
+
+
+def parse_bytes(amount: object) -> int:
+    """From a whole number of bytes, or a number with a unit: 512MiB, 1.5 GiB, 24GB."""
+    match = re.fullmatch(r"([0-9]{1,18})|([0-9]{1,18}(?:\.[0-9]+)?) ?([a-z]+)", str(amount).lower())
+    if match and (unit := match[3] or "b") in UNITS:
+        nbytes = int(match[1] or float(match[2]) * UNITS[unit])
+        if nbytes > 0:
+            return nbytes
+    raise ValueError("should be an amount of memory, such as 8GiB, 500MB or a number of bytes")

@@ -1,0 +1,128 @@
+"""entrenar plan."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise
+from typing import Any
+
+from engine.errors import InputError
+from engine.graph import dtypes
+from engine.passes import OPTIMISING, lowering, stages
+from engine.passes.policies import NAMED
+from engine.passes.recompute import recompute
+from engine.runtime.devices import device_to_plan_for, open_device
+from engine.train.planning import Footprint, Plan
+from engine.units import parse_bytes
+from entrenar_cli.fitting import Fitting, collector_paused
+from entrenar_cli.job import Job
+from entrenar_cli.recipe.loading import LoadedRecipe
+from entrenar_cli.terminal import Terminal, size
+
+SHADES = dict(zip(Footprint._fields, "█▓▒░·", strict=True))
+BAR_WIDTH = 60
+CHANGES_SHOWN = 5
+
+
+def run(loaded: LoadedRecipe, memory: str | None, graph: bool, terminal: Terminal) -> None:
+    with loaded.origins.blaming("device"):
+        backend = device_to_plan_for(loaded.recipe.device)
+    available = _available(backend.name, terminal) if memory is None else _amount(memory)
+    job = Job.prepare(loaded, terminal)
+    with collector_paused():
+        report(Fitting(job, backend, available), graph, terminal)
+
+
+def report(fitting: Fitting, graph: bool, terminal: Terminal) -> None:
+    chosen, name = fitting.plan, fitting.policy_name
+    plans = {
+        key: chosen if key == name else fitting.planner.following(policy)
+        for key, policy in NAMED.items()
+    } | {name: chosen}
+    fields: dict[str, Any] = {
+        "policy": name,
+        "peak_bytes": chosen.peak_bytes,
+        "micro_tokens": chosen.micro_tokens,
+        "device": fitting.backend.name,
+        "precision": dtypes.NAMES[fitting.model.dtype],
+        "available_bytes": fitting.memory,
+        "policies": {key: _fields(plan) for key, plan in plans.items()},
+    }
+    room = "" if fitting.memory is None else f", {size(fitting.memory)} available"
+    lines = [f"device {fields['device']}, {fields['precision']}{room}", ""]
+    lines += [*_table(plans, name), "", *_bars(plans, fitting.limit), ""]
+    if graph:
+        fields["passes"] = list(_passes(fitting))
+        lines += [*map(_pass_line, fields["passes"]), ""]
+    try:
+        fitting.require_fit(terminal)
+    except InputError:
+        terminal.say("\n".join(lines))
+        raise
+    terminal.result(fields, "\n".join([*lines, f"The plan: {fitting.describe()}"]))
+
+
+def _amount(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except ValueError as error:
+        raise InputError(f"--memory {error}, not '{text}'") from None
+
+
+def _available(device: str, terminal: Terminal) -> int | None:
+    try:
+        return open_device(device).available_bytes()
+    except InputError:
+        terminal.warn(f"{device} cannot be asked how much memory it has; give that with --memory")
+        return None
+
+
+def _fields(plan: Plan) -> dict[str, int]:
+    return {
+        "peak_bytes": plan.peak_bytes,
+        "recompute_flops": plan.recompute_flops,
+        "micro_tokens": plan.micro_tokens,
+        **{f"{part}_bytes": nbytes for part, nbytes in plan.footprint._asdict().items()},
+    }
+
+
+def _table(plans: Mapping[str, Plan], chosen: str) -> Iterator[str]:
+    yield f"  {'MiB':<24}{'  '.join(Footprint._fields)}     peak  recompute"
+    for name, plan in plans.items():
+        parts = plan.footprint._asdict().items()
+        cells = "".join(f"{nbytes / 2**20:{len(part) + 2},.0f}" for part, nbytes in parts)
+        totals = f"{plan.peak_bytes / 2**20:9,.0f}{plan.extra_compute:+11.1%}"
+        yield f"{'>' if name == chosen else ' '} {name:<22}{cells}{totals}"
+
+
+def _bars(plans: Mapping[str, Plan], limit: int | None) -> Iterator[str]:
+    unit = max(plan.peak_bytes for plan in plans.values()) / BAR_WIDTH
+    for name, plan in plans.items():
+        ends = [round(x / unit) for x in accumulate(plan.footprint, initial=0)]
+        parts = zip(SHADES.values(), pairwise(ends), strict=True)
+        bar = "".join(shade * (end - start) for shade, (start, end) in parts)
+        yield f"  {name:<24}{bar}" + (" too large" if limit and plan.peak_bytes > limit else "")
+    yield " " * 26 + "  ".join(f"{shade} {part}" for part, shade in SHADES.items())
+
+
+def _passes(fitting: Fitting) -> Iterator[dict[str, Any]]:
+    """What each pass did to the graph that accumulates a gradient."""
+    planner = fitting.planner
+    passes = {
+        "trace and differentiate": lambda graph: graph,
+        **OPTIMISING,
+        "recompute": lambda _: recompute(planner.activations, fitting.plan.choice),
+        **lowering(fitting.backend.has_kernel),
+    }
+    before: Counter[str] = Counter()
+    for name, graph in stages(planner.traced, passes):
+        after = Counter(node.op.kind for node in graph.nodes)
+        changes = {kind: after[kind] - before[kind] for kind in after | before}
+        ordered = sorted(changes.items(), key=lambda change: -abs(change[1]))
+        yield {"name": name, "nodes": after.total(), "changes": {k: n for k, n in ordered if n}}
+        before = after
+
+
+def _pass_line(stage: Mapping[str, Any]) -> str:
+    changes = [f"{count:+,} {kind}" for kind, count in stage["changes"].items()]
+    shown = changes[:CHANGES_SHOWN] + ["..."] * (len(changes) > CHANGES_SHOWN)
+    return f"  {stage['name']:<24}{stage['nodes']:>6,} nodes  {', '.join(shown)}".rstrip()

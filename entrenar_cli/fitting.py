@@ -1,0 +1,126 @@
+"""Fitting a job into a device's memory, and saying what would help if it cannot be done."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from engine.backends.protocol import Backend
+from engine.graph import dtypes
+from engine.models.decoder import LanguageModel
+from engine.nn import lora
+from engine.nn.layers import projections
+from engine.nn.storage import TrainableWeights
+from engine.passes.policies import Budget
+from engine.train.optimizers import OptimizerSettings
+from engine.train.planning import Plan, Planner, Workload
+from engine.train.step import Step
+from entrenar_cli.job import Job
+from entrenar_cli.terminal import Terminal, size
+
+NF4_BYTES = 0.516  # a weight, with its share of the scales
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning builds large graphs, and walking them again and again would double its time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+class Fitting:
+    def __init__(self, job: Job, backend: Backend, memory: int | None):
+        """`memory` is what the device has for this run, if that is known."""
+        self.job, self.backend, self.memory = job, backend, memory
+        training, optimizer = job.recipe.training, job.recipe.optimizer
+        with job.origins.blaming("precision"):
+            self.model = LanguageModel(job.config, backend.precision(job.recipe.precision.compute))
+        self.slots = lora.attach(self.model, job.lora)
+        settings = OptimizerSettings(
+            name=optimizer.name,
+            betas=(optimizer.betas[0], optimizer.betas[1]),
+            eps=optimizer.eps,
+            momentum=optimizer.momentum,
+            weight_decay=optimizer.weight_decay,
+            clip=optimizer.clip,
+        )
+        work = Workload(
+            job.train.examples,
+            job.val.examples if job.val else [],
+            training.batch_size,
+            None if training.micro_tokens == "auto" else training.micro_tokens,
+            job.host_bytes,
+        )
+        self.planner = Planner(
+            Step(self.model, TrainableWeights(self.slots), settings), backend, work
+        )
+
+    @property
+    def limit(self) -> int | None:
+        return self.job.policy.nbytes if isinstance(self.job.policy, Budget) else self.memory
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The one that the recipe asks for, whether it fits or not."""
+        policy = self.job.policy
+        if policy is not None and not isinstance(policy, Budget):
+            return self.planner.following(policy)
+        return self.planner.saving_all if self.limit is None else self.planner.within(self.limit)
+
+    @property
+    def policy_name(self) -> str:
+        name = self.job.recipe.checkpoint_policy.chosen
+        if name != "auto":
+            return name
+        return "save_all" if self.plan is self.planner.saving_all else "memory_budget"
+
+    def describe(self) -> str:
+        plan = self.plan
+        extra = (
+            f"{plan.extra_compute:.1%} more arithmetic"
+            if plan.extra_compute
+            else "no recomputation"
+        )
+        return (
+            f"{size(plan.peak_bytes)} at most, with {self.policy_name}: {extra}, "
+            f"micro_tokens {plan.micro_tokens}"
+        )
+
+    def require_fit(self, terminal: Terminal) -> None:
+        peak, has_budget = self.plan.peak_bytes, isinstance(self.job.policy, Budget)
+        if self.limit is not None and peak > self.limit:
+            room = "its memory_budget is" if has_budget else f"{self.backend.name} has"
+            advice = "".join(f"\n  {line}" for line in self._advice())
+            raise self.job.origins.error(
+                "checkpoint_policy",
+                f"this run needs {size(peak)} ({peak:,} bytes), and {room} {size(self.limit)}. "
+                f"It would need less with:{advice}",
+            )
+        if self.memory is not None and peak > self.memory:
+            terminal.warn(
+                f"the plan takes {size(peak)}, but {self.backend.name} has {size(self.memory)}"
+            )
+
+    def _advice(self) -> Iterator[str]:
+        job, footprint, dtype = self.job, self.plan.footprint, self.model.dtype
+        if job.policy is not None and not isinstance(job.policy, Budget):
+            yield "checkpoint_policy: auto"
+        longest = max(len(x) for data in (job.train, job.val) if data for x in data.examples)
+        if self.planner.work.micro_tokens and self.plan.micro_tokens > longest:
+            yield "training.micro_tokens: auto"
+        if not job.config.nf4_group:
+            linear = sum(layer.weight.spec.nbytes({}) for _, layer in projections(self.model))
+            saved = linear * (1 - NF4_BYTES / dtype.itemsize)
+            yield f"model.quantize: nf4, which takes about {size(saved)} off the weights"
+        if dtype == dtypes.float32:
+            half = next(x for x in self.backend.precisions if x in dtypes.HALVES)
+            yield f"precision: {dtypes.NAMES[half]}, which halves weights and activations"
+        yield (
+            f"a data.max_length below the longest row's {longest:,} tokens, with data.overlong; "
+            f"activations take {size(footprint.activations)}"
+        )
+        yield f"a lower lora.rank; the optimizer takes {size(footprint.optimizer)}"

@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/entrenar generate runs/smart-home "$(QUESTION)" --max-new-tokens 40 --quiet
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

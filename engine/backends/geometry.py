@@ -80,10 +80,7 @@ def products(op: Matmul | AddMatmul, call: Call) -> Iterator[Product]:
             yield from products(op, Call([a.select(i), b.select(i)], [output.select(i)], []))
         return
     a, b = (x.permute((1, 0)) if turn else x for x, turn in zip((a, b), op.transposed, strict=True))
-    if isinstance(op, AddMatmul):
-        yield Product(a, b, output.narrow(1, op.start, b.shape[1]), accumulate=True)
-    else:
-        yield Product(a, b, output)
+    yield Product(a, b, output, accumulate=op.in_place)
 
 
 class Dequantise(NamedTuple):
@@ -92,7 +89,7 @@ class Dequantise(NamedTuple):
 
 
 class CodeProduct(NamedTuple):
-    """output = x @ W', straight from W's codes. Its rows are whole blocks."""
+    """output += x @ W', straight from W's codes. Its rows are whole blocks."""
 
     matrix: nf4.Stored[Array]
     x: Array
@@ -108,13 +105,13 @@ def nf4_work(
     op: nf4.Nf4Linear, call: Call, few_rows: int
 ) -> Iterator[Dequantise | Product | CodeProduct]:
     """Dequantising costs a pass over the whole weight, which `few_rows` do not repay."""
-    (x, *stored), (output,), (weight, *_) = call
+    (_, x, *stored), (output,), (weight, *_) = call
     matrices = nf4.matrices(stored)
     if x.shape[0] <= few_rows and not op.backward and op.columns % nf4.BLOCK == 0:
         yield from map(CodeProduct, matrices, repeat(x), output.split(1, op.rows))
     else:
         yield from map(Dequantise, matrices, weight.split(0, op.rows))
-        yield Product(x, weight if op.backward else weight.permute((1, 0)), output)
+        yield Product(x, weight if op.backward else weight.permute((1, 0)), output, accumulate=True)
 
 
 class SoftmaxRows(NamedTuple):

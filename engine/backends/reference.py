@@ -73,9 +73,7 @@ def _matmul(op: Matmul, a: HostArray, b: HostArray, output: HostArray) -> None:
 
 
 def _add_matmul(op: AddMatmul, _: HostArray, a: HostArray, b: HostArray, total: HostArray) -> None:
-    product = _product(op, a, b)
-    columns = total[:, op.start : op.start + product.shape[1]]
-    columns[...] = _exact(columns) + product
+    total[...] = _exact(total) + _product(op, a, b)
 
 
 def _gather(op: Gather, table: HostArray, index: HostArray, output: HostArray) -> None:

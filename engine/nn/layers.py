@@ -8,14 +8,14 @@ from engine.graph.tensor import Tensor
 from engine.nn.module import Module, Slot
 from engine.ops import nf4
 from engine.ops.indexing import take_rows
-from engine.ops.matmul import linear
+from engine.ops.matmul import add_matmul, linear
 from engine.ops.norm import add_rms_norm
-from engine.ops.views import split
+from engine.ops.views import concatenate, split, zeros
 
 
 class Adapter(Protocol):
-    def __call__(self, x: Tensor, output: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        """A layer's output for `x`, changed."""
+    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Tensor]:
+        """What to add to some parts' outputs for `x`."""
 
 
 class Projections(Module):
@@ -29,13 +29,19 @@ class Projections(Module):
         self.adapters: tuple[Adapter, ...] = ()
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor, ...]:
-        rows = tuple(self.outputs.values())
+        # The product is added to the adapters' changes, and not the reverse: in 16 bits, a small
+        # change would vanish when added to a product that is already rounded.
+        changes = {part: zeros((x.shape[0], n), x.dtype) for part, n in self.outputs.items()}
+        for adapter in self.adapters:
+            changes |= adapter(x, dropout_keys)
+        rows, change = tuple(self.outputs.values()), concatenate(list(changes.values()))
         if self.quantized:
-            (joined,) = nf4.Nf4Linear(rows, self.inputs)(x, *chain(*self.quantized.values()))
+            stored = chain(*self.quantized.values())
+            (joined,) = nf4.Nf4Linear(rows, self.inputs)(change, x, *stored)
+        elif self.adapters:
+            joined = add_matmul(change, x, self.weight.mT)
         else:
             joined = linear(x, self.weight)
-        for adapter in self.adapters:
-            joined = adapter(x, joined, dropout_keys)
         return split(joined, rows)
 
     def quantize(self, group: int) -> None:

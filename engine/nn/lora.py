@@ -12,7 +12,7 @@ from engine.graph.tensor import Tensor
 from engine.nn.layers import Projections, projections
 from engine.nn.module import Module, Slot
 from engine.ops.dropout import dropout
-from engine.ops.matmul import add_matmul, linear
+from engine.ops.matmul import linear
 from engine.ops.views import split
 from engine.seeds import Purpose, stream
 
@@ -37,7 +37,7 @@ class LowRank:
 
     def __init__(self, layer: Projections, parts: Sequence[str], settings: LoraSettings, site: int):
         dtype, self.rank, self.scale = layer.weight.dtype, settings.rank, settings.scale
-        self.starts, self.inputs = layer.starts, layer.inputs
+        self.inputs = layer.inputs
         self.dropout, self.site = settings.dropout, site
         self.a = Tensor((self.rank * len(parts), layer.inputs), dtype, requires_grad=True)
         self.b = {
@@ -45,13 +45,11 @@ class LowRank:
             for part in parts
         }
 
-    def __call__(self, x: Tensor, output: Tensor, dropout_keys: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Tensor]:
         if self.dropout and dropout_keys is not None:
             x = dropout(x, dropout_keys, self.dropout, self.site)
         lows = split(linear(x, self.a) * self.scale, [self.rank] * len(self.b))
-        for low, (part, b) in zip(lows, self.b.items(), strict=True):
-            output = add_matmul(output, low, b.mT, self.starts[part])
-        return output
+        return {part: linear(low, b) for low, (part, b) in zip(lows, self.b.items(), strict=True)}
 
     def slots(self, path: str) -> Iterator[tuple[str, Slot]]:
         for index, (part, b) in enumerate(self.b.items()):

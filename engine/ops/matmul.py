@@ -12,11 +12,10 @@ from engine.graph.shapes import (
     broadcast_shapes,
     concrete,
     require,
-    static,
     volume,
 )
 from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
-from engine.ops.views import Permute, broadcast, split
+from engine.ops.views import Permute, broadcast
 
 
 @dataclass(frozen=True)
@@ -63,24 +62,18 @@ class Matmul(Product):
 
 @dataclass(frozen=True)
 class AddMatmul(Product):
-    """`total` with a @ b added to its columns from `start` on. Its type may be wider."""
-
-    start: int = 0
+    """total + a @ b, on matrices, rounded once. The total's type may be wider."""
 
     in_place = True
 
     def infer(self, total: Tensor, a: Tensor, b: Tensor) -> Sequence[Spec]:
-        product = self.product(a, b)
-        require(total.ndim == 2 and total.shape[:1] == product.shape[:-1], "the rows differ")
-        require(self.start + static(product.shape[1]) <= static(total.shape[1]), "too many columns")
+        require(total.ndim == 2 and total.shape == self.product(a, b).shape, "the shapes differ")
         require(total.dtype in (a.dtype, dtypes.widened(a.dtype)), "the types differ")
         return [total.spec]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         _, a, b = node.inputs
-        width = static(b.shape[1])
-        _, columns, _ = split(grad, [self.start, width, static(grad.shape[1]) - self.start - width])
-        return [grad, *_factor_gradients(a, b, grad=columns.to(a.dtype))]
+        return [grad, *_factor_gradients(a, b, grad=grad.to(a.dtype))]
 
 
 def _factor_gradients(a: Tensor, b: Tensor, *, grad: Tensor) -> Gradients:
@@ -95,8 +88,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return Matmul()(broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:]))[0]
 
 
-def add_matmul(total: Tensor, a: Tensor, b: Tensor, start: int = 0) -> Tensor:
-    return AddMatmul(start)(total, a, b)[0]
+def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return AddMatmul()(total, a, b)[0]
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

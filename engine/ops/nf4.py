@@ -15,7 +15,8 @@ from engine.graph import dtypes
 from engine.graph.shapes import Sizes, Spec, concrete, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.indexing import take_rows
-from engine.ops.views import concatenate, split
+from engine.ops.matmul import add_matmul
+from engine.ops.views import concatenate, split, zeros_like
 
 BLOCK = 64
 SCALE_LEVELS, OFFSET, GROUP_SCALES = 16, 272, 273  # where each starts in `numbers`
@@ -46,36 +47,40 @@ def matrices(operands: Sequence[T]) -> list[Stored[T]]:
 
 @dataclass(frozen=True)
 class Nf4Linear(Op):
-    """x @ W', or with `backward` x @ W, where W is some stored matrices one above the other."""
+    """total + x @ W', or with `backward` total + x @ W. W is some stored matrices, stacked."""
 
     rows: tuple[int, ...]
     columns: int
     backward: bool = False
 
+    in_place = True
+
     @property
     def kind(self) -> str:
         return "matmul"
 
-    def infer(self, x: Tensor, *stored: Tensor) -> Sequence[Spec]:
+    def infer(self, total: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Spec]:
         inner, outer = (self.columns, sum(self.rows))[:: -1 if self.backward else 1]
         require(x.shape[1:] == (inner,), "the inner dimensions differ")
         for rows, matrix in zip(self.rows, matrices(stored), strict=True):
             expected = specs(rows * self.columns, static(matrix.scale_codes.shape[-1]))
             require(tuple(part.spec for part in matrix) == expected, "not a matrix in NF4")
-        return [Spec((x.shape[0], outer), x.dtype)]
+        require(total.spec == ((x.shape[0], outer), x.dtype), "the total differs from the product")
+        return [total.spec]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
-        _, *stored = node.inputs
-        return [*replace(self, backward=not self.backward)(grad, *stored), *[None] * len(stored)]
+        _, x, *stored = node.inputs
+        (dx,) = replace(self, backward=not self.backward)(zeros_like(x), grad, *stored)
+        return [grad, dx, *[None] * len(stored)]
 
     def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
         return 2 * concrete(inputs[0].shape, sizes)[0] * sum(self.rows) * self.columns
 
-    def expand(self, x: Tensor, *stored: Tensor) -> Sequence[Tensor]:
+    def expand(self, total: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Tensor]:
         pairs = zip(matrices(stored), self.rows, strict=True)
         parts = [_dequantised(matrix, rows, self.columns).to(x.dtype) for matrix, rows in pairs]
         weight = concatenate(parts, axis=0)
-        return [x @ (weight if self.backward else weight.mT)]
+        return [add_matmul(total, x, weight if self.backward else weight.mT)]
 
 
 def _dequantised(matrix: Stored[Tensor], rows: int, columns: int) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.graph.array import Array
+from engine.graph.dtypes import DType
 from engine.graph.shapes import (
     Shape,
     Sizes,
@@ -142,8 +143,12 @@ def broadcast(x: Tensor, shape: Shape) -> Tensor:
     return x if shape == x.shape else Broadcast(shape)(x)[0]
 
 
+def zeros(shape: Shape, dtype: DType) -> Tensor:
+    return broadcast(constant(0, dtype), shape)
+
+
 def zeros_like(x: Tensor) -> Tensor:
-    return broadcast(constant(0, x.dtype), x.shape)
+    return zeros(*x.spec)
 
 
 def unbroadcast(grad: Tensor, shape: Shape) -> Tensor:

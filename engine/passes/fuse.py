@@ -30,7 +30,7 @@ def fuse_matmul_sums(graph: Graph) -> Graph:
         ):
             (product,) = cast.outputs
         addition = only_reader(product, "add")
-        if addition is None or product.ndim != 2 or isinstance(product.shape[1], str):
+        if addition is None or product.ndim != 2:
             return False
         (total,) = (x for x in addition.inputs if x is not product)
         if total.spec != product.spec or (total.producer and total.producer.order > node.order):

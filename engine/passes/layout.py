@@ -119,4 +119,5 @@ class _Sharing:
         if tensor.producer is None:
             (output,) = node.outputs
             return self.updates.get(tensor) is output and self.readers[output].count(None) == 1
-        return not isinstance(tensor.producer.op, Concatenate)
+        parts = tensor.producer.inputs if isinstance(tensor.producer.op, Concatenate) else ()
+        return all(len(self.readers[part]) == 1 for part in parts)

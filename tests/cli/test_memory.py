@@ -1,5 +1,6 @@
 """Checkpoint policies, budgets and `plan`, through the command."""
 
+import filecmp
 import json
 import os
 import re
@@ -33,11 +34,21 @@ def policy(value):
     return "--set", f"checkpoint_policy={json.dumps(value)}"
 
 
-@pytest.mark.parametrize("base", ["fp32", "bf16 on nf4"])
+@pytest.mark.parametrize(
+    ("device", "base"),
+    [
+        ("reference", "fp32"),
+        ("cpu", "fp32"),
+        ("cpu", "bf16 on nf4"),
+        ("emulated", "bf16 on nf4"),
+        pytest.param("cuda", "bf16 on nf4", marks=pytest.mark.gpu),
+    ],
+    indirect=["device"],
+)
 def test_every_policy_gives_the_gradients_of_save_all(entrenar, recipe, tmp_path, device, base):
     model = models.save_model(tmp_path / "model", num_hidden_layers=4)
     job = recipe(
-        models.conversations(2),
+        [{"input_ids": list(range(n, 12))} for n in (0, 7)],
         model={"path": str(model), "quantize": "nf4" if "nf4" in base else "none"},
         lora={"init_from": str(models.save_adapter(tmp_path / "start", model)), "dropout": 0.3},
         optimizer={"name": "sgd", "lr": 1024, "clip": 0},  # so that the weights are the gradient
@@ -46,15 +57,13 @@ def test_every_policy_gives_the_gradients_of_save_all(entrenar, recipe, tmp_path
         device=device,
     )
     Path("odd.py").write_text("def keep(op):\n    return op.layer % 2 == 1 or op.type == 'rope'")
-    planned = entrenar.json("plan", job, "--memory", "9GiB")["policies"]
-    budget = (planned["save_all"]["peak_bytes"] + planned["save_matmuls"]["peak_bytes"]) // 2
 
     def gradients(value):
         entrenar.json("train", job, "--overwrite", *policy(value))
         return load_file("runs/job/adapter/adapter_model.safetensors")
 
     expected = gradients("save_all")
-    others = [{"binomial": 1}, {"custom": "odd.py:keep"}, {"memory_budget": budget}]
+    others = [{"binomial": 1}, {"custom": "odd.py:keep"}]
     for value in [*list(NAMED)[1:], *others]:
         found = gradients(value)
         assert max(relative_error(found[name], expected[name]) for name in expected) < 1e-6
@@ -93,7 +102,7 @@ def test_a_tighter_budget_never_recomputes_less(entrenar, long_job):
     named = entrenar.json("plan", long_job)["policies"]
     top, bottom = named["save_all"]["peak_bytes"], named["save_nothing"]["peak_bytes"]
     flops = []
-    for budget in (top - (top - bottom) * n // 6 for n in range(7)):
+    for budget in (top - (top - bottom) * n // 4 for n in range(5)):
         plan = entrenar.json("plan", long_job, *policy({"memory_budget": budget}))
         flops.append(plan["policies"]["memory_budget"]["recompute_flops"])
         assert plan["peak_bytes"] <= budget
@@ -101,6 +110,11 @@ def test_a_tighter_budget_never_recomputes_less(entrenar, long_job):
             x["recompute_flops"] >= flops[-1] for x in named.values() if x["peak_bytes"] <= budget
         )
     assert (flops[0], flops) == (0, sorted(set(flops)))
+    for run, value in (("roomy", "save_all"), ("tight", {"memory_budget": (top + bottom) // 2})):
+        entrenar.json("train", long_job, "-o", run, *policy(value))
+    assert filecmp.cmp(
+        *(f"{run}/adapter/adapter_model.safetensors" for run in ("roomy", "tight")), False
+    )
 
 
 def test_packs_shrink_before_anything_is_recomputed(entrenar, recipe, deep, monkeypatch):

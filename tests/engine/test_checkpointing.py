@@ -79,7 +79,7 @@ def test_a_checkpoint_holds_only_its_result(monkeypatch, checkpointed, held):
     assert (sum(block() is not None for block in blocks), y.requires_grad) == (held, True)
 
 
-@pytest.mark.parametrize("policy", POLICIES, ids=str)
+@pytest.mark.parametrize("policy", POLICIES, ids=lambda x: "custom" if callable(x) else str(x))
 @pytest.mark.parametrize("inside", [True, False], ids=["backward inside", "backward after"])
 def test_compiled_gradients(policy, inside):
     tensors, traces = operands("cpu"), []

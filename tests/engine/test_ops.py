@@ -134,9 +134,9 @@ CASES = {
     "matmul, batched": Case([(2, 1, 3, 4), (3, 4, 5)], lambda a, b: a @ b),
     "linear, few rows": Case([(1, 3, 33), (9, 33), (9,)], ops.linear, functional.linear),
     "add_matmul": Case(
-        [(3, 11), (3, 2), (5, 2)],
-        lambda c, a, b: add_matmul(c, a, b.mT, 4),
-        lambda c, a, b: c + functional.pad(a @ b.mT, (4, 2)),
+        [(3, 5), (3, 2), (5, 2)],
+        lambda c, a, b: add_matmul(c, a, b.mT),
+        lambda c, a, b: c + a @ b.mT,
     ),
     "gather": Case([(6, 300), ints(5, 0, 5, 2, 5)], take_rows, lambda x, i: x[i]),
     "put": Case([(6, 8), ints(4, 1), (2, 8)], put_rows, lambda x, i, rows: x.index_put((i,), rows)),

@@ -5,7 +5,10 @@ import pytest
 import torch
 
 from engine.graph.dtypes import bfloat16, float16, float32
+from engine.nn.layers import Projections
+from engine.nn.storage import fill
 from engine.ops.matmul import add_matmul
+from engine.ops.views import zeros
 from engine.train.scaler import LossScaler
 from tests.support import bf16
 from tests.support.programs import relative_error, run
@@ -38,6 +41,17 @@ def test_a_bfloat16_product_is_summed_in_float32(backend):
     assert relative_error(wide, bf16.matmul(a, b)) < 1e-6
     assert np.mean(narrow.astype(np.float32) == bf16.rounded(bf16.matmul(a, b))) > 0.995
     assert relative_error(wide, bf16.truncated(a) @ bf16.truncated(b)) > 1e-3
+
+
+def test_an_adapters_small_change_is_not_rounded_away(backend):
+    random = np.random.default_rng(0)
+    x, weight = (random.random((n, 64)).astype(bfloat16) for n in (100, 80))
+    layer, small = Projections(bfloat16, 64, out=80), 2**-7  # an eighth of the outputs' spacing
+    fill(layer.weight, [weight], backend)
+    layer.adapters = (lambda x, keys: {"out": zeros((100, 80), bfloat16) + small},)
+    (output,) = run(backend, lambda x: layer(x, None), x)
+    change = output.astype(float) - x.astype(float) @ weight.astype(float).T
+    assert change.mean() == pytest.approx(small, rel=0.2)
 
 
 def test_the_loss_scale_follows_pytorchs_down_to_one():

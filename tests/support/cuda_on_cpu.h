@@ -1,11 +1,12 @@
 // Enough of CUDA for our kernels to run on a CPU: a block's threads are fibers that take turns,
 // switching only at barriers. It checks arithmetic and indexing; it cannot show a race.
+#undef _FORTIFY_SOURCE  // which would stop a jump to another stack
 #include <math.h>
+#include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
 
 #include <utility>
-#include <vector>
 
 #define __device__
 #define __global__
@@ -13,9 +14,29 @@
 #define __expf expf
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim;
-static ucontext_t scheduler, fibers[1024];
+// A fiber is made once and resumed with _longjmp, as swapcontext makes a system call.
+static jmp_buf scheduler, fibers[1024];
+static bool finished[1024];
+static void (*thread_body)();
 
-static void __syncthreads() { swapcontext(&fibers[threadIdx.x], &scheduler); }
+static void __syncthreads() { if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1); }
+
+static void fiber_loop() {
+  for (;;) thread_body(), finished[threadIdx.x] = true, __syncthreads();
+}
+
+static void resume_fiber() {
+  static bool started[1024];
+  static char stacks[1024][1 << 15];
+  if (_setjmp(scheduler)) return;
+  if (started[threadIdx.x]) _longjmp(fibers[threadIdx.x], 1);
+  started[threadIdx.x] = true;
+  ucontext_t fiber;
+  getcontext(&fiber);
+  fiber.uc_stack = {.ss_sp = stacks[threadIdx.x], .ss_size = sizeof stacks[0]};
+  makecontext(&fiber, fiber_loop, 0);
+  setcontext(&fiber);
+}
 
 static float __shfl_xor_sync(unsigned, float x, int distance) {
   static float offered[1024];
@@ -46,30 +67,19 @@ static void call(void (*kernel)(A...), void** arguments, std::index_sequence<I..
 template <typename... A>
 static bool run_grid(void (*kernel)(A...), int blocks, int threads, bool barriers, void** arguments,
                      size_t* sizes, int count) {
-  if (std::vector<size_t>{sizeof(A)...} != std::vector<size_t>(sizes, sizes + count)) return false;
+  size_t expected[] = {sizeof(A)...};
+  if (count != sizeof...(A) || memcmp(sizes, expected, sizeof expected)) return false;
   static decltype(kernel) function;
   static void** values;
-  static bool finished[1024];
-  static char stacks[1024][1 << 15];
   function = kernel, values = arguments, blockDim.x = threads;
-  void (*body)() = [] {
-    call(function, values, std::index_sequence_for<A...>());
-    finished[threadIdx.x] = true;
-  };
+  thread_body = [] { call(function, values, std::index_sequence_for<A...>()); };
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
-      if (!barriers) { body(); continue; }
-      ucontext_t* fiber = &fibers[threadIdx.x];
-      getcontext(fiber);
-      fiber->uc_stack = {.ss_sp = stacks[threadIdx.x], .ss_size = sizeof stacks[0]};
-      fiber->uc_link = &scheduler;
-      makecontext(fiber, body, 0);
-      finished[threadIdx.x] = false;
-    }
-    for (bool running = barriers; running;) {
+    memset(finished, false, threads);
+    for (bool running = true; running;) {
       running = false;
       for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x)
-        if (!finished[threadIdx.x]) running = true, swapcontext(&scheduler, &fibers[threadIdx.x]);
+        if (!barriers) thread_body();
+        else if (!finished[threadIdx.x]) running = true, resume_fiber();
     }
   }
   return true;

@@ -41,20 +41,9 @@ def compile_both_ways(source):
     # A misaligned access is an error on a GPU, so it is made one here.
     checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            "g++",
-            "-std=c++17",
-            "-shared",
-            "-fPIC",
-            *checks,
-            "-include",
-            header,
-            "-xc++",
-            "-",
-        ]
-        subprocess.run(
-            [*command, "-o", f"{folder}/kernel.so"], input=source + entries, text=True, check=True
-        )
+        command = ["g++", "-std=c++17", "-shared", "-fPIC", *checks, "-include", header]
+        command += ["-xc++", "-", "-o", f"{folder}/kernel.so"]
+        subprocess.run(command, input=source + entries, text=True, check=True)
         return ctypes.CDLL(f"{folder}/kernel.so")
 
 
@@ -152,8 +141,9 @@ class EmulatedGpu:
         return partial(runners[type(launch)], launch)
 
     def run(self, calls):
-        for call in calls:
-            call()
+        with np.errstate(all="ignore"):
+            for call in calls:
+                call()
 
     def capture(self, calls):
         return partial(self.run, calls)

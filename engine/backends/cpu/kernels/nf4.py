@@ -34,7 +34,7 @@ def dequantise(
 def multiply(
     task: Task, codes: Matrix, scale_codes: Matrix, numbers: Matrix, x: Matrix, output: Matrix
 ) -> None:
-    """output = x W', straight from the codes. An item is a row of W, which has whole blocks."""
+    """output += x W', straight from the codes. An item is a row of W, which has whole blocks."""
     levels, blocks = row(numbers, 0), x.columns // BLOCK
     for column in range(task.start, task.stop):
         for r in range(x.rows):
@@ -47,4 +47,4 @@ def multiply(
                     firsts += levels[pair >> 4] * values[left + 2 * i]
                     seconds += levels[pair & 15] * values[left + 2 * i + 1]
                 total += (firsts + seconds) * block_scale(scale_codes, numbers, block)
-            row(output, r)[column] = total
+            row(output, r)[column] += total

@@ -32,7 +32,7 @@ extern "C" __global__ void dequantise(Rows<T> weight, Rows<u8> codes, Rows<u8> s
   }
 }
 
-// output = x W', straight from the codes. A block of threads for each row of W.
+// output += x W', straight from the codes. A block of threads for each row of W.
 extern "C" __global__ void multiply(Rows<T> x, Rows<T> output, Rows<u8> codes, Rows<u8> scale_codes,
                                     Rows<float> numbers) {
   for (i64 row = 0; row < x.rows; ++row) {
@@ -46,6 +46,6 @@ extern "C" __global__ void multiply(Rows<T> x, Rows<T> output, Rows<u8> codes, R
       total += sum * scale(scale_codes, numbers, first);
     }
     total = across_block(total, Sum());
-    if (threadIdx.x == 0) output[row][blockIdx.x] = total;
+    if (threadIdx.x == 0) output[row][blockIdx.x] = output[row][blockIdx.x] + total;
   }
 }

@@ -79,12 +79,9 @@ class Fitting:
         return "save_all" if self.plan is self.planner.saving_all else "memory_budget"
 
     def describe(self) -> str:
-        plan = self.plan
-        extra = (
-            f"{plan.extra_compute:.1%} more arithmetic"
-            if plan.extra_compute
-            else "no recomputation"
-        )
+        plan, extra = self.plan, "no recomputation"
+        if plan.extra_compute:
+            extra = f"{plan.extra_compute:.2%} more arithmetic"
         return (
             f"{size(plan.peak_bytes)} at most, with {self.policy_name}: {extra}, "
             f"micro_tokens {plan.micro_tokens}"

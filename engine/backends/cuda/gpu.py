@@ -32,7 +32,8 @@ class Gpu:
         self.device.use()
         self.capability = int(self.device.compute_capability)
         self.stream = cupy.cuda.Stream(non_blocking=True)
-        self._free_at_start = self._least_free = runtime.memGetInfo()[0]
+        self._free_at_start, self._total = runtime.memGetInfo()
+        self._least_free = self._free_at_start
         # CuPy refuses its own cuBLAS calls during capture. These, with a fixed workspace, capture.
         self._blas = cublas.create()
         address, self._blas_workspace = self.allocate(BLAS_WORKSPACE)
@@ -59,9 +60,9 @@ class Gpu:
         return block.ptr, block
 
     def peak_bytes(self) -> int:
-        """By the driver's count of free memory, so it includes the libraries' own."""
+        """The driver's figure for the card, so it includes the libraries and other processes."""
         self._least_free = min(self._least_free, runtime.memGetInfo()[0])
-        return int(CONTEXT_BYTES + self._free_at_start - self._least_free)
+        return int(self._total - self._least_free)
 
     def available_bytes(self) -> int:
         return int(CONTEXT_BYTES + self._free_at_start)

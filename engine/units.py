@@ -14,6 +14,6 @@ def parse_bytes(amount: object) -> int:
     match = re.fullmatch(r"([0-9]{1,18})|([0-9]{1,18}(?:\.[0-9]+)?) ?([a-z]+)", str(amount).lower())
     if match and (unit := match[3] or "b") in UNITS:
         nbytes = int(match[1] or float(match[2]) * UNITS[unit])
-        if nbytes > 0:
+        if nbytes >= (1 if match[3] else 1024):  # a bare 24 has lost its unit
             return nbytes
     raise ValueError("should be an amount of memory, such as 8GiB, 500MB or a number of bytes")

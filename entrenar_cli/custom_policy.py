@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
+import numpy as np
+
 from engine.errors import InputError, suggestion
 from engine.passes.policies import Keeping, OpInfo, Policy
 
@@ -27,9 +29,9 @@ def load_policy(reference: str) -> Policy:
     def predicate(op: OpInfo) -> bool:
         with _users_code(file):
             keep = functions[function](op)
-        if not isinstance(keep, bool):
+        if not isinstance(keep, bool | np.bool_):
             raise InputError(f"{function} must return True or False, not {keep!r}, for {op}", file)
-        return keep
+        return bool(keep)
 
     return Keeping(predicate)
 

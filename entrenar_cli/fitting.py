@@ -79,9 +79,9 @@ class Fitting:
         return "save_all" if self.plan is self.planner.saving_all else "memory_budget"
 
     def describe(self) -> str:
-        plan, extra = self.plan, "no recomputation"
-        if plan.extra_compute:
-            extra = f"{plan.extra_compute:.2%} more arithmetic"
+        plan = self.plan
+        share = f"{plan.extra_compute:.1%}" if plan.extra_compute >= 0.001 else "under 0.1%"
+        extra = f"{share} more arithmetic" if plan.extra_compute else "no recomputation"
         return (
             f"{size(plan.peak_bytes)} at most, with {self.policy_name}: {extra}, "
             f"micro_tokens {plan.micro_tokens}"
@@ -92,6 +92,8 @@ class Fitting:
         if self.limit is not None and peak > self.limit:
             room = "its memory_budget is" if has_budget else f"{self.backend.name} has"
             advice = "".join(f"\n  {line}" for line in self._advice())
+            if (runtime := self.plan.footprint.runtime) >= self.limit:
+                advice += f"\nNone of that is enough: the runtime alone takes {size(runtime)}."
             raise self.job.origins.error(
                 "checkpoint_policy",
                 f"this run needs {size(peak)} ({peak:,} bytes), and {room} {size(self.limit)}. "

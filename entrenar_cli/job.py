@@ -68,6 +68,10 @@ class Job:
         recipe.lora.rslora = settings.rslora
         if start:
             recipe.lora.target_modules = list(settings.targets)
+            if start.trained_on_nf4 and not config.nf4_group:
+                terminal.warn(
+                    "lora.init_from was trained with model.quantize: nf4, and this is not"
+                )
             if start.base and start.base != files.name:
                 terminal.warn(f"lora.init_from was trained on {start.base}, not {files.name}")
 
@@ -115,8 +119,10 @@ def _adapter(
         alpha = section.alpha or 2 * section.rank
         return LoraSettings(section.rank, alpha, targets, section.rslora, section.dropout), None
 
-    start = SavedAdapter.find(ModelFiles.open(section.init_from))
-    if start is None:
+    files = ModelFiles.open(section.init_from)
+    if (start := SavedAdapter.find(files)) is None:
+        if (files.folder / "last-good").exists():
+            raise origins.error("lora.init_from", "that run diverged; name its last-good folder")
         raise origins.error(
             "lora.init_from", "lora.init_from is neither a PEFT adapter nor a run with one"
         )

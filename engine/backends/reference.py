@@ -23,7 +23,7 @@ from engine.ops.reduce import Reduce
 
 CACHE_LINE = 64
 INTERPRETER_BYTES = 100 << 20  # with NumPy and the command's other libraries
-NODE_BYTES = 24 << 10  # its Python objects, and its launches in every binding
+NODE_BYTES = 6 << 10  # its Python objects, and its launches in every binding
 
 
 def as_numpy(array: Array) -> HostArray:
@@ -114,7 +114,7 @@ class ReferenceBackend(Backend):
     precisions: Sequence[dtypes.DType] = (dtypes.float32, *dtypes.HALVES)
     micro_tokens = 256  # expanded attention holds tokens x tokens scores for every head
     least_micro_tokens = 128
-    bindings_kept = 32
+    bindings_kept = 4
 
     def bucket(self, size: int) -> int:
         return size if size <= 16 else round_up(size, 8)

@@ -73,7 +73,8 @@ class ModelFiles:
 
                 return Path(hf_hub_download(self.name, file, revision=self.revision))
         if file == CONFIG and not path.exists() and (self.folder / "metrics.jsonl").exists():
-            raise InputError("this run has saved no adapter: it did not finish", self.folder)
+            hint = "; its last-good folder holds one" * (self.folder / "last-good").exists()
+            raise InputError(f"this run has no adapter, as it did not finish{hint}", self.folder)
         if not path.exists():
             raise InputError(_missing(file), self.folder)
         return path

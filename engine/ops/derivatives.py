@@ -1,6 +1,6 @@
 """Gradients of a scalar, as tensors in a trace or into `.grad`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -24,10 +24,8 @@ def gradients(loss: Tensor) -> dict[Tensor, Tensor]:
 
 def backward(loss: Tensor) -> Tensor:
     if tape.is_tracing():
-        earlier = _set_aside.get()
         for leaf, grad in gradients(loss).items():
-            if leaf not in earlier:
-                earlier[leaf], leaf.grad = leaf.grad, None
+            _set_aside.get().setdefault(leaf, leaf.grad)
             leaf.grad = grad if leaf.grad is None else leaf.grad + grad
         return loss
     # Traced and then run whole, so that the gradients nobody asked for are never computed.
@@ -43,15 +41,20 @@ def backward(loss: Tensor) -> Tensor:
 
 
 @contextmanager
-def traced_gradients() -> Iterator[dict[Tensor, Tensor]]:
-    """Allows `backward()` in a trace. On exit, what it left in `.grad` moves to the dictionary."""
-    found: dict[Tensor, Tensor] = {}
-    token = _set_aside.set({})
+def traced_grads(start: Mapping[Tensor, Tensor | None]) -> Iterator[dict[Tensor, Tensor | None]]:
+    """Within it, `.grad` may hold traced tensors, at first those of `start`.
+
+    On exit every `.grad` is put back, and the dictionary holds those that had changed.
+    """
+    earlier, changed = {x: x.grad for x in start}, dict[Tensor, Tensor | None]()
+    token = _set_aside.set(earlier)
+    for x, grad in start.items():
+        x.grad = grad
     try:
-        yield found
+        yield changed
     finally:
-        for leaf, earlier in _set_aside.get().items():
-            if leaf.grad is not None:
-                found[leaf] = leaf.grad
-            leaf.grad = earlier
+        for x, grad in earlier.items():
+            if x.grad is not start.get(x, grad):
+                changed[x] = x.grad
+            x.grad = grad
         _set_aside.reset(token)

@@ -60,7 +60,8 @@ class Nf4Linear(Op):
         return "matmul"
 
     def infer(self, total: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Spec]:
-        inner, outer = (self.columns, sum(self.rows))[:: -1 if self.backward else 1]
+        height = sum(self.rows)
+        inner, outer = (height, self.columns) if self.backward else (self.columns, height)
         require(x.shape[1:] == (inner,), "the inner dimensions differ")
         for rows, matrix in zip(self.rows, matrices(stored), strict=True):
             expected = specs(rows * self.columns, static(matrix.scale_codes.shape[-1]))

@@ -76,10 +76,11 @@ class Activations:
             if node.scope is not tape.BACKWARD:
                 self._note_arrivals(node, layer_of.get(node))
         self.inputs = {x: layer for x, layer in self.inputs.items() if x not in self.pinned}
-        self.layer |= self.inputs
+        self.layer |= self.inputs  # an input counts as its reader's, not its producer's
 
     def _note_arrivals(self, node: Node, layer: int | None) -> None:
         arrivals = [x for x in map(base, node.inputs) if self.layer.get(x, layer) != layer]
+        # A norm that adds the stream and its change first: their sum alone is the better input.
         if arrivals and node.op.shortcut(node):
             self.inputs |= {x: self.layer[x] for x in node.outputs[1:] if x in self.layer}
             return

@@ -125,7 +125,9 @@ class Program:
         }
         for tensor in self._state:
             if tensor.data is None or tensor.data.memory.device is not self.backend:
-                raise RuntimeError(f"{tensor} has no data on {self.backend.name}")
+                raise RuntimeError(
+                    f"{tensor} has no data on {self.backend.name}; did it escape a trace?"
+                )
             arrays[tensor] = tensor.data
         arrays.update((value, arrays[state]) for state, value in self.graph.updates.items())
         for node in self.graph.nodes:

@@ -94,7 +94,7 @@ class Planner:
         Packs shrink first, as far as they stay efficient, and further only as a last resort.
         """
         whole = self.saving_all
-        *efficient, last_resort = self._pack_sizes()
+        efficient, last_resort = self._pack_sizes()
 
         @cache
         def resized(size: int) -> Plan:
@@ -123,15 +123,15 @@ class Planner:
             plan = min(plan, dropping(last_resort), key=lambda plan: plan.peak_bytes)
         return plan
 
-    def _pack_sizes(self) -> list[int]:
-        """The efficient values of `micro_tokens`, downwards, and then the least that helps."""
+    def _pack_sizes(self) -> tuple[list[int], int]:
+        """The efficient values of `micro_tokens`, downwards, and the least that helps."""
         if self.work.micro_tokens:
-            return [self.micro_tokens] * 2
+            return [self.micro_tokens], self.micro_tokens
         longest = min(max(map(len, self.work.train)), self.micro_tokens)
         floor, sizes = max(longest, self.backend.least_micro_tokens), [self.micro_tokens]
         while sizes[-1] > floor:
             sizes.append(max(floor, self.backend.bucket(sizes[-1] * 3 // 4)))
-        return [*sizes, longest]
+        return sizes, longest
 
     def _plan_packers(self, micro_tokens: int) -> tuple[Packer, Packer | None]:
         work, backend = self.work, self.backend

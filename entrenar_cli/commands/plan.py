@@ -86,11 +86,11 @@ def _fields(plan: Plan) -> dict[str, int]:
 
 
 def _table(plans: Mapping[str, Plan], chosen: str) -> Iterator[str]:
-    yield f"  {'MiB':<24}{'  '.join(Footprint._fields)}     peak  recompute"
+    yield f"  {'MiB':<24}{'  '.join(Footprint._fields)}     peak  recompute  tokens"
     for name, plan in plans.items():
         parts = plan.footprint._asdict().items()
         cells = "".join(f"{nbytes / 2**20:{len(part) + 2},.0f}" for part, nbytes in parts)
-        totals = f"{plan.peak_bytes / 2**20:9,.0f}{plan.extra_compute:+11.1%}"
+        totals = f"{plan.peak_bytes / 2**20:9,.0f}{plan.extra_compute:+11.1%}{plan.micro_tokens:8}"
         yield f"{'>' if name == chosen else ' '} {name:<22}{cells}{totals}"
 
 

@@ -113,7 +113,7 @@ def _only_fp32(name: Any) -> Any:
 class Precision(Section):
     compute: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     weights: Annotated[Literal["fp32"], BeforeValidator(_only_fp32)] = "fp32"
-    initial_scale: Annotated[float, Field(ge=1, le=1e38)] = 65536.0
+    initial_scale: Annotated[float, Field(ge=1, le=2**48)] = 65536.0
     growth_factor: Annotated[float, Field(gt=1, le=1e6)] = 2.0
     backoff_factor: Annotated[float, Field(gt=0, lt=1)] = 0.5
     growth_interval: Count = 2000

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ POLICIES = [
     "save_unbatched_matmuls",
     "binomial",
     {"binomial": 1},
-    {"memory_budget": 8500},
+    {"memory_budget": 16_000},
     lambda op: op.layer % 2 == 0,
 ]
 
@@ -93,12 +93,12 @@ def test_compiled_gradients(policy, inside):
         return total
 
     step = engine.compile(loss, policy)
-    for _ in range(2):
+    for _ in range(3):
         result = step(tensors[0])
         if not inside:
             result.backward()
-    assert len(traces) == 1
-    assert_gradients(tensors, times=2)
+    assert len(traces) == 2  # without a .grad to add to, and with one
+    assert_gradients(tensors, times=3)
 
 
 def test_compiled_calls_take_any_arguments_and_chain(device):
@@ -112,6 +112,74 @@ def test_compiled_calls_take_any_arguments_and_chain(device):
     first, second, _ = step(x, weight=weights[2], both=True)
     (first * second).sum().backward()
     assert_gradients(tensors)
+
+
+def vector(*values, requires_grad=True):
+    return engine.tensor(np.array(values, np.float32), requires_grad)
+
+
+def unused_result(run):
+    x, w = vector(0, 1), vector(1, 1)
+    results = run(lambda pair: {"a": pair[0] * 2, "b": ops.sqrt(pair[0] * pair[1]), "c": None})(
+        [x, w]
+    )
+    results["a"].sum().backward()
+    return x.grad, w.grad, results["c"]
+
+
+def grads_reset_and_read(run):
+    x, w, total = vector(1, 2), vector(3, 4), vector(5, 6)
+    total.grad = vector(7, 8, requires_grad=False)
+
+    def step(x):
+        w.grad = None
+        (w * x * total).sum().backward()
+        return total.grad * 1
+
+    step = run(step)
+    return *(step(x) for _ in range(3)), x.grad, w.grad, total.grad
+
+
+def backward_inside_and_after(run):
+    x = vector(1, 2)
+    run(lambda x: ((x * x).sum().backward(), (x * 3).sum()))(x)[1].backward()
+    return (x.grad,)
+
+
+def weight_unfrozen(run):
+    x, w = vector(1, 2), vector(3, 4, requires_grad=False)
+    product = run(lambda x: (x * w).sum())
+    product(x)
+    w.requires_grad = True
+    product(x).backward()
+    return x.grad, w.grad
+
+
+@pytest.mark.parametrize(
+    "run", [engine.compile, lambda f: partial(engine.checkpoint, f)], ids=["compile", "checkpoint"]
+)
+@pytest.mark.parametrize(
+    "script", [unused_result, grads_reset_and_read, backward_inside_and_after, weight_unfrozen]
+)
+def test_a_traced_call_behaves_as_an_eager_one(script, run):
+    def values(tensors):
+        return [None if x is None else x.numpy().tolist() for x in tensors]
+
+    assert values(script(run)) == values(script(lambda function: function))
+
+
+def test_what_a_traced_call_cannot_do_is_refused():
+    x, state = vector(1, 2), vector(2, 2, requires_grad=False)
+    y, _ = engine.compile(lambda x: ((x * state).sum(), state.assign(state * 10)))(x)
+    with pytest.raises(RuntimeError, match="has since changed"):
+        y.backward()
+    with pytest.raises(ValueError, match="not on an argument"):
+        engine.compile(lambda x: x.assign(x * 2))(x)
+    with pytest.raises(TypeError, match="not ndarray"):
+        engine.compile(lambda x, y: x)(x, np.ones(2))
+    with pytest.raises(TypeError, match="needs a flag"):
+        engine.checkpoint_if(ops.exp, x)
+    assert engine.checkpoint_if(ops.exp, x, flag=True).requires_grad
 
 
 def test_trade_offs_are_counted_on_the_graph():
@@ -144,7 +212,7 @@ def test_a_budget_drops_the_cheapest_first_and_can_be_too_small():
     tensors = operands("cpu")
     flops = []
     with pytest.raises(MemoryError, match="the budget is"):  # noqa: PT012
-        for budget in range(12_000, 0, -256):
+        for budget in range(30_000, 1024, -512):
             policy = {"memory_budget": budget}
             flops.append(engine.trade_off(network, *tensors, policy=policy).recompute_flops)
     assert flops == sorted(flops)

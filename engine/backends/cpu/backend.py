@@ -190,6 +190,7 @@ class CpuBackend(reference.ReferenceBackend):
     kernels = KERNELS
     precisions = FLOATS
     micro_tokens = 640
+    bindings_kept = 32
 
     def record(self, launches: Sequence[Any]) -> Callable[[], None]:
         parts: list[Callable[[], None]] = []

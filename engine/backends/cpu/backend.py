@@ -31,8 +31,8 @@ HEAD_ROWS = 256  # rows whose logits exist at once
 FLOATS = (dtypes.float32, dtypes.bfloat16, *[dtypes.float16] * converts_float16())
 
 # What a run holds besides its arrays; `tests/benchmarks/memory.py` checks these.
-COMPILER_BYTES = 130 << 20  # Numba and LLVM, once they have compiled a run's kernels
-WORKER_BYTES = 8 << 20  # the BLAS's packing buffer
+COMPILER_BYTES = 140 << 20  # Numba and LLVM, once they have compiled a run's kernels
+WORKER_BYTES = 3 << 20  # the BLAS's packing buffer
 NODE_BYTES = 5 << 10  # its Python objects, and its launches in every binding
 
 

@@ -178,8 +178,12 @@ def roomy_model(tmp_path_factory):
 def test_the_planned_peak_holds(recipe, roomy_model, device, name):
     job = recipe([{"input_ids": [5] * 1024}], model=str(roomy_model), device=device)
     command = [sys.executable, "-m", "entrenar_cli", "train", job, "--json", *policy(name)]
-    # Compiling every kernel anew is the worst case.
-    cache = {"ENTRENAR_CACHE": str(Path("kernels").resolve())} if name == "binomial" else {}
+    cache = {}
+    if name == "binomial":  # the worst case: the most kernels, all compiled anew
+        command += [
+            f"--set={x}" for x in ("precision=bf16", "model.quantize=nf4", "lora.dropout=.1")
+        ]
+        cache = {"ENTRENAR_CACHE": str(Path("kernels").resolve())}
     result = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=os.environ | cache)
     summary = json.loads(result.stdout)
     slack = summary["planned_bytes"] - summary["peak_bytes"]

@@ -32,6 +32,7 @@ FLOATS = (dtypes.float32, dtypes.bfloat16, *[dtypes.float16] * converts_float16(
 
 # What a run holds besides its arrays; `tests/benchmarks/memory.py` checks these.
 COMPILER_BYTES = 140 << 20  # Numba and LLVM, once they have compiled a run's kernels
+HALVES_BYTES = 20 << 20  # for the further kernels of a 16-bit precision
 WORKER_BYTES = 3 << 20  # the BLAS's packing buffer
 NODE_BYTES = 5 << 10  # its Python objects, and its launches in every binding
 
@@ -201,4 +202,7 @@ class CpuBackend(reference.ReferenceBackend):
 
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
         libraries = reference.INTERPRETER_BYTES + COMPILER_BYTES + worker_count() * WORKER_BYTES
-        return libraries + host_bytes + sum(len(graph.nodes) for graph in programs) * NODE_BYTES
+        nodes = [node for graph in programs for node in graph.nodes]
+        if any(node.outputs[0].dtype in dtypes.HALVES for node in nodes):
+            libraries += HALVES_BYTES
+        return libraries + host_bytes + len(nodes) * NODE_BYTES

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from engine.errors import InputError
-from engine.formats.files import refuse_overlap, remove, require_writable, written_aside
+from engine.formats.files import refuse_overlap, remove, require_writable_folder, written_aside
 from engine.formats.peft import ADAPTER_FILES
 from engine.train.loop import EvalRecord, StepRecord
 from entrenar_cli.recipe.loading import dump_recipe
@@ -31,9 +31,7 @@ class RunFolder:
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Stop if starting a run here would fail, or destroy anything but a run that may go."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError("the output must be a folder, and this is a file", self.path)
-        require_writable(self.path)
+        require_writable_folder(self.path)
         for source in inputs:
             for output in (*self._outputs, self._replaced):
                 refuse_overlap(output, [source])

@@ -84,6 +84,12 @@ def require_writable(path: Path) -> None:
         raise InputError(f"cannot be written: {error.strerror}", path) from None
 
 
+def require_writable_folder(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise InputError("the output must be a folder, and this is a file", path)
+    require_writable(path)
+
+
 @contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
     """Yields a name to write a file or folder under. It replaces `path` only if all goes well."""

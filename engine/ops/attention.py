@@ -9,6 +9,7 @@ every query, and in training every key, exactly once. A span may be empty.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from engine.graph import dtypes
 from engine.graph.shapes import Sizes, Spec, concrete, require, static
@@ -26,14 +27,15 @@ class AttentionOp(Op):
     head_size: int
     longest: int  # no span has more keys; kernels size their scratch by it
 
+    products: ClassVar[int]  # of matrices, for each head
+
     @property
     def scale(self) -> float:
         return 1 / math.sqrt(self.head_size)
 
     def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
         """If every span is of the longest, a query sees half as many keys on average."""
-        products = 2 if isinstance(self, Attention) else 5
-        return products * math.prod(concrete(inputs[0].shape, sizes)) * self.longest
+        return self.products * math.prod(concrete(inputs[0].shape, sizes)) * self.longest
 
     def by_head(self, x: Tensor, size: int | None = None) -> Tensor:
         """(rows, heads * size) as (kv heads, heads in a group, rows, size), in the wide type."""
@@ -61,6 +63,8 @@ class AttentionOp(Op):
 class Attention(AttentionOp):
     """Also gives the log-sum-exp of each query's scores, from which the gradient rebuilds them."""
 
+    products = 2
+
     def infer(self, q: Tensor, k: Tensor, v: Tensor, spans: Tensor) -> Sequence[Spec]:
         require(self.heads % self.kv_heads == 0, "the heads do not form whole groups")
         require(q.shape[1:] == (self.heads * self.head_size,), "wrong width of queries")
@@ -82,6 +86,8 @@ class Attention(AttentionOp):
 
 @dataclass(frozen=True)
 class AttentionBackward(AttentionOp):
+    products = 5
+
     def infer(self, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Sequence[Spec]:
         return [q.spec, k.spec, v.spec]
 

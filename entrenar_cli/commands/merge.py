@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from engine.errors import InputError
-from engine.formats.files import refuse_overlap, require_writable
+from engine.formats.files import refuse_overlap, require_writable_folder
 from engine.graph import dtypes
 from engine.merge.fold import fold, is_model_file
 from engine.models.loading import Checkpoint
@@ -39,9 +39,7 @@ def run(
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
-    if output.exists() and not output.is_dir():
-        raise InputError("the output must be a folder, and this is a file", output)
-    require_writable(output)
+    require_writable_folder(output)
     contents = sorted(output.iterdir()) if output.exists() else []
     if stranger := next((path for path in contents if not is_model_file(path)), None):
         raise InputError(

@@ -11,12 +11,11 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from engine.backends.cpu.halves import BFLOAT16, FLOAT16, SHORT, narrow, widen
+from engine.backends.cpu.halves import BFLOAT16, FLOAT, FLOAT16, INTEGER, SHORT, narrow, widen
 
 Pointer: TypeAlias = Any
 
 WORD = ir.IntType(64)
-FLOAT = ir.FloatType()
 
 
 def _primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -55,7 +54,7 @@ def _pointer_to(kind: Any, stored: Any) -> Any:
 # Each takes an address and an index, and points at that element.
 float32_at = _pointer_to(types.CPointer(types.float32), FLOAT)
 bfloat16_at, float16_at = _pointer_to(BFLOAT16, SHORT), _pointer_to(FLOAT16, SHORT)
-int32_at = _pointer_to(types.CPointer(types.int32), ir.IntType(32))
+int32_at = _pointer_to(types.CPointer(types.int32), INTEGER)
 int64_at = _pointer_to(types.CPointer(types.int64), WORD)
 uint8_at = bool_at = _pointer_to(types.CPointer(types.uint8), ir.IntType(8))
 

@@ -27,6 +27,14 @@ def gemm(
     )  # fmt: skip
 
 
+@helper
+def tile(c: Matrix, number: int, height: int, width: int) -> tuple[int, int, int, int]:
+    """Its top, left, rows and columns. Those at the edges may be smaller."""
+    across = (c.columns + width - 1) // width
+    top, left = number // across * height, number % across * width
+    return top, left, min(height, c.rows - top), min(width, c.columns - left)
+
+
 @NativeKernel
 def tiled_matmul(
     task: Task,
@@ -41,9 +49,7 @@ def tiled_matmul(
     width: int,
 ) -> None:
     """A task is one tile of c."""
-    across = (c.columns + width - 1) // width
-    top, left = task.start // across * height, task.start % across * width
-    rows, columns = min(height, c.rows - top), min(width, c.columns - left)
+    top, left, rows, columns = tile(c, task.start, height, width)
     if a_form == TRANSPOSED:
         strip_a = block(a, 0, a.rows, top, rows)
     else:
@@ -84,9 +90,7 @@ def widening_matmul(
     scratch: Matrix,
 ) -> None:
     """As `tiled_matmul`, for matrices of any type. A tile is summed in float32 and rounded once."""
-    across = (c.columns + width - 1) // width
-    top, left = task.start // across * height, task.start % across * width
-    rows, columns = min(height, c.rows - top), min(width, c.columns - left)
+    top, left, rows, columns = tile(c, task.start, height, width)
     inner = a.rows if a_form == TRANSPOSED else a.columns
     room, panel = scratch.address + 4 * task.worker * scratch.stride, 4 * PANEL * PANEL
     total, passes = Matrix(room, columns, rows, columns), max(1, (inner + PANEL - 1) // PANEL)

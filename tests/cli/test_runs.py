@@ -193,12 +193,12 @@ def imported_by(*arguments):
     return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
 
-@pytest.mark.usefixtures("entrenar")
-def test_commands_import_only_what_they_need(recipe):
+def test_commands_import_only_what_they_need(entrenar, recipe):
     assert not imported_by("--help") & {"numpy", "rich", "pydantic", "engine"}
+    entrenar.json("train", recipe(), "-o", "first")  # which leaves no kernel to compile
     training = imported_by("train", recipe())
-    assert "numba" in training
-    assert not training & {"torch", "transformers", "cupy", "huggingface_hub"}
+    assert "llvmlite" in training
+    assert not training & {"numba", "torch", "transformers", "cupy", "huggingface_hub", "gguf"}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

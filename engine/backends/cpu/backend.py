@@ -6,9 +6,8 @@ from typing import Any, cast
 
 from engine.backends import geometry, reference
 from engine.backends.cpu import blas, maps, products
-from engine.backends.cpu.halves import converts_float16
-from engine.backends.cpu.kernels import attention, nf4, rows
-from engine.backends.cpu.native import Launch, NativeKernel, over
+from engine.backends.cpu.machine_code import converts_float16
+from engine.backends.cpu.native import KernelModule, Launch, NativeKernel, over
 from engine.backends.cpu.pool import Schedule, worker_count
 from engine.backends.geometry import CodeProduct, Dequantise, Product
 from engine.backends.protocol import Call, Kernel
@@ -26,6 +25,8 @@ from engine.ops.nf4 import BLOCK, Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward
 from engine.ops.reduce import Reduce
 from engine.ops.rope import Rope
+
+attention, nf4, rows = map(KernelModule, ("attention", "nf4", "rows"))
 
 HEAD_ROWS = 256  # rows whose logits exist at once
 FLOATS = (dtypes.float32, dtypes.bfloat16, *[dtypes.float16] * converts_float16())
@@ -78,7 +79,7 @@ def _rope(op: Rope, call: Call) -> list[Launch]:
 
 def _scores_scratch(node: Node) -> list[Spec]:
     longest = cast(AttentionOp, node.op).longest
-    return [Spec((worker_count(), attention.QUERY_BLOCK * longest), dtypes.float32)]
+    return [Spec((worker_count(), products.QUERY_BLOCK * longest), dtypes.float32)]
 
 
 def _attention(op: Attention, call: Call) -> list[Launch]:

@@ -10,6 +10,8 @@ from threadpoolctl import ThreadpoolController
 
 from engine.errors import InputError
 
+ROW_MAJOR, AS_STORED, TRANSPOSED = 101, 111, 112  # CBLAS's constants
+
 # In NumPy's wheels, in Apple's Accelerate, then in system libraries. The last takes 32-bit
 # integers, which on Linux travel in the same registers and stack slots as our 64-bit ones.
 SGEMM_NAMES = (

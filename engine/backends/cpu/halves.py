@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model
 
@@ -22,11 +22,6 @@ class HalfPointer(types.CPointer):  # type: ignore[misc]
 
 
 BFLOAT16, FLOAT16 = HalfPointer("bfloat16"), HalfPointer("float16")
-
-
-def converts_float16() -> bool:
-    """x86 processors from before 2012 do not, and LLVM would call a library that is not there."""
-    return bool(binding.get_host_cpu_features().get("f16c", True))
 
 
 def widen(builder: Any, format: HalfPointer, bits: Any) -> Any:

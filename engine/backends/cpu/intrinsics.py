@@ -12,10 +12,12 @@ from numba import types
 from numba.extending import intrinsic
 
 from engine.backends.cpu.halves import BFLOAT16, FLOAT, FLOAT16, INTEGER, SHORT, narrow, widen
+from engine.backends.cpu.native import Bfloat16Matrix, Float16Matrix
 
 Pointer: TypeAlias = Any
 
 WORD = ir.IntType(64)
+HALF_POINTERS = {Bfloat16Matrix: BFLOAT16, Float16Matrix: FLOAT16}
 
 
 def _primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -62,7 +64,7 @@ uint8_at = bool_at = _pointer_to(types.CPointer(types.uint8), ir.IntType(8))
 @intrinsic  # type: ignore[untyped-decorator]
 def row(typing_context: Any, matrix: Any, index: Any) -> Any:
     """Points at a row of a matrix of floats, whose class says how they are stored."""
-    pointer = getattr(matrix.instance_class, "pointer", types.CPointer(types.float32))
+    pointer = HALF_POINTERS.get(matrix.instance_class, types.CPointer(types.float32))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, stride = (builder.extract_value(arguments[0], field) for field in (0, 1))
@@ -87,13 +89,18 @@ def float_from_bits(builder: Any, bits: Any) -> Any:
     return builder.bitcast(bits, FLOAT)
 
 
-@_primitive(types.float32, types.float32, types.float32)
-def larger(builder: Any, a: Any, b: Any) -> Any:
-    """The maximum, ignoring NaN, in the form that LLVM vectorises as a reduction."""
-    maximum = builder.module.declare_intrinsic(
-        "llvm.maxnum", [FLOAT], ir.FunctionType(FLOAT, [FLOAT] * 2)
-    )
-    return builder.call(maximum, [a, b], fastmath=("nnan", "nsz"))
+def _choice(name: str) -> Any:
+    @_primitive(types.float32, types.float32, types.float32)
+    def choose(builder: Any, a: Any, b: Any) -> Any:
+        signature = ir.FunctionType(FLOAT, [FLOAT] * 2)
+        function = builder.module.declare_intrinsic(name, [FLOAT], signature)
+        return builder.call(function, [a, b], fastmath=("nnan", "nsz"))
+
+    return choose
+
+
+# The maximum and the minimum, ignoring NaN, in the form that LLVM vectorises as a reduction.
+larger, smaller = _choice("llvm.maxnum"), _choice("llvm.minnum")
 
 
 @_primitive(types.int64, types.int64, types.int64)

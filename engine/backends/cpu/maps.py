@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
-from engine.backends.cpu.native import TASK_ELEMENTS, Launch, compile_entry
+from engine.backends.cpu.machine_code import entry_address
+from engine.backends.cpu.native import TASK_ELEMENTS, Launch
 from engine.backends.geometry import Access, sweep
 from engine.backends.printer import hoist_constants, print_steps
 from engine.backends.protocol import Call
@@ -77,7 +78,7 @@ def _compile(
     run += ["for i in range(count):", *_indent(element), "start += count"]
     first = rank + len(arrays) * (rank + 1)
     hoisted = [f"c{i} = words[{first + i}]" for i in range(constants)]
-    return compile_entry(IMPORTS, [*hoisted, "while start < stop:", *_indent(run)])
+    return entry_address(IMPORTS, (*hoisted, "while start < stop:", *_indent(run)))
 
 
 def _define(name: str, dtype: DType, expression: str) -> str:

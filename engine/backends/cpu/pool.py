@@ -16,18 +16,10 @@ from pathlib import Path
 import numpy as np
 
 from engine.backends.cpu import blas
-from engine.backends.cpu.intrinsics import (
-    call_kernel,
-    call_without_arguments,
-    fetch_add,
-    int64_at,
-    load_acquire,
-)
-from engine.backends.cpu.native import Launch, Matrix, NativeKernel, Task
+from engine.backends.cpu.native import Launch, NativeKernel
 from engine.errors import InputError
 
 DRAWN, DONE, CANCELLED = 0, 16, 32  # counters, in words: each has a cache line to itself
-ENTRY, ARGUMENTS, ITEMS, CHUNK, FIRST_TASK, END_TASK = range(6)  # the columns of a schedule
 TASKS_BETWEEN_SIGNALS = 64  # the calling thread then returns to Python, which handles Ctrl-C
 
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -50,27 +42,6 @@ def worker_count() -> int:
         return cores
 
 
-@NativeKernel
-def work(task: Task, schedule: Matrix, counters: int, sched_yield: int) -> None:
-    current = 0
-    for _ in range(task.start, task.stop):
-        if load_acquire(counters + 8 * CANCELLED):
-            return
-        ticket = fetch_add(counters + 8 * DRAWN, 1)
-        launch = int64_at(schedule.address, current * schedule.stride)
-        while ticket >= launch[END_TASK]:
-            current += 1
-            if current == schedule.rows:
-                return
-            launch = int64_at(schedule.address, current * schedule.stride)
-        while load_acquire(counters + 8 * DONE) < launch[FIRST_TASK]:
-            call_without_arguments(sched_yield)
-        start = (ticket - launch[FIRST_TASK]) * launch[CHUNK]
-        stop = min(start + launch[CHUNK], launch[ITEMS])
-        call_kernel(launch[ENTRY], launch[ARGUMENTS], start, stop, task.worker)
-        fetch_add(counters + 8 * DONE, 1)
-
-
 @cache
 def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar")
@@ -90,9 +61,9 @@ class Schedule:
         self.table = np.array(rows, np.int64)
         self.counters = np.zeros(CANCELLED + 1, np.int64)
         self.parallel = any(launch.items > launch.chunk for launch in launches)
-        schedule = Matrix(self.table.ctypes.data, self.table.shape[1], *self.table.shape)
         sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
-        launch = work.launch(1, 1, schedule, self.counters.ctypes.data, sched_yield)
+        arguments = (self.table.ctypes.data, len(rows), self.counters.ctypes.data, sched_yield)
+        launch = NativeKernel("scheduling", "work").launch(1, 1, *arguments)
         self.entry, self.arguments = _ENTRY_TYPE(launch.entry), np.array(launch.words, np.int64)
 
     def __call__(self) -> None:

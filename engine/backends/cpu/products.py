@@ -7,8 +7,7 @@ from itertools import count
 
 from engine.backends import geometry
 from engine.backends.cpu import blas
-from engine.backends.cpu.kernels import matmul
-from engine.backends.cpu.native import Launch, over
+from engine.backends.cpu.native import KernelModule, Launch, over
 from engine.backends.cpu.pool import worker_count
 from engine.backends.geometry import Product
 from engine.backends.protocol import round_up
@@ -17,7 +16,11 @@ from engine.graph.array import Array
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Node
 
+matmul = KernelModule("matmul")
+
 FEW_ROWS = 4
+PANEL = 640  # the most rows and columns of a 16-bit matrix that are widened at once
+QUERY_BLOCK = 48  # rows of attention's scores that exist at once
 SMALL_PRODUCT = 1 << 18  # multiplications that are not worth sharing out
 
 
@@ -25,17 +28,17 @@ def panels(node: Node) -> list[Spec]:
     """The scratch in which each worker widens 16-bit operands, if the node has any."""
     if not any(x.dtype in dtypes.HALVES for x in node.inputs):
         return []
-    return [Spec((worker_count(), 3 * matmul.PANEL**2), dtypes.float32)]
+    return [Spec((worker_count(), 3 * PANEL**2), dtypes.float32)]
 
 
 def multiply(product: Product, scratch: Sequence[Array]) -> Launch:
     """`scratch` is what `panels` asked for."""
     (a, a_form), (b, b_form), (c, _) = map(_stored, product[:3])
     (rows, columns), inner = c.shape, product.a.shape[1]
-    if rows <= FEW_ROWS and (a_form, b_form) == (matmul.AS_STORED, matmul.TRANSPOSED):
+    if rows <= FEW_ROWS and (a_form, b_form) == (blas.AS_STORED, blas.TRANSPOSED):
         return over(matmul.few_rows_matmul, columns, inner, a, b, c, product.accumulate)
     workers = 1 if rows * columns * inner < SMALL_PRODUCT else worker_count()
-    height, width = _tile(rows, columns, workers, matmul.PANEL if scratch else math.inf)
+    height, width = _tile(rows, columns, workers, PANEL if scratch else math.inf)
     tiles = math.ceil(rows / height) * math.ceil(columns / width)
     arguments = (blas.sgemm_address(), a, a_form, b, b_form, c, product.accumulate, height, width)
     kernel = matmul.widening_matmul if scratch else matmul.tiled_matmul
@@ -45,7 +48,7 @@ def multiply(product: Product, scratch: Sequence[Array]) -> Launch:
 def _stored(matrix: Array) -> tuple[Array, int]:
     transposed, stride = geometry.blas_layout(matrix)
     shape = matrix.shape[::-1] if transposed else matrix.shape
-    form = matmul.TRANSPOSED if transposed else matmul.AS_STORED
+    form = blas.TRANSPOSED if transposed else blas.AS_STORED
     return Array(matrix.memory, matrix.offset, shape, (stride, 1), matrix.dtype), form
 
 

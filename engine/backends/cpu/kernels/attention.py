@@ -5,12 +5,13 @@ Only that block's scores exist, in the worker's scratch, and only up to the caus
 
 import math
 
+from engine.backends.cpu.blas import AS_STORED, TRANSPOSED
+from engine.backends.cpu.compiler import helper, kernel
 from engine.backends.cpu.intrinsics import int32_at, row
-from engine.backends.cpu.kernels.matmul import AS_STORED, TRANSPOSED, block, gemm
+from engine.backends.cpu.kernels.matmul import block, gemm
 from engine.backends.cpu.kernels.scalar import ONE, ZERO, clear, dot, exponentiate, maximum, scale
-from engine.backends.cpu.native import Matrix, NativeKernel, Task, helper
-
-QUERY_BLOCK = 48
+from engine.backends.cpu.native import Matrix, Task
+from engine.backends.cpu.products import QUERY_BLOCK
 
 
 @helper
@@ -24,7 +25,7 @@ def scores_in(scratch: Matrix, worker: int, rows: int, columns: int) -> Matrix:
     return Matrix(scratch.address + 4 * worker * scratch.stride, columns, rows, columns)
 
 
-@NativeKernel
+@kernel
 def forward(
     task: Task,
     sgemm: int,
@@ -59,7 +60,7 @@ def forward(
         gemm(sgemm, ONE, scores, AS_STORED, v_part, AS_STORED, ZERO, o_part)
 
 
-@NativeKernel
+@kernel
 def backward(
     task: Task,
     sgemm: int,
@@ -110,7 +111,7 @@ def backward(
         gemm(sgemm, ONE, weights, TRANSPOSED, grad_part, AS_STORED, ONE, dv_part)
 
 
-@NativeKernel
+@kernel
 def sum_groups(task: Task, by_head: Matrix, output: Matrix, size: int) -> None:
     """Adds up the heads that share a key head. An item is a row."""
     group = by_head.columns // output.columns

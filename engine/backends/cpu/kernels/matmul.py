@@ -1,13 +1,13 @@
 """Matrix products."""
 
+from engine.backends.cpu.blas import ROW_MAJOR, TRANSPOSED
+from engine.backends.cpu.compiler import helper, kernel
 from engine.backends.cpu.intrinsics import call_sgemm, row
 from engine.backends.cpu.kernels.scalar import ONE, ZERO, Float, dot
-from engine.backends.cpu.native import Matrix, NativeKernel, Task, helper
+from engine.backends.cpu.native import Matrix, Task
+from engine.backends.cpu.products import PANEL
 
 Pair = tuple[int, int]
-
-ROW_MAJOR, AS_STORED, TRANSPOSED = 101, 111, 112  # CBLAS's constants
-PANEL = 640  # the most rows and columns of a 16-bit matrix that are widened at once
 
 
 @helper
@@ -35,7 +35,7 @@ def tile(c: Matrix, number: int, height: int, width: int) -> tuple[int, int, int
     return top, left, min(height, c.rows - top), min(width, c.columns - left)
 
 
-@NativeKernel
+@kernel
 def tiled_matmul(
     task: Task,
     sgemm: int,
@@ -75,7 +75,7 @@ def widened(matrix: Matrix, form: int, corner: Pair, shape: Pair, address: int) 
     return copy
 
 
-@NativeKernel
+@kernel
 def widening_matmul(
     task: Task,
     sgemm: int,
@@ -106,7 +106,7 @@ def widening_matmul(
             target[left + i] = target[left + i] + sums[i] if accumulate else sums[i]
 
 
-@NativeKernel
+@kernel
 def few_rows_matmul(task: Task, a: Matrix, weight: Matrix, c: Matrix, accumulate: int) -> None:
     """c = a weight'. BLAS would repack the whole weight first, which a few rows do not repay."""
     for column in range(task.start, task.stop):

@@ -1,8 +1,9 @@
 """Weights in NF4; see `engine.ops.nf4`."""
 
+from engine.backends.cpu.compiler import helper, kernel
 from engine.backends.cpu.intrinsics import row, uint8_at
 from engine.backends.cpu.kernels.scalar import ZERO, Float
-from engine.backends.cpu.native import Matrix, NativeKernel, Task, helper
+from engine.backends.cpu.native import Matrix, Task
 from engine.ops.nf4 import BLOCK, GROUP_SCALES, OFFSET, SCALE_LEVELS
 
 
@@ -13,7 +14,7 @@ def block_scale(scale_codes: Matrix, numbers: Matrix, block: int) -> Float:
     return level * table[GROUP_SCALES + block // scale_codes.columns] + table[OFFSET]
 
 
-@NativeKernel
+@kernel
 def dequantise(
     task: Task, codes: Matrix, scale_codes: Matrix, numbers: Matrix, flat: Matrix
 ) -> None:
@@ -30,7 +31,7 @@ def dequantise(
             values[first + count - 1] = levels[pairs[count // 2] >> 4] * scale
 
 
-@NativeKernel
+@kernel
 def multiply(
     task: Task, codes: Matrix, scale_codes: Matrix, numbers: Matrix, x: Matrix, output: Matrix
 ) -> None:

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
+from engine.backends.cpu.compiler import kernel
 from engine.backends.cpu.intrinsics import int32_at, row
 from engine.backends.cpu.kernels.scalar import ONE, ZERO, dot, exponentiate, maximum, scale
-from engine.backends.cpu.native import Matrix, NativeKernel, Task
+from engine.backends.cpu.native import Matrix, Task
 
 
-@NativeKernel
+@kernel
 def reduce(task: Task, x: Matrix, output: Matrix, length: int, inner: int, is_max: int) -> None:
     """An item is one element of the output. `x` is (outer, length, inner)."""
     for item in range(task.start, task.stop):
@@ -25,7 +26,7 @@ def reduce(task: Task, x: Matrix, output: Matrix, length: int, inner: int, is_ma
         row(output, 0)[item] = result
 
 
-@NativeKernel
+@kernel
 def convert(task: Task, x: Matrix, output: Matrix) -> None:
     for r in range(task.start, task.stop):
         source, target = row(x, r), row(output, r)
@@ -33,7 +34,7 @@ def convert(task: Task, x: Matrix, output: Matrix) -> None:
             target[i] = source[i]
 
 
-@NativeKernel
+@kernel
 def gather(task: Task, table: Matrix, index: Matrix, output: Matrix) -> None:
     for r in range(task.start, task.stop):
         source, target = row(table, int32_at(index.address, r)[0]), row(output, r)
@@ -41,7 +42,7 @@ def gather(task: Task, table: Matrix, index: Matrix, output: Matrix) -> None:
             target[i] = source[i]
 
 
-@NativeKernel
+@kernel
 def scatter(task: Task, table: Matrix, index: Matrix, rows: Matrix, add: int) -> None:
     """An item is a column, so that repeated indices never race."""
     for r in range(rows.rows):
@@ -50,7 +51,7 @@ def scatter(task: Task, table: Matrix, index: Matrix, rows: Matrix, add: int) ->
             target[i] = target[i] + source[i] if add else source[i]
 
 
-@NativeKernel
+@kernel
 def rms_norm(
     task: Task, x: Matrix, gain: Matrix, delta: Matrix, output: Matrix, total: Matrix, eps: float
 ) -> None:
@@ -67,7 +68,7 @@ def rms_norm(
             target[i] = values[i] * factor * gains[i]
 
 
-@NativeKernel
+@kernel
 def rms_norm_backward(
     task: Task, grad: Matrix, x: Matrix, gain: Matrix, carried: Matrix, dx: Matrix, eps: float
 ) -> None:
@@ -89,12 +90,13 @@ def rms_norm_backward(
                 target[i] += earlier[i]
 
 
-@NativeKernel
+@kernel
 def rope(task: Task, x: Matrix, cos: Matrix, sin: Matrix, output: Matrix, sign: float) -> None:
     half = cos.columns
     for r in range(task.start, task.stop):
         cosines, sines, values, target = row(cos, r), row(sin, r), row(x, r), row(output, r)
-        for head in range(0, x.columns, 2 * half):
+        for number in range(x.columns // (2 * half)):
+            head = number * 2 * half
             for i in range(half):
                 a, b = values[head + i], values[head + half + i]
                 c, s = cosines[i], sign * sines[i]
@@ -102,7 +104,7 @@ def rope(task: Task, x: Matrix, cos: Matrix, sin: Matrix, output: Matrix, sign: 
                 target[head + half + i] = b * c + a * s
 
 
-@NativeKernel
+@kernel
 def softmax_rows(
     task: Task, logits: Matrix, labels: Matrix, log_probs: Matrix, likeliest: Matrix, slope: int
 ) -> None:

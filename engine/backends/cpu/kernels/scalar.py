@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from engine.backends.cpu.compiler import helper
 from engine.backends.cpu.intrinsics import Pointer, float_from_bits, larger
-from engine.backends.cpu.native import helper
 
 Float = Any  # a float32 inside a kernel; a Python literal would widen its loop to float64
 

@@ -1,0 +1,51 @@
+"""From Python functions to object code that needs nothing of Numba to run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import binding
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
+OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+
+
+def kernel(function: Function) -> Function:
+    """Makes a function the body of a `native.NativeKernel`."""
+    return cast(Function, numba.njit(inline="always")(function))
+
+
+def helper(function: Function) -> Function:
+    """Makes a function callable from kernels."""
+    compiler = numba.njit(
+        no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS
+    )
+    return cast(Function, compiler(function))
+
+
+def object_code(name: str, imports: str, statements: Sequence[str], machine: Any) -> bytes:
+    """An object file whose only symbol is `name`, a kernel with this body."""
+    body = "".join(f"    {line}\n" for line in ["words = int64_at(arguments, 0)", *statements])
+    namespace: dict[str, Any] = {"__name__": __name__}
+    exec(
+        f"from engine.backends.cpu.intrinsics import *\n{imports}\n"
+        f"def entry(arguments, start, stop, worker):\n{body}",
+        namespace,
+    )
+    signature = "void(int64, int64, int64, int64)"
+    function = numba.cfunc(signature, forceinline=True, **OPTIONS)(namespace["entry"])
+    module = binding.parse_assembly(function.inspect_llvm())
+    for value in (*module.functions, *module.global_variables):
+        if value.name == function.native_name:
+            value.name = name
+        elif not value.is_declaration:
+            value.linkage = "internal"
+    builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    passes = binding.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, builder)
+    if needed := [x.name for x in module.functions if x.name.startswith(("numba_", "NRT_"))]:
+        raise TypeError(f"a kernel may not raise or allocate, and this one calls {needed[0]}")
+    return bytes(machine.emit_object(module))

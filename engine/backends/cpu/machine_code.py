@@ -1,0 +1,69 @@
+"""Kernels as object files, cached on disk and linked into this process.
+
+Numba has a cache of its own, but starting Numba to read it takes a second.
+"""
+
+import hashlib
+import os
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+from llvmlite import binding
+
+from engine.backends.kernel_cache import cache_folder
+
+DIGEST = 20  # characters
+
+
+@cache
+def entry_address(imports: str, statements: tuple[str, ...]) -> int:
+    """The address of a kernel with this body, in which `words` points at the arguments."""
+    name = "kernel_" + _digest("\n".join([imports, *statements]).encode())
+    path = _folder() / name
+    saved = path.read_bytes() if path.exists() else b""
+    code = saved[DIGEST:]
+    if saved[:DIGEST] != _digest(code).encode():
+        from engine.backends.cpu.compiler import object_code
+
+        code = object_code(name, imports, statements, target_machine())
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_bytes(_digest(code).encode() + code)
+        draft.replace(path)
+    _linker().add_object_file(binding.ObjectFileRef.from_data(code))
+    _linker().finalize_object()
+    return int(_linker().get_function_address(name))
+
+
+def converts_float16() -> bool:
+    """x86 processors from before 2012 do not, and LLVM would call a library that is not there."""
+    return bool(binding.get_host_cpu_features().get("f16c", True))
+
+
+def _processor() -> tuple[str, str]:
+    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+
+
+def target_machine() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(*_processor(), opt=3, jit=True)
+
+
+@cache
+def _linker() -> Any:
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
+
+
+@cache
+def _folder() -> Path:
+    # A kernel's name does not cover the functions that it calls, so any change counts.
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    toolchain = " ".join([llvmlite.__version__, *_processor()]).encode()
+    return cache_folder("cpu", _digest(b"".join([toolchain, *sources])))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:DIGEST]

@@ -1,7 +1,7 @@
 """The failures that a user can act on. Any other exception is a bug."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 
@@ -25,6 +25,14 @@ class InputError(EntrenarError):
 
 class RunError(EntrenarError):
     """Work that started from good input and could not finish."""
+
+
+class GateError(EntrenarError):
+    """Work that was finished, and whose result is not good enough."""
+
+    def __init__(self, message: str, result: Mapping[str, object]):
+        super().__init__(message)
+        self.result = result
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

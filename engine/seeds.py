@@ -9,8 +9,9 @@ class Purpose(IntEnum):
     WEIGHTS = 0
     ORDER = 1
     DROPOUT = 2
+    MERGE = 3
 
 
 def stream(seed: int, purpose: Purpose, counter: int = 0) -> np.random.Generator:
-    """`counter` is the epoch or the step, so that a stream does not depend on earlier ones."""
+    """`counter` is the epoch, step or tensor, so that a stream does not depend on earlier ones."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, counter)))

@@ -11,7 +11,9 @@ from engine.data.encoding import Encoder
 from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
+from engine.formats.tokenizer import TokenizerFolder
 from engine.graph import dtypes
+from engine.models.checkpoint import Checkpoint
 from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.loading import attach_saved, checked_weights, in_nf4, read_config
@@ -82,11 +84,16 @@ class Job:
             )
             raise origins.error("data.max_length", message)
         data.max_length = min(data.max_length, config.context)
-        limit = LengthLimit(data.max_length, data.overlong, "see data.max_length and data.overlong")
-        encoder = Encoder(files.folder, config.vocabulary, config.context)
+        limit = LengthLimit(
+            data.max_length, data.overlong, "see data.max_length and data.overlong", data.max_length
+        )
+        encoder = Encoder(
+            TokenizerFolder(files.folder, files.folder), config.vocabulary, config.context
+        )
         terminal.say(
             f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else "")
         )
+        _check_exports(recipe, Checkpoint(files.name, files, config, None), origins, terminal)
         train = _dataset("train", data.train, encoder, limit, terminal)
         val = _dataset("val", data.val, encoder, limit, terminal) if data.val else None
         for doubt, messages in (+encoder.doubts).items():
@@ -96,6 +103,18 @@ class Job:
         return Job(
             recipe, files, config, encoder, settings, start, train, val, schedule, policy, origins
         )
+
+
+def _check_exports(recipe: Recipe, model: Checkpoint, origins: Origins, terminal: Terminal) -> None:
+    """So that no export is refused after the training."""
+    if recipe.export and model.config.saved_in_nf4:
+        advice = "train on its original with model.quantize: nf4, or use merge --base afterwards"
+        raise origins.error("export", f"export cannot merge into a quantized model; {advice}")
+    if any(export.type not in ("merged", "nf4") for export in recipe.export):
+        from engine.quantize.gguf import Speech  # other runs need not import gguf
+
+        for doubt in Speech(model).doubts:
+            terminal.warn(doubt)
 
 
 def _policy(section: CheckpointPolicy) -> Policy | Budget | None:

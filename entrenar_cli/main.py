@@ -1,16 +1,17 @@
 """The commands and their flags. It imports nothing heavy, so that --help answers at once."""
 
 import gc
+import math
 import os
 import signal
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from entrenar_cli.choices import UNCALIBRATED, ComputeType, FileType, MergeMethod, WeightType
 from entrenar_cli.terminal import Terminal
 
 app = typer.Typer(
@@ -22,24 +23,14 @@ app = typer.Typer(
 )
 
 
-class WeightType(StrEnum):
-    FP32 = "fp32"
-    FP16 = "fp16"
-    BF16 = "bf16"
-
-
-class ComputeType(StrEnum):
-    AUTO = "auto"
-    FP32 = "fp32"
-    BF16 = "bf16"
-    FP16 = "fp16"
-
-
 DEVICES = "auto, cpu, cuda or cuda:N."
 
 RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A YAML recipe.")]
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="A Hub id, or a model, adapter or run folder.")
+    str, Argument(metavar="MODEL", help="A Hub id, a model, adapter or run folder, or a GGUF file.")
+]
+Base = Annotated[
+    str | None, Option(metavar="MODEL", help="Instead of the base that an adapter names.")
 ]
 Settings = Annotated[
     list[str] | None,
@@ -141,7 +132,7 @@ def plan(
 def evaluate(
     context: typer.Context,
     model: Model,
-    data: Annotated[Path, Option(metavar="FILE", help="Rows in JSON Lines.")],
+    data: Annotated[Path, Option(metavar="FILE", help="Rows in JSON Lines, or plain text.")],
     generate: Annotated[
         bool, Option("--generate", help="Also generate answers and score exact match.")
     ] = False,
@@ -152,6 +143,7 @@ def evaluate(
     limit: Annotated[
         int | None, Option(min=1, metavar="N", help="Generate for the first N rows only.")
     ] = None,
+    base: Base = None,
     device: Device = "auto",
     precision: Precision = ComputeType.AUTO,
     quiet: Quiet = False,
@@ -163,7 +155,7 @@ def evaluate(
     from entrenar_cli.commands.evaluate import ExactMatch, run
 
     exact_match = ExactMatch(extract, max_new_tokens, limit) if generate else None
-    run(model, data, exact_match, device, precision, Terminal(quiet, json))
+    run(model, base, data, exact_match, device, precision, Terminal(quiet, json))
 
 
 @app.command()
@@ -188,6 +180,7 @@ def generate(
     seed: Annotated[
         int | None, Option(min=0, metavar="N", help="Make sampling repeatable.")
     ] = None,
+    base: Base = None,
     device: Device = "auto",
     precision: Precision = ComputeType.AUTO,
     overwrite: Overwrite = False,
@@ -203,7 +196,9 @@ def generate(
         _refuse_given(context, "without --data", "output", "overwrite")
     from entrenar_cli.commands.generate import Request, answer_file, answer_prompt
 
-    request = Request(model, device, precision, system, raw, max_new_tokens, temperature, seed)
+    request = Request(
+        model, base, device, precision, system, raw, max_new_tokens, temperature, seed
+    )
     if prompt is not None and data is None:
         answer_prompt(request, prompt, Terminal(quiet, json))
     elif prompt is None and data and output:
@@ -214,22 +209,109 @@ def generate(
 
 @app.command()
 def merge(
-    adapter: Annotated[str, Argument(metavar="INPUT", help="An adapter or a run.")],
+    inputs: Annotated[
+        list[str],
+        Argument(metavar="INPUT...", help="Models, adapters or runs; or one mergekit YAML file."),
+    ],
     output: Annotated[Path, Option("--output", "-o", help="The folder for the merged model.")],
-    base: Annotated[
-        str | None, Option(metavar="MODEL", help="Instead of the base that the adapter names.")
+    method: Annotated[
+        MergeMethod | None,
+        Option(metavar="NAME", help=f"{', '.join(MergeMethod)}. By default linear."),
     ] = None,
+    base: Annotated[
+        str | None,
+        Option(metavar="MODEL", help="What changes are measured from, and adapters applied to."),
+    ] = None,
+    weights: Annotated[
+        list[str] | None,
+        Option(
+            metavar="W,W...", help="For each input; by default 1. For slerp, the second's share."
+        ),
+    ] = None,
+    density: Annotated[
+        list[str] | None,
+        Option(
+            metavar="D,D...", help="The share of each change that ties or DARE keeps; by default 1."
+        ),
+    ] = None,
+    seed: Annotated[int | None, Option(min=0, metavar="N", help="For DARE; by default 0.")] = None,
     dtype: Annotated[
         WeightType | None, Option(help="Of the merged weights; by default the base's.")
     ] = None,
+    device: Device = "auto",
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
-    """Fold an adapter into its base model."""
-    from entrenar_cli.commands.merge import run
+    """Fold an adapter into its base model, or combine several models."""
+    from entrenar_cli.commands.merge import Flags, run
 
-    run(adapter, output, base, dtype, overwrite, Terminal(quiet, json))
+    flags = Flags(method and method.value, base, weights or None, density or None)
+    run(inputs, flags, dtype, seed, output, device, overwrite, Terminal(quiet, json))
+
+
+@app.command()
+def quantize(
+    context: typer.Context,
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="A Hub id, or a model, adapter or run folder.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", help="A GGUF file; for nf4, a folder.")],
+    file_type: Annotated[
+        FileType | None,
+        Option(
+            "--type",
+            metavar="TYPE",
+            case_sensitive=False,
+            help=f"{', '.join(FileType)}. By default q4_k_m, or f16 with --adapter-only.",
+        ),
+    ] = None,
+    adapter_only: Annotated[
+        bool, Option("--adapter-only", help="Write a GGUF LoRA, without the base model.")
+    ] = False,
+    calibrate: Annotated[
+        Path | None, Option(metavar="FILE", help="Round so as to do least harm on data like this.")
+    ] = None,
+    data: Annotated[
+        Path | None, Option("--eval", metavar="FILE", help="Compare with the source on this data.")
+    ] = None,
+    max_kl: Annotated[
+        float | None,
+        Option(min=0, metavar="X", help="Exit with 3 if that KL divergence is higher."),
+    ] = None,
+    base: Base = None,
+    device: Device = "auto",
+    precision: Precision = ComputeType.AUTO,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Write a model as GGUF for llama.cpp and Ollama, or in NF4 for transformers."""
+    kind = (file_type or (FileType.F16 if adapter_only else FileType.Q4_K_M)).value
+    if data is None:
+        _refuse_given(context, "without --eval", "max_kl")
+    if data is None and calibrate is None:
+        _refuse_given(context, "without --eval or --calibrate", "precision")
+    if adapter_only or kind in UNCALIBRATED:
+        _refuse_given(context, "with --adapter-only" if adapter_only else f"on {kind}", "calibrate")
+    if max_kl is not None and math.isnan(max_kl):
+        context.fail("--max-kl must be a number")
+    from entrenar_cli.commands.quantize import Flags, run
+
+    flags = Flags(model, base, kind, adapter_only, calibrate, data, max_kl, device, precision)
+    run(flags, output, overwrite, Terminal(quiet, json))
+
+
+@app.command()
+def inspect(
+    path: Annotated[str, Argument(metavar="PATH", help="A model, adapter, run or GGUF file.")],
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Describe a model, an adapter, a run or a GGUF file."""
+    from entrenar_cli.commands.inspect import run
+
+    run(path, Terminal(quiet, json))
 
 
 def _refuse_given(context: typer.Context, reason: str, *parameters: str) -> None:
@@ -265,13 +347,16 @@ def execute(arguments: list[str]) -> int:
         terminal.fail(f"out of memory ({error}); try bf16, or in training a memory_budget")
         return 1
     except Exception as error:
-        from engine.errors import EntrenarError, InputError
+        from engine.errors import EntrenarError, GateError, InputError
 
         if not isinstance(error, EntrenarError):
             terminal.result(
                 {"error": {"message": f"a bug: {error!r}", "file": None, "line": None}}, ""
             )
             raise
+        if isinstance(error, GateError):
+            terminal.fail(error.message, None, None, **error.result)
+            return 3
         terminal.fail(error.message, error.file, error.line)
         return 2 if isinstance(error, InputError) else 1
     return 0

@@ -12,8 +12,8 @@ SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def progress(terminal: Terminal, unit: str, total: int) -> Iterator[Callable[..., None]]:
-    """Yields `advance(count, details="")`."""
+def progress(terminal: Terminal, unit: str | None, total: int) -> Iterator[Callable[..., None]]:
+    """Yields `advance(count, details="")`. Without a unit, it shows the share that is done."""
     started, done = time.perf_counter(), 0
     with (_bar if sys.stderr.isatty() and not terminal.quiet else _lines)(terminal, total) as show:
 
@@ -21,12 +21,8 @@ def progress(terminal: Terminal, unit: str, total: int) -> Iterator[Callable[...
             nonlocal done
             done += count
             left = (time.perf_counter() - started) / done * (total - done)
-            show(
-                done,
-                "  ".join(
-                    filter(None, (f"{unit} {done}/{total}", details, f"{duration(left)} left"))
-                ),
-            )
+            place = f"{unit} {done}/{total}" if unit else f"{done / total:.0%}"
+            show(done, "  ".join(filter(None, (place, details, f"{duration(left)} left"))))
 
         yield advance
 

@@ -2,38 +2,51 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from engine.errors import InputError
-from engine.formats.files import refuse_overlap, remove, require_writable_folder, written_aside
+from engine.formats import ollama
+from engine.formats.files import (
+    read_json,
+    refuse_overlap,
+    remove,
+    require_writable_folder,
+    written_aside,
+)
 from engine.formats.peft import ADAPTER_FILES
+from engine.models.saving import is_model_file
 from engine.train.loop import EvalRecord, StepRecord
 from entrenar_cli.recipe.loading import dump_recipe
-from entrenar_cli.recipe.schema import Recipe
+from entrenar_cli.recipe.schema import EXPORT_TYPES, Recipe
 from entrenar_cli.terminal import Terminal
 
 HEADER = "# Written by entrenar train. Training it again repeats the run.\n"
 
 
 class RunFolder:
-    def __init__(self, path: Path, overwrite: bool):
+    def __init__(self, path: Path, overwrite: bool, exports: Iterable[str] = ()):
         self.path, self.overwrite = path, overwrite
         self.adapter = path / "adapter"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.recipe = path / "recipe.yaml"
         self.last_good = path / "last-good"  # the adapter of a run that diverged
-        self._outputs = (self.adapter, self.last_good, self.summary, self.metrics, self.recipe)
+        self._exports = [path for kind in exports for path in self.export_paths(kind)]
         self._replaced = path / ".replaced"
+
+    def export_paths(self, kind: str) -> list[Path]:
+        if kind in ("merged", "nf4"):
+            return [self.path / ("model" if kind == "merged" else "model-nf4")]
+        return [file := self.path / f"model-{kind}.gguf", ollama.path_beside(file)]
 
     def check(self, inputs: Iterable[Path] = ()) -> None:
         """Stop if starting a run here would fail, or destroy anything but a run that may go."""
         require_writable_folder(self.path)
         for source in inputs:
-            for output in (*self._outputs, self._replaced):
+            for output in (*self._outputs(), *self._exports, self._replaced):
                 refuse_overlap(output, [source])
         if stranger := next(self._strangers(), None):
             message = "a run would replace this, which no run wrote; choose another --output"
@@ -67,22 +80,45 @@ class RunFolder:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(fields) + "\n")
 
+    def _outputs(self) -> list[Path]:
+        """What the run that is here has written."""
+        return [
+            self.adapter,
+            self.last_good,
+            *self._exported(),
+            self.summary,
+            self.metrics,
+            self.recipe,
+        ]
+
+    def _exported(self) -> list[Path]:
+        with suppress(InputError, LookupError, TypeError):
+            done = read_json(self.summary)["exports"]
+            return [
+                path for kind in EXPORT_TYPES if kind in done for path in self.export_paths(kind)
+            ]
+        return []
+
     def _strangers(self) -> Iterator[Path]:
         is_run = self.metrics.is_file() and self.recipe.is_file()
         if not is_run or not self.recipe.read_bytes().startswith(HEADER.encode()):
-            yield from (output for output in self._outputs if output.exists())
+            yield from (output for output in self._outputs() if output.exists())
         for folder in (self.adapter, self.last_good):
             yield from (path for path in folder.glob("*") if path.name not in ADAPTER_FILES)
+        exported = self._exported()
+        yield from (path for path in self._exports if path.exists() and path not in exported)
+        yield from (path for x in exported for path in x.glob("*") if not is_model_file(path))
 
     def _clear(self, terminal: Terminal) -> None:
+        outputs = self._outputs()
         if self.adapter.exists():
             remove(self._replaced)
             self._replaced.mkdir()
-            for output in filter(Path.exists, self._outputs):
+            for output in filter(Path.exists, outputs):
                 output.rename(self._replaced / output.name)
-            if (self.path / "model").exists():
-                terminal.warn(f"{self.path / 'model'} stays, and will not match the new adapter")
-        for output in self._outputs:
+            for stale in sorted(self.path.glob("model*")):
+                terminal.warn(f"{stale} stays, and will not match the new adapter")
+        for output in outputs:
             remove(output)
 
     def _settle(self, terminal: Terminal) -> None:

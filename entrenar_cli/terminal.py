@@ -30,6 +30,15 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def as_json(value: Any) -> Any:
+    """With null for NaN and infinity, which JSON does not have."""
+    if isinstance(value, Mapping):
+        return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(as_json, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 @dataclass(frozen=True)
 class Terminal:
     quiet: bool = False
@@ -45,18 +54,16 @@ class Terminal:
     def result(self, fields: Mapping[str, Any], text: str) -> None:
         """A command's outcome: `fields` with --json, and `text` without."""
         if self.as_json:
-            # JSON has no NaN or infinity.
-            finite = {
-                k: None if isinstance(v, float) and not math.isfinite(v) else v
-                for k, v in fields.items()
-            }
-            print(json.dumps(finite), flush=True)
+            print(json.dumps(as_json(fields)), flush=True)
         elif text:
             print(plain(text), flush=True)
 
-    def fail(self, message: str, file: str | None = None, line: int | None = None) -> None:
+    def fail(
+        self, message: str, file: str | None = None, line: int | None = None, **result: Any
+    ) -> None:
+        """`result` is what was achieved all the same."""
         place = "".join(f"{part}:" for part in (file, line) if part is not None)
         print(
             plain(" ".join(filter(None, ("error:", place, message)))), file=sys.stderr, flush=True
         )
-        self.result({"error": {"message": message, "file": file, "line": line}}, "")
+        self.result({**result, "error": {"message": message, "file": file, "line": line}}, "")

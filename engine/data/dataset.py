@@ -16,9 +16,12 @@ from engine.data.encoding import Encoder
 from engine.data.examples import Example
 from engine.data.rows import read_rows, recognise
 from engine.errors import InputError
+from engine.formats.files import read_lines
 from engine.seeds import Purpose, stream
 
 EXAMPLE_BYTES, TOKEN_BYTES = 500, 5
+WINDOW = 2048
+PLAIN_TEXT = (".txt", ".md", ".raw")  # the endings of such files
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,12 @@ class LengthLimit:
     tokens: int
     overlong: Literal["error", "drop", "truncate"]
     advice: str  # what to do about a row that is too long
+    window: int  # tokens in each of the examples that plain text is cut into
+
+    @staticmethod
+    def of_model(context: int) -> LengthLimit:
+        """For measuring a model, where no recipe sets one."""
+        return LengthLimit(context, "error", "that is the model's context", min(context, WINDOW))
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,9 @@ class Dataset:
 
     @staticmethod
     def load(path: Path, encoder: Encoder, limit: LengthLimit) -> Dataset:
+        if path.suffix.lower() in PLAIN_TEXT:
+            examples = _windows(path, encoder, limit)
+            return Dataset(path, examples, Counter(text=len(examples)), 0, 0, _sha256(path))
         shapes: Counter[str] = Counter()
         overlong = 0
 
@@ -62,9 +74,7 @@ class Dataset:
                 f"every row is longer than {limit.tokens:,} tokens; {limit.advice}", path
             )
         dropped = shapes.total() - len(examples)
-        with path.open("rb") as file:
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        return Dataset(path, examples, shapes, dropped, overlong - dropped, sha256)
+        return Dataset(path, examples, shapes, dropped, overlong - dropped, _sha256(path))
 
     @property
     def tokens(self) -> int:
@@ -77,6 +87,21 @@ class Dataset:
     @property
     def trained_tokens(self) -> int:
         return sum(example.trained_count for example in self.examples)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _windows(path: Path, encoder: Encoder, limit: LengthLimit) -> list[Example]:
+    text = "".join(read_lines(path))
+    if not text.strip():
+        raise InputError("the file has no text", path)
+    try:
+        return encoder.windows(text, limit.window)
+    except InputError as error:
+        raise InputError(error.message, error.file or path) from None
 
 
 def _shorten(example: Example, limit: LengthLimit) -> Example | None:

@@ -3,18 +3,16 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from engine.data.examples import Example
-from engine.data.rows import Completion, Conversation, Row, TokenRow
+from engine.data.rows import Completion, Conversation, Row, Text, TokenRow
 from engine.data.template import ChatTemplate
 from engine.data.tokenizer import Tokenizer
 from engine.errors import InputError
-from engine.formats.files import read_json
-from engine.formats.huggingface import CONFIG, GENERATION_CONFIG
+from engine.formats.tokenizer import SavedTokenizer
 
 TOKENIZER_ENTRY_BYTES = 800  # with its merge rule, and what parsing it leaves behind
 
@@ -32,17 +30,17 @@ class Question(NamedTuple):
 class Encoder:
     """Opens the tokenizer only once there is text, so that a model without one trains on ids."""
 
-    def __init__(self, folder: Path, vocabulary: int, context: int):
-        self.folder, self.vocabulary, self.context = folder, vocabulary, context
+    def __init__(self, saved: SavedTokenizer, vocabulary: int, context: int):
+        self.saved, self.vocabulary, self.context = saved, vocabulary, context
         self.doubts: Counter[str] = Counter()  # how many messages each applies to
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder)
+        return Tokenizer(self.saved)
 
     @property
     def has_tokenizer(self) -> bool:
-        return (self.folder / "tokenizer.json").exists()
+        return self.saved.file.exists()
 
     @property
     def nbytes(self) -> int:
@@ -57,9 +55,28 @@ class Encoder:
                 ids, trained = self._conversation(conversation)
             case Completion() as completion:
                 ids, trained = self._continuation(completion)
+            case Text(text):
+                ids, trained = self._continuation(Completion("", text))
         if not any(trained[1:]):
             raise InputError("the row has nothing to train: no token after the first has a label")
         return Example(np.array(self._checked(ids), np.int32), np.array([False, *trained[1:]]))
+
+    def windows(self, text: str, length: int) -> list[Example]:
+        """A long text as examples of at most `length` tokens. Each opens as a text does.
+
+        Without a BOS, a window repeats the token before it, so that every token is predicted.
+        """
+        whole, opening = self.example(Text(text)).ids, self.tokenizer.opening_ids
+        lead = len(opening) or 1
+        if length <= lead:
+            raise InputError(f"a window of {length} tokens leaves nothing to train")
+        pieces = [
+            np.r_[
+                whole[:lead] if opening else whole[start - 1], whole[start : start + length - lead]
+            ]
+            for start in range(lead, len(whole), length - lead)
+        ]
+        return [Example(ids, np.arange(len(ids)) >= lead) for ids in pieces]
 
     def question(self, row: Row, *, raw: bool = False) -> Question:
         """All that precedes a row's last answer. With `raw`, a prompt gets no template."""
@@ -77,6 +94,8 @@ class Encoder:
                 ids = self.tokenizer.encode(text)[0]
             case Completion(prompt, answer):
                 ids = self._opened(self.tokenizer.encode(prompt)[0])
+            case Text():
+                raise InputError("a text row has no prompt to answer")
         if not 0 < len(ids) < self.context:
             raise InputError(
                 f"the prompt has {len(ids):,} tokens; this model takes 1 to {self.context - 1:,}"
@@ -89,16 +108,14 @@ class Encoder:
         text = self.tokenizer.decode(prompt[-1:] + new)
         return text[len(before) :] if text.startswith(before) else self.tokenizer.decode(new)
 
-    def stop_ids(self, model_folder: Path) -> set[int]:
-        """The tokens that end an answer: those the model declares, and the template's own."""
-        stops = {self.tokenizer.eos_id}
-        for path in (model_folder / CONFIG, model_folder / GENERATION_CONFIG):
-            declared = read_json(path).get("eos_token_id") if path.exists() else None
-            stops.update(declared if isinstance(declared, list) else [declared])
+    def stop_ids(self) -> list[int]:
+        """The tokens that end an answer: EOS, the template's own, and those the model declares."""
+        stops = [self.tokenizer.eos_id]
         if self.tokenizer.template:
             sample = self.example(Completion("Hello", "Hi"))
-            stops |= {int(sample.ids[sample.trained][-1])} & self.tokenizer.marker_ids
-        return {token for token in stops if token is not None}
+            stops += {int(sample.ids[sample.trained][-1])} & self.tokenizer.marker_ids
+        stops += [token for token in self.saved.stop_ids if 0 <= token < self.vocabulary]
+        return [token for token in dict.fromkeys(stops) if token is not None]
 
     @property
     def _template(self) -> ChatTemplate:

@@ -1,6 +1,7 @@
 """Laying sequences end to end, with offsets as data instead of padding and masks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ TOKEN_SPECS = (
     Spec(("tokens",), dtypes.int32),
     Spec(("spans", 4), dtypes.int32),
 )
+PACK_SPECS = (*TOKEN_SPECS, Spec(("rows",), dtypes.int32), Spec(("rows",), dtypes.int32))
+READING_GROUP = 31  # examples packed at a time; with the padding's span, a power of two
 
 
 class Run(NamedTuple):
@@ -113,3 +116,32 @@ def pack(examples: Sequence[Example], backend: Backend) -> Pack:
     ids = layout.tokens[0]
     rows, labels = padded(trained - 1, size), padded(ids[trained], size)
     return Pack(examples, layout.tokens, rows, labels, len(trained))
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Packs any `group` of a data set's examples, within limits that are known beforehand."""
+
+    backend: Backend
+    micro_tokens: int
+    limits: Limits
+
+    @staticmethod
+    def for_data(
+        examples: Sequence[Example], group: int, micro_tokens: int, backend: Backend
+    ) -> "Packer":
+        lengths = sorted(map(len, examples), reverse=True)[:group]
+        tokens = max(lengths[0], min(micro_tokens, sum(lengths)))
+        return Packer(backend, micro_tokens, limits_for(backend, tokens, len(lengths), lengths[0]))
+
+    @staticmethod
+    def for_reading(examples: Sequence[Example], micro_tokens: int, backend: Backend) -> "Packer":
+        """For going through the examples in order, without training on them."""
+        return Packer.for_data(examples, READING_GROUP, micro_tokens, backend)
+
+    def read(self, examples: Sequence[Example]) -> Iterator[Pack]:
+        for start in range(0, len(examples), READING_GROUP):
+            yield from self(examples[start : start + READING_GROUP])
+
+    def __call__(self, examples: Sequence[Example]) -> list[Pack]:
+        return [pack(part, self.backend) for part in divide(examples, self.micro_tokens)]

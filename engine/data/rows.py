@@ -42,7 +42,12 @@ class TokenRow:
     trained: list[bool]
 
 
-Row: TypeAlias = Conversation | Completion | TokenRow
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+Row: TypeAlias = Conversation | Completion | Text | TokenRow
 
 
 def read_rows(path: Path, convert: Callable[[dict[str, Any]], T]) -> dict[int, T]:
@@ -102,7 +107,7 @@ def recognise(fields: Mapping[str, Any]) -> tuple[str, Row]:
     if fields.get("label") is False:
         raise InputError("label: false marks a bad answer, which fine-tuning would teach")
     shape, row = _first_shape(fields)
-    if fields.get("system") and not isinstance(row, TokenRow):
+    if fields.get("system") and isinstance(row, Conversation | Completion):
         row = with_system(row, checked_text(fields["system"], "system"))
     return shape, row
 
@@ -112,20 +117,22 @@ def _first_shape(fields: Mapping[str, Any]) -> tuple[str, Row]:
         return "messages", Conversation(_messages(fields["messages"], "messages"))
     if "prompt" in fields and "completion" in fields:
         return "prompt/completion", _prompted(fields["prompt"], fields["completion"])
+    if "text" in fields:
+        return "text", _text(fields["text"])
     if "input_ids" in fields:
         return "input_ids", _token_row(fields)
     if "prompt" in fields:
         return "prompt", _prompted(fields["prompt"], None)
     found = ", ".join(fields) or "none"
     raise InputError(
-        f"expected the fields messages, prompt and completion, or input_ids; found {found}"
+        f"expected the fields messages, prompt and completion, text, or input_ids; found {found}"
     )
 
 
 def with_system(row: Row, system: str) -> Conversation:
     """The row with this system prompt, unless it has its own."""
-    if isinstance(row, TokenRow):
-        raise InputError("a system prompt cannot be added to input_ids")
+    if isinstance(row, Text | TokenRow):
+        raise InputError("a system prompt cannot be added to text or input_ids")
     chat = row.as_conversation() if isinstance(row, Completion) else row
     if chat.messages[0]["role"] == "system":
         return chat
@@ -142,6 +149,12 @@ def checked_text(value: Any, name: str) -> str:
     except UnicodeEncodeError as error:
         raise InputError(f"{name} holds a broken character, at offset {error.start}") from None
     return value
+
+
+def _text(value: Any) -> Text:
+    if not checked_text(value, "text").strip():
+        raise InputError("the row has nothing to train: its text is empty")
+    return Text(value)
 
 
 def _messages(value: Any, name: str) -> list[Message]:

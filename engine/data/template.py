@@ -44,7 +44,7 @@ def _shared_length(texts: Sequence[str]) -> int:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str], path: Path):
+    def __init__(self, source: str, special_tokens: Mapping[str, str], path: Path | None):
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )

@@ -1,1 +1,1 @@
-"""The files that other tools read and write: safetensors, Hugging Face models, PEFT adapters."""
+"""The files that other tools read and write: Hugging Face models, PEFT adapters and GGUF."""

@@ -1,19 +1,22 @@
 """NF4 as bitsandbytes defines it, and as transformers saves it."""
 
 import json
-import math
 from collections.abc import Iterator
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from engine.errors import InputError
 from engine.formats.safetensors import TensorFiles
-from engine.graph.dtypes import HostArray
-from engine.ops.nf4 import BLOCK
+from engine.formats.weights import Form
+from engine.graph import dtypes
+from engine.graph.dtypes import DType, HostArray
+from engine.ops.nf4 import BLOCK, GROUP_SCALES, OFFSET
 
 GROUP = 256  # blocks whose scales are quantized together
 STATE = ".quant_state.bitsandbytes__nf4"
+STATE_BYTES = 224  # its JSON is padded, as a file's layout is fixed before the offset is known
 # fmt: off
 LEVELS = np.array([
     -1, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
@@ -46,6 +49,54 @@ def quantize_scales(scales: HostArray) -> tuple[HostArray, HostArray]:
     return codes.ravel(), np.concatenate([LEVELS, _scale_levels(), [offset], group_scales])
 
 
+def settings(compute: DType) -> dict[str, Any]:
+    """The quantization_config of a model that `saved_parts` describes."""
+    return {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+        "bnb_4bit_compute_dtype": compute.name,
+        "bnb_4bit_quant_storage": "uint8",
+    }
+
+
+def saved_forms(matrix: Form) -> dict[str, Form]:
+    """The tensors that hold a weight, by what they add to its name."""
+    blocks = -(-matrix.size // BLOCK)
+    return {
+        "": Form((-(-matrix.size // 2), 1), dtypes.uint8),
+        ".absmax": Form((blocks,), dtypes.uint8),
+        ".quant_map": Form((16,), dtypes.float32),
+        ".nested_absmax": Form((-(-blocks // GROUP),), dtypes.float32),
+        ".nested_quant_map": Form((256,), dtypes.float32),
+        STATE: Form((STATE_BYTES,), dtypes.uint8),
+    }
+
+
+def saved_parts(matrix: Form, scales: HostArray) -> tuple[dict[str, HostArray], HostArray]:
+    """All of those but the codes; and the blocks' scales as they will be read back."""
+    codes, numbers = quantize_scales(scales)
+    codes, offset, group_scales = codes[: len(scales)], numbers[OFFSET], numbers[GROUP_SCALES:]
+    state = {
+        **{
+            "quant_type": "nf4",
+            "blocksize": BLOCK,
+            "dtype": matrix.dtype.name,
+            "shape": matrix.shape,
+        },
+        **{"nested_blocksize": GROUP, "nested_dtype": "float32", "nested_offset": float(offset)},
+    }
+    parts = {
+        ".absmax": codes,
+        ".quant_map": LEVELS,
+        ".nested_absmax": group_scales,
+        ".nested_quant_map": _scale_levels(),
+        STATE: np.frombuffer(json.dumps(state).ljust(STATE_BYTES).encode(), np.uint8),
+    }
+    return parts, _scale_levels()[codes] * group_scales.repeat(GROUP)[: len(codes)] + offset
+
+
 class SavedMatrix:
     """A quantized weight of a checkpoint."""
 
@@ -63,14 +114,17 @@ class SavedMatrix:
             raise self._error(
                 f"has blocks of {block} in groups of {self.group}; expected 64 and 256"
             )
-        blocks = -(-math.prod(self.shape) // BLOCK)
-        sizes = {"": -(-math.prod(self.shape) // 2), ".quant_map": 4 * 16, ".absmax": 4 * blocks}
-        if self.group > 1:
-            nested = {".nested_quant_map": 4 * 256, ".nested_absmax": 4 * -(-blocks // GROUP)}
-            sizes |= {".absmax": blocks, **nested}
+        forms = saved_forms(Form(self.shape, dtypes.float32))
+        sizes = {suffix: form.nbytes for suffix, form in forms.items() if suffix != STATE}
+        if self.group == 1:  # the scales are plain floats
+            sizes = {
+                "": sizes[""],
+                ".quant_map": sizes[".quant_map"],
+                ".absmax": 4 * sizes[".absmax"],
+            }
         for suffix, nbytes in sizes.items():
-            entry = tensors.entries.get(name + suffix)
-            if entry is None or math.prod(entry.shape) * entry.dtype.itemsize != nbytes:
+            form = tensors.forms.get(name + suffix)
+            if form is None or form.nbytes != nbytes:
                 raise self._error(f"needs {nbytes:,} bytes in {name + suffix}")
         self.parts = {name + suffix for suffix in (*sizes, STATE)}
 
@@ -90,10 +144,10 @@ class SavedMatrix:
         return self.tensors.read(self.name + suffix).ravel()
 
     def _error(self, problem: str) -> InputError:
-        file = self.tensors.entries[self.name + STATE].file
+        file = self.tensors.places[self.name + STATE].file
         return InputError(f"the quantized weight {self.name} {problem}", file)
 
 
 def saved_matrices(tensors: TensorFiles) -> dict[str, SavedMatrix]:
-    names = [name.removesuffix(STATE) for name in tensors.entries if name.endswith(STATE)]
+    names = [name.removesuffix(STATE) for name in tensors.forms if name.endswith(STATE)]
     return {name: SavedMatrix(tensors, name) for name in names}

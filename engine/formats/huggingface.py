@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,7 +32,15 @@ def locate(name: str, base: Path) -> str:
     """A folder as an absolute path, taken from `base`; or else the Hub id that `name` is."""
     path = base / os.path.expanduser(name)
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not path.exists()
-    return name if is_hub_id else str(path.resolve())
+    return name if is_hub_id and path.suffix != ".gguf" else str(path.resolve())
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name, so that a damaged one is reported as such, or else by its first bytes."""
+    if path.suffix == ".gguf" or not path.is_file():
+        return path.suffix == ".gguf" and not path.is_dir()
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,9 @@ class ModelFiles:
             with _hub_errors(name):
                 folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
             return ModelFiles(name, folder.name, folder)
+        if is_gguf(folder):
+            message = "only eval, generate and inspect take a GGUF file; name what it was made from"
+            raise InputError(message, folder)
         if not folder.is_dir():
             message = "expected a folder" if folder.exists() else "there is no such folder"
             raise InputError(message, folder)
@@ -80,22 +90,20 @@ class ModelFiles:
         return path
 
     def weights(self, quantized: bool = False) -> TensorFiles:
+        return TensorFiles(map(self.fetch, self.shards()), quantized)
+
+    def shards(self) -> list[str]:
+        """The names of the files that hold its weights."""
         index = self.folder / WEIGHTS_INDEX
         if not index.exists() or (self.folder / WEIGHTS).exists():
-            return TensorFiles([self.fetch(WEIGHTS)], quantized)
+            return [WEIGHTS]
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict):
             raise InputError("it has no weight_map", index)
         for shard in shards.values():
-            if not isinstance(shard, str) or Path(shard).name != shard:
+            if not isinstance(shard, str) or Path(shard).name != shard or shard in ("", ".."):
                 raise InputError(f"the shard {shard!r} is not a file in this folder", index)
-        return TensorFiles(map(self.fetch, sorted(set(shards.values()))), quantized)
-
-
-def copy_tokenizer(source: Path, target: Path) -> None:
-    for name in TOKENIZER_FILES:
-        if (source / name).exists():
-            shutil.copyfile(source / name, target / name)
+        return sorted(set(shards.values()))
 
 
 def _missing(file: str) -> str:

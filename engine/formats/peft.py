@@ -13,9 +13,10 @@ import numpy as np
 
 from engine.errors import InputError
 from engine.formats.files import read_json, write_json, written_aside
-from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, copy_tokenizer
-from engine.formats.safetensors import TensorFiles, check_shapes, write_tensors
-from engine.graph import dtypes
+from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles
+from engine.formats.safetensors import TensorFiles, write_tensors
+from engine.formats.tokenizer import TokenizerFolder
+from engine.formats.weights import Weights, check_shapes
 from engine.graph.dtypes import HostArray
 from engine.nn.lora import A_SUFFIX, LoraSettings
 from engine.nn.module import Slot
@@ -45,11 +46,11 @@ ACCEPTED: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class SavedAdapter:
-    folder: Path
+    path: Path  # its folder, or its GGUF file
     base: str | None
     revision: str | None
     settings: LoraSettings
-    tensors: TensorFiles
+    tensors: Weights  # by their names in PEFT's file
 
     @staticmethod
     def find(files: ModelFiles) -> SavedAdapter | None:
@@ -62,15 +63,13 @@ class SavedAdapter:
 
     @property
     def trained_on_nf4(self) -> bool:
-        notes = self.folder / NOTES
+        notes = self.path / NOTES
         return notes.exists() and read_json(notes).get("quantize") == "nf4"
 
     def values(self, slots: Mapping[str, Slot]) -> dict[str, HostArray]:
         """The weights in float32, provided that they are exactly those of `slots`."""
-        found = {name: entry.shape for name, entry in self.tensors.entries.items()}
-        check_shapes(
-            found, {PREFIX + name: slot.shape for name, slot in slots.items()}, self.folder
-        )
+        expected = {PREFIX + name: slot.shape for name, slot in slots.items()}
+        check_shapes(self.tensors.shapes, expected, self.path)
         return {name: self.tensors.read(PREFIX + name).astype(np.float32) for name in slots}
 
 
@@ -91,7 +90,7 @@ def _read(folder: Path, weights: Path) -> SavedAdapter:
     ):
         raise InputError("r and lora_alpha must be positive numbers", path)
     tensors = TensorFiles([weights])
-    names = [name.removeprefix(PREFIX) for name in tensors.entries]
+    names = [name.removeprefix(PREFIX) for name in tensors.forms]
     targets = tuple(name.removesuffix(A_SUFFIX) for name in names if name.endswith(A_SUFFIX))
     if not targets:
         raise InputError("it holds no LoRA weights of linear layers", weights)
@@ -129,13 +128,12 @@ def write_adapter(
         "layers_pattern": None,
         "inference_mode": True,
     }
-    layout = {PREFIX + name: (matrix.shape, dtypes.float32) for name, matrix in values.items()}
     with written_aside(folder) as draft:
         draft.mkdir()
         write_json(draft / CONFIG, config)
         write_json(draft / NOTES, {"quantize": quantize})
-        write_tensors(draft / WEIGHTS, layout, lambda name: values[name.removeprefix(PREFIX)])
-        copy_tokenizer(base.folder, draft)
+        write_tensors(draft / WEIGHTS, {PREFIX + name: x for name, x in values.items()})
+        TokenizerFolder(base.folder, base.folder).copy_to(draft)
         (draft / CARD).write_text(_model_card(settings, base), encoding="utf-8")
 
 

@@ -14,6 +14,7 @@ from engine.errors import InputError
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    family: str
     vocabulary: int
     width: int
     mlp_width: int
@@ -24,6 +25,7 @@ class DecoderConfig:
     context: int
     norm_eps: float
     tied: bool
+    rope_theta: float
     rope_frequencies: tuple[float, ...]
     nf4_group: int | None = None  # blocks to a group of scales, if linear layers are held in NF4
     saved_in_nf4: bool = False

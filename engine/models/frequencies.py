@@ -2,15 +2,27 @@
 
 import numpy as np
 
+from engine.graph.dtypes import HostArray
 from engine.models.config import ConfigFile
 
 
+def _section(config: ConfigFile) -> ConfigFile:
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+
+
+def rope_theta(config: ConfigFile) -> float:
+    return _section(config).number("rope_theta", config.number("rope_theta", 10_000))
+
+
+def unscaled_frequencies(theta: float, head_size: int) -> HostArray:
+    return theta ** -(np.arange(0, head_size, 2) / head_size)
+
+
 def rope_frequencies(config: ConfigFile, head_size: int) -> tuple[float, ...]:
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope = _section(config)
     for section in (config, rope):
         section.require(partial_rotary_factor=1.0)
-    theta = rope.number("rope_theta", config.number("rope_theta", 10_000))
-    frequencies = theta ** -(np.arange(0, head_size, 2) / head_size)
+    frequencies = unscaled_frequencies(rope_theta(config), head_size)
     match rope.get("rope_type", rope.get("type", "default")):
         case "default":
             pass

@@ -1,7 +1,7 @@
 """The Llama family, which includes SmolLM2 and TinyLlama."""
 
 from engine.models.config import ConfigFile, DecoderConfig
-from engine.models.frequencies import rope_frequencies
+from engine.models.frequencies import rope_frequencies, rope_theta
 
 
 def read_config(config: ConfigFile) -> DecoderConfig:
@@ -22,6 +22,7 @@ def read_config(config: ConfigFile) -> DecoderConfig:
     if head_size % 2:
         raise config.error(f"the head size must be even, not {head_size}")
     return DecoderConfig(
+        family="llama",
         vocabulary=config.count("vocab_size"),
         width=width,
         mlp_width=config.count("intermediate_size"),
@@ -32,5 +33,6 @@ def read_config(config: ConfigFile) -> DecoderConfig:
         context=config.count("max_position_embeddings", 2048),
         norm_eps=config.number("rms_norm_eps", 1e-6),
         tied=bool(config.get("tie_word_embeddings")),
+        rope_theta=rope_theta(config),
         rope_frequencies=rope_frequencies(config, head_size),
     )

@@ -9,14 +9,12 @@ import numpy as np
 
 from engine.backends.protocol import Backend
 from engine.data.examples import Example
-from engine.data.packing import Limits
+from engine.data.packing import PACK_SPECS, Limits, Packer
 from engine.graph import tape
 from engine.graph.graph import Graph, trace
 from engine.models.decoder import LanguageModel
 from engine.runtime.program import Program
-from engine.train.sft import PACK_SPECS, Packer, score_pack
-
-GROUP = 31  # examples packed at a time; with the padding's span, a power of two
+from engine.train.sft import score_pack
 
 
 class Scores(NamedTuple):
@@ -24,10 +22,6 @@ class Scores(NamedTuple):
 
     loss: float
     token_accuracy: float
-
-
-def packer(examples: Sequence[Example], micro_tokens: int, backend: Backend) -> Packer:
-    return Packer.for_data(examples, GROUP, micro_tokens, backend)
 
 
 def graph(model: LanguageModel, limits: Limits) -> Graph:
@@ -43,20 +37,18 @@ class Evaluator:
 
     @staticmethod
     def alone(model: LanguageModel, examples: Sequence[Example], backend: Backend) -> "Evaluator":
-        packs = packer(examples, backend.micro_tokens, backend)
+        packs = Packer.for_reading(examples, backend.micro_tokens, backend)
         program = Program.alone(graph(model, packs.limits), backend, packs.limits.sizes)
         return Evaluator(examples, packs, program)
 
     def __call__(self, advance: Callable[[int], None] = lambda examples: None) -> Scores:
         loss, right, count = 0.0, 0, 0
-        for start in range(0, len(self.examples), GROUP):
-            group = self.examples[start : start + GROUP]
-            for pack in self.packer(group):
-                log_probs, likeliest = self.program(*pack.tokens, pack.rows, pack.labels)
-                loss -= float(log_probs[: pack.trained].sum(dtype=np.float64))
-                right += int((likeliest == pack.labels)[: pack.trained].sum())
-                count += pack.trained
-            advance(len(group))
+        for pack in self.packer.read(self.examples):
+            log_probs, likeliest = self.program(*pack.tokens, pack.rows, pack.labels)
+            loss -= float(log_probs[: pack.trained].sum(dtype=np.float64))
+            right += int((likeliest == pack.labels)[: pack.trained].sum())
+            count += pack.trained
+            advance(len(pack.examples))
         return Scores(loss / count, right / count)
 
 

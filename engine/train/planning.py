@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from engine.backends.protocol import Backend
 from engine.data.examples import Example
+from engine.data.packing import Packer
 from engine.graph.graph import Graph
 from engine.passes import OPTIMISING, lowering, transform
 from engine.passes.budget import least_recomputation
@@ -15,7 +16,6 @@ from engine.passes.policies import Policy, save_all
 from engine.passes.recompute import Activations, Choice, flops, recompute, recomputed_nodes
 from engine.runtime.program import Blueprint
 from engine.train import evaluation
-from engine.train.sft import Packer
 from engine.train.step import Step
 
 
@@ -136,7 +136,7 @@ class Planner:
     def _plan_packers(self, micro_tokens: int) -> tuple[Packer, Packer | None]:
         work, backend = self.work, self.backend
         train = Packer.for_data(work.train, work.batch_size, micro_tokens, backend)
-        return train, evaluation.packer(work.val, micro_tokens, backend) if work.val else None
+        return train, Packer.for_reading(work.val, micro_tokens, backend) if work.val else None
 
     def _plan(self, choice: Choice, micro_tokens: int) -> Plan:
         graph = recompute(self.activations, choice)

@@ -3,7 +3,7 @@
 The gradient is accumulated pack by pack, measured, and then either applied or discarded.
 """
 
-from engine.data.packing import Limits
+from engine.data.packing import PACK_SPECS, Limits
 from engine.graph import dtypes
 from engine.graph.graph import Graph, trace
 from engine.graph.shapes import Spec
@@ -14,7 +14,7 @@ from engine.ops.derivatives import gradients
 from engine.ops.elementwise import sqrt
 from engine.ops.views import zeros_like
 from engine.train.optimizers import OptimizerSettings, make_optimizer
-from engine.train.sft import PACK_SPECS, score_pack
+from engine.train.sft import score_pack
 
 SCALAR = Spec((), dtypes.float32)
 

@@ -10,7 +10,7 @@ from engine.data.encoding import Encoder, Question
 from engine.data.rows import read_rows, recognise
 from engine.errors import InputError, RunError
 from engine.models.generation import Sampling
-from engine.models.loading import Checkpoint
+from engine.models.opening import open_runnable
 from engine.runtime.devices import open_device
 from engine.train.evaluation import Evaluator, extracted
 from entrenar_cli.commands.generate import answer_all
@@ -26,6 +26,7 @@ class ExactMatch(NamedTuple):
 
 def run(
     name: str,
+    base: str | None,
     data: Path,
     exact_match: ExactMatch | None,
     device: str,
@@ -35,11 +36,9 @@ def run(
     pattern = (
         _pattern(exact_match.extract) if exact_match and exact_match.extract is not None else None
     )
-    backend, checkpoint = open_device(device), Checkpoint.open(name)
+    backend, checkpoint = open_device(device), open_runnable(name, base)
     encoder = checkpoint.encoder()
-    dataset = Dataset.load(
-        data, encoder, LengthLimit(encoder.context, "error", "that is the model's context")
-    )
+    dataset = Dataset.load(data, encoder, LengthLimit.of_model(encoder.context))
     questions = _questions(data, encoder, pattern)[: exact_match.limit] if exact_match else []
     model = checkpoint.load(backend, backend.precision(precision))
 
@@ -56,7 +55,7 @@ def run(
         "token_accuracy": scores.token_accuracy,
     }
     if exact_match:
-        sampling = Sampling(exact_match.max_new_tokens, encoder.stop_ids(checkpoint.base.folder))
+        sampling = Sampling(exact_match.max_new_tokens, encoder.stop_ids())
         answers, _ = answer_all(model, backend, encoder, questions, sampling, terminal)
         pairs = zip(answers, questions, strict=True)
         right = sum(

@@ -12,11 +12,12 @@ from engine.backends.protocol import Backend
 from engine.data.encoding import Encoder, Question
 from engine.data.rows import Completion, Row, checked_text, read_rows, recognise, with_system
 from engine.errors import InputError
-from engine.formats.files import refuse_overlap, require_writable, written_aside
+from engine.formats.files import written_aside
 from engine.models.decoder import LanguageModel
 from engine.models.generation import Sampling, generate
-from engine.models.loading import Checkpoint
+from engine.models.opening import open_runnable
 from engine.runtime.devices import open_device
+from entrenar_cli.outputs import check_file
 from entrenar_cli.progress import progress
 from entrenar_cli.terminal import Terminal, counted, plain
 
@@ -26,6 +27,7 @@ INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
 
 class Request(NamedTuple):
     model: str
+    base: str | None
     device: str
     precision: str
     system: str | None
@@ -41,18 +43,16 @@ class Request(NamedTuple):
             row = with_system(row, checked_text(self.system, "--system"))
         return encoder.question(row, raw=self.raw)
 
-    def sampling(self, checkpoint: Checkpoint, encoder: Encoder) -> Sampling:
+    def sampling(self, encoder: Encoder) -> Sampling:
         seed = secrets.randbits(64) if self.seed is None else self.seed
-        return Sampling(
-            self.max_new_tokens, encoder.stop_ids(checkpoint.base.folder), self.temperature, seed
-        )
+        return Sampling(self.max_new_tokens, encoder.stop_ids(), self.temperature, seed)
 
 
 def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
-    backend, checkpoint = open_device(request.device), Checkpoint.open(request.model)
+    backend, checkpoint = open_device(request.device), open_runnable(request.model, request.base)
     encoder = checkpoint.encoder()
     question = request.question(Completion(checked_text(prompt, "the prompt"), None), encoder)
-    sampling = request.sampling(checkpoint, encoder)
+    sampling = request.sampling(encoder)
     model = checkpoint.load(backend, backend.precision(request.precision))
     events = generate(model, backend, [question.ids], sampling)
 
@@ -76,14 +76,8 @@ def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
 def answer_file(
     request: Request, data: Path, output: Path, overwrite: bool, terminal: Terminal
 ) -> None:
-    refuse_overlap(output, [data])
-    if output.is_dir():
-        raise InputError("the output must be a file, and this is a folder", output)
-    if output.exists() and not overwrite:
-        raise InputError("it exists; choose another --output, or pass --overwrite", output)
-    require_writable(output)
-    backend, checkpoint = open_device(request.device), Checkpoint.open(request.model)
-    refuse_overlap(output, checkpoint.files())
+    backend, checkpoint = open_device(request.device), open_runnable(request.model, request.base)
+    check_file(output, [data, *checkpoint.files()], overwrite)
     encoder = checkpoint.encoder()
 
     def convert(fields: dict[str, Any]) -> tuple[dict[str, Any], Question]:
@@ -94,7 +88,7 @@ def answer_file(
         return fields, request.question(recognise(fields)[1], encoder)
 
     rows, questions = zip(*read_rows(data, convert).values(), strict=True)
-    sampling = request.sampling(checkpoint, encoder)
+    sampling = request.sampling(encoder)
     model = checkpoint.load(backend, backend.precision(request.precision))
     answers, rate = answer_all(model, backend, encoder, questions, sampling, terminal)
     # Half a surrogate pair in a field that is only passed on comes out as the escape it came in as.

@@ -1,52 +1,160 @@
 """entrenar merge."""
 
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from engine.backends.protocol import Backend
 from engine.errors import InputError
-from engine.formats.files import refuse_overlap, require_writable_folder
 from engine.graph import dtypes
-from engine.merge.fold import fold, is_model_file
-from engine.models.loading import Checkpoint
+from engine.merge import compatibility
+from engine.merge.layout import Layout, Rule, Slice, Source, check_count
+from engine.merge.methods import LARGEST, METHODS
+from engine.merge.writing import Merge
+from engine.models.checkpoint import Checkpoint
+from engine.runtime.devices import open_device
+from entrenar_cli.mergekit_file import MergekitFile
+from entrenar_cli.outputs import check_model_folder
+from entrenar_cli.progress import progress
 from entrenar_cli.terminal import Terminal, counted, size
 
 
+class Flags(NamedTuple):
+    """What a mergekit configuration would say."""
+
+    method: str | None
+    base: str | None
+    weights: Sequence[str] | None
+    density: Sequence[str] | None
+
+
 def run(
-    name: str,
-    output: Path,
-    base: str | None,
+    inputs: Sequence[str],
+    flags: Flags,
     dtype: str | None,
+    seed: int | None,
+    output: Path,
+    device: str,
     overwrite: bool,
     terminal: Terminal,
 ) -> None:
-    checkpoint = Checkpoint.open(name, base)
-    if checkpoint.adapter is None:
-        raise InputError("expected an adapter, or a run with one; this is a whole model", name)
-    refuse_overlap(output, [checkpoint.adapter.folder, checkpoint.base.folder])
-    _check_output(output, overwrite)
-    terminal.say(f"base   {checkpoint.base.name}")
-    folded = fold(checkpoint, output, dtypes.BY_NAME[dtype] if dtype else None)
-    fields = {
-        "output": str(output),
-        "base": checkpoint.base.name,
-        "dtype": folded.dtype.name,
-        "bytes": folded.nbytes,
-    }
-    text = (
-        f"Merged {counted(folded.layers, 'layer')} into {output}: "
-        f"{size(folded.nbytes)} of {folded.dtype.name}"
-    )
-    terminal.result(fields, text)
+    backend = open_device(device)
+    if files := [Path(name) for name in inputs if name.lower().endswith((".yaml", ".yml"))]:
+        if len(inputs) > 1:
+            raise InputError("a mergekit configuration must be the only input", files[0])
+        _refuse_given(flags, Flags._fields, "with a mergekit configuration")
+        merge = MergekitFile(files[0], terminal).merge()
+    else:
+        merge = _from_flags(inputs, flags)
+    if seed is not None and not merge.layout.method.startswith("dare"):
+        raise InputError(f"--seed has no effect, as {merge.layout.method} draws nothing at random")
+    merge = replace(merge, dtype=dtypes.BY_NAME[dtype] if dtype else merge.dtype, seed=seed or 0)
+
+    models = list(dict.fromkeys([*merge.layout.models, merge.speaker]))
+    compatibility.require_alike(models)
+    for doubt in compatibility.doubts(merge.layout.models):
+        terminal.warn(doubt)
+    check_model_folder(output, [*files, *(x for model in models for x in model.files())], overwrite)
+    terminal.result(*write(merge, output, backend, terminal))
 
 
-def _check_output(output: Path, overwrite: bool) -> None:
-    require_writable_folder(output)
-    contents = sorted(output.iterdir()) if output.exists() else []
-    if stranger := next((path for path in contents if not is_model_file(path)), None):
-        raise InputError(
-            f"it holds {stranger.name}, which is not a model's file; choose another --output",
-            output,
-        )
-    if contents and not overwrite:
-        raise InputError(
-            "a model is already here; choose another --output, or pass --overwrite", output
-        )
+def write(
+    merge: Merge, output: Path, backend: Backend, terminal: Terminal
+) -> tuple[dict[str, Any], str]:
+    """Returns the result's fields and its text."""
+    layout, base = merge.layout, merge.layout.models[0].base.name
+    terminal.say(f"base   {base}")
+    if len(layout.models) > 1:
+        terminal.say(f"merge  {layout.method}, with the tokenizer of {merge.speaker.name}")
+    with progress(terminal, None, merge.size) as advance:
+        forms = merge.write(output, backend, advance)
+    dtype, nbytes = forms[0].dtype.name, sum(form.nbytes for form in forms)
+    fields = {"output": str(output), "method": layout.method, "base": base, "dtype": dtype}
+    text = f"Merged {counted(len(layout.models), 'input')} into {output}: {size(nbytes)} of {dtype}"
+    return fields | {"bytes": nbytes}, text
+
+
+def _from_flags(inputs: Sequence[str], flags: Flags) -> Merge:
+    models = [Checkpoint.open(name, flags.base) for name in inputs]
+    if len(models) == 1 and flags.method is None:
+        _refuse_given(flags, ("weights", "density"), "on one input without --method")
+        if models[0].adapter is None:
+            message = "expected an adapter, or a run with one; this is a whole model"
+            raise InputError(message, inputs[0])
+        return Merge.folding(models[0])
+
+    name = flags.method or "linear"
+    method, base = METHODS[name], _base(name, models, flags)
+    models = [model for model in models if base is None or not model.is_same(base)]
+    check_count(name, len(models))
+    own, shared = {}, {}
+    if "weight" in method.own:
+        own["weight"] = _numbers(flags.weights or ["1"], "--weights", len(models))
+    elif name == "slerp":
+        shared["t"] = [Rule([_share_of_second(flags.weights or ["0.5"])])]
+    else:
+        _refuse_given(flags, ["weights"], f"with {name}")
+    if "density" not in method.own:
+        _refuse_given(flags, ["density"], f"with {name}")
+    elif flags.density:
+        own["density"] = _numbers(flags.density, "--density", len(models))
+        if not all(0 < density <= 1 for density in own["density"]):
+            raise InputError("--density must be above 0 and at most 1")
+
+    sources = [Source(base, {})] if base else []
+    for number, model in enumerate(models):
+        sources.append(Source(model, {key: [Rule([own[key][number]])] for key in own}))
+    for source in sources:
+        compatibility.require_equal("number of layers", sources[0].model, source.model, "layers")
+    return Merge(Layout(name, [Slice(sources, sources[0].model.config.layers, {})], shared))
+
+
+def _base(method: str, models: Sequence[Checkpoint], flags: Flags) -> Checkpoint | None:
+    """What the method starts from. --base is also what adapters are applied to."""
+    if not METHODS[method].has_base or (method == "slerp" and len(models) == 2):
+        if not any(model.adapter for model in models):
+            _refuse_given(flags, ["base"], f"with {method} of these whole models")
+        return models[0] if method == "slerp" else None
+    if flags.base:
+        base = Checkpoint.open(flags.base)
+        if base.adapter is None or not any(model.adapter for model in models):
+            return base
+    bases = {model.base for model in models}
+    if len(bases) > 1:
+        raise InputError(f"{method} needs --base, the model that all the inputs were tuned from")
+    return replace(models[0], name=bases.pop().name, adapter=None)
+
+
+def _numbers(texts: Sequence[str], flag: str, count: int | None = None) -> list[float]:
+    """With a `count`, one number stands for that many."""
+    numbers = []
+    for word in re.split(r"\s*,\s*|\s+", ",".join(texts).strip()):
+        try:
+            numbers.append(float(word))
+        except ValueError:
+            numbers.append(math.nan)
+        if not abs(numbers[-1]) < LARGEST:
+            raise InputError(f"{flag}: '{word}' is not a number; write them as 0.7,0.3")
+    if count is None or len(numbers) == count:
+        return numbers
+    if len(numbers) > 1:
+        raise InputError(f"{flag} has {len(numbers)} numbers, for {counted(count, 'model')}")
+    return numbers * count
+
+
+def _share_of_second(weights: Sequence[str]) -> float:
+    match _numbers(weights, "--weights"):
+        case [t]:
+            return t
+        case [first, second] if first + second:
+            return second / (first + second)
+    raise InputError("--weights for slerp is the second model's share, or both models' weights")
+
+
+def _refuse_given(flags: Flags, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if getattr(flags, name) is not None:
+            raise InputError(f"--{name} has no effect {reason}")

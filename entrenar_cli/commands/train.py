@@ -5,7 +5,8 @@ import math
 import os
 import platform
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +19,7 @@ from engine.errors import RunError
 from engine.formats.files import write_json
 from engine.formats.peft import write_adapter
 from engine.graph import dtypes
-from engine.models.loading import load_weights
+from engine.models.loading import checked_weights, load_weights
 from engine.nn import lora
 from engine.runtime.devices import open_device
 from engine.train.loop import NotFiniteError, StepRecord, train
@@ -26,19 +27,19 @@ from engine.train.scaler import LossScaler
 from engine.train.trainer import Trainer
 from entrenar_cli.commands.plan import report
 from entrenar_cli.fitting import Fitting, collector_paused
+from entrenar_cli.gates import Gate, as_fields, conclude
 from entrenar_cli.job import Job
 from entrenar_cli.progress import progress
 from entrenar_cli.recipe.loading import LoadedRecipe
 from entrenar_cli.recipe.schema import Recipe
 from entrenar_cli.run_folder import RunFolder
-from entrenar_cli.terminal import Terminal, counted, size
+from entrenar_cli.terminal import Terminal, as_json, counted, size
 
 LINES_NAMED = 32
 
 
 @dataclass
 class _Tally:
-    status: str = "failed"
     steps: int = 0
     skipped: int = 0
     loss: float | None = None
@@ -56,7 +57,7 @@ def run(loaded: LoadedRecipe, overwrite: bool, dry_run: bool, terminal: Terminal
     with origins.blaming("device"):
         backend = open_device(recipe.device)
     recipe.output = recipe.output or str(Path("runs", origins.file.stem).resolve())
-    folder = RunFolder(Path(recipe.output), overwrite)
+    folder = RunFolder(Path(recipe.output), overwrite, [export.type for export in recipe.export])
     folder.check(_inputs(recipe))
     job = Job.prepare(loaded, terminal)
     with collector_paused():
@@ -72,23 +73,48 @@ def run(loaded: LoadedRecipe, overwrite: bool, dry_run: bool, terminal: Terminal
 
     tally = _Tally()
     with folder.claimed(job.recipe, terminal):
-        try:
-            _train(job, trainer, folder, tally, terminal)
-            tally.status = "completed"
-        except NotFiniteError as error:
-            raise _stopped(error, job, trainer, folder) from None
-        except KeyboardInterrupt:
-            tally.status = "interrupted"
-            raise
-        finally:
-            summary = _summary(fitting, tally)
-            write_json(folder.summary, summary)
+        summary = _summary(fitting, tally)
+        with _recorded(summary, folder):
+            try:
+                _train(job, trainer, folder, tally, terminal)
+            except NotFiniteError as error:
+                raise _stopped(error, job, trainer, folder) from None
+            finally:
+                summary |= _summary(fitting, tally)
+            texts, gates = [_describe(tally, job, folder)], dict[str, Gate]()
+            if job.recipe.export:
+                from entrenar_cli.exports import export_all
+
+                del trainer, fitting
+                gc.unfreeze()
+                gc.collect()
+                for kind, fields, text, bounds in export_all(job, folder, backend, terminal):
+                    texts.append(text)
+                    gates |= bounds
+                    summary["exports"][kind], summary["gates"] = fields, as_fields(gates)
+                    write_json(folder.summary, as_json(summary))
+    conclude(summary, "\n".join(texts), gates, terminal)
+
+
+@contextmanager
+def _recorded(summary: dict[str, Any], folder: RunFolder) -> Iterator[None]:
+    """Writes the summary, with how things ended."""
+    try:
+        yield
+        summary["status"] = "completed"
+    except KeyboardInterrupt:
+        summary["status"] = "interrupted"
+        raise
+    finally:
+        write_json(folder.summary, as_json(summary))
+
+
+def _describe(tally: _Tally, job: Job, folder: RunFolder) -> str:
     steps = counted(tally.steps, "step") + (
         f" ({tally.skipped:,} skipped)" if tally.skipped else ""
     )
     scores = f"loss {tally.loss:.4f}" + (f", eval_loss {tally.eval_loss:.4f}" if job.val else "")
-    place = os.path.relpath(folder.adapter)
-    terminal.result(summary, f"Trained for {steps}: {scores}. The adapter is in {place}")
+    return f"Trained for {steps}: {scores}. The adapter is in {os.path.relpath(folder.adapter)}"
 
 
 def _inputs(recipe: Recipe) -> list[Path]:
@@ -125,7 +151,7 @@ def _load(fitting: Fitting) -> Trainer:
         )
     trainer = Trainer(fitting.planner, fitting.plan, scaler, job.recipe.training.seed)
     trainer.load(job.start.values(slots) if job.start else lora.initial_values(slots, trainer.seed))
-    load_weights(fitting.model, job.files, fitting.backend)
+    load_weights(fitting.model, checked_weights(fitting.model, job.files), fitting.backend)
     return trainer
 
 
@@ -189,7 +215,7 @@ def _summary(fitting: Fitting, tally: _Tally) -> dict[str, Any]:
     datasets = {"train": job.train, "val": job.val}
     packages = {name: version(name) for name in ("entrenar", "numpy", "tokenizers")}
     return {
-        "status": tally.status,
+        "status": "failed",  # until all is done
         "steps": tally.steps,
         "skipped_steps": tally.skipped,
         "loss": tally.loss,
@@ -201,6 +227,7 @@ def _summary(fitting: Fitting, tally: _Tally) -> dict[str, Any]:
         "precision": dtypes.NAMES[fitting.model.dtype],
         "policy": fitting.policy_name,
         "gates": {},
+        "exports": {},
         "versions": {"python": platform.python_version(), **packages},
         "revisions": {job.files.name: job.files.revision} if job.files.revision else {},
         "data_hashes": {role: data.sha256 for role, data in datasets.items() if data},

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,10 +18,12 @@ from pydantic_core import ErrorDetails
 from engine.errors import InputError
 from engine.formats.files import read_text
 from engine.formats.huggingface import locate
+from entrenar_cli.choices import UNCALIBRATED
 from entrenar_cli.recipe import yaml_text
 from entrenar_cli.recipe.schema import (
     FILE_KEYS,
     FOREIGN_KEYS,
+    LISTS,
     MODEL_KEYS,
     SHORT_FORMS,
     Recipe,
@@ -93,6 +96,8 @@ def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
     for key, value, _ in overrides:
         if key in SHORT_FORMS and isinstance(value, str):
             value = {SHORT_FORMS[key]: value}
+        if key.partition(".")[0] in LISTS and "." in key:
+            raise origins.error(key, "a list is set as a whole, as in --set 'export=[merged]'")
         section, name = _section_of(document, key)
         if key.startswith("checkpoint_policy."):  # its keys are alternatives
             section.clear()
@@ -109,6 +114,7 @@ def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
         absolute = str((base / os.path.expanduser(path)).resolve())
         setattr(holder, name, locate(path, base) if key in MODEL_KEYS else absolute)
     _refuse_idle_keys(recipe, origins)
+    _check_exports(recipe, origins)
     return LoadedRecipe(recipe, origins)
 
 
@@ -144,7 +150,7 @@ def _expand_short_forms(document: dict[str, Any]) -> None:
         if name in SHORT_FORMS and isinstance(value, str):
             document[name] = {SHORT_FORMS[name]: value}
         elif name in sections and value is None:  # a heading whose keys are all commented out
-            document[name] = {}
+            document[name] = [] if name in LISTS else {}
 
 
 def _section_of(document: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
@@ -178,7 +184,7 @@ def _describe(key: str, error: ErrorDetails) -> str:
 
 def _nearest_key(key: str) -> str:
     """A near one in the same section, or in any; failing both, the section's keys."""
-    parent, _, name = key.rpartition(".")
+    parent, _, name = re.sub(r"\.\d+(?=\.)", "", key).rpartition(".")  # without places in lists
     if name in FOREIGN_KEYS:
         return FOREIGN_KEYS[name]
     everywhere = {known.rpartition(".")[2]: known for known in known_keys()}
@@ -206,3 +212,16 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         section = getattr(recipe, parent)
         if getattr(section, name) != type(section).model_fields[name].default:
             raise origins.error(key, f"{key} has no effect {reason}")
+
+
+def _check_exports(recipe: Recipe, origins: Origins) -> None:
+    for number, export in enumerate(recipe.export):
+        key = f"export.{number}"
+        if export.type in [earlier.type for earlier in recipe.export[:number]]:
+            raise origins.error(key, f"export lists {export.type} twice")
+        if export.calibrate and export.type in ("merged", *UNCALIBRATED):
+            raise origins.error(f"{key}.calibrate", f"calibrate has no effect on {export.type}")
+        if export.max_kl is not None and export.type == "merged":
+            raise origins.error(f"{key}.max_kl", "max_kl has no effect on merged")
+        if export.max_kl is not None and recipe.data.val is None:
+            raise origins.error(f"{key}.max_kl", "max_kl needs data.val to be measured on")

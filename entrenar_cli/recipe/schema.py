@@ -1,6 +1,6 @@
 """The keys of a recipe, with their types and defaults."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -16,6 +16,7 @@ from pydantic import ValidationError as PydanticError
 
 from engine.passes.policies import NAMED
 from engine.units import parse_bytes
+from entrenar_cli.choices import FileType
 
 
 def _expecting(description: str) -> WrapValidator:
@@ -165,6 +166,26 @@ class CheckpointPolicy(Section):
         return self.chosen if value is None else {self.chosen: value}
 
 
+EXPORT_TYPES = ("merged", *(kind.value for kind in FileType))
+
+
+def _export_type(name: Any) -> Any:
+    if name not in EXPORT_TYPES:
+        raise ValueError(f"should be one of {', '.join(EXPORT_TYPES)}")
+    return name
+
+
+class Export(Section):
+    type: Annotated[str, BeforeValidator(_export_type)]
+    max_kl: NonNegative | None = None
+    calibrate: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Export) else {"type": value}
+
+
 class Recipe(Section):
     model: Model
     task: Task = Field(default_factory=Task)
@@ -176,11 +197,13 @@ class Recipe(Section):
     checkpoint_policy: CheckpointPolicy = Field(default_factory=CheckpointPolicy)
     device: Text = "auto"
     output: Text | None = None
+    export: list[Export] = Field(default_factory=list)
 
 
 # Keys that hold a path, and those that hold a path or a Hub id.
 FILE_KEYS = ("data.train", "data.val", "output", "checkpoint_policy.custom")
 MODEL_KEYS = ("model.path", "lora.init_from")
+LISTS = ("export",)  # of sections
 # A section given as a single value stands for this key of it.
 SHORT_FORMS = {"model": "path", "task": "name", "precision": "compute", "checkpoint_policy": "name"}
 # What other tools call a setting, and what to write here.
@@ -200,6 +223,7 @@ def known_keys(section: type[Section] = Recipe, prefix: str = "") -> list[str]:
     keys = []
     for name, field in section.model_fields.items():
         keys.append(prefix + name)
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            keys += known_keys(field.annotation, f"{prefix}{name}.")
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                keys += known_keys(kind, f"{prefix}{name}.")
     return keys

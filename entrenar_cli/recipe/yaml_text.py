@@ -50,6 +50,8 @@ def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
                 f"more than {MOST_VALUES:,} values or {DEEPEST} levels of them", source
             )
         if isinstance(node, yaml.SequenceNode):
+            items = enumerate(node.value)
+            lines.update((".".join((*path, str(i))), x.start_mark.line + 1) for i, x in items)
             return [build(item, (*path, str(index))) for index, item in enumerate(node.value)]
         if not isinstance(node, yaml.MappingNode):
             try:

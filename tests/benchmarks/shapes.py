@@ -5,7 +5,8 @@ import json
 import numpy as np
 
 from engine.formats.huggingface import ModelFiles
-from engine.formats.safetensors import write_tensors
+from engine.formats.safetensors import TensorWriter
+from engine.formats.weights import Form
 from engine.graph.dtypes import bfloat16
 from engine.models.decoder import LanguageModel
 from engine.models.loading import read_config
@@ -30,14 +31,9 @@ def save_config(folder, shape):
 
 def save_model(folder, shape):
     config = read_config(ModelFiles.open(str(save_config(folder, shape))))
-    layout = {
-        name: (x.shape, bfloat16) for name, x in LanguageModel(config, bfloat16).slots().items()
-    }
-    random = np.random.default_rng(0)
-
-    def values(name):
-        size = layout[name][0]
-        return np.ones(size) if "norm" in name else 0.02 * random.standard_normal(size, np.float32)
-
-    write_tensors(folder / "model.safetensors", layout, values)
+    forms = {x: Form(y.shape, bfloat16) for x, y in LanguageModel(config, bfloat16).slots().items()}
+    writer, random = TensorWriter({folder / "model.safetensors": forms}), np.random.default_rng(0)
+    for name, (size, _) in forms.items():
+        values = np.ones(size) if "norm" in name else 0.02 * random.standard_normal(size, "f")
+        writer.write(name, [values])
     return folder

@@ -14,8 +14,8 @@ from safetensors.numpy import load_file
 from engine.data.examples import Example
 from engine.data.packing import Run
 from engine.graph import dtypes
+from engine.models.checkpoint import Checkpoint
 from engine.models.generation import Generator
-from engine.models.loading import Checkpoint
 from engine.ops.dropout import dropout
 from engine.runtime.devices import open_device
 from engine.train.trainer import dropout_keys

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from engine.graph import dtypes
 from engine.graph.graph import trace
 from engine.graph.shapes import ShapeError, Spec
+from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import LanguageModel
-from engine.models.loading import Checkpoint
 from engine.nn import lora
 from engine.nn.storage import TrainableWeights, allocate
 from engine.ops import views

@@ -1,0 +1,155 @@
+"""A GGUF file's metadata and tensors."""
+
+import math
+import mmap
+import struct
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from gguf import GGUFValueType as ValueType
+
+from engine.errors import InputError
+from engine.formats.weights import Form, Weights
+from engine.graph import dtypes
+from engine.graph.dtypes import HostArray
+
+FLOATS = {"F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
+NUMBERS = {
+    **{ValueType.UINT8: "B", ValueType.UINT16: "H", ValueType.UINT32: "I", ValueType.UINT64: "Q"},
+    **{ValueType.INT8: "b", ValueType.INT16: "h", ValueType.INT32: "i", ValueType.INT64: "q"},
+    **{ValueType.FLOAT32: "f", ValueType.FLOAT64: "d", ValueType.BOOL: "?"},
+}
+
+
+def block_of(kind: str) -> tuple[int, int]:
+    """The values in a block of a tensor type, such as Q4_K, and its bytes."""
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+
+
+class Stored(NamedTuple):
+    shape: tuple[int, ...]  # in NumPy's order
+    kind: str
+
+    @property
+    def row_bytes(self) -> int:
+        values, nbytes = block_of(self.kind)
+        return self.shape[-1] // values * nbytes
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+
+def write_gguf(
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: Mapping[str, Stored],
+    contents: Iterable[Iterable[HostArray]],
+) -> None:
+    """`contents` gives each tensor's bytes in turn, in pieces."""
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    for key, value in metadata.items():
+        if key != "general.architecture":
+            kind = ValueType.UINT32 if type(value) is int else ValueType.get_type(value)
+            item = ValueType.get_type(value[0]) if kind == ValueType.ARRAY else None
+            writer.add_key_value(key, value, kind, item)
+    for name, tensor in tensors.items():
+        raw = gguf.GGMLQuantizationType[tensor.kind]
+        writer.add_tensor_info(name, tensor.shape, dtypes.float32, tensor.nbytes, raw)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    # The library would want each tensor whole.
+    with path.open("ab") as file:
+        writer.write_padding(file, file.tell())
+        for tensor, pieces in zip(tensors.values(), contents, strict=True):
+            written = sum(file.write(piece.data) for piece in pieces)
+            assert written == tensor.nbytes
+            writer.write_padding(file, written)
+
+
+class _Cursor:
+    """Reads a header. The library's reader takes many seconds over a vocabulary."""
+
+    def __init__(self, content: mmap.mmap):
+        self.content, self.position = content, 0
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        values = struct.unpack_from(f"<{count}{code}", self.content, self.position)
+        self.position += count * struct.calcsize(f"<{code}")
+        return values
+
+    def text(self) -> str:
+        (length,) = self.numbers("Q")
+        return bytes(self.numbers("s", length)[0]).decode()
+
+    def value(self) -> Any:
+        (kind,) = self.numbers("I")
+        if kind != ValueType.ARRAY:
+            return self.text() if kind == ValueType.STRING else self.numbers(NUMBERS[kind])[0]
+        (kind,), (count,) = self.numbers("I"), self.numbers("Q")
+        if kind == ValueType.STRING:
+            return [self.text() for _ in range(count)]
+        return list(self.numbers(NUMBERS[kind], count))
+
+
+class GgufFile(Weights):
+    """Quantized tensors are read as float32."""
+
+    def __init__(self, path: Path):
+        self.path = path
+        self.tensors: dict[str, Stored] = {}
+        self._offsets: dict[str, int] = {}
+        try:
+            with path.open("rb") as file:
+                if file.read(4) != b"GGUF":
+                    raise InputError("not a GGUF file", path)
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                    self._read_header(_Cursor(content))
+        except OSError as error:
+            raise InputError(f"cannot be read: {error.strerror}", path) from None
+        except (struct.error, ArithmeticError, LookupError, TypeError, ValueError):
+            raise InputError("this GGUF file's header is damaged or cut short", path) from None
+        self.forms = {
+            name: Form(shape, FLOATS.get(kind, dtypes.float32))
+            for name, (shape, kind) in self.tensors.items()
+        }
+
+    def _read_header(self, cursor: _Cursor) -> None:
+        (_, version), (tensors, keys) = cursor.numbers("I", 2), cursor.numbers("Q", 2)
+        if version not in (2, 3):
+            raise InputError(f"GGUF's version {version} is not supported", self.path)
+        self.metadata: dict[str, Any] = {cursor.text(): cursor.value() for _ in range(keys)}
+        alignment, end = self.metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT), 0
+        for _ in range(tensors):
+            name, shape = cursor.text(), cursor.numbers("Q", *cursor.numbers("I"))[::-1]
+            tensor = Stored(shape, gguf.GGMLQuantizationType(*cursor.numbers("I")).name)
+            (offset,) = cursor.numbers("Q")
+            if offset != end + -end % alignment or shape[-1] % block_of(tensor.kind)[0]:
+                raise ValueError(name)
+            self.tensors[name], self._offsets[name], end = tensor, offset, offset + tensor.nbytes
+        self._start = cursor.position + -cursor.position % alignment
+        if end and (missing := self._start + end - len(cursor.content)) > 0:
+            raise InputError(f"this GGUF file is cut short, by {missing:,} bytes", self.path)
+
+    def rows(self, name: str, start: int, stop: int) -> HostArray:
+        (height, *row), kind = tensor = self.tensors[name]
+        width = tensor.nbytes // height
+        offset = self._start + self._offsets[name] + start * width
+        data = np.fromfile(self.path, np.uint8, (stop - start) * width, offset=offset)
+        if kind in FLOATS:
+            return data.view(FLOATS[kind]).reshape(stop - start, *row)
+        try:
+            with np.errstate(all="ignore"):  # damaged values are found when the model runs
+                values = gguf.dequantize(data.reshape(-1, width), gguf.GGMLQuantizationType[kind])
+        except (NotImplementedError, ValueError):
+            raise InputError(
+                f"{name} is stored as {kind}, which cannot be read", self.path
+            ) from None
+        return values.reshape(stop - start, *row)

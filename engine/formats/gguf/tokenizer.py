@@ -1,0 +1,116 @@
+"""The tokenizer that a GGUF file's metadata describes, as llama.cpp would run it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+
+from engine.errors import InputError
+from engine.formats.gguf.splitting import SPLITTINGS
+from engine.formats.gguf.vocabulary import (
+    ADD_SPACE,
+    MARK_SPACES,
+    PREFIX,
+    SPACE,
+    SPECIAL_KEYS,
+    STOP_KEYS,
+    TEMPLATE_KEY,
+    halves,
+)
+from engine.formats.tokenizer import SavedTemplate
+
+MATCHED_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+OFFSETS = {"trim_offsets": False}
+
+
+class GgufTokenizer:
+    def __init__(self, metadata: Mapping[str, Any], file: Path):
+        self.file = file
+        self.fields = {k.removeprefix(PREFIX): v for k, v in metadata.items() if PREFIX in k}
+        tokens = self.fields.get("tokens")
+        self.tokens: list[str] = tokens if isinstance(tokens, list) else []
+        ids = {key: x for key, x in self.fields.items() if x in range(len(self.tokens))}
+        self.special = {
+            name: self.tokens[ids[key]] for name, key in SPECIAL_KEYS.items() if key in ids
+        }
+        self.stop_ids: list[int] = [ids[key] for key in STOP_KEYS if key in ids]
+        source = metadata.get(TEMPLATE_KEY)
+        self.template = SavedTemplate(str(source), file) if source else None
+
+    @property
+    def definition(self) -> str:
+        try:
+            return json.dumps(self._definition())
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"its tokenizer is damaged or incomplete: {error}", self.file
+            ) from None
+
+    def _definition(self) -> dict[str, Any]:
+        typed = list(enumerate(zip(self.tokens, self.fields["token_type"], strict=True)))
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added = [
+            {"id": i, "content": text, "special": kind != TokenType.USER_DEFINED, **flags}
+            for i, (text, kind) in typed
+            if kind in MATCHED_WHOLE
+        ]
+        model = {"type": "BPE", "vocab": {text: i for i, text in enumerate(self.tokens)}}
+        match self.fields["model"], self.fields.get("pre"):
+            case "gpt2", name if name in SPLITTINGS:
+                parts = self._byte_level(model, name)
+            case "llama", _:
+                parts = self._sentencepiece(model)
+            case kind, name:
+                raise InputError(f"its tokenizer ({kind}, {name}) is not supported", self.file)
+        return {"version": "1.0", "added_tokens": added, "post_processor": self._opening(), **parts}
+
+    def _byte_level(self, model: dict[str, Any], name: str) -> dict[str, Any]:
+        steps, ignore_merges = SPLITTINGS[name]
+        merges = [merge.split(" ") for merge in self.fields["merges"]]
+        return {
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [x | OFFSETS for x in steps]},
+            "model": model | {"merges": merges, "ignore_merges": ignore_merges},
+            "decoder": steps[-1] | OFFSETS,
+        }
+
+    def _sentencepiece(self, model: dict[str, Any]) -> dict[str, Any]:
+        scored = zip(self.fields["scores"], self.fields["token_type"], self.tokens, strict=True)
+        ranked = sorted((x for x in scored if x[1] == TokenType.NORMAL), key=lambda x: -x[0])
+        merges = [pair for _, _, text in ranked for pair in halves(text, model["vocab"])]
+        adds_space = bool(self.fields.get("add_space_prefix", True))
+        decoders = [
+            {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+            {"type": "Strip", "content": " ", "start": int(adds_space), "stop": 0},
+        ]
+        return {
+            "normalizer": {
+                "type": "Sequence",
+                "normalizers": [*[ADD_SPACE] * adds_space, MARK_SPACES],
+            },
+            "model": model | {"merges": merges, "byte_fallback": True},
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }
+
+    def _opening(self) -> dict[str, Any] | None:
+        by_default = self.fields["model"] == "llama" or self.fields.get("pre") in (
+            "llama-bpe",
+            "tekken",
+        )
+        if not self.fields.get("add_bos_token", by_default):
+            return None
+        bos, token = self.special["bos_token"], self.fields["bos_token_id"]
+        pieces = [
+            {"SpecialToken": {"id": bos, "type_id": 0}},
+            {"Sequence": {"id": "A", "type_id": 0}},
+        ]
+        special = {bos: {"id": bos, "ids": [token], "tokens": [bos]}}
+        return {
+            "type": "TemplateProcessing",
+            "single": pieces,
+            "pair": pieces,
+            "special_tokens": special,
+        }

@@ -1,0 +1,69 @@
+"""Ollama's Modelfile. Ollama does not run Jinja, so the chat template is restated as a Go one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from engine.errors import InputError
+
+Render = Callable[[Sequence[dict[str, str]]], str]  # to the header of the assistant's next turn
+Joints = dict[tuple[str, str], str]  # the text between two roles' messages; "" is either end
+
+SAMPLES = (("user",), ("user", "assistant", "user", "assistant", "user"))
+STAND_IN = "\ue000"
+
+
+def go_template(render: Render) -> str | None:
+    """Found by rendering sample conversations. None unless only the roles decide the text."""
+    joints: Joints = {}
+    for roles in (*SAMPLES, *(("system", *sample) for sample in SAMPLES)):
+        try:
+            text = render([{"role": role, "content": STAND_IN} for role in roles])
+        except InputError:
+            if roles[0] == "system":  # some templates refuse one
+                break
+            return None
+        parts = text.split(STAND_IN)
+        if len(parts) != len(roles) + 1:
+            return None
+        for pair, part in zip(pairwise(("", *roles, "")), parts, strict=True):
+            if joints.setdefault(pair, part) != part:
+                return None
+    ending = joints.pop(("user", ""))
+    # Any other message gets the joint of a role that the samples had before it.
+    cases = [
+        f'and (eq $last "{a}") (eq .Role "{b}") }}}}{_literal(x)}' for (a, b), x in joints.items()
+    ]
+    cases.append(f'eq .Role "assistant" }}}}{_literal(joints["user", "assistant"])}')
+    return (
+        '{{- $last := "" }}{{ range .Messages }}\n{{- if '
+        + "\n{{- else if ".join(cases)
+        + f"\n{{{{- else }}}}{_literal(joints['assistant', 'user'])}"
+        + "\n{{- end }}{{ .Content }}{{ $last = .Role }}{{ end }}\n"
+        + f'{{{{- if ne $last "assistant" }}}}{_literal(ending)}{{{{ end }}}}'
+    )
+
+
+def path_beside(gguf_file: Path) -> Path:
+    return gguf_file.with_name(gguf_file.name.removesuffix(".gguf") + ".Modelfile")
+
+
+def modelfile(gguf_name: str, template: str | None, stops: Iterable[str]) -> str:
+    lines = [f'FROM "./{gguf_name}"', *([f'TEMPLATE """{template}"""'] if template else [])]
+    # A value has no escapes. The GGUF file names the same tokens, so one can be left out.
+    lines += [f'PARAMETER stop "{stop}"' for stop in stops if can_quote(stop)]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def can_quote(text: str) -> bool:
+    return text.isprintable() and '"' not in text
+
+
+def _literal(text: str) -> str:
+    """An action that prints `text`, whatever braces and quotes it has."""
+    escaped = "".join(x if can_quote(x) and x != "\\" else _escape(x) for x in text)
+    return f'{{{{ "{escaped}" }}}}'
+
+
+def _escape(character: str) -> str:
+    return "\\n" if character == "\n" else f"\\U{ord(character):08x}"

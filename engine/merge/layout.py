@@ -1,0 +1,124 @@
+"""Which tensors of which models make up each tensor of a merge, and with what parameters."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.merge.methods import METHODS
+from engine.models.checkpoint import Checkpoint
+from engine.models.loading import EMBEDDINGS, HEAD
+
+LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # its number, in a tensor's name
+
+
+class Rule(NamedTuple):
+    """A parameter's value in the tensors whose names hold `filter`."""
+
+    values: Sequence[float]  # spread evenly from a slice's first layer to its last
+    filter: str = ""
+
+
+Parameters: TypeAlias = Mapping[str, Sequence[Rule]]  # the first rule that matches counts
+
+
+class Source(NamedTuple):
+    model: Checkpoint
+    parameters: Parameters
+    first_layer: int = 0
+
+
+class Slice(NamedTuple):
+    """Consecutive layers of the result."""
+
+    sources: Sequence[Source]  # the base first, if the method has one
+    layers: int
+    parameters: Parameters
+
+
+class Blend(NamedTuple):
+    """How one tensor is made; see `Operands`."""
+
+    name: str
+    tensors: Sequence[tuple[Checkpoint, str]]
+    shared: Mapping[str, float]
+    own: Sequence[Mapping[str, float]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    method: str
+    slices: Sequence[Slice]
+    parameters: Parameters
+
+    @property
+    def models(self) -> list[Checkpoint]:
+        return list(dict.fromkeys(x.model for part in self.slices for x in part.sources))
+
+    @property
+    def layers(self) -> int:
+        return sum(part.layers for part in self.slices)
+
+    @property
+    def tied(self) -> bool:
+        """If any model has a head of its own, the others' embeddings stand for theirs."""
+        return all(model.config.tied for model in self.models)
+
+    def blends(self) -> Iterator[Blend]:
+        """The embeddings come from the first slice's models, and the head from the last's."""
+        names = list(self.models[0].shapes())
+        layered = [name for name in names if LAYER.search(name)]
+        before, after = names[: names.index(layered[0])], names[names.index(layered[-1]) + 1 :]
+        of_a_layer = dict.fromkeys(LAYER.sub("{}", name) for name in layered)
+        yield from (self._blend(name, self.slices[0]) for name in before)
+        done = 0
+        for part in self.slices:
+            for layer in range(part.layers):
+                yield from (self._blend(name, part, layer, done) for name in of_a_layer)
+            done += part.layers
+        after = list(dict.fromkeys(after if self.tied else [*after, HEAD]))
+        yield from (self._blend(name, self.slices[-1]) for name in after)
+
+    def _blend(self, pattern: str, part: Slice, layer: int | None = None, done: int = 0) -> Blend:
+        method = METHODS[self.method]
+        depth = 0 if layer is None else layer / (part.layers - 1) if part.layers > 1 else 1
+
+        def resolved(
+            defaults: Mapping[str, float | None], tensor: str, source: Source | None = None
+        ) -> dict[str, float]:
+            scopes = [source.parameters if source else {}, part.parameters, self.parameters]
+            values = {}
+            for key, default in defaults.items():
+                rules = (x for scope in scopes for x in scope.get(key, ()) if x.filter in tensor)
+                if rule := next(rules, None):
+                    stops = np.linspace(0, 1, len(rule.values))
+                    values[key] = float(np.interp(depth, stops, rule.values))
+                elif default is not None:
+                    values[key] = default
+                else:
+                    owner = f" of {source.model.name}" if source else ""
+                    raise InputError(f"{self.method} needs the parameter {key} for {tensor}{owner}")
+            return values
+
+        name = pattern.format(done + (layer or 0))
+        inputs = [(x, pattern.format(x.first_layer + (layer or 0))) for x in part.sources]
+        return Blend(
+            name,
+            [(x.model, EMBEDDINGS if n == HEAD and x.model.config.tied else n) for x, n in inputs],
+            resolved(method.shared, name),
+            [resolved(method.own, tensor, x) for x, tensor in inputs[method.has_base :]],
+        )
+
+
+def check_count(name: str, models: int) -> None:
+    """`models` does not count the base."""
+    method = METHODS[name]
+    if not method.fewest <= models <= method.most:
+        wanted = f"{'exactly' if method.fewest == method.most else 'at least'} {method.fewest}"
+        besides = " besides the base" * method.has_base
+        raise InputError(
+            f"{name} takes {wanted} model{'s' * (method.fewest > 1)}{besides}, not {models}"
+        )

@@ -1,0 +1,110 @@
+"""What a MODEL argument stands for: a base model, and perhaps an adapter on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from engine.backends.protocol import Backend
+from engine.data.encoding import Encoder
+from engine.errors import InputError
+from engine.formats.huggingface import DESCRIPTIONS, ModelFiles, locate
+from engine.formats.peft import ADAPTER_FILES, SavedAdapter
+from engine.formats.tokenizer import DEFINITION, TokenizerFolder
+from engine.formats.weights import Weights
+from engine.graph import dtypes
+from engine.graph.dtypes import DType, HostArray
+from engine.models.config import DecoderConfig
+from engine.models.decoder import LanguageModel
+from engine.models.folding import Folded
+from engine.models.loading import attach_saved, checked_weights, in_nf4, load_model, read_config
+from engine.runtime.offload import Offload
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    name: str  # as the user gave it
+    base: ModelFiles
+    config: DecoderConfig
+    adapter: SavedAdapter | None
+
+    @staticmethod
+    def open(name: str, base: str | None = None, revision: str | None = None) -> Checkpoint:
+        """`base` replaces the base model that an adapter names."""
+        files = ModelFiles.open(locate(name, Path.cwd()), revision)
+        if adapter := SavedAdapter.find(files):
+            model = open_base(adapter.path, adapter.base, adapter.revision, base)
+            return replace(model, name=name, adapter=adapter)
+        files = files.whole_model()
+        return Checkpoint(name, files, read_config(files), None)
+
+    @cached_property
+    def tokenizer(self) -> TokenizerFolder:
+        """An adapter's own comes first: it has the template that the adapter was trained with."""
+        if self.adapter and (self.adapter.path / DEFINITION).exists():
+            return TokenizerFolder(self.adapter.path, self.base.folder)
+        return TokenizerFolder(self.base.folder, self.base.folder)
+
+    def is_same(self, other: Checkpoint) -> bool:
+        paths = [x.adapter and x.adapter.path for x in (self, other)]
+        return self.base == other.base and paths[0] == paths[1]
+
+    def encoder(self) -> Encoder:
+        return Encoder(self.tokenizer, self.config.vocabulary, self.config.context)
+
+    def files(self) -> list[Path]:
+        """Its folders, and those files in them that a model or an adapter is made of."""
+        places = [self.base.folder, *([self.adapter.path] if self.adapter else [])]
+        patterns = (*DESCRIPTIONS, *ADAPTER_FILES, "*.safetensors")
+        return places + [path for place in places for x in patterns for path in place.glob(x)]
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the weights that the model is made of, in its order."""
+        return {x: slot.shape for x, slot in self._skeleton().slots().items()}
+
+    def base_weights(self) -> Weights:
+        return checked_weights(self._skeleton(), self.base)
+
+    def factors(self) -> dict[str, HostArray]:
+        """The adapter's matrices, provided that they fit the base."""
+        return attach_saved(self._skeleton(), self.adapter)[1] if self.adapter else {}
+
+    def merged(self, offload: Offload) -> Weights:
+        """The weights with the adapter folded in. A base that was quantized to train is not."""
+        if self.config.saved_in_nf4:
+            advice = "name its original with --base" if self.adapter else "use its original"
+            raise InputError(f"this model is quantized already; {advice}", self.base.name)
+        factors, weights = self.factors(), self.base_weights()
+        if self.adapter is None:
+            return weights
+        return Folded(weights, factors, self.adapter.settings.scale, offload)
+
+    def load(self, backend: Backend, dtype: DType, as_trained: bool = True) -> LanguageModel:
+        """With `as_trained`, an adapter that was trained on a quantized base runs on one."""
+        quantize = as_trained and self.adapter and self.adapter.trained_on_nf4
+        config = in_nf4(self.config) if quantize else self.config
+        weights = self.base_weights()
+        return load_model(config, weights, self.adapter, backend, dtype)
+
+    def _skeleton(self) -> LanguageModel:
+        return LanguageModel(self.config, dtypes.float32)
+
+
+def open_base(
+    adapter: Path, named: str | None, revision: str | None, instead: str | None
+) -> Checkpoint:
+    """The model that an adapter has `named`, unless there is one to use `instead`."""
+    if instead:
+        files = ModelFiles.open(locate(instead, Path.cwd()))
+    elif not named:
+        raise InputError("the adapter does not name its base model; pass --base", adapter)
+    else:
+        try:
+            files = ModelFiles.open(locate(named, Path.cwd()), revision)
+        except InputError as error:
+            message = f"its base model cannot be opened ({error}); if it has moved, pass --base"
+            raise InputError(message, adapter) from None
+    if SavedAdapter.find(files := files.whole_model()):
+        raise InputError("a base must be a whole model, and this is an adapter", files.name)
+    return Checkpoint(files.name, files, read_config(files), None)

@@ -1,0 +1,1 @@
+"""Storing a model in fewer bits, and measuring what that costs."""

@@ -1,0 +1,74 @@
+"""How large each linear layer's inputs are on real text, and so how much each column matters."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from engine.backends.protocol import Backend
+from engine.data.examples import Example
+from engine.data.packing import TOKEN_SPECS, Packer
+from engine.errors import RunError
+from engine.graph import dtypes, tape
+from engine.graph.dtypes import HostArray
+from engine.graph.graph import trace
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Tensor
+from engine.models.decoder import LanguageModel, Tokens
+from engine.nn.layers import projections
+from engine.runtime.program import Program
+
+MOST_TOKENS = 1 << 16  # beyond which the statistics hardly change
+FLOOR = 0.01  # of the median: other text may use a column that this text never did
+
+
+def sample(examples: Sequence[Example]) -> Sequence[Example]:
+    """About MOST_TOKENS, from all over the data."""
+    count = -(-len(examples) * MOST_TOKENS // sum(map(len, examples)))
+    if count >= len(examples):
+        return examples
+    return [examples[i * len(examples) // count] for i in range(count)]
+
+
+def importance(
+    model: LanguageModel,
+    examples: Sequence[Example],
+    backend: Backend,
+    advance: Callable[[int], None],
+) -> dict[str, HostArray]:
+    """Each input's mean square, relative to its layer's mean, by weight. It uses up `model`."""
+    packer, layers = Packer.for_reading(examples, backend.micro_tokens, backend), projections(model)
+
+    def squares(ids: Tensor, positions: Tensor, spans: Tensor, real: Tensor) -> list[Tensor]:
+        sums = []
+
+        def observe(x: Tensor, dropout_keys: Tensor | None) -> dict[str, Tensor]:
+            wide = x.to(dtypes.float32)
+            sums.append(real @ (wide * wide))
+            return {}
+
+        for _, layer in layers:
+            layer.adapters += (observe,)
+        model.model(Tokens(ids, positions, spans, packer.limits.longest))
+        return sums
+
+    with tape.no_grad():
+        graph = trace(squares, [*TOKEN_SPECS, Spec((1, "tokens"), dtypes.float32)])
+    program = Program.alone(graph, backend, packer.limits.sizes)
+    totals = [np.zeros(layer.inputs) for _, layer in layers]
+    for pack in packer.read(examples):
+        real = np.arange(len(pack.tokens[0])) < sum(map(len, pack.examples))
+        for total, part in zip(totals, program(*pack.tokens, real[None]), strict=True):
+            total += part[0]
+        advance(len(pack.examples))
+    if not all(np.isfinite(total).all() for total in totals):
+        raise RunError("the activations are not finite: the weights are damaged, or overflow fp16")
+    return {
+        f"{path}{part}.weight": _relative(total)
+        for (path, layer), total in zip(layers, totals, strict=True)
+        for part in layer.outputs
+    }
+
+
+def _relative(squares: HostArray) -> HostArray:
+    floored = squares + FLOOR * np.median(squares) + np.finfo(np.float64).tiny
+    return np.asarray(floored / floored.mean(), np.float32)

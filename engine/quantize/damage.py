@@ -1,0 +1,115 @@
+"""How far a quantized model's predictions are from its source's.
+
+Only one model is in memory at a time. The source leaves behind its head, and its last hidden
+states in a temporary file, from which its logits are computed again.
+"""
+
+import gc
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.backends.protocol import Backend
+from engine.data.examples import Example
+from engine.data.packing import PACK_SPECS, Pack, Packer, padded
+from engine.graph import dtypes, tape
+from engine.graph.dtypes import HostArray
+from engine.graph.graph import trace
+from engine.graph.shapes import Spec, static
+from engine.graph.tensor import Tensor
+from engine.models.decoder import LanguageModel, Tokens
+from engine.ops.constants import arange
+from engine.ops.elementwise import equal, exp, log, where
+from engine.ops.indexing import take_rows
+from engine.ops.matmul import add_matmul
+from engine.ops.reduce import row_max
+from engine.ops.views import zeros
+from engine.runtime.program import Program
+
+ROWS = 128  # whose logits exist at once
+
+
+class Damage(NamedTuple):
+    """Means over the trained tokens."""
+
+    kl: float  # KL(source || quantized), in nats
+    top1_agreement: float
+    perplexity: float
+    source_perplexity: float
+    tokens: int
+
+
+def measure(
+    load_source: Callable[[], LanguageModel],
+    load_quantized: Callable[[], LanguageModel],
+    examples: Sequence[Example],
+    backend: Backend,
+    advance: Callable[[int], None],
+) -> Damage:
+    """It advances over the examples twice."""
+    totals, tokens = np.zeros(4), 0
+    with tempfile.TemporaryFile() as spool:
+        model = load_source()
+        for pack, hidden in _hidden_states(model, examples, backend):
+            spool.write(hidden.view(np.uint8).data)
+            advance(len(pack.examples))
+        source_head = model.head
+        del model
+        gc.collect()
+
+        spool.seek(0)
+        model = load_quantized()
+        comparison = _comparison(source_head, model.head, backend)
+        for pack, hidden in _hidden_states(model, examples, backend):
+            source = np.frombuffer(spool.read(hidden.nbytes), hidden.dtype).reshape(hidden.shape)
+            for start in range(0, pack.trained, ROWS):
+                rows = np.arange(start, min(start + ROWS, pack.trained))
+                chosen = padded(rows, min(ROWS, backend.bucket(len(rows))))
+                scores = comparison(source[chosen], hidden[chosen], pack.labels[chosen])
+                totals += [score[: len(rows)].sum(dtype=np.float64) for score in scores]
+            tokens += pack.trained
+            advance(len(pack.examples))
+    kl, agreement, log_prob, source_log_prob = (totals / tokens).tolist()
+    with np.errstate(over="ignore"):
+        perplexity, source_perplexity = np.exp([-log_prob, -source_log_prob]).tolist()
+    return Damage(
+        kl if math.isnan(kl) else max(kl, 0.0), agreement, perplexity, source_perplexity, tokens
+    )
+
+
+def _hidden_states(
+    model: LanguageModel, examples: Sequence[Example], backend: Backend
+) -> Iterator[tuple[Pack, HostArray]]:
+    packer = Packer.for_reading(examples, backend.micro_tokens, backend)
+
+    def trained_rows(ids: Tensor, positions: Tensor, spans: Tensor, rows: Tensor) -> list[Tensor]:
+        return [take_rows(model.model(Tokens(ids, positions, spans, packer.limits.longest)), rows)]
+
+    with tape.no_grad():
+        program = Program.alone(trace(trained_rows, PACK_SPECS[:-1]), backend, packer.limits.sizes)
+    return ((pack, program(*pack.tokens, pack.rows)[0]) for pack in packer.read(examples))
+
+
+def _comparison(source_head: Tensor, head: Tensor, backend: Backend) -> Program:
+    """For each row: the KL, whether the likeliest tokens agree, and both log-probabilities."""
+    vocabulary, width = map(static, head.shape)
+
+    def predictions(hidden: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+        logits = add_matmul(zeros(("rows", vocabulary), dtypes.float32), hidden, table.mT)
+        below_top = logits - row_max(logits)
+        return below_top - log(exp(below_top).sum(-1, keepdim=True)), equal(below_top, 0)
+
+    def compare(source: Tensor, quantized: Tensor, labels: Tensor) -> list[Tensor]:
+        (p, p_top), (q, q_top) = predictions(source, source_head), predictions(quantized, head)
+        chosen = equal(labels.reshape("rows", 1), arange(vocabulary))
+        agree = (p_top & q_top).to(dtypes.float32).sum(-1) > 0
+        return [(exp(p) * (p - q)).sum(-1), agree, *(where(chosen, x, 0).sum(-1) for x in (q, p))]
+
+    hidden = Spec(("rows", width), head.dtype)
+    with tape.no_grad():
+        return Program.alone(
+            trace(compare, [hidden, hidden, PACK_SPECS[-1]]), backend, {"rows": ROWS}
+        )

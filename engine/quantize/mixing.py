@@ -1,0 +1,48 @@
+"""Which tensor type each tensor of a GGUF file gets. These are llama.cpp's rules."""
+
+import re
+
+from engine.formats.gguf.container import FLOATS, block_of
+from engine.models.config import DecoderConfig
+
+MAIN_TYPES = {
+    **{"q4_k_m": "Q4_K", "q4_k_s": "Q4_K", "q5_k_m": "Q5_K", "q6_k": "Q6_K"},
+    **{"q8_0": "Q8_0", "q4_0": "Q4_0", "q5_0": "Q5_0", "f16": "F16", "bf16": "BF16"},
+}
+FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}  # for rows that blocks do not fill
+
+
+def tensor_type(
+    file_type: str, name: str, shape: tuple[int, ...], config: DecoderConfig, calibrated: bool
+) -> str:
+    if len(shape) == 1:
+        return "F32"
+    kind = MAIN_TYPES[file_type]
+    if kind not in FLOATS and not name.endswith((".lora_a", ".lora_b")):
+        kind = _preferred(file_type, name, config, calibrated) or kind
+    while shape[-1] % block_of(kind)[0]:
+        kind = FALLBACKS.get(kind, "F16")
+    return kind
+
+
+def _preferred(file_type: str, name: str, config: DecoderConfig, calibrated: bool) -> str | None:
+    """More bits, for the tensors whose errors do most harm."""
+    if name == ("token_embd.weight" if config.tied else "output.weight"):
+        return None if file_type == "q8_0" else "Q6_K"
+    if not (found := re.fullmatch(r"blk\.(\d+)\.(attn_v|ffn_down)\.weight", name)):
+        return None
+    layer, part, eighth = int(found[1]), found[2], config.layers // 8
+    at_an_end = not eighth <= layer < 7 * config.layers // 8
+    match file_type, part:
+        case "q4_k_m" | "q5_k_m", _ if at_an_end or (layer - eighth) % 3 == 2:
+            return "Q6_K"
+        # In the 70B models eight heads share their values, so the bits cost little.
+        case "q4_k_m" | "q4_k_s", "attn_v" if (
+            config.layers == 80 and config.kv_heads < config.heads
+        ):
+            return "Q5_K"
+        case "q4_k_s", _ if layer < (4 if part == "attn_v" else eighth):
+            return "Q5_K"
+        case "q4_0" | "q5_0", "ffn_down" if calibrated and layer < eighth:
+            return "Q4_1" if file_type == "q4_0" else "Q5_1"
+    return None

@@ -1,0 +1,180 @@
+"""entrenar quantize."""
+
+import gc
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from engine.backends.protocol import Backend
+from engine.data.dataset import Dataset, LengthLimit
+from engine.data.examples import Example
+from engine.errors import InputError
+from engine.formats import ollama
+from engine.formats.files import written_aside
+from engine.graph.dtypes import DType
+from engine.models.checkpoint import Checkpoint
+from engine.models.decoder import LanguageModel
+from engine.models.loading import load_model
+from engine.models.opening import open_runnable
+from engine.quantize import calibration, damage, gguf, nf4
+from engine.quantize.report import Written
+from engine.runtime.devices import open_device
+from engine.runtime.offload import Offload
+from entrenar_cli.gates import Gate, conclude
+from entrenar_cli.outputs import check_file, check_model_folder
+from entrenar_cli.progress import progress
+from entrenar_cli.terminal import Terminal, counted, size
+
+FOR_ADAPTERS = ("f16", "bf16", "q8_0")
+WORST_SHOWN = 5
+
+
+class Flags(NamedTuple):
+    model: str
+    base: str | None
+    type: str
+    adapter_only: bool
+    calibrate: Path | None
+    eval: Path | None
+    max_kl: float | None
+    device: str
+    precision: str
+
+
+def run(flags: Flags, output: Path, overwrite: bool, terminal: Terminal) -> None:
+    backend, model = open_device(flags.device), Checkpoint.open(flags.model, flags.base)
+    if model.adapter is None and (flags.base or flags.adapter_only):
+        flag = "--adapter-only" if flags.adapter_only else "--base"
+        raise InputError(f"{flag} needs an adapter, and this is a whole model", flags.model)
+    if flags.adapter_only and flags.type not in FOR_ADAPTERS:
+        raise InputError(f"with --adapter-only, --type must be one of {', '.join(FOR_ADAPTERS)}")
+    job = Quantization(
+        model, flags.type, output, backend, backend.precision(flags.precision), flags.adapter_only
+    )
+    job.check([*model.files(), *filter(None, (flags.calibrate, flags.eval))], overwrite)
+    job.warn(terminal)
+
+    encoder, limit = model.encoder(), LengthLimit.of_model(model.config.context)
+    calibrating, measuring = (
+        Dataset.load(path, encoder, limit).examples if path else []
+        for path in (flags.calibrate, flags.eval)
+    )
+    fields, text = job.run(calibrating, measuring, terminal)
+    gates = {} if flags.max_kl is None else {"kl": Gate(fields["kl"], max=flags.max_kl)}
+    conclude(fields, text, gates, terminal)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    model: Checkpoint
+    type: str
+    output: Path
+    backend: Backend
+    dtype: DType  # to calibrate and measure in
+    adapter_only: bool = False
+
+    @cached_property
+    def speech(self) -> gguf.Speech | None:
+        return None if self.adapter_only or self.type == "nf4" else gguf.Speech(self.model)
+
+    def check(self, inputs: Sequence[Path], overwrite: bool) -> None:
+        if self.type == "nf4":
+            if self.output.suffix == ".gguf":
+                raise InputError("nf4 is a folder for transformers, not a GGUF file", self.output)
+            return check_model_folder(self.output, inputs, overwrite)
+        check_file(self.output, inputs, overwrite)
+        if not self.adapter_only:
+            if not ollama.can_quote(self.output.name):
+                raise InputError(
+                    "a Modelfile cannot name this file; leave out the quote", self.output
+                )
+            check_file(ollama.path_beside(self.output), inputs, overwrite)
+
+    def warn(self, terminal: Terminal) -> None:
+        for doubt in self.speech.doubts if self.speech else ():
+            terminal.warn(doubt)
+
+    def run(
+        self, calibrating: Sequence[Example], measuring: Sequence[Example], terminal: Terminal
+    ) -> tuple[dict[str, Any], str]:
+        """Returns the result's fields and its text."""
+        importance = self._calibrate(calibrating, terminal) if calibrating else {}
+        fields = self._fields(self._write(importance, terminal))
+        if measuring:
+            written = open_runnable(str(self.output.resolve()))
+            load = partial(written.load, self.backend, self.dtype)
+            terminal.say(f"measuring on {counted(len(measuring), 'row')}, with each model")
+            with progress(terminal, "row", 2 * len(measuring)) as advance:
+                scores = damage.measure(self._load_source, load, measuring, self.backend, advance)
+            fields |= scores._asdict()
+        return fields, _describe(fields)
+
+    def _load_source(self) -> LanguageModel:
+        """The weights that are quantized, whatever base an adapter was trained on."""
+        if self.adapter_only:
+            return self.model.load(self.backend, self.dtype, as_trained=False)
+        weights = self.model.merged(Offload(self.backend))
+        return load_model(self.model.config, weights, None, self.backend, self.dtype)
+
+    def _calibrate(self, examples: Sequence[Example], terminal: Terminal) -> gguf.Importance:
+        used = calibration.sample(examples)
+        terminal.say(f"calibrating on {len(used):,} of {counted(len(examples), 'row')}")
+        with progress(terminal, "row", len(used)) as advance:
+            importance = calibration.importance(self._load_source(), used, self.backend, advance)
+        gc.collect()  # the model
+        return importance
+
+    def _write(self, importance: gguf.Importance, terminal: Terminal) -> list[Written]:
+        model, offload = self.model, Offload(self.backend)
+        shapes = (
+            model.adapter.tensors.shapes if model.adapter and self.adapter_only else model.shapes()
+        )
+        with progress(terminal, None, sum(map(math.prod, shapes.values()))) as advance:
+            if self.type == "nf4":
+                return nf4.write_model(self.output, model, importance, offload, advance)
+            with written_aside(self.output) as draft:
+                if self.speech is None:
+                    return gguf.write_adapter(draft, model, self.type, advance)
+                written = gguf.write_model(
+                    draft, model, self.speech, self.type, importance, offload, advance
+                )
+                with written_aside(ollama.path_beside(self.output)) as beside:
+                    beside.write_text(self.speech.modelfile(self.output), encoding="utf-8")
+                return written
+
+    def _fields(self, tensors: Sequence[Written]) -> dict[str, Any]:
+        files = list(self.output.iterdir()) if self.output.is_dir() else [self.output]
+        worst = sorted((x for x in tensors if x.error), key=lambda x: -x.error)[:WORST_SHOWN]
+        return {
+            "output": str(self.output),
+            **({"modelfile": str(ollama.path_beside(self.output))} if self.speech else {}),
+            "type": self.type,
+            "bytes": sum(file.stat().st_size for file in files),
+            "bits_per_weight": 8 * sum(x.nbytes for x in tensors) / sum(x.size for x in tensors),
+            "tensor_types": dict(Counter(x.kind for x in tensors).most_common()),
+            "worst_tensors": [{"name": x.name, "type": x.kind, "error": x.error} for x in worst],
+        }
+
+
+def _describe(fields: dict[str, Any]) -> str:
+    types = ", ".join(f"{count} {kind}" for kind, count in fields["tensor_types"].items())
+    lines = [
+        f"Wrote {fields['output']}: {size(fields['bytes'])}, "
+        f"{fields['bits_per_weight']:.2f} bits a weight (tensors: {types})"
+    ]
+    if worst := fields["worst_tensors"]:
+        width = max(len(x["name"]) for x in worst)
+        lines.append("The largest errors, relative to each tensor's length:")
+        lines += [f"  {x['name']:<{width}}  {x['type']:<4}  {100 * x['error']:.3g}%" for x in worst]
+    if "kl" in fields:
+        lines += [
+            f"Against the source, over {counted(fields['tokens'], 'token')}:",
+            f"  KL divergence    {fields['kl']:.4g}",
+            f"  top-1 agreement  {fields['top1_agreement']:.2%}",
+            "  perplexity       {perplexity:.4f}, from {source_perplexity:.4f}".format(**fields),
+        ]
+    return "\n".join(lines)

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 QUESTION := Could you warm the study up to 22 degrees?
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test peers lint benchmark
 
 demo: $(VENV)/.installed
 	@echo "== Before: $(QUESTION)"
@@ -14,6 +14,13 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(ARGS)
+
+# The programs that the tests of GGUF files need. Without them, those tests skip.
+# Each has a folder of its own, as their builds of ggml clash.
+peers: .peers/llama.cpp .peers/ollama
+
+.peers/%:
+	micromamba create --quiet --yes --prefix ./$@ --override-channels --channel conda-forge '$*=*=cpu*'
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,7 +1,6 @@
 """The commands and their flags. It imports nothing heavy, so that --help answers at once."""
 
 import gc
-import math
 import os
 import signal
 import sys
@@ -294,8 +293,6 @@ def quantize(
         _refuse_given(context, "without --eval or --calibrate", "precision")
     if adapter_only or kind in UNCALIBRATED:
         _refuse_given(context, "with --adapter-only" if adapter_only else f"on {kind}", "calibrate")
-    if max_kl is not None and math.isnan(max_kl):
-        context.fail("--max-kl must be a number")
     from entrenar_cli.commands.quantize import Flags, run
 
     flags = Flags(model, base, kind, adapter_only, calibrate, data, max_kl, device, precision)
@@ -372,6 +369,7 @@ def main() -> None:
     if "--quiet" in sys.argv or "-q" in sys.argv or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we have our own, and its are slow to start
     status = execute(sys.argv[1:])
     gc.freeze()  # or Python would take apart every graph before it exits
     sys.exit(status)

@@ -20,7 +20,7 @@ def progress(terminal: Terminal, unit: str | None, total: int) -> Iterator[Calla
         def advance(count: int, details: str = "") -> None:
             nonlocal done
             done += count
-            left = (time.perf_counter() - started) / done * (total - done)
+            left = (time.perf_counter() - started) / max(done, 1) * (total - done)
             place = f"{unit} {done}/{total}" if unit else f"{done / total:.0%}"
             show(done, "  ".join(filter(None, (place, details, f"{duration(left)} left"))))
 

@@ -1,5 +1,7 @@
 """Writing a model, or an adapter alone, as a GGUF file."""
 
+import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from engine.backends.cpu.encoding import encode
+from engine.backends.cpu.encoding import Rows, encode
 from engine.formats import ollama
 from engine.formats.gguf.container import Stored, write_gguf
 from engine.formats.gguf.vocabulary import PREFIX, Vocabulary
@@ -18,7 +20,7 @@ from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION
 from engine.models.gguf_layout import ROPE_DIVISORS, config_to_gguf, gguf_name, to_gguf
 from engine.nn.lora import B_SUFFIX
 from engine.quantize.mixing import tensor_type
-from engine.quantize.report import Written
+from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.offload import Offload
 
 Importance = Mapping[str, HostArray]  # for some weights, how much each input column matters
@@ -96,17 +98,24 @@ def _write(
         name: Stored(shape, tensor_type(file_type, name, shape, model.config, bool(importance)))
         for name, shape in shapes.items()
     }
-    written: list[Written] = []
+    sums = {name: np.zeros(2) for name in tensors}  # of squared errors, and of squared values
+    owners: deque[str] = deque()  # of the pieces that are being encoded
 
-    def content(name: str, tensor: Stored) -> Iterator[HostArray]:
-        error = length = 0.0
-        for piece in sources[name].pieces(name):
-            part = encode(np.atleast_2d(piece), tensor.kind, tensor.row_bytes, importance.get(name))
-            error, length = error + part.squared_error, length + part.squared_length
-            yield part.data
-        size = sources[name].forms[name].size
-        written.append(Written.checked(name, tensor.kind, size, tensor.nbytes, error, length))
-        advance(size * (name != ROPE_DIVISORS))
+    def pieces() -> Iterator[Rows]:
+        for name, tensor in tensors.items():
+            for piece in sources[name].pieces(name):
+                owners.append(name)
+                yield Rows(
+                    np.atleast_2d(piece), tensor.kind, tensor.row_bytes, importance.get(name)
+                )
+
+    def encoded() -> Iterator[HostArray]:
+        for data, *squares in encode(pieces()):
+            name = owners.popleft()
+            require_finite(name, tensors[name].kind, *squares)
+            sums[name] += squares
+            advance(len(data) * shapes[name][-1] * (name != ROPE_DIVISORS))
+            yield data
 
     general = {
         "general.architecture": model.config.family,
@@ -114,5 +123,8 @@ def _write(
         "general.file_type": gguf.LlamaFileType[f"MOSTLY_{file_type.upper()}"].value,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
     }
-    write_gguf(path, general | dict(metadata), tensors, map(content, tensors, tensors.values()))
-    return written
+    write_gguf(path, general | dict(metadata), tensors, encoded())
+    return [
+        Written(name, x.kind, math.prod(x.shape), x.nbytes, relative_error(*sums[name]))
+        for name, x in tensors.items()
+    ]

@@ -17,7 +17,7 @@ from engine.models.loading import EMBEDDINGS, in_nf4, quantized_matrices
 from engine.models.quantizing import in_blocks, magnitudes, paired_codes, steps_up
 from engine.models.saving import saving
 from engine.ops.elementwise import where
-from engine.quantize.report import Written
+from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.offload import Offload
 
 TRIED = np.linspace(1.05, 0.8, 6, dtype=np.float32)  # scales, as shares of a block's largest value
@@ -81,9 +81,11 @@ def _write_matrix(
     parts, stored = bitsandbytes.saved_parts(form, scales)
     for suffix, values in parts.items():
         writer.write(name + suffix, [values])
-    error = (length - stored * (2 * cross - stored * square)).sum(dtype=np.float64)
+    errors = length - stored * (2 * cross - stored * square)
+    squares = [x.sum(dtype=np.float64) for x in (errors, length)]
+    require_finite(name, "NF4", *squares)
     nbytes = sum(x.nbytes for x in bitsandbytes.saved_forms(form).values())
-    return Written.checked(name, "NF4", form.size, nbytes, error, length.sum(dtype=np.float64))
+    return Written(name, "NF4", form.size, nbytes, relative_error(*squares))
 
 
 def write_model(

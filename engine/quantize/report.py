@@ -13,15 +13,13 @@ class Written(NamedTuple):
     nbytes: int
     error: float  # its length, relative to the tensor's
 
-    @staticmethod
-    def checked(
-        name: str, kind: str, size: int, nbytes: int, squared_error: float, squared_length: float
-    ) -> "Written":
-        if not math.isfinite(squared_length):
-            raise InputError(f"the weight {name} is not finite: the model or adapter is damaged")
-        if not math.isfinite(squared_error):
-            raise InputError(
-                f"the weight {name} has values too large for {kind}; bf16 can hold them"
-            )
-        error = math.sqrt(max(squared_error, 0) / squared_length) if squared_length else 0.0
-        return Written(name, kind, size, nbytes, error)
+
+def relative_error(squared_error: float, squared_length: float) -> float:
+    return math.sqrt(max(squared_error, 0) / squared_length) if squared_length else 0.0
+
+
+def require_finite(name: str, kind: str, squared_error: float, squared_length: float) -> None:
+    if not math.isfinite(squared_length):
+        raise InputError(f"the weight {name} is not finite: the model or adapter is damaged")
+    if not math.isfinite(squared_error):
+        raise InputError(f"the weight {name} has values too large for {kind}; bf16 can hold them")

@@ -114,7 +114,7 @@ def _from_flags(inputs: Sequence[str], flags: Flags) -> Merge:
 
 def _base(method: str, models: Sequence[Checkpoint], flags: Flags) -> Checkpoint | None:
     """What the method starts from. --base is also what adapters are applied to."""
-    if not METHODS[method].has_base or (method == "slerp" and len(models) == 2):
+    if not METHODS[method].has_base or (method == "slerp" and len(models) > 1):
         if not any(model.adapter for model in models):
             _refuse_given(flags, ["base"], f"with {method} of these whole models")
         return models[0] if method == "slerp" else None
@@ -123,7 +123,7 @@ def _base(method: str, models: Sequence[Checkpoint], flags: Flags) -> Checkpoint
         if base.adapter is None or not any(model.adapter for model in models):
             return base
     bases = {model.base for model in models}
-    if len(bases) > 1:
+    if len(bases) > 1 or not any(model.adapter for model in models):
         raise InputError(f"{method} needs --base, the model that all the inputs were tuned from")
     return replace(models[0], name=bases.pop().name, adapter=None)
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import engine
 from engine import ops
-from engine.backends.cpu import native
+from engine.backends.cpu import maps
 from engine.graph.dtypes import HALVES, bfloat16, float16
 from engine.graph.shapes import ShapeError
 from engine.ops import elementwise, views
@@ -225,9 +225,9 @@ def test_dropout_is_fair_and_the_same_on_every_device(backend):
 def test_maps_that_differ_in_a_number_share_a_kernel():
     backend, x = open_device("cpu"), np.ones(3, np.float32)
     assert run(backend, lambda x: [x * 2.5], x)[0][0] == 2.5
-    compiled = len(native._loaded)
+    compiled = maps._compile.cache_info().misses
     assert run(backend, lambda x: [x * -np.inf], x)[0][0] == -np.inf
-    assert len(native._loaded) == compiled
+    assert maps._compile.cache_info().misses == compiled
 
 
 def test_exp_over_its_whole_range(backend):

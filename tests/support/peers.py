@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-INSTALLED = Path(__file__).parents[2] / ".peers/bin"
+INSTALLED = Path(__file__).parents[2] / ".peers"
 
 
 def find(program):
-    return shutil.which(program, path=f"{INSTALLED}{os.pathsep}{os.environ['PATH']}")
+    folders = [*map(str, INSTALLED.glob("*/bin")), os.environ["PATH"]]
+    return shutil.which(program, path=os.pathsep.join(folders))
 
 
 def need(program):

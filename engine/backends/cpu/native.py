@@ -4,6 +4,7 @@ Every kernel has one C signature, `entry(arguments, start, stop, worker)`: it re
 from 64-bit words at an address, and does items `start` to `stop` of its work.
 """
 
+import ctypes
 import struct
 from collections.abc import Sequence
 from functools import cache
@@ -15,6 +16,7 @@ from engine.graph import dtypes
 from engine.graph.array import Array
 
 TASK_ELEMENTS = 1 << 14
+_ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
 class Matrix(NamedTuple):
@@ -50,6 +52,11 @@ class Launch(NamedTuple):
     words: Sequence[int]
     items: int
     chunk: int
+
+    def run(self, worker: int = 0) -> None:
+        """All the items, on this thread and without Python's lock."""
+        words = (ctypes.c_int64 * len(self.words))(*self.words)
+        _ENTRY_TYPE(self.entry)(ctypes.addressof(words), 0, self.items, worker)
 
 
 class NativeKernel(NamedTuple):

@@ -22,8 +22,6 @@ from engine.errors import InputError
 DRAWN, DONE, CANCELLED = 0, 16, 32  # counters, in words: each has a cache line to itself
 TASKS_BETWEEN_SIGNALS = 64  # the calling thread then returns to Python, which handles Ctrl-C
 
-_ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
-
 
 @cache
 def worker_count() -> int:
@@ -63,8 +61,7 @@ class Schedule:
         self.parallel = any(launch.items > launch.chunk for launch in launches)
         sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
         arguments = (self.table.ctypes.data, len(rows), self.counters.ctypes.data, sched_yield)
-        launch = NativeKernel("scheduling", "work").launch(1, 1, *arguments)
-        self.entry, self.arguments = _ENTRY_TYPE(launch.entry), np.array(launch.words, np.int64)
+        self.work = NativeKernel("scheduling", "work").launch(self.tasks, 1, *arguments)
 
     def __call__(self) -> None:
         self.counters[:] = 0
@@ -72,12 +69,9 @@ class Schedule:
         with blas.single_threaded():
             try:
                 for worker in range(1, worker_count() if self.parallel else 1):
-                    helpers.append(_threads().submit(self._work, worker, self.tasks))
+                    helpers.append(_threads().submit(self.work.run, worker))
                 while self.counters[DRAWN] < self.tasks:
-                    self._work(0, TASKS_BETWEEN_SIGNALS)
+                    self.work._replace(items=TASKS_BETWEEN_SIGNALS).run()
             finally:
                 self.counters[CANCELLED] = 1  # a task that was drawn is still finished
                 wait(helpers)
-
-    def _work(self, worker: int, most_tasks: int) -> None:
-        self.entry(self.arguments.ctypes.data, 0, most_tasks, worker)

@@ -43,19 +43,33 @@ class Stored(NamedTuple):
         return math.prod(self.shape[:-1]) * self.row_bytes
 
 
+class _Writer(gguf.GGUFWriter):
+    def _pack_val(
+        self, val: Any, vtype: ValueType, add_vtype: bool, sub_type: ValueType | None = None
+    ) -> bytes:
+        """The library packs an array an item at a time: half a second, for a small vocabulary."""
+        if vtype != ValueType.ARRAY:
+            return super()._pack_val(val, vtype, add_vtype, sub_type)
+        item = ValueType.get_type(val[0])
+        if item == ValueType.STRING:
+            items = b"".join([len(x).to_bytes(8, "little") + x for x in map(str.encode, val)])
+        else:
+            items = struct.pack(f"<{len(val)}{NUMBERS[item]}", *val)
+        return struct.pack("<IIQ", vtype, item, len(val)) + items
+
+
 def write_gguf(
     path: Path,
     metadata: Mapping[str, Any],
     tensors: Mapping[str, Stored],
-    contents: Iterable[Iterable[HostArray]],
+    pieces: Iterable[HostArray],
 ) -> None:
-    """`contents` gives each tensor's bytes in turn, in pieces."""
-    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    """`pieces` are the tensors' bytes, in order. None spans two tensors."""
+    writer = _Writer(path, metadata["general.architecture"])
     for key, value in metadata.items():
         if key != "general.architecture":
             kind = ValueType.UINT32 if type(value) is int else ValueType.get_type(value)
-            item = ValueType.get_type(value[0]) if kind == ValueType.ARRAY else None
-            writer.add_key_value(key, value, kind, item)
+            writer.add_key_value(key, value, kind)
     for name, tensor in tensors.items():
         raw = gguf.GGMLQuantizationType[tensor.kind]
         writer.add_tensor_info(name, tensor.shape, dtypes.float32, tensor.nbytes, raw)
@@ -65,13 +79,14 @@ def write_gguf(
         writer.write_ti_data_to_file()
     finally:
         writer.close()
-    # The library would want each tensor whole.
-    with path.open("ab") as file:
+    remaining = iter(pieces)
+    with path.open("ab") as file:  # the library would want each tensor whole
+        for tensor in tensors.values():
+            writer.write_padding(file, file.tell())
+            end = file.tell() + tensor.nbytes
+            while file.tell() < end:
+                file.write(next(remaining).data)
         writer.write_padding(file, file.tell())
-        for tensor, pieces in zip(tensors.values(), contents, strict=True):
-            written = sum(file.write(piece.data) for piece in pieces)
-            assert written == tensor.nbytes
-            writer.write_padding(file, written)
 
 
 class _Cursor:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from gguf import TokenType
@@ -55,8 +55,7 @@ class Vocabulary:
             self.types[token["id"]] = (
                 TokenType.CONTROL if control else TokenType.USER_DEFINED
             ).value
-        if odd := [x["content"] for x in added if x["lstrip"] or x["rstrip"] or x["single_word"]]:
-            self.doubts.append(f"llama.cpp will treat the spaces around {odd[0]} as ordinary text")
+        self._doubt_spaces(lambda x: x["lstrip"] or x["rstrip"] or x["single_word"])
 
         steps = _steps(self.definition.get("pre_tokenizer"))
         is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
@@ -85,6 +84,8 @@ class Vocabulary:
         match _steps(self.definition.get("normalizer")), steps:
             case normalizers, [] if normalizers in ([MARK_SPACES], [ADD_SPACE, MARK_SPACES]):
                 adds_space = ADD_SPACE in normalizers
+                if adds_space:  # such a token is then found only with a space before it
+                    self._doubt_spaces(lambda token: token["normalized"])
             case [], [{"type": "Metaspace", "replacement": "▁", "split": False} as metaspace]:
                 adds_space = metaspace["prepend_scheme"] != "never"
                 if metaspace["prepend_scheme"] == "first":
@@ -138,6 +139,12 @@ class Vocabulary:
             self.doubts.append(f"GGUF holds 3 of the model's {len(stop_ids)} stop tokens")
         fields |= zip(STOP_KEYS, stop_ids, strict=False)
         return fields | {"add_bos_token": bool(opening_ids)}
+
+    def _doubt_spaces(self, is_odd: Callable[[dict[str, Any]], bool]) -> None:
+        if token := next(filter(is_odd, self.definition.get("added_tokens", [])), None):
+            self.doubts.append(
+                f"llama.cpp will treat the spaces around {token['content']} otherwise"
+            )
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(f"this tokenizer cannot go in a GGUF file: {cause}", self.file)

@@ -1,22 +1,14 @@
-"""Encoders for ggml's tensor types. An item is a row of float32 values.
+"""The stages of encoding ggml's tensor types; see `engine.backends.cpu.encoding`.
 
-Each takes the columns' `importance`, which may be absent; writes the row's bytes to `output`; and
-writes its squared error and its squared length to `errors`. `group`, the number of values that
-share a scale, is an argument because LLVM unrolls a loop of known length instead of vectorising it.
+Arrays are flat, and an item is a block unless stated. `group`, the number of values that share a
+step, is an argument because LLVM would unroll a loop of known length instead of vectorising it.
 """
 
 import numpy as np
 
 from engine.backends.cpu.compiler import helper, kernel
-from engine.backends.cpu.intrinsics import (
-    Pointer,
-    float16_at,
-    float32_at,
-    int32_at,
-    round_to_float16,
-    row,
-    uint8_at,
-)
+from engine.backends.cpu.intrinsics import Pointer, float16_at, float32_at, int32_at, row, uint8_at
+from engine.backends.cpu.intrinsics import round_to_float16 as as_stored
 from engine.backends.cpu.kernels.grids import (
     Grid,
     bounds,
@@ -25,24 +17,23 @@ from engine.backends.cpu.kernels.grids import (
     misfit,
     place,
     reciprocal,
-    squared_error,
-    weigh,
 )
-from engine.backends.cpu.kernels.scalar import INFINITY, ONE, ZERO, Float, dot
+from engine.backends.cpu.kernels.scalar import INFINITY, ONE, ZERO, Float
 from engine.backends.cpu.native import Matrix, Task
 
-K = 256  # values in a K-quant's block
 BELOW_HALF = np.nextafter(np.float32(0.5), ZERO)
+FINEST = np.float32(np.finfo(np.float16).smallest_subnormal)
 
 
 @helper
-def values_at(x: Matrix, r: int, column: int) -> Pointer:
-    return float32_at(x.address, r * x.stride + column)
+def at(vector: Matrix, index: int) -> Pointer:
+    return float32_at(vector.address, index)
 
 
 @helper
-def report(x: Matrix, r: int, error: Float, errors: Matrix) -> None:
-    row(errors, r)[0], row(errors, r)[1] = error, dot(row(x, r), row(x, r), x.columns)
+def weighted(x: Matrix, importance: Matrix, start: int) -> tuple[Pointer, Pointer]:
+    """The values from `start` on, and what an error in each costs."""
+    return at(x, start), at(importance, start % importance.columns)
 
 
 @helper
@@ -50,110 +41,133 @@ def pack(levels: Pointer, shift: int, bits: int, address: int, length: int) -> N
     """Byte j holds `bits` bits, from `shift` up, of levels j, j + length and so on."""
     packed = uint8_at(address, 0)
     for j in range(length):
-        byte = 0
+        byte = np.int32(0)
         for field in range(8 // bits):
-            byte |= (levels[field * length + j] >> shift & (1 << bits) - 1) << field * bits
+            part = levels[field * length + j] >> shift & (1 << bits) - 1
+            byte = np.int32(byte | part << field * bits)
         packed[j] = byte
 
 
 @helper
-def refined(x: Pointer, weights: Pointer, length: int, spanning: Grid, shifts: int) -> Grid:
-    """The best of the grids that are a little wider or narrower, and perhaps shifted."""
-    best, least = spanning, INFINITY
-    span = spanning.high if shifts else -spanning.low
-    for stretch in range(-16, 17):
-        step = round_to_float16(spanning.step * span / (span + np.float32(stretch / 12)))
-        for shift in range(-shifts, shifts + 1):
-            offset = round_to_float16(spanning.offset + step * np.float32(shift / 4))
-            grid = Grid(step, offset, spanning.low, spanning.high)
-            cost = misfit(x, weights, length, grid)
-            if cost < least:
-                best, least = grid, cost
-    return best
+def unit_for(largest: Float, multiples: int) -> Float:
+    """Tiny fp16 numbers lie far apart, so it is rounded up where the multiples would fall short."""
+    unit = as_stored(largest / np.float32(multiples))
+    return unit + FINEST if unit * np.float32(multiples + 1) < largest else unit
+
+
+@helper
+def multiple(x: Float, unit: Float, low: int, high: int) -> int:
+    return int(np.rint(clamped(x * reciprocal(unit), np.float32(low), np.float32(high))))
 
 
 @kernel
-def floats(task: Task, x: Matrix, output: Matrix, errors: Matrix) -> None:
+def convert(task: Task, x: Matrix, output: Matrix, errors: Matrix, lengths: Matrix) -> None:
+    """From one type of float to another. An item is a row, as are those of both sums of squares."""
     for r in range(task.start, task.stop):
-        values, stored, total = row(x, r), row(output, r), ZERO
+        values, stored, error, length = row(x, r), row(output, r), ZERO, ZERO
         for i in range(x.columns):
-            stored[i] = values[i]
-        for i in range(x.columns):
-            total += (values[i] - stored[i]) * (values[i] - stored[i])
-        report(x, r, total, errors)
+            value = values[i]
+            stored[i] = value
+            change = stored[i] - value
+            error, length = error + change * change, length + value * value
+        at(errors, r)[0], at(lengths, r)[0] = error, length
+
+
+@helper
+def grid_of(step: Float, offset: Float, bits: int, has_offset: int) -> Grid:
+    """Of a simple type. Q8_0 leaves its lowest level unused."""
+    count = np.float32(1 << bits)
+    low = ZERO if has_offset else np.float32(bits == 8) - count / np.float32(2)
+    return Grid(step, offset, low, (count if has_offset else count / np.float32(2)) - ONE)
 
 
 @kernel
-def simple(
+def span(task: Task, x: Matrix, grids: Matrix, group: int, bits: int, has_offset: int) -> None:
+    """The step and the offset with which a simple type's levels just reach every value."""
+    _, _, low, high = grid_of(ZERO, ZERO, bits, has_offset)
+    for block in range(task.start, task.stop):
+        values, grid = at(x, block * group), at(grids, 2 * block)
+        if has_offset:
+            least, most = bounds(values, group)
+            grid[0], grid[1] = (most - least) / high, least
+        else:
+            far = extreme(values, group)
+            grid[0], grid[1] = abs(far) / high if bits == 8 else far / low, ZERO
+
+
+@kernel
+def refine(
+    task: Task, x: Matrix, importance: Matrix, grids: Matrix, group: int, bits: int, has_offset: int
+) -> None:
+    """Replaces each by the best of those that are a little wider or narrower, or shifted."""
+    for block in range(task.start, task.stop):
+        (values, costs), best = weighted(x, importance, block * group), at(grids, 2 * block)
+        step, offset, low, high = grid_of(best[0], best[1], bits, has_offset)
+        reach, lowest = max(-low, high), INFINITY
+        for stretch in range(-16, 17):
+            tried = as_stored(step * reach / (reach + np.float32(stretch / 12)))
+            for shift in range(-2 * has_offset, 2 * has_offset + 1):
+                grid = Grid(tried, as_stored(offset + tried * np.float32(shift / 4)), low, high)
+                cost = misfit(values, costs, group, grid)
+                if cost < lowest:
+                    best[0], best[1], lowest = grid.step, grid.offset, cost
+
+
+@kernel
+def small_blocks(
     task: Task,
     x: Matrix,
-    importance: Matrix,
+    grids: Matrix,
+    levels: Matrix,
     output: Matrix,
     errors: Matrix,
-    scratch: Matrix,
     group: int,
     bits: int,
     has_offset: int,
 ) -> None:
-    """Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0: a step, perhaps an offset, any fifth bits, and the rest."""
-    weights = row(scratch, task.worker)
-    levels = int32_at(scratch.address, task.worker * scratch.stride + K)
-    top, middle = np.float32((1 << bits) - 1), np.float32(1 << bits - 1)
-    for r in range(task.start, task.stop):
-        address, total = output.address + r * output.stride, ZERO
-        for block in range(x.columns // group):
-            values = values_at(x, r, block * group)
-            if has_offset:
-                least, most = bounds(values, group)
-                grid = Grid((most - least) / top, least, ZERO, top)
-            elif bits == 8:
-                least, most = bounds(values, group)
-                grid = Grid(max(most, -least) / (middle - ONE), ZERO, ONE - middle, middle - ONE)
-            else:
-                grid = Grid(extreme(values, group) / -middle, ZERO, -middle, middle - ONE)
-            if importance.address:
-                weigh(values, values_at(importance, 0, block * group), True, weights, group)
-                grid = refined(values, weights, group, grid, 2 * has_offset)
-
-            header = float16_at(address, 0)
-            header[0] = grid.step
-            if has_offset:
-                header[1] = grid.offset
-            address += 2 + 2 * has_offset
-            stored = Grid(header[0], round_to_float16(grid.offset), grid.low, grid.high)
-            if bits == 8:
-                total += signed_bytes(values, group, grid.step, stored.step, address)
-                address += group
-                continue
-            place(values, group, grid, levels)
-            total += squared_error(values, group, stored, levels)
-            if bits == 5:
-                fifths = np.int32(0)
-                for i in range(group):
-                    fifths = np.int32(fifths | np.int32(levels[i] >> 4) << np.int32(i))
-                for i in range(4):
-                    uint8_at(address, i)[0] = fifths >> 8 * i
-                address += 4
-            pack(levels, 0, 4, address, 16)
-            address += 16
-        report(x, r, total, errors)
+    """Q4_0, Q4_1, Q5_0 and Q5_1: a step, perhaps an offset, any fifth bits, and the low four."""
+    for block in range(task.start, task.stop):
+        grid = grid_of(at(grids, 2 * block)[0], at(grids, 2 * block)[1], bits, has_offset)
+        stored = Grid(as_stored(grid.step), as_stored(grid.offset), grid.low, grid.high)
+        chosen = int32_at(levels.address, 0)
+        at(errors, block)[0] = place(at(x, block * group), group, grid, stored, chosen)
+        address = output.address + block * output.stride
+        float16_at(address, 0)[0] = grid.step
+        if has_offset:
+            float16_at(address, 1)[0] = grid.offset
+        address += 2 + 2 * has_offset
+        if bits == 5:
+            fifths = np.int32(0)
+            for i in range(group):
+                fifths = np.int32(fifths | np.int32(chosen[i] >> 4) << np.int32(i))
+            for i in range(4):
+                uint8_at(address, i)[0] = fifths >> 8 * i
+            address += 4
+        pack(chosen, 0, 4, address, group // 2)
 
 
-@helper
-def signed_bytes(x: Pointer, length: int, step: Float, stored_step: Float, address: int) -> Float:
-    """Q8_0's levels, whose ties go away from zero. Returns the squared error."""
-    packed, inverse, total = uint8_at(address, 0), reciprocal(step), ZERO
-    for i in range(length):
-        exact = clamped(x[i] * inverse, np.float32(-127), np.float32(127))
-        level = np.trunc(exact + (BELOW_HALF if exact > ZERO else -BELOW_HALF))
-        packed[i] = np.int32(level)
-        total += (x[i] - level * stored_step) * (x[i] - level * stored_step)
-    return total
-
-
-@helper
-def nearest(x: Float, unit: Float) -> int:
-    return int(np.rint(clamped(x * reciprocal(unit), np.float32(-128), np.float32(127))))
+@kernel
+def byte_blocks(
+    task: Task, x: Matrix, grids: Matrix, output: Matrix, errors: Matrix, group: int
+) -> None:
+    """Q8_0: a step and signed bytes. Ties go away from zero, as in llama.cpp."""
+    for block in range(task.start, task.stop):
+        values, step = at(x, block * group), at(grids, 2 * block)[0]
+        address = output.address + block * output.stride
+        float16_at(address, 0)[0] = step
+        packed, inverse, stored, total = (
+            uint8_at(address, 2),
+            reciprocal(step),
+            as_stored(step),
+            ZERO,
+        )
+        for i in range(group):
+            value = values[i]
+            exact = clamped(value * inverse, np.float32(-127), np.float32(127))
+            level = np.trunc(exact + (BELOW_HALF if exact > ZERO else -BELOW_HALF))
+            packed[i] = np.int32(level)
+            total += (value - level * stored) * (value - level * stored)
+        at(errors, block)[0] = total
 
 
 @kernel
@@ -161,61 +175,53 @@ def k_with_offsets(
     task: Task,
     x: Matrix,
     importance: Matrix,
+    levels: Matrix,
     output: Matrix,
     errors: Matrix,
-    scratch: Matrix,
     group: int,
     bits: int,
 ) -> None:
     """Q4_K and Q5_K. Each of 8 groups has a step and an offset, as 6-bit multiples of two units.
 
-    Those multiples are searched directly, so that their own rounding is part of what is minimised.
+    The multiples near those that span a group are tried as they will be stored, so that their
+    own rounding is part of what is minimised. An offset cannot be positive.
     """
-    weights, home = row(scratch, task.worker), task.worker * scratch.stride
-    top, calibrated = np.float32((1 << bits) - 1), importance.address != 0
-    reach = 2 + calibrated
-    for r in range(task.start, task.stop):
-        address, total = output.address + r * output.stride, ZERO
-        for first in range(0, x.columns, K):
-            widest = deepest = ZERO
-            for g in range(8):
-                least, most = bounds(values_at(x, r, first + g * group), group)
-                widest, deepest = max(widest, most - min(least, ZERO)), max(deepest, -least)
-            units, multiples = float16_at(address, 0), uint8_at(address, 4)
-            units[0], units[1] = widest / top / np.float32(63), deepest / np.float32(63)
-            for g in range(8):
-                values = values_at(x, r, first + g * group)
-                weigh(
-                    values, values_at(importance, 0, first + g * group), calibrated, weights, group
-                )
-                least, most = bounds(values, group)
-                least = min(least, ZERO)
-                wide, deep = nearest((most - least) / top, units[0]), nearest(-least, units[1])
-                wide, deep = min(wide, 63), min(deep, 63)
-                best, lowest, steps, depth = Grid(ZERO, ZERO, ZERO, top), INFINITY, 0, 0
-                for s in range(max(wide - reach - 1, 0), min(wide + reach, 64)):
-                    for d in range(max(deep - reach - 2, 0), min(deep + reach, 64)):
-                        grid = Grid(units[0] * np.float32(s), -units[1] * np.float32(d), ZERO, top)
-                        cost = misfit(values, weights, group, grid)
-                        if cost < lowest:
-                            best, lowest, steps, depth = grid, cost, s, d
-                if g < 4:
-                    multiples[g], multiples[g + 4] = steps, depth
-                else:  # the low halves share a byte; the high bits go above those of the first four
-                    multiples[g + 4] = steps & 15 | depth << 4
-                    multiples[g - 4] |= steps >> 4 << 6
-                    multiples[g] |= depth >> 4 << 6
-                levels = int32_at(scratch.address, home + K + g * group)
-                place(values, group, best, levels)
-                total += squared_error(values, group, best, levels)
-            address += 16
-            if bits == 5:
-                pack(int32_at(scratch.address, home + K), 4, 1, address, group)
-                address += group
-            for pair in range(4):
-                pack(int32_at(scratch.address, home + K + 64 * pair), 0, 4, address, group)
-                address += group
-        report(x, r, total, errors)
+    top = np.float32((1 << bits) - 1)
+    for block in range(task.start, task.stop):
+        widest = deepest = total = ZERO
+        for g in range(8):
+            least, most = bounds(at(x, (8 * block + g) * group), group)
+            widest, deepest = max(widest, most - min(least, ZERO)), max(deepest, -least)
+        address = output.address + block * output.stride
+        units, multiples = float16_at(address, 0), uint8_at(address, 4)
+        # They leave the largest multiples room to grow.
+        units[0], units[1] = unit_for(widest / top, 61), unit_for(deepest, 61)
+        for g in range(8):
+            values, costs = weighted(x, importance, (8 * block + g) * group)
+            least, most = bounds(values, group)
+            wide = multiple((most - min(least, ZERO)) / top, units[0], 0, 63)
+            deep = multiple(-least, units[1], 0, 63)
+            best, lowest, steps, depth = Grid(ZERO, ZERO, ZERO, top), INFINITY, 0, 0
+            for s in range(max(wide - 3, 0), min(wide + 3, 64)):
+                for d in range(max(deep - 4, 0), min(deep + 4, 64)):
+                    grid = Grid(units[0] * np.float32(s), -units[1] * np.float32(d), ZERO, top)
+                    cost = misfit(values, costs, group, grid)
+                    if cost < lowest:
+                        best, lowest, steps, depth = grid, cost, s, d
+            if g < 4:
+                multiples[g], multiples[g + 4] = steps, depth
+            else:  # the low halves share a byte, and the high bits go above the first four's
+                multiples[g + 4] = steps & 15 | depth << 4
+                multiples[g - 4] |= steps >> 4 << 6
+                multiples[g] |= depth >> 4 << 6
+            total += place(values, group, best, best, int32_at(levels.address, g * group))
+        at(errors, block)[0] = total if units[0] + units[1] < INFINITY else INFINITY
+        address += 16
+        if bits == 5:
+            pack(int32_at(levels.address, 0), 4, 1, address, group)
+            address += group
+        for pair in range(4):
+            pack(int32_at(levels.address, 2 * pair * group), 0, 4, address + pair * group, group)
 
 
 @kernel
@@ -223,39 +229,32 @@ def k_centred(
     task: Task,
     x: Matrix,
     importance: Matrix,
+    levels: Matrix,
     output: Matrix,
     errors: Matrix,
-    scratch: Matrix,
     group: int,
 ) -> None:
     """Q6_K. Each of 16 groups has a step, as a signed 8-bit multiple of one unit."""
-    weights, home = row(scratch, task.worker), task.worker * scratch.stride
-    low, high, calibrated = np.float32(-32), np.float32(31), importance.address != 0
-    for r in range(task.start, task.stop):
-        address, total = output.address + r * output.stride, ZERO
-        for first in range(0, x.columns, K):
-            multiples, unit = uint8_at(address, 192), float16_at(address + 208, 0)
-            unit[0] = abs(extreme(values_at(x, r, first), 16 * group)) / np.float32(32 * 124)
-            for g in range(16):
-                values = values_at(x, r, first + g * group)
-                weigh(
-                    values, values_at(importance, 0, first + g * group), calibrated, weights, group
-                )
-                spanning = nearest(extreme(values, group) / low, unit[0])
-                best, lowest, steps = Grid(ZERO, ZERO, low, high), INFINITY, 0
-                for change in range(-2, 10):
-                    s = max(min(spanning + (change if spanning > 0 else -change), 127), -128)
-                    grid = Grid(unit[0] * np.float32(s), ZERO, low, high)
-                    cost = misfit(values, weights, group, grid)
-                    if cost < lowest:
-                        best, lowest, steps = grid, cost, s
-                multiples[g] = steps
-                levels = int32_at(scratch.address, home + K + g * group)
-                place(values, group, best, levels)
-                total += squared_error(values, group, best, levels)
-            for half in range(2):
-                levels = int32_at(scratch.address, home + K + 128 * half)
-                pack(levels, 0, 4, address + 64 * half, 4 * group)
-                pack(levels, 4, 2, address + 128 + 32 * half, 2 * group)
-            address += 210
-        report(x, r, total, errors)
+    low, high = np.float32(-32), np.float32(31)
+    for block in range(task.start, task.stop):
+        address, total = output.address + block * output.stride, ZERO
+        multiples, unit = uint8_at(address, 192), float16_at(address + 208, 0)
+        # It leaves the largest step room to grow.
+        unit[0] = unit_for(abs(extreme(at(x, 16 * block * group), 16 * group) / low), 124)
+        for g in range(16):
+            values, costs = weighted(x, importance, (16 * block + g) * group)
+            spanning = multiple(extreme(values, group) / low, unit[0], -128, 127)
+            best, lowest, steps = Grid(ZERO, ZERO, low, high), INFINITY, 0
+            for change in range(-2, 10):
+                s = max(min(spanning + (change if spanning > 0 else -change), 127), -128)
+                grid = Grid(unit[0] * np.float32(s), ZERO, low, high)
+                cost = misfit(values, costs, group, grid)
+                if cost < lowest:
+                    best, lowest, steps = grid, cost, s
+            multiples[g] = steps
+            total += place(values, group, best, best, int32_at(levels.address, g * group))
+        at(errors, block)[0] = total if unit[0] < INFINITY else INFINITY
+        for half in range(2):
+            chosen = int32_at(levels.address, 8 * half * group)
+            pack(chosen, 0, 4, address + 64 * half, 4 * group)
+            pack(chosen, 4, 2, address + 128 + 32 * half, 2 * group)

@@ -6,7 +6,7 @@ import numpy as np
 
 from engine.backends.cpu.compiler import helper
 from engine.backends.cpu.intrinsics import Pointer, larger, smaller
-from engine.backends.cpu.kernels.scalar import HALF, INFINITY, ONE, ZERO, Float, dot
+from engine.backends.cpu.kernels.scalar import HALF, INFINITY, ONE, ZERO, Float
 
 
 class Grid(NamedTuple):
@@ -49,17 +49,6 @@ def extreme(x: Pointer, length: int) -> Float:
 
 
 @helper
-def weigh(x: Pointer, importance: Pointer, calibrated: bool, weights: Pointer, length: int) -> None:
-    """What an error in each value costs. Large values count more: clipping them does most harm."""
-    typical = np.sqrt(dot(x, x, length) / np.float32(length))
-    for i in range(length):
-        weights[i] = typical + abs(x[i])
-    if calibrated:
-        for i in range(length):
-            weights[i] *= importance[i]
-
-
-@helper
 def misfit(x: Pointer, weights: Pointer, length: int, grid: Grid) -> Float:
     """The weighted squared error of rounding to `grid`."""
     inverse, total = reciprocal(grid.step), ZERO
@@ -71,17 +60,16 @@ def misfit(x: Pointer, weights: Pointer, length: int, grid: Grid) -> Float:
 
 
 @helper
-def place(x: Pointer, length: int, grid: Grid, levels: Pointer) -> None:
-    """Each value's nearest level, counted from the lowest. Ties go up, as in llama.cpp."""
-    inverse, shift = reciprocal(grid.step), HALF - grid.low
-    for i in range(length):
-        levels[i] = np.int32(clamped((x[i] - grid.offset) * inverse, grid.low, grid.high) + shift)
+def place(x: Pointer, length: int, grid: Grid, stored: Grid, levels: Pointer) -> Float:
+    """Each value's nearest level, counted from the lowest. Ties go up, as in llama.cpp.
 
-
-@helper
-def squared_error(x: Pointer, length: int, grid: Grid, levels: Pointer) -> Float:
-    total = ZERO
+    Returns the squared error of those levels on the grid as it is `stored`.
+    """
+    inverse, shift, total = reciprocal(grid.step), HALF - grid.low, ZERO
     for i in range(length):
-        error = x[i] - grid.offset - grid.step * (np.float32(levels[i]) + grid.low)
+        value = x[i]
+        level = np.trunc(clamped((value - grid.offset) * inverse, grid.low, grid.high) + shift)
+        levels[i] = np.int32(level)
+        error = value - stored.offset - stored.step * (level + grid.low)
         total += error * error
     return total

@@ -366,6 +366,8 @@ def _interrupt(number: int, frame: object) -> None:
 def main() -> None:
     gc.set_threshold(50_000)  # imports make many objects, and no garbage
     signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, _interrupt)
     if "--quiet" in sys.argv or "-q" in sys.argv or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

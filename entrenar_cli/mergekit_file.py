@@ -42,6 +42,8 @@ class MergekitFile:
         slices = (
             [self._slice(x) for x in root["slices"].items()] if root["slices"] else [self._whole()]
         )
+        if not any(part.layers for part in slices):
+            raise root["slices"].error("the slices hold no layer")
         layout = Layout(self.name, slices, self._parameters(root["parameters"], shared=True))
         named = [DTYPES[root[key].choice(DTYPES)] for key in ("out_dtype", "dtype") if root[key]]
         dtype = named[0] if named else None
@@ -70,7 +72,7 @@ class MergekitFile:
         for item in entry["sources"].items():
             source = self._source(item.section(("model", "layer_range", "parameters")))
             match item["layer_range"].value:
-                case [int(start), int(stop)] if 0 <= start < stop <= source.model.config.layers:
+                case [int(start), int(stop)] if 0 <= start <= stop <= source.model.config.layers:
                     sources.append(source._replace(first_layer=start))
                     lengths.add(stop - start)
                 case _:
@@ -104,7 +106,7 @@ class MergekitFile:
 
     def _model(self, entry: Entry) -> Checkpoint:
         """`model@revision+adapter`. A folder is sought from here, as mergekit does, or the file."""
-        text = entry.text()
+        text = _reference(entry)
         model, _, adapter = (text, "", "") if self._folder(text) else text.partition("+")
         model, _, revision = (model, "", "") if self._folder(model) else model.partition("@")
         key = (self._located(model), revision, adapter and self._located(adapter))
@@ -180,6 +182,17 @@ class MergekitFile:
         with entry.blamed():
             ChatTemplate(entry.value, {}, None)
         return entry.text()
+
+
+def _reference(entry: Entry) -> str:
+    """A model as text, which mergekit also writes as {model: {path, revision}, lora}."""
+    if not isinstance(entry.value, dict):
+        return entry.text()
+    if "path" in entry.value:
+        parts = entry.section(("path", "revision"))
+        return "@".join(x.text() for x in (parts["path"], parts["revision"]) if x)
+    parts = entry.section(("model", "lora"))
+    return _reference(parts["model"]) + (f"+{_reference(parts['lora'])}" if parts["lora"] else "")
 
 
 def _values(name: str, entry: Entry) -> list[float]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from engine.errors import InputError
-from engine.formats.files import refuse_overlap, require_writable, require_writable_folder
+from engine.formats.files import is_draft, refuse_overlap, require_writable, require_writable_folder
 from engine.models.saving import is_model_file
 
 
@@ -22,7 +22,7 @@ def check_file(output: Path, inputs: Iterable[Path], overwrite: bool) -> None:
 def check_model_folder(output: Path, inputs: Iterable[Path], overwrite: bool) -> None:
     refuse_overlap(output, inputs)
     require_writable_folder(output)
-    contents = sorted(output.iterdir()) if output.exists() else []
+    contents = sorted(path for path in output.glob("*") if not is_draft(path))
     if stranger := next((path for path in contents if not is_model_file(path)), None):
         message = f"it holds {stranger.name}, which is not a model's file; choose another --output"
         raise InputError(message, output)

@@ -10,7 +10,6 @@ from filelock import FileLock, Timeout
 from engine.errors import InputError
 from engine.formats import ollama
 from engine.formats.files import (
-    read_json,
     refuse_overlap,
     remove,
     require_writable_folder,
@@ -22,6 +21,7 @@ from engine.train.loop import EvalRecord, StepRecord
 from entrenar_cli.recipe.loading import dump_recipe
 from entrenar_cli.recipe.schema import EXPORT_TYPES, Recipe
 from entrenar_cli.terminal import Terminal
+from entrenar_cli.yaml_entry import Entry
 
 HEADER = "# Written by entrenar train. Training it again repeats the run.\n"
 
@@ -92,11 +92,10 @@ class RunFolder:
         ]
 
     def _exported(self) -> list[Path]:
-        with suppress(InputError, LookupError, TypeError):
-            done = read_json(self.summary)["exports"]
-            return [
-                path for kind in EXPORT_TYPES if kind in done for path in self.export_paths(kind)
-            ]
+        """By its recipe, as an export may be whole before its summary says so."""
+        with suppress(InputError, AttributeError, LookupError, TypeError):
+            asked = [export["type"] for export in Entry.read(self.recipe)["export"].value]
+            return [x for kind in EXPORT_TYPES if kind in asked for x in self.export_paths(kind)]
         return []
 
     def _strangers(self) -> Iterator[Path]:

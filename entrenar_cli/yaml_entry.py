@@ -66,7 +66,7 @@ class Entry:
         return [self[index] for index in range(len(self.value))]
 
     def text(self) -> str:
-        if not isinstance(self.value, str) or not self.value:
+        if not isinstance(self.value, str) or not self.value or "\0" in self.value:
             raise self.expected("text")
         return self.value
 

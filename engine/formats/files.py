@@ -4,9 +4,10 @@ import io
 import json
 import os
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -90,17 +91,55 @@ def require_writable_folder(path: Path) -> None:
     require_writable(path)
 
 
+def is_draft(path: Path) -> bool:
+    """Whether a process that was killed left this behind."""
+    return path.match(".*.partial")
+
+
 @contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
-    """Yields a name to write a file or folder under. It replaces `path` only if all goes well."""
+    """Yields a name to write a file or folder under. It replaces `path` only if all goes well.
+
+    A folder that exists is filled instead, as it may be a mount point or someone's working folder.
+    """
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    draft = (path if path.is_dir() else path.parent) / f".{path.name}.{os.getpid()}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        remove(draft)
         yield draft
-        if path.is_dir():
-            remove(path)
-        draft.replace(path)
+        if draft.parent != path:
+            draft.replace(path)
+            return
+        with _uninterrupted():
+            _exchange(path, draft)
     finally:
         if draft.exists():
             remove(draft)
+
+
+def _exchange(folder: Path, draft: Path) -> None:
+    """Descriptions leave first and come last, so that a half-filled folder never looks whole."""
+
+    def contents(of: Path) -> list[Path]:
+        return sorted((x for x in of.iterdir() if x != draft), key=lambda x: x.suffix == ".json")
+
+    old, new, replaced = contents(folder), contents(draft), draft / ".replaced"
+    replaced.mkdir()
+    with ExitStack() as undo:
+        for source, target in [*((x, replaced) for x in old[::-1]), *((x, folder) for x in new)]:
+            undo.callback(source.rename(target / source.name).rename, source)
+        undo.pop_all()
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Signals that come meanwhile take effect afterwards."""
+    came: list[int] = []
+    with ExitStack() as restore:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            earlier = signal.signal(number, lambda number, frame: came.append(number))
+            restore.callback(signal.signal, number, earlier)
+        yield
+    if came:
+        signal.raise_signal(came[0])

@@ -1,7 +1,7 @@
 """Carrying out a merge, a piece of a tensor at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -43,9 +43,20 @@ class Merge:
 
     @property
     def speaker(self) -> Checkpoint:
-        """A base often has no chat template, and then one that was tuned from it has the say."""
-        models = self.layout.models
-        return self.tokenizer_from or next((x for x in models if x.tokenizer.template), models[0])
+        return self.tokenizer_from or (self._speakers() or self.layout.models)[0]
+
+    def doubts(self) -> Iterator[str]:
+        templates = {x.tokenizer.template.source for x in self._speakers() if x.tokenizer.template}
+        if len(templates) > 1 and not self.tokenizer_from and not self.template:
+            yield f"the chat templates differ; that of {self.speaker.name} is kept"
+
+    def _speakers(self) -> list[Checkpoint]:
+        """The models with a chat template. Those that were tuned from a base come before it."""
+        method, models = self.layout.method, self.layout.models
+        tuned = models[METHODS[method].has_base and method != "slerp" :]
+        return [x for x in tuned if x.tokenizer.template] or [
+            x for x in models if x.tokenizer.template
+        ]
 
     def write(self, output: Path, backend: Backend, advance: Callable[[int], None]) -> list[Form]:
         """Returns what it wrote, the embeddings first."""

@@ -54,10 +54,12 @@ class Checkpoint:
         return Encoder(self.tokenizer, self.config.vocabulary, self.config.context)
 
     def files(self) -> list[Path]:
-        """Its folders, and those files in them that a model or an adapter is made of."""
+        """Its folders, and those files in them that a model, an adapter or a run is made of."""
         places = [self.base.folder, *([self.adapter.path] if self.adapter else [])]
         patterns = (*DESCRIPTIONS, *ADAPTER_FILES, "*.safetensors")
-        return places + [path for place in places for x in patterns for path in place.glob(x)]
+        records = [Path(self.name, x) for x in ("recipe.yaml", "metrics.jsonl", "summary.json")]
+        found = [path for place in places for x in patterns for path in place.glob(x)]
+        return [*places, *found, *filter(Path.exists, records)]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the weights that the model is made of, in its order."""

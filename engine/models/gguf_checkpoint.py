@@ -39,6 +39,10 @@ class GgufCheckpoint:
     def of(file: GgufFile) -> GgufCheckpoint:
         if is_adapter(file):
             raise InputError("a base must be a whole model, and this is an adapter", file.path)
+        if file.metadata.get("split.count") not in (None, 0, 1):
+            raise InputError(
+                "this is one part of a model; join them with llama-gguf-split --merge", file.path
+            )
         config = config_from_gguf(file)
         if config.layers > len(file.tensors):
             raise InputError(f"it lacks the weights of its {config.layers:,} layers", file.path)

@@ -44,6 +44,8 @@ class Speech:
         )
         if self.template is None:
             self.doubts.append("the chat template is too intricate to restate in the Modelfile")
+        elif encoder.saved.template and "strftime_now" in encoder.saved.template.source:
+            self.doubts.append("the chat template prints the date, and the Modelfile keeps today's")
         if not jinja.render([{"role": "user", "content": "Hello"}]).startswith(bos):
             self.doubts.append(f"llama.cpp starts a chat with {bos}, and this template does not")
 

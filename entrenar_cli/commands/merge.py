@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,14 +50,14 @@ def run(
         _refuse_given(flags, Flags._fields, "with a mergekit configuration")
         merge = MergekitFile(files[0], terminal).merge()
     else:
-        merge = _from_flags(inputs, flags)
+        merge = _from_flags(inputs, flags, terminal)
     if seed is not None and not merge.layout.method.startswith("dare"):
         raise InputError(f"--seed has no effect, as {merge.layout.method} draws nothing at random")
     merge = replace(merge, dtype=dtypes.BY_NAME[dtype] if dtype else merge.dtype, seed=seed or 0)
 
     models = list(dict.fromkeys([*merge.layout.models, merge.speaker]))
     compatibility.require_alike(models)
-    for doubt in compatibility.doubts(merge.layout.models):
+    for doubt in (*compatibility.doubts(merge.layout.models), *merge.doubts()):
         terminal.warn(doubt)
     check_model_folder(output, [*files, *(x for model in models for x in model.files())], overwrite)
     terminal.result(*write(merge, output, backend, terminal))
@@ -73,12 +75,31 @@ def write(
         forms = merge.write(output, backend, advance)
     dtype, nbytes = forms[0].dtype.name, sum(form.nbytes for form in forms)
     fields = {"output": str(output), "method": layout.method, "base": base, "dtype": dtype}
-    text = f"Merged {counted(len(layout.models), 'input')} into {output}: {size(nbytes)} of {dtype}"
+    text = f"Merged {counted(len(layout.models), 'model')} into {output}: {size(nbytes)} of {dtype}"
     return fields | {"bytes": nbytes}, text
 
 
-def _from_flags(inputs: Sequence[str], flags: Flags) -> Merge:
+def _opened(inputs: Sequence[str], flags: Flags, terminal: Terminal) -> list[Checkpoint]:
+    """Where changes are measured from --base, inputs on several bases each keep their own."""
     models = [Checkpoint.open(name, flags.base) for name in inputs]
+    if flags.base is None or len(models) == 1:
+        return models
+    own = list(models)
+    for number, name in enumerate(inputs):
+        with suppress(InputError):
+            if not (model := Checkpoint.open(name)).config.saved_in_nf4:
+                own[number] = model
+    is_measured = METHODS[flags.method or "linear"].has_base and flags.method != "slerp"
+    if is_measured and len({model.base for model in own}) > 1:
+        return own
+    for model, original in zip(models, own, strict=True):
+        if model.base != original.base:
+            terminal.warn(f"{model.name} is applied to {flags.base}, not to {original.base.name}")
+    return models
+
+
+def _from_flags(inputs: Sequence[str], flags: Flags, terminal: Terminal) -> Merge:
+    models = _opened(inputs, flags, terminal)
     if len(models) == 1 and flags.method is None:
         _refuse_given(flags, ("weights", "density"), "on one input without --method")
         if models[0].adapter is None:
@@ -88,9 +109,13 @@ def _from_flags(inputs: Sequence[str], flags: Flags) -> Merge:
 
     name = flags.method or "linear"
     method, base = METHODS[name], _base(name, models, flags)
+    if twice := [a.name for a, b in combinations(models, 2) if a.is_same(b)]:
+        raise InputError(f"{twice[0]} is listed twice")
     models = [model for model in models if base is None or not model.is_same(base)]
     check_count(name, len(models))
     own, shared = {}, {}
+    if name == "linear" and len(models) == 1:
+        _refuse_given(flags, ["weights"], "on the mean of one model; see task_arithmetic")
     if "weight" in method.own:
         own["weight"] = _numbers(flags.weights or ["1"], "--weights", len(models))
     elif name == "slerp":

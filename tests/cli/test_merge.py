@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -387,3 +388,63 @@ def test_memory_does_not_grow_with_the_model(arguments):
         command = [sys.executable, "-m", "entrenar_cli", *words, "--device", "cpu"]
         peaks.append(measured([*command, "-o", "output", "--overwrite"]).peak_mib)
     assert peaks[2] < peaks[1] + 20
+
+
+@pytest.mark.usefixtures("here")
+def test_an_adapter_keeps_its_own_base_when_changes_are_measured_from_another(entrenar):
+    models.save_adapter(Path("on-a"), Path("a").resolve())
+    entrenar.json("merge", "on-a", "-o", "folded")
+    options = ["b", "--method", "task_arithmetic", "--base", "base", "--dtype", "fp32"]
+    for name in ("on-a", "folded"):
+        entrenar.json("merge", name, *options, "-o", f"{name}-and-b")
+    assert_same("on-a-and-b", "folded-and-b")
+    moved = entrenar("merge", "first", "second", "--method", "ties", "--base", "a", "-o", "moved")
+    assert "first is applied to a, not to" in moved.err
+
+
+@pytest.mark.usefixtures("here")
+def test_the_tuned_models_template_comes_before_the_bases(entrenar):
+    template = models.CHATML.replace("<|im_start|>", "### ")
+    Path(shutil.copytree("a", "other"), "chat_template.jinja").write_text(template)
+    outcome = entrenar("merge", "other", "b", "--method", "ties", "--base", "base", "-o", "out")
+    assert "the chat templates differ" in outcome.err
+    assert Path("out/chat_template.jinja").read_text() == template
+
+
+@pytest.mark.usefixtures("here")
+def test_an_empty_slice_gives_the_embeddings(entrenar):
+    Path("m.yaml").write_text("""
+merge_method: passthrough
+slices:
+  - sources: [{model: {model: {path: a}}, layer_range: [0, 0]}]
+  - sources: [{model: b, layer_range: [0, 4]}]
+""")
+    entrenar.json("merge", "m.yaml", "-o", "out")
+    name = "model.embed_tokens.weight"
+    assert_same("out", tensors("b") | {name: tensors("a")[name]})
+
+
+@pytest.mark.usefixtures("here")
+@pytest.mark.parametrize("fault", ["signal", "error"])
+def test_a_fault_while_replacing_a_folder_leaves_one_whole_model(entrenar, monkeypatch, fault):
+    entrenar.json("merge", "a", "--method", "passthrough", "-o", "out")
+    files, inode, rename, calls = (
+        sorted(Path("out").iterdir()),
+        Path("out").stat().st_ino,
+        Path.rename,
+        [],
+    )
+
+    def failing(source, target):
+        calls.append(source)
+        if len(calls) == len(files) + 1:
+            if fault == "error":
+                raise OSError("the disk failed")
+            signal.raise_signal(signal.SIGINT)
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    outcome = entrenar("merge", "b", "--method", "passthrough", "-o", "out", "--overwrite")
+    assert outcome.status == {"signal": 130, "error": 1}[fault]
+    assert (sorted(Path("out").iterdir()), Path("out").stat().st_ino) == (files, inode)
+    assert_same("out", {"signal": "b", "error": "a"}[fault])

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import pytest
@@ -292,3 +293,13 @@ def test_inspect_describes_every_kind_of_file(entrenar, tiny, tiny_adapter):
         assert {key: found[key] for key in expected} == expected
         assert ("unsupported" in found) == (path == "bert")
         assert f"{expected['parameters']:,}" in entrenar("inspect", path).out
+
+
+def test_a_run_that_stopped_while_exporting_can_be_replaced(entrenar, recipe, rows, monkeypatch):
+    job = recipe(data={"val": str(rows)}, export=[{"type": "q8_0", "max_kl": 1}])
+    with monkeypatch.context() as patch:
+        patch.setattr("engine.quantize.damage.measure", mock.Mock(side_effect=KeyboardInterrupt))
+        assert entrenar("train", job).status == 130
+    assert entrenar.json("train", job, "--overwrite")["status"] == "completed"
+    error = entrenar.refusal("quantize", "runs/job", "-o", "runs/job/recipe.yaml", "--overwrite")
+    assert "would destroy the input" in error["message"]

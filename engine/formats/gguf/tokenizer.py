@@ -31,7 +31,11 @@ class GgufTokenizer:
         self.fields = {k.removeprefix(PREFIX): v for k, v in metadata.items() if PREFIX in k}
         tokens = self.fields.get("tokens")
         self.tokens: list[str] = tokens if isinstance(tokens, list) else []
-        ids = {key: x for key, x in self.fields.items() if x in range(len(self.tokens))}
+        ids = {
+            key: x
+            for key, x in self.fields.items()
+            if type(x) is int and x in range(len(self.tokens))
+        }
         self.special = {
             name: self.tokens[ids[key]] for name, key in SPECIAL_KEYS.items() if key in ids
         }
@@ -56,7 +60,10 @@ class GgufTokenizer:
             for i, (text, kind) in typed
             if kind in MATCHED_WHOLE
         ]
-        model = {"type": "BPE", "vocab": {text: i for i, text in enumerate(self.tokens)}}
+        model = {
+            "type": "BPE",
+            "vocab": {text: i for i, (text, kind) in typed if kind != TokenType.UNUSED},
+        }
         match self.fields["model"], self.fields.get("pre"):
             case "gpt2", name if name in SPLITTINGS:
                 parts = self._byte_level(model, name)

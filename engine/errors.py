@@ -1,7 +1,8 @@
 """The failures that a user can act on. Any other exception is a bug."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -33,6 +34,16 @@ class GateError(EntrenarError):
     def __init__(self, message: str, result: Mapping[str, object]):
         super().__init__(message)
         self.result = result
+
+
+@contextmanager
+def placed(file: Path | str) -> Iterator[None]:
+    """Gives an input error that has no place of its own this one."""
+    try:
+        yield
+    except InputError as error:
+        error.file = error.file or str(file)
+        raise
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ class Purpose(IntEnum):
     ORDER = 1
     DROPOUT = 2
     MERGE = 3
+    SPLIT = 4
 
 
 def stream(seed: int, purpose: Purpose, counter: int = 0) -> np.random.Generator:

@@ -16,6 +16,12 @@ class ComputeType(StrEnum):
     FP16 = auto()
 
 
+class Starter(StrEnum):
+    LORA = auto()
+    QLORA = auto()
+    FULL = auto()
+
+
 class MergeMethod(StrEnum):
     LINEAR = auto()
     SLERP = auto()

@@ -25,12 +25,14 @@ class Exported(NamedTuple):
 def export_all(
     job: Job, folder: RunFolder, backend: Backend, terminal: Terminal
 ) -> Iterator[Exported]:
-    model = replace(Checkpoint.open(str(folder.adapter)), name=str(folder.path))
+    model = replace(Checkpoint.open(str(folder.result)), name=str(folder.path))
     dtype = backend.precision(job.recipe.precision.compute)
     for export in job.recipe.export:
         output, *_ = folder.export_paths(export.type)
         terminal.say(f"export {export.type}")
-        if export.type == "merged":
+        if output == folder.result:
+            fields, text = dict[str, Any](output=str(output)), "It needs no merging."
+        elif export.type == "merged":
             fields, text = merge.write(Merge.folding(model), output, backend, terminal)
         else:
             calibrating = job.train.examples if export.calibrate else []

@@ -1,6 +1,7 @@
 """Fitting a job into a device's memory, and saying what would help if it cannot be done."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -8,7 +9,6 @@ from functools import cached_property
 from engine.backends.protocol import Backend
 from engine.graph import dtypes
 from engine.models.decoder import LanguageModel
-from engine.nn import lora
 from engine.nn.layers import projections
 from engine.nn.storage import TrainableWeights
 from engine.passes.policies import Budget
@@ -39,7 +39,7 @@ class Fitting:
         training, optimizer = job.recipe.training, job.recipe.optimizer
         with job.origins.blaming("precision"):
             self.model = LanguageModel(job.config, backend.precision(job.recipe.precision.compute))
-        self.slots = lora.attach(self.model, job.lora)
+        self.slots = job.tuning.attach(self.model)
         settings = OptimizerSettings(
             name=optimizer.name,
             betas=(optimizer.betas[0], optimizer.betas[1]),
@@ -47,13 +47,16 @@ class Fitting:
             momentum=optimizer.momentum,
             weight_decay=optimizer.weight_decay,
             clip=optimizer.clip,
+            lr_ratio=job.recipe.lora.lr_ratio if job.recipe.lora else 1,
         )
+        # Any other weights pass through the host a piece at a time.
+        fresh = self.slots.keys() - self.model.slots().keys()
         work = Workload(
             job.train.examples,
             job.val.examples if job.val else [],
             training.batch_size,
             None if training.micro_tokens == "auto" else training.micro_tokens,
-            job.host_bytes,
+            job.host_bytes + 4 * sum(math.prod(self.slots[name].shape) for name in fresh),
         )
         self.planner = Planner(
             Step(self.model, TrainableWeights(self.slots), settings), backend, work
@@ -108,10 +111,10 @@ class Fitting:
         job, footprint, dtype = self.job, self.plan.footprint, self.model.dtype
         if job.policy is not None and not isinstance(job.policy, Budget):
             yield "checkpoint_policy: auto"
-        longest = max(len(x) for data in (job.train, job.val) if data for x in data.examples)
+        longest = max(int(data.examples.lengths.max()) for data in job.datasets.values())
         if self.planner.work.micro_tokens and self.plan.micro_tokens > longest:
             yield "training.micro_tokens: auto"
-        if not job.config.nf4_group:
+        if job.recipe.lora and not job.config.nf4_group:
             linear = sum(layer.weight.spec.nbytes({}) for _, layer in projections(self.model))
             saved = linear * (1 - NF4_BYTES / dtype.itemsize)
             yield f"model.quantize: nf4, which takes about {size(saved)} off the weights"
@@ -122,4 +125,5 @@ class Fitting:
             f"a data.max_length below the longest row's {longest:,} tokens, with data.overlong; "
             f"activations take {size(footprint.activations)}"
         )
-        yield f"a lower lora.rank; the optimizer takes {size(footprint.optimizer)}"
+        fewer = "a lower lora.rank" if job.recipe.lora else "an adapter, instead of lora: false"
+        yield f"{fewer}; the optimizer takes {size(footprint.optimizer)}"

@@ -10,7 +10,14 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from entrenar_cli.choices import UNCALIBRATED, ComputeType, FileType, MergeMethod, WeightType
+from entrenar_cli.choices import (
+    UNCALIBRATED,
+    ComputeType,
+    FileType,
+    MergeMethod,
+    Starter,
+    WeightType,
+)
 from entrenar_cli.terminal import Terminal
 
 app = typer.Typer(
@@ -34,6 +41,10 @@ Base = Annotated[
 Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a recipe key. Repeatable."),
+]
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="OURS=THEIRS", help="A field's name in the data. Repeatable."),
 ]
 Device = Annotated[str, Option(metavar="NAME", help=DEVICES)]
 Precision = Annotated[ComputeType, Option(help="The type to hold weights and compute in.")]
@@ -65,7 +76,7 @@ def train(
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
-    """Train a LoRA adapter as a recipe says."""
+    """Train an adapter, or a whole model, as a recipe says."""
     from entrenar_cli.commands.train import run
     from entrenar_cli.recipe.loading import Override, load_recipe
 
@@ -84,6 +95,25 @@ def train(
             context.fail("give either --epochs or --set training.max_steps")
         overrides.append(Override("training.max_steps", None, "--epochs"))
     run(load_recipe(recipe, overrides), overwrite, dry_run, Terminal(quiet, json))
+
+
+@app.command()
+def init(
+    data: Annotated[Path, Option(metavar="FILE", help="The rows or the text to train on.")],
+    model: Annotated[
+        str, Option("--model", metavar="MODEL", help="A Hub id or a model folder.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    template: Annotated[Starter, Option(help="The kind of training.")] = Starter.LORA,
+    column: Columns = None,
+    output: Annotated[Path, Option("--output", "-o", help="The recipe.")] = Path("recipe.yaml"),
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Write a commented recipe that is valid for a model and a data file."""
+    from entrenar_cli.commands.init import run
+
+    run(model, data, template.value, column or [], output, overwrite, Terminal(quiet, json))
 
 
 @app.command()
@@ -131,7 +161,8 @@ def plan(
 def evaluate(
     context: typer.Context,
     model: Model,
-    data: Annotated[Path, Option(metavar="FILE", help="Rows in JSON Lines, or plain text.")],
+    data: Annotated[Path, Option(metavar="FILE", help="Rows, or plain text.")],
+    column: Columns = None,
     generate: Annotated[
         bool, Option("--generate", help="Also generate answers and score exact match.")
     ] = False,
@@ -154,7 +185,7 @@ def evaluate(
     from entrenar_cli.commands.evaluate import ExactMatch, run
 
     exact_match = ExactMatch(extract, max_new_tokens, limit) if generate else None
-    run(model, base, data, exact_match, device, precision, Terminal(quiet, json))
+    run(model, base, data, column or [], exact_match, device, precision, Terminal(quiet, json))
 
 
 @app.command()
@@ -168,6 +199,7 @@ def generate(
     output: Annotated[
         Path | None, Option("--output", "-o", help="The JSON Lines file for those answers.")
     ] = None,
+    column: Columns = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt, without the chat template.")
@@ -192,11 +224,11 @@ def generate(
     if not temperature:
         _refuse_given(context, "without --temperature", "seed")
     if data is None:
-        _refuse_given(context, "without --data", "output", "overwrite")
+        _refuse_given(context, "without --data", "output", "overwrite", "column")
     from entrenar_cli.commands.generate import Request, answer_file, answer_prompt
 
     request = Request(
-        model, base, device, precision, system, raw, max_new_tokens, temperature, seed
+        model, base, device, precision, system, raw, max_new_tokens, temperature, seed, column or []
     )
     if prompt is not None and data is None:
         answer_prompt(request, prompt, Terminal(quiet, json))
@@ -278,6 +310,7 @@ def quantize(
         float | None,
         Option(min=0, metavar="X", help="Exit with 3 if that KL divergence is higher."),
     ] = None,
+    column: Columns = None,
     base: Base = None,
     device: Device = "auto",
     precision: Precision = ComputeType.AUTO,
@@ -290,12 +323,14 @@ def quantize(
     if data is None:
         _refuse_given(context, "without --eval", "max_kl")
     if data is None and calibrate is None:
-        _refuse_given(context, "without --eval or --calibrate", "precision")
+        _refuse_given(context, "without --eval or --calibrate", "precision", "column")
     if adapter_only or kind in UNCALIBRATED:
         _refuse_given(context, "with --adapter-only" if adapter_only else f"on {kind}", "calibrate")
     from entrenar_cli.commands.quantize import Flags, run
 
-    flags = Flags(model, base, kind, adapter_only, calibrate, data, max_kl, device, precision)
+    flags = Flags(
+        model, base, kind, adapter_only, calibrate, data, max_kl, column or [], device, precision
+    )
     run(flags, output, overwrite, Terminal(quiet, json))
 
 

@@ -10,6 +10,7 @@ from engine.data.template import ChatTemplate
 from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles, locate
 from engine.formats.peft import SavedAdapter
+from engine.formats.tokenizer import SavedTemplate
 from engine.graph import dtypes
 from engine.merge.compatibility import require_equal
 from engine.merge.layout import Layout, Parameters, Rule, Slice, Source, check_count
@@ -171,17 +172,18 @@ class MergekitFile:
             )
         return self._model(entry)
 
-    def _template(self, layout: Layout) -> str | None:
+    def _template(self, layout: Layout) -> SavedTemplate | None:
         if not (entry := self.root["chat_template"]):
             return None
         if entry.value == "auto":
-            sources = [x.tokenizer.template.source for x in layout.models if x.tokenizer.template]
-            return max(sources, key=sources.count, default=None)
+            found = [x.tokenizer.template for x in layout.models if x.tokenizer.template]
+            sources = [template.source for template in found]
+            return max(found, key=lambda template: sources.count(template.source), default=None)
         if "{" not in entry.text():
             raise entry.expected("auto, or a template in Jinja")
         with entry.blamed():
             ChatTemplate(entry.value, {}, None)
-        return entry.text()
+        return SavedTemplate(entry.text(), self.root.file)
 
 
 def _reference(entry: Entry) -> str:

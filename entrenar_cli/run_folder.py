@@ -27,14 +27,18 @@ HEADER = "# Written by entrenar train. Training it again repeats the run.\n"
 
 
 class RunFolder:
-    def __init__(self, path: Path, overwrite: bool, exports: Iterable[str] = ()):
+    def __init__(
+        self, path: Path, overwrite: bool, exports: Iterable[str] = (), whole: bool = False
+    ):
+        """With `whole`, the run trains every weight."""
         self.path, self.overwrite = path, overwrite
-        self.adapter = path / "adapter"
+        self.adapter, self.model = path / "adapter", path / "model"
+        self.result = self.model if whole else self.adapter
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.recipe = path / "recipe.yaml"
-        self.last_good = path / "last-good"  # the adapter of a run that diverged
-        self._exports = [path for kind in exports for path in self.export_paths(kind)]
+        self.last_good = path / "last-good"  # the result of a run that diverged
+        self._coming = [self.result, *(x for kind in exports for x in self.export_paths(kind))]
         self._replaced = path / ".replaced"
 
     def export_paths(self, kind: str) -> list[Path]:
@@ -46,7 +50,7 @@ class RunFolder:
         """Stop if starting a run here would fail, or destroy anything but a run that may go."""
         require_writable_folder(self.path)
         for source in inputs:
-            for output in (*self._outputs(), *self._exports, self._replaced):
+            for output in (*self._outputs(), *self._coming, self._replaced):
                 refuse_overlap(output, [source])
         if stranger := next(self._strangers(), None):
             message = "a run would replace this, which no run wrote; choose another --output"
@@ -57,7 +61,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, recipe: Recipe, terminal: Terminal) -> Iterator[None]:
-        """Hold the folder for one run. An earlier one is kept until this one has an adapter."""
+        """Hold the folder for one run. An earlier one is kept until this one has a result."""
         self.path.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             try:
@@ -94,7 +98,9 @@ class RunFolder:
     def _exported(self) -> list[Path]:
         """By its recipe, as an export may be whole before its summary says so."""
         with suppress(InputError, AttributeError, LookupError, TypeError):
-            asked = [export["type"] for export in Entry.read(self.recipe)["export"].value]
+            recipe = Entry.read(self.recipe)
+            asked = [export["type"] for export in recipe["export"].value]
+            asked += ["merged"] * (recipe["lora"].value is False)
             return [x for kind in EXPORT_TYPES if kind in asked for x in self.export_paths(kind)]
         return []
 
@@ -102,26 +108,27 @@ class RunFolder:
         is_run = self.metrics.is_file() and self.recipe.is_file()
         if not is_run or not self.recipe.read_bytes().startswith(HEADER.encode()):
             yield from (output for output in self._outputs() if output.exists())
-        for folder in (self.adapter, self.last_good):
-            yield from (path for path in folder.glob("*") if path.name not in ADAPTER_FILES)
-        exported = self._exported()
-        yield from (path for path in self._exports if path.exists() and path not in exported)
+        yield from (path for path in self.adapter.glob("*") if path.name not in ADAPTER_FILES)
+        others = (path for path in self.last_good.glob("*") if path.name not in ADAPTER_FILES)
+        yield from (path for path in others if not is_model_file(path))
+        exported, outputs = self._exported(), self._outputs()
+        yield from (path for path in self._coming if path.exists() and path not in outputs)
         yield from (path for x in exported for path in x.glob("*") if not is_model_file(path))
 
     def _clear(self, terminal: Terminal) -> None:
         outputs = self._outputs()
-        if self.adapter.exists():
+        if any(path.exists() for path in (self.adapter, self.model) if path in outputs):
             remove(self._replaced)
             self._replaced.mkdir()
             for output in filter(Path.exists, outputs):
                 output.rename(self._replaced / output.name)
             for stale in sorted(self.path.glob("model*")):
-                terminal.warn(f"{stale} stays, and will not match the new adapter")
+                terminal.warn(f"{stale} stays, and will not match the new run")
         for output in outputs:
             remove(output)
 
     def _settle(self, terminal: Terminal) -> None:
-        if self.adapter.exists():
+        if self.result.exists():
             remove(self._replaced)
         elif self._replaced.exists():
             terminal.warn(f"the run that this one was to replace is kept in {self._replaced}")

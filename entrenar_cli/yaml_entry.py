@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError, suggestion
-from engine.formats.files import read_text
 from entrenar_cli.recipe import yaml_text
 
 
@@ -23,7 +22,7 @@ class Entry:
 
     @staticmethod
     def read(file: Path) -> Entry:
-        document, lines = yaml_text.parse(read_text(file), file)
+        document, lines = yaml_text.read(file)
         return Entry(document, "", file, lines)
 
     def __bool__(self) -> bool:

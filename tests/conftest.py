@@ -12,10 +12,20 @@ from engine.runtime import devices
 from entrenar_cli.main import execute
 from tests.support import models
 
+pytest_plugins = ["tests.support.parity", "tests.support.rows"]
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not driver.device_count():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def data_cache(tmp_path_factory, monkeypatch):
+    """Empty for each test. Compiled kernels stay in the user's cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr("engine.data.tokenising.cache_folder", lambda name: folder)
+    return folder
 
 
 @cache

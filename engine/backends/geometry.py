@@ -6,10 +6,13 @@ from itertools import repeat
 from typing import Literal, NamedTuple, cast
 
 from engine.backends.protocol import Call
+from engine.graph import dtypes
 from engine.graph.array import Array
+from engine.graph.dtypes import DType
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Node
 from engine.ops import nf4
+from engine.ops.head import HeadOp
 from engine.ops.matmul import AddMatmul, Matmul
 
 Access = Literal["contiguous", "repeated", "strided"]
@@ -115,23 +118,35 @@ def nf4_work(
 
 
 class SoftmaxRows(NamedTuple):
-    """Fill `log_probs` and `likeliest`. With `slope`, turn `logits` into one-hot - softmax."""
+    """Fill `log_probs` and `likeliest`. With `slope`, turn `logits` into the former's gradient."""
 
     logits: Array
     labels: Array
     log_probs: Array
     likeliest: Array
     slope: bool
+    cap: float
 
 
-def head_chunks(call: Call) -> Iterator[Product | SoftmaxRows]:
-    """The work of LabelLogProbs, as many rows at a time as its scratch has room for."""
-    (hidden, head, labels), (log_probs, likeliest, *slope), (room, *_) = call
+def head_scratch(node: Node, rows: int, dtype: DType) -> list[Spec]:
+    """The logits of so many rows, and room for the results that HeadGradient has no use for."""
+    vectors = [Spec((rows,), kind) for kind in (dtypes.float32, dtypes.int32)]
+    return [Spec((rows, node.inputs[1].shape[0]), dtype), *vectors]
+
+
+def head_chunks(op: HeadOp, call: Call) -> Iterator[Product | SoftmaxRows]:
+    """The work of a head's op, as many rows at a time as its scratch has room for."""
+    (hidden, head, labels, *pulls), outputs, (room, *spare) = call
     for start in range(0, hidden.shape[0], room.shape[0]):
         count = min(room.shape[0], hidden.shape[0] - start)
-        rows, *vectors = (x.narrow(0, start, count) for x in (hidden, labels, log_probs, likeliest))
+        rows, chosen = hidden.narrow(0, start, count), labels.narrow(0, start, count)
         logits = room.narrow(0, 0, count)
         yield Product(rows, head.permute((1, 0)), logits)
-        yield SoftmaxRows(logits, vectors[0], vectors[1], vectors[2], bool(slope))
-        if slope:
-            yield Product(logits, head, slope[0].narrow(0, start, count))
+        if pulls:
+            yield SoftmaxRows(logits, chosen, spare[0], spare[1], True, op.cap)
+            pull = pulls[0].narrow(0, start, count)
+            yield Product(logits.permute((1, 0)), pull, outputs[0], accumulate=start > 0)
+        else:
+            log_probs, likeliest, *slope = (x.narrow(0, start, count) for x in outputs)
+            yield SoftmaxRows(logits, chosen, log_probs, likeliest, bool(slope), op.cap)
+            yield from (Product(logits, head, x) for x in slope)

@@ -1,122 +1,122 @@
-"""A data file as examples, and the order in which training takes them."""
+"""Some sources as one sequence of examples, and the order in which training takes them."""
 
 from __future__ import annotations
 
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
-from engine.data.rows import read_rows, recognise
+from engine.data.problems import Problems
+from engine.data.sources import Source, local_files
+from engine.data.store import Examples
+from engine.data.tokenising import LengthLimit, tokenised
 from engine.errors import InputError
-from engine.formats.files import read_lines
+from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, stream
 
-EXAMPLE_BYTES, TOKEN_BYTES = 500, 5
-WINDOW = 2048
-PLAIN_TEXT = (".txt", ".md", ".raw")  # the endings of such files
-
-
-@dataclass(frozen=True)
-class LengthLimit:
-    tokens: int
-    overlong: Literal["error", "drop", "truncate"]
-    advice: str  # what to do about a row that is too long
-    window: int  # tokens in each of the examples that plain text is cut into
-
-    @staticmethod
-    def of_model(context: int) -> LengthLimit:
-        """For measuring a model, where no recipe sets one."""
-        return LengthLimit(context, "error", "that is the model's context", min(context, WINDOW))
+MOST_ROWS = 10**8
+ROW_BYTES = 100  # its entry in the index before and after repeating, and its place in the order
 
 
 @dataclass(frozen=True)
 class Dataset:
-    path: Path
-    examples: list[Example]
-    shapes: Counter[str]  # rows of each
-    dropped: int
-    truncated: int
-    sha256: str
+    sources: Sequence[Source]
+    distinct: Examples  # without what `repeat` adds
+    examples: Examples
 
     @staticmethod
-    def load(path: Path, encoder: Encoder, limit: LengthLimit) -> Dataset:
-        if path.suffix.lower() in PLAIN_TEXT:
-            examples = _windows(path, encoder, limit)
-            return Dataset(path, examples, Counter(text=len(examples)), 0, 0, _sha256(path))
-        shapes: Counter[str] = Counter()
-        overlong = 0
+    def load_all(
+        groups: Sequence[Sequence[Source]], encoder: Encoder, limit: LengthLimit
+    ) -> list[Dataset]:
+        """One of each group. A single error lists the bad rows of them all."""
+        problems = Problems()
+        stores = [[tokenised(x, encoder, limit, problems) for x in group] for group in groups]
+        problems.raise_any()
+        datasets = []
+        for sources, found in zip(groups, stores, strict=True):
+            for source, store in zip(sources, found, strict=True):
+                if not store or not len(store.rows):
+                    message = f"every row is longer than {limit.tokens:,} tokens; {limit.advice}"
+                    raise InputError(message, source.name)
+            datasets.append(Dataset._repeating(sources, Examples.of([x for x in found if x])))
+        return datasets
 
-        def convert(fields: dict[str, Any]) -> Example | None:
-            nonlocal overlong
-            shape, row = recognise(fields)
-            if shape == "prompt":
-                found = ", ".join(fields)
-                raise InputError(f"the row has nothing to train: no completion; found {found}")
-            shapes[shape] += 1
-            example = encoder.example(row)
-            if len(example) <= limit.tokens:
-                return example
-            overlong += 1
-            return _shorten(example, limit)
+    @staticmethod
+    def load(path: Path, encoder: Encoder, limit: LengthLimit, **settings: Any) -> Dataset:
+        """`settings` are a source's."""
+        source = Source(str(path), local_files(str(path)), **settings)
+        return Dataset.load_all([[source]], encoder, limit)[0]
 
-        rows = read_rows(path, convert)
-        examples = [Example(x.ids, x.trained, line) for line, x in rows.items() if x is not None]
-        if not examples:
-            raise InputError(
-                f"every row is longer than {limit.tokens:,} tokens; {limit.advice}", path
-            )
-        dropped = shapes.total() - len(examples)
-        return Dataset(path, examples, shapes, dropped, overlong - dropped, _sha256(path))
+    @staticmethod
+    def _repeating(sources: Sequence[Source], distinct: Examples) -> Dataset:
+        if all(source.repeat == 1 for source in sources):
+            return Dataset(sources, distinct, distinct)
+        rows = [np.flatnonzero(distinct.rows["store"] == i) for i in range(len(sources))]
+        if sum(len(x) * source.repeat for x, source in zip(rows, sources, strict=True)) > MOST_ROWS:
+            raise InputError(f"repeat would make more than {MOST_ROWS:,} rows; use more epochs")
+        order = [np.tile(x, source.repeat) for x, source in zip(rows, sources, strict=True)]
+        return Dataset(sources, distinct, distinct[np.concatenate(order)])
+
+    def hold_out(self, fraction: float) -> tuple[Dataset, Dataset]:
+        """The rest, and that share of its rows: the same ones whatever a run's seed."""
+        rows = len(self.distinct)
+        if rows < 2:
+            raise InputError("one row cannot be split into training and validation data")
+        held = stream(0, Purpose.SPLIT).permutation(rows) < np.clip(
+            round(fraction * rows), 1, rows - 1
+        )
+        val = replace(self, distinct=self.distinct[held], examples=self.distinct[held])
+        return Dataset._repeating(self.sources, self.distinct[~held]), val
 
     @property
     def tokens(self) -> int:
-        return sum(map(len, self.examples))
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.examples) * EXAMPLE_BYTES + self.tokens * TOKEN_BYTES
+        return int(self.examples.lengths.sum())
 
     @property
     def trained_tokens(self) -> int:
-        return sum(example.trained_count for example in self.examples)
+        return int(self.examples.rows["trained"].sum())
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.examples) * ROW_BYTES
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _windows(path: Path, encoder: Encoder, limit: LengthLimit) -> list[Example]:
-    text = "".join(read_lines(path))
-    if not text.strip():
-        raise InputError("the file has no text", path)
-    try:
-        return encoder.windows(text, limit.window)
-    except InputError as error:
-        raise InputError(error.message, error.file or path) from None
-
-
-def _shorten(example: Example, limit: LengthLimit) -> Example | None:
-    if limit.overlong == "drop":
-        return None
-    if limit.overlong == "error":
-        raise InputError(
-            f"the row has {len(example):,} tokens, more than {limit.tokens:,}; {limit.advice}"
+    @property
+    def sha256(self) -> str:
+        """Of its file; of several, that of their digests."""
+        digests = [file.sha256 for source in self.sources for file in source.files]
+        return (
+            digests[0]
+            if len(digests) == 1
+            else hashlib.sha256(" ".join(digests).encode()).hexdigest()
         )
-    cut = Example(example.ids[: limit.tokens], example.trained[: limit.tokens])
-    if not cut.trained_count:
-        raise InputError(
-            f"the row has nothing to train in its first {limit.tokens:,} tokens; {limit.advice}"
-        )
-    return cut
+
+    def total(self, note: str) -> Counter[str]:
+        """Over its sources, of their shapes, doubts, counts, or fields used and ignored."""
+        return sum((Counter(store.notes[note]) for store in self.examples.stores), Counter[str]())
+
+    @property
+    def token_ids(self) -> HostArray:
+        """Those that occur."""
+        return np.unique(np.concatenate([store.notes["tokens"] for store in self.examples.stores]))
+
+    @property
+    def duplicates(self) -> HostArray:
+        """The numbers of the distinct rows that equal an earlier one, token for token."""
+        is_repeat = np.ones(len(self.distinct), bool)
+        is_repeat[np.unique(self.distinct.rows["digest"], return_index=True)[1]] = False
+        return np.flatnonzero(is_repeat)
+
+    def shared_with(self, other: Dataset) -> HostArray:
+        """The numbers of those that `other` has too."""
+        return np.flatnonzero(np.isin(self.distinct.rows["digest"], other.distinct.rows["digest"]))
 
 
 def batches(examples: Sequence[Example], size: int, seed: int | None) -> Iterator[list[Example]]:

@@ -1,25 +1,33 @@
 """From rows to token ids: examples to train on, and prompts to answer."""
 
+import json
+import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import date
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from engine.data.examples import Example
+from engine.data.messages import function_names, text_of
 from engine.data.rows import Completion, Conversation, Row, Text, TokenRow
-from engine.data.template import ChatTemplate
+from engine.data.template import ChatTemplate, Span, prints_date
 from engine.data.tokenizer import Tokenizer
 from engine.errors import InputError
 from engine.formats.tokenizer import SavedTokenizer
 
-TOKENIZER_ENTRY_BYTES = 800  # with its merge rule, and what parsing it leaves behind
+NOTHING = "(?!)"  # a pattern
 
 # What may be meant, but more likely is not.
 UNCLOSED = "no end-of-turn token follows {}, so the model will not learn to stop there"
 CLOSED_TWICE = "the template adds an end-of-turn token to {} that already ended in one"
 ALTERED = "the chat template changes or leaves out the text of {}; see validate --show"
+MARKED = "the chat template's special tokens are in {}; it would be applied twice"
+TWO_BOS = "there are two BOS tokens before {}: the template or the text adds one too many"
 
 
 class Question(NamedTuple):
@@ -27,25 +35,38 @@ class Question(NamedTuple):
     answer: str | None  # the row's own, if it has one
 
 
+def _shows(text: str, content: str) -> bool:
+    """Whatever its spacing, and perhaps quoted, as a tool's result may be."""
+    if content in text or json.dumps(content, ensure_ascii=False)[1:-1] in text:
+        return True
+    return "".join(content.split()) in "".join(text.split())
+
+
+@dataclass
 class Encoder:
     """Opens the tokenizer only once there is text, so that a model without one trains on ids."""
 
-    def __init__(self, saved: SavedTokenizer, vocabulary: int, context: int):
-        self.saved, self.vocabulary, self.context = saved, vocabulary, context
-        self.doubts: Counter[str] = Counter()  # how many messages each applies to
+    saved: SavedTokenizer
+    vocabulary: int
+    context: int
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    day: date | None = None  # for a template that prints it; by default today
+    doubts: Counter[str] = field(default_factory=Counter)  # how many messages each applies to
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.saved)
+        return Tokenizer(self.saved, self.day)
 
     @property
     def has_tokenizer(self) -> bool:
         return self.saved.file.exists()
 
-    @property
-    def nbytes(self) -> int:
-        """About what the tokenizer takes, once there has been text to open it for."""
-        return self.vocabulary * TOKENIZER_ENTRY_BYTES if "tokenizer" in vars(self) else 0
+    def identity(self) -> list[Any]:
+        """All that decides what a row becomes."""
+        saved, template = self.saved, self.saved.template
+        day = str(self.day or date.today()) if prints_date(template) else None
+        texts = [self.has_tokenizer and saved.definition, template and template.source]
+        return [self.vocabulary, self.train_on, day, dict(saved.special), *texts]
 
     def example(self, row: Row) -> Example:
         match self._as_chat(row):
@@ -59,24 +80,7 @@ class Encoder:
                 ids, trained = self._continuation(Completion("", text))
         if not any(trained[1:]):
             raise InputError("the row has nothing to train: no token after the first has a label")
-        return Example(np.array(self._checked(ids), np.int32), np.array([False, *trained[1:]]))
-
-    def windows(self, text: str, length: int) -> list[Example]:
-        """A long text as examples of at most `length` tokens. Each opens as a text does.
-
-        Without a BOS, a window repeats the token before it, so that every token is predicted.
-        """
-        whole, opening = self.example(Text(text)).ids, self.tokenizer.opening_ids
-        lead = len(opening) or 1
-        if length <= lead:
-            raise InputError(f"a window of {length} tokens leaves nothing to train")
-        pieces = [
-            np.r_[
-                whole[:lead] if opening else whole[start - 1], whole[start : start + length - lead]
-            ]
-            for start in range(lead, len(whole), length - lead)
-        ]
-        return [Example(ids, np.arange(len(ids)) >= lead) for ids in pieces]
+        return Example(np.array(self.checked(ids), np.int32), np.array([False, *trained[1:]]))
 
     def question(self, row: Row, *, raw: bool = False) -> Question:
         """All that precedes a row's last answer. With `raw`, a prompt gets no template."""
@@ -84,23 +88,28 @@ class Encoder:
             case TokenRow(ids, trained):
                 end = max((i + 1 for i, flag in enumerate(trained) if flag), default=0)
                 start = max((i + 1 for i in range(end) if not trained[i]), default=0)
-                answer = self.tokenizer.decode(self._checked(ids[start:end])) if start else None
+                answer = self.tokenizer.decode(self.checked(ids[start:end])) if start else None
                 ids = ids[: start or None]
-            case Conversation(messages):
-                answer = messages[-1]["content"] if messages[-1]["role"] == "assistant" else None
-                text = self._template.render(
-                    messages if answer is None else messages[:-1], open_answer=True
-                )
-                ids = self.tokenizer.encode(text)[0]
-            case Completion(prompt, answer):
-                ids = self._opened(self.tokenizer.encode(prompt)[0])
+            case Conversation(messages, _, tools) as chat:
+                last, answer = messages[-1], None
+                if last["role"] == "assistant":
+                    answer, messages = text_of(last), messages[:-1]
+                if "tool_calls" in last:
+                    text = self._template.render(chat.messages, tools)
+                    start, end, _ = self._answer(chat, len(messages), text)
+                    answer = self.tokenizer.decode(self.tokenizer.encode(text[start:end])[0])
+                ids = self.tokenizer.encode(
+                    self._template.render(messages, tools, open_answer=True)
+                )[0]
+            case Completion(prompt, answer, joint):
+                ids = self._opened(self.tokenizer.encode(prompt + joint)[0])
             case Text():
                 raise InputError("a text row has no prompt to answer")
         if not 0 < len(ids) < self.context:
             raise InputError(
                 f"the prompt has {len(ids):,} tokens; this model takes 1 to {self.context - 1:,}"
             )
-        return Question(self._checked(ids), answer)
+        return Question(self.checked(ids), answer)
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
         """The text that `new` adds. Decoded alone, it could lose its leading space."""
@@ -112,55 +121,58 @@ class Encoder:
         """The tokens that end an answer: EOS, the template's own, and those the model declares."""
         stops = [self.tokenizer.eos_id]
         if self.tokenizer.template:
-            sample = self.example(Completion("Hello", "Hi"))
+            sample = self._for_samples.example(Completion("Hello", "Hi"))
             stops += {int(sample.ids[sample.trained][-1])} & self.tokenizer.marker_ids
         stops += [token for token in self.saved.stop_ids if 0 <= token < self.vocabulary]
         return [token for token in dict.fromkeys(stops) if token is not None]
 
     @property
+    def _for_samples(self) -> "Encoder":
+        """It trains on answers, and keeps its doubts to itself."""
+        other = replace(self, train_on="assistant", doubts=Counter())
+        other.tokenizer = self.tokenizer
+        return other
+
+    @property
     def _template(self) -> ChatTemplate:
         if self.tokenizer.template is None:
             raise InputError(
-                "messages need a chat template, and this model has none; "
-                "use its instruction-tuned version, or prompt and completion rows"
+                "messages, tools and system prompts need a chat template, and there is none; "
+                "set data.chat_template, or use prompt and completion rows"
             )
         return self.tokenizer.template
 
     def _as_chat(self, row: Row) -> Row:
-        if not isinstance(row, Completion) or self.tokenizer.template is None:
-            return row
-        return row.as_conversation()
+        if isinstance(row, Conversation):
+            return replace(row, messages=list(map(self._template.readable, row.messages)))
+        if isinstance(row, Completion) and self.tokenizer.template:
+            return row.as_conversation()
+        return row
 
     def _conversation(self, row: Conversation) -> tuple[list[int], list[bool]]:
+        messages, tools, template = row.messages, row.tools, self._template
+        text = template.render(messages, tools)
+        ids, offsets = self.tokenizer.encode(text)
+        self._check_rendering(row, text, ids)
+        if self.train_on == "all":
+            return ids, [True] * len(ids)
         turns = [
-            i
-            for i in range(row.first_trained, len(row.messages))
-            if row.messages[i]["role"] == "assistant"
+            i for i in range(row.first_trained, len(messages)) if messages[i]["role"] == "assistant"
         ]
         if not turns:
             raise InputError("the row has nothing to train: it has no completion or assistant turn")
-        text = self._template.render(row.messages)
-        ids, offsets = self.tokenizer.encode(text)
-        starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
+        starts, ends = zip(*offsets, strict=True) if offsets else ((), ())
         trained, markers = [False] * len(ids), self.tokenizer.marker_ids
-        squeezed = "".join(text.split())
-        self.doubts.update(
-            ALTERED for x in row.messages if "".join(x["content"].split()) not in squeezed
-        )
-        for turn in turns:
-            if not row.messages[turn]["content"].strip():
-                raise InputError("the row has nothing to train in an answer: it is empty")
-            start, end = self._template.answer_span(row.messages, turn, text)
-            if not text[start:end].strip():
-                raise InputError(f"the chat template leaves nothing of message {turn} to train")
+        for turn in turns[-1:] if self.train_on == "last" else turns:
+            start, end, ends_otherwise = self._answer(row, turn, text)
             # A token that straddles the header's end holds part of the answer, so it is trained.
             first, stop = bisect_right(ends, start), bisect_left(starts, end)
             closer = next((i for i in range(stop, len(ids)) if ids[i] in markers), None)
-            if closer is not None and (
+            if ends_otherwise and ids[stop - 1] in markers:
+                pass
+            elif closer is not None and (
                 not text[end : starts[closer]].strip()
-                or self._template.turn_ending(row.messages, turn).startswith(
-                    text[end : ends[closer]]
-                )
+                or template.turn_ending(messages, tools, turn).startswith(text[end : ends[closer]])
             ):
                 self.doubts[CLOSED_TWICE] += ids[stop - 1] == ids[closer]
                 stop = closer + 1
@@ -169,16 +181,50 @@ class Encoder:
             trained[first:stop] = [True] * (stop - first)
         return ids, trained
 
+    def _answer(self, row: Conversation, turn: int, text: str) -> Span:
+        message = row.messages[turn]
+        if not text_of(message).strip() and "tool_calls" not in message:
+            raise InputError("the row has nothing to train in an answer: it is empty")
+        span = self._template.answer_span(row.messages, row.tools, turn, text)
+        answer = text[span.start : span.end]
+        if any(name not in answer for name in function_names(message.get("tool_calls"))):
+            raise InputError(f"the chat template leaves out a tool call of message {turn}")
+        if not answer.strip():
+            raise InputError(f"the chat template leaves nothing of message {turn} to train")
+        self.doubts[ALTERED] += not _shows(answer, text_of(message))
+        return span
+
+    def _check_rendering(self, row: Conversation, text: str, ids: list[int]) -> None:
+        if row.tools and text == self._template.render(row.messages):
+            raise InputError("the chat template ignores tools; see data.chat_template")
+        for content in (text_of(x) for x in row.messages if x["role"] != "assistant"):
+            self.doubts[MARKED] += bool(self._turn_markers.search(content))
+            self.doubts[ALTERED] += not _shows(text, content)
+        self.doubts[TWO_BOS] += len(ids) > 1 and ids[0] == ids[1] in self.tokenizer.marker_ids
+
+    @cached_property
+    def _turn_markers(self) -> re.Pattern[str]:
+        """The special tokens that the template writes."""
+        tokenizer, sample = self.tokenizer, Completion("Hello", "Hi").as_conversation().messages
+        with suppress(InputError):
+            ids = tokenizer.marker_ids.intersection(
+                tokenizer.encode(self._template.render(sample))[0]
+            )
+            texts = [re.escape(tokenizer.decode([token], markers=True)) for token in ids]
+            return re.compile("|".join(texts) or NOTHING)
+        return re.compile(NOTHING)
+
     def _continuation(self, row: Completion) -> tuple[list[int], list[bool]]:
         """Without a template: the prompt, the completion and one EOS, tokenised together."""
         if not row.completion or not row.completion.strip():
             raise InputError("the row has nothing to train: its completion is missing or empty")
-        ids, offsets = self.tokenizer.encode(row.prompt + row.completion)
-        answer = sum(end > len(row.prompt) for _, end in offsets)
+        prompt = row.prompt + row.joint
+        ids, offsets = self.tokenizer.encode(prompt + row.completion)
+        answer = sum(end > len(prompt) or self.train_on == "all" for _, end in offsets)
         ids = self._opened(ids)
         if self.tokenizer.eos_id is None:
             self.doubts[UNCLOSED] += 1
-        elif ids[-1] != self.tokenizer.eos_id:
+        elif ids[-1:] != [self.tokenizer.eos_id]:
             ids, answer = [*ids, self.tokenizer.eos_id], answer + 1
         return ids, [False] * (len(ids) - answer) + [True] * answer
 
@@ -187,7 +233,7 @@ class Encoder:
         opening = self.tokenizer.opening_ids
         return ids if ids[: len(opening)] == opening else opening + ids
 
-    def _checked(self, ids: list[int]) -> list[int]:
+    def checked(self, ids: list[int]) -> list[int]:
         for token in (min(ids), max(ids)):
             if not 0 <= token < self.vocabulary:
                 raise InputError(

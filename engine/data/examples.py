@@ -1,5 +1,6 @@
 """A tokenised row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,8 @@ from engine.graph.dtypes import HostArray
 class Example:
     ids: HostArray
     trained: HostArray  # whether each token is predicted; never the first, as nothing precedes it
-    line: int = 0  # in its file
+    file: str = ""
+    line: int = 0
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -24,3 +26,9 @@ class Example:
     @property
     def labels(self) -> HostArray:
         return np.where(self.trained, self.ids, IGNORED_LABEL)
+
+
+def lengths_of(examples: Sequence[Example]) -> HostArray:
+    """Those that are stored know them without being read."""
+    known = getattr(examples, "lengths", None)
+    return np.fromiter(map(len, examples), np.int64) if known is None else np.asarray(known)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from engine.backends.protocol import Backend
-from engine.data.examples import Example
+from engine.data.examples import Example, lengths_of
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Sizes, Spec
@@ -29,6 +29,7 @@ class Run(NamedTuple):
     ids: Sequence[int] | HostArray
     position: int  # of the first
     first_key: int  # the row that holds the key of the sequence's position 0
+    to_come: int = 0  # tokens of it that are known, and follow these
 
 
 class TokenLayout(NamedTuple):
@@ -130,7 +131,7 @@ class Packer:
     def for_data(
         examples: Sequence[Example], group: int, micro_tokens: int, backend: Backend
     ) -> "Packer":
-        lengths = sorted(map(len, examples), reverse=True)[:group]
+        lengths = np.sort(lengths_of(examples))[::-1][:group].tolist()
         tokens = max(lengths[0], min(micro_tokens, sum(lengths)))
         return Packer(backend, micro_tokens, limits_for(backend, tokens, len(lengths), lengths[0]))
 
@@ -141,7 +142,7 @@ class Packer:
 
     def read(self, examples: Sequence[Example]) -> Iterator[Pack]:
         for start in range(0, len(examples), READING_GROUP):
-            yield from self(examples[start : start + READING_GROUP])
+            yield from self(list(examples[start : start + READING_GROUP]))
 
     def __call__(self, examples: Sequence[Example]) -> list[Pack]:
         return [pack(part, self.backend) for part in divide(examples, self.micro_tokens)]

@@ -1,20 +1,17 @@
-"""Reading JSON Lines, and recognising each row by its fields."""
+"""Recognising a row by its fields."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
-from engine.errors import InputError, suggestion
-from engine.formats.files import read_lines
+from engine.data.messages import Message, checked_text, read_messages, read_tools, unpacked
+from engine.data.records import Fields
+from engine.data.tables import field_name
+from engine.errors import InputError
 
-T = TypeVar("T")
-Message: TypeAlias = Mapping[str, Any]
-
-ROLES = ("system", "user", "assistant")
 IGNORED_LABEL = -100
-ERRORS_SHOWN = 20
 LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers name them
 
 
@@ -22,12 +19,14 @@ LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers n
 class Conversation:
     messages: list[Message]
     first_trained: int = 0  # assistant turns before this message belong to the prompt
+    tools: list[Any] | None = None
 
 
 @dataclass(frozen=True)
 class Completion:
     prompt: str
     completion: str | None
+    joint: str = ""  # between the two, where no template separates them
 
     def as_conversation(self) -> Conversation:
         turns = {"user": self.prompt, "assistant": self.completion}
@@ -50,85 +49,6 @@ class Text:
 Row: TypeAlias = Conversation | Completion | Text | TokenRow
 
 
-def read_rows(path: Path, convert: Callable[[dict[str, Any]], T]) -> dict[int, T]:
-    """`convert` of every row, by line. If any is bad, raises one error that lists them."""
-    results: dict[int, T] = {}
-    problems: list[tuple[int, str]] = []
-    for line, text in _lines(path):
-        try:
-            results[line] = convert(_parse(text))
-        except InputError as error:
-            problems.append((line, error.message))
-    if problems:
-        (line, message), *others = problems[:ERRORS_SHOWN]
-        message += "".join(f"\n  line {number}: {problem}" for number, problem in others)
-        if len(problems) > ERRORS_SHOWN:
-            message += f"\n  and {len(problems) - ERRORS_SHOWN:,} more bad rows"
-        raise InputError(message, path, line)
-    if not results:
-        raise InputError("the file has no rows", path)
-    return results
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
-    for count, (number, line) in enumerate(lines):
-        if count == 0 and not line.lstrip().startswith("{"):
-            raise InputError("expected JSON Lines: one JSON object on each line", path, number)
-        yield number, line.rstrip("\n")
-
-
-def _parse(text: str) -> dict[str, Any]:
-    try:
-        fields = json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        raise InputError(f"not valid JSON at column {error.colno}: {error.msg}") from None
-    except (RecursionError, ValueError):
-        raise InputError("the row is nested too deeply, or holds too long a number") from None
-    if not isinstance(fields, dict):
-        raise InputError("a row must be a JSON object")
-    return fields
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise InputError(f"the field '{key}' appears twice")
-        fields[key] = value
-    return fields
-
-
-def recognise(fields: Mapping[str, Any]) -> tuple[str, Row]:
-    """The name of the first shape that fits, and the row. A null field counts as absent."""
-    fields = {key: value for key, value in fields.items() if value is not None}
-    if fields.get("tools"):
-        raise InputError("rows with tools are not supported")
-    if fields.get("label") is False:
-        raise InputError("label: false marks a bad answer, which fine-tuning would teach")
-    shape, row = _first_shape(fields)
-    if fields.get("system") and isinstance(row, Conversation | Completion):
-        row = with_system(row, checked_text(fields["system"], "system"))
-    return shape, row
-
-
-def _first_shape(fields: Mapping[str, Any]) -> tuple[str, Row]:
-    if "messages" in fields:
-        return "messages", Conversation(_messages(fields["messages"], "messages"))
-    if "prompt" in fields and "completion" in fields:
-        return "prompt/completion", _prompted(fields["prompt"], fields["completion"])
-    if "text" in fields:
-        return "text", _text(fields["text"])
-    if "input_ids" in fields:
-        return "input_ids", _token_row(fields)
-    if "prompt" in fields:
-        return "prompt", _prompted(fields["prompt"], None)
-    found = ", ".join(fields) or "none"
-    raise InputError(
-        f"expected the fields messages, prompt and completion, text, or input_ids; found {found}"
-    )
-
-
 def with_system(row: Row, system: str) -> Conversation:
     """The row with this system prompt, unless it has its own."""
     if isinstance(row, Text | TokenRow):
@@ -136,84 +56,176 @@ def with_system(row: Row, system: str) -> Conversation:
     chat = row.as_conversation() if isinstance(row, Completion) else row
     if chat.messages[0]["role"] == "system":
         return chat
-    return Conversation(
-        [{"role": "system", "content": system}, *chat.messages], chat.first_trained + 1
-    )
+    messages = [{"role": "system", "content": system}, *chat.messages]
+    return Conversation(messages, chat.first_trained + 1, chat.tools)
 
 
-def checked_text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{name} must be a string, not {json.dumps(value)[:40]}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{name} holds a broken character, at offset {error.start}") from None
-    return value
-
-
-def _text(value: Any) -> Text:
-    if not checked_text(value, "text").strip():
+def _text(fields: Fields) -> Text:
+    if not (text := checked_text(fields["text"], "text")).strip():
         raise InputError("the row has nothing to train: its text is empty")
-    return Text(value)
+    return Text(text)
 
 
-def _messages(value: Any, name: str) -> list[Message]:
-    if not isinstance(value, list) or not value:
-        raise InputError(f"{name} must be a list of objects with a role and a content")
-    for number, message in enumerate(value):
-        place = f"{name}[{number}]"
-        if not isinstance(message, dict) or "role" not in message:
-            raise InputError(f"{place} must be an object with a role and a content")
-        if message.get("tool_calls") or message.get("function_call"):
-            raise InputError(f"{place} calls a tool, which is not supported")
-        if (role := checked_text(message["role"], f"{place}.role")) not in ROLES:
-            raise InputError(
-                f"{place} has the unknown role '{role}'; {suggestion(role.lower(), ROLES)}"
-            )
-        for key in ("weight", "train"):
-            if message.get(key) not in (None, role == "assistant"):
-                raise InputError(f"{place}.{key} is not supported: answers are trained, and alike")
-        if "content" not in message:
-            raise InputError(f"{place}.content is missing; found {', '.join(message)}")
-        checked_text(message["content"], f"{place}.content")
-    return value
+def _prompted(fields: Fields) -> Row:
+    prompt, completion = fields["prompt"], fields.get("completion")
+    if not isinstance(prompt, list) and not isinstance(completion, list):
+        answer = None if completion is None else checked_text(completion, "completion")
+        return Completion(checked_text(prompt, "prompt"), answer)
+
+    def turns(value: Any, name: str, role: str) -> list[Message]:
+        is_list = isinstance(value, list)
+        return read_messages(value if is_list else [{"role": role, "content": value}], name)
+
+    before = turns(prompt, "prompt", "user")
+    after = [] if completion is None else turns(completion, "completion", "assistant")
+    repeats_prompt = after[: len(before)] == before
+    return Conversation(after if repeats_prompt else before + after, first_trained=len(before))
 
 
-def _prompted(prompt: Any, completion: Any) -> Row:
-    if isinstance(prompt, list):
-        before = _messages(prompt, "prompt")
-        after = [] if completion is None else _messages(completion, "completion")
-        return Conversation(before + after, first_trained=len(before))
-    answer = None if completion is None else checked_text(completion, "completion")
-    return Completion(checked_text(prompt, "prompt"), answer)
+def _alpaca(fields: Fields) -> Row:
+    parts = [checked_text(fields.get(name, ""), name) for name in ("instruction", "input")]
+    answer = checked_text(fields["output"], "output") if "output" in fields else None
+    row = Completion("\n\n".join(filter(str.strip, parts)), answer, "\n\n")
+    if not (history := unpacked(fields.get("history"), "history")):
+        return row
+    if not isinstance(history, list) or not all(
+        isinstance(x, list) and len(x) == 2 for x in history
+    ):
+        raise InputError("history must be a list of [question, answer] pairs")
+    earlier = [turn for pair in history for turn in Completion(*pair).as_conversation().messages]
+    return Conversation([*read_messages(earlier, "history"), *row.as_conversation().messages])
 
 
-def _per_token(fields: Mapping[str, Any], name: str, default: list[int]) -> list[int]:
-    values = fields.get(name, default)
+def _per_token(fields: Fields, name: str, length: int | None, default: list[int]) -> list[int]:
+    values = unpacked(fields.get(name, default), name)
     if not isinstance(values, list) or any(type(value) is not int for value in values):
         raise InputError(f"{name} must be a list of whole numbers")
-    if len(values) != len(fields["input_ids"]):
-        raise InputError(f"there are {len(fields['input_ids'])} input_ids but {len(values)} {name}")
+    if length not in (None, len(values)):
+        raise InputError(f"there are {length} input_ids but {len(values)} {name}")
     if "mask" in name and not set(values) <= {0, 1}:
         raise InputError(f"{name} must hold only 0 and 1")
     return values
 
 
-def _token_row(fields: Mapping[str, Any]) -> TokenRow:
+def _token_row(fields: Fields) -> TokenRow:
     if isinstance(fields.get("label"), list):
         raise InputError("the field 'label' would be ignored; did you mean 'labels'?")
-    ids = _per_token(fields, "input_ids", [])
-    labels = _per_token(fields, "labels", ids)
+    ids = _per_token(fields, "input_ids", None, [])
+    labels = _per_token(fields, "labels", len(ids), ids)
     for index, (token, label) in enumerate(zip(ids, labels, strict=True)):
         if label not in (token, IGNORED_LABEL):
             raise InputError(
                 f"labels[{index}] is {label}; it must be input_ids[{index}] ({token}) or "
                 f"{IGNORED_LABEL}, as labels are not shifted"
             )
-    real, *masks = (_per_token(fields, x, [1] * len(ids)) for x in ("attention_mask", *LOSS_MASKS))
+    names = ("attention_mask", *LOSS_MASKS)
+    real, *masks = (_per_token(fields, name, len(ids), [1] * len(ids)) for name in names)
     start = real.index(1) if 1 in real else 0
     kept = slice(start, start + sum(real))
     if not all(real[kept]):
         raise InputError("attention_mask has a gap; only padding at either end can be left out")
     trained = [x != IGNORED_LABEL and all(flags) for x, *flags in zip(labels, *masks, strict=True)]
     return TokenRow(ids[kept], trained[kept])
+
+
+class Shape(NamedTuple):
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    build: Callable[[Fields], Row]
+    has_answer: bool = True
+
+
+def _chat(name: str) -> Shape:
+    return Shape((name,), CHAT_FIELDS, lambda row: Conversation(read_messages(row[name], name)))
+
+
+CHAT_FIELDS = ("system", "tools")
+SHAPES = {
+    "messages": _chat("messages"),
+    "conversations": _chat("conversations"),
+    "prompt/completion": Shape(("prompt", "completion"), CHAT_FIELDS, _prompted),
+    "alpaca": Shape(("instruction", "output"), ("input", "history", *CHAT_FIELDS), _alpaca),
+    "text": Shape(("text",), (), _text),
+    "input_ids": Shape(("input_ids",), ("labels", "attention_mask", *LOSS_MASKS), _token_row),
+    "prompt": Shape(("prompt",), CHAT_FIELDS, _prompted, has_answer=False),
+    "instruction": Shape(("instruction",), ("input", "history", *CHAT_FIELDS), _alpaca, False),
+}
+FORMATS = {name: name for name, shape in SHAPES.items() if shape.has_answer}
+FORMATS |= {"sharegpt": "conversations", "prompt_completion": "prompt/completion"}
+FIELDS = tuple(
+    dict.fromkeys(x for shape in SHAPES.values() for x in shape.required + shape.optional)
+)
+
+_field_name = lru_cache(maxsize=1024)(field_name)
+
+
+@dataclass
+class Recogniser:
+    """Turns a source's fields into rows, and keeps count of what it met."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)  # our names to the file's
+    format: str | None = None
+    system: str | None = None  # for conversations without their own
+    needs_answer: bool = True
+    shapes: Counter[str] = field(default_factory=Counter)
+    used: set[str] = field(default_factory=set)  # of `columns`, and "system prompt"
+    ignored: dict[str, None] = field(default_factory=dict)  # fields, in order
+
+    @property
+    def known_names(self) -> set[str]:
+        return {*FIELDS, *map(field_name, self.columns.values())}
+
+    def __call__(self, written: Fields) -> Row:
+        """A null field counts as absent, and case and spaces in names do not count."""
+        fields = {_field_name(key): value for key, value in written.items() if value is not None}
+        if len(fields) < sum(value is not None for value in written.values()):
+            raise InputError(
+                f"two of these fields differ only in case or spaces: {', '.join(written)}"
+            )
+        mapped = {
+            ours: x for ours, theirs in self.columns.items() if (x := _field_name(theirs)) in fields
+        }
+        if mapped:
+            taken = {*self.columns, *mapped.values()}
+            others = {name: value for name, value in fields.items() if name not in taken}
+            fields = others | {ours: fields[theirs] for ours, theirs in mapped.items()}
+        name = self._shape(fields, mapped, written)
+        required, optional, build, _ = SHAPES[name]
+        row = build(fields)
+        self.shapes[name] += 1
+        self.used |= {*required, *optional} & mapped.keys()
+        if len(self.ignored) < 16:
+            self.ignored |= dict.fromkeys(x for x in fields if x not in required + optional)
+        return self._completed(row, fields) if isinstance(row, Conversation | Completion) else row
+
+    def _shape(self, fields: Fields, mapped: Mapping[str, str], written: Fields) -> str:
+        """One that `columns` speaks of comes before the others."""
+        names = [FORMATS[self.format]] if self.format else list(SHAPES)
+        names = [x for x in names if SHAPES[x].has_answer or not self.needs_answer]
+        names = [x for x in names if mapped.keys() & SHAPES[x].required] or names
+        for name in names:
+            if all(key in fields for key in SHAPES[name].required):
+                return name
+        wanted = [
+            " and ".join(self.columns.get(key, key) for key in SHAPES[name].required)
+            for name in names
+        ]
+        found = ", ".join(key for key, value in written.items() if value is not None) or "none"
+        advice = "data.columns gives a file's names for them"
+        if "chosen" in fields:
+            advice = "to train on the preferred answers, set data.columns to {completion: chosen}"
+        raise InputError(f"expected the fields {', or '.join(wanted)}; found {found}; {advice}")
+
+    def _completed(self, row: Conversation | Completion, fields: Fields) -> Row:
+        if str(fields.get("label")).lower() == "false":
+            raise InputError("label: false marks a bad answer, which fine-tuning would teach")
+        if tools := read_tools(fields.get("tools")):
+            row = replace(
+                row.as_conversation() if isinstance(row, Completion) else row, tools=tools
+            )
+        if own := checked_text(fields.get("system", ""), "system"):
+            return with_system(row, own)
+        if self.system is None:
+            return row
+        self.used.add("system prompt")
+        return with_system(row, self.system)

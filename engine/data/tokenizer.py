@@ -1,6 +1,7 @@
 """A model's tokenizer, with its chat template and special tokens."""
 
 from collections.abc import Sequence
+from datetime import date
 
 import tokenizers
 
@@ -10,7 +11,7 @@ from engine.formats.tokenizer import SavedTokenizer
 
 
 class Tokenizer:
-    def __init__(self, saved: SavedTokenizer):
+    def __init__(self, saved: SavedTokenizer, day: date | None = None):
         definition = saved.definition
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
@@ -23,18 +24,28 @@ class Tokenizer:
         # Post-processing only adds those tokens, and trims the offsets that spans are matched by.
         self._tokenizer.post_processor = None
         added = self._tokenizer.get_added_tokens_decoder()
+        self.added_ids = set(added)
         self.marker_ids = {token for token, details in added.items() if details.special}
 
         special, template = saved.special, saved.template
         self.eos_id: int | None = self._tokenizer.token_to_id(special.get("eos_token", ""))
         if self.eos_id is not None:
             self.marker_ids.add(self.eos_id)
-        self.template = ChatTemplate(template.source, special, template.file) if template else None
+        self.template = (
+            ChatTemplate(template.source, special, template.file, day) if template else None
+        )
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, with nothing added, and the characters that each covers."""
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        try:
+            encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        except Exception as error:
+            raise InputError(f"the text cannot be tokenised: {error}") from None
         return encoding.ids, encoding.offsets
+
+    def id_of(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token
 
     def texts(self) -> dict[int, str]:
         """Every token by its id, as the tokenizer spells it."""

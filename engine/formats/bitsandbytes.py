@@ -1,18 +1,17 @@
 """NF4 as bitsandbytes defines it, and as transformers saves it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
 from engine.errors import InputError
-from engine.formats.safetensors import TensorFiles
-from engine.formats.weights import Form
+from engine.formats.weights import Form, Weights
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
-from engine.ops.nf4 import BLOCK, GROUP_SCALES, OFFSET
+from engine.ops.nf4 import BLOCK, GROUP_SCALES, OFFSET, SCALE_LEVELS, Stored
 
 GROUP = 256  # blocks whose scales are quantized together
 STATE = ".quant_state.bitsandbytes__nf4"
@@ -49,7 +48,19 @@ def quantize_scales(scales: HostArray) -> tuple[HostArray, HostArray]:
     return codes.ravel(), np.concatenate([LEVELS, _scale_levels(), [offset], group_scales])
 
 
-def settings(compute: DType) -> dict[str, Any]:
+def dequantised(matrix: Stored[HostArray], start: int, stop: int) -> HostArray:
+    """Values `start` to `stop`, of which the first begins a block."""
+    codes, numbers = matrix.codes[start // 2 : -(-stop // 2)], matrix.numbers
+    blocks = np.arange(start // BLOCK, -(-stop // BLOCK))
+    scales = numbers[SCALE_LEVELS:][matrix.scale_codes.ravel()[blocks]]
+    scales = (
+        scales * numbers[GROUP_SCALES + blocks // matrix.scale_codes.shape[1]] + numbers[OFFSET]
+    )
+    levels = numbers[np.stack([codes >> 4, codes & 15], axis=1).ravel()]
+    return np.asarray(levels[: stop - start] * scales.repeat(BLOCK)[: stop - start])
+
+
+def settings(compute: DType, skipped: Sequence[str]) -> dict[str, Any]:
     """The quantization_config of a model that `saved_parts` describes."""
     return {
         "quant_method": "bitsandbytes",
@@ -58,6 +69,7 @@ def settings(compute: DType) -> dict[str, Any]:
         "bnb_4bit_use_double_quant": True,
         "bnb_4bit_compute_dtype": compute.name,
         "bnb_4bit_quant_storage": "uint8",
+        "llm_int8_skip_modules": list(skipped),
     }
 
 
@@ -100,7 +112,7 @@ def saved_parts(matrix: Form, scales: HostArray) -> tuple[dict[str, HostArray], 
 class SavedMatrix:
     """A quantized weight of a checkpoint."""
 
-    def __init__(self, tensors: TensorFiles, name: str):
+    def __init__(self, tensors: Weights, name: str):
         self.tensors, self.name = tensors, name
         try:
             state = json.loads(tensors.read(name + STATE).tobytes())
@@ -144,10 +156,9 @@ class SavedMatrix:
         return self.tensors.read(self.name + suffix).ravel()
 
     def _error(self, problem: str) -> InputError:
-        file = self.tensors.places[self.name + STATE].file
-        return InputError(f"the quantized weight {self.name} {problem}", file)
+        return InputError(f"the quantized weight {self.name} {problem}")
 
 
-def saved_matrices(tensors: TensorFiles) -> dict[str, SavedMatrix]:
+def saved_matrices(tensors: Weights) -> dict[str, SavedMatrix]:
     names = [name.removesuffix(STATE) for name in tensors.forms if name.endswith(STATE)]
     return {name: SavedMatrix(tensors, name) for name in names}

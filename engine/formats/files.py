@@ -1,6 +1,5 @@
 """Reading with errors that name the place, and writing whole or not at all."""
 
-import io
 import json
 import os
 import shutil
@@ -12,35 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError
-
-BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff")  # of UTF-16
-
-
-def read_text(path: Path) -> str:
-    """A text file in UTF-8, or in UTF-16 with a byte-order mark."""
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}", path) from None
-    try:
-        return content.decode("utf-16" if content.startswith(BYTE_ORDER_MARKS) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        message = (
-            f"the byte {error.object[error.start]:#04x} is not text here; save the file as UTF-8"
-        )
-        raise InputError(message, path, line) from None
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    """As `read_text`, without holding the whole file. A line ends in LF, CR or both."""
-    try:
-        with path.open("rb") as file:
-            encoding = "utf-16" if file.peek(2).startswith(BYTE_ORDER_MARKS) else "utf-8-sig"
-            yield from io.TextIOWrapper(file, encoding)
-    except (OSError, UnicodeDecodeError):
-        read_text(path)  # raises an error that names the line
-        raise
+from engine.formats.text import read_text
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -48,6 +19,8 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"not valid JSON: {error.msg}", path, error.lineno) from None
+    except (RecursionError, ValueError):
+        raise InputError("it is nested too deeply, or holds too long a number", path) from None
     if not isinstance(content, dict):
         raise InputError("expected a JSON object", path)
     return content

@@ -26,6 +26,8 @@ TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model
+BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # which follow from the configuration
 
 
 def locate(name: str, base: Path) -> str:
@@ -56,8 +58,14 @@ class ModelFiles:
             # It is slow to import, and often not needed.
             from huggingface_hub import snapshot_download
 
-            wanted = [*DESCRIPTIONS, *TOKENIZER_FILES, "adapter_config.json", "entrenar.json"]
-            with _hub_errors(name):
+            wanted = [
+                *DESCRIPTIONS,
+                *TOKENIZER_FILES,
+                *PROCESSOR_FILES,
+                "adapter_config.json",
+                "entrenar.json",
+            ]
+            with hub_errors(name):
                 folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
             return ModelFiles(name, folder.name, folder)
         if is_gguf(folder):
@@ -78,19 +86,24 @@ class ModelFiles:
         """The path of one file, which is downloaded if need be."""
         path = self.folder / file
         if self.revision and not path.exists():
-            with _hub_errors(self.name, file):
+            with hub_errors(self.name, file=file):
                 from huggingface_hub import hf_hub_download
 
                 return Path(hf_hub_download(self.name, file, revision=self.revision))
         if file == CONFIG and not path.exists() and (self.folder / "metrics.jsonl").exists():
             hint = "; its last-good folder holds one" * (self.folder / "last-good").exists()
-            raise InputError(f"this run has no adapter, as it did not finish{hint}", self.folder)
+            raise InputError(f"this run has no result, as it did not finish{hint}", self.folder)
         if not path.exists():
             raise InputError(_missing(file), self.folder)
         return path
 
     def weights(self, quantized: bool = False) -> TensorFiles:
-        return TensorFiles(map(self.fetch, self.shards()), quantized)
+        return TensorFiles(map(self.fetch, self.shards()), quantized, unused=BUFFERS)
+
+    @property
+    def has_weights(self) -> bool:
+        """Without a download."""
+        return not self.revision or all((self.folder / x).exists() for x in self.shards())
 
     def shards(self) -> list[str]:
         """The names of the files that hold its weights."""
@@ -112,23 +125,23 @@ def _missing(file: str) -> str:
 
 
 @contextmanager
-def _hub_errors(name: str, file: str = CONFIG) -> Iterator[None]:
+def hub_errors(name: str, kind: str = "model", file: str = CONFIG) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
         yield
     except errors.GatedRepoError:
-        message = "this model is gated: accept its terms on huggingface.co, then set HF_TOKEN"
+        message = f"this {kind} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
         raise InputError(message, name) from None
     except errors.RevisionNotFoundError:
-        raise InputError("the Hub has no such revision of this model", name) from None
-    except errors.LocalEntryNotFoundError:
+        raise InputError(f"the Hub has no such revision of this {kind}", name) from None
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
         message = "not a folder or cached, and the Hub is out of reach (is HF_HUB_OFFLINE set?)"
         raise InputError(message, name) from None
     except errors.EntryNotFoundError:
         raise InputError(_missing(file), name) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        message = "neither a folder here nor a model on the Hub (a private one needs HF_TOKEN)"
+        message = f"neither a folder here nor a {kind} on the Hub (a private one needs HF_TOKEN)"
         raise InputError(message, name) from None
     except errors.HfHubHTTPError as error:
         message = f"not a folder here, and the Hub answered {error.response.status_code}"

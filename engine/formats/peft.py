@@ -4,36 +4,34 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from engine.errors import InputError
+from engine.errors import InputError, placed
 from engine.formats.files import read_json, write_json, written_aside
 from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles
 from engine.formats.safetensors import TensorFiles, write_tensors
 from engine.formats.tokenizer import TokenizerFolder
-from engine.formats.weights import Weights, check_shapes
-from engine.graph.dtypes import HostArray
-from engine.nn.lora import A_SUFFIX, LoraSettings
-from engine.nn.module import Slot
+from engine.formats.weights import Counterpart, Translated, Weights
+from engine.nn.lora import A_SUFFIX, EMBEDDING_A, TOKEN_ROWS, LoraSettings, ending
 
 CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
 NOTES = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
 ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, NOTES, *TOKENIZER_FILES)
 PREFIX = "base_model.model."
 
-# Keys that are read, or whose value cannot change what a trained adapter computes. The layers
-# that `target_modules` and its kin select are known from the weights' names. Any other key that
-# is set is a feature of PEFT's that would be silently lost.
+# Keys that are read, or whose value cannot change what a trained adapter computes. Any other key
+# that is set is a feature of PEFT's that would be silently lost.
 UNDERSTOOD = {
     *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "bias", "init_lora_weights"),
     *("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices"),
+    "fan_in_fan_out",
 }
 ACCEPTED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
@@ -50,7 +48,8 @@ class SavedAdapter:
     base: str | None
     revision: str | None
     settings: LoraSettings
-    tensors: Weights  # by their names in PEFT's file
+    tensors: Weights  # by the names of their slots; whole tables by the base's
+    selection: Mapping[str, Any] | None = None  # PEFT's configuration, for `selects`
 
     @staticmethod
     def find(files: ModelFiles) -> SavedAdapter | None:
@@ -66,75 +65,150 @@ class SavedAdapter:
         notes = self.path / NOTES
         return notes.exists() and read_json(notes).get("quantize") == "nf4"
 
-    def values(self, slots: Mapping[str, Slot]) -> dict[str, HostArray]:
-        """The weights in float32, provided that they are exactly those of `slots`."""
-        expected = {PREFIX + name: slot.shape for name, slot in slots.items()}
-        check_shapes(self.tensors.shapes, expected, self.path)
-        return {name: self.tensors.read(PREFIX + name).astype(np.float32) for name in slots}
+    def selects(self, layer: str, is_linear: bool) -> bool:
+        """Whether PEFT would adapt the layer at this path, whatever the file holds."""
+        config = self.selection or {}
+        if not (targets := config.get("target_modules")):
+            return layer in self.settings.targets
+        try:
+            if _names(config.get("exclude_modules") or [], layer):
+                return False
+            if isinstance(targets, str) or layer in targets:
+                return is_linear if targets == "all-linear" else _names(targets, layer)
+            chosen, numbers = config.get("layers_to_transform"), re.findall(r"\.(\d+)\.", layer)
+            chosen = [chosen] if isinstance(chosen, int) else chosen
+            return _names(targets, layer) and (not chosen or any(int(x) in chosen for x in numbers))
+        except (TypeError, re.error) as error:
+            raise InputError(f"its target_modules cannot be read: {error}", self.path) from None
+
+
+def _names(modules: str | Collection[str], layer: str) -> bool:
+    if isinstance(modules, str):
+        return bool(re.fullmatch(modules, layer))
+    return any(f".{layer}".endswith(f".{name}") for name in modules)
 
 
 def _read(folder: Path, weights: Path) -> SavedAdapter:
-    path = folder / CONFIG
-    config = read_json(path)
-    for key, value in ({"peft_type": None} | config).items():
-        if value not in ACCEPTED.get(key, (value,)) or (value and key not in UNDERSTOOD):
-            raise InputError(
-                f"the adapter option {key}: {json.dumps(value)} is not supported", path
-            )
-    rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
-    if (
-        type(rank) is not int
-        or rank < 1
-        or type(alpha) not in (int, float)
-        or not math.isfinite(alpha)
-    ):
-        raise InputError("r and lora_alpha must be positive numbers", path)
-    tensors = TensorFiles([weights])
-    names = [name.removeprefix(PREFIX) for name in tensors.forms]
-    targets = tuple(name.removesuffix(A_SUFFIX) for name in names if name.endswith(A_SUFFIX))
-    if not targets:
-        raise InputError("it holds no LoRA weights of linear layers", weights)
-    settings = LoraSettings(rank, alpha, targets, bool(config.get("use_rslora")))
+    config, file = read_json(folder / CONFIG), TensorFiles([weights])
+    names = {
+        re.sub(r"(\.token_adapter)?\.base_layer", "", x.removeprefix(PREFIX)): x for x in file.forms
+    }
+    with placed(folder / CONFIG):
+        settings = _settings(config, names)
+    if not settings.targets:
+        raise InputError("it holds no LoRA weights", weights)
+    tensors = Translated({name: Counterpart(file, key) for name, key in names.items()})
     base = config.get("base_model_name_or_path")
     return SavedAdapter(
-        folder, str(base) if base else None, config.get("revision"), settings, tensors
+        folder, str(base) if base else None, config.get("revision"), settings, tensors, config
     )
 
 
+def _settings(config: Mapping[str, Any], names: Collection[str]) -> LoraSettings:
+    for key, value in {"peft_type": None, **config}.items():
+        if value not in ACCEPTED.get(key, (value,)) or (value and key not in UNDERSTOOD):
+            raise InputError(f"the adapter option {key}: {json.dumps(value)} is not supported")
+    rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
+    if not _is_rank(rank) or not _is_alpha(alpha):
+        raise InputError("r and lora_alpha must be positive numbers")
+    saved = config.get("modules_to_save") or []
+    if not isinstance(saved, list) or not all(isinstance(name, str) for name in saved):
+        raise InputError("modules_to_save must be a list of names")
+
+    def layers(*suffixes: str) -> tuple[str, ...]:
+        return tuple(x.removesuffix(end) for x in names for end in suffixes if x.endswith(end))
+
+    return LoraSettings(
+        rank,
+        alpha,
+        layers(A_SUFFIX, EMBEDDING_A),
+        rslora=bool(config.get("use_rslora")),
+        dora=bool(config.get("use_dora")),
+        rank_pattern=_patterns(config, "rank_pattern", _is_rank),
+        alpha_pattern=_patterns(config, "alpha_pattern", _is_alpha),
+        saved=tuple(saved),
+        token_rows={table: _token_ids(config, table) for table in layers(TOKEN_ROWS)},
+    )
+
+
+def _is_rank(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_alpha(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _patterns(config: Mapping[str, Any], key: str, is_valid: Callable[[Any], bool]) -> Any:
+    patterns = config.get(key) or {}
+    if not isinstance(patterns, dict) or not all(map(is_valid, patterns.values())):
+        raise InputError(f"{key} must give a positive number for each pattern")
+    for pattern in patterns:
+        ending(pattern)
+    return patterns
+
+
+def _token_ids(config: Mapping[str, Any], table: str) -> tuple[int, ...]:
+    ids: Any = config.get("trainable_token_indices")
+    if isinstance(ids, dict):
+        ids = next((x for name, x in ids.items() if f".{table}".endswith(f".{name}")), None)
+    is_list = isinstance(ids, list) and all(type(x) is int and x >= 0 for x in ids)
+    if not is_list or not 0 < len(ids) == len(set(ids)):
+        raise InputError(f"trainable_token_indices must list the tokens of {table}, each once")
+    return tuple(ids)
+
+
+class Base(NamedTuple):
+    """What an adapter is trained on."""
+
+    files: ModelFiles
+    tokenizer: TokenizerFolder
+    quantize: str
+    transposed: bool  # its linear layers
+
+
 def write_adapter(
-    folder: Path,
-    settings: LoraSettings,
-    values: Mapping[str, HostArray],
-    base: ModelFiles,
-    quantize: str,
+    folder: Path, settings: LoraSettings, targets: str | list[str], tensors: Weights, base: Base
 ) -> None:
+    """`targets` is for PEFT to find the layers by: names, or a regular expression."""
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
-        "revision": base.revision,
+        "base_model_name_or_path": base.files.name,
+        "revision": base.files.revision,
         "r": settings.rank,
         "lora_alpha": int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         "lora_dropout": settings.dropout,
-        "target_modules": list(settings.targets),
+        "target_modules": targets,
         "bias": "none",
-        "fan_in_fan_out": False,
+        "fan_in_fan_out": base.transposed,
         "use_rslora": settings.rslora,
-        "use_dora": False,
-        "modules_to_save": None,
-        "rank_pattern": {},
-        "alpha_pattern": {},
+        "use_dora": settings.dora,
+        "modules_to_save": list(settings.saved) or None,
+        "rank_pattern": settings.rank_pattern,
+        "alpha_pattern": settings.alpha_pattern,
         "layers_to_transform": None,
         "layers_pattern": None,
         "inference_mode": True,
     }
+    config |= {"trainable_token_indices": settings.token_rows} if settings.token_rows else {}
+
+    def key(name: str) -> str:
+        layer = name.removesuffix(".weight")
+        if layer in settings.token_rows:
+            return f"{PREFIX}{layer}.token_adapter.base_layer.weight"
+        is_wrapped = any(layer + end in tensors.forms for end in (A_SUFFIX, EMBEDDING_A))
+        return f"{PREFIX}{layer}.base_layer.weight" if is_wrapped else PREFIX + name
+
     with written_aside(folder) as draft:
         draft.mkdir()
         write_json(draft / CONFIG, config)
-        write_json(draft / NOTES, {"quantize": quantize})
-        write_tensors(draft / WEIGHTS, {PREFIX + name: x for name, x in values.items()})
-        TokenizerFolder(base.folder, base.folder).copy_to(draft)
-        (draft / CARD).write_text(_model_card(settings, base), encoding="utf-8")
+        write_json(draft / NOTES, {"quantize": base.quantize})
+        write_tensors(
+            draft / WEIGHTS, Translated({key(x): Counterpart(tensors, x) for x in tensors.forms})
+        )
+        base.tokenizer.copy_to(draft)
+        (draft / CARD).write_text(_model_card(settings, base.files), encoding="utf-8")
 
 
 def _model_card(settings: LoraSettings, base: ModelFiles) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from engine.errors import InputError
-from engine.formats.weights import Form, Weights
+from engine.formats.weights import Form, Weights, finite
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 
@@ -37,15 +37,20 @@ class TensorFiles(Weights):
     """The tensors of one or more files, of floats or, if `quantized`, also of bytes.
 
     They are read rather than mapped, as a mapped file's pages would count as this process's memory.
+    Those whose names end as `unused` says are left out, whatever their type.
     """
 
-    def __init__(self, paths: Iterable[Path], quantized: bool = False):
+    def __init__(
+        self, paths: Iterable[Path], quantized: bool = False, unused: tuple[str, ...] = ()
+    ):
         self.forms: dict[str, Form] = {}
         self.places: dict[str, Place] = {}
         types = {code: dtype for dtype, code in CODES.items() if quantized or code != "U8"}
         for path in paths:
             header, start = read_header(path)
             for name, tensor in header.items():
+                if name.endswith(unused):
+                    continue
                 if tensor["dtype"] not in types:
                     message = f"{name} is stored as {tensor['dtype']}; expected F32, F16 or BF16"
                     raise InputError(message, path)
@@ -91,7 +96,7 @@ class TensorWriter:
             assert file.tell() == offset + form.nbytes, name
 
 
-def write_tensors(path: Path, tensors: Mapping[str, HostArray]) -> None:
-    writer = TensorWriter({path: {name: Form(x.shape, x.dtype) for name, x in tensors.items()}})
-    for name, values in tensors.items():
-        writer.write(name, [values])
+def write_tensors(path: Path, tensors: Weights) -> None:
+    writer = TensorWriter({path: tensors.forms})
+    for name in tensors.forms:
+        writer.write(name, finite(name, tensors.pieces(name)))

@@ -1,14 +1,17 @@
 """What is saved of a tokenizer, and how a Hugging Face folder holds it."""
 
+import json
 import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from engine.errors import InputError
-from engine.formats.files import read_json, read_text, write_json
+from engine.formats.files import read_json, write_json
 from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
+from engine.formats.text import read_text
 
 DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 
@@ -19,7 +22,8 @@ class SavedTemplate(NamedTuple):
 
 
 class SavedTokenizer(Protocol):
-    file: Path
+    @property
+    def file(self) -> Path: ...
 
     @property
     def definition(self) -> str:
@@ -37,23 +41,56 @@ class SavedTokenizer(Protocol):
         """Those that the model declares."""
 
 
+class AddedToken(NamedTuple):
+    id: int
+    content: str
+    special: bool
+
+    def fields(self) -> dict[str, Any]:
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        return {"content": self.content, **flags, "special": self.special}
+
+
+@dataclass(frozen=True)
 class TokenizerFolder:
-    def __init__(self, folder: Path, model_folder: Path):
-        self.folder, self.model_folder, self.file = folder, model_folder, folder / DEFINITION
+    """A folder's tokenizer, perhaps with more tokens or another template."""
+
+    folder: Path
+    model_folder: Path
+    added: tuple[AddedToken, ...] = ()
+    other_template: SavedTemplate | Literal["own"] | None = "own"
+
+    def with_template(self, template: SavedTemplate | None) -> "TokenizerFolder":
+        return replace(self, other_template=template)
+
+    @property
+    def file(self) -> Path:
+        return self.folder / DEFINITION
 
     @property
     def definition(self) -> str:
         if not self.file.exists():
             raise InputError(f"it has no {DEFINITION}, which text needs", self.folder)
-        return read_text(self.file)
+        if not self.added:
+            return read_text(self.file)
+        definition = read_json(self.file)
+        definition.setdefault("added_tokens", []).extend(
+            {"id": x.id, **x.fields()} for x in self.added
+        )
+        return json.dumps(definition, ensure_ascii=False)
 
     @property
     def special(self) -> dict[str, str]:
         older = _optional_json(self.folder / "special_tokens_map.json")
-        return _special_tokens(older) | _special_tokens(self._settings)
+        special = _special_tokens(older) | _special_tokens(self._settings)
+        if not special and _optional_json(self.model_folder / CONFIG).get("model_type") == "gpt2":
+            return dict.fromkeys(("bos_token", "eos_token"), "<|endoftext|>")  # its files omit them
+        return special
 
     @cached_property
     def template(self) -> SavedTemplate | None:
+        if self.other_template != "own":
+            return self.other_template
         if (path := self.folder / TEMPLATE).exists():
             return SavedTemplate(read_text(path), path)
         source = self._settings.get("chat_template")
@@ -69,16 +106,24 @@ class TokenizerFolder:
             ids += declared if isinstance(declared, list) else [declared]
         return [token for token in ids if type(token) is int]
 
-    def copy_to(self, target: Path, template: str | None = None) -> None:
-        """`template` replaces its own."""
+    def copy_to(self, target: Path) -> None:
         for name in TOKENIZER_FILES:
             if (self.folder / name).exists():
                 shutil.copyfile(self.folder / name, target / name)
-        if template is not None:
-            (target / TEMPLATE).write_text(template, encoding="utf-8")
-            write_json(
-                target / SETTINGS, {k: v for k, v in self._settings.items() if k != "chat_template"}
-            )
+        settings = dict(self._settings)
+        if self.added:
+            (target / DEFINITION).write_text(self.definition, encoding="utf-8")
+            if listed := settings.get("added_tokens_decoder"):
+                settings["added_tokens_decoder"] = listed | {
+                    str(x.id): x.fields() for x in self.added
+                }
+        if self.other_template != "own":
+            settings.pop("chat_template", None)
+            (target / TEMPLATE).unlink(missing_ok=True)
+            if self.other_template:
+                (target / TEMPLATE).write_text(self.other_template.source, encoding="utf-8")
+        if settings != self._settings:
+            write_json(target / SETTINGS, settings)
 
     @cached_property
     def _settings(self) -> dict[str, Any]:

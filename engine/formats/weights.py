@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.errors import InputError, RunError
+from engine.graph.array import Array
 from engine.graph.dtypes import DType, HostArray
+from engine.nn.module import Slot
 from engine.ops.nf4 import BLOCK
 
 PIECE = 1 << 20  # values read at once, where a whole tensor need not be
@@ -53,6 +55,61 @@ class InMemory(Weights):
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         return self.tensors[name][start:stop]
+
+
+class OnDevice(Weights):
+    def __init__(self, arrays: Mapping[str, Array]):
+        self.arrays = arrays
+        self.forms = {name: Form(x.shape, x.dtype) for name, x in arrays.items()}
+
+    def rows(self, name: str, start: int, stop: int) -> HostArray:
+        array = self.arrays[name]
+        return array.memory.device.read(array.narrow(0, start, stop - start))
+
+
+class Counterpart(NamedTuple):
+    """A tensor of some weights, and what makes it another."""
+
+    weights: Weights
+    name: str
+    transposed: bool = False
+    shuffle: tuple[int, int] | None = None  # each run of rows, seen as such a matrix, is transposed
+    offset: float = 0.0  # is added
+
+
+class Translated(Weights):
+    """Tensors under other names, or arranged otherwise."""
+
+    def __init__(self, counterparts: Mapping[str, Counterpart]):
+        self.counterparts = counterparts
+        self.forms: dict[str, Form] = {}
+        for name, (weights, original, transposed, *_) in counterparts.items():
+            shape, dtype = weights.forms[original]
+            self.forms[name] = Form(shape[::-1] if transposed else shape, dtype)
+
+    def rows(self, name: str, start: int, stop: int) -> HostArray:
+        weights, original, transposed, shuffle, offset = self.counterparts[name]
+        run = math.prod(shuffle or ())
+        first, last = start - start % run, stop + -stop % run
+        if transposed:
+            values = np.ascontiguousarray(weights.read(original).T[first:last])
+        else:
+            values = weights.rows(original, first, last)
+        if shuffle:
+            shuffled = values.reshape(-1, *shuffle, *values.shape[1:]).swapaxes(1, 2)
+            values = shuffled.reshape(values.shape)[start - first : stop - first]
+        return values.astype(np.float32) + offset if offset else values
+
+
+def joined(*parts: Weights) -> Translated:
+    """Of tensors with one name, the last counts."""
+    return Translated({name: Counterpart(part, name) for part in parts for name in part.forms})
+
+
+def reoriented(weights: Weights, slots: Mapping[str, Slot]) -> Translated:
+    """From a checkpoint's orientation to that of `slots`, or back."""
+    turned = {name for name, slot in slots.items() if slot.transposed}
+    return Translated({x: Counterpart(weights, x, x in turned) for x in weights.forms})
 
 
 def spans(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:

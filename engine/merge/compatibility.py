@@ -1,10 +1,12 @@
 """Whether models can be merged at all."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from engine.errors import InputError
+from engine.merge.layout import LAYER
 from engine.models.checkpoint import Checkpoint
+from engine.models.config import HEAD, DecoderConfig
 
 MUST_AGREE = {
     "family": "architecture",
@@ -15,7 +17,11 @@ MUST_AGREE = {
     "kv_heads": "number of key and value heads",
     "head_size": "head size",
 }
-SHOULD_AGREE = {"rope_frequencies": "RoPE settings", "norm_eps": "norm epsilons"}
+SHOULD_AGREE: dict[str, Callable[[DecoderConfig], object]] = {
+    "RoPE settings": lambda config: {layer.rotary for layer in config.blocks},
+    "attention windows": lambda config: {layer.window for layer in config.blocks},
+    "norm epsilons": lambda config: config.norm_eps,
+}
 
 
 def require_alike(models: Sequence[Checkpoint]) -> None:
@@ -23,6 +29,11 @@ def require_alike(models: Sequence[Checkpoint]) -> None:
     for other in others:
         for field, meaning in MUST_AGREE.items():
             require_equal(meaning, first, other, field)
+        if first.config.learned_positions:
+            require_equal("number of positions", first, other, "context")
+        names = [{LAYER.sub("0", name) for name in x.shapes()} - {HEAD} for x in (first, other)]
+        if odd := names[0] ^ names[1]:
+            raise InputError(f"only one of {first.name} and {other.name} has the weight {min(odd)}")
     first, *others = [model for model in models if model.tokenizer.file.exists()] or [first]
     for other in others:
         if first.tokenizer.definition == other.tokenizer.definition:
@@ -48,8 +59,8 @@ def require_equal(meaning: str, first: Checkpoint, other: Checkpoint, field: str
 def doubts(models: Sequence[Checkpoint]) -> Iterator[str]:
     first, *others = models
     for other in others:
-        for field, meaning in SHOULD_AGREE.items():
-            if getattr(first.config, field) != getattr(other.config, field):
+        for meaning, setting in SHOULD_AGREE.items():
+            if setting(first.config) != setting(other.config):
                 yield f"the {meaning} of {first.name} and {other.name} differ; the first's are kept"
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from engine.errors import InputError
 from engine.merge.methods import METHODS
 from engine.models.checkpoint import Checkpoint
-from engine.models.loading import EMBEDDINGS, HEAD
+from engine.models.config import HEAD, DecoderConfig
 
 LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # its number, in a tensor's name
 
@@ -59,13 +59,12 @@ class Layout:
         return list(dict.fromkeys(x.model for part in self.slices for x in part.sources))
 
     @property
-    def layers(self) -> int:
-        return sum(part.layers for part in self.slices)
-
-    @property
-    def tied(self) -> bool:
+    def config(self) -> DecoderConfig:
         """If any model has a head of its own, the others' embeddings stand for theirs."""
-        return all(model.config.tied for model in self.models)
+        leads = [(part.sources[0], part.layers) for part in self.slices]
+        blocks = [block for x, n in leads for block in x.model.config.blocks[x.first_layer :][:n]]
+        tied = all(model.config.tied for model in self.models)
+        return replace(self.models[0].config, blocks=tuple(blocks), tied=tied)
 
     def blends(self) -> Iterator[Blend]:
         """The embeddings come from the first slice's models, and the head from the last's."""
@@ -79,7 +78,7 @@ class Layout:
             for layer in range(part.layers):
                 yield from (self._blend(name, part, layer, done) for name in of_a_layer)
             done += part.layers
-        after = list(dict.fromkeys(after if self.tied else [*after, HEAD]))
+        after = list(dict.fromkeys(after if self.config.tied else [*after, HEAD]))
         yield from (self._blend(name, self.slices[-1]) for name in after)
 
     def _blend(self, pattern: str, part: Slice, layer: int | None = None, done: int = 0) -> Blend:
@@ -107,10 +106,14 @@ class Layout:
         inputs = [(x, pattern.format(x.first_layer + (layer or 0))) for x in part.sources]
         return Blend(
             name,
-            [(x.model, EMBEDDINGS if n == HEAD and x.model.config.tied else n) for x, n in inputs],
+            [(x.model, _holder(tensor, x.model.config)) for x, tensor in inputs],
             resolved(method.shared, name),
             [resolved(method.own, tensor, x) for x, tensor in inputs[method.has_base :]],
         )
+
+
+def _holder(name: str, config: DecoderConfig) -> str:
+    return config.embeddings if name == HEAD and config.tied else name
 
 
 def check_count(name: str, models: int) -> None:

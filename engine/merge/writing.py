@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from engine.backends.protocol import Backend
+from engine.formats.tokenizer import SavedTemplate
 from engine.formats.weights import Form, finite
 from engine.graph.dtypes import DType
 from engine.merge.layout import Blend, Layout, Slice, Source
@@ -24,7 +25,7 @@ class Merge:
     dtype: DType | None = None  # by default each tensor has its type in the first model
     seed: int = 0
     tokenizer_from: Checkpoint | None = None
-    template: str | None = None  # instead of that tokenizer's
+    template: SavedTemplate | None = None  # instead of that tokenizer's
 
     @staticmethod
     def folding(model: Checkpoint, dtype: DType | None = None) -> "Merge":
@@ -69,12 +70,13 @@ class Merge:
             return Form(stored.shape, self.dtype or stored.dtype)
 
         forms = {blend.name: form(blend) for blend in self.blends}
-        changes = {"num_hidden_layers": layout.layers, "tie_word_embeddings": layout.tied}
-        with saving(output, forms, first, changes, self.speaker, self.template) as writer:
+        tokenizer = self.speaker.tokenizer
+        tokenizer = tokenizer.with_template(self.template) if self.template else tokenizer
+        with saving(output, forms, layout.config, first.base, tokenizer) as write:
             for number, (name, inputs, shared, own) in enumerate(self.blends):
                 tensors = [(weights[model], tensor) for model, tensor in inputs]
                 random = stream(self.seed, Purpose.MERGE, number)
                 operands = Operands(tensors, forms[name], shared, own, random, offload)
-                writer.write(name, finite(name, METHODS[layout.method].combine(operands)))
+                write(name, finite(name, METHODS[layout.method].combine(operands)))
                 advance(forms[name].size)
         return list(forms.values())

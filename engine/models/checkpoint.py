@@ -13,12 +13,13 @@ from engine.formats.huggingface import DESCRIPTIONS, ModelFiles, locate
 from engine.formats.peft import ADAPTER_FILES, SavedAdapter
 from engine.formats.tokenizer import DEFINITION, TokenizerFolder
 from engine.formats.weights import Weights
-from engine.graph import dtypes
-from engine.graph.dtypes import DType, HostArray
+from engine.graph.dtypes import DType
 from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
-from engine.models.folding import Folded
-from engine.models.loading import attach_saved, checked_weights, in_nf4, load_model, read_config
+from engine.models.families import read_config
+from engine.models.folding import folded
+from engine.models.loading import checked_weights, in_nf4, load_model, skeleton
+from engine.models.tailoring import config_under, with_tables_of
 from engine.runtime.offload import Offload
 
 
@@ -26,7 +27,7 @@ from engine.runtime.offload import Offload
 class Checkpoint:
     name: str  # as the user gave it
     base: ModelFiles
-    config: DecoderConfig
+    base_config: DecoderConfig
     adapter: SavedAdapter | None
 
     @staticmethod
@@ -38,6 +39,10 @@ class Checkpoint:
             return replace(model, name=name, adapter=adapter)
         files = files.whole_model()
         return Checkpoint(name, files, read_config(files), None)
+
+    @cached_property
+    def config(self) -> DecoderConfig:
+        return config_under(self.adapter, self.base_config) if self.adapter else self.base_config
 
     @cached_property
     def tokenizer(self) -> TokenizerFolder:
@@ -63,24 +68,20 @@ class Checkpoint:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the weights that the model is made of, in its order."""
-        return {x: slot.shape for x, slot in self._skeleton().slots().items()}
+        return {x: slot.stored_shape for x, slot in skeleton(self.config).slots().items()}
 
     def base_weights(self) -> Weights:
-        return checked_weights(self._skeleton(), self.base)
-
-    def factors(self) -> dict[str, HostArray]:
-        """The adapter's matrices, provided that they fit the base."""
-        return attach_saved(self._skeleton(), self.adapter)[1] if self.adapter else {}
+        """Those that the adapter works on."""
+        config, weights = self.config, checked_weights(self.base_config, self.base)
+        return with_tables_of(self.adapter, weights, config) if self.adapter else weights
 
     def merged(self, offload: Offload) -> Weights:
         """The weights with the adapter folded in. A base that was quantized to train is not."""
         if self.config.saved_in_nf4:
             advice = "name its original with --base" if self.adapter else "use its original"
             raise InputError(f"this model is quantized already; {advice}", self.base.name)
-        factors, weights = self.factors(), self.base_weights()
-        if self.adapter is None:
-            return weights
-        return Folded(weights, factors, self.adapter.settings.scale, offload)
+        weights = self.base_weights()
+        return folded(weights, self.adapter, self.config, offload) if self.adapter else weights
 
     def load(self, backend: Backend, dtype: DType, as_trained: bool = True) -> LanguageModel:
         """With `as_trained`, an adapter that was trained on a quantized base runs on one."""
@@ -88,9 +89,6 @@ class Checkpoint:
         config = in_nf4(self.config) if quantize else self.config
         weights = self.base_weights()
         return load_model(config, weights, self.adapter, backend, dtype)
-
-    def _skeleton(self) -> LanguageModel:
-        return LanguageModel(self.config, dtypes.float32)
 
 
 def open_base(

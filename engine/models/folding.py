@@ -1,30 +1,61 @@
-"""A base model's weights with an adapter's changes added, as they are read."""
+"""A base model's weights with an adapter's changes made, as they are read."""
 
-from collections.abc import Mapping
+import numpy as np
 
-from engine.formats.weights import Weights
+from engine.formats.peft import SavedAdapter
+from engine.formats.weights import Weights, reoriented
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
-from engine.nn.lora import A_SUFFIX, B_SUFFIX
+from engine.models.config import DecoderConfig
+from engine.models.loading import skeleton
+from engine.nn import lora
+from engine.nn.adapting import lies_within
+from engine.nn.lora import LoraSettings
+from engine.ops.elementwise import sqrt
 from engine.ops.matmul import add_matmul
 from engine.runtime.offload import Offload
 
 
-def _folded(weight: Tensor, b: Tensor, a: Tensor) -> list[Tensor]:
-    return [add_matmul(weight.to(dtypes.float32), b, a)]
+def _folded(weight: Tensor, b: Tensor, a: Tensor, magnitudes: Tensor | None = None) -> list[Tensor]:
+    total = add_matmul(weight.to(dtypes.float32), b, a)
+    if magnitudes is None:
+        return [total]
+    return [total * (magnitudes / sqrt((total * total).sum(-1, keepdim=True) + lora.LEAST_SQUARE))]
 
 
-class Folded(Weights):
-    def __init__(
-        self, base: Weights, factors: Mapping[str, HostArray], scale: float, offload: Offload
-    ):
-        self.forms = base.forms
-        self.base, self.factors, self.scale, self.offload = base, factors, scale, offload
+class _Folded(Weights):
+    """Its linear layers, and those of `base` and `tensors`, are (outputs, inputs)."""
+
+    def __init__(self, base: Weights, tensors: Weights, settings: LoraSettings, offload: Offload):
+        self.forms, self.base, self.tensors = base.forms, base, tensors
+        self.settings, self.offload = settings, offload
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        values, layer = self.base.rows(name, start, stop), name.removesuffix(".weight")
-        if layer + A_SUFFIX not in self.factors:
-            return values
-        b, a = self.factors[layer + B_SUFFIX][start:stop], self.factors[layer + A_SUFFIX]
-        return self.offload(_folded, values, self.scale * b, a)[0]
+        layer, held = name.removesuffix(".weight"), self.tensors.forms
+
+        def factor(suffix: str) -> HostArray:
+            return self.tensors.read(layer + suffix).astype(np.float32)
+
+        if layer + lora.A_SUFFIX in held:
+            b, a = factor(lora.B_SUFFIX), factor(lora.A_SUFFIX)
+        elif layer + lora.EMBEDDING_A in held:
+            b, a = factor(lora.EMBEDDING_A).T, factor(lora.EMBEDDING_B).T
+        else:
+            is_saved = any(lies_within(name, module) for module in self.settings.saved)
+            return (self.tensors if is_saved else self.base).rows(name, start, stop)
+        operands = [
+            self.base.rows(name, start, stop),
+            self.settings.scale_of(layer) * b[start:stop],
+            a,
+        ]
+        operands += [factor(lora.MAGNITUDE)[start:stop, None]] if self.settings.dora else []
+        return self.offload(_folded, *operands)[0]
+
+
+def folded(
+    base: Weights, adapter: SavedAdapter, config: DecoderConfig, offload: Offload
+) -> Weights:
+    slots = skeleton(config).slots()
+    base, tensors = reoriented(base, slots), reoriented(adapter.tensors, slots)
+    return reoriented(_Folded(base, tensors, adapter.settings, offload), slots)

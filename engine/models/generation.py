@@ -18,7 +18,6 @@ from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel, Tokens
 from engine.nn.storage import allocate
 from engine.ops.indexing import put_rows, take_rows
-from engine.ops.matmul import linear
 from engine.runtime.program import Program
 
 MOST_AT_ONCE = 32  # prompts
@@ -44,7 +43,7 @@ class NewToken(NamedTuple):
 @dataclass
 class _Sequence:
     prompt: int
-    unread: Sequence[int]  # tokens that are not in the cache yet
+    ids: list[int]  # of which the first `cached` are in the cache
     allowance: int  # of new tokens
     random: np.random.Generator
     cached: int = 0
@@ -67,11 +66,20 @@ class Generator:
             for _ in range(config.layers)
         ]
         specs = [*TOKEN_SPECS, Spec(("tokens",), dtypes.int32), Spec(("rows",), dtypes.int32)]
+        specs.append(Spec(("spans", 1), dtypes.float32))
+        # LongRoPE turns all of a sequence otherwise once it is longer than this.
+        self.thresholds = {x.original_context for x, _ in config.blocks if x and x.long_frequencies}
         sizes = {**limits.sizes, "rows": backend.bucket(self.slots)}
         self.program = Program.alone(trace(self._logits, specs), backend, sizes)
 
     def _logits(
-        self, ids: Tensor, positions: Tensor, spans: Tensor, cache_rows: Tensor, rows: Tensor
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        spans: Tensor,
+        cache_rows: Tensor,
+        rows: Tensor,
+        lengths: Tensor,
     ) -> list[Tensor]:
         def recall(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
             old_keys, old_values = self.cache[layer]
@@ -81,22 +89,24 @@ class Generator:
             return keys, values
 
         with tape.no_grad():
-            hidden = self.model.model(Tokens(ids, positions, spans, self.longest, recall=recall))
-            return [linear(take_rows(hidden, rows), self.model.head)]
+            tokens = Tokens(ids, positions, spans, self.longest, None, recall, lengths)
+            return [self.model.lm_head.logits(take_rows(self.model.model(tokens), rows))]
 
     def next_logits(self, runs: Sequence[Run]) -> HostArray:
         """Add each run's tokens to the cache. Returns the logits that follow each run."""
         layout = lay_out(runs, self.backend, spare_key=self.slots * self.capacity)
         last_rows = np.cumsum([len(run.ids) for run in runs]) - 1
         rows = padded(last_rows, self.backend.bucket(len(runs)))
-        (logits,) = self.program(*layout.tokens, layout.key_rows, rows)
+        lengths = [run.position + len(run.ids) + run.to_come for run in runs]
+        column = padded(lengths, len(layout.tokens[2]))[:, None]
+        (logits,) = self.program(*layout.tokens, layout.key_rows, rows, column)
         return logits[: len(runs)]
 
     def run(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> Iterator[NewToken]:
         waiting = deque(
             _Sequence(
                 number,
-                ids,
+                list(ids),
                 min(sampling.max_new_tokens, self.capacity - len(ids)),
                 np.random.default_rng([sampling.seed, number]),
             )
@@ -110,10 +120,13 @@ class Generator:
             runs = self._next_runs(running)
             for slot, logits in zip(runs, self.next_logits(list(runs.values())), strict=True):
                 sequence = running[slot]
-                if sequence.unread:
+                if sequence.cached < len(sequence.ids):
                     continue
                 token = _sample(logits, sampling.temperature, sequence.random)
-                sequence.unread, sequence.allowance = [token], sequence.allowance - 1
+                if len(sequence.ids) in self.thresholds:
+                    sequence.cached = 0
+                sequence.ids.append(token)
+                sequence.allowance -= 1
                 stop = token in sampling.stop_ids
                 if last := stop or not sequence.allowance:
                     del running[slot]
@@ -122,9 +135,9 @@ class Generator:
     def _next_runs(self, running: dict[int, _Sequence]) -> dict[int, Run]:
         runs, room = {}, STEP_TOKENS
         for slot, sequence in sorted(running.items()):
-            if ids := sequence.unread[:room]:
-                runs[slot] = Run(ids, sequence.cached, slot * self.capacity)
-                sequence.unread = sequence.unread[len(ids) :]
+            unread = sequence.ids[sequence.cached :]
+            if ids := unread[:room]:
+                runs[slot] = Run(ids, sequence.cached, slot * self.capacity, len(unread) - len(ids))
                 sequence.cached += len(ids)
                 room -= len(ids)
         return runs
@@ -139,10 +152,8 @@ def generate(
 
 
 def _sample(logits: HostArray, temperature: float, random: np.random.Generator) -> int:
-    scores: HostArray = logits.astype(np.float32, copy=False)
-    if temperature:
-        # The maximum after adding Gumbel noise is a draw from the softmax.
-        scores = scores + temperature * random.gumbel(size=scores.shape)
+    # The maximum after adding Gumbel noise is a draw from the softmax.
+    scores = logits + temperature * random.gumbel(size=logits.shape) if temperature else logits
     token = int(scores.argmax())
     if not np.isfinite(scores[token]):
         raise RunError(

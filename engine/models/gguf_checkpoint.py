@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from engine.backends.protocol import Backend
 from engine.data.encoding import Encoder
-from engine.errors import InputError
+from engine.errors import InputError, placed
 from engine.formats.gguf.container import GgufFile
 from engine.formats.gguf.tokenizer import GgufTokenizer
 from engine.formats.huggingface import ModelFiles, is_gguf, locate
-from engine.formats.peft import PREFIX, SavedAdapter
-from engine.formats.weights import check_shapes
-from engine.graph import dtypes
+from engine.formats.peft import SavedAdapter
+from engine.formats.tokenizer import DEFINITION, SavedTokenizer, TokenizerFolder
+from engine.formats.weights import Weights, check_shapes
 from engine.graph.dtypes import DType
 from engine.models.checkpoint import Checkpoint, open_base
 from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
-from engine.models.gguf_layout import ROPE_DIVISORS, config_from_gguf, from_gguf, gguf_name
-from engine.models.loading import load_model
-from engine.nn import lora
+from engine.models.gguf_config import ROPE_TENSORS, config_from_gguf
+from engine.models.gguf_tensors import GgufLayout
+from engine.models.loading import load_model, skeleton
+from engine.models.tailoring import config_under, with_tables_of
+from engine.nn.adapting import attach
+from engine.nn.lora import LoraSettings
 
 ALPHA, BASE, REVISION = (
     "adapter.lora.alpha",
@@ -32,7 +37,7 @@ ALPHA, BASE, REVISION = (
 @dataclass(frozen=True)
 class GgufCheckpoint:
     file: GgufFile
-    config: DecoderConfig
+    base_config: DecoderConfig
     adapter: SavedAdapter | None = None
 
     @staticmethod
@@ -43,26 +48,30 @@ class GgufCheckpoint:
             raise InputError(
                 "this is one part of a model; join them with llama-gguf-split --merge", file.path
             )
-        config = config_from_gguf(file)
+        config = config_from_gguf(file.metadata, file, file.path)
         if config.layers > len(file.tensors):
             raise InputError(f"it lacks the weights of its {config.layers:,} layers", file.path)
-        slots = LanguageModel(config, dtypes.float32).slots()
-        expected = {gguf_name(name): slot.shape for name, slot in slots.items()}
-        if ROPE_DIVISORS in file.tensors:
-            expected[ROPE_DIVISORS] = (config.head_size // 2,)
-        check_shapes(file.shapes, expected, file.path)
+        found = {name: x for name, x in file.shapes.items() if name not in ROPE_TENSORS}
+        check_shapes(found, GgufLayout(config).shapes(skeleton(config).slots()), file.path)
         return GgufCheckpoint(file, config)
 
+    @cached_property
+    def config(self) -> DecoderConfig:
+        return config_under(self.adapter, self.base_config) if self.adapter else self.base_config
+
     def encoder(self) -> Encoder:
-        tokenizer = GgufTokenizer(self.file.metadata, self.file.path)
+        tokenizer: SavedTokenizer = GgufTokenizer(self.file.metadata, self.file.path)
+        if self.adapter and (self.adapter.path / DEFINITION).exists():
+            tokenizer = TokenizerFolder(self.adapter.path, self.adapter.path)
         return Encoder(tokenizer, self.config.vocabulary, self.config.context)
 
     def files(self) -> list[Path]:
         return [self.file.path, *([self.adapter.path] if self.adapter else [])]
 
     def load(self, backend: Backend, dtype: DType) -> LanguageModel:
-        names = LanguageModel(self.config, dtype).slots()
-        weights = from_gguf(self.file, names, self.config)
+        names = skeleton(self.base_config).slots()
+        weights: Weights = GgufLayout(self.base_config).from_gguf(self.file, names)
+        weights = with_tables_of(self.adapter, weights, self.config) if self.adapter else weights
         return load_model(self.config, weights, self.adapter, backend, dtype)
 
 
@@ -84,19 +93,25 @@ def open_with_gguf(name: str, base: str | None) -> Checkpoint | GgufCheckpoint:
     else:
         named, revision = (file.metadata.get(key) for key in (BASE, REVISION))
         model = open_base(file.path, named and str(named), revision and str(revision), base)
-    return replace(model, adapter=_adapter(file, model.config))
+    return replace(model, adapter=_adapter(file, model.base_config))
 
 
 def _adapter(file: GgufFile, config: DecoderConfig) -> SavedAdapter:
-    model = LanguageModel(config, dtypes.float32)
-    layers = lora.targeted(model, lora.linear_names(model))
-    ranks = {x: file.shapes.get(gguf_name(x + lora.A_SUFFIX), (0,))[0] for x in sorted(layers)}
-    targets, rank = tuple(x for x in ranks if ranks[x]), max(ranks.values())
-    alpha = file.metadata.get(ALPHA) or rank
-    if not targets or not isinstance(alpha, int | float):
-        raise InputError("it holds no LoRA weights of this model's linear layers", file.path)
-    settings = lora.LoraSettings(rank, alpha, targets)
-    slots = lora.attach(model, settings)
-    check_shapes(file.shapes, {gguf_name(x): slot.shape for x, slot in slots.items()}, file.path)
-    tensors = from_gguf(file, [PREFIX + name for name in slots], config)
-    return SavedAdapter(file.path, None, None, settings, tensors)
+    """llama.cpp multiplies each layer's change by alpha over its own rank."""
+    layout, shapes, alpha = GgufLayout(config), file.shapes, file.metadata.get(ALPHA) or 0
+    found = {path: shapes.get(f"{stem}.weight.lora_b") for path, stem in layout.stems.items()}
+    ranks = {path: shape[-1] for path, shape in found.items() if shape and shape[-1]}
+    if not ranks or not isinstance(alpha, int | float):
+        raise InputError("it holds no LoRA weights of this model's layers", file.path)
+    by_path = {re.escape(path): rank for path, rank in ranks.items()}
+    settings = LoraSettings(
+        max(ranks.values()),
+        alpha,
+        tuple(ranks),
+        rank_pattern=by_path,
+        alpha_pattern={} if alpha else by_path,
+    )
+    with placed(file.path):
+        slots = attach(skeleton(config), settings)
+    check_shapes(shapes, layout.shapes(slots), file.path)
+    return SavedAdapter(file.path, None, None, settings, layout.from_gguf(file, slots))

@@ -1,60 +1,46 @@
-"""From a model's name to a checked model with its weights on a device."""
+"""From a checkpoint's files to a model with its weights on a device."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import zip_longest
 
 import numpy as np
 
 from engine.backends.protocol import Backend
-from engine.errors import InputError
+from engine.errors import InputError, placed
 from engine.formats import bitsandbytes
-from engine.formats.files import read_json
-from engine.formats.huggingface import CONFIG, ModelFiles
+from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
-from engine.formats.safetensors import TensorFiles
-from engine.formats.weights import Weights, check_shapes
+from engine.formats.weights import (
+    Counterpart,
+    OnDevice,
+    Translated,
+    Weights,
+    check_shapes,
+    reoriented,
+    spans,
+)
+from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.tensor import Tensor
-from engine.models import llama
-from engine.models.config import ConfigFile, DecoderConfig
+from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.quantizing import Quantizer
-from engine.nn import lora
-from engine.nn.layers import projections
-from engine.nn.module import Slot
+from engine.nn.adapting import attach
+from engine.nn.layers import Projections, projections
 from engine.nn.storage import fill, fill_slot
 from engine.ops.nf4 import Stored
 
-FAMILIES = {"llama": llama.read_config}
-EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+# What older checkpoints have in place of the decoder's prefix.
+OLDER_PREFIXES = {"transformer.": "", "model.language_model.": "language_model.model."}
+VISION = ("vision_tower", "multi_modal_projector")
 
 
-def read_config(files: ModelFiles) -> DecoderConfig:
-    path = files.fetch(CONFIG)
-    return decoder_config(ConfigFile(read_json(path), path))
-
-
-def decoder_config(config: ConfigFile) -> DecoderConfig:
-    family = str(config.get("model_type"))
-    if family not in FAMILIES:
-        raise config.error(
-            f"the architecture '{family}' is not supported; expected {', '.join(FAMILIES)}"
-        )
-    if not config.get("quantization_config"):
-        return FAMILIES[family](config)
-    group = _saved_nf4_group(config.section("quantization_config"))
-    return replace(FAMILIES[family](config), nf4_group=group, saved_in_nf4=True)
-
-
-def _saved_nf4_group(settings: ConfigFile) -> int:
-    is_4bit = settings.get("quant_method") == "bitsandbytes" and settings.get("load_in_4bit")
-    if not is_4bit or settings.get("bnb_4bit_quant_type") != "nf4":
-        raise settings.error(
-            "the only quantized checkpoints that load are bitsandbytes' NF4; use the original one"
-        )
-    return bitsandbytes.GROUP if settings.get("bnb_4bit_use_double_quant") else 1
+def skeleton(config: DecoderConfig) -> LanguageModel:
+    """For its names and shapes."""
+    return LanguageModel(config, dtypes.float32)
 
 
 def in_nf4(config: DecoderConfig) -> DecoderConfig:
@@ -69,36 +55,59 @@ def quantized_matrices(model: LanguageModel) -> dict[str, Stored[Tensor]]:
     }
 
 
-def checked_weights(model: LanguageModel, files: ModelFiles) -> TensorFiles:
-    """The checkpoint's tensors, provided that they are exactly those that `model` needs."""
-    config, weights = model.config, files.weights(model.config.saved_in_nf4)
-    # Older checkpoints store the rotary frequencies, and some a tied head a second time.
-    found = {name: x for name, x in weights.shapes.items() if not name.endswith(".inv_freq")}
-    if config.tied and HEAD in found and EMBEDDINGS in found:
-        pieces = zip_longest(weights.pieces(HEAD), weights.pieces(EMBEDDINGS), fillvalue=())
+def is_vision(name: str) -> bool:
+    return name.removeprefix("model.").startswith(VISION)
+
+
+def stored_name(name: str, config: DecoderConfig, stored: Weights) -> str:
+    """What a checkpoint like `stored` calls a tensor of the model's."""
+    prefix = config.spelt("model") + "."
+    if prefix not in OLDER_PREFIXES or config.embeddings in stored.forms:
+        return name
+    older = OLDER_PREFIXES[prefix]
+    if name.startswith(prefix):
+        return older + name.removeprefix(prefix)
+    return older.removesuffix("model.") + name
+
+
+def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
+    """The checkpoint's tensors by the model's names, provided that they are exactly its own."""
+    model, stored = skeleton(config), files.weights(config.saved_in_nf4)
+    expected = {name: slot.stored_shape for name, slot in model.slots().items()}
+    ours = {stored_name(name, config, stored): name for name in (*expected, HEAD)}
+
+    def renamed(name: str) -> str:
+        weight, dot, part = name.partition(".weight.")  # of a quantized one
+        return ours.get(f"{weight}.weight", name) + f".{part}" if dot else ours.get(name, name)
+
+    names = [name for name in stored.forms if not is_vision(name)]
+    weights = Translated({renamed(name): Counterpart(stored, name) for name in names})
+    found = weights.shapes
+    if config.tied and HEAD in found and config.embeddings in found:  # some store it twice
+        pieces = zip_longest(weights.pieces(HEAD), weights.pieces(config.embeddings), fillvalue=())
         if not all(np.array_equal(a, b) for a, b in pieces):
             message = f"tie_word_embeddings is set, but {HEAD} differs from the embeddings"
             raise InputError(message, files.folder)
-        del found[HEAD]
+        del found[HEAD], weights.forms[HEAD]
     if config.saved_in_nf4:
-        saved = bitsandbytes.saved_matrices(weights)
+        with placed(files.folder):
+            saved = bitsandbytes.saved_matrices(weights)
         alike = {name for name, matrix in saved.items() if matrix.group == config.nf4_group}
         if odd := (saved.keys() - alike) | (alike ^ quantized_matrices(model).keys()):
             message = f"{min(odd)} is stored otherwise than expected: all of the blocks' linear "
             raise InputError(message + "layers, and no others, must be in NF4", files.folder)
         parts = {part for matrix in saved.values() for part in matrix.parts}
         found = {name: shape for name, shape in found.items() if name not in parts}
-        found |= {name: matrix.shape for name, matrix in saved.items()}
-    check_shapes(found, {name: slot.shape for name, slot in model.slots().items()}, files.folder)
+        found |= {x: y.shape[:: -1 if config.transposed else 1] for x, y in saved.items()}
+    check_shapes(found, expected, files.folder)
     return weights
 
 
 def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> None:
-    """A piece at a time, each straight into its final place and form."""
-    quantized = quantized_matrices(model)
-    fill(model.model.frequencies, [np.array(model.config.rope_frequencies)], backend)
+    """The frozen ones, a piece at a time, each straight into its final place and form."""
+    quantized, slots = quantized_matrices(model), model.slots()
+    oriented = reoriented(weights, slots)
     if model.config.saved_in_nf4:
-        assert isinstance(weights, TensorFiles)
         for name, matrix in quantized.items():
             saved = bitsandbytes.SavedMatrix(weights, name)
             scale_codes, numbers = saved.scales()
@@ -107,21 +116,28 @@ def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> No
     elif quantized:
         quantizer = Quantizer(backend)
         for name, matrix in quantized.items():
-            quantizer.load(matrix, weights.pieces(name))
-    for name, slot in model.slots().items():
-        if name not in quantized:
-            fill_slot(slot, weights.pieces(name), backend)
+            quantizer.load(matrix, oriented.pieces(name))
+    for name, slot in slots.items():
+        if name not in quantized and not slot.weight.requires_grad:
+            fill_slot(slot, oriented.pieces(name), backend)
+    for _, module in model.modules():
+        for tensor, values in module.constants().items():
+            fill(tensor, [values], backend)
+    for _, layer in projections(model):
+        for name, lengths in layer.row_lengths.items():
+            rows = (x.astype(np.float32) for x in _loaded_rows(layer, name))
+            fill(lengths, (np.linalg.norm(x, axis=1) for x in rows), backend)
 
 
-def attach_saved(
-    model: LanguageModel, adapter: SavedAdapter
-) -> tuple[dict[str, Slot], dict[str, HostArray]]:
-    """Give `model` the adapter's layers. Returns their slots, and the values that belong there."""
-    try:
-        slots = lora.attach(model, adapter.settings)
-    except InputError as error:
-        raise InputError(error.message, adapter.path) from None
-    return slots, adapter.values(slots)
+def _loaded_rows(layer: Projections, part: str) -> Iterator[HostArray]:
+    slot = layer.own_slots()[f"{part}.weight"]
+    if slot.weight.data is not None:
+        return OnDevice({part: slot.within(slot.weight.data)}).pieces(part)
+    matrix, width = Stored(*(x.numpy() for x in layer.quantized[part])), layer.inputs
+    return (
+        bitsandbytes.dequantised(matrix, start * width, stop * width).reshape(-1, width)
+        for start, stop in spans(slot.shape)
+    )
 
 
 def load_model(
@@ -131,10 +147,12 @@ def load_model(
     backend: Backend,
     dtype: DType,
 ) -> LanguageModel:
+    """`weights` have any rows of their tables that the adapter trained; see `with_tables_of`."""
     model = LanguageModel(config, dtype)
     if adapter:
-        slots, values = attach_saved(model, adapter)
+        slots = attach(model, replace(adapter.settings, token_rows={}))
+        values = reoriented(adapter.tensors, slots)
         for name, slot in slots.items():
-            fill_slot(slot, [values[name]], backend)
+            fill_slot(slot, values.pieces(name), backend)
     load_weights(model, weights, backend)
     return model

@@ -1,34 +1,40 @@
 """Writing a Hugging Face model folder."""
 
+import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from engine.data.encoding import Encoder
+from engine.formats import bitsandbytes
 from engine.formats.files import read_json, write_json, written_aside
 from engine.formats.huggingface import (
     CONFIG,
     DESCRIPTIONS,
     GENERATION_CONFIG,
+    PROCESSOR_FILES,
     TOKENIZER_FILES,
     WEIGHTS,
     WEIGHTS_INDEX,
+    ModelFiles,
 )
-from engine.formats.safetensors import TensorWriter
+from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Form
-from engine.graph.dtypes import DType
-from engine.models.checkpoint import Checkpoint
-from engine.models.loading import EMBEDDINGS
+from engine.graph.dtypes import DType, HostArray
+from engine.models.config import ConfigFile, DecoderConfig
+from engine.models.families import decoder_config
+from engine.models.families.common import FULL, SLIDING
+from engine.models.loading import VISION, is_vision, stored_name
 
 SHARD_BYTES = 5 * 10**9
 
 
 def is_model_file(path: Path) -> bool:
     """Whether `saving` writes files of this name, and so may replace this one."""
-    names = (*DESCRIPTIONS, *TOKENIZER_FILES)
+    names = (*DESCRIPTIONS, *TOKENIZER_FILES, *PROCESSOR_FILES)
     return path.is_file() and (path.match("model*.safetensors") or path.name in names)
 
 
@@ -36,48 +42,71 @@ def is_model_file(path: Path) -> bool:
 def saving(
     output: Path,
     forms: Mapping[str, Form],
-    like: Checkpoint,
-    changes: Mapping[str, Any],
-    speaking_as: Checkpoint | None = None,
-    template: str | None = None,
-) -> Iterator[TensorWriter]:
-    """Yields the writer for `forms`. The folder appears once all of them are written.
+    config: DecoderConfig,
+    like: ModelFiles,
+    tokenizer: TokenizerFolder,
+) -> Iterator[Callable[[str, Iterable[HostArray]], None]]:
+    """Yields the function that writes each of `forms`. The folder appears once all are written.
 
-    The model is configured `like` another but for `changes`, and has the tokenizer and the stop
-    tokens of `speaking_as`, which is by default the same one.
+    The model is laid out `like` another, and keeps any vision tower that that one has.
     """
-    speaker, dtype = speaking_as or like, forms[EMBEDDINGS].dtype
-    config = read_json(like.base.folder / CONFIG)
-    config |= dict.fromkeys(["dtype", *config.keys() & {"torch_dtype"}], dtype.name)
-    shards = _shards(forms, _shard_bytes(like, dtype))
+    stored, dtype = like.weights(), forms[config.embeddings].dtype
+    names = {name: stored_name(name, config, stored) for name in forms}
+    vision = {name: form for name, form in stored.forms.items() if is_vision(name)}
+    forms = {names[name]: form for name, form in forms.items()} | vision
+    shards = _shards(forms, _shard_bytes(stored, dtype))
     with written_aside(output) as draft:
         draft.mkdir()
-        write_json(draft / CONFIG, config | dict(changes))
-        speaker.tokenizer.copy_to(draft, template)
-        _write_generation_config(draft, speaker, like)
+        write_json(draft / CONFIG, _config_json(like.folder / CONFIG, config, dtype))
+        tokenizer.copy_to(draft)
+        _write_generation_config(draft, tokenizer.model_folder, config)
+        for file in filter(Path.exists, (like.folder / name for name in PROCESSOR_FILES)):
+            shutil.copyfile(file, draft / file.name)
         if len(shards) > 1:
             index = {
                 "metadata": {"total_size": sum(form.nbytes for form in forms.values())},
-                "weight_map": {name: file for file, names in shards.items() for name in names},
+                "weight_map": {name: file for file, part in shards.items() for name in part},
             }
             write_json(draft / WEIGHTS_INDEX, index)
-        yield TensorWriter({draft / file: part for file, part in shards.items()})
+        writer = TensorWriter({draft / file: part for file, part in shards.items()})
+        for name in vision:
+            writer.write(name, stored.pieces(name))
+        yield lambda name, pieces: writer.write(names[name], pieces)
 
 
-def _write_generation_config(folder: Path, speaker: Checkpoint, like: Checkpoint) -> None:
+def _config_json(path: Path, config: DecoderConfig, dtype: DType) -> dict[str, Any]:
+    """That file, changed to describe `config`."""
+    values = read_json(path)
+    original, text = decoder_config(ConfigFile(values, path)), values.get("text_config", values)
+    for section in (values, text):
+        section |= dict.fromkeys(["dtype", *section.keys() & {"torch_dtype"}], dtype.name)
+        section["tie_word_embeddings"] = config.tied
+    text |= {"vocab_size": config.vocabulary, config.spelt("num_hidden_layers"): config.layers}
+    if config.blocks != original.blocks:
+        windows = [layer.window for layer in config.blocks]
+        if "layer_types" in text or len({layer.window for layer in original.blocks}) > 1:
+            text["layer_types"] = [SLIDING if window else FULL for window in windows]
+        if config.family == "smollm3":
+            text["no_rope_layers"] = [int(bool(layer.rotary)) for layer in config.blocks]
+    if config.nf4_group:
+        values["quantization_config"] = bitsandbytes.settings(dtype, ["lm_head", *VISION])
+    return values
+
+
+def _write_generation_config(folder: Path, origin: Path, config: DecoderConfig) -> None:
     """transformers stops only at the tokens named here, so the template's own is added to them."""
-    path = speaker.base.folder / GENERATION_CONFIG
+    path = origin / GENERATION_CONFIG
     settings = read_json(path) if path.exists() else {}
-    if (saved := TokenizerFolder(folder, speaker.base.folder)).file.exists():
-        stops = Encoder(saved, like.config.vocabulary, like.config.context).stop_ids()
+    if (saved := TokenizerFolder(folder, origin)).file.exists():
+        stops = Encoder(saved, config.vocabulary, config.context).stop_ids()
         settings |= {"eos_token_id": stops[0] if len(stops) == 1 else stops} if stops else {}
     if settings:
         write_json(folder / GENERATION_CONFIG, settings)
 
 
-def _shard_bytes(like: Checkpoint, dtype: DType) -> int:
+def _shard_bytes(weights: TensorFiles, dtype: DType) -> int:
     """A model that came in smaller shards keeps them about as large."""
-    weights, sizes = like.base.weights(), Counter[Path]()
+    sizes = Counter[Path]()
     for name, place in weights.places.items():
         sizes[place.file] += weights.forms[name].size * dtype.itemsize
     return min(SHARD_BYTES, max(sizes.values())) if len(sizes) > 1 else SHARD_BYTES

@@ -1,48 +1,87 @@
-"""The layers that a decoder is made of."""
+"""Linear layers and norms."""
 
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, chain
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
 from engine.nn.module import Module, Slot
 from engine.ops import nf4
-from engine.ops.indexing import take_rows
 from engine.ops.matmul import add_matmul, linear
-from engine.ops.norm import add_rms_norm
+from engine.ops.norm import add_layer_norm, add_rms_norm
 from engine.ops.views import concatenate, split, zeros
 
 
+class Change(NamedTuple):
+    """What an adapter does to a layer's output, before any bias."""
+
+    added: Tensor
+    then: Callable[[Tensor], Tensor] = lambda output: output
+
+
 class Adapter(Protocol):
-    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Tensor]:
-        """What to add to some parts' outputs for `x`."""
+    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
+        """For some parts' outputs for `x`."""
 
 
 class Projections(Module):
     """A checkpoint's linear layers that read the same input, joined into one matmul."""
 
-    def __init__(self, dtype: DType, inputs: int, **outputs: int):
-        self.inputs, self.outputs = inputs, outputs
+    def __init__(
+        self,
+        dtype: DType,
+        inputs: int,
+        outputs: Mapping[str, int],
+        bias: bool = False,
+        transposed: bool = False,
+        results: Sequence[int] = (),  # their widths, which one fused part is cut into
+    ):
+        self.inputs, self.outputs, self.transposed, self.results = (
+            inputs,
+            outputs,
+            transposed,
+            results,
+        )
         self.starts = dict(zip(outputs, accumulate(outputs.values(), initial=0), strict=False))
         self.weight = Tensor((sum(outputs.values()), inputs), dtype)
+        self.biases = {part: Tensor((rows,), dtype) for part, rows in outputs.items() if bias}
         self.quantized: dict[str, nf4.Stored[Tensor]] = {}  # by part; if any, instead of `weight`
+        self.row_lengths: dict[str, Tensor] = {}  # of the parts whose adapters need them
         self.adapters: tuple[Adapter, ...] = ()
 
-    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor, ...]:
+    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Sequence[Tensor]:
         # The product is added to the adapters' changes, and not the reverse: in 16 bits, a small
         # change would vanish when added to a product that is already rounded.
-        changes = {part: zeros((x.shape[0], n), x.dtype) for part, n in self.outputs.items()}
+        changes = {
+            part: Change(zeros((x.shape[0], n), x.dtype)) for part, n in self.outputs.items()
+        }
         for adapter in self.adapters:
             changes |= adapter(x, dropout_keys)
-        rows, change = tuple(self.outputs.values()), concatenate(list(changes.values()))
-        if self.quantized:
-            stored = chain(*self.quantized.values())
-            (joined,) = nf4.Nf4Linear(rows, self.inputs)(change, x, *stored)
-        elif self.adapters:
-            joined = add_matmul(change, x, self.weight.mT)
+        if self.adapters or self.quantized:
+            joined = self.add_product(concatenate([change.added for change in changes.values()]), x)
         else:
             joined = linear(x, self.weight)
-        return split(joined, rows)
+        outputs = []
+        for part, output in zip(changes, split(joined, list(self.outputs.values())), strict=True):
+            output = changes[part].then(output)
+            outputs.append(output + self.biases[part] if self.biases else output)
+        return split(outputs[0], self.results) if len(self.results) > len(outputs) else outputs
+
+    def add_product(self, total: Tensor, x: Tensor, part: str | None = None) -> Tensor:
+        """total + x @ W', for the frozen weight of all parts or of one."""
+        parts = [part] if part else list(self.outputs)
+        if self.quantized:
+            rows, stored = (
+                tuple(self.outputs[x] for x in parts),
+                map(self.quantized.__getitem__, parts),
+            )
+            return nf4.Nf4Linear(rows, self.inputs)(total, x, *chain(*stored))[0]
+        weight = self.weight
+        if part:
+            weights = split(weight, list(self.outputs.values()), axis=0)
+            weight = weights[list(self.outputs).index(part)]
+        return add_matmul(total, x, weight.mT)
 
     def quantize(self, group: int) -> None:
         for part, rows in self.outputs.items():
@@ -53,32 +92,37 @@ class Projections(Module):
         return ""  # the parts have names of their own
 
     def own_slots(self) -> dict[str, Slot]:
-        return {
-            f"{name}.weight": Slot(self.weight, self.starts[name], (rows, self.inputs))
-            for name, rows in self.outputs.items()
-        }
+        slots = {}
+        for part, rows in self.outputs.items():
+            shape = (rows, self.inputs)
+            slots[f"{part}.weight"] = Slot(self.weight, self.starts[part], shape, self.transposed)
+            slots |= {f"{part}.bias": Slot.whole(self.biases[part])} if self.biases else {}
+        return slots
 
 
 def projections(model: Module) -> list[tuple[str, Projections]]:
     return [(path, layer) for path, layer in model.modules() if isinstance(layer, Projections)]
 
 
-class TokenTable(Module):
-    """A row for each token: the embeddings, or the head."""
+class Norm(Module):
+    """An RMS norm, of each head if it is narrower than its input. The gain is weight + offset."""
 
-    def __init__(self, dtype: DType, vocabulary: int, width: int):
-        self.weight = Tensor((vocabulary, width), dtype)
-
-    def __call__(self, ids: Tensor) -> Tensor:
-        return take_rows(self.weight, ids)
-
-
-class ResidualNorm(Module):
-    """Adds the previous sublayer's change to the residual stream, then normalises it."""
-
-    def __init__(self, dtype: DType, width: int, eps: float):
+    def __init__(self, dtype: DType, width: int, eps: float, offset: float = 0.0):
         self.weight = Tensor((width,), dtype)
-        self.eps = eps
+        self.eps, self.offset = eps, offset
 
-    def __call__(self, stream: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
-        return add_rms_norm(stream, change, self.weight, self.eps)
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.after_adding(x, None)[1]
+
+    def after_adding(self, stream: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The residual stream with the previous sublayer's change, and its normalised form."""
+        return add_rms_norm(stream, change, self.weight, self.eps, self.offset)
+
+
+class LayerNorm(Norm):
+    def __init__(self, dtype: DType, width: int, eps: float):
+        super().__init__(dtype, width, eps)
+        self.bias = Tensor((width,), dtype)
+
+    def after_adding(self, stream: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
+        return add_layer_norm(stream, change, self.weight, self.bias, self.eps)

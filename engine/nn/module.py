@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from engine.graph.array import Array
+from engine.graph.dtypes import HostArray
 from engine.graph.shapes import concrete
 from engine.graph.tensor import Tensor
 
@@ -16,6 +17,11 @@ class Slot(NamedTuple):
     weight: Tensor
     start: int
     shape: tuple[int, ...]
+    transposed: bool = False  # in the checkpoint
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.transposed else self.shape
 
     @staticmethod
     def whole(weight: Tensor) -> Slot:
@@ -44,7 +50,12 @@ class Module:
         return f"{attribute}."
 
     def own_slots(self) -> dict[str, Slot]:
-        return {name: Slot.whole(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return {name: Slot.whole(x) for name, x in tensors.items() if x not in self.constants()}
+
+    def constants(self) -> dict[Tensor, HostArray]:
+        """Its tensors that are not weights, with their values."""
+        return {}
 
     def slots(self) -> dict[str, Slot]:
         """The base model's weights, by their names in a checkpoint."""

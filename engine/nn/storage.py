@@ -1,13 +1,15 @@
 """Giving weights their memory on a device."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
 
 from engine.graph import dtypes
 from engine.graph.array import Array, Device
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.shapes import concrete
-from engine.graph.tensor import Tensor
+from engine.graph.tensor import Operand, Tensor
 from engine.nn.module import Slot
 
 ROW = 1024  # elements; trainable weights start on a row of the flat buffer, and so are aligned
@@ -35,8 +37,8 @@ def fill_slot(slot: Slot, pieces: Iterable[HostArray], device: Device) -> None:
 class TrainableWeights:
     """Weights side by side in flat buffers, so that one kernel updates them all.
 
-    `master` and `gradient` are float32. The model reads `working`, which is `master` itself
-    unless the model computes in 16 bits. The flat tensors and the per-weight ones share memory
+    `master` and `gradient` are float32. A 16-bit weight lies in `working`, and any
+    other in `master` itself. The flat tensors and the per-weight ones share memory
     without the planner knowing, so a program must use only one kind. None has any until `load`.
     """
 
@@ -47,7 +49,8 @@ class TrainableWeights:
         for weight in dict.fromkeys(slot.weight for slot in slots.values()):
             self._first_rows[weight] = self._rows
             self._rows += -(-weight.spec.nbytes({}) // (weight.dtype.itemsize * ROW))
-        (dtype,) = {weight.dtype for weight in self._first_rows}
+        dtype = min((weight.dtype for weight in self._first_rows), key=lambda x: x.itemsize)
+        self._columns: dict[Tensor, HostArray] = {}
         self.buffers: list[Tensor] = []
         self.master, self.gradient = self.new_buffer(), self.new_buffer()
         self.working = self.master if dtype == dtypes.float32 else self.new_buffer(dtype)
@@ -58,25 +61,40 @@ class TrainableWeights:
         self.buffers.append(Tensor((self._rows, ROW), dtype))
         return self.buffers[-1]
 
-    def load(self, values: Mapping[str, HostArray], device: Device) -> None:
+    def for_each_weight(self, value: Callable[[str], float]) -> Operand:
+        """A function of a weight's name, as an operand for the flat buffers."""
+        values = {slot.weight: value(name) for name, slot in self.slots.items()}
+        if len(set(values.values())) == 1:
+            return next(iter(values.values()))
+        column = Tensor((self._rows, 1), dtypes.float32)
+        counts = np.diff([*self._first_rows.values(), self._rows])
+        self._columns[column] = np.repeat(list(values.values()), counts)
+        return column
+
+    def load(self, pieces: Callable[[str], Iterable[HostArray]], device: Device) -> None:
+        """`pieces` gives each weight's values by its name."""
         for flat in self.buffers:
             fill(flat, [], device)
+        for column, values in self._columns.items():
+            fill(column, [values], device)
         for weight, gradient in self.gradients.items():
-            weight.data = self._part(self.working, weight)
-            gradient.data = self._part(self.gradient, weight)
-        for flat in {self.master, self.working}:
-            for name, slot in self.slots.items():
-                device.write(slot.within(self._part(flat, slot.weight)), values[name])
+            flat = self.working if weight.dtype == self.working.dtype else self.master
+            weight.data, gradient.data = self._part(flat, weight), self._part(self.gradient, weight)
+        for name, slot in self.slots.items():
+            start = self._first_rows[slot.weight] * ROW + slot.start * math.prod(slot.shape[1:])
+            for piece in pieces(name):
+                for flat in {self.master, self.working}:
+                    fill(flat, [piece], device, start)
+                start += piece.size
 
     def assign(self, values: Tensor) -> None:
         """In a trace, make `values` the new master weights."""
         self.master.assign(values)
         self.working.assign(values.to(self.working.dtype))
 
-    def by_name(self, flat: Tensor) -> dict[str, HostArray]:
-        """A flat buffer's values, under the names of the weights that they belong to."""
-        parts = {name: x.within(self._part(flat, x.weight)) for name, x in self.slots.items()}
-        return {name: part.memory.device.read(part) for name, part in parts.items()}
+    def array(self, flat: Tensor, name: str) -> Array:
+        """The part of a flat buffer that belongs to a weight."""
+        return self.slots[name].within(self._part(flat, self.slots[name].weight))
 
     def _part(self, flat: Tensor, weight: Tensor) -> Array:
         assert flat.data is not None

@@ -8,12 +8,13 @@ every query, and in training every key, exactly once. A span may be empty.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import ClassVar
 
 from engine.graph import dtypes
 from engine.graph.shapes import Sizes, Spec, concrete, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
+from engine.ops.activations import soft_cap, through_cap
 from engine.ops.constants import arange
 from engine.ops.elementwise import exp, where
 from engine.ops.reduce import row_logsumexp
@@ -26,16 +27,16 @@ class AttentionOp(Op):
     kv_heads: int
     head_size: int
     longest: int  # no span has more keys; kernels size their scratch by it
+    scale: float  # of the scores
+    window: int  # the keys that a query sees, its own among them; at most `longest`
+    cap: float  # on the scores, if not 0; see `soft_cap`
 
     products: ClassVar[int]  # of matrices, for each head
 
-    @property
-    def scale(self) -> float:
-        return 1 / math.sqrt(self.head_size)
-
     def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
-        """If every span is of the longest, a query sees half as many keys on average."""
-        return self.products * math.prod(concrete(inputs[0].shape, sizes)) * self.longest
+        """If every span is of the longest."""
+        twice_seen = self.longest - (self.longest - self.window) ** 2 // self.longest
+        return self.products * math.prod(concrete(inputs[0].shape, sizes)) * twice_seen
 
     def by_head(self, x: Tensor, size: int | None = None) -> Tensor:
         """(rows, heads * size) as (kv heads, heads in a group, rows, size), in the wide type."""
@@ -48,15 +49,28 @@ class AttentionOp(Op):
         kv_heads, group, rows, size = x.shape
         return permute(x, 2, 0, 1, 3).reshape(rows, static(kv_heads) * static(group) * static(size))
 
-    def scores(self, q: Tensor, k: Tensor, spans: Tensor) -> Tensor:
-        """Every query against every key, with minus infinity for the keys it may not see."""
-        first_query, queries, first_key, keys = split(spans.to(dtypes.float32), [1] * 4)
-        query, key = arange(q.shape[0]), arange(k.shape[0])
-        inside = (first_query <= query) & (query < first_query + queries)  # (spans, queries)
-        first = where(inside, first_key, 0).sum(0)
-        last = where(inside, first_key + keys - first_query - queries, 0).sum(0) + query
-        visible = (first.reshape(q.shape[0], 1) <= key) & (key <= last.reshape(q.shape[0], 1))
-        return where(visible, self.by_head(q) @ self.by_head(k).mT * self.scale, -math.inf)
+    def scores(self, q: Tensor, k: Tensor) -> Tensor:
+        """Every query against every key."""
+        return soft_cap(self.by_head(q) @ self.by_head(k).mT * self.scale, self.cap)
+
+    def masked(self, scores: Tensor, spans: Tensor) -> Tensor:
+        """With minus infinity for the keys that a query may not see."""
+        first_query, queries, first_key, keys = fields(spans)
+        rows, key = scores.shape[-2], arange(scores.shape[-1])
+        first = for_each_query(first_key, spans, rows)
+        last = for_each_query(first_key + keys - first_query - queries, spans, rows)
+        last = last + arange(rows).reshape(rows, 1)
+        return where((first <= key) & (last - self.window < key) & (key <= last), scores, -math.inf)
+
+
+def fields(spans: Tensor) -> tuple[Tensor, ...]:
+    return split(spans.to(dtypes.float32), [1] * 4)
+
+
+def for_each_query(values: Tensor, spans: Tensor, rows: int | str) -> Tensor:
+    """From a column with a value for each span, to one with each query's."""
+    (first, count, *_), query = fields(spans), arange(rows)
+    return where((first <= query) & (query < first + count), values, 0).sum(0).reshape(rows, 1)
 
 
 @dataclass(frozen=True)
@@ -74,11 +88,11 @@ class Attention(AttentionOp):
         return [q.spec, Spec((q.shape[0], self.heads), dtypes.widened(q.dtype))]
 
     def gradient(self, node: Node, grad: Tensor, _: None) -> Gradients:
-        backward = AttentionBackward(self.heads, self.kv_heads, self.head_size, self.longest)
+        backward = AttentionBackward(*astuple(self))
         return [*backward(*node.inputs, *node.outputs, grad), None]
 
     def expand(self, q: Tensor, k: Tensor, v: Tensor, spans: Tensor) -> Sequence[Tensor]:
-        scores = self.scores(q, k, spans)
+        scores = self.masked(self.scores(q, k), spans)
         logsumexp = row_logsumexp(scores)
         output = exp(scores - logsumexp) @ self.by_head(v)
         return [self.by_row(output).to(q.dtype), self.by_row(logsumexp)]
@@ -93,10 +107,12 @@ class AttentionBackward(AttentionOp):
 
     def expand(self, *inputs: Tensor) -> Sequence[Tensor]:
         q, k, v, spans, output, logsumexp, grad = inputs
-        weights = exp(self.scores(q, k, spans) - self.by_head(logsumexp, size=1))
+        scores = self.scores(q, k)
+        weights = exp(self.masked(scores, spans) - self.by_head(logsumexp, size=1))
         grad = self.by_head(grad)
         mean = (grad * self.by_head(output)).sum(-1, keepdim=True)
         dscores = weights * (grad @ self.by_head(v).mT - mean) * self.scale
+        dscores = through_cap(dscores, scores, self.cap)
         dq = dscores @ self.by_head(k)
         dk = (dscores.mT @ self.by_head(q)).sum(1, keepdim=True)
         dv = (weights.mT @ grad).sum(1, keepdim=True)
@@ -104,7 +120,17 @@ class AttentionBackward(AttentionOp):
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, *, head_size: int, longest: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor,
+    *,
+    head_size: int,
+    longest: int,
+    scale: float | None = None,
+    window: int | None = None,
+    cap: float = 0.0,
 ) -> Tensor:
     heads, kv_heads = (static(x.shape[1]) // head_size for x in (q, k))
-    return Attention(heads, kv_heads, head_size, longest)(q, k, v, spans)[0]
+    scale, window = scale or head_size**-0.5, min(window or longest, longest)
+    return Attention(heads, kv_heads, head_size, longest, scale, window, cap)(q, k, v, spans)[0]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.graph import dtypes
+from engine.graph import dtypes, tape
 from engine.graph.dtypes import DType
 from engine.graph.shapes import Shape, Spec, broadcast_shapes
 from engine.graph.tensor import Gradients, Layout, Node, Op, Operand, Tensor
@@ -118,6 +118,12 @@ def cast(x: Tensor, dtype: DType) -> Tensor:
 def rounded(x: Tensor) -> Tensor:
     """`x` as it would be read back from memory, even within a fused map."""
     return Elementwise("cast", x.dtype)(x)[0] if x.dtype in dtypes.HALVES else x
+
+
+def detached(x: Tensor) -> Tensor:
+    """The same values, through which no gradient flows."""
+    with tape.no_grad():
+        return Elementwise("cast", x.dtype)(x)[0]
 
 
 def _unify(operands: Sequence[Operand], real: bool = False) -> list[Tensor]:

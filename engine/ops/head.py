@@ -7,13 +7,32 @@ from dataclasses import dataclass
 from engine.graph import dtypes, tape
 from engine.graph.shapes import Sizes, Spec, concrete, require
 from engine.graph.tensor import Gradients, Node, Op, Tensor
+from engine.ops.activations import soft_cap, through_cap
 from engine.ops.constants import arange
 from engine.ops.elementwise import equal, exp, where
 from engine.ops.reduce import row_logsumexp, row_max
 
 
 @dataclass(frozen=True)
-class LabelLogProbs(Op):
+class HeadOp(Op):
+    cap: float  # on the logits, if not 0; see `soft_cap`
+
+    def distribution(self, hidden: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """Each (rows, vocabulary): the logits, the labels' log-probabilities, and their slopes."""
+        logits = soft_cap((hidden @ head.mT).to(dtypes.widened(hidden.dtype)), self.cap)
+        chosen = equal(labels.reshape(labels.shape[0], 1), arange(head.shape[0]))
+        log_probs = logits - row_logsumexp(logits)
+        slopes = through_cap(chosen - exp(log_probs), logits, self.cap)
+        return logits, where(chosen, log_probs, 0), slopes.to(head.dtype)
+
+    def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
+        hidden, head, *_ = inputs
+        products = 1 + any(x.ndim == 2 for x in outputs)
+        return 2 * products * math.prod(concrete((hidden.shape[0], *head.shape), sizes))
+
+
+@dataclass(frozen=True)
+class LabelLogProbs(HeadOp):
     """For each row: its label's log-probability, and the likeliest token.
 
     With `slope`, also that log-probability's gradient for the row's hidden state. It is cheap
@@ -33,34 +52,31 @@ class LabelLogProbs(Op):
         hidden, head, labels = node.inputs
         grad = grad.reshape(grad.shape[0], 1)
         dhidden = (grad * node.outputs[2]).to(hidden.dtype) if self.slope else None
-        if not head.requires_grad:
-            return [dhidden, None, None]
-        _logits, log_probs, chosen = _distribution(hidden, head, labels)
-        return [dhidden, (grad * (chosen - exp(log_probs))).to(head.dtype).mT @ hidden, None]
-
-    def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
-        hidden, head, _ = inputs
-        return 2 * (1 + self.slope) * math.prod(concrete((hidden.shape[0], *head.shape), sizes))
+        (dhead,) = HeadGradient(self.cap)(hidden, head, labels, (grad * hidden).to(hidden.dtype))
+        return [dhidden, dhead, None]
 
     def expand(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Sequence[Tensor]:
-        logits, log_probs, chosen = _distribution(hidden, head, labels)
+        logits, log_probs, slopes = self.distribution(hidden, head, labels)
         ranks = where(equal(logits, row_max(logits)), -arange(head.shape[0]), -math.inf)
         likeliest = (-row_max(ranks)).to(dtypes.int32).reshape(*labels.shape)
-        outputs = [where(chosen, log_probs, 0).sum(-1), likeliest]
-        if self.slope:
-            outputs.append((chosen - exp(log_probs)).to(head.dtype) @ head)
-        return outputs
+        return [log_probs.sum(-1), likeliest, *[slopes @ head] * self.slope]
 
 
-def _distribution(hidden: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The logits, their log-softmax and the labels' one-hot mask, each (rows, vocabulary)."""
-    logits = (hidden @ head.mT).to(dtypes.widened(hidden.dtype))
-    chosen = equal(labels.reshape(labels.shape[0], 1), arange(head.shape[0]))
-    return logits, logits - row_logsumexp(logits), chosen
+@dataclass(frozen=True)
+class HeadGradient(HeadOp):
+    """For a head that is trained. `pulls` is each hidden state times its row's gradient."""
+
+    def infer(self, hidden: Tensor, head: Tensor, labels: Tensor, pulls: Tensor) -> Sequence[Spec]:
+        return [head.spec]
+
+    def expand(self, hidden: Tensor, head: Tensor, labels: Tensor, pulls: Tensor) -> list[Tensor]:
+        return [self.distribution(hidden, head, labels)[2].mT @ pulls]
 
 
-def label_log_probs(hidden: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def label_log_probs(
+    hidden: Tensor, head: Tensor, labels: Tensor, cap: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """Each label's log-probability under softmax(hidden @ head'), and the likeliest tokens."""
     slope = hidden.requires_grad and tape.differentiating.get()
-    log_probs, likeliest, *_ = LabelLogProbs(slope)(hidden, head, labels)
+    log_probs, likeliest, *_ = LabelLogProbs(cap, slope)(hidden, head, labels)
     return log_probs, likeliest

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine.backends.protocol import Backend
-from engine.data.examples import Example
+from engine.data.examples import Example, lengths_of
 from engine.data.packing import TOKEN_SPECS, Packer
 from engine.errors import RunError
 from engine.graph import dtypes, tape
@@ -14,7 +14,7 @@ from engine.graph.graph import trace
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel, Tokens
-from engine.nn.layers import projections
+from engine.nn.layers import Change, projections
 from engine.runtime.program import Program
 
 MOST_TOKENS = 1 << 16  # beyond which the statistics hardly change
@@ -23,7 +23,7 @@ FLOOR = 0.01  # of the median: other text may use a column that this text never 
 
 def sample(examples: Sequence[Example]) -> Sequence[Example]:
     """About MOST_TOKENS, from all over the data."""
-    count = -(-len(examples) * MOST_TOKENS // sum(map(len, examples)))
+    count = -(-len(examples) * MOST_TOKENS // int(lengths_of(examples).sum()))
     if count >= len(examples):
         return examples
     return [examples[i * len(examples) // count] for i in range(count)]
@@ -41,7 +41,7 @@ def importance(
     def squares(ids: Tensor, positions: Tensor, spans: Tensor, real: Tensor) -> list[Tensor]:
         sums = []
 
-        def observe(x: Tensor, dropout_keys: Tensor | None) -> dict[str, Tensor]:
+        def observe(x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
             wide = x.to(dtypes.float32)
             sums.append(real @ (wide * wide))
             return {}

@@ -21,12 +21,11 @@ from engine.graph.graph import trace
 from engine.graph.shapes import Spec, static
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel, Tokens
+from engine.nn.tables import Head
 from engine.ops.constants import arange
 from engine.ops.elementwise import equal, exp, log, where
 from engine.ops.indexing import take_rows
-from engine.ops.matmul import add_matmul
 from engine.ops.reduce import row_max
-from engine.ops.views import zeros
 from engine.runtime.program import Program
 
 ROWS = 128  # whose logits exist at once
@@ -56,13 +55,13 @@ def measure(
         for pack, hidden in _hidden_states(model, examples, backend):
             spool.write(hidden.view(np.uint8).data)
             advance(len(pack.examples))
-        source_head = model.head
+        source_head = model.lm_head
         del model
         gc.collect()
 
         spool.seek(0)
         model = load_quantized()
-        comparison = _comparison(source_head, model.head, backend)
+        comparison = _comparison(source_head, model.lm_head, backend)
         for pack, hidden in _hidden_states(model, examples, backend):
             source = np.frombuffer(spool.read(hidden.nbytes), hidden.dtype).reshape(hidden.shape)
             for start in range(0, pack.trained, ROWS):
@@ -93,12 +92,12 @@ def _hidden_states(
     return ((pack, program(*pack.tokens, pack.rows)[0]) for pack in packer.read(examples))
 
 
-def _comparison(source_head: Tensor, head: Tensor, backend: Backend) -> Program:
+def _comparison(source_head: Head, head: Head, backend: Backend) -> Program:
     """For each row: the KL, whether the likeliest tokens agree, and both log-probabilities."""
-    vocabulary, width = map(static, head.shape)
+    vocabulary, width = map(static, head.table.weight.shape)
 
-    def predictions(hidden: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-        logits = add_matmul(zeros(("rows", vocabulary), dtypes.float32), hidden, table.mT)
+    def predictions(hidden: Tensor, of: Head) -> tuple[Tensor, Tensor]:
+        logits = of.logits(hidden)
         below_top = logits - row_max(logits)
         return below_top - log(exp(below_top).sum(-1, keepdim=True)), equal(below_top, 0)
 
@@ -108,7 +107,7 @@ def _comparison(source_head: Tensor, head: Tensor, backend: Backend) -> Program:
         agree = (p_top & q_top).to(dtypes.float32).sum(-1) > 0
         return [(exp(p) * (p - q)).sum(-1), agree, *(where(chosen, x, 0).sum(-1) for x in (q, p))]
 
-    hidden = Spec(("rows", width), head.dtype)
+    hidden = Spec(("rows", width), head.table.weight.dtype)
     with tape.no_grad():
         return Program.alone(
             trace(compare, [hidden, hidden, PACK_SPECS[-1]]), backend, {"rows": ROWS}

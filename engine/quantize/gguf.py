@@ -10,15 +10,23 @@ import gguf
 import numpy as np
 
 from engine.backends.cpu.encoding import Rows, encode
+from engine.data.encoding import Encoder
+from engine.data.template import prints_date
+from engine.errors import InputError
 from engine.formats import ollama
 from engine.formats.gguf.container import Stored, write_gguf
 from engine.formats.gguf.vocabulary import PREFIX, Vocabulary
-from engine.formats.weights import InMemory, Weights
+from engine.formats.weights import InMemory, Weights, joined
 from engine.graph.dtypes import HostArray
 from engine.models.checkpoint import Checkpoint
+from engine.models.config import DecoderConfig
 from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION
-from engine.models.gguf_layout import ROPE_DIVISORS, config_to_gguf, gguf_name, to_gguf
-from engine.nn.lora import B_SUFFIX
+from engine.models.gguf_config import ROPE_TENSORS, architecture, check_expressible, describe
+from engine.models.gguf_tensors import GgufLayout
+from engine.models.loading import skeleton
+from engine.models.tailoring import frozen_tables
+from engine.nn.adapting import saved_weights
+from engine.nn.lora import B_SUFFIX, EMBEDDING_B
 from engine.quantize.mixing import tensor_type
 from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.offload import Offload
@@ -29,11 +37,12 @@ Importance = Mapping[str, HostArray]  # for some weights, how much each input co
 class Speech:
     """What llama.cpp and Ollama need to talk with a model, and where they will do so otherwise."""
 
-    def __init__(self, model: Checkpoint):
-        encoder = model.encoder()
+    def __init__(self, config: DecoderConfig, encoder: Encoder, folder: Path):
+        self.doubts = list(check_expressible(config, folder))
         tokenizer, stop_ids = encoder.tokenizer, encoder.stop_ids()
         vocabulary = Vocabulary(encoder.saved, encoder.vocabulary, tokenizer.opening_ids, stop_ids)
-        self.metadata, self.doubts = vocabulary.metadata, vocabulary.doubts
+        self.metadata = vocabulary.metadata
+        self.doubts += vocabulary.doubts
         tokens = self.metadata[PREFIX + "tokens"]
         self.stops, self.template = [tokens[token] for token in stop_ids], None
         if not (jinja := tokenizer.template):
@@ -44,7 +53,7 @@ class Speech:
         )
         if self.template is None:
             self.doubts.append("the chat template is too intricate to restate in the Modelfile")
-        elif encoder.saved.template and "strftime_now" in encoder.saved.template.source:
+        elif prints_date(encoder.saved.template):
             self.doubts.append("the chat template prints the date, and the Modelfile keeps today's")
         if not jinja.render([{"role": "user", "content": "Hello"}]).startswith(bos):
             self.doubts.append(f"llama.cpp starts a chat with {bos}, and this template does not")
@@ -62,40 +71,61 @@ def write_model(
     offload: Offload,
     advance: Callable[[int], None],
 ) -> list[Written]:
-    sizes, derived = config_to_gguf(model.config)
-    weights = to_gguf(model.merged(offload), model.shapes(), model.config)
-    sources = dict.fromkeys(derived, InMemory(derived)) | dict.fromkeys(weights.forms, weights)
+    (sizes, derived), layout = describe(model.config), GgufLayout(model.config)
+    weights = joined(InMemory(derived), layout.to_gguf(model.merged(offload), model.shapes()))
     metadata = {"general.type": "model", **sizes, **speech.metadata}
-    importance = {gguf_name(name): columns for name, columns in importance.items()}
-    return _write(path, model, metadata, sources, file_type, importance, advance)
+    importance = {layout.name(name): columns for name, columns in importance.items()}
+    return _write(path, model, metadata, weights, file_type, importance, advance)
+
+
+def lora_factors(model: Checkpoint) -> Weights:
+    """An adapter's tensors for llama.cpp, which multiplies each change by alpha / rank.
+
+    Each layer's real multiplier is folded into its B, so that alpha can be the default rank.
+    """
+    assert model.adapter is not None
+    settings, tensors, config = model.adapter.settings, model.adapter.tensors, model.config
+    for feature, is_used in {
+        "DoRA": settings.dora,
+        "modules_to_save": saved_weights(skeleton(config), settings),
+        "new tokens": settings.token_rows or config.vocabulary != model.base_config.vocabulary,
+        "an adapter on tied embeddings": config.tied != model.base_config.tied,
+    }.items():
+        if is_used:
+            message = f"a GGUF LoRA cannot hold {feature}; leave out --adapter-only"
+            raise InputError(message, model.name)
+    factors = {}
+    for name in tensors.forms.keys() - frozen_tables(model.adapter, config):
+        layer, factors[name] = (
+            name.removesuffix(B_SUFFIX).removesuffix(EMBEDDING_B),
+            tensors.read(name).astype(np.float32),
+        )
+        if layer != name:
+            factors[name] *= settings.scale_of(layer) * settings.rank_of(layer) / settings.rank
+    return GgufLayout(config).to_gguf(InMemory(factors), sorted(factors))
 
 
 def write_adapter(
     path: Path, model: Checkpoint, file_type: str, advance: Callable[[int], None]
 ) -> list[Written]:
-    """llama.cpp multiplies by alpha / rank. That is made 1, as rsLoRA's multiplier is another."""
     assert model.adapter is not None
-    settings, factors = model.adapter.settings, model.factors()
-    scaled = {x: settings.scale * m if x.endswith(B_SUFFIX) else m for x, m in factors.items()}
-    weights = to_gguf(InMemory(scaled), scaled, model.config)
-    metadata = {"general.type": "adapter", "adapter.type": "lora", ALPHA: float(settings.rank)}
+    alpha = float(model.adapter.settings.rank)
+    metadata = {"general.type": "adapter", "adapter.type": "lora", ALPHA: alpha}
     metadata |= {"general.base_model.count": 1, BASE: model.base.name}
     metadata |= {REVISION: model.base.revision} if model.base.revision else {}
-    return _write(
-        path, model, metadata, dict.fromkeys(weights.forms, weights), file_type, {}, advance
-    )
+    return _write(path, model, metadata, lora_factors(model), file_type, {}, advance)
 
 
 def _write(
     path: Path,
     model: Checkpoint,
     metadata: Mapping[str, Any],
-    sources: Mapping[str, Weights],
+    weights: Weights,
     file_type: str,
     importance: Importance,
     advance: Callable[[int], None],
 ) -> list[Written]:
-    shapes = {name: source.forms[name].shape for name, source in sources.items()}
+    shapes = weights.shapes
     tensors = {
         name: Stored(shape, tensor_type(file_type, name, shape, model.config, bool(importance)))
         for name, shape in shapes.items()
@@ -105,7 +135,7 @@ def _write(
 
     def pieces() -> Iterator[Rows]:
         for name, tensor in tensors.items():
-            for piece in sources[name].pieces(name):
+            for piece in weights.pieces(name):
                 owners.append(name)
                 yield Rows(
                     np.atleast_2d(piece), tensor.kind, tensor.row_bytes, importance.get(name)
@@ -116,11 +146,11 @@ def _write(
             name = owners.popleft()
             require_finite(name, tensors[name].kind, *squares)
             sums[name] += squares
-            advance(len(data) * shapes[name][-1] * (name != ROPE_DIVISORS))
+            advance(len(data) * shapes[name][-1] * (name not in ROPE_TENSORS))
             yield data
 
     general = {
-        "general.architecture": model.config.family,
+        "general.architecture": architecture(model.config),
         "general.name": Path(model.name).resolve().name or "model",
         "general.file_type": gguf.LlamaFileType[f"MOSTLY_{file_type.upper()}"].value,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,

@@ -15,7 +15,7 @@ FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}  # for rows that bl
 def tensor_type(
     file_type: str, name: str, shape: tuple[int, ...], config: DecoderConfig, calibrated: bool
 ) -> str:
-    if len(shape) == 1:
+    if len(shape) == 1 or name == "position_embd.weight":
         return "F32"
     kind = MAIN_TYPES[file_type]
     if kind not in FLOATS and not name.endswith((".lora_a", ".lora_b")):
@@ -29,9 +29,9 @@ def _preferred(file_type: str, name: str, config: DecoderConfig, calibrated: boo
     """More bits, for the tensors whose errors do most harm."""
     if name == ("token_embd.weight" if config.tied else "output.weight"):
         return None if file_type == "q8_0" else "Q6_K"
-    if not (found := re.fullmatch(r"blk\.(\d+)\.(attn_v|ffn_down)\.weight", name)):
+    if not (found := re.fullmatch(r"blk\.(\d+)\.(attn_v|attn_qkv|ffn_down)\.weight", name)):
         return None
-    layer, part, eighth = int(found[1]), found[2], config.layers // 8
+    layer, part, eighth = int(found[1]), found[2].replace("qkv", "v"), config.layers // 8
     at_an_end = not eighth <= layer < 7 * config.layers // 8
     match file_type, part:
         case "q4_k_m" | "q5_k_m", _ if at_an_end or (layer - eighth) % 3 == 2:

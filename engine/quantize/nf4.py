@@ -1,19 +1,17 @@
 """Writing a model as transformers saves one that bitsandbytes has quantized to NF4."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from engine.formats import bitsandbytes
-from engine.formats.safetensors import CODES, TensorWriter
-from engine.formats.weights import Form, Weights, finite
-from engine.graph import dtypes
+from engine.formats.safetensors import CODES
+from engine.formats.weights import Form, Weights, finite, reoriented
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.models.checkpoint import Checkpoint
-from engine.models.decoder import LanguageModel
-from engine.models.loading import EMBEDDINGS, in_nf4, quantized_matrices
+from engine.models.loading import in_nf4, quantized_matrices, skeleton
 from engine.models.quantizing import in_blocks, magnitudes, paired_codes, steps_up
 from engine.models.saving import saving
 from engine.ops.elementwise import where
@@ -60,7 +58,7 @@ def _write_matrix(
     name: str,
     weights: Weights,
     importance: HostArray | None,
-    writer: TensorWriter,
+    write: Callable[[str, Iterable[HostArray]], None],
     offload: Offload,
 ) -> Written:
     form, sums = weights.forms[name], []
@@ -76,11 +74,11 @@ def _write_matrix(
             sums.append(np.array([scales.ravel(), *parts]))
             yield pairs.ravel()[: -(-piece.size // 2)]
 
-    writer.write(name, codes())
+    write(name, codes())
     scales, length, cross, square = np.concatenate(sums, axis=1)
     parts, stored = bitsandbytes.saved_parts(form, scales)
     for suffix, values in parts.items():
-        writer.write(name + suffix, [values])
+        write(name + suffix, [values])
     errors = length - stored * (2 * cross - stored * square)
     squares = [x.sum(dtype=np.float64) for x in (errors, length)]
     require_finite(name, "NF4", *squares)
@@ -95,20 +93,25 @@ def write_model(
     offload: Offload,
     advance: Callable[[int], None],
 ) -> list[Written]:
-    weights = model.merged(offload)
-    quantized = quantized_matrices(LanguageModel(in_nf4(model.config), dtypes.float32))
+    target = skeleton(in_nf4(model.config))
+    weights, quantized = (
+        reoriented(model.merged(offload), target.slots()),
+        quantized_matrices(target),
+    )
     forms: dict[str, Form] = {}
     for name in model.shapes():
         parts = bitsandbytes.saved_forms(weights.forms[name]) if name in quantized else {}
         forms |= {name + x: part for x, part in parts.items()} or {name: weights.forms[name]}
-    changes = {"quantization_config": bitsandbytes.settings(forms[EMBEDDINGS].dtype)}
     written = []
-    with saving(output, forms, model, changes) as writer, np.errstate(invalid="ignore"):
+    with (
+        saving(output, forms, target.config, model.base, model.tokenizer) as write,
+        np.errstate(invalid="ignore"),
+    ):
         for name in model.shapes():
             if name in quantized:
-                written.append(_write_matrix(name, weights, importance.get(name), writer, offload))
+                written.append(_write_matrix(name, weights, importance.get(name), write, offload))
             else:
-                writer.write(name, finite(name, weights.pieces(name)))
+                write(name, finite(name, weights.pieces(name)))
                 form = forms[name]
                 written.append(Written(name, CODES[form.dtype], form.size, form.nbytes, 0.0))
             advance(written[-1].size)

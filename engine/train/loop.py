@@ -32,7 +32,7 @@ class NotFiniteError(RunError):
 
     def __init__(self, quantity: str, value: float, step: int, examples: Sequence[Example]):
         super().__init__(f"the {quantity} is {value} at step {step}")
-        self.step, self.lines = step, sorted(example.line for example in examples)
+        self.step, self.examples = step, examples
 
 
 def train(

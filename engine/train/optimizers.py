@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from engine.graph.tensor import Tensor
+from engine.graph.tensor import Operand, Tensor
+from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE
 from engine.nn.storage import TrainableWeights
 from engine.ops.elementwise import sqrt
 
@@ -16,6 +17,7 @@ class OptimizerSettings:
     momentum: float = 0.0
     weight_decay: float = 0.0
     clip: float = 1.0  # the largest global gradient norm; 0 for no limit
+    lr_ratio: float = 1.0  # LoRA+
 
 
 class Optimizer(Protocol):
@@ -26,30 +28,50 @@ class Optimizer(Protocol):
         """In a trace: what to subtract from the weights, per unit of learning rate."""
 
 
+def rate_ratios(settings: OptimizerSettings, weights: TrainableWeights) -> Operand:
+    """LoRA+ hastens B and, as PEFT has it, any vector."""
+
+    def ratio(name: str) -> float:
+        is_vector = len(weights.slots[name].shape) == 1
+        return settings.lr_ratio if is_vector or name.endswith((B_SUFFIX, EMBEDDING_B)) else 1
+
+    return weights.for_each_weight(ratio)
+
+
+def _decay(settings: OptimizerSettings, weights: TrainableWeights) -> Operand:
+    """As in transformers, norms and biases have none."""
+
+    def decay(name: str) -> float:
+        is_exempt = len(weights.slots[name].shape) == 1 and not name.endswith(MAGNITUDE)
+        return 0 if is_exempt else settings.weight_decay
+
+    return weights.for_each_weight(decay)
+
+
 class Adam:
     def __init__(self, settings: OptimizerSettings, weights: TrainableWeights):
-        self.settings = settings
+        self.settings, self.decay = settings, _decay(settings, weights)
         self.mean, self.square = weights.new_buffer(), weights.new_buffer()
 
     def scalars(self, step: int) -> list[float]:
         return [1 / (1 - beta**step) for beta in self.settings.betas]
 
     def direction(self, weights: Tensor, gradient: Tensor, *scalars: Tensor) -> Tensor:
-        (beta1, beta2), decay = self.settings.betas, self.settings.weight_decay
+        (beta1, beta2), decays = self.settings.betas, self.settings.weight_decay > 0
         decoupled = self.settings.name == "adamw"
-        if decay and not decoupled:
-            gradient = gradient + decay * weights
+        if decays and not decoupled:
+            gradient = gradient + self.decay * weights
         mean = beta1 * self.mean + (1 - beta1) * gradient
         square = beta2 * self.square + (1 - beta2) * gradient * gradient
         self.mean.assign(mean)
         self.square.assign(square)
         direction = mean * scalars[0] / (sqrt(square * scalars[1]) + self.settings.eps)
-        return direction + decay * weights if decay and decoupled else direction
+        return direction + self.decay * weights if decays and decoupled else direction
 
 
 class Sgd:
     def __init__(self, settings: OptimizerSettings, weights: TrainableWeights):
-        self.settings = settings
+        self.settings, self.decay = settings, _decay(settings, weights)
         self.velocity = weights.new_buffer() if settings.momentum else None
 
     def scalars(self, step: int) -> list[float]:
@@ -57,7 +79,7 @@ class Sgd:
 
     def direction(self, weights: Tensor, gradient: Tensor, *scalars: Tensor) -> Tensor:
         if self.settings.weight_decay:
-            gradient = gradient + self.settings.weight_decay * weights
+            gradient = gradient + self.decay * weights
         if self.velocity is None:
             return gradient
         velocity = self.settings.momentum * self.velocity + gradient

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from engine.backends.protocol import Backend
-from engine.data.examples import Example
+from engine.data.examples import Example, lengths_of
 from engine.data.packing import Packer
 from engine.graph.graph import Graph
 from engine.passes import OPTIMISING, lowering, transform
@@ -24,7 +24,7 @@ class Workload(NamedTuple):
     val: Sequence[Example]
     batch_size: int
     micro_tokens: int | None  # None: the planner chooses
-    host_bytes: int  # that the data and the tokenizer take
+    host_bytes: int  # that the data, the tokenizer and an adapter's first values take
 
 
 class Footprint(NamedTuple):
@@ -127,7 +127,7 @@ class Planner:
         """The efficient values of `micro_tokens`, downwards, and the least that helps."""
         if self.work.micro_tokens:
             return [self.micro_tokens], self.micro_tokens
-        longest = min(max(map(len, self.work.train)), self.micro_tokens)
+        longest = min(int(lengths_of(self.work.train).max()), self.micro_tokens)
         floor, sizes = max(longest, self.backend.least_micro_tokens), [self.micro_tokens]
         while sizes[-1] > floor:
             sizes.append(max(floor, self.backend.bucket(sizes[-1] * 3 // 4)))
@@ -164,12 +164,12 @@ class Planner:
         programs += [evaluate.blueprint] if evaluate else []
         arena = max((program.plan for program in programs), key=lambda plan: plan.nbytes)
         frozen = set(main.graph.state()) - {*weights.gradients, *weights.gradients.values()}
-        # The trained weights pass through the host as they are loaded and saved.
-        host_bytes = self.work.host_bytes + weights.master.spec.nbytes({})
         return Footprint(
             weights=sum(x.spec.nbytes({}) for x in frozen),
             optimizer=sum(x.spec.nbytes({}) for x in weights.buffers),
             activations=arena.nbytes - arena.scratch_bytes,
             workspace=arena.scratch_bytes,
-            runtime=self.backend.overhead([x.graph for x in programs], main.limits, host_bytes),
+            runtime=self.backend.overhead(
+                [x.graph for x in programs], main.limits, self.work.host_bytes
+            ),
         )

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from engine.data.packing import Limits
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel, Tokens
-from engine.ops.head import label_log_probs
 from engine.ops.indexing import take_rows
 
 
@@ -15,4 +14,6 @@ def score_pack(
     """For each trained row of a pack: its label's log-probability, and the likeliest token."""
     ids, positions, spans, rows, labels = inputs
     hidden = model.model(Tokens(ids, positions, spans, limits.longest, dropout_keys))
-    return label_log_probs(take_rows(hidden, rows), model.head, labels)
+    if dropout_keys is not None:
+        dropout_keys = take_rows(dropout_keys.reshape(ids.shape[0], 1), rows).reshape(*rows.shape)
+    return model.lm_head.score(take_rows(hidden, rows), labels, dropout_keys)

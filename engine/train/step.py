@@ -13,7 +13,7 @@ from engine.nn.storage import TrainableWeights
 from engine.ops.derivatives import gradients
 from engine.ops.elementwise import sqrt
 from engine.ops.views import zeros_like
-from engine.train.optimizers import OptimizerSettings, make_optimizer
+from engine.train.optimizers import OptimizerSettings, make_optimizer, rate_ratios
 from engine.train.sft import score_pack
 
 SCALAR = Spec((), dtypes.float32)
@@ -25,6 +25,7 @@ class Step:
     ):
         self.model, self.weights, self.settings = model, weights, settings
         self.optimizer = make_optimizer(settings, weights)
+        self.rate_ratios = rate_ratios(settings, weights)
         self.loss = Tensor(*SCALAR)
 
     def accumulate(self, limits: Limits) -> Graph:
@@ -55,7 +56,7 @@ class Step:
             direction = self.optimizer.direction(
                 weights.master, weights.gradient * factor, *scalars
             )
-            weights.assign(weights.master - lr * direction)
+            weights.assign(weights.master - lr * self.rate_ratios * direction)
             return self._reset()
 
         return trace(apply, [SCALAR] * (2 + len(self.optimizer.scalars(1))))

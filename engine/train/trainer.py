@@ -1,13 +1,14 @@
 """Running optimizer steps as planned."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from engine.data.examples import Example
 from engine.data.packing import padded
+from engine.formats.weights import OnDevice, Weights
 from engine.graph.dtypes import HostArray
 from engine.nn.storage import fill
 from engine.runtime.program import Arena, Program
@@ -50,13 +51,15 @@ class Trainer:
             planner.work.val, plan.evaluate.packer, Program(plan.evaluate.blueprint, arena)
         )
 
-    def load(self, values: Mapping[str, HostArray]) -> None:
+    def load(self, values: Weights) -> None:
         """Start from these values of the trained weights."""
-        self.graphs.weights.load(values, self.backend)
+        self.graphs.weights.load(values.pieces, self.backend)
         fill(self.graphs.loss, [], self.backend)
 
-    def values(self) -> dict[str, HostArray]:
-        return self.graphs.weights.by_name(self.graphs.weights.master)
+    def values(self) -> Weights:
+        """As they will be whenever they are read."""
+        weights = self.graphs.weights
+        return OnDevice({name: weights.array(weights.master, name) for name in weights.slots})
 
     def step(self, number: int, examples: Sequence[Example], lr: float) -> Outcome:
         """On the examples' mean loss per trained token."""

@@ -3,11 +3,12 @@
 import math
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from engine.data.dataset import Dataset, LengthLimit
-from engine.data.encoding import Encoder, Question
-from engine.data.rows import read_rows, recognise
+from engine.data.encoding import Question
+from engine.data.problems import read_rows
+from engine.data.records import Fields
+from engine.data.rows import Row
 from engine.errors import InputError, RunError
 from engine.models.generation import Sampling
 from engine.models.opening import open_runnable
@@ -15,6 +16,7 @@ from engine.runtime.devices import open_device
 from engine.train.evaluation import Evaluator, extracted
 from entrenar_cli.commands.generate import answer_all
 from entrenar_cli.progress import progress
+from entrenar_cli.reading import Reading
 from entrenar_cli.terminal import Terminal
 
 
@@ -28,6 +30,7 @@ def run(
     name: str,
     base: str | None,
     data: Path,
+    columns: list[str],
     exact_match: ExactMatch | None,
     device: str,
     precision: str,
@@ -37,9 +40,9 @@ def run(
         _pattern(exact_match.extract) if exact_match and exact_match.extract is not None else None
     )
     backend, checkpoint = open_device(device), open_runnable(name, base)
-    encoder = checkpoint.encoder()
-    dataset = Dataset.load(data, encoder, LengthLimit.of_model(encoder.context))
-    questions = _questions(data, encoder, pattern)[: exact_match.limit] if exact_match else []
+    reading = Reading.of(name, checkpoint.encoder(), columns, terminal)
+    encoder, dataset = reading.encoder, reading.dataset(data)
+    questions = _questions(data, reading, pattern)[: exact_match.limit] if exact_match else []
     model = checkpoint.load(backend, backend.precision(precision))
 
     with progress(terminal, "row", len(dataset.examples)) as advance:
@@ -75,13 +78,13 @@ def _pattern(text: str) -> re.Pattern[str]:
     return pattern
 
 
-def _questions(data: Path, encoder: Encoder, pattern: re.Pattern[str] | None) -> list[Question]:
-    def convert(fields: dict[str, Any]) -> Question:
-        question = encoder.question(recognise(fields)[1])
+def _questions(data: Path, reading: Reading, pattern: re.Pattern[str] | None) -> list[Question]:
+    def convert(fields: Fields, row: Row) -> Question:
+        question = reading.encoder.question(row)
         if question.answer is None:
             raise InputError("--generate needs rows that end in an answer to a prompt")
         if extracted(question.answer, pattern) is None:
             raise InputError("--extract finds nothing in this row's answer")
         return question
 
-    return list(read_rows(data, convert).values())
+    return read_rows(data, reading.recogniser(), convert)

@@ -5,12 +5,16 @@ import secrets
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from engine.backends.protocol import Backend
 from engine.data.encoding import Encoder, Question
-from engine.data.rows import Completion, Row, checked_text, read_rows, recognise, with_system
+from engine.data.messages import checked_text
+from engine.data.problems import read_rows
+from engine.data.records import Fields
+from engine.data.rows import Completion, Row
 from engine.errors import InputError
 from engine.formats.files import written_aside
 from engine.models.decoder import LanguageModel
@@ -19,6 +23,7 @@ from engine.models.opening import open_runnable
 from engine.runtime.devices import open_device
 from entrenar_cli.outputs import check_file
 from entrenar_cli.progress import progress
+from entrenar_cli.reading import Reading
 from entrenar_cli.terminal import Terminal, counted, plain
 
 ANSWER_FIELD = "generated"
@@ -35,12 +40,19 @@ class Request(NamedTuple):
     max_new_tokens: int
     temperature: float
     seed: int | None
+    columns: list[str]
+
+    def reading(self, encoder: Encoder, terminal: Terminal) -> Reading:
+        """An empty --system leaves out a run's own."""
+        is_quiet = terminal.quiet or self.raw or self.system is not None
+        reading = Reading.of(self.model, encoder, self.columns, replace(terminal, quiet=is_quiet))
+        if self.system is None and not self.raw:
+            return reading
+        return replace(reading, system=checked_text(self.system or "", "--system") or None)
 
     def question(self, row: Row, encoder: Encoder) -> Question:
         if self.raw and not isinstance(row, Completion):
             raise InputError("--raw needs rows whose prompt is a string")
-        if self.system is not None:
-            row = with_system(row, checked_text(self.system, "--system"))
         return encoder.question(row, raw=self.raw)
 
     def sampling(self, encoder: Encoder) -> Sampling:
@@ -50,8 +62,9 @@ class Request(NamedTuple):
 
 def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
     backend, checkpoint = open_device(request.device), open_runnable(request.model, request.base)
-    encoder = checkpoint.encoder()
-    question = request.question(Completion(checked_text(prompt, "the prompt"), None), encoder)
+    reading = request.reading(checkpoint.encoder(), terminal)
+    encoder, recognise = reading.encoder, replace(reading, columns={}).recogniser()
+    question = request.question(recognise({"prompt": prompt}), encoder)
     sampling = request.sampling(encoder)
     model = checkpoint.load(backend, backend.precision(request.precision))
     events = generate(model, backend, [question.ids], sampling)
@@ -78,16 +91,17 @@ def answer_file(
 ) -> None:
     backend, checkpoint = open_device(request.device), open_runnable(request.model, request.base)
     check_file(output, [data, *checkpoint.files()], overwrite)
-    encoder = checkpoint.encoder()
+    reading = request.reading(checkpoint.encoder(), terminal)
+    encoder = reading.encoder
 
-    def convert(fields: dict[str, Any]) -> tuple[dict[str, Any], Question]:
+    def convert(fields: Fields, row: Row) -> tuple[Fields, Question]:
         if ANSWER_FIELD in fields:
             raise InputError(
                 f"the row already has the field '{ANSWER_FIELD}', where its answer would go"
             )
-        return fields, request.question(recognise(fields)[1], encoder)
+        return fields, request.question(row, encoder)
 
-    rows, questions = zip(*read_rows(data, convert).values(), strict=True)
+    rows, questions = zip(*read_rows(data, reading.recogniser(), convert), strict=True)
     sampling = request.sampling(encoder)
     model = checkpoint.load(backend, backend.precision(request.precision))
     answers, rate = answer_all(model, backend, encoder, questions, sampling, terminal)
@@ -97,7 +111,9 @@ def answer_file(
         draft.open("w", encoding="utf-8", errors="backslashreplace") as file,
     ):
         for row, answer in zip(rows, answers, strict=True):
-            file.write(json.dumps({**row, ANSWER_FIELD: answer}, ensure_ascii=False) + "\n")
+            file.write(
+                json.dumps(row | {ANSWER_FIELD: answer}, ensure_ascii=False, default=str) + "\n"
+            )
     fields = {"rows": len(rows), "output": str(output), "tokens_per_second": rate}
     terminal.result(fields, f"Answered {counted(len(rows), 'row')} into {output}")
 

@@ -18,8 +18,8 @@ from engine.formats.huggingface import CONFIG, ModelFiles, is_gguf, locate
 from engine.formats.safetensors import read_header
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import DecoderConfig
+from engine.models.families import read_config
 from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION, GgufCheckpoint, is_adapter
-from engine.models.loading import read_config
 from entrenar_cli.run_folder import RunFolder
 from entrenar_cli.terminal import Terminal, size
 
@@ -56,7 +56,7 @@ def _model(files: ModelFiles) -> Fields:
     fields = {"kind": "model", "format": "safetensors", "architecture": family}
     fields |= {"revision": files.revision} if files.revision else {}
     # A model on the Hub is not downloaded just to be described.
-    here = not files.revision or all((files.folder / x).exists() for x in files.shards())
+    here = files.has_weights
     fields |= _safetensors([files.fetch(shard) for shard in files.shards()]) if here else {}
     with _noting_refusal(fields):
         model = Checkpoint(files.name, files, read_config(files), None)
@@ -78,12 +78,15 @@ def _adapter(files: ModelFiles) -> Fields:
         "rank": config.get("r"),
         "alpha": config.get("lora_alpha"),
         "rslora": bool(config.get("use_rslora")),
+        "dora": bool(config.get("use_dora")),
+        "modules_to_save": config.get("modules_to_save"),
         "target_modules": config.get("target_modules"),
         **_safetensors([files.fetch(peft.WEIGHTS)]),
     }
     with _noting_refusal(fields):
         adapter = peft.SavedAdapter.find(files)
         fields["trained_on_nf4"] = adapter and adapter.trained_on_nf4
+        fields |= _speech(Checkpoint.open(files.name).encoder())
     return _with_bits(fields)
 
 

@@ -50,7 +50,7 @@ def run(
         _refuse_given(flags, Flags._fields, "with a mergekit configuration")
         merge = MergekitFile(files[0], terminal).merge()
     else:
-        merge = _from_flags(inputs, flags, terminal)
+        merge = _from_flags(inputs, flags, bool(dtype) and not flags.base, terminal)
     if seed is not None and not merge.layout.method.startswith("dare"):
         raise InputError(f"--seed has no effect, as {merge.layout.method} draws nothing at random")
     merge = replace(merge, dtype=dtypes.BY_NAME[dtype] if dtype else merge.dtype, seed=seed or 0)
@@ -98,12 +98,12 @@ def _opened(inputs: Sequence[str], flags: Flags, terminal: Terminal) -> list[Che
     return models
 
 
-def _from_flags(inputs: Sequence[str], flags: Flags, terminal: Terminal) -> Merge:
+def _from_flags(inputs: Sequence[str], flags: Flags, converting: bool, terminal: Terminal) -> Merge:
     models = _opened(inputs, flags, terminal)
     if len(models) == 1 and flags.method is None:
         _refuse_given(flags, ("weights", "density"), "on one input without --method")
-        if models[0].adapter is None:
-            message = "expected an adapter, or a run with one; this is a whole model"
+        if models[0].adapter is None and not converting:
+            message = "expected an adapter; this is a whole model, which only --dtype would change"
             raise InputError(message, inputs[0])
         return Merge.folding(models[0])
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.backends.protocol import Backend
-from engine.data.dataset import Dataset, LengthLimit
 from engine.data.examples import Example
 from engine.errors import InputError
 from engine.formats import ollama
@@ -41,6 +40,7 @@ class Flags(NamedTuple):
     calibrate: Path | None
     eval: Path | None
     max_kl: float | None
+    columns: list[str]
     device: str
     precision: str
 
@@ -58,14 +58,22 @@ def run(flags: Flags, output: Path, overwrite: bool, terminal: Terminal) -> None
     job.check([*model.files(), *filter(None, (flags.calibrate, flags.eval))], overwrite)
     job.warn(terminal)
 
-    encoder, limit = model.encoder(), LengthLimit.of_model(model.config.context)
     calibrating, measuring = (
-        Dataset.load(path, encoder, limit).examples if path else []
-        for path in (flags.calibrate, flags.eval)
+        _examples(x, flags, model, terminal) for x in (flags.calibrate, flags.eval)
     )
     fields, text = job.run(calibrating, measuring, terminal)
     gates = {} if flags.max_kl is None else {"kl": Gate(fields["kl"], max=flags.max_kl)}
     conclude(fields, text, gates, terminal)
+
+
+def _examples(
+    path: Path | None, flags: Flags, model: Checkpoint, terminal: Terminal
+) -> Sequence[Example]:
+    if path is None:
+        return []
+    from entrenar_cli.reading import Reading  # a plain conversion starts sooner without
+
+    return Reading.of(flags.model, model.encoder(), flags.columns, terminal).dataset(path).examples
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,9 @@ class Quantization:
 
     @cached_property
     def speech(self) -> gguf.Speech | None:
-        return None if self.adapter_only or self.type == "nf4" else gguf.Speech(self.model)
+        if self.adapter_only or self.type == "nf4":
+            return None
+        return gguf.Speech(self.model.config, self.model.encoder(), self.model.base.folder)
 
     def check(self, inputs: Sequence[Path], overwrite: bool) -> None:
         if self.type == "nf4":
@@ -130,9 +140,7 @@ class Quantization:
 
     def _write(self, importance: gguf.Importance, terminal: Terminal) -> list[Written]:
         model, offload = self.model, Offload(self.backend)
-        shapes = (
-            model.adapter.tensors.shapes if model.adapter and self.adapter_only else model.shapes()
-        )
+        shapes = gguf.lora_factors(model).shapes if self.adapter_only else model.shapes()
         with progress(terminal, None, sum(map(math.prod, shapes.values()))) as advance:
             if self.type == "nf4":
                 return nf4.write_model(self.output, model, importance, offload, advance)

@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 
 from engine.data.dataset import batches
+from engine.data.sources import matching_paths
 from engine.errors import RunError
 from engine.formats.files import write_json
-from engine.formats.peft import write_adapter
 from engine.graph import dtypes
-from engine.models.loading import checked_weights, load_weights
-from engine.nn import lora
+from engine.models.loading import load_weights
 from engine.runtime.devices import open_device
 from engine.train.loop import NotFiniteError, StepRecord, train
 from engine.train.scaler import LossScaler
@@ -29,13 +28,12 @@ from entrenar_cli.commands.plan import report
 from entrenar_cli.fitting import Fitting, collector_paused
 from entrenar_cli.gates import Gate, as_fields, conclude
 from entrenar_cli.job import Job
+from entrenar_cli.job.data import places
 from entrenar_cli.progress import progress
 from entrenar_cli.recipe.loading import LoadedRecipe
 from entrenar_cli.recipe.schema import Recipe
 from entrenar_cli.run_folder import RunFolder
 from entrenar_cli.terminal import Terminal, as_json, counted, size
-
-LINES_NAMED = 32
 
 
 @dataclass
@@ -57,19 +55,21 @@ def run(loaded: LoadedRecipe, overwrite: bool, dry_run: bool, terminal: Terminal
     with origins.blaming("device"):
         backend = open_device(recipe.device)
     recipe.output = recipe.output or str(Path("runs", origins.file.stem).resolve())
-    folder = RunFolder(Path(recipe.output), overwrite, [export.type for export in recipe.export])
+    folder = RunFolder(
+        Path(recipe.output), overwrite, [x.type for x in recipe.export], whole=not recipe.lora
+    )
     folder.check(_inputs(recipe))
     job = Job.prepare(loaded, terminal)
     with collector_paused():
         fitting = Fitting(job, backend, backend.available_bytes())
         if dry_run:
-            job.warn_of_wrong_weights(terminal)
+            job.warn_of_weights(terminal)
             return report(fitting, False, terminal)
         fitting.require_fit(terminal)
         gc.collect()  # the graphs that planning tried
     job.recipe.training.micro_tokens = fitting.plan.micro_tokens
     _announce(fitting, terminal)
-    trainer = _load(fitting)
+    trainer = _load(fitting, terminal)
 
     tally = _Tally()
     with folder.claimed(job.recipe, terminal):
@@ -114,22 +114,29 @@ def _describe(tally: _Tally, job: Job, folder: RunFolder) -> str:
         f" ({tally.skipped:,} skipped)" if tally.skipped else ""
     )
     scores = f"loss {tally.loss:.4f}" + (f", eval_loss {tally.eval_loss:.4f}" if job.val else "")
-    return f"Trained for {steps}: {scores}. The adapter is in {os.path.relpath(folder.adapter)}"
+    result = f"The {folder.result.name} is in {os.path.relpath(folder.result)}"
+    return f"Trained for {steps}: {scores}. {result}"
 
 
 def _inputs(recipe: Recipe) -> list[Path]:
-    paths = [recipe.data.train, recipe.data.val, recipe.model.path]
-    if recipe.lora.init_from:
+    data, model = recipe.data, recipe.model.path
+    sources = (data.sources("train") | data.sources("val")).values()
+    paths = [str(path) for x in sources if x.path for path in matching_paths(x.path)]
+    paths += [model, f"{model}/model", str(data.chat_template)]
+    if recipe.lora and recipe.lora.init_from:
         paths += [recipe.lora.init_from, f"{recipe.lora.init_from}/adapter"]
-    return [Path(path) for path in paths if path and Path(path).is_absolute()]
+    return [path for path in map(Path, paths) if path.is_absolute() and path.exists()]
 
 
 def _announce(fitting: Fitting, terminal: Terminal) -> None:
     job, recipe = fitting.job, fitting.job.recipe
     trainable = sum(math.prod(slot.shape) for slot in fitting.slots.values())
     base = ", on a base in nf4" if job.config.nf4_group else ""
+    kind = "full  "
+    if lora := job.tuning.settings:
+        kind = f"{'dora' if lora.dora else 'lora'}   rank {lora.rank}, alpha {lora.alpha:g},"
     terminal.say(
-        f"lora   rank {job.lora.rank}, alpha {job.lora.alpha:g}, {trainable:,} trainable weights\n"
+        f"{kind} {trainable:,} trainable weights\n"
         f"steps  {job.schedule.steps:,} of {counted(recipe.training.batch_size, 'row')}, "
         f"{recipe.optimizer.name}, lr {job.schedule.peak:g} {job.schedule.kind}, "
         f"{counted(job.schedule.warmup, 'warm-up step')}\n"
@@ -138,7 +145,7 @@ def _announce(fitting: Fitting, terminal: Terminal) -> None:
     )
 
 
-def _load(fitting: Fitting) -> Trainer:
+def _load(fitting: Fitting, terminal: Terminal) -> Trainer:
     job, slots, precision = fitting.job, fitting.slots, fitting.job.recipe.precision
     scaler = None
     if fitting.model.dtype == dtypes.float16:
@@ -150,8 +157,10 @@ def _load(fitting: Fitting) -> Trainer:
             precision.dynamic,
         )
     trainer = Trainer(fitting.planner, fitting.plan, scaler, job.recipe.training.seed)
-    trainer.load(job.start.values(slots) if job.start else lora.initial_values(slots, trainer.seed))
-    load_weights(fitting.model, checked_weights(fitting.model, job.files), fitting.backend)
+    weights = job.tuning.base_weights()
+    job.warn_of_untrained(weights, terminal)
+    load_weights(fitting.model, weights, fitting.backend)
+    trainer.load(job.tuning.first_values(fitting.model, slots, weights, trainer.seed))
     return trainer
 
 
@@ -179,7 +188,7 @@ def _train(
                 advance(1, f"loss {record.loss:.4f}  {speed:,.0f} tok/s  {memory}")
                 # Before the last evaluation, which may be long.
                 if record.step == job.schedule.steps:
-                    _save(job, trainer, folder.adapter)
+                    _save(job, trainer, folder.result)
             else:
                 tally.eval_loss = record.eval_loss
                 terminal.say(f"step {record.step}  eval_loss {record.eval_loss:.4f}")
@@ -191,28 +200,28 @@ def _save(job: Job, trainer: Trainer, folder: Path) -> None:
         advice = "lower precision.initial_scale, or use bf16"
         raise RunError(f"every step overflowed, so nothing was learnt; {advice}")
     values = trainer.values()
-    if not all(np.isfinite(matrix).all() for matrix in values.values()):
+    if not all(np.isfinite(x).all() for name in values.forms for x in values.pieces(name)):
         raise RunError("the weights are no longer finite; try a lower optimizer.lr")
-    write_adapter(folder, job.lora, values, job.files, job.recipe.model.quantize)
+    job.tuning.save(folder, values, trainer.graphs.weights.slots)
 
 
 def _stopped(error: NotFiniteError, job: Job, trainer: Trainer, folder: RunFolder) -> RunError:
     """Saves the last good weights, and says what happened."""
-    lines = ", ".join(map(str, error.lines[:LINES_NAMED])) + ", ..." * (
-        len(error.lines) > LINES_NAMED
-    )
+    rows = sorted(error.examples, key=lambda example: (example.file, example.line))
     causes = ["optimizer.lr is too high" if trainer.updates else "the model's weights are damaged"]
     causes += ["activations are too large for fp16"] if trainer.scaler else []
-    message = f"{error.message}, whose rows are on lines {lines}. Perhaps {' or '.join(causes)}."
+    message = f"{error.message}, whose rows are in {places(rows)}. Perhaps {' or '.join(causes)}."
     with suppress(RunError):
         _save(job, trainer, folder.last_good)
-        message += f" The adapter as of step {error.step - 1} is in {folder.last_good}"
-    return RunError(message, job.train.path)
+        message += f" The {folder.result.name} as of step {error.step - 1} is in {folder.last_good}"
+    return RunError(message, rows[0].file)
 
 
 def _summary(fitting: Fitting, tally: _Tally) -> dict[str, Any]:
     job, backend = fitting.job, fitting.backend
-    datasets = {"train": job.train, "val": job.val}
+    recipe = job.recipe
+    sources = (recipe.data.sources("train") | recipe.data.sources("val")).values()
+    revisions = {job.files.name: job.files.revision} | {x.hub: x.revision for x in sources if x.hub}
     packages = {name: version(name) for name in ("entrenar", "numpy", "tokenizers")}
     return {
         "status": "failed",  # until all is done
@@ -229,6 +238,6 @@ def _summary(fitting: Fitting, tally: _Tally) -> dict[str, Any]:
         "gates": {},
         "exports": {},
         "versions": {"python": platform.python_version(), **packages},
-        "revisions": {job.files.name: job.files.revision} if job.files.revision else {},
-        "data_hashes": {role: data.sha256 for role, data in datasets.items() if data},
+        "revisions": {name: commit for name, commit in revisions.items() if commit},
+        "data_hashes": {role: data.sha256 for role, data in job.datasets.items()},
     }

@@ -1,29 +1,41 @@
 """entrenar validate."""
 
-from itertools import groupby
+import math
+from collections.abc import Iterator
+from itertools import count, groupby
 from typing import Any
+
+import numpy as np
 
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
+from engine.graph.dtypes import HostArray
 from engine.runtime.devices import check_name
 from entrenar_cli.job import Job
+from entrenar_cli.job.data import places
 from entrenar_cli.recipe.loading import LoadedRecipe
 from entrenar_cli.terminal import Terminal, counted
 
 OPEN, CLOSE = "⟦", "⟧"
+BINS, BAR_WIDTH = 10, 40
 
 
 def run(loaded: LoadedRecipe, show: int, terminal: Terminal) -> None:
     with loaded.origins.blaming("device"):
         check_name(loaded.recipe.device)
     job = Job.prepare(loaded, terminal)
-    job.warn_of_wrong_weights(terminal)
-    data, shown = job.train, job.train.examples[:show]
+    job.warn_of_weights(terminal)
+    data, val, shown, repeats = job.train, job.val, job.train.examples[:show], job.train.duplicates
     fields: dict[str, Any] = {
         "rows": len(data.examples),
         "tokens": data.tokens,
         "trained_tokens": data.trained_tokens,
-        "dropped": data.dropped,
+        "dropped": data.total("counts")["dropped"],
+        "truncated": data.total("counts")["truncated"],
+        "duplicates": len(repeats),
+        "val_rows": len(val.examples) if val else 0,
+        "overlap": len(val.shared_with(data)) if val else 0,
+        "lengths": _histogram(data.examples.lengths),
     }
     if show:
         fields["examples"] = [
@@ -34,11 +46,31 @@ def run(loaded: LoadedRecipe, show: int, terminal: Terminal) -> None:
         + _marked(example, job.encoder)
         for number, example in enumerate(shown, start=1)
     ]
+    parts += ["   tokens       rows", *_bars(fields["lengths"])]
+    if len(repeats):
+        parts.append(f"{counted(len(repeats), 'duplicate')}: {places(data.distinct[repeats])}")
     verdict = (
         f"The recipe is valid: {counted(len(data.examples), 'row')}, {data.tokens:,} tokens, "
-        f"{data.trained_tokens:,} of them trained, in {counted(job.schedule.steps, 'step')}."
+        f"{data.trained_tokens:,} of them trained ({data.trained_tokens / data.tokens:.0%}), "
+        f"in {counted(job.schedule.steps, 'step')}."
     )
     terminal.result(fields, "\n".join([*parts, verdict]))
+
+
+def _histogram(lengths: HostArray) -> list[dict[str, int]]:
+    """In at most BINS ranges, as wide as a power of two."""
+    least, most = int(lengths.min()) - 1, int(lengths.max()) - 1
+    width = next(1 << bits for bits in count() if (most >> bits) - (least >> bits) < BINS)
+    rows = np.bincount((lengths - 1) // width).tolist()
+    bins = range(least // width, len(rows))
+    return [{"from": i * width + 1, "to": (i + 1) * width, "rows": rows[i]} for i in bins]
+
+
+def _bars(bins: list[dict[str, int]]) -> Iterator[str]:
+    most = max(x["rows"] for x in bins)
+    for x in bins:
+        bar = "█" * math.ceil(BAR_WIDTH * x["rows"] / most)
+        yield f"{x['from']:>5}-{x['to']:<5}{x['rows']:>9,} {bar}".rstrip()
 
 
 def _marked(example: Example, encoder: Encoder) -> str:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +17,12 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from engine.errors import InputError
-from engine.formats.files import read_text
 from engine.formats.huggingface import locate
 from entrenar_cli.choices import UNCALIBRATED
 from entrenar_cli.recipe import yaml_text
+from entrenar_cli.recipe.foreign import ADVICE
 from entrenar_cli.recipe.schema import (
     FILE_KEYS,
-    FOREIGN_KEYS,
     LISTS,
     MODEL_KEYS,
     SHORT_FORMS,
@@ -47,7 +47,7 @@ class Override(NamedTuple):
             parsed = yaml_text.parse(value, flag)[0]
         except InputError as error:
             raise InputError(f"{flag}: {error.message}") from None
-        is_name = key in (*FILE_KEYS, *MODEL_KEYS, "model", "model.revision")
+        is_name = key in (*FILE_KEYS, *MODEL_KEYS, "model", "model.revision", "data.train")
         return Override(key, value if is_name and isinstance(parsed, int | float) else parsed, flag)
 
 
@@ -88,7 +88,7 @@ class LoadedRecipe(NamedTuple):
 
 
 def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
-    document, lines = yaml_text.parse(read_text(file), file)
+    document, lines = yaml_text.read(file)
     if not isinstance(document, dict):
         raise InputError("a recipe is a YAML mapping, with at least model and data.train", file)
     origins = Origins(file, lines, overrides)
@@ -96,21 +96,24 @@ def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
     for key, value, _ in overrides:
         if key in SHORT_FORMS and isinstance(value, str):
             value = {SHORT_FORMS[key]: value}
-        if key.partition(".")[0] in LISTS and "." in key:
+        if (found := _section_of(document, key)) is None:
             raise origins.error(key, "a list is set as a whole, as in --set 'export=[merged]'")
-        section, name = _section_of(document, key)
+        section, name = found
         if key.startswith("checkpoint_policy."):  # its keys are alternatives
             section.clear()
         section[name] = value
+    _expand_short_forms(document)
     try:
         recipe = Recipe.model_validate(document)
     except ValidationError as invalid:
         # A misspelt key is the likely cause of a missing one, so it is reported first.
         first = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        key = ".".join(map(str, first["loc"]))
+        key = ".".join(str(x) for x in first["loc"] if not re.fullmatch(r"<\w+>|\[key]", str(x)))
         raise origins.error(key, _describe(_as_written(key, origins), first)) from None
     for key, holder, name in _paths(recipe):
         path, base = getattr(holder, name), Path.cwd() if origins.flag(key) else file.parent
+        if "\0" in path or "\n" in path:
+            raise origins.error(key, f"{_as_written(key, origins)} should be a path")
         absolute = str((base / os.path.expanduser(path)).resolve())
         setattr(holder, name, locate(path, base) if key in MODEL_KEYS else absolute)
     _refuse_idle_keys(recipe, origins)
@@ -130,10 +133,12 @@ def dump_recipe(recipe: Recipe, folder: Path) -> str:
 
 def _paths(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
     """Each key that is set to a path or a Hub id, with its section and its name there."""
+    sources = recipe.data.sources("train") | recipe.data.sources("val")
+    yield from ((f"{key}.path", source, "path") for key, source in sources.items() if source.path)
     for key in (*FILE_KEYS, *MODEL_KEYS):
-        parent, _, name = key.rpartition(".")
-        section = getattr(recipe, parent) if parent else recipe
-        if getattr(section, name) is not None:
+        *parents, name = key.replace(".from", ".model").split(".")
+        section = reduce(getattr, parents, recipe)
+        if isinstance(getattr(section, name, None), str):
             yield key, section, name
 
 
@@ -149,15 +154,22 @@ def _expand_short_forms(document: dict[str, Any]) -> None:
     for name, value in document.items():
         if name in SHORT_FORMS and isinstance(value, str):
             document[name] = {SHORT_FORMS[name]: value}
+        elif name == "lora" and value is True:
+            document[name] = {}
         elif name in sections and value is None:  # a heading whose keys are all commented out
             document[name] = [] if name in LISTS else {}
 
 
-def _section_of(document: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+def _section_of(document: dict[str, Any], key: str) -> tuple[dict[str, Any], str] | None:
+    """None if a list is in the way."""
     *parents, name = key.split(".")
     for parent in parents:
-        if not isinstance(document.get(parent), dict):
-            document[parent] = {}
+        value = document.get(parent)
+        if isinstance(value, list) or parent in LISTS:
+            return None
+        if not isinstance(value, dict):
+            is_source = parent in ("train", "val") and isinstance(value, str) and name != "hub"
+            document[parent] = {"path": value} if is_source else {}
         document = document[parent]
     return document, name
 
@@ -165,9 +177,11 @@ def _section_of(document: dict[str, Any], key: str) -> tuple[dict[str, Any], str
 def _describe(key: str, error: ErrorDetails) -> str:
     match error["type"]:
         case "extra_forbidden" if len(error["loc"]) == 1 and key in known_keys():
-            return "write '{0}.{1}' as '{1}' indented under '{0}'".format(*key.split("."))
+            return "write '{0}.{1}' as '{1}' indented under '{0}'".format(*key.split(".", 1))
         case "extra_forbidden":
             return f"unknown key '{key}'; {_nearest_key(key)}"
+        case "model_type" if key == "optimizer":
+            problem = "should be a section of keys, such as {name: adamw}"
         case "missing":
             return f"the key '{key}' is required"
         case "model_type":
@@ -185,10 +199,11 @@ def _describe(key: str, error: ErrorDetails) -> str:
 def _nearest_key(key: str) -> str:
     """A near one in the same section, or in any; failing both, the section's keys."""
     parent, _, name = re.sub(r"\.\d+(?=\.)", "", key).rpartition(".")  # without places in lists
-    if name in FOREIGN_KEYS:
-        return FOREIGN_KEYS[name]
-    everywhere = {known.rpartition(".")[2]: known for known in known_keys()}
-    siblings = {k: known for k, known in everywhere.items() if known.rpartition(".")[0] == parent}
+    if name in ADVICE:
+        return ADVICE[name]
+    keys = sorted(known_keys(), key=lambda known: -known.count("."))  # so that the shallowest wins
+    everywhere = {known.rpartition(".")[2]: known for known in keys}
+    siblings = {x.rpartition(".")[2]: x for x in keys if x.rpartition(".")[0] == parent}
     for candidates, cutoff in ((everywhere, 0.9), (siblings, 0.6), (everywhere, 0.75)):
         if nearest := difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=cutoff):
             return f"did you mean '{candidates[nearest[0]]}'?"
@@ -207,9 +222,19 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         idle.append(("training.eval_every", "without data.val"))
     if Path(model.path).is_absolute():
         idle.append(("model.revision", "on a model in a folder"))
+    sources = recipe.data.sources("train") | recipe.data.sources("val")
+    for key, source in sources.items():
+        idle += [
+            (f"{key}.{x}", "without hub") for x in ("subset", "split", "revision") if source.path
+        ]
+        idle += [(f"{key}.repeat", "on validation data")] * key.startswith("data.val")
+        if source.hub and source.split is None and key.startswith("data.val"):
+            raise origins.error(key, f"{key} needs a split, such as validation or test")
+    if recipe.lora is False and model.quantize == "nf4":
+        raise origins.error("model.quantize", "weights in NF4 cannot be trained; nf4 needs lora")
     for key, reason in idle:
-        parent, name = key.split(".")
-        section = getattr(recipe, parent)
+        parent, _, name = key.rpartition(".")
+        section = sources.get(parent) or getattr(recipe, parent)
         if getattr(section, name) != type(section).model_fields[name].default:
             raise origins.error(key, f"{key} has no effect {reason}")
 

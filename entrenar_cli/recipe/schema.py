@@ -1,12 +1,17 @@
 """The keys of a recipe, with their types and defaults."""
 
+from datetime import date
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    JsonValue,
+    Tag,
     ValidatorFunctionWrapHandler,
     WrapValidator,
     model_serializer,
@@ -14,6 +19,7 @@ from pydantic import (
 )
 from pydantic import ValidationError as PydanticError
 
+from engine.data.rows import FIELDS, FORMATS
 from engine.passes.policies import NAMED
 from engine.units import parse_bytes
 from entrenar_cli.choices import FileType
@@ -47,18 +53,121 @@ class Model(Section):
     path: Text
     revision: Text = "main"
     quantize: Literal["none", "nf4"] = "none"
+    add_tokens: list[Text] = Field(default_factory=list)
 
 
 class Task(Section):
     name: Literal["sft"] = "sft"
 
 
+def _form(value: Any) -> str:
+    """Which of a key's forms a value has. Errors leave these tags out of a key's name."""
+    if isinstance(value, list | bool | float | int):
+        return {list: "<list>", bool: "<switch>"}.get(type(value), "<number>")
+    return "<null>" if value is None else "<section>"
+
+
+def _field(name: str) -> str:
+    if name not in FIELDS:
+        raise ValueError(
+            f"should be one of our names ({', '.join(FIELDS)}), with the file's after it"
+        )
+    return name
+
+
+def _format(name: str) -> str:
+    if name not in FORMATS:
+        raise ValueError(
+            f"should be a row shape ({', '.join(FORMATS)}); a file's type is in its name"
+        )
+    return name
+
+
+def _day(text: str) -> str:
+    try:
+        return date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise ValueError("should be a date such as 2025-01-31") from None
+
+
+Columns = dict[Annotated[str, AfterValidator(_field)], Text]
+Off = Annotated[Literal[False], Tag("<switch>")]
+
+
+class Source(Section):
+    path: Text | None = None
+    hub: Text | None = None
+    subset: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    format: Annotated[str, AfterValidator(_format)] | None = None
+    columns: Columns | None = None
+    system: Text | None = None
+    limit: Count | None = None
+    repeat: Count = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if (self.path is None) == (self.hub is None):
+            raise ValueError("should have either a path or a hub")
+        return self
+
+    @model_serializer
+    def as_written(self) -> Any:
+        keys = {key: value for key, value in self if value != Source.model_fields[key].default}
+        return self.path if list(keys) == ["path"] else keys
+
+
+OneSource = Annotated[Source, Tag("<section>")]
+Sources = Annotated[list[Source], Field(min_length=1), Tag("<list>")]
+Share = Annotated[float, Field(gt=0, lt=1), Tag("<number>")]
+
+
+def _one_of(description: str) -> Discriminator:
+    return Discriminator(
+        _form, custom_error_type="form", custom_error_message=f"should be {description}"
+    )
+
+
+class TemplateFrom(Section):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    model: Text = Field(alias="from")
+    revision: Text = "main"
+
+
 class Data(Section):
-    train: Annotated[Text, _expecting("the path of a JSON Lines file")]
-    val: Annotated[Text | None, _expecting("the path of a JSON Lines file")] = None
+    train: Annotated[OneSource | Sources, _one_of("a file, a source or a list of them")]
+    val: Annotated[
+        OneSource | Sources | Share | Annotated[None, Tag("<null>")],
+        _one_of("a fraction, a file, a source or a list of them"),
+    ] = None
+    columns: Columns = Field(default_factory=dict)
+    system: Text | None = None
+    chat_template: Annotated[
+        Text | Literal[False] | TemplateFrom | None,
+        _expecting("a Jinja file, {from: MODEL} or false"),
+    ] = None
+    chat_template_kwargs: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] = Field(
+        default_factory=dict
+    )
+    date: Annotated[str, AfterValidator(_day)] | None = None
+    train_on: Literal["assistant", "last", "all"] = "assistant"
     max_length: Count = 2048
     overlong: Literal["error", "drop", "truncate"] = "error"
     shuffle: bool = True
+
+    def sources(self, role: str) -> dict[str, Source]:
+        """Those of train or of val, by their keys."""
+        value = getattr(self, role)
+        if isinstance(value, list):
+            return {f"data.{role}.{number}": source for number, source in enumerate(value)}
+        return {f"data.{role}": value} if isinstance(value, Source) else {}
 
 
 class Lora(Section):
@@ -70,6 +179,11 @@ class Lora(Section):
         _expecting("all-linear or a list of module names"),
     ] = "all-linear"
     rslora: bool = False
+    dora: bool = False
+    lr_ratio: Positive = 1.0
+    modules_to_save: list[Text] = Field(default_factory=list)
+    rank_pattern: dict[Text, Count] = Field(default_factory=dict)
+    alpha_pattern: dict[Text, Positive] = Field(default_factory=dict)
     init_from: Text | None = None
 
 
@@ -190,7 +304,9 @@ class Recipe(Section):
     model: Model
     task: Task = Field(default_factory=Task)
     data: Data
-    lora: Lora = Field(default_factory=Lora)
+    lora: Annotated[
+        Annotated[Lora, Tag("<section>")] | Off, _one_of("a section of keys, or false")
+    ] = Field(default_factory=Lora)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     training: Training = Field(default_factory=Training)
     precision: Precision = Field(default_factory=Precision)
@@ -200,30 +316,20 @@ class Recipe(Section):
     export: list[Export] = Field(default_factory=list)
 
 
-# Keys that hold a path, and those that hold a path or a Hub id.
-FILE_KEYS = ("data.train", "data.val", "output", "checkpoint_policy.custom")
-MODEL_KEYS = ("model.path", "lora.init_from")
+# Keys that hold a path, as a source's does, and those that hold a path or a Hub id.
+FILE_KEYS = ("output", "checkpoint_policy.custom", "data.chat_template")
+MODEL_KEYS = ("model.path", "lora.init_from", "data.chat_template.from")
 LISTS = ("export",)  # of sections
 # A section given as a single value stands for this key of it.
 SHORT_FORMS = {"model": "path", "task": "name", "precision": "compute", "checkpoint_policy": "name"}
-# What other tools call a setting, and what to write here.
-FOREIGN_KEYS = {
-    "learning_rate": "did you mean 'optimizer.lr'?",
-    "r": "did you mean 'lora.rank'?",
-    "lora_r": "did you mean 'lora.rank'?",
-    "lora_alpha": "did you mean 'lora.alpha'?",
-    "gradient_checkpointing": "did you mean 'checkpoint_policy'?",
-    "load_in_4bit": "did you mean 'model.quantize: nf4'?",
-    "gradient_accumulation_steps": "raise training.batch_size instead, which costs no memory",
-}
 
 
-def known_keys(section: type[Section] = Recipe, prefix: str = "") -> list[str]:
+def known_keys(kind: Any = Recipe, prefix: str = "") -> list[str]:
     """Every key, with dots."""
+    if not (isinstance(kind, type) and issubclass(kind, Section)):
+        return list(dict.fromkeys(key for x in get_args(kind) for key in known_keys(x, prefix)))
     keys = []
-    for name, field in section.model_fields.items():
-        keys.append(prefix + name)
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                keys += known_keys(kind, f"{prefix}{name}.")
+    for name, field in kind.model_fields.items():
+        key = prefix + (field.alias or name)
+        keys += [key, *known_keys(field.annotation, f"{key}.")]
     return keys

@@ -7,12 +7,19 @@ from typing import Any
 import yaml
 
 from engine.errors import InputError
+from engine.formats.text import open_text
 
-MOST_VALUES, DEEPEST = 100_000, 32  # far above real use; aliases can multiply a small file
+# Far above real use. Values are counted too, as aliases can multiply a small file.
+LONGEST, MOST_VALUES, DEEPEST = 1 << 17, 100_000, 32
 
 
 class _Loader(yaml.SafeLoader):
-    pass
+    def fetch_flow_collection_start(self, token: Any) -> None:
+        if self.flow_level > DEEPEST:  # the scanner's time grows with its square
+            raise yaml.MarkedYAMLError(
+                problem=f"more than {DEEPEST} levels", problem_mark=self.get_mark()
+            )
+        super().fetch_flow_collection_start(token)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -89,5 +96,14 @@ def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
         raise InputError(f"not valid YAML: {str(error).splitlines()[0]}", source) from None
 
 
-def dump(document: Any) -> str:
-    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+def read(file: Path) -> tuple[Any, dict[str, int]]:
+    with open_text(file) as stream:
+        text = stream.read(LONGEST + 1)
+    if len(text) > LONGEST:
+        raise InputError(f"it has more than {LONGEST:,} characters, too many for a recipe", file)
+    return parse(text, file)
+
+
+def dump(document: Any, in_one_line: bool = False) -> str:
+    style: dict[str, Any] = {"default_flow_style": True, "width": LONGEST} if in_one_line else {}
+    return str(yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, **style))

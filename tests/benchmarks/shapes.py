@@ -9,7 +9,7 @@ from engine.formats.safetensors import TensorWriter
 from engine.formats.weights import Form
 from engine.graph.dtypes import bfloat16
 from engine.models.decoder import LanguageModel
-from engine.models.loading import read_config
+from engine.models.families import read_config
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "tie_word_embeddings")
 SHAPES = {"1b": (2048, 8192, 16, True), "8b": (4096, 14336, 32, False)}

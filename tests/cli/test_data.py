@@ -2,7 +2,6 @@
 
 import json
 import random
-from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -10,28 +9,7 @@ import transformers
 
 from engine.data.packing import divide
 from tests.support import models
-
-TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
-
-
-def turns(*texts):
-    return {
-        "messages": [
-            {"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)
-        ]
-    }
-
-
-@pytest.fixture
-def examples(entrenar, recipe):
-    def show(rows, **sections):
-        return entrenar.json("validate", recipe(rows, **sections), "--show", len(rows))["examples"]
-
-    return show
-
-
-def trained_text(tokenizer, example):
-    return tokenizer.decode([token for token in example["labels"] if token != -100])
+from tests.support.rows import trained_text, turns
 
 
 def test_smollm2_gets_the_ids_of_transformers(examples):
@@ -42,25 +20,6 @@ def test_smollm2_gets_the_ids_of_transformers(examples):
     ]
     expected = [models.label(tokenizer, row["messages"]) for row in rows]
     assert [(x["input_ids"], x["labels"]) for x in examples(rows, model=models.SMOLLM2)] == expected
-
-
-@pytest.mark.parametrize(
-    ("name", "markers", "expected"),
-    [
-        ("llama3", ["<|eot_id|>", "<|start_header_id|>"], "cat<|eot_id|>dog runs<|eot_id|>"),
-        ("qwen2_5", [], "cat<|im_end|> dog runs <|im_end|>"),
-        ("qwen3", [], "cat<|im_end|><think>\n\n</think>\n\n dog runs <|im_end|>"),
-        ("gemma", ["<start_of_turn>", "<end_of_turn>"], "cat<end_of_turn>dog runs<end_of_turn>"),
-        ("phi3", ["<|end|>", "<|user|>", "<|assistant|>"], "cat<|end|> dog runs <|end|>"),
-    ],
-)
-def test_stock_templates(examples, tmp_path, name, markers, expected):
-    model = models.save_model(tmp_path / "model")
-    tokenizer = models.save_tokenizer(model, (TEMPLATES / f"{name}.jinja").read_text(), markers)
-    row = turns("cat", "cat", "say dog runs", " dog runs ")  # each question holds its answer
-    (example,) = examples([row], model=str(model))
-    assert example["input_ids"] == tokenizer.apply_chat_template(row["messages"])["input_ids"]
-    assert trained_text(tokenizer, example) == expected
 
 
 def test_the_row_shapes_agree(examples):
@@ -149,7 +108,7 @@ def test_fixed_text_before_the_end_of_turn_is_trained(examples, tmp_path):
         ('{"input_ids": [1, 2], "attention_mask": [1, 2]}', "only 0 and 1"),
         ('{"input_ids": [1, 2], "label": [-100, 2]}', "did you mean 'labels'"),
         ('{"prompt": "a", "completion": " "}', "nothing to train"),
-        ('{"prompt": "a", "completion": ["b"]}', "completion must be a string"),
+        ('{"prompt": "a", "completion": ["b"]}', "completion[0] must be an object"),
         ('{"prompt": "\\ud800", "completion": "b"}', "broken character"),
         ('{"messages": [{"role": "asistant", "content": "a"}]}', "did you mean 'assistant'"),
         ('{"messages": [{"role": "user"}]}', "messages[0].content"),
@@ -171,21 +130,10 @@ def test_a_bad_row_is_named_before_any_output_exists(entrenar, recipe, line, cau
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(entrenar, recipe, encoding):
-    rows = [turns("año\u2028", "b"), turns("c", "d")]
-    job = recipe(rows)
-    clean = entrenar.json("validate", job, "--show", 2)
-    text = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    Path("rows.jsonl").write_bytes(text.encode(encoding))
-    job.write_bytes(job.read_text().replace("\n", "\r\n").encode(encoding))
-    assert entrenar.json("validate", job, "--show", 2) == clean
-
-
 def test_overlong_rows(entrenar, recipe):
     rows = [{"input_ids": [1] * 5}, {"input_ids": [2] * 30}]
     dropped = entrenar.json("validate", recipe(rows, data={"max_length": 10, "overlong": "drop"}))
-    assert dropped == {"rows": 1, "tokens": 5, "trained_tokens": 4, "dropped": 1}
+    assert dropped.items() >= {"rows": 1, "tokens": 5, "trained_tokens": 4, "dropped": 1}.items()
     cutting = {"max_length": 10, "overlong": "truncate"}
     assert entrenar.json("validate", recipe(rows, data=cutting))["tokens"] == 15
     error = entrenar.refusal("validate", recipe([turns("red " * 20, "cat")], data=cutting))

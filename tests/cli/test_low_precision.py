@@ -71,7 +71,7 @@ def test_a_loss_that_is_not_finite_names_its_rows_and_spoils_nothing(
         precision={"compute": precision} | ({"initial_scale": 8} if precision == "fp16" else {}),
     )
     error = entrenar.refusal("train", job, status=1)
-    assert "at step 3, whose rows are on lines 5, 6" in error["message"]
+    assert "at step 3, whose rows are in rows.jsonl, lines 5, 6" in error["message"]
     assert (Path(error["file"]).name, len(metrics())) == ("rows.jsonl", 2)
     entrenar.json("train", job, "-o", "short", "--set", "training.max_steps=2")
     assert weights("runs/job/last-good") == weights("short/adapter")

@@ -444,6 +444,7 @@ def test_a_fault_while_replacing_a_folder_leaves_one_whole_model(entrenar, monke
         return rename(source, target)
 
     monkeypatch.setattr(Path, "rename", failing)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     outcome = entrenar("merge", "b", "--method", "passthrough", "-o", "out", "--overwrite")
     assert outcome.status == {"signal": 130, "error": 1}[fault]
     assert (sorted(Path("out").iterdir()), Path("out").stat().st_ino) == (files, inode)

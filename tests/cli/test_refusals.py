@@ -20,7 +20,7 @@ from tests.support import models
         ("optimizer.lr: 1", 3, "indented under 'optimizer'"),
         ("lora:\n  rank: 0", 4, "lora.rank should be greater than or equal to 1, not 0"),
         ("lora:\n  rank: yes", 4, "lora.rank should be a valid integer"),
-        ("lora: false", 3, "section of keys"),
+        ("lora: 16", 3, "section of keys, or false"),
         ("lora:\n  target_modules: [q_prj]", 4, "did you mean 'q_proj'"),
         ("optimizer:\n  lr: fast", 4, "a positive number or auto"),
         ("optimizer:\n  lr: .nan", 4, "a positive number or auto"),
@@ -46,9 +46,26 @@ from tests.support import models
         ("output: !!int ''", 3, "not a valid int"),
         ("lora:\n  <<: {rank: 4}", 4, "merge key"),
         ("lora:\n  r: 4", 4, "did you mean 'lora.rank'"),
-        ("training:\n  gradient_accumulation_steps: 4", 4, "raise training.batch_size"),
+        ("training:\n  gradient_accumulation_steps: 4", 4, "training.batch_size is the rows"),
+        ("micro_batch_size: 2", 3, "training.batch_size is the rows"),
+        ("learning_rate: 1e-4", 3, "did you mean 'optimizer.lr'"),
+        ("lora_r: 8", 3, "did you mean 'lora.rank'"),
+        ("sequence_len: 8", 3, "did you mean 'data.max_length'"),
+        ("lora:\n  modules_to_save: [head]", 4, "did you mean 'lm_head'"),
+        ("lora:\n  modules_to_save: [layers]", 4, "no layer to adapt"),
+        ("lora:\n  rank_pattern: {proj: 2}", 4, "matches the end of no adapted layer"),
+        ("lora:\n  alpha_pattern: {'(': 2}", 4, "not a regular expression"),
+        ("lora:\n  dora: true\n  target_modules: [lm_head]", 3, "DoRA is only supported"),
+        ("a: " + "[" * 5000, 3, "levels"),
+        (
+            "a: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(20)),
+            None,
+            "100,000 values",
+        ),
+        ("#" * 200_000, None, "too many for a recipe"),
         ("task: {name: dpo}", 3, "task.name should be 'sft'"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_wrong_recipe(entrenar, recipe, tiny, text, line, cause):
     job = recipe()
@@ -92,7 +109,11 @@ def model(tiny, tmp_path):
     ("changes", "cause"),
     [
         ({"model_type": "mamba"}, "'mamba' is not supported"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_bias": True}, "q_proj.bias is missing"),
+        ({"model_type": "own", "auto_map": {"AutoModel": "own.Model"}}, "own code is never run"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "qwen3"}, "architectures"),
+        ({"max_position_embeddings": 2**33}, "can be at most"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
@@ -126,8 +147,12 @@ def test_damaged_and_pickled_weights(entrenar, recipe, model):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"use_dora": True},
-        {"alpha_pattern": {"q_proj": 1}},
+        {"lora_bias": True},
+        {"bias": "all"},
+        {"ensure_weight_tying": True},
+        {"layer_replication": [[0, 1]]},
+        {"alpha_pattern": {"q_proj": "big"}},
+        {"target_modules": ["q_proj"]},
         {"init_lora_weights": "pissa"},
         {"peft_type": "IA3"},
         {"new_idea": 1},
@@ -147,7 +172,13 @@ def test_an_adapter_that_does_not_fit(entrenar, recipe, tiny_adapter, tmp_path):
         "has the shape"
         in entrenar.refusal("merge", tiny_adapter, "--base", wider, "-o", "m")["message"]
     )
-    assert "lora.init_from" in entrenar.refusal("train", recipe(model=str(tiny_adapter)))["message"]
+    deeper = models.save_model(tmp_path / "deeper", num_hidden_layers=3)
+    entrenar.json("train", recipe())
+    error = entrenar.refusal("merge", "runs/job", "--base", deeper, "-o", "m")
+    assert "no weights for model.layers.2" in error["message"]
+    assert (
+        "lora.init_from" in entrenar.refusal("validate", recipe(model=str(tiny_adapter)))["message"]
+    )
 
 
 @pytest.mark.parametrize(

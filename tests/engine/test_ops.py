@@ -13,12 +13,13 @@ from engine.backends.cpu import maps
 from engine.graph.dtypes import HALVES, bfloat16, float16
 from engine.graph.shapes import ShapeError
 from engine.ops import elementwise, views
+from engine.ops.activations import Geglu
 from engine.ops.attention import attention
 from engine.ops.dropout import dropout
 from engine.ops.head import label_log_probs
 from engine.ops.indexing import put_rows, take_rows
 from engine.ops.matmul import add_matmul
-from engine.ops.norm import add_rms_norm
+from engine.ops.norm import add_layer_norm, add_rms_norm
 from engine.ops.reduce import row_logsumexp, row_max
 from engine.ops.rope import rope
 from engine.runtime.devices import open_device
@@ -36,45 +37,54 @@ def ints(*values):
     return np.array(values, np.int32)
 
 
-def torch_attention(size):
+def torch_attention(size, scale=None, window=10**6, cap=0):
     def attend(q, k, v, spans):
         def heads(x, start, length):
-            return x[start : start + length].unflatten(1, (-1, size)).transpose(0, 1)
+            x = x[start : start + length].unflatten(1, (-1, size)).transpose(0, 1)
+            return x.repeat_interleave(q.shape[1] // size // len(x), 0)
 
         outputs = []
         for first_query, queries, first_key, keys in spans.tolist():
             mask = torch.ones(queries, keys, dtype=bool).tril(keys - queries)
-            parts = (
-                heads(q, first_query, queries),
-                heads(k, first_key, keys),
-                heads(v, first_key, keys),
-            )
-            output = functional.scaled_dot_product_attention(*parts, mask, enable_gqa=True)
+            mask = mask.triu(keys - queries - window + 1)
+            scores = heads(q, first_query, queries) @ heads(k, first_key, keys).mT
+            scores = capped(scores * (scale or size**-0.5), cap).masked_fill(~mask, -torch.inf)
+            output = scores.softmax(-1) @ heads(v, first_key, keys)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     return attend
 
 
-def attention_case(heads, kv_heads, size, *lengths):
+def gelu(x):
+    return functional.gelu(x, approximate="tanh")
+
+
+def capped(x, cap):
+    return cap * torch.tanh(x / cap) if cap else x
+
+
+def attention_case(heads, kv_heads, size, *lengths, **options):
     """Each length is (queries, keys)."""
     queries, keys = np.cumsum([(0, 0), *lengths], axis=0).T
     spans = ints(*zip(queries, np.diff(queries), keys, np.diff(keys), strict=False))
     kv, longest = (int(keys[-1]), kv_heads * size), max(n for _, n in lengths)
     return Case(
         [(int(queries[-1]), heads * size), kv, kv, spans],
-        lambda *x: attention(*x, head_size=size, longest=longest),
-        torch_attention(size),
+        lambda *x: attention(*x, head_size=size, longest=longest, **options),
+        torch_attention(size, **options),
     )
 
 
-def rope_case(tokens, heads, size):
+def rope_case(tokens, heads, size, half):
     def theirs(x, cos, sin):
-        a, b = x.reshape(tokens, heads, size).chunk(2, -1)
+        a, b, rest = x.reshape(tokens, heads, size).tensor_split([half, 2 * half], -1)
         cos, sin = cos[:, None], sin[:, None]
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
 
-    return Case([(tokens, heads * size), *[(tokens, size // 2)] * 2], rope, theirs, frozen=2)
+    return Case(
+        [(tokens, heads * size), *[(tokens, half)] * 2], lambda *x: rope(*x, size), theirs, frozen=2
+    )
 
 
 def norm_case(rows, width):
@@ -85,12 +95,12 @@ def norm_case(rows, width):
     )
 
 
-def head_case(rows, width, vocabulary):
+def head_case(rows, width, vocabulary, cap=0.0):
     return Case(
         [(rows, width), (vocabulary, width), ints(*np.arange(rows) * 7 % vocabulary)],
-        lambda x, head, labels: label_log_probs(x * 0.25, head, labels)[0],
+        lambda x, head, labels: label_log_probs(x * 0.25, head, labels, cap)[0],
         lambda x, head, labels: (
-            -functional.cross_entropy(x * 0.25 @ head.T, labels, reduction="none")
+            -functional.cross_entropy(capped(x * 0.25 @ head.T, cap), labels, reduction="none")
         ),
     )
 
@@ -115,6 +125,11 @@ CASES = {
         [(70, 512)],
         lambda x: ops.swiglu(*views.halves(x)),
         lambda x: functional.silu(x[:, :256]) * x[:, 256:],
+    ),
+    "gelu": Case(
+        [(9, 16), (9, 16)],
+        lambda x, up: (*Geglu()(4 * x), *Geglu()(x, up)),
+        lambda x, up: (gelu(4 * x), gelu(x) * up),
     ),
     "sum": Case([(3, 300, 2)], lambda x: (x.sum(1), x.sum(-1, keepdim=True))),
     "max": Case(
@@ -145,13 +160,30 @@ CASES = {
         lambda x, gain: add_rms_norm(x, None, gain, 1e-2)[1],
         lambda x, gain: functional.rms_norm(x, [16], gain, 1e-2),
     ),
+    "norm of each head, with an offset": Case(
+        [(3, 48), (16,)],
+        lambda x, gain: add_rms_norm(x, None, gain, 1e-2, 1.0)[1],
+        lambda x, gain: functional.rms_norm(x.view(3, 3, 16), [16], 1 + gain, 1e-2).flatten(1),
+    ),
+    "layer norm": Case(
+        [(5, 24), (5, 24), (24,), (24,)],
+        lambda *x: add_layer_norm(*x, 1e-2),
+        lambda x, delta, *affine: (
+            x + delta,
+            functional.layer_norm(x + delta, [24], *affine, 1e-2),
+        ),
+    ),
     "residual norm": norm_case(5, 576),
     "residual norm, odd": norm_case(2, 601),
-    "rope": rope_case(5, 3, 16),
-    "rope, odd": rope_case(2, 5, 6),
+    "rope": rope_case(5, 3, 16, 8),
+    "rope, odd": rope_case(2, 5, 6, 3),
+    "rope, of part of a head": rope_case(3, 2, 16, 6),
     "attention": attention_case(6, 2, 16, (101, 101), (1, 1), (0, 0), (49, 49)),
     "attention, after a prefix": attention_case(2, 2, 8, (1, 9), (50, 60)),
     "attention, odd heads": attention_case(3, 1, 6, (4, 4), (3, 3)),
+    "attention, in a window": attention_case(2, 1, 8, (150, 150), (3, 3), (2, 30), window=7),
+    "attention, capped": attention_case(2, 1, 8, (70, 70), (5, 9), scale=0.5, window=66, cap=2.0),
+    "head, capped": head_case(260, 8, 40, cap=1.5),
     "head": head_case(5, 16, 1000),
     "head, in chunks": head_case(300, 8, 37),
 }

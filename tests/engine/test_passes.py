@@ -10,7 +10,8 @@ from engine.graph.graph import trace
 from engine.graph.shapes import ShapeError, Spec
 from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import LanguageModel
-from engine.nn import lora
+from engine.nn.adapting import attach, linear_layers
+from engine.nn.lora import LoraSettings
 from engine.nn.storage import TrainableWeights, allocate
 from engine.ops import views
 from engine.ops.elementwise import Map, sin
@@ -107,7 +108,7 @@ def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, b
     if backend.name == "reference":
         pytest.skip("the reference expands everything")
     model = LanguageModel(Checkpoint.open(str(tiny)).config, backend.precisions[0])
-    slots = lora.attach(model, lora.LoraSettings(4, 8, lora.linear_names(model)))
+    slots = attach(model, LoraSettings(4, 8, tuple(linear_layers(model))))
     weights = TrainableWeights(slots)
     step = Step(model, weights, OptimizerSettings())
     planner = Planner(step, backend, Workload([range(40)], [], 1, 64, 0))

@@ -112,6 +112,8 @@ def run_attention(launch):
         )
         keys, values = (x.repeat_interleave(shape.heads // shape.kv_heads, 0) for x in (k, v))
         visible = torch.ones(q.shape[1], k.shape[1], dtype=bool).tril(k.shape[1] - q.shape[1])
+        if shape.window:
+            visible = visible.triu(k.shape[1] - q.shape[1] - shape.window + 1)
         scores = (q @ keys.mT * shape.scale).masked_fill(~visible, -torch.inf)
         output, logsumexp = scores.softmax(-1) @ values, scores.logsumexp(-1).detach().numpy()
         if "do" in arrays:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import partial
 from unittest import mock
 
@@ -119,8 +120,10 @@ def save_adapter(folder, model, spread=0.05, **options):
     config = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
     adapted = get_peft_model(load(model), LoraConfig(**config | options))
     for name, weight in adapted.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or "lora_embedding_A" in name:
             weight.data.normal_(0, spread)
+        elif weight.requires_grad and not any(x in name for x in ("lora_A", "lora_embedding_B")):
+            weight.data += spread * torch.randn_like(weight)
     adapted.save_pretrained(folder)
     return folder
 
@@ -154,7 +157,10 @@ def padded_batch(tokenizer, rows):
 def adapter_tensors(model, value=lambda weight: weight):
     """By the names in an adapter's file."""
     trainable = ((name, x) for name, x in model.named_parameters() if x.requires_grad)
-    return {name.replace(".default", ""): value(x).detach().numpy().copy() for name, x in trainable}
+    in_memory_only = r"\.modules_to_save\.default|(?<=magnitude_vector)\.default\.weight|\.default"
+    return {
+        re.sub(in_memory_only, "", name): value(x).detach().numpy().copy() for name, x in trainable
+    }
 
 
 def train_with_peft(

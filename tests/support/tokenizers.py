@@ -63,6 +63,7 @@ def from_sentencepiece(folder, style):
         byte_fallback=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
+        user_defined_symbols=["▁▁"] * (style == "gemma"),
         minloglevel=2,
     )
     (folder / "tokenizer.model").write_bytes(proto.getvalue())
@@ -72,6 +73,9 @@ def from_sentencepiece(folder, style):
     if style != "metaspace":
         steps = [normalizers.Prepend("▁")] * (style == "legacy") + [normalizers.Replace(" ", "▁")]
         tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Sequence(steps), None
+    if style == "gemma":
+        tokenizer.pre_tokenizer = splitting.Split(" ", "merged_with_previous")
+        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "\n\n")])
     tokenizer.add_special_tokens(SPECIALS)
     return _save(folder, tokenizer, add_bos=True)
 

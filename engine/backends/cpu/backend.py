@@ -18,13 +18,13 @@ from engine.graph.shapes import Sizes, Spec
 from engine.graph.tensor import Node, Op
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 from engine.ops.elementwise import Map
-from engine.ops.head import LabelLogProbs
+from engine.ops.head import HeadGradient, HeadOp, LabelLogProbs
 from engine.ops.indexing import Gather, Scatter
 from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import BLOCK, Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward
 from engine.ops.reduce import Reduce
-from engine.ops.rope import Rope
+from engine.ops.rope import Rope, turns_whole_heads
 
 attention, nf4, rows = map(KernelModule, ("attention", "nf4", "rows"))
 
@@ -66,11 +66,12 @@ def _scatter(op: Scatter, call: Call) -> list[Launch]:
 
 
 def _rms_norm(op: RmsNorm, call: Call) -> list[Launch]:
-    return [_per_row(rows.rms_norm, *call.operands(inputs=3, outputs=2), op.eps)]
+    return [_per_row(rows.rms_norm, *call.operands(inputs=3, outputs=2), op.eps, op.offset)]
 
 
 def _rms_norm_backward(op: RmsNormBackward, call: Call) -> list[Launch]:
-    return [_per_row(rows.rms_norm_backward, *call.operands(inputs=4, outputs=1), op.eps)]
+    operands = call.operands(inputs=4, outputs=1)
+    return [_per_row(rows.rms_norm_backward, *operands, op.eps, op.offset)]
 
 
 def _rope(op: Rope, call: Call) -> list[Launch]:
@@ -82,9 +83,14 @@ def _scores_scratch(node: Node) -> list[Spec]:
     return [Spec((worker_count(), products.QUERY_BLOCK * longest), dtypes.float32)]
 
 
+def _per_head(kernel: NativeKernel, op: AttentionOp, call: Call, *arguments: Any) -> Launch:
+    items = call.inputs[3].shape[0] * op.heads
+    return kernel.launch(items, 1, *arguments, op.scale, op.window, op.cap)
+
+
 def _attention(op: Attention, call: Call) -> list[Launch]:
-    arguments = (blas.sgemm_address(), *call.inputs, *call.outputs, *call.scratch, op.scale)
-    return [attention.forward.launch(call.inputs[3].shape[0] * op.heads, 1, *arguments)]
+    arguments = (blas.sgemm_address(), *call.inputs, *call.outputs, *call.scratch)
+    return [_per_head(attention.forward, op, call, *arguments)]
 
 
 def _attention_backward_scratch(node: Node) -> list[Spec]:
@@ -94,20 +100,20 @@ def _attention_backward_scratch(node: Node) -> list[Spec]:
 
 def _attention_backward(op: AttentionBackward, call: Call) -> Iterator[Launch]:
     dq, *grouped = call.outputs
-    arguments = (blas.sgemm_address(), *call.inputs, dq, *call.scratch, op.scale)
-    yield attention.backward.launch(call.inputs[3].shape[0] * op.heads, 1, *arguments)
+    arguments = (blas.sgemm_address(), *call.inputs, dq, *call.scratch)
+    yield _per_head(attention.backward, op, call, *arguments)
     for by_head, output in zip(call.scratch[:2], grouped, strict=True):
         yield _per_row(attention.sum_groups, by_head, output, op.head_size)
 
 
 def _logits_scratch(node: Node) -> list[Spec]:
-    return [Spec((HEAD_ROWS, node.inputs[1].shape[0]), dtypes.float32), *products.panels(node)]
+    return [*geometry.head_scratch(node, HEAD_ROWS, dtypes.float32), *products.panels(node)]
 
 
-def _label_log_probs(op: LabelLogProbs, call: Call) -> Iterator[Launch]:
-    for part in geometry.head_chunks(call):
+def _head(op: HeadOp, call: Call) -> Iterator[Launch]:
+    for part in geometry.head_chunks(op, call):
         if isinstance(part, Product):
-            yield products.multiply(part, call.scratch[1:])
+            yield products.multiply(part, call.scratch[3:])
         else:
             yield _per_row(rows.softmax_rows, *part)
 
@@ -177,12 +183,13 @@ KERNELS: dict[type[Op], Kernel] = {
     Scatter: _primitive(Scatter, Kernel(_scatter)),
     RmsNorm: Kernel(_rms_norm, _is_native),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_native),
-    Rope: Kernel(_rope, _is_native),
+    Rope: Kernel(_rope, lambda node: _is_native(node) and turns_whole_heads(node)),
     Attention: _in_float32(Kernel(_attention, scratch=_scores_scratch)),
     AttentionBackward: _in_float32(
         Kernel(_attention_backward, scratch=_attention_backward_scratch)
     ),
-    LabelLogProbs: Kernel(_label_log_probs, _is_native, _logits_scratch),
+    LabelLogProbs: Kernel(_head, _is_native, _logits_scratch),
+    HeadGradient: Kernel(_head, _is_native, _logits_scratch),
     Nf4Linear: Kernel(_nf4_linear, _is_native, _nf4_scratch),
 }
 

@@ -12,7 +12,7 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
-from engine.backends.kernel_cache import cache_folder
+from engine.cache import cache_folder
 
 DIGEST = 20  # characters
 

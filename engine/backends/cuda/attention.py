@@ -26,8 +26,8 @@ AMPERE, HOPPER = 80, 90  # compute capabilities
 
 
 def accepts(capability: int, node: Node) -> bool:
-    size, largest = cast(AttentionOp, node.op).head_size, 256 if capability >= HOPPER else 128
-    fits = size % 8 == 0 and size <= largest
+    op, largest = cast(AttentionOp, node.op), 256 if capability >= HOPPER else 128
+    fits = op.head_size % 8 == 0 and op.head_size <= largest and not op.cap
     return fits and capability >= AMPERE and node.inputs[0].dtype in dtypes.HALVES
 
 
@@ -82,6 +82,7 @@ def _launches(op: AttentionOp, call: Call, operands: dict[str, Array]) -> tuple[
         op.kv_heads,
         op.head_size,
         op.scale,
+        op.window if op.window < op.longest else None,
         spans.shape[0],
         statistics.shape[2],
         most_rows if "do" in operands else 0,

@@ -31,13 +31,13 @@ from engine.graph.shapes import Sizes, Spec
 from engine.graph.tensor import Node, Op
 from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.elementwise import Map
-from engine.ops.head import LabelLogProbs
+from engine.ops.head import HeadGradient, HeadOp, LabelLogProbs
 from engine.ops.indexing import Gather, Scatter
 from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import Nf4Linear
-from engine.ops.norm import RmsNorm, RmsNormBackward
+from engine.ops.norm import RmsNorm, RmsNormBackward, RmsOp
 from engine.ops.reduce import Reduce
-from engine.ops.rope import Rope
+from engine.ops.rope import Rope, turns_whole_heads
 
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
@@ -73,11 +73,15 @@ def _scatter(op: Scatter, call: Call) -> list[Launch]:
 
 
 def _rms_norm(op: RmsNorm, call: Call) -> list[Launch]:
-    return [per_row("norm.cu", "rms_norm", *call.operands(inputs=3, outputs=2), op.eps)]
+    return [_per_head("rms_norm", op, call.operands(inputs=3, outputs=2), call.inputs[1])]
 
 
 def _rms_norm_backward(op: RmsNormBackward, call: Call) -> list[Launch]:
-    return [per_row("norm.cu", "rms_norm_backward", *call.operands(inputs=4, outputs=1), op.eps)]
+    return [_per_head("rms_norm_backward", op, call.operands(inputs=4, outputs=1), call.inputs[2])]
+
+
+def _per_head(name: str, op: RmsOp, operands: Sequence[Array | None], gain: Array) -> Launch:
+    return per_row("norm.cu", name, *operands, op.eps, op.offset, columns=gain.size)
 
 
 def _rope(op: Rope, call: Call) -> list[Launch]:
@@ -85,17 +89,16 @@ def _rope(op: Rope, call: Call) -> list[Launch]:
 
 
 def _logits_scratch(node: Node) -> list[Spec]:
-    head = node.inputs[1]
-    return [Spec((HEAD_ROWS, head.shape[0]), head.dtype)]
+    return geometry.head_scratch(node, HEAD_ROWS, node.inputs[1].dtype)
 
 
-def _label_log_probs(op: LabelLogProbs, call: Call) -> Iterator[Launch]:
-    for part in geometry.head_chunks(call):
+def _head(op: HeadOp, call: Call) -> Iterator[Launch]:
+    for part in geometry.head_chunks(op, call):
         if isinstance(part, geometry.Product):
             yield gemm(part)
         else:
             vectors = (x.address for x in (part.labels, part.log_probs, part.likeliest))
-            yield per_row("softmax.cu", "softmax_rows", part.logits, *vectors, part.slope)
+            yield per_row("softmax.cu", "softmax_rows", part.logits, *vectors, part.slope, part.cap)
 
 
 def _nf4_linear(op: Nf4Linear, call: Call) -> Iterator[Launch]:
@@ -123,9 +126,10 @@ KERNELS: dict[type[Op], Kernel] = {
     Scatter: Kernel(_scatter, _is_float),
     RmsNorm: Kernel(_rms_norm, _is_float),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_float),
-    Rope: Kernel(_rope, _is_float),
+    Rope: Kernel(_rope, lambda node: _is_float(node) and turns_whole_heads(node)),
     Nf4Linear: Kernel(_nf4_linear, _is_float, geometry.nf4_scratch),
-    LabelLogProbs: Kernel(_label_log_probs, _is_float, _logits_scratch),
+    LabelLogProbs: Kernel(_head, _is_float, _logits_scratch),
+    HeadGradient: Kernel(_head, _is_float, _logits_scratch),
 }
 
 

@@ -32,6 +32,7 @@ class AttentionGraph:
             **{name: self._rows(name) for name in "qkv"},
             "attn_scale": shape.scale,
             "use_causal_mask_bottom_right": True,
+            "sliding_window_length": shape.window,
             "use_padding_mask": True,
             "seq_len_q": self._vector("query lengths", shape.spans, types.INT32),
             "seq_len_kv": self._vector("key lengths", shape.spans, types.INT32),

@@ -58,6 +58,7 @@ class AttentionShape(NamedTuple):
     kv_heads: int
     head_size: int
     scale: float
+    window: int | None
     spans: int
     longest: int
     most_rows: int
@@ -105,9 +106,13 @@ def piece_width(counts: Iterable[int]) -> int:
 
 
 def per_row(
-    file: str, name: str, *values: Array | float | None, unaligned: Sequence[Array] = ()
+    file: str,
+    name: str,
+    *values: Array | float | None,
+    unaligned: Sequence[Array] = (),
+    columns: int = 0,
 ) -> KernelLaunch:
-    """A kernel with a block for each row of its first argument.
+    """A kernel with a block for each row of its first argument, or for so many `columns` of it.
 
     `unaligned` arrays follow `values`. The kernel does not move their floats a piece at a time.
     """
@@ -119,9 +124,10 @@ def per_row(
         for count in (x.address // x.dtype.itemsize, *x.strides[:-1], x.shape[-1])
     ]
     width = piece_width(counts)
-    threads = min(round_up(-(-first.shape[1] // width), WARP), 512)
+    columns = columns or first.shape[1]
+    blocks, threads = first.size // columns, min(round_up(-(-columns // width), WARP), 512)
     source = program(kernel_file(file), width, first.dtype)
-    return KernelLaunch(source, name, first.shape[0], threads, arguments(*values, *unaligned))
+    return KernelLaunch(source, name, blocks, threads, arguments(*values, *unaligned))
 
 
 def gemm(product: geometry.Product) -> Gemm:

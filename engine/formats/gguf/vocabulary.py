@@ -50,6 +50,9 @@ class Vocabulary:
         normal = TokenType.NORMAL.value
         for text, token in self.ids.items():
             tokens[token], self.types[token] = text, normal
+        # Gemma lists its runs of spaces as added tokens, but only its merges ever make them.
+        merged = self.model["vocab"]
+        added = [x for x in added if x["content"].strip(SPACE) or x["content"] not in merged]
         for token in (x for x in added if x["id"] < size):
             control = token["special"] or re.fullmatch(r"<\|.+\|>", token["content"])
             self.types[token["id"]] = (
@@ -81,6 +84,8 @@ class Vocabulary:
         return {"model": "gpt2", "pre": name, "merges": merges}
 
     def _sentencepiece(self, steps: list[Step], tokens: list[str]) -> dict[str, Any]:
+        # Once spaces are marked, splitting at spaces does nothing.
+        steps = [step for step in steps if step.get("pattern") != MARK_SPACES["pattern"]]
         match _steps(self.definition.get("normalizer")), steps:
             case normalizers, [] if normalizers in ([MARK_SPACES], [ADD_SPACE, MARK_SPACES]):
                 adds_space = ADD_SPACE in normalizers

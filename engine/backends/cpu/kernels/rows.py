@@ -6,7 +6,7 @@ import numpy as np
 
 from engine.backends.cpu.compiler import kernel
 from engine.backends.cpu.intrinsics import int32_at, row
-from engine.backends.cpu.kernels.scalar import ONE, ZERO, dot, exponentiate, maximum, scale
+from engine.backends.cpu.kernels.scalar import ONE, ZERO, exp, maximum, scale, soft_cap, through_cap
 from engine.backends.cpu.native import Matrix, Task
 
 
@@ -53,40 +53,60 @@ def scatter(task: Task, table: Matrix, index: Matrix, rows: Matrix, add: int) ->
 
 @kernel
 def rms_norm(
-    task: Task, x: Matrix, gain: Matrix, delta: Matrix, output: Matrix, total: Matrix, eps: float
+    task: Task,
+    x: Matrix,
+    gain: Matrix,
+    delta: Matrix,
+    output: Matrix,
+    total: Matrix,
+    eps: float,
+    offset: float,
 ) -> None:
-    width, gains = x.columns, row(gain, 0)
+    width, gains = gain.columns, row(gain, 0)
     for r in range(task.start, task.stop):
         values, target = row(x, r), row(output, r)
         if delta.address:
             change, summed = row(delta, r), row(total, r)
-            for i in range(width):
+            for i in range(x.columns):
                 summed[i] = values[i] + change[i]
             values = summed
-        factor = np.float32(1 / math.sqrt(dot(values, values, width) / width + eps))
-        for i in range(width):
-            target[i] = values[i] * factor * gains[i]
+        for head in range(x.columns // width):
+            left, squares = head * width, ZERO
+            for i in range(width):
+                squares += values[left + i] * values[left + i]
+            factor = np.float32(1 / math.sqrt(squares / width + eps))
+            for i in range(width):
+                target[left + i] = values[left + i] * factor * (gains[i] + offset)
 
 
 @kernel
 def rms_norm_backward(
-    task: Task, grad: Matrix, x: Matrix, gain: Matrix, carried: Matrix, dx: Matrix, eps: float
+    task: Task,
+    grad: Matrix,
+    x: Matrix,
+    gain: Matrix,
+    carried: Matrix,
+    dx: Matrix,
+    eps: float,
+    offset: float,
 ) -> None:
-    width, gains = x.columns, row(gain, 0)
+    width, gains = gain.columns, row(gain, 0)
     for r in range(task.start, task.stop):
         grads, values, target = row(grad, r), row(x, r), row(dx, r)
-        squares = along = ZERO
-        for i in range(width):
-            squares += values[i] * values[i]
-            along += grads[i] * gains[i] * values[i]
-        mean_square = squares / width + eps
-        factor = np.float32(1 / math.sqrt(mean_square))
-        pull = np.float32(along / width / mean_square)
-        for i in range(width):
-            target[i] = factor * (grads[i] * gains[i] - values[i] * pull)
+        for head in range(x.columns // width):
+            left, squares, along = head * width, ZERO, ZERO
+            for i in range(width):
+                squares += values[left + i] * values[left + i]
+                along += grads[left + i] * (gains[i] + offset) * values[left + i]
+            mean_square = squares / width + eps
+            factor = np.float32(1 / math.sqrt(mean_square))
+            pull = np.float32(along / width / mean_square)
+            for i in range(width):
+                passed = grads[left + i] * (gains[i] + offset)
+                target[left + i] = factor * (passed - values[left + i] * pull)
         if carried.address:
             earlier = row(carried, r)
-            for i in range(width):
+            for i in range(x.columns):
                 target[i] += earlier[i]
 
 
@@ -106,17 +126,26 @@ def rope(task: Task, x: Matrix, cos: Matrix, sin: Matrix, output: Matrix, sign: 
 
 @kernel
 def softmax_rows(
-    task: Task, logits: Matrix, labels: Matrix, log_probs: Matrix, likeliest: Matrix, slope: int
+    task: Task,
+    logits: Matrix,
+    labels: Matrix,
+    log_probs: Matrix,
+    likeliest: Matrix,
+    slope: int,
+    cap: float,
 ) -> None:
     vocabulary = logits.columns
     for r in range(task.start, task.stop):
         values, label = row(logits, r), int32_at(labels.address, r)[0]
-        top, picked, best = maximum(values, vocabulary), values[label], 0
+        soft_cap(values, vocabulary, cap)
+        top, picked, best, total = maximum(values, vocabulary), values[label], 0, ZERO
         while values[best] < top:
             best += 1
-        total = exponentiate(values, vocabulary, top)
+        for i in range(vocabulary):
+            weight = exp(values[i] - top)
+            values[i], total = through_cap(weight, values[i], cap), total + weight
         row(log_probs, 0)[r] = picked - top - math.log(total)
         int32_at(likeliest.address, r)[0] = best
         if slope:
             scale(values, vocabulary, -ONE / total)
-            values[label] += ONE
+            values[label] += through_cap(ONE, picked, cap)

@@ -81,6 +81,18 @@ def scale(x: Pointer, length: int, factor: Float) -> None:
 
 
 @helper
+def soft_cap(x: Pointer, length: int, cap: Float) -> None:
+    if cap:
+        for i in range(length):
+            x[i] = cap - (cap + cap) / (ONE + exp((x[i] + x[i]) / cap))
+
+
+@helper
+def through_cap(grad: Float, capped: Float, cap: Float) -> Float:
+    return grad * (ONE - capped * capped / (cap * cap)) if cap else grad
+
+
+@helper
 def clear(x: Pointer, start: int, stop: int) -> None:
     for i in range(start, stop):
         x[i] = ZERO

@@ -1,4 +1,4 @@
-"""Where compiled kernels are kept between runs."""
+"""Where compiled kernels and tokenised data are kept between runs."""
 
 import atexit
 import os

@@ -1,0 +1,67 @@
+"""Where rows come from: a file, a glob, or a data set on the Hub."""
+
+import glob
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.data.problems import require_readable
+from engine.errors import InputError
+from engine.formats.hub_data import HubData
+
+
+class DataFile(NamedTuple):
+    name: str
+    sha256: str  # of its content; on the Hub, of what identifies that
+    fetch: Callable[[], Path]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: list[DataFile]
+    columns: Mapping[str, str] = field(default_factory=dict)
+    format: str | None = None
+    system: str | None = None
+    limit: int | None = None  # its first rows
+    repeat: int = 1
+
+
+def matching_paths(pattern: str) -> list[Path]:
+    """A file of that very name comes first, as names have brackets too."""
+    if Path(pattern).exists() or not set(pattern) & set("*?["):
+        return [Path(pattern)]
+    existing = next(folder for folder in Path(pattern).parents if folder.exists())
+    matches = glob.glob(str(Path(pattern).relative_to(existing)), root_dir=existing, recursive=True)
+    return sorted(path for name in matches if (path := existing / name).is_file())
+
+
+def local_files(pattern: str) -> list[DataFile]:
+    if not (paths := matching_paths(pattern)):
+        raise InputError("no file matches this pattern", pattern)
+    return [DataFile(str(path), _sha256(path), partial(Path, path)) for path in paths]
+
+
+def hub_files(data: HubData, subset: str | None, split: str) -> list[DataFile]:
+    """Each is downloaded when it is read, so a `limit` spares the rest."""
+    files = []
+    for file in data.select(subset, split):
+        digest = hashlib.sha256(f"{data.name}@{data.revision}/{file}".encode()).hexdigest()
+        files.append(DataFile(f"{data.name}/{file}", digest, partial(data.fetch, file)))
+    return files
+
+
+def _sha256(path: Path) -> str:
+    require_readable(path)
+    if path.is_dir():
+        raise InputError(f"this is a folder; name its files, as in {path.name}/*.jsonl", path)
+    if path.exists() and not path.is_file():
+        raise InputError("data is read more than once, so it must be an ordinary file", path)
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}", path) from None

@@ -1,0 +1,125 @@
+"""Tokenised rows in a file of the cache, which is mapped into memory.
+
+It holds the tokens, then the rows' index, then notes as JSON, and last a footer.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import mmap
+import os
+import struct
+import time
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from engine.data.examples import Example
+from engine.errors import RunError
+from engine.formats.files import written_aside
+from engine.graph.dtypes import HostArray
+
+FORMAT_VERSION = 1
+TRAINED = np.uint32(1 << 31)  # the bit of a token that says so
+ROW = np.dtype(
+    [
+        *[("start", "<i8"), ("digest", "<u8"), ("line", "<i8")],
+        *[("length", "<i4"), ("trained", "<i4"), ("file", "<i4"), ("store", "<i4")],
+    ]
+)
+PACKED_ROW = struct.Struct("<q8sqiiii")
+FOOTER = struct.Struct("<QQII")  # the tokens, the rows, the version, a checksum of index and notes
+KEPT_SECONDS = 30 * 24 * 3600  # after its last use
+
+
+def _digest(tokens: bytes) -> bytes:
+    return hashlib.blake2b(tokens, digest_size=8).digest()
+
+
+def write_store(
+    path: Path, rows: Iterable[tuple[int, int, Example]], notes: Callable[[], Mapping[str, Any]]
+) -> None:
+    """Each row comes with its file's number and its line. `notes` is called after the last."""
+    for old in path.parent.iterdir():
+        with suppress(OSError):
+            if time.time() - old.stat().st_mtime > KEPT_SECONDS:
+                old.unlink()
+    index, tokens = bytearray(), 0
+    with written_aside(path) as draft, draft.open("wb") as file:
+        for number, line, example in rows:
+            packed = (example.ids.astype("<u4") | example.trained * TRAINED).tobytes()
+            counts = len(example), example.trained_count
+            index += PACKED_ROW.pack(tokens, _digest(packed), line, *counts, number, 0)
+            tokens += file.write(packed) // 4
+        count = len(index) // ROW.itemsize
+        index += json.dumps(notes()).encode()
+        file.write(index)
+        file.write(FOOTER.pack(tokens, count, FORMAT_VERSION, zlib.crc32(index)))
+
+
+class Store:
+    def __init__(self, path: Path, files: Sequence[str]):
+        """Raises ValueError or OSError if it is missing or damaged."""
+        self.path, self.files = path, files
+        with path.open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        tokens, count, version, checksum = FOOTER.unpack(
+            self._map[-FOOTER.size :].ljust(FOOTER.size)
+        )
+        index = self._map[4 * tokens : -FOOTER.size]
+        if (version, checksum) != (FORMAT_VERSION, zlib.crc32(index)):
+            raise ValueError(path)
+        self.rows = np.frombuffer(index, ROW, count)
+        self.notes: dict[str, Any] = json.loads(index[count * ROW.itemsize :])
+        self._map.madvise(mmap.MADV_DONTNEED)
+        with suppress(OSError):
+            os.utime(path)
+
+    def example(self, row: Any) -> Example:
+        packed = self._map[4 * row["start"] : 4 * (row["start"] + row["length"])]
+        self._map.madvise(mmap.MADV_DONTNEED)  # or every page that was read would count as ours
+        if _digest(packed) != row["digest"].tobytes():
+            self.path.unlink(missing_ok=True)
+            raise RunError("the cached tokens were damaged, and are removed; try again", self.path)
+        tokens = np.frombuffer(packed, "<u4")
+        ids = (tokens & ~TRAINED).astype(np.int32)
+        return Example(ids, tokens >= TRAINED, self.files[row["file"]], int(row["line"]))
+
+
+class Examples(Sequence[Example]):
+    """Some rows of some stores. Each is read when it is asked for."""
+
+    def __init__(self, stores: Sequence[Store], rows: HostArray):
+        self.stores, self.rows = stores, rows
+
+    @staticmethod
+    def of(stores: Sequence[Store]) -> Examples:
+        rows = np.concatenate([store.rows for store in stores])
+        rows["store"] = np.repeat(range(len(stores)), [len(store.rows) for store in stores])
+        for store in stores:
+            store.rows = store.rows[:0].copy()  # one copy is enough
+        return Examples(stores, rows)
+
+    @property
+    def lengths(self) -> HostArray:
+        return self.rows["length"]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, index: slice | HostArray) -> Examples: ...
+
+    def __getitem__(self, index: int | slice | HostArray) -> Example | Examples:
+        if isinstance(index, slice | np.ndarray):
+            return Examples(self.stores, self.rows[index])
+        row = self.rows[index]
+        return self.stores[int(row["store"])].example(row)

@@ -1,0 +1,134 @@
+"""From a source's files to its store, once for as long as nothing that affects it changes."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jinja2
+import numpy as np
+import tokenizers
+
+from engine.cache import cache_folder
+from engine.data.encoding import Encoder
+from engine.data.examples import Example
+from engine.data.problems import Problems, converted_rows
+from engine.data.records import PLAIN_TEXT, Fields, suffix_of
+from engine.data.rows import Recogniser, Row
+from engine.data.sources import Source
+from engine.data.store import Store, write_store
+from engine.data.windows import windows
+from engine.errors import InputError, placed
+from engine.formats.text import WINDOWS, encoding_of, open_text
+
+WINDOW = 2048
+
+
+class LengthLimit(NamedTuple):
+    tokens: int
+    overlong: Literal["error", "drop", "truncate"]
+    advice: str  # what to do about a row that is too long
+    window: int  # tokens in each of the examples that plain text is cut into
+
+    @staticmethod
+    def of_model(context: int) -> "LengthLimit":
+        """For measuring a model, where no recipe sets one."""
+        return LengthLimit(context, "error", "that is the model's context", min(context, WINDOW))
+
+
+class _BadRowsError(Exception):
+    pass
+
+
+def tokenised(
+    source: Source, encoder: Encoder, limit: LengthLimit, problems: Problems
+) -> Store | None:
+    """None if it has bad rows, which are then among `problems`."""
+    path, names = (
+        cache_folder("data") / _key(source, encoder, limit),
+        [x.name for x in source.files],
+    )
+    with suppress(OSError, ValueError):
+        return Store(path, names)
+    with suppress(_BadRowsError):
+        reading = _Reading(source, encoder, limit, problems)
+        write_store(path, reading.rows(), reading.notes)
+        return Store(path, names)
+    return None
+
+
+def _key(source: Source, encoder: Encoder, limit: LengthLimit) -> str:
+    code = sorted(
+        [*Path(__file__).parent.glob("*.py"), Path(__file__).parents[1] / "formats/text.py"]
+    )
+    parts = [
+        [(file.sha256, suffix_of(Path(file.name))) for file in source.files],
+        [dict(source.columns), source.format, source.system, source.limit, limit],
+        encoder.identity(),
+        [tokenizers.__version__, jinja2.__version__, *(path.read_text("utf-8") for path in code)],
+    ]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+class _Reading:
+    def __init__(self, source: Source, encoder: Encoder, limit: LengthLimit, problems: Problems):
+        self.source, self.encoder, self.limit, self.problems = source, encoder, limit, problems
+        self.recognise = Recogniser(source.columns, source.format, source.system)
+        self.counts, self.not_unicode = Counter[str](), list[int]()
+        self.tokens_used = np.zeros(encoder.vocabulary, bool)
+        encoder.doubts.clear()
+
+    def rows(self) -> Iterator[tuple[int, int, Example]]:
+        before = self.problems.count
+        every = ((i, *row) for i in range(len(self.source.files)) for row in self._of_file(i))
+        for file, line, example in islice(every, self.source.limit):
+            if example is not None:
+                self.tokens_used[example.ids] = True
+                yield file, line, example
+        if self.problems.count > before:
+            raise _BadRowsError
+
+    def notes(self) -> dict[str, Any]:
+        return {
+            "shapes": self.recognise.shapes,
+            "used": sorted(self.recognise.used),
+            "ignored": list(self.recognise.ignored),
+            "doubts": +self.encoder.doubts,
+            "counts": self.counts,
+            "not_unicode": self.not_unicode,
+            "tokens": np.flatnonzero(self.tokens_used).tolist(),
+        }
+
+    def _of_file(self, number: int) -> Iterator[tuple[int, Example | None]]:
+        path = self.source.files[number].fetch()
+        encoding = None if suffix_of(path) == ".parquet" else encoding_of(path)
+        self.not_unicode += [number] * (encoding == WINDOWS)
+        if suffix_of(path) not in PLAIN_TEXT:
+            yield from converted_rows(path, encoding, self.recognise, self._example, self.problems)
+            return
+        with placed(path), open_text(path, encoding) as file:
+            if self.source.format not in (None, "text"):
+                raise InputError(f"plain text cannot have the format {self.source.format}")
+            for line, example in windows(file, self.encoder, self.limit.window):
+                self.recognise.shapes["text"] += 1
+                yield line, example
+
+    def _example(self, fields: Fields, row: Row) -> Example | None:
+        example, (most, overlong, advice, _) = self.encoder.example(row), self.limit
+        if len(example) <= most:
+            return example
+        if overlong == "error":
+            raise InputError(f"the row has {len(example):,} tokens, more than {most:,}; {advice}")
+        if overlong == "drop":
+            self.counts["dropped"] += 1
+            return None
+        cut = Example(example.ids[:most], example.trained[:most])
+        if not cut.trained_count:
+            raise InputError(f"the row has nothing to train in its first {most:,} tokens; {advice}")
+        self.counts["truncated"] += 1
+        self.counts["trained tokens cut"] += example.trained_count - cut.trained_count
+        return cut

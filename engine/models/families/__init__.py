@@ -1,0 +1,50 @@
+"""Each family's config.json as a DecoderConfig. Their defaults are those of transformers."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from engine.formats import bitsandbytes
+from engine.formats.files import read_json
+from engine.formats.huggingface import CONFIG, ModelFiles
+from engine.models.config import ConfigFile, DecoderConfig
+from engine.models.families import gemma, gpt2, llama, mistral, phi, qwen, smollm3
+
+FAMILIES: dict[str, Callable[[ConfigFile], DecoderConfig]] = {
+    "llama": llama.read,
+    "mistral": mistral.read,
+    "qwen2": qwen.read_2,
+    "qwen3": qwen.read_3,
+    "gemma2": gemma.read_2,
+    "gemma3_text": gemma.read_3,
+    "gemma3": gemma.read_multimodal,
+    "phi3": phi.read,
+    "smollm3": smollm3.read,
+    "gpt2": gpt2.read,
+}
+
+
+def read_config(files: ModelFiles) -> DecoderConfig:
+    path = files.fetch(CONFIG)
+    return decoder_config(ConfigFile(read_json(path), path))
+
+
+def decoder_config(config: ConfigFile) -> DecoderConfig:
+    family = str(config.get("model_type"))
+    if family not in FAMILIES:
+        reason = ", and a model's own code is never run" * bool(config.get("auto_map"))
+        raise config.error(
+            f"the architecture '{family}' is not supported{reason}; expected {', '.join(FAMILIES)}"
+        )
+    if not config.get("quantization_config"):
+        return FAMILIES[family](config)
+    group = _saved_nf4_group(config.section("quantization_config"))
+    return replace(FAMILIES[family](config), nf4_group=group, saved_in_nf4=True)
+
+
+def _saved_nf4_group(settings: ConfigFile) -> int:
+    is_4bit = settings.get("quant_method") == "bitsandbytes" and settings.get("load_in_4bit")
+    if not is_4bit or settings.get("bnb_4bit_quant_type") != "nf4":
+        raise settings.error(
+            "the only quantized checkpoints that load are bitsandbytes' NF4; use the original one"
+        )
+    return bitsandbytes.GROUP if settings.get("bnb_4bit_use_double_quant") else 1

@@ -1,0 +1,12 @@
+"""Mistral: Llama, with a window in every layer."""
+
+from engine.models.config import ConfigFile, DecoderConfig
+from engine.models.families.common import read_common, sliding_layers, with_windows
+
+
+def read(config: ConfigFile) -> DecoderConfig:
+    config = config.with_defaults(
+        num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096
+    )
+    model = read_common(config, "MistralForCausalLM")
+    return with_windows(model, config, sliding_layers(config, model.layers, lambda layer: True))

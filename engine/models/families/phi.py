@@ -1,0 +1,22 @@
+"""Phi-3 and Phi-4, whose checkpoints join Q, K and V, and gate and up."""
+
+from dataclasses import replace
+
+from engine.models.config import ConfigFile, DecoderConfig
+from engine.models.families.common import read_common, with_windows
+from engine.models.rotary import rope_section
+
+
+def read(config: ConfigFile) -> DecoderConfig:
+    config = config.with_defaults(
+        max_position_embeddings=4096,
+        original_max_position_embeddings=4096,
+        rms_norm_eps=1e-5,
+        pad_token_id=32_000,
+    )
+    rope = rope_section(config)
+    if rope.get("rope_type") in ("su", "yarn"):  # what the first releases called it
+        longrope = {**rope.values, "rope_type": "longrope"}
+        config = ConfigFile({**config.values, "rope_scaling": longrope}, config.path)
+    model = read_common(config, "Phi3ForCausalLM", partial_rope=True)
+    return replace(with_windows(model, config, [True] * model.layers), fused=True)

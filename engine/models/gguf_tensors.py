@@ -1,0 +1,86 @@
+"""How a model's weights, and an adapter's, correspond to a GGUF file's tensors."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from engine.formats.weights import Counterpart, Translated, Weights
+from engine.models.config import DecoderConfig
+from engine.models.gguf_config import architecture
+from engine.models.loading import skeleton
+from engine.nn.adapting import weight_names
+from engine.nn.lora import A_SUFFIX, B_SUFFIX, EMBEDDING_A, EMBEDDING_B
+from engine.nn.module import Slot
+
+MODULES = {
+    "embed_tokens": "token_embd",
+    "embed_positions": "position_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "q_proj": "attn_q",
+    "k_proj": "attn_k",
+    "v_proj": "attn_v",
+    "qkv_proj": "attn_qkv",
+    "q_norm": "attn_q_norm",
+    "k_norm": "attn_k_norm",
+    "o_proj": "attn_output",
+    "attention_output_norm": "post_attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "gate_proj": "ffn_gate",
+    "up_proj": "ffn_up",
+    "gate_up_proj": "ffn_up",
+    "down_proj": "ffn_down",
+    "mlp_output_norm": "post_ffw_norm",
+}
+ENDINGS = {
+    **dict.fromkeys((A_SUFFIX, EMBEDDING_A), ".weight.lora_a"),
+    **dict.fromkeys((B_SUFFIX, EMBEDDING_B), ".weight.lora_b"),
+    **{".weight": ".weight", ".bias": ".bias"},
+}
+
+
+class GgufLayout:
+    def __init__(self, config: DecoderConfig):
+        self.config, self.stems = config, dict[str, str]()
+        for name in weight_names(skeleton(replace(config, names={}))):
+            module = name.rpartition(".")[0]
+            block = "".join(f"blk.{number}." for number in re.findall(r"\.(\d+)\.", name))
+            self.stems[config.spelt(module)] = block + MODULES[module.rpartition(".")[2]]
+        self.transposed = {x for x, slot in skeleton(config).slots().items() if slot.transposed}
+
+    def name(self, ours: str) -> str:
+        ending = next(filter(ours.endswith, ENDINGS))
+        return self.stems[ours.removesuffix(ending)] + ENDINGS[ending]
+
+    def to_gguf(self, weights: Weights, names: Iterable[str]) -> Translated:
+        return Translated({self.name(x): self._counterpart(weights, x) for x in names})
+
+    def from_gguf(self, file: Weights, names: Iterable[str]) -> Translated:
+        def inverse(name: str) -> Counterpart:
+            _, _, transposed, shuffle, offset = self._counterpart(file, name)
+            return Counterpart(
+                file, self.name(name), transposed, shuffle and shuffle[::-1], -offset
+            )
+
+        return Translated({name: inverse(name) for name in names})
+
+    def shapes(self, slots: Mapping[str, Slot]) -> dict[str, tuple[int, ...]]:
+        """Of the tensors that those become."""
+        return {
+            self.name(name): slot.stored_shape[:: -1 if self._is_turned(name) else 1]
+            for name, slot in slots.items()
+        }
+
+    def _is_turned(self, name: str) -> bool:
+        return name in self.transposed or name.endswith(EMBEDDING_A)
+
+    def _counterpart(self, weights: Weights, name: str) -> Counterpart:
+        config, theirs = self.config, self.name(name)
+        # For these, llama.cpp rotates neighbouring values, and transformers a head's halves.
+        is_rotated = architecture(config) in ("llama", "smollm3") and re.search(
+            r"attn_[qk]\.(weight|bias|weight\.lora_b)$", theirs
+        )
+        is_gain = config.norm == "rms plus one" and theirs.endswith("norm.weight")
+        shuffle = (2, config.head_size // 2) if is_rotated else None
+        return Counterpart(weights, name, self._is_turned(name), shuffle, float(is_gain))

@@ -1,0 +1,119 @@
+"""What an adapter changes about its base: the size of the tables, their tie, and some rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.errors import InputError, placed
+from engine.formats.peft import SavedAdapter
+from engine.formats.weights import Form, Weights, check_shapes
+from engine.graph.dtypes import HostArray
+from engine.models.config import HEAD, DecoderConfig
+from engine.models.loading import skeleton
+from engine.nn.adapting import adapted_layers, attach, linear_layers, saved_weights
+from engine.nn.lora import TOKEN_ROWS, LoraSettings
+from engine.nn.module import Module
+from engine.nn.tables import tables
+
+
+class Rows(NamedTuple):
+    ids: Sequence[int]
+    values: HostArray
+
+
+def tailored(config: DecoderConfig, settings: LoraSettings, vocabulary: int) -> DecoderConfig:
+    """As in PEFT, an adapter on one of two tied tables leaves the other as it was.
+
+    Only rows that are trained stay shared.
+    """
+    model, rows = skeleton(config), settings.token_rows.keys()
+    embeddings, head = (name.removesuffix(".weight") for name in (config.embeddings, HEAD))
+    saved = {name.removesuffix(".weight") for name in saved_weights(model, settings)}
+    changed = {embeddings, head} & (adapted_layers(model, settings) | saved)
+    if changed & rows or (config.tied and embeddings in rows and changed):
+        raise InputError(
+            f"the rows of new tokens cannot be trained beside an adapter on {min(changed)}; "
+            "put both the embeddings and lm_head in modules_to_save instead"
+        )
+    tied = config.tied and not changed and head not in rows
+    return replace(config, vocabulary=vocabulary, tied=tied)
+
+
+def config_under(adapter: SavedAdapter, config: DecoderConfig) -> DecoderConfig:
+    """Provided that the adapter fits. PEFT saves whole tables where it has resized them."""
+    shapes, wholes = adapter.tensors.shapes, (config.embeddings, HEAD)
+    trained = {token for ids in adapter.settings.token_rows.values() for token in ids}
+    grown = config.vocabulary + sum(token >= config.vocabulary for token in trained)
+    vocabulary = next((shapes[name][0] for name in wholes if name in shapes), grown)
+    with placed(adapter.path):
+        if max(trained, default=0) >= vocabulary:
+            raise InputError(f"it trains token {max(trained):,}, which its base does not have")
+        config = tailored(config, adapter.settings, vocabulary)
+        slots = attach(model := skeleton(config), adapter.settings)
+        _require_selected(adapter, model)
+    expected = {name: slot.stored_shape for name, slot in slots.items()}
+    expected |= {name: (vocabulary, config.width) for name in wholes if name in shapes}
+    check_shapes(shapes, expected, adapter.path)
+    return config
+
+
+def _require_selected(adapter: SavedAdapter, model: Module) -> None:
+    """Otherwise it is for a base of another depth, and PEFT would compute something else."""
+    layers = dict.fromkeys(linear_layers(model), True) | dict.fromkeys(tables(model), False)
+    selected = tuple(path for path, is_linear in layers.items() if adapter.selects(path, is_linear))
+    expected = adapted_layers(model, replace(adapter.settings, targets=selected))
+    if missing := expected - set(adapter.settings.targets):
+        raise InputError(f"it has no weights for {min(missing)}; is it for this base model?")
+    if unselected := set(adapter.settings.targets) - expected:
+        raise InputError(f"it has weights for {min(unselected)}, which target_modules leaves out")
+
+
+def frozen_tables(adapter: SavedAdapter, config: DecoderConfig) -> list[str]:
+    """Those that an adapter holds although it did not train them."""
+    saved = saved_weights(skeleton(config), adapter.settings)
+    return [x for x in (config.embeddings, HEAD) if x in adapter.tensors.forms and x not in saved]
+
+
+def with_tables_of(adapter: SavedAdapter, base: Weights, config: DecoderConfig) -> Weights:
+    rows = {
+        f"{table}.weight": Rows(ids, adapter.tensors.read(table + TOKEN_ROWS))
+        for table, ids in adapter.settings.token_rows.items()
+    }
+    wholes = dict.fromkeys(frozen_tables(adapter, config), adapter.tensors)
+    return Tailored(base, config, rows, wholes)
+
+
+class Tailored(Weights):
+    """`base` with the tables that `config` has: `wholes` in place of its own, and then `rows`."""
+
+    def __init__(
+        self,
+        base: Weights,
+        config: DecoderConfig,
+        rows: Mapping[str, Rows],
+        wholes: Mapping[str, Weights],
+    ):
+        self.base, self.replaced, self.wholes = base, rows, wholes
+        self.origins = {config.embeddings: config.embeddings}
+        if not config.tied:
+            self.origins[HEAD] = HEAD if HEAD in base.forms else config.embeddings
+        shape = (config.vocabulary, config.width)
+        tables = {name: Form(shape, base.forms[x].dtype) for name, x in self.origins.items()}
+        self.forms = {**base.forms, **tables}
+
+    def rows(self, name: str, start: int, stop: int) -> HostArray:
+        if name not in self.origins:
+            return self.base.rows(name, start, stop)
+        origin = self.origins[name]
+        source = self.wholes.get(origin, self.base)
+        height, width = source.forms[origin].shape
+        values = np.zeros((stop - start, width), np.float32)
+        values[: max(height - start, 0)] = source.rows(
+            origin, min(start, height), min(stop, height)
+        )
+        for token, row in zip(*self.replaced.get(name, ((), ())), strict=True):
+            if start <= token < stop:
+                values[token - start] = row
+        return values

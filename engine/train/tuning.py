@@ -1,0 +1,115 @@
+"""What a run trains: where its weights start from, and the files that they end as."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.formats import peft
+from engine.formats.tokenizer import TokenizerFolder
+from engine.formats.weights import (
+    Counterpart,
+    InMemory,
+    Translated,
+    Weights,
+    finite,
+    joined,
+    reoriented,
+)
+from engine.models.checkpoint import Checkpoint
+from engine.models.config import HEAD, DecoderConfig
+from engine.models.decoder import LanguageModel
+from engine.models.loading import in_nf4, quantized_matrices, skeleton
+from engine.models.saving import saving
+from engine.models.tailoring import Rows, Tailored, frozen_tables, tailored
+from engine.nn import adapting
+from engine.nn.lora import TOKEN_ROWS, LoraSettings
+from engine.nn.module import Slot
+
+
+@dataclass(frozen=True)
+class Tuning:
+    start: Checkpoint  # with the adapter that is continued, if any
+    asked: LoraSettings | None  # None: every weight is trained
+    tokenizer: TokenizerFolder
+    new_tokens: Mapping[int, Sequence[int]]  # each with the tokens that it was spelt with before
+    quantize: bool
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return max(self.start.config.vocabulary, max(self.new_tokens, default=0) + 1)
+
+    @cached_property
+    def settings(self) -> LoraSettings | None:
+        """With the rows of new tokens, in the tables that are not trained whole."""
+        if self.asked is None or not self.new_tokens:
+            return self.asked
+        config = self.start.config
+        saved = adapting.saved_weights(skeleton(config), self.asked)
+        ids = tuple(sorted({*self.new_tokens, *range(config.vocabulary, self.vocabulary)}))
+        tables = [x for x in (config.embeddings, HEAD) if x not in saved]
+        tables = tables[:1] if config.tied else tables
+        return replace(self.asked, token_rows={x.removesuffix(".weight"): ids for x in tables})
+
+    @cached_property
+    def config(self) -> DecoderConfig:
+        config = replace(self.start.base_config, vocabulary=self.vocabulary)
+        if self.settings is None:
+            return config
+        config = tailored(config, self.settings, self.vocabulary)
+        saved = adapting.saved_weights(model := skeleton(config), self.settings)
+        if config.saved_in_nf4 and (lost := quantized_matrices(model).keys() & saved):
+            raise InputError(f"{min(lost)} is saved in NF4, so it cannot be trained whole")
+        return in_nf4(config) if self.quantize else config
+
+    def attach(self, model: LanguageModel) -> dict[str, Slot]:
+        return adapting.attach(model, self.settings) if self.settings else adapting.train_all(model)
+
+    def base_weights(self) -> Weights:
+        """A new token's rows start as the mean of those that spelt it."""
+        base = Tailored(self.start.base_weights(), self.config, {}, {})
+        rows = {}
+        for table in base.origins if self.new_tokens else ():
+            pieces = [
+                [base.rows(table, x, x + 1)[0] for x in ids] for ids in self.new_tokens.values()
+            ]
+            rows[table] = Rows(
+                list(self.new_tokens), np.array([np.mean(x, axis=0) for x in pieces])
+            )
+        return Tailored(base, self.config, rows, {})
+
+    def first_values(
+        self, model: LanguageModel, slots: Mapping[str, Slot], base: Weights, seed: int
+    ) -> Weights:
+        """For `slots`, once the frozen weights are loaded."""
+        if self.start.adapter:
+            return reoriented(self.start.adapter.tensors, slots)
+        fresh = adapting.first_factors(model, slots, seed)
+        for table, ids in self.settings.token_rows.items() if self.settings else ():
+            rows = [base.rows(f"{table}.weight", token, token + 1) for token in ids]
+            fresh[table + TOKEN_ROWS] = np.concatenate(rows)
+        return joined(reoriented(base, slots), InMemory(fresh))
+
+    def save(self, folder: Path, values: Weights, slots: Mapping[str, Slot]) -> None:
+        """In float32, as 16 bits would round much of the training away."""
+        values, files, config = reoriented(values, slots), self.start.base, self.config
+        if self.settings is None:
+            with saving(folder, values.forms, config, files, self.tokenizer) as write:
+                for name in values.forms:
+                    write(name, finite(name, values.pieces(name)))
+            return
+        if earlier := self.start.adapter:
+            kept = {x: Counterpart(earlier.tensors, x) for x in frozen_tables(earlier, config)}
+            values = joined(values, Translated(kept))
+        targets = list(self.settings.targets)
+        if "language_model" in config.embeddings:  # or PEFT would adapt the vision tower too
+            targets = sorted(adapting.adapted_layers(skeleton(config), self.settings))
+        base = peft.Base(
+            files, self.tokenizer, "nf4" if config.nf4_group else "none", config.transposed
+        )
+        peft.write_adapter(folder, self.settings, targets, values, base)

@@ -1,0 +1,191 @@
+"""entrenar init."""
+
+import os
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from engine.data.dataset import Dataset
+from engine.data.encoding import Encoder
+from engine.data.records import PLAIN_TEXT, read_records, suffix_of
+from engine.data.rows import FIELDS, Conversation, Recogniser
+from engine.data.sources import local_files
+from engine.data.tables import field_name
+from engine.data.tokenising import WINDOW, LengthLimit
+from engine.errors import InputError
+from engine.formats.files import written_aside
+from engine.formats.tokenizer import SavedTemplate
+from engine.models.checkpoint import Checkpoint
+from entrenar_cli.job.data import doubts
+from entrenar_cli.outputs import check_file
+from entrenar_cli.reading import parse_columns
+from entrenar_cli.recipe import yaml_text
+from entrenar_cli.terminal import Terminal, counted
+
+# What people call our fields, in the order in which they are tried.
+SYNONYMS: list[dict[str, tuple[str, ...]]] = [
+    {"messages": ("conversation", "chat", "dialogue", "dialog")},
+    {
+        "instruction": ("instruction",),
+        "input": ("context",),
+        "output": ("response", "answer", "completion"),
+    },
+    {
+        "prompt": ("prompt", "question", "query", "problem", "input", "instruction", "user"),
+        "completion": (
+            "completion",
+            "answer",
+            "response",
+            "output",
+            "solution",
+            "target",
+            "assistant",
+            "chosen",
+        ),
+    },
+    {"text": ("content", "document", "body", "sentence")},
+]
+KNOWN = {*FIELDS, *(name for group in SYNONYMS for names in group.values() for name in names)}
+ROWS_SAMPLED, ROWS_TO_VALIDATE = 100, 50
+# For a base model, in tokens that it has trained.
+PLAIN_TEMPLATE = """\
+{%- for message in messages -%}
+{{- message.role | capitalize }}: {{ message.content -}}
+{{- (eos_token if message.role == 'assistant' else '') + '\\n' -}}
+{%- endfor -%}
+{{- 'Assistant:' if add_generation_prompt else '' -}}
+"""
+RECIPE = """\
+# Check it with `entrenar validate`, see its memory with `entrenar plan`, then `entrenar train`.
+model:
+  path: {model}
+  quantize: {quantize}  # nf4 holds the base model in 4 bits: QLoRA
+data:
+{data}
+{lora}
+optimizer:
+  lr: auto  # 2e-4 for LoRA, 2e-5 for all weights
+  schedule: cosine  # or linear, constant
+training:
+  epochs: 1
+  batch_size: 8  # rows in a step; it costs no memory
+export: []  # after training, such as [merged, q4_k_m]
+"""
+LORA = """\
+lora:  # false trains every weight
+  rank: 16
+  target_modules: all-linear  # or a list of layers' names"""
+FULL = "lora: false  # every weight is trained"
+
+
+def run(
+    name: str,
+    data: Path,
+    kind: str,
+    flags: list[str],
+    output: Path,
+    overwrite: bool,
+    terminal: Terminal,
+) -> None:
+    model = Checkpoint.open(name)
+    if model.adapter:
+        raise InputError("--model is an adapter; name its base, and then set lora.init_from", name)
+    if kind == "full" and model.config.saved_in_nf4:
+        raise InputError("this model is saved in NF4, so it cannot be trained whole", name)
+    files = [file.fetch() for file in local_files(str(data))]
+    check_file(output, [*files, *model.files()], overwrite)
+    sample = _sample(files[0])
+    columns, encoder = parse_columns(flags) or _guess_columns(sample), model.encoder()
+    keys: dict[str, tuple[Any, str]] = {
+        "train": (_from(output, data), "a file or a glob, or a list of sources")
+    }
+    keys |= {"columns": (columns, "our names, and the file's")} if columns else {}
+    template = None
+    if not model.tokenizer.template and _needs_template(sample, columns):
+        template = SavedTemplate(_plain_template(encoder), output.with_suffix(".jinja"))
+        check_file(template.file, [output, *files], overwrite)
+        encoder = replace(encoder, saved=model.tokenizer.with_template(template))
+        keys["chat_template"] = (template.file.name, "as the model has none; or {from: HUB_ID}")
+
+    limit = LengthLimit(
+        encoder.context, "drop", "that is the model's context", min(encoder.context, WINDOW)
+    )
+    dataset = Dataset.load(data, encoder, limit, columns=columns)
+    for doubt in doubts(dataset, limit.tokens):
+        terminal.warn(doubt)
+    text = RECIPE.format(
+        model=_yaml(model.base.name if model.base.revision else _from(output, model.base.folder)),
+        quantize="nf4" if kind == "qlora" or model.config.saved_in_nf4 else "none",
+        data="\n".join(
+            f"  {k}: {_yaml(x)}  # {why}" for k, (x, why) in (keys | _sizes(dataset, limit)).items()
+        ),
+        lora=FULL if kind == "full" else LORA,
+    )
+    with ExitStack() as drafts:
+        for content, path in [(text, output), *([template] if template else [])]:
+            drafts.enter_context(written_aside(path)).write_text(content, encoding="utf-8")
+    fields = {"output": str(output), "rows": len(dataset.examples), "columns": columns}
+    mapping = "".join(f", {theirs} as the {ours}" for ours, theirs in columns.items())
+    terminal.result(fields, f"Wrote {output}, for {counted(len(dataset.examples), 'row')}{mapping}")
+
+
+def _sample(path: Path) -> list[dict[str, Any]]:
+    records = () if suffix_of(path) in PLAIN_TEXT else read_records(path, None, KNOWN)
+    return [fields for _, fields in islice(records, ROWS_SAMPLED) if isinstance(fields, dict)]
+
+
+def _guess_columns(sample: list[dict[str, Any]]) -> dict[str, str]:
+    if not sample:
+        return {}
+    with suppress(InputError):
+        Recogniser()(sample[0])
+        return {}
+    written = {field_name(name): name for name in sample[0]}
+    for group in SYNONYMS:
+        found = {
+            ours: next((x for x in names if x in written), None) for ours, names in group.items()
+        }
+        if all(found.values()):
+            return {
+                ours: written[theirs] for ours, theirs in found.items() if theirs and ours != theirs
+            }
+    if not written.keys() & set(FIELDS):
+        names = ", ".join(sample[0])
+        raise InputError(
+            f"say which of {names} to train on: --column prompt=NAME --column completion=NAME"
+        )
+    return {}
+
+
+def _needs_template(sample: list[dict[str, Any]], columns: dict[str, str]) -> bool:
+    recognise = Recogniser(columns)
+    with suppress(InputError):
+        return any(isinstance(recognise(fields), Conversation) for fields in sample)
+    return False
+
+
+def _plain_template(encoder: Encoder) -> str:
+    return "{{- bos_token -}}\n" * bool(encoder.tokenizer.opening_ids) + PLAIN_TEMPLATE
+
+
+def _sizes(dataset: Dataset, limit: LengthLimit) -> dict[str, tuple[Any, str]]:
+    rows, longest = len(dataset.examples), int(dataset.examples.lengths.max())
+    share = float(f"{min(0.05, 1000 / rows):.1g}") if rows >= ROWS_TO_VALIDATE else None
+    overlong = "drop" if dataset.total("counts")["dropped"] else "error"
+    length = max(limit.window, min(1 << (longest - 1).bit_length(), limit.tokens))
+    return {
+        "val": (share, "a share of the rows to hold out, or a file"),
+        "max_length": (length, f"tokens; the longest row that is kept has {longest:,}"),
+        "overlong": (overlong, "for longer rows: error, drop or truncate"),
+    }
+
+
+def _from(recipe: Path, path: Path) -> str:
+    return os.path.relpath(path.resolve(), recipe.resolve().parent)
+
+
+def _yaml(value: Any) -> str:
+    """On one line, and quoted wherever it must be."""
+    return yaml_text.dump([value], in_one_line=True).strip()[1:-1]

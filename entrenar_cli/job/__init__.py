@@ -1,0 +1,175 @@
+"""A recipe checked against its model and data: all that can be known without weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from datetime import date
+
+from engine.data.dataset import Dataset
+from engine.data.encoding import Encoder
+from engine.errors import InputError
+from engine.formats.huggingface import ModelFiles
+from engine.formats.peft import SavedAdapter
+from engine.formats.weights import Weights
+from engine.models.checkpoint import Checkpoint
+from engine.models.config import DecoderConfig
+from engine.models.families import read_config
+from engine.models.loading import skeleton
+from engine.models.untrained import untrained_tokens
+from engine.nn.lora import EMBEDDING_A
+from engine.passes.policies import Budget, Policy, parse_policy
+from engine.train.schedule import Schedule
+from engine.train.tuning import Tuning
+from entrenar_cli.custom_policy import load_policy
+from entrenar_cli.job import adapter, speech
+from entrenar_cli.job.data import load_data
+from entrenar_cli.recipe.loading import LoadedRecipe, Origins
+from entrenar_cli.recipe.schema import CheckpointPolicy, Optimizer, Recipe, Training
+from entrenar_cli.terminal import Terminal, counted
+
+LORA_LR, FULL_LR = 2e-4, 2e-5
+TOKENIZER_ENTRY_BYTES = 800  # with its merge rule, and what parsing it leaves behind
+TOKENS_NAMED = 8
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe  # with the values that the model and the data decide filled in
+    tuning: Tuning
+    encoder: Encoder
+    train: Dataset
+    val: Dataset | None
+    schedule: Schedule
+    policy: Policy | Budget | None  # None: auto
+    origins: Origins
+
+    @property
+    def files(self) -> ModelFiles:
+        return self.tuning.start.base
+
+    @property
+    def config(self) -> DecoderConfig:
+        return self.tuning.config
+
+    @property
+    def datasets(self) -> dict[str, Dataset]:
+        return {"train": self.train} | ({"val": self.val} if self.val else {})
+
+    @property
+    def host_bytes(self) -> int:
+        tokenizer = self.config.vocabulary * TOKENIZER_ENTRY_BYTES * self.encoder.has_tokenizer
+        return tokenizer + sum(data.nbytes for data in self.datasets.values())
+
+    @staticmethod
+    def prepare(loaded: LoadedRecipe, terminal: Terminal) -> Job:
+        recipe, origins = loaded.recipe.model_copy(deep=True), loaded.origins
+        policy, tuning = _policy(recipe.checkpoint_policy), _tuning(recipe, origins, terminal)
+        files, config, data = tuning.start.base, tuning.config, recipe.data
+        day = date.fromisoformat(data.date) if data.date else None
+        encoder = Encoder(tuning.tokenizer, config.vocabulary, config.context, data.train_on, day)
+        terminal.say(
+            f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else "")
+        )
+        _check_exports(recipe, tuning, encoder, origins, terminal)
+        train, val = load_data(data, encoder, origins, terminal)
+        if unused := [x.content for x in tuning.tokenizer.added if x.id not in train.token_ids]:
+            terminal.warn(f"the training data never uses the new token {unused[0]}")
+        schedule = _schedule(recipe, len(train.examples), origins, terminal)
+        recipe.optimizer.lr = schedule.peak
+        return Job(recipe, tuning, encoder, train, val, schedule, policy, origins)
+
+    def warn_of_weights(self, terminal: Terminal) -> None:
+        """For a run that does not load them, if they need no download."""
+        try:
+            if self.files.has_weights:
+                self.warn_of_untrained(self.tuning.base_weights(), terminal)
+        except InputError as error:
+            terminal.warn(f"training would refuse this model's weights: {error}")
+
+    def warn_of_untrained(self, weights: Weights, terminal: Terminal) -> None:
+        table, settings = self.config.embeddings, self.tuning.settings
+        layer = table.removesuffix(".weight")
+        slots = self.tuning.attach(skeleton(self.config))
+        if settings is None or table in slots or layer + EMBEDDING_A in slots:
+            return
+        tokenizer = self.encoder.tokenizer if self.encoder.has_tokenizer else None
+        found = untrained_tokens(
+            weights, table, self.train.token_ids, tokenizer.added_ids if tokenizer else ()
+        )
+        if found := [token for token in found if token not in settings.token_rows.get(layer, ())]:
+            texts = [
+                tokenizer.decode([x], markers=True) if tokenizer else str(x)
+                for x in found[:TOKENS_NAMED]
+            ]
+            terminal.warn(
+                f"the data uses {counted(len(found), 'token')} that the base model seems never to "
+                f"have trained ({', '.join(texts)}), and adapters on its blocks cannot learn them; "
+                f"set lora.modules_to_save to [{layer.rpartition('.')[2]}, lm_head]"
+            )
+
+
+def _tuning(recipe: Recipe, origins: Origins, terminal: Terminal) -> Tuning:
+    model, section = recipe.model, recipe.lora
+    files = ModelFiles.open(model.path, model.revision).whole_model()
+    if SavedAdapter.find(files):
+        message = "model is an adapter: name its base model there, and it in lora.init_from"
+        raise origins.error("model.path", message)
+    model.revision, config = files.revision or model.revision, read_config(files)
+    if config.saved_in_nf4 and section is False:
+        raise origins.error("lora", "this model is saved in NF4, so it cannot be trained whole")
+    model.quantize = "nf4" if config.saved_in_nf4 else model.quantize
+    earlier = adapter.earlier_adapter(section, origins) if section else None
+    if earlier and earlier.trained_on_nf4 and model.quantize != "nf4":
+        terminal.warn("lora.init_from was trained with model.quantize: nf4, and this is not")
+    start = Checkpoint(files.name, files, config, earlier)
+    settings = adapter.settle(section, start, origins, terminal) if section else None
+    tokenizer = speech.with_template(start.tokenizer, recipe.data, origins)
+    with origins.blaming("model.add_tokens"):
+        tokenizer, new_tokens = speech.with_tokens(tokenizer, model.add_tokens, start)
+    tuning = Tuning(start, settings, tokenizer, new_tokens, model.quantize == "nf4")
+    with origins.blaming("lora"):
+        tuning.attach(skeleton(tuning.config))
+    return tuning
+
+
+def _check_exports(
+    recipe: Recipe, tuning: Tuning, encoder: Encoder, origins: Origins, terminal: Terminal
+) -> None:
+    """So that no export is refused after the training."""
+    if recipe.export and tuning.config.saved_in_nf4:
+        advice = "train on its original with model.quantize: nf4, or use merge --base afterwards"
+        raise origins.error("export", f"export cannot merge into a quantized model; {advice}")
+    if any(export.type not in ("merged", "nf4") for export in recipe.export):
+        from engine.quantize.gguf import Speech  # other runs need not import gguf
+
+        for doubt in Speech(tuning.config, encoder, tuning.start.base.folder).doubts:
+            terminal.warn(doubt)
+
+
+def _policy(section: CheckpointPolicy) -> Policy | Budget | None:
+    if section.custom:
+        return load_policy(section.custom)
+    return None if section.chosen == "auto" else parse_policy(section.as_written())
+
+
+def _schedule(recipe: Recipe, rows: int, origins: Origins, terminal: Terminal) -> Schedule:
+    training, optimizer = recipe.training, recipe.optimizer
+    steps = training.max_steps or training.epochs * math.ceil(rows / training.batch_size)
+    # A warm-up's first step has a rate of zero, so a run of one step cannot have one.
+    warmup = optimizer.warmup_steps
+    if warmup is None:
+        warmup = min(math.ceil(optimizer.warmup_ratio * steps), steps - 1)
+    elif warmup and steps == 1:
+        raise origins.error(
+            "optimizer.warmup_steps", "a run of one step learns nothing with a warm-up"
+        )
+    if warmup >= steps:
+        terminal.warn("the run ends within its warm-up, before it reaches optimizer.lr")
+    if training.max_steps and training.epochs != Training().epochs:
+        terminal.warn("training.epochs has no effect, as training.max_steps is set")
+    if optimizer.warmup_steps is not None and optimizer.warmup_ratio != Optimizer().warmup_ratio:
+        terminal.warn("optimizer.warmup_ratio has no effect, as optimizer.warmup_steps is set")
+    usual = LORA_LR if recipe.lora else FULL_LR
+    peak = usual if optimizer.lr == "auto" else optimizer.lr
+    return Schedule(optimizer.schedule, peak, steps, warmup)

@@ -1,0 +1,128 @@
+"""A recipe's `lora` section, checked against the model."""
+
+from dataclasses import replace
+
+from engine.errors import suggestion
+from engine.formats.huggingface import ModelFiles
+from engine.formats.peft import SavedAdapter
+from engine.models.checkpoint import Checkpoint
+from engine.models.loading import skeleton
+from engine.nn import adapting
+from engine.nn.lora import LoraSettings, ending
+from engine.nn.module import Module
+from entrenar_cli.recipe.loading import Origins
+from entrenar_cli.recipe.schema import Lora
+from entrenar_cli.terminal import Terminal
+
+# The keys that decide an adapter's shape, with their fields of LoraSettings.
+SHAPING = {
+    **{key: key for key in ("rank", "alpha", "rslora", "dora", "rank_pattern", "alpha_pattern")},
+    **{"target_modules": "targets", "modules_to_save": "saved"},
+}
+
+
+def earlier_adapter(section: Lora, origins: Origins) -> SavedAdapter | None:
+    if section.init_from is None:
+        return None
+    files = ModelFiles.open(section.init_from)
+    if adapter := SavedAdapter.find(files):
+        return adapter
+    if (files.folder / "last-good").exists():
+        raise origins.error("lora.init_from", "that run diverged; name its last-good folder")
+    message = "lora.init_from is neither a PEFT adapter nor a run with one"
+    raise origins.error("lora.init_from", message)
+
+
+def settle(section: Lora, start: Checkpoint, origins: Origins, terminal: Terminal) -> LoraSettings:
+    """Also fills in the section's values that were left to the model or to `init_from`."""
+    model = skeleton(start.config)
+    settings = _asked(section, model, origins)
+    if earlier := start.adapter:
+        _require_agreement(section, settings, earlier.settings, model, origins)
+        saved = [x for x in earlier.settings.saved if _names_weights(model, x)]
+        targets = adapting.shortest_names(model, earlier.settings.targets)
+        settings = replace(
+            earlier.settings, targets=targets, saved=tuple(saved), dropout=section.dropout
+        )
+        if earlier.base and earlier.base != start.base.name:
+            terminal.warn(f"lora.init_from was trained on {earlier.base}, not {start.base.name}")
+    else:
+        _require_effect(settings, model, origins)
+    for key, name in SHAPING.items():
+        value = getattr(settings, name)
+        if earlier or key == "alpha":
+            setattr(section, key, list(value) if isinstance(value, tuple) else value)
+    return settings
+
+
+def _asked(section: Lora, model: Module, origins: Origins) -> LoraSettings:
+    targets = adapting.last_names(adapting.linear_layers(model))
+    if isinstance(section.target_modules, list):
+        named = section.target_modules
+        targets = tuple(x for name in named for x in (targets if name == "all-linear" else [name]))
+    with origins.blaming("lora.target_modules"):
+        adapting.targeted(model, targets)
+    for name in section.modules_to_save:
+        if not _names_weights(model, name):
+            modules = adapting.last_names(
+                [x.rpartition(".")[0] for x in adapting.weight_names(model)]
+            )
+            message = (
+                f"lora.modules_to_save: the model has no '{name}'; {suggestion(name, modules)}"
+            )
+            raise origins.error("lora.modules_to_save", message)
+    return LoraSettings(
+        section.rank,
+        section.alpha or 2 * section.rank,
+        targets,
+        section.rslora,
+        section.dropout,
+        section.dora,
+        section.rank_pattern,
+        section.alpha_pattern,
+        tuple(section.modules_to_save),
+    )
+
+
+def _names_weights(model: Module, module: str) -> bool:
+    return any(adapting.lies_within(name, module) for name in adapting.weight_names(model))
+
+
+def _require_effect(settings: LoraSettings, model: Module, origins: Origins) -> None:
+    if not (layers := adapting.adapted_layers(model, settings)):
+        message = (
+            "lora.modules_to_save leaves no layer to adapt; to train them all, set lora: false"
+        )
+        raise origins.error("lora.modules_to_save", message)
+    for key in ("rank_pattern", "alpha_pattern"):
+        unmatched = layers
+        for pattern in getattr(settings, key):
+            with origins.blaming(f"lora.{key}"):
+                matched = set(filter(ending(pattern).match, unmatched))
+            if not matched:
+                message = f"'{pattern}' matches the end of no adapted layer's path"
+                besides = " that an earlier pattern does not" * (unmatched != layers)
+                raise origins.error(
+                    f"lora.{key}", f"lora.{key}: {message}{besides}, such as {min(layers)}"
+                )
+            unmatched = unmatched - matched
+
+
+def _require_agreement(
+    section: Lora, asked: LoraSettings, earlier: LoraSettings, model: Module, origins: Origins
+) -> None:
+    def essence(settings: LoraSettings, name: str) -> object:
+        if name == "targets":
+            return adapting.adapted_layers(model, replace(settings, saved=earlier.saved))
+        return (
+            adapting.saved_weights(model, settings) if name == "saved" else getattr(settings, name)
+        )
+
+    for key, name in SHAPING.items():
+        is_set = key in section.model_fields_set and getattr(section, key) is not None
+        if is_set and essence(asked, name) != essence(earlier, name):
+            theirs = getattr(earlier, name)
+            if name == "targets":
+                theirs = ", ".join(adapting.shortest_names(model, theirs))
+            message = f"lora.{key} differs from that of lora.init_from ({theirs}); leave it out"
+            raise origins.error(f"lora.{key}", message)

@@ -1,0 +1,126 @@
+"""A recipe's `data` section as data sets, with all that deserves a word about them."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from engine.data.dataset import Dataset
+from engine.data.encoding import Encoder
+from engine.data.examples import Example
+from engine.data.sources import Source, hub_files, local_files
+from engine.data.tokenising import LengthLimit
+from engine.formats.hub_data import HubData
+from entrenar_cli.recipe import schema
+from entrenar_cli.recipe.loading import Origins
+from entrenar_cli.terminal import Terminal, counted
+
+PLACES_NAMED = 32
+
+
+def load_data(
+    data: schema.Data, encoder: Encoder, origins: Origins, terminal: Terminal
+) -> tuple[Dataset, Dataset | None]:
+    if data.max_length > encoder.context and "max_length" in data.model_fields_set:
+        message = f"data.max_length is more than the model's context of {encoder.context:,} tokens"
+        raise origins.error("data.max_length", message)
+    data.max_length = length = min(data.max_length, encoder.context)
+    limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
+    groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]
+    sources = [[_source(section, data) for section in group.values()] for group in groups]
+    with origins.blaming("data.train"):
+        datasets = Dataset.load_all(sources, encoder, limit)
+    _require_effect(data, groups, datasets, origins)
+    train, val = (*datasets, None)[:2]
+    assert train is not None
+    if isinstance(data.val, float):
+        with origins.blaming("data.val"):
+            train, val = train.hold_out(data.val)
+    for role, dataset in (("train", train), ("val", val)):
+        if dataset:
+            terminal.say(f"{role:<6} {_summary(dataset)}")
+    for dataset in datasets:
+        for doubt in doubts(dataset, length):
+            terminal.warn(doubt)
+    if val and len(shared := val.shared_with(train)):
+        terminal.warn(
+            f"{len(shared):,} of the {counted(len(val.distinct), 'validation row')} "
+            f"are in the training data too: {places(val.distinct[shared])}"
+        )
+    return train, val
+
+
+def _source(section: schema.Source, data: schema.Data) -> Source:
+    """Also pins its revision."""
+    if section.hub:
+        found = HubData.open(section.hub, section.revision or "main")
+        section.revision, section.split = found.revision, section.split or "train"
+        files = hub_files(found, section.subset, section.split)
+    else:
+        files = local_files(section.path or "")
+    return Source(
+        section.hub or section.path or "",
+        files,
+        data.columns if section.columns is None else section.columns,
+        section.format,
+        section.system or data.system,
+        section.limit,
+        section.repeat,
+    )
+
+
+def _require_effect(
+    data: schema.Data,
+    groups: Sequence[dict[str, schema.Source]],
+    datasets: Sequence[Dataset],
+    origins: Origins,
+) -> None:
+    """A misspelt column would otherwise be left out of every row without a word."""
+    shared: set[str] = set()
+    for group, dataset in zip(groups, datasets, strict=True):
+        for (key, section), store in zip(group.items(), dataset.examples.stores, strict=True):
+            used = set(store.notes["used"])
+            shared |= used if section.columns is None else set()
+            _require_used(key, section.columns or {}, used, origins)
+    _require_used("data", data.columns, shared, origins)
+
+
+def _require_used(key: str, columns: dict[str, str], used: set[str], origins: Origins) -> None:
+    for ours in columns.keys() - used:
+        problem = f"no row has a field '{columns[ours]}' that its shape can use as {ours}"
+        raise origins.error(f"{key}.columns.{ours}", f"{key}.columns: {problem}")
+
+
+def _summary(dataset: Dataset) -> str:
+    ignored = ", ".join(dataset.total("ignored"))
+    return (
+        f"{counted(len(dataset.examples), 'row')} ({', '.join(dataset.total('shapes'))}), "
+        f"{dataset.tokens:,} tokens, {dataset.trained_tokens / dataset.tokens:.0%} of them trained"
+        + f"; fields not used: {ignored}"
+        * bool(ignored)
+    )
+
+
+def doubts(dataset: Dataset, length: int) -> Iterator[str]:
+    for doubt, messages in dataset.total("doubts").items():
+        yield doubt.format(counted(messages, "message"))
+    for source, store in zip(dataset.sources, dataset.examples.stores, strict=True):
+        name, notes = Path(source.name).name, store.notes
+        for verb in ("dropped", "truncated"):
+            if rows := notes["counts"].get(verb):
+                cut = notes["counts"].get("trained tokens cut", 0)
+                loss = f", which cuts off {counted(cut, 'trained token')}" * bool(cut)
+                yield f"{verb} {counted(rows, 'row')} of {name} longer than {length:,} tokens{loss}"
+        for number in notes["not_unicode"]:
+            yield f"{store.files[number]} is not UTF-8, and is read as Windows-1252"
+        if source.system is not None and "system prompt" not in notes["used"]:
+            yield f"no row of {name} takes the system prompt"
+        if "text" in notes["shapes"] and "label" in notes["ignored"]:
+            yield f"{name} is trained as text to continue; its labels are not used"
+
+
+def places(examples: Sequence[Example]) -> str:
+    """Where the first few are from."""
+    lines: dict[str, list[str]] = {}
+    for example in examples[:PLACES_NAMED]:
+        lines.setdefault(Path(example.file).name, []).append(str(example.line))
+    named = [f"{name}, line{'s' * (len(x) > 1)} {', '.join(x)}" for name, x in lines.items()]
+    return "; ".join(named) + ", ..." * (len(examples) > PLACES_NAMED)

@@ -1,0 +1,229 @@
+"""Every family, against transformers, PEFT and llama.cpp."""
+
+import json
+import warnings
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+
+from engine.data.packing import Run
+from engine.graph import dtypes
+from engine.models.generation import Generator
+from engine.models.opening import open_runnable
+from engine.runtime.devices import open_device
+from tests.support import families, models, peers, tokenizers
+from tests.support.parity import (
+    SGD,
+    adapter_weights,
+    assert_agree,
+    minus,
+    our_logits,
+    their_logits,
+    worst,
+)
+from tests.support.programs import relative_error
+
+PROMPT = "red cat runs near the blue dog and sleeps under a green bird eats near a red dog"
+DISTILGPT2 = "distilbert/distilgpt2"
+IDS = [0, *np.random.default_rng(0).integers(3, 320, 23).tolist()]
+
+
+def adapter_for(folder, model, **options):
+    """On the language model's linear layers."""
+    targets = r"(?!.*vision).*\.(\w+_proj|c_attn|c_fc)"
+    with warnings.catch_warnings(action="ignore"):  # of GPT-2's fan_in_fan_out
+        return models.save_adapter(folder, model, target_modules=targets, **options)
+
+
+def last_logits(name, ids):
+    backend = open_device("cpu")
+    model = open_runnable(str(name)).load(backend, dtypes.float32)
+    return Generator(model, backend, 1, len(ids)).next_logits([Run(ids, 0, 0)])[0]
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_logits_in_both_layouts_of_the_config(tmp_path, name):
+    model = families.save(tmp_path, name)
+    expected = their_logits(models.load(model), IDS)
+    assert relative_error(our_logits(model, IDS), expected) < 1e-5
+    families.as_in_transformers_4(model)
+    assert relative_error(their_logits(models.load(model), IDS), expected) < 1e-6
+    assert relative_error(our_logits(model, IDS), expected) < 1e-5
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_training_and_merging(compare, entrenar, tmp_path, name):
+    model = families.save(tmp_path / "model", name)
+    adapter = adapter_for(tmp_path / "start", model)
+    assert_agree(compare(model, adapter, *SGD[:2], models.conversations(10)), 1e-4)
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        trained = AutoPeftModelForCausalLM.from_pretrained("run/adapter")
+    expected = their_logits(trained, IDS)
+    entrenar.json("merge", "run", "-o", "merged")
+    merged, report = transformers.AutoModelForCausalLM.from_pretrained(
+        "merged", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert (
+        load_file("merged/model.safetensors").keys()
+        == load_file(model / "model.safetensors").keys()
+    )
+    assert relative_error(their_logits(merged, IDS), expected) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "phi4", "gpt2"])
+def test_training_on_every_device(compare, tmp_path, device, name):
+    model = families.save(tmp_path / "model", name, num_hidden_layers=2)
+    adapter, rows = adapter_for(tmp_path / "start", model), models.conversations(1) * 5
+    assert_agree(compare(model, adapter, *SGD[:2], rows, device=device, precision="fp32"), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gpt2"])
+def test_training_in_bf16(compare, tmp_path, device, name):
+    model = families.save(
+        tmp_path / "model", name, torch.bfloat16, num_hidden_layers=2, initializer_range=0.08
+    )
+    adapter, rows = adapter_for(tmp_path / "start", model, r=8), models.conversations(2) * 5
+    errors = compare(model, adapter, *SGD[:2], rows, device=device, precision="bf16")
+    assert errors["loss"] < 2e-2
+    assert max(errors["gradient"], errors["change"]) < 5e-2
+
+
+def test_longrope_goes_by_each_sequences_own_length(entrenar, tmp_path):
+    model = families.save(tmp_path / "model", "phi4")
+    peer, rows = models.load(model), [IDS[:8], IDS[:9], IDS[:3]]
+    data = models.write_rows(Path("rows.jsonl"), [{"input_ids": ids} for ids in rows])
+    losses = [peer(x, labels=x).loss.item() for x in (torch.tensor([ids]) for ids in rows)]
+    expected = np.average(losses, weights=[len(ids) - 1 for ids in rows])
+    assert entrenar.json("eval", model, "--data", data)["loss"] == pytest.approx(expected, rel=1e-5)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    ids = tokenizer("red cat").input_ids
+    for _ in range(12):
+        ids.append(int(peer(torch.tensor([ids])).logits[0, -1].argmax()))
+    text = entrenar.json("generate", model, "red cat", "--raw", "--max-new-tokens", 12)["text"]
+    assert "red cat" + text == tokenizer.decode(ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", families.RUN_BY_LLAMA_CPP)
+def test_llama_cpp_runs_it_merged_and_with_the_adapter_alone(entrenar, tmp_path, name):
+    model = families.save(tmp_path / "model", name, torch.float16)
+    adapter = adapter_for(tmp_path / "adapter", model, rank_pattern={"c_fc": 2, "o_proj": 6})
+    outcome = entrenar("quantize", model, "-o", "base.gguf", "--type", "f16")
+    assert (outcome.status, "window" in outcome.err) == (0, False), outcome.err
+    entrenar.json("quantize", adapter, "-o", "merged.gguf", "--type", "f16")
+    entrenar.json("quantize", adapter, "-o", "lora.gguf", "--adapter-only")
+    ids = Tokenizer.from_file(str(model / "tokenizer.json")).encode(PROMPT).ids
+    plain, adapted = (their_logits(models.load(model, x), ids)[-1] for x in (None, adapter))
+    assert relative_error(last_logits("base.gguf", ids), plain) < 1e-5
+    assert relative_error(last_logits("lora.gguf", ids), adapted) < 3e-3
+    for arguments, expected in [
+        (["base.gguf", PROMPT], plain),
+        (["merged.gguf", PROMPT], adapted),
+        (["base.gguf", PROMPT, "--lora", "lora.gguf"], adapted),
+    ]:
+        their_ids, found = peers.last_logits(*arguments)
+        assert their_ids == ids
+        assert relative_error(found, expected) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "cause"),
+    [
+        ("mistral, with a window", 0, "differs after 4 tokens"),
+        ("qwen2, with windows", 0, "differs after 3 tokens"),
+        ("qwen3, with biases and its own YaRN", 2, "cannot hold this model's qkv bias"),
+        ("gemma2, scaled otherwise", 2, "cannot hold this model's attention scale"),
+    ],
+)
+def test_what_gguf_cannot_hold(entrenar, tmp_path, name, status, cause):
+    outcome = entrenar("quantize", families.save(tmp_path / "model", name), "-o", "model.gguf")
+    assert (outcome.status, cause in outcome.err) == (status, True), outcome.err
+
+
+def tensor_types(path):
+    return {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+
+
+@pytest.mark.parametrize("name", ["phi3", "gpt2", "gemma3"])
+def test_k_quants_are_mixed_as_llama_quantize_does(entrenar, tmp_path, name):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "n_inner": 256, "num_hidden_layers": 9}
+    model = families.save(tmp_path / "model", name, torch.bfloat16, initializer_range=0.03, **sizes)
+    entrenar.json("quantize", model, "-o", "whole.gguf", "--type", "bf16")
+    for kind in ("q4_k_m", "q4_k_s", "q5_k_m", "q4_0"):
+        entrenar.json("quantize", model, "-o", f"{kind}.gguf", "--type", kind)
+        peers.run("llama-quantize", "whole.gguf", "theirs.gguf", kind, 1)
+        assert tensor_types(f"{kind}.gguf") == tensor_types("theirs.gguf")
+    ids, found = peers.last_logits("q4_k_m.gguf", PROMPT)
+    # llama.cpp also rounds activations, which matters much less than the weights' rounding.
+    ours = last_logits("q4_k_m.gguf", ids)
+    assert relative_error(found, ours) < 0.5 * relative_error(ours, last_logits(model, ids))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "phi3", "gemma3, multimodal"])
+def test_nf4_is_the_same_model_here_and_in_transformers(entrenar, tmp_path, name):
+    model = families.save(
+        tmp_path / "model", name, hidden_size=64, intermediate_size=64, n_inner=64
+    )
+    entrenar.json("quantize", model, "-o", "nf4", "--type", "nf4")
+    peer = transformers.AutoModelForCausalLM.from_pretrained(
+        "nf4", dtype=torch.float32, device_map="cpu"
+    )
+    with torch.compiler.set_stance("force_eager"):
+        assert relative_error(our_logits("nf4", IDS), their_logits(peer.train(False), IDS)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["gemma2", "smollm3", "gpt2"])
+def test_stacked_layers_keep_their_windows_and_their_rope(entrenar, tmp_path, name):
+    model = families.save(tmp_path / "model", name, num_hidden_layers=4)
+    slices = [{"sources": [{"model": "model", "layer_range": x}]} for x in ([1, 4], [2, 4])]
+    Path("m.yaml").write_text(json.dumps({"merge_method": "passthrough", "slices": slices}))
+    entrenar.json("merge", "m.yaml", "-o", "stacked")
+    before, after = (open_runnable(str(x)).config.blocks for x in (model, "stacked"))
+    assert after == before[1:] + before[2:]
+    assert (
+        relative_error(our_logits("stacked", IDS), their_logits(models.load("stacked"), IDS)) < 1e-5
+    )
+
+
+def test_distilgpt2(entrenar, recipe, tmp_path):
+    adapter = adapter_for(tmp_path / "start", DISTILGPT2, spread=0.01)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)
+    ids, gradients = torch.tensor([[*tokenizer(PROMPT).input_ids, tokenizer.eos_token_id]]), []
+    for dtype in (torch.float32, torch.float64):
+        peer = models.load(DISTILGPT2, adapter, is_trainable=True).to(dtype)
+        loss = torch.nn.functional.cross_entropy(peer(ids).logits[0, :-1], ids[0, 1:])
+        (1024 * loss).backward()
+        gradients.append(models.adapter_tensors(peer, lambda x: x.grad))
+    optimizer = {"name": "sgd", "lr": 1024, "clip": 0}
+    job = recipe(
+        [{"text": PROMPT}], model=DISTILGPT2, lora={"init_from": "start"}, optimizer=optimizer
+    )
+    assert entrenar.json("train", job)["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    change = minus(adapter_weights(adapter), adapter_weights("runs/job/adapter"))
+    print("gradient errors, ours and PyTorch's:", worst(change, gradients[1]), worst(*gradients))
+    # Its logits are far from zero, so PyTorch's own fp32 is about 1e-4 from the exact gradient.
+    assert worst(change, gradients[1]) < 2 * worst(*gradients) < 1e-3
+
+    entrenar.json("quantize", DISTILGPT2, "-o", "f16.gguf", "--type", "f16")
+    assert peers.token_ids("f16.gguf", tokenizers.TEXT) == tokenizer(tokenizers.TEXT).input_ids
+    ids, found = peers.last_logits("f16.gguf", PROMPT)
+    expected = their_logits(models.load(DISTILGPT2), ids)[-1]
+    assert relative_error(last_logits(DISTILGPT2, ids), expected) < 1e-5
+    assert relative_error(found, expected) < 2e-3
+    result = entrenar.json("quantize", DISTILGPT2, "-o", "ours.gguf")
+    peers.run("llama-quantize", "f16.gguf", "theirs.gguf", "q4_k_m", 1)
+    assert tensor_types("ours.gguf") == tensor_types("theirs.gguf")
+    assert set(result["tensor_types"]) >= {"Q4_K", "Q6_K"}
+    assert (
+        relative_error(peers.last_logits("ours.gguf", PROMPT)[1], last_logits("ours.gguf", ids))
+        < 0.04
+    )

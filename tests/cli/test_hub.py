@@ -1,0 +1,126 @@
+"""Models and data sets from a stand-in for the Hub. Its client reads the environment on import."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow
+import pytest
+import yaml
+from pyarrow import parquet
+
+from engine.errors import InputError
+from engine.formats.hub_data import HubData
+from tests.support import hub, models
+
+CARD = """\
+---
+configs:
+- config_name: main
+  data_files:
+  - {split: train, path: main/train-*}
+  - {split: test, path: main/test-*}
+- config_name: other
+  data_files: other.csv
+---
+"""
+
+
+@pytest.fixture
+def server(tmp_path, tiny):
+    folder = tmp_path / "hub/org/rows"
+    (folder / "main").mkdir(parents=True)
+    (folder / "README.md").write_text(CARD)
+    for name, count in (("train-0", 5), ("train-1", 7), ("test-0", 2)):
+        table = pyarrow.Table.from_pylist(models.conversations(count, seed=count))
+        parquet.write_table(table, folder / f"main/{name}.parquet")
+    (folder / "other.csv").write_text("prompt,completion\nred,cat\n")
+    shutil.copytree(tiny, tmp_path / "hub/org/gated")
+    with hub.serving(tmp_path / "hub") as running:
+        yield running
+
+
+@pytest.fixture
+def online(server, tmp_path):
+    def command(*arguments, **variables):
+        outside = {k: x for k, x in os.environ.items() if not k.upper().startswith(("HF_", "HTTP"))}
+        ours = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hf"),
+        }
+        words = [sys.executable, "-m", "entrenar_cli", *map(str, arguments), "--json"]
+        result = subprocess.run(
+            words, env=outside | ours | variables, cwd=tmp_path, capture_output=True
+        )
+        assert b"Traceback" not in result.stderr, result.stderr.decode()
+        return json.loads(result.stdout)
+
+    return command
+
+
+def test_a_subset_and_its_splits_are_read_pinned_and_kept_for_offline(online, recipe, tmp_path):
+    source = {"hub": "org/rows", "subset": "main"}
+    summary = online("train", recipe(data={"train": source, "val": source | {"split": "test"}}))
+    assert (summary["steps"], summary["revisions"]) == (2, {"org/rows": hub.COMMIT})
+    pinned = yaml.safe_load(Path(tmp_path, "runs/job/recipe.yaml").read_text())["data"]["train"]
+    assert pinned == source | {"split": "train", "revision": hub.COMMIT}
+    for name in ("job.yaml", "runs/job/recipe.yaml"):
+        found = online("validate", name, HF_HUB_OFFLINE="1", ENTRENAR_CACHE=str(tmp_path / name[0]))
+        assert (found["rows"], found["val_rows"]) == (12, 2)
+
+
+def test_a_limit_spares_the_later_files(online, recipe, server):
+    job = recipe(
+        data={
+            "train": [
+                {"hub": "org/rows", "subset": "main", "limit": 3},
+                {"hub": "org/rows", "subset": "other"},
+            ]
+        }
+    )
+    assert online("validate", job, ENTRENAR_CACHE=str(job.parent / "cache"))["rows"] == 4
+    assert server.fetched == {"README.md", "main/train-0.parquet", "other.csv"}
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ({"hub": "org/rows"}, "set subset to one of: main, other"),
+        ({"hub": "org/rows", "subset": "main", "split": "dev"}, "expected one of: train, test"),
+        ({"hub": "org/rows", "revision": "v2"}, "no such revision"),
+        ({"hub": "org/absent"}, "HF_TOKEN"),
+    ],
+)
+def test_a_wrong_data_set(online, recipe, source, cause):
+    assert cause in online("validate", recipe(data={"train": source}))["error"]["message"]
+
+
+def test_gated_missing_and_offline_models(online, recipe):
+    job = recipe(model="org/gated")
+    assert "HF_HUB_OFFLINE" in online("validate", job, HF_HUB_OFFLINE="1")["error"]["message"]
+    assert "is gated: accept its terms" in online("validate", job)["error"]["message"]
+    assert online("validate", job, HF_TOKEN="secret")["rows"] == 10
+    assert "HF_TOKEN" in online("validate", job, "--set", "model=org/absent")["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("files", "subset", "split", "expected"),
+    [
+        (["a.jsonl", "dataset_infos.json"], None, "train", ["a.jsonl"]),
+        (["data/train-0.parquet", "data/test-0.parquet"], None, "test", ["data/test-0.parquet"]),
+        (["train/a.csv", "dev/a.csv", "contest.csv"], None, "validation", ["dev/a.csv"]),
+        (["en/train.json", "de/train.json"], "de", "train", ["de/train.json"]),
+        (["en/train.json", "de/train.json"], None, "train", "set subset to one of: en, de"),
+        (["load.py"], None, "train", "scripts are never run"),
+    ],
+)
+def test_files_are_chosen_by_name_where_there_is_no_card(files, subset, split, expected):
+    data = HubData("org/rows", hub.COMMIT, files)
+    if isinstance(expected, list):
+        assert data.select(subset, split) == expected
+    else:
+        with pytest.raises(InputError, match=expected):
+            data.select(subset, split)

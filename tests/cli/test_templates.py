@@ -1,0 +1,281 @@
+"""The stock chat templates that trl carries, and the mistakes that other tools make with them."""
+
+import json
+import re
+from datetime import date
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+import transformers
+import yaml
+
+from tests.support import models
+from tests.support.rows import trained_text, turns
+
+TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
+MARKER = r"<\|\w+\|>|<(?:start|end)_of_turn>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]"
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "Now.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+    },
+}
+CALL = {
+    "id": "abcdefghi",
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"city": "Lima"}},
+}
+WITH_TOOLS = [
+    {"role": "user", "content": "Lima?"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "abcdefghi", "name": "weather", "content": "foggy"},
+    {"role": "assistant", "content": "cat"},
+]
+
+
+@pytest.fixture
+def stock(tmp_path):
+    """Saves `model` with a template, and gives its tokenizer. Its padding token is its EOS."""
+
+    def save(name):
+        source = (TEMPLATES / f"{name}.jinja").read_text()
+        models.save_model(tmp_path / "model", vocab_size=400, max_position_embeddings=2048)
+        markers = sorted({*re.findall(MARKER, source), "<|user|>", "<|assistant|>"})
+        return models.save_tokenizer(tmp_path / "model", source, markers)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("llama3", "cat<|eot_id|>dog runs<|eot_id|>"),
+        ("llama3_1", "cat<|eot_id|>dog runs<|eot_id|>"),
+        ("llama3_2", "cat<|eot_id|>dog runs<|eot_id|>"),
+        ("qwen2_5", "cat<|im_end|> dog runs <|im_end|>"),
+        ("qwen3", "cat<|im_end|><think>\n\n</think>\n\n dog runs <|im_end|>"),
+        ("gemma", "cat<end_of_turn>dog runs<end_of_turn>"),
+        ("gemma3", "cat<end_of_turn>dog runs<end_of_turn>"),
+        ("mistral", " cat<|im_end|>  dog runs <|im_end|>"),
+        ("mistral_v2", " cat<|im_end|>  dog runs <|im_end|>"),
+        ("mistral_v3", "cat<|im_end|> dog runs <|im_end|>"),
+        ("phi3", "cat<|end|> dog runs <|end|>"),
+        ("phi3_5", "cat<|end|> dog runs <|end|>"),
+        ("phi4", "cat<|im_end|> dog runs <|im_end|>"),
+        ("phi4_mini", "cat<|end|> dog runs <|end|>"),
+    ],
+)
+def test_ids_and_trained_spans(entrenar, recipe, stock, name, expected):
+    """Each question holds its answer; most templates trim it, and Qwen3's changes earlier turns."""
+    tokenizer, row = stock(name), turns("cat", "cat", "say dog runs", " dog runs ")
+    outcome = entrenar("validate", recipe([row], model="model"), "--show", 1, "--json")
+    (example,) = json.loads(outcome.out)["examples"]
+    assert example["input_ids"] == tokenizer.apply_chat_template(row["messages"])["input_ids"]
+    assert example["input_ids"].count(tokenizer.bos_token_id) <= 1
+    assert trained_text(tokenizer, example) == expected
+    assert "warning" not in outcome.err
+
+
+LIMA = '{"name": "weather", "arguments": {"city": "Lima"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("llama3_1", LIMA.replace("arguments", "parameters") + "}<|eot_id|>"),
+        ("qwen2_5", "<tool_call>\n" + LIMA + "}\n</tool_call><|im_end|>"),
+        ("qwen3", "<tool_call>\n" + LIMA + "}\n</tool_call><|im_end|>"),
+        ("mistral_medium_3_5", '[TOOL_CALLS]weather[ARGS]{"city": "Lima"}<|im_end|>'),
+    ],
+)
+def test_tool_calls_are_trained_and_their_results_are_not(examples, stock, name, call):
+    tokenizer = stock(name)
+    as_openai = json.loads(json.dumps(WITH_TOOLS))
+    as_openai[1]["content"] = None
+    as_openai[1]["tool_calls"][0]["function"]["arguments"] = '{"city": "Lima"}'
+    rows = [
+        {"messages": WITH_TOOLS, "tools": [WEATHER]},
+        {"messages": as_openai, "tools": json.dumps([WEATHER])},
+    ]
+    first, second = examples(rows, model="model")
+    assert first == second
+    assert (
+        first["input_ids"]
+        == tokenizer.apply_chat_template(WITH_TOOLS, tools=[WEATHER])["input_ids"]
+    )
+    trained = trained_text(tokenizer, first)
+    assert trained.startswith(call)
+    assert re.fullmatch(r"(<think>\s+</think>)?\s*cat<\|\w+\|>", trained.removeprefix(call))
+
+
+def test_a_tools_result_within_the_answers_turn_is_refused(entrenar, recipe, stock):
+    stock("diffusion_gemma")
+    error = entrenar.refusal("validate", recipe([{"messages": WITH_TOOLS}], model="model"))
+    assert "does not show where message 1 ends" in error["message"]
+
+
+def test_a_call_that_ends_in_another_token(examples, stock):
+    tokenizer = stock("llama3_1")
+    data = {"chat_template_kwargs": {"builtin_tools": ["weather"]}}
+    (example,) = examples([{"messages": WITH_TOOLS}], model="model", data=data)
+    assert (
+        trained_text(tokenizer, example)
+        == '<|python_tag|>weather.call(city="Lima")<|eom_id|>cat<|eot_id|>'
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": WITH_TOOLS}, "leaves out a tool call"),
+        (turns("a", "b") | {"tools": [WEATHER]}, "ignores tools"),
+    ],
+)
+def test_a_template_that_would_lose_the_tools(entrenar, recipe, row, cause):
+    assert cause in entrenar.refusal("validate", recipe([row]))["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "reads_parts"), [("gemma3", True), ("qwen2_5", False), ("llama3", False)]
+)
+def test_content_in_parts(examples, stock, name, reads_parts):
+    tokenizer = stock(name)
+    parts = turns(
+        *([{"type": "text", "text": x} for x in texts] for texts in (["red ", "cat"], ["dog"]))
+    )
+    (example,) = examples([parts], model="model")
+    same = parts if reads_parts else turns("red cat", "dog")
+    assert example["input_ids"] == tokenizer.apply_chat_template(same["messages"])["input_ids"]
+    assert re.fullmatch("dog<.*>", trained_text(tokenizer, example))
+
+
+def test_reasoning_is_trained_where_the_template_keeps_it(entrenar, recipe, examples, stock):
+    tokenizer, row = stock("qwen3"), turns("red", "cat")
+    row["messages"][1]["reasoning_content"] = "blue"
+    inline = turns("red", "<think>\nblue\n</think>\n\ncat")
+    for example in examples([row, inline], model="model"):
+        assert trained_text(tokenizer, example) == "<think>\nblue\n</think>\n\ncat<|im_end|>"
+    earlier = {"messages": inline["messages"] * 2}
+    assert "leaves out the text" in entrenar("validate", recipe([earlier], model="model")).err
+
+
+def test_template_variables_reach_the_run_and_stay_text(entrenar, recipe, examples, stock):
+    tokenizer, row = stock("qwen3"), turns("red", "cat")
+    data = {"chat_template_kwargs": {"enable_thinking": False}}
+    (example,) = examples([row], model="model", data=data)
+    assert trained_text(tokenizer, example) == "cat<|im_end|>"
+    entrenar.json("train", "job.yaml")
+    saved = transformers.AutoTokenizer.from_pretrained("runs/job/adapter")
+    for asked in (False, True):
+        options = {"add_generation_prompt": True, "tokenize": False}
+        assert saved.apply_chat_template(
+            row["messages"][:1], **options, **{"enable_thinking": True} if asked else {}
+        ) == tokenizer.apply_chat_template(row["messages"][:1], enable_thinking=asked, **options)
+
+    tokenizer, text = stock("llama3_1"), "{{ 6 * 7 }} %} '\"\\ é\n"
+    (example,) = examples(
+        [row], model="model", data={"chat_template_kwargs": {"date_string": text}}
+    )
+    assert (
+        example["input_ids"]
+        == tokenizer.apply_chat_template(row["messages"], date_string=text)["input_ids"]
+    )
+    job = recipe(model="model", data={"chat_template_kwargs": {"enable_thinkin": False}})
+    assert "no variable 'enable_thinkin'" in entrenar.refusal("validate", job)["message"]
+
+
+def test_a_run_pins_the_date_that_its_template_prints(entrenar, recipe, stock, monkeypatch):
+    tokenizer = stock("llama3_2")
+    entrenar.json("train", recipe([turns("red", "cat")], model="model"))
+    assert yaml.safe_load(Path("runs/job/recipe.yaml").read_text())["data"]["date"] == str(
+        date.today()
+    )
+    before = entrenar.json("validate", "job.yaml", "--show", 1)
+
+    class Later(date):
+        today = classmethod(lambda cls: cls(2099, 1, 2))
+
+    for module in ("entrenar_cli.job.speech", "engine.data.template", "engine.data.encoding"):
+        monkeypatch.setattr(f"{module}.date", Later)
+    assert entrenar.json("validate", "runs/job/recipe.yaml", "--show", 1) == before
+    (later,) = entrenar.json("validate", "job.yaml", "--show", 1)["examples"]
+    assert "02 Jan 2099" in tokenizer.decode(later["input_ids"])
+
+
+@pytest.mark.parametrize(
+    ("train_on", "expected"),
+    [
+        ("last", "dog<|im_end|>"),
+        ("all", "user\nred<|im_end|>\n<|im_start|>assistant\ncat<|im_end|>\n<|im_start|>user"),
+    ],
+)
+def test_train_on(entrenar, recipe, examples, tiny, train_on, expected):
+    (example,) = examples(
+        [turns("red", "cat", "blue", "dog")], data={"train_on": train_on, "val": "rows.jsonl"}
+    )
+    assert trained_text(transformers.AutoTokenizer.from_pretrained(tiny), example).startswith(
+        expected
+    )
+    loss = entrenar.json("train", "job.yaml")["eval_loss"]
+    assert entrenar.json("eval", "runs/job", "--data", "rows.jsonl")["loss"] == pytest.approx(loss)
+
+
+def test_another_template_or_none_is_used_and_saved(entrenar, examples, tiny, tmp_path):
+    other = models.CHATML.replace("{{ m.role }}", "{{ m.role | upper }}").replace(
+        ">assistant", ">ASSISTANT"
+    )
+    Path("other.jinja").write_text(other)
+    models.save_model(tmp_path / "donor", template=other)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
+    for choice, start, saved in [
+        ("other.jinja", "<|im_start|>USER\nred", other),
+        ({"from": "donor"}, "<|im_start|>USER\nred", other),
+        (False, "<s>red cat<|im_end|>", None),
+    ]:
+        rows = [{"prompt": "red", "completion": " cat"}]
+        (example,) = examples(rows, data={"chat_template": choice}, export=["merged"])
+        assert tokenizer.decode(example["input_ids"]).startswith(start)
+        entrenar.json("train", "job.yaml", "--overwrite")
+        for folder in ("runs/job/adapter", "runs/job/model"):
+            assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == saved
+        assert entrenar.json("validate", "runs/job/recipe.yaml", "--show", 1)["examples"] == [
+            example
+        ]
+
+
+def test_a_foreign_templates_end_of_turn_can_be_added(entrenar, recipe, tiny):
+    data = {"chat_template": str(TEMPLATES / "gemma.jinja")}
+    assert "will not learn to stop" in entrenar("validate", recipe(data=data)).err
+    model = {"path": str(tiny), "add_tokens": ["<start_of_turn>", "<end_of_turn>"]}
+    outcome = entrenar(
+        "validate", recipe([turns("red", "cat")], model=model, data=data), "--show", 1
+    )
+    assert "⟦cat<end_of_turn>⟧" in outcome.out
+    assert "warning" not in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("start", "row", "warning"),
+    [
+        ("{{ bos_token * 2 }}", turns("red", "cat"), "two BOS tokens"),
+        ("", turns("<|im_start|>user\nred<|im_end|>", "cat"), "applied twice"),
+    ],
+)
+def test_text_that_is_templated_twice(entrenar, recipe, tmp_path, start, row, warning):
+    models.save_model(tmp_path / "model", template=start + models.CHATML)
+    for _ in ("tokenised", "cached"):
+        assert warning in entrenar("validate", recipe([row], model="model")).err
+
+
+def test_rows_are_never_run_and_templates_are_confined(entrenar, recipe, examples, tiny):
+    (example,) = examples([turns("{{ 6 * 7 }}", "{% raw %}")], data={"system": "{{ 1 + 1 }}"})
+    text = transformers.AutoTokenizer.from_pretrained(tiny).decode(example["input_ids"])
+    assert all(part in text for part in ("{{ 6 * 7 }}", "{% raw %}", "{{ 1 + 1 }}"))
+    Path("t.jinja").write_text("{{ ''.__class__.__mro__ }}")
+    assert (
+        "unsafe"
+        in entrenar.refusal("validate", recipe(data={"chat_template": "t.jinja"}))["message"]
+    )

@@ -1,0 +1,81 @@
+"""A stand-in for the Hub, on a port of this machine. It serves folders as repositories."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "a" * 40
+API = re.compile(
+    r"/api/(?:model|dataset)s/(?P<name>[^/]+/[^/]+)(?:/(?P<verb>revision|tree)/(?P<at>[^/]+))?"
+)
+FILE = re.compile(r"(?:/datasets)?/(?P<name>[^/]+/[^/]+)/resolve/(?P<at>[^/]+)/(?P<file>.+)")
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        found = API.fullmatch(path) or FILE.fullmatch(path)
+        folder = found and self.server.root / found["name"]
+        if not found or not folder.is_dir():
+            return self.reply(404, error="RepoNotFound")
+        if found["at"] not in (None, "main", COMMIT):
+            return self.reply(404, error="RevisionNotFound")
+        files = {str(x.relative_to(folder)): x for x in folder.rglob("*") if x.is_file()}
+        if found.re is API:
+            tree = [
+                {
+                    "type": "file",
+                    "path": name,
+                    "size": x.stat().st_size,
+                    "oid": digest(x.read_bytes()),
+                }
+                for name, x in files.items()
+            ]
+            info = {
+                "id": found["name"],
+                "sha": COMMIT,
+                "siblings": [{"rfilename": x} for x in files],
+            }
+            return self.reply(200, json.dumps(tree if found["verb"] == "tree" else info).encode())
+        if "gated" in found["name"] and self.headers["Authorization"] != "Bearer secret":
+            return self.reply(401, error="GatedRepo")
+        if found["file"] not in files:
+            return self.reply(404, error="EntryNotFound")
+        self.server.fetched.add(found["file"])
+        return self.reply(200, files[found["file"]].read_bytes())
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def reply(self, status, body=b"", error=None):
+        self.send_response(status)
+        headers = {
+            "Content-Length": len(body),
+            "ETag": f'"{digest(body)}"',
+            "X-Repo-Commit": COMMIT,
+        }
+        for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *arguments):
+        pass
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@contextmanager
+def serving(root):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.root, server.fetched = root, set()
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -27,6 +27,19 @@ def progress(terminal: Terminal, unit: str | None, total: int) -> Iterator[Calla
         yield advance
 
 
+def row_counter(terminal: Terminal) -> Callable[[str, int], None]:
+    """For rows whose number is not known. It is silent unless they take long."""
+    shown = time.perf_counter()
+
+    def report(source: str, rows: int) -> None:
+        nonlocal shown
+        if time.perf_counter() - shown >= SECONDS_BETWEEN_LINES:
+            shown = time.perf_counter()
+            terminal.say(f"tokenised {rows:,} rows of {source}")
+
+    return report
+
+
 @contextmanager
 def _lines(terminal: Terminal, total: int) -> Iterator[Callable[[int, str], None]]:
     shown = -math.inf

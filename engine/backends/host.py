@@ -1,13 +1,35 @@
-"""The memory of the machine, and of the container, that this process runs in."""
+"""The cores and the memory of the machine, and of the container, that this process runs in."""
 
+import math
+import os
 import re
 import resource
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+
+from engine.errors import InputError
 
 # The limit, the usage, and the statistics that count the page cache, which is given up on demand.
 CGROUP_V2 = ("memory.max", "memory.current", r"(?:in)?active_file")
 CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", r"total_(?:in)?active_file")
+
+
+@cache
+def worker_count() -> int:
+    """ENTRENAR_THREADS, or else the cores that this process and its container may use."""
+    if chosen := os.environ.get("ENTRENAR_THREADS"):
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise InputError(f"ENTRENAR_THREADS must be a positive whole number, not '{chosen}'")
+        return int(chosen)
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no control group, or a quota of "max"
+        return cores
 
 
 def peak_bytes() -> int:
@@ -31,13 +53,13 @@ def _room_in_control_groups(root: Path) -> Iterator[int]:
         _, controllers, group = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue
-        limit, usage, cache = CGROUP_V1 if controllers else CGROUP_V2
+        limit, usage, reclaimable = CGROUP_V1 if controllers else CGROUP_V2
         # A limit may be set on any ancestor. In a container, only the top one may be visible.
         for ancestor in (Path(group), *Path(group).parents):
             folder = root / "sys/fs/cgroup" / controllers / ancestor.relative_to("/")
             most, used = _text(folder / limit).strip(), _text(folder / usage).strip()
             if most.isdecimal() and used.isdecimal():
-                cached = re.findall(rf"(?m)^{cache} (\d+)", _text(folder / "memory.stat"))
+                cached = re.findall(rf"(?m)^{reclaimable} (\d+)", _text(folder / "memory.stat"))
                 yield int(most) - int(used) + sum(map(int, cached))
 
 

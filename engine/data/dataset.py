@@ -17,7 +17,7 @@ from engine.data.examples import Example
 from engine.data.problems import Problems
 from engine.data.sources import Source, local_files
 from engine.data.store import Examples
-from engine.data.tokenising import LengthLimit, tokenised
+from engine.data.tokenising import LengthLimit, Report, tokenised
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, stream
@@ -34,11 +34,16 @@ class Dataset:
 
     @staticmethod
     def load_all(
-        groups: Sequence[Sequence[Source]], encoder: Encoder, limit: LengthLimit
+        groups: Sequence[Sequence[Source]],
+        encoder: Encoder,
+        limit: LengthLimit,
+        report: Report = lambda name, rows: None,
     ) -> list[Dataset]:
         """One of each group. A single error lists the bad rows of them all."""
         problems = Problems()
-        stores = [[tokenised(x, encoder, limit, problems) for x in group] for group in groups]
+        stores = [
+            [tokenised(x, encoder, limit, problems, report) for x in group] for group in groups
+        ]
         problems.raise_any()
         datasets = []
         for sources, found in zip(groups, stores, strict=True):

@@ -15,6 +15,7 @@ Record: TypeAlias = tuple[int, Fields | InputError]  # with its line
 
 LONGEST_ROW = 4 << 20  # characters: about a million tokens
 TOO_LONG = f"the row has more than {LONGEST_ROW:,} characters"
+TOO_DEEP = "the row is nested too deeply, or holds too long a number"
 PLAIN_TEXT = (".txt", ".md", ".raw")
 REFUSED = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "save this spreadsheet as CSV"),
@@ -44,6 +45,11 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def require_readable(path: Path) -> None:
+    if advice := REFUSED.get(suffix_of(path)):
+        raise InputError(f"this kind of file is not read; {advice}", path)
 
 
 def read_records(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[Record]:
@@ -82,7 +88,7 @@ def parse_json(text: str) -> Any:
     except json.JSONDecodeError as error:
         raise InputError(f"not valid JSON at column {error.colno}: {error.msg}") from None
     except (RecursionError, ValueError):
-        raise InputError("the row is nested too deeply, or holds too long a number") from None
+        raise InputError(TOO_DEEP) from None
 
 
 def _as_row(value: Any) -> Fields | InputError:
@@ -126,7 +132,7 @@ def _json_values(file: TextIO) -> Iterator[Record]:
                 yield line + text.count("\n", at, error.pos), problem
             return
         except (RecursionError, ValueError, InputError) as error:
-            nested = InputError("the row is nested too deeply, or holds too long a number")
+            nested = InputError(TOO_DEEP)
             yield line, error if isinstance(error, InputError) else nested
             return
         yield line, InputError(TOO_LONG) if end - at > LONGEST_ROW else _as_row(value)

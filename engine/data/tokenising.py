@@ -3,11 +3,11 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jinja2
 import numpy as np
@@ -16,14 +16,18 @@ import tokenizers
 from engine.cache import cache_folder
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
-from engine.data.problems import Problems, converted_rows
-from engine.data.records import PLAIN_TEXT, Fields, suffix_of
-from engine.data.rows import Recogniser, Row
+from engine.data.parallel import encoded
+from engine.data.problems import Problems
+from engine.data.reading import recognised_rows
+from engine.data.records import PLAIN_TEXT, suffix_of
+from engine.data.rows import Recogniser
 from engine.data.sources import Source
 from engine.data.store import Store, write_store
 from engine.data.windows import windows
 from engine.errors import InputError, placed
 from engine.formats.text import WINDOWS, encoding_of, open_text
+
+Report: TypeAlias = Callable[[str, int], None]  # of a source's name, and its rows so far
 
 WINDOW = 2048
 
@@ -45,7 +49,7 @@ class _BadRowsError(Exception):
 
 
 def tokenised(
-    source: Source, encoder: Encoder, limit: LengthLimit, problems: Problems
+    source: Source, encoder: Encoder, limit: LengthLimit, problems: Problems, report: Report
 ) -> Store | None:
     """None if it has bad rows, which are then among `problems`."""
     path, names = (
@@ -56,7 +60,7 @@ def tokenised(
         return Store(path, names)
     with suppress(_BadRowsError):
         reading = _Reading(source, encoder, limit, problems)
-        write_store(path, reading.rows(), reading.notes)
+        write_store(path, reading.rows(report), reading.notes)
         return Store(path, names)
     return None
 
@@ -80,15 +84,19 @@ class _Reading:
         self.recognise = Recogniser(source.columns, source.format, source.system)
         self.counts, self.not_unicode = Counter[str](), list[int]()
         self.tokens_used = np.zeros(encoder.vocabulary, bool)
+        self.read = 0
         encoder.doubts.clear()
 
-    def rows(self) -> Iterator[tuple[int, int, Example]]:
+    def rows(self, report: Report) -> Iterator[tuple[int, int, Example]]:
         before = self.problems.count
-        every = ((i, *row) for i in range(len(self.source.files)) for row in self._of_file(i))
-        for file, line, example in islice(every, self.source.limit):
-            if example is not None:
-                self.tokens_used[example.ids] = True
-                yield file, line, example
+        for file in range(len(self.source.files)):
+            left = self.source.limit and self.source.limit - self.read
+            for line, example in self._of_file(file, left) if left != 0 else ():
+                self.read += 1
+                report(self.source.name, self.read)
+                if example is not None:
+                    self.tokens_used[example.ids] = True
+                    yield file, line, example
         if self.problems.count > before:
             raise _BadRowsError
 
@@ -103,32 +111,39 @@ class _Reading:
             "tokens": np.flatnonzero(self.tokens_used).tolist(),
         }
 
-    def _of_file(self, number: int) -> Iterator[tuple[int, Example | None]]:
+    def _of_file(self, number: int, most: int | None) -> Iterator[tuple[int, Example | None]]:
         path = self.source.files[number].fetch()
         encoding = None if suffix_of(path) == ".parquet" else encoding_of(path)
         self.not_unicode += [number] * (encoding == WINDOWS)
         if suffix_of(path) not in PLAIN_TEXT:
-            yield from converted_rows(path, encoding, self.recognise, self._example, self.problems)
+            found = islice(recognised_rows(path, encoding, self.recognise), most)
+            for place, outcome in encoded(((x.place, x.row) for x in found), self.encoder):
+                kept = self._within_limit(outcome) if isinstance(outcome, Example) else outcome
+                if isinstance(kept, InputError):
+                    self.problems.add(kept, place)
+                yield place.line, None if isinstance(kept, InputError) else kept
             return
         with placed(path), open_text(path, encoding) as file:
             if self.source.format not in (None, "text"):
                 raise InputError(f"plain text cannot have the format {self.source.format}")
-            for line, example in windows(file, self.encoder, self.limit.window):
+            for line, example in islice(windows(file, self.encoder, self.limit.window), most):
                 self.recognise.shapes["text"] += 1
                 yield line, example
 
-    def _example(self, fields: Fields, row: Row) -> Example | None:
-        example, (most, overlong, advice, _) = self.encoder.example(row), self.limit
+    def _within_limit(self, example: Example) -> Example | InputError | None:
+        most, overlong, advice, _ = self.limit
         if len(example) <= most:
             return example
         if overlong == "error":
-            raise InputError(f"the row has {len(example):,} tokens, more than {most:,}; {advice}")
+            return InputError(f"the row has {len(example):,} tokens, more than {most:,}; {advice}")
         if overlong == "drop":
             self.counts["dropped"] += 1
             return None
         cut = Example(example.ids[:most], example.trained[:most])
         if not cut.trained_count:
-            raise InputError(f"the row has nothing to train in its first {most:,} tokens; {advice}")
+            return InputError(
+                f"the row has nothing to train in its first {most:,} tokens; {advice}"
+            )
         self.counts["truncated"] += 1
         self.counts["trained tokens cut"] += example.trained_count - cut.trained_count
         return cut

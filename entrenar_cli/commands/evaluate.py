@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.data.encoding import Question
-from engine.data.problems import read_rows
+from engine.data.reading import read_rows
 from engine.data.records import Fields
 from engine.data.rows import Row
 from engine.errors import InputError, RunError

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from engine.backends.protocol import Backend
 from engine.data.encoding import Encoder, Question
 from engine.data.messages import checked_text
-from engine.data.problems import read_rows
+from engine.data.reading import read_rows
 from engine.data.records import Fields
 from engine.data.rows import Completion, Row
 from engine.errors import InputError

@@ -9,6 +9,7 @@ from engine.data.examples import Example
 from engine.data.sources import Source, hub_files, local_files
 from engine.data.tokenising import LengthLimit
 from engine.formats.hub_data import HubData
+from entrenar_cli.progress import row_counter
 from entrenar_cli.recipe import schema
 from entrenar_cli.recipe.loading import Origins
 from entrenar_cli.terminal import Terminal, counted
@@ -27,7 +28,7 @@ def load_data(
     groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]
     sources = [[_source(section, data) for section in group.values()] for group in groups]
     with origins.blaming("data.train"):
-        datasets = Dataset.load_all(sources, encoder, limit)
+        datasets = Dataset.load_all(sources, encoder, limit, row_counter(terminal))
     _require_effect(data, groups, datasets, origins)
     train, val = (*datasets, None)[:2]
     assert train is not None

@@ -4,7 +4,6 @@ import json
 import warnings
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,6 +13,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
 from engine.data.packing import Run
+from engine.formats.gguf.container import GgufFile
 from engine.graph import dtypes
 from engine.models.generation import Generator
 from engine.models.opening import open_runnable
@@ -150,7 +150,7 @@ def test_what_gguf_cannot_hold(entrenar, tmp_path, name, status, cause):
 
 
 def tensor_types(path):
-    return {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
+    return {name: tensor.kind for name, tensor in GgufFile(Path(path)).tensors.items()}
 
 
 @pytest.mark.parametrize("name", ["phi3", "gpt2", "gemma3"])
@@ -209,7 +209,6 @@ def test_distilgpt2(entrenar, recipe, tmp_path):
     )
     assert entrenar.json("train", job)["loss"] == pytest.approx(loss.item(), abs=1e-4)
     change = minus(adapter_weights(adapter), adapter_weights("runs/job/adapter"))
-    print("gradient errors, ours and PyTorch's:", worst(change, gradients[1]), worst(*gradients))
     # Its logits are far from zero, so PyTorch's own fp32 is about 1e-4 from the exact gradient.
     assert worst(change, gradients[1]) < 2 * worst(*gradients) < 1e-3
 

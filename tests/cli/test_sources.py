@@ -13,7 +13,7 @@ import transformers
 import yaml
 from pyarrow import parquet
 
-from engine.data import records, tokenising, windows
+from engine.data import parallel, records, tokenising, windows
 from tests.support import models
 from tests.support.rows import turns
 
@@ -378,3 +378,17 @@ def test_init_asks_where_it_cannot_tell(entrenar, tiny):
     assert not Path("recipe.yaml").exists()
     entrenar.json(*call, "--column", "prompt=de", "--column", "completion=en")
     assert entrenar.json("train", "recipe.yaml")["steps"] == 1
+
+
+def test_several_processes_give_what_one_does(entrenar, recipe, data_cache, monkeypatch):
+    rows = [*models.conversations(60), turns("<|im_start|>", "cat"), turns("red " * 300, "cat")]
+    job, outcomes = recipe(rows), []
+    for processes in (1, 2):
+        monkeypatch.setattr(parallel, "worker_count", lambda count=processes: count)
+        monkeypatch.setattr(parallel, "ALONE", 5)
+        monkeypatch.setattr(parallel, "CHUNK_BYTES", 500)
+        dropping = entrenar("validate", job, "--set", "data.overlong=drop", "--show", 99)
+        outcomes.append((dropping, entrenar.refusal("validate", job)))
+        next(data_cache.iterdir()).unlink()
+    assert outcomes[0] == outcomes[1]
+    assert ("applied twice" in dropping.err, outcomes[1][1]["line"]) == (True, 62)

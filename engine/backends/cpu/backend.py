@@ -8,8 +8,9 @@ from engine.backends import geometry, reference
 from engine.backends.cpu import blas, maps, products
 from engine.backends.cpu.machine_code import converts_float16
 from engine.backends.cpu.native import KernelModule, Launch, NativeKernel, over
-from engine.backends.cpu.pool import Schedule, worker_count
+from engine.backends.cpu.pool import Schedule
 from engine.backends.geometry import CodeProduct, Dequantise, Product
+from engine.backends.host import worker_count
 from engine.backends.protocol import Call, Kernel
 from engine.graph import dtypes
 from engine.graph.array import Array

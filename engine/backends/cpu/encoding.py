@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.backends.cpu.native import KernelModule, Launch, NativeKernel
-from engine.backends.cpu.pool import worker_count
+from engine.backends.host import worker_count
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray

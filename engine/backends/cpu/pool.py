@@ -7,37 +7,18 @@ timing, so results are the same from run to run.
 
 import ctypes
 import math
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from engine.backends.cpu import blas
 from engine.backends.cpu.native import Launch, NativeKernel
-from engine.errors import InputError
+from engine.backends.host import worker_count
 
 DRAWN, DONE, CANCELLED = 0, 16, 32  # counters, in words: each has a cache line to itself
 TASKS_BETWEEN_SIGNALS = 64  # the calling thread then returns to Python, which handles Ctrl-C
-
-
-@cache
-def worker_count() -> int:
-    """ENTRENAR_THREADS, or else the cores that this process and its container may use."""
-    if chosen := os.environ.get("ENTRENAR_THREADS"):
-        if not chosen.isdecimal() or int(chosen) < 1:
-            raise InputError(f"ENTRENAR_THREADS must be a positive whole number, not '{chosen}'")
-        return int(chosen)
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no control group, or a quota of "max"
-        return cores
 
 
 @cache

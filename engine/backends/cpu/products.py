@@ -8,8 +8,8 @@ from itertools import count
 from engine.backends import geometry
 from engine.backends.cpu import blas
 from engine.backends.cpu.native import KernelModule, Launch, over
-from engine.backends.cpu.pool import worker_count
 from engine.backends.geometry import Product
+from engine.backends.host import worker_count
 from engine.backends.protocol import round_up
 from engine.graph import dtypes
 from engine.graph.array import Array

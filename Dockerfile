@@ -11,7 +11,7 @@ FROM base AS build
 COPY pyproject.toml README.md /source/
 COPY engine /source/engine
 COPY entrenar_cli /source/entrenar_cli
-RUN python3 -m venv /opt/entrenar && /opt/entrenar/bin/pip install --no-cache-dir /source
+RUN python3 -m venv /opt/entrenar && /opt/entrenar/bin/pip install --no-cache-dir "/source[parquet]"
 
 FROM base
 COPY --from=build /opt/entrenar /opt/entrenar

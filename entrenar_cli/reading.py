@@ -7,8 +7,11 @@ from pathlib import Path
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
 from engine.data.rows import FIELDS, Recogniser
+from engine.data.sources import Source, local_files
 from engine.data.tokenising import LengthLimit
 from engine.errors import InputError, suggestion
+from entrenar_cli.data_notes import doubts
+from entrenar_cli.progress import row_counter
 from entrenar_cli.terminal import Terminal
 
 
@@ -38,9 +41,13 @@ class Reading:
                 terminal.say("the run's system prompt is used, where there is no other")
         return replace(reading, columns=parse_columns(columns)) if columns else reading
 
-    def dataset(self, path: Path) -> Dataset:
+    def dataset(self, path: Path, terminal: Terminal) -> Dataset:
         limit = LengthLimit.of_model(self.encoder.context)
-        return Dataset.load(path, self.encoder, limit, columns=self.columns, system=self.system)
+        source = Source(str(path), local_files(str(path)), self.columns, system=self.system)
+        (dataset,) = Dataset.load_all([[source]], self.encoder, limit, row_counter(terminal))
+        for doubt in doubts(dataset, limit.tokens):
+            terminal.warn(doubt)
+        return dataset
 
     def recogniser(self) -> Recogniser:
         return Recogniser(self.columns, system=self.system, needs_answer=False)

@@ -7,15 +7,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
 from engine.data.problems import Problems
-from engine.data.sources import Source, local_files
+from engine.data.sources import Source
 from engine.data.store import Examples
 from engine.data.tokenising import LengthLimit, Report, tokenised
 from engine.errors import InputError
@@ -37,7 +35,7 @@ class Dataset:
         groups: Sequence[Sequence[Source]],
         encoder: Encoder,
         limit: LengthLimit,
-        report: Report = lambda name, rows: None,
+        report: Report,
     ) -> list[Dataset]:
         """One of each group. A single error lists the bad rows of them all."""
         problems = Problems()
@@ -53,12 +51,6 @@ class Dataset:
                     raise InputError(message, source.name)
             datasets.append(Dataset._repeating(sources, Examples.of([x for x in found if x])))
         return datasets
-
-    @staticmethod
-    def load(path: Path, encoder: Encoder, limit: LengthLimit, **settings: Any) -> Dataset:
-        """`settings` are a source's."""
-        source = Source(str(path), local_files(str(path)), **settings)
-        return Dataset.load_all([[source]], encoder, limit)[0]
 
     @staticmethod
     def _repeating(sources: Sequence[Source], distinct: Examples) -> Dataset:
@@ -115,9 +107,10 @@ class Dataset:
     @property
     def duplicates(self) -> HostArray:
         """The numbers of the distinct rows that equal an earlier one, token for token."""
-        is_repeat = np.ones(len(self.distinct), bool)
-        is_repeat[np.unique(self.distinct.rows["digest"], return_index=True)[1]] = False
-        return np.flatnonzero(is_repeat)
+        digests = self.distinct.rows["digest"]
+        ordered = np.sort(digests)
+        alike = np.flatnonzero(np.isin(digests, ordered[1:][ordered[1:] == ordered[:-1]]))
+        return np.delete(alike, np.unique(digests[alike], return_index=True)[1])
 
     def shared_with(self, other: Dataset) -> HostArray:
         """The numbers of those that `other` has too."""

@@ -41,7 +41,7 @@ def run(
     )
     backend, checkpoint = open_device(device), open_runnable(name, base)
     reading = Reading.of(name, checkpoint.encoder(), columns, terminal)
-    encoder, dataset = reading.encoder, reading.dataset(data)
+    encoder, dataset = reading.encoder, reading.dataset(data, terminal)
     questions = _questions(data, reading, pattern)[: exact_match.limit] if exact_match else []
     model = checkpoint.load(backend, backend.precision(precision))
 

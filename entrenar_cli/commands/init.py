@@ -11,15 +11,16 @@ from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
 from engine.data.records import PLAIN_TEXT, read_records, suffix_of
 from engine.data.rows import FIELDS, Conversation, Recogniser
-from engine.data.sources import local_files
+from engine.data.sources import Source, local_files
 from engine.data.tables import field_name
 from engine.data.tokenising import WINDOW, LengthLimit
 from engine.errors import InputError
 from engine.formats.files import written_aside
 from engine.formats.tokenizer import SavedTemplate
 from engine.models.checkpoint import Checkpoint
-from entrenar_cli.job.data import doubts
+from entrenar_cli.data_notes import doubts
 from entrenar_cli.outputs import check_file
+from entrenar_cli.progress import row_counter
 from entrenar_cli.reading import parse_columns
 from entrenar_cli.recipe import yaml_text
 from entrenar_cli.terminal import Terminal, counted
@@ -94,7 +95,8 @@ def run(
         raise InputError("--model is an adapter; name its base, and then set lora.init_from", name)
     if kind == "full" and model.config.saved_in_nf4:
         raise InputError("this model is saved in NF4, so it cannot be trained whole", name)
-    files = [file.fetch() for file in local_files(str(data))]
+    found = local_files(str(data))
+    files = [file.fetch() for file in found]
     check_file(output, [*files, *model.files()], overwrite)
     sample = _sample(files[0])
     columns, encoder = parse_columns(flags) or _guess_columns(sample), model.encoder()
@@ -112,7 +114,8 @@ def run(
     limit = LengthLimit(
         encoder.context, "drop", "that is the model's context", min(encoder.context, WINDOW)
     )
-    dataset = Dataset.load(data, encoder, limit, columns=columns)
+    source = Source(str(data), found, columns)
+    (dataset,) = Dataset.load_all([[source]], encoder, limit, row_counter(terminal))
     for doubt in doubts(dataset, limit.tokens):
         terminal.warn(doubt)
     text = RECIPE.format(

@@ -73,7 +73,8 @@ def _examples(
         return []
     from entrenar_cli.reading import Reading  # a plain conversion starts sooner without
 
-    return Reading.of(flags.model, model.encoder(), flags.columns, terminal).dataset(path).examples
+    reading = Reading.of(flags.model, model.encoder(), flags.columns, terminal)
+    return reading.dataset(path, terminal).examples
 
 
 @dataclass(frozen=True)

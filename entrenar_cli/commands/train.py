@@ -25,10 +25,10 @@ from engine.train.loop import NotFiniteError, StepRecord, train
 from engine.train.scaler import LossScaler
 from engine.train.trainer import Trainer
 from entrenar_cli.commands.plan import report
+from entrenar_cli.data_notes import places
 from entrenar_cli.fitting import Fitting, collector_paused
 from entrenar_cli.gates import Gate, as_fields, conclude
 from entrenar_cli.job import Job
-from entrenar_cli.job.data import places
 from entrenar_cli.progress import progress
 from entrenar_cli.recipe.loading import LoadedRecipe
 from entrenar_cli.recipe.schema import Recipe

@@ -11,8 +11,8 @@ from engine.data.encoding import Encoder
 from engine.data.examples import Example
 from engine.graph.dtypes import HostArray
 from engine.runtime.devices import check_name
+from entrenar_cli.data_notes import places
 from entrenar_cli.job import Job
-from entrenar_cli.job.data import places
 from entrenar_cli.recipe.loading import LoadedRecipe
 from entrenar_cli.terminal import Terminal, counted
 

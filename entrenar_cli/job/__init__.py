@@ -30,6 +30,7 @@ from entrenar_cli.terminal import Terminal, counted
 
 LORA_LR, FULL_LR = 2e-4, 2e-5
 TOKENIZER_ENTRY_BYTES = 800  # with its merge rule, and what parsing it leaves behind
+PYARROW_BYTES = 60 << 20
 TOKENS_NAMED = 8
 
 
@@ -59,7 +60,10 @@ class Job:
     @property
     def host_bytes(self) -> int:
         tokenizer = self.config.vocabulary * TOKENIZER_ENTRY_BYTES * self.encoder.has_tokenizer
-        return tokenizer + sum(data.nbytes for data in self.datasets.values())
+        tokenizer *= 1 if self.recipe.lora else 2  # saving a model opens its tokenizer again
+        files = [x.name for data in self.datasets.values() for y in data.sources for x in y.files]
+        parquet = PYARROW_BYTES * any(name.lower().endswith(".parquet") for name in files)
+        return tokenizer + parquet + sum(data.nbytes for data in self.datasets.values())
 
     @staticmethod
     def prepare(loaded: LoadedRecipe, terminal: Terminal) -> Job:

@@ -12,11 +12,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from engine.data.dataset import Dataset, LengthLimit
 from engine.formats import weights as streaming
 from engine.graph import dtypes
 from engine.models.checkpoint import Checkpoint
 from engine.quantize import calibration
+from entrenar_cli.reading import Reading
+from entrenar_cli.terminal import Terminal
 from tests.support import models
 
 
@@ -95,7 +96,7 @@ def test_calibrating_lowers_the_kl_on_other_rows(entrenar, uneven, rows, kind):
 
 def test_the_statistics_are_those_of_pytorchs_activations(tiny, backend, rows):
     model, peer, expected = Checkpoint.open(str(tiny)), models.load(tiny), {}
-    examples = Dataset.load(rows, model.encoder(), LengthLimit.of_model(256)).examples[:7]
+    examples = Reading(model.encoder()).dataset(rows, Terminal()).examples[:7]
     for name, layer in peer.model.named_modules(prefix="model"):
         if name.endswith("_proj"):
             seen = expected[f"{name}.weight"] = []

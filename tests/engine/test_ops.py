@@ -254,6 +254,13 @@ def test_dropout_is_fair_and_the_same_on_every_device(backend):
         assert np.mean((a == 0) & (b == 0)) == pytest.approx(0.25**2, abs=0.005)
 
 
+def test_whole_numbers_are_gathered_exactly(backend):
+    table, index = ints([2**31 - 1], [-(2**22)], [7]), ints(1, 0, 0)
+    np.testing.assert_array_equal(
+        run(backend, lambda *x: [take_rows(*x)], table, index)[0], table[index]
+    )
+
+
 def test_maps_that_differ_in_a_number_share_a_kernel():
     backend, x = open_device("cpu"), np.ones(3, np.float32)
     assert run(backend, lambda x: [x * 2.5], x)[0][0] == 2.5

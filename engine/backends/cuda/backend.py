@@ -63,7 +63,10 @@ def _reduce(op: Reduce, call: Call) -> list[Launch]:
 
 
 def _gather(op: Gather, call: Call) -> list[Launch]:
-    return [per_row("indexing.cu", "gather", *call.outputs, *call.inputs)]
+    (table, index), (output,), _ = call
+    if table.dtype == dtypes.int32:  # only its bits are moved
+        table, output = (x._replace(dtype=dtypes.float32) for x in (table, output))
+    return [per_row("indexing.cu", "gather", output, table, index)]
 
 
 def _scatter(op: Scatter, call: Call) -> list[Launch]:
@@ -122,7 +125,7 @@ KERNELS: dict[type[Op], Kernel] = {
     Reduce: Kernel(_reduce, _is_float),
     Matmul: Kernel(_matmul, _is_float),
     AddMatmul: Kernel(_matmul, _is_float),
-    Gather: Kernel(_gather, _is_float),
+    Gather: Kernel(_gather, lambda node: node.inputs[0].dtype in (*BLAS_TYPES, dtypes.int32)),
     Scatter: Kernel(_scatter, _is_float),
     RmsNorm: Kernel(_rms_norm, _is_float),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_float),

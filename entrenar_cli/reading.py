@@ -1,56 +1,94 @@
 """Data files that a flag names. For a run, they are read as its recipe read its own."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
+from typing import Any, TypeVar
 
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
-from engine.data.rows import FIELDS, Recogniser
-from engine.data.sources import Source, local_files
+from engine.data.reading import read_rows
+from engine.data.records import Fields
+from engine.data.rows import FIELDS, Recogniser, Row
+from engine.data.sources import Source, local_files, matching_paths
 from engine.data.tokenising import LengthLimit
 from engine.errors import InputError, suggestion
 from entrenar_cli.data_notes import doubts
 from entrenar_cli.progress import row_counter
 from entrenar_cli.terminal import Terminal
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Reading:
     encoder: Encoder
     columns: dict[str, str] = field(default_factory=dict)
+    format: str | None = None
     system: str | None = None
+    from_flags: bool = False  # the columns, which must then all be there
 
     @staticmethod
-    def of(model: str, encoder: Encoder, columns: list[str], terminal: Terminal) -> "Reading":
+    def of(model: str, encoder: Encoder, data: Path | None, columns: list[str]) -> Reading:
         """`columns` are flags, each ours=theirs."""
         reading, recipe = Reading(encoder), Path(model, "recipe.yaml")
         if recipe.is_file() and Path(model, "metrics.jsonl").exists():
-            from entrenar_cli.recipe.loading import load_recipe  # others need not import pydantic
+            reading = Reading._of_run(recipe, encoder, data)
+        if not columns:
+            return reading
+        return replace(reading, columns=parse_columns(columns), format=None, from_flags=True)
 
-            data = load_recipe(recipe).recipe.data
-            first, *others = (data.sources("val") or data.sources("train")).values()
-            own = first.model_copy(update={"columns": None, "system": None}) if others else first
-            day = date.fromisoformat(data.date) if data.date else None
-            reading = Reading(
-                replace(encoder, train_on=data.train_on, day=day),
-                data.columns if own.columns is None else own.columns,
-                own.system or data.system,
-            )
-            if reading.system:
-                terminal.say("the run's system prompt is used, where there is no other")
-        return replace(reading, columns=parse_columns(columns)) if columns else reading
+    @staticmethod
+    def _of_run(recipe: Path, encoder: Encoder, data: Path | None) -> Reading:
+        """As the source that has that file; failing one, by what all sources agree on."""
+        from entrenar_cli.recipe.loading import load_recipe  # others need not import pydantic
 
-    def dataset(self, path: Path, terminal: Terminal) -> Dataset:
-        limit = LengthLimit.of_model(self.encoder.context)
-        source = Source(str(path), local_files(str(path)), self.columns, system=self.system)
+        section = load_recipe(recipe).recipe.data
+        sources = list((section.sources("val") | section.sources("train")).values())
+        paths = [[path.resolve() for path in matching_paths(x.path or "")] for x in sources]
+        own = [
+            x for x, files in zip(sources, paths, strict=True) if data and data.resolve() in files
+        ]
+
+        def agreed(key: str) -> Any:
+            first, *others = (getattr(source, key) for source in own[:1] or sources)
+            return first if all(first == other for other in others) else None
+
+        day = date.fromisoformat(section.date) if section.date else None
+        return Reading(
+            replace(encoder, train_on=section.train_on, day=day),
+            section.columns if agreed("columns") is None else agreed("columns"),
+            agreed("format") if own else None,
+            agreed("system") or section.system,
+        )
+
+    def dataset(self, path: Path, terminal: Terminal, limit: LengthLimit | None = None) -> Dataset:
+        limit = limit or LengthLimit.of_model(self.encoder.context)
+        source = Source(str(path), local_files(str(path)), self.columns, self.format, self.system)
         (dataset,) = Dataset.load_all([[source]], self.encoder, limit, row_counter(terminal))
+        self._require_used(dataset.total("used"), path)
+        if ignored := ", ".join(dataset.total("ignored")):
+            terminal.say(f"fields not used: {ignored}")
         for doubt in doubts(dataset, limit.tokens):
             terminal.warn(doubt)
         return dataset
 
-    def recogniser(self) -> Recogniser:
-        return Recogniser(self.columns, system=self.system, needs_answer=False)
+    def rows(self, path: Path, convert: Callable[[Fields, Row], T]) -> list[T]:
+        """They need not have answers."""
+        recognise = Recogniser(self.columns, self.format, self.system, needs_answer=False)
+        files = [file.fetch() for file in local_files(str(path))]
+        rows = [row for file in files for row in read_rows(file, recognise, convert)]
+        self._require_used(recognise.used, path)
+        return rows
+
+    def _require_used(self, used: Collection[str], path: Path) -> None:
+        for ours, theirs in self.columns.items():
+            if self.from_flags and ours not in used:
+                problem = f"no row has a field '{theirs}' that its shape can use"
+                raise InputError(f"--column {ours}={theirs}: {problem}", path)
 
 
 def parse_columns(flags: list[str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from engine.data.examples import Example
-from engine.data.messages import function_names, text_of
+from engine.data.messages import REASONING_KEYS, function_names, text_of
 from engine.data.rows import Completion, Conversation, Row, Text, TokenRow
 from engine.data.template import ChatTemplate, Span, prints_date
 from engine.data.tokenizer import Tokenizer
@@ -26,6 +26,7 @@ NOTHING = "(?!)"  # a pattern
 UNCLOSED = "no end-of-turn token follows {}, so the model will not learn to stop there"
 CLOSED_TWICE = "the template adds an end-of-turn token to {} that already ended in one"
 ALTERED = "the chat template changes or leaves out the text of {}; see validate --show"
+NO_PROMPT = "the user says nothing in {}"
 MARKED = "the chat template's special tokens are in {}; it would be applied twice"
 TWO_BOS = "there are two BOS tokens before {}: the template or the text adds one too many"
 
@@ -90,14 +91,10 @@ class Encoder:
                 start = max((i + 1 for i in range(end) if not trained[i]), default=0)
                 answer = self.tokenizer.decode(self.checked(ids[start:end])) if start else None
                 ids = ids[: start or None]
-            case Conversation(messages, _, tools) as chat:
+            case Conversation(messages, _, tools):
                 last, answer = messages[-1], None
                 if last["role"] == "assistant":
                     answer, messages = text_of(last), messages[:-1]
-                if "tool_calls" in last:
-                    text = self._template.render(chat.messages, tools)
-                    start, end, _ = self._answer(chat, len(messages), text)
-                    answer = self.tokenizer.decode(self.tokenizer.encode(text[start:end])[0])
                 ids = self.tokenizer.encode(
                     self._template.render(messages, tools, open_answer=True)
                 )[0]
@@ -110,6 +107,13 @@ class Encoder:
                 f"the prompt has {len(ids):,} tokens; this model takes 1 to {self.context - 1:,}"
             )
         return Question(self.checked(ids), answer)
+
+    def as_taught(self, row: Row) -> str | None:
+        """A conversation's last answer with all that the template has the model write around it."""
+        if not isinstance(self._as_chat(row), Conversation):
+            return None
+        example = self._for_samples.example(row)
+        return self.tokenizer.decode(example.ids[example.trained].tolist())
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
         """The text that `new` adds. Decoded alone, it could lose its leading space."""
@@ -128,8 +132,8 @@ class Encoder:
 
     @property
     def _for_samples(self) -> "Encoder":
-        """It trains on answers, and keeps its doubts to itself."""
-        other = replace(self, train_on="assistant", doubts=Counter())
+        """It trains on the last answer, and keeps its doubts to itself."""
+        other = replace(self, train_on="last", doubts=Counter())
         other.tokenizer = self.tokenizer
         return other
 
@@ -154,16 +158,20 @@ class Encoder:
         text = template.render(messages, tools)
         ids, offsets = self.tokenizer.encode(text)
         self._check_rendering(row, text, ids)
+        answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        turns = (
+            answers if self.train_on == "all" else [i for i in answers if i >= row.first_trained]
+        )
+        turns = turns[-1:] if self.train_on == "last" else turns
+        if any(not text_of(messages[i]).strip() and "tool_calls" not in messages[i] for i in turns):
+            raise InputError("the row has nothing to train in an answer: it is empty")
         if self.train_on == "all":
             return ids, [True] * len(ids)
-        turns = [
-            i for i in range(row.first_trained, len(messages)) if messages[i]["role"] == "assistant"
-        ]
         if not turns:
             raise InputError("the row has nothing to train: it has no completion or assistant turn")
         starts, ends = zip(*offsets, strict=True) if offsets else ((), ())
         trained, markers = [False] * len(ids), self.tokenizer.marker_ids
-        for turn in turns[-1:] if self.train_on == "last" else turns:
+        for turn in turns:
             start, end, ends_otherwise = self._answer(row, turn, text)
             # A token that straddles the header's end holds part of the answer, so it is trained.
             first, stop = bisect_right(ends, start), bisect_left(starts, end)
@@ -183,20 +191,23 @@ class Encoder:
 
     def _answer(self, row: Conversation, turn: int, text: str) -> Span:
         message = row.messages[turn]
-        if not text_of(message).strip() and "tool_calls" not in message:
-            raise InputError("the row has nothing to train in an answer: it is empty")
         span = self._template.answer_span(row.messages, row.tools, turn, text)
         answer = text[span.start : span.end]
         if any(name not in answer for name in function_names(message.get("tool_calls"))):
             raise InputError(f"the chat template leaves out a tool call of message {turn}")
         if not answer.strip():
             raise InputError(f"the chat template leaves nothing of message {turn} to train")
-        self.doubts[ALTERED] += not _shows(answer, text_of(message))
+        thoughts = [x for key in REASONING_KEYS if isinstance(x := message.get(key), str)]
+        self.doubts[ALTERED] += not all(_shows(answer, x) for x in (text_of(message), *thoughts))
         return span
 
     def _check_rendering(self, row: Conversation, text: str, ids: list[int]) -> None:
         if row.tools and text == self._template.render(row.messages):
             raise InputError("the chat template ignores tools; see data.chat_template")
+        for turn, message in enumerate(row.messages):
+            if any(name not in text for name in function_names(message.get("tool_calls"))):
+                raise InputError(f"the chat template leaves out a tool call of message {turn}")
+            self.doubts[NO_PROMPT] += message["role"] == "user" and not text_of(message).strip()
         for content in (text_of(x) for x in row.messages if x["role"] != "assistant"):
             self.doubts[MARKED] += bool(self._turn_markers.search(content))
             self.doubts[ALTERED] += not _shows(text, content)

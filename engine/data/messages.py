@@ -17,6 +17,8 @@ OTHER_ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model", "function_call"), "assistant"),
     **dict.fromkeys(("function", "observation", "ipython"), "tool"),
 }
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 SHAREGPT_KEYS = {"from": "role", "value": "content"}
 
 
@@ -68,7 +70,7 @@ def _message(item: Any, place: str) -> Message:
     if role not in ROLES:
         hint = suggestion(written, ROLES)
         raise InputError(f"{place} has the unknown role '{item.get('role', written)}'; {hint}")
-    for key in ("weight", "train"):
+    for key in ("weight", "train", "loss"):
         if message.get(key) not in (None, role == "assistant"):
             raise InputError(f"{place}.{key} is not supported; see data.train_on")
     call = message.pop("content" if written == "function_call" else "function_call", None)
@@ -115,10 +117,16 @@ def _tool_calls(value: Any, place: str) -> list[dict[str, Any]]:
     """Arguments that are left as text would be quoted a second time by most templates."""
     calls = []
     for call in _functions(value, place):
-        arguments = unpacked(call["function"].get("arguments") or {}, f"{place}.arguments")
+        function = dict(call["function"])
+        keys = [key for key in ARGUMENT_KEYS if function.get(key) is not None]
+        if not keys and (others := function.keys() - {"name", "id", "type", *ARGUMENT_KEYS}):
+            raise InputError(
+                f"a call in {place} has no arguments; found {', '.join(sorted(others))}"
+            )
+        arguments = unpacked((function.pop(keys[0]) if keys else None) or {}, f"{place}.arguments")
         if not isinstance(arguments, dict):
             raise InputError(f"the arguments in {place} must be an object")
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        calls.append(call | {"function": function | {"arguments": arguments}})
     return calls
 
 

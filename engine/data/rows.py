@@ -139,7 +139,7 @@ def _chat(name: str) -> Shape:
     return Shape((name,), CHAT_FIELDS, lambda row: Conversation(read_messages(row[name], name)))
 
 
-CHAT_FIELDS = ("system", "tools")
+CHAT_FIELDS = ("system", "tools", "functions")
 SHAPES = {
     "messages": _chat("messages"),
     "conversations": _chat("conversations"),
@@ -177,19 +177,20 @@ class Recogniser:
 
     def __call__(self, written: Fields) -> Row:
         """A null field counts as absent, and case and spaces in names do not count."""
-        fields = {_field_name(key): value for key, value in written.items() if value is not None}
-        if len(fields) < sum(value is not None for value in written.values()):
+        named = {_field_name(key): value for key, value in written.items()}
+        if len(named) < len(written):
             raise InputError(
                 f"two of these fields differ only in case or spaces: {', '.join(written)}"
             )
         mapped = {
-            ours: x for ours, theirs in self.columns.items() if (x := _field_name(theirs)) in fields
+            ours: x for ours, theirs in self.columns.items() if (x := _field_name(theirs)) in named
         }
         if mapped:
             taken = {*self.columns, *mapped.values()}
-            others = {name: value for name, value in fields.items() if name not in taken}
-            fields = others | {ours: fields[theirs] for ours, theirs in mapped.items()}
-        name = self._shape(fields, mapped, written)
+            others = {name: value for name, value in named.items() if name not in taken}
+            named = others | {ours: named[theirs] for ours, theirs in mapped.items()}
+        fields = {name: value for name, value in named.items() if value is not None}
+        name = self._shape(named, mapped, written)
         required, optional, build, _ = SHAPES[name]
         row = build(fields)
         self.shapes[name] += 1
@@ -204,22 +205,27 @@ class Recogniser:
         names = [x for x in names if SHAPES[x].has_answer or not self.needs_answer]
         names = [x for x in names if mapped.keys() & SHAPES[x].required] or names
         for name in names:
-            if all(key in fields for key in SHAPES[name].required):
+            required = SHAPES[name].required
+            nulls = [self.columns.get(key, key) for key in required if fields.get(key) is None]
+            if not nulls:
                 return name
-        wanted = [
-            " and ".join(self.columns.get(key, key) for key in SHAPES[name].required)
-            for name in names
-        ]
-        found = ", ".join(key for key, value in written.items() if value is not None) or "none"
+            if self.needs_answer and len(nulls) < len(required) and fields.keys() >= set(required):
+                raise InputError(f"the row has nothing to train: {nulls[0]} is null")
+        wanted = [" and ".join(SHAPES[name].required) for name in names]
+        found = ", ".join(key + " (null)" * (value is None) for key, value in written.items())
         advice = "data.columns gives a file's names for them"
         if "chosen" in fields:
             advice = "to train on the preferred answers, set data.columns to {completion: chosen}"
-        raise InputError(f"expected the fields {', or '.join(wanted)}; found {found}; {advice}")
+        elif written and all(isinstance(value, dict | list) for value in written.values()):
+            advice += ", and each row must be an object of its own, as in pandas' orient='records'"
+        raise InputError(
+            f"expected the fields {', or '.join(wanted)}; found {found or 'none'}; {advice}"
+        )
 
     def _completed(self, row: Conversation | Completion, fields: Fields) -> Row:
-        if str(fields.get("label")).lower() == "false":
+        if str(fields.get("label")).lower() in ("false", "0"):
             raise InputError("label: false marks a bad answer, which fine-tuning would teach")
-        if tools := read_tools(fields.get("tools")):
+        if tools := read_tools(fields.get("tools") or fields.get("functions")):
             row = replace(
                 row.as_conversation() if isinstance(row, Completion) else row, tools=tools
             )

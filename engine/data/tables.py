@@ -1,16 +1,22 @@
 """CSV, TSV and Parquet files. A CSV cell is text, so `007` and `NA` stay as they are."""
 
+import ast
 import csv
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from engine.data.records import LONGEST_ROW, TOO_LONG, Record, lines_of
+from engine.data.records import LONGEST_ROW, TOO_LONG, Record, lines_of, parse_json
 from engine.errors import InputError
 
 DELIMITERS = ",;\t|"
+MESSAGES = re.compile(
+    r"""\s*\[\s*\{(?=.*["'](role|from)["']:)(?=.*["'](content|value)["']:)""", re.S
+)
 TITLE_LINES = 20  # the most that may precede the header
 
 
@@ -25,7 +31,7 @@ class _Header(NamedTuple):
 
 
 def _find_header(start: str, usual: str, known: Collection[str]) -> _Header | None:
-    """The first line with the most known names or, if none has any, with several cells."""
+    """The first line with a known name or, if none has any, with several cells."""
     found = [
         _Header(
             number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
@@ -37,7 +43,8 @@ def _find_header(start: str, usual: str, known: Collection[str]) -> _Header | No
 
     def merit(header: _Header) -> tuple[int, ...]:
         names = {field_name(cell) for cell in header.cells} - {""}
-        return len(names.intersection(known)), len(names) > 1, -header.line, len(names)
+        named = len(names.intersection(known))
+        return 2 if named else len(names) > 1, -header.line, named, len(names)
 
     return max(found, key=merit, default=None)
 
@@ -71,10 +78,42 @@ def csv_records(file: TextIO, start: str, usual: str, known: Collection[str]) ->
         if len(cells) < width or "".join(cells[width:]).strip():
             advice = f"a cell that holds {header.delimiter!r} or a line break needs quotes"
             yield line, InputError(f"the row has {len(cells)} cells, for {width} columns; {advice}")
+        elif header.delimiter == "\t" and _may_be_rows(cells, width):
+            problem = (
+                "these lines are one row if quotes enclose a cell, and several if they are text"
+            )
+            yield line, InputError(f"{problem}; save the file as CSV or JSON Lines")
         elif [cell.strip() for cell in cells[:width]] == names[:width]:
             yield line, InputError("the header is repeated here")
         else:
-            yield line, {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            yield (
+                line,
+                {name: _value(cell) for name, cell in zip(names, cells, strict=False) if name},
+            )
+
+
+def _may_be_rows(cells: list[str], width: int) -> bool:
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in lines)
+
+
+def _value(cell: str) -> Any:
+    """A list of messages is in JSON or, from pandas, in Python's notation."""
+    if MESSAGES.match(cell):
+        with suppress(InputError):
+            return parse_json(cell)
+        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(cell.strip())
+        return [cell]  # which is then refused as a message
+    return cell
+
+
+def looks_like_rows(first_line: str, known: Collection[str]) -> bool:
+    """For the start of what is named as plain text."""
+    with suppress(InputError):
+        if isinstance(fields := parse_json(first_line), dict):
+            return any(field_name(name) in known for name in fields)
+    return sum(field_name(cell) in known for cell in re.split("[\t,;]", first_line)) > 1
 
 
 def parquet_records(path: Path) -> Iterator[Record]:
@@ -86,7 +125,14 @@ def parquet_records(path: Path) -> Iterator[Record]:
         raise InputError("Parquet needs pyarrow: pip install 'entrenar[parquet]'", path) from None
     try:
         with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            batches = file.iter_batches(batch_size=256, use_threads=False)
+            # As a Python float, 0.1 in 32 bits would gain digits.
+            kinds = [
+                x.with_type(pyarrow.string()) if x.type == pyarrow.float32() else x
+                for x in file.schema_arrow
+            ]
+            batches = (
+                x.cast(pyarrow.schema(kinds)) for x in file.iter_batches(256, use_threads=False)
+            )
             for number, row in enumerate((x for batch in batches for x in batch.to_pylist()), 1):
                 yield number, {name: _without_nulls(value) for name, value in row.items()}
     except (pyarrow.ArrowException, OSError, ValueError) as error:

@@ -8,7 +8,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
-from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -76,7 +76,7 @@ def _compiling(path: Path | None) -> Iterator[None]:
 def with_defaults(template: SavedTemplate, variables: Mapping[str, Any]) -> SavedTemplate:
     """The same template, which assumes these values wherever it is taken."""
     with _compiling(template.file):
-        known = {x.name for x in _environment().parse(template.source).find_all(nodes.Name)}
+        known = meta.find_undeclared_variables(_environment().parse(template.source))
     for name in variables:
         if name not in known or name in GIVEN:
             raise InputError(f"the chat template has no variable '{name}' to set")

@@ -23,6 +23,7 @@ from engine.data.records import PLAIN_TEXT, suffix_of
 from engine.data.rows import Recogniser
 from engine.data.sources import Source
 from engine.data.store import Store, write_store
+from engine.data.tables import looks_like_rows
 from engine.data.windows import windows
 from engine.errors import InputError, placed
 from engine.formats.text import WINDOWS, encoding_of, open_text
@@ -126,6 +127,12 @@ class _Reading:
         with placed(path), open_text(path, encoding) as file:
             if self.source.format not in (None, "text"):
                 raise InputError(f"plain text cannot have the format {self.source.format}")
+            if not self.source.format and looks_like_rows(
+                file.readline(1 << 16), self.recognise.known_names
+            ):
+                advice = "rename it to .csv, .tsv or .jsonl, or give its source format: text"
+                raise InputError(f"this is named as plain text, but seems to hold rows; {advice}")
+            file.seek(0)
             for line, example in islice(windows(file, self.encoder, self.limit.window), most):
                 self.recognise.shapes["text"] += 1
                 yield line, example

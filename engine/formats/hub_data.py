@@ -11,7 +11,7 @@ from engine.formats.files import written_aside
 from engine.formats.huggingface import hub_errors
 
 CARD = "README.md"
-DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|txt)(\.gz)?$")
+FORMATS = (".parquet", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")  # the best first
 NOT_DATA = re.compile(r"(^|/)(\.|dataset_(infos?|dict)\.json$|(config|state)\.json$|LICENSE)")
 # The words in a file's path that put it in a split, where the card does not.
 SPLIT_WORDS = {
@@ -71,7 +71,8 @@ class HubData(NamedTuple):
 
     @property
     def _data_files(self) -> list[str]:
-        return [x for x in self.files if DATA_FILE.search(x) and not NOT_DATA.search(x)]
+        readable = (x for x in self.files if x.removesuffix(".gz").endswith(FORMATS))
+        return [x for x in readable if not NOT_DATA.search(x)]
 
     def _declared(self) -> dict[str, dict[str, list[str]]]:
         """What the card's `configs` say."""
@@ -123,6 +124,9 @@ def _matches(file: str, glob: str) -> bool:
 
 
 def _by_name(files: Sequence[str], folder: str) -> dict[str, list[str]]:
+    """Of one format, as others are copies of the same rows, or no data at all."""
+    by_format = ([x for x in files if x.removesuffix(".gz").endswith(kind)] for kind in FORMATS)
+    files = next(filter(None, by_format), [])
     splits = {
         split: [x for x in files if re.search(rf"(?<![a-z])({words})(?![a-z])", x[len(folder) :])]
         for split, words in SPLIT_WORDS.items()

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.data.encoding import Question
-from engine.data.reading import read_rows
 from engine.data.records import Fields
 from engine.data.rows import Row
 from engine.errors import InputError, RunError
@@ -40,7 +39,7 @@ def run(
         _pattern(exact_match.extract) if exact_match and exact_match.extract is not None else None
     )
     backend, checkpoint = open_device(device), open_runnable(name, base)
-    reading = Reading.of(name, checkpoint.encoder(), columns, terminal)
+    reading = Reading.of(name, checkpoint.encoder(), data, columns)
     encoder, dataset = reading.encoder, reading.dataset(data, terminal)
     questions = _questions(data, reading, pattern)[: exact_match.limit] if exact_match else []
     model = checkpoint.load(backend, backend.precision(precision))
@@ -83,8 +82,9 @@ def _questions(data: Path, reading: Reading, pattern: re.Pattern[str] | None) ->
         question = reading.encoder.question(row)
         if question.answer is None:
             raise InputError("--generate needs rows that end in an answer to a prompt")
-        if extracted(question.answer, pattern) is None:
+        answer = reading.encoder.as_taught(row) or question.answer
+        if extracted(answer, pattern) is None:
             raise InputError("--extract finds nothing in this row's answer")
-        return question
+        return question._replace(answer=answer)
 
-    return read_rows(data, reading.recogniser(), convert)
+    return reading.rows(data, convert)

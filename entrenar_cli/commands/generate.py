@@ -12,9 +12,9 @@ from typing import NamedTuple
 from engine.backends.protocol import Backend
 from engine.data.encoding import Encoder, Question
 from engine.data.messages import checked_text
-from engine.data.reading import read_rows
 from engine.data.records import Fields
-from engine.data.rows import Completion, Row
+from engine.data.rows import Completion, Recogniser, Row
+from engine.data.sources import matching_paths
 from engine.errors import InputError
 from engine.formats.files import written_aside
 from engine.models.decoder import LanguageModel
@@ -42,13 +42,14 @@ class Request(NamedTuple):
     seed: int | None
     columns: list[str]
 
-    def reading(self, encoder: Encoder, terminal: Terminal) -> Reading:
+    def reading(self, encoder: Encoder, data: Path | None, terminal: Terminal) -> Reading:
         """An empty --system leaves out a run's own."""
-        is_quiet = terminal.quiet or self.raw or self.system is not None
-        reading = Reading.of(self.model, encoder, self.columns, replace(terminal, quiet=is_quiet))
-        if self.system is None and not self.raw:
-            return reading
-        return replace(reading, system=checked_text(self.system or "", "--system") or None)
+        reading = Reading.of(self.model, encoder, data, self.columns)
+        if self.system is not None or self.raw:
+            return replace(reading, system=checked_text(self.system or "", "--system") or None)
+        if reading.system:
+            terminal.say("the run's system prompt is used, where there is no other")
+        return reading
 
     def question(self, row: Row, encoder: Encoder) -> Question:
         if self.raw and not isinstance(row, Completion):
@@ -62,8 +63,8 @@ class Request(NamedTuple):
 
 def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
     backend, checkpoint = open_device(request.device), open_runnable(request.model, request.base)
-    reading = request.reading(checkpoint.encoder(), terminal)
-    encoder, recognise = reading.encoder, replace(reading, columns={}).recogniser()
+    reading = request.reading(checkpoint.encoder(), None, terminal)
+    encoder, recognise = reading.encoder, Recogniser(system=reading.system, needs_answer=False)
     question = request.question(recognise({"prompt": prompt}), encoder)
     sampling = request.sampling(encoder)
     model = checkpoint.load(backend, backend.precision(request.precision))
@@ -90,8 +91,8 @@ def answer_file(
     request: Request, data: Path, output: Path, overwrite: bool, terminal: Terminal
 ) -> None:
     backend, checkpoint = open_device(request.device), open_runnable(request.model, request.base)
-    check_file(output, [data, *checkpoint.files()], overwrite)
-    reading = request.reading(checkpoint.encoder(), terminal)
+    check_file(output, [*matching_paths(str(data)), *checkpoint.files()], overwrite)
+    reading = request.reading(checkpoint.encoder(), data, terminal)
     encoder = reading.encoder
 
     def convert(fields: Fields, row: Row) -> tuple[Fields, Question]:
@@ -101,7 +102,7 @@ def answer_file(
             )
         return fields, request.question(row, encoder)
 
-    rows, questions = zip(*read_rows(data, reading.recogniser(), convert), strict=True)
+    rows, questions = zip(*reading.rows(data, convert), strict=True)
     sampling = request.sampling(encoder)
     model = checkpoint.load(backend, backend.precision(request.precision))
     answers, rate = answer_all(model, backend, encoder, questions, sampling, terminal)

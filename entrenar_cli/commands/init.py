@@ -11,44 +11,28 @@ from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
 from engine.data.records import PLAIN_TEXT, read_records, suffix_of
 from engine.data.rows import FIELDS, Conversation, Recogniser
-from engine.data.sources import Source, local_files
+from engine.data.sources import local_files
 from engine.data.tables import field_name
 from engine.data.tokenising import WINDOW, LengthLimit
 from engine.errors import InputError
 from engine.formats.files import written_aside
 from engine.formats.tokenizer import SavedTemplate
 from engine.models.checkpoint import Checkpoint
-from entrenar_cli.data_notes import doubts
 from entrenar_cli.outputs import check_file
-from entrenar_cli.progress import row_counter
-from entrenar_cli.reading import parse_columns
+from entrenar_cli.reading import Reading, parse_columns
 from entrenar_cli.recipe import yaml_text
 from entrenar_cli.terminal import Terminal, counted
 
-# What people call our fields, in the order in which they are tried.
-SYNONYMS: list[dict[str, tuple[str, ...]]] = [
-    {"messages": ("conversation", "chat", "dialogue", "dialog")},
-    {
-        "instruction": ("instruction",),
-        "input": ("context",),
-        "output": ("response", "answer", "completion"),
-    },
-    {
-        "prompt": ("prompt", "question", "query", "problem", "input", "instruction", "user"),
-        "completion": (
-            "completion",
-            "answer",
-            "response",
-            "output",
-            "solution",
-            "target",
-            "assistant",
-            "chosen",
-        ),
-    },
-    {"text": ("content", "document", "body", "sentence")},
-]
-KNOWN = {*FIELDS, *(name for group in SYNONYMS for names in group.values() for name in names)}
+# What people call our fields, the likeliest first.
+SYNONYMS = {
+    "messages": "conversation chat dialogue dialog",
+    "instruction": "instruction prompt question query problem user input",
+    "input": "input context passage",
+    "output": "output completion answer response solution target assistant chosen",
+    "system": "system system_prompt system_message",
+    "text": "content document body sentence",
+}
+KNOWN = {*FIELDS, *" ".join(SYNONYMS.values()).split()}
 ROWS_SAMPLED, ROWS_TO_VALIDATE = 100, 50
 # For a base model, in tokens that it has trained.
 PLAIN_TEMPLATE = """\
@@ -95,8 +79,7 @@ def run(
         raise InputError("--model is an adapter; name its base, and then set lora.init_from", name)
     if kind == "full" and model.config.saved_in_nf4:
         raise InputError("this model is saved in NF4, so it cannot be trained whole", name)
-    found = local_files(str(data))
-    files = [file.fetch() for file in found]
+    files = [file.fetch() for file in local_files(str(data))]
     check_file(output, [*files, *model.files()], overwrite)
     sample = _sample(files[0])
     columns, encoder = parse_columns(flags) or _guess_columns(sample), model.encoder()
@@ -114,10 +97,7 @@ def run(
     limit = LengthLimit(
         encoder.context, "drop", "that is the model's context", min(encoder.context, WINDOW)
     )
-    source = Source(str(data), found, columns)
-    (dataset,) = Dataset.load_all([[source]], encoder, limit, row_counter(terminal))
-    for doubt in doubts(dataset, limit.tokens):
-        terminal.warn(doubt)
+    dataset = Reading(encoder, columns, from_flags=bool(flags)).dataset(data, terminal, limit)
     text = RECIPE.format(
         model=_yaml(model.base.name if model.base.revision else _from(output, model.base.folder)),
         quantize="nf4" if kind == "qlora" or model.config.saved_in_nf4 else "none",
@@ -140,26 +120,26 @@ def _sample(path: Path) -> list[dict[str, Any]]:
 
 
 def _guess_columns(sample: list[dict[str, Any]]) -> dict[str, str]:
-    if not sample:
-        return {}
-    with suppress(InputError):
-        Recogniser()(sample[0])
-        return {}
-    written = {field_name(name): name for name in sample[0]}
-    for group in SYNONYMS:
-        found = {
-            ours: next((x for x in names if x in written), None) for ours, names in group.items()
-        }
-        if all(found.values()):
-            return {
-                ours: written[theirs] for ours, theirs in found.items() if theirs and ours != theirs
-            }
-    if not written.keys() & set(FIELDS):
-        names = ", ".join(sample[0])
-        raise InputError(
-            f"say which of {names} to train on: --column prompt=NAME --column completion=NAME"
-        )
-    return {}
+    written = {field_name(name): name for row in sample for name in row}
+    found, left = {}, dict(written)
+    for ours, names in SYNONYMS.items():
+        if theirs := next((name for name in names.split() if name in left), None):
+            found[ours] = left.pop(theirs)
+    if {"messages", "conversations", "input_ids"} & written.keys() or not written:
+        used = ["system"]
+    elif {"instruction", "output"} <= found.keys() and "messages" not in found:
+        used = ["instruction", "input", "output", "system"]
+    elif "messages" in found or ("text" in found and "text" not in written):
+        used = ["messages", "system"] if "messages" in found else ["text"]
+    elif written.keys() & set(FIELDS):
+        used = []
+    else:
+        flags = "--column prompt=NAME --column completion=NAME"
+        raise InputError(f"say which of {', '.join(written.values())} to train on: {flags}")
+    is_pair = "input" not in found and not {"instruction", "history"} & written.keys()
+    ours_for = {"instruction": "prompt", "output": "completion"} if is_pair else {}
+    columns = {ours_for.get(ours, ours): found[ours] for ours in used if ours in found}
+    return {ours: theirs for ours, theirs in columns.items() if ours != field_name(theirs)}
 
 
 def _needs_template(sample: list[dict[str, Any]], columns: dict[str, str]) -> bool:
@@ -186,7 +166,7 @@ def _sizes(dataset: Dataset, limit: LengthLimit) -> dict[str, tuple[Any, str]]:
 
 
 def _from(recipe: Path, path: Path) -> str:
-    return os.path.relpath(path.resolve(), recipe.resolve().parent)
+    return os.path.relpath(path.parent.resolve() / path.name, recipe.resolve().parent)
 
 
 def _yaml(value: Any) -> str:

@@ -73,7 +73,7 @@ def _examples(
         return []
     from entrenar_cli.reading import Reading  # a plain conversion starts sooner without
 
-    reading = Reading.of(flags.model, model.encoder(), flags.columns, terminal)
+    reading = Reading.of(flags.model, model.encoder(), path, flags.columns)
     return reading.dataset(path, terminal).examples
 
 

@@ -43,6 +43,9 @@ class Override(NamedTuple):
         flag = f"--set {text}"
         if not key or not equals:
             raise InputError(f"{flag}: expected key.path=value")
+        is_prose = key.endswith(".system") or " #" in value
+        if is_prose and value != "null" and not value.startswith(("'", '"', "[", "{")):
+            return Override(key, value, flag)
         try:
             parsed = yaml_text.parse(value, flag)[0]
         except InputError as error:
@@ -114,7 +117,9 @@ def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
         path, base = getattr(holder, name), Path.cwd() if origins.flag(key) else file.parent
         if "\0" in path or "\n" in path:
             raise origins.error(key, f"{_as_written(key, origins)} should be a path")
-        absolute = str((base / os.path.expanduser(path)).resolve())
+        whole = base / os.path.expanduser(path)
+        # A data file that is a link keeps its own name, which says what kind of file it is.
+        absolute = str(whole.parent.resolve() / whole.name if name == "path" else whole.resolve())
         setattr(holder, name, locate(path, base) if key in MODEL_KEYS else absolute)
     _refuse_idle_keys(recipe, origins)
     _check_exports(recipe, origins)
@@ -230,6 +235,8 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         idle += [(f"{key}.repeat", "on validation data")] * key.startswith("data.val")
         if source.hub and source.split is None and key.startswith("data.val"):
             raise origins.error(key, f"{key} needs a split, such as validation or test")
+    if all(source.system for source in sources.values()):
+        idle.append(("data.system", "where every source has its own"))
     if recipe.lora is False and model.quantize == "nf4":
         raise origins.error("model.quantize", "weights in NF4 cannot be trained; nf4 needs lora")
     for key, reason in idle:

@@ -114,6 +114,7 @@ def test_gated_missing_and_offline_models(online, recipe):
         (["train/a.csv", "dev/a.csv", "contest.csv"], None, "validation", ["dev/a.csv"]),
         (["en/train.json", "de/train.json"], "de", "train", ["de/train.json"]),
         (["en/train.json", "de/train.json"], None, "train", "set subset to one of: en, de"),
+        (["a.csv", "a.jsonl", "requirements.txt"], None, "train", ["a.jsonl"]),
         (["load.py"], None, "train", "scripts are never run"),
     ],
 )

@@ -63,6 +63,7 @@ FILES = {
     "index.csv": table(("", "prompt", "completion"), [(0, *x) for x in PAIRS]).encode(),
     "rows.tsv": table(delimiter="\t").encode(),
     "cells.csv": table(["messages"], [[json.dumps(turns(*x)["messages"])] for x in PAIRS]).encode(),
+    "pandas.csv": table(rows=[[str([m]) for m in turns(*x)["messages"]] for x in PAIRS]).encode(),
     "rows.parquet": as_parquet(ROWS),
     "messages.parquet": as_parquet([turns(*pair) for pair in PAIRS]),
     "sharegpt.jsonl": as_lines(sharegpt(*pair) for pair in PAIRS),
@@ -126,6 +127,11 @@ def test_line_separators_stay_within_a_string_and_recipes_are_read_alike(entrena
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], None, "cut short"),
         ("a.parquet", as_parquet(ROWS)[:-9], None, "not a readable Parquet"),
         ("a.xlsx", b"PK", None, "save this spreadsheet as CSV"),
+        ("a.tsv", b'prompt\tcompletion\na\t"b\nc\t12"\n', 2, "several if they are text"),
+        ("a.txt", table(delimiter="\t").encode("utf-16"), None, "seems to hold rows"),
+        ("a.txt", LINES.encode(), None, "seems to hold rows"),
+        ("a.jsonl", b'{"prompt": "a", "completion": null, "text": "a"}', 1, "completion is null"),
+        ("a.json", b'{"prompt": {"0": "a"}, "answer": {"0": "b"}}', 1, "orient='records'"),
         ("a.txt", b" \n", None, "no text"),
         ("a.jsonl", b"", None, "no rows"),
     ],
@@ -392,3 +398,68 @@ def test_several_processes_give_what_one_does(entrenar, recipe, data_cache, monk
         next(data_cache.iterdir()).unlink()
     assert outcomes[0] == outcomes[1]
     assert ("applied twice" in dropping.err, outcomes[1][1]["line"]) == (True, 62)
+
+
+@pytest.mark.parametrize(
+    ("names", "columns"),
+    [
+        ("instruction input response", {"output": "response"}),
+        (
+            "question context answer",
+            {"instruction": "question", "input": "context", "output": "answer"},
+        ),
+        (
+            "id system_prompt question response",
+            {"prompt": "question", "completion": "response", "system": "system_prompt"},
+        ),
+        ("input output", {"prompt": "input", "completion": "output"}),
+        ("prompt completion", {}),
+        ("title body", {"text": "body"}),
+    ],
+)
+def test_init_keeps_every_part_of_a_prompt(entrenar, tiny, names, columns):
+    models.write_rows(Path("a.jsonl"), [dict.fromkeys(names.split(), "red")])
+    assert entrenar.json("init", "--model", tiny, "--data", "a.jsonl")["columns"] == columns
+    entrenar.json("validate", "recipe.yaml")
+
+
+def test_a_header_is_not_sought_within_cells_and_a_link_keeps_its_kind(shown, examples):
+    texts = ["a\nmaths, history, art\n| Input | Output | Text |", "b"]
+    Path("blob").write_text(table(["text"], [[text] for text in texts]))
+    Path("link.csv").symlink_to("blob")
+    assert shown("link.csv") == examples([{"text": text} for text in texts])
+
+
+def test_numbers_in_parquet_keep_their_digits(shown, examples):
+    columns = {"prompt": [7], "completion": pyarrow.array([0.1], pyarrow.float32())}
+    parquet.write_table(pyarrow.table(columns), "a.parquet")
+    assert shown("a.parquet") == examples([turns("7", "0.1")])
+
+
+def test_a_column_is_never_replaced_by_another(entrenar, recipe, tiny):
+    job = recipe(
+        [{"text": "raw", "clean": "a"}, {"text": "raw", "clean": None}],
+        data={"columns": {"text": "clean"}},
+    )
+    assert entrenar.refusal("validate", job)["line"] == 2
+    models.write_rows(Path("a.jsonl"), [{"instruction": "a", "context": "b", "output": "c"}])
+    for command in (["eval", tiny], ["generate", tiny, "-o", "out"], ["init", "--model", tiny]):
+        error = entrenar.refusal(*command, "--data", "a.jsonl", "--column", "input=contxt")
+        assert "no row has a field 'contxt'" in error["message"]
+
+
+def test_a_system_prompt_in_a_flag_is_taken_whole(entrenar, recipe):
+    text = "Role: the #1 cat"
+    assert text in entrenar("validate", recipe(), "--set", f"data.system={text}", "--show", 1).out
+
+
+def test_eval_reads_each_of_a_runs_files_by_its_own_source(entrenar, recipe):
+    models.write_rows(Path("qa.jsonl"), [{"q": "red", "a": "cat", **turns("blue", "dog")}])
+    qa = {"path": "qa.jsonl", "columns": {"prompt": "q", "completion": "a"}, "system": "bird"}
+    loss = entrenar.json("train", recipe(data={"train": ["rows.jsonl", qa], "val": qa}))[
+        "eval_loss"
+    ]
+    assert entrenar.json("eval", "runs/job", "--data", "qa.jsonl")["loss"] == pytest.approx(loss)
+    assert "exact_match" in entrenar.json(
+        "eval", "runs/job", "--data", "r*.jsonl", "--generate", "--max-new-tokens", 2
+    )

@@ -134,8 +134,36 @@ def test_a_call_that_ends_in_another_token(examples, stock):
         (turns("a", "b") | {"tools": [WEATHER]}, "ignores tools"),
     ],
 )
-def test_a_template_that_would_lose_the_tools(entrenar, recipe, row, cause):
-    assert cause in entrenar.refusal("validate", recipe([row]))["message"]
+@pytest.mark.parametrize("train_on", ["assistant", "last", "all"])
+def test_a_template_that_would_lose_the_tools(entrenar, recipe, row, cause, train_on):
+    assert (
+        cause in entrenar.refusal("validate", recipe([row], data={"train_on": train_on}))["message"]
+    )
+
+
+def test_a_calls_arguments_under_another_name(entrenar, recipe, examples, stock):
+    def calling(key):
+        call = {"role": "assistant", "tool_calls": [{"name": "weather", key: {"city": "Lima"}}]}
+        return {"messages": [WITH_TOOLS[0], call]}
+
+    stock("qwen2_5")
+    first, *others = examples(
+        list(map(calling, ["arguments", "parameters", "args"])), model="model"
+    )
+    assert others == [first, first]
+    assert (
+        "found params"
+        in entrenar.refusal("validate", recipe([calling("params")], model="model"))["message"]
+    )
+
+
+def test_exact_match_expects_what_the_template_teaches(entrenar, recipe, stock):
+    stock("qwen3")
+    sections = {"lora": False, "optimizer": {"lr": 0.02}, "training": {"epochs": 40}}
+    entrenar.json("train", recipe([turns("red", "cat")], model="model", **sections))
+    assert (
+        entrenar.json("eval", "runs/job", "--data", "rows.jsonl", "--generate")["exact_match"] == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -261,10 +289,11 @@ def test_a_foreign_templates_end_of_turn_can_be_added(entrenar, recipe, tiny):
     ("start", "row", "warning"),
     [
         ("{{ bos_token * 2 }}", turns("red", "cat"), "two BOS tokens"),
+        ("", turns(" ", "cat"), "the user says nothing"),
         ("", turns("<|im_start|>user\nred<|im_end|>", "cat"), "applied twice"),
     ],
 )
-def test_text_that_is_templated_twice(entrenar, recipe, tmp_path, start, row, warning):
+def test_a_doubtful_conversation_is_warned_of(entrenar, recipe, tmp_path, start, row, warning):
     models.save_model(tmp_path / "model", template=start + models.CHATML)
     for _ in ("tokenised", "cached"):
         assert warning in entrenar("validate", recipe([row], model="model")).err

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -27,7 +28,12 @@ TOKENIZER_FILES = (
     "merges.txt",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model
+VISION = ("vision_tower", "multi_modal_projector")
 BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # which follow from the configuration
+
+
+def is_vision(weight: str) -> bool:
+    return weight.removeprefix("model.").startswith(VISION)
 
 
 def locate(name: str, base: Path) -> str:
@@ -104,6 +110,15 @@ class ModelFiles:
     def has_weights(self) -> bool:
         """Without a download."""
         return not self.revision or all((self.folder / x).exists() for x in self.shards())
+
+    def fingerprint(self) -> str:
+        """A commit or, for a folder, a digest of each tensor's first row."""
+        if self.revision:
+            return self.revision
+        weights, digest = self.weights(quantized=True), hashlib.sha256()
+        for name in sorted(weights.forms):
+            digest.update(weights.rows(name, 0, min(1, weights.forms[name].shape[0])).tobytes())
+        return digest.hexdigest()
 
     def shards(self) -> list[str]:
         """The names of the files that hold its weights."""

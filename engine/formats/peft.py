@@ -5,18 +5,18 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.errors import InputError, placed
 from engine.formats.files import read_json, write_json, written_aside
-from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles
+from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, is_vision
 from engine.formats.safetensors import TensorFiles, write_tensors
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Counterpart, Translated, Weights
-from engine.nn.lora import A_SUFFIX, EMBEDDING_A, TOKEN_ROWS, LoraSettings, ending
+from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, TOKEN_ROWS, LoraSettings, ending
 
 CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
 NOTES = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
@@ -62,8 +62,16 @@ class SavedAdapter:
 
     @property
     def trained_on_nf4(self) -> bool:
-        notes = self.path / NOTES
-        return notes.exists() and read_json(notes).get("quantize") == "nf4"
+        return bool(self._notes.get("quantize") == "nf4")
+
+    def was_trained_on(self, base: ModelFiles) -> bool:
+        """As far as is known. A folder's model may have been replaced."""
+        noted = self._notes.get("base_fingerprint")
+        return noted is None or noted == base.fingerprint()
+
+    @property
+    def _notes(self) -> dict[str, Any]:
+        return read_json(self.path / NOTES) if (self.path / NOTES).exists() else {}
 
     def selects(self, layer: str, is_linear: bool) -> bool:
         """Whether PEFT would adapt the layer at this path, whatever the file holds."""
@@ -90,9 +98,7 @@ def _names(modules: str | Collection[str], layer: str) -> bool:
 
 def _read(folder: Path, weights: Path) -> SavedAdapter:
     config, file = read_json(folder / CONFIG), TensorFiles([weights])
-    names = {
-        re.sub(r"(\.token_adapter)?\.base_layer", "", x.removeprefix(PREFIX)): x for x in file.forms
-    }
+    names = _our_names(file, weights)
     with placed(folder / CONFIG):
         settings = _settings(config, names)
     if not settings.targets:
@@ -102,6 +108,24 @@ def _read(folder: Path, weights: Path) -> SavedAdapter:
     return SavedAdapter(
         folder, str(base) if base else None, config.get("revision"), settings, tensors, config
     )
+
+
+def _our_names(file: TensorFiles, path: Path) -> dict[str, str]:
+    """Without the copies that PEFT's wrappers leave, and the untrained layers of a vision tower."""
+    names = {}
+    for key in file.forms:
+        name = re.sub(r"(\.token_adapter)?\.base_layer", "", key.removeprefix(PREFIX))
+        name = re.sub(
+            r"^language_model\.(model\.)?", lambda x: "model.language_model." * bool(x[1]), name
+        )
+        if is_vision(name):
+            if not name.endswith((A_SUFFIX, MAGNITUDE)) and file.read(key).any():
+                raise InputError(
+                    f"it changes the vision tower ({name}), which is not supported", path
+                )
+        elif not re.search(r"\.(modules_to_save|original_module)\.", name):
+            names[name] = key
+    return names
 
 
 def _settings(config: Mapping[str, Any], names: Collection[str]) -> LoraSettings:
@@ -165,12 +189,11 @@ class Base(NamedTuple):
     tokenizer: TokenizerFolder
     quantize: str
     transposed: bool  # its linear layers
+    resized_to: int | None  # its vocabulary
+    stop_ids: Sequence[int]
 
 
-def write_adapter(
-    folder: Path, settings: LoraSettings, targets: str | list[str], tensors: Weights, base: Base
-) -> None:
-    """`targets` is for PEFT to find the layers by: names, or a regular expression."""
+def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: Base) -> None:
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -179,7 +202,7 @@ def write_adapter(
         "r": settings.rank,
         "lora_alpha": int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         "lora_dropout": settings.dropout,
-        "target_modules": targets,
+        "target_modules": list(settings.targets),
         "bias": "none",
         "fan_in_fan_out": base.transposed,
         "use_rslora": settings.rslora,
@@ -203,17 +226,24 @@ def write_adapter(
     with written_aside(folder) as draft:
         draft.mkdir()
         write_json(draft / CONFIG, config)
-        write_json(draft / NOTES, {"quantize": base.quantize})
+        write_json(
+            draft / NOTES, {"quantize": base.quantize, "base_fingerprint": base.files.fingerprint()}
+        )
         write_tensors(
             draft / WEIGHTS, Translated({key(x): Counterpart(tensors, x) for x in tensors.forms})
         )
         base.tokenizer.copy_to(draft)
-        (draft / CARD).write_text(_model_card(settings, base.files), encoding="utf-8")
+        (draft / CARD).write_text(_model_card(settings, base), encoding="utf-8")
 
 
-def _model_card(settings: LoraSettings, base: ModelFiles) -> str:
+def _model_card(settings: LoraSettings, base: Base) -> str:
+    name, revision = json.dumps(base.files.name), base.files.revision
     # The Hub rejects a card whose base_model is not one of its ids.
-    base_model = f"base_model: {json.dumps(base.name)}\n" if base.revision else ""
+    base_model = f"base_model: {name}\n" if revision else ""
+    resizing = f"base.resize_token_embeddings({base.resized_to})\n" if base.resized_to else ""
+    stopping = f"base.generation_config.eos_token_id = {list(base.stop_ids)}\n" * bool(
+        base.stop_ids
+    )
     return f"""\
 ---
 {base_model}library_name: peft
@@ -227,8 +257,10 @@ Fine-tuned with entrenar, with rank {settings.rank} and alpha {settings.alpha:g}
 `{CONFIG}` names the base model and the adapted layers.
 
 ```python
-from peft import AutoPeftModelForCausalLM
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
-model = AutoPeftModelForCausalLM.from_pretrained("path/to/this/folder")
+base = AutoModelForCausalLM.from_pretrained({base.files.name!r}, revision={revision!r})
+{resizing}{stopping}model = PeftModel.from_pretrained(base, "path/to/this/folder")
 ```
 """

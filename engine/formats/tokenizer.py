@@ -1,6 +1,7 @@
 """What is saved of a tokenizer, and how a Hugging Face folder holds it."""
 
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -65,23 +66,26 @@ class TokenizerFolder:
 
     @property
     def file(self) -> Path:
-        return self.folder / DEFINITION
+        return self._path(DEFINITION)
 
     @property
     def definition(self) -> str:
         if not self.file.exists():
             raise InputError(f"it has no {DEFINITION}, which text needs", self.folder)
-        if not self.added:
-            return read_text(self.file)
+        text = read_text(self.file)
+        further = [
+            *self._declared_elsewhere(text),
+            *({"id": x.id, **x.fields()} for x in self.added),
+        ]
+        if not further:
+            return text
         definition = read_json(self.file)
-        definition.setdefault("added_tokens", []).extend(
-            {"id": x.id, **x.fields()} for x in self.added
-        )
+        definition["added_tokens"] = [*definition.get("added_tokens", []), *further]
         return json.dumps(definition, ensure_ascii=False)
 
     @property
     def special(self) -> dict[str, str]:
-        older = _optional_json(self.folder / "special_tokens_map.json")
+        older = _optional_json(self._path("special_tokens_map.json"))
         special = _special_tokens(older) | _special_tokens(self._settings)
         if not special and _optional_json(self.model_folder / CONFIG).get("model_type") == "gpt2":
             return dict.fromkeys(("bos_token", "eos_token"), "<|endoftext|>")  # its files omit them
@@ -91,12 +95,17 @@ class TokenizerFolder:
     def template(self) -> SavedTemplate | None:
         if self.other_template != "own":
             return self.other_template
-        if (path := self.folder / TEMPLATE).exists():
-            return SavedTemplate(read_text(path), path)
-        source = self._settings.get("chat_template")
-        if isinstance(source, list):
-            source = next((x.get("template") for x in source if x.get("name") == "default"), None)
-        return SavedTemplate(str(source), self.folder / SETTINGS) if source else None
+        for folder in self._folders:
+            if (path := folder / TEMPLATE).exists():
+                return SavedTemplate(read_text(path), path)
+            source = _optional_json(folder / SETTINGS).get("chat_template")
+            if isinstance(source, list):
+                source = next(
+                    (x.get("template") for x in source if x.get("name") == "default"), None
+                )
+            if source:
+                return SavedTemplate(str(source), folder / SETTINGS)
+        return None
 
     @property
     def stop_ids(self) -> list[int]:
@@ -108,26 +117,56 @@ class TokenizerFolder:
 
     def copy_to(self, target: Path) -> None:
         for name in TOKENIZER_FILES:
-            if (self.folder / name).exists():
-                shutil.copyfile(self.folder / name, target / name)
+            if self._path(name).exists():
+                shutil.copyfile(self._path(name), target / name)
         settings = dict(self._settings)
-        if self.added:
+        is_pieced = self.file.parent != self.folder
+        if self.added or (is_pieced and self.file.exists()):
             (target / DEFINITION).write_text(self.definition, encoding="utf-8")
             if listed := settings.get("added_tokens_decoder"):
                 settings["added_tokens_decoder"] = listed | {
                     str(x.id): x.fields() for x in self.added
                 }
-        if self.other_template != "own":
+        if self.other_template != "own" or is_pieced:
             settings.pop("chat_template", None)
             (target / TEMPLATE).unlink(missing_ok=True)
-            if self.other_template:
-                (target / TEMPLATE).write_text(self.other_template.source, encoding="utf-8")
+            if self.template:
+                (target / TEMPLATE).write_text(self.template.source, encoding="utf-8")
         if settings != self._settings:
             write_json(target / SETTINGS, settings)
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
-        return _optional_json(self.folder / SETTINGS)
+        return _optional_json(self._path(SETTINGS))
+
+    @property
+    def _folders(self) -> list[Path]:
+        """An adapter without a whole tokenizer has the rest from its base."""
+        return (
+            [self.folder]
+            if (self.folder / DEFINITION).exists()
+            else [self.folder, self.model_folder]
+        )
+
+    def _path(self, name: str) -> Path:
+        return next((x / name for x in self._folders if (x / name).exists()), self.folder / name)
+
+    def _declared_elsewhere(self, definition: str) -> list[dict[str, Any]]:
+        """Added tokens that only the other files list, which transformers adds as it loads."""
+        try:
+            older = _optional_json(self._path("added_tokens.json"))
+            declared = {token: {"content": text} for text, token in older.items()}
+            declared |= {
+                int(k): x for k, x in self._settings.get("added_tokens_decoder", {}).items()
+            }
+            # Parsing all of a large definition would slow every start.
+            found = re.search(r'"added_tokens"\s*:\s*', definition)
+            own = json.JSONDecoder().raw_decode(definition, found.end())[0] if found else []
+            known, defaults = {x["content"] for x in own}, AddedToken(0, "", False).fields()
+            missing = {token: x for token, x in declared.items() if x["content"] not in known}
+            return [{**defaults, **missing[token], "id": token} for token in sorted(missing)]
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(f"its added tokens are not readable: {error!r}", self.folder) from None
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from engine.backends.protocol import Backend
 from engine.data.encoding import Encoder
 from engine.errors import InputError
-from engine.formats.huggingface import DESCRIPTIONS, ModelFiles, locate
+from engine.formats.huggingface import DESCRIPTIONS, TOKENIZER_FILES, ModelFiles, locate
 from engine.formats.peft import ADAPTER_FILES, SavedAdapter
-from engine.formats.tokenizer import DEFINITION, TokenizerFolder
+from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Weights
 from engine.graph.dtypes import DType
 from engine.models.config import DecoderConfig
@@ -36,6 +36,11 @@ class Checkpoint:
         files = ModelFiles.open(locate(name, Path.cwd()), revision)
         if adapter := SavedAdapter.find(files):
             model = open_base(adapter.path, adapter.base, adapter.revision, base)
+            if base is None and not adapter.was_trained_on(model.base):
+                problem = f"its base model {model.base.name} has changed since it was trained"
+                raise InputError(
+                    f"{problem}; name the original, or this one, with --base", adapter.path
+                )
             return replace(model, name=name, adapter=adapter)
         files = files.whole_model()
         return Checkpoint(name, files, read_config(files), None)
@@ -47,7 +52,7 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> TokenizerFolder:
         """An adapter's own comes first: it has the template that the adapter was trained with."""
-        if self.adapter and (self.adapter.path / DEFINITION).exists():
+        if self.adapter and any((self.adapter.path / x).exists() for x in TOKENIZER_FILES):
             return TokenizerFolder(self.adapter.path, self.base.folder)
         return TokenizerFolder(self.base.folder, self.base.folder)
 

@@ -11,7 +11,7 @@ import numpy as np
 from engine.backends.protocol import Backend
 from engine.errors import InputError, placed
 from engine.formats import bitsandbytes
-from engine.formats.huggingface import ModelFiles
+from engine.formats.huggingface import ModelFiles, is_vision
 from engine.formats.peft import SavedAdapter
 from engine.formats.weights import (
     Counterpart,
@@ -35,7 +35,6 @@ from engine.ops.nf4 import Stored
 
 # What older checkpoints have in place of the decoder's prefix.
 OLDER_PREFIXES = {"transformer.": "", "model.language_model.": "language_model.model."}
-VISION = ("vision_tower", "multi_modal_projector")
 
 
 def skeleton(config: DecoderConfig) -> LanguageModel:
@@ -53,10 +52,6 @@ def quantized_matrices(model: LanguageModel) -> dict[str, Stored[Tensor]]:
         for path, layer in projections(model)
         for part, matrix in layer.quantized.items()
     }
-
-
-def is_vision(name: str) -> bool:
-    return name.removeprefix("model.").startswith(VISION)
 
 
 def stored_name(name: str, config: DecoderConfig, stored: Weights) -> str:

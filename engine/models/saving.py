@@ -16,9 +16,11 @@ from engine.formats.huggingface import (
     GENERATION_CONFIG,
     PROCESSOR_FILES,
     TOKENIZER_FILES,
+    VISION,
     WEIGHTS,
     WEIGHTS_INDEX,
     ModelFiles,
+    is_vision,
 )
 from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.tokenizer import TokenizerFolder
@@ -27,7 +29,7 @@ from engine.graph.dtypes import DType, HostArray
 from engine.models.config import ConfigFile, DecoderConfig
 from engine.models.families import decoder_config
 from engine.models.families.common import FULL, SLIDING
-from engine.models.loading import VISION, is_vision, stored_name
+from engine.models.loading import stored_name
 
 SHARD_BYTES = 5 * 10**9
 

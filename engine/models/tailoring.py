@@ -106,7 +106,7 @@ class Tailored(Weights):
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         if name not in self.origins:
             return self.base.rows(name, start, stop)
-        origin = self.origins[name]
+        origin = name if name in self.wholes else self.origins[name]
         source = self.wholes.get(origin, self.base)
         height, width = source.forms[origin].shape
         values = np.zeros((stop - start, width), np.float32)

@@ -95,7 +95,9 @@ class Tuning:
             fresh[table + TOKEN_ROWS] = np.concatenate(rows)
         return joined(reoriented(base, slots), InMemory(fresh))
 
-    def save(self, folder: Path, values: Weights, slots: Mapping[str, Slot]) -> None:
+    def save(
+        self, folder: Path, values: Weights, slots: Mapping[str, Slot], stop_ids: Sequence[int]
+    ) -> None:
         """In float32, as 16 bits would round much of the training away."""
         values, files, config = reoriented(values, slots), self.start.base, self.config
         if self.settings is None:
@@ -106,10 +108,19 @@ class Tuning:
         if earlier := self.start.adapter:
             kept = {x: Counterpart(earlier.tensors, x) for x in frozen_tables(earlier, config)}
             values = joined(values, Translated(kept))
-        targets = list(self.settings.targets)
-        if "language_model" in config.embeddings:  # or PEFT would adapt the vision tower too
-            targets = sorted(adapting.adapted_layers(skeleton(config), self.settings))
+        settings = self.settings
+        if "language_model" in config.embeddings:  # or PEFT would find them in the vision tower too
+            model = skeleton(config)
+            saved = {x.rpartition(".")[0] for x in adapting.saved_weights(model, settings)}
+            targets = adapting.adapted_layers(model, settings)
+            settings = replace(settings, targets=tuple(sorted(targets)), saved=tuple(sorted(saved)))
+        is_resized = config.vocabulary != self.start.base_config.vocabulary
         base = peft.Base(
-            files, self.tokenizer, "nf4" if config.nf4_group else "none", config.transposed
+            files,
+            self.tokenizer,
+            "nf4" if config.nf4_group else "none",
+            config.transposed,
+            config.vocabulary if is_resized else None,
+            stop_ids,
         )
-        peft.write_adapter(folder, self.settings, targets, values, base)
+        peft.write_adapter(folder, settings, values, base)

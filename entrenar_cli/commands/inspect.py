@@ -26,6 +26,7 @@ from entrenar_cli.terminal import Terminal, size
 Fields = dict[str, Any]
 
 FILE_TYPES = {str(x.value): x.name.partition("_")[2].lower() for x in gguf.LlamaFileType}
+MOST_SHOWN = 20  # of a list
 FROM_SUMMARY = ("status", "steps", "loss", "eval_loss", "tokens_per_second", "device", "gates")
 
 
@@ -80,6 +81,7 @@ def _adapter(files: ModelFiles) -> Fields:
         "rslora": bool(config.get("use_rslora")),
         "dora": bool(config.get("use_dora")),
         "modules_to_save": config.get("modules_to_save"),
+        "trainable_token_indices": config.get("trainable_token_indices"),
         "target_modules": config.get("target_modules"),
         **_safetensors([files.fetch(peft.WEIGHTS)]),
     }
@@ -174,7 +176,8 @@ def _shown(value: Any) -> str:
         case float():
             return f"{value:,.4g}" if abs(value) < 1000 else f"{value:,.0f}"
         case list():
-            return ", ".join(map(_shown, value))
+            rest = f" and {len(value) - MOST_SHOWN:,} more" * (len(value) > MOST_SHOWN)
+            return ", ".join(map(_shown, value[:MOST_SHOWN])) + rest
         case dict():
             return ", ".join(f"{count} {kind}" for kind, count in value.items())
     return str(value)

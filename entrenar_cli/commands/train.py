@@ -16,7 +16,7 @@ import numpy as np
 
 from engine.data.dataset import batches
 from engine.data.sources import matching_paths
-from engine.errors import RunError
+from engine.errors import InputError, RunError
 from engine.formats.files import write_json
 from engine.graph import dtypes
 from engine.models.loading import load_weights
@@ -202,7 +202,10 @@ def _save(job: Job, trainer: Trainer, folder: Path) -> None:
     values = trainer.values()
     if not all(np.isfinite(x).all() for name in values.forms for x in values.pieces(name)):
         raise RunError("the weights are no longer finite; try a lower optimizer.lr")
-    job.tuning.save(folder, values, trainer.graphs.weights.slots)
+    stop_ids = []
+    with suppress(InputError):  # there may be no tokenizer
+        stop_ids = job.encoder.stop_ids()
+    job.tuning.save(folder, values, trainer.graphs.weights.slots, stop_ids)
 
 
 def _stopped(error: NotFiniteError, job: Job, trainer: Trainer, folder: RunFolder) -> RunError:

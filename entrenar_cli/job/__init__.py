@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 from datetime import date
 
+import numpy as np
+
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
 from engine.errors import InputError
@@ -92,24 +94,30 @@ class Job:
             terminal.warn(f"training would refuse this model's weights: {error}")
 
     def warn_of_untrained(self, weights: Weights, terminal: Terminal) -> None:
-        table, settings = self.config.embeddings, self.tuning.settings
-        layer = table.removesuffix(".weight")
-        slots = self.tuning.attach(skeleton(self.config))
-        if settings is None or table in slots or layer + EMBEDDING_A in slots:
+        config, settings = self.config, self.tuning.settings
+        layer, slots = (
+            config.embeddings.removesuffix(".weight"),
+            self.tuning.attach(skeleton(config)),
+        )
+        used = np.setdiff1d(
+            self.train.token_ids, settings.token_rows.get(layer, []) if settings else []
+        )
+        problem = "adapters on its blocks cannot learn them; set lora.modules_to_save to "
+        problem += f"[{layer.rpartition('.')[2]}, lm_head]"
+        if config.embeddings in slots or layer + EMBEDDING_A in slots:
+            used = used[used == config.padding_id] if not config.tied else used[:0]
+            problem = (
+                "its row gets no gradient, as it is the pad_token_id of the model's config.json"
+            )
+        if not len(used):
             return
         tokenizer = self.encoder.tokenizer if self.encoder.has_tokenizer else None
-        found = untrained_tokens(
-            weights, table, self.train.token_ids, tokenizer.added_ids if tokenizer else ()
-        )
-        if found := [token for token in found if token not in settings.token_rows.get(layer, ())]:
-            texts = [
-                tokenizer.decode([x], markers=True) if tokenizer else str(x)
-                for x in found[:TOKENS_NAMED]
-            ]
+        added = tokenizer.added_ids if tokenizer else ()
+        if found := untrained_tokens(weights, config.embeddings, used.astype(int), added):
+            texts = [tokenizer.decode([x], markers=True) if tokenizer else str(x) for x in found]
             terminal.warn(
                 f"the data uses {counted(len(found), 'token')} that the base model seems never to "
-                f"have trained ({', '.join(texts)}), and adapters on its blocks cannot learn them; "
-                f"set lora.modules_to_save to [{layer.rpartition('.')[2]}, lm_head]"
+                f"have trained ({', '.join(texts[:TOKENS_NAMED])}), and {problem}"
             )
 
 

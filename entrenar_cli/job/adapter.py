@@ -10,6 +10,7 @@ from engine.models.loading import skeleton
 from engine.nn import adapting
 from engine.nn.lora import LoraSettings, ending
 from engine.nn.module import Module
+from engine.nn.tables import Embedding, tables
 from entrenar_cli.recipe.loading import Origins
 from entrenar_cli.recipe.schema import Lora
 from entrenar_cli.terminal import Terminal
@@ -46,6 +47,8 @@ def settle(section: Lora, start: Checkpoint, origins: Origins, terminal: Termina
         )
         if earlier.base and earlier.base != start.base.name:
             terminal.warn(f"lora.init_from was trained on {earlier.base}, not {start.base.name}")
+        elif not start.base.revision and not earlier.was_trained_on(start.base):
+            terminal.warn(f"{start.base.name} has changed since lora.init_from was trained on it")
     else:
         _require_effect(settings, model, origins)
     for key, name in SHAPING.items():
@@ -94,6 +97,9 @@ def _require_effect(settings: LoraSettings, model: Module, origins: Origins) -> 
             "lora.modules_to_save leaves no layer to adapt; to train them all, set lora: false"
         )
         raise origins.error("lora.modules_to_save", message)
+    embeddings = {path for path, table in tables(model).items() if isinstance(table, Embedding)}
+    if settings.dropout and layers <= embeddings:
+        raise origins.error("lora.dropout", "lora.dropout has no effect on embeddings alone")
     for key in ("rank_pattern", "alpha_pattern"):
         unmatched = layers
         for pattern in getattr(settings, key):

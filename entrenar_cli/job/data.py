@@ -19,7 +19,8 @@ def load_data(
 ) -> tuple[Dataset, Dataset | None]:
     if data.max_length > encoder.context and "max_length" in data.model_fields_set:
         message = f"data.max_length is more than the model's context of {encoder.context:,} tokens"
-        raise origins.error("data.max_length", message)
+        hint = "; with RoPE scaling, raise max_position_embeddings in its config.json"
+        raise origins.error("data.max_length", message + hint)
     data.max_length = length = min(data.max_length, encoder.context)
     limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
     groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]

@@ -1,6 +1,7 @@
 """Every kind of adapter, and full fine-tuning, against PEFT and transformers."""
 
 import json
+import shutil
 import warnings
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ from tests.support.parity import (
     worst,
 )
 from tests.support.programs import relative_error, run
+from tests.support.rows import turns
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of tied tables
 
@@ -389,3 +391,94 @@ def test_tokens_that_the_base_never_trained(entrenar, recipe, tmp_path, damage):
     assert "never to have trained (<|im_start|>)" in entrenar("train", recipe(model="model")).err
     job = recipe(model="model", lora={"modules_to_save": ["embed_tokens", "lm_head"]})
     assert "warning" not in entrenar("validate", job).err
+
+
+def test_an_untrained_padding_token_stays_untrained_and_is_warned_of(entrenar, recipe, tmp_path):
+    families.save(tmp_path / "model", "mistral")  # transformers starts that row at zero
+    assert "is the pad_token_id" in entrenar("validate", recipe(model="model", lora=False)).err
+
+
+@pytest.mark.parametrize("family", ["mistral", TIED])
+@pytest.mark.parametrize(
+    "saved", [["embed_tokens", "lm_head"], ["embed_tokens"], ["lm_head"]], ids=str
+)
+def test_pefts_usual_way_of_adding_tokens(entrenar, tmp_path, family, saved):
+    base = models.load(families.save(tmp_path / "model", family))
+    base.resize_token_embeddings(340, mean_resizing=False)
+    peer = get_peft_model(base, LoraConfig(target_modules=["q_proj"], modules_to_save=saved))
+    for weight in (x for x in peer.parameters() if x.requires_grad):
+        weight.data += 0.05 * torch.randn_like(weight)
+    peer.save_pretrained("adapter")
+    entrenar.json("merge", "adapter", "-o", "merged")
+    ids = [*IDS, 339, 5]
+    for found in (our_logits("adapter", ids), their_logits(models.load("merged"), ids)):
+        assert relative_error(found, their_logits(peer, ids)) < 1e-5
+
+
+def test_multimodal_adapters_in_both_directions(entrenar, recipe, tmp_path):
+    model = families.save(tmp_path / "model", "gemma3, multimodal")
+    file = (
+        models.save_adapter(tmp_path / "start", model, target_modules=["q_proj"])
+        / "adapter_model.safetensors"
+    )
+    assert "changes the vision tower" in entrenar.refusal("merge", "start", "-o", "m")["message"]
+    weights = {
+        k: 0 * x if "vision" in k and "lora_B" in k else x for k, x in load_file(file).items()
+    }
+    expected = their_logits(models.load(model, "start"), IDS)
+    for prefix in ("model.language_model.", "language_model.model."):
+        save_file({k.replace("model.language_model.", prefix): x for k, x in weights.items()}, file)
+        assert relative_error(our_logits("start", IDS), expected) < 1e-5
+    entrenar.json(
+        "train", recipe(model="model", lora={"modules_to_save": ["q_proj", "layers.0.mlp"]})
+    )
+    assert_all_readers_agree(entrenar, "runs/job")
+
+
+def test_an_adapter_whose_base_was_replaced(entrenar, recipe, tmp_path):
+    models.save_model(tmp_path / "model")
+    entrenar.json("train", recipe(model="model"))
+    models.save_model(tmp_path / "model", initializer_range=0.1)
+    call = ("eval", "runs/job", "--data", "rows.jsonl")
+    assert "has changed since it was trained" in entrenar.refusal(*call)["message"]
+    entrenar.json(*call, "--base", "model")
+    assert (
+        "has changed"
+        in entrenar("validate", recipe(model="model", lora={"init_from": "runs/job"})).err
+    )
+
+
+def test_the_model_cards_code_loads_it_and_stops(entrenar, recipe, tmp_path):
+    models.save_model(tmp_path / "model", vocab_size=309)
+    Path("t.jinja").write_text(models.CHATML.replace("<|im_end|>", "<|eot|>"))
+    entrenar.json(
+        "train",
+        recipe(
+            model={"path": "model", "add_tokens": ["<|eot|>"]}, data={"chat_template": "t.jinja"}
+        ),
+    )
+    code = Path("runs/job/adapter/README.md").read_text().split("```")[1].removeprefix("python")
+    exec(code.replace("path/to/this/folder", "runs/job/adapter"), names := {})
+    assert names["model"].generation_config.eos_token_id == [2, 309]
+    ids = [x % 310 for x in (*IDS, 309, 5)]
+    assert relative_error(our_logits("runs/job", ids), their_logits(names["model"], ids)) < 1e-5
+
+
+def test_tokens_and_a_template_outside_tokenizer_json(entrenar, examples, tiny, tiny_adapter):
+    adapter, template = shutil.copytree(tiny_adapter, Path("adapter")), "<tool>" + models.CHATML
+    settings = json.loads((tiny / "tokenizer_config.json").read_text())
+    settings |= {
+        "added_tokens_decoder": {"309": {"content": "<tool>", "special": True}},
+        "chat_template": template,
+    }
+    (adapter / "tokenizer_config.json").write_text(json.dumps(settings))
+    entrenar.json("merge", adapter, "-o", "merged")
+    merged = transformers.AutoTokenizer.from_pretrained("merged")
+    assert (merged.chat_template, merged("<tool>").input_ids[-1]) == (template, 309)
+
+    shutil.copy(tiny / "tokenizer.json", "merged")
+    row = turns("red", "<new>")
+    (example,) = examples([row], model={"path": "merged", "add_tokens": ["<new>"]})
+    merged = transformers.AutoTokenizer.from_pretrained("merged")
+    merged.add_tokens(["<new>"])
+    assert example["input_ids"] == merged.apply_chat_template(row["messages"])["input_ids"]

@@ -1,6 +1,6 @@
 """Going through a file's rows, good and bad."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -9,20 +9,39 @@ from engine.data.records import (
     PLAIN_TEXT,
     TOO_DEEP,
     Fields,
-    read_records,
+    Record,
+    json_records,
     require_readable,
     suffix_of,
 )
 from engine.data.rows import Recogniser, Row
+from engine.data.tables import csv_records, parquet_records
 from engine.errors import InputError
+from engine.formats.text import open_text
 
 T = TypeVar("T")
+
+DELIMITED = {".csv": ",", ".tsv": "\t"}
 
 
 class Found(NamedTuple):
     place: Place
     row: Row | InputError
     fields: Fields
+
+
+def read_records(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[Record]:
+    """`known` are the names by which a table's header is told from a title above it."""
+    if (suffix := suffix_of(path)) == ".parquet":
+        yield from parquet_records(path)
+        return
+    with open_text(path, encoding) as file:
+        start = file.read(1 << 16)
+        file.seek(0)
+        if suffix in DELIMITED:
+            yield from csv_records(file, start, DELIMITED[suffix], known)
+        else:
+            yield from json_records(file, start)
 
 
 def recognised_rows(path: Path, encoding: str | None, recognise: Recogniser) -> Iterator[Found]:

@@ -1,14 +1,14 @@
-"""A data file's rows as fields, whatever its format."""
+"""A data file's rows as fields, and reading them from JSON."""
 
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
 from engine.errors import InputError
-from engine.formats.text import CHUNK, open_text
+from engine.formats.text import CHUNK
 
 Fields: TypeAlias = dict[str, Any]
 Record: TypeAlias = tuple[int, Fields | InputError]  # with its line
@@ -52,26 +52,15 @@ def require_readable(path: Path) -> None:
         raise InputError(f"this kind of file is not read; {advice}", path)
 
 
-def read_records(path: Path, encoding: str | None, known: Collection[str]) -> Iterator[Record]:
-    """`known` are the names by which a table's header is told from a title above it."""
-    from engine.data import tables
-
-    if (suffix := suffix_of(path)) == ".parquet":
-        yield from tables.parquet_records(path)
-        return
-    with open_text(path, encoding) as file:
-        start = file.read(1 << 16)
-        file.seek(0)
-        first = start.lstrip().partition("\n")[0].rstrip()
-        if suffix in (".csv", ".tsv"):
-            yield from tables.csv_records(file, start, "\t" if suffix == ".tsv" else ",", known)
-        elif first.startswith("[") or (first.endswith(("{", "[")) and len(first) < len(start) - 1):
-            yield from _json_values(file)
-        elif first and not first.startswith("{"):
-            line = start[: start.index(first)].count("\n") + 1
-            yield line, InputError("expected JSON objects; a table's name must end in .csv or .tsv")
-        else:
-            yield from _json_lines(file)
+def json_records(file: TextIO, start: str) -> Iterator[Record]:
+    """`start` is how the file begins."""
+    first = start.lstrip().partition("\n")[0].rstrip()
+    if first.startswith("[") or (first.endswith(("{", "[")) and len(first) < len(start) - 1):
+        return _json_values(file)
+    if not first or first.startswith("{"):
+        return _json_lines(file)
+    problem = InputError("expected JSON objects; a table's name must end in .csv or .tsv")
+    return iter([(start[: start.index(first)].count("\n") + 1, problem)])
 
 
 def lines_of(file: TextIO) -> Iterator[str]:
@@ -132,8 +121,7 @@ def _json_values(file: TextIO) -> Iterator[Record]:
                 yield line + text.count("\n", at, error.pos), problem
             return
         except (RecursionError, ValueError, InputError) as error:
-            nested = InputError(TOO_DEEP)
-            yield line, error if isinstance(error, InputError) else nested
+            yield line, error if isinstance(error, InputError) else InputError(TOO_DEEP)
             return
         yield line, InputError(TOO_LONG) if end - at > LONGEST_ROW else _as_row(value)
         line, at = line + text.count("\n", at, end), end

@@ -86,10 +86,8 @@ def csv_records(file: TextIO, start: str, usual: str, known: Collection[str]) ->
         elif [cell.strip() for cell in cells[:width]] == names[:width]:
             yield line, InputError("the header is repeated here")
         else:
-            yield (
-                line,
-                {name: _value(cell) for name, cell in zip(names, cells, strict=False) if name},
-            )
+            pairs = zip(names, cells, strict=False)
+            yield line, {name: _value(cell) for name, cell in pairs if name}
 
 
 def _may_be_rows(cells: list[str], width: int) -> bool:

@@ -186,6 +186,7 @@ class Base(NamedTuple):
     """What an adapter is trained on."""
 
     files: ModelFiles
+    fingerprint: str
     tokenizer: TokenizerFolder
     quantize: str
     transposed: bool  # its linear layers
@@ -226,9 +227,7 @@ def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: 
     with written_aside(folder) as draft:
         draft.mkdir()
         write_json(draft / CONFIG, config)
-        write_json(
-            draft / NOTES, {"quantize": base.quantize, "base_fingerprint": base.files.fingerprint()}
-        )
+        write_json(draft / NOTES, {"quantize": base.quantize, "base_fingerprint": base.fingerprint})
         write_tensors(
             draft / WEIGHTS, Translated({key(x): Counterpart(tensors, x) for x in tensors.forms})
         )
@@ -241,9 +240,8 @@ def _model_card(settings: LoraSettings, base: Base) -> str:
     # The Hub rejects a card whose base_model is not one of its ids.
     base_model = f"base_model: {name}\n" if revision else ""
     resizing = f"base.resize_token_embeddings({base.resized_to})\n" if base.resized_to else ""
-    stopping = f"base.generation_config.eos_token_id = {list(base.stop_ids)}\n" * bool(
-        base.stop_ids
-    )
+    stops = list(base.stop_ids)
+    stopping = f"base.generation_config.eos_token_id = {stops}\n" if stops else ""
     return f"""\
 ---
 {base_model}library_name: peft

@@ -1,6 +1,6 @@
 """What an adapter changes about its base: the size of the tables, their tie, and some rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from engine.nn.tables import tables
 
 
 class Rows(NamedTuple):
-    ids: Sequence[int]
+    ids: HostArray
     values: HostArray
 
 
@@ -78,7 +78,7 @@ def frozen_tables(adapter: SavedAdapter, config: DecoderConfig) -> list[str]:
 
 def with_tables_of(adapter: SavedAdapter, base: Weights, config: DecoderConfig) -> Weights:
     rows = {
-        f"{table}.weight": Rows(ids, adapter.tensors.read(table + TOKEN_ROWS))
+        f"{table}.weight": Rows(np.array(ids), adapter.tensors.read(table + TOKEN_ROWS))
         for table, ids in adapter.settings.token_rows.items()
     }
     wholes = dict.fromkeys(frozen_tables(adapter, config), adapter.tensors)
@@ -113,7 +113,8 @@ class Tailored(Weights):
         values[: max(height - start, 0)] = source.rows(
             origin, min(start, height), min(stop, height)
         )
-        for token, row in zip(*self.replaced.get(name, ((), ())), strict=True):
-            if start <= token < stop:
-                values[token - start] = row
+        if name in self.replaced:
+            ids, rows = self.replaced[name]
+            within = (start <= ids) & (ids < stop)
+            values[ids[within] - start] = rows[within]
         return values

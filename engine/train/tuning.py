@@ -79,7 +79,7 @@ class Tuning:
                 [base.rows(table, x, x + 1)[0] for x in ids] for ids in self.new_tokens.values()
             ]
             rows[table] = Rows(
-                list(self.new_tokens), np.array([np.mean(x, axis=0) for x in pieces])
+                np.array(list(self.new_tokens)), np.array([np.mean(x, axis=0) for x in pieces])
             )
         return Tailored(base, self.config, rows, {})
 
@@ -95,32 +95,36 @@ class Tuning:
             fresh[table + TOKEN_ROWS] = np.concatenate(rows)
         return joined(reoriented(base, slots), InMemory(fresh))
 
-    def save(
-        self, folder: Path, values: Weights, slots: Mapping[str, Slot], stop_ids: Sequence[int]
-    ) -> None:
-        """In float32, as 16 bits would round much of the training away."""
-        values, files, config = reoriented(values, slots), self.start.base, self.config
-        if self.settings is None:
-            with saving(folder, values.forms, config, files, self.tokenizer) as write:
-                for name in values.forms:
-                    write(name, finite(name, values.pieces(name)))
-            return
-        if earlier := self.start.adapter:
-            kept = {x: Counterpart(earlier.tensors, x) for x in frozen_tables(earlier, config)}
-            values = joined(values, Translated(kept))
-        settings = self.settings
-        if "language_model" in config.embeddings:  # or PEFT would find them in the vision tower too
-            model = skeleton(config)
-            saved = {x.rpartition(".")[0] for x in adapting.saved_weights(model, settings)}
-            targets = adapting.adapted_layers(model, settings)
-            settings = replace(settings, targets=tuple(sorted(targets)), saved=tuple(sorted(saved)))
+    def origin(self, stop_ids: Sequence[int]) -> peft.Base:
+        """To be taken as the run starts, since the base's folder may change before it ends."""
+        files, config = self.start.base, self.config
         is_resized = config.vocabulary != self.start.base_config.vocabulary
-        base = peft.Base(
+        return peft.Base(
             files,
+            files.fingerprint(),
             self.tokenizer,
             "nf4" if config.nf4_group else "none",
             config.transposed,
             config.vocabulary if is_resized else None,
             stop_ids,
         )
+
+    def save(
+        self, folder: Path, values: Weights, slots: Mapping[str, Slot], base: peft.Base
+    ) -> None:
+        """In float32, as 16 bits would round much of the training away."""
+        values, config, settings = reoriented(values, slots), self.config, self.settings
+        if settings is None:
+            with saving(folder, values.forms, config, base.files, self.tokenizer) as write:
+                for name in values.forms:
+                    write(name, finite(name, values.pieces(name)))
+            return
+        if earlier := self.start.adapter:
+            kept = {x: Counterpart(earlier.tensors, x) for x in frozen_tables(earlier, config)}
+            values = joined(values, Translated(kept))
+        if "language_model" in config.embeddings:  # or PEFT would find them in the vision tower too
+            model = skeleton(config)
+            saved = {x.rpartition(".")[0] for x in adapting.saved_weights(model, settings)}
+            targets = adapting.adapted_layers(model, settings)
+            settings = replace(settings, targets=tuple(sorted(targets)), saved=tuple(sorted(saved)))
         peft.write_adapter(folder, settings, values, base)

@@ -9,7 +9,8 @@ from typing import Any
 
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
-from engine.data.records import PLAIN_TEXT, read_records, suffix_of
+from engine.data.reading import read_records
+from engine.data.records import PLAIN_TEXT, suffix_of
 from engine.data.rows import FIELDS, Conversation, Recogniser
 from engine.data.sources import local_files
 from engine.data.tables import field_name

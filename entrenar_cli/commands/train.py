@@ -5,7 +5,7 @@ import math
 import os
 import platform
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -34,6 +34,8 @@ from entrenar_cli.recipe.loading import LoadedRecipe
 from entrenar_cli.recipe.schema import Recipe
 from entrenar_cli.run_folder import RunFolder
 from entrenar_cli.terminal import Terminal, as_json, counted, size
+
+Save = Callable[[Path], None]
 
 
 @dataclass
@@ -71,21 +73,21 @@ def run(loaded: LoadedRecipe, overwrite: bool, dry_run: bool, terminal: Terminal
     _announce(fitting, terminal)
     trainer = _load(fitting, terminal)
 
-    tally = _Tally()
+    save, tally = _saver(job, trainer), _Tally()
     with folder.claimed(job.recipe, terminal):
         summary = _summary(fitting, tally)
         with _recorded(summary, folder):
             try:
-                _train(job, trainer, folder, tally, terminal)
+                _train(job, trainer, save, folder, tally, terminal)
             except NotFiniteError as error:
-                raise _stopped(error, job, trainer, folder) from None
+                raise _stopped(error, trainer, save, folder) from None
             finally:
                 summary |= _summary(fitting, tally)
             texts, gates = [_describe(tally, job, folder)], dict[str, Gate]()
             if job.recipe.export:
                 from entrenar_cli.exports import export_all
 
-                del trainer, fitting
+                del trainer, fitting, save
                 gc.unfreeze()
                 gc.collect()
                 for kind, fields, text, bounds in export_all(job, folder, backend, terminal):
@@ -165,7 +167,7 @@ def _load(fitting: Fitting, terminal: Terminal) -> Trainer:
 
 
 def _train(
-    job: Job, trainer: Trainer, folder: RunFolder, tally: _Tally, terminal: Terminal
+    job: Job, trainer: Trainer, save: Save, folder: RunFolder, tally: _Tally, terminal: Terminal
 ) -> None:
     training = job.recipe.training
     seed = training.seed if job.recipe.data.shuffle else None
@@ -188,34 +190,39 @@ def _train(
                 advance(1, f"loss {record.loss:.4f}  {speed:,.0f} tok/s  {memory}")
                 # Before the last evaluation, which may be long.
                 if record.step == job.schedule.steps:
-                    _save(job, trainer, folder.result)
+                    save(folder.result)
             else:
                 tally.eval_loss = record.eval_loss
                 terminal.say(f"step {record.step}  eval_loss {record.eval_loss:.4f}")
             resumed = time.perf_counter()
 
 
-def _save(job: Job, trainer: Trainer, folder: Path) -> None:
-    if not trainer.updates:
-        advice = "lower precision.initial_scale, or use bf16"
-        raise RunError(f"every step overflowed, so nothing was learnt; {advice}")
-    values = trainer.values()
-    if not all(np.isfinite(x).all() for name in values.forms for x in values.pieces(name)):
-        raise RunError("the weights are no longer finite; try a lower optimizer.lr")
+def _saver(job: Job, trainer: Trainer) -> Save:
     stop_ids = []
     with suppress(InputError):  # there may be no tokenizer
         stop_ids = job.encoder.stop_ids()
-    job.tuning.save(folder, values, trainer.graphs.weights.slots, stop_ids)
+    base = job.tuning.origin(stop_ids)
+
+    def save(folder: Path) -> None:
+        if not trainer.updates:
+            advice = "lower precision.initial_scale, or use bf16"
+            raise RunError(f"every step overflowed, so nothing was learnt; {advice}")
+        values = trainer.values()
+        if not all(np.isfinite(x).all() for name in values.forms for x in values.pieces(name)):
+            raise RunError("the weights are no longer finite; try a lower optimizer.lr")
+        job.tuning.save(folder, values, trainer.graphs.weights.slots, base)
+
+    return save
 
 
-def _stopped(error: NotFiniteError, job: Job, trainer: Trainer, folder: RunFolder) -> RunError:
+def _stopped(error: NotFiniteError, trainer: Trainer, save: Save, folder: RunFolder) -> RunError:
     """Saves the last good weights, and says what happened."""
     rows = sorted(error.examples, key=lambda example: (example.file, example.line))
     causes = ["optimizer.lr is too high" if trainer.updates else "the model's weights are damaged"]
     causes += ["activations are too large for fp16"] if trainer.scaler else []
     message = f"{error.message}, whose rows are in {places(rows)}. Perhaps {' or '.join(causes)}."
     with suppress(RunError):
-        _save(job, trainer, folder.last_good)
+        save(folder.last_good)
         message += f" The {folder.result.name} as of step {error.step - 1} is in {folder.last_good}"
     return RunError(message, rows[0].file)
 

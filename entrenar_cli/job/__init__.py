@@ -79,8 +79,10 @@ class Job:
         )
         _check_exports(recipe, tuning, encoder, origins, terminal)
         train, val = load_data(data, encoder, origins, terminal)
-        if unused := [x.content for x in tuning.tokenizer.added if x.id not in train.token_ids]:
-            terminal.warn(f"the training data never uses the new token {unused[0]}")
+        used = set(train.token_ids.tolist())
+        if unused := [x.content for x in tuning.tokenizer.added if x.id not in used]:
+            count = counted(len(unused), "new token")
+            terminal.warn(f"the training data never uses {count}, such as {unused[0]}")
         schedule = _schedule(recipe, len(train.examples), origins, terminal)
         recipe.optimizer.lr = schedule.peak
         return Job(recipe, tuning, encoder, train, val, schedule, policy, origins)

@@ -1,6 +1,7 @@
 """The tokenizer that a recipe asks for: its template, and its new tokens."""
 
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -58,9 +59,9 @@ def with_tokens(
     if not texts:
         return saved, {}
     tokenizer, added, spellings = Tokenizer(saved), list[AddedToken](), {}
-    first = max(tokenizer.texts()) + 1
-    for number, text in enumerate(texts):
-        if text in texts[:number] or text != text.strip():
+    first, ending = max(tokenizer.texts()) + 1, _turn_ending(tokenizer)
+    for text, count in Counter(texts).items():
+        if count > 1 or text != text.strip():
             raise InputError(f"'{text}' is listed twice, or has a space at an end")
         if (known := tokenizer.id_of(text)) is not None:
             if start.adapter and known in tokenizer.added_ids:
@@ -68,17 +69,17 @@ def with_tokens(
             raise InputError(f"the tokenizer already has '{text}'")
         if start.adapter:
             raise InputError(f"lora.init_from was trained without '{text}'; merge it first")
-        added.append(AddedToken(first + len(added), text, _is_marker(text, tokenizer)))
+        # A special token can end a turn, and is left out of an answer's text.
+        is_marker = ending.startswith(text) or bool(re.fullmatch(r"<\|.+\|>", text))
+        added.append(AddedToken(first + len(added), text, is_marker))
         pieces = [x for x in tokenizer.encode(text)[0] if x < start.config.vocabulary]
         spellings[added[-1].id] = pieces or [0]
     return replace(saved, added=tuple(added)), spellings
 
 
-def _is_marker(text: str, tokenizer: Tokenizer) -> bool:
-    """A special token can end a turn, and is left out of an answer's text."""
+def _turn_ending(tokenizer: Tokenizer) -> str:
     if tokenizer.template:
         with suppress(InputError):
             sample = Completion("Hello", "Hi").as_conversation().messages
-            if tokenizer.template.turn_ending(sample, None, 1).lstrip().startswith(text):
-                return True
-    return bool(re.fullmatch(r"<\|.+\|>", text))
+            return tokenizer.template.turn_ending(sample, None, 1).lstrip()
+    return ""

@@ -10,7 +10,7 @@ from engine.errors import InputError
 from engine.formats.text import open_text
 
 # Far above real use. Values are counted too, as aliases can multiply a small file.
-LONGEST, MOST_VALUES, DEEPEST = 1 << 17, 100_000, 32
+LONGEST, MOST_VALUES, DEEPEST = 1 << 20, 100_000, 32
 
 
 class _Loader(yaml.SafeLoader):

@@ -62,7 +62,7 @@ from tests.support import models
             None,
             "100,000 values",
         ),
-        ("#" * 200_000, None, "too many for a recipe"),
+        ("#" * 2_000_000, None, "too many for a recipe"),
         ("task: {name: dpo}", 3, "task.name should be 'sft'"),
     ],
     ids=lambda value: str(value)[:30],

@@ -33,7 +33,7 @@ HEAD_ROWS = 256  # rows whose logits exist at once
 FLOATS = (dtypes.float32, dtypes.bfloat16, *[dtypes.float16] * converts_float16())
 
 # What a run holds besides its arrays; `tests/benchmarks/memory.py` checks these.
-COMPILER_BYTES = 140 << 20  # Numba and LLVM, once they have compiled a run's kernels
+COMPILER_BYTES = 125 << 20  # Numba and LLVM, if they have to compile a run's kernels
 HALVES_BYTES = 20 << 20  # for the further kernels of a 16-bit precision
 WORKER_BYTES = 3 << 20  # the BLAS's packing buffer
 NODE_BYTES = 5 << 10  # its Python objects, and its launches in every binding

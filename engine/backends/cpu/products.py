@@ -20,6 +20,7 @@ matmul = KernelModule("matmul")
 
 FEW_ROWS = 4
 PANEL = 640  # the most rows and columns of a 16-bit matrix that are widened at once
+TALLEST = 2048  # rows of a tile; the BLAS's packing buffer grows with them
 QUERY_BLOCK = 48  # rows of attention's scores that exist at once
 SMALL_PRODUCT = 1 << 18  # multiplications that are not worth sharing out
 
@@ -59,6 +60,6 @@ def _tile(rows: int, columns: int, workers: int, longest: float) -> tuple[int, i
         grids = [(down, tiles // down) for down in range(1, tiles + 1) if tiles % down == 0]
         down, across = min(grids, key=lambda grid: rows / grid[0] + columns / grid[1])
         tile = round_up(math.ceil(rows / down), 4), round_up(math.ceil(columns / across), 8)
-        if max(tile) <= longest:
+        if max(tile) <= longest and tile[0] <= TALLEST:
             break
     return tile

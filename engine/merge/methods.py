@@ -24,6 +24,11 @@ class Method(NamedTuple):
     fewest: int = 1  # models, besides the base
     most: float = math.inf
 
+    @property
+    def measures_changes(self) -> bool:
+        """Whether the models were tuned from the base. That of slerp is just one of its ends."""
+        return self.has_base and self.combine is not _slerp
+
 
 def _linear(operands: Operands) -> Iterator[HostArray]:
     weights = operands.each("weight")

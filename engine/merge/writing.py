@@ -28,9 +28,9 @@ class Merge:
     template: SavedTemplate | None = None  # instead of that tokenizer's
 
     @staticmethod
-    def folding(model: Checkpoint, dtype: DType | None = None) -> "Merge":
+    def folding(model: Checkpoint) -> "Merge":
         whole = Slice([Source(model, {})], model.config.layers, {})
-        return Merge(Layout("passthrough", [whole], {}), dtype)
+        return Merge(Layout("passthrough", [whole], {}))
 
     @cached_property
     def blends(self) -> list[Blend]:
@@ -53,8 +53,8 @@ class Merge:
 
     def _speakers(self) -> list[Checkpoint]:
         """The models with a chat template. Those that were tuned from a base come before it."""
-        method, models = self.layout.method, self.layout.models
-        tuned = models[METHODS[method].has_base and method != "slerp" :]
+        models = self.layout.models
+        tuned = models[1:] if METHODS[self.layout.method].measures_changes else models
         return [x for x in tuned if x.tokenizer.template] or [
             x for x in models if x.tokenizer.template
         ]

@@ -14,7 +14,7 @@ from engine.data.records import PLAIN_TEXT, suffix_of
 from engine.data.rows import FIELDS, Conversation, Recogniser
 from engine.data.sources import local_files
 from engine.data.tables import field_name
-from engine.data.tokenising import WINDOW, LengthLimit
+from engine.data.tokenising import LengthLimit
 from engine.errors import InputError
 from engine.formats.files import written_aside
 from engine.formats.tokenizer import SavedTemplate
@@ -95,9 +95,7 @@ def run(
         encoder = replace(encoder, saved=model.tokenizer.with_template(template))
         keys["chat_template"] = (template.file.name, "as the model has none; or {from: HUB_ID}")
 
-    limit = LengthLimit(
-        encoder.context, "drop", "that is the model's context", min(encoder.context, WINDOW)
-    )
+    limit = LengthLimit.of_model(encoder.context)._replace(overlong="drop")
     dataset = Reading(encoder, columns, from_flags=bool(flags)).dataset(data, terminal, limit)
     text = RECIPE.format(
         model=_yaml(model.base.name if model.base.revision else _from(output, model.base.folder)),

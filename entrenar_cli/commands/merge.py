@@ -89,8 +89,8 @@ def _opened(inputs: Sequence[str], flags: Flags, terminal: Terminal) -> list[Che
         with suppress(InputError):
             if not (model := Checkpoint.open(name)).config.saved_in_nf4:
                 own[number] = model
-    is_measured = METHODS[flags.method or "linear"].has_base and flags.method != "slerp"
-    if is_measured and len({model.base for model in own}) > 1:
+    method = METHODS[flags.method or "linear"]
+    if method.measures_changes and len({model.base for model in own}) > 1:
         return own
     for model, original in zip(models, own, strict=True):
         if model.base != original.base:

@@ -122,7 +122,7 @@ def _describe(tally: _Tally, job: Job, folder: RunFolder) -> str:
 
 def _inputs(recipe: Recipe) -> list[Path]:
     data, model = recipe.data, recipe.model.path
-    sources = (data.sources("train") | data.sources("val")).values()
+    sources = data.all_sources().values()
     paths = [str(path) for x in sources if x.path for path in matching_paths(x.path)]
     paths += [model, f"{model}/model", str(data.chat_template)]
     if recipe.lora and recipe.lora.init_from:
@@ -230,7 +230,7 @@ def _stopped(error: NotFiniteError, trainer: Trainer, save: Save, folder: RunFol
 def _summary(fitting: Fitting, tally: _Tally) -> dict[str, Any]:
     job, backend = fitting.job, fitting.backend
     recipe = job.recipe
-    sources = (recipe.data.sources("train") | recipe.data.sources("val")).values()
+    sources = recipe.data.all_sources().values()
     revisions = {job.files.name: job.files.revision} | {x.hub: x.revision for x in sources if x.hub}
     packages = {name: version(name) for name in ("entrenar", "numpy", "tokenizers")}
     return {

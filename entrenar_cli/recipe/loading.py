@@ -138,7 +138,7 @@ def dump_recipe(recipe: Recipe, folder: Path) -> str:
 
 def _paths(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
     """Each key that is set to a path or a Hub id, with its section and its name there."""
-    sources = recipe.data.sources("train") | recipe.data.sources("val")
+    sources = recipe.data.all_sources()
     yield from ((f"{key}.path", source, "path") for key, source in sources.items() if source.path)
     for key in (*FILE_KEYS, *MODEL_KEYS):
         *parents, name = key.replace(".from", ".model").split(".")
@@ -227,7 +227,7 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         idle.append(("training.eval_every", "without data.val"))
     if Path(model.path).is_absolute():
         idle.append(("model.revision", "on a model in a folder"))
-    sources = recipe.data.sources("train") | recipe.data.sources("val")
+    sources = recipe.data.all_sources()
     for key, source in sources.items():
         idle += [
             (f"{key}.{x}", "without hub") for x in ("subset", "split", "revision") if source.path

@@ -169,6 +169,9 @@ class Data(Section):
             return {f"data.{role}.{number}": source for number, source in enumerate(value)}
         return {f"data.{role}": value} if isinstance(value, Source) else {}
 
+    def all_sources(self) -> dict[str, Source]:
+        return self.sources("train") | self.sources("val")
+
 
 class Lora(Section):
     rank: Count = 16

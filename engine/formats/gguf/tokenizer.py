@@ -19,7 +19,7 @@ from engine.formats.gguf.vocabulary import (
     TEMPLATE_KEY,
     halves,
 )
-from engine.formats.tokenizer import SavedTemplate
+from engine.formats.tokenizer import AddedToken, SavedTemplate
 
 MATCHED_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 OFFSETS = {"trim_offsets": False}
@@ -54,9 +54,8 @@ class GgufTokenizer:
 
     def _definition(self) -> dict[str, Any]:
         typed = list(enumerate(zip(self.tokens, self.fields["token_type"], strict=True)))
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = [
-            {"id": i, "content": text, "special": kind != TokenType.USER_DEFINED, **flags}
+            {"id": i, **AddedToken(i, text, special=kind != TokenType.USER_DEFINED).fields()}
             for i, (text, kind) in typed
             if kind in MATCHED_WHOLE
         ]

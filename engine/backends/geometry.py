@@ -13,7 +13,7 @@ from engine.graph.shapes import Spec
 from engine.graph.tensor import Node
 from engine.ops import nf4
 from engine.ops.head import HeadOp
-from engine.ops.matmul import AddMatmul, Matmul
+from engine.ops.products import AddMatmul, Matmul
 
 Access = Literal["contiguous", "repeated", "strided"]
 

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from engine.backends.lending import Lender
 from engine.errors import InputError
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import BY_NAME, DType, HostArray
@@ -61,6 +63,13 @@ class Backend(ABC):
         kernel = self.kernels.get(type(node.op))
         return kernel.scratch(node) if kernel else ()
 
+    def borrow(self, nbytes: int) -> Memory:
+        return self._lender(nbytes)
+
+    @cached_property
+    def _lender(self) -> Lender:
+        return Lender(self)
+
     @abstractmethod
     def bucket(self, size: int) -> int:
         """The size to pad a batch to, so that bindings are reused. Larger sizes never get less."""
@@ -77,6 +86,9 @@ class Backend(ABC):
 
     @abstractmethod
     def read(self, array: Array) -> HostArray: ...
+
+    @abstractmethod
+    def copy(self, array: Array, source: Array) -> None: ...
 
     @abstractmethod
     def peak_bytes(self) -> int:

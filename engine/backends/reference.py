@@ -1,10 +1,10 @@
 """The primitives in plain NumPy, computed in float64: what every other kernel must agree with."""
 
+import ctypes
 import math
 import mmap
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -16,9 +16,10 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes, concrete
 from engine.graph.tensor import Node, Op
-from engine.ops.elementwise import FUNCTIONS, Map
+from engine.ops.constants import parsed
+from engine.ops.elementwise import Map, exactly
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.matmul import AddMatmul, Matmul, Product
+from engine.ops.products import AddMatmul, Matmul, Product
 from engine.ops.reduce import Reduce
 
 CACHE_LINE = 64
@@ -35,23 +36,19 @@ def as_numpy(array: Array) -> HostArray:
 
 
 def _exact(x: HostArray) -> HostArray:
-    return x.astype(np.float64) if x.dtype in dtypes.FLOATS else x.copy()
+    return x.astype(dtypes.exact(x.dtype))
 
 
 def _map(op: Map, *arrays: HostArray) -> None:
     inputs, outputs = arrays[: -len(op.results)], arrays[-len(op.results) :]
     values = [_exact(x) for x in inputs]
     for step in op.steps:
-        value: Any
         if step.function == "constant":
-            value = float(step.literal) if step.dtype in dtypes.FLOATS else int(step.literal)
+            values.append(np.array(parsed(step.literal, step.dtype), dtypes.exact(step.dtype)))
         elif step.function == "index":
-            value = np.arange(outputs[0].size)
-        elif step.function == "cast":
-            value = np.asarray(values[step.operands[0]]).astype(step.dtype)
+            values.append(np.arange(outputs[0].size, dtype=step.dtype))
         else:
-            value = FUNCTIONS[step.function].numpy(*(values[i] for i in step.operands))
-        values.append(np.asarray(value, np.float64 if step.dtype in dtypes.FLOATS else step.dtype))
+            values.append(exactly(step.function, [values[i] for i in step.operands], step.dtype))
     for output, result in zip(outputs, op.results, strict=True):
         output[...] = values[result]
 
@@ -60,7 +57,7 @@ def _reduce(op: Reduce, x: HostArray, output: HostArray) -> None:
     if op.kind == "sum":
         output[...] = _exact(x).sum(op.axis, keepdims=True)
     else:
-        output[...] = _exact(x).max(op.axis, keepdims=True, initial=-np.inf)
+        output[...] = _exact(x).max(op.axis, keepdims=True)
 
 
 def _product(op: Product, *factors: HostArray) -> HostArray:
@@ -138,6 +135,9 @@ class ReferenceBackend(Backend):
 
     def read(self, array: Array) -> HostArray:
         return as_numpy(array).copy()
+
+    def copy(self, array: Array, source: Array) -> None:
+        ctypes.memmove(array.address, source.address, array.size * array.dtype.itemsize)
 
     def peak_bytes(self) -> int:
         return host.peak_bytes()

@@ -11,7 +11,7 @@ import numpy as np
 from engine.errors import InputError, RunError
 from engine.graph.array import Array
 from engine.graph.dtypes import DType, HostArray
-from engine.nn.module import Slot
+from engine.nn.component import Slot
 from engine.ops.nf4 import BLOCK
 
 PIECE = 1 << 20  # values read at once, where a whole tensor need not be
@@ -64,7 +64,7 @@ class OnDevice(Weights):
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         array = self.arrays[name]
-        return array.memory.device.read(array.narrow(0, start, stop - start))
+        return array.device.read(array.narrow(0, start, stop - start))
 
 
 class Counterpart(NamedTuple):

@@ -17,11 +17,17 @@ class Device(Protocol):
     def allocate(self, nbytes: int) -> Memory:
         """A block of zeros."""
 
+    def borrow(self, nbytes: int) -> Memory:
+        """A block that may hold anything, and that is used again once it is dropped."""
+
     def write(self, array: Array, values: HostArray) -> None:
         """Fill a dense array from the host, converting to its dtype."""
 
     def read(self, array: Array) -> HostArray:
         """Copy a dense array to the host."""
+
+    def copy(self, array: Array, source: Array) -> None:
+        """Fill a dense array from another like it."""
 
 
 class Memory(NamedTuple):
@@ -29,6 +35,7 @@ class Memory(NamedTuple):
     address: int
     nbytes: int
     owner: Any  # the device's own object, which frees the block when it is dropped
+    loan: Any = None  # for a borrowed block, what returns it then
 
 
 class Array(NamedTuple):
@@ -47,6 +54,20 @@ class Array(NamedTuple):
     def zeros(device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
         return Array.dense(device.allocate(math.prod(shape) * dtype.itemsize), 0, shape, dtype)
 
+    @staticmethod
+    def unwritten(device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
+        return Array.dense(device.borrow(math.prod(shape) * dtype.itemsize), 0, shape, dtype)
+
+    @staticmethod
+    def holding(device: Device, values: HostArray) -> Array:
+        array = Array.unwritten(device, values.shape, values.dtype)
+        device.write(array, values)
+        return array
+
+    @property
+    def device(self) -> Device:
+        return self.memory.device
+
     @property
     def address(self) -> int:
         return self.memory.address + self.offset
@@ -54,6 +75,12 @@ class Array(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def copied(self) -> Array:
+        """A dense array, in memory of its own."""
+        array = Array.unwritten(self.device, self.shape, self.dtype)
+        self.device.copy(array, self)
+        return array
 
     def reshape(self, shape: tuple[int, ...]) -> Array:
         """The same elements in another shape. Only a dense array allows it."""

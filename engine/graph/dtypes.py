@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 DType: TypeAlias = np.dtype[Any]
 HostArray: TypeAlias = NDArray[Any]
@@ -19,10 +19,17 @@ float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
 
 HALVES = (bfloat16, float16)
+INTEGERS = (uint8, int32, int64)
 FLOATS = (*HALVES, float32, float64)
 BY_NAME = {"fp32": float32, "fp16": float16, "bf16": bfloat16}  # as users write them
 NAMES = {dtype: name for name, dtype in BY_NAME.items()}
-ALL = (boolean, uint8, int32, int64, *FLOATS)
+ALL = (boolean, *INTEGERS, *FLOATS)
+
+
+def supported(name: DTypeLike) -> DType:
+    if (dtype := np.dtype(name)) not in ALL:
+        raise TypeError(f"a tensor cannot hold {dtype}, only {', '.join(map(str, ALL))}")
+    return dtype
 
 
 def promote(*dtypes: DType) -> DType:
@@ -35,3 +42,8 @@ def promote(*dtypes: DType) -> DType:
 def widened(dtype: DType) -> DType:
     """The type in which values of `dtype` are summed."""
     return float32 if dtype in HALVES else dtype
+
+
+def exact(dtype: DType) -> DType:
+    """The type in which the reference computes values of `dtype`."""
+    return float64 if dtype in FLOATS else dtype

@@ -27,17 +27,22 @@ class Graph:
     """A pure function from `inputs` and state to `outputs` and the state's next values.
 
     State is every leaf that is not an input. A graph holds only the nodes that its results
-    need, so building one eliminates dead code.
+    need, and any `recorded` ones, so building one anew eliminates dead code.
     """
 
     def __init__(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], updates: Mapping[Tensor, Tensor]
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        updates: Mapping[Tensor, Tensor],
+        recorded: Iterable[Node] = (),
     ):
         self.inputs = tuple(inputs)
         self.outputs = tuple(outputs)
         self.updates = dict(updates)
         self.results = (*self.outputs, *self.updates.values())
-        self.nodes = history(self.results, attrgetter("producer"))
+        wanted = [*self.results, *(node.outputs[0] for node in recorded)]
+        self.nodes = history(wanted, attrgetter("producer"))
 
     def state(self) -> list[Tensor]:
         read = [x for node in self.nodes for x in node.inputs]
@@ -59,8 +64,8 @@ class Graph:
 def trace(function: Callable[..., Sequence[Tensor]], specs: Iterable[Spec]) -> Graph:
     """Record what `function` does to inputs of these shapes."""
     inputs = [Tensor(*spec) for spec in specs]
-    with tape.tracing() as updates:
-        return Graph(inputs, function(*inputs), updates)
+    with tape.tracing() as traced:
+        return Graph(inputs, function(*inputs), traced.assignments, traced.nodes)
 
 
 class Rewrite:

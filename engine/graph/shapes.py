@@ -1,7 +1,9 @@
 """Shapes, whose dimensions may be named instead of known, so that one trace serves any batch."""
 
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
+from traceback import walk_stack
 from typing import NamedTuple, TypeAlias
 
 from engine.graph.dtypes import DType
@@ -14,12 +16,31 @@ Sizes: TypeAlias = Mapping[str, int]
 class ShapeError(ValueError):
     """An op was given operands that do not fit together."""
 
+    def __init__(self, reason: str, call: str = ""):
+        super().__init__(f"{call}: {reason}, at {callers_line()}" if call else reason)
+        self.reason = reason
+
+    def of(self, op: str, operands: Iterable["Spec"]) -> "ShapeError":
+        """The same fault, told of the op that was called."""
+        return ShapeError(self.reason, f"{op}({', '.join(map(str, operands))})")
+
+
+def callers_line() -> str:
+    """Where the engine was called from."""
+    for frame, line in walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("engine", "contextlib"):
+            return f"{frame.f_code.co_filename}:{line}"
+    return "an unknown line"
+
 
 class Spec(NamedTuple):
     """What is known of a value before it is computed."""
 
     shape: Shape
     dtype: DType
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
 
     def nbytes(self, sizes: Sizes) -> int:
         return math.prod(concrete(self.shape, sizes)) * self.dtype.itemsize
@@ -34,6 +55,16 @@ def static(dim: Dim) -> int:
     if isinstance(dim, str):
         raise ShapeError(f"the dimension '{dim}' must be a fixed number here")
     return dim
+
+
+def fixed(shape: Shape) -> tuple[int, ...]:
+    return tuple(map(static, shape))
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """Counted from the front. As in PyTorch, a scalar has the axis 0."""
+    require(-max(rank, 1) <= dim < max(rank, 1), f"there is no axis {dim}")
+    return dim % max(rank, 1)
 
 
 def volume(shape: Shape) -> tuple[int, list[str]]:
@@ -51,6 +82,12 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             raise ShapeError("the shapes do not broadcast")
         result.append(distinct.pop() if distinct else 1)
     return tuple(result)
+
+
+def fits_into(shape: Shape, whole: Shape) -> bool:
+    """Whether broadcasting would give it the shape `whole`."""
+    pairs = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(dim in (1, wanted) for dim, wanted in pairs)
 
 
 def with_dim(shape: Shape, axis: int, dim: Dim) -> Shape:

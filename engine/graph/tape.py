@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from engine.graph.tensor import Tensor
+    from engine.graph.tensor import Node, Tensor
+
+T = TypeVar("T")
 
 
 class Phase(Enum):
@@ -27,12 +29,27 @@ class Scope:
     phase: Phase
 
 
+class Trace:
+    """What a function did while it was traced. A replay must have the same effects."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.assignments: dict[Tensor, Tensor] = {}  # what each tensor is to hold afterwards
+        self.grads_read: dict[Tensor, Tensor | None] = {}  # a stand-in for each earlier `.grad`
+        self.grads_set: dict[Tensor, Tensor | None] = {}
+        # For the rest, see `engine.ops.host`.
+        self.assumptions: list[tuple[Callable[[], object], object]] = []
+        self.fetches: dict[Tensor, Callable[[], float]] = {}
+        self.deliveries: list[tuple[Tensor, Callable[[Any], None]]] = []
+        self.checks: list[Tensor] = []
+
+
 OUTSIDE, BACKWARD = Scope(Phase.OUTSIDE), Scope(Phase.BACKWARD)
 
 scope: ContextVar[Scope] = ContextVar("scope", default=OUTSIDE)
-# While tracing, the value that each assigned tensor is to hold afterwards. None when eager.
-assignments: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("assignments", default=None)
+trace: ContextVar[Trace | None] = ContextVar("trace", default=None)  # None when eager
 differentiating: ContextVar[bool] = ContextVar("differentiating", default=True)
+deferring: ContextVar[bool] = ContextVar("deferring", default=False)  # see `engine.ops.public`
 
 _executor: Callable[[Sequence[Tensor]], None]
 
@@ -48,39 +65,34 @@ def realize(tensors: Sequence[Tensor]) -> None:
 
 
 def is_tracing() -> bool:
-    return assignments.get() is not None
+    return trace.get() is not None
 
 
 @contextmanager
-def tracing() -> Iterator[dict[Tensor, Tensor]]:
-    """Record ops without running them. Yields the assignments made meanwhile."""
-    recorded: dict[Tensor, Tensor] = {}
-    token = assignments.set(recorded)
+def setting(mode: ContextVar[Any], value: T) -> Iterator[T]:
+    token = mode.set(value)
     try:
-        yield recorded
+        yield value
     finally:
-        assignments.reset(token)
+        mode.reset(token)
 
 
-@contextmanager
-def within(stretch: Scope) -> Iterator[None]:
-    token = scope.set(stretch)
-    try:
-        yield
-    finally:
-        scope.reset(token)
+def tracing() -> AbstractContextManager[Trace]:
+    """Record ops without running them."""
+    return setting(trace, Trace())
 
 
-def block() -> AbstractContextManager[None]:
+def within(stretch: Scope) -> AbstractContextManager[Scope]:
+    return setting(scope, stretch)
+
+
+def block() -> AbstractContextManager[Scope]:
     """What is computed inside is a block, the unit of checkpoint policies. The outermost counts."""
     return within(Scope(Phase.BLOCK) if scope.get() is OUTSIDE else scope.get())
 
 
 @contextmanager
 def no_grad() -> Iterator[None]:
-    """Nothing computed inside requires a gradient."""
-    token = differentiating.set(False)
-    try:
+    """Nothing computed inside requires a gradient. It can also decorate a function."""
+    with setting(differentiating, False):
         yield
-    finally:
-        differentiating.reset(token)

@@ -6,28 +6,35 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum, auto
 from functools import cache
 from typing import Any, ClassVar, TypeAlias
 
+from numpy.typing import DTypeLike
+
 from engine.graph import dtypes, tape
 from engine.graph.array import Array
 from engine.graph.dtypes import DType, HostArray
-from engine.graph.shapes import Shape, ShapeError, Sizes, Spec, concrete
+from engine.graph.shapes import Dim, Shape, ShapeError, Sizes, Spec, concrete
 from engine.graph.tape import Scope
 
-Gradients: TypeAlias = "Sequence[Tensor | None]"
-Operand: TypeAlias = "Tensor | float"
+Dims: TypeAlias = int | Sequence[int] | None  # None: all of them
 
 # What a tensor's operators and methods call. `engine.ops` fills it, as it is built on this module.
 METHODS: dict[str, Callable[..., Tensor]] = {}
 
 
+def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Operand], Tensor]:
+    if reflected:
+        return lambda self, other: METHODS[name](other, self)
+    return lambda self, other: METHODS[name](self, other)
+
+
 class Tensor:
     """A value in a graph: the output of `node`, or a leaf. Eager tensors and state hold `data`."""
 
-    __slots__ = ("data", "dtype", "grad", "node", "requires_grad", "shape")
+    __slots__ = ("_grad", "changed", "data", "dtype", "node", "requires_grad", "shape")
     __array_ufunc__ = None  # so that `numpy_scalar * tensor` comes here
 
     def __init__(
@@ -44,13 +51,21 @@ class Tensor:
         self.node = node
         self.data = data
         self.requires_grad = requires_grad
-        self.grad: Tensor | None = None
+        self.changed = -1  # when `assign` last took effect, by the nodes' clock
+        self._grad: Tensor | None = None
+
+    @staticmethod
+    def of(data: Array) -> Tensor:
+        return Tensor(data.shape, data.dtype, data=data)
 
     def __repr__(self) -> str:
-        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
+        if self.data is None:
+            return str(self.spec)
+        gap = "\n" if self.ndim > 1 else " "
+        return f"{self.spec}{gap}{self.data.device.read(self.data)}"
 
     def __bool__(self) -> bool:
-        raise TypeError("a tensor has no truth value; use ops.where, or .numpy() outside a trace")
+        raise TypeError("a tensor has no truth value; use ops.where, or .item() outside a trace")
 
     @property
     def spec(self) -> Spec:
@@ -65,83 +80,122 @@ class Tensor:
         """The node that has yet to run for this tensor to exist."""
         return self.node if self.data is None else None
 
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` has found for this leaf."""
+        if (trace := tape.trace.get()) is None:
+            return self._grad
+        if self in trace.grads_set:
+            return trace.grads_set[self]
+        return trace.grads_read.setdefault(self, None if self._grad is None else Tensor(*self.spec))
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None and grad.spec != self.spec:
+            raise ShapeError("a gradient must be like its tensor").of(
+                "grad", [self.spec, grad.spec]
+            )
+        if trace := tape.trace.get():
+            trace.grads_set[self] = grad
+        else:
+            self._grad = grad
+
     def numpy(self) -> HostArray:
         """A copy of the values on the host."""
-        if self.data is None:
-            raise RuntimeError("a tensor that is being traced has no values")
-        return self.data.memory.device.read(self.data)
+        if self.data is None and tape.deferring.get():
+            tape.realize([self])
+        if self.data is None or tape.is_tracing():
+            raise RuntimeError(
+                "a compiled function's tensors have values only once it returns them"
+            )
+        return self.data.device.read(self.data)
+
+    def item(self) -> Any:
+        return self.numpy().item()
 
     def assign(self, value: Tensor) -> None:
-        """Have this tensor hold `value` once the traced program has run."""
-        recorded = tape.assignments.get()
-        if recorded is None:
-            raise RuntimeError("assign() only works inside a trace")
-        if value.spec != self.spec:
-            raise ShapeError(f"cannot assign {value} to {self}")
-        recorded[self] = value
+        """Have this tensor hold `value` from now on, in place. No gradient flows through it."""
+        METHODS["assign"](self, value)
 
-    def backward(self) -> None:
-        """Add this scalar's gradient to `.grad` of every leaf that requires one."""
-        METHODS["backward"](self)
+    def backward(self, gradient: Tensor | None = None) -> None:
+        """Add to `.grad` of every leaf that requires one. A scalar's `gradient` may be left out."""
+        METHODS["backward"](self, gradient)
 
-    def __add__(self, other: Operand) -> Tensor:
-        return METHODS["add"](self, other)
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", reflected=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", reflected=True)
+    __and__, __or__, __matmul__ = _operator("both"), _operator("either"), _operator("matmul")
+    __hash__ = object.__hash__  # sets and dictionaries go by identity; lists cannot be searched
 
-    def __radd__(self, other: float) -> Tensor:
-        return METHODS["add"](other, self)
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else METHODS["equal"](self, other)
 
-    def __sub__(self, other: Operand) -> Tensor:
-        return METHODS["subtract"](self, other)
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else ~(self == other)
 
-    def __rsub__(self, other: float) -> Tensor:
-        return METHODS["subtract"](other, self)
-
-    def __mul__(self, other: Operand) -> Tensor:
-        return METHODS["multiply"](self, other)
-
-    def __rmul__(self, other: float) -> Tensor:
-        return METHODS["multiply"](other, self)
-
-    def __truediv__(self, other: Operand) -> Tensor:
-        return METHODS["divide"](self, other)
-
-    def __rtruediv__(self, other: float) -> Tensor:
-        return METHODS["divide"](other, self)
+    def __invert__(self) -> Tensor:
+        return METHODS["invert"](self)
 
     def __neg__(self) -> Tensor:
         return METHODS["negate"](self)
 
-    def __lt__(self, other: Operand) -> Tensor:
-        return METHODS["less"](self, other)
+    def __abs__(self) -> Tensor:
+        return METHODS["abs"](self)
 
-    def __le__(self, other: Operand) -> Tensor:
-        return METHODS["less_equal"](self, other)
-
-    def __gt__(self, other: Operand) -> Tensor:
-        return METHODS["less"](other, self)
-
-    def __ge__(self, other: Operand) -> Tensor:
-        return METHODS["less_equal"](other, self)
-
-    def __and__(self, other: Tensor) -> Tensor:
-        return METHODS["both"](self, other)
-
-    def __matmul__(self, other: Tensor) -> Tensor:
-        return METHODS["matmul"](self, other)
+    def __getitem__(self, key: Any) -> Tensor:
+        return METHODS["index"](self, key if isinstance(key, tuple) else (key,))
 
     @property
     def mT(self) -> Tensor:  # noqa: N802 (the array API's name)
         """The last two axes swapped."""
-        return METHODS["transpose"](self)
+        return self.transpose(-2, -1)
 
-    def to(self, dtype: DType) -> Tensor:
+    def detach(self) -> Tensor:
+        return METHODS["detach"](self)
+
+    def to(self, dtype: DTypeLike) -> Tensor:
         return METHODS["cast"](self, dtype)
 
-    def reshape(self, *shape: int | str) -> Tensor:
-        return METHODS["reshape"](self, shape)
+    def reshape(self, *shape: Dim | Sequence[Dim]) -> Tensor:
+        return METHODS["reshape"](self, _spread(shape))
 
-    def sum(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+        return METHODS["flatten"](self, start_dim, end_dim)
+
+    def permute(self, *dims: int | Sequence[int]) -> Tensor:
+        return METHODS["permute"](self, *_spread(dims))
+
+    def transpose(self, dim0: int, dim1: int) -> Tensor:
+        return METHODS["transpose"](self, dim0, dim1)
+
+    def sum(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
         return METHODS["sum"](self, dim, keepdim)
+
+    def mean(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return METHODS["mean"](self, dim, keepdim)
+
+    def amax(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return METHODS["amax"](self, dim, keepdim)
+
+    def amin(self, dim: Dims = None, keepdim: bool = False) -> Tensor:
+        return METHODS["amin"](self, dim, keepdim)
+
+    def argmax(self, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return METHODS["argmax"](self, dim, keepdim)
+
+
+Gradients: TypeAlias = Sequence[Tensor | None]
+Operand: TypeAlias = Tensor | float
+
+
+def _spread(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """f(2, 3) and f((2, 3)) mean the same."""
+    is_one = len(arguments) == 1 and isinstance(arguments[0], tuple | list)
+    return tuple(arguments[0]) if is_one else arguments
 
 
 class Node:
@@ -162,6 +216,14 @@ class Node:
         self.outputs = tuple([Tensor(x.shape, x.dtype, node=self) for x in specs])
         self.order = next(self.clock)
         self.scope = scope or tape.scope.get()
+
+    @property
+    def kind(self) -> str:
+        return self.op.kind
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.op.attributes
 
 
 class Layout(Enum):
@@ -190,6 +252,11 @@ class Op:
         """Its name for users: the class's, in snake case."""
         return _snake_case(type(self).__name__)
 
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """Its settings, for users."""
+        return {x.name: getattr(self, x.name) for x in fields(self) if x.repr}
+
     def infer(self, *inputs: Any, **_: Any) -> Sequence[Spec]:
         """The outputs' shapes and types, or a ShapeError."""
         raise NotImplementedError
@@ -200,7 +267,8 @@ class Op:
 
     def expand(self, *inputs: Any, **_: Any) -> Sequence[Tensor]:
         """The outputs in simpler ops, for a back end with no kernel. A primitive has none."""
-        raise NotImplementedError(f"this device has no kernel for {self} on {list(inputs)}")
+        operands = ", ".join(str(x.spec) for x in inputs)
+        raise NotImplementedError(f"this device has no kernel for {self.kind}({operands})")
 
     def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
         return sum(math.prod(concrete(x.shape, sizes)) for x in outputs)
@@ -210,16 +278,21 @@ class Op:
         return None
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        trace = tape.trace.get()
+        # A gradient is that of the values as they were, whatever has been assigned since.
+        if trace and trace.assignments and tape.scope.get() is not tape.BACKWARD:
+            inputs = tuple(map(trace.assignments.get, inputs, inputs))
         try:
-            outputs = Node(self, inputs, self.infer(*inputs)).outputs
+            node = Node(self, inputs, self.infer(*inputs))
         except ShapeError as error:
-            raise ShapeError(f"{self} on {list(inputs)}: {error}") from None
-        tracked = tape.differentiating.get() and any(x.requires_grad for x in inputs)
+            raise error.of(self.kind, (x.spec for x in inputs)) from None
+        outputs = node.outputs
+        if tape.differentiating.get() and any(x.requires_grad for x in inputs):
+            for output in outputs:
+                output.requires_grad = output.dtype in dtypes.FLOATS
+        if trace:
+            trace.nodes.append(node)
         # Constants have no device, so they wait for the first op that joins them with data.
-        if not tape.is_tracing() and any(x.data is not None for x in inputs):
+        elif not tape.deferring.get() and any(x.data is not None for x in inputs):
             tape.realize(outputs)
-        for output in outputs:
-            output.requires_grad = tracked and output.dtype in dtypes.FLOATS
-            if output.data is not None and not output.requires_grad:
-                output.node = None
         return outputs

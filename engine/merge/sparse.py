@@ -11,7 +11,7 @@ from engine.graph.shapes import volume
 from engine.graph.tensor import Tensor
 from engine.merge.operands import Operands, changes, entries, total
 from engine.ops.constants import arange
-from engine.ops.elementwise import NOISE_RANGE, apply, equal, where
+from engine.ops.elementwise import NOISE_RANGE, apply, where
 
 SMALLEST_NORM = 1e-7  # of a change that is still rescaled
 
@@ -25,7 +25,7 @@ class Sieve(NamedTuple):
 
 
 def _size(change: Tensor) -> Tensor:
-    return where(change < 0, -change, change)
+    return abs(change)
 
 
 def _positions(change: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def _positions(change: Tensor) -> Tensor:
 def _is_large(change: Tensor, least: Tensor, end: Tensor) -> Tensor:
     """Of the entries that are exactly as large as `least`, only those before `end` count."""
     size = _size(change)
-    return where(equal(size, least), _positions(change) < end, size > least)
+    return where(size == least, _positions(change) < end, size > least)
 
 
 def _is_drawn(change: Tensor, density: Tensor, key: Tensor) -> Tensor:

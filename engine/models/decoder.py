@@ -12,13 +12,13 @@ from engine.graph import dtypes, tape
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig, Rotary
+from engine.nn.component import Component
 from engine.nn.layers import LayerNorm, Norm, Projections, projections
-from engine.nn.module import Module
 from engine.nn.tables import Embedding, Head
 from engine.ops import elementwise
 from engine.ops.activations import Geglu, Swiglu
 from engine.ops.attention import attention, fields, for_each_query
-from engine.ops.rope import rope
+from engine.ops.rotary import rotated
 from engine.ops.views import split
 
 ACTIVATIONS = {"silu": Swiglu(), "gelu": Geglu()}
@@ -53,7 +53,7 @@ def _linear(
     return Projections(dtype, inputs, named, bias, config.transposed, tuple(outputs.values()))
 
 
-class Rotation(Module):
+class Rotation(Component):
     def __init__(self, rotary: Rotary):
         self.rotary = rotary
         self.frequencies = Tensor((2, len(rotary.frequencies)), dtypes.float32)
@@ -73,7 +73,7 @@ class Rotation(Module):
         return {self.frequencies: np.array([short, long or short])}
 
 
-class SelfAttention(Module):
+class SelfAttention(Component):
     def __init__(self, config: DecoderConfig, dtype: DType, layer: int):
         self.config, self.layer = config, layer
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
@@ -89,7 +89,7 @@ class SelfAttention(Module):
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if rotary:
-            q, k = (rope(x, *angles[rotary], config.head_size) for x in (q, k))
+            q, k = (rotated(x, *angles[rotary], config.head_size) for x in (q, k))
         mixed = attention(
             q,
             *tokens.recall(self.layer, k, v),
@@ -103,7 +103,7 @@ class SelfAttention(Module):
         return self.out(mixed, tokens.dropout_keys)[0]
 
 
-class Mlp(Module):
+class Mlp(Component):
     def __init__(self, config: DecoderConfig, dtype: DType):
         parts, fused = ["gate_proj", "up_proj"], "gate_up_proj"
         if not config.gated:
@@ -118,7 +118,7 @@ class Mlp(Module):
         return self.down(hidden, dropout_keys)[0]
 
 
-class Block(Module):
+class Block(Component):
     """Returns its last change to the residual stream unadded: the next norm adds it for free."""
 
     def __init__(self, config: DecoderConfig, dtype: DType, layer: int):
@@ -141,7 +141,7 @@ class Block(Module):
         return stream, self.mlp_output_norm(self.mlp(x, tokens.dropout_keys))
 
 
-class Decoder(Module):
+class Decoder(Component):
     def __init__(self, config: DecoderConfig, dtype: DType):
         self.config = config
         self.embed_tokens = Embedding(dtype, config.vocabulary, config.width, config.padding_id)
@@ -164,7 +164,7 @@ class Decoder(Module):
         return self.norm.after_adding(stream, change)[1]
 
 
-class LanguageModel(Module):
+class LanguageModel(Component):
     def __init__(self, config: DecoderConfig, dtype: DType):
         self.config, self.dtype = config, dtype
         self.model = Decoder(config, dtype)
@@ -173,5 +173,5 @@ class LanguageModel(Module):
             for _, layer in projections(self):
                 layer.quantize(config.nf4_group)
 
-    def modules(self, path: str = "") -> Iterator[tuple[str, Module]]:
+    def modules(self, path: str = "") -> Iterator[tuple[str, Component]]:
         return ((self.config.spelt(name), module) for name, module in super().modules(path))

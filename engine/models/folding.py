@@ -13,7 +13,7 @@ from engine.nn import lora
 from engine.nn.adapting import lies_within
 from engine.nn.lora import LoraSettings
 from engine.ops.elementwise import sqrt
-from engine.ops.matmul import add_matmul
+from engine.ops.products import add_matmul
 from engine.runtime.offload import Offload
 
 

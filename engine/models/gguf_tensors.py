@@ -9,8 +9,8 @@ from engine.models.config import DecoderConfig
 from engine.models.gguf_config import architecture
 from engine.models.loading import skeleton
 from engine.nn.adapting import weight_names
+from engine.nn.component import Slot
 from engine.nn.lora import A_SUFFIX, B_SUFFIX, EMBEDDING_A, EMBEDDING_B
-from engine.nn.module import Slot
 
 MODULES = {
     "embed_tokens": "token_embd",

@@ -12,7 +12,6 @@ from engine.graph.tensor import Tensor
 from engine.nn.storage import fill
 from engine.ops.elementwise import where
 from engine.ops.nf4 import BLOCK, Stored
-from engine.ops.reduce import row_max
 from engine.ops.views import halves
 from engine.runtime.offload import Offload
 
@@ -26,7 +25,7 @@ def in_blocks(piece: HostArray) -> HostArray:
 
 def magnitudes(blocks: Tensor) -> Tensor:
     """The largest in each block."""
-    return row_max(where(blocks < 0, -blocks, blocks))
+    return abs(blocks).amax(-1, keepdim=True)
 
 
 def steps_up(blocks: Tensor, scales: Tensor) -> list[Tensor]:

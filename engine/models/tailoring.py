@@ -13,8 +13,8 @@ from engine.graph.dtypes import HostArray
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.loading import skeleton
 from engine.nn.adapting import adapted_layers, attach, linear_layers, saved_weights
+from engine.nn.component import Component
 from engine.nn.lora import TOKEN_ROWS, LoraSettings
-from engine.nn.module import Module
 from engine.nn.tables import tables
 
 
@@ -59,7 +59,7 @@ def config_under(adapter: SavedAdapter, config: DecoderConfig) -> DecoderConfig:
     return config
 
 
-def _require_selected(adapter: SavedAdapter, model: Module) -> None:
+def _require_selected(adapter: SavedAdapter, model: Component) -> None:
     """Otherwise it is for a base of another depth, and PEFT would compute something else."""
     layers = dict.fromkeys(linear_layers(model), True) | dict.fromkeys(tables(model), False)
     selected = tuple(path for path, is_linear in layers.items() if adapter.selects(path, is_linear))

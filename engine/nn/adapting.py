@@ -10,16 +10,16 @@ from engine.errors import InputError, suggestion
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.nn import lora
+from engine.nn.component import Component, Slot
 from engine.nn.layers import Change, Projections, projections
 from engine.nn.lora import LoraSettings
-from engine.nn.module import Module, Slot
 from engine.nn.tables import Embedding, Head, tables
-from engine.ops.matmul import linear
+from engine.ops.products import linear
 from engine.ops.views import zeros
 from engine.seeds import Purpose, stream
 
 
-def linear_layers(model: Module) -> list[str]:
+def linear_layers(model: Component) -> list[str]:
     """The paths of those in the blocks, which is what all-linear stands for."""
     return [path + part for path, layer in projections(model) for part in layer.outputs]
 
@@ -28,7 +28,7 @@ def last_names(paths: Collection[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(path.rpartition(".")[2] for path in paths))
 
 
-def targeted(model: Module, targets: Sequence[str]) -> set[str]:
+def targeted(model: Component, targets: Sequence[str]) -> set[str]:
     """The paths of the layers that `targets` name."""
     paths = dict.fromkeys([*linear_layers(model), *tables(model)])
     chosen: set[str] = set()
@@ -41,7 +41,7 @@ def targeted(model: Module, targets: Sequence[str]) -> set[str]:
     return chosen
 
 
-def shortest_names(model: Module, paths: Collection[str]) -> tuple[str, ...]:
+def shortest_names(model: Component, paths: Collection[str]) -> tuple[str, ...]:
     """Targets for exactly these layers: a last name alone wherever all that bear it are meant."""
     whole = [name for name in last_names(paths) if targeted(model, [name]) <= set(paths)]
     return (*whole, *(path for path in paths if path.rpartition(".")[2] not in whole))
@@ -52,23 +52,23 @@ def lies_within(weight: str, module: str) -> bool:
     return f".{module}." in f".{weight}"
 
 
-def weight_names(model: Module) -> list[str]:
+def weight_names(model: Component) -> list[str]:
     """With the head's, even if it is tied."""
     return list(dict.fromkeys([*model.slots(), *(f"{path}.weight" for path in tables(model))]))
 
 
-def saved_weights(model: Module, settings: LoraSettings) -> list[str]:
+def saved_weights(model: Component, settings: LoraSettings) -> list[str]:
     names = weight_names(model) if settings.saved else []
     return [name for name in names if any(lies_within(name, x) for x in settings.saved)]
 
 
-def adapted_layers(model: Module, settings: LoraSettings) -> set[str]:
+def adapted_layers(model: Component, settings: LoraSettings) -> set[str]:
     """One that is trained whole gets no adapter."""
     saved = {name.rpartition(".")[0] for name in saved_weights(model, settings)}
     return targeted(model, settings.targets) - saved
 
 
-def attach(model: Module, settings: LoraSettings) -> dict[str, Slot]:
+def attach(model: Component, settings: LoraSettings) -> dict[str, Slot]:
     """Give the model its adapters. Returns all that is to be trained, by the names PEFT has."""
     chosen, slots, site = adapted_layers(model, settings), dict[str, Slot](), 0
     for path, layer in projections(model):
@@ -102,7 +102,7 @@ def _joinable(parts: Sequence[str], path: str, settings: LoraSettings) -> list[l
     return list(groups.values())
 
 
-def _train_whole(model: Module, names: Collection[str]) -> Iterator[tuple[str, Slot]]:
+def _train_whole(model: Component, names: Collection[str]) -> Iterator[tuple[str, Slot]]:
     for path, module in model.modules():
         for name, slot in module.own_slots().items():
             if path + name not in names:
@@ -124,14 +124,14 @@ class _Replacement:
         return {self.part: Change(nothing, lambda _: linear(x, self.weight))}
 
 
-def train_all(model: Module) -> dict[str, Slot]:
+def train_all(model: Component) -> dict[str, Slot]:
     slots = model.slots()
     for slot in slots.values():
         slot.weight.requires_grad = True
     return slots
 
 
-def first_factors(model: Module, slots: Mapping[str, Slot], seed: int) -> dict[str, HostArray]:
+def first_factors(model: Component, slots: Mapping[str, Slot], seed: int) -> dict[str, HostArray]:
     """As PEFT starts them, with one factor zero so that the model, once loaded, is unchanged."""
     random, values = stream(seed, Purpose.WEIGHTS), dict[str, HostArray]()
     for name, (_, _, shape, _) in slots.items():

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.nn.module import Module, Slot
+from engine.nn.component import Component, Slot
 from engine.ops import nf4
-from engine.ops.matmul import add_matmul, linear
-from engine.ops.norm import add_layer_norm, add_rms_norm
+from engine.ops.norm import residual_layer_norm, residual_rms_norm
+from engine.ops.products import add_matmul, linear
 from engine.ops.views import concatenate, split, zeros
 
 
@@ -25,7 +25,7 @@ class Adapter(Protocol):
         """For some parts' outputs for `x`."""
 
 
-class Projections(Module):
+class Projections(Component):
     """A checkpoint's linear layers that read the same input, joined into one matmul."""
 
     def __init__(
@@ -59,7 +59,9 @@ class Projections(Module):
         for adapter in self.adapters:
             changes |= adapter(x, dropout_keys)
         if self.adapters or self.quantized:
-            joined = self.add_product(concatenate([change.added for change in changes.values()]), x)
+            joined = self.add_product(
+                concatenate([change.added for change in changes.values()], -1), x
+            )
         else:
             joined = linear(x, self.weight)
         outputs = []
@@ -100,11 +102,11 @@ class Projections(Module):
         return slots
 
 
-def projections(model: Module) -> list[tuple[str, Projections]]:
+def projections(model: Component) -> list[tuple[str, Projections]]:
     return [(path, layer) for path, layer in model.modules() if isinstance(layer, Projections)]
 
 
-class Norm(Module):
+class Norm(Component):
     """An RMS norm, of each head if it is narrower than its input. The gain is weight + offset."""
 
     def __init__(self, dtype: DType, width: int, eps: float, offset: float = 0.0):
@@ -116,7 +118,7 @@ class Norm(Module):
 
     def after_adding(self, stream: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
         """The residual stream with the previous sublayer's change, and its normalised form."""
-        return add_rms_norm(stream, change, self.weight, self.eps, self.offset)
+        return residual_rms_norm(stream, change, self.weight, self.eps, self.offset)
 
 
 class LayerNorm(Norm):
@@ -125,4 +127,4 @@ class LayerNorm(Norm):
         self.bias = Tensor((width,), dtype)
 
     def after_adding(self, stream: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
-        return add_layer_norm(stream, change, self.weight, self.bias, self.eps)
+        return residual_layer_norm(stream, change, self.weight, self.bias, self.eps)

@@ -13,12 +13,12 @@ from engine.errors import InputError
 from engine.graph import dtypes, tape
 from engine.graph.shapes import static
 from engine.graph.tensor import Tensor
+from engine.nn.component import Slot
 from engine.nn.layers import Change, Projections
-from engine.nn.module import Slot
 from engine.nn.tables import Embedding, Head
-from engine.ops.dropout import dropout
 from engine.ops.elementwise import sqrt
-from engine.ops.matmul import linear
+from engine.ops.noise import keyed_dropout
+from engine.ops.products import linear
 from engine.ops.views import split, zeros
 
 # What PEFT adds to a layer's path, to name an adapter's weights.
@@ -84,7 +84,11 @@ class _Factors:
         }
 
     def dropped(self, x: Tensor, keys: Tensor | None) -> Tensor:
-        return dropout(x, keys, self.dropout, self.site) if self.dropout and keys is not None else x
+        return (
+            keyed_dropout(x, keys, self.dropout, self.site)
+            if self.dropout and keys is not None
+            else x
+        )
 
     def lows(self, x: Tensor) -> Sequence[Tensor]:
         return split(linear(x, self.a) * self.scale, [self.rank] * len(self.b))

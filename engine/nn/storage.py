@@ -10,7 +10,7 @@ from engine.graph.array import Array, Device
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.shapes import concrete
 from engine.graph.tensor import Operand, Tensor
-from engine.nn.module import Slot
+from engine.nn.component import Slot
 
 ROW = 1024  # elements; trainable weights start on a row of the flat buffer, and so are aligned
 

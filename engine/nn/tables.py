@@ -9,12 +9,12 @@ from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.shapes import static
 from engine.graph.tensor import Tensor
-from engine.nn.module import Module, Slot
+from engine.nn.component import Component, Slot
 from engine.ops.activations import soft_cap
-from engine.ops.elementwise import detached, equal, where
 from engine.ops.head import label_log_probs
 from engine.ops.indexing import put_rows, take_rows
-from engine.ops.matmul import add_matmul
+from engine.ops.products import add_matmul
+from engine.ops.selection import without_gradient_for
 from engine.ops.views import concatenate, zeros
 
 # From the rows' hidden states and dropout keys, more columns for those states and for the head.
@@ -37,7 +37,7 @@ class Table:
         return put_rows(self.weight, self.index, self.rows) if self.ids else self.weight
 
 
-class TableLayer(Module):
+class TableLayer(Component):
     table: Table
 
     def own_slots(self) -> dict[str, Slot]:
@@ -57,10 +57,7 @@ class Embedding(TableLayer):
         return rows + self.adapter(ids) if self.adapter else rows
 
     def look_up(self, table: Tensor, ids: Tensor) -> Tensor:
-        rows = take_rows(table, ids)
-        if self.padding_id is None or not rows.requires_grad:
-            return rows
-        return where(equal(ids.reshape(ids.shape[0], 1), self.padding_id), detached(rows), rows)
+        return without_gradient_for(self.padding_id, ids, take_rows(table, ids))
 
 
 class Head(TableLayer):
@@ -88,12 +85,12 @@ class Head(TableLayer):
         table = self.table()
         if self.adapter:  # [x, low] @ [W, B]' is x W' + low B', in the one op that has no logits
             low, b = self.adapter(hidden, dropout_keys)
-            hidden, table = concatenate([hidden, low]), concatenate([table, b])
+            hidden, table = concatenate([hidden, low], -1), concatenate([table, b], -1)
         return label_log_probs(hidden, table, labels, self.cap)
 
     def own_slots(self) -> dict[str, Slot]:
         return {} if self.tied else super().own_slots()
 
 
-def tables(model: Module) -> dict[str, TableLayer]:
+def tables(model: Component) -> dict[str, TableLayer]:
     return {path[:-1]: layer for path, layer in model.modules() if isinstance(layer, TableLayer)}

@@ -16,8 +16,8 @@ from engine.graph.shapes import Sizes, Spec, concrete, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.activations import soft_cap, through_cap
 from engine.ops.constants import arange
-from engine.ops.elementwise import exp, where
-from engine.ops.reduce import row_logsumexp
+from engine.ops.elementwise import exp, where, wide
+from engine.ops.reduce import logsumexp
 from engine.ops.views import permute, split
 
 
@@ -42,7 +42,7 @@ class AttentionOp(Op):
         """(rows, heads * size) as (kv heads, heads in a group, rows, size), in the wide type."""
         size = size or self.head_size
         group = static(x.shape[1]) // (size * self.kv_heads)
-        x = x.to(dtypes.widened(x.dtype)).reshape(x.shape[0], self.kv_heads, group, size)
+        x = wide(x).reshape(x.shape[0], self.kv_heads, group, size)
         return permute(x, 1, 2, 0, 3)
 
     def by_row(self, x: Tensor) -> Tensor:
@@ -93,9 +93,9 @@ class Attention(AttentionOp):
 
     def expand(self, q: Tensor, k: Tensor, v: Tensor, spans: Tensor) -> Sequence[Tensor]:
         scores = self.masked(self.scores(q, k), spans)
-        logsumexp = row_logsumexp(scores)
-        output = exp(scores - logsumexp) @ self.by_head(v)
-        return [self.by_row(output).to(q.dtype), self.by_row(logsumexp)]
+        totals = logsumexp(scores, -1, keepdim=True)
+        output = exp(scores - totals) @ self.by_head(v)
+        return [self.by_row(output).to(q.dtype), self.by_row(totals)]
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,9 @@ class AttentionBackward(AttentionOp):
         return [q.spec, k.spec, v.spec]
 
     def expand(self, *inputs: Tensor) -> Sequence[Tensor]:
-        q, k, v, spans, output, logsumexp, grad = inputs
+        q, k, v, spans, output, totals, grad = inputs
         scores = self.scores(q, k)
-        weights = exp(self.masked(scores, spans) - self.by_head(logsumexp, size=1))
+        weights = exp(self.masked(scores, spans) - self.by_head(totals, size=1))
         grad = self.by_head(grad)
         mean = (grad * self.by_head(output)).sum(-1, keepdim=True)
         dscores = weights * (grad @ self.by_head(v).mT - mean) * self.scale

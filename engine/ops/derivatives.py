@@ -1,60 +1,61 @@
-"""Gradients of a scalar, as tensors in a trace or into `.grad`."""
+"""Gradients, as tensors in a trace or into `.grad`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 
 from engine.graph import tape
 from engine.graph.autodiff import pull_back
-from engine.graph.shapes import require
+from engine.graph.graph import Graph, history
+from engine.graph.shapes import require, volume
 from engine.graph.tensor import Tensor
 from engine.ops.constants import constant
+from engine.ops.public import named
+from engine.ops.views import broadcast
 
-# What `.grad` held before the trace, for each leaf whose `.grad` is now a traced tensor.
-_set_aside: ContextVar[dict[Tensor, Tensor | None]] = ContextVar("set_aside")
 
-
-def gradients(loss: Tensor) -> dict[Tensor, Tensor]:
-    """The gradient for each leaf that requires one and affects `loss`."""
-    require(loss.shape == (), f"only a scalar has a gradient, not {loss}")
-    if not loss.requires_grad:
+def gradients(output: Tensor, gradient: Tensor | None = None) -> dict[Tensor, Tensor]:
+    """The gradient for each leaf that requires one and affects `output`, from its own."""
+    if gradient is None:
+        require(volume(output.shape) == (1, []), "only a scalar's gradient may be left out")
+        gradient = broadcast(constant(1, output.dtype), output.shape)
+    require(gradient.shape == output.shape, "the gradient must have the tensor's shape")
+    if not output.requires_grad:
         raise RuntimeError("this tensor does not depend on one that requires a gradient")
-    return pull_back({loss: constant(1, loss.dtype)}, eager=True)
+    with tape.no_grad():
+        return pull_back({output: gradient.to(output.dtype)}, eager=True)
 
 
-def backward(loss: Tensor) -> Tensor:
+@named
+def backward(output: Tensor, gradient: Tensor | None, divisor: Tensor | None = None) -> Tensor:
+    def divided() -> dict[Tensor, Tensor]:
+        found = gradients(output, gradient)
+        return found if divisor is None else {x: grad / divisor for x, grad in found.items()}
+
     if tape.is_tracing():
-        for leaf, grad in gradients(loss).items():
-            _set_aside.get().setdefault(leaf, leaf.grad)
-            leaf.grad = grad if leaf.grad is None else leaf.grad + grad
-        return loss
+        with tape.no_grad():
+            for leaf, grad in divided().items():
+                leaf.grad = _added(leaf.grad, grad)
+        return output
     # Traced and then run whole, so that the gradients nobody asked for are never computed.
     with tape.tracing(), tape.no_grad():
-        totals = {
-            leaf: grad if leaf.grad is None else leaf.grad + grad
-            for leaf, grad in gradients(loss).items()
-        }
-    tape.realize([*totals.values(), loss])
+        found = divided()
+    _refuse_stale(output, found)
+    earlier = {leaf: leaf.grad for leaf in found}
+    with tape.tracing(), tape.no_grad():
+        totals = {leaf: _added(earlier[leaf], grad).detach() for leaf, grad in found.items()}
+    tape.realize([*totals.values(), output])
     for leaf, total in totals.items():
-        leaf.grad = Tensor(total.shape, total.dtype, data=total.data)
-    return loss
+        leaf.grad = total
+    return output
 
 
-@contextmanager
-def traced_grads(start: Mapping[Tensor, Tensor | None]) -> Iterator[dict[Tensor, Tensor | None]]:
-    """Within it, `.grad` may hold traced tensors, at first those of `start`.
+def _added(total: Tensor | None, grad: Tensor) -> Tensor:
+    return grad if total is None else total + grad
 
-    On exit every `.grad` is put back, and the dictionary holds those that had changed.
-    """
-    earlier, changed = {x: x.grad for x in start}, dict[Tensor, Tensor | None]()
-    token = _set_aside.set(earlier)
-    for x, grad in start.items():
-        x.grad = grad
-    try:
-        yield changed
-    finally:
-        for x, grad in earlier.items():
-            if x.grad is not start.get(x, grad):
-                changed[x] = x.grad
-            x.grad = grad
-        _set_aside.reset(token)
+
+def _refuse_stale(output: Tensor, grads: Mapping[Tensor, Tensor]) -> None:
+    nodes = history([output], lambda x: x.node)
+    stale = {x for node in nodes for x in node.inputs if x.changed > node.order}
+    if stale and not stale.isdisjoint(Graph([], list(grads.values()), {}).state()):
+        raise RuntimeError(
+            "the gradient needs a tensor that assign() or an optimizer has since changed"
+        )

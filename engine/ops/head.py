@@ -9,8 +9,8 @@ from engine.graph.shapes import Sizes, Spec, concrete, require
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.activations import soft_cap, through_cap
 from engine.ops.constants import arange
-from engine.ops.elementwise import equal, exp, where
-from engine.ops.reduce import row_logsumexp, row_max
+from engine.ops.elementwise import exp, where, wide
+from engine.ops.reduce import first_largest, logsumexp
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class HeadOp(Op):
 
     def distribution(self, hidden: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         """Each (rows, vocabulary): the logits, the labels' log-probabilities, and their slopes."""
-        logits = soft_cap((hidden @ head.mT).to(dtypes.widened(hidden.dtype)), self.cap)
-        chosen = equal(labels.reshape(labels.shape[0], 1), arange(head.shape[0]))
-        log_probs = logits - row_logsumexp(logits)
+        logits = soft_cap(wide(hidden @ head.mT), self.cap)
+        chosen = labels.reshape(labels.shape[0], 1) == arange(head.shape[0])
+        log_probs = logits - logsumexp(logits, -1, keepdim=True)
         slopes = through_cap(chosen - exp(log_probs), logits, self.cap)
         return logits, where(chosen, log_probs, 0), slopes.to(head.dtype)
 
@@ -57,8 +57,7 @@ class LabelLogProbs(HeadOp):
 
     def expand(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Sequence[Tensor]:
         logits, log_probs, slopes = self.distribution(hidden, head, labels)
-        ranks = where(equal(logits, row_max(logits)), -arange(head.shape[0]), -math.inf)
-        likeliest = (-row_max(ranks)).to(dtypes.int32).reshape(*labels.shape)
+        likeliest = first_largest(logits, 1, keepdim=False).to(dtypes.int32)
         return [log_probs.sum(-1), likeliest, *[slopes @ head] * self.slope]
 
 

@@ -15,7 +15,7 @@ from engine.graph import dtypes
 from engine.graph.shapes import Sizes, Spec, concrete, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.indexing import take_rows
-from engine.ops.matmul import add_matmul
+from engine.ops.products import add_matmul
 from engine.ops.views import concatenate, split, zeros_like
 
 BLOCK = 64
@@ -80,7 +80,7 @@ class Nf4Linear(Op):
     def expand(self, total: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Tensor]:
         pairs = zip(matrices(stored), self.rows, strict=True)
         parts = [_dequantised(matrix, rows, self.columns).to(x.dtype) for matrix, rows in pairs]
-        weight = concatenate(parts, axis=0)
+        weight = concatenate(parts)
         return [add_matmul(total, x, weight if self.backward else weight.mT)]
 
 
@@ -93,6 +93,6 @@ def _dequantised(matrix: Stored[Tensor], rows: int, columns: int) -> Tensor:
     scales = take_rows(scale_levels, matrix.scale_codes.reshape(blocks).to(dtypes.int32))
     scales = scales.reshape(groups, group) * group_scales + offset
     high = (matrix.codes / 16).to(dtypes.int32)
-    pairs = concatenate([take_rows(levels, high), take_rows(levels, matrix.codes - 16 * high)])
+    pairs = concatenate([take_rows(levels, high), take_rows(levels, matrix.codes - 16 * high)], -1)
     values = (pairs.reshape(blocks, BLOCK) * scales.reshape(blocks, 1)).reshape(blocks * BLOCK)
     return split(values, [size, blocks * BLOCK - size])[0].reshape(rows, columns)

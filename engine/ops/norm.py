@@ -1,13 +1,18 @@
 """Normalising a matrix's rows, with the residual addition that precedes it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine.graph.dtypes import widened
-from engine.graph.shapes import Spec, require, static
+import numpy as np
+
+from engine.graph.dtypes import promote, widened
+from engine.graph.shapes import Spec, fixed, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
-from engine.ops.elementwise import rounded, sqrt
-from engine.ops.reduce import row_mean
+from engine.ops.constants import constant
+from engine.ops.elementwise import as_float, rounded, sqrt, wide
+from engine.ops.public import public
+from engine.ops.views import broadcast
 
 
 @dataclass(frozen=True)
@@ -19,16 +24,16 @@ class RmsOp(Op):
 
     def by_head(self, x: Tensor, gain: Tensor) -> Tensor:
         (rows, width), size = x.shape, static(gain.shape[0])
-        return x.to(widened(x.dtype)).reshape(rows, static(width) // size, size)
+        return wide(x).reshape(rows, static(width) // size, size)
 
     def normalised(self, x: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
         """The heads scaled to a mean square of one, and their scales."""
         x = self.by_head(x, gain)
-        scale = 1 / sqrt(row_mean(x * x) + self.eps)
+        scale = 1 / sqrt((x * x).mean(-1, keepdim=True) + self.eps)
         return x * scale, scale
 
     def factors(self, gain: Tensor) -> Tensor:
-        return gain.to(widened(gain.dtype)) + self.offset
+        return wide(gain) + self.offset
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,11 @@ class RmsNormBackward(RmsOp):
     ) -> Sequence[Tensor]:
         unit, scale = self.normalised(x, gain)
         grad = self.by_head(grad, gain) * self.factors(gain)
-        dx = (scale * (grad - unit * row_mean(grad * unit))).reshape(*x.shape)
+        dx = (scale * (grad - unit * (grad * unit).mean(-1, keepdim=True))).reshape(*x.shape)
         return [(dx if carried is None else dx + carried).to(x.dtype)]
 
 
-def add_rms_norm(
+def residual_rms_norm(
     x: Tensor, delta: Tensor | None, gain: Tensor, eps: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """The residual stream x + delta, and its normalised form."""
@@ -88,11 +93,72 @@ def add_rms_norm(
     return total, output
 
 
-def add_layer_norm(
-    x: Tensor, delta: Tensor | None, gain: Tensor, bias: Tensor, eps: float
+def residual_layer_norm(
+    x: Tensor, delta: Tensor | None, gain: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
     """The same for LayerNorm, which is the RMS norm of rows less their means."""
     total = x if delta is None else x + delta
-    wide = total.to(widened(x.dtype))
-    (output,) = RmsNorm(eps, 0.0)(wide - row_mean(wide), gain.to(wide.dtype))
-    return total, (output + bias).to(x.dtype)
+    exact = wide(total)
+    (output,) = RmsNorm(eps, 0.0)(exact - exact.mean(-1, keepdim=True), gain.to(exact.dtype))
+    return total, (output if bias is None else output + bias).to(x.dtype)
+
+
+def _as_rows(
+    x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A matrix with a row for each part that is normalised, and its gain, in one type."""
+    shape = (
+        tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+    )
+    require(x.shape[-len(shape) :] == shape and all(shape), f"its last axes must be {shape}")
+    require(weight is None or weight.shape == shape, f"the weight's shape must be {shape}")
+    x, width = as_float(x), math.prod(shape)
+    gain = broadcast(constant(1, x.dtype), (width,)) if weight is None else weight.reshape(width)
+    dtype = promote(x.dtype, gain.dtype)
+    return x.to(dtype).reshape(math.prod(fixed(x.shape)) // width, width), gain.to(dtype)
+
+
+def _eps(eps: float | None, x: Tensor) -> float:
+    return float(np.finfo(widened(x.dtype)).eps if eps is None else eps)
+
+
+@public
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """On (..., heads, head size) with that size as `normalized_shape`, it is each head's norm."""
+    x, gain = _as_rows(input, normalized_shape, weight)
+    return residual_rms_norm(x, None, gain, _eps(eps, x))[1].reshape(input.shape)
+
+
+@public
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The RMS norm of input + residual, and that sum, in one pass."""
+    require(input.spec == residual.spec, "the input and the residual differ")
+    x, gain = _as_rows(input, normalized_shape, weight)
+    total, output = residual_rms_norm(x, residual.to(x.dtype).reshape(x.shape), gain, _eps(eps, x))
+    return output.reshape(input.shape), total.reshape(input.shape)
+
+
+@public
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    x, gain = _as_rows(input, normalized_shape, weight)
+    if bias is not None:
+        require(list(bias.shape) == np.ravel(normalized_shape).tolist(), "the bias does not fit")
+        bias = bias.flatten()
+    return residual_layer_norm(x, None, gain, bias, float(eps))[1].reshape(input.shape)

@@ -1,14 +1,21 @@
-"""Sums and maxima along an axis."""
+"""Sums and maxima along axes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from engine.graph import dtypes
-from engine.graph.shapes import Spec, require, static, with_dim
-from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
-from engine.ops.elementwise import equal, exp, log
+from engine.graph.shapes import Spec, axis_of, require, static, with_dim
+from engine.graph.tensor import Dims, Gradients, Layout, Node, Op, Tensor
+from engine.ops.constants import arange
+from engine.ops.elementwise import as_float, detach, exp, log, where, wide
+from engine.ops.public import public
 from engine.ops.views import broadcast
+
+EXACT_IN_FLOAT32 = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -24,35 +31,90 @@ class Reduce(Op):
     def kind(self) -> str:
         return self.function
 
+    @property
+    def attributes(self) -> dict[str, int]:
+        return {"axis": self.axis}
+
     def infer(self, x: Tensor) -> Sequence[Spec]:
-        require(x.dtype in dtypes.FLOATS, "only floats are reduced")
+        require(x.dtype in (*dtypes.FLOATS, dtypes.int64), "expected floats or int64")
+        require(self.function == "sum" or x.shape[self.axis] != 0, "the axis is empty")
         return [Spec(with_dim(x.shape, self.axis, 1), x.dtype)]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         (x,), (result,) = node.inputs, node.outputs
         if self.function == "sum":
             return [broadcast(grad, x.shape)]
-        ties = equal(x, result).to(x.dtype)
+        ties = (x == result).to(x.dtype)
         return [ties * (grad / ties.sum(self.axis, keepdim=True))]
 
 
-def total(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    require(dim is None or -x.ndim <= dim < x.ndim, f"{x} has no axis {dim}")
-    axes = range(x.ndim) if dim is None else [dim % x.ndim]
+def _axes(x: Tensor, dim: Dims) -> list[int]:
+    if dim is None:
+        return list(range(x.ndim))
+    axes = [axis_of(int(n), x.ndim) for n in np.atleast_1d(dim)]
+    require(0 < len(axes) == len(set(axes)), "expected one axis or more, each once")
+    return sorted(axes) if x.ndim else []
+
+
+def _reduced(function: Literal["sum", "max"], x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    axes, dtype = _axes(x, dim), x.dtype if x.dtype in dtypes.FLOATS else dtypes.int64
     kept = [n for axis, n in enumerate(x.shape) if axis not in axes]
+    x = x.to(dtypes.widened(dtype) if len(axes) > 1 else dtype)  # so that it is rounded once
     for axis in reversed(axes):
-        (x,) = Reduce("sum", axis)(x)
-    return x if keepdim else x.reshape(*kept)
+        (x,) = Reduce(function, axis)(x)
+    return (x if keepdim else x.reshape(kept)).to(dtype)
 
 
-def row_max(x: Tensor) -> Tensor:
-    return Reduce("max", x.ndim - 1)(x)[0]
+@public
+def sum_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduced("sum", x, dim, keepdim)
 
 
-def row_mean(x: Tensor) -> Tensor:
-    return x.sum(-1, keepdim=True) / static(x.shape[-1])
+@public
+def mean(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    x, count = as_float(x), math.prod(static(x.shape[axis]) for axis in _axes(x, dim))
+    return (sum_(wide(x), dim, keepdim) / count).to(x.dtype)
 
 
-def row_logsumexp(x: Tensor) -> Tensor:
-    top = row_max(x)
-    return top + log(exp(x - top).sum(-1, keepdim=True))
+@public
+def amax(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduced("max", x, dim, keepdim).to(x.dtype)
+
+
+@public
+def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    if x.dtype in dtypes.FLOATS:
+        return -amax(-x, dim, keepdim)
+    return (-1 - amax(-1 - x, dim, keepdim)).to(x.dtype)  # the least integer has no negative
+
+
+@public
+def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    if dim is None or not x.ndim:
+        return argmax(x.flatten(), dim or 0).reshape([1] * x.ndim * keepdim)
+    return first_largest(x, axis_of(dim, x.ndim), keepdim).to(dtypes.int64)
+
+
+def first_largest(x: Tensor, axis: int, keepdim: bool) -> Tensor:
+    """Its position, in the cheapest type that can hold it. NaN counts as the largest."""
+    length = static(x.shape[axis])
+    positions = arange(length).reshape(length, *[1] * (x.ndim - axis - 1))
+    positions = positions.to(dtypes.float32 if length <= EXACT_IN_FLOAT32 else dtypes.int64)
+    is_largest = (x == amax(x, axis, keepdim=True)) | (x != x)
+    return amin(where(is_largest, positions, length), axis, keepdim)
+
+
+def below_top(x: Tensor, dim: Dims) -> tuple[Tensor, Tensor]:
+    """x - top, whose exponentials cannot overflow, and top. To the gradient, top is a constant."""
+    if any(x.shape[axis] == 0 for axis in _axes(x, dim)):
+        return x, sum_(x, dim, keepdim=True)
+    top = detach(amax(x, dim, keepdim=True))
+    top = where(abs(top) < math.inf, top, 0)
+    return x - top, top
+
+
+@public
+def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    shifted, top = below_top(wide(input), dim)
+    total = sum_(exp(shifted), dim, keepdim)
+    return (log(total) + top.reshape(total.shape)).to(as_float(input).dtype)

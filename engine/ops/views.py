@@ -1,16 +1,20 @@
 """Ops that only rearrange. They run no kernel: the planner decides where their values lie."""
 
+import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from engine.graph.array import Array
-from engine.graph.dtypes import DType
+from engine.graph.dtypes import DType, promote
 from engine.graph.shapes import (
     Shape,
     Sizes,
     Spec,
+    axis_of,
     broadcast_shapes,
     concrete,
+    fixed,
     require,
     static,
     volume,
@@ -18,6 +22,7 @@ from engine.graph.shapes import (
 )
 from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
 from engine.ops.constants import constant
+from engine.ops.public import public
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Reshape(View):
     layout = Layout.DENSE
 
     def infer(self, x: Tensor) -> Sequence[Spec]:
-        require(volume(x.shape) == volume(self.shape), "the number of elements differs")
+        require(volume(x.shape) == volume(self.shape), f"its elements do not make {self.shape}")
         return [Spec(self.shape, x.dtype)]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
@@ -110,7 +115,7 @@ class Concatenate(Op):
 
     def infer(self, *parts: Tensor) -> Sequence[Spec]:
         others = {Spec(with_dim(x.shape, self.axis, 1), x.dtype) for x in parts}
-        require(len(others) == 1, "the parts differ in type or on another axis")
+        require(len(others) == 1, "the parts differ on another axis")
         return [Spec(with_dim(parts[0].shape, self.axis, sum(self.lengths(parts))), parts[0].dtype)]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
@@ -127,16 +132,34 @@ def base(x: Tensor) -> Tensor:
     return x
 
 
+@public
 def reshape(x: Tensor, shape: Shape) -> Tensor:
+    """One dimension may be -1, for whatever is left."""
+    shape = tuple([n if isinstance(n, str) else operator.index(n) for n in shape])
+    if unknown := [axis for axis, n in enumerate(shape) if isinstance(n, int) and n < 0]:
+        known = -math.prod(fixed(shape))
+        require(len(unknown) == 1 and -1 in shape and known > 0, f"{shape} is not a shape")
+        shape = with_dim(shape, unknown[0], math.prod(fixed(x.shape)) // known)
     return x if shape == x.shape else Reshape(shape)(x)[0]
 
 
-def permute(x: Tensor, *axes: int) -> Tensor:
+@public
+def flatten(x: Tensor, start_dim: int, end_dim: int) -> Tensor:
+    start, stop = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim) + 1
+    require(start < stop, "start_dim comes after end_dim")
+    return reshape(x, (*x.shape[:start], math.prod(fixed(x.shape[start:stop])), *x.shape[stop:]))
+
+
+@public
+def permute(x: Tensor, *dims: int) -> Tensor:
+    axes = tuple([axis_of(dim, x.ndim) for dim in dims])
     return x if axes == tuple(range(x.ndim)) else Permute(axes)(x)[0]
 
 
-def transpose(x: Tensor) -> Tensor:
-    return permute(x, *range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+@public
+def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
+    a, b = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
+    return permute(x, *({a: b, b: a}.get(axis, axis) for axis in range(x.ndim)))
 
 
 def broadcast(x: Tensor, shape: Shape) -> Tensor:
@@ -163,9 +186,21 @@ def split(x: Tensor, lengths: Sequence[int], axis: int = -1) -> tuple[Tensor, ..
     return (x,) if len(lengths) == 1 else Split(axis % x.ndim, tuple(lengths))(x)
 
 
+def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
+    before, after = [[n] if n else [] for n in (start, static(x.shape[axis]) - start - length)]
+    return split(x, [*before, length, *after], axis)[len(before)]
+
+
 def halves(x: Tensor) -> tuple[Tensor, ...]:
+    require(x.ndim > 0 and static(x.shape[-1]) % 2 == 0, "the last axis must have an even length")
     return split(x, [static(x.shape[-1]) // 2] * 2)
 
 
-def concatenate(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
-    return parts[0] if len(parts) == 1 else Concatenate(axis % parts[0].ndim)(*parts)[0]
+@public
+def concatenate(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    ranks = {x.ndim for x in tensors}
+    require(len(ranks) == 1 and 0 not in ranks, "expected tensors with the same number of axes")
+    axis, dtype = axis_of(dim, ranks.pop()), promote(*(x.dtype for x in tensors))
+    return (
+        tensors[0] if len(tensors) == 1 else Concatenate(axis)(*(x.to(dtype) for x in tensors))[0]
+    )

@@ -5,9 +5,11 @@ later it would keep the insides of a forward op alive for a backward op that mea
 them, such as a dequantised weight.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
+from itertools import cycle, islice
+from typing import NamedTuple, TypeAlias
 
 from engine.graph import tape
 from engine.graph.graph import Graph
@@ -15,30 +17,84 @@ from engine.graph.tensor import Node
 from engine.passes.expand import expand
 from engine.passes.fuse import fuse_elementwise, fuse_matmul_sums
 from engine.passes.layout import insert_copies
-from engine.passes.simplify import simplify
+from engine.passes.rules import Rule, applying, name_of
+from engine.passes.simplify import (
+    absorb_transposes,
+    eliminate_dead_code,
+    fold_constants,
+    share_subexpressions,
+    simplify,
+)
 
-Passes: TypeAlias = Mapping[str, Callable[[Graph], Graph]]
+Pass: TypeAlias = Callable[[Graph], Graph]
 
-# The first makes a copy. Every other pass ruins the graph that it is given.
-OPTIMISING: Passes = {"simplify": simplify, "fuse matmul sums": fuse_matmul_sums}
-
-
-def lowering(has_kernel: Callable[[Node], bool]) -> Passes:
-    return {
-        "expand": partial(expand, has_kernel=has_kernel),
-        "fuse elementwise": fuse_elementwise,
-        "insert copies": insert_copies,
-    }
-
-
-def stages(graph: Graph, passes: Passes) -> Iterator[tuple[str, Graph]]:
-    """Each pass's name and result."""
-    for name, rewrite in passes.items():
-        with tape.tracing(), tape.no_grad():
-            graph = rewrite(graph)
-        yield name, graph
+MOST_ROUNDS = 20
+CHANGES_SHOWN = 5
 
 
-def transform(graph: Graph, passes: Passes) -> Graph:
-    *_, (_, result) = stages(graph, passes)
-    return result
+class Stage(NamedTuple):
+    """What a pass did."""
+
+    name: str
+    nodes_before: int
+    nodes: int
+    changes: dict[str, int]  # in the number of nodes of each kind, the largest first
+
+    def __str__(self) -> str:
+        changes = [f"{count:+,} {kind}" for kind, count in self.changes.items()]
+        shown = changes[:CHANGES_SHOWN] + ["..."] * (len(changes) > CHANGES_SHOWN)
+        counts = f"{self.nodes_before:>6,} -> {self.nodes:>6,} nodes"
+        return f"{self.name:<24}{counts}  {', '.join(shown)}".rstrip()
+
+
+class Pipeline:
+    """Takes a graph through passes, each of which may ruin the graph before it."""
+
+    def __init__(self, graph: Graph, reporting: bool = False):
+        self.graph, self.reporting = graph, reporting
+        self.stages: list[Stage] = []
+
+    def run(self, name: str, rewrite: Pass) -> bool:
+        """Whether it gave a new graph."""
+        old, before = self.graph, self._kinds()
+        # A pass may set the scope to that of the node that it is replacing.
+        with tape.tracing(), tape.no_grad(), tape.within(tape.OUTSIDE):
+            self.graph = rewrite(old)
+        is_news = self.graph is not old or all(stage.name != name for stage in self.stages)
+        if self.reporting and is_news:
+            after = self._kinds()
+            changes = [(kind, after[kind] - before[kind]) for kind in after | before]
+            changes = sorted((x for x in changes if x[1]), key=lambda change: -abs(change[1]))
+            self.stages.append(Stage(name, before.total(), after.total(), dict(changes)))
+        return self.graph is not old
+
+    def optimise(self, rules: Sequence[Rule] = ()) -> "Pipeline":
+        """It starts with a copy, so the graph that was given stays whole."""
+        self.run("eliminate dead code", eliminate_dead_code)
+        self._settle(
+            ("fold constants", partial(applying, fold_constants)),
+            ("simplify", partial(applying, simplify)),
+            ("share subexpressions", share_subexpressions),
+            *((name_of(rule), partial(applying, rule)) for rule in rules),
+        )
+        self.run("absorb transposes", partial(applying, absorb_transposes))
+        self.run("fuse matmul sums", fuse_matmul_sums)
+        return self
+
+    def lower(self, has_kernel: Callable[[Node], bool]) -> "Pipeline":
+        self.run("expand", partial(expand, has_kernel=has_kernel))
+        self.run("fuse elementwise", fuse_elementwise)
+        self.run("insert copies", insert_copies)
+        return self
+
+    def _settle(self, *passes: tuple[str, Pass]) -> None:
+        """Repeat them until none has anything left to do."""
+        idle, busy = 0, ""
+        for name, rewrite in islice(cycle(passes), MOST_ROUNDS * len(passes)):
+            idle, busy = (0, name) if self.run(name, rewrite) else (idle + 1, busy)
+            if idle == len(passes):
+                return
+        raise RuntimeError(f"the pass '{busy}' still changes the graph after {MOST_ROUNDS} rounds")
+
+    def _kinds(self) -> Counter[str]:
+        return Counter(node.kind for node in self.graph.nodes) if self.reporting else Counter()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from engine.graph import tape
 from engine.graph.graph import Edit, Graph, history
 from engine.graph.tensor import Node
+from engine.ops.constants import Literal
 from engine.ops.elementwise import Elementwise, rounded
 from engine.ops.views import Concatenate, View
 from engine.passes.fuse import FUSIBLE
@@ -14,7 +15,7 @@ def expand(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
     new = Edit(graph)
 
     def visit(node: Node) -> None:
-        if isinstance(node.op, (*FUSIBLE, View, Concatenate)) or has_kernel(node):
+        if isinstance(node.op, (*FUSIBLE, View, Concatenate, Literal)) or has_kernel(node):
             new.keep(node)
             return
         outputs = node.op.expand(*node.inputs)
@@ -24,6 +25,7 @@ def expand(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
         new.replace(node.outputs, [new[output] for output in outputs])
 
     for node in graph.nodes:
+        tape.scope.set(node.scope)
         visit(node)
         # Otherwise a forward value would depend on what it is fused with, and so on the policy.
         if node.scope is not tape.BACKWARD:

@@ -8,9 +8,10 @@ from engine.graph.tape import Phase
 from engine.graph.tensor import Node, Tensor
 from engine.ops.constants import Arange, Constant
 from engine.ops.elementwise import Elementwise, Map, Step
-from engine.ops.matmul import AddMatmul, Matmul
+from engine.ops.products import AddMatmul, Matmul
 
 FUSIBLE = (Elementwise, Constant, Arange)
+LONGEST_MAP = 64  # nodes; a compiler's time grows faster than a kernel's length
 
 
 def fuse_matmul_sums(graph: Graph) -> Graph:
@@ -68,7 +69,7 @@ def fuse_elementwise(graph: Graph) -> Graph:
             values = [member.outputs[0] for member in members]
             results = [x for x in values if not inside.issuperset(readers[x])]
             op, inputs = _as_map(members, results)
-            new.replace(results, op(*(new[x] for x in inputs)))
+            new.replace(results, Node(op, [new[x] for x in inputs], results, node.scope).outputs)
     return new.finish()
 
 
@@ -85,11 +86,10 @@ def _group(graph: Graph) -> dict[Node, _Group]:
             source = groups.get(tensor.producer) if tensor.producer else None
             if source is None or source is joined or _is_constant(tensor):
                 continue
-            if fusible and source.open and tensor.shape == node.outputs[0].shape:
-                # The larger group absorbs the smaller, which keeps a long chain linear in time.
-                joined, absorbed = sorted((joined, source), key=lambda group: -len(group.nodes))
-                joined.nodes += absorbed.nodes
-                groups.update(dict.fromkeys(absorbed.nodes, joined))
+            has_room = len(joined.nodes) + len(source.nodes) < LONGEST_MAP
+            if fusible and has_room and source.open and tensor.shape == node.outputs[0].shape:
+                joined.nodes += source.nodes
+                groups.update(dict.fromkeys(source.nodes, joined))
             else:
                 source.open = False
         if fusible:

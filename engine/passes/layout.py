@@ -7,20 +7,23 @@ and every operand has the layout that its op asks for.
 
 import math
 
+from engine.graph import tape
 from engine.graph.graph import Edit, Graph
 from engine.graph.tensor import Layout, Node, Tensor
-from engine.ops.elementwise import Map, Step
+from engine.ops.elementwise import Map
 from engine.ops.views import Broadcast, Concatenate, Permute, Reshape, View, base
 
 
 def insert_copies(graph: Graph) -> Graph:
     sharing, new = _Sharing(graph), Edit(graph)
     for node in graph.nodes:
+        tape.scope.set(node.scope)
         inputs = [
             tensor if sharing.can_use(node, position) else _copy(tensor)
             for position, tensor in enumerate(node.inputs)
         ]
         new.keep(node, inputs)
+    tape.scope.set(tape.OUTSIDE)
     outputs = [x if _has_layout(x, Layout.DENSE) else _copy(x) for x in graph.outputs]
     outputs = [_copy(x) if base(x).producer is None else x for x in outputs]
     updates = dict(graph.updates)
@@ -36,15 +39,18 @@ def insert_copies(graph: Graph) -> Graph:
 
 
 def _copy(x: Tensor) -> Tensor:
-    return Map((Step("cast", (0,), x.dtype),), (1,), x.shape)(x)[0]
+    return Map.copying(x.spec)(x)[0]
 
 
 def _contiguous_axis(x: Tensor) -> int | None:
-    node = x.producer
-    if node is None or not isinstance(node.op, View) or isinstance(node.op, Reshape):
-        return x.ndim - 1
-    axis = None if isinstance(node.op, Broadcast) else _contiguous_axis(node.inputs[0])
-    return node.op.axes.index(axis) if isinstance(node.op, Permute) and axis is not None else axis
+    axes = list(range(x.ndim))  # what each of its axes is in the tensor that it looks into
+    while (node := x.producer) and isinstance(node.op, View) and not isinstance(node.op, Reshape):
+        if isinstance(node.op, Broadcast):
+            return None
+        if isinstance(node.op, Permute):
+            axes = [node.op.axes[axis] for axis in axes]
+        (x,) = node.inputs
+    return axes.index(x.ndim - 1) if axes else -1
 
 
 def _has_layout(x: Tensor, layout: Layout) -> bool:

@@ -58,7 +58,7 @@ def _hosts(graph: Graph) -> dict[Tensor, Tensor]:
         if isinstance(node.op, Concatenate):
             hosts.update(dict.fromkeys(node.inputs, node.outputs[0]))
         elif isinstance(node.op, View) or node.op.in_place:
-            hosts.update(dict.fromkeys(node.outputs, node.inputs[0]))
+            hosts.update(dict.fromkeys(node.outputs, hosts.get(node.inputs[0], node.inputs[0])))
     return hosts
 
 

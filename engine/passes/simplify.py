@@ -1,40 +1,119 @@
-"""Compute each distinct value once, and drop transposes that cancel or that a product absorbs."""
+"""Doing less: constants are folded, and each distinct value is computed once.
+
+No rule may hide a NaN or an infinity, so x * 0, x - x and x / x stay.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from engine.graph import dtypes
 from engine.graph.graph import Graph, Rewrite
 from engine.graph.tape import Phase, Scope
 from engine.graph.tensor import Node, Op, Tensor
-from engine.ops.matmul import Product
-from engine.ops.views import Permute
+from engine.ops.constants import Constant, constant
+from engine.ops.custom import Rerouted
+from engine.ops.elementwise import Elementwise, exactly
+from engine.ops.products import Product
+from engine.ops.views import Broadcast, Permute, Reshape, View, broadcast, permute
+from engine.passes.rules import applying
+
+# The operand that changes nothing, and the sides on which it may stand.
+NEUTRAL = {"add": (0, (0, 1)), "multiply": (1, (0, 1)), "subtract": (0, (1,)), "divide": (1, (1,))}
 
 
-def simplify(graph: Graph) -> Graph:
+def eliminate_dead_code(graph: Graph) -> Graph:
+    """Makes a copy, of the nodes that the results need."""
     new = Rewrite(graph)
-    seen: dict[tuple[Op, tuple[Tensor, ...], Scope | None], Sequence[Tensor]] = {}
-    for node in graph.nodes:
-        op, inputs = _absorbing(node.op, new.inputs(node))
-        # A recomputed value is a duplicate on purpose.
-        key = (op, tuple(inputs), node.scope if node.scope.phase is Phase.RECOMPUTED else None)
-        if isinstance(op, Permute) and list(op.axes) == sorted(op.axes):
-            seen[key] = inputs
-        elif key not in seen:
-            seen[key] = Node(op, inputs, node.outputs, node.scope).outputs
-        new.replace(node.outputs, seen[key])
+    for node in Graph(graph.inputs, graph.outputs, graph.updates).nodes:
+        new.keep(node)
     return new.finish()
 
 
-def _absorbing(op: Op, inputs: list[Tensor]) -> tuple[Op, list[Tensor]]:
-    if isinstance(op, Permute) and (inner := inputs[0].producer) and isinstance(inner.op, Permute):
-        return Permute(tuple(inner.op.axes[axis] for axis in op.axes)), list(inner.inputs)
-    if isinstance(op, Product):
-        transposed = list(op.transposed)
-        for factor in (-2, -1):
-            if (inner := inputs[factor].producer) and _is_transpose(inner.op):
-                inputs[factor], transposed[factor] = inner.inputs[0], not transposed[factor]
-        return replace(op, transposed=(transposed[0], transposed[1])), inputs
-    return op, inputs
+def _number(x: Tensor) -> float | None:
+    """The value of all its elements, if it is a constant."""
+    node = x.producer
+    if node and isinstance(node.op, Broadcast):
+        node = node.inputs[0].producer
+    return node.op.value if node and isinstance(node.op, Constant) else None
+
+
+def fold_constants(node: Node) -> Tensor | Sequence[Tensor] | None:
+    op = node.op
+    if isinstance(op, View) and (number := _number(node.inputs[0])) is not None:
+        is_folded = isinstance(op, Broadcast) and isinstance(_producing(node.inputs[0]), Constant)
+        return None if is_folded else [_filled(number, x) for x in node.outputs]
+    if not isinstance(op, Elementwise):
+        return None
+    (output,), numbers = node.outputs, [_number(x) for x in node.inputs]
+    if None not in numbers:
+        operands = [
+            np.array(number, dtypes.exact(x.dtype))
+            for number, x in zip(numbers, node.inputs, strict=True)
+        ]
+        with np.errstate(all="ignore"):
+            return _filled(exactly(op.function, operands, op.dtype).astype(op.dtype).item(), output)
+    if op.function == "where" and numbers[0] is not None:
+        return broadcast(node.inputs[1 if numbers[0] else 2], output.shape)
+    neutral, sides = NEUTRAL.get(op.function, (0, ()))
+    for side in sides:
+        if numbers[side] == neutral:
+            return broadcast(node.inputs[1 - side], output.shape)
+    return None
+
+
+def _filled(number: float, like: Tensor) -> Tensor:
+    return broadcast(constant(number, like.dtype), like.shape)
+
+
+def _producing(x: Tensor) -> Op | None:
+    return x.producer.op if x.producer else None
+
+
+def simplify(node: Node) -> Tensor | None:
+    """Drops the ops that change nothing, and joins two views or two negations."""
+    op = node.op
+    if not isinstance(op, Rerouted | Permute | Reshape | Elementwise):
+        return None
+    x = node.inputs[0]
+    if isinstance(op, Rerouted) or (
+        op.kind == "cast" and x.dtype == node.outputs[0].dtype not in dtypes.HALVES
+    ):
+        return x
+    if (inner := x.producer) is None or inner.kind != op.kind:
+        return None
+    if isinstance(op, Permute) and isinstance(inner.op, Permute):
+        return permute(inner.inputs[0], *(inner.op.axes[axis] for axis in op.axes))
+    if isinstance(op, Reshape):
+        return inner.inputs[0].reshape(op.shape)
+    return inner.inputs[0] if op.kind == "negate" else None
+
+
+def share_subexpressions(graph: Graph) -> Graph:
+    seen: dict[tuple[Op, tuple[Tensor, ...], Scope | None], Node] = {}
+
+    def earlier(node: Node) -> Sequence[Tensor] | None:
+        # A recomputed value is a duplicate on purpose.
+        scope = node.scope if node.scope.phase is Phase.RECOMPUTED else None
+        first = seen.setdefault((node.op, node.inputs, scope), node)
+        return None if first is node else first.outputs
+
+    return applying(earlier, graph)
+
+
+def absorb_transposes(node: Node) -> Sequence[Tensor] | None:
+    """A product reads a transposed factor where it lies."""
+    if not isinstance(node.op, Product):
+        return None
+    inputs, transposed = list(node.inputs), list(node.op.transposed)
+    for factor in (-2, -1):
+        if (inner := inputs[factor].producer) and _is_transpose(inner.op):
+            inputs[factor], transposed[factor] = inner.inputs[0], not transposed[factor]
+    if tuple(transposed) == node.op.transposed:
+        return None
+    op = replace(node.op, transposed=(transposed[0], transposed[1]))
+    return Node(op, inputs, node.outputs).outputs
 
 
 def _is_transpose(op: Op) -> bool:

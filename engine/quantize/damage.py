@@ -23,9 +23,8 @@ from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel, Tokens
 from engine.nn.tables import Head
 from engine.ops.constants import arange
-from engine.ops.elementwise import equal, exp, log, where
+from engine.ops.elementwise import exp, log, where
 from engine.ops.indexing import take_rows
-from engine.ops.reduce import row_max
 from engine.runtime.program import Program
 
 ROWS = 128  # whose logits exist at once
@@ -98,12 +97,12 @@ def _comparison(source_head: Head, head: Head, backend: Backend) -> Program:
 
     def predictions(hidden: Tensor, of: Head) -> tuple[Tensor, Tensor]:
         logits = of.logits(hidden)
-        below_top = logits - row_max(logits)
-        return below_top - log(exp(below_top).sum(-1, keepdim=True)), equal(below_top, 0)
+        below_top = logits - logits.amax(-1, keepdim=True)
+        return below_top - log(exp(below_top).sum(-1, keepdim=True)), below_top == 0
 
     def compare(source: Tensor, quantized: Tensor, labels: Tensor) -> list[Tensor]:
         (p, p_top), (q, q_top) = predictions(source, source_head), predictions(quantized, head)
-        chosen = equal(labels.reshape("rows", 1), arange(vocabulary))
+        chosen = labels.reshape("rows", 1) == arange(vocabulary)
         agree = (p_top & q_top).to(dtypes.float32).sum(-1) > 0
         return [(exp(p) * (p - q)).sum(-1), agree, *(where(chosen, x, 0).sum(-1) for x in (q, p))]
 

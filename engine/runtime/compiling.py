@@ -1,13 +1,15 @@
 """Compiling and checkpointing a user's functions of tensors."""
 
-from collections.abc import Callable, Hashable
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
 from engine.graph import tape
 from engine.graph.tensor import Tensor
 from engine.passes.policies import PolicySpec, parse_policy
-from engine.passes.recompute import TradeOff
+from engine.passes.rules import Rule
 from engine.runtime.nests import outline, tensors_in
 from engine.runtime.replay import Replay
 from engine.runtime.traced_call import TracedCall
@@ -15,35 +17,37 @@ from engine.runtime.traced_call import TracedCall
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+MANY_TRACES = 32
+
 
 def compile(
-    function: Callable[Parameters, Result], policy: PolicySpec | None = None
+    function: Callable[Parameters, Result],
+    policy: PolicySpec | None = None,
+    *,
+    passes: Sequence[Rule] = (),
 ) -> Callable[Parameters, Result]:
     """`function`, traced and planned once for each kind of arguments, and then replayed.
 
     `backward()` may be called inside it or on what it returns. `policy` applies to the blocks that
-    it marks with `checkpoint`, or else to all of it.
+    it marks with `checkpoint`, or else to all of it. `passes` join the optimiser's own.
     """
     chosen = None if policy is None else parse_policy(policy)
-    replays: dict[Hashable, Replay] = {}
-    captured: list[Tensor] = []  # what it has been seen to close over
+    replays: dict[Hashable, list[Replay]] = defaultdict(list)
 
-    def kind(arguments: Any) -> Hashable:
-        tensors = tensors_in(arguments)
-        traits = (
-            (x.spec, x.requires_grad, x.grad is None, x.data and x.data.memory.device)
-            for x in (*tensors, *captured)
-        )
-        return outline(arguments, tensors), *traits, tape.differentiating.get()
-
-    @wraps(function)
+    @wraps(function, updated=())
     def compiled(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if tape.is_tracing():
             return function(*args, **kwargs)
-        if (replay := replays.get(kind((args, kwargs)))) is None:
-            call = TracedCall.of(function, (args, kwargs), chosen, captured)
-            replay = replays[kind((args, kwargs))] = Replay(call)
-        return cast(Result, replay(tensors_in((args, kwargs))))
+        tensors = tensors_in((args, kwargs))
+        traits = ((x.spec, x.requires_grad, x.data and x.data.device) for x in tensors)
+        known = replays[outline((args, kwargs), tensors), *traits, tape.differentiating.get()]
+        replay = next((replay for replay in known if replay.call.holds(tensors)), None)
+        if replay is None:
+            known.append(replay := Replay(TracedCall(function, (args, kwargs), chosen, passes)))
+            if sum(map(len, replays.values())) == MANY_TRACES:
+                advice = "each new shape, and each new value that is not a tensor, takes another"
+                warnings.warn(f"{MANY_TRACES} traces of one function; {advice}", stacklevel=2)
+        return cast(Result, replay(tensors))
 
     return compiled
 
@@ -53,7 +57,7 @@ def checkpoint(block: Callable[..., Result], *args: Any, **kwargs: Any) -> Resul
     if tape.is_tracing():
         with tape.block():
             return block(*args, **kwargs)
-    call = TracedCall.of(block, (args, kwargs), parse_policy("save_nothing"), [])
+    call = TracedCall(block, (args, kwargs), parse_policy("save_nothing"))
     return cast(Result, Replay(call)(tensors_in((args, kwargs))))
 
 
@@ -67,8 +71,3 @@ def checkpoint_if(block: Callable[..., Result], *args: Any, flag: bool | None = 
             raise TypeError("checkpoint_if() needs a flag after the block's arguments")
         args, flag = args[:-1], args[-1]
     return checkpoint(block, *args) if flag else block(*args)
-
-
-def trade_off(function: Callable[..., Any], *args: Any, policy: PolicySpec) -> TradeOff:
-    """What `policy` keeps, drops and recomputes for `function(*args)`. Nothing is run."""
-    return TradeOff.of(TracedCall.of(function, (args, {}), parse_policy(policy), []).graph, {})

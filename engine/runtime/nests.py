@@ -33,7 +33,7 @@ def outline(nest: Any, tensors: list[Tensor]) -> Hashable:
     """Equal for nests that differ only in their tensors."""
     match nest:
         case Tensor():
-            return Tensor, tensors.index(nest)
+            return Tensor, next(number for number, x in enumerate(tensors) if x is nest)
         case dict():
             return dict, outline(list(nest.items()), tensors)
         case tuple() | list():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engine.backends.protocol import Backend, Call
@@ -11,16 +11,18 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph
 from engine.graph.shapes import ShapeError, Sizes, concrete
 from engine.graph.tensor import Tensor
+from engine.ops.constants import Literal
+from engine.ops.elementwise import Map
 from engine.ops.views import Concatenate, View
-from engine.passes import OPTIMISING, lowering, transform
+from engine.passes import Pipeline
 from engine.passes.memory import MemoryPlan, plan_memory
 
 
 class Arena:
     """Working memory for programs that never run at the same time, as large as the largest plan."""
 
-    def __init__(self, backend: Backend):
-        self.backend = backend
+    def __init__(self, backend: Backend, brief: bool = False):
+        self.backend, self._obtain = backend, backend.borrow if brief else backend.allocate
         self.nbytes = 0
         self._memory: Memory | None = None
 
@@ -32,7 +34,7 @@ class Arena:
     @property
     def memory(self) -> Memory:
         if self._memory is None:
-            self._memory = self.backend.allocate(self.nbytes)
+            self._memory = self._obtain(self.nbytes)
         return self._memory
 
 
@@ -49,7 +51,7 @@ class Blueprint(NamedTuple):
 
     @staticmethod
     def of(graph: Graph, backend: Backend, limits: Sizes | None = None) -> Blueprint:
-        lowered = transform(graph, {**OPTIMISING, **lowering(backend.has_kernel)})
+        lowered = Pipeline(graph).optimise().lower(backend.has_kernel).graph
         return Blueprint.planned(lowered, backend, limits or {})
 
 
@@ -62,10 +64,14 @@ class _Binding(NamedTuple):
 class Program:
     """Call it with a host array for each of the graph's inputs."""
 
-    def __init__(self, blueprint: Blueprint, arena: Arena):
+    def __init__(
+        self, blueprint: Blueprint, arena: Arena, homes: Mapping[Tensor, Array | None] | None = None
+    ):
+        """`homes` is where the state lies, if not in the tensors' own data."""
         self.arena, self.backend = arena, arena.backend
         self.graph, self.limits, self.plan = blueprint
-        self._state = self.graph.state()
+        self._state, self._homes = self.graph.state(), homes or {}
+        self._literals: dict[Literal, Array] = {}
         self._bindings: dict[tuple[tuple[int, ...], ...], _Binding] = {}
         arena.reserve(self.plan.nbytes)
 
@@ -75,15 +81,22 @@ class Program:
         return Program(Blueprint.of(graph, backend, limits), Arena(backend))
 
     def __call__(self, *inputs: HostArray) -> list[HostArray]:
+        return [self.backend.read(array) for array in self.run(inputs)]
+
+    def run(self, inputs: Sequence[HostArray | Array]) -> list[Array]:
+        """The outputs lie in the arena, until its next use."""
         shapes = tuple(values.shape for values in inputs)
         binding = self._bindings.pop(shapes, None) or self._bind(self._sizes(shapes))
         self._bindings[shapes] = binding  # the dictionary is in order of last use
         if len(self._bindings) > self.backend.bindings_kept:
             del self._bindings[next(iter(self._bindings))]
         for array, values in zip(binding.inputs, inputs, strict=True):
-            self.backend.write(array, values)
+            if isinstance(values, Array):
+                self.backend.copy(array, values)
+            else:
+                self.backend.write(array, values)
         binding.replay()
-        return [self.backend.read(array) for array in binding.outputs]
+        return binding.outputs
 
     def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         sizes: dict[str, int] = {}
@@ -99,17 +112,20 @@ class Program:
         arrays = self._locate(sizes)
         launches: list[Any] = []
         for node in self.graph.nodes:
-            inputs = [arrays[x] for x in node.inputs]
-            if isinstance(node.op, View):
-                arrays.update(zip(node.outputs, node.op.view(inputs[0], sizes), strict=True))
-            elif not isinstance(node.op, Concatenate):
-                if node.op.in_place:
+            op, inputs = node.op, [arrays[x] for x in node.inputs]
+            if isinstance(op, Literal):
+                inputs = [self._literals.setdefault(op, Array.holding(self.backend, op.values))]
+                op = Map.copying(node.outputs[0].spec)
+            if isinstance(op, View):
+                arrays.update(zip(node.outputs, op.view(inputs[0], sizes), strict=True))
+            elif not isinstance(op, Concatenate):
+                if op.in_place:
                     arrays[node.outputs[0]] = inputs[0]
                 outputs = [arrays[x] for x in node.outputs]
                 scratch = [arrays[x] for x in self.plan.scratch[node]]
                 if any(output.size for output in outputs):
-                    kernel = self.backend.kernels[type(node.op)]
-                    launches += kernel.bind(node.op, Call(inputs, outputs, scratch))
+                    kernel = self.backend.kernels[type(op)]
+                    launches += kernel.bind(op, Call(inputs, outputs, scratch))
         return _Binding(
             [arrays[x] for x in self.graph.inputs],
             [arrays[x] for x in self.graph.outputs],
@@ -124,11 +140,12 @@ class Program:
             for tensor, offset in self.plan.offsets.items()
         }
         for tensor in self._state:
-            if tensor.data is None or tensor.data.memory.device is not self.backend:
+            home = self._homes.get(tensor, tensor.data)
+            if home is None or home.device is not self.backend:
                 raise RuntimeError(
-                    f"{tensor} has no data on {self.backend.name}; did it escape a trace?"
+                    f"{tensor.spec} has no data on {self.backend.name}; did it escape a trace?"
                 )
-            arrays[tensor] = tensor.data
+            arrays[tensor] = home
         arrays.update((value, arrays[state]) for state, value in self.graph.updates.items())
         for node in self.graph.nodes:
             if isinstance(node.op, Concatenate):

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+import numpy as np
+
+from engine.graph.array import Array
 from engine.graph.graph import Rewrite, history
 from engine.graph.tensor import Gradients, Node, Op, Tensor
-from engine.passes.policies import NAMED
-from engine.runtime.eager import upload
 from engine.runtime.nests import with_tensors
 from engine.runtime.program import Program
 from engine.runtime.traced_call import TracedCall
@@ -19,7 +21,6 @@ class _Called(Op):
 
     call: TracedCall
     known: Mapping[Tensor, Tensor]  # the inputs and the kept values
-    sources: Sequence[Tensor]  # what the node's inputs are in the graph
 
     def gradient(self, node: Node, *grads: Tensor | None) -> Gradients:
         call, pairs = self.call, zip(self.call.differentiable, grads, strict=True)
@@ -27,41 +28,60 @@ class _Called(Op):
         backward = call.backward
         if backward is None or len(used) < len(backward.seeds):
             # Zeros would not do for an unused result, whose slope may be infinite.
-            backward = call.differentiated(list(used), NAMED["save_nothing"])
+            backward = call.differentiated(list(used))
         new, wanted = Rewrite(backward.graph), backward.graph.outputs[len(call.forward.outputs) :]
         new.replaced |= {**self.known, **{backward.seeds[x]: grad for x, grad in used.items()}}
         for step in history(wanted, lambda x: None if x in self.known else x.producer):
-            if backward.graph.updates.keys() & step.inputs:
-                raise RuntimeError("the gradient needs a tensor that assign() has since changed")
             new.keep(step)
         found = dict(zip(backward.leaves, wanted, strict=True))
-        return [new[found[x]] if x in found else None for x in self.sources]
+        return [new[found[x]] if x in found else None for x in (*call.stand_ins, *call.state)]
 
 
 class Replay:
     def __init__(self, call: TracedCall):
         self.call, self.graph = call, call.replayed_part(call.graph)
         self.program = Program.alone(self.graph, call.backend)
-        self.sources = [x for x in (*call.stand_ins, *call.forward.state()) if x.requires_grad]
 
     def __call__(self, arguments: Sequence[Tensor]) -> Any:
-        call, graph = self.call, self.graph
+        call, trace = self.call, self.call.trace
         real = dict(zip(call.stand_ins, arguments, strict=True))
-        holders = [real.get(x, x) for x in call.graded]
-        inputs = [*arguments, *(x.grad for x in holders if x.grad is not None)]
-        outputs = (upload(x, call.backend) for x in self.program(*(x.numpy() for x in inputs)))
+        self._refuse_aliases(real)
+        grads = (real.get(x, x).grad for x in trace.grads_read)
+        inputs = [*arguments, *(grad for grad in grads if grad is not None)]
+        inputs += [
+            Tensor.of(Array.holding(call.backend, np.array(ask(), x.dtype)))
+            for x, ask in trace.fetches.items()
+        ]
+        arrays = iter(self.program.run([_data(x) for x in inputs]))
+        for _, receive in trace.deliveries:
+            receive(call.backend.read(next(arrays)).item())
 
-        results = {x: next(outputs) for x in call.results}
-        for holder, grad in call.new_grads.items():
-            if (leaf := real.get(holder, holder)).node is not None:
-                raise RuntimeError("backward() stops at a compiled function's arguments")
-            leaf.grad = None if grad is None else next(outputs)
+        outputs = (Tensor.of(array.copied()) for array in arrays)
+        results = dict(zip(call.results, outputs, strict=False))
+        for holder, grad in trace.grads_set.items():
+            real.get(holder, holder).grad = None if grad is None else next(outputs)
         if call.differentiable:
-            kept = graph.outputs[len(call.forward.outputs) :]
-            known = dict(zip([*graph.inputs, *kept], [*inputs, *outputs], strict=True))
-            sources = [real.get(x, x) for x in self.sources]
-            node = Node(_Called(call, known, self.sources), sources, call.differentiable)
+            kept = islice(self.graph.outputs, len(call.forward.outputs), None)
+            known = dict(zip([*self.graph.inputs, *kept], [*inputs, *outputs], strict=True))
+            node = Node(_Called(call, known), [*arguments, *call.state], call.differentiable)
             for result, output in zip(call.differentiable, node.outputs, strict=True):
                 output.data, output.requires_grad = results[result].data, True
                 results[result] = output
+        now = next(Node.clock)
+        for state in trace.assignments:
+            state.changed = now
         return with_tensors(call.returned, results.values())
+
+    def _refuse_aliases(self, real: Mapping[Tensor, Tensor]) -> None:
+        trace = self.call.trace
+        for stand_in, x in real.items():
+            if x in trace.grads_set or x in trace.assignments:
+                raise ValueError("a tensor that is closed over and changed cannot be an argument")
+            if stand_in in trace.grads_set and x.node is not None:
+                raise RuntimeError("backward() stops at a compiled function's arguments")
+
+
+def _data(x: Tensor) -> Array:
+    if x.data is None:
+        raise RuntimeError(f"{x} has no data; did it escape a trace?")
+    return x.data

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 from engine.graph import tape
@@ -10,11 +12,12 @@ from engine.graph.autodiff import pull_back
 from engine.graph.graph import Graph
 from engine.graph.tape import Phase
 from engine.graph.tensor import Tensor
-from engine.ops.derivatives import traced_grads
-from engine.passes import OPTIMISING, transform
+from engine.ops.assigning import undo_unless
+from engine.passes import Pipeline
 from engine.passes.budget import least_recomputation
 from engine.passes.policies import NAMED, Budget, Policy, save_all
 from engine.passes.recompute import Activations, Choice, kept_values, recompute
+from engine.passes.rules import Rule
 from engine.runtime.eager import device_of
 from engine.runtime.nests import tensors_in, with_tensors
 from engine.runtime.program import Blueprint
@@ -31,55 +34,67 @@ class Backward(NamedTuple):
 
 
 class TracedCall:
-    """The inputs of `graph` are the tensor arguments, and then the `.grad` of each of `graded`.
+    """The inputs of `graph` are the tensor arguments, each `.grad` that is read, and the fetches.
 
-    Its outputs are the results, and then the values of `new_grads` that are not None. If the
-    function leaves `backward()` to its caller, `graph` is that of `backward`.
+    Its outputs are the deliveries, the results, and each `.grad` that is set. If the function
+    leaves `backward()` to its caller, `graph` goes on with the backward pass.
     """
 
-    @staticmethod
-    def of(
+    def __init__(
+        self,
         function: Callable[..., Any],
         arguments: Arguments,
         policy: Policy | Budget | None,
-        captured: list[Tensor],
-    ) -> TracedCall:
-        """Adds the tensors that `function` closes over to `captured`."""
-        call = TracedCall(function, arguments, captured)
-        found = [x for x in (*call.forward.state(), *call.new_grads) if x.data is not None]
-        unknown = [x for x in dict.fromkeys(found) if x not in captured]
-        captured += unknown
-        if any(x.grad is not None for x in unknown):  # it was traced as a constant
-            call = TracedCall(function, arguments, captured)
-        call._finish(policy)
-        return call
-
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, captured: list[Tensor]):
-        given = tensors_in(arguments)
+        rules: Sequence[Rule] = (),
+    ):
+        given, self.rules = tensors_in(arguments), rules
         self.stand_ins = [Tensor(*x.spec, requires_grad=x.requires_grad) for x in given]
-        holders = zip([*self.stand_ins, *captured], [*given, *captured], strict=True)
-        grads = {x: None if real.grad is None else Tensor(*x.spec) for x, real in holders}
-        self.graded = [x for x, grad in grads.items() if grad is not None]
-        positional, named = with_tensors(arguments, self.stand_ins)
-        with tape.tracing() as updates, traced_grads(grads) as self.new_grads:
-            self.returned = function(*positional, **named)
-        if updates.keys() & set(self.stand_ins):
+        for stand_in, x in zip(self.stand_ins, given, strict=True):
+            stand_in.grad = None if x.grad is None else Tensor(*x.spec)
+        self.forward = self._traced(function, with_tensors(arguments, self.stand_ins))
+        self.state = self.forward.state()
+        self.backend = device_of([*given, *self.state])
+        self._trainable = [x.requires_grad for x in self.state]
+        self.differentiable = [x for x in self.results if x.requires_grad]
+        self.backward: Backward | None = None
+        if self.differentiable and not any(x.scope is tape.BACKWARD for x in self.forward.nodes):
+            self.traced, seeds, leaves = self._with_backward(self.differentiable)
+            self.graph = self._applying(policy, self.traced)
+            self.backward = Backward(self.graph, seeds, leaves)
+        else:
+            self.traced, self.graph = self.forward, self._applying(policy, self.forward)
+
+    def _traced(self, function: Callable[..., Any], arguments: Arguments) -> Graph:
+        with tape.tracing() as trace:
+            returned = function(*arguments[0], **arguments[1])
+            latest = (trace.assignments.get(x, x) for x in tensors_in(returned))
+            self.trace, self.returned = trace, with_tensors(returned, latest)
+            if trace.checks and trace.assignments:
+                undo_unless(reduce(and_, trace.checks), trace, {})
+        if trace.assignments.keys() & set(self.stand_ins):
             raise ValueError("assign() works on a tensor that is closed over, not on an argument")
         self.results = tensors_in(self.returned)
-        self.differentiable = [x for x in self.results if x.requires_grad]
-        inputs = tensors_in([self.stand_ins, grads])
-        outputs = [*self.results, *(x for x in self.new_grads.values() if x is not None)]
-        self.graph = self.forward = Graph(inputs, outputs, updates)
-        self.backend = device_of([*given, *self.forward.state()])
-        self.backward: Backward | None = None
+        inputs = tensors_in([self.stand_ins, trace.grads_read, list(trace.fetches)])
+        grads = [x for x in trace.grads_set.values() if x is not None]
+        outputs = [*(x for x, _ in trace.deliveries), *self.results, *grads]
+        return Graph(inputs, outputs, trace.assignments, trace.nodes)
 
-    def differentiated(self, results: Sequence[Tensor], policy: Policy | Budget | None) -> Backward:
-        seeds, forward = {x: Tensor(*x.spec) for x in results}, self.forward
-        with tape.tracing():
-            found = pull_back(seeds)
-        inputs, outputs = [*forward.inputs, *seeds.values()], [*forward.outputs, *found.values()]
-        graph = self._applying(policy, Graph(inputs, outputs, forward.updates))
-        return Backward(graph, seeds, list(found))
+    def holds(self, arguments: Sequence[Tensor]) -> bool:
+        """Whether tracing the function on these arguments would give the same graph now."""
+        real = dict(zip(self.stand_ins, arguments, strict=True))
+        return (
+            all(ask() == answer for ask, answer in self.trace.assumptions)
+            and [x.requires_grad for x in self.state] == self._trainable
+            and all(
+                (real.get(x, x).grad is None) == (grad is None)
+                for x, grad in self.trace.grads_read.items()
+            )
+        )
+
+    def differentiated(self, results: Sequence[Tensor]) -> Backward:
+        """For only some results, computing all that it needs again."""
+        backward = self._with_backward(results)
+        return backward._replace(graph=self._applying(NAMED["save_nothing"], backward.graph))
 
     def replayed_part(self, graph: Graph) -> Graph:
         """What a call runs at once. It also gives the values that a later backward pass needs."""
@@ -87,17 +102,11 @@ class TracedCall:
         kept = kept_values(graph) if deferred else []
         return Graph(self.forward.inputs, [*graph.outputs[:count], *kept], graph.updates)
 
-    def _finish(self, policy: Policy | Budget | None) -> None:
-        if self.differentiable and not any(x.scope is tape.BACKWARD for x in self.forward.nodes):
-            self.backward = self.differentiated(self.differentiable, policy)
-            self.graph = self.backward.graph
-        else:
-            self.graph = self._applying(policy, self.forward)
-
     def _applying(self, policy: Policy | Budget | None, graph: Graph) -> Graph:
-        activations = Activations(transform(graph, OPTIMISING))
+        optimised = Pipeline(graph).optimise(self.rules).graph
+        activations = Activations(optimised)
         if policy is None:
-            marked = any(node.scope.phase is Phase.BLOCK for node in graph.nodes)
+            marked = any(node.scope.phase is Phase.BLOCK for node in optimised.nodes)
             policy = NAMED["save_nothing" if marked else "save_all"]
         if not isinstance(policy, Budget):
             return recompute(activations, policy(activations, {}))
@@ -113,6 +122,14 @@ class TracedCall:
         if peak > policy.nbytes:
             raise MemoryError(f"it needs {peak:,} bytes, and the budget is {policy.nbytes:,}")
         return graph
+
+    def _with_backward(self, results: Sequence[Tensor]) -> Backward:
+        seeds, forward = {x: Tensor(*x.spec) for x in results}, self.forward
+        with tape.tracing() as trace:
+            found = pull_back(seeds)
+        inputs, outputs = [*forward.inputs, *seeds.values()], [*forward.outputs, *found.values()]
+        graph = Graph(inputs, outputs, forward.updates, [*forward.nodes, *trace.nodes])
+        return Backward(graph, seeds, list(found))
 
     def _peak_bytes(self, graph: Graph) -> int:
         """The state, and each part's arena and the tensors that it returns."""

@@ -1,5 +1,6 @@
 """Optimizers, written in ops on flat buffers, so that each update fuses into one kernel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -7,6 +8,8 @@ from engine.graph.tensor import Operand, Tensor
 from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE
 from engine.nn.storage import TrainableWeights
 from engine.ops.elementwise import sqrt
+
+CLIP_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class OptimizerSettings:
 
 
 class Optimizer(Protocol):
+    state: dict[str, Tensor]
+
     def scalars(self, step: int) -> list[float]:
         """What `direction` needs to know at this step, counted from 1."""
 
@@ -38,7 +43,7 @@ def rate_ratios(settings: OptimizerSettings, weights: TrainableWeights) -> Opera
     return weights.for_each_weight(ratio)
 
 
-def _decay(settings: OptimizerSettings, weights: TrainableWeights) -> Operand:
+def decays(settings: OptimizerSettings, weights: TrainableWeights) -> Operand:
     """As in transformers, norms and biases have none."""
 
     def decay(name: str) -> float:
@@ -49,30 +54,33 @@ def _decay(settings: OptimizerSettings, weights: TrainableWeights) -> Operand:
 
 
 class Adam:
-    def __init__(self, settings: OptimizerSettings, weights: TrainableWeights):
-        self.settings, self.decay = settings, _decay(settings, weights)
-        self.mean, self.square = weights.new_buffer(), weights.new_buffer()
+    def __init__(
+        self, settings: OptimizerSettings, new_buffer: Callable[[], Tensor], decay: Operand
+    ):
+        self.settings, self.decay = settings, decay
+        self.mean, self.square = new_buffer(), new_buffer()
+        self.state = {"mean": self.mean, "square": self.square}
 
     def scalars(self, step: int) -> list[float]:
         return [1 / (1 - beta**step) for beta in self.settings.betas]
 
     def direction(self, weights: Tensor, gradient: Tensor, *scalars: Tensor) -> Tensor:
-        (beta1, beta2), decays = self.settings.betas, self.settings.weight_decay > 0
+        (beta1, beta2), decaying = self.settings.betas, self.settings.weight_decay > 0
         decoupled = self.settings.name == "adamw"
-        if decays and not decoupled:
+        if decaying and not decoupled:
             gradient = gradient + self.decay * weights
-        mean = beta1 * self.mean + (1 - beta1) * gradient
-        square = beta2 * self.square + (1 - beta2) * gradient * gradient
-        self.mean.assign(mean)
-        self.square.assign(square)
-        direction = mean * scalars[0] / (sqrt(square * scalars[1]) + self.settings.eps)
-        return direction + self.decay * weights if decays and decoupled else direction
+        self.mean.assign(beta1 * self.mean + (1 - beta1) * gradient)
+        self.square.assign(beta2 * self.square + (1 - beta2) * gradient * gradient)
+        direction = self.mean * scalars[0] / (sqrt(self.square * scalars[1]) + self.settings.eps)
+        return direction + self.decay * weights if decaying and decoupled else direction
 
 
 class Sgd:
-    def __init__(self, settings: OptimizerSettings, weights: TrainableWeights):
-        self.settings, self.decay = settings, _decay(settings, weights)
-        self.velocity = weights.new_buffer() if settings.momentum else None
+    def __init__(
+        self, settings: OptimizerSettings, new_buffer: Callable[[], Tensor], decay: Operand
+    ):
+        self.settings, self.decay = settings, decay
+        self.state = {"velocity": new_buffer()} if settings.momentum else {}
 
     def scalars(self, step: int) -> list[float]:
         return []
@@ -80,17 +88,18 @@ class Sgd:
     def direction(self, weights: Tensor, gradient: Tensor, *scalars: Tensor) -> Tensor:
         if self.settings.weight_decay:
             gradient = gradient + self.decay * weights
-        if self.velocity is None:
+        if (velocity := self.state.get("velocity")) is None:
             return gradient
-        velocity = self.settings.momentum * self.velocity + gradient
-        self.velocity.assign(velocity)
+        velocity.assign(self.settings.momentum * velocity + gradient)
         return velocity
 
 
-def make_optimizer(settings: OptimizerSettings, weights: TrainableWeights) -> Optimizer:
-    return Sgd(settings, weights) if settings.name == "sgd" else Adam(settings, weights)
+def make_optimizer(
+    settings: OptimizerSettings, new_buffer: Callable[[], Tensor], decay: Operand
+) -> Optimizer:
+    return (Sgd if settings.name == "sgd" else Adam)(settings, new_buffer, decay)
 
 
 def clip_factor(norm: float, limit: float) -> float:
     """What scales a gradient down to the norm `limit`, as PyTorch does it."""
-    return min(1.0, limit / (norm + 1e-6)) if limit else 1.0
+    return min(1.0, limit / (norm + CLIP_EPS)) if limit else 1.0

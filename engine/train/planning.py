@@ -10,7 +10,7 @@ from engine.backends.protocol import Backend
 from engine.data.examples import Example, lengths_of
 from engine.data.packing import Packer
 from engine.graph.graph import Graph
-from engine.passes import OPTIMISING, lowering, transform
+from engine.passes import Pipeline
 from engine.passes.budget import least_recomputation
 from engine.passes.policies import Policy, save_all
 from engine.passes.recompute import Activations, Choice, flops, recompute, recomputed_nodes
@@ -70,7 +70,7 @@ class Planner:
         train, val = self._packers(self.micro_tokens)
         self.sizes = train.limits.sizes
         self.traced = step.accumulate(train.limits)
-        self.activations = Activations(transform(self.traced, OPTIMISING))
+        self.activations = Activations(Pipeline(self.traced).optimise().graph)
         self.measure, self.apply, self.discard = (
             Blueprint.of(graph, backend) for graph in (step.measure(), step.apply(), step.discard())
         )
@@ -143,7 +143,7 @@ class Planner:
         sizes = self._packers(micro_tokens)[0].limits.sizes
         again = flops(recomputed_nodes(graph), sizes)
         share = again / (flops(graph.nodes, sizes) - again)
-        lowered = transform(graph, lowering(self.backend.has_kernel))
+        lowered = Pipeline(graph).lower(self.backend.has_kernel).graph
         plan = self._sized(choice, lowered, micro_tokens)
         return replace(plan, recompute_flops=again, extra_compute=share)
 

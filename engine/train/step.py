@@ -13,7 +13,7 @@ from engine.nn.storage import TrainableWeights
 from engine.ops.derivatives import gradients
 from engine.ops.elementwise import sqrt
 from engine.ops.views import zeros_like
-from engine.train.optimizers import OptimizerSettings, make_optimizer, rate_ratios
+from engine.train.optimizers import OptimizerSettings, decays, make_optimizer, rate_ratios
 from engine.train.sft import score_pack
 
 SCALAR = Spec((), dtypes.float32)
@@ -24,7 +24,7 @@ class Step:
         self, model: LanguageModel, weights: TrainableWeights, settings: OptimizerSettings
     ):
         self.model, self.weights, self.settings = model, weights, settings
-        self.optimizer = make_optimizer(settings, weights)
+        self.optimizer = make_optimizer(settings, weights.new_buffer, decays(settings, weights))
         self.rate_ratios = rate_ratios(settings, weights)
         self.loss = Tensor(*SCALAR)
 

@@ -28,8 +28,8 @@ from engine.models.loading import in_nf4, quantized_matrices, skeleton
 from engine.models.saving import saving
 from engine.models.tailoring import Rows, Tailored, frozen_tables, tailored
 from engine.nn import adapting
+from engine.nn.component import Slot
 from engine.nn.lora import TOKEN_ROWS, LoraSettings
-from engine.nn.module import Slot
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,12 @@
 """entrenar plan."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
 from typing import Any
 
 from engine.errors import InputError
 from engine.graph import dtypes
-from engine.passes import OPTIMISING, lowering, stages
+from engine.passes import Pipeline, Stage
 from engine.passes.policies import NAMED
 from engine.passes.recompute import recompute
 from engine.runtime.devices import device_to_plan_for, open_device
@@ -20,7 +19,6 @@ from entrenar_cli.terminal import Terminal, size
 
 SHADES = dict(zip(Footprint._fields, "█▓▒░·", strict=True))
 BAR_WIDTH = 60
-CHANGES_SHOWN = 5
 
 
 def run(loaded: LoadedRecipe, memory: str | None, graph: bool, terminal: Terminal) -> None:
@@ -51,8 +49,9 @@ def report(fitting: Fitting, graph: bool, terminal: Terminal) -> None:
     lines = [f"device {fields['device']}, {fields['precision']}{room}", ""]
     lines += [*_table(plans, name), "", *_bars(plans, fitting.limit), ""]
     if graph:
-        fields["passes"] = list(_passes(fitting))
-        lines += [*map(_pass_line, fields["passes"]), ""]
+        stages = _stages(fitting)
+        fields["passes"] = [stage._asdict() for stage in stages]
+        lines += [*(f"  {stage}" for stage in stages), ""]
     try:
         fitting.require_fit(terminal)
     except InputError:
@@ -104,25 +103,9 @@ def _bars(plans: Mapping[str, Plan], limit: int | None) -> Iterator[str]:
     yield " " * 26 + "  ".join(f"{shade} {part}" for part, shade in SHADES.items())
 
 
-def _passes(fitting: Fitting) -> Iterator[dict[str, Any]]:
+def _stages(fitting: Fitting) -> list[Stage]:
     """What each pass did to the graph that accumulates a gradient."""
     planner = fitting.planner
-    passes = {
-        "trace and differentiate": lambda graph: graph,
-        **OPTIMISING,
-        "recompute": lambda _: recompute(planner.activations, fitting.plan.choice),
-        **lowering(fitting.backend.has_kernel),
-    }
-    before: Counter[str] = Counter()
-    for name, graph in stages(planner.traced, passes):
-        after = Counter(node.op.kind for node in graph.nodes)
-        changes = {kind: after[kind] - before[kind] for kind in after | before}
-        ordered = sorted(changes.items(), key=lambda change: -abs(change[1]))
-        yield {"name": name, "nodes": after.total(), "changes": {k: n for k, n in ordered if n}}
-        before = after
-
-
-def _pass_line(stage: Mapping[str, Any]) -> str:
-    changes = [f"{count:+,} {kind}" for kind, count in stage["changes"].items()]
-    shown = changes[:CHANGES_SHOWN] + ["..."] * (len(changes) > CHANGES_SHOWN)
-    return f"  {stage['name']:<24}{stage['nodes']:>6,} nodes  {', '.join(shown)}".rstrip()
+    pipeline = Pipeline(planner.traced, reporting=True).optimise()
+    pipeline.run("recompute", lambda _: recompute(planner.activations, fitting.plan.choice))
+    return pipeline.lower(fitting.backend.has_kernel).stages

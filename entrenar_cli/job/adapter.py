@@ -8,8 +8,8 @@ from engine.formats.peft import SavedAdapter
 from engine.models.checkpoint import Checkpoint
 from engine.models.loading import skeleton
 from engine.nn import adapting
+from engine.nn.component import Component
 from engine.nn.lora import LoraSettings, ending
-from engine.nn.module import Module
 from engine.nn.tables import Embedding, tables
 from entrenar_cli.recipe.loading import Origins
 from entrenar_cli.recipe.schema import Lora
@@ -58,7 +58,7 @@ def settle(section: Lora, start: Checkpoint, origins: Origins, terminal: Termina
     return settings
 
 
-def _asked(section: Lora, model: Module, origins: Origins) -> LoraSettings:
+def _asked(section: Lora, model: Component, origins: Origins) -> LoraSettings:
     targets = adapting.last_names(adapting.linear_layers(model))
     if isinstance(section.target_modules, list):
         named = section.target_modules
@@ -87,11 +87,11 @@ def _asked(section: Lora, model: Module, origins: Origins) -> LoraSettings:
     )
 
 
-def _names_weights(model: Module, module: str) -> bool:
+def _names_weights(model: Component, module: str) -> bool:
     return any(adapting.lies_within(name, module) for name in adapting.weight_names(model))
 
 
-def _require_effect(settings: LoraSettings, model: Module, origins: Origins) -> None:
+def _require_effect(settings: LoraSettings, model: Component, origins: Origins) -> None:
     if not (layers := adapting.adapted_layers(model, settings)):
         message = (
             "lora.modules_to_save leaves no layer to adapt; to train them all, set lora: false"
@@ -115,7 +115,7 @@ def _require_effect(settings: LoraSettings, model: Module, origins: Origins) -> 
 
 
 def _require_agreement(
-    section: Lora, asked: LoraSettings, earlier: LoraSettings, model: Module, origins: Origins
+    section: Lora, asked: LoraSettings, earlier: LoraSettings, model: Component, origins: Origins
 ) -> None:
     def essence(settings: LoraSettings, name: str) -> object:
         if name == "targets":

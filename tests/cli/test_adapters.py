@@ -15,7 +15,7 @@ from peft.optimizers import create_loraplus_optimizer
 from safetensors.numpy import load_file, save_file
 
 from engine.data.examples import Example
-from engine.ops.dropout import dropout
+from engine.ops.noise import keyed_dropout
 from engine.runtime.devices import open_device
 from engine.train.trainer import dropout_keys
 from tests.support import families, models, peers
@@ -176,7 +176,7 @@ def test_dropout_with_our_masks_in_peft(entrenar, recipe, tiny, tmp_path, option
 
     def drop(site, module, inputs, output):
         ones = np.ones((len(keys), output.shape[-1]), np.float32)
-        (mask,) = run(open_device("cpu"), lambda x, k: [dropout(x, k, 0.3, site)], ones, keys)
+        (mask,) = run(open_device("cpu"), lambda x, k: [keyed_dropout(x, k, 0.3, site)], ones, keys)
         return inputs[0] * torch.zeros_like(output).index_put((real,), torch.tensor(mask))
 
     peer = models.load(tiny, adapter, is_trainable=True).train()

@@ -15,7 +15,7 @@ from engine.data.packing import Run
 from engine.graph import dtypes
 from engine.models.checkpoint import Checkpoint
 from engine.models.generation import Generator
-from engine.ops.dropout import dropout
+from engine.ops.noise import keyed_dropout
 from engine.runtime.devices import open_device
 from engine.train.trainer import dropout_keys
 from tests.support import models
@@ -95,7 +95,7 @@ def test_dropout_with_our_masks_in_peft(entrenar, recipe, tiny, tiny_adapter):
 
     def drop(site, module, inputs, x):
         ones = np.ones((len(keys), x.shape[-1]), np.float32)
-        (mask,) = run(open_device("cpu"), lambda x, k: [dropout(x, k, 0.4, site)], ones, keys)
+        (mask,) = run(open_device("cpu"), lambda x, k: [keyed_dropout(x, k, 0.4, site)], ones, keys)
         return x * torch.zeros_like(x).index_put((real,), torch.tensor(mask))
 
     peer = models.load(tiny, tiny_adapter, is_trainable=True)

@@ -62,18 +62,18 @@ def test_eager_checkpoints(device):
     assert_gradients(tensors)
 
 
-@pytest.mark.parametrize(("checkpointed", "held"), [(True, 1), (False, 4)])
+@pytest.mark.parametrize(("checkpointed", "held"), [(True, 1), (False, 3)])
 def test_a_checkpoint_holds_only_its_result(monkeypatch, checkpointed, held):
     x, weight, *_ = operands("cpu")
     backend, blocks = open_device("cpu"), []
-    allocate = backend.allocate
+    borrow = backend.borrow
 
     def watched(nbytes):
-        memory = allocate(nbytes)
-        blocks.append(weakref.ref(memory.owner))
+        memory = borrow(nbytes)
+        blocks.append(weakref.ref(memory.loan))
         return memory
 
-    monkeypatch.setattr(backend, "allocate", watched)
+    monkeypatch.setattr(backend, "borrow", watched)
     y = engine.checkpoint_if(layer, x, weight, checkpointed)
     gc.collect()
     assert (sum(block() is not None for block in blocks), y.requires_grad) == (held, True)
@@ -97,7 +97,7 @@ def test_compiled_gradients(policy, inside):
         result = step(tensors[0])
         if not inside:
             result.backward()
-    assert len(traces) == 2  # without a .grad to add to, and with one
+    assert len(traces) == 1 + inside  # without a .grad to add to, and with one
     assert_gradients(tensors, times=3)
 
 

@@ -1,12 +1,24 @@
-"""The manual's Python runs."""
+"""The manual's Python runs, and prints what the manual says."""
 
 import re
 from pathlib import Path
 
+import engine
 
-def test_the_engines_examples(capsys):
-    text = Path(__file__).parents[2].joinpath("docs/engine.md").read_text()
-    exec("".join(re.findall(r"(?s)```python\n(.*?)```", text)), {})
-    gradient, trade_off = capsys.readouterr().out.splitlines()
-    assert gradient.startswith("[1.         1.8553")  # twice silu's slope
+TEXT = Path(__file__).parents[2].joinpath("docs/library.md").read_text()
+
+
+def test_the_librarys_examples(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("".join(re.findall(r"(?s)```python\n(.*?)```", TEXT)), {})
+    right, gradient, trade_off, report = capsys.readouterr().out.split("\n", 3)
+    assert float(right.partition("%")[0]) > 95  # a blank picture would score 86
+    assert engine.load("cleaner.safetensors")["up.weight"].shape == (1, 16, 3, 3)
+    assert gradient == "float32[2] [0. 1.]"
     assert trade_off.startswith("TradeOff(bytes_kept=")
+    assert f"```\n{report}```" in TEXT
+
+
+def test_every_public_name_is_in_the_manual():
+    names = {*engine.__all__, *engine.ops.__all__} - {"Tensor"}
+    assert [x for x in names if not re.search(rf"`(with )?(engine\.)?{x}\b", TEXT)] == []

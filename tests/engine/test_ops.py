@@ -1,224 +1,80 @@
 """One table of ops: values and gradients against PyTorch in float64, on every back end."""
 
-from typing import NamedTuple
+import inspect
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from torch.nn import functional
 
 import engine
 from engine import ops
 from engine.backends.cpu import maps
-from engine.graph.dtypes import HALVES, bfloat16, float16
-from engine.graph.shapes import ShapeError
-from engine.ops import elementwise, views
-from engine.ops.activations import Geglu
-from engine.ops.attention import attention
-from engine.ops.dropout import dropout
+from engine.graph.dtypes import FLOATS, HALVES, bfloat16, float16, widened
 from engine.ops.head import label_log_probs
-from engine.ops.indexing import put_rows, take_rows
-from engine.ops.matmul import add_matmul
-from engine.ops.norm import add_layer_norm, add_rms_norm
-from engine.ops.reduce import row_logsumexp, row_max
-from engine.ops.rope import rope
+from engine.ops.indexing import take_rows
+from engine.ops.noise import keyed_dropout
 from engine.runtime.devices import open_device
+from tests.support import op_table
+from tests.support.op_table import CASES, INTERNAL, PUBLIC, Drawn, N, ints
 from tests.support.programs import relative_error, run, with_gradients
 
-
-class Case(NamedTuple):
-    operands: list  # a shape stands for random floats
-    ours: object
-    theirs: object = None  # by default the same function
-    frozen: int = 0  # trailing float operands that have no gradient, and stay in the wide type
-
-
-def ints(*values):
-    return np.array(values, np.int32)
-
-
-def torch_attention(size, scale=None, window=10**6, cap=0):
-    def attend(q, k, v, spans):
-        def heads(x, start, length):
-            x = x[start : start + length].unflatten(1, (-1, size)).transpose(0, 1)
-            return x.repeat_interleave(q.shape[1] // size // len(x), 0)
-
-        outputs = []
-        for first_query, queries, first_key, keys in spans.tolist():
-            mask = torch.ones(queries, keys, dtype=bool).tril(keys - queries)
-            mask = mask.triu(keys - queries - window + 1)
-            scores = heads(q, first_query, queries) @ heads(k, first_key, keys).mT
-            scores = capped(scores * (scale or size**-0.5), cap).masked_fill(~mask, -torch.inf)
-            output = scores.softmax(-1) @ heads(v, first_key, keys)
-            outputs.append(output.transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
-
-    return attend
-
-
-def gelu(x):
-    return functional.gelu(x, approximate="tanh")
-
-
-def capped(x, cap):
-    return cap * torch.tanh(x / cap) if cap else x
-
-
-def attention_case(heads, kv_heads, size, *lengths, **options):
-    """Each length is (queries, keys)."""
-    queries, keys = np.cumsum([(0, 0), *lengths], axis=0).T
-    spans = ints(*zip(queries, np.diff(queries), keys, np.diff(keys), strict=False))
-    kv, longest = (int(keys[-1]), kv_heads * size), max(n for _, n in lengths)
-    return Case(
-        [(int(queries[-1]), heads * size), kv, kv, spans],
-        lambda *x: attention(*x, head_size=size, longest=longest, **options),
-        torch_attention(size, **options),
-    )
-
-
-def rope_case(tokens, heads, size, half):
-    def theirs(x, cos, sin):
-        a, b, rest = x.reshape(tokens, heads, size).tensor_split([half, 2 * half], -1)
-        cos, sin = cos[:, None], sin[:, None]
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1).flatten(1)
-
-    return Case(
-        [(tokens, heads * size), *[(tokens, half)] * 2], lambda *x: rope(*x, size), theirs, frozen=2
-    )
-
-
-def norm_case(rows, width):
-    return Case(
-        [(rows, width), (rows, width), (width,)],
-        lambda x, delta, gain: add_rms_norm(x, delta, gain, 1e-2),
-        lambda x, delta, gain: (x + delta, functional.rms_norm(x + delta, [width], gain, 1e-2)),
-    )
-
-
-def head_case(rows, width, vocabulary, cap=0.0):
-    return Case(
-        [(rows, width), (vocabulary, width), ints(*np.arange(rows) * 7 % vocabulary)],
-        lambda x, head, labels: label_log_probs(x * 0.25, head, labels, cap)[0],
-        lambda x, head, labels: (
-            -functional.cross_entropy(capped(x * 0.25 @ head.T, cap), labels, reduction="none")
-        ),
-    )
-
-
-CASES = {
-    "arithmetic": Case(
-        [(3, 1, 5), (4, 1), ()], lambda a, b, c: (a - b) * c + 2 / (b * b + 1) - a / 3
-    ),
-    "functions": Case(
-        [(4, 8)],
-        lambda x: (
-            ops.log(ops.exp(x) + 1) * ops.sqrt(x * x + 1) + elementwise.sin(x) * elementwise.cos(-x)
-        ),
-        lambda x: (x.exp() + 1).log() * (x * x + 1).sqrt() + x.sin() * x.cos(),
-    ),
-    "where": Case(
-        [(6, 3), (3,)],
-        lambda a, b: ops.where((a > b) & (a <= 1), a, b * 2),
-        lambda a, b: torch.where((a > b) & (a <= 1), a, b * 2),
-    ),
-    "swiglu": Case(
-        [(70, 512)],
-        lambda x: ops.swiglu(*views.halves(x)),
-        lambda x: functional.silu(x[:, :256]) * x[:, 256:],
-    ),
-    "gelu": Case(
-        [(9, 16), (9, 16)],
-        lambda x, up: (*Geglu()(4 * x), *Geglu()(x, up)),
-        lambda x, up: (gelu(4 * x), gelu(x) * up),
-    ),
-    "sum": Case([(3, 300, 2)], lambda x: (x.sum(1), x.sum(-1, keepdim=True))),
-    "max": Case(
-        [(5, 9)],
-        lambda x: (row_max(x), row_logsumexp(x)),
-        lambda x: (x.amax(-1, True), x.logsumexp(-1, True)),
-    ),
-    "views": Case(
-        [(2, 3, 4)],
-        lambda x: views.concatenate([views.permute(x, 2, 0, 1).reshape(4, 6), x.reshape(6, 4).mT]),
-        lambda x: torch.cat([x.permute(2, 0, 1).reshape(4, 6), x.reshape(6, 4).mT], -1),
-    ),
-    "matmul": Case([(67, 131), (131, 45)], lambda a, b: a @ b),
-    "matmul, transposed": Case([(131, 67), (45, 131)], lambda a, b: a.mT @ b.mT),
-    "matmul, in panels": Case([(660, 650), (20, 650)], lambda a, b: a @ b.mT),
-    "matmul, vectors": Case([(5, 1), (1, 7)], lambda a, b: (a @ b, a.mT @ a, b @ b.mT)),
-    "matmul, batched": Case([(2, 1, 3, 4), (3, 4, 5)], lambda a, b: a @ b),
-    "linear, few rows": Case([(1, 3, 33), (9, 33), (9,)], ops.linear, functional.linear),
-    "add_matmul": Case(
-        [(3, 5), (3, 2), (5, 2)],
-        lambda c, a, b: add_matmul(c, a, b.mT),
-        lambda c, a, b: c + a @ b.mT,
-    ),
-    "gather": Case([(6, 300), ints(5, 0, 5, 2, 5)], take_rows, lambda x, i: x[i]),
-    "put": Case([(6, 8), ints(4, 1), (2, 8)], put_rows, lambda x, i, rows: x.index_put((i,), rows)),
-    "norm": Case(
-        [(3, 16), (16,)],
-        lambda x, gain: add_rms_norm(x, None, gain, 1e-2)[1],
-        lambda x, gain: functional.rms_norm(x, [16], gain, 1e-2),
-    ),
-    "norm of each head, with an offset": Case(
-        [(3, 48), (16,)],
-        lambda x, gain: add_rms_norm(x, None, gain, 1e-2, 1.0)[1],
-        lambda x, gain: functional.rms_norm(x.view(3, 3, 16), [16], 1 + gain, 1e-2).flatten(1),
-    ),
-    "layer norm": Case(
-        [(5, 24), (5, 24), (24,), (24,)],
-        lambda *x: add_layer_norm(*x, 1e-2),
-        lambda x, delta, *affine: (
-            x + delta,
-            functional.layer_norm(x + delta, [24], *affine, 1e-2),
-        ),
-    ),
-    "residual norm": norm_case(5, 576),
-    "residual norm, odd": norm_case(2, 601),
-    "rope": rope_case(5, 3, 16, 8),
-    "rope, odd": rope_case(2, 5, 6, 3),
-    "rope, of part of a head": rope_case(3, 2, 16, 6),
-    "attention": attention_case(6, 2, 16, (101, 101), (1, 1), (0, 0), (49, 49)),
-    "attention, after a prefix": attention_case(2, 2, 8, (1, 9), (50, 60)),
-    "attention, odd heads": attention_case(3, 1, 6, (4, 4), (3, 3)),
-    "attention, in a window": attention_case(2, 1, 8, (150, 150), (3, 3), (2, 30), window=7),
-    "attention, capped": attention_case(2, 1, 8, (70, 70), (5, 9), scale=0.5, window=66, cap=2.0),
-    "head, capped": head_case(260, 8, 40, cap=1.5),
-    "head": head_case(5, 16, 1000),
-    "head, in chunks": head_case(300, 8, 37),
-}
+SIZED = [name for name, case in CASES.items() if repr(N) in repr(case.operands)]
 
 
 def listed(function):
     return lambda *x: list(y) if isinstance(y := function(*x), tuple) else [y]
 
 
-def check(case, backend, dtype, tolerance):
-    random = np.random.default_rng(0)
-    wide = np.float32 if dtype in HALVES else dtype
-    types = [dtype] * (len(case.operands) - case.frozen) + [wide] * case.frozen
-    operands = [
-        np.asarray(random.normal(size=x)).astype(kind) if isinstance(x, tuple) else x
-        for x, kind in zip(case.operands, types, strict=True)
-    ]
+def drawn(case, dtype, n=3, scale=1):
+    random, operands = np.random.default_rng(0), []
+    for number, x in enumerate(case.operands, start=case.frozen - len(case.operands)):
+        if isinstance(x, tuple):
+            shape, draw = (
+                x if isinstance(x, Drawn) else (x, lambda r, size: r.normal(0, scale, size))
+            )
+            x = np.asarray(draw(random, [n if dim == N else dim for dim in shape]))
+        kind = np.dtype(dtype) if number < 0 else widened(np.dtype(dtype))
+        operands.append(x.astype(kind) if x.dtype == float else x)
+    return operands
+
+
+def from_torch(case, operands):
+    """A random gradient for each output; and the outputs, then the gradients of the operands."""
     peers = [
-        torch.tensor(x).long()
-        if x.dtype == np.int32
-        else torch.tensor(x.astype(float), requires_grad=True)
+        torch.tensor(x.astype(float), requires_grad=True)
+        if x.dtype in FLOATS
+        else torch.tensor(x if x.dtype == bool else x.astype(int))
         for x in operands
     ]
-    outputs = listed(case.theirs or case.ours)(*peers)
-    weights = [np.asarray(random.normal(size=y.shape)).astype(dtype) for y in outputs]
-    sum(
-        (y * torch.tensor(w.astype(float))).sum() for y, w in zip(outputs, weights, strict=True)
-    ).backward()
-    expected = [y.detach() for y in outputs] + [x.grad for x in peers if x.requires_grad]
+    outputs, random = listed(case.theirs or case.ours)(*peers), np.random.default_rng(1)
+    dtype = next(x.dtype for x in operands if x.dtype in FLOATS)
+    seeds = [np.asarray(random.normal(size=y.shape)).astype(dtype) for y in outputs]
+    torch.autograd.backward(outputs, [torch.tensor(x.astype(float)) for x in seeds])
+    grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in peers if x.requires_grad]
+    return seeds, [y.detach().numpy() for y in outputs + grads[: len(grads) - case.frozen]]
 
-    actual = run(backend, with_gradients(listed(case.ours), len(operands)), *operands, *weights)
 
-    pairs = list(zip(actual, expected, strict=True))[: len(actual) - case.frozen]
-    assert max(relative_error(ours, theirs.numpy()) for ours, theirs in pairs) < tolerance
-    assert not any(np.isnan(ours.astype(float)).any() for ours in actual)
+def assert_close(actual, expected, tolerance):
+    assert len(actual) >= len(expected)
+    assert all(np.isfinite(x.astype(float)).all() for x in actual)
+    assert max(map(relative_error, actual, expected)) < tolerance
+
+
+def check(case, backend, dtype, tolerance, **draws):
+    operands = drawn(case, dtype, **draws)
+    seeds, expected = from_torch(case, operands)
+    actual = run(backend, with_gradients(listed(case.ours), len(operands)), *operands, *seeds)
+    assert_close(actual, expected, tolerance)
+
+
+def test_the_table_has_every_public_op():
+    source = inspect.getsource(op_table)
+    missing = {x for x in ops.__all__ if f'"{x}"' not in source and f".{x}" not in source}
+    assert missing == {"dropout"}  # whose mask is not PyTorch's
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -231,19 +87,215 @@ def test_float64_is_exact(name):
     check(CASES[name], open_device("cpu"), np.float64, 1e-12)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_bfloat16(name, backend):
-    check(CASES[name], backend, bfloat16, 3e-2)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(bfloat16, 3e-2), (float16, 4e-3)], ids=["bf16", "fp16"]
+)
+class TestHalves:
+    @pytest.mark.parametrize("name", INTERNAL)
+    def test_kernels(self, name, backend, dtype, tolerance):
+        check(CASES[name], backend, dtype, tolerance)
+
+    @pytest.mark.parametrize("name", PUBLIC)
+    def test_expansions(self, name, dtype, tolerance):
+        check(CASES[name], open_device("reference"), dtype, tolerance)
+
+
+@pytest.mark.parametrize("n", [1, 0])
+@pytest.mark.parametrize("name", SIZED)
+def test_one_row_and_none(name, n, backend):
+    check(CASES[name], backend, np.float32, 1e-5, n=n)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_operands_that_are_not_contiguous(name, backend):
+    def spread(x):
+        """With its axes reversed, and a gap after each row."""
+        return np.pad(x.T, [(0, 1)] * x.ndim) if x.ndim else x
+
+    def viewed(x):
+        return x[(slice(-1),) * x.ndim].permute(*reversed(range(x.ndim)))
+
+    case = CASES[name]
+    operands = drawn(case, np.float32)
+    seeds, expected = from_torch(case, operands)
+    function = with_gradients(lambda *x: listed(case.ours)(*map(viewed, x)), len(operands))
+    actual = run(backend, function, *map(spread, operands), *seeds)
+    assert_close(actual, expected[: len(seeds)] + list(map(spread, expected[len(seeds) :])), 1e-5)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_magnitudes_of_1e4(name, backend):
+    """A softmax saturates there, so rounding decides its gradients. They need only be finite."""
+    case = CASES[name]
+    operands = drawn(case, np.float32, scale=1e4)
+    seeds, expected = from_torch(case, operands)
+    actual = run(backend, with_gradients(listed(case.ours), len(operands)), *operands, *seeds)
+    assert_close(
+        actual, expected[: len(seeds) if name.startswith(("attention", "softmax")) else None], 1e-5
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_float16(name, backend):
-    check(CASES[name], backend, float16, 4e-3)
+def test_eagerly(name):
+    case = CASES[name]
+    operands = drawn(case, np.float64)
+    seeds, expected = from_torch(case, operands)
+    tensors = [engine.tensor(x, x.dtype in FLOATS) for x in operands]
+    outputs = listed(case.ours)(*tensors)
+    for output, seed in zip(outputs, seeds, strict=True):
+        output.backward(engine.tensor(seed))
+    grads = [x.grad for x in tensors if x.grad is not None]
+    assert_close([x.numpy() for x in outputs + grads], expected, 1e-12)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.smooth])
+def test_finite_differences(name):
+    case, random = CASES[name], np.random.default_rng(2)
+    operands = drawn(case, np.float64)
+    seeds, _ = from_torch(case, operands)
+    compute = partial(run, open_device("reference"))
+    found = compute(with_gradients(listed(case.ours), len(operands)), *operands, *seeds)
+    floats = [n for n, x in enumerate(operands[: len(operands) - case.frozen]) if x.dtype == float]
+
+    def moved(number, step):
+        shifted = [x + step if n == number else x for n, x in enumerate(operands)]
+        return sum(map(np.vdot, compute(listed(case.ours), *map(np.asarray, shifted)), seeds))
+
+    for number, gradient in zip(floats, found[len(seeds) :], strict=False):
+        direction = random.normal(size=gradient.shape)
+        slope = (moved(number, 1e-6 * direction) - moved(number, -1e-6 * direction)) / 2e-6
+        assert np.vdot(gradient, direction) == pytest.approx(slope, rel=1e-6, abs=1e-7)
+
+
+@pytest.mark.parametrize("name", INTERNAL)
+def test_tuned_kernels_equal_their_expansions(name, backend):
+    case = CASES[name]
+    operands = drawn(case, np.float32)
+    operands += from_torch(case, operands)[0]
+    function = with_gradients(listed(case.ours), len(case.operands))
+    expanded = run(open_device("reference"), function, *operands)
+    assert_close(run(backend, function, *operands), expanded, 1e-5)
+
+
+def pairs(low, high):
+    return st.tuples(*[st.integers(low, high)] * 2)
+
+
+POOLING = {
+    "kernel_size": pairs(1, 4),
+    "stride": pairs(1, 3),
+    "padding": pairs(0, 2),
+    "ceil_mode": st.booleans(),
+}
+SCALES = st.tuples(*[st.sampled_from([0.3, 0.5, 0.7, 1, 1.1, 1.5, 2, 2.3, 3])] * 2)
+LINEAR = {"mode": st.just("bilinear"), "align_corners": st.booleans()}
+WINDOWS = [
+    (
+        "avg_pool2d",
+        POOLING
+        | {"count_include_pad": st.booleans(), "divisor_override": st.sampled_from([None, 3])},
+    ),
+    ("max_pool2d", POOLING | {"dilation": pairs(1, 2)}),
+    ("adaptive_avg_pool2d", {"output_size": pairs(1, 12)}),
+    ("interpolate", {"size": pairs(1, 50)}),
+    ("interpolate", {"scale_factor": SCALES}),
+    ("interpolate", LINEAR | {"size": pairs(1, 20)}),
+    ("interpolate", LINEAR | {"scale_factor": SCALES}),
+    ("conv2d", {"stride": pairs(1, 3), "padding": pairs(0, 3), "dilation": pairs(1, 3)}),
+    ("conv2d", {"padding": st.sampled_from(["same", "valid"]), "dilation": pairs(1, 3)}),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("name", "options"), WINDOWS)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(size=pairs(1, 14), data=st.data())
+def test_windows_of_any_geometry(name, options, size, data):
+    options, random = data.draw(st.fixed_dictionaries(options)), np.random.default_rng(0)
+    shapes = [(2, 2, *size), (3, 2, 2, 3)][: 1 + (name == "conv2d")]
+    arrays = [random.normal(size=shape).astype(np.float32) for shape in shapes]
+    ours = partial(
+        getattr(ops, name), *(engine.tensor(x, device="reference") for x in arrays), **options
+    )
+    try:
+        expected = getattr(functional, name)(*map(torch.tensor, arrays), **options)
+    except RuntimeError:
+        with pytest.raises(ValueError, match=r"window|padding|size"):
+            ours()
+        return
+    if "mode" not in options and "scale_factor" in options:
+        # At these sizes PyTorch ignores the factor, but only for small images.
+        ratios = np.array(expected.shape[2:]) / size
+        assume(not any(np.isin(ratios, (1, 2)) & (ratios != options["scale_factor"])))
+    np.testing.assert_allclose(ours().numpy(), expected, atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32, np.int64])
+def test_whole_numbers(dtype, backend):
+    def function(x):
+        return [x.sum(), x.amax(0), x.amin(1), x.argmax(1), x.argmax(), x[:, ::2], x[[2, 0]].mT]
+
+    top = 1 if dtype is bool else min(np.iinfo(dtype).max, 2**56)
+    x = np.random.default_rng(0).integers(top, size=(3, 16), endpoint=True).astype(dtype)
+    expected = [
+        x.sum(dtype=int),
+        x.max(0),
+        x.min(1),
+        x.argmax(1),
+        x.argmax(),
+        x[:, ::2],
+        x[[2, 0]].T,
+    ]
+    for ours, theirs in zip(run(backend, function, x), expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_casts_round_and_pass_the_gradient(dtype, backend):
+    x, seed = np.random.default_rng(0).normal(0, 9, (2, 50)).astype(np.float32)
+    y, gradient = run(backend, with_gradients(lambda x: [x.to(dtype).to(np.float32)], 1), x, seed)
+    np.testing.assert_array_equal([y, gradient], np.array([x, seed]).astype(dtype).astype(float))
+    np.testing.assert_array_equal(run(backend, lambda x: [x.to("int32")], x)[0], x.astype(int))
+
+
+def test_nan_and_infinity_go_where_pytorch_takes_them(backend):
+    def function(f, x):
+        images = x.reshape(1, 3, 2, 2)
+        curves = [
+            f.relu(x),
+            f.leaky_relu(x),
+            f.elu(x),
+            f.softplus(x),
+            f.tanh(x),
+            f.sigmoid(x),
+            abs(x),
+        ]
+        return [*curves, f.softmax(x[:2], 1), x.amax(1), x.argmax(1), f.max_pool2d(images, 2)]
+
+    x = np.array([[1, np.nan, 3, np.nan], [-np.inf, 0, 2, 2], [np.inf, 1, -1, 0]], np.float32)
+    found, expected = run(backend, partial(function, ops), x), function(functional, torch.tensor(x))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+
+
+def test_binary_cross_entropy_of_certainty():
+    case = op_table.named(
+        "binary_cross_entropy", np.array([0.0, 0, 1, 1]), np.array([0.0, 1, 0, 1]), frozen=1
+    )
+    check(case, open_device("cpu"), np.float64, 1e-7)
+
+
+def test_what_is_masked_out_may_hold_anything():
+    scores = engine.tensor([[0.0, 1], [np.nan, np.inf]], requires_grad=True)
+    loss = ops.masked_cross_entropy(scores, engine.tensor([1, -100]), engine.tensor([True, False]))
+    loss.backward()
+    assert loss.item() == pytest.approx(np.log1p(np.exp(-1)))
+    assert scores.grad.numpy()[1].tolist() == [0, 0]
 
 
 def test_dropout_is_fair_and_the_same_on_every_device(backend):
     def masks(x, keys):
-        return [dropout(x, keys, 0.25, site) for site in (0, 1)]
+        return [keyed_dropout(x, keys, 0.25, site) for site in (0, 1)]
 
     operands = np.full((200, 300), 3, np.float32), np.arange(200, dtype=np.int32)
     first, second = found = run(backend, masks, *operands)
@@ -286,19 +338,3 @@ def test_head_names_the_first_likeliest_token_and_keeps_nan(backend):
     log_probs, likeliest = run(backend, label_log_probs, hidden, head, ints(0, 0, 0, 0))
     assert likeliest[:3].tolist() == [40, 69, 0]
     assert np.isnan(log_probs).tolist() == [False, False, False, True]
-
-
-def test_eager_gradients_accumulate(device):
-    values = np.array([[1, -2], [3, 0.5]], np.float32)
-    x = engine.tensor(values, requires_grad=True, device=device)
-    for _ in range(2):
-        loss = (x * x).sum()
-        loss.backward()
-    assert loss.numpy() == 14.25
-    np.testing.assert_array_equal(x.grad.numpy(), 4 * values)
-
-
-def test_a_shape_error_names_the_op_and_its_operands():
-    x = engine.tensor(np.ones((2, 3), np.float32))
-    with pytest.raises(ShapeError, match=r"Matmul.*float32\[2, 3\], float32\[2, 3\].*inner"):
-        x @ x

@@ -7,7 +7,7 @@ import torch
 from engine.graph.dtypes import bfloat16, float16, float32
 from engine.nn.layers import Change, Projections
 from engine.nn.storage import fill
-from engine.ops.matmul import add_matmul
+from engine.ops.products import add_matmul
 from engine.ops.views import zeros
 from engine.train.scaler import LossScaler
 from tests.support import bf16

@@ -38,8 +38,8 @@ static void resume_fiber() {
   setcontext(&fiber);
 }
 
-static float __shfl_xor_sync(unsigned, float x, int distance) {
-  static float offered[1024];
+template <typename E> static E __shfl_xor_sync(unsigned, E x, int distance) {
+  static E offered[1024];
   offered[threadIdx.x] = x;
   __syncthreads();
   x = offered[threadIdx.x ^ distance];

@@ -5,9 +5,9 @@ cuDNN are played by NumPy and PyTorch, from the very arguments that the librarie
 """
 
 import ctypes
+import hashlib
 import re
 import subprocess
-import tempfile
 from functools import cache, partial
 from pathlib import Path
 
@@ -15,6 +15,8 @@ import numpy as np
 import torch
 
 from engine.backends.cuda.launches import AttentionLaunch, Gemm, KernelLaunch
+from engine.cache import cache_folder
+from engine.formats.files import written_aside
 from engine.graph.dtypes import bfloat16
 from tests.support import nvrtc
 
@@ -31,20 +33,23 @@ def at(address, dtype, shape, strides):
 
 @cache
 def compile_both_ways(source):
-    assert nvrtc.compile_log(source, "sm_90") == "", source
-    entries = "".join(
-        f'extern "C" bool run_{name}(int b, int t, bool s, void** a, size_t* z, int n) '
-        f"{{ return run_grid({name}, b, t, s, a, z, n); }}\n"
-        for name in re.findall(r"__global__ void (\w+)", source)
-    )
     header = Path(__file__).with_name("cuda_on_cpu.h")
-    # A misaligned access is an error on a GPU, so it is made one here.
-    checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["g++", "-std=c++17", "-shared", "-fPIC", *checks, "-include", header]
-        command += ["-xc++", "-", "-o", f"{folder}/kernel.so"]
-        subprocess.run(command, input=source + entries, text=True, check=True)
-        return ctypes.CDLL(f"{folder}/kernel.so")
+    name = hashlib.sha256(header.read_bytes() + source.encode()).hexdigest()
+    if not (library := cache_folder("emulated") / f"{name}.so").exists():
+        assert nvrtc.compile_log(source, "sm_90") == "", source
+        entries = "".join(
+            f'extern "C" bool run_{name}(int b, int t, bool s, void** a, size_t* z, int n) '
+            f"{{ return run_grid({name}, b, t, s, a, z, n); }}\n"
+            for name in re.findall(r"__global__ void (\w+)", source)
+        )
+        # A misaligned access is an error on a GPU, so it is made one here.
+        checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        command = ["g++", "-std=c++17", "-shared", "-fPIC", *checks, "-include", header, "-xc++"]
+        with written_aside(library) as draft:
+            subprocess.run(
+                [*command, "-", "-o", draft], input=source + entries, text=True, check=True
+            )
+    return ctypes.CDLL(library)
 
 
 def run_kernel(launch):
@@ -137,6 +142,9 @@ class EmulatedGpu:
 
     def download(self, address, values):
         ctypes.memmove(values.ctypes.data, address, values.nbytes)
+
+    def copy(self, address, source, nbytes):
+        ctypes.memmove(address, source, nbytes)
 
     def prepare(self, launch):
         runners = {KernelLaunch: run_kernel, Gemm: run_gemm, AttentionLaunch: run_attention}

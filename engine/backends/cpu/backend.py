@@ -21,11 +21,11 @@ from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 from engine.ops.elementwise import Map
 from engine.ops.head import HeadGradient, HeadOp, LabelLogProbs
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import BLOCK, Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward
+from engine.ops.products import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
-from engine.ops.rope import Rope, turns_whole_heads
+from engine.ops.rotary import Rope, turns_whole_heads
 
 attention, nf4, rows = map(KernelModule, ("attention", "nf4", "rows"))
 

@@ -1,7 +1,8 @@
 """The BLAS that NumPy ships, called directly: NumPy's matmul cannot add to its output."""
 
 import ctypes
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any, cast
@@ -32,10 +33,21 @@ def sgemm_address() -> int:
 
 
 @cache
-def _controller() -> Any:
-    return ThreadpoolController()
+def _libraries() -> list[Any]:
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-def single_threaded() -> AbstractContextManager[Any]:
-    """Keeps the BLAS's own threads from fighting with our pool."""
-    return cast(AbstractContextManager[Any], _controller().limit(limits=1, user_api="blas"))
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keeps the BLAS's own threads from fighting with our pool.
+
+    The controller's `limit` would do, but takes a tenth of a small network's step.
+    """
+    earlier = [(library, library.get_num_threads()) for library in _libraries()]
+    for library, _ in earlier:
+        library.set_num_threads(1)
+    try:
+        yield
+    finally:
+        for library, threads in earlier:
+            library.set_num_threads(threads)

@@ -25,7 +25,9 @@ def helper(function: Function) -> Function:
     return cast(Function, compiler(function))
 
 
-def object_code(name: str, imports: str, statements: Sequence[str], machine: Any) -> bytes:
+def object_code(
+    name: str, imports: str, statements: Sequence[str], machine: Any, in_order: bool
+) -> bytes:
     """An object file whose only symbol is `name`, a kernel with this body."""
     body = "".join(f"    {line}\n" for line in ["words = int64_at(arguments, 0)", *statements])
     namespace: dict[str, Any] = {"__name__": __name__}
@@ -35,7 +37,8 @@ def object_code(name: str, imports: str, statements: Sequence[str], machine: Any
         namespace,
     )
     signature = "void(int64, int64, int64, int64)"
-    function = numba.cfunc(signature, forceinline=True, **OPTIONS)(namespace["entry"])
+    options = OPTIONS | ({"fastmath": {"contract"}} if in_order else {})
+    function = numba.cfunc(signature, forceinline=True, **options)(namespace["entry"])
     module = binding.parse_assembly(function.inspect_llvm())
     for value in (*module.functions, *module.global_variables):
         if value.name == function.native_name:

@@ -18,16 +18,19 @@ DIGEST = 20  # characters
 
 
 @cache
-def entry_address(imports: str, statements: tuple[str, ...]) -> int:
-    """The address of a kernel with this body, in which `words` points at the arguments."""
-    name = "kernel_" + _digest("\n".join([imports, *statements]).encode())
+def entry_address(imports: str, statements: tuple[str, ...], in_order: bool = False) -> int:
+    """The address of a kernel with this body, in which `words` points at the arguments.
+
+    Unless `in_order`, sums may be regrouped, without which a reduction does not vectorise.
+    """
+    name = "kernel_" + _digest("\n".join([imports, *statements, str(in_order)]).encode())
     path = _folder() / name
     saved = path.read_bytes() if path.exists() else b""
     code = saved[DIGEST:]
     if saved[:DIGEST] != _digest(code).encode():
         from engine.backends.cpu.compiler import object_code
 
-        code = object_code(name, imports, statements, target_machine())
+        code = object_code(name, imports, statements, target_machine(), in_order)
         draft = path.with_suffix(f".{os.getpid()}")
         draft.write_bytes(_digest(code).encode() + code)
         draft.replace(path)

@@ -15,7 +15,7 @@ from engine.ops.elementwise import Map, Step
 
 IMPORTS = (
     "import numpy as np\n"
-    "from math import cos, log, sin, sqrt\n"
+    "from math import cos, erfc, expm1, log, log1p, pow, sin, sqrt, tanh\n"
     "from engine.backends.cpu.kernels.scalar import choose, exp, noise"
 )
 
@@ -78,7 +78,7 @@ def _compile(
     run += ["for i in range(count):", *_indent(element), "start += count"]
     first = rank + len(arrays) * (rank + 1)
     hoisted = [f"c{i} = words[{first + i}]" for i in range(constants)]
-    return entry_address(IMPORTS, (*hoisted, "while start < stop:", *_indent(run)))
+    return entry_address(IMPORTS, (*hoisted, "while start < stop:", *_indent(run)), in_order=True)
 
 
 def _define(name: str, dtype: DType, expression: str) -> str:

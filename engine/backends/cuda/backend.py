@@ -13,6 +13,7 @@ from engine.backends.cuda import attention, maps
 from engine.backends.cuda.launches import (
     BLAS_TYPES,
     BLAS_WORKSPACE,
+    C_TYPES,
     CONTEXT_BYTES,
     KernelLaunch,
     Launch,
@@ -33,11 +34,11 @@ from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.elementwise import Map
 from engine.ops.head import HeadGradient, HeadOp, LabelLogProbs
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward, RmsOp
+from engine.ops.products import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
-from engine.ops.rope import Rope, turns_whole_heads
+from engine.ops.rotary import Rope, turns_whole_heads
 
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
@@ -64,15 +65,13 @@ def _reduce(op: Reduce, call: Call) -> list[Launch]:
 
 def _gather(op: Gather, call: Call) -> list[Launch]:
     (table, index), (output,), _ = call
-    if table.dtype == dtypes.int32:  # only its bits are moved
-        table, output = (x._replace(dtype=dtypes.float32) for x in (table, output))
-    return [per_row("indexing.cu", "gather", output, table, index)]
+    return [per_row("gather.cu", "gather", output, table, unaligned=[index])]
 
 
 def _scatter(op: Scatter, call: Call) -> list[Launch]:
     table, index, rows = call.inputs
     name = "scatter_add" if op.add else "scatter_put"
-    return [per_row("indexing.cu", name, rows, table, index)] if rows.size else []
+    return [per_row("scatter.cu", name, rows, table, unaligned=[index])] if rows.size else []
 
 
 def _rms_norm(op: RmsNorm, call: Call) -> list[Launch]:
@@ -120,12 +119,16 @@ def _is_float(node: Node) -> bool:
     return node.inputs[0].dtype in BLAS_TYPES
 
 
+def _is_stored(node: Node) -> bool:
+    return node.inputs[0].dtype in C_TYPES
+
+
 KERNELS: dict[type[Op], Kernel] = {
     Map: Kernel(maps.bind_map),
-    Reduce: Kernel(_reduce, _is_float),
+    Reduce: Kernel(_reduce, _is_stored),
     Matmul: Kernel(_matmul, _is_float),
     AddMatmul: Kernel(_matmul, _is_float),
-    Gather: Kernel(_gather, lambda node: node.inputs[0].dtype in (*BLAS_TYPES, dtypes.int32)),
+    Gather: Kernel(_gather, _is_stored),
     Scatter: Kernel(_scatter, _is_float),
     RmsNorm: Kernel(_rms_norm, _is_float),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_float),
@@ -195,6 +198,9 @@ class CudaBackend(Backend):
         values = np.empty(array.shape, array.dtype)
         self.gpu.download(array.address, values)
         return values
+
+    def copy(self, array: Array, source: Array) -> None:
+        self.gpu.copy(array.address, source.address, array.size * array.dtype.itemsize)
 
     def peak_bytes(self) -> int:
         return self.gpu.peak_bytes()

@@ -81,6 +81,10 @@ class Gpu:
         )
         self.stream.synchronize()
 
+    def copy(self, address: int, source: int, nbytes: int) -> None:
+        self.device.use()
+        runtime.memcpyAsync(address, source, nbytes, runtime.memcpyDeviceToDevice, self.stream.ptr)
+
     def prepare(self, launch: Launch) -> Callable[[], None]:
         """Compile whatever the launch needs. The function returned only enqueues it."""
         self.device.use()

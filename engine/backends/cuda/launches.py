@@ -114,13 +114,12 @@ def per_row(
 ) -> KernelLaunch:
     """A kernel with a block for each row of its first argument, or for so many `columns` of it.
 
-    `unaligned` arrays follow `values`. The kernel does not move their floats a piece at a time.
+    `unaligned` arrays follow `values`. The kernel does not move them a piece at a time.
     """
     first, *_ = arrays = [value for value in values if isinstance(value, Array)]
     counts = [
         count
         for x in arrays
-        if x.dtype in dtypes.FLOATS
         for count in (x.address // x.dtype.itemsize, *x.strides[:-1], x.shape[-1])
     ]
     width = piece_width(counts)

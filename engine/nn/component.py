@@ -1,4 +1,4 @@
-"""Modules: trees of weights, named as a checkpoint names them. They hold no data until loaded."""
+"""Trees of weights, named as a checkpoint names them. They hold no data until loaded."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ class Slot(NamedTuple):
         return array.narrow(0, self.start, self.shape[0])
 
 
-class Module:
-    """Attributes that are tensors are its weights; modules, and lists of them, its children."""
+class Component:
+    """Attributes that are tensors are its weights; components and their lists, its children."""
 
-    def modules(self, path: str = "") -> Iterator[tuple[str, Module]]:
+    def modules(self, path: str = "") -> Iterator[tuple[str, Component]]:
         """This module and all below it, each with the prefix of its weights' names."""
         yield path, self
         for name, value in vars(self).items():
-            if isinstance(value, Module):
+            if isinstance(value, Component):
                 yield from value.modules(path + value.prefix(name))
             elif isinstance(value, list):
                 for index, item in enumerate(value):

@@ -1,10 +1,5 @@
 // A block for each index.
 
-extern "C" __global__ void gather(Rows<T> output, Rows<T> table, Rows<int> index) {
-  const T* source = table[index.data[blockIdx.x]];
-  PIECES(c, output.columns) store(output[blockIdx.x] + c, load(source + c));
-}
-
 extern "C" __global__ void scatter_put(Rows<T> rows, Rows<T> table, Rows<int> index) {
   T* target = table[index.data[blockIdx.x]];
   PIECES(c, rows.columns) store(target + c, load(rows[blockIdx.x] + c));

@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from engine.graph.dtypes import widened
-from engine.graph.shapes import Spec, require, static
+from engine.graph.shapes import Spec, fits_into, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
-from engine.ops.views import concatenate, split
+from engine.ops import elementwise
+from engine.ops.constants import literal
+from engine.ops.public import public
+from engine.ops.views import concatenate, halves, split
 
 
 @dataclass(frozen=True)
@@ -30,11 +35,15 @@ class Rope(Op):
     def expand(self, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
         tokens, half = cos.shape[0], static(cos.shape[1])
         heads = x.reshape(tokens, static(x.shape[1]) // self.size, self.size)
-        a, b, *unturned = split(heads, [n for n in (half, half, self.size - 2 * half) if n])
+        turning, *unturned = split(heads, [n for n in (2 * half, self.size - 2 * half) if n])
         cos, sin = cos.reshape(tokens, 1, half), sin.reshape(tokens, 1, half)
-        sin = -sin if self.inverse else sin
-        turned = [(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)]
-        return [concatenate([*turned, *unturned]).reshape(*x.shape)]
+        turned = _turned(turning, cos, -sin if self.inverse else sin)
+        return [concatenate([*turned, *unturned], -1).reshape(*x.shape)]
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+    a, b = halves(x)
+    return [(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)]
 
 
 def turns_whole_heads(node: Node) -> bool:
@@ -42,5 +51,18 @@ def turns_whole_heads(node: Node) -> bool:
     return isinstance(node.op, Rope) and node.op.size == 2 * node.inputs[1].shape[1]
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor, head_size: int | None = None) -> Tensor:
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, head_size: int | None = None) -> Tensor:
     return Rope(head_size or 2 * static(cos.shape[1]))(x, cos, sin)[0]
+
+
+@public
+def rope(input: Tensor, positions: Tensor, base: float = 10000.0) -> Tensor:
+    """Turns each head, the last axis, by its position. `positions` broadcasts to the other axes."""
+    require(
+        input.ndim > 0 and fits_into(positions.shape, input.shape[:-1]),
+        "expected a position per head",
+    )
+    x, size = elementwise.as_float(input), static(input.shape[-1])
+    frequencies = float(base) ** (-np.arange(0, size, 2) / max(size, 1))
+    angles = positions[..., None] * literal(frequencies.astype(widened(x.dtype)))
+    return concatenate(_turned(x, elementwise.cos(angles), elementwise.sin(angles)), -1)

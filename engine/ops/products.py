@@ -11,10 +11,12 @@ from engine.graph.shapes import (
     Spec,
     broadcast_shapes,
     concrete,
+    fits_into,
+    fixed,
     require,
-    volume,
 )
 from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
+from engine.ops.public import public
 from engine.ops.views import Permute, broadcast
 
 
@@ -32,6 +34,10 @@ class Product(Op):
     @property
     def kind(self) -> str:
         return "matmul"
+
+    @property
+    def attributes(self) -> dict[str, tuple[bool, bool]]:
+        return {"transposed": self.transposed} if any(self.transposed) else {}
 
     def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
         a, b = self.shapes(*inputs[-2:])
@@ -82,8 +88,18 @@ def _factor_gradients(a: Tensor, b: Tensor, *, grad: Tensor) -> Gradients:
     return [grad @ b.mT, (grad.mT @ a).mT if transposed else a.mT @ grad]
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    require(a.ndim >= 2 and b.ndim >= 2, f"matmul needs matrices, not {a} and {b}")
+@public
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    """Over the last two axes, with those before them broadcast. A vector is one row or column."""
+    a, b = input, other
+    require(a.ndim > 0 and b.ndim > 0, "a scalar cannot be a factor")
+    if b.ndim == 1:
+        return matmul(a, b.reshape(*b.shape, 1)).reshape(a.shape[:-1])
+    if b.ndim == 2 and a.ndim != 2:
+        rows = a.reshape(math.prod(fixed(a.shape[:-1])), a.shape[-1])
+        return matmul(rows, b).reshape(*a.shape[:-1], b.shape[-1])
+    if a.ndim == 1:
+        return matmul(a.reshape(1, *a.shape), b).reshape(*b.shape[:-2], b.shape[-1])
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return Matmul()(broadcast(a, batch + a.shape[-2:]), broadcast(b, batch + b.shape[-2:]))[0]
 
@@ -92,12 +108,10 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return AddMatmul()(total, a, b)[0]
 
 
+@public
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight' + bias, for a weight of shape (out, in)."""
-    if input.ndim == 2:
-        output = input @ weight.mT
-    else:
-        rows, _ = volume(input.shape[:-1])
-        output = input.reshape(rows, input.shape[-1]) @ weight.mT
-        output = output.reshape(*input.shape[:-1], weight.shape[0])
+    require(weight.ndim == 2, "the weight must be a matrix")
+    output = input @ weight.mT
+    require(bias is None or fits_into(bias.shape, output.shape), "the bias does not fit")
     return output if bias is None else output + bias

@@ -1,0 +1,42 @@
+"""Loss scaling for a user's network."""
+
+import math
+from functools import reduce
+from operator import and_
+
+from engine.graph import dtypes, tape
+from engine.graph.tensor import Tensor
+from engine.library.optimizers import Optimizer
+from engine.ops import derivatives
+from engine.ops.assigning import undo_unless
+from engine.ops.elementwise import wide
+from engine.ops.host import deliver, everywhere, fetched
+from engine.train import scaler
+
+
+class LossScaler(scaler.LossScaler):
+    """For float32 parameters that are cast to float16 where they are used."""
+
+    def backward(self, loss: Tensor) -> None:
+        """`loss.backward()`, with gradients that are `scale` times as large on their way."""
+        loss = wide(loss)
+        scale = fetched(lambda: self.scale, loss.dtype, loss)
+        derivatives.backward(loss * scale, None, divisor=scale)
+
+    @tape.no_grad()
+    def step(self, *optimizers: Optimizer) -> None:
+        """Their steps, unless a gradient overflowed. Either way the scale adapts."""
+        grads = [x.grad for one in optimizers for x in one.parameters if x.grad is not None]
+        if not grads:
+            raise ValueError("no parameter has a gradient; call backward() first")
+        if any(grad.dtype == dtypes.float16 for grad in grads):
+            raise TypeError("a float16 parameter cannot hold its small gradients; make it float32")
+        finite = reduce(and_, (everywhere(abs(grad) < math.inf) for grad in grads))
+        trace = tape.trace.get()
+        earlier = dict(trace.assignments) if trace else {}
+        if trace or finite.item():
+            for optimizer in optimizers:
+                optimizer.step()
+        if trace:
+            undo_unless(finite, trace, earlier)
+        deliver(~finite, self.record)

@@ -1,0 +1,38 @@
+"""Giving a tensor new values in place. A trace behaves as eager code does."""
+
+from collections.abc import Mapping
+
+from engine.graph import tape
+from engine.graph.shapes import require
+from engine.graph.tensor import Node, Tensor
+from engine.ops.custom import Rerouted
+from engine.ops.elementwise import where
+from engine.ops.public import named
+
+
+@named
+def assign(target: Tensor, value: Tensor) -> Tensor:
+    require(value.spec == target.spec, "the value must have the tensor's shape and type")
+    if target.node is not None:
+        raise ValueError("only a leaf can be assigned to, and this tensor is an op's result")
+    if trace := tape.trace.get():
+        # Later reads get this value. Their gradients are the target's, and a leaf may change.
+        if value.requires_grad or target.requires_grad or value.producer is None:
+            (value,) = Rerouted(lambda grad, *_: [grad])(value, target)
+            value.requires_grad = target.requires_grad
+        trace.assignments[target] = value
+        return target
+    if target.data is None or value.data is None or target.data.device is not value.data.device:
+        raise RuntimeError("assign() needs two tensors on one device")
+    target.data.device.copy(target.data, value.data)
+    target.changed = next(Node.clock)
+    return target
+
+
+def undo_unless(condition: Tensor, trace: tape.Trace, earlier: Mapping[Tensor, Tensor]) -> None:
+    """The assignments made since `trace` held those `earlier` stand only if a scalar is true."""
+    latest, trace.assignments = trace.assignments, dict(earlier)
+    changed = {x: value for x, value in latest.items() if value is not earlier.get(x)}
+    with tape.no_grad():
+        for target, value in [(x, where(condition, new, x)) for x, new in changed.items()]:
+            assign(target, value)

@@ -1,0 +1,66 @@
+"""Ops whose gradient is given, instead of following from how they are computed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any
+
+from engine.graph.shapes import ShapeError, Spec, fits_into
+from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
+from engine.ops.elementwise import detach
+from engine.ops.public import named
+from engine.ops.views import unbroadcast
+
+
+@dataclass(frozen=True)
+class Rerouted(Op):
+    """Its first input, whose gradient goes to the others by `rule(grad, output, *others)`."""
+
+    rule: Callable[..., Gradients] = field(compare=False, repr=False)
+
+    layout = Layout.ANY
+
+    def infer(self, value: Tensor, *sources: Tensor) -> Sequence[Spec]:
+        return [value.spec]
+
+    def gradient(self, node: Node, grad: Tensor) -> Gradients:
+        return [None, *self.rule(grad, *node.outputs, *node.inputs[1:])]
+
+    def expand(self, value: Tensor, *sources: Tensor) -> Sequence[Tensor]:
+        return [value]
+
+
+def custom_op(
+    forward: Callable[..., Tensor], gradient: Callable[..., Tensor | Gradients]
+) -> Callable[..., Tensor]:
+    """An op that computes `forward(*inputs, **settings)`. Both functions are written in ops.
+
+    `gradient(grad, output, *inputs, **settings)` gives a gradient, or None, for each input.
+    """
+    name = getattr(forward, "__name__", "custom_op")
+
+    def fitted(grad: Tensor | None, x: Tensor) -> Tensor | None:
+        if grad is not None and not fits_into(x.shape, grad.shape):
+            raise ShapeError("this input got this gradient").of(name, [x.spec, grad.spec])
+        return None if grad is None else unbroadcast(grad, x.shape).to(x.dtype)
+
+    @wraps(forward)
+    def op(*inputs: Tensor, **settings: Any) -> Tensor:
+        def rule(*tensors: Tensor) -> Gradients:
+            found = gradient(*tensors, **settings)
+            grads = found if isinstance(found, Sequence) else [found]
+            if len(grads) != len(inputs):
+                raise ValueError(f"{name} has {len(inputs)} inputs, and got {len(grads)} gradients")
+            return list(map(fitted, grads, inputs))
+
+        if not all(isinstance(x, Tensor) for x in inputs):
+            raise TypeError(f"{name}() takes tensors by position, and anything else by name")
+        output = forward(*(detach(x) if x.requires_grad else x for x in inputs), **settings)
+        if not isinstance(output, Tensor):
+            raise TypeError(f"{name}() must return one tensor, not {type(output).__name__}")
+        if output.requires_grad:
+            raise ValueError(f"{name}() uses a tensor that requires a gradient; make it an input")
+        return Rerouted(rule)(output, *inputs)[0]
+
+    op.__name__ = name
+    return named(op)

@@ -15,12 +15,14 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(ARGS)
 
-# The programs that the tests of GGUF files need. Without them, those tests skip.
+# The programs that the tests of GGUF files and of the manual need. Without them, those tests skip.
 # Each has a folder of its own, as their builds of ggml clash.
-peers: .peers/llama.cpp .peers/ollama
+peers: .peers/llama.cpp .peers/ollama .peers/actionlint
 
+BUILD = =*=cpu*
+.peers/actionlint: BUILD =
 .peers/%:
-	micromamba create --quiet --yes --prefix ./$@ --override-channels --channel conda-forge '$*=*=cpu*'
+	micromamba create --quiet --yes --prefix ./$@ --override-channels --channel conda-forge '$*$(BUILD)'
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

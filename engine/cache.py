@@ -4,16 +4,28 @@ import atexit
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+
+from engine.errors import InputError
+
+FORMAT_VERSION = 1  # of the layout; an entry's name covers the code that made it
 
 
 def cache_folder(*parts: str) -> Path:
     """A writable folder in the user's cache or, where there is none, one that lasts this run."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "entrenar")
-    folder = Path(os.environ.get("ENTRENAR_CACHE") or default, *parts).absolute()
+    root = Path(os.environ.get("ENTRENAR_CACHE") or default).absolute()
+    folder, marker = root.joinpath(*parts), root / "format_version"
+    with suppress(OSError, ValueError):
+        if (found := int(marker.read_text())) > FORMAT_VERSION:
+            problem = f"a newer entrenar made this cache in format {found}"
+            raise InputError(f"{problem}; delete it, or set ENTRENAR_CACHE to another", root)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        if not marker.exists():
+            marker.write_text(f"{FORMAT_VERSION}\n")
     except OSError:
         folder = Path(tempfile.mkdtemp(prefix="entrenar-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)

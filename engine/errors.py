@@ -4,10 +4,14 @@ import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import MappingProxyType
 
 
 class EntrenarError(Exception):
     """A failure with a message for the user and, where known, the place that caused it."""
+
+    status = 1  # for the process to exit with
+    result: Mapping[str, object] = MappingProxyType({})  # what was achieved all the same
 
     def __init__(self, message: str, file: Path | str | None = None, line: int | None = None):
         super().__init__(message)
@@ -23,17 +27,19 @@ class EntrenarError(Exception):
 class InputError(EntrenarError):
     """A wrong call, recipe, model or data file."""
 
+    status = 2
+
 
 class RunError(EntrenarError):
     """Work that started from good input and could not finish."""
 
 
-class GateError(EntrenarError):
-    """Work that was finished, and whose result is not good enough."""
+class ShortfallError(EntrenarError):
+    """Work whose result stands, although it failed a gate or was stopped."""
 
-    def __init__(self, message: str, result: Mapping[str, object]):
+    def __init__(self, message: str, status: int, result: Mapping[str, object]):
         super().__init__(message)
-        self.result = result
+        self.status, self.result = status, result
 
 
 @contextmanager

@@ -47,3 +47,9 @@ class FileType(StrEnum):
 
 
 UNCALIBRATED = (FileType.F16, FileType.BF16)  # where rounding has no scale to choose
+
+
+class Shell(StrEnum):
+    BASH = "bash"
+    ZSH = "zsh"
+    FISH = "fish"

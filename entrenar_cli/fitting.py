@@ -58,9 +58,9 @@ class Fitting:
             None if training.micro_tokens == "auto" else training.micro_tokens,
             job.host_bytes + 4 * sum(math.prod(self.slots[name].shape) for name in fresh),
         )
-        self.planner = Planner(
-            Step(self.model, TrainableWeights(self.slots), settings), backend, work
-        )
+        backend.deterministic = training.deterministic
+        step = Step(self.model, TrainableWeights(self.slots), settings, bool(training.patience))
+        self.planner = Planner(step, backend, work)
 
     @property
     def limit(self) -> int | None:

@@ -1,26 +1,39 @@
 """Bounds on what was measured, which decide a command's exit status."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from engine.errors import GateError
-from entrenar_cli.terminal import Terminal
+from engine.errors import ShortfallError
+from entrenar_cli.terminal import Terminal, counted, figure
+
+FAILED = 3  # the exit status
 
 
 class Gate(NamedTuple):
     value: float
-    max: float
+    min: float | None = None
+    max: float | None = None
 
     @property
     def passed(self) -> bool:
-        return self.value <= self.max  # which NaN is not
+        return self.shortfall is None
+
+    @property
+    def shortfall(self) -> str | None:
+        value = self.value
+        if math.isnan(value):
+            return "is not a number"
+        if self.min is not None and value < self.min:
+            return f"is {figure(value)}, {figure(self.min - value)} below its min of {self.min:g}"
+        if self.max is not None and value > self.max:
+            return f"is {figure(value)}, {figure(value - self.max)} above its max of {self.max:g}"
+        return None
 
 
 def as_fields(gates: Mapping[str, Gate]) -> dict[str, Any]:
-    return {
-        name: {"value": gate.value, "min": None, "max": gate.max, "passed": gate.passed}
-        for name, gate in gates.items()
-    }
+    return {name: {**gate._asdict(), "passed": gate.passed} for name, gate in gates.items()}
 
 
 def conclude(
@@ -28,13 +41,12 @@ def conclude(
 ) -> None:
     """Shows a command's result, which stands even if a gate fails."""
     fields = {**fields, "gates": as_fields(gates)}
-    if all(gate.passed for gate in gates.values()):
+    failures = [f"{name} {gate.shortfall}" for name, gate in gates.items() if not gate.passed]
+    if not failures:
         return terminal.result(fields, text)
     if not terminal.as_json:
-        terminal.result(fields, text)
-    failures = [
-        f"{name} is {gate.value:.4g}, and may be at most {gate.max:g}"
-        for name, gate in gates.items()
-        if not gate.passed
-    ]
-    raise GateError(f"a gate failed: {'; '.join(failures)}", fields)
+        with suppress(BrokenPipeError):
+            terminal.result(fields, text)
+    raise ShortfallError(
+        f"{counted(len(failures), 'gate')} failed: {'; '.join(failures)}", FAILED, fields
+    )

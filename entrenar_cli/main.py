@@ -1,365 +1,31 @@
-"""The commands and their flags. It imports nothing heavy, so that --help answers at once."""
+"""The process: its signals, its environment and its exit status."""
 
 import gc
 import os
 import signal
 import sys
-from pathlib import Path
-from typing import Annotated
+import traceback
 
 import typer
-from typer import Argument, Option
 
-from entrenar_cli.choices import (
-    UNCALIBRATED,
-    ComputeType,
-    FileType,
-    MergeMethod,
-    Starter,
-    WeightType,
-)
-from entrenar_cli.terminal import Terminal
-
-app = typer.Typer(
-    help="Fine-tune language models from a YAML recipe.",
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-
-
-DEVICES = "auto, cpu, cuda or cuda:N."
-
-RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A YAML recipe.")]
-Model = Annotated[
-    str, Argument(metavar="MODEL", help="A Hub id, a model, adapter or run folder, or a GGUF file.")
-]
-Base = Annotated[
-    str | None, Option(metavar="MODEL", help="Instead of the base that an adapter names.")
-]
-Settings = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Override a recipe key. Repeatable."),
-]
-Columns = Annotated[
-    list[str] | None,
-    Option("--column", metavar="OURS=THEIRS", help="A field's name in the data. Repeatable."),
-]
-Device = Annotated[str, Option(metavar="NAME", help=DEVICES)]
-Precision = Annotated[ComputeType, Option(help="The type to hold weights and compute in.")]
-MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The longest answer to generate.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only the result, warnings and errors.")]
-Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-
-
-@app.command()
-def train(
-    context: typer.Context,
-    recipe: RecipeFile,
-    output: Annotated[Path | None, Option("--output", "-o", help="The run's folder.")] = None,
-    settings: Settings = None,
-    epochs: Annotated[
-        int | None, Option(metavar="N", help="Passes over the data; replaces max_steps.")
-    ] = None,
-    batch_size: Annotated[int | None, Option(metavar="N", help="Rows in a step.")] = None,
-    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
-    seed: Annotated[
-        int | None, Option(metavar="N", help="For the row order and the first weights.")
-    ] = None,
-    device: Annotated[str | None, Option(metavar="NAME", help=DEVICES)] = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Validate and plan, without loading weights.")
-    ] = False,
-    overwrite: Overwrite = False,
-    quiet: Quiet = False,
-    json: Json = False,
-) -> None:
-    """Train an adapter, or a whole model, as a recipe says."""
-    from entrenar_cli.commands.train import run
-    from entrenar_cli.recipe.loading import Override, load_recipe
-
-    overrides = [Override.parse(text) for text in settings or []]
-    flags = [
-        Override("output", output and str(output), "--output"),
-        Override("training.epochs", epochs, "--epochs"),
-        Override("training.batch_size", batch_size, "--batch-size"),
-        Override("optimizer.lr", lr, "--lr"),
-        Override("training.seed", seed, "--seed"),
-        Override("device", device, "--device"),
-    ]
-    overrides += [flag for flag in flags if flag.value is not None]
-    if epochs is not None:
-        if any(x.key == "training.max_steps" and x.value for x in overrides):
-            context.fail("give either --epochs or --set training.max_steps")
-        overrides.append(Override("training.max_steps", None, "--epochs"))
-    run(load_recipe(recipe, overrides), overwrite, dry_run, Terminal(quiet, json))
-
-
-@app.command()
-def init(
-    data: Annotated[Path, Option(metavar="FILE", help="The rows or the text to train on.")],
-    model: Annotated[
-        str, Option("--model", metavar="MODEL", help="A Hub id or a model folder.")
-    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    template: Annotated[Starter, Option(help="The kind of training.")] = Starter.LORA,
-    column: Columns = None,
-    output: Annotated[Path, Option("--output", "-o", help="The recipe.")] = Path("recipe.yaml"),
-    overwrite: Overwrite = False,
-    quiet: Quiet = False,
-    json: Json = False,
-) -> None:
-    """Write a commented recipe that is valid for a model and a data file."""
-    from entrenar_cli.commands.init import run
-
-    run(model, data, template.value, column or [], output, overwrite, Terminal(quiet, json))
-
-
-@app.command()
-def validate(
-    recipe: RecipeFile,
-    settings: Settings = None,
-    show: Annotated[
-        int, Option(min=0, metavar="N", help="Display N rows, with their trained tokens marked.")
-    ] = 0,
-    quiet: Quiet = False,
-    json: Json = False,
-) -> None:
-    """Check a recipe and every data row, without loading weights."""
-    from entrenar_cli.commands.validate import run
-    from entrenar_cli.recipe.loading import Override, load_recipe
-
-    overrides = [Override.parse(text) for text in settings or []]
-    run(load_recipe(recipe, overrides), show, Terminal(quiet, json))
-
-
-@app.command()
-def plan(
-    recipe: RecipeFile,
-    settings: Settings = None,
-    device: Annotated[
-        str | None, Option(metavar="NAME", help=f"{DEVICES} A GPU need not be here.")
-    ] = None,
-    memory: Annotated[
-        str | None, Option(metavar="SIZE", help="Such as 24GiB; by default what is free.")
-    ] = None,
-    graph: Annotated[bool, Option("--graph", help="Also show what each pass did.")] = False,
-    quiet: Quiet = False,
-    json: Json = False,
-) -> None:
-    """Show a run's peak memory under each checkpoint policy, without loading weights."""
-    from entrenar_cli.commands.plan import run
-    from entrenar_cli.recipe.loading import Override, load_recipe
-
-    overrides = [Override.parse(text) for text in settings or []]
-    overrides += [] if device is None else [Override("device", device, "--device")]
-    run(load_recipe(recipe, overrides), memory, graph, Terminal(quiet, json))
-
-
-@app.command("eval")
-def evaluate(
-    context: typer.Context,
-    model: Model,
-    data: Annotated[Path, Option(metavar="FILE", help="Rows, or plain text.")],
-    column: Columns = None,
-    generate: Annotated[
-        bool, Option("--generate", help="Also generate answers and score exact match.")
-    ] = False,
-    extract: Annotated[
-        str | None, Option(metavar="REGEX", help="Compare only this pattern's first group.")
-    ] = None,
-    max_new_tokens: MaxNewTokens = 256,
-    limit: Annotated[
-        int | None, Option(min=1, metavar="N", help="Generate for the first N rows only.")
-    ] = None,
-    base: Base = None,
-    device: Device = "auto",
-    precision: Precision = ComputeType.AUTO,
-    quiet: Quiet = False,
-    json: Json = False,
-) -> None:
-    """Measure loss, perplexity and accuracy on a data file."""
-    if not generate:
-        _refuse_given(context, "without --generate", "extract", "max_new_tokens", "limit")
-    from entrenar_cli.commands.evaluate import ExactMatch, run
-
-    exact_match = ExactMatch(extract, max_new_tokens, limit) if generate else None
-    run(model, base, data, column or [], exact_match, device, precision, Terminal(quiet, json))
-
-
-@app.command()
-def generate(
-    context: typer.Context,
-    model: Model,
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="What to answer.")] = None,
-    data: Annotated[
-        Path | None, Option(metavar="FILE", help="Answer every row of this file instead.")
-    ] = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="The JSON Lines file for those answers.")
-    ] = None,
-    column: Columns = None,
-    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
-    raw: Annotated[
-        bool, Option("--raw", help="Continue the prompt, without the chat template.")
-    ] = False,
-    max_new_tokens: MaxNewTokens = 256,
-    temperature: Annotated[
-        float, Option(min=0, max=100, metavar="T", help="Sample; 0 is greedy.")
-    ] = 0,
-    seed: Annotated[
-        int | None, Option(min=0, metavar="N", help="Make sampling repeatable.")
-    ] = None,
-    base: Base = None,
-    device: Device = "auto",
-    precision: Precision = ComputeType.AUTO,
-    overwrite: Overwrite = False,
-    quiet: Quiet = False,
-    json: Json = False,
-) -> None:
-    """Stream an answer to a prompt, or answer every row of a file."""
-    if raw:
-        _refuse_given(context, "with --raw", "system")
-    if not temperature:
-        _refuse_given(context, "without --temperature", "seed")
-    if data is None:
-        _refuse_given(context, "without --data", "output", "overwrite", "column")
-    from entrenar_cli.commands.generate import Request, answer_file, answer_prompt
-
-    request = Request(
-        model, base, device, precision, system, raw, max_new_tokens, temperature, seed, column or []
-    )
-    if prompt is not None and data is None:
-        answer_prompt(request, prompt, Terminal(quiet, json))
-    elif prompt is None and data and output:
-        answer_file(request, data, output, overwrite, Terminal(quiet, json))
-    else:
-        context.fail("give either a PROMPT, or --data FILE with -o OUT.jsonl")
-
-
-@app.command()
-def merge(
-    inputs: Annotated[
-        list[str],
-        Argument(metavar="INPUT...", help="Models, adapters or runs; or one mergekit YAML file."),
-    ],
-    output: Annotated[Path, Option("--output", "-o", help="The folder for the merged model.")],
-    method: Annotated[
-        MergeMethod | None,
-        Option(metavar="NAME", help=f"{', '.join(MergeMethod)}. By default linear."),
-    ] = None,
-    base: Annotated[
-        str | None,
-        Option(metavar="MODEL", help="What changes are measured from, and adapters applied to."),
-    ] = None,
-    weights: Annotated[
-        list[str] | None,
-        Option(
-            metavar="W,W...", help="For each input; by default 1. For slerp, the second's share."
-        ),
-    ] = None,
-    density: Annotated[
-        list[str] | None,
-        Option(
-            metavar="D,D...", help="The share of each change that ties or DARE keeps; by default 1."
-        ),
-    ] = None,
-    seed: Annotated[int | None, Option(min=0, metavar="N", help="For DARE; by default 0.")] = None,
-    dtype: Annotated[
-        WeightType | None, Option(help="Of the merged weights; by default the base's.")
-    ] = None,
-    device: Device = "auto",
-    overwrite: Overwrite = False,
-    quiet: Quiet = False,
-    json: Json = False,
-) -> None:
-    """Fold an adapter into its base model, or combine several models."""
-    from entrenar_cli.commands.merge import Flags, run
-
-    flags = Flags(method and method.value, base, weights or None, density or None)
-    run(inputs, flags, dtype, seed, output, device, overwrite, Terminal(quiet, json))
-
-
-@app.command()
-def quantize(
-    context: typer.Context,
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="A Hub id, or a model, adapter or run folder.")
-    ],
-    output: Annotated[Path, Option("--output", "-o", help="A GGUF file; for nf4, a folder.")],
-    file_type: Annotated[
-        FileType | None,
-        Option(
-            "--type",
-            metavar="TYPE",
-            case_sensitive=False,
-            help=f"{', '.join(FileType)}. By default q4_k_m, or f16 with --adapter-only.",
-        ),
-    ] = None,
-    adapter_only: Annotated[
-        bool, Option("--adapter-only", help="Write a GGUF LoRA, without the base model.")
-    ] = False,
-    calibrate: Annotated[
-        Path | None, Option(metavar="FILE", help="Round so as to do least harm on data like this.")
-    ] = None,
-    data: Annotated[
-        Path | None, Option("--eval", metavar="FILE", help="Compare with the source on this data.")
-    ] = None,
-    max_kl: Annotated[
-        float | None,
-        Option(min=0, metavar="X", help="Exit with 3 if that KL divergence is higher."),
-    ] = None,
-    column: Columns = None,
-    base: Base = None,
-    device: Device = "auto",
-    precision: Precision = ComputeType.AUTO,
-    overwrite: Overwrite = False,
-    quiet: Quiet = False,
-    json: Json = False,
-) -> None:
-    """Write a model as GGUF for llama.cpp and Ollama, or in NF4 for transformers."""
-    kind = (file_type or (FileType.F16 if adapter_only else FileType.Q4_K_M)).value
-    if data is None:
-        _refuse_given(context, "without --eval", "max_kl")
-    if data is None and calibrate is None:
-        _refuse_given(context, "without --eval or --calibrate", "precision", "column")
-    if adapter_only or kind in UNCALIBRATED:
-        _refuse_given(context, "with --adapter-only" if adapter_only else f"on {kind}", "calibrate")
-    from entrenar_cli.commands.quantize import Flags, run
-
-    flags = Flags(
-        model, base, kind, adapter_only, calibrate, data, max_kl, column or [], device, precision
-    )
-    run(flags, output, overwrite, Terminal(quiet, json))
-
-
-@app.command()
-def inspect(
-    path: Annotated[str, Argument(metavar="PATH", help="A model, adapter, run or GGUF file.")],
-    quiet: Quiet = False,
-    json: Json = False,
-) -> None:
-    """Describe a model, an adapter, a run or a GGUF file."""
-    from entrenar_cli.commands.inspect import run
-
-    run(path, Terminal(quiet, json))
-
-
-def _refuse_given(context: typer.Context, reason: str, *parameters: str) -> None:
-    for name in parameters:
-        source = context.get_parameter_source(name)
-        if source and source.name == "COMMANDLINE":
-            context.fail(f"--{name.replace('_', '-')} has no effect {reason}")
+from entrenar_cli.app import COMPLETING, app
+from entrenar_cli.stopping import interrupt, status_of
+from entrenar_cli.terminal import Terminal, without_secrets
 
 
 def execute(arguments: list[str]) -> int:
     """Run a command line. Returns its exit status."""
     terminal = Terminal(as_json="--json" in arguments)
     command = typer.main.get_command(app)
+    if instruction := os.environ.get(COMPLETING):
+        from typer.completion import completion_init, shell_complete
+
+        completion_init()
+        return shell_complete(command, {}, "entrenar", COMPLETING, instruction)
     try:
         with command.make_context("entrenar", arguments or ["--help"]) as context:
             command.invoke(context)
+        sys.stdout.flush()
     except typer.Exit as finished:
         return finished.exit_code
     except typer.TyperException as error:
@@ -367,11 +33,11 @@ def execute(arguments: list[str]) -> int:
         return 2
     except KeyboardInterrupt as interruption:
         terminal.fail("interrupted")
-        return 128 + next(iter(interruption.args), int(signal.SIGINT))
+        return status_of(interruption)
     except BrokenPipeError:
         # Or Python complains as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 128 + signal.SIGPIPE
     except OSError as error:
         terminal.fail(error.strerror or str(error), error.filename and str(error.filename))
         return 1
@@ -379,34 +45,28 @@ def execute(arguments: list[str]) -> int:
         terminal.fail(f"out of memory ({error}); try bf16, or in training a memory_budget")
         return 1
     except Exception as error:
-        from engine.errors import EntrenarError, GateError, InputError
+        from engine.errors import EntrenarError
 
         if not isinstance(error, EntrenarError):
-            terminal.result(
-                {"error": {"message": f"a bug: {error!r}", "file": None, "line": None}}, ""
-            )
+            terminal.fail(f"a bug: {error!r}")
             raise
-        if isinstance(error, GateError):
-            terminal.fail(error.message, None, None, **error.result)
-            return 3
-        terminal.fail(error.message, error.file, error.line)
-        return 2 if isinstance(error, InputError) else 1
+        terminal.fail(error.message, error.file, error.line, **error.result)
+        return error.status
     return 0
-
-
-def _interrupt(number: int, frame: object) -> None:
-    raise KeyboardInterrupt(number)
 
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports make many objects, and no garbage
-    signal.signal(signal.SIGTERM, _interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, _interrupt)
+        signal.signal(signal.SIGHUP, interrupt)
     if "--quiet" in sys.argv or "-q" in sys.argv or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we have our own, and its are slow to start
-    status = execute(sys.argv[1:])
+    try:
+        status = execute(sys.argv[1:])
+    except Exception:
+        sys.exit(without_secrets(traceback.format_exc()))
     gc.freeze()  # or Python would take apart every graph before it exits
     sys.exit(status)

@@ -12,15 +12,17 @@ SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
-def progress(terminal: Terminal, unit: str | None, total: int) -> Iterator[Callable[..., None]]:
+def progress(
+    terminal: Terminal, unit: str | None, total: int, before: int = 0
+) -> Iterator[Callable[..., None]]:
     """Yields `advance(count, details="")`. Without a unit, it shows the share that is done."""
-    started, done = time.perf_counter(), 0
+    started, done = time.perf_counter(), before
     with (_bar if sys.stderr.isatty() and not terminal.quiet else _lines)(terminal, total) as show:
 
         def advance(count: int, details: str = "") -> None:
             nonlocal done
             done += count
-            left = (time.perf_counter() - started) / max(done, 1) * (total - done)
+            left = (time.perf_counter() - started) / max(done - before, 1) * (total - done)
             place = f"{unit} {done}/{total}" if unit else f"{done / total:.0%}"
             show(done, "  ".join(filter(None, (place, details, f"{duration(left)} left"))))
 

@@ -2,18 +2,35 @@
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECRET_NAME = re.compile(r"(HF|HUGGING|WANDB|MLFLOW|DATABRICKS).*_(TOKEN|KEY|PASSWORD)")
+_SECRET = re.compile(r"(?<=://)[^/@\s]+(?=@)|\bhf_[A-Za-z0-9]{30,}")  # in a URL, or the Hub's
 
 
 def plain(text: str) -> str:
     """Text from a file or a model, with its control characters spelled out instead of obeyed."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def without_secrets(text: str) -> str:
+    """Another library's error may quote a header or an address."""
+    for name, value in os.environ.items():
+        if _SECRET_NAME.fullmatch(name):
+            for word in (word for word in value.split() if len(word) >= 6):
+                text = text.replace(word, "***")
+    return _SECRET.sub("***", text)
+
+
+def figure(number: float) -> str:
+    return f"{number:,.4g}" if abs(number) < 1000 else f"{number:,.0f}"
 
 
 def size(nbytes: float) -> str:
@@ -39,6 +56,20 @@ def as_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _print(text: str, stream: TextIO) -> None:
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        # Or every later line fails too, and Python complains as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
+
+
+def _note(text: str) -> None:
+    with suppress(OSError):  # the work goes on when nobody reads its log any more
+        _print(plain(without_secrets(text)), sys.stderr)
+
+
 @dataclass(frozen=True)
 class Terminal:
     quiet: bool = False
@@ -46,24 +77,24 @@ class Terminal:
 
     def say(self, text: str) -> None:
         if not self.quiet:
-            print(plain(text), file=sys.stderr, flush=True)
+            _note(text)
 
     def warn(self, text: str) -> None:
-        print(plain(f"warning: {text}"), file=sys.stderr, flush=True)
+        _note(f"warning: {text}")
 
     def result(self, fields: Mapping[str, Any], text: str) -> None:
         """A command's outcome: `fields` with --json, and `text` without."""
         if self.as_json:
-            print(json.dumps(as_json(fields)), flush=True)
+            _print(json.dumps(as_json(fields)), sys.stdout)
         elif text:
-            print(plain(text), flush=True)
+            _print(plain(text), sys.stdout)
 
     def fail(
         self, message: str, file: str | None = None, line: int | None = None, **result: Any
     ) -> None:
         """`result` is what was achieved all the same."""
         place = "".join(f"{part}:" for part in (file, line) if part is not None)
-        print(
-            plain(" ".join(filter(None, ("error:", place, message)))), file=sys.stderr, flush=True
-        )
-        self.result({**result, "error": {"message": message, "file": file, "line": line}}, "")
+        _note(" ".join(filter(None, ("error:", place, message))))
+        error = {"message": without_secrets(message), "file": file, "line": line}
+        with suppress(OSError):
+            self.result({**result, "error": error}, "")

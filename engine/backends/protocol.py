@@ -47,6 +47,7 @@ class Backend(ABC):
     micro_tokens: int  # at once: enough to run at full speed
     least_micro_tokens: int  # with fewer, recomputing is the cheaper way to save memory
     bindings_kept: int  # by each program: one for each size of its inputs
+    deterministic = False  # set before planning, for the same bits in every run even at a cost
 
     def has_kernel(self, node: Node) -> bool:
         kernel = self.kernels.get(type(node.op))

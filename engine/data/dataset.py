@@ -95,6 +95,11 @@ class Dataset:
             else hashlib.sha256(" ".join(digests).encode()).hexdigest()
         )
 
+    @property
+    def fingerprint(self) -> str:
+        """Of its tokens, and of which are trained, in order."""
+        return hashlib.sha256(self.examples.rows["digest"].tobytes()).hexdigest()
+
     def total(self, note: str) -> Counter[str]:
         """Over its sources, of their shapes, doubts, counts, or fields used and ignored."""
         return sum((Counter(store.notes[note]) for store in self.examples.stores), Counter[str]())
@@ -117,11 +122,14 @@ class Dataset:
         return np.flatnonzero(np.isin(self.distinct.rows["digest"], other.distinct.rows["digest"]))
 
 
-def batches(examples: Sequence[Example], size: int, seed: int | None) -> Iterator[list[Example]]:
-    """Epoch after epoch, each ending in a short batch if need be. In file order without a seed."""
-    for epoch in count():
+def batches(
+    examples: Sequence[Example], size: int, seed: int | None, done: int = 0
+) -> Iterator[list[Example]]:
+    """Those after the first `done`. An epoch may end in a short one. No seed: in file order."""
+    first_epoch, done = divmod(done, -(-len(examples) // size))
+    for epoch in count(first_epoch):
         order = np.arange(len(examples))
         if seed is not None:
             stream(seed, Purpose.ORDER, epoch).shuffle(order)
-        for start in range(0, len(order), size):
+        for start in range(done * size if epoch == first_epoch else 0, len(order), size):
             yield [examples[index] for index in order[start : start + size]]

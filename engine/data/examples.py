@@ -24,6 +24,12 @@ class Example:
         return int(np.count_nonzero(self.trained))
 
     @property
+    def last_answer(self) -> slice:
+        """Its last run of trained tokens."""
+        edges = np.flatnonzero(np.diff(self.trained, append=False)) + 1
+        return slice(*edges[-2:].tolist())
+
+    @property
     def labels(self) -> HostArray:
         return np.where(self.trained, self.ids, IGNORED_LABEL)
 

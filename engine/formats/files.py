@@ -3,15 +3,15 @@
 import json
 import os
 import shutil
-import signal
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError
 from engine.formats.text import read_text
+from engine.signals import uninterrupted
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -26,9 +26,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def write_json(path: Path, content: object) -> None:
+def require_format(content: Mapping[str, Any], version: int, path: Path) -> None:
+    if isinstance(found := content.get("format_version"), int) and found > version:
+        problem = f"a newer entrenar wrote this in format {found}, and this one reads {version}"
+        raise InputError(f"{problem}; upgrade entrenar", path)
+
+
+def write_text(path: Path, text: str) -> None:
     with written_aside(path) as draft:
-        draft.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
 def remove(path: Path) -> None:
@@ -36,6 +46,13 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def discard(path: Path) -> None:
+    """Remove it, leaving no part under its name if this process is killed meanwhile."""
+    if os.path.lexists(path):
+        remove(draft := _draft_for(path, path.parent))
+        remove(path.rename(draft))
 
 
 def refuse_overlap(output: Path, inputs: Iterable[Path]) -> None:
@@ -69,6 +86,21 @@ def is_draft(path: Path) -> bool:
     return path.match(".*.partial")
 
 
+def _draft_for(path: Path, folder: Path) -> Path:
+    return folder / f".{path.name}.{os.getpid()}.partial"
+
+
+@contextmanager
+def naming_failures(path: Path) -> Iterator[None]:
+    """A failed write names no file, or only a draft."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None or ".partial" in str(error.filename):
+            error.filename = str(path)
+        raise
+
+
 @contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
     """Yields a name to write a file or folder under. It replaces `path` only if all goes well.
@@ -76,19 +108,33 @@ def written_aside(path: Path) -> Iterator[Path]:
     A folder that exists is filled instead, as it may be a mount point or someone's working folder.
     """
     path = path.resolve()
-    draft = (path if path.is_dir() else path.parent) / f".{path.name}.{os.getpid()}.partial"
+    draft = _draft_for(path, path if path.is_dir() else path.parent)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        remove(draft)
-        yield draft
-        if draft.parent != path:
-            draft.replace(path)
-            return
-        with _uninterrupted():
-            _exchange(path, draft)
+        with naming_failures(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove(draft)
+            yield draft
+            for part in (*draft.rglob("*"), draft):
+                _sync(part)
+            if draft.parent != path:
+                draft.replace(path)
+            else:
+                with uninterrupted():
+                    _exchange(path, draft)
+            _sync(draft.parent)
     finally:
         if draft.exists():
             remove(draft)
+
+
+def _sync(path: Path) -> None:
+    """Or a machine that loses power could keep the new name without its content."""
+    with suppress(*[OSError] * path.is_dir()):  # not every file system syncs folders
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _exchange(folder: Path, draft: Path) -> None:
@@ -103,16 +149,3 @@ def _exchange(folder: Path, draft: Path) -> None:
         for source, target in [*((x, replaced) for x in old[::-1]), *((x, folder) for x in new)]:
             undo.callback(source.rename(target / source.name).rename, source)
         undo.pop_all()
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Signals that come meanwhile take effect afterwards."""
-    came: list[int] = []
-    with ExitStack() as restore:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            earlier = signal.signal(number, lambda number, frame: came.append(number))
-            restore.callback(signal.signal, number, earlier)
-        yield
-    if came:
-        signal.raise_signal(came[0])

@@ -97,7 +97,8 @@ class ModelFiles:
 
                 return Path(hf_hub_download(self.name, file, revision=self.revision))
         if file == CONFIG and not path.exists() and (self.folder / "metrics.jsonl").exists():
-            hint = "; its last-good folder holds one" * (self.folder / "last-good").exists()
+            diverged = (self.folder / "last-good").exists()
+            hint = "; its last-good folder holds one" if diverged else "; train --resume goes on"
             raise InputError(f"this run has no result, as it did not finish{hint}", self.folder)
         if not path.exists():
             raise InputError(_missing(file), self.folder)

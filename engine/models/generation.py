@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.backends.protocol import Backend
+from engine.backends.protocol import Backend, round_up
 from engine.data.packing import TOKEN_SPECS, Run, lay_out, limits_for, padded
 from engine.errors import RunError
 from engine.graph import dtypes, tape
+from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel, Tokens
-from engine.nn.storage import allocate
 from engine.ops.indexing import put_rows, take_rows
-from engine.runtime.program import Program
+from engine.passes.memory import ALIGNMENT
+from engine.runtime.program import Arena, Blueprint, Program
 
 MOST_AT_ONCE = 32  # prompts
 CACHE_BYTES = 1 << 30  # fewer prompts run at once if theirs would be larger
@@ -52,25 +53,43 @@ class _Sequence:
 class Generator:
     """A running sequence has a slot of `capacity` rows in the cache. Padding lies past them all."""
 
-    def __init__(self, model: LanguageModel, backend: Backend, prompts: int, capacity: int):
+    def __init__(
+        self,
+        model: LanguageModel,
+        backend: Backend,
+        prompts: int,
+        capacity: int,
+        idle: Arena | None = None,
+    ):
+        """It works within an `idle` arena, cache and all, unless that is too small."""
         config = model.config
         self.model, self.backend, self.capacity = model, backend, capacity
         width = config.kv_heads * config.head_size
         slot_bytes = 2 * config.layers * capacity * width * model.dtype.itemsize
-        self.slots = max(1, min(prompts, MOST_AT_ONCE, CACHE_BYTES // slot_bytes))
-        limits = limits_for(backend, STEP_TOKENS, self.slots, capacity)
+        room = CACHE_BYTES if idle is None else idle.nbytes // 2
+        self.slots = max(1, min(prompts, MOST_AT_ONCE, room // slot_bytes))
+        self.step_tokens = min(STEP_TOKENS, self.slots * capacity)
+        limits = limits_for(backend, self.step_tokens, self.slots, capacity)
         self.longest = limits.longest
         shape = (self.slots * capacity + limits.padding, width)
-        self.cache = [
-            (allocate(backend, shape, model.dtype), allocate(backend, shape, model.dtype))
-            for _ in range(config.layers)
-        ]
+        self.cache = [[Tensor(shape, model.dtype) for _ in "kv"] for _ in range(config.layers)]
         specs = [*TOKEN_SPECS, Spec(("tokens",), dtypes.int32), Spec(("rows",), dtypes.int32)]
         specs.append(Spec(("spans", 1), dtypes.float32))
         # LongRoPE turns all of a sequence otherwise once it is longer than this.
         self.thresholds = {x.original_context for x, _ in config.blocks if x and x.long_frequencies}
         sizes = {**limits.sizes, "rows": backend.bucket(self.slots)}
-        self.program = Program.alone(trace(self._logits, specs), backend, sizes)
+        blueprint = Blueprint.of(trace(self._logits, specs), backend, sizes)
+        tables = [table for layer in self.cache for table in layer]
+        each = round_up(tables[0].spec.nbytes({}), ALIGNMENT)
+        needed = blueprint.plan.nbytes + each * len(tables)
+        arena = idle if idle and needed <= idle.nbytes else Arena(backend)
+        arena.reserve(needed)
+        self.program = Program(blueprint, arena)
+        for number, table in enumerate(tables):
+            start = blueprint.plan.nbytes + number * each
+            table.data = Array.dense(arena.memory, start, shape, model.dtype)
+            if arena is idle:  # expanded attention multiplies even the unused rows, by 0
+                backend.write(table.data, np.zeros(shape, model.dtype))
 
     def _logits(
         self,
@@ -133,7 +152,7 @@ class Generator:
                 yield NewToken(sequence.prompt, token, stop, last)
 
     def _next_runs(self, running: dict[int, _Sequence]) -> dict[int, Run]:
-        runs, room = {}, STEP_TOKENS
+        runs, room = {}, self.step_tokens
         for slot, sequence in sorted(running.items()):
             unread = sequence.ids[sequence.cached :]
             if ids := unread[:room]:
@@ -144,11 +163,15 @@ class Generator:
 
 
 def generate(
-    model: LanguageModel, backend: Backend, prompts: Sequence[Sequence[int]], sampling: Sampling
+    model: LanguageModel,
+    backend: Backend,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    idle: Arena | None = None,
 ) -> Iterator[NewToken]:
     """Tokens as they come. Every prompt must be shorter than the model's context."""
     capacity = min(max(map(len, prompts)) + sampling.max_new_tokens, model.config.context)
-    return Generator(model, backend, len(prompts), capacity).run(prompts, sampling)
+    return Generator(model, backend, len(prompts), capacity, idle).run(prompts, sampling)
 
 
 def _sample(logits: HostArray, temperature: float, random: np.random.Generator) -> int:

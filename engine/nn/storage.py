@@ -80,10 +80,15 @@ class TrainableWeights:
         for weight, gradient in self.gradients.items():
             flat = self.working if weight.dtype == self.working.dtype else self.master
             weight.data, gradient.data = self._part(flat, weight), self._part(self.gradient, weight)
+        self.write({self.master, self.working}, pieces, device)
+
+    def write(
+        self, flats: Iterable[Tensor], pieces: Callable[[str], Iterable[HostArray]], device: Device
+    ) -> None:
         for name, slot in self.slots.items():
             start = self._first_rows[slot.weight] * ROW + slot.start * math.prod(slot.shape[1:])
             for piece in pieces(name):
-                for flat in {self.master, self.working}:
+                for flat in flats:
                     fill(flat, [piece], device, start)
                 start += piece.size
 

@@ -1,6 +1,5 @@
 """Measuring a model on held-out examples."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -50,11 +49,3 @@ class Evaluator:
             count += pack.trained
             advance(len(pack.examples))
         return Scores(loss / count, right / count)
-
-
-def extracted(text: str, pattern: re.Pattern[str] | None) -> str | None:
-    """What exact match compares: the text, or the pattern's first group in it, stripped."""
-    if pattern is None:
-        return text.strip()
-    match = pattern.search(text)
-    return match[1].strip() if match and match[1] is not None else None

@@ -1,12 +1,14 @@
-"""The training loop, as a stream of what happened."""
+"""The training loop, as a stream of what happened. It can be stopped anywhere, and go on later."""
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.data.examples import Example
 from engine.errors import RunError
+from engine.signals import uninterrupted
 from engine.train.schedule import Schedule
 from engine.train.trainer import Trainer
 
@@ -22,9 +24,40 @@ class StepRecord(NamedTuple):
     loss_scale: float | None
 
 
-class EvalRecord(NamedTuple):
+@dataclass
+class EvalRecord:
     step: int
-    eval_loss: float
+    scores: dict[str, float]
+
+
+@dataclass
+class Progress:
+    """With the trainer's tensors and loss scale, all that a run has to remember.
+
+    The rate, the rows and dropout's masks follow from the seed and the step.
+    """
+
+    step: int = 0
+    updates: int = 0  # the steps that were not skipped
+    loss: float | None = None
+    tokens: int = 0
+    seconds: float = 0.0  # spent in steps
+    evaluation: EvalRecord | None = None  # the latest
+    best: EvalRecord | None = None  # under early stopping
+    since_best: int = 0  # evaluations
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds if self.tokens else 0.0
+
+
+class EarlyStopping(NamedTuple):
+    patience: int
+    metric: str
+
+    def improves(self, record: EvalRecord, best: EvalRecord) -> bool:
+        new, old = record.scores[self.metric], best.scores[self.metric]
+        return new < old if self.metric == "eval_loss" else new > old
 
 
 class NotFiniteError(RunError):
@@ -35,30 +68,66 @@ class NotFiniteError(RunError):
         self.step, self.examples = step, examples
 
 
-def train(
-    trainer: Trainer,
-    batches: Iterable[Sequence[Example]],
-    schedule: Schedule,
-    eval_every: int | None,
-) -> Iterator[StepRecord | EvalRecord]:
-    previous = time.perf_counter()
-    for step, batch in zip(range(1, schedule.steps + 1), batches, strict=False):
-        lr, scale = schedule.rate(step), trainer.scaler.scale if trainer.scaler else None
-        loss, norm, applied = trainer.step(step, batch, lr)
+@dataclass
+class Loop:
+    trainer: Trainer
+    schedule: Schedule
+    batches: Iterator[Sequence[Example]]  # from the step after `progress` on
+    log: Callable[[StepRecord | EvalRecord], None]
+    evaluate: Callable[[], Mapping[str, float]] | None = None
+    eval_every: int | None = None
+    stopping: EarlyStopping | None = None
+    progress: Progress = field(default_factory=Progress)
+
+    def __iter__(self) -> Iterator[StepRecord | EvalRecord]:
+        """What a record tells of happens together with its logging, or not at all."""
+        self._ended = time.perf_counter()
+        while True:
+            if self.evaluate and self._is_evaluation_due():
+                yield self._evaluation(dict(self.evaluate()))
+            is_impatient = self.stopping and self.progress.since_best >= self.stopping.patience
+            if is_impatient or self.progress.step == self.schedule.steps:
+                return
+            yield self._step(self.progress.step + 1, next(self.batches))
+
+    def _is_evaluation_due(self) -> bool:
+        step, latest = self.progress.step, self.progress.evaluation
+        is_regular = self.eval_every is not None and step % self.eval_every == 0
+        return (is_regular or step == self.schedule.steps) and step > (latest.step if latest else 0)
+
+    def _step(self, step: int, batch: Sequence[Example]) -> StepRecord:
+        trainer, progress, started = self.trainer, self.progress, time.perf_counter()
+        lr, scale = self.schedule.rate(step), trainer.scaler.scale if trainer.scaler else None
+        loss, norm = trainer.accumulate(step, batch)
         if not math.isfinite(loss):
             raise NotFiniteError("loss", loss, step, batch)
-        if not applied and scale is None:
+        if not (applies := math.isfinite(norm)) and scale is None:
             raise NotFiniteError("gradient norm", norm, step, batch)
-        now = time.perf_counter()
         tokens, trained = sum(map(len, batch)), sum(example.trained_count for example in batch)
-        yield StepRecord(
-            step, loss, norm if applied else None, lr, tokens, trained, now - previous, scale
-        )
-        previous = now
-        if trainer.evaluator and (
-            step == schedule.steps or (eval_every and step % eval_every == 0)
-        ):
-            loss = trainer.evaluator().loss
-            if not math.isfinite(loss):
-                raise RunError(f"the validation loss is {loss} at step {step}")
-            yield EvalRecord(step, loss)
+        with uninterrupted():
+            trainer.update(progress.updates + 1, lr, norm)
+            previous, self._ended = self._ended, time.perf_counter()
+            seconds = self._ended - previous
+            record = StepRecord(
+                step, loss, norm if applies else None, lr, tokens, trained, seconds, scale
+            )
+            progress.step, progress.loss = step, loss
+            progress.updates += applies
+            progress.tokens += tokens
+            progress.seconds += self._ended - started
+            self.log(record)
+        return record
+
+    def _evaluation(self, scores: dict[str, float]) -> EvalRecord:
+        progress, record = self.progress, EvalRecord(self.progress.step, scores)
+        if not math.isfinite(loss := scores["eval_loss"]):
+            raise RunError(f"the validation loss is {loss} at step {record.step}")
+        with uninterrupted():
+            progress.evaluation = record
+            if self.stopping:
+                progress.since_best += 1
+                if progress.best is None or self.stopping.improves(record, progress.best):
+                    progress.best, progress.since_best = record, 0
+                    self.trainer.keep_as_best()
+            self.log(record)
+        return record

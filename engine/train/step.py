@@ -21,12 +21,19 @@ SCALAR = Spec((), dtypes.float32)
 
 class Step:
     def __init__(
-        self, model: LanguageModel, weights: TrainableWeights, settings: OptimizerSettings
+        self,
+        model: LanguageModel,
+        weights: TrainableWeights,
+        settings: OptimizerSettings,
+        keeps_best: bool = False,
     ):
         self.model, self.weights, self.settings = model, weights, settings
         self.optimizer = make_optimizer(settings, weights.new_buffer, decays(settings, weights))
         self.rate_ratios = rate_ratios(settings, weights)
         self.loss = Tensor(*SCALAR)
+        # What outlasts a step, in flat buffers.
+        self.state = {"weights": weights.master, **self.optimizer.state}
+        self.state |= {"best": weights.new_buffer()} if keeps_best else {}
 
     def accumulate(self, limits: Limits) -> Graph:
         """Takes the loss scale, each trained row's share of the loss, dropout's keys and a pack."""

@@ -1,14 +1,15 @@
 """Running optimizer steps as planned."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
 from engine.data.examples import Example
 from engine.data.packing import padded
 from engine.formats.weights import OnDevice, Weights
+from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
 from engine.nn.storage import fill
 from engine.runtime.program import Arena, Program
@@ -17,12 +18,6 @@ from engine.train.evaluation import Evaluator
 from engine.train.optimizers import clip_factor
 from engine.train.planning import Plan, Planner
 from engine.train.scaler import LossScaler
-
-
-class Outcome(NamedTuple):
-    loss: float
-    grad_norm: float  # before clipping
-    applied: bool  # only if both are finite; otherwise nothing has changed but the loss scale
 
 
 def dropout_keys(examples: Sequence[Example], seed: int, step: int) -> dict[Example, HostArray]:
@@ -35,8 +30,7 @@ class Trainer:
     def __init__(self, planner: Planner, plan: Plan, scaler: LossScaler | None, seed: int):
         self.graphs, self.backend = planner.step, planner.backend
         self.scaler, self.seed = scaler, seed
-        self.updates = 0
-        arena = Arena(self.backend)
+        self.arena = arena = Arena(self.backend)
         self._packer = plan.accumulate.packer
         self._accumulate, self._measure, self._apply, self._discard = (
             Program(blueprint, arena)
@@ -56,14 +50,27 @@ class Trainer:
         self.graphs.weights.load(values.pieces, self.backend)
         fill(self.graphs.loss, [], self.backend)
 
-    def values(self) -> Weights:
-        """As they will be whenever they are read."""
+    def state(self) -> dict[str, Weights]:
+        """Each of `Step.state`, by the weights' names, as it will be whenever it is read."""
         weights = self.graphs.weights
-        return OnDevice({name: weights.array(weights.master, name) for name in weights.slots})
+        return {
+            kind: OnDevice({name: weights.array(flat, name) for name in weights.slots})
+            for kind, flat in self.graphs.state.items()
+        }
 
-    def step(self, number: int, examples: Sequence[Example], lr: float) -> Outcome:
-        """On the examples' mean loss per trained token."""
-        scale = self.scaler.scale if self.scaler else 1.0
+    def restore(self, saved: Callable[[str], Weights]) -> None:
+        """From what `state` gave."""
+        self.load(saved("weights"))
+        for kind, flat in self.graphs.state.items():
+            if kind != "weights":
+                self.graphs.weights.write([flat], saved(kind).pieces, self.backend)
+
+    def keep_as_best(self) -> None:
+        best, master = (self.graphs.state[kind].data for kind in ("best", "weights"))
+        self.backend.copy(cast(Array, best), cast(Array, master))
+
+    def accumulate(self, number: int, examples: Sequence[Example]) -> tuple[float, float]:
+        """The examples' mean loss per trained token, and its gradient's norm."""
         share = 1 / sum(example.trained_count for example in examples)
         keys = dropout_keys(examples, self.seed, number)
         for pack in self._packer(examples):
@@ -72,16 +79,21 @@ class Trainer:
                 np.concatenate([keys[x] for x in pack.examples]), len(pack.tokens[0])
             )
             self._accumulate(
-                np.array(scale), shares, pack_keys, *pack.tokens, pack.rows, pack.labels
+                np.array(self._scale), shares, pack_keys, *pack.tokens, pack.rows, pack.labels
             )
         loss, scaled_norm = map(float, self._measure())
-        norm, finite = scaled_norm / scale, math.isfinite(loss + scaled_norm)
-        if finite:
-            self.updates += 1
-            factor = clip_factor(norm, self.graphs.settings.clip) / scale
-            self._apply(*map(np.array, [lr, factor, *self.graphs.optimizer.scalars(self.updates)]))
+        return loss, scaled_norm / self._scale
+
+    def update(self, number: int, lr: float, norm: float) -> None:
+        """Apply that gradient, as the update with this number, or discard it if it overflowed."""
+        if finite := math.isfinite(norm):
+            factor = clip_factor(norm, self.graphs.settings.clip) / self._scale
+            self._apply(*map(np.array, [lr, factor, *self.graphs.optimizer.scalars(number)]))
         else:
             self._discard()
         if self.scaler:
             self.scaler.record(overflowed=not finite)
-        return Outcome(loss, norm, finite)
+
+    @property
+    def _scale(self) -> float:
+        return self.scaler.scale if self.scaler else 1.0

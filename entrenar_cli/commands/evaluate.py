@@ -12,7 +12,8 @@ from engine.errors import InputError, RunError
 from engine.models.generation import Sampling
 from engine.models.opening import open_runnable
 from engine.runtime.devices import open_device
-from engine.train.evaluation import Evaluator, extracted
+from engine.train.evaluation import Evaluator
+from engine.train.matching import extracted, share_matching, with_group
 from entrenar_cli.commands.generate import answer_all
 from entrenar_cli.progress import progress
 from entrenar_cli.reading import Reading
@@ -59,22 +60,15 @@ def run(
     if exact_match:
         sampling = Sampling(exact_match.max_new_tokens, encoder.stop_ids())
         answers, _ = answer_all(model, backend, encoder, questions, sampling, terminal)
-        pairs = zip(answers, questions, strict=True)
-        right = sum(
-            extracted(ours, pattern) == extracted(row.answer or "", pattern) for ours, row in pairs
-        )
-        fields["exact_match"] = right / len(questions)
+        fields["exact_match"] = share_matching(answers, questions, pattern)
     terminal.result(fields, "\n".join(f"{key:<15} {value:.4f}" for key, value in fields.items()))
 
 
 def _pattern(text: str) -> re.Pattern[str]:
     try:
-        pattern = re.compile(text)
-    except re.error as error:
-        raise InputError(f"--extract is not a regular expression: {error}") from None
-    if not pattern.groups:
-        raise InputError("--extract needs a group, in parentheses, around what is to be compared")
-    return pattern
+        return re.compile(with_group(text))
+    except ValueError as error:
+        raise InputError(f"--extract {error}") from None
 
 
 def _questions(data: Path, reading: Reading, pattern: re.Pattern[str] | None) -> list[Question]:

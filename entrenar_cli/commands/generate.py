@@ -21,6 +21,7 @@ from engine.models.decoder import LanguageModel
 from engine.models.generation import Sampling, generate
 from engine.models.opening import open_runnable
 from engine.runtime.devices import open_device
+from engine.runtime.program import Arena
 from entrenar_cli.outputs import check_file
 from entrenar_cli.progress import progress
 from entrenar_cli.reading import Reading
@@ -126,9 +127,10 @@ def answer_all(
     questions: Sequence[Question],
     sampling: Sampling,
     terminal: Terminal,
+    idle: Arena | None = None,
 ) -> tuple[list[str], float]:
     """The answers, and the tokens generated a second."""
-    events = generate(model, backend, [question.ids for question in questions], sampling)
+    events = generate(model, backend, [question.ids for question in questions], sampling, idle)
     answers: list[list[int]] = [[] for _ in questions]
     started, produced = time.perf_counter(), 0
     with progress(terminal, "answer", len(questions)) as advance:

@@ -20,14 +20,23 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.config import DecoderConfig
 from engine.models.families import read_config
 from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION, GgufCheckpoint, is_adapter
-from entrenar_cli.run_folder import RunFolder
-from entrenar_cli.terminal import Terminal, size
+from entrenar_cli.run.folder import RunFolder
+from entrenar_cli.terminal import Terminal, figure, size
 
 Fields = dict[str, Any]
 
 FILE_TYPES = {str(x.value): x.name.partition("_")[2].lower() for x in gguf.LlamaFileType}
 MOST_SHOWN = 20  # of a list
-FROM_SUMMARY = ("status", "steps", "loss", "eval_loss", "tokens_per_second", "device", "gates")
+FROM_SUMMARY = (
+    "status",
+    "steps",
+    "loss",
+    "eval_loss",
+    "exact_match",
+    "tokens_per_second",
+    "device",
+    "gates",
+)
 
 
 def run(name: str, terminal: Terminal) -> None:
@@ -41,11 +50,12 @@ def run(name: str, terminal: Terminal) -> None:
 def _folder(files: ModelFiles) -> Fields:
     if (files.folder / peft.CONFIG).exists():
         return _adapter(files)
-    run = RunFolder(files.folder, overwrite=False)
+    run = RunFolder(files.folder)
     if (files.folder / CONFIG).exists() or not (run.metrics.exists() or run.adapter.exists()):
         return _model(files.whole_model())
     summary = read_json(run.summary) if run.summary.exists() else {"status": "unfinished"}
     fields = {"kind": "run", **{key: summary[key] for key in FROM_SUMMARY if key in summary}}
+    fields["checkpoints"] = [x.folder.name for x in run.checkpoints.all()]
     fields["exports"] = sorted(path.name for path in files.folder.glob("model*"))
     if run.adapter.exists():
         fields["adapter"] = _adapter(ModelFiles.open(str(run.adapter)))
@@ -171,10 +181,8 @@ def _shown(value: Any) -> str:
     match value:
         case bool():
             return "yes" if value else "no"
-        case int():
-            return f"{value:,}"
-        case float():
-            return f"{value:,.4g}" if abs(value) < 1000 else f"{value:,.0f}"
+        case int() | float():
+            return figure(value)
         case list():
             rest = f" and {len(value) - MOST_SHOWN:,} more" * (len(value) > MOST_SHOWN)
             return ", ".join(map(_shown, value[:MOST_SHOWN])) + rest

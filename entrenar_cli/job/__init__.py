@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 
 import numpy as np
 
 from engine.data.dataset import Dataset
-from engine.data.encoding import Encoder
+from engine.data.encoding import Encoder, Question
 from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
@@ -26,8 +27,10 @@ from engine.train.tuning import Tuning
 from entrenar_cli.custom_policy import load_policy
 from entrenar_cli.job import adapter, speech
 from entrenar_cli.job.data import load_data
+from entrenar_cli.job.questions import ask
 from entrenar_cli.recipe.loading import LoadedRecipe, Origins
 from entrenar_cli.recipe.schema import CheckpointPolicy, Optimizer, Recipe, Training
+from entrenar_cli.run.trackers import require_clients
 from entrenar_cli.terminal import Terminal, counted
 
 LORA_LR, FULL_LR = 2e-4, 2e-5
@@ -43,6 +46,7 @@ class Job:
     encoder: Encoder
     train: Dataset
     val: Dataset | None
+    questions: Sequence[Question]  # of the validation rows: for exact match, or else a few
     schedule: Schedule
     policy: Policy | Budget | None  # None: auto
     origins: Origins
@@ -70,6 +74,8 @@ class Job:
     @staticmethod
     def prepare(loaded: LoadedRecipe, terminal: Terminal) -> Job:
         recipe, origins = loaded.recipe.model_copy(deep=True), loaded.origins
+        with origins.blaming("log"):
+            require_clients(recipe.log)
         policy, tuning = _policy(recipe.checkpoint_policy), _tuning(recipe, origins, terminal)
         files, config, data = tuning.start.base, tuning.config, recipe.data
         day = date.fromisoformat(data.date) if data.date else None
@@ -83,9 +89,11 @@ class Job:
         if unused := [x.content for x in tuning.tokenizer.added if x.id not in used]:
             count = counted(len(unused), "new token")
             terminal.warn(f"the training data never uses {count}, such as {unused[0]}")
+        with origins.blaming(recipe.asks_exact_match or "data.val"):
+            questions = ask(val, encoder, recipe) if val else []
         schedule = _schedule(recipe, len(train.examples), origins, terminal)
         recipe.optimizer.lr = schedule.peak
-        return Job(recipe, tuning, encoder, train, val, schedule, policy, origins)
+        return Job(recipe, tuning, encoder, train, val, questions, schedule, policy, origins)
 
     def warn_of_weights(self, terminal: Terminal) -> None:
         """For a run that does not load them, if they need no download."""
@@ -184,6 +192,8 @@ def _schedule(recipe: Recipe, rows: int, origins: Origins, terminal: Terminal) -
         terminal.warn("training.epochs has no effect, as training.max_steps is set")
     if optimizer.warmup_steps is not None and optimizer.warmup_ratio != Optimizer().warmup_ratio:
         terminal.warn("optimizer.warmup_ratio has no effect, as optimizer.warmup_steps is set")
+    if training.patience and math.ceil(steps / (training.eval_every or 1)) < 2:
+        terminal.warn("training.patience has no effect, as the run evaluates only once")
     usual = LORA_LR if recipe.lora else FULL_LR
     peak = usual if optimizer.lr == "auto" else optimizer.lr
     return Schedule(optimizer.schedule, peak, steps, warmup)

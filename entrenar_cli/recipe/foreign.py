@@ -32,6 +32,12 @@ RENAMED = {
     "optimizer.clip": "max_grad_norm",
     "training.epochs": "num_epochs num_train_epochs",
     "training.eval_every": "eval_steps evals_per_epoch eval_strategy evaluation_strategy",
+    "training.save_every": "save_steps save_strategy saves_per_epoch",
+    "training.keep": "save_total_limit",
+    "training.patience": "early_stopping_patience load_best_model_at_end",
+    "training.best_metric": "metric_for_best_model",
+    "training.deterministic": "full_determinism",
+    "log": "report_to use_wandb use_tensorboard use_mlflow",
     "precision": "bf16 fp16 torch_dtype dtype",
     "checkpoint_policy": "gradient_checkpointing",
     "output": "output_dir",
@@ -48,6 +54,7 @@ EXPLAINED = {
     "leave it out, as the fastest kernels are always used": (
         "flash_attention attn_implementation use_liger_kernel torch_compile"
     ),
+    "pass --resume instead": "resume resume_from_checkpoint auto_resume_from_checkpoints",
     "leave it out, as every step is logged": "logging_steps",
     "leave it out, as a model's own code is never run": "trust_remote_code",
 }

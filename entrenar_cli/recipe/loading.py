@@ -26,6 +26,7 @@ from entrenar_cli.recipe.schema import (
     LISTS,
     MODEL_KEYS,
     SHORT_FORMS,
+    VALIDATION_METRICS,
     Recipe,
     Section,
     known_keys,
@@ -43,7 +44,7 @@ class Override(NamedTuple):
         flag = f"--set {text}"
         if not key or not equals:
             raise InputError(f"{flag}: expected key.path=value")
-        is_prose = key.endswith(".system") or " #" in value
+        is_prose = key.endswith((".system", ".extract")) or " #" in value
         if is_prose and value != "null" and not value.startswith(("'", '"', "[", "{")):
             return Override(key, value, flag)
         try:
@@ -123,17 +124,38 @@ def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
         setattr(holder, name, locate(path, base) if key in MODEL_KEYS else absolute)
     _refuse_idle_keys(recipe, origins)
     _check_exports(recipe, origins)
+    _check_gates(recipe, origins)
+    if len(set(recipe.log)) < len(recipe.log):
+        raise origins.error("log", "log lists a tracker twice")
     return LoadedRecipe(recipe, origins)
 
 
-def dump_recipe(recipe: Recipe, folder: Path) -> str:
-    """YAML for a recipe that is to lie in `folder`."""
+def as_document(recipe: Recipe, folder: Path) -> dict[str, Any]:
+    """For a recipe that is to lie in `folder`."""
     recipe = recipe.model_copy(deep=True)
     for _, section, name in _paths(recipe):
         if Path(path := getattr(section, name)).is_absolute():
             setattr(section, name, os.path.relpath(path, folder))
     unused = {"optimizer": recipe.optimizer.unused_keys, "precision": recipe.precision.unused_keys}
-    return yaml_text.dump(recipe.model_dump(exclude=unused))
+    return recipe.model_dump(exclude=unused)
+
+
+def from_document(document: dict[str, Any]) -> Recipe:
+    """What `as_document` gave, perhaps in an earlier release. Its paths stay as they are."""
+    _expand_short_forms(document := dict(document))
+    return Recipe.model_validate(document)
+
+
+def flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Its values by their keys, with dots."""
+    flat: dict[str, Any] = {}
+    for name, value in section.items():
+        flat |= (
+            flattened(value, f"{prefix}{name}.")
+            if isinstance(value, dict)
+            else {prefix + name: value}
+        )
+    return flat
 
 
 def _paths(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
@@ -155,7 +177,7 @@ def _as_written(key: str, origins: Origins) -> str:
 
 
 def _expand_short_forms(document: dict[str, Any]) -> None:
-    sections = {key.partition(".")[0] for key in known_keys() if "." in key}
+    sections = {key.partition(".")[0] for key in known_keys() if "." in key} | {*LISTS}
     for name, value in document.items():
         if name in SHORT_FORMS and isinstance(value, str):
             document[name] = {SHORT_FORMS[name]: value}
@@ -187,6 +209,8 @@ def _describe(key: str, error: ErrorDetails) -> str:
             return f"unknown key '{key}'; {_nearest_key(key)}"
         case "model_type" if key == "optimizer":
             problem = "should be a section of keys, such as {name: adamw}"
+        case "model_type" if key.startswith("gates."):
+            problem = "should be such as {max: 0.25} or {min: 0.3}"
         case "missing":
             return f"the key '{key}' is required"
         case "model_type":
@@ -203,7 +227,8 @@ def _describe(key: str, error: ErrorDetails) -> str:
 
 def _nearest_key(key: str) -> str:
     """A near one in the same section, or in any; failing both, the section's keys."""
-    parent, _, name = re.sub(r"\.\d+(?=\.)", "", key).rpartition(".")  # without places in lists
+    general = re.sub(r"(\.\d+|(?<=^gates)\.\w+)(?=\.)", "", key)  # without places and metrics
+    parent, _, name = general.rpartition(".")
     if name in ADVICE:
         return ADVICE[name]
     keys = sorted(known_keys(), key=lambda known: -known.count("."))  # so that the shallowest wins
@@ -224,7 +249,12 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
     unscaled = "without dynamic" if precision.compute == "fp16" else "without compute: fp16"
     idle += [(f"precision.{name}", unscaled) for name in sorted(precision.unused_keys)]
     if recipe.data.val is None:
-        idle.append(("training.eval_every", "without data.val"))
+        keys = ("training.eval_every", "training.patience", *(f"eval.{x}" for x, _ in recipe.eval))
+        idle += [(key, "without data.val") for key in keys]
+    if recipe.training.eval_every is None:
+        idle.append(("training.patience", "without training.eval_every"))
+    if recipe.training.patience is None:
+        idle.append(("training.best_metric", "without training.patience"))
     if Path(model.path).is_absolute():
         idle.append(("model.revision", "on a model in a folder"))
     sources = recipe.data.all_sources()
@@ -257,3 +287,12 @@ def _check_exports(recipe: Recipe, origins: Origins) -> None:
             raise origins.error(f"{key}.max_kl", "max_kl has no effect on merged")
         if export.max_kl is not None and recipe.data.val is None:
             raise origins.error(f"{key}.max_kl", "max_kl needs data.val to be measured on")
+
+
+def _check_gates(recipe: Recipe, origins: Origins) -> None:
+    for metric, bounds in recipe.gates.items():
+        key = f"gates.{metric}"
+        if metric in VALIDATION_METRICS and recipe.data.val is None:
+            raise origins.error(key, f"{key} needs data.val to be measured on")
+        if metric == "exact_match" and max(bounds.min or 0, bounds.max or 0) > 1:
+            raise origins.error(key, f"{key} is a fraction, from 0 to 1")

@@ -21,7 +21,8 @@ from pydantic import ValidationError as PydanticError
 
 from engine.data.rows import FIELDS, FORMATS
 from engine.passes.policies import NAMED
-from engine.units import parse_bytes
+from engine.train.matching import with_group
+from engine.units import parse_bytes, parse_seconds
 from entrenar_cli.choices import FileType
 
 
@@ -211,15 +212,27 @@ class Optimizer(Section):
         return {"betas", "eps"} if self.name == "sgd" else {"momentum"}
 
 
+def _duration(text: Any) -> Any:
+    if text is not None:
+        parse_seconds(text)
+    return text
+
+
 class Training(Section):
     epochs: Count = 1
     max_steps: Count | None = None
+    max_time: Annotated[str | None, BeforeValidator(_duration)] = None
     batch_size: Count = 8
     micro_tokens: Annotated[
         Count | Literal["auto"], _expecting("a positive whole number or auto")
     ] = "auto"
     seed: Whole = 0
     eval_every: Count | None = None
+    save_every: Count | None = None
+    keep: Count = 2
+    patience: Count | None = None
+    best_metric: Literal["eval_loss", "exact_match"] = "eval_loss"
+    deterministic: bool = False
 
 
 def _only_fp32(name: Any) -> Any:
@@ -303,6 +316,43 @@ class Export(Section):
         return value if isinstance(value, dict | Export) else {"type": value}
 
 
+class Eval(Section):
+    extract: Annotated[str, AfterValidator(with_group)] | None = None
+    max_new_tokens: Count = 256
+    limit: Count | None = None
+
+
+class Bounds(Section):
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _passable(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("should have a min or a max")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("should have a min that is at most its max")
+        return self
+
+
+VALIDATION_METRICS = ("eval_loss", "exact_match")
+METRICS = (
+    "steps",
+    "skipped_steps",
+    "loss",
+    "tokens_per_second",
+    "peak_bytes",
+    "planned_bytes",
+    *VALIDATION_METRICS,
+)
+
+
+def _metric(name: str) -> str:
+    if name not in METRICS:
+        raise ValueError(f"should be a metric that this task has ({', '.join(METRICS)})")
+    return name
+
+
 class Recipe(Section):
     model: Model
     task: Task = Field(default_factory=Task)
@@ -316,13 +366,26 @@ class Recipe(Section):
     checkpoint_policy: CheckpointPolicy = Field(default_factory=CheckpointPolicy)
     device: Text = "auto"
     output: Text | None = None
+    eval: Eval = Field(default_factory=Eval)
     export: list[Export] = Field(default_factory=list)
+    gates: dict[Annotated[str, AfterValidator(_metric)], Bounds] = Field(default_factory=dict)
+    log: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+
+    @property
+    def asks_exact_match(self) -> str | None:
+        """The key that calls for it, if any."""
+        reasons = {
+            "gates.exact_match": "exact_match" in self.gates,
+            "training.best_metric": self.training.best_metric == "exact_match",
+            "eval": self.eval.model_dump() != Eval().model_dump(),
+        }
+        return next((key for key, asks in reasons.items() if asks), None)
 
 
 # Keys that hold a path, as a source's does, and those that hold a path or a Hub id.
 FILE_KEYS = ("output", "checkpoint_policy.custom", "data.chat_template")
 MODEL_KEYS = ("model.path", "lora.init_from", "data.chat_template.from")
-LISTS = ("export",)  # of sections
+LISTS = ("export", "log")
 # A section given as a single value stands for this key of it.
 SHORT_FORMS = {"model": "path", "task": "name", "precision": "compute", "checkpoint_policy": "name"}
 

@@ -1,27 +1,14 @@
 """The run folder, and the commands as separate processes."""
 
 import json
-import os
-import pty
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import yaml
 
 from tests.support import models
-
-COMMAND = [sys.executable, "-m", "entrenar_cli"]
-
-
-def metrics(run):
-    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
-
-
-def weights(run):
-    return Path(run, "adapter/adapter_model.safetensors").read_bytes()
+from tests.support.runs import COMMAND, metrics, weights
 
 
 def test_what_a_run_writes(entrenar, recipe):
@@ -199,37 +186,3 @@ def test_commands_import_only_what_they_need(entrenar, recipe):
     training = imported_by("train", recipe())
     assert "llvmlite" in training
     assert not training & {"numba", "torch", "transformers", "cupy", "huggingface_hub", "gguf"}
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_run_holds_its_folder_and_a_signal_ends_it_cleanly(entrenar, recipe, number):
-    command = [*COMMAND, "train", recipe(training={"max_steps": 10**6})]
-    reset = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731 (a shell's background job ignores it)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=reset) as process:
-        first = next(line for line in process.stderr if line.startswith("step 1/"))
-        rival = entrenar("train", recipe(), "--overwrite")
-        process.send_signal(number)
-        rest = process.stderr.read()
-    assert (rival.status, "another run" in rival.err) == (2, True)
-    assert "\x1b" not in first
-    assert (process.returncode, rest) == (128 + number, "error: interrupted\n")
-    assert json.loads(Path("runs/job/summary.json").read_text())["status"] == "interrupted"
-
-
-@pytest.mark.usefixtures("entrenar")
-def test_a_terminal_gets_a_live_bar(recipe):
-    ours, theirs = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
-    process = subprocess.Popen(
-        [*COMMAND, "train", recipe()], stdout=theirs, stderr=theirs, env=environment
-    )
-    os.close(theirs)
-    screen = b""
-    try:
-        while chunk := os.read(ours, 4096):
-            screen += chunk
-    except OSError:  # how Linux reports that the other end has closed
-        pass
-    assert process.wait() == 0
-    for part in ("━", "step 2/2", "loss", "tok/s", "MiB", "left"):
-        assert part in screen.decode().replace("GiB", "MiB")

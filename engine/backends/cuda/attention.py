@@ -12,7 +12,7 @@ from engine.backends.cuda.launches import (
     program,
     words,
 )
-from engine.backends.protocol import Call, round_up
+from engine.backends.protocol import Backend, Call, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.shapes import Sizes, Spec, concrete
@@ -22,6 +22,7 @@ from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 OPERANDS = ("q", "o", "dq", "do", "k", "v", "dk", "dv")  # in the order that describe_spans expects
 TILE = 64  # cuDNN's kernels want the longest sequence to be a multiple of it
 THREADS = 256
+DETERMINISTIC_WORKSPACE = 10  # times the usual
 AMPERE, HOPPER = 80, 90  # compute capabilities
 
 
@@ -55,14 +56,16 @@ def bind_forward(op: Attention, call: Call) -> list[Launch]:
     return [describe, attend, _move_statistics(spans, logsumexp, call.scratch[1], to_padded=False)]
 
 
-def bind_backward(op: AttentionBackward, call: Call) -> list[Launch]:
+def bind_backward(backend: Backend, op: AttentionBackward, call: Call) -> list[Launch]:
     (q, k, v, spans, o, logsumexp, do), (dq, dk, dv), _ = call
     operands = {"q": q, "k": k, "v": v, "o": o, "do": do, "dq": dq, "dk": dk, "dv": dv}
-    describe, attend = _launches(op, call, operands)
+    describe, attend = _launches(op, call, operands, backend.deterministic)
     return [describe, _move_statistics(spans, logsumexp, call.scratch[1], to_padded=True), attend]
 
 
-def _launches(op: AttentionOp, call: Call, operands: dict[str, Array]) -> tuple[Launch, Launch]:
+def _launches(
+    op: AttentionOp, call: Call, operands: dict[str, Array], deterministic: bool = False
+) -> tuple[Launch, Launch]:
     spans, (room, statistics) = call.inputs[3], call.scratch
     table = room.reshape((room.shape[0], room.shape[1] * room.shape[2]))
     strides = {name: x.strides[0] for name, x in operands.items()}
@@ -87,6 +90,7 @@ def _launches(op: AttentionOp, call: Call, operands: dict[str, Array]) -> tuple[
         statistics.shape[2],
         most_rows if "do" in operands else 0,
         tuple(strides.items()),
+        deterministic,
     )
     return describe, AttentionLaunch(shape, addresses)
 

@@ -68,9 +68,10 @@ def _gather(op: Gather, call: Call) -> list[Launch]:
     return [per_row("gather.cu", "gather", output, table, unaligned=[index])]
 
 
-def _scatter(op: Scatter, call: Call) -> list[Launch]:
+def _scatter(backend: Backend, op: Scatter, call: Call) -> list[Launch]:
     table, index, rows = call.inputs
-    name = "scatter_add" if op.add else "scatter_put"
+    adding = "scatter_add_in_order" if backend.deterministic else "scatter_add"
+    name = adding if op.add else "scatter_put"
     return [per_row("scatter.cu", name, rows, table, unaligned=[index])] if rows.size else []
 
 
@@ -129,7 +130,6 @@ KERNELS: dict[type[Op], Kernel] = {
     Matmul: Kernel(_matmul, _is_float),
     AddMatmul: Kernel(_matmul, _is_float),
     Gather: Kernel(_gather, _is_stored),
-    Scatter: Kernel(_scatter, _is_float),
     RmsNorm: Kernel(_rms_norm, _is_float),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_float),
     Rope: Kernel(_rope, lambda node: _is_float(node) and turns_whole_heads(node)),
@@ -168,7 +168,10 @@ class CudaBackend(Backend):
         accepts = partial(attention.accepts, gpu.capability)
         self.kernels = KERNELS | {
             Attention: Kernel(attention.bind_forward, accepts, attention.scratch),
-            AttentionBackward: Kernel(attention.bind_backward, accepts, attention.scratch),
+            Scatter: Kernel(partial(_scatter, self), _is_float),
+            AttentionBackward: Kernel(
+                partial(attention.bind_backward, self), accepts, attention.scratch
+            ),
         }
         self.precisions = (dtypes.bfloat16, dtypes.float32, dtypes.float16)
         if gpu.capability < attention.AMPERE:
@@ -217,5 +220,6 @@ class CudaBackend(Backend):
         backward = [node for node in nodes if isinstance(node.op, AttentionBackward)]
         # Smaller workspaces are kept too, as captured graphs point at them.
         cudnn = 2 * max((attention.workspace_bytes(node, sizes) for node in backward), default=0)
+        cudnn *= attention.DETERMINISTIC_WORKSPACE if self.deterministic else 1
         libraries = CONTEXT_BYTES + LIBRARY_BYTES + BLAS_WORKSPACE + cudnn
         return libraries + rounding + len(nodes) * NODE_BYTES

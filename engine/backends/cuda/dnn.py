@@ -44,6 +44,7 @@ class AttentionGraph:
                 stats=self._statistics(),
                 max_total_seq_len_q=shape.most_rows,
                 max_total_seq_len_kv=shape.most_rows,
+                use_deterministic_algorithm=shape.deterministic,
                 **common,
             )
             for name, gradient in zip(("dq", "dk", "dv"), gradients, strict=True):

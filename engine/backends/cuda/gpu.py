@@ -1,5 +1,6 @@
 """One GPU, through CuPy, cuBLAS and cuDNN. All its work goes to one stream."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from engine.backends.cuda.launches import (
     KernelLaunch,
     Launch,
 )
+from engine.cache import cache_folder
 from engine.graph.dtypes import HostArray
 
 COMPUTE_32F, DEFAULT_ALGORITHM, OUT_OF_MEMORY = 68, -1, 2  # cuBLAS's and the runtime's constants
@@ -27,6 +29,7 @@ ZERO, ONE = np.zeros(1, np.float32), np.ones(1, np.float32)
 
 class Gpu:
     def __init__(self, index: int):
+        os.environ.setdefault("CUPY_CACHE_DIR", str(cache_folder("cuda")))
         self.index = index
         self.device = cupy.cuda.Device(index)
         self.device.use()

@@ -63,6 +63,7 @@ class AttentionShape(NamedTuple):
     longest: int
     most_rows: int
     row_strides: tuple[tuple[str, int], ...]  # of q, k, v and o, and of any gradients
+    deterministic: bool  # in the backward pass
 
 
 class AttentionLaunch(NamedTuple):

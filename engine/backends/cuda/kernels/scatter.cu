@@ -25,3 +25,21 @@ extern "C" __global__ void scatter_add(Rows<T> rows, Rows<T> table, Rows<int> in
     EACH if (x[e] != 0.0f) add_to(target + c + e, x[e]);
   }
 }
+
+// Without a race: the first block that has an index adds all of its rows, in their order.
+extern "C" __global__ void scatter_add_in_order(Rows<T> rows, Rows<T> table, Rows<int> index) {
+  int own = index.data[blockIdx.x];
+  for (i64 r = 0; r < blockIdx.x; ++r) if (index.data[r] == own) return;
+  PIECES(c, rows.columns) {
+    Piece<T> stored = load(table[own] + c);
+    float total[N];
+    EACH total[e] = stored[e];
+    for (i64 r = blockIdx.x; r < rows.rows; ++r) {
+      if (index.data[r] != own) continue;
+      Piece<T> x = load(rows[r] + c);
+      EACH total[e] += x[e];
+    }
+    EACH stored[e] = total[e];
+    store(table[own] + c, stored);
+  }
+}

@@ -1,0 +1,96 @@
+"""The checkpoints of a run: folders of tensors and notes, with a checksum for each file."""
+
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from engine.errors import InputError
+from engine.formats.files import discard, read_json, require_format, write_json, written_aside
+from engine.formats.safetensors import TensorFiles, TensorWriter
+from engine.formats.weights import Weights
+
+FORMAT_VERSION = 1
+STATE, SUMS = "state.json", "SHA256SUMS"
+
+
+class Snapshot:
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.step = int(folder.name.removeprefix("step-"))
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return read_json(self.folder / STATE)
+
+    def tensors(self, name: str) -> Weights:
+        return TensorFiles([self.folder / f"{name}.safetensors"])
+
+    def damage(self) -> str | None:
+        """What is wrong with it. One that is too new to judge is refused."""
+        try:
+            state, lines = self.state, (self.folder / SUMS).read_text("ascii").splitlines()
+        except (InputError, OSError, ValueError):
+            return f"its {STATE} or {SUMS} cannot be read"
+        require_format(state, FORMAT_VERSION, self.folder / STATE)
+        listed = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+        if list(listed)[-1:] != [STATE]:
+            return f"its {SUMS} is cut short"
+        for name, digest in listed.items():
+            if not (self.folder / name).is_file() or _sha256(self.folder / name) != digest:
+                return f"{name} is missing or does not match its checksum"
+        return None
+
+
+class Snapshots:
+    def __init__(self, folder: Path):
+        self.folder = folder
+
+    def all(self) -> list[Snapshot]:
+        """The newest first."""
+        found = (x for x in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", x.name))
+        return sorted(map(Snapshot, found), key=lambda snapshot: -snapshot.step)
+
+    def newest_whole(self, warn: Callable[[str], None]) -> Snapshot | None:
+        for snapshot in self.all():
+            if (damage := snapshot.damage()) is None:
+                return snapshot
+            warn(f"{snapshot.folder} is damaged, and is passed over: {damage}")
+        return None
+
+    def save(
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        tensors: Mapping[str, Weights],
+        copies: Iterable[Path],
+        keep: int,
+    ) -> None:
+        """Older ones go only once this one is whole."""
+        with written_aside(self.folder / f"step-{step}") as draft:
+            draft.mkdir()
+            for name, weights in tensors.items():
+                writer = TensorWriter({draft / f"{name}.safetensors": weights.forms})
+                for key in weights.forms:
+                    writer.write(key, weights.pieces(key))
+            for file in copies:
+                shutil.copyfile(file, draft / file.name)
+            names = [*sorted(os.listdir(draft)), STATE]  # last, so that a cut list shows
+            write_json(draft / STATE, {"format_version": FORMAT_VERSION, **state})
+            (draft / SUMS).write_text("".join(f"{_sha256(draft / x)}  {x}\n" for x in names))
+        for old in self.all()[keep:]:
+            if all(map(is_snapshot_file, old.folder.iterdir())):
+                discard(old.folder)
+
+
+def is_snapshot_file(path: Path) -> bool:
+    tensors = ("weights", "mean", "square", "velocity", "best")
+    return path.name in (STATE, SUMS, "metrics.jsonl", *(f"{x}.safetensors" for x in tensors))
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,45 @@
+"""The validation rows as prompts to answer: each up to its last trained tokens."""
+
+import re
+
+from engine.data.dataset import Dataset
+from engine.data.encoding import Encoder, Question
+from engine.data.examples import Example
+from engine.errors import InputError
+from engine.train.matching import extracted
+from entrenar_cli.data_notes import places
+from entrenar_cli.recipe.schema import Recipe
+
+SAMPLES = 4  # answers in the report
+
+
+def ask(val: Dataset, encoder: Encoder, recipe: Recipe) -> list[Question]:
+    """All that exact match is measured on. Without that, a few for the report, if there are any."""
+    try:
+        count = recipe.eval.limit if recipe.asks_exact_match else SAMPLES
+        return _questions(val, encoder, recipe, count)
+    except InputError:
+        if recipe.asks_exact_match:
+            raise
+        return []
+
+
+def _questions(val: Dataset, encoder: Encoder, recipe: Recipe, count: int | None) -> list[Question]:
+    if recipe.data.train_on == "all":
+        raise InputError("exact_match needs answers, which data.train_on: all does not tell apart")
+    has_texts = bool(val.total("shapes").keys() & {"text", "input_ids"})
+    pattern = re.compile(recipe.eval.extract) if recipe.eval.extract else None
+
+    def question(example: Example) -> Question:
+        span, row = example.last_answer, f"the row in {places([example])}"
+        if span.start == 1 and has_texts:
+            raise InputError(f"exact_match needs a prompt and an answer, and {row} is one text")
+        if recipe.data.overlong == "truncate" and span.stop == recipe.data.max_length:
+            raise InputError(f"exact_match needs whole answers, and {row} fills data.max_length")
+        prompt = example.ids[: span.start].tolist()
+        answer = encoder.continuation(prompt, example.ids[span].tolist())
+        if extracted(answer, pattern) is None:
+            raise InputError(f"eval.extract finds nothing in the answer of {row}")
+        return Question(prompt, answer)
+
+    return list(map(question, val.examples[:count]))

@@ -1,0 +1,46 @@
+"""A model's answers to a job's questions."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from engine.backends.protocol import Backend
+from engine.data.encoding import Question
+from engine.models.decoder import LanguageModel
+from engine.models.generation import Sampling
+from engine.runtime.program import Arena
+from engine.train.matching import share_matching
+from entrenar_cli.commands.generate import answer_all
+from entrenar_cli.job import Job
+from entrenar_cli.job.questions import SAMPLES
+from entrenar_cli.terminal import Terminal
+
+SAMPLE_TOKENS = range(16, 128)  # within it, a sample may be twice as long as the longest expected
+
+
+@dataclass
+class Answering:
+    job: Job
+    model: LanguageModel
+    backend: Backend
+    idle: Arena | None
+
+    def exact_match(self, terminal: Terminal) -> float:
+        settings, questions = self.job.recipe.eval, self.job.questions
+        answers = self._to(questions, settings.max_new_tokens, terminal)
+        pattern = re.compile(settings.extract) if settings.extract else None
+        return share_matching(answers, questions, pattern)
+
+    def samples(self, terminal: Terminal) -> list[str]:
+        questions, tokenizer = self.job.questions[:SAMPLES], self.job.encoder.tokenizer
+        expected = max(len(tokenizer.encode(x.answer or "")[0]) for x in questions)
+        tokens = min(max(2 * expected, SAMPLE_TOKENS.start), SAMPLE_TOKENS.stop)
+        tokens = min(tokens, self.job.recipe.eval.max_new_tokens)
+        return self._to(questions, tokens, replace(terminal, quiet=True))
+
+    def _to(self, questions: Sequence[Question], tokens: int, terminal: Terminal) -> list[str]:
+        encoder = self.job.encoder
+        sampling = Sampling(tokens, encoder.stop_ids())
+        return answer_all(
+            self.model, self.backend, encoder, questions, sampling, terminal, self.idle
+        )[0]

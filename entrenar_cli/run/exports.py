@@ -1,0 +1,35 @@
+"""A recipe's `export`: merging and quantizing what a run has trained."""
+
+from dataclasses import replace
+from typing import Any
+
+from engine.backends.protocol import Backend
+from engine.merge.writing import Merge
+from engine.models.checkpoint import Checkpoint
+from entrenar_cli.commands import merge
+from entrenar_cli.commands.quantize import Quantization
+from entrenar_cli.job import Job
+from entrenar_cli.outputs import check_model_folder
+from entrenar_cli.recipe.schema import Export
+from entrenar_cli.run.folder import RunFolder
+from entrenar_cli.terminal import Terminal
+
+
+def write(
+    export: Export, job: Job, folder: RunFolder, backend: Backend, terminal: Terminal
+) -> tuple[dict[str, Any], str]:
+    """Gives the fields and the text of its result."""
+    model = replace(Checkpoint.open(str(folder.result)), name=str(folder.path))
+    output, *_ = folder.export_paths(export.type)
+    terminal.say(f"export {export.type}")
+    if output == folder.result:
+        return {"output": str(output)}, "It needs no merging."
+    if output.is_dir():
+        check_model_folder(output, [], overwrite=True)
+    if export.type == "merged":
+        return merge.write(Merge.folding(model), output, backend, terminal)
+    calibrating = job.train.examples if export.calibrate else []
+    measuring = job.val.examples if job.val and export.max_kl is not None else []
+    dtype = backend.precision(job.recipe.precision.compute)
+    quantization = Quantization(model, export.type, output, backend, dtype)
+    return quantization.run(calibrating, measuring, terminal)

@@ -1,0 +1,67 @@
+"""report.html: one page with no script, that needs no other file."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from engine.formats.files import write_text
+from entrenar_cli.gates import Gate
+from entrenar_cli.recipe import yaml_text
+from entrenar_cli.run import charts
+from entrenar_cli.run.folder import RunFolder
+from entrenar_cli.run.state import RunState
+from entrenar_cli.terminal import duration, figure, plain, size
+
+CHARTS = {
+    "Loss": {"training": "loss", "validation": "eval_loss"},
+    "Exact match": {"validation": "exact_match"},
+    "Learning rate": {"": "lr"},
+    "Gradient norm, before clipping": {"": "grad_norm"},
+    "Tokens a second": {"": "speed"},
+}
+
+
+def write_report(
+    folder: RunFolder, state: RunState, summary: Mapping[str, Any], gates: Mapping[str, Gate]
+) -> None:
+    pages = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: plain(value) if isinstance(value, str) else value,
+    )
+    pages.filters |= {"figure": figure, "size": size, "duration": duration}
+    series = _series(folder.metrics)
+    drawn = (
+        charts.chart(title, {name: series[key] for name, key in lines.items()})
+        for title, lines in CHARTS.items()
+    )
+    page = pages.from_string(Path(__file__).with_suffix(".html").read_text("utf-8")).render(
+        name=folder.path.name,
+        state=state,
+        summary=summary,
+        gates=gates,
+        charts=list(filter(None, drawn)),
+        plot=charts,
+        recipe=yaml_text.dump(state.identity.recipe),
+    )
+    write_text(folder.report, page)
+
+
+def _series(metrics: Path) -> dict[str, list[tuple[int, float]]]:
+    series = defaultdict(list)
+    with metrics.open(encoding="utf-8") as lines:
+        for line in lines:
+            with suppress(ValueError):  # a full disk may have cut it
+                fields = json.loads(line)
+                if "tokens" in fields:
+                    fields["speed"] = fields["tokens"] / fields["seconds"]
+                for key in (key for chart in CHARTS.values() for key in chart.values()):
+                    if fields.get(key) is not None:
+                        series[key].append((fields["step"], fields[key]))
+    return series

@@ -1,0 +1,154 @@
+"""Finding the run to go on with, and making sure that it is the same run."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.errors import InputError
+from engine.formats.files import read_json
+from engine.formats.huggingface import CONFIG
+from engine.train.snapshots import STATE, Snapshot
+from entrenar_cli.job import Job
+from entrenar_cli.recipe.loading import as_document, flattened, from_document
+from entrenar_cli.recipe.schema import Recipe, Section, TemplateFrom
+from entrenar_cli.run.folder import RunFolder
+from entrenar_cli.run.state import Identity, RunState, Setup
+from entrenar_cli.terminal import Terminal
+
+# Keys that do not alter the mathematics. Any other must stay as it was.
+FREE = (
+    *("output", "device", "checkpoint_policy", "export", "gates", "log"),
+    *(f"training.{x}" for x in ("max_time", "micro_tokens", "save_every", "keep", "deterministic")),
+)
+BY_CONTENT = ("model.path", "model.revision", "lora.init_from", "data")  # so a run may be moved
+SUBJECTS = {  # of the fingerprints: the key to blame, and what has changed
+    "model": ("model", "the model's weights or configuration"),
+    "init_from": ("lora.init_from", "the weights of lora.init_from"),
+    "train": ("data.train", "the tokens of data.train"),
+    "val": ("data.val", "the tokens of data.val"),
+}
+ADVICE = "Undo that, choose another --output, or start again with --overwrite"
+
+
+class Earlier(NamedTuple):
+    state: RunState
+    snapshot: Snapshot | None  # None: its training is over, and the result is saved
+
+
+def find(folder: RunFolder, terminal: Terminal) -> Earlier | None:
+    has_result = folder.is_run and folder.has_result
+    if has_result and folder.state.exists():
+        return Earlier(RunState.read(folder.state), None)
+    if snapshot := folder.checkpoints.newest_whole(terminal.warn):
+        return Earlier(RunState.read(snapshot.folder / STATE), snapshot)
+    if has_result:
+        problem = f"this run has a result, but neither its {STATE} nor a whole checkpoint"
+        raise InputError(f"{problem}; choose another --output, or pass --overwrite", folder.path)
+    return None
+
+
+def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
+    """Each key that a run pins: a name for what it asks, its section, and its name there."""
+    data, model = recipe.data, recipe.model
+    yield f"model {model.path}@{model.revision}", model, "revision"
+    for source in data.all_sources().values():
+        if source.hub:
+            yield f"data {source.hub}@{source.revision or 'main'}", source, "revision"
+    if isinstance(template := data.chat_template, TemplateFrom):
+        yield f"model {template.model}@{template.revision}", template, "revision"
+    yield f"date {data.date}", data, "date"
+
+
+def pinned(recipe: Recipe, state: RunState) -> Recipe:
+    """With what the run made of `auto`, branches and today's date."""
+    recipe = recipe.model_copy(deep=True)
+    for asked, section, name in list(pinnable(recipe)):
+        if asked in state.identity.pins:
+            setattr(section, name, state.identity.pins[asked])
+    if recipe.precision.compute == "auto":
+        recipe.precision = recipe.precision.model_copy(update={"compute": state.setup.precision})
+    return recipe
+
+
+def identify(job: Job, asked: Recipe, folder: Path) -> Identity:
+    files, recipe = job.files, job.recipe
+    pairs = zip(pinnable(asked), pinnable(recipe), strict=True)
+    pins = {
+        name: getattr(settled, key)
+        for (name, section, key), (_, settled, _) in pairs
+        if getattr(settled, key) != getattr(section, key)
+    }
+    config = json.dumps(read_json(files.fetch(CONFIG)), sort_keys=True)
+    fingerprints = {"model": hashlib.sha256((files.fingerprint() + config).encode()).hexdigest()}
+    if adapter := job.tuning.start.adapter:
+        digest = hashlib.sha256()
+        for name in sorted(adapter.tensors.forms):
+            for piece in adapter.tensors.pieces(name):
+                digest.update(piece.tobytes())
+        fingerprints["init_from"] = digest.hexdigest()
+    sources = recipe.data.all_sources().values()
+    revisions = {files.name: files.revision} | {x.hub: x.revision for x in sources if x.hub}
+    return Identity(
+        recipe=as_document(recipe, folder),
+        pins=pins,
+        fingerprints=fingerprints | {role: data.fingerprint for role, data in job.datasets.items()},
+        revisions={name: commit for name, commit in revisions.items() if commit},
+        data_hashes={role: data.sha256 for role, data in job.datasets.items()},
+    )
+
+
+def require_same(old: Identity, new: Identity, job: Job) -> None:
+    was, now = (flattened(from_document(x.recipe).model_dump()) for x in (old, new))
+    changes = {
+        key: f"{key} was {json.dumps(was.get(key))}, and is now {json.dumps(now.get(key))}"
+        for key in was | now
+        if was.get(key) != now.get(key)
+    }
+    # Under early stopping, the evaluations decide which weights are kept.
+    free = [*FREE, *([] if job.recipe.training.patience else ["training.eval_every"])]
+    free += [] if job.recipe.training.best_metric == "exact_match" else ["eval"]
+    faults = {
+        key: text
+        for key, text in changes.items()
+        if key == "data.shuffle" or not _within(key, *free, *BY_CONTENT)
+    }
+    if "lora" in faults:  # one of them is false, so every key below differs
+        faults = {"lora": "one run trains an adapter, and the other every weight"}
+    for name, (key, subject) in SUBJECTS.items():
+        if old.fingerprints.get(name) != new.fingerprints.get(name):
+            causes = [text for x, text in changes.items() if _within(x, key.partition(".")[0])]
+            if old.data_hashes.get(name) != new.data_hashes.get(name):
+                causes.append("its files are not the same")
+            faults[key] = f"{subject} have changed" + f" ({'; '.join(causes)})" * bool(causes)
+    if faults:
+        message = f"--resume cannot go on, as {'; '.join(faults.values())}. {ADVICE}"
+        raise job.origins.error(next(iter(faults)), message)
+
+
+def forget_outdated(state: RunState, new: Identity) -> None:
+    """What was measured or exported under other settings is to be done again."""
+    was, now = (from_document(x.recipe) for x in (state.identity, new))
+    if was.eval.model_dump() != now.eval.model_dump():
+        state.exact_match = None
+    calibrated = {export.type: export.calibrate for export in was.export}
+    state.exports = {
+        x.type: fields
+        for x in now.export
+        if (fields := state.exports.get(x.type))
+        and calibrated.get(x.type) == x.calibrate
+        and (x.max_kl is None or "kl" in fields)
+    }
+
+
+def note_changes(old: Setup, new: Setup, terminal: Terminal) -> None:
+    keys = {"device", "policy", "micro_tokens"}
+    was, now = (x.model_dump(include=keys) | x.versions for x in (old, new))
+    if changes := [f"{key} {was.get(key)} to {x}" for key, x in now.items() if was.get(key) != x]:
+        effect = "so the result agrees with an uninterrupted run's only within rounding"
+        terminal.warn(f"the run changes {', '.join(changes)}, {effect}")
+
+
+def _within(key: str, *sections: str) -> bool:
+    return f"{key}.".startswith(tuple(f"{section}." for section in sections))

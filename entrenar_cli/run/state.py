@@ -1,0 +1,122 @@
+"""What a run remembers besides its tensors, in each checkpoint and once its training is over."""
+
+from __future__ import annotations
+
+import platform
+import uuid
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from engine.errors import InputError
+from engine.formats.files import read_json, require_format, write_json
+from engine.graph import dtypes
+from engine.train.loop import Progress
+from engine.train.snapshots import FORMAT_VERSION
+from entrenar_cli.fitting import Fitting
+from entrenar_cli.gates import Gate, as_fields
+from entrenar_cli.recipe.schema import Recipe
+
+
+class Setup(BaseModel):
+    """What was chosen for the machine, and may differ on the next."""
+
+    device: str
+    precision: str
+    policy: str
+    micro_tokens: int
+    memory: int | None  # that the plan was made for
+    footprint: dict[str, int]
+    versions: dict[str, str]
+
+    @staticmethod
+    def of(fitting: Fitting) -> Setup:
+        packages = {name: version(name) for name in ("entrenar", "numpy", "tokenizers")}
+        return Setup(
+            device=fitting.backend.name,
+            precision=dtypes.NAMES[fitting.model.dtype],
+            policy=fitting.policy_name,
+            micro_tokens=fitting.plan.micro_tokens,
+            memory=fitting.memory,
+            footprint=fitting.plan.footprint._asdict(),
+            versions={"python": platform.python_version(), **packages},
+        )
+
+
+class Identity(BaseModel):
+    """What a run is of."""
+
+    recipe: dict[str, Any]  # as in its recipe.yaml
+    pins: dict[str, str]  # see `resuming.pinnable`
+    fingerprints: dict[str, str]
+    revisions: dict[str, str]
+    data_hashes: dict[str, str]
+
+
+class Sample(BaseModel):
+    prompt: str
+    expected: str
+    before: str
+    after: str
+
+
+class RunState(BaseModel):
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # for trackers
+    identity: Identity
+    setup: Setup
+    progress: Progress = Field(default_factory=Progress)
+    loss_scale: tuple[float, int] | None = None  # with its streak
+    peak_bytes: int = 0
+    # The rest comes once the training is over.
+    exact_match: float | None = None
+    samples: list[Sample] = []
+    exports: dict[str, dict[str, Any]] = {}
+
+    @staticmethod
+    def read(path: Path) -> RunState:
+        require_format(content := read_json(path), FORMAT_VERSION, path)
+        try:
+            return RunState.model_validate(content)
+        except ValidationError:
+            raise InputError("this is not the state of a run", path) from None
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"format_version": FORMAT_VERSION, **self.model_dump()})
+
+    def metrics(self) -> dict[str, Any]:
+        """Those of `schema.METRICS` that have been measured. Scores are of the weights kept."""
+        progress = self.progress
+        evaluation = progress.best or progress.evaluation
+        return {
+            "steps": progress.step,
+            "skipped_steps": progress.step - progress.updates,
+            "loss": progress.loss,
+            **(evaluation.scores if evaluation else {}),
+            **({} if self.exact_match is None else {"exact_match": self.exact_match}),
+            "tokens_per_second": progress.tokens_per_second,
+            "peak_bytes": self.peak_bytes,
+            "planned_bytes": sum(self.setup.footprint.values()),
+        }
+
+    def gates(self, recipe: Recipe) -> dict[str, Gate]:
+        metrics = self.metrics()
+        gates = {name: Gate(metrics[name], x.min, x.max) for name, x in recipe.gates.items()}
+        limited = (export for export in recipe.export if export.max_kl is not None)
+        return gates | {
+            f"{x.type}.kl": Gate(self.exports[x.type]["kl"], max=x.max_kl) for x in limited
+        }
+
+    def summary(self, status: str, gates: dict[str, Gate]) -> dict[str, Any]:
+        best = self.progress.best
+        return {
+            "status": status,
+            **self.metrics(),
+            **({"best_step": best.step} if best else {}),
+            **self.setup.model_dump(include={"device", "precision", "policy"}),
+            "gates": as_fields(gates),
+            "exports": self.exports,
+            "versions": self.setup.versions,
+            **self.identity.model_dump(include={"revisions", "data_hashes"}),
+        }

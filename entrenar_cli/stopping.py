@@ -1,0 +1,38 @@
+"""Being told to stop, by a signal or by the clock. Both raise KeyboardInterrupt."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+OUT_OF_TIME = 75  # sysexits.h's "try again"
+SOONEST = 1e-4  # seconds; a timer of 0 is off
+
+
+def interrupt(number: int, frame: object) -> None:
+    raise KeyboardInterrupt(number)
+
+
+def status_of(interruption: KeyboardInterrupt) -> int:
+    number = int(next(iter(interruption.args), signal.SIGINT))
+    return OUT_OF_TIME if number == signal.SIGALRM else 128 + number
+
+
+@contextmanager
+def deadline(moment: float | None) -> Iterator[Callable[[], None]]:
+    """Yields the function that puts it in force. `moment` is by the monotonic clock."""
+    if moment is None:
+        yield lambda: None
+        return
+
+    def enforce() -> None:
+        if (left := moment - time.monotonic()) < SOONEST:
+            interrupt(signal.SIGALRM, None)
+        signal.setitimer(signal.ITIMER_REAL, left)
+
+    earlier = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        yield enforce
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)

@@ -1,0 +1,91 @@
+"""report.html, as a browser shows it."""
+
+import json
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from entrenar_cli.run.charts import MOST_POINTS, chart
+from tests.support.runs import metrics
+
+MARKUP = "</pre><script>document.title='ran'</script><img src=x> {{ 7 * 7 }} &amp;"
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.elements = []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append({"tag": tag, "text": "", **dict(attributes)})
+
+    def handle_data(self, data):
+        if self.elements:
+            self.elements[-1]["text"] += data
+
+    def all(self, tag):
+        return [element for element in self.elements if element["tag"] == tag]
+
+
+def in_chromium(file, profile):
+    if not (browser := shutil.which("chromium")):
+        pytest.skip("needs Chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking "
+    flags += "disable-component-update disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
+    command = [browser, *(f"--{x}" for x in flags.split()), f"--user-data-dir={profile}"]
+    return Page(
+        subprocess.check_output([*command, file.absolute().as_uri()], text=True, timeout=120)
+    )
+
+
+def test_the_report(entrenar, recipe, tiny, tmp_path):
+    rows = [
+        {"prompt": f"red {MARKUP}", "completion": "dog <b>"},
+        {"prompt": "blue", "completion": "7"},
+    ]
+    training, gates = (
+        {"max_steps": 120, "eval_every": 40},
+        {"eval_loss": {"max": 0}, "steps": {"min": 1}},
+    )
+    job = recipe(rows, data={"val": "rows.jsonl", "system": MARKUP}, training=training, gates=gates)
+    run = Path("<i>run")
+    assert entrenar("train", job, "-o", run, "--lr", 0.01).status == 3
+    page = in_chromium(run / "report.html", tmp_path / "profile")
+
+    assert page.all("title")[0]["text"].startswith("<i>run")
+    assert not {x["tag"] for x in page.elements} & {"script", "img", "i", "link", "iframe"}
+    assert not any(x.keys() & {"src", "href"} for x in page.elements)
+    texts = {x.get("class"): x["text"].strip() for x in reversed(page.all("pre"))}
+    assert f"red {MARKUP}" in texts[None]
+    assert texts["expected"] == texts["after"] == "dog <b>"
+    asked = ("generate", tiny, rows[0]["prompt"], "--system", MARKUP, "--max-new-tokens", 16)
+    (sample, _) = json.loads((run / "state.json").read_text())["samples"]
+    assert sample["before"] == entrenar.json(*asked)["text"] != sample["after"]
+
+    cells = [x["text"].strip() for x in page.all("td")]
+    assert (cells[0], cells[4], cells[9]) == ("eval_loss", "failed", "passed")
+    assert "activations" in [x["text"] for x in page.all("th")]
+    series = ("loss", "eval_loss", "lr", "grad_norm", "seconds")
+    for line, key in zip(page.all("polyline"), series, strict=True):
+        heights = [-float(point.split(",")[1]) for point in line["points"].split()]
+        values = [
+            x["tokens"] / x[key] if key == "seconds" else x[key] for x in metrics(run) if key in x
+        ]
+        np.testing.assert_allclose(
+            np.polyval(np.polyfit(values, heights, 1), values), heights, atol=0.1
+        )
+
+
+@pytest.mark.parametrize("values", [[0.0], [1e-9, 1e-9], [-3.0, 1e30], list(range(5000))])
+def test_any_series_fits_its_chart(values):
+    drawn = chart("", {"": list(enumerate(values, 1))})
+    points = np.array(drawn.lines[0].points)
+    assert len(points) == min(len(values), MOST_POINTS)
+    assert ((points > 0) & (points < (480, 216))).all()
+    assert 2 <= len(drawn.y_ticks) <= 8

@@ -1,0 +1,63 @@
+"""Reading what a run wrote, and running one as a process of its own."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+COMMAND = [sys.executable, "-m", "entrenar_cli"]
+
+
+def metrics(run):
+    return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+
+
+def untimed(run):
+    return [{key: x for key, x in line.items() if key != "seconds"} for line in metrics(run)]
+
+
+def summary(run):
+    return json.loads(Path(run, "summary.json").read_text())
+
+
+def weights(run):
+    (file,) = [*Path(run).glob("adapter/*.safetensors")] or Path(run).glob("model/*.safetensors")
+    return file.read_bytes()
+
+
+def checkpoints(run):
+    return sorted(int(x.name.removeprefix("step-")) for x in Path(run).glob("checkpoints/step-*"))
+
+
+def lines_in(run):
+    path = Path(run, "metrics.jsonl")
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+@contextmanager
+def started(*arguments, **options):
+    def hear_ctrl_c():  # a shell's background job ignores it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    options = {
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "preexec_fn": hear_ctrl_c,
+    } | options
+    with subprocess.Popen([*COMMAND, *map(str, arguments)], text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for(condition, process):
+    """Whether it came true before the process ended."""
+    while process.poll() is None:
+        if condition():
+            return True
+        time.sleep(0.0005)
+    return False

@@ -4,7 +4,7 @@ from engine import ops
 from engine.graph import tape
 from engine.graph.shapes import ShapeError
 from engine.graph.tape import no_grad
-from engine.graph.tensor import Tensor
+from engine.graph.tensor import METHODS, Tensor
 from engine.library.layers import Conv2d, Dropout, Embedding, LayerNorm, Linear, RMSNorm, Sequential
 from engine.library.module import Module
 from engine.library.optimizers import SGD, Adam, AdamW, clip_grad_norm
@@ -19,6 +19,7 @@ from engine.runtime.eager import tensor
 from engine.runtime.explaining import explain, trade_off
 
 tape.install_executor(eager.realize)
+METHODS["tensor"] = tensor
 
 __all__ = [
     "SGD",

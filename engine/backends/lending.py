@@ -1,27 +1,35 @@
 """Memory for short-lived tensors. Fresh pages cost a CPU faults, and a GPU a synchronisation."""
 
+import gc
 from collections import defaultdict
 
 from engine.graph.array import Device, Memory
 
 MOST_SPARE = 64 << 20  # bytes
+LEAST_GROWTH = 128 << 20  # bytes on loan, between collections
 
 
 class Lender:
     def __init__(self, device: Device):
         self._device = device
         self._spare: dict[int, list[Memory]] = defaultdict(list)
-        self._spare_bytes = 0
+        self._spare_bytes, self._lent, self._collect_at = 0, 0, LEAST_GROWTH
 
     def __call__(self, nbytes: int) -> Memory:
+        if self._lent > self._collect_at:
+            # A node and its outputs form a cycle, and the collector cannot see their size.
+            gc.collect()
+            self._collect_at = self._lent + max(self._lent, LEAST_GROWTH)
         try:
             block = self._spare[nbytes].pop()
             self._spare_bytes -= nbytes
         except IndexError:
             block = self._device.allocate(nbytes)
+        self._lent += nbytes
         return Memory(block.device, block.address, nbytes, block.owner, _Loan(self, block))
 
     def take_back(self, block: Memory) -> None:
+        self._lent -= block.nbytes
         if block.nbytes > MOST_SPARE:
             return
         if self._spare_bytes + block.nbytes > MOST_SPARE:

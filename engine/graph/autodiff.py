@@ -14,15 +14,20 @@ def pull_back(seeds: Mapping[Tensor, Tensor], *, eager: bool = False) -> dict[Te
     """
 
     def source(x: Tensor) -> Node | None:
-        return (x.node if eager else x.producer) if x.requires_grad else None
+        return (x.node if eager else x.producer) if x.requires_grad and not x.is_leaf else None
 
     pending = {x: seed for x, seed in seeds.items() if x.requires_grad}
+    assigned = trace.assignments if (trace := tape.trace.get()) else {}
     with tape.no_grad(), tape.within(tape.BACKWARD):
         for node in reversed(history(seeds, source)):
             grads = [pending.pop(tensor, None) for tensor in node.outputs]
             if all(grad is None for grad in grads):
                 continue
-            for tensor, grad in zip(node.inputs, node.op.gradient(node, *grads), strict=True):
-                if grad is not None and tensor.requires_grad:
+            # The gradient is that of the inputs as they were, whatever has been assigned since.
+            since = {x: assigned.pop(x) for x in node.inputs if x in assigned}
+            found = node.op.gradient(node, *grads)
+            assigned.update(since)
+            for tensor, tracked, grad in zip(node.inputs, node.tracked, found, strict=True):
+                if grad is not None and tracked and tensor.requires_grad:
                     pending[tensor] = pending[tensor] + grad if tensor in pending else grad
     return pending

@@ -37,8 +37,11 @@ class Trace:
         self.assignments: dict[Tensor, Tensor] = {}  # what each tensor is to hold afterwards
         self.grads_read: dict[Tensor, Tensor | None] = {}  # a stand-in for each earlier `.grad`
         self.grads_set: dict[Tensor, Tensor | None] = {}
+        self.required_before: dict[Tensor, bool] = {}  # where `requires_grad` was set
+        self.made: set[Tensor] = set()  # by `engine.tensor`, which a replay does not repeat
         # For the rest, see `engine.ops.host`.
         self.assumptions: list[tuple[Callable[[], object], object]] = []
+        self.settings: dict[tuple[int, str], tuple[object, Any]] = {}  # by their owners' ids
         self.fetches: dict[Tensor, Callable[[], float]] = {}
         self.deliveries: list[tuple[Tensor, Callable[[Any], None]]] = []
         self.checks: list[Tensor] = []

@@ -31,10 +31,21 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Operand],
     return lambda self, other: METHODS[name](self, other)
 
 
+def _augmented(name: str) -> Callable[[Tensor, Operand], Tensor]:
+    def operate(self: Tensor, other: Operand) -> Tensor:
+        """Under no_grad, `weight -= step` must change the weight and not only the name."""
+        result = METHODS[name](self, other)
+        if self.node is None and self.requires_grad and not tape.differentiating.get():
+            return METHODS["assign"](self, result.to(self.dtype))
+        return result
+
+    return operate
+
+
 class Tensor:
     """A value in a graph: the output of `node`, or a leaf. Eager tensors and state hold `data`."""
 
-    __slots__ = ("_grad", "changed", "data", "dtype", "node", "requires_grad", "shape")
+    __slots__ = ("_grad", "_requires_grad", "changed", "data", "dtype", "node", "shape")
     __array_ufunc__ = None  # so that `numpy_scalar * tensor` comes here
 
     def __init__(
@@ -50,7 +61,7 @@ class Tensor:
         self.dtype = dtype
         self.node = node
         self.data = data
-        self.requires_grad = requires_grad
+        self._requires_grad = requires_grad
         self.changed = -1  # when `assign` last took effect, by the nodes' clock
         self._grad: Tensor | None = None
 
@@ -66,6 +77,38 @@ class Tensor:
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no truth value; use ops.where, or .item() outside a trace")
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __format__(self, form: str) -> str:
+        return format(self.item(), form) if form else repr(self)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
+        return self.numpy().astype(dtype or self.dtype, copy=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a leaf with memory of its own."""
+        values = self.numpy()
+        assert self.data is not None
+        return METHODS["tensor"], (values, self.requires_grad, self.data.device.name)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, required: bool) -> None:
+        if required and self.dtype not in dtypes.FLOATS:
+            raise TypeError(f"only floats can require a gradient, not {self.dtype}")
+        if self.data is not None and (trace := tape.trace.get()):
+            trace.required_before.setdefault(self, self._requires_grad)
+        self._requires_grad = required
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether a gradient stops here."""
+        return self.node is None or not self.node.tracked
 
     @property
     def spec(self) -> Spec:
@@ -137,6 +180,9 @@ class Tensor:
     def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None else ~(self == other)
 
+    __iadd__, __isub__ = _augmented("add"), _augmented("subtract")
+    __imul__, __itruediv__ = _augmented("multiply"), _augmented("divide")
+
     def __invert__(self) -> Tensor:
         return METHODS["invert"](self)
 
@@ -201,7 +247,7 @@ def _spread(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 class Node:
     """One application of an op. `order` is its place on the tape."""
 
-    __slots__ = ("inputs", "op", "order", "outputs", "scope")
+    __slots__ = ("inputs", "op", "order", "outputs", "scope", "tracked")
     clock: ClassVar[itertools.count[int]] = itertools.count()
 
     def __init__(
@@ -216,6 +262,7 @@ class Node:
         self.outputs = tuple([Tensor(x.shape, x.dtype, node=self) for x in specs])
         self.order = next(self.clock)
         self.scope = scope or tape.scope.get()
+        self.tracked: Sequence[bool] = ()  # if any input required a gradient then, which did
 
     @property
     def kind(self) -> str:
@@ -279,17 +326,17 @@ class Op:
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         trace = tape.trace.get()
-        # A gradient is that of the values as they were, whatever has been assigned since.
-        if trace and trace.assignments and tape.scope.get() is not tape.BACKWARD:
+        if trace and trace.assignments:
             inputs = tuple(map(trace.assignments.get, inputs, inputs))
         try:
             node = Node(self, inputs, self.infer(*inputs))
         except ShapeError as error:
             raise error.of(self.kind, (x.spec for x in inputs)) from None
         outputs = node.outputs
-        if tape.differentiating.get() and any(x.requires_grad for x in inputs):
+        if tape.differentiating.get() and any(tracked := [x._requires_grad for x in inputs]):
+            node.tracked = tracked
             for output in outputs:
-                output.requires_grad = output.dtype in dtypes.FLOATS
+                output._requires_grad = output.dtype in dtypes.FLOATS
         if trace:
             trace.nodes.append(node)
         # Constants have no device, so they wait for the first op that joins them with data.

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from engine import ops
 from engine.graph.tensor import Tensor
 from engine.library.module import Module
-from engine.ops.host import assumed
+from engine.ops.host import Setting
 from engine.ops.noise import generator
 from engine.ops.windows import Pair, pair
 from engine.runtime.eager import tensor
@@ -125,11 +125,13 @@ class LayerNorm(Module):
 
 
 class Dropout(Module):
+    p = Setting(0.5)
+
     def __init__(self, p: float = 0.5):
         self.p = p
 
     def forward(self, input: Tensor) -> Tensor:
-        return ops.dropout(input, assumed(lambda: self.p), self.training)
+        return ops.dropout(input, self.p, self.training)
 
 
 class Sequential(Module):
@@ -139,8 +141,9 @@ class Sequential(Module):
         vars(self).update((str(number), layer) for number, layer in enumerate(layers))
         self._count = len(layers)
 
-    def __getitem__(self, number: int) -> Any:
-        return getattr(self, str(range(self._count)[number]))
+    def __getitem__(self, which: int | slice) -> Any:
+        layers = [getattr(self, str(number)) for number in range(self._count)]
+        return Sequential(*layers[which]) if isinstance(which, slice) else layers[which]
 
     def forward(self, input: Any) -> Any:
         for number in range(self._count):

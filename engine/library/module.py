@@ -5,43 +5,55 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
+from engine.graph import tape
 from engine.graph.tensor import Tensor
 from engine.library.saving import Stateful
-from engine.ops.host import assumed
+from engine.ops.host import Setting, assumed
 
 
 class Module(Stateful):
     """Define `forward`. Tensors and modules are found in attributes, lists, tuples and dicts."""
 
     forward: Callable[..., Any]
-    _training = True
+    training = Setting(True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if tape.is_tracing():
+            assumed(lambda: [id(x) for x in vars(self).values() if _is_trained(x)])
         return self.forward(*args, **kwargs)
 
-    @property
-    def training(self) -> bool:
-        return assumed(lambda: self._training)
+    def __setattr__(self, name: str, value: Any) -> None:
+        old = vars(self).get(name)
+        if tape.is_tracing() and isinstance(old, Tensor) and old.data and value is not old:
+            raise RuntimeError(f"a compiled function cannot replace {name}; use {name}.assign()")
+        super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Self:
         for _, member in _members(self):
             if isinstance(member, Module):
-                member._training = mode
+                member.training = mode
         return self
 
     def eval(self) -> Self:
         return self.train(False)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {name: x for name, x in _members(self) if isinstance(x, Tensor) and x.node is None}
+        return {
+            name: x for name, x in _members(self) if isinstance(x, Tensor) and x.is_leaf and x.data
+        }
 
     def parameters(self) -> list[Tensor]:
         """Its tensors that require a gradient, each once."""
         return [x for x in dict.fromkeys(self.state_dict().values()) if x.requires_grad]
 
     def zero_grad(self) -> None:
-        for x in self.parameters():
+        for x in self.state_dict().values():
             x.grad = None
+
+
+def _is_trained(value: object) -> bool:
+    is_tensor = isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+    return is_tensor or isinstance(value, Module)
 
 
 def _members(

@@ -1,9 +1,10 @@
 """Optimizers for a list of tensors. They work alike in eager code and in a compiled function."""
 
 import math
-from collections.abc import Iterable
-from functools import partial, reduce
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial, reduce
 from operator import add
+from typing import Any
 
 from engine.graph import dtypes, tape
 from engine.graph.array import Array
@@ -11,7 +12,7 @@ from engine.graph.shapes import fixed
 from engine.graph.tensor import Tensor
 from engine.library.saving import Stateful
 from engine.ops.elementwise import apply, clamp, sqrt, wide
-from engine.ops.host import fetched
+from engine.ops.host import Setting, fetched
 from engine.runtime.compiling import compile
 from engine.runtime.eager import device_of
 from engine.train.optimizers import CLIP_EPS, OptimizerSettings, make_optimizer
@@ -46,8 +47,13 @@ class _Updater:
             remainder.assign(exact - self.weight)
 
 
+_RATE = Setting(0.0)
+
+
 class Optimizer(Stateful):
     """`lr` may be set between steps."""
+
+    lr = _RATE
 
     def __init__(self, params: Iterable[Tensor], lr: float, settings: OptimizerSettings):
         self.parameters = _leaves(params)
@@ -60,7 +66,15 @@ class Optimizer(Stateful):
         if len(settings.betas) != 2 or not all(0 <= beta < 1 for beta in settings.betas):
             raise ValueError(f"betas must be two numbers from 0 and below 1, not {settings.betas}")
         self.lr, self._updaters = lr, [_Updater(x, settings) for x in self.parameters]
-        self._step = compile(self._update)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: x for name, x in vars(self).items() if name != "_step"
+        }  # a copy compiles its own
+
+    @cached_property
+    def _step(self) -> Callable[[], None]:
+        return compile(self._update)
 
     def zero_grad(self) -> None:
         for x in self.parameters:
@@ -78,7 +92,7 @@ class Optimizer(Stateful):
     @tape.no_grad()
     def _update(self) -> None:
         dtype = dtypes.promote(dtypes.float32, *(x.dtype for x in self.parameters))
-        lr = fetched(lambda: self.lr, dtype, self.parameters[0])
+        lr = fetched(_RATE.reader(self), dtype, self.parameters[0])
         for updater in self._updaters:
             if updater.weight.grad is not None:
                 updater(updater.weight.grad, lr)
@@ -123,7 +137,7 @@ class AdamW(Optimizer):
 
 def _leaves(tensors: Iterable[Tensor]) -> list[Tensor]:
     leaves = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    if not all(isinstance(x, Tensor) and x.node is None for x in leaves):
+    if not all(isinstance(x, Tensor) and x.is_leaf for x in leaves):
         raise TypeError("parameters must be leaf tensors, such as a module's parameters()")
     return list(dict.fromkeys(leaves))
 

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from engine.formats.files import written_aside
 from engine.graph.array import Array
+from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.runtime.eager import device_of, tensor
 
@@ -26,10 +28,10 @@ class Stateful:
             if name not in own:
                 faults.append(f"{name} is not expected")
             elif value.shape != own[name].shape:
-                faults.append(f"{name} is {value.spec}, not {own[name].spec}")
+                faults.append(f"{name} is {Spec(value.shape, value.dtype)}, not {own[name].spec}")
         if faults:
             raise ValueError(f"the tensors do not fit {type(self).__name__}: {'; '.join(faults)}")
-        for x, values in [(x, state_dict[name].numpy()) for name, x in own.items()]:
+        for x, values in [(x, np.asarray(state_dict[name])) for name, x in own.items()]:
             x.assign(Tensor.of(Array.holding(device_of([x]), values.astype(x.dtype))))
 
 

@@ -3,6 +3,7 @@
 import math
 from functools import reduce
 from operator import and_
+from typing import Any
 
 from engine.graph import dtypes, tape
 from engine.graph.tensor import Tensor
@@ -16,6 +17,11 @@ from engine.train import scaler
 
 class LossScaler(scaler.LossScaler):
     """For float32 parameters that are cast to float16 where they are used."""
+
+    def __init__(self, *args: Any, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        if not (self.scale > 0 and self.growth_factor > 1 > self.backoff_factor > 0):
+            raise ValueError("expected scale > 0, and growth_factor > 1 > backoff_factor > 0")
 
     def backward(self, loss: Tensor) -> None:
         """`loss.backward()`, with gradients that are `scale` times as large on their way."""

@@ -6,20 +6,23 @@ from engine.graph import tape
 from engine.graph.shapes import require
 from engine.graph.tensor import Node, Tensor
 from engine.ops.custom import Rerouted
-from engine.ops.elementwise import where
+from engine.ops.elementwise import detach, where
 from engine.ops.public import named
 
 
 @named
 def assign(target: Tensor, value: Tensor) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"assign() takes a tensor, not {type(value).__name__}")
     require(value.spec == target.spec, "the value must have the tensor's shape and type")
-    if target.node is not None:
+    if not target.is_leaf:
         raise ValueError("only a leaf can be assigned to, and this tensor is an op's result")
     if trace := tape.trace.get():
         # Later reads get this value. Their gradients are the target's, and a leaf may change.
         if value.requires_grad or target.requires_grad or value.producer is None:
-            (value,) = Rerouted(lambda grad, *_: [grad])(value, target)
-            value.requires_grad = target.requires_grad
+            with tape.setting(tape.differentiating, True):
+                value = detach(value) if value.requires_grad else value
+                (value,) = Rerouted(lambda grad, *_: [grad])(value, target)
         trace.assignments[target] = value
         return target
     if target.data is None or value.data is None or target.data.device is not value.data.device:

@@ -40,6 +40,8 @@ def custom_op(
     name = getattr(forward, "__name__", "custom_op")
 
     def fitted(grad: Tensor | None, x: Tensor) -> Tensor | None:
+        if not isinstance(grad, Tensor | None):
+            raise TypeError(f"a gradient of {name} must be a tensor, not {type(grad).__name__}")
         if grad is not None and not fits_into(x.shape, grad.shape):
             raise ShapeError("this input got this gradient").of(name, [x.spec, grad.spec])
         return None if grad is None else unbroadcast(grad, x.shape).to(x.dtype)

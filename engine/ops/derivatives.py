@@ -17,6 +17,8 @@ def gradients(output: Tensor, gradient: Tensor | None = None) -> dict[Tensor, Te
     if gradient is None:
         require(volume(output.shape) == (1, []), "only a scalar's gradient may be left out")
         gradient = broadcast(constant(1, output.dtype), output.shape)
+    if not isinstance(gradient, Tensor):
+        raise TypeError(f"the gradient must be a tensor, not {type(gradient).__name__}")
     require(gradient.shape == output.shape, "the gradient must have the tensor's shape")
     if not output.requires_grad:
         raise RuntimeError("this tensor does not depend on one that requires a gradient")
@@ -33,7 +35,7 @@ def backward(output: Tensor, gradient: Tensor | None, divisor: Tensor | None = N
     if tape.is_tracing():
         with tape.no_grad():
             for leaf, grad in divided().items():
-                leaf.grad = _added(leaf.grad, grad)
+                leaf.grad = _added(leaf.grad, grad).detach()  # each its own tensor
         return output
     # Traced and then run whole, so that the gradients nobody asked for are never computed.
     with tape.tracing(), tape.no_grad():

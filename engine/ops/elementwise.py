@@ -30,7 +30,7 @@ class Function(NamedTuple):
 
 NOISE_RANGE = 1 << 24
 ERFC_SLOPE = -2 / math.sqrt(math.pi)  # at 0
-MOST_FACTORS = 4  # a whole power up to this one is a product
+MOST_FACTORS = 4  # a float to a whole power up to this one is a product
 
 _erfc = np.vectorize(math.erfc, [float])
 
@@ -206,8 +206,15 @@ def apply(name: str, *operands: Operand) -> Tensor:
 
 @public
 def power(base: Operand, exponent: Operand) -> Tensor:
-    if isinstance(base, Tensor) and isinstance(exponent, int) and 0 < exponent <= MOST_FACTORS:
-        return base if exponent == 1 else power(base, exponent - 1) * base
+    if isinstance(base, Tensor) and isinstance(exponent, int | np.integer):
+        is_real = base.dtype in dtypes.FLOATS
+        if exponent == 0 and not is_real:
+            return base * 0 + 1
+        if exponent > 0 and not (is_real and exponent > MOST_FACTORS):
+            if exponent == 1:
+                return base
+            even = power(base * base, int(exponent) // 2)
+            return base * even if exponent % 2 else even
     return apply("power", base, exponent)
 
 

@@ -4,7 +4,7 @@ A compiled function's Python runs only while it is traced. These ask and tell at
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
@@ -23,6 +23,37 @@ def assumed(ask: Callable[[], T]) -> T:
     if trace := tape.trace.get():
         trace.assumptions.append((ask, answer))
     return answer
+
+
+class Setting(Generic[T]):
+    """An attribute that a compiled function may branch on, and that it sets at every call."""
+
+    def __init__(self, default: T):
+        self.default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, owner: object, kind: type | None = None) -> T:
+        if (trace := tape.trace.get()) and (id(owner), self.name) in trace.settings:
+            return cast(T, trace.settings[id(owner), self.name][1])
+        return assumed(lambda: self._stored(owner))
+
+    def __set__(self, owner: object, value: T) -> None:
+        if trace := tape.trace.get():
+            trace.settings[id(owner), self.name] = owner, value
+        else:
+            vars(owner)[self.name] = value
+
+    def reader(self, owner: object) -> Callable[[], T]:
+        """For `fetched`, so that a new value takes no new trace."""
+        if (trace := tape.trace.get()) and (id(owner), self.name) in trace.settings:
+            value = self.__get__(owner)
+            return lambda: value
+        return lambda: self._stored(owner)
+
+    def _stored(self, owner: object) -> T:
+        return cast(T, getattr(owner, "__dict__", {}).get(self.name, self.default))
 
 
 def fetched(ask: Callable[[], float], dtype: DType, beside: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Passes that look at one node at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from engine.graph import tape
 from engine.graph.graph import Graph, Rewrite
@@ -9,7 +9,7 @@ from engine.graph.shapes import ShapeError
 from engine.graph.tensor import Node, Tensor
 
 # Gives what is to stand for the node's outputs, written in ops, or None to keep them.
-Rule: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor] | None]
+Rule: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor] | Literal[False] | None]
 
 
 def applying(rule: Rule, graph: Graph) -> Graph:
@@ -19,7 +19,7 @@ def applying(rule: Rule, graph: Graph) -> Graph:
         if new.replaced:
             node.inputs, node.order = tuple(new.inputs(node)), next(Node.clock)
         tape.scope.set(node.scope)
-        if (result := rule(node)) is None:
+        if (result := rule(node)) is None or result is False:
             continue
         outputs = [result] if isinstance(result, Tensor) else result
         for old, replacement in zip(node.outputs, outputs, strict=True):

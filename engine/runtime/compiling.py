@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import wraps
+from itertools import count
 from typing import Any, ParamSpec, TypeVar, cast
 
 from engine.graph import tape
@@ -18,6 +19,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 MANY_TRACES = 32
+MOST_VARIANTS = 8  # that are kept for one kind of arguments
 
 
 def compile(
@@ -33,6 +35,7 @@ def compile(
     """
     chosen = None if policy is None else parse_policy(policy)
     replays: dict[Hashable, list[Replay]] = defaultdict(list)
+    traces = count(1)
 
     @wraps(function, updated=())
     def compiled(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -44,8 +47,9 @@ def compile(
         replay = next((replay for replay in known if replay.call.holds(tensors)), None)
         if replay is None:
             known.append(replay := Replay(TracedCall(function, (args, kwargs), chosen, passes)))
-            if sum(map(len, replays.values())) == MANY_TRACES:
-                advice = "each new shape, and each new value that is not a tensor, takes another"
+            del known[:-MOST_VARIANTS]
+            if next(traces) == MANY_TRACES:
+                advice = "each new shape, Python value, mode or parameter takes another"
                 warnings.warn(f"{MANY_TRACES} traces of one function; {advice}", stacklevel=2)
         return cast(Result, replay(tensors))
 

@@ -21,10 +21,11 @@ from engine.runtime.program import Arena, Blueprint, Program
 def tensor(array: ArrayLike, requires_grad: bool = False, device: str = "cpu") -> Tensor:
     """A tensor holding a copy of `array`, with its dtype."""
     values = np.asarray(array)
-    if dtypes.supported(values.dtype) not in dtypes.FLOATS and requires_grad:
-        raise TypeError(f"only floats can require a gradient, not {values.dtype}")
+    dtypes.supported(values.dtype)
     result = Tensor.of(Array.holding(open_device(device), values))
     result.requires_grad = requires_grad
+    if trace := tape.trace.get():
+        trace.made.add(result)
     return result
 
 

@@ -1,6 +1,8 @@
-"""Tensors within tuples, lists and dictionaries."""
+"""Tensors within tuples, lists, dictionaries and dataclasses."""
 
 from collections.abc import Callable, Hashable, Iterable
+from copy import copy
+from dataclasses import is_dataclass
 from typing import Any
 
 from engine.graph.tensor import Tensor
@@ -11,10 +13,19 @@ def _mapped(function: Callable[[Tensor], Any], nest: Any) -> Any:
         case Tensor():
             return function(nest)
         case dict():
-            return {key: _mapped(function, value) for key, value in nest.items()}
+            (mapped := copy(nest)).update((key, _mapped(function, x)) for key, x in nest.items())
+            return mapped
         case tuple() | list():
             return getattr(nest, "_make", type(nest))([_mapped(function, x) for x in nest])
+        case _ if _is_record(nest):
+            vars(mapped := copy(nest)).update(_mapped(function, vars(nest)))
+            return mapped
     return nest
+
+
+def _is_record(nest: Any) -> bool:
+    """A module may be a dataclass too, and is passed as it is."""
+    return is_dataclass(nest) and hasattr(nest, "__dict__") and not callable(nest)
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
@@ -38,6 +49,10 @@ def outline(nest: Any, tensors: list[Tensor]) -> Hashable:
             return dict, outline(list(nest.items()), tensors)
         case tuple() | list():
             return type(nest), *(outline(x, tensors) for x in nest)
+        case float():
+            return float, repr(nest)  # -0.0 is not 0.0, and NaN is NaN
+        case _ if _is_record(nest):
+            return outline([type(nest), vars(nest)], tensors)
         case Hashable():
             return type(nest), nest
     raise TypeError(f"a compiled function takes tensors and constants, not {type(nest).__name__}")

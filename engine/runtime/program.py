@@ -17,6 +17,8 @@ from engine.ops.views import Concatenate, View
 from engine.passes import Pipeline
 from engine.passes.memory import MemoryPlan, plan_memory
 
+ESCAPED = "has no data on this device; compile and checkpoint let a tensor out only as a result"
+
 
 class Arena:
     """Working memory for programs that never run at the same time, as large as the largest plan."""
@@ -142,9 +144,7 @@ class Program:
         for tensor in self._state:
             home = self._homes.get(tensor, tensor.data)
             if home is None or home.device is not self.backend:
-                raise RuntimeError(
-                    f"{tensor.spec} has no data on {self.backend.name}; did it escape a trace?"
-                )
+                raise RuntimeError(f"{tensor.spec} {ESCAPED}")
             arrays[tensor] = home
         arrays.update((value, arrays[state]) for state, value in self.graph.updates.items())
         for node in self.graph.nodes:

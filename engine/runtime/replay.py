@@ -1,5 +1,6 @@
 """Running a traced call among eager tensors."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -11,7 +12,7 @@ from engine.graph.array import Array
 from engine.graph.graph import Rewrite, history
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.runtime.nests import with_tensors
-from engine.runtime.program import Program
+from engine.runtime.program import ESCAPED, Program
 from engine.runtime.traced_call import TracedCall
 
 
@@ -41,8 +42,18 @@ class Replay:
     def __init__(self, call: TracedCall):
         self.call, self.graph = call, call.replayed_part(call.graph)
         self.program = Program.alone(self.graph, call.backend)
+        self._lock = threading.Lock()  # it has one arena
 
     def __call__(self, arguments: Sequence[Tensor]) -> Any:
+        with self._lock:
+            results = self._run(arguments)
+        for x, required in self.call.required_after.items():
+            x.requires_grad = required
+        for (_, name), (owner, value) in self.call.trace.settings.items():
+            setattr(owner, name, value)
+        return results
+
+    def _run(self, arguments: Sequence[Tensor]) -> Any:
         call, trace = self.call, self.call.trace
         real = dict(zip(call.stand_ins, arguments, strict=True))
         self._refuse_aliases(real)
@@ -64,6 +75,7 @@ class Replay:
             kept = islice(self.graph.outputs, len(call.forward.outputs), None)
             known = dict(zip([*self.graph.inputs, *kept], [*inputs, *outputs], strict=True))
             node = Node(_Called(call, known), [*arguments, *call.state], call.differentiable)
+            node.tracked = [True] * len(node.inputs)  # the call's own graph knows better
             for result, output in zip(call.differentiable, node.outputs, strict=True):
                 output.data, output.requires_grad = results[result].data, True
                 results[result] = output
@@ -77,11 +89,11 @@ class Replay:
         for stand_in, x in real.items():
             if x in trace.grads_set or x in trace.assignments:
                 raise ValueError("a tensor that is closed over and changed cannot be an argument")
-            if stand_in in trace.grads_set and x.node is not None:
+            if stand_in in trace.grads_set and not x.is_leaf:
                 raise RuntimeError("backward() stops at a compiled function's arguments")
 
 
 def _data(x: Tensor) -> Array:
     if x.data is None:
-        raise RuntimeError(f"{x} has no data; did it escape a trace?")
+        raise RuntimeError(f"{x} {ESCAPED}")
     return x.data

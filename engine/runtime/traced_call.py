@@ -54,7 +54,9 @@ class TracedCall:
         self.forward = self._traced(function, with_tensors(arguments, self.stand_ins))
         self.state = self.forward.state()
         self.backend = device_of([*given, *self.state])
-        self._trainable = [x.requires_grad for x in self.state]
+        before = self.trace.required_before
+        self._required = {x: before.get(x, x.requires_grad) for x in self.state}
+        self.required_after = {x: x.requires_grad for x in before}
         self.differentiable = [x for x in self.results if x.requires_grad]
         self.backward: Backward | None = None
         if self.differentiable and not any(x.scope is tape.BACKWARD for x in self.forward.nodes):
@@ -69,22 +71,37 @@ class TracedCall:
             returned = function(*arguments[0], **arguments[1])
             latest = (trace.assignments.get(x, x) for x in tensors_in(returned))
             self.trace, self.returned = trace, with_tensors(returned, latest)
+            self._keep_lasting_effects()
             if trace.checks and trace.assignments:
                 undo_unless(reduce(and_, trace.checks), trace, {})
-        if trace.assignments.keys() & set(self.stand_ins):
-            raise ValueError("assign() works on a tensor that is closed over, not on an argument")
         self.results = tensors_in(self.returned)
         inputs = tensors_in([self.stand_ins, trace.grads_read, list(trace.fetches)])
         grads = [x for x in trace.grads_set.values() if x is not None]
         outputs = [*(x for x, _ in trace.deliveries), *self.results, *grads]
         return Graph(inputs, outputs, trace.assignments, trace.nodes)
 
+    def _keep_lasting_effects(self) -> None:
+        """What was done to the function's own intermediate tensors ends with it."""
+        trace, assigned = self.trace, self.trace.assignments
+        if assigned.keys() & set(self.stand_ins):
+            raise ValueError("assign() works on a tensor that is closed over, not on an argument")
+        if trace.made & {*assigned, *trace.grads_set}:
+            raise ValueError("make a tensor that changes or has a gradient outside of the function")
+        changed = {x: grad for x, grad in trace.grads_read.items() if grad in assigned}
+        lasting = {x for x in (*assigned, *trace.grads_set, *changed) if x.data} | {*self.stand_ins}
+        trace.grads_set = {
+            x: None if grad is None else assigned.get(grad, grad)
+            for x, grad in (changed | trace.grads_set).items()
+            if x in lasting
+        }
+        trace.assignments = {x: value for x, value in assigned.items() if x in lasting}
+
     def holds(self, arguments: Sequence[Tensor]) -> bool:
         """Whether tracing the function on these arguments would give the same graph now."""
         real = dict(zip(self.stand_ins, arguments, strict=True))
         return (
             all(ask() == answer for ask, answer in self.trace.assumptions)
-            and [x.requires_grad for x in self.state] == self._trainable
+            and all(x.requires_grad == required for x, required in self._required.items())
             and all(
                 (real.get(x, x).grad is None) == (grad is None)
                 for x, grad in self.trace.grads_read.items()

@@ -1,6 +1,11 @@
 """Training a network of one's own, eagerly and compiled."""
 
+import copy
+import dataclasses
+import pickle
 import re
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -356,3 +361,158 @@ def test_tracing_again_and_again_is_noticed():
     x, scale = vector(1), engine.compile(lambda x, factor: x * factor)
     with pytest.warns(UserWarning, match="32 traces"):
         assert [scale(x, n).item() for n in range(33)] == list(range(33))
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_has_its_own_weights_and_optimizer(copied, device):
+    model = engine.Linear(1, 1, bias=False, device=device)
+    optimizer, x = (
+        engine.SGD(model.parameters(), 1.0),
+        engine.tensor(np.float32([1]), device=device),
+    )
+
+    def step(model, optimizer):
+        model(x).backward()
+        optimizer.step()
+        model.zero_grad()
+
+    step(model, optimizer)
+    before, (twin, its_optimizer) = float(model.weight), copied((model, optimizer))
+    step(twin, its_optimizer)
+    assert (float(model(x)), float(twin(x))) == (before, pytest.approx(before - 1))
+
+
+@dataclasses.dataclass
+class Pair:
+    first: object
+    second: object
+
+
+def a_detached_leaf(run):
+    w = vector(2, grad=True)
+
+    def function(x):
+        leaf = (w * x).detach()
+        leaf.requires_grad = True
+        (leaf * leaf).backward()
+        return leaf.grad
+
+    return [run(function)(vector(3)), w.grad], [12, None]
+
+
+def frozen_for_the_forward_pass(run):
+    x, w = vector(2, grad=True), vector(3, grad=True)
+
+    def function(x):
+        w.requires_grad = False
+        y = x * w + w
+        w.requires_grad = True
+        return y
+
+    function = run(function)
+    for _ in range(2):
+        function(x).backward()
+    return [x.grad, w.grad], [6, None]
+
+
+def rates_and_modes_set_inside(run):
+    w, model = vector(0, grad=True), engine.Dropout(1)
+    optimizer = engine.SGD([w], 100)
+
+    def step(lr):
+        optimizer.zero_grad()
+        model.eval()(w).backward()
+        model.train()
+        optimizer.step()
+        optimizer.lr = lr
+        optimizer.step()
+
+    step = run(step)
+    for lr in (1, 10, 1, 10):
+        model.eval()
+        step(lr)
+    return [w, vector(optimizer.lr), vector(model.training)], [-134, 10, 1]
+
+
+def changed_by_hand(run):
+    w = vector(1, grad=True)
+    (w * 8).backward()
+
+    def step():
+        w.grad.assign(w.grad / 2)
+        with engine.no_grad():
+            for weight in [w]:
+                weight -= weight.grad
+
+    step = run(step)
+    step(), step()
+    return [w, w.grad], [-5, 2]
+
+
+def a_gradient_that_reads_state(run):
+    x, factor = vector(1, grad=True), vector(2)
+    reverse = engine.custom_op(lambda x: x * 1, lambda grad, *_: -grad * factor)
+    run(lambda new: (factor.assign(new), reverse(x).backward()))(vector(5))
+    return [x.grad], [-5]
+
+
+def a_new_parameter(run):
+    model = engine.Linear(1, 1, bias=False, dtype=np.float64)
+    forward, found = run(model), []
+    for value in (2, 3):
+        model.weight = engine.tensor([[float(value)]], requires_grad=True)
+        found.append(forward(vector(1)))
+    return found, [2, 3]
+
+
+def records_and_signed_zeros(run):
+    divide = run(lambda pair: Pair(pair.first / pair.second, None))
+    return [divide(Pair(vector(1), zero)).first for zero in (0.0, -0.0)], [np.inf, -np.inf]
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "script",
+    [
+        a_detached_leaf,
+        frozen_for_the_forward_pass,
+        rates_and_modes_set_inside,
+        changed_by_hand,
+        a_gradient_that_reads_state,
+        a_new_parameter,
+        records_and_signed_zeros,
+    ],
+)
+def test_idioms(script, run):
+    tensors, expected = script(run)
+    assert [None if x is None else x.item() for x in tensors] == expected
+
+
+def test_what_a_replay_would_not_repeat_is_refused():
+    model, x = engine.Module(), vector(1)
+    model.mean = vector(0)
+    with pytest.raises(RuntimeError, match=r"mean\.assign"):
+        engine.compile(lambda x: setattr(model, "mean", model.mean + x))(x)
+    with pytest.raises(ValueError, match="outside of the function"):
+        engine.compile(lambda x: vector(0).assign(x))(x)
+
+
+def test_threads_can_share_a_compiled_function():
+    double = engine.compile(lambda x: x * 2)
+    with ThreadPoolExecutor(2) as threads:
+        ends = threads.map(
+            lambda n: double(engine.tensor(np.full(50_000, n, "f"))).numpy(), range(200)
+        )
+        assert all((x == 2 * n).all() for n, x in enumerate(ends))
+
+
+def test_dropped_graphs_do_not_pile_up():
+    weight, loans = engine.tensor(np.ones(1 << 22, np.float32), requires_grad=True), []
+    for _ in range(40):
+        loans.append(weakref.ref((weight * 2).data.memory.loan))
+        assert sum(loan() is not None for loan in loans) <= 20
+
+
+def test_whole_powers_of_integers_are_exact():
+    powers = [(vector(77, dtype=np.int64) ** n).item() for n in (0, np.int64(2), 5, 9)]
+    assert powers == [1, 77**2, 77**5, 77**9]

@@ -26,7 +26,7 @@ RUN /opt/entrenar/bin/pip install "/source[cuda13${EXTRAS:+,$EXTRAS}]"
 
 # Every cache is in /cache, which any user may write. Each user's files stay that user's.
 FROM base AS runtime
-ENV PATH=/opt/entrenar/bin:/usr/local/bin:/usr/bin:/bin \
+ENV PATH=/opt/entrenar/bin:/usr/local/bin:/usr/sbin:/usr/bin:/bin \
     HOME=/cache \
     HF_HOME=/cache/huggingface \
     ENTRENAR_CACHE=/cache/entrenar

@@ -30,6 +30,10 @@ class InputError(EntrenarError):
     status = 2
 
 
+class NewerFormatError(InputError):
+    """A file that a later release wrote, which must not be taken for a damaged one."""
+
+
 class RunError(EntrenarError):
     """Work that started from good input and could not finish."""
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from engine.errors import InputError
+from engine.errors import InputError, NewerFormatError
 from engine.formats.text import read_text
 from engine.signals import uninterrupted
 
@@ -29,7 +30,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def require_format(content: Mapping[str, Any], version: int, path: Path) -> None:
     if isinstance(found := content.get("format_version"), int) and found > version:
         problem = f"a newer entrenar wrote this in format {found}, and this one reads {version}"
-        raise InputError(f"{problem}; upgrade entrenar", path)
+        raise NewerFormatError(f"{problem}; upgrade entrenar", path)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -83,7 +84,7 @@ def require_writable_folder(path: Path) -> None:
 
 def is_draft(path: Path) -> bool:
     """Whether a process that was killed left this behind."""
-    return path.match(".*.partial")
+    return bool(re.fullmatch(r"\..+\.[0-9]+\.partial", path.name))
 
 
 def _draft_for(path: Path, folder: Path) -> Path:

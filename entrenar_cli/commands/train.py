@@ -47,8 +47,8 @@ def run(loaded: LoadedRecipe, flags: Flags, terminal: Terminal) -> None:
         if (was_run := folder.is_run) and not flags.dry_run:
             holding.enter_context(folder.held())
         earlier = resuming.find(folder, terminal) if flags.resume and was_run else None
-        is_over = earlier is not None and earlier.snapshot is None
-        folder.check(_inputs(recipe), flags.resume or flags.overwrite, is_over)
+        reached = earlier.reached if earlier else -1
+        folder.check(_inputs(recipe), flags.resume or flags.overwrite, reached)
         pinned = resuming.pinned(recipe, earlier.state) if earlier else recipe
         job = Job.prepare(LoadedRecipe(pinned, origins), terminal)
         with origins.blaming("precision"):
@@ -62,12 +62,12 @@ def run(loaded: LoadedRecipe, flags: Flags, terminal: Terminal) -> None:
             job.warn_of_weights(terminal)
             with collector_paused():
                 return report(Fitting(job, backend, backend.available_bytes()), False, terminal)
-        if earlier and is_over:
+        if earlier and not earlier.snapshot:
             ready = _reopened(job, backend, identity, earlier.state, folder, terminal)
         else:
             ready = _loaded(job, backend, identity, earlier, folder, terminal)
             holding.enter_context(folder.held())
-            folder.check([], may_exist=was_run)
+            folder.check([], was_run, reached)
             if earlier:
                 folder.rewind(earlier.snapshot, identity.recipe)
             else:
@@ -104,7 +104,8 @@ def _reopened(
 ) -> Run:
     terminal.say(f"resume the training ended at step {state.progress.step:,}")
     resuming.forget_outdated(state, identity)
-    identity.recipe["training"]["micro_tokens"] = state.setup.micro_tokens
+    for key in ("training", "device", "checkpoint_policy"):  # they tell how it was trained
+        identity.recipe[key] = state.identity.recipe[key]
     state.identity = identity
     state.write(folder.state)
     folder.describe(identity.recipe)

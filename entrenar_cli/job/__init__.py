@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 
 import numpy as np
 
@@ -94,6 +95,12 @@ class Job:
         schedule = _schedule(recipe, len(train.examples), origins, terminal)
         recipe.optimizer.lr = schedule.peak
         return Job(recipe, tuning, encoder, train, val, questions, schedule, policy, origins)
+
+    def open_result(self, folder: Path) -> Checkpoint:
+        """An adapter is put on this job's base, which may have moved since it was saved."""
+        saved = SavedAdapter.find(ModelFiles.open(str(folder)))
+        has_moved = saved and saved.base != self.files.name
+        return Checkpoint.open(str(folder), self.files.name if has_moved else None)
 
     def warn_of_weights(self, terminal: Terminal) -> None:
         """For a run that does not load them, if they need no download."""

@@ -5,7 +5,6 @@ from typing import Any
 
 from engine.backends.protocol import Backend
 from engine.merge.writing import Merge
-from engine.models.checkpoint import Checkpoint
 from entrenar_cli.commands import merge
 from entrenar_cli.commands.quantize import Quantization
 from entrenar_cli.job import Job
@@ -19,7 +18,7 @@ def write(
     export: Export, job: Job, folder: RunFolder, backend: Backend, terminal: Terminal
 ) -> tuple[dict[str, Any], str]:
     """Gives the fields and the text of its result."""
-    model = replace(Checkpoint.open(str(folder.result)), name=str(folder.path))
+    model = replace(job.open_result(folder.result), name=str(folder.path))
     output, *_ = folder.export_paths(export.type)
     terminal.say(f"export {export.type}")
     if output == folder.result:

@@ -1,11 +1,12 @@
 """A run's folder. Whenever its process is killed, the next one can take it up."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from filelock import FileLock, Timeout
 
@@ -15,6 +16,7 @@ from engine.formats.files import (
     discard,
     is_draft,
     naming_failures,
+    read_json,
     refuse_overlap,
     remove,
     require_writable_folder,
@@ -29,7 +31,10 @@ from entrenar_cli.recipe.schema import EXPORT_TYPES
 from entrenar_cli.terminal import Terminal
 from entrenar_cli.yaml_entry import Entry
 
+WEIGHTS = (".safetensors", ".gguf")
 HEADER = "# Written by entrenar train. Training it again repeats the run.\n"
+
+Inventory: TypeAlias = dict[str, int | None]  # files, with the sizes of those that hold weights
 
 
 class RunFolder:
@@ -50,11 +55,26 @@ class RunFolder:
     @property
     def is_run(self) -> bool:
         files = self.metrics.is_file() and self.recipe.is_file()
-        return files and self.recipe.read_bytes().startswith(HEADER.encode())
+        if files and self.recipe.read_bytes().startswith(HEADER.encode()):
+            return True
+        states = [self.state, *(x.folder / STATE for x in self.checkpoints.all())]
+        return any({"format_version", "identity"} <= _loosely(x).keys() for x in states)
 
     @property
     def has_result(self) -> bool:
-        return any(x.exists() for x in (self.adapter, self.model) if x in self._conclusions())
+        return any(x.exists() for x in (self.state, self.adapter, *self._exported()))
+
+    def inventory(self, outputs: Iterable[Path]) -> Inventory:
+        files = sorted(x for output in outputs for x in (output, *output.glob("*")) if x.is_file())
+        return {
+            str(x.relative_to(self.path)): x.stat().st_size if x.suffix in WEIGHTS else None
+            for x in files
+        }
+
+    def has(self, inventory: Inventory | None) -> bool:
+        """Other files than weights may have been edited since."""
+        found = self.inventory(self.path / name for name in inventory or ())
+        return bool(inventory) and found == inventory
 
     def export_paths(self, kind: str) -> list[Path]:
         if kind in ("merged", "nf4"):
@@ -73,10 +93,10 @@ class RunFolder:
                 raise InputError("another run is writing to this folder", self.path) from None
             yield
 
-    def check(self, inputs: Iterable[Path], may_exist: bool, finished: bool = False) -> None:
+    def check(self, inputs: Iterable[Path], may_exist: bool, reached: float = -1) -> None:
         """Stop if a run here would fail, or destroy anything but what a run wrote.
 
-        Of a run that is `finished`, only missing exports are written.
+        A resumed run has `reached` a step, or infinity, and keeps what it wrote up to there.
         """
         require_writable_folder(self.path)
         if self.is_run:
@@ -84,7 +104,7 @@ class RunFolder:
         for source in inputs:
             for output in (*self._outputs(), *self._coming, self._replaced):
                 refuse_overlap(output, [source])
-        if stranger := next(self._strangers(finished), None):
+        if stranger := next(self._strangers(reached), None):
             message = "a run would replace this, which no run wrote; choose another --output"
             raise InputError(message, stranger)
         if self.recipe.exists() and not may_exist:
@@ -118,6 +138,7 @@ class RunFolder:
         self.describe(recipe)
 
     def describe(self, recipe: Mapping[str, Any]) -> None:
+        self.metrics.touch()
         write_text(self.recipe, HEADER + yaml_text.dump(recipe))
 
     def sweep(self) -> None:
@@ -165,21 +186,21 @@ class RunFolder:
         return [*snapshots, *self._conclusions(), *self._events(), self.metrics, self.recipe]
 
     def _exported(self) -> list[Path]:
-        """By its recipe, as an export may be whole before its summary says so."""
+        """By its recipe too, as an export may be whole before its state says so."""
+        kinds = list(_loosely(self.state).get("written", ()))
         with suppress(InputError, AttributeError, LookupError, TypeError):
             recipe = Entry.read(self.recipe)
-            asked = [export["type"] for export in recipe["export"].value]
-            asked += ["merged"] * (recipe["lora"].value is False)
-            return [x for kind in EXPORT_TYPES if kind in asked for x in self.export_paths(kind)]
-        return []
+            kinds += [export["type"] for export in recipe["export"].value]
+            kinds += ["merged"] * (recipe["lora"].value is False)
+        return [x for kind in EXPORT_TYPES if kind in kinds for x in self.export_paths(kind)]
 
-    def _strangers(self, finished: bool) -> Iterator[Path]:
+    def _strangers(self, reached: float) -> Iterator[Path]:
         outputs = self._outputs()
         if not self.is_run:  # but one that was killed as it began leaves an empty log
             is_empty = self.metrics.is_file() and not self.metrics.stat().st_size
             yield from (x for x in outputs if x.exists() and not (x == self.metrics and is_empty))
         yield from (path for path in self._coming if path.exists() and path not in outputs)
-        if finished:
+        if reached == math.inf:
             return
         yield from (path for path in self.adapter.glob("*") if path.name not in ADAPTER_FILES)
         others = (path for path in self.last_good.glob("*") if path.name not in ADAPTER_FILES)
@@ -187,5 +208,13 @@ class RunFolder:
         yield from (
             path for x in self._exported() for path in x.glob("*") if not is_model_file(path)
         )
-        saved = (path for x in self.checkpoints.all() for path in x.folder.glob("*"))
+        saved = (
+            path for x in self.checkpoints.all() if x.step > reached for path in x.folder.glob("*")
+        )
         yield from (path for path in saved if not is_snapshot_file(path))
+
+
+def _loosely(state: Path) -> dict[str, Any]:
+    with suppress(InputError):
+        return read_json(state)
+    return {}

@@ -54,12 +54,13 @@ def write_report(
 
 
 def _series(metrics: Path) -> dict[str, list[tuple[int, float]]]:
-    series = defaultdict(list)
+    series: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    fields: dict[str, Any] = {}
     with metrics.open(encoding="utf-8") as lines:
         for line in lines:
             with suppress(ValueError):  # a full disk may have cut it
-                fields = json.loads(line)
-                if "tokens" in fields:
+                follows_evaluation, fields = "eval_loss" in fields, json.loads(line)
+                if "tokens" in fields and not follows_evaluation:  # which its seconds include
                     fields["speed"] = fields["tokens"] / fields["seconds"]
                 for key in (key for chart in CHARTS.values() for key in chart.values()):
                     if fields.get(key) is not None:

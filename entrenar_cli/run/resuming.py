@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from engine.errors import InputError
+from engine.errors import InputError, NewerFormatError
 from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG
 from engine.train.snapshots import STATE, Snapshot
@@ -14,7 +15,7 @@ from entrenar_cli.job import Job
 from entrenar_cli.recipe.loading import as_document, flattened, from_document
 from entrenar_cli.recipe.schema import Recipe, Section, TemplateFrom
 from entrenar_cli.run.folder import RunFolder
-from entrenar_cli.run.state import Identity, RunState, Setup
+from entrenar_cli.run.state import RESULT, Identity, RunState, Setup
 from entrenar_cli.terminal import Terminal
 
 # Keys that do not alter the mathematics. Any other must stay as it was.
@@ -36,17 +37,32 @@ class Earlier(NamedTuple):
     state: RunState
     snapshot: Snapshot | None  # None: its training is over, and the result is saved
 
+    @property
+    def reached(self) -> float:
+        return self.snapshot.step if self.snapshot else math.inf
+
 
 def find(folder: RunFolder, terminal: Terminal) -> Earlier | None:
-    has_result = folder.is_run and folder.has_result
-    if has_result and folder.state.exists():
-        return Earlier(RunState.read(folder.state), None)
+    if folder.state.exists():
+        if (state := _final_state(folder.state)) and folder.has(state.written.get(RESULT)):
+            return Earlier(state, None)
+        terminal.warn(f"the finished run's {'result' if state else STATE} is damaged or missing")
     if snapshot := folder.checkpoints.newest_whole(terminal.warn):
         return Earlier(RunState.read(snapshot.folder / STATE), snapshot)
-    if has_result:
-        problem = f"this run has a result, but neither its {STATE} nor a whole checkpoint"
+    if folder.has_result:
+        problem = "this run has a result, or a part of one, but no whole checkpoint to go on from"
         raise InputError(f"{problem}; choose another --output, or pass --overwrite", folder.path)
+    terminal.warn("the run that is here has no whole checkpoint, so it starts afresh")
     return None
+
+
+def _final_state(path: Path) -> RunState | None:
+    try:
+        return RunState.read(path)
+    except NewerFormatError:
+        raise
+    except InputError:
+        return None
 
 
 def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:

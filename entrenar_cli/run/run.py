@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from engine.backends.protocol import Backend
 from engine.errors import ShortfallError
 from engine.formats.files import write_json
-from engine.models.checkpoint import Checkpoint
 from engine.signals import uninterrupted
 from entrenar_cli.gates import Gate, conclude
 from entrenar_cli.job import Job
@@ -17,7 +16,7 @@ from entrenar_cli.recipe.loading import flattened
 from entrenar_cli.run.answers import Answering
 from entrenar_cli.run.folder import RunFolder
 from entrenar_cli.run.report import write_report
-from entrenar_cli.run.state import RunState
+from entrenar_cli.run.state import RESULT, RunState
 from entrenar_cli.run.trackers import Trackers
 from entrenar_cli.run.training import Training
 from entrenar_cli.stopping import OUT_OF_TIME, deadline, status_of
@@ -56,6 +55,7 @@ class Run:
 
         assert self.training is not None
         self.training.run(after_step)
+        self.state.written[RESULT] = self.folder.inventory([self.folder.result])
         self.state.write(self.folder.state)
         self.training = None
 
@@ -64,16 +64,14 @@ class Run:
         job, backend = self.job, self.backend
         if job.recipe.asks_exact_match and "exact_match" not in self.state.metrics():
             dtype = backend.precision(job.recipe.precision.compute)
-            model = Checkpoint.open(str(self.folder.result)).load(backend, dtype)
+            model = job.open_result(self.folder.result).load(backend, dtype)
             self.state.exact_match = Answering(job, model, backend, None).exact_match(self.terminal)
             self.state.write(self.folder.state)
 
     def _export(self) -> None:
         state, folder = self.state, self.folder
         for export in self.job.recipe.export:
-            if export.type in state.exports and all(
-                x.exists() for x in folder.export_paths(export.type)
-            ):
+            if export.type in state.exports and folder.has(state.written.get(export.type)):
                 continue
             from entrenar_cli.run import exports  # other runs need not import gguf
 
@@ -81,6 +79,7 @@ class Run:
             gc.collect()  # the model that was trained
             fields, text = exports.write(export, self.job, folder, self.backend, self.terminal)
             state.exports[export.type] = fields
+            state.written[export.type] = folder.inventory(folder.export_paths(export.type))
             state.write(folder.state)
             self._texts.append(text)
 

@@ -18,6 +18,9 @@ from engine.train.snapshots import FORMAT_VERSION
 from entrenar_cli.fitting import Fitting
 from entrenar_cli.gates import Gate, as_fields
 from entrenar_cli.recipe.schema import Recipe
+from entrenar_cli.run.folder import Inventory
+
+RESULT = "result"
 
 
 class Setup(BaseModel):
@@ -73,6 +76,7 @@ class RunState(BaseModel):
     exact_match: float | None = None
     samples: list[Sample] = []
     exports: dict[str, dict[str, Any]] = {}
+    written: dict[str, Inventory] = {}  # of RESULT, and of each type that was ever exported
 
     @staticmethod
     def read(path: Path) -> RunState:

@@ -74,6 +74,18 @@ def test_a_subset_and_its_splits_are_read_pinned_and_kept_for_offline(online, re
         assert (found["rows"], found["val_rows"]) == (12, 2)
 
 
+def test_a_resumed_run_keeps_its_commits_when_the_branches_move(online, recipe, server):
+    job = recipe(model="org/gated", data={"train": {"hub": "org/rows", "subset": "main"}})
+    first = online("train", job, "--set", "training.max_time=0.001s", HF_TOKEN="secret")
+    server.main = "b" * 40
+    resumed, fresh = (
+        online("train", job, "--resume", *x, HF_TOKEN="secret") for x in ([], ["-o", "new"])
+    )
+    assert (first["status"], resumed["status"]) == ("out_of_time", "completed")
+    assert resumed["revisions"] == {"org/gated": hub.COMMIT, "org/rows": hub.COMMIT}
+    assert set(fresh["revisions"].values()) == {server.main}
+
+
 def test_a_limit_spares_the_later_files(online, recipe, server):
     job = recipe(
         data={

@@ -77,6 +77,8 @@ def test_the_report(entrenar, recipe, tiny, tmp_path):
         values = [
             x["tokens"] / x[key] if key == "seconds" else x[key] for x in metrics(run) if key in x
         ]
+        if key == "seconds":
+            values = np.delete(values, [40, 80])  # those include an evaluation
         np.testing.assert_allclose(
             np.polyval(np.polyfit(values, heights, 1), values), heights, atol=0.1
         )

@@ -266,6 +266,56 @@ def test_a_finished_run_completes_its_exports_and_is_judged_again(entrenar, reci
     assert "has a result" in entrenar.refusal("train", job, "--resume")["message"]
 
 
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-1])
+
+
+LOSSES = {
+    "the adapter": lambda: shutil.rmtree(RUN / "adapter"),
+    "its weights": lambda: cut_short(RUN / "adapter/adapter_model.safetensors"),
+    "an export": lambda: cut_short(RUN / "model-q8_0.gguf"),
+    "the state": lambda: (RUN / "state.json").write_text(""),
+    "the recipe": lambda: (RUN / "recipe.yaml").unlink(),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_what_a_finished_run_has_lost_is_restored(entrenar, recipe, loss):
+    def outputs():
+        return weights(RUN), untimed(RUN), (RUN / "model-q8_0.gguf").read_bytes()
+
+    job = recipe(export=["merged", "q8_0"])
+    entrenar.json("train", job)
+    before = outputs()
+    LOSSES[loss]()
+    (RUN / "checkpoints/step-2/.DS_Store").touch()
+    (RUN / ".upload.partial").touch()
+    entrenar.json("train", job, "--resume")
+    assert outputs() == before
+    assert (RUN / ".upload.partial").exists()
+
+
+def test_an_export_alone_is_not_trained_over(entrenar, recipe):
+    job = recipe(export=["q8_0"])
+    entrenar.json("train", job)
+    for name in ("adapter", "checkpoints"):
+        shutil.rmtree(RUN / name)
+    assert "--overwrite" in entrenar.refusal("train", job, "--resume", "--lr", 1)["message"]
+    assert (RUN / "model-q8_0.gguf").exists()
+
+
+def test_exports_come_and_go_and_follow_a_moved_model(entrenar, recipe, tiny):
+    job = recipe(model=str(shutil.copytree(tiny, Path("here").absolute())), export=["f16"])
+    entrenar.json("train", job)
+    moved = ("train", job, "--resume", "--set", f"model={Path('here').rename('there')}")
+    assert (
+        entrenar.json(*moved, "--set=export=[]", "--set=training.deterministic=true")["exports"]
+        == {}
+    )
+    assert list(entrenar.json(*moved, "--set=export=[f16, merged]")["exports"]) == ["f16", "merged"]
+    assert "deterministic: false" in (RUN / "recipe.yaml").read_text()
+
+
 def test_overwrite_starts_again_and_leaves_others_files(entrenar, recipe, stopped):
     job = recipe(**JOB)
     stopped(job, call=9)

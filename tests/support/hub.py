@@ -16,14 +16,17 @@ FILE = re.compile(r"(?:/datasets)?/(?P<name>[^/]+/[^/]+)/resolve/(?P<at>[^/]+)/(
 
 
 class Handler(BaseHTTPRequestHandler):
+    commit = COMMIT
+
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         found = API.fullmatch(path) or FILE.fullmatch(path)
         folder = found and self.server.root / found["name"]
         if not found or not folder.is_dir():
             return self.reply(404, error="RepoNotFound")
-        if found["at"] not in (None, "main", COMMIT):
+        if found["at"] not in (None, "main", COMMIT, self.server.main):
             return self.reply(404, error="RevisionNotFound")
+        self.commit = COMMIT if found["at"] == COMMIT else self.server.main
         files = {str(x.relative_to(folder)): x for x in folder.rglob("*") if x.is_file()}
         if found.re is API:
             tree = [
@@ -37,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
             ]
             info = {
                 "id": found["name"],
-                "sha": COMMIT,
+                "sha": self.commit,
                 "siblings": [{"rfilename": x} for x in files],
             }
             return self.reply(200, json.dumps(tree if found["verb"] == "tree" else info).encode())
@@ -55,7 +58,7 @@ class Handler(BaseHTTPRequestHandler):
         headers = {
             "Content-Length": len(body),
             "ETag": f'"{digest(body)}"',
-            "X-Repo-Commit": COMMIT,
+            "X-Repo-Commit": self.commit,
         }
         for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
             self.send_header(name, value)
@@ -73,7 +76,7 @@ def digest(content):
 @contextmanager
 def serving(root):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.fetched = root, set()
+        server.root, server.fetched, server.main = root, set(), COMMIT
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server

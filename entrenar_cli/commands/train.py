@@ -54,14 +54,13 @@ def run(loaded: LoadedRecipe, flags: Flags, terminal: Terminal) -> None:
         with origins.blaming("precision"):
             name = dtypes.NAMES[backend.precision(pinned.precision.compute)]
         job.recipe.precision = pinned.precision.model_copy(update={"compute": name})
-        identity = resuming.identify(job, recipe, folder.path)
-        if earlier:
-            resuming.require_same(earlier.state.identity, identity, job)
-            identity.pins |= earlier.state.identity.pins
         if flags.dry_run:
+            if earlier:  # otherwise it needs no weights
+                _identified(job, recipe, earlier, folder)
             job.warn_of_weights(terminal)
             with collector_paused():
                 return report(Fitting(job, backend, backend.available_bytes()), False, terminal)
+        identity = _identified(job, recipe, earlier, folder)
         if earlier and not earlier.snapshot:
             ready = _reopened(job, backend, identity, earlier.state, folder, terminal)
         else:
@@ -92,6 +91,14 @@ def warm(loaded: LoadedRecipe, terminal: Terminal) -> None:
     if job.questions:
         Answering(job, fitting.model, backend, trainer.arena).samples(terminal)
     terminal.result({"cache": str(cache_folder())}, f"The kernels are in {cache_folder()}")
+
+
+def _identified(job: Job, asked: Recipe, earlier: Earlier | None, folder: RunFolder) -> Identity:
+    identity = resuming.identify(job, asked, folder.path)
+    if earlier:
+        resuming.require_same(earlier.state.identity, identity, job)
+        identity.pins |= earlier.state.identity.pins
+    return identity
 
 
 def _reopened(

@@ -170,7 +170,10 @@ def test_a_different_run_is_refused(entrenar, recipe, stopped, tiny, change, wor
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.01}))
     entrenar.json("train", job) if finished else stopped(job, call=4)
     before = {x: x.read_bytes() for x in RUN.rglob("*") if x.is_file()}
-    assert words in entrenar.refusal("train", job, "--resume", "--set", change)["message"]
+    for flags in ([], ["--dry-run"]):
+        assert (
+            words in entrenar.refusal("train", job, "--resume", "--set", change, *flags)["message"]
+        )
     assert before == {x: x.read_bytes() for x in RUN.rglob("*") if x.is_file()}
 
 

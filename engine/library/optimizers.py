@@ -7,10 +7,10 @@ from operator import add
 from typing import Any
 
 from engine.graph import dtypes, tape
-from engine.graph.array import Array
 from engine.graph.shapes import fixed
 from engine.graph.tensor import Tensor
 from engine.library.saving import Stateful
+from engine.nn.storage import allocate
 from engine.ops.elementwise import apply, clamp, sqrt, wide
 from engine.ops.host import Setting, fetched
 from engine.runtime.compiling import compile
@@ -20,7 +20,7 @@ from engine.train.optimizers import CLIP_EPS, OptimizerSettings, make_optimizer
 
 def _zeros(beside: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
     shape = fixed(beside.shape) if shape is None else shape
-    return Tensor.of(Array.zeros(device_of([beside]), shape, dtypes.widened(beside.dtype)))
+    return allocate(device_of([beside]), shape, dtypes.widened(beside.dtype))
 
 
 class _Updater:
@@ -68,9 +68,8 @@ class Optimizer(Stateful):
         self.lr, self._updaters = lr, [_Updater(x, settings) for x in self.parameters]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: x for name, x in vars(self).items() if name != "_step"
-        }  # a copy compiles its own
+        """A copy compiles its own step."""
+        return {name: x for name, x in vars(self).items() if name != "_step"}
 
     @cached_property
     def _step(self) -> Callable[[], None]:

@@ -116,7 +116,9 @@ class Program:
         for node in self.graph.nodes:
             op, inputs = node.op, [arrays[x] for x in node.inputs]
             if isinstance(op, Literal):
-                inputs = [self._literals.setdefault(op, Array.holding(self.backend, op.values))]
+                if op not in self._literals:
+                    self._literals[op] = Array.holding(self.backend, op.values)
+                inputs = [self._literals[op]]
                 op = Map.copying(node.outputs[0].spec)
             if isinstance(op, View):
                 arrays.update(zip(node.outputs, op.view(inputs[0], sizes), strict=True))

@@ -1,7 +1,5 @@
 """The validation rows as prompts to answer: each up to its last trained tokens."""
 
-import re
-
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder, Question
 from engine.data.examples import Example
@@ -28,7 +26,6 @@ def _questions(val: Dataset, encoder: Encoder, recipe: Recipe, count: int | None
     if recipe.data.train_on == "all":
         raise InputError("exact_match needs answers, which data.train_on: all does not tell apart")
     has_texts = bool(val.total("shapes").keys() & {"text", "input_ids"})
-    pattern = re.compile(recipe.eval.extract) if recipe.eval.extract else None
 
     def question(example: Example) -> Question:
         span, row = example.last_answer, f"the row in {places([example])}"
@@ -38,7 +35,7 @@ def _questions(val: Dataset, encoder: Encoder, recipe: Recipe, count: int | None
             raise InputError(f"exact_match needs whole answers, and {row} fills data.max_length")
         prompt = example.ids[: span.start].tolist()
         answer = encoder.continuation(prompt, example.ids[span].tolist())
-        if extracted(answer, pattern) is None:
+        if extracted(answer, recipe.eval.pattern) is None:
             raise InputError(f"eval.extract finds nothing in the answer of {row}")
         return Question(prompt, answer)
 

@@ -1,5 +1,6 @@
 """The keys of a recipe, with their types and defaults."""
 
+import re
 from datetime import date
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -320,6 +321,10 @@ class Eval(Section):
     extract: Annotated[str, AfterValidator(with_group)] | None = None
     max_new_tokens: Count = 256
     limit: Count | None = None
+
+    @property
+    def pattern(self) -> re.Pattern[str] | None:
+        return re.compile(self.extract) if self.extract else None
 
 
 class Bounds(Section):

@@ -1,6 +1,5 @@
 """A model's answers to a job's questions."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -28,8 +27,7 @@ class Answering:
     def exact_match(self, terminal: Terminal) -> float:
         settings, questions = self.job.recipe.eval, self.job.questions
         answers = self._to(questions, settings.max_new_tokens, terminal)
-        pattern = re.compile(settings.extract) if settings.extract else None
-        return share_matching(answers, questions, pattern)
+        return share_matching(answers, questions, settings.pattern)
 
     def samples(self, terminal: Terminal) -> list[str]:
         questions, tokenizer = self.job.questions[:SAMPLES], self.job.encoder.tokenizer

@@ -101,8 +101,9 @@ class RunFolder:
         require_writable_folder(self.path)
         if self.is_run:
             require_writable_folder(self.checkpoints.folder)
+        outputs = [*self._outputs(), *self._coming, self._replaced]
         for source in inputs:
-            for output in (*self._outputs(), *self._coming, self._replaced):
+            for output in outputs:
                 refuse_overlap(output, [source])
         if stranger := next(self._strangers(reached), None):
             message = "a run would replace this, which no run wrote; choose another --output"

@@ -11,6 +11,7 @@ class Purpose(IntEnum):
     DROPOUT = 2
     MERGE = 3
     SPLIT = 4
+    SAMPLING = 5
 
 
 def stream(seed: int, purpose: Purpose, counter: int = 0) -> np.random.Generator:

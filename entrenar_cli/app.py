@@ -104,7 +104,8 @@ def train(
     if warm:
         _refuse_given(context, "with --warm", "resume", "overwrite", "dry_run", "output")
     from entrenar_cli.commands import train
-    from entrenar_cli.recipe.loading import Override, load_recipe
+    from entrenar_cli.recipe.loading import load_recipe
+    from entrenar_cli.recipe.origins import Override
 
     overrides = [Override.parse(text) for text in settings or []]
     flags = [
@@ -158,7 +159,8 @@ def validate(
 ) -> None:
     """Check a recipe and every data row, without loading weights."""
     from entrenar_cli.commands.validate import run
-    from entrenar_cli.recipe.loading import Override, load_recipe
+    from entrenar_cli.recipe.loading import load_recipe
+    from entrenar_cli.recipe.origins import Override
 
     overrides = [Override.parse(text) for text in settings or []]
     run(load_recipe(recipe, overrides), show, Terminal(quiet, json))
@@ -180,7 +182,8 @@ def plan(
 ) -> None:
     """Show a run's peak memory under each checkpoint policy, without loading weights."""
     from entrenar_cli.commands.plan import run
-    from entrenar_cli.recipe.loading import Override, load_recipe
+    from entrenar_cli.recipe.loading import load_recipe
+    from entrenar_cli.recipe.origins import Override
 
     overrides = [Override.parse(text) for text in settings or []]
     overrides += [] if device is None else [Override("device", device, "--device")]
@@ -209,7 +212,7 @@ def evaluate(
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
-    """Measure loss, perplexity and accuracy on a data file."""
+    """Measure loss, perplexity and accuracy, or a classifier's scores, on a data file."""
     if not generate:
         _refuse_given(context, "without --generate", "extract", "max_new_tokens", "limit")
     from entrenar_cli.commands.evaluate import ExactMatch, run
@@ -248,7 +251,7 @@ def generate(
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
-    """Stream an answer to a prompt, or answer every row of a file."""
+    """Stream an answer to a prompt or predict its label, or do so for every row of a file."""
     if raw:
         _refuse_given(context, "with --raw", "system")
     if not temperature:
@@ -257,8 +260,19 @@ def generate(
         _refuse_given(context, "without --data", "output", "overwrite", "column")
     from entrenar_cli.commands.generate import Request, answer_file, answer_prompt
 
+    given = _given(context, "system", "raw", "max_new_tokens", "temperature")
     request = Request(
-        model, base, device, precision, system, raw, max_new_tokens, temperature, seed, column or []
+        model,
+        base,
+        device,
+        precision,
+        system,
+        raw,
+        max_new_tokens,
+        temperature,
+        seed,
+        column or [],
+        given,
     )
     if prompt is not None and data is None:
         answer_prompt(request, prompt, Terminal(quiet, json))
@@ -397,8 +411,16 @@ def completion(
     Terminal(quiet, json).result({"script": script}, script)
 
 
+def _given(context: typer.Context, *parameters: str) -> list[str]:
+    """The flags of those that are on the command line."""
+    sources = {name: context.get_parameter_source(name) for name in parameters}
+    return [
+        f"--{name.replace('_', '-')}"
+        for name, x in sources.items()
+        if x and x.name == "COMMANDLINE"
+    ]
+
+
 def _refuse_given(context: typer.Context, reason: str, *parameters: str) -> None:
-    for name in parameters:
-        source = context.get_parameter_source(name)
-        if source and source.name == "COMMANDLINE":
-            context.fail(f"--{name.replace('_', '-')} has no effect {reason}")
+    for flag in _given(context, *parameters):
+        context.fail(f"{flag} has no effect {reason}")

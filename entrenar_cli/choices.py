@@ -20,6 +20,7 @@ class Starter(StrEnum):
     LORA = auto()
     QLORA = auto()
     FULL = auto()
+    DPO = auto()
 
 
 class MergeMethod(StrEnum):

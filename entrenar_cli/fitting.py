@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from engine.backends.protocol import Backend
+from engine.data.demand import Demand, sample_groups
 from engine.graph import dtypes
 from engine.models.decoder import LanguageModel
 from engine.nn.layers import projections
 from engine.nn.storage import TrainableWeights
 from engine.passes.policies import Budget
+from engine.train.forward import can_share, reading_demand
 from engine.train.optimizers import OptimizerSettings
 from engine.train.planning import Plan, Planner, Workload
 from engine.train.step import Step
@@ -52,15 +54,43 @@ class Fitting:
         # Any other weights pass through the host a piece at a time.
         fresh = self.slots.keys() - self.model.slots().keys()
         work = Workload(
-            job.train.examples,
-            job.val.examples if job.val else [],
-            training.batch_size,
+            self._train_demand(),
+            reading_demand(job.val.examples, job.config, training.share_prefixes)
+            if job.val
+            else None,
             None if training.micro_tokens == "auto" else training.micro_tokens,
             job.host_bytes + 4 * sum(math.prod(self.slots[name].shape) for name in fresh),
         )
         backend.deterministic = training.deterministic
-        step = Step(self.model, TrainableWeights(self.slots), settings, bool(training.patience))
+        step = Step(
+            job.objective,
+            self.model,
+            TrainableWeights(self.slots),
+            settings,
+            bool(training.patience),
+        )
         self.planner = Planner(step, backend, work)
+
+    def _train_demand(self) -> Demand:
+        job, size = self.job, self.job.recipe.training.batch_size
+        rows, self.unshared = Demand.of(job.train.examples, size), ""
+        if not job.recipe.training.share_prefixes:
+            self.unshared = "training.share_prefixes is false"
+        elif job.recipe.lora and job.recipe.lora.dropout:
+            self.unshared = "under lora.dropout, each row computes them differently"
+        elif not can_share(job.config, job.objective.demand(rows, [])):
+            self.unshared = "this model's RoPE depends on a row's length"
+        samples = (
+            []
+            if self.unshared
+            else sample_groups(job.train.examples, size, job.recipe.data.shuffle)
+        )
+        return job.objective.demand(rows, samples)
+
+    def describe_sharing(self) -> str:
+        if sharing := self.planner.work.train.sharing:
+            return f"computed once, which spares about {sharing.saving:.0%} of the tokens"
+        return f"not shared: {self.unshared or 'the rows have too little in common'}"
 
     @property
     def limit(self) -> int | None:
@@ -111,7 +141,9 @@ class Fitting:
         job, footprint, dtype = self.job, self.plan.footprint, self.model.dtype
         if job.policy is not None and not isinstance(job.policy, Budget):
             yield "checkpoint_policy: auto"
-        longest = max(int(data.examples.lengths.max()) for data in job.datasets.values())
+        if self.planner.decoding:
+            yield "a lower task.max_new_tokens, or fewer answers in a step"
+        longest = max(int(data.examples.rows["longest"].max()) for data in job.datasets.values())
         if self.planner.work.micro_tokens and self.plan.micro_tokens > longest:
             yield "training.micro_tokens: auto"
         if job.recipe.lora and not job.config.nf4_group:

@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
 from engine.data.reading import read_rows
+from engine.data.recognising import Recogniser
 from engine.data.records import Fields
-from engine.data.rows import FIELDS, Recogniser, Row
+from engine.data.rows import Row
+from engine.data.shapes import FIELDS, Wanted
 from engine.data.sources import Source, local_files, matching_paths
 from engine.data.tokenising import LengthLimit
 from engine.errors import InputError, suggestion
@@ -30,6 +32,7 @@ class Reading:
     format: str | None = None
     system: str | None = None
     from_flags: bool = False  # the columns, which must then all be there
+    loss: str = "mse"  # of a regressor
 
     @staticmethod
     def of(model: str, encoder: Encoder, data: Path | None, columns: list[str]) -> Reading:
@@ -46,7 +49,8 @@ class Reading:
         """As the source that has that file; failing one, by what all sources agree on."""
         from entrenar_cli.recipe.loading import load_recipe  # others need not import pydantic
 
-        section = load_recipe(recipe).recipe.data
+        settings = load_recipe(recipe).recipe
+        section = settings.data
         sources = list((section.sources("val") | section.sources("train")).values())
         paths = [[path.resolve() for path in matching_paths(x.path or "")] for x in sources]
         own = [
@@ -61,13 +65,22 @@ class Reading:
         return Reading(
             replace(encoder, train_on=section.train_on, day=day),
             section.columns if agreed("columns") is None else agreed("columns"),
-            agreed("format") if own else None,
+            agreed("format") if own and settings.task.name == "sft" else None,
             agreed("system") or section.system,
+            loss=settings.task.loss,
         )
 
-    def dataset(self, path: Path, terminal: Terminal, limit: LengthLimit | None = None) -> Dataset:
+    def dataset(
+        self,
+        path: Path,
+        terminal: Terminal,
+        wanted: Wanted = Wanted.MEASURES,
+        limit: LengthLimit | None = None,
+    ) -> Dataset:
         limit = limit or LengthLimit.of_model(self.encoder.context)
-        source = Source(str(path), local_files(str(path)), self.columns, self.format, self.system)
+        source = Source(
+            str(path), local_files(str(path)), self.columns, self.format, self.system, wanted=wanted
+        )
         (dataset,) = Dataset.load_all([[source]], self.encoder, limit, row_counter(terminal))
         self._require_used(dataset.total("used"), path)
         if ignored := ", ".join(dataset.total("ignored")):
@@ -76,9 +89,10 @@ class Reading:
             terminal.warn(doubt)
         return dataset
 
-    def rows(self, path: Path, convert: Callable[[Fields, Row], T]) -> list[T]:
-        """They need not have answers."""
-        recognise = Recogniser(self.columns, self.format, self.system, needs_answer=False)
+    def rows(
+        self, path: Path, convert: Callable[[Fields, Row], T], wanted: Wanted = Wanted.QUESTIONS
+    ) -> list[T]:
+        recognise = Recogniser(self.columns, self.format, self.system, wanted)
         files = [file.fetch() for file in local_files(str(path))]
         rows = [row for file in files for row in read_rows(file, recognise, convert)]
         self._require_used(recognise.used, path)

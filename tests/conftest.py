@@ -12,7 +12,7 @@ from engine.runtime import devices
 from entrenar_cli.main import execute
 from tests.support import models
 
-pytest_plugins = ["tests.support.parity", "tests.support.rows"]
+pytest_plugins = ["tests.support.parity", "tests.support.rows", "tests.support.runs"]
 
 
 def pytest_runtest_setup(item):

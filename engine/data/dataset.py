@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +23,14 @@ from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, stream
 
 MOST_ROWS = 10**8
-ROW_BYTES = 100  # its entry in the index before and after repeating, and its place in the order
+ROW_BYTES = 125  # its entry in the index before and after repeating, and its place in the order
+
+
+class LabelUse(NamedTuple):
+    label: str | list[str]
+    rows: int
+    file: str  # of the first of those
+    line: int
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,15 @@ class Dataset:
         return sum((Counter(store.notes[note]) for store in self.examples.stores), Counter[str]())
 
     @property
+    def labels(self) -> list[LabelUse]:
+        """Each label that occurs, once for each source."""
+        return [
+            LabelUse(json.loads(label), rows, store.files[file], line)
+            for store in self.examples.stores
+            for label, (rows, file, line) in store.notes["labels"].items()
+        ]
+
+    @property
     def token_ids(self) -> HostArray:
         """Those that occur."""
         return np.unique(np.concatenate([store.notes["tokens"] for store in self.examples.stores]))
@@ -123,9 +141,17 @@ class Dataset:
 
 
 def batches(
-    examples: Sequence[Example], size: int, seed: int | None, done: int = 0
+    examples: Sequence[Example], size: int, seed: int | None, done: int = 0, repeats: int = 1
 ) -> Iterator[list[Example]]:
-    """Those after the first `done`. An epoch may end in a short one. No seed: in file order."""
+    """Those after the first `done`, where each comes `repeats` times in a row."""
+    distinct = _batches(examples, size, seed, done // repeats)
+    return islice((batch for batch in distinct for _ in range(repeats)), done % repeats, None)
+
+
+def _batches(
+    examples: Sequence[Example], size: int, seed: int | None, done: int
+) -> Iterator[list[Example]]:
+    """An epoch may end in a short one. No seed: in file order."""
     first_epoch, done = divmod(done, -(-len(examples) // size))
     for epoch in count(first_epoch):
         order = np.arange(len(examples))

@@ -14,7 +14,17 @@ import numpy as np
 
 from engine.data.examples import Example
 from engine.data.messages import REASONING_KEYS, function_names, text_of
-from engine.data.rows import Completion, Conversation, Row, Text, TokenRow
+from engine.data.rows import (
+    Completion,
+    Conversation,
+    Labelled,
+    Pair,
+    Prompt,
+    Row,
+    Single,
+    Text,
+    TokenRow,
+)
 from engine.data.template import ChatTemplate, Span, prints_date
 from engine.data.tokenizer import Tokenizer
 from engine.errors import InputError
@@ -28,6 +38,7 @@ CLOSED_TWICE = "the template adds an end-of-turn token to {} that already ended 
 ALTERED = "the chat template changes or leaves out the text of {}; see validate --show"
 NO_PROMPT = "the user says nothing in {}"
 MARKED = "the chat template's special tokens are in {}; it would be applied twice"
+NO_PREFERENCE = "rejected is the same as chosen in {}, which teaches no preference"
 TWO_BOS = "there are two BOS tokens before {}: the template or the text adds one too many"
 
 
@@ -70,6 +81,20 @@ class Encoder:
         return [self.vocabulary, self.train_on, day, dict(saved.special), *texts]
 
     def example(self, row: Row) -> Example:
+        match row:
+            case Pair(chosen, rejected):
+                first, second = self._sequence(chosen), self._sequence(rejected)
+                self.doubts[NO_PREFERENCE] += np.array_equal(first.ids, second.ids)
+                return Example.pair(first, second)
+            case Labelled(text, label):
+                ids = self._opened(self.tokenizer.encode(text)[0]) + self.tokenizer.closing_ids
+                return Example.untrained(self.checked(ids), label)
+            case Prompt(dialogue, columns):
+                ids, answer = self._question(dialogue)
+                return Example.untrained(self.checked(ids), {"answer": answer, "columns": columns})
+        return self._sequence(row)
+
+    def _sequence(self, row: Single) -> Example:
         match self._as_chat(row):
             case TokenRow(ids, trained):
                 pass
@@ -77,14 +102,24 @@ class Encoder:
                 ids, trained = self._conversation(conversation)
             case Completion() as completion:
                 ids, trained = self._continuation(completion)
-            case Text(text):
-                ids, trained = self._continuation(Completion("", text))
+            case Text(text, start):
+                ids, trained = self._continuation(Completion(text[:start], text[start:]))
         if not any(trained[1:]):
             raise InputError("the row has nothing to train: no token after the first has a label")
         return Example(np.array(self.checked(ids), np.int32), np.array([False, *trained[1:]]))
 
     def question(self, row: Row, *, raw: bool = False) -> Question:
         """All that precedes a row's last answer. With `raw`, a prompt gets no template."""
+        assert isinstance(row, Single)
+        question = self._question(row, raw)
+        if (length := len(question.ids)) >= self.context:
+            raise InputError(
+                f"the prompt has {length:,} tokens; this model takes 1 to {self.context - 1:,}"
+            )
+        self.checked(question.ids)
+        return question
+
+    def _question(self, row: Single, raw: bool = False) -> Question:
         match row if raw else self._as_chat(row):
             case TokenRow(ids, trained):
                 end = max((i + 1 for i, flag in enumerate(trained) if flag), default=0)
@@ -100,17 +135,17 @@ class Encoder:
                 )[0]
             case Completion(prompt, answer, joint):
                 ids = self._opened(self.tokenizer.encode(prompt + joint)[0])
-            case Text():
-                raise InputError("a text row has no prompt to answer")
-        if not 0 < len(ids) < self.context:
-            raise InputError(
-                f"the prompt has {len(ids):,} tokens; this model takes 1 to {self.context - 1:,}"
-            )
-        return Question(self.checked(ids), answer)
+            case Text(text, start):
+                if not start:
+                    raise InputError("a text row has no prompt to answer")
+                ids, answer = self._opened(self.tokenizer.encode(text[:start])[0]), text[start:]
+        if not ids:
+            raise InputError(f"the prompt has 0 tokens; this model takes 1 to {self.context - 1:,}")
+        return Question(ids, answer)
 
     def as_taught(self, row: Row) -> str | None:
         """A conversation's last answer with all that the template has the model write around it."""
-        if not isinstance(self._as_chat(row), Conversation):
+        if not isinstance(row, Single) or not isinstance(self._as_chat(row), Conversation):
             return None
         example = self._for_samples.example(row)
         return self.tokenizer.decode(example.ids[example.trained].tolist())
@@ -146,7 +181,7 @@ class Encoder:
             )
         return self.tokenizer.template
 
-    def _as_chat(self, row: Row) -> Row:
+    def _as_chat(self, row: Single) -> Single:
         if isinstance(row, Conversation):
             return replace(row, messages=list(map(self._template.readable, row.messages)))
         if isinstance(row, Completion) and self.tokenizer.template:
@@ -245,6 +280,8 @@ class Encoder:
         return ids if ids[: len(opening)] == opening else opening + ids
 
     def checked(self, ids: list[int]) -> list[int]:
+        if not ids:
+            raise InputError("the text makes no tokens")
         for token in (min(ids), max(ids)):
             if not 0 <= token < self.vocabulary:
                 raise InputError(

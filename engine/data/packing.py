@@ -1,92 +1,68 @@
-"""Laying sequences end to end, with offsets as data instead of padding and masks."""
+"""Dividing examples into packs, each of which is computed at once."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from engine.backends.protocol import Backend
-from engine.data.examples import Example, lengths_of
+from engine.data.demand import Demand
+from engine.data.examples import Example
+from engine.data.layout import (
+    TOKEN_SPECS,
+    Limits,
+    Run,
+    lay_out,
+    limits_for,
+    most_padding,
+    padded,
+    padding_run,
+)
+from engine.data.prefixes import branches, divide_sharing
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
-from engine.graph.shapes import Sizes, Spec
+from engine.graph.shapes import Spec
 
-# A model's inputs: token ids, their positions, and attention's spans.
-TOKEN_SPECS = (
-    Spec(("tokens",), dtypes.int32),
-    Spec(("tokens",), dtypes.int32),
-    Spec(("spans", 4), dtypes.int32),
-)
-PACK_SPECS = (*TOKEN_SPECS, Spec(("rows",), dtypes.int32), Spec(("rows",), dtypes.int32))
+ROW_SPEC = Spec(("rows",), dtypes.int32)
+KEY_SPEC = Spec(("keys",), dtypes.int32)  # for each sequence in turn, the rows that it attends to
 READING_GROUP = 31  # examples packed at a time; with the padding's span, a power of two
-
-
-class Run(NamedTuple):
-    """Consecutive tokens of one sequence."""
-
-    ids: Sequence[int] | HostArray
-    position: int  # of the first
-    first_key: int  # the row that holds the key of the sequence's position 0
-    to_come: int = 0  # tokens of it that are known, and follow these
-
-
-class TokenLayout(NamedTuple):
-    tokens: tuple[HostArray, HostArray, HostArray]  # as TOKEN_SPECS describes
-    key_rows: HostArray  # where each token's key belongs
-
-
-class Limits(NamedTuple):
-    """The largest that any pack will be."""
-
-    sizes: Sizes
-    longest: int  # keys in a span
-    padding: int
+SPARE_REUSE = 1.5  # for groups that share more than those that were sampled
 
 
 class Pack(NamedTuple):
-    """Examples that are computed together."""
-
     examples: Sequence[Example]
-    tokens: tuple[HostArray, HostArray, HostArray]
-    rows: HostArray  # of the tokens whose successor is trained, padded
-    labels: HostArray  # those successors
-    trained: int  # how many of the rows are real
+    tokens: Sequence[HostArray]  # as TOKEN_SPECS describes; with shared prefixes, then KEY_SPEC
+    rows: HostArray  # of the examples' scored tokens, in order and padded
+    labels: HostArray  # their successors
+    scored: int  # how many of the rows are real
+    computed: int  # and of the tokens
+
+    @property
+    def inputs(self) -> list[HostArray]:
+        return [self.rows, self.labels, *self.tokens]
+
+    @property
+    def spans(self) -> int:
+        """Which is more than its sequences."""
+        return len(self.tokens[2])
+
+    def by_example(self, values: HostArray) -> list[HostArray]:
+        """From a value for each row."""
+        return np.split(values, np.cumsum([len(x.scored) for x in self.examples]))[:-1]
 
 
-def padded(values: ArrayLike, length: int) -> HostArray:
-    real = np.asarray(values)
-    return np.concatenate([real, np.zeros(length - len(real), real.dtype)])
+def pack_specs(limits: Limits) -> list[Spec]:
+    """Of `Pack.inputs`."""
+    return [ROW_SPEC, ROW_SPEC, *TOKEN_SPECS, *[KEY_SPEC] * ("keys" in limits.sizes)]
 
 
-def _span_count(sequences: int) -> int:
-    """The next power of two, which leaves a span for the padding."""
-    return 1 << sequences.bit_length()
-
-
-def limits_for(backend: Backend, tokens: int, sequences: int, longest: int) -> Limits:
-    padding = max(backend.bucket(size) - size for size in range(1, tokens + 1))
-    most = backend.bucket(tokens)
-    sizes = {"tokens": most, "rows": most, "spans": _span_count(sequences)}
-    return Limits(sizes, max(longest, padding), padding)
-
-
-def lay_out(runs: Sequence[Run], backend: Backend, spare_key: int) -> TokenLayout:
-    """Pads to the back end's bucket with one more sequence, so that no row goes unwritten."""
-    real = sum(len(run.ids) for run in runs)
-    runs = [*runs, Run(np.zeros(backend.bucket(real) - real, np.int32), 0, spare_key)]
-    first_query, spans = 0, []
-    for run in runs:
-        spans.append((first_query, len(run.ids), run.first_key, run.position + len(run.ids)))
-        first_query += len(run.ids)
-    spans += [(first_query, 0, spare_key + len(runs[-1].ids), 0)] * (
-        _span_count(len(runs) - 1) - len(runs)
-    )
-    positions = [run.position + np.arange(len(run.ids)) for run in runs]
-    key_rows = [run.first_key + position for run, position in zip(runs, positions, strict=True)]
-    ids = np.concatenate([run.ids for run in runs])
-    return TokenLayout((ids, np.concatenate(positions), np.array(spans)), np.concatenate(key_rows))
+def reading_groups(examples: Sequence[Example]) -> Iterator[list[Example]]:
+    """For going through the examples in order, without training on them."""
+    return (list(examples[i : i + READING_GROUP]) for i in range(0, len(examples), READING_GROUP))
 
 
 def divide(examples: Sequence[Example], tokens: int) -> list[list[Example]]:
@@ -108,41 +84,72 @@ def divide(examples: Sequence[Example], tokens: int) -> list[list[Example]]:
         count += 1
 
 
-def pack(examples: Sequence[Example], backend: Backend) -> Pack:
-    *starts, end = np.cumsum([0, *map(len, examples)]).tolist()
-    runs = [Run(example.ids, 0, start) for example, start in zip(examples, starts, strict=True)]
-    layout = lay_out(runs, backend, spare_key=end)
-    (trained,) = np.nonzero(np.concatenate([example.trained for example in examples]))
-    size = backend.bucket(len(trained))
-    ids = layout.tokens[0]
-    rows, labels = padded(trained - 1, size), padded(ids[trained], size)
-    return Pack(examples, layout.tokens, rows, labels, len(trained))
+def _apart(sequences: Sequence[HostArray], backend: Backend) -> tuple[list[HostArray], HostArray]:
+    """The model's inputs, and the row in which each of the sequences' tokens is computed."""
+    *starts, end = np.cumsum([0, *map(len, sequences)]).tolist()
+    runs = [Run(ids, 0, start) for ids, start in zip(sequences, starts, strict=True)]
+    return [*lay_out(runs, padding_run(backend.bucket(end) - end, end)).tokens], np.arange(end)
+
+
+def _sharing(sequences: Sequence[HostArray], backend: Backend) -> tuple[list[HostArray], HostArray]:
+    """The same, where a sequence computes only its own tokens and gathers the others' keys."""
+    tree, runs, seen, keys = branches(sequences), [], [], 0
+    for number, shared, rows in tree:
+        own = sequences[number][shared:]
+        seen.append(rows if len(own) else rows[:0])
+        runs.append(Run(own, len(seen[-1]) - len(own), keys))
+        keys += len(seen[-1])
+    real = sum(len(run.ids) for run in runs)
+    spare = backend.bucket(real + 1) - real  # never none, as the spare keys need a query
+    spare_keys = backend.bucket(keys + spare) - keys
+    layout = lay_out(runs, padding_run(spare, keys, spare_keys))
+    key_rows = np.concatenate([*seen, real + np.arange(spare_keys) % spare])
+    in_order = sorted(tree, key=lambda branch: branch.number)
+    return [*layout.tokens, key_rows], np.concatenate([branch.rows for branch in in_order])
 
 
 @dataclass(frozen=True)
 class Packer:
-    """Packs any `group` of a data set's examples, within limits that are known beforehand."""
+    """Packs any group of a data set's examples, within limits that are known beforehand."""
 
     backend: Backend
     micro_tokens: int
     limits: Limits
+    most_keys: int | None = None  # the tokens that a pack may stand for, if prefixes are shared
 
     @staticmethod
-    def for_data(
-        examples: Sequence[Example], group: int, micro_tokens: int, backend: Backend
-    ) -> "Packer":
-        lengths = np.sort(lengths_of(examples))[::-1][:group].tolist()
-        tokens = max(lengths[0], min(micro_tokens, sum(lengths)))
-        return Packer(backend, micro_tokens, limits_for(backend, tokens, len(lengths), lengths[0]))
+    def meeting(demand: Demand, micro_tokens: int, backend: Backend) -> Packer:
+        tokens = max(demand.indivisible, min(micro_tokens, demand.tokens))
+        if demand.sharing is None:
+            limits = limits_for(backend, tokens, demand.sequences, demand.longest)
+            return Packer(backend, micro_tokens, limits)
+        limits = limits_for(backend, tokens + 1, demand.sequences, demand.longest)
+        keys = min(demand.tokens, math.ceil(SPARE_REUSE * demand.sharing.reuse * tokens))
+        keys = max(keys, demand.length)
+        most = backend.bucket(keys + limits.padding + 1)
+        longest = max(demand.longest, limits.padding + 1 + most_padding(backend, most))
+        sizes = {**limits.sizes, "keys": most, "rows": most}
+        return Packer(backend, micro_tokens, Limits(sizes, longest, limits.padding), keys)
 
     @staticmethod
-    def for_reading(examples: Sequence[Example], micro_tokens: int, backend: Backend) -> "Packer":
-        """For going through the examples in order, without training on them."""
-        return Packer.for_data(examples, READING_GROUP, micro_tokens, backend)
+    def for_reading(examples: Sequence[Example], backend: Backend) -> Packer:
+        """It shares no prefixes."""
+        return Packer.meeting(Demand.of(examples, READING_GROUP), backend.micro_tokens, backend)
 
     def read(self, examples: Sequence[Example]) -> Iterator[Pack]:
-        for start in range(0, len(examples), READING_GROUP):
-            yield from self(list(examples[start : start + READING_GROUP]))
+        return (pack for group in reading_groups(examples) for pack in self(group))
 
-    def __call__(self, examples: Sequence[Example]) -> list[Pack]:
-        return [pack(part, self.backend) for part in divide(examples, self.micro_tokens)]
+    def __call__(self, examples: Sequence[Example]) -> Iterator[Pack]:
+        if self.most_keys is None or not examples:
+            return map(self._pack, divide(examples, self.micro_tokens))
+        return map(self._pack, divide_sharing(examples, self.micro_tokens, self.most_keys))
+
+    def _pack(self, examples: Sequence[Example]) -> Pack:
+        sequences = [x.ids for example in examples for x in example.sequences]
+        tokens, rows = (_apart if self.most_keys is None else _sharing)(sequences, self.backend)
+        starts = np.cumsum([0, *map(len, examples)])
+        scored = np.concatenate([x.scored + i for x, i in zip(examples, starts, strict=False)])
+        successors = np.concatenate([*sequences, [0]])[scored + 1]
+        size, computed = self.backend.bucket(len(scored)), int(rows.max()) + 1
+        chosen, labels = padded(rows[scored], size), padded(successors, size)
+        return Pack(examples, tokens, chosen, labels, len(scored), computed)

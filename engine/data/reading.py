@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from engine.data.problems import Place, Problems
+from engine.data.recognising import Recogniser
 from engine.data.records import (
     PLAIN_TEXT,
     TOO_DEEP,
@@ -14,7 +15,7 @@ from engine.data.records import (
     require_readable,
     suffix_of,
 )
-from engine.data.rows import Recogniser, Row
+from engine.data.rows import Row
 from engine.data.tables import csv_records, parquet_records
 from engine.errors import InputError
 from engine.formats.text import open_text

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.data.records import require_readable
+from engine.data.shapes import Wanted
 from engine.errors import InputError
 from engine.formats.hub_data import HubData
 
@@ -28,6 +29,7 @@ class Source:
     system: str | None = None
     limit: int | None = None  # its first rows
     repeat: int = 1
+    wanted: Wanted = Wanted.EXAMPLES
 
 
 def matching_paths(pattern: str) -> list[Path]:

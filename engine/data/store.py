@@ -1,6 +1,6 @@
 """Tokenised rows in a file of the cache, which is mapped into memory.
 
-It holds the tokens, then the rows' index, then notes as JSON, and last a footer.
+It holds each row's tokens and note, then the rows' index, then notes as JSON, and last a footer.
 """
 
 from __future__ import annotations
@@ -19,26 +19,42 @@ from typing import Any, overload
 
 import numpy as np
 
-from engine.data.examples import Example
+from engine.data.examples import SIZES, Example
 from engine.errors import RunError
 from engine.formats.files import written_aside
 from engine.graph.dtypes import HostArray
 
-FORMAT_VERSION = 1
-TRAINED = np.uint32(1 << 31)  # the bit of a token that says so
+FORMAT_VERSION = 2
+TRAINED, SEAM = np.uint32(1 << 31), np.uint32(1 << 30)  # the bits of a token that say so
 ROW = np.dtype(
     [
         *[("start", "<i8"), ("digest", "<u8"), ("line", "<i8")],
-        *[("length", "<i4"), ("trained", "<i4"), ("file", "<i4"), ("store", "<i4")],
+        *SIZES.descr,
+        *[("trained", "<i4"), ("bytes", "<i4"), ("file", "<i4"), ("store", "<i4")],
     ]
 )
-PACKED_ROW = struct.Struct("<q8sqiiii")
-FOOTER = struct.Struct("<QQII")  # the tokens, the rows, the version, a checksum of index and notes
+PACKED_ROW = struct.Struct("<qQq7i")
+FOOTER = struct.Struct(
+    "<QQII"
+)  # where the index starts, the rows, the version, a checksum of index and notes
 KEPT_SECONDS = 30 * 24 * 3600  # after its last use
 
 
-def _digest(tokens: bytes) -> bytes:
-    return hashlib.blake2b(tokens, digest_size=8).digest()
+def _packed(example: Example) -> bytes:
+    tokens: HostArray = example.ids.astype("<u4") | example.trained * TRAINED
+    if example.seam:
+        tokens[example.seam] |= SEAM
+    note = "" if example.note is None else json.dumps(example.note, default=str)
+    return tokens.tobytes() + note.encode()
+
+
+def _digest(packed: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest(), "little")
+
+
+def digest_of(example: Example) -> np.uint64:
+    """As the index has it."""
+    return np.uint64(_digest(_packed(example)))
 
 
 def write_store(
@@ -49,17 +65,17 @@ def write_store(
         with suppress(OSError):
             if time.time() - old.stat().st_mtime > KEPT_SECONDS:
                 old.unlink()
-    index, tokens = bytearray(), 0
+    index, start = bytearray(), 0
     with written_aside(path) as draft, draft.open("wb") as file:
         for number, line, example in rows:
-            packed = (example.ids.astype("<u4") | example.trained * TRAINED).tobytes()
-            counts = len(example), example.trained_count
-            index += PACKED_ROW.pack(tokens, _digest(packed), line, *counts, number, 0)
-            tokens += file.write(packed) // 4
+            packed = _packed(example)
+            counts = *example.sizes, example.trained_count, len(packed)
+            index += PACKED_ROW.pack(start, _digest(packed), line, *counts, number, 0)
+            start += file.write(packed)
         count = len(index) // ROW.itemsize
         index += json.dumps(notes()).encode()
         file.write(index)
-        file.write(FOOTER.pack(tokens, count, FORMAT_VERSION, zlib.crc32(index)))
+        file.write(FOOTER.pack(start, count, FORMAT_VERSION, zlib.crc32(index)))
 
 
 class Store:
@@ -68,10 +84,10 @@ class Store:
         self.path, self.files = path, files
         with path.open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        tokens, count, version, checksum = FOOTER.unpack(
+        start, count, version, checksum = FOOTER.unpack(
             self._map[-FOOTER.size :].ljust(FOOTER.size)
         )
-        index = self._map[4 * tokens : -FOOTER.size]
+        index = self._map[start : -FOOTER.size]
         if (version, checksum) != (FORMAT_VERSION, zlib.crc32(index)):
             raise ValueError(path)
         self.rows = np.frombuffer(index, ROW, count)
@@ -81,14 +97,17 @@ class Store:
             os.utime(path)
 
     def example(self, row: Any) -> Example:
-        packed = self._map[4 * row["start"] : 4 * (row["start"] + row["length"])]
+        packed = self._map[row["start"] : row["start"] + row["bytes"]]
         self._map.madvise(mmap.MADV_DONTNEED)  # or every page that was read would count as ours
-        if _digest(packed) != row["digest"].tobytes():
+        if _digest(packed) != int(row["digest"]):
             self.path.unlink(missing_ok=True)
             raise RunError("the cached tokens were damaged, and are removed; try again", self.path)
-        tokens = np.frombuffer(packed, "<u4")
-        ids = (tokens & ~TRAINED).astype(np.int32)
-        return Example(ids, tokens >= TRAINED, self.files[row["file"]], int(row["line"]))
+        tokens = np.frombuffer(packed, "<u4", row["length"])
+        ids, seam = (tokens % SEAM).astype(np.int32), int((tokens & SEAM).argmax())
+        note = json.loads(packed[tokens.nbytes :] or "null")
+        return Example(
+            ids, tokens >= TRAINED, self.files[row["file"]], int(row["line"]), note, seam
+        )
 
 
 class Examples(Sequence[Example]):

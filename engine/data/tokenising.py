@@ -19,8 +19,9 @@ from engine.data.examples import Example
 from engine.data.parallel import encoded
 from engine.data.problems import Problems
 from engine.data.reading import recognised_rows
+from engine.data.recognising import Recogniser
 from engine.data.records import PLAIN_TEXT, suffix_of
-from engine.data.rows import Recogniser
+from engine.data.shapes import Wanted
 from engine.data.sources import Source
 from engine.data.store import Store, write_store
 from engine.data.tables import looks_like_rows
@@ -73,7 +74,7 @@ def _key(source: Source, encoder: Encoder, limit: LengthLimit) -> str:
     parts = [
         [(file.sha256, suffix_of(Path(file.name))) for file in source.files],
         [dict(source.columns), source.format, source.system, source.limit, limit],
-        encoder.identity(),
+        [source.wanted.name, *encoder.identity()],
         [tokenizers.__version__, jinja2.__version__, *(path.read_text("utf-8") for path in code)],
     ]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
@@ -82,7 +83,10 @@ def _key(source: Source, encoder: Encoder, limit: LengthLimit) -> str:
 class _Reading:
     def __init__(self, source: Source, encoder: Encoder, limit: LengthLimit, problems: Problems):
         self.source, self.encoder, self.limit, self.problems = source, encoder, limit, problems
-        self.recognise = Recogniser(source.columns, source.format, source.system)
+        self.recognise = Recogniser(source.columns, source.format, source.system, source.wanted)
+        self.labels: dict[
+            str, list[int]
+        ] = {}  # each one's rows, and the file and line of its first
         self.counts, self.not_unicode = Counter[str](), list[int]()
         self.tokens_used = np.zeros(encoder.vocabulary, bool)
         self.read = 0
@@ -97,6 +101,8 @@ class _Reading:
                 report(self.source.name, self.read)
                 if example is not None:
                     self.tokens_used[example.ids] = True
+                    if self.source.wanted is Wanted.CLASSES:
+                        self.labels.setdefault(json.dumps(example.note), [0, file, line])[0] += 1
                     yield file, line, example
         if self.problems.count > before:
             raise _BadRowsError
@@ -108,6 +114,7 @@ class _Reading:
             "ignored": list(self.recognise.ignored),
             "doubts": +self.encoder.doubts,
             "counts": self.counts,
+            "labels": self.labels,
             "not_unicode": self.not_unicode,
             "tokens": np.flatnonzero(self.tokens_used).tolist(),
         }
@@ -125,6 +132,8 @@ class _Reading:
                 yield place.line, None if isinstance(kept, InputError) else kept
             return
         with placed(path), open_text(path, encoding) as file:
+            if self.source.wanted not in (Wanted.EXAMPLES, Wanted.MEASURES):
+                raise InputError("this task needs rows, and not plain text; use JSON Lines or CSV")
             if self.source.format not in (None, "text"):
                 raise InputError(f"plain text cannot have the format {self.source.format}")
             if not self.source.format and looks_like_rows(
@@ -139,15 +148,15 @@ class _Reading:
 
     def _within_limit(self, example: Example) -> Example | InputError | None:
         most, overlong, advice, _ = self.limit
-        if len(example) <= most:
+        if (length := max(map(len, example.sequences))) <= most:
             return example
         if overlong == "error":
-            return InputError(f"the row has {len(example):,} tokens, more than {most:,}; {advice}")
+            return InputError(f"the row has {length:,} tokens, more than {most:,}; {advice}")
         if overlong == "drop":
             self.counts["dropped"] += 1
             return None
-        cut = Example(example.ids[:most], example.trained[:most])
-        if not cut.trained_count:
+        cut = example.truncated(most)
+        if example.trained_count and not all(x.trained_count for x in cut.sequences):
             return InputError(
                 f"the row has nothing to train in its first {most:,} tokens; {advice}"
             )

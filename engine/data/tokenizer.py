@@ -21,6 +21,10 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         sample = self._tokenizer.encode("a")
         self.opening_ids: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+        last = max(
+            (i for i, added in enumerate(sample.special_tokens_mask) if not added), default=0
+        )
+        self.closing_ids: list[int] = sample.ids[last + 1 :]
         # Post-processing only adds those tokens, and trims the offsets that spans are matched by.
         self._tokenizer.post_processor = None
         added = self._tokenizer.get_added_tokens_decoder()

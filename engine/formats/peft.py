@@ -22,6 +22,7 @@ CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "REA
 NOTES = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
 ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, NOTES, *TOKENIZER_FILES)
 PREFIX = "base_model.model."
+HEAD_MODULES = ("classifier", "score")  # which PEFT adds to a classifier's modules_to_save
 
 # Keys that are read, or whose value cannot change what a trained adapter computes. Any other key
 # that is set is a feature of PEFT's that would be silently lost.
@@ -35,7 +36,7 @@ UNDERSTOOD = {
 }
 ACCEPTED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", None),
+    "task_type": ("CAUSAL_LM", "SEQ_CLS", None),
     "bias": ("none", None),
     # The other ways to start alter the base model.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", None),
@@ -62,15 +63,15 @@ class SavedAdapter:
 
     @property
     def trained_on_nf4(self) -> bool:
-        return bool(self._notes.get("quantize") == "nf4")
+        return bool(self.notes.get("quantize") == "nf4")
 
     def was_trained_on(self, base: ModelFiles) -> bool:
         """As far as is known. A folder's model may have been replaced."""
-        noted = self._notes.get("base_fingerprint")
+        noted = self.notes.get("base_fingerprint")
         return noted is None or noted == base.fingerprint()
 
     @property
-    def _notes(self) -> dict[str, Any]:
+    def notes(self) -> dict[str, Any]:
         return read_json(self.path / NOTES) if (self.path / NOTES).exists() else {}
 
     def selects(self, layer: str, is_linear: bool) -> bool:
@@ -150,7 +151,7 @@ def _settings(config: Mapping[str, Any], names: Collection[str]) -> LoraSettings
         dora=bool(config.get("use_dora")),
         rank_pattern=_patterns(config, "rank_pattern", _is_rank),
         alpha_pattern=_patterns(config, "alpha_pattern", _is_alpha),
-        saved=tuple(saved),
+        saved=tuple(name for name in saved if name not in HEAD_MODULES),
         token_rows={table: _token_ids(config, table) for table in layers(TOKEN_ROWS)},
     )
 
@@ -192,12 +193,14 @@ class Base(NamedTuple):
     transposed: bool  # its linear layers
     resized_to: int | None  # its vocabulary
     stop_ids: Sequence[int]
+    task: str
+    labels: Mapping[str, Any]  # of a classifier, as a model's config.json has them
 
 
 def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: Base) -> None:
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if base.labels else "CAUSAL_LM",
         "base_model_name_or_path": base.files.name,
         "revision": base.files.revision,
         "r": settings.rank,
@@ -208,7 +211,7 @@ def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: 
         "fan_in_fan_out": base.transposed,
         "use_rslora": settings.rslora,
         "use_dora": settings.dora,
-        "modules_to_save": list(settings.saved) or None,
+        "modules_to_save": [*settings.saved, *HEAD_MODULES * bool(base.labels)] or None,
         "rank_pattern": settings.rank_pattern,
         "alpha_pattern": settings.alpha_pattern,
         "layers_to_transform": None,
@@ -227,7 +230,8 @@ def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: 
     with written_aside(folder) as draft:
         draft.mkdir()
         write_json(draft / CONFIG, config)
-        write_json(draft / NOTES, {"quantize": base.quantize, "base_fingerprint": base.fingerprint})
+        notes = {"quantize": base.quantize, "base_fingerprint": base.fingerprint}
+        write_json(draft / NOTES, {**notes, **base.labels})
         write_tensors(
             draft / WEIGHTS, Translated({key(x): Counterpart(tensors, x) for x in tensors.forms})
         )
@@ -242,11 +246,15 @@ def _model_card(settings: LoraSettings, base: Base) -> str:
     resizing = f"base.resize_token_embeddings({base.resized_to})\n" if base.resized_to else ""
     stops = list(base.stop_ids)
     stopping = f"base.generation_config.eos_token_id = {stops}\n" if stops else ""
+    kind, pipeline, options = "AutoModelForCausalLM", "text-generation", ""
+    if base.labels:
+        kind, pipeline, stopping = "AutoModelForSequenceClassification", "text-classification", ""
+        options = "".join(f", {key}={base.labels[key]!a}" for key in ("problem_type", "id2label"))
     return f"""\
 ---
 {base_model}library_name: peft
-pipeline_tag: text-generation
-tags: [lora, sft, entrenar]
+pipeline_tag: {pipeline}
+tags: [lora, {base.task}, entrenar]
 ---
 
 # LoRA adapter
@@ -256,9 +264,9 @@ Fine-tuned with entrenar, with rank {settings.rank} and alpha {settings.alpha:g}
 
 ```python
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import {kind}
 
-base = AutoModelForCausalLM.from_pretrained({base.files.name!r}, revision={revision!r})
+base = {kind}.from_pretrained({base.files.name!r}, revision={revision!r}{options})
 {resizing}{stopping}model = PeftModel.from_pretrained(base, "path/to/this/folder")
 ```
 """

@@ -29,6 +29,8 @@ def require_alike(models: Sequence[Checkpoint]) -> None:
     for other in others:
         for field, meaning in MUST_AGREE.items():
             require_equal(meaning, first, other, field)
+        if first.config.labels != other.config.labels:
+            raise InputError(f"{first.name} and {other.name} do not predict the same labels")
         if first.config.learned_positions:
             require_equal("number of positions", first, other, "context")
         names = [{LAYER.sub("0", name) for name in x.shapes()} - {HEAD} for x in (first, other)]

@@ -78,7 +78,7 @@ class Layout:
             for layer in range(part.layers):
                 yield from (self._blend(name, part, layer, done) for name in of_a_layer)
             done += part.layers
-        after = list(dict.fromkeys(after if self.config.tied else [*after, HEAD]))
+        after = list(dict.fromkeys([*after, HEAD] if self.config.has_own_head else after))
         yield from (self._blend(name, self.slices[-1]) for name in after)
 
     def _blend(self, pattern: str, part: Slice, layer: int | None = None, done: int = 0) -> Blend:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from engine.data.labels import Labels
 from engine.errors import InputError
 
 MOST_LAYERS = 10_000
@@ -65,6 +66,7 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     learned_positions: bool = False
     padding_id: int | None = None  # whose embedding gets no gradient from being looked up
+    labels: Labels | None = None  # that it predicts from a text, instead of the next token
     # How a checkpoint holds it.
     names: Mapping[str, str] = field(default_factory=dict)  # the words that differ from Llama's
     fused: bool = False  # layers that read the same input are one
@@ -75,6 +77,16 @@ class DecoderConfig:
     @property
     def layers(self) -> int:
         return len(self.blocks)
+
+    @property
+    def has_own_head(self) -> bool:
+        """Whether it has the weight HEAD."""
+        return not self.tied and not self.labels
+
+    @property
+    def turning_points(self) -> set[int]:
+        """LongRoPE turns all of a sequence otherwise once it is longer than one of these."""
+        return {x.original_context for x, _ in self.blocks if x and x.long_frequencies}
 
     @property
     def embeddings(self) -> str:

@@ -13,7 +13,7 @@ from engine.graph.dtypes import DType, HostArray
 from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig, Rotary
 from engine.nn.component import Component
-from engine.nn.layers import LayerNorm, Norm, Projections, projections
+from engine.nn.layers import LayerNorm, Norm, Projections, Scorer, projections
 from engine.nn.tables import Embedding, Head
 from engine.ops import elementwise
 from engine.ops.activations import Geglu, Swiglu
@@ -30,7 +30,7 @@ class Tokens(NamedTuple):
     spans: Tensor  # see `engine.ops.attention`
     longest: int
     dropout_keys: Tensor | None = None  # one for each token, when training
-    # From a layer's number and new keys and values, all that it may attend to: a KV cache.
+    # From a layer's number and new keys and values, all that it may attend to, if that is more.
     recall: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] = lambda layer, k, v: (k, v)
     lengths: Tensor | None = None  # a column: of each span's sequence, if that goes on after it
 
@@ -168,7 +168,10 @@ class LanguageModel(Component):
     def __init__(self, config: DecoderConfig, dtype: DType):
         self.config, self.dtype = config, dtype
         self.model = Decoder(config, dtype)
-        self.lm_head = Head(self.model.embed_tokens.table, config.tied, config.logit_cap)
+        if config.labels:
+            self.score = Scorer(config.width, len(config.labels.names))
+        else:
+            self.lm_head = Head(self.model.embed_tokens.table, config.tied, config.logit_cap)
         if config.nf4_group:
             for _, layer in projections(self):
                 layer.quantize(config.nf4_group)

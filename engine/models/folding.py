@@ -10,7 +10,7 @@ from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig
 from engine.models.loading import skeleton
 from engine.nn import lora
-from engine.nn.adapting import lies_within
+from engine.nn.adapting import is_saved
 from engine.nn.lora import LoraSettings
 from engine.ops.elementwise import sqrt
 from engine.ops.products import add_matmul
@@ -42,8 +42,9 @@ class _Folded(Weights):
         elif layer + lora.EMBEDDING_A in held:
             b, a = factor(lora.EMBEDDING_A).T, factor(lora.EMBEDDING_B).T
         else:
-            is_saved = any(lies_within(name, module) for module in self.settings.saved)
-            return (self.tensors if is_saved else self.base).rows(name, start, stop)
+            return (self.tensors if is_saved(name, self.settings) else self.base).rows(
+                name, start, stop
+            )
         operands = [
             self.base.rows(name, start, stop),
             self.settings.scale_of(layer) * b[start:stop],

@@ -121,6 +121,8 @@ def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) 
 
 def check_expressible(config: DecoderConfig, path: Path) -> Iterator[str]:
     """Refuses a model that llama.cpp would compute otherwise. Yields where it does so only late."""
+    if config.labels:
+        raise InputError("GGUF cannot hold a classifier or a regressor; use nf4, or merge it", path)
     metadata, tensors = describe(config)
     present = {
         "output.weight": not config.tied,

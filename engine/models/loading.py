@@ -29,7 +29,7 @@ from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.quantizing import Quantizer
 from engine.nn.adapting import attach
-from engine.nn.layers import Projections, projections
+from engine.nn.layers import SCORE, Projections, projections
 from engine.nn.storage import fill, fill_slot
 from engine.ops.nf4 import Stored
 
@@ -57,7 +57,7 @@ def quantized_matrices(model: LanguageModel) -> dict[str, Stored[Tensor]]:
 def stored_name(name: str, config: DecoderConfig, stored: Weights) -> str:
     """What a checkpoint like `stored` calls a tensor of the model's."""
     prefix = config.spelt("model") + "."
-    if prefix not in OLDER_PREFIXES or config.embeddings in stored.forms:
+    if prefix not in OLDER_PREFIXES or config.embeddings in stored.forms or name == SCORE:
         return name
     older = OLDER_PREFIXES[prefix]
     if name.startswith(prefix):

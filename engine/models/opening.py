@@ -9,10 +9,14 @@ from engine.errors import InputError
 from engine.formats.huggingface import is_gguf
 from engine.graph.dtypes import DType
 from engine.models.checkpoint import Checkpoint
+from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
 
 
 class Runnable(Protocol):
+    @property
+    def config(self) -> DecoderConfig: ...
+
     def encoder(self) -> Encoder: ...
 
     def files(self) -> list[Path]: ...

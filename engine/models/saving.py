@@ -27,7 +27,7 @@ from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Form
 from engine.graph.dtypes import DType, HostArray
 from engine.models.config import ConfigFile, DecoderConfig
-from engine.models.families import decoder_config
+from engine.models.families import classifier_name, decoder_config
 from engine.models.families.common import FULL, SLIDING
 from engine.models.loading import stored_name
 
@@ -61,7 +61,8 @@ def saving(
         draft.mkdir()
         write_json(draft / CONFIG, _config_json(like.folder / CONFIG, config, dtype))
         tokenizer.copy_to(draft)
-        _write_generation_config(draft, tokenizer.model_folder, config)
+        if not config.labels:
+            _write_generation_config(draft, tokenizer.model_folder, config)
         for file in filter(Path.exists, (like.folder / name for name in PROCESSOR_FILES)):
             shutil.copyfile(file, draft / file.name)
         if len(shards) > 1:
@@ -90,8 +91,14 @@ def _config_json(path: Path, config: DecoderConfig, dtype: DType) -> dict[str, A
             text["layer_types"] = [SLIDING if window else FULL for window in windows]
         if config.family == "smollm3":
             text["no_rope_layers"] = [int(bool(layer.rotary)) for layer in config.blocks]
+    if config.labels:
+        values |= {
+            "architectures": [classifier_name(values["model_type"])],
+            **config.labels.as_config(),
+        }
     if config.nf4_group:
-        values["quantization_config"] = bitsandbytes.settings(dtype, ["lm_head", *VISION])
+        head = "score" if config.labels else "lm_head"
+        values["quantization_config"] = bitsandbytes.settings(dtype, [head, *VISION])
     return values
 
 

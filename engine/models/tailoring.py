@@ -1,4 +1,4 @@
-"""What an adapter changes about its base: the size of the tables, their tie, and some rows."""
+"""What an adapter changes about its base: its head, the tables' size and tie, and some rows."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from engine.data.labels import Labels
 from engine.errors import InputError, placed
 from engine.formats.peft import SavedAdapter
 from engine.formats.weights import Form, Weights, check_shapes
@@ -14,6 +15,7 @@ from engine.models.config import HEAD, DecoderConfig
 from engine.models.loading import skeleton
 from engine.nn.adapting import adapted_layers, attach, linear_layers, saved_weights
 from engine.nn.component import Component
+from engine.nn.layers import SCORE
 from engine.nn.lora import TOKEN_ROWS, LoraSettings
 from engine.nn.tables import tables
 
@@ -50,13 +52,24 @@ def config_under(adapter: SavedAdapter, config: DecoderConfig) -> DecoderConfig:
     with placed(adapter.path):
         if max(trained, default=0) >= vocabulary:
             raise InputError(f"it trains token {max(trained):,}, which its base does not have")
-        config = tailored(config, adapter.settings, vocabulary)
+        config = tailored(
+            replace(config, labels=_labels(adapter, config)), adapter.settings, vocabulary
+        )
         slots = attach(model := skeleton(config), adapter.settings)
         _require_selected(adapter, model)
     expected = {name: slot.stored_shape for name, slot in slots.items()}
     expected |= {name: (vocabulary, config.width) for name in wholes if name in shapes}
     check_shapes(shapes, expected, adapter.path)
     return config
+
+
+def _labels(adapter: SavedAdapter, base: DecoderConfig) -> Labels | None:
+    if SCORE not in adapter.tensors.forms:
+        return base.labels
+    count = adapter.tensors.shapes[SCORE][0]
+    if base.labels and len(base.labels.names) == count and not adapter.notes.get("id2label"):
+        return base.labels
+    return Labels.from_config(adapter.notes, count)
 
 
 def _require_selected(adapter: SavedAdapter, model: Component) -> None:
@@ -73,7 +86,8 @@ def _require_selected(adapter: SavedAdapter, model: Component) -> None:
 def frozen_tables(adapter: SavedAdapter, config: DecoderConfig) -> list[str]:
     """Those that an adapter holds although it did not train them."""
     saved = saved_weights(skeleton(config), adapter.settings)
-    return [x for x in (config.embeddings, HEAD) if x in adapter.tensors.forms and x not in saved]
+    wholes = [config.embeddings, *[HEAD] * (not config.labels)]
+    return [x for x in wholes if x in adapter.tensors.forms and x not in saved]
 
 
 def with_tables_of(adapter: SavedAdapter, base: Weights, config: DecoderConfig) -> Weights:
@@ -97,13 +111,19 @@ class Tailored(Weights):
     ):
         self.base, self.replaced, self.wholes = base, rows, wholes
         self.origins = {config.embeddings: config.embeddings}
-        if not config.tied:
+        if config.has_own_head:
             self.origins[HEAD] = HEAD if HEAD in base.forms else config.embeddings
         shape = (config.vocabulary, config.width)
         tables = {name: Form(shape, base.forms[x].dtype) for name, x in self.origins.items()}
         self.forms = {**base.forms, **tables}
+        if config.labels:
+            self.forms.pop(HEAD, None)
+            outputs = (len(config.labels.names), config.width)
+            self.forms[SCORE] = Form(outputs, tables[config.embeddings].dtype)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
+        if name == SCORE and name not in self.base.forms:  # a new head starts undecided
+            return np.zeros((stop - start, self.forms[name].shape[1]), np.float32)
         if name not in self.origins:
             return self.base.rows(name, start, stop)
         origin = name if name in self.wholes else self.origins[name]

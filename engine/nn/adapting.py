@@ -11,7 +11,7 @@ from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.nn import lora
 from engine.nn.component import Component, Slot
-from engine.nn.layers import Change, Projections, projections
+from engine.nn.layers import SCORE, Change, Projections, projections
 from engine.nn.lora import LoraSettings
 from engine.nn.tables import Embedding, Head, tables
 from engine.ops.products import linear
@@ -58,8 +58,13 @@ def weight_names(model: Component) -> list[str]:
 
 
 def saved_weights(model: Component, settings: LoraSettings) -> list[str]:
-    names = weight_names(model) if settings.saved else []
-    return [name for name in names if any(lies_within(name, x) for x in settings.saved)]
+    """Those that are trained whole, as a classifier's head always is."""
+    names = weight_names(model) if settings.saved or hasattr(model, "score") else []
+    return [name for name in names if is_saved(name, settings)]
+
+
+def is_saved(weight: str, settings: LoraSettings) -> bool:
+    return weight == SCORE or any(lies_within(weight, module) for module in settings.saved)
 
 
 def adapted_layers(model: Component, settings: LoraSettings) -> set[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import NamedTuple, Protocol
 
+from engine.graph import dtypes
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
 from engine.nn.component import Component, Slot
@@ -11,6 +12,8 @@ from engine.ops import nf4
 from engine.ops.norm import residual_layer_norm, residual_rms_norm
 from engine.ops.products import add_matmul, linear
 from engine.ops.views import concatenate, split, zeros
+
+SCORE = "score.weight"  # the name of a Scorer's
 
 
 class Change(NamedTuple):
@@ -128,3 +131,13 @@ class LayerNorm(Norm):
 
     def after_adding(self, stream: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
         return residual_layer_norm(stream, change, self.weight, self.bias, self.eps)
+
+
+class Scorer(Component):
+    """A classifier's or regressor's head. It is small, so it stays in float32."""
+
+    def __init__(self, width: int, outputs: int):
+        self.weight = Tensor((outputs, width), dtypes.float32)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return linear(hidden.to(dtypes.float32), self.weight)

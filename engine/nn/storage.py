@@ -77,10 +77,18 @@ class TrainableWeights:
             fill(flat, [], device)
         for column, values in self._columns.items():
             fill(column, [values], device)
-        for weight, gradient in self.gradients.items():
-            flat = self.working if weight.dtype == self.working.dtype else self.master
-            weight.data, gradient.data = self._part(flat, weight), self._part(self.gradient, weight)
+        for weight, home in self.homes(self.master, self.working).items():
+            weight.data, self.gradients[weight].data = home, self._part(self.gradient, weight)
         self.write({self.master, self.working}, pieces, device)
+
+    def new_copy(self) -> list[Tensor]:
+        """Buffers for another set of values, one for each type that the weights have."""
+        return [self.new_buffer(x) for x in dict.fromkeys(x.dtype for x in self._first_rows)]
+
+    def homes(self, *flats: Tensor) -> dict[Tensor, Array]:
+        """Where each weight lies, in the buffer of its type."""
+        by_type = {flat.dtype: flat for flat in flats}
+        return {weight: self._part(by_type[weight.dtype], weight) for weight in self._first_rows}
 
     def write(
         self, flats: Iterable[Tensor], pieces: Callable[[str], Iterable[HostArray]], device: Device

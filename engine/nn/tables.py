@@ -79,14 +79,16 @@ class Head(TableLayer):
         return soft_cap(logits, self.cap)
 
     def score(
-        self, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
+        self, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None, temperature: float = 1.0
     ) -> tuple[Tensor, Tensor]:
         """Each label's log-probability, and the likeliest tokens."""
         table = self.table()
         if self.adapter:  # [x, low] @ [W, B]' is x W' + low B', in the one op that has no logits
             low, b = self.adapter(hidden, dropout_keys)
             hidden, table = concatenate([hidden, low], -1), concatenate([table, b], -1)
-        return label_log_probs(hidden, table, labels, self.cap)
+        if temperature != 1:
+            hidden = hidden / temperature
+        return label_log_probs(hidden, table, labels, self.cap / temperature)
 
     def own_slots(self) -> dict[str, Slot]:
         return {} if self.tied else super().own_slots()

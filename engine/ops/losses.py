@@ -162,8 +162,14 @@ def ppo_clipped_policy(
     """-mean(min(r A, clip(r, 1 - epsilon, 1 + epsilon) A)), where r = exp(new_logp - old_logp)."""
     if epsilon < 0:
         raise ValueError(f"epsilon cannot be negative, and is {epsilon}")
+    return -clipped_surrogate(new_logp, old_logp, advantage, epsilon).mean()
+
+
+def clipped_surrogate(
+    new_logp: Tensor, old_logp: Tensor, advantage: Tensor, epsilon: float
+) -> Tensor:
     advantage = _like(new_logp, advantage, "advantage")
     change = wide(new_logp) - _like(new_logp, old_logp, "old_logp")
     ratio = exp(clamp(change, max=LARGEST_LOG_RATIO))
     clipped = where(advantage < 0, clamp(ratio, min=1 - epsilon), clamp(ratio, max=1 + epsilon))
-    return -(clipped * advantage).mean()
+    return clipped * advantage

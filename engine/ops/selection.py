@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from engine.graph import dtypes
-from engine.graph.shapes import axis_of, broadcast_shapes, callers_line, fixed, require, static
+from engine.graph.shapes import Dim, axis_of, broadcast_shapes, callers_line, fixed, require, static
 from engine.graph.tensor import Tensor
 from engine.ops.constants import arange, literal
 from engine.ops.elementwise import detach, where
@@ -46,18 +46,21 @@ def take(x: Tensor, indices: Mapping[int, Tensor], position: int) -> Tensor:
 @public
 def index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
     """x[key], as PyTorch has it, without masks and with negative steps."""
-    shape: list[int] = []
+    shape: list[Dim] = []
     indices: dict[int, Tensor] = {}
     axis = 0
     for part in _for_each_axis(key, x):
         if part is None:
             shape.append(1)
             continue
-        length = static(x.shape[axis])
         if isinstance(part, slice):
-            x = _sliced(x, axis, range(length)[part])
-            shape.append(static(x.shape[axis]))
-        elif isinstance(part, Tensor):
+            if part != slice(None):  # which needs no size
+                x = _sliced(x, axis, range(static(x.shape[axis]))[part])
+            shape.append(x.shape[axis])
+            axis += 1
+            continue
+        length = static(x.shape[axis])
+        if isinstance(part, Tensor):
             indices[len(shape)] = checked(part, length, wrap=True)
             shape.append(length)
         elif isinstance(part, list | tuple | np.ndarray):

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine.backends.protocol import Backend
-from engine.data.examples import Example, lengths_of
-from engine.data.packing import TOKEN_SPECS, Packer
+from engine.data.examples import Example, sizes_of
+from engine.data.layout import TOKEN_SPECS
+from engine.data.packing import Packer
 from engine.errors import RunError
 from engine.graph import dtypes, tape
 from engine.graph.dtypes import HostArray
@@ -23,7 +24,7 @@ FLOOR = 0.01  # of the median: other text may use a column that this text never 
 
 def sample(examples: Sequence[Example]) -> Sequence[Example]:
     """About MOST_TOKENS, from all over the data."""
-    count = -(-len(examples) * MOST_TOKENS // int(lengths_of(examples).sum()))
+    count = -(-len(examples) * MOST_TOKENS // int(sizes_of(examples)["length"].sum()))
     if count >= len(examples):
         return examples
     return [examples[i * len(examples) // count] for i in range(count)]
@@ -36,7 +37,7 @@ def importance(
     advance: Callable[[int], None],
 ) -> dict[str, HostArray]:
     """Each input's mean square, relative to its layer's mean, by weight. It uses up `model`."""
-    packer, layers = Packer.for_reading(examples, backend.micro_tokens, backend), projections(model)
+    packer, layers = Packer.for_reading(examples, backend), projections(model)
 
     def squares(ids: Tensor, positions: Tensor, spans: Tensor, real: Tensor) -> list[Tensor]:
         sums = []
@@ -56,7 +57,7 @@ def importance(
     program = Program.alone(graph, backend, packer.limits.sizes)
     totals = [np.zeros(layer.inputs) for _, layer in layers]
     for pack in packer.read(examples):
-        real = np.arange(len(pack.tokens[0])) < sum(map(len, pack.examples))
+        real = np.arange(len(pack.tokens[0])) < pack.computed
         for total, part in zip(totals, program(*pack.tokens, real[None]), strict=True):
             total += part[0]
         advance(len(pack.examples))

@@ -14,7 +14,8 @@ import numpy as np
 
 from engine.backends.protocol import Backend
 from engine.data.examples import Example
-from engine.data.packing import PACK_SPECS, Pack, Packer, padded
+from engine.data.layout import TOKEN_SPECS, padded
+from engine.data.packing import ROW_SPEC, Pack, Packer
 from engine.graph import dtypes, tape
 from engine.graph.dtypes import HostArray
 from engine.graph.graph import trace
@@ -63,12 +64,12 @@ def measure(
         comparison = _comparison(source_head, model.lm_head, backend)
         for pack, hidden in _hidden_states(model, examples, backend):
             source = np.frombuffer(spool.read(hidden.nbytes), hidden.dtype).reshape(hidden.shape)
-            for start in range(0, pack.trained, ROWS):
-                rows = np.arange(start, min(start + ROWS, pack.trained))
+            for start in range(0, pack.scored, ROWS):
+                rows = np.arange(start, min(start + ROWS, pack.scored))
                 chosen = padded(rows, min(ROWS, backend.bucket(len(rows))))
                 scores = comparison(source[chosen], hidden[chosen], pack.labels[chosen])
                 totals += [score[: len(rows)].sum(dtype=np.float64) for score in scores]
-            tokens += pack.trained
+            tokens += pack.scored
             advance(len(pack.examples))
     kl, agreement, log_prob, source_log_prob = (totals / tokens).tolist()
     with np.errstate(over="ignore"):
@@ -81,13 +82,15 @@ def measure(
 def _hidden_states(
     model: LanguageModel, examples: Sequence[Example], backend: Backend
 ) -> Iterator[tuple[Pack, HostArray]]:
-    packer = Packer.for_reading(examples, backend.micro_tokens, backend)
+    packer = Packer.for_reading(examples, backend)
 
     def trained_rows(ids: Tensor, positions: Tensor, spans: Tensor, rows: Tensor) -> list[Tensor]:
         return [take_rows(model.model(Tokens(ids, positions, spans, packer.limits.longest)), rows)]
 
     with tape.no_grad():
-        program = Program.alone(trace(trained_rows, PACK_SPECS[:-1]), backend, packer.limits.sizes)
+        program = Program.alone(
+            trace(trained_rows, [*TOKEN_SPECS, ROW_SPEC]), backend, packer.limits.sizes
+        )
     return ((pack, program(*pack.tokens, pack.rows)[0]) for pack in packer.read(examples))
 
 
@@ -108,6 +111,4 @@ def _comparison(source_head: Head, head: Head, backend: Backend) -> Program:
 
     hidden = Spec(("rows", width), head.table.weight.dtype)
     with tape.no_grad():
-        return Program.alone(
-            trace(compare, [hidden, hidden, PACK_SPECS[-1]]), backend, {"rows": ROWS}
-        )
+        return Program.alone(trace(compare, [hidden, hidden, ROW_SPEC]), backend, {"rows": ROWS})

@@ -86,6 +86,7 @@ def lora_factors(model: Checkpoint) -> Weights:
     assert model.adapter is not None
     settings, tensors, config = model.adapter.settings, model.adapter.tensors, model.config
     for feature, is_used in {
+        "a classifier's or regressor's head": config.labels,
         "DoRA": settings.dora,
         "modules_to_save": saved_weights(skeleton(config), settings),
         "new tokens": settings.token_rows or config.vocabulary != model.base_config.vocabulary,

@@ -20,8 +20,10 @@ class StepRecord(NamedTuple):
     lr: float
     tokens: int
     trained_tokens: int
+    computed_tokens: int  # fewer than `tokens`, where prefixes are shared
     seconds: float  # since the previous step ended
     loss_scale: float | None
+    scores: dict[str, float]  # the objective's own
 
 
 @dataclass
@@ -32,15 +34,17 @@ class EvalRecord:
 
 @dataclass
 class Progress:
-    """With the trainer's tensors and loss scale, all that a run has to remember.
+    """With the trainer's tensors, the loss scale and the objective's memory, a run's state.
 
-    The rate, the rows and dropout's masks follow from the seed and the step.
+    The rate, the rows, dropout's masks and sampling follow from the seed and the step.
     """
 
     step: int = 0
     updates: int = 0  # the steps that were not skipped
     loss: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)  # of the last step
     tokens: int = 0
+    computed_tokens: int = 0
     seconds: float = 0.0  # spent in steps
     evaluation: EvalRecord | None = None  # the latest
     best: EvalRecord | None = None  # under early stopping
@@ -51,13 +55,16 @@ class Progress:
         return self.tokens / self.seconds if self.tokens else 0.0
 
 
+LOWER_IS_BETTER = ("eval_loss", "mae")
+
+
 class EarlyStopping(NamedTuple):
     patience: int
     metric: str
 
     def improves(self, record: EvalRecord, best: EvalRecord) -> bool:
         new, old = record.scores[self.metric], best.scores[self.metric]
-        return new < old if self.metric == "eval_loss" else new > old
+        return new < old if self.metric in LOWER_IS_BETTER else new > old
 
 
 class NotFiniteError(RunError):
@@ -98,29 +105,41 @@ class Loop:
     def _step(self, step: int, batch: Sequence[Example]) -> StepRecord:
         trainer, progress, started = self.trainer, self.progress, time.perf_counter()
         lr, scale = self.schedule.rate(step), trainer.scaler.scale if trainer.scaler else None
-        loss, norm = trainer.accumulate(step, batch)
-        if not math.isfinite(loss):
+        lesson = trainer.objective.lesson(trainer, step, batch)
+        norm, sums, computed = trainer.accumulate(step, lesson)
+        if not math.isfinite(loss := sums.pop("loss")):
             raise NotFiniteError("loss", loss, step, batch)
         if not (applies := math.isfinite(norm)) and scale is None:
             raise NotFiniteError("gradient norm", norm, step, batch)
-        tokens, trained = sum(map(len, batch)), sum(example.trained_count for example in batch)
+        examples, scores = [*lesson.examples, *lesson.idle], {**lesson.scores, **sums}
+        tokens, trained = sum(map(len, examples)), sum(len(x.scored) for x in examples)
         with uninterrupted():
             trainer.update(progress.updates + 1, lr, norm)
             previous, self._ended = self._ended, time.perf_counter()
             seconds = self._ended - previous
             record = StepRecord(
-                step, loss, norm if applies else None, lr, tokens, trained, seconds, scale
+                step,
+                loss,
+                norm if applies else None,
+                lr,
+                tokens,
+                trained,
+                computed,
+                seconds,
+                scale,
+                scores,
             )
-            progress.step, progress.loss = step, loss
+            progress.step, progress.loss, progress.scores = step, loss, scores
             progress.updates += applies
             progress.tokens += tokens
+            progress.computed_tokens += computed
             progress.seconds += self._ended - started
             self.log(record)
         return record
 
     def _evaluation(self, scores: dict[str, float]) -> EvalRecord:
         progress, record = self.progress, EvalRecord(self.progress.step, scores)
-        if not math.isfinite(loss := scores["eval_loss"]):
+        if not math.isfinite(loss := scores.get("eval_loss", 0)):
             raise RunError(f"the validation loss is {loss} at step {record.step}")
         with uninterrupted():
             progress.evaluation = record

@@ -1,28 +1,28 @@
 """A run's peak memory under each checkpoint policy, and the plan that fits a budget."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from engine.backends.protocol import Backend
-from engine.data.examples import Example, lengths_of
+from engine.data.demand import Demand
 from engine.data.packing import Packer
 from engine.graph.graph import Graph
+from engine.models.decoding import Decoding
 from engine.passes import Pipeline
 from engine.passes.budget import least_recomputation
 from engine.passes.policies import Policy, save_all
 from engine.passes.recompute import Activations, Choice, flops, recompute, recomputed_nodes
 from engine.runtime.program import Blueprint
-from engine.train import evaluation
+from engine.train.forward import forward_graph
 from engine.train.step import Step
 
 
 class Workload(NamedTuple):
-    train: Sequence[Example]
-    val: Sequence[Example]
-    batch_size: int
+    train: Demand
+    val: Demand | None
     micro_tokens: int | None  # None: the planner chooses
     host_bytes: int  # that the data, the tokenizer and an adapter's first values take
 
@@ -46,7 +46,7 @@ class Task(NamedTuple):
 class Plan:
     choice: Choice
     accumulate: Task
-    evaluate: Task | None
+    forward: Mapping[str, Task]  # for "train" and "val", as far as they are needed
     footprint: Footprint
     recompute_flops: int = 0  # for the largest pack
     extra_compute: float = 0.0  # the same, as a share of the arithmetic without it
@@ -65,19 +65,27 @@ class Planner:
 
     def __init__(self, step: Step, backend: Backend, work: Workload):
         self.step, self.backend, self.work = step, backend, work
-        self.micro_tokens = work.micro_tokens or backend.micro_tokens
+        self.micro_tokens = work.micro_tokens or backend.micro_tokens + work.train.prefix
         self._packers = cache(self._plan_packers)
-        train, val = self._packers(self.micro_tokens)
-        self.sizes = train.limits.sizes
-        self.traced = step.accumulate(train.limits)
+        packers, needs = (
+            self._packers(self.micro_tokens),
+            step.objective.needs(work.train, work.val),
+        )
+        self.sizes = packers["train"].limits.sizes
+        self.traced = step.accumulate(packers["train"].limits)
         self.activations = Activations(Pipeline(self.traced).optimise().graph)
         self.measure, self.apply, self.discard = (
             Blueprint.of(graph, backend) for graph in (step.measure(), step.apply(), step.discard())
         )
-        self._evaluation: Blueprint | None = None
-        if val:
-            graph = evaluation.graph(step.model, val.limits)
-            self._evaluation = Blueprint.of(graph, backend, val.limits.sizes)
+        self.start = step.weights.new_copy() if "start" in needs.forward else []
+        self.decoding = needs.cache and Decoding(step.model, backend, *needs.cache)
+        self._forward = {
+            data: Blueprint.of(
+                forward_graph(step.objective, step.model, x.limits), backend, x.limits.sizes
+            )
+            for data, x in packers.items()
+            if data in needs.forward or (data == "train" and self.start)
+        }
 
     @cached_property
     def saving_all(self) -> Plan:
@@ -127,20 +135,22 @@ class Planner:
         """The efficient values of `micro_tokens`, downwards, and the least that helps."""
         if self.work.micro_tokens:
             return [self.micro_tokens], self.micro_tokens
-        longest = min(int(lengths_of(self.work.train).max()), self.micro_tokens)
-        floor, sizes = max(longest, self.backend.least_micro_tokens), [self.micro_tokens]
+        longest = min(self.work.train.indivisible, self.micro_tokens)
+        floor = max(longest, self.backend.least_micro_tokens + self.work.train.prefix)
+        sizes = [self.micro_tokens]
         while sizes[-1] > floor:
             sizes.append(max(floor, self.backend.bucket(sizes[-1] * 3 // 4)))
         return sizes, longest
 
-    def _plan_packers(self, micro_tokens: int) -> tuple[Packer, Packer | None]:
-        work, backend = self.work, self.backend
-        train = Packer.for_data(work.train, work.batch_size, micro_tokens, backend)
-        return train, Packer.for_reading(work.val, micro_tokens, backend) if work.val else None
+    def _plan_packers(self, micro_tokens: int) -> dict[str, Packer]:
+        demands = {"train": self.work.train, "val": self.work.val}
+        return {
+            data: Packer.meeting(x, micro_tokens, self.backend) for data, x in demands.items() if x
+        }
 
     def _plan(self, choice: Choice, micro_tokens: int) -> Plan:
         graph = recompute(self.activations, choice)
-        sizes = self._packers(micro_tokens)[0].limits.sizes
+        sizes = self._packers(micro_tokens)["train"].limits.sizes
         again = flops(recomputed_nodes(graph), sizes)
         share = again / (flops(graph.nodes, sizes) - again)
         lowered = Pipeline(graph).lower(self.backend.has_kernel).graph
@@ -148,26 +158,27 @@ class Planner:
         return replace(plan, recompute_flops=again, extra_compute=share)
 
     def _sized(self, choice: Choice, lowered: Graph, micro_tokens: int) -> Plan:
-        train, val = self._packers(micro_tokens)
-        accumulate = Task(train, Blueprint.planned(lowered, self.backend, train.limits.sizes))
-        evaluate = None
-        if val and (blueprint := self._evaluation):
+        packers, forward = self._packers(micro_tokens), {}
+        main = Blueprint.planned(lowered, self.backend, packers["train"].limits.sizes)
+        for data, blueprint in self._forward.items():
             # A plan for larger packs serves as well, unless it would enlarge the arena.
-            if blueprint.plan.nbytes > accumulate.blueprint.plan.nbytes:
-                blueprint = Blueprint.planned(blueprint.graph, self.backend, val.limits.sizes)
-            evaluate = Task(val, blueprint)
-        return Plan(choice, accumulate, evaluate, self._footprint(accumulate, evaluate))
+            if blueprint.plan.nbytes > main.plan.nbytes:
+                sizes = packers[data].limits.sizes
+                blueprint = Blueprint.planned(blueprint.graph, self.backend, sizes)
+            forward[data] = Task(packers[data], blueprint)
+        footprint = self._footprint(main, [task.blueprint for task in forward.values()])
+        return Plan(choice, Task(packers["train"], main), forward, footprint)
 
-    def _footprint(self, accumulate: Task, evaluate: Task | None) -> Footprint:
-        weights, main = self.step.weights, accumulate.blueprint
-        programs = [main, self.measure, self.apply, self.discard]
-        programs += [evaluate.blueprint] if evaluate else []
+    def _footprint(self, main: Blueprint, others: list[Blueprint]) -> Footprint:
+        weights, decoding = self.step.weights, self.decoding
+        programs = [main, self.measure, self.apply, self.discard, *others]
+        programs += [decoding.blueprint] if decoding else []
         arena = max((program.plan for program in programs), key=lambda plan: plan.nbytes)
         frozen = set(main.graph.state()) - {*weights.gradients, *weights.gradients.values()}
         return Footprint(
             weights=sum(x.spec.nbytes({}) for x in frozen),
             optimizer=sum(x.spec.nbytes({}) for x in weights.buffers),
-            activations=arena.nbytes - arena.scratch_bytes,
+            activations=max(arena.nbytes, decoding.nbytes if decoding else 0) - arena.scratch_bytes,
             workspace=arena.scratch_bytes,
             runtime=self.backend.overhead(
                 [x.graph for x in programs], main.limits, self.work.host_bytes

@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from engine.errors import InputError
 from engine.formats.files import discard, read_json, require_format, write_json, written_aside
 from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.weights import Weights
+from engine.graph.dtypes import HostArray
 
 FORMAT_VERSION = 1
-STATE, SUMS = "state.json", "SHA256SUMS"
+STATE, SUMS, MEMORY = "state.json", "SHA256SUMS", "objective.npz"
 
 
 class Snapshot:
@@ -28,6 +31,13 @@ class Snapshot:
 
     def tensors(self, name: str) -> Weights:
         return TensorFiles([self.folder / f"{name}.safetensors"])
+
+    @property
+    def memory(self) -> dict[str, HostArray]:
+        if not (path := self.folder / MEMORY).exists():
+            return {}
+        with np.load(path) as arrays:
+            return dict(arrays)
 
     def damage(self) -> str | None:
         """What is wrong with it. One that is too new to judge is refused."""
@@ -66,6 +76,7 @@ class Snapshots:
         step: int,
         state: Mapping[str, Any],
         tensors: Mapping[str, Weights],
+        memory: Mapping[str, Any],
         copies: Iterable[Path],
         keep: int,
     ) -> None:
@@ -76,6 +87,8 @@ class Snapshots:
                 writer = TensorWriter({draft / f"{name}.safetensors": weights.forms})
                 for key in weights.forms:
                     writer.write(key, weights.pieces(key))
+            if memory:
+                np.savez(draft / MEMORY, **memory)
             for file in copies:
                 shutil.copyfile(file, draft / file.name)
             names = [*sorted(os.listdir(draft)), STATE]  # last, so that a cut list shows
@@ -88,7 +101,13 @@ class Snapshots:
 
 def is_snapshot_file(path: Path) -> bool:
     tensors = ("weights", "mean", "square", "velocity", "best")
-    return path.name in (STATE, SUMS, "metrics.jsonl", *(f"{x}.safetensors" for x in tensors))
+    return path.name in (
+        STATE,
+        SUMS,
+        MEMORY,
+        "metrics.jsonl",
+        *(f"{x}.safetensors" for x in tensors),
+    )
 
 
 def _sha256(path: Path) -> str:

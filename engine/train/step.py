@@ -3,7 +3,8 @@
 The gradient is accumulated pack by pack, measured, and then either applied or discarded.
 """
 
-from engine.data.packing import PACK_SPECS, Limits
+from engine.data.layout import Limits
+from engine.data.packing import pack_specs
 from engine.graph import dtypes
 from engine.graph.graph import Graph, trace
 from engine.graph.shapes import Spec
@@ -13,8 +14,9 @@ from engine.nn.storage import TrainableWeights
 from engine.ops.derivatives import gradients
 from engine.ops.elementwise import sqrt
 from engine.ops.views import zeros_like
+from engine.train.forward import outputs_of
+from engine.train.objectives.base import Objective
 from engine.train.optimizers import OptimizerSettings, decays, make_optimizer, rate_ratios
-from engine.train.sft import score_pack
 
 SCALAR = Spec((), dtypes.float32)
 
@@ -22,38 +24,46 @@ SCALAR = Spec((), dtypes.float32)
 class Step:
     def __init__(
         self,
+        objective: Objective,
         model: LanguageModel,
         weights: TrainableWeights,
         settings: OptimizerSettings,
         keeps_best: bool = False,
     ):
-        self.model, self.weights, self.settings = model, weights, settings
+        self.objective, self.model, self.weights, self.settings = (
+            objective,
+            model,
+            weights,
+            settings,
+        )
         self.optimizer = make_optimizer(settings, weights.new_buffer, decays(settings, weights))
         self.rate_ratios = rate_ratios(settings, weights)
-        self.loss = Tensor(*SCALAR)
+        self.sums = {name: Tensor(*SCALAR) for name in ("loss", *objective.logged)}
         # What outlasts a step, in flat buffers.
         self.state = {"weights": weights.master, **self.optimizer.state}
         self.state |= {"best": weights.new_buffer()} if keeps_best else {}
 
     def accumulate(self, limits: Limits) -> Graph:
-        """Takes the loss scale, each trained row's share of the loss, dropout's keys and a pack."""
+        """Takes the loss scale, dropout's keys, the objective's operands and a pack."""
+        objective, count = self.objective, len(self.objective.operand_specs)
 
-        def accumulate(scale: Tensor, shares: Tensor, keys: Tensor, *pack: Tensor) -> list[Tensor]:
-            log_probs, _ = score_pack(self.model, limits, pack, keys)
-            loss = -(log_probs * shares).sum()
-            self.loss.assign(self.loss + loss)
-            for weight, gradient in gradients(loss * scale).items():
+        def accumulate(scale: Tensor, keys: Tensor, *inputs: Tensor) -> list[Tensor]:
+            outputs = outputs_of(objective, self.model, limits, inputs[count:], keys)
+            terms = objective.terms(outputs, inputs[:count])
+            for name, total in self.sums.items():
+                total.assign(total + terms[name])
+            for weight, gradient in gradients(terms["loss"] * scale).items():
                 total = self.weights.gradients[weight]
                 total.assign(total + gradient)
             return []
 
-        shares, keys = Spec(("rows",), dtypes.float32), Spec(("tokens",), dtypes.int32)
-        return trace(accumulate, [SCALAR, shares, keys, *PACK_SPECS])
+        keys = Spec(("tokens",), dtypes.int32)
+        return trace(accumulate, [SCALAR, keys, *objective.operand_specs, *pack_specs(limits)])
 
     def measure(self) -> Graph:
-        """Gives the loss and the gradient's norm."""
+        """Gives the gradient's norm, and the sums."""
         gradient = self.weights.gradient
-        return trace(lambda: [self.loss, sqrt((gradient * gradient).sum())], [])
+        return trace(lambda: [sqrt((gradient * gradient).sum()), *self.sums.values()], [])
 
     def apply(self) -> Graph:
         """Takes the learning rate, a factor for the gradient, and the optimizer's scalars."""
@@ -72,6 +82,6 @@ class Step:
         return trace(self._reset, [])
 
     def _reset(self) -> list[Tensor]:
-        for total in (self.weights.gradient, self.loss):
+        for total in (self.weights.gradient, *self.sums.values()):
             total.assign(zeros_like(total))
         return []

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
+from functools import cached_property
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from engine.data.examples import Example
-from engine.data.packing import padded
+from engine.data.layout import padded
 from engine.formats.weights import OnDevice, Weights
 from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
+from engine.models.decoding import Cache
 from engine.nn.storage import fill
 from engine.runtime.program import Arena, Program
 from engine.seeds import Purpose, stream
-from engine.train.evaluation import Evaluator
+from engine.train.forward import ForwardPass
+from engine.train.objectives.base import Lesson, Totals
 from engine.train.optimizers import clip_factor
 from engine.train.planning import Plan, Planner
 from engine.train.scaler import LossScaler
@@ -26,12 +29,20 @@ def dropout_keys(examples: Sequence[Example], seed: int, step: int) -> dict[Exam
     return {x: random.integers(2**31, size=len(x), dtype=np.int32) for x in examples}
 
 
+class Gradient(NamedTuple):
+    """What is known of a step's, once it is accumulated."""
+
+    norm: float
+    sums: dict[str, float]  # the loss, and the objective's other terms
+    computed_tokens: int
+
+
 class Trainer:
     def __init__(self, planner: Planner, plan: Plan, scaler: LossScaler | None, seed: int):
         self.graphs, self.backend = planner.step, planner.backend
         self.scaler, self.seed = scaler, seed
         self.arena = arena = Arena(self.backend)
-        self._packer = plan.accumulate.packer
+        self.objective, self._planner, self._plan = planner.step.objective, planner, plan
         self._accumulate, self._measure, self._apply, self._discard = (
             Program(blueprint, arena)
             for blueprint in (
@@ -41,14 +52,33 @@ class Trainer:
                 planner.discard,
             )
         )
-        self.evaluator = plan.evaluate and Evaluator(
-            planner.work.val, plan.evaluate.packer, Program(plan.evaluate.blueprint, arena)
-        )
+        self._forward = {
+            data: ForwardPass(packer, Program(blueprint, arena))
+            for data, (packer, blueprint) in plan.forward.items()
+        }
+        arena.reserve(planner.decoding.nbytes if planner.decoding else 0)
+
+    def forward(self, data: str) -> ForwardPass:
+        return self._forward[data]
+
+    @cached_property
+    def cache(self) -> Cache:
+        assert self._planner.decoding is not None
+        return Cache(self._planner.decoding, self.arena)
 
     def load(self, values: Weights) -> None:
         """Start from these values of the trained weights."""
         self.graphs.weights.load(values.pieces, self.backend)
-        fill(self.graphs.loss, [], self.backend)
+        for total in self.graphs.sums.values():
+            fill(total, [], self.backend)
+
+    def remember_start(self, values: Callable[[], Weights]) -> None:
+        """Once it is loaded: the weights that the run began with, if the objective needs them."""
+        if flats := self._planner.start:
+            weights, (packer, blueprint) = self.graphs.weights, self._plan.forward["train"]
+            weights.write(flats, values().pieces, self.backend)
+            program = Program(blueprint, self.arena, weights.homes(*flats))
+            self._forward["start"] = ForwardPass(packer, program)
 
     def state(self) -> dict[str, Weights]:
         """Each of `Step.state`, by the weights' names, as it will be whenever it is read."""
@@ -69,20 +99,21 @@ class Trainer:
         best, master = (self.graphs.state[kind].data for kind in ("best", "weights"))
         self.backend.copy(cast(Array, best), cast(Array, master))
 
-    def accumulate(self, number: int, examples: Sequence[Example]) -> tuple[float, float]:
-        """The examples' mean loss per trained token, and its gradient's norm."""
-        share = 1 / sum(example.trained_count for example in examples)
-        keys = dropout_keys(examples, self.seed, number)
-        for pack in self._packer(examples):
-            shares = padded(np.full(pack.trained, share), len(pack.rows))
-            pack_keys = padded(
-                np.concatenate([keys[x] for x in pack.examples]), len(pack.tokens[0])
-            )
+    def accumulate(self, number: int, lesson: Lesson) -> Gradient:
+        totals, computed = Totals.of([*lesson.examples, *lesson.idle]), 0
+        keys = dropout_keys(lesson.examples, self.seed, number)
+        for pack in self._plan.accumulate.packer(lesson.examples):
+            # Only without dropout does a pack compute fewer tokens than there are keys.
+            own = np.concatenate([keys[x] for x in pack.examples])[: pack.computed]
+            operands = self.objective.operands(pack, totals)
             self._accumulate(
-                np.array(self._scale), shares, pack_keys, *pack.tokens, pack.rows, pack.labels
+                np.array(self._scale), padded(own, len(pack.tokens[0])), *operands, *pack.inputs
             )
-        loss, scaled_norm = map(float, self._measure())
-        return loss, scaled_norm / self._scale
+            computed += pack.computed
+        scaled_norm, *sums = map(float, self._measure())
+        return Gradient(
+            scaled_norm / self._scale, dict(zip(self.graphs.sums, sums, strict=True)), computed
+        )
 
     def update(self, number: int, lr: float, norm: float) -> None:
         """Apply that gradient, as the update with this number, or discard it if it overflowed."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from engine.data.labels import Labels
 from engine.errors import InputError
 from engine.formats import peft
 from engine.formats.tokenizer import TokenizerFolder
@@ -39,6 +40,7 @@ class Tuning:
     tokenizer: TokenizerFolder
     new_tokens: Mapping[int, Sequence[int]]  # each with the tokens that it was spelt with before
     quantize: bool
+    labels: Labels | None = None  # for a head that predicts them
 
     @cached_property
     def vocabulary(self) -> int:
@@ -49,16 +51,16 @@ class Tuning:
         """With the rows of new tokens, in the tables that are not trained whole."""
         if self.asked is None or not self.new_tokens:
             return self.asked
-        config = self.start.config
+        config = replace(self.start.config, labels=self.labels)
         saved = adapting.saved_weights(skeleton(config), self.asked)
         ids = tuple(sorted({*self.new_tokens, *range(config.vocabulary, self.vocabulary)}))
         tables = [x for x in (config.embeddings, HEAD) if x not in saved]
-        tables = tables[:1] if config.tied else tables
+        tables = tables if config.has_own_head else [x for x in tables if x != HEAD]
         return replace(self.asked, token_rows={x.removesuffix(".weight"): ids for x in tables})
 
     @cached_property
     def config(self) -> DecoderConfig:
-        config = replace(self.start.base_config, vocabulary=self.vocabulary)
+        config = replace(self.start.base_config, vocabulary=self.vocabulary, labels=self.labels)
         if self.settings is None:
             return config
         config = tailored(config, self.settings, self.vocabulary)
@@ -88,14 +90,14 @@ class Tuning:
     ) -> Weights:
         """For `slots`, once the frozen weights are loaded."""
         if self.start.adapter:
-            return reoriented(self.start.adapter.tensors, slots)
+            return reoriented(joined(base, self.start.adapter.tensors), slots)
         fresh = adapting.first_factors(model, slots, seed)
         for table, ids in self.settings.token_rows.items() if self.settings else ():
             rows = [base.rows(f"{table}.weight", token, token + 1) for token in ids]
             fresh[table + TOKEN_ROWS] = np.concatenate(rows)
         return joined(reoriented(base, slots), InMemory(fresh))
 
-    def origin(self, stop_ids: Sequence[int]) -> peft.Base:
+    def origin(self, stop_ids: Sequence[int], task: str) -> peft.Base:
         """To be taken as the run starts, since the base's folder may change before it ends."""
         files, config = self.start.base, self.config
         is_resized = config.vocabulary != self.start.base_config.vocabulary
@@ -107,6 +109,8 @@ class Tuning:
             config.transposed,
             config.vocabulary if is_resized else None,
             stop_ids,
+            task,
+            self.labels.as_config() if self.labels else {},
         )
 
     def save(

@@ -2,19 +2,27 @@
 
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from engine.data.encoding import Question
+from engine.data.examples import Example
+from engine.data.labels import Labels, Problem
 from engine.data.records import Fields
 from engine.data.rows import Row
+from engine.data.shapes import PAIR, Wanted
 from engine.errors import InputError, RunError
 from engine.models.generation import Sampling
 from engine.models.opening import open_runnable
 from engine.runtime.devices import open_device
-from engine.train.evaluation import Evaluator
+from engine.train.forward import ForwardPass
 from engine.train.matching import extracted, share_matching, with_group
+from engine.train.objectives.base import Objective
+from engine.train.objectives.sft import Sft
+from engine.train.objectives.simpo import Simpo
 from entrenar_cli.commands.generate import answer_all
+from entrenar_cli.labelling import prediction
 from entrenar_cli.progress import progress
 from entrenar_cli.reading import Reading
 from entrenar_cli.terminal import Terminal
@@ -41,27 +49,44 @@ def run(
     )
     backend, checkpoint = open_device(device), open_runnable(name, base)
     reading = Reading.of(name, checkpoint.encoder(), data, columns)
-    encoder, dataset = reading.encoder, reading.dataset(data, terminal)
+    encoder, labels = reading.encoder, checkpoint.config.labels
+    if labels and exact_match:
+        raise InputError("--generate has no effect, as this model predicts labels", name)
+    dataset = reading.dataset(data, terminal, _wanted(labels))
+    objective = prediction(labels, [dataset], reading.loss) if labels else Sft()
     questions = _questions(data, reading, pattern)[: exact_match.limit] if exact_match else []
     model = checkpoint.load(backend, backend.precision(precision))
 
-    with progress(terminal, "row", len(dataset.examples)) as advance:
-        scores = Evaluator.alone(model, dataset.examples, backend)(advance)
-    if not math.isfinite(scores.loss):
+    def measured(objective: Objective, rows: Sequence[Example]) -> dict[str, float]:
+        with progress(terminal, "row", len(rows)) as advance:
+            return objective.measure(
+                ForwardPass.alone(objective, model, rows, backend), rows, advance
+            )
+
+    fields = measured(objective, dataset.examples)
+    if not math.isfinite(loss := fields["loss"]):
         raise RunError(
-            f"the loss is {scores.loss}; the model's weights are damaged, or it overflows fp16",
-            name,
+            f"the loss is {loss}; the model's weights are damaged, or it overflows fp16", name
         )
-    fields = {
-        "loss": scores.loss,
-        "perplexity": math.inf if scores.loss > 700 else math.exp(scores.loss),
-        "token_accuracy": scores.token_accuracy,
-    }
+    if not labels:
+        fields = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)} | fields
+    if dataset.total("shapes").keys() == {PAIR.name}:
+        pairs = reading.dataset(data, Terminal(quiet=True), Wanted.PAIRS).examples
+        fields["preference_accuracy"] = measured(Simpo(1, 0), pairs)["reward_accuracy"]
     if exact_match:
         sampling = Sampling(exact_match.max_new_tokens, encoder.stop_ids())
         answers, _ = answer_all(model, backend, encoder, questions, sampling, terminal)
         fields["exact_match"] = share_matching(answers, questions, pattern)
-    terminal.result(fields, "\n".join(f"{key:<15} {value:.4f}" for key, value in fields.items()))
+    width = max(15, *map(len, fields))
+    terminal.result(
+        fields, "\n".join(f"{key:<{width}} {value:.4f}" for key, value in fields.items())
+    )
+
+
+def _wanted(labels: Labels | None) -> Wanted:
+    if labels is None:
+        return Wanted.MEASURES
+    return Wanted.VALUES if labels.problem is Problem.VALUE else Wanted.CLASSES
 
 
 def _pattern(text: str) -> re.Pattern[str]:

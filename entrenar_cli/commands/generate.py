@@ -7,21 +7,25 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engine.backends.protocol import Backend
 from engine.data.encoding import Encoder, Question
+from engine.data.examples import Example
 from engine.data.messages import checked_text
+from engine.data.recognising import Recogniser
 from engine.data.records import Fields
-from engine.data.rows import Completion, Recogniser, Row
+from engine.data.rows import Completion, Row
+from engine.data.shapes import Wanted
 from engine.data.sources import matching_paths
 from engine.errors import InputError
 from engine.formats.files import written_aside
 from engine.models.decoder import LanguageModel
 from engine.models.generation import Sampling, generate
-from engine.models.opening import open_runnable
+from engine.models.opening import Runnable, open_runnable
 from engine.runtime.devices import open_device
 from engine.runtime.program import Arena
+from engine.train.predicting import predict
 from entrenar_cli.outputs import check_file
 from entrenar_cli.progress import progress
 from entrenar_cli.reading import Reading
@@ -42,6 +46,14 @@ class Request(NamedTuple):
     temperature: float
     seed: int | None
     columns: list[str]
+    sampling_flags: list[str]  # that were given, and so must take effect
+
+    def open(self) -> Runnable:
+        checkpoint = open_runnable(self.model, self.base)
+        if checkpoint.config.labels and self.sampling_flags:
+            flag = self.sampling_flags[0]
+            raise InputError(f"{flag} has no effect, as this model predicts labels", self.model)
+        return checkpoint
 
     def reading(self, encoder: Encoder, data: Path | None, terminal: Terminal) -> Reading:
         """An empty --system leaves out a run's own."""
@@ -63,9 +75,15 @@ class Request(NamedTuple):
 
 
 def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
-    backend, checkpoint = open_device(request.device), open_runnable(request.model, request.base)
+    backend, checkpoint = open_device(request.device), request.open()
     reading = request.reading(checkpoint.encoder(), None, terminal)
-    encoder, recognise = reading.encoder, Recogniser(system=reading.system, needs_answer=False)
+    if checkpoint.config.labels:
+        example = _text(Recogniser(wanted=Wanted.TEXTS)({"text": prompt}), reading.encoder)
+        model = checkpoint.load(backend, backend.precision(request.precision))
+        (fields,), rate = _predict_all(model, backend, [example], Terminal(quiet=True))
+        text = _spelt(fields["label"])
+        return terminal.result({"text": text, **fields, "tokens_per_second": rate}, text)
+    encoder, recognise = reading.encoder, Recogniser(system=reading.system, wanted=Wanted.QUESTIONS)
     question = request.question(recognise({"prompt": prompt}), encoder)
     sampling = request.sampling(encoder)
     model = checkpoint.load(backend, backend.precision(request.precision))
@@ -91,22 +109,28 @@ def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
 def answer_file(
     request: Request, data: Path, output: Path, overwrite: bool, terminal: Terminal
 ) -> None:
-    backend, checkpoint = open_device(request.device), open_runnable(request.model, request.base)
+    backend, checkpoint = open_device(request.device), request.open()
     check_file(output, [*matching_paths(str(data)), *checkpoint.files()], overwrite)
     reading = request.reading(checkpoint.encoder(), data, terminal)
-    encoder = reading.encoder
+    encoder, labels = reading.encoder, checkpoint.config.labels
 
-    def convert(fields: Fields, row: Row) -> tuple[Fields, Question]:
+    def convert(fields: Fields, row: Row) -> tuple[Fields, Any]:
         if ANSWER_FIELD in fields:
             raise InputError(
                 f"the row already has the field '{ANSWER_FIELD}', where its answer would go"
             )
-        return fields, request.question(row, encoder)
+        return fields, _text(row, encoder) if labels else request.question(row, encoder)
 
-    rows, questions = zip(*reading.rows(data, convert), strict=True)
-    sampling = request.sampling(encoder)
+    found = reading.rows(data, convert, Wanted.TEXTS if labels else Wanted.QUESTIONS)
+    rows, questions = zip(*found, strict=True)
     model = checkpoint.load(backend, backend.precision(request.precision))
-    answers, rate = answer_all(model, backend, encoder, questions, sampling, terminal)
+    if labels:
+        predictions, rate = _predict_all(model, backend, questions, terminal)
+        answers = [prediction["label"] for prediction in predictions]
+    else:
+        answers, rate = answer_all(
+            model, backend, encoder, questions, request.sampling(encoder), terminal
+        )
     # Half a surrogate pair in a field that is only passed on comes out as the escape it came in as.
     with (
         written_aside(output) as draft,
@@ -118,6 +142,32 @@ def answer_file(
             )
     fields = {"rows": len(rows), "output": str(output), "tokens_per_second": rate}
     terminal.result(fields, f"Answered {counted(len(rows), 'row')} into {output}")
+
+
+def _text(row: Row, encoder: Encoder) -> Example:
+    if len(example := encoder.example(row)) > encoder.context:
+        raise InputError(
+            f"the text has {len(example):,} tokens; this model takes {encoder.context:,}"
+        )
+    return example
+
+
+def _predict_all(
+    model: LanguageModel, backend: Backend, texts: Sequence[Example], terminal: Terminal
+) -> tuple[list[dict[str, Any]], float]:
+    """With the tokens read a second."""
+    started, predictions = time.perf_counter(), []
+    with progress(terminal, "row", len(texts)) as advance:
+        for prediction in predict(model, backend, texts):
+            predictions.append(prediction)
+            advance(1)
+    return predictions, sum(map(len, texts)) / (time.perf_counter() - started)
+
+
+def _spelt(label: str | list[str] | float) -> str:
+    if isinstance(label, float):
+        return f"{label:.6g}"
+    return label if isinstance(label, str) else json.dumps(label, ensure_ascii=False)
 
 
 def answer_all(

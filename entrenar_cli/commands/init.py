@@ -10,8 +10,10 @@ from typing import Any
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
 from engine.data.reading import read_records
+from engine.data.recognising import Recogniser
 from engine.data.records import PLAIN_TEXT, suffix_of
-from engine.data.rows import FIELDS, Conversation, Recogniser
+from engine.data.rows import Conversation, Pair
+from engine.data.shapes import FIELDS, Wanted
 from engine.data.sources import local_files
 from engine.data.tables import field_name
 from engine.data.tokenising import LengthLimit
@@ -33,7 +35,13 @@ SYNONYMS = {
     "system": "system system_prompt system_message",
     "text": "content document body sentence",
 }
-KNOWN = {*FIELDS, *" ".join(SYNONYMS.values()).split()}
+PAIR_SYNONYMS = {
+    "prompt": "prompt instruction question query problem input",
+    "chosen": "chosen chosen_response response_chosen preferred accepted",
+    "rejected": "rejected rejected_response response_rejected dispreferred",
+    "system": SYNONYMS["system"],
+}
+KNOWN = {*FIELDS, *" ".join([*SYNONYMS.values(), *PAIR_SYNONYMS.values()]).split()}
 ROWS_SAMPLED, ROWS_TO_VALIDATE = 100, 50
 # For a base model, in tokens that it has trained.
 PLAIN_TEMPLATE = """\
@@ -48,11 +56,11 @@ RECIPE = """\
 model:
   path: {model}
   quantize: {quantize}  # nf4 holds the base model in 4 bits: QLoRA
-data:
+{task}data:
 {data}
 {lora}
 optimizer:
-  lr: auto  # 2e-4 for LoRA, 2e-5 for all weights
+  lr: auto  # {rates}
   schedule: cosine  # or linear, constant
 training:
   epochs: 1
@@ -63,6 +71,11 @@ LORA = """\
 lora:  # false trains every weight
   rank: 16
   target_modules: all-linear  # or a list of layers' names"""
+DPO = """\
+task:
+  name: dpo  # or orpo, simpo
+  beta: 0.1  # a higher one stays closer to the starting model
+"""
 FULL = "lora: false  # every weight is trained"
 
 
@@ -83,26 +96,35 @@ def run(
     files = [file.fetch() for file in local_files(str(data))]
     check_file(output, [*files, *model.files()], overwrite)
     sample = _sample(files[0])
-    columns, encoder = parse_columns(flags) or _guess_columns(sample), model.encoder()
+    wanted, guess = (
+        (Wanted.PAIRS, _guess_pair) if kind == "dpo" else (Wanted.EXAMPLES, _guess_columns)
+    )
+    columns, encoder = parse_columns(flags) or guess(sample), model.encoder()
     keys: dict[str, tuple[Any, str]] = {
         "train": (_from(output, data), "a file or a glob, or a list of sources")
     }
     keys |= {"columns": (columns, "our names, and the file's")} if columns else {}
     template = None
-    if not model.tokenizer.template and _needs_template(sample, columns):
+    if not model.tokenizer.template and _needs_template(sample, Recogniser(columns, wanted=wanted)):
         template = SavedTemplate(_plain_template(encoder), output.with_suffix(".jinja"))
         check_file(template.file, [output, *files], overwrite)
         encoder = replace(encoder, saved=model.tokenizer.with_template(template))
         keys["chat_template"] = (template.file.name, "as the model has none; or {from: HUB_ID}")
 
     limit = LengthLimit.of_model(encoder.context)._replace(overlong="drop")
-    dataset = Reading(encoder, columns, from_flags=bool(flags)).dataset(data, terminal, limit)
+    dataset = Reading(encoder, columns, from_flags=bool(flags)).dataset(
+        data, terminal, wanted, limit
+    )
     text = RECIPE.format(
         model=_yaml(model.base.name if model.base.revision else _from(output, model.base.folder)),
         quantize="nf4" if kind == "qlora" or model.config.saved_in_nf4 else "none",
         data="\n".join(
             f"  {k}: {_yaml(x)}  # {why}" for k, (x, why) in (keys | _sizes(dataset, limit)).items()
         ),
+        task=DPO * (kind == "dpo"),
+        rates="5e-6 for LoRA, 1e-6 for all weights"
+        if kind == "dpo"
+        else "2e-4 for LoRA, 2e-5 for all weights",
         lora=FULL if kind == "full" else LORA,
     )
     with ExitStack() as drafts:
@@ -118,12 +140,21 @@ def _sample(path: Path) -> list[dict[str, Any]]:
     return [fields for _, fields in islice(records, ROWS_SAMPLED) if isinstance(fields, dict)]
 
 
-def _guess_columns(sample: list[dict[str, Any]]) -> dict[str, str]:
-    written = {field_name(name): name for row in sample for name in row}
-    found, left = {}, dict(written)
-    for ours, names in SYNONYMS.items():
+def _found(sample: list[dict[str, Any]], synonyms: dict[str, str]) -> dict[str, str]:
+    found, left = {}, {field_name(name): name for row in sample for name in row}
+    for ours, names in synonyms.items():
         if theirs := next((name for name in names.split() if name in left), None):
             found[ours] = left.pop(theirs)
+    return found
+
+
+def _guess_pair(sample: list[dict[str, Any]]) -> dict[str, str]:
+    return {ours: x for ours, x in _found(sample, PAIR_SYNONYMS).items() if ours != field_name(x)}
+
+
+def _guess_columns(sample: list[dict[str, Any]]) -> dict[str, str]:
+    written = {field_name(name): name for row in sample for name in row}
+    found = _found(sample, SYNONYMS)
     if {"messages", "conversations", "input_ids"} & written.keys() or not written:
         used = ["system"]
     elif {"instruction", "output"} <= found.keys() and "messages" not in found:
@@ -141,10 +172,10 @@ def _guess_columns(sample: list[dict[str, Any]]) -> dict[str, str]:
     return {ours: theirs for ours, theirs in columns.items() if ours != field_name(theirs)}
 
 
-def _needs_template(sample: list[dict[str, Any]], columns: dict[str, str]) -> bool:
-    recognise = Recogniser(columns)
+def _needs_template(sample: list[dict[str, Any]], recognise: Recogniser) -> bool:
     with suppress(InputError):
-        return any(isinstance(recognise(fields), Conversation) for fields in sample)
+        rows = (x.chosen if isinstance(x, Pair) else x for x in map(recognise, sample))
+        return any(isinstance(row, Conversation) for row in rows)
     return False
 
 
@@ -153,7 +184,7 @@ def _plain_template(encoder: Encoder) -> str:
 
 
 def _sizes(dataset: Dataset, limit: LengthLimit) -> dict[str, tuple[Any, str]]:
-    rows, longest = len(dataset.examples), int(dataset.examples.lengths.max())
+    rows, longest = len(dataset.examples), int(dataset.examples.rows["longest"].max())
     share = float(f"{min(0.05, 1000 / rows):.1g}") if rows >= ROWS_TO_VALIDATE else None
     overlong = "drop" if dataset.total("counts")["dropped"] else "error"
     length = max(limit.window, min(1 << (longest - 1).bit_length(), limit.tokens))

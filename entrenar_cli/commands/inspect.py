@@ -20,6 +20,7 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.config import DecoderConfig
 from engine.models.families import read_config
 from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION, GgufCheckpoint, is_adapter
+from entrenar_cli.recipe.task import VALIDATION_METRICS
 from entrenar_cli.run.folder import RunFolder
 from entrenar_cli.terminal import Terminal, figure, size
 
@@ -29,10 +30,10 @@ FILE_TYPES = {str(x.value): x.name.partition("_")[2].lower() for x in gguf.Llama
 MOST_SHOWN = 20  # of a list
 FROM_SUMMARY = (
     "status",
+    "task",
     "steps",
     "loss",
-    "eval_loss",
-    "exact_match",
+    *VALIDATION_METRICS,
     "tokens_per_second",
     "device",
     "gates",
@@ -73,7 +74,7 @@ def _model(files: ModelFiles) -> Fields:
         model = Checkpoint(files.name, files, read_config(files), None)
         fields["parameters"] = sum(map(math.prod, model.shapes().values()))
         fields |= {"type": "nf4"} if model.config.saved_in_nf4 else {}
-        fields |= _sizes(model.config) | _speech(model.encoder())
+        fields |= _sizes(model.config) | _predictions(model)
         if here:
             model.base_weights()
     return _with_bits(fields)
@@ -98,7 +99,7 @@ def _adapter(files: ModelFiles) -> Fields:
     with _noting_refusal(fields):
         adapter = peft.SavedAdapter.find(files)
         fields["trained_on_nf4"] = adapter and adapter.trained_on_nf4
-        fields |= _speech(Checkpoint.open(files.name).encoder())
+        fields |= _predictions(Checkpoint.open(files.name))
     return _with_bits(fields)
 
 
@@ -159,6 +160,12 @@ def _sizes(config: DecoderConfig) -> Fields:
         "context": config.context,
         "tied_embeddings": config.tied,
     }
+
+
+def _predictions(model: Checkpoint) -> Fields:
+    if (labels := model.config.labels) is None:
+        return _speech(model.encoder())
+    return {"problem_type": labels.problem.value, "labels": list(labels.names)}
 
 
 def _speech(encoder: Encoder) -> Fields:

@@ -52,6 +52,11 @@ def run(flags: Flags, output: Path, overwrite: bool, terminal: Terminal) -> None
         raise InputError(f"{flag} needs an adapter, and this is a whole model", flags.model)
     if flags.adapter_only and flags.type not in FOR_ADAPTERS:
         raise InputError(f"with --adapter-only, --type must be one of {', '.join(FOR_ADAPTERS)}")
+    if model.config.labels and flags.eval:
+        raise InputError(
+            "--eval compares next tokens, and this model predicts labels; run eval on the result",
+            flags.model,
+        )
     job = Quantization(
         model, flags.type, output, backend, backend.precision(flags.precision), flags.adapter_only
     )
@@ -71,10 +76,13 @@ def _examples(
 ) -> Sequence[Example]:
     if path is None:
         return []
-    from entrenar_cli.reading import Reading  # a plain conversion starts sooner without
+    from engine.data.shapes import Wanted  # a plain conversion starts sooner without these
+    from entrenar_cli.reading import Reading
 
     reading = Reading.of(flags.model, model.encoder(), path, flags.columns)
-    return reading.dataset(path, terminal).examples
+    return reading.dataset(
+        path, terminal, Wanted.TEXTS if model.config.labels else Wanted.MEASURES
+    ).examples
 
 
 @dataclass(frozen=True)

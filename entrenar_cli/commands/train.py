@@ -3,7 +3,6 @@
 import gc
 import math
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,11 +82,14 @@ def warm(loaded: LoadedRecipe, terminal: Terminal) -> None:
     job = Job.prepare(loaded, terminal)
     fitting = _fitted(job, backend, None, terminal)
     trainer = load_trainer(fitting, None, terminal)
-    trainer.accumulate(1, list(job.train.examples[: job.recipe.training.batch_size]))
+    objective, rows = job.objective, list(job.train.examples[: job.recipe.training.batch_size])
+    val = job.val.examples[:2] if job.val else []
+    list(objective.preparation(trainer, [rows], val) or ())
+    trainer.accumulate(1, objective.lesson(trainer, 1, rows))
     for norm in (math.inf, 0.0):
         trainer.update(1, 0.0, norm)
-    if trainer.evaluator:
-        replace(trainer.evaluator, examples=trainer.evaluator.examples[:2])()
+    if val:
+        objective.validate(trainer, 1, val)
     if job.questions:
         Answering(job, fitting.model, backend, trainer.arena).samples(terminal)
     terminal.result({"cache": str(cache_folder())}, f"The kernels are in {cache_folder()}")
@@ -137,6 +139,7 @@ def _loaded(
             # With the packs' size given, the same plan may go by another name.
             is_same = setup.footprint["activations"] == earlier.state.setup.footprint["activations"]
             setup.policy = earlier.state.setup.policy if is_same else setup.policy
+        resuming.note_rewards(earlier.state.identity, identity, terminal)
         resuming.note_changes(earlier.state.setup, setup, terminal)
         state = earlier.state.model_copy(update={"identity": identity, "setup": setup})
     training = Training(fitting, earlier.snapshot if earlier else None, state, folder, terminal)
@@ -170,6 +173,7 @@ def _inputs(recipe: Recipe) -> list[Path]:
     sources = data.all_sources().values()
     paths = [str(path) for x in sources if x.path for path in matching_paths(x.path)]
     paths += [model, f"{model}/model", str(data.chat_template)]
+    paths += [reward.name.rpartition(":")[0] for reward in recipe.task.rewards]
     if recipe.lora and recipe.lora.init_from:
         paths += [recipe.lora.init_from, f"{recipe.lora.init_from}/adapter"]
     return [path for path in map(Path, paths) if path.is_absolute() and path.exists()]
@@ -179,14 +183,20 @@ def _announce(fitting: Fitting, terminal: Terminal) -> None:
     job, recipe = fitting.job, fitting.job.recipe
     trainable = sum(math.prod(slot.shape) for slot in fitting.slots.values())
     base = ", on a base in nf4" if job.config.nf4_group else ""
-    kind = "full  "
+    kind, task = "full  ", recipe.task
+    settings = [
+        f"{key} {x}" for key in task.kind.keys if type(x := getattr(task, key)) in (int, float, str)
+    ]
     if lora := job.tuning.settings:
         kind = f"{'dora' if lora.dora else 'lora'}   rank {lora.rank}, alpha {lora.alpha:g},"
     terminal.say(
-        f"{kind} {trainable:,} trainable weights\n"
+        f"task   {', '.join([task.name, *settings])}\n"
+        * (task.name != "sft")
+        + f"{kind} {trainable:,} trainable weights\n"
         f"steps  {job.schedule.steps:,} of {counted(recipe.training.batch_size, 'row')}, "
         f"{recipe.optimizer.name}, lr {job.schedule.peak:g} {job.schedule.kind}, "
         f"{counted(job.schedule.warmup, 'warm-up step')}\n"
+        f"prefix {fitting.describe_sharing()}\n"
         f"device {fitting.backend.name}, {dtypes.NAMES[fitting.model.dtype]}{base}\n"
         f"memory {fitting.describe()}"
     )

@@ -1,5 +1,6 @@
 """entrenar validate."""
 
+import json
 import math
 from collections.abc import Iterator
 from itertools import count, groupby
@@ -39,20 +40,20 @@ def run(loaded: LoadedRecipe, show: int, terminal: Terminal) -> None:
     }
     if show:
         fields["examples"] = [
-            {"input_ids": x.ids.tolist(), "labels": x.labels.tolist()} for x in shown
+            {"input_ids": x.ids.tolist(), "labels": x.labels.tolist()}
+            | ({"label": x.note} if job.tuning.labels else {})
+            for example in shown
+            for x in example.sequences
         ]
-    parts = [
-        f"--- {number}: {example.trained_count} of {len(example)} tokens {OPEN}trained{CLOSE}\n"
-        + _marked(example, job.encoder)
-        for number, example in enumerate(shown, start=1)
-    ]
+    parts = [part for number, row in enumerate(shown, start=1) for part in _shown(number, row, job)]
     parts += ["   tokens       rows", *_bars(fields["lengths"])]
     if len(repeats):
         parts.append(f"{counted(len(repeats), 'duplicate')}: {places(data.distinct[repeats])}")
     verdict = (
         f"The recipe is valid: {counted(len(data.examples), 'row')}, {data.tokens:,} tokens, "
-        f"{data.trained_tokens:,} of them trained ({data.trained_tokens / data.tokens:.0%}), "
-        f"in {counted(job.schedule.steps, 'step')}."
+        + f"{data.trained_tokens:,} of them trained ({data.trained_tokens / data.tokens:.0%}), "
+        * bool(data.trained_tokens)
+        + f"in {counted(job.schedule.steps, 'step')}."
     )
     terminal.result(fields, "\n".join([*parts, verdict]))
 
@@ -71,6 +72,17 @@ def _bars(bins: list[dict[str, int]]) -> Iterator[str]:
     for x in bins:
         bar = "█" * math.ceil(BAR_WIDTH * x["rows"] / most)
         yield f"{x['from']:>5}-{x['to']:<5}{x['rows']:>9,} {bar}".rstrip()
+
+
+def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
+    for side, x in zip(
+        (", chosen", ", rejected") if row.seam else ("",), row.sequences, strict=True
+    ):
+        about = f"{x.trained_count} of {len(x)} tokens {OPEN}trained{CLOSE}"
+        if not x.trained_count:
+            name, value = ("label", x.note) if job.tuning.labels else ("answer", x.note["answer"])
+            about = f"{len(x)} tokens; {name} {json.dumps(value, ensure_ascii=False)}"
+        yield f"--- {number}{side}: {about}\n{_marked(x, job.encoder)}"
 
 
 def _marked(example: Example, encoder: Encoder) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder, Question
+from engine.data.labels import Labels, Problem
 from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
@@ -23,18 +24,21 @@ from engine.models.loading import skeleton
 from engine.models.untrained import untrained_tokens
 from engine.nn.lora import EMBEDDING_A
 from engine.passes.policies import Budget, Policy, parse_policy
+from engine.train.objectives.base import Objective
 from engine.train.schedule import Schedule
 from engine.train.tuning import Tuning
-from entrenar_cli.custom_policy import load_policy
+from entrenar_cli import labelling
 from entrenar_cli.job import adapter, speech
 from entrenar_cli.job.data import load_data
+from entrenar_cli.job.objective import make_objective
 from entrenar_cli.job.questions import ask
-from entrenar_cli.recipe.loading import LoadedRecipe, Origins
+from entrenar_cli.recipe.loading import LoadedRecipe
+from entrenar_cli.recipe.origins import Origins
 from entrenar_cli.recipe.schema import CheckpointPolicy, Optimizer, Recipe, Training
 from entrenar_cli.run.trackers import require_clients
 from entrenar_cli.terminal import Terminal, counted
+from entrenar_cli.users_code import load_policy
 
-LORA_LR, FULL_LR = 2e-4, 2e-5
 TOKENIZER_ENTRY_BYTES = 800  # with its merge rule, and what parsing it leaves behind
 PYARROW_BYTES = 60 << 20
 TOKENS_NAMED = 8
@@ -44,6 +48,7 @@ TOKENS_NAMED = 8
 class Job:
     recipe: Recipe  # with the values that the model and the data decide filled in
     tuning: Tuning
+    objective: Objective
     encoder: Encoder
     train: Dataset
     val: Dataset | None
@@ -78,23 +83,33 @@ class Job:
         with origins.blaming("log"):
             require_clients(recipe.log)
         policy, tuning = _policy(recipe.checkpoint_policy), _tuning(recipe, origins, terminal)
-        files, config, data = tuning.start.base, tuning.config, recipe.data
+        files, data, context = tuning.start.base, recipe.data, tuning.start.config.context
         day = date.fromisoformat(data.date) if data.date else None
-        encoder = Encoder(tuning.tokenizer, config.vocabulary, config.context, data.train_on, day)
+        encoder = Encoder(tuning.tokenizer, tuning.vocabulary, context, data.train_on, day)
         terminal.say(
             f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else "")
         )
+        train, val = load_data(data, recipe.task.kind.rows, encoder, origins, terminal)
+        with origins.blaming("task"):
+            tuning = replace(tuning, labels=_labels(recipe, train, tuning.start, terminal))
+        with origins.blaming("lora"):
+            tuning.attach(skeleton(tuning.config))
         _check_exports(recipe, tuning, encoder, origins, terminal)
-        train, val = load_data(data, encoder, origins, terminal)
         used = set(train.token_ids.tolist())
         if unused := [x.content for x in tuning.tokenizer.added if x.id not in used]:
             count = counted(len(unused), "new token")
             terminal.warn(f"the training data never uses {count}, such as {unused[0]}")
-        with origins.blaming(recipe.asks_exact_match or "data.val"):
-            questions = ask(val, encoder, recipe) if val else []
         schedule = _schedule(recipe, len(train.examples), origins, terminal)
         recipe.optimizer.lr = schedule.peak
-        return Job(recipe, tuning, encoder, train, val, questions, schedule, policy, origins)
+        datasets = [train, val] if val else [train]
+        objective = make_objective(
+            recipe, tuning.labels, datasets, encoder, schedule.steps, terminal
+        )
+        with origins.blaming(recipe.asks_exact_match or "data.val"):
+            questions = ask(val, encoder, recipe) if val and not tuning.labels else []
+        return Job(
+            recipe, tuning, objective, encoder, train, val, questions, schedule, policy, origins
+        )
 
     def open_result(self, folder: Path) -> Checkpoint:
         """An adapter is put on this job's base, which may have moved since it was saved."""
@@ -120,9 +135,9 @@ class Job:
             self.train.token_ids, settings.token_rows.get(layer, []) if settings else []
         )
         problem = "adapters on its blocks cannot learn them; set lora.modules_to_save to "
-        problem += f"[{layer.rpartition('.')[2]}, lm_head]"
+        problem += f"[{layer.rpartition('.')[2]}{', lm_head' * (not config.labels)}]"
         if config.embeddings in slots or layer + EMBEDDING_A in slots:
-            used = used[used == config.padding_id] if not config.tied else used[:0]
+            used = used[used == config.padding_id] if not config.tied or config.labels else used[:0]
             problem = (
                 "its row gets no gradient, as it is the pad_token_id of the model's config.json"
             )
@@ -156,10 +171,22 @@ def _tuning(recipe: Recipe, origins: Origins, terminal: Terminal) -> Tuning:
     tokenizer = speech.with_template(start.tokenizer, recipe.data, origins)
     with origins.blaming("model.add_tokens"):
         tokenizer, new_tokens = speech.with_tokens(tokenizer, model.add_tokens, start)
-    tuning = Tuning(start, settings, tokenizer, new_tokens, model.quantize == "nf4")
-    with origins.blaming("lora"):
-        tuning.attach(skeleton(tuning.config))
-    return tuning
+    return Tuning(start, settings, tokenizer, new_tokens, model.quantize == "nf4")
+
+
+def _labels(recipe: Recipe, train: Dataset, start: Checkpoint, terminal: Terminal) -> Labels | None:
+    """Also fills in the task's keys that were left to the data."""
+    task, inherited, labels = recipe.task, start.config.labels, None
+    if task.name == "regress":
+        labels = Labels.numbered(Problem.VALUE, 1)
+    elif task.name == "classify":
+        labels = labelling.chosen_labels(task.labels, task.multi_label, train, inherited)
+        task.labels, task.multi_label = list(labels.names), labels.problem is Problem.SEVERAL
+        terminal.say(f"labels {labelling.described(labels)}")
+        for doubt in labelling.doubts(labels, train):
+            terminal.warn(doubt)
+    labelling.require_same_head(labels, inherited)
+    return labels
 
 
 def _check_exports(
@@ -184,7 +211,8 @@ def _policy(section: CheckpointPolicy) -> Policy | Budget | None:
 
 def _schedule(recipe: Recipe, rows: int, origins: Origins, terminal: Terminal) -> Schedule:
     training, optimizer = recipe.training, recipe.optimizer
-    steps = training.max_steps or training.epochs * math.ceil(rows / training.batch_size)
+    per_epoch = math.ceil(rows / training.batch_size) * recipe.task.num_iterations
+    steps = training.max_steps or training.epochs * per_epoch
     # A warm-up's first step has a rate of zero, so a run of one step cannot have one.
     warmup = optimizer.warmup_steps
     if warmup is None:
@@ -201,6 +229,6 @@ def _schedule(recipe: Recipe, rows: int, origins: Origins, terminal: Terminal) -
         terminal.warn("optimizer.warmup_ratio has no effect, as optimizer.warmup_steps is set")
     if training.patience and math.ceil(steps / (training.eval_every or 1)) < 2:
         terminal.warn("training.patience has no effect, as the run evaluates only once")
-    usual = LORA_LR if recipe.lora else FULL_LR
+    usual = recipe.task.kind.rates[not recipe.lora]
     peak = usual if optimizer.lr == "auto" else optimizer.lr
     return Schedule(optimizer.schedule, peak, steps, warmup)

@@ -11,7 +11,7 @@ from engine.nn import adapting
 from engine.nn.component import Component
 from engine.nn.lora import LoraSettings, ending
 from engine.nn.tables import Embedding, tables
-from entrenar_cli.recipe.loading import Origins
+from entrenar_cli.recipe.origins import Origins
 from entrenar_cli.recipe.schema import Lora
 from entrenar_cli.terminal import Terminal
 

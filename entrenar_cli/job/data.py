@@ -4,27 +4,30 @@ from collections.abc import Sequence
 
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
+from engine.data.shapes import Wanted
 from engine.data.sources import Source, hub_files, local_files
 from engine.data.tokenising import LengthLimit
 from engine.formats.hub_data import HubData
 from entrenar_cli.data_notes import doubts, places
 from entrenar_cli.progress import row_counter
 from entrenar_cli.recipe import schema
-from entrenar_cli.recipe.loading import Origins
+from entrenar_cli.recipe.origins import Origins
 from entrenar_cli.terminal import Terminal, counted
 
 
 def load_data(
-    data: schema.Data, encoder: Encoder, origins: Origins, terminal: Terminal
+    data: schema.Data, wanted: Wanted, encoder: Encoder, origins: Origins, terminal: Terminal
 ) -> tuple[Dataset, Dataset | None]:
     if data.max_length > encoder.context and "max_length" in data.model_fields_set:
         message = f"data.max_length is more than the model's context of {encoder.context:,} tokens"
         hint = "; with RoPE scaling, raise max_position_embeddings in its config.json"
         raise origins.error("data.max_length", message + hint)
     data.max_length = length = min(data.max_length, encoder.context)
+    if wanted is Wanted.PROMPTS:  # which need room for an answer
+        length = min(length, encoder.context - 1)
     limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
     groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]
-    sources = [[_source(section, data) for section in group.values()] for group in groups]
+    sources = [[_source(section, data, wanted) for section in group.values()] for group in groups]
     with origins.blaming("data.train"):
         datasets = Dataset.load_all(sources, encoder, limit, row_counter(terminal))
     _require_effect(data, groups, datasets, origins)
@@ -47,7 +50,7 @@ def load_data(
     return train, val
 
 
-def _source(section: schema.Source, data: schema.Data) -> Source:
+def _source(section: schema.Source, data: schema.Data, wanted: Wanted) -> Source:
     """Also pins its revision."""
     if section.hub:
         found = HubData.open(section.hub, section.revision or "main")
@@ -63,6 +66,7 @@ def _source(section: schema.Source, data: schema.Data) -> Source:
         section.system or data.system,
         section.limit,
         section.repeat,
+        wanted,
     )
 
 
@@ -92,7 +96,8 @@ def _summary(dataset: Dataset) -> str:
     ignored = ", ".join(dataset.total("ignored"))
     return (
         f"{counted(len(dataset.examples), 'row')} ({', '.join(dataset.total('shapes'))}), "
-        f"{dataset.tokens:,} tokens, {dataset.trained_tokens / dataset.tokens:.0%} of them trained"
-        + f"; fields not used: {ignored}"
-        * bool(ignored)
+        f"{dataset.tokens:,} tokens"
+        + f", {dataset.trained_tokens / dataset.tokens:.0%} of them trained"
+        * bool(dataset.trained_tokens)
+        + f"; fields not used: {ignored}" * bool(ignored)
     )

@@ -28,15 +28,24 @@ def _questions(val: Dataset, encoder: Encoder, recipe: Recipe, count: int | None
     has_texts = bool(val.total("shapes").keys() & {"text", "input_ids"})
 
     def question(example: Example) -> Question:
-        span, row = example.last_answer, f"the row in {places([example])}"
+        example, row = example.sequences[0], f"the row in {places([example])}"
+        prompt, answer = told(example, row) if example.trained_count else asked(example)
+        if recipe.asks_exact_match and answer is None:
+            raise InputError(f"exact_match needs answers, and {row} has none")
+        if extracted(answer or "", recipe.eval.pattern) is None:
+            raise InputError(f"eval.extract finds nothing in the answer of {row}")
+        return Question(prompt, answer)
+
+    def asked(example: Example) -> Question:
+        return Question(example.ids.tolist(), example.note["answer"])
+
+    def told(example: Example, row: str) -> Question:
+        span = example.last_answer
         if span.start == 1 and has_texts:
             raise InputError(f"exact_match needs a prompt and an answer, and {row} is one text")
         if recipe.data.overlong == "truncate" and span.stop == recipe.data.max_length:
             raise InputError(f"exact_match needs whole answers, and {row} fills data.max_length")
         prompt = example.ids[: span.start].tolist()
-        answer = encoder.continuation(prompt, example.ids[span].tolist())
-        if extracted(answer, recipe.eval.pattern) is None:
-            raise InputError(f"eval.extract finds nothing in the answer of {row}")
-        return Question(prompt, answer)
+        return Question(prompt, encoder.continuation(prompt, example.ids[span].tolist()))
 
     return list(map(question, val.examples[:count]))

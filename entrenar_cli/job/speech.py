@@ -15,7 +15,7 @@ from engine.formats.huggingface import ModelFiles
 from engine.formats.text import read_text
 from engine.formats.tokenizer import AddedToken, SavedTemplate, TokenizerFolder
 from engine.models.checkpoint import Checkpoint
-from entrenar_cli.recipe.loading import Origins
+from entrenar_cli.recipe.origins import Origins
 from entrenar_cli.recipe.schema import Data, TemplateFrom
 
 

@@ -2,9 +2,10 @@
 
 from typing import Any, cast
 
-from engine.data.rows import FIELDS, FORMATS
+from engine.data.shapes import FIELDS, FORMATS
 from engine.passes.policies import NAMED
 from entrenar_cli.recipe.schema import EXPORT_TYPES, METRICS, SHORT_FORMS, Recipe
+from entrenar_cli.recipe.task import VALIDATION_METRICS
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
@@ -20,12 +21,15 @@ def json_schema() -> dict[str, Any]:
     key("CheckpointPolicy", "name")["enum"] = ["auto", *NAMED]
     key("Export", "type")["enum"] = list(EXPORT_TYPES)
     key("Source", "format")["enum"] = [*FORMATS, None]
+    key("Training", "best_metric")["enum"] = list(VALIDATION_METRICS)
     top["gates"]["propertyNames"] = {"enum": list(METRICS)}
     for section in ("Source", "Data"):
         key(section, "columns")["propertyNames"] = {"enum": list(FIELDS)}
 
     short_forms = {top[name]["$ref"].rpartition("/")[2]: x for name, x in SHORT_FORMS.items()}
-    for section, name in (short_forms | {"Source": "path", "Export": "type"}).items():
+    for section, name in (
+        short_forms | {"Source": "path", "Reward": "name", "Export": "type"}
+    ).items():
         sections[section] = {"anyOf": [{**key(section, name), "type": "string"}, sections[section]]}
     for name in top.keys() - {*schema["required"], "device", "output"}:
         top[name] = {"anyOf": [top[name], {"enum": [None, *[True] * (name == "lora")]}]}

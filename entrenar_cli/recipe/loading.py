@@ -7,8 +7,6 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,72 +16,20 @@ from pydantic_core import ErrorDetails
 
 from engine.errors import InputError
 from engine.formats.huggingface import locate
-from entrenar_cli.choices import UNCALIBRATED
 from entrenar_cli.recipe import yaml_text
+from entrenar_cli.recipe.coherence import require_coherent
 from entrenar_cli.recipe.foreign import ADVICE
+from entrenar_cli.recipe.origins import Origins, Override
 from entrenar_cli.recipe.schema import (
     FILE_KEYS,
     LISTS,
     MODEL_KEYS,
     SHORT_FORMS,
-    VALIDATION_METRICS,
     Recipe,
-    Section,
     known_keys,
 )
-
-
-class Override(NamedTuple):
-    key: str  # with dots
-    value: Any
-    flag: str
-
-    @staticmethod
-    def parse(text: str) -> Override:
-        key, equals, value = text.partition("=")
-        flag = f"--set {text}"
-        if not key or not equals:
-            raise InputError(f"{flag}: expected key.path=value")
-        is_prose = key.endswith((".system", ".extract")) or " #" in value
-        if is_prose and value != "null" and not value.startswith(("'", '"', "[", "{")):
-            return Override(key, value, flag)
-        try:
-            parsed = yaml_text.parse(value, flag)[0]
-        except InputError as error:
-            raise InputError(f"{flag}: {error.message}") from None
-        is_name = key in (*FILE_KEYS, *MODEL_KEYS, "model", "model.revision", "data.train")
-        return Override(key, value if is_name and isinstance(parsed, int | float) else parsed, flag)
-
-
-@dataclass(frozen=True)
-class Origins:
-    """Where each key was set, so that an error can point there."""
-
-    file: Path
-    lines: dict[str, int]
-    overrides: Sequence[Override]
-
-    def flag(self, key: str) -> str | None:
-        setters = [x.flag for x in self.overrides if f"{key}.".startswith(f"{x.key}.")]
-        return setters[-1] if setters else None
-
-    def error(self, key: str, message: str) -> InputError:
-        inner = (
-            x.flag for x in self.overrides if x.key.startswith(f"{key}.") and key not in self.lines
-        )
-        if flag := self.flag(key) or next(inner, None):
-            return InputError(f"{flag}: {message}")
-        while key and key not in self.lines:
-            key = key.rpartition(".")[0]
-        return InputError(message, self.file, self.lines.get(key))
-
-    @contextmanager
-    def blaming(self, key: str) -> Iterator[None]:
-        """Places errors that have no place of their own at `key`."""
-        try:
-            yield
-        except InputError as error:
-            raise (error if error.file else self.error(key, f"{key}: {error.message}")) from None
+from entrenar_cli.recipe.sections import Section
+from entrenar_cli.recipe.task import BUILT_IN
 
 
 class LoadedRecipe(NamedTuple):
@@ -122,11 +68,7 @@ def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
         # A data file that is a link keeps its own name, which says what kind of file it is.
         absolute = str(whole.parent.resolve() / whole.name if name == "path" else whole.resolve())
         setattr(holder, name, locate(path, base) if key in MODEL_KEYS else absolute)
-    _refuse_idle_keys(recipe, origins)
-    _check_exports(recipe, origins)
-    _check_gates(recipe, origins)
-    if len(set(recipe.log)) < len(recipe.log):
-        raise origins.error("log", "log lists a tracker twice")
+    require_coherent(recipe, origins)
     return LoadedRecipe(recipe, origins)
 
 
@@ -136,7 +78,9 @@ def as_document(recipe: Recipe, folder: Path) -> dict[str, Any]:
     for _, section, name in _paths(recipe):
         if Path(path := getattr(section, name)).is_absolute():
             setattr(section, name, os.path.relpath(path, folder))
-    unused = {"optimizer": recipe.optimizer.unused_keys, "precision": recipe.precision.unused_keys}
+    unused = {
+        name: getattr(recipe, name).unused_keys for name in ("task", "optimizer", "precision")
+    }
     return recipe.model_dump(exclude=unused)
 
 
@@ -162,6 +106,8 @@ def _paths(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
     """Each key that is set to a path or a Hub id, with its section and its name there."""
     sources = recipe.data.all_sources()
     yield from ((f"{key}.path", source, "path") for key, source in sources.items() if source.path)
+    rewards = enumerate(recipe.task.rewards)
+    yield from ((f"task.rewards.{i}", x, "name") for i, x in rewards if x.name not in BUILT_IN)
     for key in (*FILE_KEYS, *MODEL_KEYS):
         *parents, name = key.replace(".from", ".model").split(".")
         section = reduce(getattr, parents, recipe)
@@ -238,61 +184,3 @@ def _nearest_key(key: str) -> str:
         if nearest := difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=cutoff):
             return f"did you mean '{candidates[nearest[0]]}'?"
     return f"expected one of: {', '.join(siblings)}"
-
-
-def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
-    """A key that could not take effect is a mistake, unless it only restates its default."""
-    optimizer, model, precision = recipe.optimizer, recipe.model, recipe.precision
-    idle = [
-        (f"optimizer.{name}", f"with {optimizer.name}") for name in sorted(optimizer.unused_keys)
-    ]
-    unscaled = "without dynamic" if precision.compute == "fp16" else "without compute: fp16"
-    idle += [(f"precision.{name}", unscaled) for name in sorted(precision.unused_keys)]
-    if recipe.data.val is None:
-        keys = ("training.eval_every", "training.patience", *(f"eval.{x}" for x, _ in recipe.eval))
-        idle += [(key, "without data.val") for key in keys]
-    if recipe.training.eval_every is None:
-        idle.append(("training.patience", "without training.eval_every"))
-    if recipe.training.patience is None:
-        idle.append(("training.best_metric", "without training.patience"))
-    if Path(model.path).is_absolute():
-        idle.append(("model.revision", "on a model in a folder"))
-    sources = recipe.data.all_sources()
-    for key, source in sources.items():
-        idle += [
-            (f"{key}.{x}", "without hub") for x in ("subset", "split", "revision") if source.path
-        ]
-        idle += [(f"{key}.repeat", "on validation data")] * key.startswith("data.val")
-        if source.hub and source.split is None and key.startswith("data.val"):
-            raise origins.error(key, f"{key} needs a split, such as validation or test")
-    if all(source.system for source in sources.values()):
-        idle.append(("data.system", "where every source has its own"))
-    if recipe.lora is False and model.quantize == "nf4":
-        raise origins.error("model.quantize", "weights in NF4 cannot be trained; nf4 needs lora")
-    for key, reason in idle:
-        parent, _, name = key.rpartition(".")
-        section = sources.get(parent) or getattr(recipe, parent)
-        if getattr(section, name) != type(section).model_fields[name].default:
-            raise origins.error(key, f"{key} has no effect {reason}")
-
-
-def _check_exports(recipe: Recipe, origins: Origins) -> None:
-    for number, export in enumerate(recipe.export):
-        key = f"export.{number}"
-        if export.type in [earlier.type for earlier in recipe.export[:number]]:
-            raise origins.error(key, f"export lists {export.type} twice")
-        if export.calibrate and export.type in ("merged", *UNCALIBRATED):
-            raise origins.error(f"{key}.calibrate", f"calibrate has no effect on {export.type}")
-        if export.max_kl is not None and export.type == "merged":
-            raise origins.error(f"{key}.max_kl", "max_kl has no effect on merged")
-        if export.max_kl is not None and recipe.data.val is None:
-            raise origins.error(f"{key}.max_kl", "max_kl needs data.val to be measured on")
-
-
-def _check_gates(recipe: Recipe, origins: Origins) -> None:
-    for metric, bounds in recipe.gates.items():
-        key = f"gates.{metric}"
-        if metric in VALIDATION_METRICS and recipe.data.val is None:
-            raise origins.error(key, f"{key} needs data.val to be measured on")
-        if metric == "exact_match" and max(bounds.min or 0, bounds.max or 0) > 1:
-            raise origins.error(key, f"{key} is a fraction, from 0 to 1")

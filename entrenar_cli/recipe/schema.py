@@ -6,49 +6,32 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Discriminator,
     Field,
     JsonValue,
     Tag,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
     model_serializer,
     model_validator,
 )
-from pydantic import ValidationError as PydanticError
 
-from engine.data.rows import FIELDS, FORMATS
+from engine.data.shapes import FIELDS, FORMATS
 from engine.passes.policies import NAMED
 from engine.train.matching import with_group
 from engine.units import parse_bytes, parse_seconds
 from entrenar_cli.choices import FileType
-
-
-def _expecting(description: str) -> WrapValidator:
-    """One message for a key that takes several forms, instead of one for each form."""
-
-    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return handler(value)
-        except PydanticError:
-            raise ValueError(f"should be {description}") from None
-
-    return WrapValidator(validate)
-
-
-Text = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
-Whole = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+from entrenar_cli.recipe.sections import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    Whole,
+    expecting,
+)
+from entrenar_cli.recipe.task import FUNCTION, VALIDATION_METRICS, Task
 
 
 class Model(Section):
@@ -56,10 +39,6 @@ class Model(Section):
     revision: Text = "main"
     quantize: Literal["none", "nf4"] = "none"
     add_tokens: list[Text] = Field(default_factory=list)
-
-
-class Task(Section):
-    name: Literal["sft"] = "sft"
 
 
 def _form(value: Any) -> str:
@@ -153,7 +132,7 @@ class Data(Section):
     system: Text | None = None
     chat_template: Annotated[
         Text | Literal[False] | TemplateFrom | None,
-        _expecting("a Jinja file, {from: MODEL} or false"),
+        expecting("a Jinja file, {from: MODEL} or false"),
     ] = None
     chat_template_kwargs: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] = Field(
         default_factory=dict
@@ -181,7 +160,7 @@ class Lora(Section):
     dropout: Fraction = 0.0
     target_modules: Annotated[
         Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)],
-        _expecting("all-linear or a list of module names"),
+        expecting("all-linear or a list of module names"),
     ] = "all-linear"
     rslora: bool = False
     dora: bool = False
@@ -194,11 +173,11 @@ class Lora(Section):
 
 class Optimizer(Section):
     name: Literal["adamw", "adam", "sgd"] = "adamw"
-    lr: Annotated[Positive | Literal["auto"], _expecting("a positive number or auto")] = "auto"
+    lr: Annotated[Positive | Literal["auto"], expecting("a positive number or auto")] = "auto"
     betas: Annotated[
         list[Fraction],
         Field(min_length=2, max_length=2),
-        _expecting("two numbers from 0 to below 1"),
+        expecting("two numbers from 0 to below 1"),
     ] = Field(default=[0.9, 0.999])
     eps: Annotated[float, Field(ge=1e-30)] = 1e-8  # smaller ones vanish in float32
     momentum: Fraction = 0.0
@@ -225,14 +204,15 @@ class Training(Section):
     max_time: Annotated[str | None, BeforeValidator(_duration)] = None
     batch_size: Count = 8
     micro_tokens: Annotated[
-        Count | Literal["auto"], _expecting("a positive whole number or auto")
+        Count | Literal["auto"], expecting("a positive whole number or auto")
     ] = "auto"
+    share_prefixes: bool = True
     seed: Whole = 0
     eval_every: Count | None = None
     save_every: Count | None = None
     keep: Count = 2
     patience: Count | None = None
-    best_metric: Literal["eval_loss", "exact_match"] = "eval_loss"
+    best_metric: Text = "eval_loss"
     deterministic: bool = False
 
 
@@ -278,7 +258,7 @@ class CheckpointPolicy(Section):
     memory_budget: Annotated[int | str | None, BeforeValidator(_amount)] = None
     binomial: Count | None = None
     custom: Annotated[
-        Annotated[str, Field(pattern=r".\.py:\w+$")] | None, _expecting("file.py:function")
+        Annotated[str, Field(pattern=FUNCTION)] | None, expecting("file.py:function")
     ] = None
 
     @model_validator(mode="after")
@@ -340,22 +320,16 @@ class Bounds(Section):
         return self
 
 
-VALIDATION_METRICS = ("eval_loss", "exact_match")
-METRICS = (
+RUN_METRICS = (
     "steps",
     "skipped_steps",
     "loss",
     "tokens_per_second",
+    "computed_tokens_per_second",
     "peak_bytes",
     "planned_bytes",
-    *VALIDATION_METRICS,
 )
-
-
-def _metric(name: str) -> str:
-    if name not in METRICS:
-        raise ValueError(f"should be a metric that this task has ({', '.join(METRICS)})")
-    return name
+METRICS = (*RUN_METRICS, *VALIDATION_METRICS)
 
 
 class Recipe(Section):
@@ -373,16 +347,26 @@ class Recipe(Section):
     output: Text | None = None
     eval: Eval = Field(default_factory=Eval)
     export: list[Export] = Field(default_factory=list)
-    gates: dict[Annotated[str, AfterValidator(_metric)], Bounds] = Field(default_factory=dict)
+    gates: dict[str, Bounds] = Field(default_factory=dict)
     log: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+
+    @property
+    def best_metric(self) -> str:
+        """GRPO has no validation loss."""
+        is_usual = self.training.best_metric == Training().best_metric
+        return self.task.kind.metrics[0] if is_usual else self.training.best_metric
 
     @property
     def asks_exact_match(self) -> str | None:
         """The key that calls for it, if any."""
+        measuring = self.eval.model_dump() != Eval().model_dump()
+        if self.task.name == "grpo":  # whose rewards and validation use those keys too
+            own = self.eval.max_new_tokens != Eval().max_new_tokens or self.eval.extract
+            measuring = bool(self.data.val and (own or self.task.rewards_exact_match))
         reasons = {
             "gates.exact_match": "exact_match" in self.gates,
             "training.best_metric": self.training.best_metric == "exact_match",
-            "eval": self.eval.model_dump() != Eval().model_dump(),
+            "eval": measuring,
         }
         return next((key for key, asks in reasons.items() if asks), None)
 

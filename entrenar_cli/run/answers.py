@@ -38,7 +38,9 @@ class Answering:
 
     def _to(self, questions: Sequence[Question], tokens: int, terminal: Terminal) -> list[str]:
         encoder = self.job.encoder
-        sampling = Sampling(tokens, encoder.stop_ids())
+        sampling = Sampling(
+            tokens, encoder.stop_ids(), share_prefixes=self.job.recipe.training.share_prefixes
+        )
         return answer_all(
             self.model, self.backend, encoder, questions, sampling, terminal, self.idle
         )[0]

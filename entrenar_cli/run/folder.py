@@ -157,10 +157,15 @@ class RunFolder:
     def log(self, record: StepRecord | EvalRecord) -> None:
         if isinstance(record, StepRecord):
             fields = record._asdict()
+            fields |= fields.pop("scores")
             scaling = {"loss_scale": fields.pop("loss_scale"), "skipped": record.grad_norm is None}
             fields |= scaling if record.loss_scale else {}
         else:
-            fields = {"step": record.step, **record.scores}
+            # Steps log their rewards under the plain names.
+            scores = record.scores.items()
+            fields = {"step": record.step} | {
+                "eval_" * k.startswith("reward") + k: x for k, x in scores
+            }
         with naming_failures(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(fields) + "\n")
 

@@ -19,6 +19,13 @@ from entrenar_cli.terminal import duration, figure, plain, size
 
 CHARTS = {
     "Loss": {"training": "loss", "validation": "eval_loss"},
+    "Reward": {"training": "reward", "validation": "eval_reward"},
+    "Reward accuracy": {"training": "reward_accuracy", "validation": "eval_reward_accuracy"},
+    "Reward margin": {"training": "reward_margin", "validation": "eval_reward_margin"},
+    "KL divergence from the start": {"": "kl"},
+    "Tokens in an answer": {"": "answer_tokens"},
+    "Validation accuracy and macro F1": {"accuracy": "accuracy", "macro F1": "macro_f1"},
+    "Mean absolute error": {"validation": "mae"},
     "Exact match": {"validation": "exact_match"},
     "Learning rate": {"": "lr"},
     "Gradient norm, before clipping": {"": "grad_norm"},
@@ -59,7 +66,10 @@ def _series(metrics: Path) -> dict[str, list[tuple[int, float]]]:
     with metrics.open(encoding="utf-8") as lines:
         for line in lines:
             with suppress(ValueError):  # a full disk may have cut it
-                follows_evaluation, fields = "eval_loss" in fields, json.loads(line)
+                follows_evaluation, fields = (
+                    bool(fields) and "tokens" not in fields,
+                    json.loads(line),
+                )
                 if "tokens" in fields and not follows_evaluation:  # which its seconds include
                     fields["speed"] = fields["tokens"] / fields["seconds"]
                 for key in (key for chart in CHARTS.values() for key in chart.values()):

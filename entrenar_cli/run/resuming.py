@@ -13,7 +13,8 @@ from engine.formats.huggingface import CONFIG
 from engine.train.snapshots import STATE, Snapshot
 from entrenar_cli.job import Job
 from entrenar_cli.recipe.loading import as_document, flattened, from_document
-from entrenar_cli.recipe.schema import Recipe, Section, TemplateFrom
+from entrenar_cli.recipe.schema import Recipe, TemplateFrom
+from entrenar_cli.recipe.sections import Section
 from entrenar_cli.run.folder import RunFolder
 from entrenar_cli.run.state import RESULT, Identity, RunState, Setup
 from entrenar_cli.terminal import Terminal
@@ -22,6 +23,7 @@ from entrenar_cli.terminal import Terminal
 FREE = (
     *("output", "device", "checkpoint_policy", "export", "gates", "log"),
     *(f"training.{x}" for x in ("max_time", "micro_tokens", "save_every", "keep", "deterministic")),
+    "training.share_prefixes",
 )
 BY_CONTENT = ("model.path", "model.revision", "lora.init_from", "data")  # so a run may be moved
 SUBJECTS = {  # of the fingerprints: the key to blame, and what has changed
@@ -104,6 +106,9 @@ def identify(job: Job, asked: Recipe, folder: Path) -> Identity:
             for piece in adapter.tensors.pieces(name):
                 digest.update(piece.tobytes())
         fingerprints["init_from"] = digest.hexdigest()
+    if paths := [path for x in recipe.task.rewards if (path := x.name.rpartition(":")[0])]:
+        code = b"".join(Path(path).read_bytes() for path in paths)
+        fingerprints["rewards"] = hashlib.sha256(code).hexdigest()
     sources = recipe.data.all_sources().values()
     revisions = {files.name: files.revision} | {x.hub: x.revision for x in sources if x.hub}
     return Identity(
@@ -124,12 +129,18 @@ def require_same(old: Identity, new: Identity, job: Job) -> None:
     }
     # Under early stopping, the evaluations decide which weights are kept.
     free = [*FREE, *([] if job.recipe.training.patience else ["training.eval_every"])]
-    free += [] if job.recipe.training.best_metric == "exact_match" else ["eval"]
+    if not job.recipe.training.patience or job.recipe.best_metric not in ("exact_match", "reward"):
+        free += ["eval.limit", "eval.max_new_tokens"]
+        free += [] if job.recipe.task.rewards_exact_match else ["eval.extract"]
     faults = {
         key: text
         for key, text in changes.items()
         if key == "data.shuffle" or not _within(key, *free, *BY_CONTENT)
     }
+    if "task.name" in faults:  # and with it, the rows and what `auto` means
+        raise job.origins.error(
+            "task", f"--resume cannot go on, as {faults['task.name']}. {ADVICE}"
+        )
     if "lora" in faults:  # one of them is false, so every key below differs
         faults = {"lora": "one run trains an adapter, and the other every weight"}
     for name, (key, subject) in SUBJECTS.items():
@@ -158,8 +169,16 @@ def forget_outdated(state: RunState, new: Identity) -> None:
     }
 
 
+def note_rewards(old: Identity, new: Identity, terminal: Terminal) -> None:
+    """It is not refused, or a function that has raised an error could never be mended."""
+    if old.fingerprints.get("rewards") != new.fingerprints.get("rewards"):
+        terminal.warn(
+            "a file of task.rewards has changed; the steps that are done used the old one"
+        )
+
+
 def note_changes(old: Setup, new: Setup, terminal: Terminal) -> None:
-    keys = {"device", "policy", "micro_tokens"}
+    keys = {"device", "policy", "micro_tokens", "share_prefixes"}
     was, now = (x.model_dump(include=keys) | x.versions for x in (old, new))
     if changes := [f"{key} {was.get(key)} to {x}" for key, x in now.items() if was.get(key) != x]:
         effect = "so the result agrees with an uninterrupted run's only within rounding"

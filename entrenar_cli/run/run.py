@@ -13,6 +13,7 @@ from engine.signals import uninterrupted
 from entrenar_cli.gates import Gate, conclude
 from entrenar_cli.job import Job
 from entrenar_cli.recipe.loading import flattened
+from entrenar_cli.recipe.task import VALIDATION_METRICS
 from entrenar_cli.run.answers import Answering
 from entrenar_cli.run.folder import RunFolder
 from entrenar_cli.run.report import write_report
@@ -123,7 +124,7 @@ class Run:
     def _describe(self) -> str:
         metrics, best, result = self.state.metrics(), self.state.progress.best, self.folder.result
         skipped = f" ({count:,} skipped)" if (count := metrics["skipped_steps"]) else ""
-        names = (name for name in ("loss", "eval_loss", "exact_match") if name in metrics)
+        names = (name for name in ("loss", *VALIDATION_METRICS) if name in metrics)
         scores = ", ".join(f"{name} {metrics[name]:.4f}" for name in names)
         kept = f" of step {best.step:,}" if best else ""
         place = f"The {result.name}{kept} is in {os.path.relpath(result)}"

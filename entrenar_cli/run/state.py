@@ -30,6 +30,7 @@ class Setup(BaseModel):
     precision: str
     policy: str
     micro_tokens: int
+    share_prefixes: bool = False
     memory: int | None  # that the plan was made for
     footprint: dict[str, int]
     versions: dict[str, str]
@@ -42,6 +43,7 @@ class Setup(BaseModel):
             precision=dtypes.NAMES[fitting.model.dtype],
             policy=fitting.policy_name,
             micro_tokens=fitting.plan.micro_tokens,
+            share_prefixes=bool(fitting.planner.work.train.sharing),
             memory=fitting.memory,
             footprint=fitting.plan.footprint._asdict(),
             versions={"python": platform.python_version(), **packages},
@@ -97,9 +99,10 @@ class RunState(BaseModel):
             "steps": progress.step,
             "skipped_steps": progress.step - progress.updates,
             "loss": progress.loss,
-            **(evaluation.scores if evaluation else {}),
+            **(evaluation.scores if evaluation else progress.scores),
             **({} if self.exact_match is None else {"exact_match": self.exact_match}),
             "tokens_per_second": progress.tokens_per_second,
+            "computed_tokens_per_second": progress.computed_tokens / (progress.seconds or 1),
             "peak_bytes": self.peak_bytes,
             "planned_bytes": sum(self.setup.footprint.values()),
         }
@@ -116,6 +119,7 @@ class RunState(BaseModel):
         best = self.progress.best
         return {
             "status": status,
+            "task": self.identity.recipe["task"]["name"],
             **self.metrics(),
             **({"best_step": best.step} if best else {}),
             **self.setup.model_dump(include={"device", "precision", "policy"}),

@@ -12,10 +12,10 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-from engine.data.packing import Run
+from engine.data.layout import Run
 from engine.formats.gguf.container import GgufFile
 from engine.graph import dtypes
-from engine.models.generation import Generator
+from engine.models.decoding import Cache, Decoding
 from engine.models.opening import open_runnable
 from engine.runtime.devices import open_device
 from tests.support import families, models, peers, tokenizers
@@ -45,7 +45,7 @@ def adapter_for(folder, model, **options):
 def last_logits(name, ids):
     backend = open_device("cpu")
     model = open_runnable(str(name)).load(backend, dtypes.float32)
-    return Generator(model, backend, 1, len(ids)).next_logits([Run(ids, 0, 0)])[0]
+    return Cache(Decoding(model, backend, 1, len(ids))).next_logits([Run(ids, 0, 0)])[0]
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)

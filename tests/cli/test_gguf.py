@@ -17,13 +17,13 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from engine.data.packing import Run
+from engine.data.layout import Run
 from engine.data.rows import Completion
 from engine.errors import InputError
 from engine.formats import weights as streaming
 from engine.formats.gguf.splitting import SPLITTINGS
 from engine.graph import dtypes
-from engine.models.generation import Generator
+from engine.models.decoding import Cache, Decoding
 from engine.models.opening import open_runnable
 from engine.quantize.mixing import MAIN_TYPES
 from engine.runtime.devices import open_device
@@ -93,7 +93,7 @@ def test_every_type_is_mixed_as_llama_quantize_does_and_runs(entrenar, wide, tie
 def our_logits(name, ids, base=None):
     backend = open_device("cpu")
     model = open_runnable(name, base).load(backend, dtypes.float32)
-    return Generator(model, backend, 1, len(ids)).next_logits([Run(ids, 0, 0)])[0]
+    return Cache(Decoding(model, backend, 1, len(ids))).next_logits([Run(ids, 0, 0)])[0]
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ import torch
 import transformers
 
 from engine.data.examples import Example
-from engine.data.packing import Run
+from engine.data.layout import Run
 from engine.graph import dtypes
 from engine.models.checkpoint import Checkpoint
-from engine.models.generation import Generator
+from engine.models.decoding import Cache, Decoding
 from engine.ops.noise import keyed_dropout
 from engine.runtime.devices import open_device
 from engine.train.trainer import dropout_keys
@@ -273,7 +273,7 @@ def test_greedy_answers_to_more_prompts_than_run_at_once(entrenar, tiny, tiny_ad
 
 def test_the_kv_cache_on_every_device(tiny, backend):
     dtype, (a, b) = backend.precisions[0], (list(range(5, 45)), list(range(60, 71)))
-    generator = Generator(Checkpoint.open(str(tiny)).load(backend, dtype), backend, 2, 50)
+    generator = Cache(Decoding(Checkpoint.open(str(tiny)).load(backend, dtype), backend, 2, 50))
     generator.next_logits([Run(a[:19], 0, 0)])
     generator.next_logits([Run(a[19:-2], 19, 0), Run(b[:-2], 0, 50)])
     for back in (2, 1):

@@ -16,10 +16,10 @@ import pytest
 import safetensors.numpy
 import yaml
 
-from engine.train.trainer import Trainer
 from tests.support import models
 from tests.support.programs import relative_error
 from tests.support.runs import (
+    assert_same,
     checkpoints,
     lines_in,
     metrics,
@@ -38,40 +38,6 @@ JOB = {
     "optimizer": {"lr": 0.01},
     "training": {"batch_size": 3, "epochs": 3, "eval_every": 5, "save_every": 2},  # 4 steps each
 }
-
-
-@pytest.fixture
-def stopped(entrenar, monkeypatch):
-    """Trains until Ctrl-C comes at the end of the given call of one of the trainer's methods."""
-
-    def train(*arguments, call, method="accumulate"):
-        original, calls = getattr(Trainer, method), iter(range(1, 10**6))
-
-        def interrupting(*args):
-            result = original(*args)
-            if next(calls) == call:
-                signal.raise_signal(signal.SIGINT)
-            return result
-
-        earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
-        with monkeypatch.context() as patch:
-            patch.setattr(Trainer, method, interrupting)
-            outcome = entrenar("train", *arguments, "--json")
-        signal.signal(signal.SIGINT, earlier)
-        assert outcome.status == 130, outcome.err
-        return json.loads(outcome.out)
-
-    return train
-
-
-def assert_same(run, other="whole"):
-    assert weights(run) == weights(other)
-    assert untimed(run) == untimed(other)
-    measured = ("tokens_per_second", "peak_bytes", "exports")
-    ours, theirs = (
-        {k: v for k, v in summary(x).items() if k not in measured} for x in (run, other)
-    )
-    assert ours == theirs
 
 
 VARIANTS = {

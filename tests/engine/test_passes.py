@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import engine
 from engine import ops
+from engine.data.demand import Demand
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.graph import trace
@@ -29,6 +30,7 @@ from engine.passes import Pipeline
 from engine.passes.policies import NAMED, save_all
 from engine.runtime.devices import open_device
 from engine.runtime.program import Program
+from engine.train.objectives.sft import Sft
 from engine.train.optimizers import OptimizerSettings
 from engine.train.planning import Planner, Workload
 from engine.train.step import Step
@@ -323,8 +325,8 @@ def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, b
     model = LanguageModel(Checkpoint.open(str(tiny)).config, backend.precisions[0])
     slots = attach(model, LoraSettings(4, 8, tuple(linear_layers(model))))
     weights = TrainableWeights(slots)
-    step = Step(model, weights, OptimizerSettings())
-    planner = Planner(step, backend, Workload([range(40)], [], 1, 64, 0))
+    step = Step(Sft(), model, weights, OptimizerSettings())
+    planner = Planner(step, backend, Workload(Demand(40, 1, 40, 40, 40), None, 64, 0))
 
     ops = [node.op for node in planner.following(save_all).accumulate.blueprint.graph.nodes]
     tuned = {

@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from engine.data.packing import Run
+from engine.data.layout import Run
 from engine.graph import dtypes
-from engine.models.generation import Generator
+from engine.models.decoding import Cache, Decoding
 from engine.models.opening import open_runnable
 from engine.runtime.devices import open_device
 from tests.support import models
@@ -102,8 +102,8 @@ def assert_agree(errors, change):
 def our_logits(name, ids):
     """After the prompt's first half, and then after each further token, through the KV cache."""
     backend, half = open_device("cpu"), len(ids) // 2
-    generator = Generator(
-        open_runnable(str(name)).load(backend, dtypes.float32), backend, 1, len(ids)
+    generator = Cache(
+        Decoding(open_runnable(str(name)).load(backend, dtypes.float32), backend, 1, len(ids))
     )
     runs = [Run(ids[:half], 0, 0), *(Run([ids[i]], i, 0) for i in range(half, len(ids)))]
     return np.concatenate([generator.next_logits([run]) for run in runs])

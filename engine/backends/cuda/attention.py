@@ -34,8 +34,8 @@ def accepts(capability: int, node: Node) -> bool:
 
 def workspace_bytes(node: Node, sizes: Sizes) -> int:
     """A bound on what cuDNN asks for: float32 sums for dq, and dk and dv for every query head."""
-    rows, width = concrete(node.inputs[0].shape, sizes)
-    return _most_rows(rows) * width * (4 + 2 * 2 + 1)
+    (queries, width), (keys, _) = (concrete(x.shape, sizes) for x in node.inputs[:2])
+    return _most_rows(max(queries, keys)) * width * (4 + 2 * 2 + 1)
 
 
 def _most_rows(rows: int) -> int:

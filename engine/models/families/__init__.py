@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from engine.data.labels import Labels
+from engine.errors import placed
 from engine.formats import bitsandbytes
 from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG, ModelFiles
@@ -21,6 +23,12 @@ FAMILIES: dict[str, Callable[[ConfigFile], DecoderConfig]] = {
     "smollm3": smollm3.read,
     "gpt2": gpt2.read,
 }
+CLASSIFIER = "ForSequenceClassification"  # ends the name of such an architecture
+STEMS = {"gemma3_text": "Gemma3Text", "gpt2": "GPT2", "smollm3": "SmolLM3"}
+
+
+def classifier_name(family: str) -> str:
+    return STEMS.get(family, family.capitalize()) + CLASSIFIER
 
 
 def read_config(files: ModelFiles) -> DecoderConfig:
@@ -35,6 +43,11 @@ def decoder_config(config: ConfigFile) -> DecoderConfig:
         raise config.error(
             f"the architecture '{family}' is not supported{reason}; expected {', '.join(FAMILIES)}"
         )
+    if str(config.get("architectures")).endswith(f"{CLASSIFIER}']"):
+        with placed(config.path):
+            labels = Labels.from_config(config.values)
+        plain = ConfigFile({**config.values, "architectures": None}, config.path)
+        return replace(decoder_config(plain), labels=labels)
     if not config.get("quantization_config"):
         return FAMILIES[family](config)
     group = _saved_nf4_group(config.section("quantization_config"))

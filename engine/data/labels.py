@@ -1,0 +1,127 @@
+"""What a classifier or a regressor predicts, and the ways in which data spells that."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from engine.data.messages import checked_text, unpacked
+from engine.errors import InputError, suggestion
+from engine.graph.dtypes import HostArray
+
+
+def read_value(label: Any) -> float:
+    try:
+        value = float(checked_text(label, "label"))
+    except (InputError, ValueError):
+        value = math.nan
+    if not abs(value) <= float(np.finfo(np.float32).max):
+        raise InputError(
+            f"label must be a finite number, not {json.dumps(label, default=str)[:40]}"
+        )
+    return value
+
+
+def read_classes(label: Any) -> str | list[str]:
+    label = unpacked(label, "label")
+    return list(map(class_name, label)) if isinstance(label, list) else class_name(label)
+
+
+def class_name(label: Any) -> str:
+    """One spelling for what JSON and a spreadsheet write differently: 1, 1.0, "1"; true, "TRUE"."""
+    name = str(label) if isinstance(label, bool) else checked_text(label, "label").strip()
+    if not name:
+        raise InputError("the row's label is empty")
+    if name.lower() in ("true", "false"):
+        return name.lower()
+    return re.sub(r"^(-?[0-9]+)\.0+$", r"\1", name)
+
+
+def is_number(name: str) -> bool:
+    return bool(re.fullmatch(r"-?[0-9]{1,18}", name))
+
+
+def in_order(names: Collection[str]) -> tuple[str, ...]:
+    return tuple(sorted(names, key=int) if all(map(is_number, names)) else sorted(names))
+
+
+def flag_count(labels: Collection[str | list[str]]) -> int | None:
+    """If every label is a list with a 0 or a 1 for each class, their number."""
+    lengths = {len(x) if isinstance(x, list) and set(x) <= {"0", "1"} else 0 for x in labels}
+    return count if len(lengths) == 1 and (count := lengths.pop()) > 1 else None
+
+
+class Problem(StrEnum):
+    """By the names that transformers has."""
+
+    ONE = "single_label_classification"
+    SEVERAL = "multi_label_classification"
+    VALUE = "regression"
+
+
+@dataclass(frozen=True)
+class Labels:
+    problem: Problem
+    names: tuple[str, ...]  # one for each of the head's outputs
+
+    @staticmethod
+    def numbered(problem: Problem, count: int) -> Labels:
+        return Labels(problem, tuple(map(str, range(count))))
+
+    @staticmethod
+    def from_config(config: Mapping[str, Any], count: int = 2) -> Labels:
+        """`count` is how many there are, if it does not name them."""
+        try:
+            listed = config.get("id2label") or {str(i): f"LABEL_{i}" for i in range(count)}
+            names = [class_name(listed[str(i)]) for i in range(len(listed))]
+            usual = Problem.VALUE if len(names) == 1 else Problem.ONE
+            problem = Problem(config.get("problem_type") or usual)
+        except (LookupError, TypeError, ValueError):
+            raise InputError("its id2label or problem_type cannot be read") from None
+        if problem is Problem.VALUE and len(names) > 1:
+            raise InputError("a regressor of several values is not supported")
+        if names == [f"LABEL_{i}" for i in range(len(names))]:
+            return Labels.numbered(problem, len(names))
+        return Labels(problem, tuple(names))
+
+    def as_config(self) -> dict[str, Any]:
+        names = dict(enumerate(self.names))
+        return {"problem_type": self.problem.value, "id2label": names, "label2id": self._numbers}
+
+    @property
+    def is_numbered(self) -> bool:
+        return self == Labels.numbered(self.problem, len(self.names))
+
+    def target(self, label: Any, as_flags: bool = False) -> HostArray:
+        """What the head should give for a row with this label: a value, or a 1 for each class."""
+        if self.problem is Problem.VALUE or as_flags:
+            return np.array(label, np.float32).reshape(len(self.names))
+        if isinstance(label, list) and self.problem is Problem.ONE:
+            raise InputError("the label is a list, which needs task.multi_label: true")
+        target = np.zeros(len(self.names), np.float32)
+        target[[self._number(x) for x in (label if isinstance(label, list) else [label])]] = 1
+        return target
+
+    def _number(self, name: str) -> int:
+        """A number that is no name is a place among the names, unless that could be mistaken."""
+        if name in self._numbers:
+            return self._numbers[name]
+        if is_number(name) and 0 <= int(name) < len(self.names) and not self._has_numbers:
+            return int(name)
+        raise InputError(f"'{name}' is not among the labels; {suggestion(name, self.names)}")
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.names)}
+
+    @cached_property
+    def _has_numbers(self) -> bool:
+        return any(map(is_number, self.names))

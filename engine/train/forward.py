@@ -1,0 +1,79 @@
+"""A model's forward pass over packs, as far as an objective's outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from engine.backends.protocol import Backend
+from engine.data.demand import Demand, Sharing, sample_groups
+from engine.data.examples import Example
+from engine.data.layout import Limits
+from engine.data.packing import READING_GROUP, Pack, Packer, pack_specs
+from engine.graph import tape
+from engine.graph.dtypes import HostArray
+from engine.graph.graph import Graph, trace
+from engine.graph.tensor import Tensor
+from engine.models.config import DecoderConfig
+from engine.models.decoder import LanguageModel, Tokens
+from engine.ops.indexing import take_rows
+from engine.runtime.program import Program
+from engine.train.objectives.base import Objective
+
+
+def outputs_of(
+    objective: Objective,
+    model: LanguageModel,
+    limits: Limits,
+    pack: Sequence[Tensor],
+    dropout_keys: Tensor | None = None,
+) -> Sequence[Tensor]:
+    """In a trace. `pack` is as `Pack.inputs`."""
+    rows, labels, ids, positions, spans, *key_rows = pack
+
+    def gathered(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (take_rows(x, key_rows[0], wide_sums=True) for x in (k, v))
+        return keys, values
+
+    tokens = Tokens(ids, positions, spans, limits.longest, dropout_keys)
+    hidden = model.model(tokens._replace(recall=gathered) if key_rows else tokens)
+    if dropout_keys is not None:
+        dropout_keys = take_rows(dropout_keys[:, None], rows).reshape(*rows.shape)
+    return objective.outputs(model, take_rows(hidden, rows), labels, dropout_keys)
+
+
+def forward_graph(objective: Objective, model: LanguageModel, limits: Limits) -> Graph:
+    with tape.no_grad():
+        return trace(lambda *pack: outputs_of(objective, model, limits, pack), pack_specs(limits))
+
+
+def can_share(config: DecoderConfig, demand: Demand) -> bool:
+    """Beyond a turning point, a prefix is computed otherwise in a long sequence than in a short."""
+    return all(demand.longest <= point for point in config.turning_points)
+
+
+def reading_demand(examples: Sequence[Example], config: DecoderConfig, shares: bool) -> Demand:
+    demand = Demand.of(examples, READING_GROUP)
+    if not shares or not can_share(config, demand):
+        return demand
+    samples = sample_groups(examples, READING_GROUP, shuffled=False)
+    return demand._replace(sharing=Sharing.among(samples))
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    packer: Packer
+    program: Program
+
+    @staticmethod
+    def alone(
+        objective: Objective, model: LanguageModel, examples: Sequence[Example], backend: Backend
+    ) -> ForwardPass:
+        """For the `reading_groups` of those examples."""
+        demand = reading_demand(examples, model.config, shares=True)
+        packer = Packer.meeting(demand, backend.micro_tokens + demand.prefix, backend)
+        graph = forward_graph(objective, model, packer.limits)
+        return ForwardPass(packer, Program.alone(graph, backend, packer.limits.sizes))
+
+    def __call__(self, examples: Sequence[Example]) -> Iterator[tuple[Pack, list[HostArray]]]:
+        return ((pack, self.program(*pack.inputs)) for pack in self.packer(examples))

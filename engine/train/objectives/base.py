@@ -1,0 +1,136 @@
+"""What an objective supplies, and what it may ask of the model that it trains."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from engine.data.demand import Demand, Sharing
+from engine.data.examples import Example
+from engine.data.layout import padded
+from engine.data.packing import Pack, reading_groups
+from engine.graph import dtypes
+from engine.graph.dtypes import HostArray
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Tensor
+from engine.models.decoder import LanguageModel
+from engine.models.decoding import Cache
+from engine.runtime.eager import tensor
+
+# Runs a model on a group of examples, and gives each pack with the objective's `outputs` for it.
+Forward: TypeAlias = Callable[[Sequence[Example]], Iterator[tuple[Pack, list[HostArray]]]]
+Advance: TypeAlias = Callable[[int], None]  # by some rows
+Scores: TypeAlias = dict[str, float]
+
+PER_ROW = Spec(("rows",), dtypes.float32)
+
+
+class Totals(NamedTuple):
+    """Of all the examples that a mean is taken over, however they are packed."""
+
+    examples: int
+    scored: int  # tokens
+    leading: int  # the tokens that follow another in an example's first sequence
+
+    @staticmethod
+    def of(examples: Iterable[Example]) -> Totals:
+        counts = np.zeros(3, int)
+        for example in examples:
+            counts += 1, len(example.scored), len(example.sequences[0]) - 1
+        return Totals(*counts.tolist())
+
+    def row_shares(self, pack: Pack) -> HostArray:
+        return padded(np.full(pack.scored, 1 / self.scored), len(pack.rows))
+
+
+class Lesson(NamedTuple):
+    """What a step trains on."""
+
+    examples: Sequence[Example]
+    idle: Sequence[Example] = ()  # they count in the means, but add nothing and are not computed
+    scores: Mapping[str, float] = MappingProxyType({})
+
+
+class Pupil(Protocol):
+    """The model, between two steps."""
+
+    def forward(self, data: str) -> Forward:
+        """For the groups of "train" or "val", or for those of "train" as at the "start"."""
+
+    @property
+    def cache(self) -> Cache: ...
+
+
+class Needs(NamedTuple):
+    """What an objective will ask of its pupil, so that the plan can include it."""
+
+    forward: tuple[str, ...] = ("val",)
+    cache: tuple[int, int] | None = None  # its prompts, and the tokens of each with its answer
+
+
+class Objective(ABC):
+    operand_specs: Sequence[Spec] = (PER_ROW,)
+    logged: tuple[str, ...] = ()  # the terms that each step reports, besides the loss
+    repeats = 1  # steps in a row that have the same rows
+    memory: Mapping[str, HostArray] = MappingProxyType({})  # goes into checkpoints
+
+    def outputs(
+        self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
+    ) -> Sequence[Tensor]:
+        """For each scored row: its label's log-probability, and the likeliest token."""
+        return model.lm_head.score(hidden, labels, dropout_keys)
+
+    def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
+        """What `terms` needs to know of a pack, as `operand_specs` describes."""
+        return [totals.row_shares(pack)]
+
+    @abstractmethod
+    def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
+        """A pack's part of the "loss" and of other measures. Those of all packs are added up."""
+
+    def needs(self, train: Demand, val: Demand | None) -> Needs:
+        return Needs()
+
+    def demand(self, rows: Demand, samples: Sequence[Sequence[Example]]) -> Demand:
+        """Of its lessons, given that of the rows. It shares prefixes if `samples` of those do."""
+        return rows._replace(sharing=Sharing.among(samples) if samples else None)
+
+    def preparation(
+        self, pupil: Pupil, batches: Iterable[Sequence[Example]], val: Sequence[Example]
+    ) -> Iterator[int] | None:
+        """Any work on the rows of a first epoch that must precede it, told in rows as it goes."""
+        return None
+
+    def taught(self, row: Example) -> Example:
+        return row
+
+    def lesson(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Lesson:
+        return Lesson(list(map(self.taught, rows)))
+
+    def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
+        scores = self.measure(pupil.forward("val"), rows)
+        return {"eval_loss": scores.pop("loss"), **scores}
+
+    def measure(
+        self, forward: Forward, rows: Sequence[Example], advance: Advance = lambda rows: None
+    ) -> Scores:
+        """The terms are little work, so NumPy computes them, in float64."""
+        totals, sums = Totals.of(map(self.taught, rows)), dict[str, HostArray]()
+        for group in reading_groups(rows):
+            for pack, outputs in forward(list(map(self.taught, group))):
+                operands = list(map(_on_host, self.operands(pack, totals)))
+                for name, term in self.terms(list(map(_on_host, outputs)), operands).items():
+                    sums[name] = sums.get(name, 0) + term.numpy()
+            advance(len(group))
+        return self.scores(sums)
+
+    def scores(self, sums: Mapping[str, HostArray]) -> Scores:
+        return {name: float(total) for name, total in sums.items()}
+
+
+def _on_host(values: HostArray) -> Tensor:
+    return tensor(values.astype(np.float64), device="reference")

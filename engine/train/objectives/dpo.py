@@ -1,0 +1,52 @@
+"""DPO: a chosen answer should gain more log-probability than a rejected one.
+
+The gains are measured from the starting policy, which is run once, before the first step.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.data.demand import Demand
+from engine.data.examples import Example
+from engine.data.packing import reading_groups
+from engine.data.store import digest_of
+from engine.graph.dtypes import HostArray
+from engine.graph.tensor import Tensor
+from engine.ops.activations import softplus
+from engine.train.objectives.base import Needs, Pupil
+from engine.train.objectives.preference import Preference
+
+
+@dataclass
+class Dpo(Preference):
+    digests: HostArray  # of all the distinct pairs, sorted
+
+    averages = False
+
+    def losses(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
+        return softplus(-margins)
+
+    def baseline(self, pair: Example) -> float:
+        return float(self.memory["leads"][self._place(pair)])
+
+    def needs(self, train: Demand, val: Demand | None) -> Needs:
+        return Needs(forward=("train", "val"))
+
+    def preparation(
+        self, pupil: Pupil, batches: Iterable[Sequence[Example]], val: Sequence[Example]
+    ) -> Iterator[int]:
+        """In the batches of the first epoch, so that its first step meets the very same numbers."""
+        leads = np.full(len(self.digests), np.nan)
+        self.memory = {"leads": leads}
+        for data, groups in (("train", batches), ("val", reading_groups(val))):
+            for group in groups:
+                new = [pair for pair in group if np.isnan(self.baseline(pair))]
+                for pack, (log_probs, _) in pupil.forward(data)(new):
+                    sums = np.bincount(self.owners(pack) + 1, log_probs)[1:]
+                    leads[list(map(self._place, pack.examples))] = sums[::2] - sums[1::2]
+                yield len(group)
+
+    def _place(self, pair: Example) -> int:
+        return int(self.digests.searchsorted(digest_of(pair)))

@@ -1,0 +1,49 @@
+"""ORPO: fine-tuning on the chosen sequence, with a penalty on the odds of the rejected answer.
+
+As in TRL, that fine-tuning includes the prompt.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from engine.data.examples import Example
+from engine.data.layout import padded
+from engine.data.packing import Pack
+from engine.graph.dtypes import HostArray
+from engine.graph.tensor import Tensor
+from engine.ops.activations import softplus
+from engine.ops.elementwise import apply, clamp, log
+from engine.train.objectives.base import PER_ROW, Totals
+from engine.train.objectives.preference import OPERANDS, Preference
+
+SUREST = -1e-12  # a log-probability; at 0 the odds are infinite
+
+
+def _log_odds(log_probs: Tensor) -> Tensor:
+    return log_probs - log(-apply("expm1", clamp(log_probs, max=SUREST)))
+
+
+class Orpo(Preference):
+    averages = True
+    operand_specs = (*OPERANDS, PER_ROW)
+
+    def taught(self, row: Example) -> Example:
+        trained = row.trained.copy()
+        trained[1 : row.seam] = True
+        return replace(row, trained=trained, note=row.trained[trained])
+
+    def answers(self, pair: Example) -> HostArray:
+        return np.asarray(pair.note)
+
+    def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
+        is_chosen = np.concatenate([pair.scored < pair.seam for pair in pack.examples])
+        return [*super().operands(pack, totals), padded(is_chosen / totals.leading, len(pack.rows))]
+
+    def losses(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
+        return self.beta * softplus(_log_odds(rejected) - _log_odds(chosen))
+
+    def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
+        terms = super().terms(outputs, operands)
+        return terms | {"loss": terms["loss"] - (outputs[0] * operands[-1]).sum()}

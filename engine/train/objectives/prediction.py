@@ -1,0 +1,29 @@
+"""What the objectives of a head on a text's last token have in common."""
+
+from collections.abc import Sequence
+
+from engine.data.labels import Labels
+from engine.data.layout import padded
+from engine.data.packing import Pack
+from engine.graph import dtypes
+from engine.graph.dtypes import HostArray
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Tensor
+from engine.models.decoder import LanguageModel
+from engine.train.objectives.base import PER_ROW, Objective, Totals
+
+
+class Prediction(Objective):
+    def __init__(self, labels: Labels, as_flags: bool = False):
+        """For `as_flags`, see `Labels.target`."""
+        self.labels, self.as_flags = labels, as_flags
+        self.operand_specs = (PER_ROW, Spec(("rows", len(labels.names)), dtypes.float32))
+
+    def outputs(
+        self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
+    ) -> Sequence[Tensor]:
+        return [model.score(hidden)]
+
+    def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
+        targets = [self.labels.target(row.note, self.as_flags) for row in pack.examples]
+        return [totals.row_shares(pack), padded(targets, len(pack.rows))]

@@ -1,0 +1,26 @@
+"""Supervised fine-tuning: the mean negative log-probability of the trained tokens."""
+
+from collections.abc import Sequence
+
+from engine.data.examples import Example
+from engine.data.packing import ROW_SPEC, Pack
+from engine.graph.dtypes import HostArray
+from engine.graph.tensor import Tensor
+from engine.train.objectives.base import PER_ROW, Objective, Pupil, Scores, Totals
+
+
+class Sft(Objective):
+    operand_specs = (PER_ROW, ROW_SPEC)
+
+    def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
+        return [totals.row_shares(pack), pack.labels]
+
+    def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
+        (log_probs, likeliest), (shares, labels) = outputs, operands
+        return {
+            "loss": -(log_probs * shares).sum(),
+            "token_accuracy": ((likeliest == labels) * shares).sum(),
+        }
+
+    def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
+        return {"eval_loss": self.measure(pupil.forward("val"), rows)["loss"]}

@@ -1,0 +1,56 @@
+"""What a classifier or a regressor makes of some texts."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from engine.backends.protocol import Backend
+from engine.data.examples import Example
+from engine.data.labels import Labels, Problem
+from engine.data.packing import reading_groups
+from engine.errors import RunError
+from engine.graph.dtypes import HostArray
+from engine.models.decoder import LanguageModel
+from engine.train.forward import ForwardPass
+from engine.train.objectives.classify import Classify
+
+
+def predict(
+    model: LanguageModel, backend: Backend, texts: Sequence[Example]
+) -> Iterator[dict[str, Any]]:
+    """For each, in order: its label, and from a classifier every class's probability."""
+    labels = model.config.labels
+    assert labels is not None
+    forward = ForwardPass.alone(
+        Classify(labels), model, texts, backend
+    )  # any head's outputs are alike
+    for group in reading_groups(texts):
+        outputs = {
+            text: row
+            for pack, (rows,) in forward(group)
+            for text, row in zip(pack.examples, rows, strict=False)
+        }
+        yield from (_meaning(outputs[text], labels) for text in group)
+
+
+def _meaning(outputs: HostArray, labels: Labels) -> dict[str, Any]:
+    if not np.isfinite(outputs).all():
+        raise RunError(
+            "the model's output is not finite; its weights are damaged, or overflow fp16"
+        )
+    logits = outputs.astype(np.float64)
+    if labels.problem is Problem.VALUE:
+        return {"label": float(logits[0])}
+    label: str | list[str]
+    if labels.problem is Problem.ONE:
+        label, total = labels.names[logits.argmax()], np.logaddexp.reduce(logits)
+    else:
+        label, total = (
+            [labels.names[i] for i in np.flatnonzero(logits > 0)],
+            np.logaddexp(logits, 0),
+        )
+    return {
+        "label": label,
+        "probabilities": dict(zip(labels.names, np.exp(logits - total).tolist(), strict=True)),
+    }

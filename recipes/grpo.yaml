@@ -1,0 +1,25 @@
+# Teaches a talkative model to answer in one word, from rewards alone:
+#   'Name the room in this request: "Make the attic dark."'  ->  attic
+# The rows are model-written, from the requests of smart-home.yaml.
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+task:
+  name: grpo
+  max_new_tokens: 16
+  rewards:
+    - exact_match
+    # The model starts with no exact match at all, so these show it the way.
+    - rewards.py:names_the_room
+    - {name: "rewards.py:brevity", weight: 0.5}
+
+data:
+  train: rooms.jsonl
+  val: 0.25
+
+optimizer:
+  lr: 3e-4
+
+training:
+  epochs: 2
+  batch_size: 4

@@ -174,13 +174,12 @@ class Planner:
         programs = [main, self.measure, self.apply, self.discard, *others]
         programs += [decoding.blueprint] if decoding else []
         arena = max((program.plan for program in programs), key=lambda plan: plan.nbytes)
+        sizes = dict(sorted(size for x in programs for size in x.limits.items()))  # the largest
         frozen = set(main.graph.state()) - {*weights.gradients, *weights.gradients.values()}
         return Footprint(
             weights=sum(x.spec.nbytes({}) for x in frozen),
             optimizer=sum(x.spec.nbytes({}) for x in weights.buffers),
             activations=max(arena.nbytes, decoding.nbytes if decoding else 0) - arena.scratch_bytes,
             workspace=arena.scratch_bytes,
-            runtime=self.backend.overhead(
-                [x.graph for x in programs], main.limits, self.work.host_bytes
-            ),
+            runtime=self.backend.overhead([x.graph for x in programs], sizes, self.work.host_bytes),
         )

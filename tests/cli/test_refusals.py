@@ -63,7 +63,7 @@ from tests.support import models
             "100,000 values",
         ),
         ("#" * 2_000_000, None, "too many for a recipe"),
-        ("task: {name: dpo}", 3, "task.name should be 'sft'"),
+        ("task: {name: ppo}", 3, "task.name should be 'sft', 'dpo'"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -400,6 +400,6 @@ def test_2000_steps_show_no_growth_in_memory(entrenar, recipe):
 
 
 def test_the_saved_recipe_has_what_auto_chose(entrenar, recipe):
-    entrenar.json("train", recipe())
+    entrenar.json("train", recipe(training={"share_prefixes": False}))
     saved = yaml.safe_load((RUN / "recipe.yaml").read_text())
     assert (saved["precision"]["compute"], saved["training"]["micro_tokens"]) == ("fp32", 640)

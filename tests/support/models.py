@@ -101,7 +101,9 @@ def through_nf4(weight):
         mock.patch.object(torch.ops.bitsandbytes.quantize_blockwise, "default", portable),
         torch.compiler.set_stance("force_eager"),
     ):
-        return functional.dequantize_4bit(*functional.quantize_4bit(weight, **options))
+        # As one row: its AVX-512 kernel takes the wrong scales where a block spans two rows.
+        codes = functional.quantize_4bit(weight.reshape(1, -1), **options)
+        return functional.dequantize_4bit(*codes).reshape(weight.shape)
 
 
 def save_through_nf4(folder, model):

@@ -19,6 +19,7 @@ from engine.graph.tensor import Node
 matmul = KernelModule("matmul")
 
 FEW_ROWS = 4
+SOME_ROWS = 32  # up to which multiplying a weight where it lies beats repacking it
 PANEL = 640  # the most rows and columns of a 16-bit matrix that are widened at once
 TALLEST = 2048  # rows of a tile; the BLAS's packing buffer grows with them
 QUERY_BLOCK = 48  # rows of attention's scores that exist at once
@@ -36,8 +37,10 @@ def multiply(product: Product, scratch: Sequence[Array]) -> Launch:
     """`scratch` is what `panels` asked for."""
     (a, a_form), (b, b_form), (c, _) = map(_stored, product[:3])
     (rows, columns), inner = c.shape, product.a.shape[1]
-    if rows <= FEW_ROWS and (a_form, b_form) == (blas.AS_STORED, blas.TRANSPOSED):
-        return over(matmul.few_rows_matmul, columns, inner, a, b, c, product.accumulate)
+    if rows <= SOME_ROWS and (a_form, b_form) == (blas.AS_STORED, blas.TRANSPOSED):
+        if rows <= FEW_ROWS:
+            return over(matmul.few_rows_matmul, columns, inner, a, b, c, product.accumulate)
+        return over(matmul.some_rows_matmul, -(-columns // 3), inner, a, b, c, product.accumulate)
     workers = 1 if rows * columns * inner < SMALL_PRODUCT else worker_count()
     height, width = _tile(rows, columns, workers, PANEL if scratch else math.inf)
     tiles = math.ceil(rows / height) * math.ceil(columns / width)

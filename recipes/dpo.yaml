@@ -1,6 +1,6 @@
-# Teaches a model to prefer the right smart-home command to its opposite, with DPO:
-#   "Make the attic dark."  ->  {"room": "attic", "lights": "off"}, and not "on"
-# The rows are model-written: those of smart-home.yaml, each with a wrong command beside it.
+# Teaches a model to prefer the right smart-home command to a wrong one or to chatter, with DPO:
+#   "Make the attic dark."  ->  {"room": "attic", "lights": "off"}, and not "Sure, I'd be happy to..."
+# The rows are model-written: those of smart-home.yaml, each with a worse answer beside it.
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -14,4 +14,4 @@ optimizer:
   lr: 3e-4
 
 training:
-  epochs: 3
+  epochs: 2

@@ -29,7 +29,7 @@ app = typer.Typer(
 
 
 COMPLETING = "_ENTRENAR_COMPLETE"  # the variable in which a shell asks
-DEVICES = "auto, cpu, cuda or cuda:N."
+DEVICES = "auto, cpu, cuda, cuda:N, webgpu or webgpu:N."
 
 RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A YAML recipe.")]
 Model = Annotated[
@@ -171,7 +171,7 @@ def plan(
     recipe: RecipeFile,
     settings: Settings = None,
     device: Annotated[
-        str | None, Option(metavar="NAME", help=f"{DEVICES} A GPU need not be here.")
+        str | None, Option(metavar="NAME", help=f"{DEVICES} A CUDA GPU need not be here.")
     ] = None,
     memory: Annotated[
         str | None, Option(metavar="SIZE", help="Such as 24GiB; by default what is free.")

@@ -8,6 +8,7 @@ import yaml
 
 from engine.backends.cuda import driver
 from engine.backends.cuda.backend import CudaBackend
+from engine.backends.webgpu import adapters
 from engine.runtime import devices
 from entrenar_cli.main import execute
 from tests.support import models
@@ -35,11 +36,21 @@ def emulated_cuda():
     return CudaBackend(EmulatedGpu())
 
 
+@pytest.fixture
+def webgpu():
+    pytest.importorskip("wgpu")
+    if not adapters.adapters():
+        pytest.skip("needs a WebGPU adapter, such as Mesa's software one in mesa-vulkan-drivers")
+    return "webgpu"
+
+
 @pytest.fixture(
-    params=["reference", "cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+    params=["reference", "cpu", "emulated", "webgpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def device(request, monkeypatch):
     """A device's name. For "emulated", `cuda` is made to mean the CUDA back end on a stand-in."""
+    if request.param == "webgpu":
+        return request.getfixturevalue("webgpu")
     if request.param != "emulated":
         return request.param
     pytest.importorskip("nvidia", reason="needs the NVRTC wheel")

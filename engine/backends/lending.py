@@ -13,6 +13,8 @@ class Lender:
     def __init__(self, device: Device):
         self._device = device
         self._spare: dict[int, list[Memory]] = defaultdict(list)
+        # Or the collector would finalise a block along with the loan that then returns it.
+        self._on_loan: dict[int, Memory] = {}
         self._spare_bytes, self._lent, self._collect_at = 0, 0, LEAST_GROWTH
 
     def __call__(self, nbytes: int) -> Memory:
@@ -26,10 +28,11 @@ class Lender:
         except IndexError:
             block = self._device.allocate(nbytes)
         self._lent += nbytes
+        self._on_loan[id(block)] = block
         return Memory(block.device, block.address, nbytes, block.owner, _Loan(self, block))
 
     def take_back(self, block: Memory) -> None:
-        self._lent -= block.nbytes
+        self._lent -= self._on_loan.pop(id(block)).nbytes
         if block.nbytes > MOST_SPARE:
             return
         if self._spare_bytes + block.nbytes > MOST_SPARE:

@@ -1,7 +1,8 @@
 """Prints the arithmetic of a fused map, for any language that has `exp`, `choose` and the like."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from types import MappingProxyType
 
 import numpy as np
 
@@ -27,11 +28,16 @@ def hoist_constants(steps: tuple[Step, ...]) -> tuple[tuple[Step, ...], list[int
 
 
 def print_steps(
-    define: Callable[[str, DType, str], str], steps: Sequence[Step], inputs: int, index: str
+    define: Callable[[str, DType, str], str],
+    steps: Sequence[Step],
+    inputs: int,
+    index: str,
+    spellings: Mapping[str, str] = MappingProxyType({}),
 ) -> list[str]:
     """Statements that define v<n> for each step, from the inputs v0, v1, ... and words c0, c1, ...
 
-    `define` makes a statement of a name, a type and an expression.
+    `define` makes a statement of a name, a type and an expression. `spellings` are for the
+    functions that the language writes otherwise, and under "float" for a conversion that it needs.
     """
     statements, constants = [], 0
     for number, step in enumerate(steps, start=inputs):
@@ -43,8 +49,10 @@ def print_steps(
         elif step.function == "index":
             expression = index
         elif step.function == "cast" and step.dtype in HALVES:
-            expression = f"round_to_{step.dtype.name}(v{step.operands[0]})"
+            value = spellings.get("float", "{0}").format(f"v{step.operands[0]}")
+            expression = f"round_to_{step.dtype.name}({value})"
         else:
-            expression = FUNCTIONS[step.function].source.format(*(f"v{i}" for i in step.operands))
+            source = spellings.get(step.function, FUNCTIONS[step.function].source)
+            expression = source.format(*(f"v{i}" for i in step.operands))
         statements.append(define(f"v{number}", step.dtype, expression))
     return statements

@@ -1,5 +1,6 @@
 """What a back end supplies."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -42,12 +43,18 @@ class Backend(ABC):
     """
 
     name: str
+    hardware = ""  # what that is, where the name does not tell
     kernels: Mapping[type[Op], Kernel]
     precisions: Sequence[DType]  # that models can compute in, the default first
     micro_tokens: int  # at once: enough to run at full speed
     least_micro_tokens: int  # with fewer, recomputing is the cheaper way to save memory
     bindings_kept: int  # by each program: one for each size of its inputs
+    most_operands: float = math.inf  # of a kernel
     deterministic = False  # set before planning, for the same bits in every run even at a cost
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({self.hardware})" if self.hardware else self.name
 
     def has_kernel(self, node: Node) -> bool:
         kernel = self.kernels.get(type(node.op))
@@ -96,8 +103,8 @@ class Backend(ABC):
         """The most memory that this process has held on the device."""
 
     @abstractmethod
-    def available_bytes(self) -> int:
-        """The most that it could hold there now."""
+    def available_bytes(self) -> int | None:
+        """The most that it could hold there now, if that can be known."""
 
     @abstractmethod
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:

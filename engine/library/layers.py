@@ -13,15 +13,16 @@ from engine.library.module import Module
 from engine.ops.host import Setting
 from engine.ops.noise import generator
 from engine.ops.windows import Pair, pair
+from engine.runtime.devices import Device
 from engine.runtime.eager import tensor
 
 
-def _parameter(values: ArrayLike, device: str, dtype: DTypeLike) -> Tensor:
+def _parameter(values: ArrayLike, device: Device, dtype: DTypeLike) -> Tensor:
     return tensor(np.asarray(values).astype(dtype), requires_grad=True, device=device)
 
 
 class _Affine(Module):
-    def __init__(self, shape: tuple[int, ...], bias: bool, device: str, dtype: DTypeLike):
+    def __init__(self, shape: tuple[int, ...], bias: bool, device: Device, dtype: DTypeLike):
         bound = 1 / math.sqrt(max(math.prod(shape[1:]), 1))
 
         def drawn(size: tuple[int, ...]) -> Tensor:
@@ -37,7 +38,7 @@ class Linear(_Affine):
         out_features: int,
         bias: bool = True,
         *,
-        device: str = "cpu",
+        device: Device = "cpu",
         dtype: DTypeLike = np.float32,
     ):
         super().__init__((out_features, in_features), bias, device, dtype)
@@ -58,7 +59,7 @@ class Conv2d(_Affine):
         groups: int = 1,
         bias: bool = True,
         *,
-        device: str = "cpu",
+        device: Device = "cpu",
         dtype: DTypeLike = np.float32,
     ):
         if groups < 1 or in_channels % groups or out_channels % groups:
@@ -78,7 +79,7 @@ class Embedding(Module):
         embedding_dim: int,
         padding_idx: int | None = None,
         *,
-        device: str = "cpu",
+        device: Device = "cpu",
         dtype: DTypeLike = np.float32,
     ):
         rows = generator.normal(size=(num_embeddings, embedding_dim))
@@ -96,7 +97,7 @@ class RMSNorm(Module):
         normalized_shape: int | tuple[int, ...],
         eps: float | None = None,
         *,
-        device: str = "cpu",
+        device: Device = "cpu",
         dtype: DTypeLike = np.float32,
     ):
         self.weight, self._eps = _parameter(np.ones(normalized_shape), device, dtype), eps
@@ -112,7 +113,7 @@ class LayerNorm(Module):
         normalized_shape: int | tuple[int, ...],
         eps: float = 1e-5,
         *,
-        device: str = "cpu",
+        device: Device = "cpu",
         dtype: DTypeLike = np.float32,
     ):
         self.weight, self.bias = (

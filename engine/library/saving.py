@@ -12,6 +12,7 @@ from engine.formats.files import written_aside
 from engine.graph.array import Array
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
+from engine.runtime.devices import Device
 from engine.runtime.eager import device_of, tensor
 
 
@@ -45,7 +46,7 @@ def save(tensors: Mapping[str, Tensor], path: str | PathLike[str]) -> None:
         save_file({name: x.numpy() for name, x in tensors.items()}, draft, {"format": "pt"})
 
 
-def load(path: str | PathLike[str], device: str = "cpu") -> dict[str, Tensor]:
+def load(path: str | PathLike[str], device: Device = "cpu") -> dict[str, Tensor]:
     try:
         arrays = load_file(path)
     except SafetensorError as error:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle, islice
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from engine.graph import tape
 from engine.graph.graph import Graph
@@ -30,6 +30,14 @@ Pass: TypeAlias = Callable[[Graph], Graph]
 
 MOST_ROUNDS = 20
 CHANGES_SHOWN = 5
+
+
+class Target(Protocol):
+    """What lowering asks of a back end."""
+
+    most_operands: float
+
+    def has_kernel(self, node: Node) -> bool: ...
 
 
 class Stage(NamedTuple):
@@ -81,9 +89,9 @@ class Pipeline:
         self.run("fuse matmul sums", fuse_matmul_sums)
         return self
 
-    def lower(self, has_kernel: Callable[[Node], bool]) -> "Pipeline":
-        self.run("expand", partial(expand, has_kernel=has_kernel))
-        self.run("fuse elementwise", fuse_elementwise)
+    def lower(self, target: Target) -> "Pipeline":
+        self.run("expand", partial(expand, has_kernel=target.has_kernel))
+        self.run("fuse elementwise", partial(fuse_elementwise, most_operands=target.most_operands))
         self.run("insert copies", insert_copies)
         return self
 

@@ -1,5 +1,6 @@
 """Join ops into fewer passes over memory."""
 
+import math
 from dataclasses import dataclass, field
 
 from engine.graph.dtypes import widened
@@ -56,20 +57,29 @@ class _Group:
     open: bool = True  # nothing outside has read from it yet, so it can still wait for more
 
 
-def fuse_elementwise(graph: Graph) -> Graph:
+def fuse_elementwise(graph: Graph, most_operands: float = math.inf) -> Graph:
     """Turn every run of connected elementwise ops of one shape into a Map."""
     groups = _group(graph)
     new, readers = Edit(graph), graph.readers()
+
+    def fuse(members: list[Node]) -> None:
+        inside = set(members)
+        values = [member.outputs[0] for member in members]
+        results = [x for x in values if not inside.issuperset(readers[x])]
+        op, inputs = _as_map(members, results)
+        if len(inputs) + len(results) <= most_operands:
+            scope = members[-1].scope
+            new.replace(results, Node(op, [new[x] for x in inputs], results, scope).outputs)
+        else:
+            ordered = sorted(members, key=lambda member: member.order)
+            fuse(ordered[: len(members) // 2])
+            fuse(ordered[len(members) // 2 :])
+
     for node in graph.nodes:
         if node not in groups:
             new.keep(node)
         elif node is groups[node].nodes[-1]:
-            members = groups[node].nodes
-            inside = set(members)
-            values = [member.outputs[0] for member in members]
-            results = [x for x in values if not inside.issuperset(readers[x])]
-            op, inputs = _as_map(members, results)
-            new.replace(results, Node(op, [new[x] for x in inputs], results, node.scope).outputs)
+            fuse(groups[node].nodes)
     return new.finish()
 
 

@@ -1,27 +1,43 @@
 """From a device's name to its back end, which is imported only when chosen."""
 
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from typing import Any, cast
+from typing import Any, Protocol, TypeAlias, cast
 
 from engine.backends.cuda import driver
 from engine.backends.protocol import Backend
 from engine.backends.reference import ReferenceBackend
+from engine.backends.webgpu import adapters
 from engine.errors import InputError
 
 
-def open_device(name: str) -> Backend:
-    """The back end for auto, cpu, cuda, cuda:N or reference. Each device has one."""
-    check_name(name)
-    if name == "auto":
-        return _cuda(0) if driver.device_count() else _cpu()
-    if name == "cpu":
-        return _cpu()
-    if name == "reference":
-        return _reference()
-    return _cuda(int(name.partition(":")[2] or 0))
+class WgpuDevice(Hashable, Protocol):
+    """A `wgpu.GPUDevice` that the caller made."""
+
+    @property
+    def queue(self) -> Any: ...
+
+
+Device: TypeAlias = str | WgpuDevice
+
+
+def open_device(device: Device) -> Backend:
+    """The back end for auto, cpu, cuda, webgpu or reference. Each device has one."""
+    if not isinstance(device, str):
+        return _on_wgpu(device)
+    check_name(device)
+    kind, _, number = (_best() if device == "auto" else device).partition(":")
+    if kind in ("cuda", "webgpu"):
+        return (_cuda if kind == "cuda" else _webgpu)(int(number or 0))
+    return _cpu() if kind == "cpu" else _reference()
+
+
+def _best() -> str:
+    """Never a WebGPU adapter in software, which is far slower than the CPU's own back end."""
+    return "cuda" if driver.device_count() else "webgpu" if adapters.has_hardware() else "cpu"
 
 
 @dataclass(frozen=True)
@@ -33,7 +49,7 @@ class _AbsentGpu:
 
 
 def device_to_plan_for(name: str) -> Backend:
-    """A back end that can plan but not run. For a GPU, neither it nor CuPy need be here."""
+    """A back end that can plan but not run. For CUDA, neither a GPU nor CuPy need be here."""
     check_name(name)
     if name == "auto" and driver.device_count():
         name = "cuda"
@@ -45,8 +61,10 @@ def device_to_plan_for(name: str) -> Backend:
 
 
 def check_name(name: str) -> None:
-    if not re.fullmatch(r"auto|cpu|reference|cuda(:[0-9]{1,4})?", name):
-        raise InputError(f"unknown device '{name}'; expected auto, cpu, cuda or cuda:N")
+    if not re.fullmatch(r"auto|cpu|reference|(cuda|webgpu)(:[0-9]{1,4})?", name):
+        raise InputError(
+            f"unknown device '{name}'; expected auto, cpu, cuda, cuda:N, webgpu or webgpu:N"
+        )
 
 
 @cache
@@ -79,3 +97,17 @@ def _cuda(index: int) -> Backend:
             "or choose --device cpu"
         ) from None
     return CudaBackend(Gpu(index))
+
+
+@cache
+def _webgpu(index: int) -> Backend:
+    return _on_wgpu(adapters.request_device(index), f"webgpu:{index}" if index else "webgpu")
+
+
+@cache
+def _on_wgpu(device: WgpuDevice, name: str = "webgpu") -> Backend:
+    if not hasattr(device, "create_compute_pipeline"):
+        raise TypeError(f"a device is a name or a wgpu.GPUDevice, not {device!r}")
+    from engine.backends.webgpu.backend import WebGpuBackend
+
+    return WebGpuBackend(device, name)

@@ -14,11 +14,11 @@ from engine.graph.array import Array
 from engine.graph.graph import Graph, history
 from engine.graph.shapes import Spec, fixed
 from engine.graph.tensor import Node, Op, Tensor
-from engine.runtime.devices import open_device
+from engine.runtime.devices import Device, open_device
 from engine.runtime.program import Arena, Blueprint, Program
 
 
-def tensor(array: ArrayLike, requires_grad: bool = False, device: str = "cpu") -> Tensor:
+def tensor(array: ArrayLike, requires_grad: bool = False, device: Device = "cpu") -> Tensor:
     """A tensor holding a copy of `array`, with its dtype."""
     values = np.asarray(array)
     dtypes.supported(values.dtype)

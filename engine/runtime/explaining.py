@@ -31,7 +31,7 @@ def explain(
     call = TracedCall(function, (args, {}), chosen, passes)
     pipeline = Pipeline(call.traced, reporting=True).optimise(passes)
     pipeline.run("recompute", lambda graph: call.graph)
-    pipeline.lower(call.backend.has_kernel)
+    pipeline.lower(call.backend)
     return Explanation(pipeline.stages, as_text(call.traced), as_text(pipeline.graph))
 
 

@@ -53,7 +53,7 @@ class Blueprint(NamedTuple):
 
     @staticmethod
     def of(graph: Graph, backend: Backend, limits: Sizes | None = None) -> Blueprint:
-        lowered = Pipeline(graph).optimise().lower(backend.has_kernel).graph
+        lowered = Pipeline(graph).optimise().lower(backend).graph
         return Blueprint.planned(lowered, backend, limits or {})
 
 

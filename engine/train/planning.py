@@ -153,7 +153,7 @@ class Planner:
         sizes = self._packers(micro_tokens)["train"].limits.sizes
         again = flops(recomputed_nodes(graph), sizes)
         share = again / (flops(graph.nodes, sizes) - again)
-        lowered = Pipeline(graph).lower(self.backend.has_kernel).graph
+        lowered = Pipeline(graph).lower(self.backend).graph
         plan = self._sized(choice, lowered, micro_tokens)
         return replace(plan, recompute_flops=again, extra_compute=share)
 

@@ -1,6 +1,7 @@
 """entrenar plan."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -46,7 +47,7 @@ def report(fitting: Fitting, graph: bool, terminal: Terminal) -> None:
         "policies": {key: _fields(plan) for key, plan in plans.items()},
     }
     room = "" if fitting.memory is None else f", {size(fitting.memory)} available"
-    lines = [f"device {fields['device']}, {fields['precision']}{room}", ""]
+    lines = [f"device {fitting.backend.title}, {fields['precision']}{room}", ""]
     lines += [*_table(plans, name), "", *_bars(plans, fitting.limit), ""]
     if graph:
         stages = _stages(fitting)
@@ -68,11 +69,11 @@ def _amount(text: str) -> int:
 
 
 def _available(device: str, terminal: Terminal) -> int | None:
-    try:
-        return open_device(device).available_bytes()
-    except InputError:
-        terminal.warn(f"{device} cannot be asked how much memory it has; give that with --memory")
-        return None
+    with suppress(InputError):
+        if (available := open_device(device).available_bytes()) is not None:
+            return available
+    terminal.warn(f"{device} cannot be asked how much memory it has; give that with --memory")
+    return None
 
 
 def _fields(plan: Plan) -> dict[str, int]:
@@ -108,4 +109,4 @@ def _stages(fitting: Fitting) -> list[Stage]:
     planner = fitting.planner
     pipeline = Pipeline(planner.traced, reporting=True).optimise()
     pipeline.run("recompute", lambda _: recompute(planner.activations, fitting.plan.choice))
-    return pipeline.lower(fitting.backend.has_kernel).stages
+    return pipeline.lower(fitting.backend).stages

@@ -153,6 +153,7 @@ def _fitted(job: Job, backend: Backend, earlier: Setup | None, terminal: Termina
         earlier
         and earlier.device == backend.name
         and earlier.memory
+        and memory
         and sum(earlier.footprint.values()) <= memory
     ):
         if job.policy is None:
@@ -197,6 +198,6 @@ def _announce(fitting: Fitting, terminal: Terminal) -> None:
         f"{recipe.optimizer.name}, lr {job.schedule.peak:g} {job.schedule.kind}, "
         f"{counted(job.schedule.warmup, 'warm-up step')}\n"
         f"prefix {fitting.describe_sharing()}\n"
-        f"device {fitting.backend.name}, {dtypes.NAMES[fitting.model.dtype]}{base}\n"
+        f"device {fitting.backend.title}, {dtypes.NAMES[fitting.model.dtype]}{base}\n"
         f"memory {fitting.describe()}"
     )

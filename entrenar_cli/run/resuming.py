@@ -178,7 +178,7 @@ def note_rewards(old: Identity, new: Identity, terminal: Terminal) -> None:
 
 
 def note_changes(old: Setup, new: Setup, terminal: Terminal) -> None:
-    keys = {"device", "policy", "micro_tokens", "share_prefixes"}
+    keys = {"device", "hardware", "policy", "micro_tokens", "share_prefixes"}
     was, now = (x.model_dump(include=keys) | x.versions for x in (old, new))
     if changes := [f"{key} {was.get(key)} to {x}" for key, x in now.items() if was.get(key) != x]:
         effect = "so the result agrees with an uninterrupted run's only within rounding"

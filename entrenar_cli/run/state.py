@@ -27,6 +27,7 @@ class Setup(BaseModel):
     """What was chosen for the machine, and may differ on the next."""
 
     device: str
+    hardware: str | None = None
     precision: str
     policy: str
     micro_tokens: int
@@ -40,6 +41,7 @@ class Setup(BaseModel):
         packages = {name: version(name) for name in ("entrenar", "numpy", "tokenizers")}
         return Setup(
             device=fitting.backend.name,
+            hardware=fitting.backend.hardware or None,
             precision=dtypes.NAMES[fitting.model.dtype],
             policy=fitting.policy_name,
             micro_tokens=fitting.plan.micro_tokens,
@@ -122,7 +124,9 @@ class RunState(BaseModel):
             "task": self.identity.recipe["task"]["name"],
             **self.metrics(),
             **({"best_step": best.step} if best else {}),
-            **self.setup.model_dump(include={"device", "precision", "policy"}),
+            **self.setup.model_dump(
+                include={"device", "hardware", "precision", "policy"}, exclude_none=True
+            ),
             "gates": as_fields(gates),
             "exports": self.exports,
             "versions": self.setup.versions,

@@ -320,8 +320,8 @@ def test_memory_is_reused_and_one_trace_serves_every_size():
 
 
 def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, backend):
-    if backend.name == "reference":
-        pytest.skip("the reference expands everything")
+    if backend.name in ("reference", "webgpu"):
+        pytest.skip("it expands the norm and RoPE")
     model = LanguageModel(Checkpoint.open(str(tiny)).config, backend.precisions[0])
     slots = attach(model, LoraSettings(4, 8, tuple(linear_layers(model))))
     weights = TrainableWeights(slots)

@@ -1,0 +1,1 @@
+"""The WebGPU back end, for Vulkan, Metal and DirectX 12."""

@@ -1,0 +1,64 @@
+"""Finding the machine's WebGPU adapters."""
+
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from engine.errors import InputError
+
+HARDWARE = ("DiscreteGPU", "IntegratedGPU")  # the better first
+INTERFACES = ("Vulkan", "Metal", "D3D12")  # OpenGL would only list the same cards again
+DEVICE_FILES = ("dri/renderD*", "nvidia[0-9]*", "dxg")  # on Linux, a GPU has one of these
+WIDE_INTEGERS = "shader-int64"
+
+
+@cache
+def adapters() -> list[Any]:
+    """Those in hardware come first."""
+    os.environ.setdefault("NODEVICE_SELECT", "1")  # or Mesa complains that there is no display
+    try:
+        import wgpu
+        from wgpu.backends.wgpu_native.extras import set_instance_extras
+    except ImportError as error:
+        advice = 'in a clone of entrenar, pip install ".[webgpu]"'
+        raise InputError(f"the device webgpu needs wgpu ({error}); {advice}") from None
+    with suppress(RuntimeError):  # the caller has started wgpu already
+        set_instance_extras(backends=["Primary"])
+    found = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in INTERFACES]
+    kinds = (*HARDWARE, *(x.info["adapter_type"] for x in found))
+    return sorted(found, key=lambda adapter: kinds.index(adapter.info["adapter_type"]))
+
+
+def has_hardware() -> bool:
+    """Asking loads every driver, which takes time and memory, so it is spared where it can be."""
+    if find_spec("wgpu") is None or not _may_have_gpu():
+        return False
+    with suppress(InputError):
+        return any(adapter.info["adapter_type"] in HARDWARE for adapter in adapters())
+    return False
+
+
+def _may_have_gpu() -> bool:
+    return sys.platform != "linux" or any(any(Path("/dev").glob(x)) for x in DEVICE_FILES)
+
+
+def request_device(index: int) -> Any:
+    if index >= len(found := adapters()):
+        listed = "".join(f"\n  webgpu:{i} is {described(x)}" for i, x in enumerate(found))
+        problem = listed or " no adapter with a Vulkan, Metal or DirectX 12 driver was found"
+        raise InputError(f"the device webgpu:{index} is not there:{problem}")
+    adapter = found[index]
+    return adapter.request_device_sync(required_features=list({WIDE_INTEGERS} & adapter.features))
+
+
+def described(adapter: Any) -> str:
+    info = adapter.info
+    return f"{info['device']} on {info['backend_type']}" + ", in software" * is_software(adapter)
+
+
+def is_software(adapter: Any) -> bool:
+    return bool(adapter.info["adapter_type"] == "CPU")

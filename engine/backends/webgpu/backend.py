@@ -1,0 +1,111 @@
+"""Which kernel runs each op on a WebGPU device, and its memory."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from engine.backends import geometry, host
+from engine.backends.protocol import Backend, Call, Kernel, round_up
+from engine.backends.webgpu import adapters, maps, operations
+from engine.backends.webgpu.gpu import Gpu
+from engine.backends.webgpu.shaders import TYPES
+from engine.backends.webgpu.work import WORD, Work
+from engine.graph import dtypes
+from engine.graph.array import Array, Memory
+from engine.graph.dtypes import DType, HostArray
+from engine.graph.graph import Graph
+from engine.graph.shapes import Sizes, Spec
+from engine.graph.tensor import Op
+from engine.ops.attention import Attention, AttentionBackward
+from engine.ops.elementwise import Map
+from engine.ops.head import HeadGradient, LabelLogProbs
+from engine.ops.indexing import Gather, Scatter
+from engine.ops.nf4 import Nf4Linear
+from engine.ops.products import AddMatmul, Matmul
+from engine.ops.reduce import Reduce
+
+NODE_BYTES = 512  # of its dispatches' parameters, in each binding
+
+KERNELS: dict[type[Op], Kernel] = {
+    Map: Kernel(maps.bind_map),
+    Reduce: Kernel(operations.reduce),
+    Matmul: Kernel(operations.matmul),
+    AddMatmul: Kernel(operations.matmul),
+    Gather: Kernel(operations.gather),
+    Attention: Kernel(operations.attention),
+    AttentionBackward: Kernel(operations.attention_backward, scratch=operations.attention_scratch),
+    LabelLogProbs: Kernel(operations.head, scratch=operations.head_scratch),
+    HeadGradient: Kernel(operations.head, scratch=operations.head_scratch),
+    Nf4Linear: Kernel(operations.nf4_linear, scratch=geometry.nf4_scratch),
+}
+
+
+class WebGpuBackend(Backend):
+    precisions = (dtypes.float32, *dtypes.HALVES)  # as stored; the arithmetic is in float32
+    micro_tokens, least_micro_tokens = 1024, 256
+    bindings_kept = 32
+
+    def __init__(self, device: Any, name: str = "webgpu"):
+        self.name, self.gpu = name, Gpu(device)
+        self.hardware = adapters.described(device.adapter)
+        self.most_operands = self.gpu.most_bindings
+        self._types = {dtype for dtype in TYPES if self.gpu.has_int64 or dtype != dtypes.int64}
+        kernels = KERNELS | {Scatter: Kernel(partial(operations.scatter, self))}
+        self.kernels = {op: x._replace(bind=partial(self._checked, x)) for op, x in kernels.items()}
+
+    def _checked(self, kernel: Kernel, op: Op, call: Call) -> Iterable[Work]:
+        used: set[DType] = {x.dtype for x in (*call.inputs, *call.outputs)}
+        if unknown := (op.types_used(used) if isinstance(op, Map) else used) - self._types:
+            raise NotImplementedError(f"this WebGPU device cannot compute in {unknown.pop()}")
+        return kernel.bind(op, call)
+
+    def bucket(self, size: int) -> int:
+        """Eight sizes to each doubling, as each needs bind groups of its own."""
+        if size <= 16:
+            return 1 << (size - 1).bit_length()
+        return round_up(size, max(16, 1 << (size.bit_length() - 4)))
+
+    def record(self, launches: Sequence[Work]) -> Callable[[], None]:
+        return self.gpu.record(launches)
+
+    def allocate(self, nbytes: int) -> Memory:
+        return Memory(self, 0, nbytes, self.gpu.allocate(nbytes))
+
+    def write(self, array: Array, values: HostArray) -> None:
+        if array.size:
+            dense = np.ascontiguousarray(values, array.dtype).reshape(array.size)
+            self.gpu.upload(array.memory.owner, array.offset, dense.view(np.uint8).data)
+
+    def read(self, array: Array) -> HostArray:
+        data = self.gpu.download(
+            array.memory.owner, array.offset, array.size * array.dtype.itemsize
+        )
+        return np.frombuffer(data, array.dtype).reshape(array.shape)
+
+    def copy(self, array: Array, source: Array) -> None:
+        """WebGPU's own copy moves only whole words, and only from one buffer to another."""
+        nbytes = array.size * array.dtype.itemsize
+        unit = dtypes.uint8 if (nbytes | array.offset | source.offset) % WORD else dtypes.int32
+        if unit == dtypes.int32 and array.memory.owner is not source.memory.owner:
+            return self.gpu.copy(
+                array.memory.owner, array.offset, source.memory.owner, source.offset, nbytes
+            )
+        spec = Spec((nbytes // unit.itemsize,), unit)
+        target, origin = (
+            x._replace(dtype=unit).reshape((nbytes // unit.itemsize,)) for x in (array, source)
+        )
+        self.record(maps.bind_map(Map.copying(spec), Call([origin], [target], [])))()
+
+    def peak_bytes(self) -> int:
+        return self.gpu.peak
+
+    def available_bytes(self) -> int | None:
+        """WebGPU does not tell, but an adapter that is no card of its own uses the host's."""
+        is_card = self.gpu.device.adapter.info["adapter_type"] == "DiscreteGPU"
+        return None if is_card else host.available_bytes()
+
+    def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
+        nodes = sum(len(graph.nodes) for graph in programs)
+        return nodes * NODE_BYTES * self.bindings_kept + 3 * self.gpu.staged

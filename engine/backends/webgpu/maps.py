@@ -1,0 +1,70 @@
+"""The work of a fused elementwise map, whose statements are generated."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from string import ascii_lowercase
+
+from engine.backends.geometry import sweep
+from engine.backends.printer import hoist_constants, print_steps
+from engine.backends.protocol import Call
+from engine.backends.webgpu.shaders import TYPES
+from engine.backends.webgpu.work import Operand, Shader, Work
+from engine.graph import dtypes
+from engine.graph.dtypes import DType
+from engine.ops.elementwise import Map, Step
+
+THREADS = 256
+# WGSL has no overloading, and promises too little of its own functions; see math.wgsl.
+SPELLINGS = {
+    "float": "f32({0})",
+    "where": "select({2}, {1}, {0} != 0)",
+    "noise": "noise(u32({0}), u32({1}), u32({2}))",
+    # A driver would fold x - x and x / x, and so hide a NaN, if it saw that both are x.
+    "subtract": "{0} - select({1}, {1} + {1}, p.groups == 0x7fffffff)",
+    "divide": "{0} / select({1}, {1} + {1}, p.groups == 0x7fffffff)",
+    "power": "power({0}, {1})",
+    **{name: f"exact_{name}({{0}})" for name in ("exp", "log", "tanh", "sin", "cos")},
+}
+
+
+def _define(name: str, dtype: DType, expression: str) -> str:
+    if dtype == dtypes.boolean:
+        return f"let {name} = i32(bool({expression}));"
+    return f"let {name} = {TYPES[dtype]}({expression}){' & 255' * (dtype == dtypes.uint8)};"
+
+
+@cache
+def _statements(steps: tuple[Step, ...], inputs: int, index: str) -> tuple[str, ...]:
+    constants = [step.dtype for step in steps if step.function == "constant"]
+    words = [
+        f"let c{n} = "
+        + (f"joined(u32(p.high{n}), u32(p.low{n}));" if dtype == dtypes.int64 else f"p.low{n};")
+        for n, dtype in enumerate(constants)
+    ]
+    return (*words, *print_steps(_define, steps, inputs, index, SPELLINGS))
+
+
+def _groups(lengths: Mapping[str, int]) -> int:
+    return -(-math.prod(lengths.values()) // THREADS)
+
+
+def bind_map(op: Map, call: Call) -> list[Work]:
+    arrays, inputs = [*call.inputs, *call.outputs], len(call.inputs)
+    loops = sweep(arrays, call.outputs[0].shape)
+    axes = ascii_lowercase[: len(loops.shape)]
+    operands = {
+        f"x{n}": Operand(
+            x._replace(shape=tuple(loops.shape), strides=tuple(strides)), axes, n >= inputs
+        )
+        for n, (x, strides) in enumerate(zip(arrays, loops.strides, strict=True))
+    }
+    steps, constants = hoist_constants(op.steps)
+    numbers: dict[str, int] = {}
+    for n, word in enumerate(constants):
+        numbers |= {f"low{n}": (word + 2**31) % 2**32 - 2**31, f"high{n}": word >> 32}
+    statements = _statements(steps, inputs, f"p.first_{axes[-1]} + {axes[-1]}")
+    shader = Shader.of(
+        "map", threads=THREADS, axes=axes, inputs=inputs, statements=statements, results=op.results
+    )
+    return [Work(shader, operands, _groups, numbers)]

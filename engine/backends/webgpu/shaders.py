@@ -1,0 +1,95 @@
+"""From a part of some work to its WGSL, and to the words of its parameters."""
+
+import struct
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from engine.backends.webgpu.work import WORD, Shader, Window, Work
+from engine.graph import dtypes
+from engine.graph.dtypes import DType
+
+# What a stored type is computed in. A boolean is 0 or 1.
+TYPES = {
+    **dict.fromkeys((dtypes.boolean, dtypes.uint8, dtypes.int32), "i32"),
+    **dict.fromkeys((*dtypes.HALVES, dtypes.float32), "f32"),
+    dtypes.int64: "i64",
+}
+
+
+class Access(NamedTuple):
+    """How a shader reaches an operand."""
+
+    name: str
+    dtype: DType
+    rank: int
+    binding: int | None  # None: it is empty
+    is_written: bool
+
+
+class Signature(NamedTuple):
+    """All that decides a pipeline. Sizes, strides and offsets are not among it."""
+
+    shader: Shader
+    operands: tuple[Access, ...]
+    parameters: tuple[tuple[str, bool], ...]  # each with whether it is a float
+
+    @property
+    def bindings(self) -> int:
+        return len({x.binding for x in self.operands} - {None})
+
+
+def describe(work: Work, windows: Sequence[Window]) -> tuple[Signature, bytes]:
+    homes = {name: number for number, window in enumerate(windows) for name in window.names}
+    lengths, accesses = work.lengths, []
+    values = {"groups": work.groups(lengths), **lengths, **work.numbers}
+    values |= {f"first_{letter}": work.starts.get(letter, 0) for letter in lengths}
+    for name, (array, _, is_written) in work.operands.items():
+        home = homes.get(name)
+        accesses.append(Access(name, array.dtype, len(array.shape), home, is_written))
+        start = array.offset if home is None else windows[home].start
+        values[f"{name}_start"] = (array.offset - start) // array.dtype.itemsize
+        for axis, (length, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
+            values[f"{name}_stride{axis}"] = stride if length > 1 and array.size else 0
+    parameters = tuple((name, isinstance(x, float)) for name, x in values.items())
+    layout = "".join("f" if is_float else "i" for _, is_float in parameters)
+    return Signature(work.shader, tuple(accesses), parameters), struct.pack(
+        layout, *values.values()
+    )
+
+
+def source(signature: Signature, has_int64: bool) -> str:
+    shader, operands, parameters = signature
+    # Neighbours in a word are written by different threads, so that has to be atomic.
+    atomic = {x.binding for x in operands if x.is_written and x.dtype.itemsize < WORD}
+    values = dict(shader.values)
+    atomic |= {x.binding for x in operands if x.name == values.get("summed")}
+    return (
+        _templates()
+        .get_template("main.wgsl")
+        .render(
+            values,
+            kernel=f"{shader.name}.wgsl",
+            operands=operands,
+            parameters=parameters,
+            bindings=signature.bindings,
+            atomic=atomic,
+            has_int64=has_int64,
+            types=TYPES,
+            type_of={x.name: TYPES[x.dtype] for x in operands},
+        )
+    )
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("kernels")),
+        line_statement_prefix="#",
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )

@@ -25,7 +25,7 @@ def doubts(dataset: Dataset, length: int) -> Iterator[str]:
         if source.system is not None and "system prompt" not in notes["used"]:
             yield f"no row of {name} takes the system prompt"
         if "text" in notes["shapes"] and "label" in notes["ignored"]:
-            yield f"{name} is trained as text to continue; for its labels, set task: classify"
+            yield f"{name} is trained as text to continue; its labels need classify or regress"
 
 
 def places(examples: Sequence[Example]) -> str:

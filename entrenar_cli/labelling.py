@@ -1,16 +1,21 @@
 """Which labels a head predicts, and whether the data's fit them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from engine.data.dataset import Dataset
-from engine.data.labels import Labels, Problem, flag_count, in_order
+import numpy as np
+
+from engine.data.dataset import Dataset, LabelUse
+from engine.data.labels import Labels, Problem, flag_count, in_order, is_number
 from engine.errors import InputError
 from engine.train.objectives.classify import Classify
 from engine.train.objectives.prediction import Prediction
 from engine.train.objectives.regress import Regress
 
 SHOWN = 8
+VALUES_SAMPLED, LARGE_VALUE = 1000, 100
+MISSING = ("-1", "nan", "n/a", "null")
 
 
 def chosen_labels(
@@ -52,41 +57,77 @@ def prediction(labels: Labels, datasets: Sequence[Dataset], loss: str) -> Predic
     if labels.problem is Problem.VALUE:
         return Regress(labels, loss)
     uses = [use for dataset in datasets for use in dataset.labels]
-    count = flag_count([use.label for use in uses])
-    as_flags = labels.problem is Problem.SEVERAL and count == len(labels.names)
+    as_flags = _are_flags(labels, uses)
     for label, _, file, line in uses:
         try:
             labels.target(label, as_flags)
-            if count and not as_flags and len(set(label)) < count:
-                raise InputError(
-                    f"the label has {count} flags, and there are {len(labels.names)} labels"
-                )
         except InputError as error:
             raise InputError(error.message, file, line) from None
     return Classify(labels, as_flags)
 
 
-def described(labels: Labels) -> str:
+def _are_flags(labels: Labels, uses: Sequence[LabelUse]) -> bool:
+    """Of two, [0, 1] and [1, 0] may as well be places among more classes."""
+    count = flag_count([use.label for use in uses])
+    are_places = all(len({*use.label}) == len(use.label) for use in uses) and count != len(
+        labels.names
+    )
+    return count is not None and not are_places
+
+
+def first_by_place(labels: Labels, datasets: Sequence[Dataset]) -> LabelUse | None:
+    """A label that is a number, where the classes have names."""
+    uses = [use for dataset in datasets for use in dataset.labels]
+    names = () if _are_flags(labels, uses) else set(labels.names)
+    return next(
+        (
+            x
+            for x in uses
+            if names and any(is_number(y) and y not in names for y in _names(x.label))
+        ),
+        None,
+    )
+
+
+def described(labels: Labels, train: Dataset | None = None) -> str:
+    """With each class's rows, if its data is given and names it."""
     if labels.problem is Problem.VALUE:
         return "a number"
-    names = ", ".join(labels.names[:SHOWN]) + f" and {len(labels.names) - SHOWN:,} more" * (
-        len(labels.names) > SHOWN
-    )
-    return f"{'one' if labels.problem is Problem.ONE else 'any'} of {names}"
+    uses, rows = train.labels if train else [], Counter[str]()
+    for use in () if _are_flags(labels, uses) else uses:
+        rows.update(dict.fromkeys(_names(use.label), use.rows))
+    names = [f"{name} ({rows[name]:,})" if rows[name] else name for name in labels.names[:SHOWN]]
+    if len(labels.names) > SHOWN:
+        names.append(f"and {len(labels.names) - SHOWN:,} more")
+    return f"{'one' if labels.problem is Problem.ONE else 'any'} of {', '.join(names)}"
 
 
 def doubts(labels: Labels, train: Dataset) -> Iterator[str]:
-    spellings = Counter(name.casefold() for name in labels.names)
-    if alike := [name for name in labels.names if spellings[name.casefold()] > 1]:
-        yield f"these labels differ only in case, and are taken as different: {', '.join(alike)}"
+    if labels.problem is Problem.VALUE:
+        typical = float(np.median([abs(row.note) for row in train.distinct[:VALUES_SAMPLED]]))
+        if typical > LARGE_VALUE:
+            yield f"the labels are around {typical:,.0f}, far from where a head starts; rescale them"
+        return
+    spellings = Counter(map(_essence, labels.names))
+    if alike := [name for name in labels.names if spellings[_essence(name)] > 1]:
+        yield f"these labels are nearly the same, and are taken as different: {', '.join(alike)}"
     if labels.problem is Problem.ONE and len(labels.names) > max(SHOWN, len(train.distinct) / 2):
         yield f"there are {len(labels.names):,} labels, most of one row; is it task: regress?"
-    if joined := [
-        name
-        for name in labels.names
-        if {*name.replace(";", ",").split(",")} - {name} & {*labels.names}
-    ]:
-        yield f"'{joined[0]}' is taken as one label; write several as a list"
+    parts = Counter(part for name in labels.names for part in _parts(name))
+    for name in labels.names:
+        if len(_parts(name)) > 1 and any(parts[part] > 1 for part in _parts(name)):
+            yield f"'{name}' is taken as one label; write several as a list"
+            break
+    if missing := [name for name in labels.names if name.lower() in MISSING]:
+        yield f"'{missing[0]}' is taken as a class; leave out any rows that have no label"
+
+
+def _essence(name: str) -> str:
+    return name.casefold().rstrip(".!")
+
+
+def _parts(name: str) -> list[str]:
+    return re.split(r"\s*[,;|]\s*", name)
 
 
 def _names(label: str | list[str]) -> list[str]:

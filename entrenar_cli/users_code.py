@@ -1,17 +1,28 @@
 """Functions from the user's own Python files: a checkpoint policy, or rewards."""
 
-import runpy
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 
 from engine.errors import EntrenarError, InputError, suggestion
 from engine.passes.policies import Keeping, OpInfo, Policy
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _module_name(path: Path) -> str:
+    """Its own, by which a pool of processes finds its functions, unless that is taken."""
+    with suppress(ImportError, ValueError):
+        if (found := find_spec(path.stem)) and found.origin == str(path):
+            return path.stem
+    return f"_users_{len(sys.modules)}"
 
 
 class UsersFile:
@@ -22,8 +33,10 @@ class UsersFile:
             raise InputError(f"there is no such file for {key}", path)
         if str(path.parent) not in sys.path:  # for its neighbours, which shadow nothing from there
             sys.path.append(str(path.parent))
+        names = vars(module := ModuleType(_module_name(path)))
+        module.__file__, sys.modules[module.__name__] = str(path), module
         with self.running(f"{subject} "):
-            names = runpy.run_path(str(path))
+            exec(compile(path.read_bytes(), path, "exec"), names)
         self._functions: dict[str, Callable[..., Any]] = {
             name: value for name, value in names.items() if callable(value)
         }
@@ -33,6 +46,10 @@ class UsersFile:
             hint = f"; {suggestion(name, self._functions)}" if self._functions else ""
             raise InputError(f"it defines no function '{name}'{hint}", self.path)
         return self._functions[name]
+
+    def guarded(self, function: Function) -> Function:
+        """With every call inside `running`."""
+        return self.running()(function)
 
     @contextmanager
     def running(self, opening: str = "") -> Iterator[None]:

@@ -38,7 +38,7 @@ CLOSED_TWICE = "the template adds an end-of-turn token to {} that already ended 
 ALTERED = "the chat template changes or leaves out the text of {}; see validate --show"
 NO_PROMPT = "the user says nothing in {}"
 MARKED = "the chat template's special tokens are in {}; it would be applied twice"
-NO_PREFERENCE = "rejected is the same as chosen in {}, which teaches no preference"
+NO_PREFERENCE = "the rejected answer is the chosen one in {}, which teaches no preference"
 TWO_BOS = "there are two BOS tokens before {}: the template or the text adds one too many"
 
 

@@ -23,7 +23,9 @@ class Example:
     trained: HostArray  # whether each token is predicted; never the first, as nothing precedes it
     file: str = ""
     line: int = 0
-    note: Any = None  # what its task needs besides tokens, such as a label
+    # What its task needs besides tokens. Stored, it is a label, or a prompt's "answer" and
+    # "columns". An objective may put its own on the examples that it makes.
+    note: Any = None
     seam: int = 0  # where a second sequence begins
 
     @staticmethod

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import math
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -13,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.messages import checked_text, unpacked
+from engine.data.messages import checked_text
 from engine.errors import InputError, suggestion
 from engine.graph.dtypes import HostArray
 
@@ -31,8 +35,19 @@ def read_value(label: Any) -> float:
 
 
 def read_classes(label: Any) -> str | list[str]:
-    label = unpacked(label, "label")
-    return list(map(class_name, label)) if isinstance(label, list) else class_name(label)
+    """A table holds a list as text, in JSON or as Python prints it. Other text is one name."""
+    if isinstance(label, str) and label.lstrip().startswith("["):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+                label = list(parse(label.strip()))
+                break
+    if not isinstance(label, list):
+        return class_name(label)
+    names = list(map(class_name, label))
+    if any(re.fullmatch(r"[0-9]*\.[0-9]+(e-[0-9]+)?", name) for name in names):
+        raise InputError("the label holds fractions; expected classes, or a 0 or a 1 for each")
+    are_truths = names and set(names) <= {"false", "true"}
+    return [str(int(name == "true")) for name in names] if are_truths else names
 
 
 def class_name(label: Any) -> str:
@@ -42,7 +57,7 @@ def class_name(label: Any) -> str:
         raise InputError("the row's label is empty")
     if name.lower() in ("true", "false"):
         return name.lower()
-    return re.sub(r"^(-?[0-9]+)\.0+$", r"\1", name)
+    return re.sub(r"^(-?[0-9]+)\.0+$", r"\1", unicodedata.normalize("NFC", name))
 
 
 def is_number(name: str) -> bool:
@@ -54,9 +69,18 @@ def in_order(names: Collection[str]) -> tuple[str, ...]:
 
 
 def flag_count(labels: Collection[str | list[str]]) -> int | None:
-    """If every label is a list with a 0 or a 1 for each class, their number."""
-    lengths = {len(x) if isinstance(x, list) and set(x) <= {"0", "1"} else 0 for x in labels}
-    return count if len(lengths) == 1 and (count := lengths.pop()) > 1 else None
+    """If the labels are lists with a 0 or a 1 for each class, the usual length of those.
+
+    They are if all are alike in that, or if one has a number twice, as no list of classes would.
+    """
+    flags = [x for x in labels if isinstance(x, list) and len(x) > 1 and set(x) <= {"0", "1"}]
+    lengths = Counter(map(len, flags))
+    are_alike = len(flags) == len(labels) and len(lengths) == 1
+    return (
+        lengths.most_common()[0][0]
+        if are_alike or any(len(set(x)) < len(x) for x in flags)
+        else None
+    )
 
 
 class Problem(StrEnum):
@@ -102,10 +126,14 @@ class Labels:
 
     def target(self, label: Any, as_flags: bool = False) -> HostArray:
         """What the head should give for a row with this label: a value, or a 1 for each class."""
-        if self.problem is Problem.VALUE or as_flags:
-            return np.array(label, np.float32).reshape(len(self.names))
         if isinstance(label, list) and self.problem is Problem.ONE:
             raise InputError("the label is a list, which needs task.multi_label: true")
+        if as_flags and not (
+            isinstance(label, list) and len(label) == len(self.names) and {*label} <= {"0", "1"}
+        ):
+            raise InputError(f"expected a 0 or a 1 for each of the {len(self.names)} labels")
+        if self.problem is Problem.VALUE or as_flags:
+            return np.array(label, np.float32).reshape(len(self.names))
         target = np.zeros(len(self.names), np.float32)
         target[[self._number(x) for x in (label if isinstance(label, list) else [label])]] = 1
         return target

@@ -15,14 +15,23 @@ from engine.data.rows import (
     Prompt,
     Row,
     Single,
+    Text,
     answered,
     with_system,
 )
-from engine.data.shapes import CHAT_FIELDS, FIELDS, FORMATS, Shape, Wanted
+from engine.data.shapes import CHAT_FIELDS, FIELDS, FORMATS, PAIR, Shape, Wanted
 from engine.data.tables import field_name
 from engine.errors import InputError
 
+PROMPT_NAMES = ("question", "instruction", "input", "query", "problem", *CHAT_FIELDS)
 _field_name = lru_cache(maxsize=1024)(field_name)
+
+
+def _with_answer(row: Dialogue, fields: Fields) -> Dialogue:
+    """From a field `answer`, as TRL's examples have it. Other kinds are for reward functions."""
+    answer = fields.get("answer")
+    is_text = isinstance(answer, str | int | float) and not isinstance(answer, bool)
+    return answered(row, checked_text(answer, "answer")) if is_text else row
 
 
 @dataclass
@@ -66,6 +75,10 @@ class Recogniser:
             self.ignored |= dict.fromkeys(x for x in fields if x not in required + optional)
         if isinstance(row, Dialogue) and str(fields.get("label")).lower() in ("false", "0"):
             raise InputError("label: false marks a bad answer, which fine-tuning would teach")
+        if name == PAIR.name and isinstance(getattr(row, "chosen", row), Text):
+            self._require_no_prompt(named)
+        if self.wanted is Wanted.QUESTIONS and isinstance(row, Dialogue):
+            row = _with_answer(row, fields)
         if isinstance(row, Pair):
             return Pair(self._completed(row.chosen, fields), self._completed(row.rejected, fields))
         return row if isinstance(row, Labelled | Prompt) else self._completed(row, fields)
@@ -100,6 +113,14 @@ class Recogniser:
             f"expected the fields {', or '.join(wanted)}; found {found or 'none'}; {advice}"
         )
 
+    def _require_no_prompt(self, fields: Fields) -> None:
+        """Or the letters that two answers happen to begin with would be taken for one."""
+        if "prompt" in fields:
+            raise InputError(f"the row's {self.columns.get('prompt', 'prompt')} is null")
+        if name := next((x for x in PROMPT_NAMES if fields.get(x)), None):
+            advice = "data.columns gives a file's name for it"
+            raise InputError(f"the row has no prompt, and its {name} would be left out; {advice}")
+
     def _prompt(self, row: Row, fields: Fields, columns: Fields) -> Prompt:
         """A reward function is given the prompt as a string, if that is how it was written."""
         assert isinstance(row, Dialogue)
@@ -107,10 +128,7 @@ class Recogniser:
             prompt: object = row.prompt
         else:
             prompt = row.messages[: -1 if row.messages[-1]["role"] == "assistant" else None]
-        answer = fields.get("answer")  # as TRL's examples call it
-        if isinstance(answer, str | int | float) and not isinstance(answer, bool):
-            row = answered(row, checked_text(answer, "answer"))
-        completed = self._completed(row, fields)
+        completed = self._completed(_with_answer(row, fields), fields)
         assert isinstance(completed, Dialogue)
         return Prompt(completed, {**columns, "prompt": prompt})
 

@@ -22,6 +22,7 @@ from engine.errors import InputError
 
 LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers name them
 SIDES = ("chosen", "rejected")
+LEAST_PROMPT = 8  # characters, without a space; a shorter common beginning is chance
 NO_COMMON_PROMPT = (
     "the row has no prompt, and chosen and rejected do not begin with the same one; "
     "data.columns gives a file's name for it"
@@ -77,7 +78,7 @@ def _pair(fields: Fields) -> Pair:
 def _pair_of_texts(chosen: str, rejected: str) -> Pair:
     """Their common beginning is the prompt. It has its speakers in it, so it gets no template."""
     prompt = chosen[: _parting(chosen, rejected)].removesuffix(" ")
-    if not prompt.strip():
+    if len(prompt.split()) < 2 and len(prompt) < LEAST_PROMPT:
         raise InputError(NO_COMMON_PROMPT)
     return Pair(Text(chosen, len(prompt)), Text(rejected, len(prompt)))
 
@@ -167,6 +168,7 @@ WHOLE = (
     Shape("input_ids", ("input_ids",), ("labels", "attention_mask", *LOSS_MASKS), _token_row),
 )
 PAIR = Shape("prompt/chosen/rejected", SIDES, ("prompt", *CHAT_FIELDS), _pair)
+REWARDED = Shape("prompt", ("prompt", "answer"), CHAT_FIELDS, lambda x: _prompted(x, "answer"))
 CHOSEN = PAIR._replace(build=lambda fields: _pair(fields).chosen)
 
 
@@ -174,7 +176,7 @@ class Wanted(Enum):
     """What rows are read for: the shapes that serve, of which the first that matches wins."""
 
     EXAMPLES = (*ANSWERED, *WHOLE)
-    MEASURES = (*ANSWERED, *WHOLE, CHOSEN)
+    MEASURES = (*ANSWERED, *WHOLE, CHOSEN, REWARDED)
     QUESTIONS = (*ANSWERED, *WHOLE, CHOSEN, *UNANSWERED)
     PROMPTS = (*ANSWERED, *UNANSWERED)
     PAIRS = (PAIR,)

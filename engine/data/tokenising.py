@@ -160,6 +160,10 @@ class _Reading:
             return InputError(
                 f"the row has nothing to train in its first {most:,} tokens; {advice}"
             )
+        if cut.seam and np.array_equal(cut.ids[: cut.seam], cut.ids[cut.seam :]):
+            return InputError(
+                f"the row's two answers are the same in its first {most:,} tokens; {advice}"
+            )
         self.counts["truncated"] += 1
         self.counts["trained tokens cut"] += example.trained_count - cut.trained_count
         return cut

@@ -99,10 +99,8 @@ class Cache:
 
     def next_logits(self, runs: Sequence[Run]) -> HostArray:
         """Add each run's tokens to the cache. Returns the logits that follow each run."""
-        ends, spare = (
-            np.cumsum([len(run.ids) for run in runs]),
-            self.decoding.slots * self.decoding.capacity,
-        )
+        ends = np.cumsum([len(run.ids) for run in runs])
+        spare = self.decoding.slots * self.decoding.capacity
         layout = lay_out(runs, padding_run(self.backend.bucket(int(ends[-1])) - ends[-1], spare))
         rows = padded(ends - 1, self.backend.bucket(len(runs)))
         lengths = [run.position + len(run.ids) + run.to_come for run in runs]

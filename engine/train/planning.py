@@ -37,7 +37,7 @@ class Footprint(NamedTuple):
     runtime: int  # all that is not an array
 
 
-class Task(NamedTuple):
+class Routine(NamedTuple):
     packer: Packer
     blueprint: Blueprint
 
@@ -45,8 +45,8 @@ class Task(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     choice: Choice
-    accumulate: Task
-    forward: Mapping[str, Task]  # for "train" and "val", as far as they are needed
+    accumulate: Routine
+    forward: Mapping[str, Routine]  # for "train" and "val", as far as they are needed
     footprint: Footprint
     recompute_flops: int = 0  # for the largest pack
     extra_compute: float = 0.0  # the same, as a share of the arithmetic without it
@@ -67,10 +67,8 @@ class Planner:
         self.step, self.backend, self.work = step, backend, work
         self.micro_tokens = work.micro_tokens or backend.micro_tokens + work.train.prefix
         self._packers = cache(self._plan_packers)
-        packers, needs = (
-            self._packers(self.micro_tokens),
-            step.objective.needs(work.train, work.val),
-        )
+        packers = self._packers(self.micro_tokens)
+        needs = step.objective.needs(work.train, work.val)
         self.sizes = packers["train"].limits.sizes
         self.traced = step.accumulate(packers["train"].limits)
         self.activations = Activations(Pipeline(self.traced).optimise().graph)
@@ -165,9 +163,9 @@ class Planner:
             if blueprint.plan.nbytes > main.plan.nbytes:
                 sizes = packers[data].limits.sizes
                 blueprint = Blueprint.planned(blueprint.graph, self.backend, sizes)
-            forward[data] = Task(packers[data], blueprint)
+            forward[data] = Routine(packers[data], blueprint)
         footprint = self._footprint(main, [task.blueprint for task in forward.values()])
-        return Plan(choice, Task(packers["train"], main), forward, footprint)
+        return Plan(choice, Routine(packers["train"], main), forward, footprint)
 
     def _footprint(self, main: Blueprint, others: list[Blueprint]) -> Footprint:
         weights, decoding = self.step.weights, self.decoding

@@ -46,10 +46,8 @@ def _meaning(outputs: HostArray, labels: Labels) -> dict[str, Any]:
     if labels.problem is Problem.ONE:
         label, total = labels.names[logits.argmax()], np.logaddexp.reduce(logits)
     else:
-        label, total = (
-            [labels.names[i] for i in np.flatnonzero(logits > 0)],
-            np.logaddexp(logits, 0),
-        )
+        label = [labels.names[i] for i in np.flatnonzero(logits > 0)]
+        total = np.logaddexp(logits, 0)
     return {
         "label": label,
         "probabilities": dict(zip(labels.names, np.exp(logits - total).tolist(), strict=True)),

@@ -5,9 +5,12 @@ import inspect
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,6 +23,7 @@ from engine.graph.dtypes import HostArray
 from engine.train.matching import extracted
 
 LEAST_DEVIATION = 1e-4  # is added to a group's, as in TRL
+ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
 class Answer(NamedTuple):
@@ -28,7 +32,12 @@ class Answer(NamedTuple):
     text: str
 
 
-Scoring: TypeAlias = Callable[[Sequence[Answer], int], Sequence[float]]  # also of the steps done
+class Occasion(NamedTuple):
+    steps: int  # that are done
+    logged: dict[str, list[float]]  # by the functions themselves
+
+
+Scoring: TypeAlias = Callable[[Sequence[Answer], Occasion], Sequence[float]]
 
 
 class Reward(NamedTuple):
@@ -42,7 +51,7 @@ class RewardError(RunError):
 
 
 def each(rule: Callable[[Answer], bool]) -> Scoring:
-    return lambda answers, steps: [float(rule(answer)) for answer in answers]
+    return lambda answers, occasion: [float(rule(answer)) for answer in answers]
 
 
 def matches_exactly(pattern: re.Pattern[str] | None, answer: Answer) -> bool:
@@ -61,6 +70,12 @@ def is_json(answer: Answer) -> bool:
         return False
 
 
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the whole run, as a function's locks and clients are bound to their first."""
+    return asyncio.new_event_loop()
+
+
 @dataclass(frozen=True)
 class UsersFunction:
     """It is given, by keyword, those of TRL's arguments and of the rows' fields that it takes."""
@@ -68,28 +83,31 @@ class UsersFunction:
     function: Callable[..., Any]
     most_steps: int
 
-    def __call__(self, answers: Sequence[Answer], steps: int) -> list[float]:
-        arguments = self._arguments(answers, steps)
+    @property
+    def fields_needed(self) -> set[str]:
+        parameters = inspect.signature(self.function).parameters.values()
+        named = (x for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL))
+        return {x.name for x in named if x.default is x.empty} - {*ARGUMENTS}
+
+    def __call__(self, answers: Sequence[Answer], occasion: Occasion) -> list[float]:
+        arguments = self._arguments(answers, occasion)
         parameters = inspect.signature(self.function).parameters
         if all(x.kind is not x.VAR_KEYWORD for x in parameters.values()):
             arguments = {name: x for name, x in arguments.items() if name in parameters}
-        result = self.function(**arguments)
-        values = asyncio.run(result) if inspect.iscoroutine(result) else result
-        try:
-            rewards = [math.nan if x is None else x.__float__() for x in values]
-        except (AttributeError, TypeError, ValueError, OverflowError):
-            raise RunError(f"must return a list of numbers, not {values!r:.60}") from None
+        values = self.function(**arguments)
+        if inspect.iscoroutine(values):
+            values = _event_loop().run_until_complete(values)
+        rewards = _numbers(values)
         if len(rewards) != len(answers):
-            raise RunError(
-                f"must return one reward for each answer, not {len(rewards)} for {len(answers)}"
-            )
+            counts = f"{len(rewards)} for {len(answers)}"
+            raise RunError(f"must return one reward for each answer, not {counts}")
         if any(map(math.isinf, rewards)):
             raise RunError("returned an infinite reward")
         return rewards
 
-    def _arguments(self, answers: Sequence[Answer], steps: int) -> dict[str, Any]:
+    def _arguments(self, answers: Sequence[Answer], occasion: Occasion) -> dict[str, Any]:
         rows = [deepcopy(answer.row.note["columns"]) for answer in answers]
-        names = dict.fromkeys(name for row in rows for name in row)
+        names = dict.fromkeys([*self.fields_needed, *(name for row in rows for name in row)])
         columns = {name: [row.get(name) for row in rows] for name in names}
         prompts = columns.pop("prompt")
         return columns | {
@@ -99,8 +117,22 @@ class UsersFunction:
                 for prompt, x in zip(prompts, answers, strict=True)
             ],
             "completion_ids": [list(answer.ids) for answer in answers],
-            "trainer_state": SimpleNamespace(global_step=steps, max_steps=self.most_steps),
+            "trainer_state": SimpleNamespace(global_step=occasion.steps, max_steps=self.most_steps),
+            "log_metric": lambda name, value: occasion.logged[str(name)].append(float(value)),
+            "log_extra": lambda column, values: None,  # it is for a table that only TRL keeps
         }
+
+
+def _numbers(values: Any) -> list[float]:
+    with suppress(AttributeError, TypeError, ValueError, OverflowError):
+        if not isinstance(values, Mapping | Set | bytes):
+            return [math.nan if x is None else x.__float__() for x in values]
+    raise RunError(f"must return a list of numbers, not {values!r:.60}")
+
+
+class Verdict(NamedTuple):
+    rewards: HostArray  # each answer's weighted sum, or NaN where no function has an opinion
+    scores: dict[str, float]
 
 
 @dataclass
@@ -111,72 +143,54 @@ class Judge:
 
     def __call__(
         self, rows: Sequence[Example], answers: Sequence[list[int]], steps: int
-    ) -> HostArray:
-        """(answers, rewards), with NaN where a function has no opinion."""
-        judged = list(map(self._answer, rows, answers))
-        return np.array([self._scored(reward, judged, steps) for reward in self.rewards]).T
-
-    def totals(self, rewards: HostArray) -> HostArray:
-        """NaN where none has."""
-        sums = np.nansum(rewards * [reward.weight for reward in self.rewards], axis=1)
-        return np.where(np.isnan(rewards).all(axis=1), np.nan, sums)
-
-    def scores(self, rewards: HostArray, group: int = 1) -> dict[str, float]:
-        totals = self.totals(rewards)
-        scores = {"reward": _mean(totals)}
-        if group > 1:
-            scores["reward_std"] = _mean(_centred(totals, group)[1])
+    ) -> Verdict:
+        judged, occasion = (
+            list(map(self._answer, rows, answers)),
+            Occasion(steps, defaultdict(list)),
+        )
+        table = np.array([_scored(reward, judged, occasion) for reward in self.rewards])
+        sums = np.nansum(table.T * [reward.weight for reward in self.rewards], axis=1)
+        totals = np.where(np.isnan(table).all(axis=0), np.nan, sums)
+        parts = {name: np.array(values) for name, values in occasion.logged.items()}
         if len(self.rewards) > 1:
-            pairs = zip(self.rewards, rewards.T, strict=True)
-            scores |= {f"rewards/{x.name}": _mean(y) for x, y in pairs if not np.isnan(y).all()}
-        return scores
+            parts |= {reward.name: x for reward, x in zip(self.rewards, table, strict=True)}
+        scores = {f"rewards/{name}": _mean(x) for name, x in parts.items() if np.isfinite(x).any()}
+        return Verdict(totals, {"reward": _mean(totals), **scores})
 
     def _answer(self, row: Example, ids: list[int]) -> Answer:
         spoken = ids[:-1] if ids[-1] in self.stop_ids else ids
         return Answer(row, ids, self.encoder.continuation(row.ids[-1:].tolist(), spoken))
 
-    def _scored(self, reward: Reward, answers: Sequence[Answer], steps: int) -> Sequence[float]:
-        try:
-            return reward.score(answers, steps)
-        except EntrenarError as error:
-            raise _blamed(reward, answers, steps, error) from None
 
-
-def _blamed(
-    reward: Reward, answers: Sequence[Answer], steps: int, error: EntrenarError
-) -> RewardError:
-    """The function is called again, on one row's answers at a time, to find the row."""
+def _scored(reward: Reward, answers: Sequence[Answer], occasion: Occasion) -> Sequence[float]:
+    """A function that fails is called again, on one row's answers at a time, to find the row."""
+    try:
+        return reward.score(answers, occasion)
+    except EntrenarError as error:
+        failure = f"the reward {reward.name} {_told(error)}"
     rows = list(dict.fromkeys(answer.row for answer in answers))
     for row in rows:
         try:
-            reward.score([answer for answer in answers if answer.row is row], steps)
-        except EntrenarError as again:
-            return RewardError(
-                f"on this row, the reward {reward.name} {_told(again)}", row.file, row.line
-            )
+            reward.score([answer for answer in answers if answer.row is row], occasion)
+        except EntrenarError as error:
+            message = f"on this row, the reward {reward.name} {_told(error)}"
+            raise RewardError(message, row.file, row.line) from None
     lines = ", ".join(str(row.line) for row in rows)
-    return RewardError(
-        f"on lines {lines} together, the reward {reward.name} {_told(error)}", rows[0].file
-    )
+    raise RewardError(f"on lines {lines} together, {failure}", rows[0].file)
 
 
-def advantages(totals: HostArray, group: int) -> HostArray:
-    """Each reward less its group's mean, in that group's deviations. 0 for one that is NaN."""
-    centred, deviations = _centred(totals, group)
-    return np.asarray(centred / (deviations + LEAST_DEVIATION)).ravel()
-
-
-def _centred(totals: HostArray, group: int) -> tuple[HostArray, HostArray]:
-    """Counted from each group's highest, so that equal rewards give exactly 0."""
-    groups = totals.reshape(-1, group)
-    groups = groups - np.fmax.reduce(groups, axis=1, keepdims=True)
-    counts = (~np.isnan(groups)).sum(axis=1, keepdims=True)
+def normalised(rewards: HostArray, group: int) -> tuple[HostArray, float]:
+    """The advantages, which are 0 for NaN, and the mean of the groups' standard deviations."""
+    groups = rewards.reshape(-1, group)
+    groups = groups - np.fmax.reduce(groups, 1, keepdims=True)  # so that equal ones give exactly 0
+    counts = (~np.isnan(groups)).sum(1, keepdims=True)
     centred = np.nan_to_num(groups - np.nansum(groups, 1, keepdims=True) / counts.clip(1))
-    return centred, np.sqrt((centred**2).sum(1, keepdims=True) / (counts - 1).clip(1))
+    deviations = np.sqrt((centred**2).sum(1, keepdims=True) / (counts - 1).clip(1))
+    return (centred / (deviations + LEAST_DEVIATION)).ravel(), float(deviations.mean())
 
 
 def _mean(values: HostArray) -> float:
-    known = values[~np.isnan(values)]
+    known = values[np.isfinite(values)]
     return float(known.mean()) if len(known) else 0.0
 
 

@@ -22,7 +22,7 @@ from engine.train.objectives.base import Objective
 from engine.train.objectives.sft import Sft
 from engine.train.objectives.simpo import Simpo
 from entrenar_cli.commands.generate import answer_all
-from entrenar_cli.labelling import prediction
+from entrenar_cli.labelling import described, first_by_place, prediction
 from entrenar_cli.progress import progress
 from entrenar_cli.reading import Reading
 from entrenar_cli.terminal import Terminal
@@ -54,6 +54,10 @@ def run(
         raise InputError("--generate has no effect, as this model predicts labels", name)
     dataset = reading.dataset(data, terminal, _wanted(labels))
     objective = prediction(labels, [dataset], reading.loss) if labels else Sft()
+    if labels and first_by_place(labels, [dataset]):
+        terminal.warn(
+            f"numbers are taken as places from 0, where the model predicts {described(labels)}"
+        )
     questions = _questions(data, reading, pattern)[: exact_match.limit] if exact_match else []
     model = checkpoint.load(backend, backend.precision(precision))
 

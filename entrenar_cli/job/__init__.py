@@ -90,8 +90,9 @@ class Job:
             f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else "")
         )
         train, val = load_data(data, recipe.task.kind.rows, encoder, origins, terminal)
+        datasets = [train, val] if val else [train]
         with origins.blaming("task"):
-            tuning = replace(tuning, labels=_labels(recipe, train, tuning.start, terminal))
+            tuning = replace(tuning, labels=_labels(recipe, datasets, tuning.start, terminal))
         with origins.blaming("lora"):
             tuning.attach(skeleton(tuning.config))
         _check_exports(recipe, tuning, encoder, origins, terminal)
@@ -101,7 +102,6 @@ class Job:
             terminal.warn(f"the training data never uses {count}, such as {unused[0]}")
         schedule = _schedule(recipe, len(train.examples), origins, terminal)
         recipe.optimizer.lr = schedule.peak
-        datasets = [train, val] if val else [train]
         objective = make_objective(
             recipe, tuning.labels, datasets, encoder, schedule.steps, terminal
         )
@@ -167,6 +167,8 @@ def _tuning(recipe: Recipe, origins: Origins, terminal: Terminal) -> Tuning:
     if earlier and earlier.trained_on_nf4 and model.quantize != "nf4":
         terminal.warn("lora.init_from was trained with model.quantize: nf4, and this is not")
     start = Checkpoint(files.name, files, config, earlier)
+    if section and recipe.task.has_head:
+        adapter.leave_head_alone(section, origins)
     settings = adapter.settle(section, start, origins, terminal) if section else None
     tokenizer = speech.with_template(start.tokenizer, recipe.data, origins)
     with origins.blaming("model.add_tokens"):
@@ -174,17 +176,24 @@ def _tuning(recipe: Recipe, origins: Origins, terminal: Terminal) -> Tuning:
     return Tuning(start, settings, tokenizer, new_tokens, model.quantize == "nf4")
 
 
-def _labels(recipe: Recipe, train: Dataset, start: Checkpoint, terminal: Terminal) -> Labels | None:
+def _labels(
+    recipe: Recipe, datasets: Sequence[Dataset], start: Checkpoint, terminal: Terminal
+) -> Labels | None:
     """Also fills in the task's keys that were left to the data."""
-    task, inherited, labels = recipe.task, start.config.labels, None
+    task, train, inherited, labels = recipe.task, datasets[0], start.config.labels, None
     if task.name == "regress":
         labels = Labels.numbered(Problem.VALUE, 1)
     elif task.name == "classify":
         labels = labelling.chosen_labels(task.labels, task.multi_label, train, inherited)
+        if not task.labels and (use := labelling.first_by_place(labels, datasets)):
+            problem = (
+                "this label is a number that names no class; task.labels would give their order"
+            )
+            raise InputError(problem, use.file, use.line)
         task.labels, task.multi_label = list(labels.names), labels.problem is Problem.SEVERAL
-        terminal.say(f"labels {labelling.described(labels)}")
-        for doubt in labelling.doubts(labels, train):
-            terminal.warn(doubt)
+        terminal.say(f"labels {labelling.described(labels, train)}")
+    for doubt in labelling.doubts(labels, train) if labels else ():
+        terminal.warn(doubt)
     labelling.require_same_head(labels, inherited)
     return labels
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from engine.errors import suggestion
 from engine.formats.huggingface import ModelFiles
-from engine.formats.peft import SavedAdapter
+from engine.formats.peft import HEAD_MODULES, SavedAdapter
 from engine.models.checkpoint import Checkpoint
 from engine.models.loading import skeleton
 from engine.nn import adapting
@@ -32,6 +32,14 @@ def earlier_adapter(section: Lora, origins: Origins) -> SavedAdapter | None:
         raise origins.error("lora.init_from", "that run diverged; name its last-good folder")
     message = "lora.init_from is neither a PEFT adapter nor a run with one"
     raise origins.error("lora.init_from", message)
+
+
+def leave_head_alone(section: Lora, origins: Origins) -> None:
+    """For a classifier or a regressor. Naming its head, as one would for PEFT, only restates it."""
+    section.modules_to_save[:] = [x for x in section.modules_to_save if x not in HEAD_MODULES]
+    for key in ("modules_to_save", "target_modules"):
+        if "lm_head" in getattr(section, key):
+            raise origins.error(f"lora.{key}", f"lora.{key}: this task's model has no lm_head")
 
 
 def settle(section: Lora, start: Checkpoint, origins: Origins, terminal: Terminal) -> LoraSettings:

@@ -9,7 +9,7 @@ import numpy as np
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
 from engine.data.labels import Labels
-from engine.errors import InputError
+from engine.errors import InputError, suggestion
 from engine.models.generation import Sampling
 from engine.train import rewards
 from engine.train.matching import extracted
@@ -62,7 +62,7 @@ def _grpo(
             "task.epsilon has no effect, as nothing is clipped while task.num_iterations is 1"
         )
     return Grpo(
-        rewards.Judge(list(_rewards(recipe, steps)), encoder, stops),
+        rewards.Judge(list(_rewards(recipe, datasets[0], steps)), encoder, stops),
         Sampling(
             task.max_new_tokens, stops, task.temperature, training.seed, training.share_prefixes
         ),
@@ -75,14 +75,25 @@ def _grpo(
     )
 
 
-def _rewards(recipe: Recipe, steps: int) -> Iterator[rewards.Reward]:
+def _rewards(recipe: Recipe, train: Dataset, steps: int) -> Iterator[rewards.Reward]:
     open_file, names = cache(partial(UsersFile, key="task.rewards", subject="it")), []
     for reward in recipe.task.rewards:
         path, _, name = reward.name.rpartition(":")
         score: rewards.Scoring
         if path:
             file = open_file(Path(path))
-            score = file.running()(rewards.UsersFunction(file.function(name), steps))
+            function = rewards.UsersFunction(file.function(name), steps)
+            for field in sorted(function.fields_needed):
+                if field == "prompt" or not any(field in x.note["columns"] for x in train.distinct):
+                    known = [
+                        *rewards.ARGUMENTS,
+                        *train.distinct[0].note["columns"].keys() - {"prompt"},
+                    ]
+                    problem = (
+                        f"{name} takes '{field}', which no row has; {suggestion(field, known)}"
+                    )
+                    raise InputError(problem, path)
+            score = file.guarded(function)
         elif reward.pattern:
             score = rewards.each(partial(rewards.has_match, reward.pattern))
         elif name == "json":

@@ -78,6 +78,8 @@ class Reward(Section):
 
 
 def _class_names(labels: Any) -> Any:
+    if isinstance(labels, list) and any(isinstance(name, bool) for name in labels):
+        raise ValueError("should have names such as 'no' and 'true' in quotes")
     try:
         names = list(map(class_name, labels)) if isinstance(labels, list) else []
     except InputError:

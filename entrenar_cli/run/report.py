@@ -66,10 +66,8 @@ def _series(metrics: Path) -> dict[str, list[tuple[int, float]]]:
     with metrics.open(encoding="utf-8") as lines:
         for line in lines:
             with suppress(ValueError):  # a full disk may have cut it
-                follows_evaluation, fields = (
-                    bool(fields) and "tokens" not in fields,
-                    json.loads(line),
-                )
+                follows_evaluation = bool(fields) and "tokens" not in fields
+                fields = json.loads(line)
                 if "tokens" in fields and not follows_evaluation:  # which its seconds include
                     fields["speed"] = fields["tokens"] / fields["seconds"]
                 for key in (key for chart in CHARTS.values() for key in chart.values()):

@@ -125,7 +125,7 @@ class Run:
         metrics, best, result = self.state.metrics(), self.state.progress.best, self.folder.result
         skipped = f" ({count:,} skipped)" if (count := metrics["skipped_steps"]) else ""
         names = (name for name in ("loss", *VALIDATION_METRICS) if name in metrics)
-        scores = ", ".join(f"{name} {metrics[name]:.4f}" for name in names)
+        scores = ", ".join(f"{name} {metrics[name]:z.4f}" for name in names)
         kept = f" of step {best.step:,}" if best else ""
         place = f"The {result.name}{kept} is in {os.path.relpath(result)}"
         return f"Trained for {counted(metrics['steps'], 'step')}{skipped}: {scores}. {place}"

@@ -35,7 +35,7 @@ EVEN_STEPS = 10  # in a row, whose rewards tell no answer from another, before t
 
 
 def _listed(scores: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {x:.4f}" for name, x in scores.items())
+    return "  ".join(f"{name} {x:z.4f}" for name, x in scores.items())
 
 
 def load_trainer(fitting: Fitting, snapshot: Snapshot | None, terminal: Terminal) -> Trainer:

@@ -1,6 +1,6 @@
 """An epoch of DPO, and one of SFT under a long system prompt, beside TRL on this machine's CPU.
 
-python -m tests.benchmarks.tasks [--rows 48] [dpo] [sft]
+python -m tests.benchmarks.tasks [--rows 24] [dpo] [sft]
 
 Both sides train rank 16 on all linear layers, in fp32, 8 rows a step, without recomputation.
 The times run from a loaded model to the last update, and so include DPO's reference pass.
@@ -95,7 +95,7 @@ def theirs(task, rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=["dpo", "sft"])
-    parser.add_argument("--rows", type=int, default=48)
+    parser.add_argument("--rows", type=int, default=24)
     options = parser.parse_args()
     lines = [f"{'':18}{'tokens':>8}{'computed':>10}{'seconds':>9}{'TRL':>8}{'ratio':>7}"]
     for task in options.tasks:

@@ -146,6 +146,8 @@ def test_exact_match_as_a_reward_and_as_a_metric(entrenar, job, tiny):
     )
     result = entrenar.json("train", path)
     assert result["reward"] == result["exact_match"] == 0.75
+    flags = ["--generate", "--max-new-tokens", 6, "--extract", r"(?s)\s*(..)"]
+    assert entrenar.json("eval", "runs/job", "--data", "rows.jsonl", *flags)["exact_match"] == 0.75
 
 
 @pytest.mark.parametrize(
@@ -166,8 +168,21 @@ def test_the_json_reward(text, is_json):
 
 def test_a_function_is_given_what_trl_gives(entrenar, job):
     code = """
-import json
-async def letters(**arguments):
+import asyncio, json
+from concurrent.futures import ProcessPoolExecutor
+turn = asyncio.Semaphore(1)
+
+def half(x):
+    return x / 2
+
+async def wait():
+    async with turn:
+        await asyncio.sleep(0)
+
+async def letters(log_metric, log_extra, **arguments):
+    await asyncio.gather(wait(), wait())
+    with ProcessPoolExecutor(1) as pool:
+        log_metric("half", pool.submit(half, 3).result())
     print("thinking aloud")
     arguments["trainer_state"] = vars(arguments["trainer_state"])
     json.dump(arguments, open("given.json", "w"))
@@ -183,6 +198,7 @@ async def letters(**arguments):
         training={"epochs": 3},
     )
     entrenar.json("train", path)
+    assert [line["rewards/half"] for line in metrics("runs/job")] == [1.5] * 3
     given = json.loads(Path("given.json").read_text())
     assert given["prompts"] == given["q"] == [question] * 4
     assert given["facts"] == [{"n": 1.5}] * 4
@@ -220,6 +236,7 @@ def test_a_function_that_raises_is_told_with_its_row_and_can_be_mended(entrenar,
     [
         ("1.0", "must return a list of numbers"),
         ("['1'] * len(completions)", "must return a list of numbers"),
+        ("dict(enumerate(completions))", "must return a list of numbers"),
         ("[1.0]", "one reward for each answer"),
         ("[float('inf')] * len(completions)", "infinite"),
         ("[1.0] * 4", "lines 1, 2 together"),
@@ -239,6 +256,7 @@ def test_a_wrong_result_ends_the_run(entrenar, job, result, message):
         ({"rewards": ["regex"]}, {}, "needs one"),
         ({"rewards": [{"name": "regex", "pattern": "("}]}, {}, "should be a regular expression"),
         ({"rewards": ["rewards.py:leters"]}, {}, "did you mean 'letters'?"),
+        ({}, {"code": "def letters(completions, leter): ..."}, "did you mean 'letter'?"),
         ({"rewards": ["lost.py:f"]}, {}, "no such file for task.rewards"),
         ({"rewards": [{"name": "json", "weight": 0}]}, {}, "weight of 0"),
         ({"num_generations": 1}, {}, "greater than or equal to 2"),

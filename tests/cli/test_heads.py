@@ -164,6 +164,14 @@ def test_a_file_is_predicted_row_by_row(entrenar, recipe, case):
         ([True, "FALSE", False], None, ["false", "true"], [[1], [0], [0]]),
         ([1, "spam", 0], ["spam", "ham"], ["spam", "ham"], [[1], [0], [0]]),
         ([["b", "a"], [], '["c"]'], None, ["a", "b", "c"], [[0, 1], [], [2]]),
+        (
+            [[True, True, False], [False] * 3, "[False, False, True]"],
+            None,
+            ["0", "1", "2"],
+            [[0, 1], [], [2]],
+        ),
+        (["[INFO]", "caf\u00e9", "cafe\u0301"], None, ["[INFO]", "caf\u00e9"], [[0], [1], [1]]),
+        (["['a', 'b']", "[]", "['c']"], None, ["a", "b", "c"], [[0, 1], [], [2]]),
         ([[0, 1], [2], [1]], ["x", "y", "z"], ["x", "y", "z"], [[0, 1], [2], [1]]),
         ([[1, 1, 0], [0, 0, 0], [0, 0, 1]], ["x", "y", "z"], ["x", "y", "z"], [[0, 1], [], [2]]),
         ([[1.0, 1.0, 0.0], [0, 0, 0], [0, 0, 1]], None, ["0", "1", "2"], [[0, 1], [], [2]]),
@@ -187,6 +195,7 @@ def test_spellings_of_labels(entrenar, recipe, labels, given, names, numbers):
         ({"name": "classify", "labels": ["ant", "bee", "cow"]}, -1, "not among the labels"),
         ({"name": "classify", "labels": ["ant", "bee", "cow", 7]}, 0, "not among the labels"),
         ({"name": "classify", "multi_label": False}, ["ant"], "needs task.multi_label: true"),
+        ({"name": "classify"}, [0.2, 0.8], "holds fractions"),
         ({"name": "classify"}, " ", "label is empty"),
         ({"name": "classify"}, None, "label is null"),
         ({"name": "classify"}, {"a": 1}, "label must be a string"),
@@ -201,6 +210,39 @@ def test_a_bad_label_is_refused_with_its_line(entrenar, recipe, task, label, mes
         "validate", recipe([*rows, {"text": "red", "label": label}], task=task)
     )
     assert (message in error["message"], error["line"]) == (True, 6), error
+
+
+@pytest.mark.parametrize("odd", [[1, 0], [0, 2, 1], "1"])
+def test_a_row_that_breaks_the_pattern_of_flags_is_named(entrenar, recipe, odd):
+    rows = [{"text": "red", "label": x} for x in ([0, 1, 1], [1, 0, 0], odd, [0, 0, 1])]
+    error = entrenar.refusal("validate", recipe(rows, task="classify"))
+    assert (error["message"], error["line"]) == ("expected a 0 or a 1 for each of the 3 labels", 3)
+
+
+def test_numbers_do_not_silently_stand_for_names_that_were_only_sorted(entrenar, recipe):
+    models.write_rows(Path("val.jsonl"), [{"text": "red", "label": 1}])
+    job = recipe(tasks.labelled(9, tasks.one_class), task="classify")
+    assert "task.labels" in entrenar.refusal("train", job, "--set", "data.val=val.jsonl")["message"]
+    entrenar.json("train", job, "--set", "lora.modules_to_save=[score]")
+    assert "places from 0" in entrenar("eval", "runs/job", "--data", "val.jsonl").err
+    assert (
+        "no lm_head"
+        in entrenar.refusal("validate", job, "--set", "lora.modules_to_save=[lm_head]")["message"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("task", "labels", "warning"),
+    [
+        ("classify", ["spam", "Spam."], "nearly the same"),
+        ("classify", ["a, b", "b|c"], "taken as one label"),
+        ("classify", [0, 1, -1], "'-1' is taken as a class"),
+        ("regress", [180_000, 900_000], "rescale them"),
+    ],
+)
+def test_doubtful_labels_are_pointed_out(entrenar, recipe, task, labels, warning):
+    outcome = entrenar("validate", recipe([{"text": "red", "label": x} for x in labels], task=task))
+    assert (outcome.status, warning in outcome.err) == (0, True)
 
 
 def test_continuing_and_what_a_head_cannot_do(entrenar, recipe, tiny, tiny_adapter):

@@ -171,6 +171,12 @@ def test_each_side_has_the_whole_max_length(entrenar, recipe, examples):
     ("row", "message"),
     [
         ({"question": "red", "chosen": "cat", "rejected": "dog"}, "has no prompt"),
+        (
+            {"question": "red", "chosen": "It is a cat", "rejected": "It is a dog"},
+            "question would be left out",
+        ),
+        ({"prompt": None, "chosen": "It is a cat", "rejected": "It is a dog"}, "prompt is null"),
+        ({"chosen": "The cat", "rejected": "That dog"}, "has no prompt"),
         ({"chosen": [CAT], "rejected": [DOG]}, "has no prompt"),
         ({"prompt": "red", "chosen": "cat", "rejected": None}, "rejected is null"),
         ({"prompt": "red", "chosen": "cat", "rejected": " "}, "nothing to train"),

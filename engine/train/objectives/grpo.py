@@ -3,6 +3,7 @@
 The loss is PPO's clipped one, averaged over all the answers' tokens, with TRL's estimate of the KL.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,8 +20,17 @@ from engine.models.generation import Sampling, generate_with
 from engine.ops.elementwise import clamp, exp, where
 from engine.ops.losses import LARGEST_LOG_RATIO, clipped_surrogate
 from engine.seeds import Purpose, stream
-from engine.train.objectives.base import PER_ROW, Lesson, Needs, Objective, Pupil, Scores, Totals
-from engine.train.rewards import Judge, advantages
+from engine.train.objectives.base import (
+    PER_ROW,
+    Forward,
+    Lesson,
+    Needs,
+    Objective,
+    Pupil,
+    Scores,
+    Totals,
+)
+from engine.train.rewards import Judge, normalised
 
 SHORT_ANSWER = 16  # tokens; with such answers, a group shares about as much as it ever does
 ADVANTAGE, OLD, START = range(3)  # the columns of an answer's note, which has a row for each token
@@ -81,57 +91,49 @@ class Grpo(Objective):
         return Needs(forward, cache=(train.sequences, min(capacity, self.context)))
 
     def lesson(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Lesson:
-        prompts, turn = (
-            [row for row in rows for _ in range(self.generations)],
-            (step - 1) // self.repeats,
-        )
-        if self.memory.get("turn") != turn:
-            self.memory = self._roll_out(pupil, turn, prompts)
-        answers, notes = (
-            np.split(self.memory[x], self.memory["ends"])[:-1] for x in ("ids", "notes")
-        )
+        prompts = [row for row in rows for _ in range(self.generations)]
+        if self.memory.get("turn") != (turn := (step - 1) // self.repeats):
+            self.memory = {"turn": np.array(turn), **self._roll_out(pupil, turn, prompts)}
+        answers = np.split(self.memory["ids"], self.memory["ends"])
+        notes = np.split(self.memory["notes"], self.memory["ends"])
         examples = list(map(_answered, prompts, answers, notes))
-        is_idle = [not self.beta and not note[0, ADVANTAGE] for note in notes]
-        scores = self.judge.scores(self.memory["rewards"], self.generations)
-        scores["answer_tokens"] = len(self.memory["ids"]) / len(answers)
-        busy, idle = (
-            [x for x, y in zip(examples, is_idle, strict=True) if y == z] for z in (False, True)
-        )
-        return Lesson(busy, idle, scores)
+        busy = [x for x in examples if self._has_effect(x)]
+        idle = [x for x in examples if not self._has_effect(x)]
+        return Lesson(busy, idle, json.loads(str(self.memory["scores"])))
 
     def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
         """On one greedy answer to each."""
         prompts = list(rows[: self.eval_limit])
         answers = _answers(pupil, prompts, replace(self.sampling, temperature=0))
-        return self.judge.scores(self.judge(prompts, answers, step))
+        return self.judge(prompts, answers, step).scores
+
+    def _has_effect(self, answer: Example) -> bool:
+        return bool(self.beta or answer.note[0, ADVANTAGE])
 
     def _roll_out(self, pupil: Pupil, turn: int, prompts: list[Example]) -> dict[str, HostArray]:
+        """The answers end to end, with their notes."""
         seed = int(stream(self.sampling.seed, Purpose.SAMPLING, turn).integers(2**63))
         answers = _answers(pupil, prompts, replace(self.sampling, seed=seed))
-        rewards, lengths = (
-            self.judge(prompts, answers, turn * self.repeats),
-            list(map(len, answers)),
-        )
+        rewards, scores = self.judge(prompts, answers, turn * self.repeats)
+        advantages, deviation = normalised(rewards, self.generations)
+        lengths = list(map(len, answers))
+        scores |= {"reward_std": deviation, "answer_tokens": float(np.mean(lengths))}
+
         ends, notes = np.cumsum(lengths), np.zeros((sum(lengths), 3), np.float32)
-        notes[:, ADVANTAGE] = np.repeat(
-            advantages(self.judge.totals(rewards), self.generations), lengths
-        )
+        notes[:, ADVANTAGE] = np.repeat(advantages, lengths)
         examples = list(map(_answered, prompts, answers, np.split(notes, ends)))
-        for column, data, is_used in (
-            (OLD, "train", self.repeats > 1),
-            (START, "start", self.beta),
-        ):
-            for pack, (log_probs, _) in pupil.forward(data)(examples) if is_used else ():
-                for example, values in zip(pack.examples, pack.by_example(log_probs), strict=True):
-                    example.note[:, column] = values
+        if self.repeats > 1:
+            _note_log_probs(pupil.forward("train"), examples, OLD)
+        if self.beta:
+            _note_log_probs(pupil.forward("start"), examples, START)
         ids = np.concatenate(answers)
-        return {
-            "turn": np.array(turn),
-            "ids": ids,
-            "ends": ends,
-            "notes": notes,
-            "rewards": rewards,
-        }
+        return {"ids": ids, "ends": ends, "notes": notes, "scores": np.array(json.dumps(scores))}
+
+
+def _note_log_probs(forward: Forward, answers: Sequence[Example], column: int) -> None:
+    for pack, (log_probs, _) in forward(answers):
+        for answer, values in zip(pack.examples, pack.by_example(log_probs), strict=True):
+            answer.note[:, column] = values
 
 
 def _answers(pupil: Pupil, prompts: Sequence[Example], sampling: Sampling) -> list[list[int]]:

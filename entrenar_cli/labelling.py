@@ -106,7 +106,7 @@ def doubts(labels: Labels, train: Dataset) -> Iterator[str]:
     if labels.problem is Problem.VALUE:
         typical = float(np.median([abs(row.note) for row in train.distinct[:VALUES_SAMPLED]]))
         if typical > LARGE_VALUE:
-            yield f"the labels are around {typical:,.0f}, far from where a head starts; rescale them"
+            yield f"the labels are around {typical:,.0f}, and a head starts at 0; rescale them"
         return
     spellings = Counter(map(_essence, labels.names))
     if alike := [name for name in labels.names if spellings[_essence(name)] > 1]:

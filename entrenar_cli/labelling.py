@@ -69,24 +69,16 @@ def prediction(labels: Labels, datasets: Sequence[Dataset], loss: str) -> Predic
 def _are_flags(labels: Labels, uses: Sequence[LabelUse]) -> bool:
     """Of two, [0, 1] and [1, 0] may as well be places among more classes."""
     count = flag_count([use.label for use in uses])
-    are_places = all(len({*use.label}) == len(use.label) for use in uses) and count != len(
-        labels.names
-    )
-    return count is not None and not are_places
+    has_repeats = any(len({*use.label}) < len(use.label) for use in uses)
+    return count is not None and (has_repeats or count == len(labels.names))
 
 
 def first_by_place(labels: Labels, datasets: Sequence[Dataset]) -> LabelUse | None:
     """A label that is a number, where the classes have names."""
-    uses = [use for dataset in datasets for use in dataset.labels]
-    names = () if _are_flags(labels, uses) else set(labels.names)
-    return next(
-        (
-            x
-            for x in uses
-            if names and any(is_number(y) and y not in names for y in _names(x.label))
-        ),
-        None,
-    )
+    uses, known = [use for dataset in datasets for use in dataset.labels], set(labels.names)
+    if _are_flags(labels, uses):
+        return None
+    return next((x for x in uses if any(map(is_number, {*_names(x.label)} - known))), None)
 
 
 def described(labels: Labels, train: Dataset | None = None) -> str:

@@ -184,16 +184,15 @@ def _announce(fitting: Fitting, terminal: Terminal) -> None:
     job, recipe = fitting.job, fitting.job.recipe
     trainable = sum(math.prod(slot.shape) for slot in fitting.slots.values())
     base = ", on a base in nf4" if job.config.nf4_group else ""
-    kind, task = "full  ", recipe.task
-    settings = [
-        f"{key} {x}" for key in task.kind.keys if type(x := getattr(task, key)) in (int, float, str)
-    ]
+    if (task := recipe.task).name != "sft":
+        values = {key: getattr(task, key) for key in task.kind.keys}
+        settings = [f"{key} {x}" for key, x in values.items() if not isinstance(x, list | bool)]
+        terminal.say(f"task   {', '.join([task.name, *settings])}")
+    kind = "full  "
     if lora := job.tuning.settings:
         kind = f"{'dora' if lora.dora else 'lora'}   rank {lora.rank}, alpha {lora.alpha:g},"
     terminal.say(
-        f"task   {', '.join([task.name, *settings])}\n"
-        * (task.name != "sft")
-        + f"{kind} {trainable:,} trainable weights\n"
+        f"{kind} {trainable:,} trainable weights\n"
         f"steps  {job.schedule.steps:,} of {counted(recipe.training.batch_size, 'row')}, "
         f"{recipe.optimizer.name}, lr {job.schedule.peak:g} {job.schedule.kind}, "
         f"{counted(job.schedule.warmup, 'warm-up step')}\n"

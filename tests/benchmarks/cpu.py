@@ -71,14 +71,16 @@ def main():
         }
         (folder / "job.yaml").write_text(json.dumps(recipe))
 
-        def ours(run, steps):
+        def ours(run, steps, share=True):
             command = [ENTRENAR, "train", folder / "job.yaml", "-o", folder / run]
             command += ["--set", f"training.max_steps={steps}"]
+            command += ["--set", f"training.share_prefixes={json.dumps(share)}"]
             return measure(command, folder / run, ENTRENAR_CACHE=str(folder / "kernels"))
 
         download = [ENTRENAR, "generate", MODEL, "Hi", "--max-new-tokens=1"]
         subprocess.run(download, check=True)
         cold, warm = ours("cold", 1), ours("warm", options.steps)
+        apart = ours("apart", options.steps, share=False)
         peer = Path(__file__).with_name("peer_trl.py")
         trl = measure(
             [sys.executable, peer, MODEL, data, options.steps, folder / "trl"], folder / "trl"
@@ -87,6 +89,7 @@ def main():
     print(f"\n{'':28}{'entrenar':>10}{'TRL':>10}{'ratio':>10}")
     for label, a, b in (
         ("Tokens a second", warm.tokens_per_second, trl.tokens_per_second),
+        ("  without shared prefixes", apart.tokens_per_second, trl.tokens_per_second),
         ("Peak RSS, GiB", warm.peak_gib, trl.peak_gib),
         ("Launch to step 1's end, s", warm.first_step, trl.first_step),
         ("  with a cold kernel cache", cold.first_step, trl.first_step),

@@ -101,7 +101,7 @@ class Gpu:
 
     def record(self, works: Sequence[Work]) -> Callable[[], None]:
         """A command buffer can be submitted only once, but all that it names is made here."""
-        parts = [x for work in works for x in work.parts(self._fits) if x[0].groups(x[0].lengths)]
+        parts = [x for work in works for x in work.parts(self._fits) if x[0].groups]
         batches = [self._prepare(parts[i : i + SUBMITTED]) for i in range(0, len(parts), SUBMITTED)]
 
         def replay() -> None:
@@ -150,7 +150,7 @@ class Gpu:
             for number, x in enumerate(bound)
         ]
         group = self.device.create_bind_group(layout=self._layout(len(windows)), entries=entries)
-        count = work.groups(work.lengths)
+        count = work.groups
         rows = -(-count // self._most_groups)
         return _Dispatch(self._pipeline(signature), group, (-(-count // rows), rows), copies)
 

@@ -1,7 +1,5 @@
 """The work of a fused elementwise map, whose statements are generated."""
 
-import math
-from collections.abc import Mapping
 from functools import cache
 from string import ascii_lowercase
 
@@ -9,7 +7,7 @@ from engine.backends.geometry import sweep
 from engine.backends.printer import hoist_constants, print_steps
 from engine.backends.protocol import Call
 from engine.backends.webgpu.shaders import TYPES
-from engine.backends.webgpu.work import Operand, Shader, Work
+from engine.backends.webgpu.work import Grid, Operand, Shader, Work
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
 from engine.ops.elementwise import Map, Step
@@ -45,10 +43,6 @@ def _statements(steps: tuple[Step, ...], inputs: int, index: str) -> tuple[str, 
     return (*words, *print_steps(_define, steps, inputs, index, SPELLINGS))
 
 
-def _groups(lengths: Mapping[str, int]) -> int:
-    return -(-math.prod(lengths.values()) // THREADS)
-
-
 def bind_map(op: Map, call: Call) -> list[Work]:
     arrays, inputs = [*call.inputs, *call.outputs], len(call.inputs)
     loops = sweep(arrays, call.outputs[0].shape)
@@ -65,6 +59,6 @@ def bind_map(op: Map, call: Call) -> list[Work]:
         numbers |= {f"low{n}": (word + 2**31) % 2**32 - 2**31, f"high{n}": word >> 32}
     statements = _statements(steps, inputs, f"p.first_{axes[-1]} + {axes[-1]}")
     shader = Shader.of(
-        "map", threads=THREADS, axes=axes, inputs=inputs, statements=statements, results=op.results
+        "map", THREADS, axes=axes, inputs=inputs, statements=statements, results=op.results
     )
-    return [Work(shader, operands, _groups, numbers)]
+    return [Work(shader, operands, Grid(axes), numbers)]

@@ -1,10 +1,10 @@
 """The work of each op that has a kernel of its own, maps aside."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from engine.backends import geometry
 from engine.backends.protocol import Backend, Call
-from engine.backends.webgpu.work import Operand, Shader, Work
+from engine.backends.webgpu.work import Grid, Operand, Shader, Work
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.shapes import Spec
@@ -19,8 +19,8 @@ from engine.ops.reduce import Reduce
 THREADS = 256
 FEW_THREADS = 64  # for kernels whose threads hold much
 ROUNDS = 16384  # of a thread's loops in one dispatch; see `Work.most`
-TILE = 64  # the rows and columns of a product that a workgroup computes
-FEW_ROWS, DOT_LANES = 4, 16
+FEW_ROWS = 4
+DOTS, TILES = Grid("smn", 16), Grid("smn", FEW_THREADS, tiled="mn")
 NF4_PLACES = {
     "block": nf4.BLOCK,
     "offset": nf4.OFFSET,
@@ -28,10 +28,6 @@ NF4_PLACES = {
     "group_scales": nf4.GROUP_SCALES,
 }
 HEAD_ROWS = 256  # whose logits exist at once
-
-
-def _enough(items: int, each: int) -> int:
-    return -(-items // each)
 
 
 def _flat(x: Array) -> Array:
@@ -42,10 +38,6 @@ def _stack(x: Array) -> Array:
     return x.broadcast((1, *x.shape)[-3:])
 
 
-def _dot_groups(lengths: Mapping[str, int]) -> int:
-    return _enough(lengths["s"] * lengths["m"] * lengths["n"] * DOT_LANES, FEW_THREADS)
-
-
 def _product(a: Array, b: Array, output: Array, accumulate: bool) -> Iterator[Work]:
     """Of matrices, or of stacks of them. Transposes are only strides."""
     if len(output.shape) > 3:
@@ -54,20 +46,12 @@ def _product(a: Array, b: Array, output: Array, accumulate: bool) -> Iterator[Wo
         return
     a, b, output = map(_stack, (a, b, output))
     operands = {"a": Operand(a, "smk"), "b": Operand(b, "skn"), "c": Operand(output, "smn", True)}
-    numbers, most = {"accumulate": int(accumulate)}, {"k": ROUNDS}
     if min(output.shape[1:]) <= FEW_ROWS:
-        shader = Shader.of("dots", threads=FEW_THREADS, lanes=DOT_LANES)
-        yield Work(shader, operands, _dot_groups, numbers, most)
-        return
-    along_k = (a.strides[2] == 1, b.strides[1] == 1)
-    shader = Shader.of("matmul", threads=FEW_THREADS, along_k=along_k)
-    yield Work(
-        shader,
-        operands,
-        lambda n: n["s"] * _enough(n["m"], TILE) * _enough(n["n"], TILE),
-        numbers,
-        most,
-    )
+        shader, grid = Shader.of("dots", FEW_THREADS, lanes=DOTS.threads), DOTS
+    else:
+        along_k = (a.strides[2] == 1, b.strides[1] == 1)
+        shader, grid = Shader.of("matmul", FEW_THREADS, along_k=along_k), TILES
+    yield Work(shader, operands, grid, {"accumulate": int(accumulate)}, most={"k": ROUNDS})
 
 
 def matmul(op: Matmul | AddMatmul, call: Call) -> Iterator[Work]:
@@ -87,15 +71,8 @@ def reduce(op: Reduce, call: Call) -> list[Work]:
         "x": Operand(x.reshape((outer, length, inner)), "oki"),
         "y": Operand(output.reshape((outer, inner)), "oi", True),
     }
-    shader = Shader.of("reduce", threads=THREADS, lanes=lanes, function=op.function)
-    return [
-        Work(
-            shader,
-            operands,
-            lambda n: _enough(n["o"] * n["i"] * lanes, THREADS),
-            most={"k": lanes * ROUNDS},
-        )
-    ]
+    shader = Shader.of("reduce", THREADS, lanes=lanes, function=op.function)
+    return [Work(shader, operands, Grid("oi", lanes), most={"k": lanes * ROUNDS})]
 
 
 def gather(op: Gather, call: Call) -> list[Work]:
@@ -105,13 +82,7 @@ def gather(op: Gather, call: Call) -> list[Work]:
         "index": Operand(index, "r"),
         "rows": Operand(output, "rc", True),
     }
-    return [
-        Work(
-            Shader.of("gather", threads=THREADS),
-            operands,
-            lambda n: _enough(n["r"] * n["c"], THREADS),
-        )
-    ]
+    return [Work(Shader.of("gather", THREADS), operands, Grid("rc"))]
 
 
 def scatter(backend: Backend, op: Scatter, call: Call) -> list[Work]:
@@ -122,24 +93,17 @@ def scatter(backend: Backend, op: Scatter, call: Call) -> list[Work]:
         "rows": Operand(rows, "rc"),
     }
     if op.add and backend.deterministic:
-        shader = Shader.of("scatter_in_order", threads=FEW_THREADS)
-        return [Work(shader, operands, lambda n: _enough(n["c"], FEW_THREADS), most={"r": ROUNDS})]
-    shader = Shader.of("scatter", threads=THREADS, summed="table" if op.add else None)
-    return [Work(shader, operands, lambda n: _enough(n["r"] * n["c"], THREADS))]
+        shader = Shader.of("scatter_in_order", FEW_THREADS)
+        return [Work(shader, operands, Grid("c"), most={"r": ROUNDS})]
+    shader = Shader.of("scatter", THREADS, summed="table" if op.add else None)
+    return [Work(shader, operands, Grid("rc"))]
 
 
-def _attending(
-    name: str, op: AttentionOp, spans: Array, threads: tuple[str, int], **operands: Operand
-) -> Work:
-    """Queries have the letter i, and keys j. There are so many `threads` for each of one."""
-    (letter, heads), group = threads, op.heads // op.kv_heads
+def _attending(name: str, op: AttentionOp, spans: Array, grid: Grid, **operands: Operand) -> Work:
+    """Queries have the letter i, and keys j. A thread has one of them, and loops over the other."""
+    sharing, capped = op.heads // op.kv_heads, bool(op.cap)
     shader = Shader.of(
-        name,
-        threads=FEW_THREADS,
-        size=op.head_size,
-        heads=op.heads,
-        sharing=group,
-        capped=bool(op.cap),
+        name, FEW_THREADS, size=op.head_size, heads=op.heads, sharing=sharing, capped=capped
     )
     numbers = {
         "spans": spans.shape[0],
@@ -147,21 +111,16 @@ def _attending(
         "scale": float(op.scale),
         "cap": float(op.cap),
     }
-    other, rounds = ("j", ROUNDS) if letter == "i" else ("i", ROUNDS // group)
-    return Work(
-        shader,
-        operands | {"spans": Operand(spans, "..")},
-        lambda n: _enough(n[letter] * heads, FEW_THREADS),
-        numbers,
-        {other: rounds} if op.window > rounds else {},
-    )
+    other, rounds = ("j", ROUNDS) if grid.letters == "i" else ("i", ROUNDS // sharing)
+    most = {other: rounds} if op.window > rounds else {}
+    return Work(shader, operands | {"spans": Operand(spans, "..")}, grid, numbers, most)
 
 
 def attention(op: Attention, call: Call) -> list[Work]:
     (q, k, v, spans), (output, totals), _ = call
     reads = {"q": Operand(q, "i."), "k": Operand(k, "j."), "v": Operand(v, "j.")}
     writes = {"output": Operand(output, "i.", True), "totals": Operand(totals, "i.", True)}
-    return [_attending("attention", op, spans, ("i", op.heads), **reads, **writes)]
+    return [_attending("attention", op, spans, Grid("i", op.heads), **reads, **writes)]
 
 
 def attention_scratch(node: Node) -> list[Spec]:
@@ -176,17 +135,19 @@ def attention_backward(op: AttentionBackward, call: Call) -> list[Work]:
         for name, x in (("output", output), ("totals", totals), ("grad", grad))
     }
     noting = Work(
-        Shader.of("attention_notes", threads=THREADS, size=op.head_size, heads=op.heads),
+        Shader.of("attention_notes", THREADS, size=op.head_size, heads=op.heads),
         rows | {"notes": Operand(notes, "i..", True)},
-        lambda n: _enough(n["i"] * op.heads, THREADS),
+        Grid("i", op.heads),
     )
     reads = {"q": Operand(q, "i."), "k": Operand(k, "j."), "v": Operand(v, "j.")}
     reads |= {"grad": rows["grad"], "notes": Operand(notes, "i..")}
     by_key = {"dk": Operand(dk, "j.", True), "dv": Operand(dv, "j.", True)}
     return [
         noting,
-        _attending("attention_dq", op, spans, ("i", op.heads), **reads, dq=Operand(dq, "i.", True)),
-        _attending("attention_dkv", op, spans, ("j", op.kv_heads), **reads, **by_key),
+        _attending(
+            "attention_dq", op, spans, Grid("i", op.heads), **reads, dq=Operand(dq, "i.", True)
+        ),
+        _attending("attention_dkv", op, spans, Grid("j", op.kv_heads), **reads, **by_key),
     ]
 
 
@@ -206,9 +167,9 @@ def head(op: HeadOp, call: Call) -> Iterator[Work]:
             "log_probs": Operand(part.log_probs.narrow(0, 0, rows), "r", True),
             "likeliest": Operand(part.likeliest.narrow(0, 0, rows), "r", True),
         }
-        shader = Shader.of("softmax", threads=FEW_THREADS, capped=bool(part.cap))
+        shader = Shader.of("softmax", FEW_THREADS, capped=bool(part.cap))
         numbers = {"vocabulary": vocabulary, "slope": int(part.slope), "cap": float(part.cap)}
-        yield Work(shader, operands, lambda n: n["r"], numbers)
+        yield Work(shader, operands, Grid("r", FEW_THREADS), numbers)
 
 
 def nf4_linear(op: nf4.Nf4Linear, call: Call) -> Iterator[Work]:
@@ -220,12 +181,10 @@ def nf4_linear(op: nf4.Nf4Linear, call: Call) -> Iterator[Work]:
         numbers = {"blocks_in_group": part.matrix.scale_codes.shape[1]}
         if isinstance(part, geometry.Dequantise):
             operands = stored | {"values": Operand(_flat(part.target), "e", True)}
-            shader = Shader.of("nf4", threads=THREADS, **NF4_PLACES)
-            yield Work(shader, operands, lambda n: _enough(n["e"], THREADS), numbers)
+            shader = Shader.of("nf4", THREADS, **NF4_PLACES)
+            yield Work(shader, operands, Grid("e"), numbers)
         else:
             x, output = _stack(part.x), _stack(part.output)
             operands = stored | {"a": Operand(x, "smk"), "c": Operand(output, "smn", True)}
-            shader = Shader.of("nf4", threads=FEW_THREADS, lanes=DOT_LANES, **NF4_PLACES)
-            yield Work(
-                shader, operands, _dot_groups, numbers | {"accumulate": 1, "columns": op.columns}
-            )
+            shader = Shader.of("nf4", FEW_THREADS, lanes=DOTS.threads, **NF4_PLACES)
+            yield Work(shader, operands, DOTS, numbers | {"accumulate": 1, "columns": op.columns})

@@ -45,7 +45,7 @@ class Signature(NamedTuple):
 def describe(work: Work, windows: Sequence[Window]) -> tuple[Signature, bytes]:
     homes = {name: number for number, window in enumerate(windows) for name in window.names}
     lengths, accesses = work.lengths, []
-    values = {"groups": work.groups(lengths), **lengths, **work.numbers}
+    values = {"groups": work.groups, **lengths, **work.numbers}
     values |= {f"first_{letter}": work.starts.get(letter, 0) for letter in lengths}
     for name, (array, _, is_written) in work.operands.items():
         home = homes.get(name)
@@ -73,6 +73,7 @@ def source(signature: Signature, has_int64: bool) -> str:
         .render(
             values,
             kernel=f"{shader.name}.wgsl",
+            threads=shader.threads,
             operands=operands,
             parameters=parameters,
             bindings=signature.bindings,

@@ -6,6 +6,7 @@ it, and a kernel is told where its part of each begins. So one rule splits any l
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -16,18 +17,19 @@ from engine.graph.array import Array, Memory
 WHOLE = "."  # an axis that is never cut
 ALIGNMENT = 256  # bytes, of a binding's start
 WORD = 4  # bytes; all of WebGPU's sizes and offsets are multiples of it
-TILE = 64  # a long axis is cut at a multiple of it
+TILE = 64  # the side of a product's tile; a long axis is cut at a multiple of it
 
 
 class Shader(NamedTuple):
     """A file in `kernels`, with the values of its template."""
 
     name: str
-    values: tuple[tuple[str, Any], ...] = ()
+    threads: int  # in a workgroup
+    values: tuple[tuple[str, Any], ...]
 
     @staticmethod
-    def of(name: str, **values: Any) -> Shader:
-        return Shader(name, tuple(values.items()))
+    def of(name: str, threads: int, **values: Any) -> Shader:
+        return Shader(name, threads, tuple(values.items()))
 
 
 class Operand(NamedTuple):
@@ -53,10 +55,18 @@ class Window(NamedTuple):
     names: tuple[str, ...]
 
 
+class Grid(NamedTuple):
+    """There are so many threads for each combination of these letters' values."""
+
+    letters: str
+    threads: int = 1
+    tiled: str = ""  # those that count in whole tiles
+
+
 class Work(NamedTuple):
     shader: Shader
     operands: Mapping[str, Operand]
-    groups: Callable[[Mapping[str, int]], int]  # the workgroups for these lengths of the letters
+    grid: Grid
     numbers: Mapping[str, int | float] = MappingProxyType({})
     # The longest that some letters may be. A watchdog ends a dispatch that runs for seconds, and
     # Mesa's software driver silently leaves a thread's loops after 65,535 rounds in all.
@@ -67,6 +77,12 @@ class Work(NamedTuple):
     def lengths(self) -> dict[str, int]:
         pairs = (zip(x.axes, x.array.shape, strict=True) for x in self.operands.values())
         return {letter: n for pair in pairs for letter, n in pair if letter != WHOLE}
+
+    @property
+    def groups(self) -> int:
+        (letters, threads, tiled), lengths = self.grid, self.lengths
+        items = math.prod(-(-lengths[x] // (TILE if x in tiled else 1)) for x in letters)
+        return -(-items * threads // self.shader.threads)
 
     def windows(self) -> list[Window]:
         """Of the operands that are not empty, in the order of their first names."""

@@ -12,8 +12,6 @@ from engine.ops.views import zeros, zeros_like
 
 @dataclass(frozen=True)
 class Gather(Op):
-    wide_sums: bool = False  # in its gradient, for rows that are read many times
-
     def infer(self, table: Tensor, index: Tensor) -> Sequence[Spec]:
         require(table.ndim == 2, "the table must be a matrix")
         require(index.ndim == 1 and index.dtype == dtypes.int32, "expected a vector of int32")
@@ -21,7 +19,7 @@ class Gather(Op):
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         table, index = node.inputs
-        grad = wide(grad) if self.wide_sums else grad
+        grad = wide(grad)  # in bf16, the sum for a row that is read often would stall at 256 terms
         (sums,) = Scatter(add=True)(zeros(table.shape, grad.dtype), index, grad)
         return [sums.to(table.dtype), None]
 
@@ -44,8 +42,8 @@ class Scatter(Op):
         return [kept, None, take_rows(grad, index)]
 
 
-def take_rows(table: Tensor, index: Tensor, wide_sums: bool = False) -> Tensor:
-    return Gather(wide_sums)(table, index)[0]
+def take_rows(table: Tensor, index: Tensor) -> Tensor:
+    return Gather()(table, index)[0]
 
 
 def put_rows(table: Tensor, index: Tensor, rows: Tensor) -> Tensor:

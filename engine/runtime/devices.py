@@ -1,11 +1,11 @@
 """From a device's name to its back end, which is imported only when chosen."""
 
 import re
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, Protocol, TypeAlias, cast
+from weakref import WeakValueDictionary
 
 from engine.backends.cuda import driver
 from engine.backends.protocol import Backend
@@ -14,7 +14,7 @@ from engine.backends.webgpu import adapters
 from engine.errors import InputError
 
 
-class WgpuDevice(Hashable, Protocol):
+class WgpuDevice(Protocol):
     """A `wgpu.GPUDevice` that the caller made."""
 
     @property
@@ -23,11 +23,16 @@ class WgpuDevice(Hashable, Protocol):
 
 Device: TypeAlias = str | WgpuDevice
 
+CALLERS = "webgpu at 0x"  # begins the name of such a device
+_CALLERS_DEVICES = WeakValueDictionary[str, Backend]()
+
 
 def open_device(device: Device) -> Backend:
     """The back end for auto, cpu, cuda, webgpu or reference. Each device has one."""
     if not isinstance(device, str):
-        return _on_wgpu(device)
+        return _callers(device)
+    if device.startswith(CALLERS):  # from a tensor's copy, which may be in another process
+        return _CALLERS_DEVICES.get(device) or _webgpu(0)
     check_name(device)
     kind, _, number = (_best() if device == "auto" else device).partition(":")
     if kind in ("cuda", "webgpu"):
@@ -104,10 +109,15 @@ def _webgpu(index: int) -> Backend:
     return _on_wgpu(adapters.request_device(index), f"webgpu:{index}" if index else "webgpu")
 
 
-@cache
-def _on_wgpu(device: WgpuDevice, name: str = "webgpu") -> Backend:
+def _callers(device: WgpuDevice) -> Backend:
     if not hasattr(device, "create_compute_pipeline"):
         raise TypeError(f"a device is a name or a wgpu.GPUDevice, not {device!r}")
+    name = f"{CALLERS}{id(device):x}"
+    backend = _CALLERS_DEVICES[name] = _CALLERS_DEVICES.get(name) or _on_wgpu(device, name)
+    return backend
+
+
+def _on_wgpu(device: WgpuDevice, name: str) -> Backend:
     from engine.backends.webgpu.backend import WebGpuBackend
 
     return WebGpuBackend(device, name)

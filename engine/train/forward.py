@@ -32,8 +32,7 @@ def outputs_of(
     rows, labels, ids, positions, spans, *key_rows = pack
 
     def gathered(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = (take_rows(x, key_rows[0], wide_sums=True) for x in (k, v))
-        return keys, values
+        return take_rows(k, *key_rows), take_rows(v, *key_rows)
 
     tokens = Tokens(ids, positions, spans, limits.longest, dropout_keys)
     hidden = model.model(tokens._replace(recall=gathered) if key_rows else tokens)

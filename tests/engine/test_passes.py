@@ -340,6 +340,8 @@ def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, b
     assert tuned <= {type(op).__name__ for op in ops}
     casts = [op for op in ops if isinstance(op, Map) and [s.function for s in op.steps] == ["cast"]]
     # The positions as floats, and the zeros that the trained rows' gradients are added to.
-    assert [op.shape for op in casts] == [("tokens", 1), ("tokens", 32)]
+    # In 16 bits, those sums are then rounded.
+    rounded = [("tokens", 32)] * (model.dtype.itemsize == 2)
+    assert [op.shape for op in casts] == [("tokens", 1), ("tokens", 32), *rounded]
     updates = [node for node in planner.apply.graph.nodes if isinstance(node.op, Map)]
     assert any({weights.master, step.optimizer.mean} <= set(node.inputs) for node in updates)

@@ -7,11 +7,12 @@ import torch
 from engine.graph.dtypes import bfloat16, float16, float32
 from engine.nn.layers import Change, Projections
 from engine.nn.storage import fill
+from engine.ops.indexing import take_rows
 from engine.ops.products import add_matmul
 from engine.ops.views import zeros
 from engine.train.scaler import LossScaler
 from tests.support import bf16
-from tests.support.programs import relative_error, run
+from tests.support.programs import relative_error, run, with_gradients
 
 
 def awkward_floats():
@@ -72,3 +73,11 @@ def test_the_loss_scale_follows_pytorchs_down_to_one():
     for _ in range(9):
         ours.record(True)
     assert ours.scale == 1
+
+
+def test_the_gradient_of_a_row_that_is_read_often_is_summed_in_float32(backend):
+    table, ids = np.zeros((2, 8), bfloat16), np.ones(2048, np.int32)
+    function = with_gradients(lambda table, ids: [take_rows(table, ids)], 2)
+    assert (
+        run(backend, function, table, ids, table[ids] + table.dtype.type(1))[1][1] == 2048
+    ).all()

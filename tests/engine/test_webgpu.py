@@ -1,5 +1,6 @@
 """What is particular to WebGPU. The tests that take a `device` or a `backend` cover the rest."""
 
+import copy
 from collections import Counter
 from functools import cache
 from types import SimpleNamespace
@@ -113,13 +114,73 @@ LARGE = {
 def test_tensors_larger_than_a_binding_and_a_buffer(name, dtype):
     function, *operands = LARGE[name]
     operands = [normal(*x, dtype=dtype) if isinstance(x, tuple) else x for x in operands]
-    tolerance = 1e-5 if dtype == dtypes.float32 else 3e-2
+    tolerance = 1e-5 if dtype == dtypes.float32 else 1e-2
     assert_as_reference(cramped(), function, *operands, tolerance=tolerance)
 
 
 @cache
 def cramped():
     return own_device(**CRAMPED)
+
+
+@pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
+def test_a_sum_that_is_cut_is_rounded_once(dtype):
+    """Halfway, it is beyond fp16, and too large for bf16 to hold what it ends as."""
+    x = np.repeat([4, -4, 1], [20_000, 20_000, 3])[:, None].repeat(200, 1).astype(dtype)
+    ones = np.ones((8, len(x)), dtype)
+    for total in run(open_device("webgpu"), lambda a, x: [x.sum(0), a @ x, a[:1] @ x], ones, x):
+        assert (total == 3).all()
+
+
+def test_a_long_sum_does_not_drift():
+    (means,) = run(
+        open_device("webgpu"), lambda x: [x.mean(0)], np.full((16_000, 100), 0.1, np.float32)
+    )
+    np.testing.assert_allclose(means, 0.1, rtol=5e-6)
+
+
+def test_powers_and_logarithms_at_their_edges():
+    x = np.array([7, 10, -2, -1, -np.inf, -0.0, -8, 0, 2, np.nan], np.float32)
+    y = np.array([2, 4, -3, np.inf, 0.5, -1, 0.5, 0.5, 10, 2], np.float32)
+    tiny = np.array([1e-40], np.float32)
+    powers, logs = run(open_device("webgpu"), lambda x, y, z: [x**y, ops.log(z)], x, y, tiny)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(powers, x**y)
+    np.testing.assert_allclose(logs, np.log(tiny), rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [6, 256])
+def test_heads_of_other_sizes(size):
+    spans, shapes = (
+        np.array([[0, 200, 0, 200]], np.int32),
+        [(200, 2 * size), (200, size), (200, size)],
+    )
+    assert_as_reference(
+        "webgpu",
+        lambda *x: [attention(*x, head_size=size, longest=200)],
+        *(normal(*x) for x in shapes),
+        spans,
+    )
+
+
+def test_attention_hides_no_nan():
+    q, k, v = normal(200, 64), normal(350, 32), normal(350, 32)
+    k[0, 0] = np.nan
+    *_, dv = run(open_device("webgpu"), with_gradients(attending(), 4), q, k, v, SPANS, q)
+    assert np.isnan(dv[:90, :8]).all()
+
+
+def test_a_map_over_many_axes():
+    assert_as_reference("webgpu", lambda x: [x.permute(*range(16, -1, -1)) + x], normal(*[2] * 17))
+
+
+def test_a_copy_stays_on_the_callers_device():
+    device = own_device()
+    model, x = engine.Linear(4, 2, device=device), engine.tensor(normal(3, 4), device=device)
+    assert np.array_equal(copy.deepcopy(model)(x).numpy(), model(x).numpy())
+    device.destroy()
+    with pytest.raises(RunError, match="device failed"):
+        open_device(device).allocate(8)
 
 
 def test_long_attention_goes_in_parts(monkeypatch):

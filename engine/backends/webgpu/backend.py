@@ -11,12 +11,13 @@ from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.backends.webgpu import adapters, maps, operations
 from engine.backends.webgpu.gpu import Gpu
 from engine.backends.webgpu.shaders import TYPES
+from engine.backends.webgpu.widening import copying, rounding_once
 from engine.backends.webgpu.work import WORD, Work
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.graph import Graph
-from engine.graph.shapes import Sizes, Spec
+from engine.graph.shapes import Sizes
 from engine.graph.tensor import Op
 from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.elementwise import Map
@@ -28,18 +29,27 @@ from engine.ops.reduce import Reduce
 
 NODE_BYTES = 512  # of its dispatches' parameters, in each binding
 
-KERNELS: dict[type[Op], Kernel] = {
-    Map: Kernel(maps.bind_map),
-    Reduce: Kernel(operations.reduce),
-    Matmul: Kernel(operations.matmul),
-    AddMatmul: Kernel(operations.matmul),
-    Gather: Kernel(operations.gather),
-    Attention: Kernel(operations.attention),
-    AttentionBackward: Kernel(operations.attention_backward, scratch=operations.attention_scratch),
-    LabelLogProbs: Kernel(operations.head, scratch=operations.head_scratch),
-    HeadGradient: Kernel(operations.head, scratch=operations.head_scratch),
-    Nf4Linear: Kernel(operations.nf4_linear, scratch=geometry.nf4_scratch),
-}
+
+def _kernels(backend: Backend, is_software: bool) -> dict[type[Op], Kernel]:
+    summing: dict[type[Op], Kernel] = {
+        Reduce: Kernel(operations.reduce),
+        Matmul: Kernel(operations.matmul),
+        AddMatmul: Kernel(operations.matmul),
+        Attention: Kernel(partial(operations.attention, is_software)),
+        AttentionBackward: Kernel(
+            partial(operations.attention_backward, is_software),
+            scratch=operations.attention_scratch,
+        ),
+        LabelLogProbs: Kernel(operations.head, scratch=operations.head_scratch),
+        HeadGradient: Kernel(operations.head, scratch=operations.head_scratch),
+        Nf4Linear: Kernel(operations.nf4_linear, scratch=geometry.nf4_scratch),
+    }
+    return {
+        Map: Kernel(maps.bind_map),
+        Gather: Kernel(operations.gather),
+        Scatter: Kernel(partial(operations.scatter, backend)),
+        **{op: rounding_once(kernel) for op, kernel in summing.items()},
+    }
 
 
 class WebGpuBackend(Backend):
@@ -47,18 +57,20 @@ class WebGpuBackend(Backend):
     micro_tokens, least_micro_tokens = 1024, 256
     bindings_kept = 32
 
-    def __init__(self, device: Any, name: str = "webgpu"):
+    def __init__(self, device: Any, name: str):
         self.name, self.gpu = name, Gpu(device)
         self.hardware = adapters.described(device.adapter)
         self.most_operands = self.gpu.most_bindings
         self._types = {dtype for dtype in TYPES if self.gpu.has_int64 or dtype != dtypes.int64}
-        kernels = KERNELS | {Scatter: Kernel(partial(operations.scatter, self))}
+        kernels = _kernels(self, adapters.is_software(device.adapter))
         self.kernels = {op: x._replace(bind=partial(self._checked, x)) for op, x in kernels.items()}
 
     def _checked(self, kernel: Kernel, op: Op, call: Call) -> Iterable[Work]:
         used: set[DType] = {x.dtype for x in (*call.inputs, *call.outputs)}
         if unknown := (op.types_used(used) if isinstance(op, Map) else used) - self._types:
-            raise NotImplementedError(f"this WebGPU device cannot compute in {unknown.pop()}")
+            feature = f" without the feature {adapters.WIDE_INTEGERS}"
+            reason = f"{(dtype := unknown.pop())}{feature * (dtype == dtypes.int64)}"
+            raise NotImplementedError(f"WebGPU cannot compute in {reason}")
         return kernel.bind(op, call)
 
     def bucket(self, size: int) -> int:
@@ -92,11 +104,10 @@ class WebGpuBackend(Backend):
             return self.gpu.copy(
                 array.memory.owner, array.offset, source.memory.owner, source.offset, nbytes
             )
-        spec = Spec((nbytes // unit.itemsize,), unit)
         target, origin = (
             x._replace(dtype=unit).reshape((nbytes // unit.itemsize,)) for x in (array, source)
         )
-        self.record(maps.bind_map(Map.copying(spec), Call([origin], [target], [])))()
+        self.record(copying(origin, target))()
 
     def peak_bytes(self) -> int:
         return self.gpu.peak

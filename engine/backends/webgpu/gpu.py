@@ -14,11 +14,12 @@ from engine.backends.webgpu import shaders
 from engine.backends.webgpu.adapters import WIDE_INTEGERS
 from engine.backends.webgpu.shaders import Signature
 from engine.backends.webgpu.work import ALIGNMENT, WORD, Window, Work
+from engine.errors import RunError
 
 LARGEST_BINDING = 1 << 30  # so that every index fits an i32
 STAGED = 4 << 20  # the most that is copied aside, to be bound although it lies in two buffers
 TRANSFER = 16 << 20  # to or from the host at once
-SUBMITTED = 64  # dispatches at once; the device starts on them while the next are encoded
+SUBMITTED = 16  # dispatches at once; the device starts on them while the next are encoded
 STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 
 
@@ -72,7 +73,8 @@ class Gpu:
 
     def upload(self, pages: Pages, start: int, data: memoryview) -> None:
         """WebGPU moves whole words, so the rest of a word at either end is read first."""
-        if (before := start % WORD) | (after := -(start + len(data)) % WORD):
+        before, after = start % WORD, -(start + len(data)) % WORD
+        if before or after:
             head = self.download(pages, start - before, before)
             tail = self.download(pages, start + len(data), after)
             start, data = start - before, memoryview(b"".join([head, data, tail]))
@@ -101,7 +103,7 @@ class Gpu:
 
     def record(self, works: Sequence[Work]) -> Callable[[], None]:
         """A command buffer can be submitted only once, but all that it names is made here."""
-        parts = [x for work in works for x in work.parts(self._fits) if x[0].groups]
+        parts = [part for work in works if work.groups for part in work.parts(self._fits)]
         batches = [self._prepare(parts[i : i + SUBMITTED]) for i in range(0, len(parts), SUBMITTED)]
 
         def replay() -> None:
@@ -192,7 +194,14 @@ class Gpu:
     def _buffer(self, nbytes: int, usage: int = STORAGE) -> Any:
         try:
             buffer = self.device.create_buffer(size=nbytes, usage=usage)
-        except wgpu.GPUError:
+        except wgpu.GPUError as error:
+            if (
+                not isinstance(error, wgpu.GPUOutOfMemoryError)
+                and "memory" not in str(error).lower()
+            ):
+                raise RunError(
+                    f"the WebGPU device failed: {' '.join(str(error).split())}"
+                ) from None
             held = f"{self.held:,} that it holds"
             raise MemoryError(
                 f"the adapter has no room for {nbytes:,} bytes besides the {held}"

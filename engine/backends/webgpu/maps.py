@@ -19,8 +19,8 @@ SPELLINGS = {
     "where": "select({2}, {1}, {0} != 0)",
     "noise": "noise(u32({0}), u32({1}), u32({2}))",
     # A driver would fold x - x and x / x, and so hide a NaN, if it saw that both are x.
-    "subtract": "{0} - select({1}, {1} + {1}, p.groups == 0x7fffffff)",
-    "divide": "{0} / select({1}, {1} + {1}, p.groups == 0x7fffffff)",
+    "subtract": "{0} - select({1}, {1} + {1}, never())",
+    "divide": "{0} / select({1}, {1} + {1}, never())",
     "power": "power({0}, {1})",
     **{name: f"exact_{name}({{0}})" for name in ("exp", "log", "tanh", "sin", "cos")},
 }
@@ -46,7 +46,7 @@ def _statements(steps: tuple[Step, ...], inputs: int, index: str) -> tuple[str, 
 def bind_map(op: Map, call: Call) -> list[Work]:
     arrays, inputs = [*call.inputs, *call.outputs], len(call.inputs)
     loops = sweep(arrays, call.outputs[0].shape)
-    axes = ascii_lowercase[: len(loops.shape)]
+    axes = ascii_lowercase.replace("p", "")[: len(loops.shape)]  # p is the parameters
     operands = {
         f"x{n}": Operand(
             x._replace(shape=tuple(loops.shape), strides=tuple(strides)), axes, n >= inputs

@@ -19,6 +19,7 @@ from engine.ops.reduce import Reduce
 THREADS = 256
 FEW_THREADS = 64  # for kernels whose threads hold much
 ROUNDS = 16384  # of a thread's loops in one dispatch; see `Work.most`
+LARGEST_PRODUCT = {"m": 2048, "n": 8192, "k": ROUNDS}
 FEW_ROWS = 4
 DOTS, TILES = Grid("smn", 16), Grid("smn", FEW_THREADS, tiled="mn")
 NF4_PLACES = {
@@ -51,7 +52,7 @@ def _product(a: Array, b: Array, output: Array, accumulate: bool) -> Iterator[Wo
     else:
         along_k = (a.strides[2] == 1, b.strides[1] == 1)
         shader, grid = Shader.of("matmul", FEW_THREADS, along_k=along_k), TILES
-    yield Work(shader, operands, grid, {"accumulate": int(accumulate)}, most={"k": ROUNDS})
+    yield Work(shader, operands, grid, {"accumulate": int(accumulate)}, most=LARGEST_PRODUCT)
 
 
 def matmul(op: Matmul | AddMatmul, call: Call) -> Iterator[Work]:
@@ -99,11 +100,19 @@ def scatter(backend: Backend, op: Scatter, call: Call) -> list[Work]:
     return [Work(shader, operands, Grid("rc"))]
 
 
-def _attending(name: str, op: AttentionOp, spans: Array, grid: Grid, **operands: Operand) -> Work:
+def _attending(
+    is_software: bool, name: str, op: AttentionOp, spans: Array, grid: Grid, **operands: Operand
+) -> Work:
     """Queries have the letter i, and keys j. A thread has one of them, and loops over the other."""
     sharing, capped = op.heads // op.kv_heads, bool(op.cap)
     shader = Shader.of(
-        name, FEW_THREADS, size=op.head_size, heads=op.heads, sharing=sharing, capped=capped
+        name,
+        FEW_THREADS,
+        size=op.head_size,
+        heads=op.heads,
+        sharing=sharing,
+        by=grid.letters,
+        capped=capped,
     )
     numbers = {
         "spans": spans.shape[0],
@@ -111,16 +120,17 @@ def _attending(name: str, op: AttentionOp, spans: Array, grid: Grid, **operands:
         "scale": float(op.scale),
         "cap": float(op.cap),
     }
-    other, rounds = ("j", ROUNDS) if grid.letters == "i" else ("i", ROUNDS // sharing)
+    rounds = ROUNDS // (op.head_size // 4 + 1 if is_software else 1)  # which counts inner loops too
+    other, rounds = ("j", rounds) if grid.letters == "i" else ("i", max(rounds // sharing, 1))
     most = {other: rounds} if op.window > rounds else {}
     return Work(shader, operands | {"spans": Operand(spans, "..")}, grid, numbers, most)
 
 
-def attention(op: Attention, call: Call) -> list[Work]:
+def attention(is_software: bool, op: Attention, call: Call) -> list[Work]:
     (q, k, v, spans), (output, totals), _ = call
     reads = {"q": Operand(q, "i."), "k": Operand(k, "j."), "v": Operand(v, "j.")}
     writes = {"output": Operand(output, "i.", True), "totals": Operand(totals, "i.", True)}
-    return [_attending("attention", op, spans, Grid("i", op.heads), **reads, **writes)]
+    return [_attending(is_software, "attention", op, spans, Grid("i", op.heads), **reads, **writes)]
 
 
 def attention_scratch(node: Node) -> list[Spec]:
@@ -128,7 +138,7 @@ def attention_scratch(node: Node) -> list[Spec]:
     return [Spec((*node.inputs[5].shape, 2), dtypes.float32)]
 
 
-def attention_backward(op: AttentionBackward, call: Call) -> list[Work]:
+def attention_backward(is_software: bool, op: AttentionBackward, call: Call) -> list[Work]:
     (q, k, v, spans, output, totals, grad), (dq, dk, dv), (notes,) = call
     rows = {
         name: Operand(x, "i.")
@@ -145,9 +155,17 @@ def attention_backward(op: AttentionBackward, call: Call) -> list[Work]:
     return [
         noting,
         _attending(
-            "attention_dq", op, spans, Grid("i", op.heads), **reads, dq=Operand(dq, "i.", True)
+            is_software,
+            "attention_backward",
+            op,
+            spans,
+            Grid("i", op.heads),
+            **reads,
+            dq=Operand(dq, "i.", True),
         ),
-        _attending("attention_dkv", op, spans, Grid("j", op.kv_heads), **reads, **by_key),
+        _attending(
+            is_software, "attention_backward", op, spans, Grid("j", op.kv_heads), **reads, **by_key
+        ),
     ]
 
 

@@ -5,7 +5,7 @@ const LANES = {{ lanes }};
 var<workgroup> sums: array<f32, THREADS>;
 
 fn run(group: i32, thread: i32) {
-  let element = (group * THREADS + thread) / LANES;
+  let element = group * (THREADS / LANES) + thread / LANES;
   let m = element % p.m;
   let n = element / p.m % p.n;
   let s = element / (p.m * p.n);

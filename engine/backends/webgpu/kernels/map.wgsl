@@ -2,6 +2,9 @@
 
 # include "math.wgsl"
 
+// Which the compiler cannot know.
+fn never() -> bool { return p.groups == 0x7fffffff; }
+
 fn run(group: i32, thread: i32) {
   var rest = group * THREADS + thread;
 # for axis in axes | reverse

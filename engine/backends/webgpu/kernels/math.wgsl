@@ -1,4 +1,4 @@
-// Functions that are right to a few ulps over their whole range. WGSL's own need not be: its sine
+// Functions that hold over their whole range, most to a few ulps. WGSL's own need not: its sine
 // may be off by 2^-11 even within a turn, and its logarithm of 0 is not defined.
 
 fn power_of_two(n: i32) -> f32 { return float_from_bits((n + 127) << 23u); }
@@ -25,12 +25,14 @@ fn twice_atanh(s: f32) -> f32 {
 }
 
 fn exact_log(x: f32) -> f32 {
-  if magnitude(x) < 0x00800000u { return -infinity(); }
-  if x < 0. || is_nan(x) { return nan(); }
+  if magnitude(x) == 0u { return -infinity(); }
+  if bitcast<i32>(x) < 0 || is_nan(x) { return nan(); }
   if !is_finite(x) { return x; }
-  let exponent = (bitcast<i32>(x) - 0x3f3504f3) >> 23u;  // which leaves sqrt(1/2) to sqrt(2)
-  let rest = float_from_bits(bitcast<i32>(x) - (exponent << 23u));
-  return fma(f32(exponent), 0.693147181, twice_atanh((rest - 1.) / (rest + 1.)));
+  let is_subnormal = magnitude(x) < 0x00800000u;  // its bits then count units of 2^-149
+  let bits = bitcast<i32>(select(x, f32(magnitude(x)), is_subnormal));
+  let exponent = (bits - 0x3f3504f3) >> 23u;  // which leaves sqrt(1/2) to sqrt(2)
+  let rest = float_from_bits(bits - (exponent << 23u));
+  return fma(f32(exponent - select(0, 149, is_subnormal)), 0.693147181, twice_atanh((rest - 1.) / (rest + 1.)));
 }
 
 fn log1p(x: f32) -> f32 { return select(exact_log(1. + x), twice_atanh(x / (2. + x)), abs(x) < 0.3); }
@@ -40,11 +42,22 @@ fn exact_tanh(x: f32) -> f32 {
   return select(-fall, fall, x < 0.) / (2. + fall);
 }
 
+// A small whole exponent gives a product, which is exact where it can be.
 fn power(x: f32, y: f32) -> f32 {
-  if y == 0. || x == 1. { return 1.; }
-  let size = exact_exp(y * exact_log(abs(x)));
-  if !(x < 0.) { return size; }
-  return select(select(size, -size, y != 2. * floor(y / 2.)), nan(), y != floor(y));
+  if y == 0. || x == 1. || (x == -1. && !is_finite(y) && !is_nan(y)) { return 1.; }
+  var size = exact_exp(y * exact_log(abs(x)));
+  if y == floor(y) && abs(y) <= 64. && is_finite(size) && size > 1e-30 && size < 1e37 {
+    size = 1.;
+    var factor = abs(x);
+    for (var left = u32(abs(y)); left > 0u; left >>= 1u) {
+      size *= select(1., factor, (left & 1u) == 1u);
+      factor *= factor;
+    }
+    size = select(size, 1. / size, y < 0.);
+  }
+  if bitcast<i32>(x) >= 0 { return size; }
+  if y != floor(y) { return select(size, nan(), is_finite(x) && magnitude(x) != 0u); }
+  return select(size, -size, y != 2. * floor(y / 2.));
 }
 
 // The fraction of |x| / (2 pi), in 32 bits, for |x| from 1/2. In whole numbers, as a compiler may

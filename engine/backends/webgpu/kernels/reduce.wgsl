@@ -2,6 +2,7 @@
 
 alias T = {{ type_of.x }};
 const LANES = {{ lanes }};
+const RUN = 128;  // terms that are summed apart first, as one long sum would drift
 
 var<workgroup> parts: array<T, THREADS>;
 
@@ -14,7 +15,7 @@ fn combined(a: T, b: T) -> T {
 }
 
 fn run(group: i32, thread: i32) {
-  let element = (group * THREADS + thread) / LANES;
+  let element = group * (THREADS / LANES) + thread / LANES;
   let o = element / p.i;
   let i = element % p.i;
   var result = T();
@@ -22,7 +23,13 @@ fn run(group: i32, thread: i32) {
 # if function == "max"
     result = x(o, 0, i);
 # endif
-    for (var k = thread % LANES; k < p.k; k += LANES) { result = combined(result, x(o, k, i)); }
+    for (var first = thread % LANES; first < p.k; first += RUN * LANES) {
+      var part = x(o, first, i);
+      for (var k = first + LANES; k < min(p.k, first + RUN * LANES); k += LANES) {
+        part = combined(part, x(o, k, i));
+      }
+      result = combined(result, part);
+    }
   }
 # if lanes > 1
   parts[thread] = result;

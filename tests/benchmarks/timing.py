@@ -26,7 +26,9 @@ class Timing(NamedTuple):
 
 def measured(command):
     result = subprocess.run(
-        [sys.executable, "-S", "-c", MEASURER, *map(str, command)], capture_output=True
+        [sys.executable, "-S", "-c", MEASURER, *map(str, command)],
+        capture_output=True,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""},  # an installed package has bytecode
     )
     assert result.returncode == 0, result.stderr.decode(errors="replace")[-2000:]
     return Timing(*map(float, result.stdout.split()))

@@ -38,6 +38,14 @@ class RunError(EntrenarError):
     """Work that started from good input and could not finish."""
 
 
+class RankError(EntrenarError):
+    """Another rank's failure, which ends this one too."""
+
+    def __init__(self, message: str, file: str | None, line: int | None, status: int):
+        super().__init__(message, file, line)
+        self.status = status
+
+
 class ShortfallError(EntrenarError):
     """Work whose result stands, although it failed a gate or was stopped."""
 

@@ -4,7 +4,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
+SUMMONS = signal.SIGURG  # a rank's to itself, when there is news from another
+STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM, SUMMONS)
 
 
 @contextmanager
@@ -12,10 +13,10 @@ def uninterrupted() -> Iterator[None]:
     """Signals that come meanwhile take effect afterwards."""
     came: list[int] = []
     with ExitStack() as restore:
-        for number in STOPPING:
-            if (earlier := signal.getsignal(number)) != signal.SIG_IGN:
-                restore.callback(signal.signal, number, earlier)
-                signal.signal(number, lambda number, frame: came.append(number))
+        for stopping in STOPPING:
+            if (earlier := signal.getsignal(stopping)) != signal.SIG_IGN:
+                restore.callback(signal.signal, stopping, earlier)
+                signal.signal(stopping, lambda number, frame: came.append(number))
         yield
-    if came:
-        signal.raise_signal(came[0])
+    for number in dict.fromkeys(came):
+        signal.raise_signal(number)

@@ -3,7 +3,7 @@
 import time
 from json import dumps
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 from typer import Argument, Option
@@ -19,6 +19,9 @@ from entrenar_cli.choices import (
 )
 from entrenar_cli.terminal import Terminal
 
+if TYPE_CHECKING:
+    from engine.ranks.team import Team
+
 app = typer.Typer(
     help="Fine-tune language models from a YAML recipe.",
     add_completion=False,
@@ -29,6 +32,7 @@ app = typer.Typer(
 
 
 COMPLETING = "_ENTRENAR_COMPLETE"  # the variable in which a shell asks
+MOST_RANKS = 4096
 DEVICES = "auto, cpu, cuda, cuda:N, webgpu or webgpu:N."
 
 RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A YAML recipe.")]
@@ -52,6 +56,11 @@ MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The longest answe
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only the result, warnings and errors.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+
+
+class Invocation(NamedTuple):
+    arguments: list[str]
+    team: "Team | None"  # if a launcher started this process
 
 
 def _show_version(asked: bool) -> None:
@@ -86,6 +95,10 @@ def train(
         int | None, Option(metavar="N", help="For the row order and the first weights.")
     ] = None,
     device: Annotated[str | None, Option(metavar="NAME", help=DEVICES)] = None,
+    ranks: Annotated[
+        int | None,
+        Option(min=1, max=MOST_RANKS, metavar="N", help="Processes to train in, one for each GPU."),
+    ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Validate and plan, without loading weights.")
     ] = False,
@@ -103,6 +116,14 @@ def train(
         context.fail("give either --resume or --overwrite")
     if warm:
         _refuse_given(context, "with --warm", "resume", "overwrite", "dry_run", "output")
+    (arguments, team), terminal = context.obj, Terminal(quiet, json)
+    if team and ranks not in (None, team.size):
+        context.fail(f"--ranks is {ranks}, but the launcher started {team.size}")
+    if not team and ranks not in (None, 1) and not dry_run:
+        from entrenar_cli.ranks.starting import start
+
+        raise typer.Exit(start(ranks, arguments, terminal))
+    from engine.ranks.team import ALONE
     from entrenar_cli.commands import train
     from entrenar_cli.recipe.loading import load_recipe
     from entrenar_cli.recipe.origins import Override
@@ -121,11 +142,12 @@ def train(
         if any(x.key == "training.max_steps" and x.value for x in overrides):
             context.fail("give either --epochs or --set training.max_steps")
         overrides.append(Override("training.max_steps", None, "--epochs"))
-    loaded, terminal = load_recipe(recipe, overrides), Terminal(quiet, json)
+    loaded, team = load_recipe(recipe, overrides), team or ALONE
     if warm:
-        train.warm(loaded, terminal)
+        train.warm(loaded, team, terminal)
     else:
-        train.run(loaded, train.Flags(resume, overwrite, dry_run, started), terminal)
+        chosen = train.Flags(resume, overwrite, dry_run, ranks or team.size, started)
+        train.run(loaded, chosen, team, terminal)
 
 
 @app.command()
@@ -176,6 +198,9 @@ def plan(
     memory: Annotated[
         str | None, Option(metavar="SIZE", help="Such as 24GiB; by default what is free.")
     ] = None,
+    ranks: Annotated[
+        int, Option(min=1, max=MOST_RANKS, metavar="N", help="Plan for each of that many.")
+    ] = 1,
     graph: Annotated[bool, Option("--graph", help="Also show what each pass did.")] = False,
     quiet: Quiet = False,
     json: Json = False,
@@ -187,7 +212,7 @@ def plan(
 
     overrides = [Override.parse(text) for text in settings or []]
     overrides += [] if device is None else [Override("device", device, "--device")]
-    run(load_recipe(recipe, overrides), memory, graph, Terminal(quiet, json))
+    run(load_recipe(recipe, overrides), memory, ranks, graph, Terminal(quiet, json))
 
 
 @app.command("eval")

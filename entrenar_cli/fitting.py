@@ -13,6 +13,7 @@ from engine.models.decoder import LanguageModel
 from engine.nn.layers import projections
 from engine.nn.storage import TrainableWeights
 from engine.passes.policies import Budget
+from engine.train.exchange import bytes_sent
 from engine.train.forward import can_share, reading_demand
 from engine.train.optimizers import OptimizerSettings
 from engine.train.planning import Plan, Planner, Workload
@@ -35,9 +36,9 @@ def collector_paused() -> Iterator[None]:
 
 
 class Fitting:
-    def __init__(self, job: Job, backend: Backend, memory: int | None):
-        """`memory` is what the device has for this run, if that is known."""
-        self.job, self.backend, self.memory = job, backend, memory
+    def __init__(self, job: Job, backend: Backend, memory: int | None, ranks: int):
+        """`memory` is what the device has for each rank of this run, if that is known."""
+        self.job, self.backend, self.memory, self.ranks = job, backend, memory, ranks
         training, optimizer = job.recipe.training, job.recipe.optimizer
         with job.origins.blaming("precision"):
             self.model = LanguageModel(job.config, backend.precision(job.recipe.precision.compute))
@@ -60,12 +61,13 @@ class Fitting:
             else None,
             None if training.micro_tokens == "auto" else training.micro_tokens,
             job.host_bytes + 4 * sum(math.prod(self.slots[name].shape) for name in fresh),
+            ranks,
         )
         backend.deterministic = training.deterministic
         step = Step(
             job.objective,
             self.model,
-            TrainableWeights(self.slots),
+            TrainableWeights(self.slots, shards=1 if job.recipe.lora else ranks),
             settings,
             bool(training.patience),
         )
@@ -116,14 +118,25 @@ class Fitting:
         share = f"{plan.extra_compute:.1%}" if plan.extra_compute >= 0.001 else "under 0.1%"
         extra = f"{share} more arithmetic" if plan.extra_compute else "no recomputation"
         return (
-            f"{size(plan.peak_bytes)} at most, with {self.policy_name}: {extra}, "
-            f"micro_tokens {plan.micro_tokens}"
+            f"{size(plan.peak_bytes)} at most{' for each rank' * (self.ranks > 1)}, "
+            f"with {self.policy_name}: {extra}, micro_tokens {plan.micro_tokens}"
         )
+
+    @property
+    def bytes_sent(self) -> int:
+        return bytes_sent(self.planner.step.weights, self.ranks)
+
+    def describe_ranks(self) -> str:
+        sharding = ", with the optimizer sharded" * self.planner.step.weights.is_sharded
+        return f"{self.ranks:,}{sharding}; each sends {size(self.bytes_sent)} a step"
 
     def require_fit(self, terminal: Terminal) -> None:
         peak, has_budget = self.plan.peak_bytes, isinstance(self.job.policy, Budget)
         if self.limit is not None and peak > self.limit:
             room = "its memory_budget is" if has_budget else f"{self.backend.name} has"
+            room = (
+                f"each of its {self.ranks} ranks has" if self.ranks > 1 and not has_budget else room
+            )
             advice = "".join(f"\n  {line}" for line in self._advice())
             if (runtime := self.plan.footprint.runtime) >= self.limit:
                 advice += f"\nNone of that is enough: the runtime alone takes {size(runtime)}."
@@ -157,5 +170,5 @@ class Fitting:
             f"a data.max_length below the longest row's {longest:,} tokens, with data.overlong; "
             f"activations take {size(footprint.activations)}"
         )
-        fewer = "a lower lora.rank" if job.recipe.lora else "an adapter, instead of lora: false"
+        fewer = "a lower lora.rank" if job.recipe.lora else "more ranks, or an adapter"
         yield f"{fewer}; the optimizer takes {size(footprint.optimizer)}"

@@ -5,12 +5,18 @@ import os
 import signal
 import sys
 import traceback
+from typing import TYPE_CHECKING
 
 import typer
 
-from entrenar_cli.app import COMPLETING, app
-from entrenar_cli.stopping import interrupt, status_of
+from entrenar_cli.app import COMPLETING, Invocation, app
+from entrenar_cli.endings import reported
+from entrenar_cli.ranks.launchers import launch
+from entrenar_cli.stopping import FROM_OUTSIDE, interrupt
 from entrenar_cli.terminal import Terminal, without_secrets
+
+if TYPE_CHECKING:
+    from engine.ranks.team import Team
 
 
 def execute(arguments: list[str]) -> int:
@@ -22,37 +28,24 @@ def execute(arguments: list[str]) -> int:
 
         completion_init()
         return shell_complete(command, {}, "entrenar", COMPLETING, instruction)
-    try:
-        with command.make_context("entrenar", arguments or ["--help"]) as context:
-            command.invoke(context)
-        sys.stdout.flush()
-    except typer.Exit as finished:
-        return finished.exit_code
-    except typer.TyperException as error:
-        terminal.fail(f"{error.format_message()} (see --help)")
-        return 2
-    except KeyboardInterrupt as interruption:
-        terminal.fail("interrupted")
-        return status_of(interruption)
-    except BrokenPipeError:
-        # Or Python complains as it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except OSError as error:
-        terminal.fail(error.strerror or str(error), error.filename and str(error.filename))
-        return 1
-    except MemoryError as error:
-        terminal.fail(f"out of memory ({error}); try bf16, or in training a memory_budget")
-        return 1
-    except Exception as error:
-        from engine.errors import EntrenarError
 
-        if not isinstance(error, EntrenarError):
-            terminal.fail(f"a bug: {error!r}")
-            raise
-        terminal.fail(error.message, error.file, error.line, **error.result)
-        return error.status
-    return 0
+    def invoke(team: "Team | None" = None) -> int:
+        status, invocation = 0, Invocation(arguments, team)
+        try:
+            with command.make_context("entrenar", [*arguments] or ["--help"], obj=invocation) as c:
+                command.invoke(c)
+        except typer.Exit as finished:
+            status = finished.exit_code
+        sys.stdout.flush()
+        return status
+
+    if arguments[:1] == ["train"] and (launched := launch()):
+        # A rank that left before it joined the others would keep them waiting.
+        signal.pthread_sigmask(signal.SIG_BLOCK, FROM_OUTSIDE)
+        from entrenar_cli.ranks.joining import as_rank
+
+        return as_rank(launched, invoke, terminal)
+    return reported(invoke, terminal)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Progress: a live bar on a terminal, and plain lines anywhere else."""
 
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +18,8 @@ def progress(
 ) -> Iterator[Callable[..., None]]:
     """Yields `advance(count, details="")`. Without a unit, it shows the share that is done."""
     started, done = time.perf_counter(), before
-    with (_bar if sys.stderr.isatty() and not terminal.quiet else _lines)(terminal, total) as show:
+    is_live = sys.stderr.isatty() or os.environ.get("TTY_COMPATIBLE") == "1"  # Rich's variable
+    with (_bar if is_live and not terminal.quiet else _lines)(terminal, total) as show:
 
         def advance(count: int, details: str = "") -> None:
             nonlocal done

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+FROM_OUTSIDE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 OUT_OF_TIME = 75  # sysexits.h's "try again"
 SOONEST = 1e-4  # seconds; a timer of 0 is off
 

@@ -13,7 +13,7 @@ from engine.runtime import devices
 from entrenar_cli.main import execute
 from tests.support import models
 
-pytest_plugins = ["tests.support.parity", "tests.support.rows", "tests.support.runs"]
+pytest_plugins = [f"tests.support.{name}" for name in ("parity", "rows", "runs", "uneven")]
 
 
 def pytest_runtest_setup(item):

@@ -4,32 +4,47 @@ import math
 import os
 import re
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
 from engine.errors import InputError
 
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # The limit, the usage, and the statistics that count the page cache, which is given up on demand.
 CGROUP_V2 = ("memory.max", "memory.current", r"(?:in)?active_file")
 CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", r"total_(?:in)?active_file")
 
 
+_neighbours: list[set[int]] = []  # the cores of each of the run's other ranks on this machine
+
+
+def cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def share_with(neighbours: Iterable[set[int]]) -> None:
+    """From now on, this process counts on only its share of the cores and the memory."""
+    _neighbours[:] = neighbours
+    worker_count.cache_clear()
+
+
 @cache
 def worker_count() -> int:
-    """ENTRENAR_THREADS, or else the cores that this process and its container may use."""
+    """ENTRENAR_THREADS, or else its share of the cores that it and its container may use."""
     if chosen := os.environ.get("ENTRENAR_THREADS"):
         if not chosen.isdecimal() or int(chosen) < 1:
             raise InputError(f"ENTRENAR_THREADS must be a positive whole number, not '{chosen}'")
         return int(chosen)
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no control group, or a quota of "max"
-        return cores
+    share = math.floor(sum(Fraction(1, 1 + sum(x in y for y in _neighbours)) for x in cores()))
+    with suppress(OSError, ValueError):  # no control group, or a quota of "max"
+        quota, period = CPU_QUOTA.read_text().split()
+        share = min(share, math.ceil(int(quota) / int(period)) // (1 + len(_neighbours)))
+    return max(share, 1)
 
 
 def peak_bytes() -> int:
@@ -44,6 +59,7 @@ def available_bytes(root: Path = Path("/")) -> int:
     import psutil
 
     free = min([psutil.virtual_memory().available, *_room_in_control_groups(root)])
+    free //= 1 + len(_neighbours)
     own = psutil.Process().memory_info()
     return free + own.rss - int(getattr(own, "shared", 0))  # mapped files count as free already
 

@@ -13,6 +13,8 @@ from engine.graph.dtypes import BY_NAME, DType, HostArray
 from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes, Spec
 from engine.graph.tensor import Node, Op
+from engine.ranks.collectives import THROUGH_HOST_BYTES, Collectives, ThroughHost
+from engine.ranks.team import Team
 
 
 class Call(NamedTuple):
@@ -44,6 +46,7 @@ class Backend(ABC):
 
     name: str
     hardware = ""  # what that is, where the name does not tell
+    has_own_memory = False  # apart from the host's
     kernels: Mapping[type[Op], Kernel]
     precisions: Sequence[DType]  # that models can compute in, the default first
     micro_tokens: int  # at once: enough to run at full speed
@@ -51,6 +54,7 @@ class Backend(ABC):
     bindings_kept: int  # by each program: one for each size of its inputs
     most_operands: float = math.inf  # of a kernel
     deterministic = False  # set before planning, for the same bits in every run even at a cost
+    collectives_bytes = THROUGH_HOST_BYTES  # of its memory that `collectives` takes
 
     @property
     def title(self) -> str:
@@ -70,6 +74,10 @@ class Backend(ABC):
     def scratch(self, node: Node) -> Sequence[Spec]:
         kernel = self.kernels.get(type(node.op))
         return kernel.scratch(node) if kernel else ()
+
+    def collectives(self, team: Team) -> Collectives:
+        assert team.network is not None
+        return ThroughHost(team.network, team.rank)
 
     def borrow(self, nbytes: int) -> Memory:
         return self._lender(nbytes)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -88,7 +89,8 @@ def is_draft(path: Path) -> bool:
 
 
 def _draft_for(path: Path, folder: Path) -> Path:
-    return folder / f".{path.name}.{os.getpid()}.partial"
+    """Machines that share a folder may have processes with the same id."""
+    return folder / f".{path.name}.{zlib.crc32(os.uname().nodename.encode())}.{os.getpid()}.partial"
 
 
 @contextmanager

@@ -104,9 +104,9 @@ class _Scheduler:
 
 
 def generate_with(
-    cache: Cache, prompts: Sequence[Sequence[int]], sampling: Sampling
+    cache: Cache, prompts: Sequence[Sequence[int]], sampling: Sampling, skipped: int = 0
 ) -> Iterator[NewToken]:
-    """Tokens as they come. Every prompt must be shorter than a slot."""
+    """Tokens as they come, sampled as if `skipped` prompts came first. Each must fit a slot."""
     cache.reclaim()
     waiting = deque(
         _Sequence(
@@ -114,7 +114,7 @@ def generate_with(
             np.array(ids, np.int32),
             list(ids),
             min(sampling.max_new_tokens, cache.decoding.capacity - len(ids)),
-            np.random.default_rng([sampling.seed, number]),
+            np.random.default_rng([sampling.seed, skipped + number]),
         )
         for number, ids in enumerate(prompts)
     )

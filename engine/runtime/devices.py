@@ -40,6 +40,15 @@ def open_device(device: Device) -> Backend:
     return _cpu() if kind == "cpu" else _reference()
 
 
+def device_for_rank(name: str, local_rank: int) -> Backend:
+    """A GPU without a number is the rank's own. A launcher may show each rank only that one."""
+    name = _best() if name == "auto" else name
+    if name in ("cuda", "webgpu") and local_rank:
+        count = driver.device_count() if name == "cuda" else adapters.best_count()
+        name += f":{local_rank % max(count, 1)}"
+    return open_device(name)
+
+
 def _best() -> str:
     """Never a WebGPU adapter in software, which is far slower than the CPU's own back end."""
     return "cuda" if driver.device_count() else "webgpu" if adapters.has_hardware() else "cpu"

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from engine.data.examples import Example
 from engine.errors import RunError
-from engine.signals import uninterrupted
 from engine.train.schedule import Schedule
 from engine.train.trainer import Trainer
 
@@ -87,7 +86,7 @@ class Loop:
     progress: Progress = field(default_factory=Progress)
 
     def __iter__(self) -> Iterator[StepRecord | EvalRecord]:
-        """What a record tells of happens together with its logging, or not at all."""
+        """What a record tells of happens on all ranks and is logged, or not at all."""
         self._ended = time.perf_counter()
         while True:
             if self.evaluate and self._is_evaluation_due():
@@ -113,7 +112,7 @@ class Loop:
             raise NotFiniteError("gradient norm", norm, step, batch)
         examples, scores = [*lesson.examples, *lesson.idle], {**lesson.scores, **sums}
         tokens, trained = sum(map(len, examples)), sum(len(x.scored) for x in examples)
-        with uninterrupted():
+        with trainer.team.together():
             trainer.update(progress.updates + 1, lr, norm)
             previous, self._ended = self._ended, time.perf_counter()
             seconds = self._ended - previous
@@ -141,7 +140,7 @@ class Loop:
         progress, record = self.progress, EvalRecord(self.progress.step, scores)
         if not math.isfinite(loss := scores.get("eval_loss", 0)):
             raise RunError(f"the validation loss is {loss} at step {record.step}")
-        with uninterrupted():
+        with self.trainer.team.together():
             progress.evaluation = record
             if self.stopping:
                 progress.since_best += 1

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from engine.backends.protocol import Backend
 from engine.data.demand import Demand
 from engine.data.packing import Packer
+from engine.data.shares import Prices
 from engine.graph.graph import Graph
+from engine.models.config import DecoderConfig
 from engine.models.decoding import Decoding
 from engine.passes import Pipeline
 from engine.passes.budget import least_recomputation
@@ -25,6 +27,7 @@ class Workload(NamedTuple):
     val: Demand | None
     micro_tokens: int | None  # None: the planner chooses
     host_bytes: int  # that the data, the tokenizer and an adapter's first values take
+    ranks: int = 1
 
 
 class Footprint(NamedTuple):
@@ -60,12 +63,27 @@ class Plan:
         return self.accumulate.packer.micro_tokens
 
 
+def _usual_micro_tokens(backend: Backend, work: Workload) -> int:
+    efficient, train = backend.micro_tokens + work.train.prefix, work.train
+    share = train.tokens // work.ranks + train.length
+    return efficient if work.ranks == 1 else min(efficient, share)
+
+
+def _prices(config: DecoderConfig, shares_prefixes: bool) -> Prices:
+    """From the multiplications of a forward pass."""
+    queries, keys = (heads * config.head_size for heads in (config.heads, config.kv_heads))
+    block = config.width * (2 * (queries + keys) + (2 + config.gated) * config.mlp_width)
+    head = 0 if config.labels else config.width * config.vocabulary
+    return Prices(2 * queries / block, head / (config.layers * block), shares_prefixes)
+
+
 class Planner:
     """Traces once, for the largest packs. The same graphs then serve any smaller ones."""
 
     def __init__(self, step: Step, backend: Backend, work: Workload):
         self.step, self.backend, self.work = step, backend, work
-        self.micro_tokens = work.micro_tokens or backend.micro_tokens + work.train.prefix
+        self.micro_tokens = work.micro_tokens or _usual_micro_tokens(backend, work)
+        self.prices = _prices(step.model.config, shares_prefixes=bool(work.train.sharing))
         self._packers = cache(self._plan_packers)
         packers = self._packers(self.micro_tokens)
         needs = step.objective.needs(work.train, work.val)
@@ -76,7 +94,10 @@ class Planner:
             Blueprint.of(graph, backend) for graph in (step.measure(), step.apply(), step.discard())
         )
         self.start = step.weights.new_copy() if "start" in needs.forward else []
-        self.decoding = needs.cache and Decoding(step.model, backend, *needs.cache)
+        self.decoding = None
+        if needs.cache:
+            prompts, capacity = needs.cache
+            self.decoding = Decoding(step.model, backend, -(-prompts // work.ranks), capacity)
         self._forward = {
             data: Blueprint.of(
                 forward_graph(step.objective, step.model, x.limits), backend, x.limits.sizes
@@ -174,10 +195,11 @@ class Planner:
         arena = max((program.plan for program in programs), key=lambda plan: plan.nbytes)
         sizes = dict(sorted(size for x in programs for size in x.limits.items()))  # the largest
         frozen = set(main.graph.state()) - {*weights.gradients, *weights.gradients.values()}
+        runtime = self.backend.overhead([x.graph for x in programs], sizes, self.work.host_bytes)
         return Footprint(
             weights=sum(x.spec.nbytes({}) for x in frozen),
             optimizer=sum(x.spec.nbytes({}) for x in weights.buffers),
             activations=max(arena.nbytes, decoding.nbytes if decoding else 0) - arena.scratch_bytes,
             workspace=arena.scratch_bytes,
-            runtime=self.backend.overhead([x.graph for x in programs], sizes, self.work.host_bytes),
+            runtime=runtime + self.backend.collectives_bytes * (self.work.ranks > 1),
         )

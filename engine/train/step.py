@@ -61,20 +61,23 @@ class Step:
         return trace(accumulate, [SCALAR, keys, *objective.operand_specs, *pack_specs(limits)])
 
     def measure(self) -> Graph:
-        """Gives the gradient's norm, and the sums."""
-        gradient = self.weights.gradient
+        """Gives the norm of this rank's shard of the gradient, and the sums."""
+        gradient = self.weights.own_gradient
         return trace(lambda: [sqrt((gradient * gradient).sum()), *self.sums.values()], [])
 
     def apply(self) -> Graph:
-        """Takes the learning rate, a factor for the gradient, and the optimizer's scalars."""
+        """Takes the learning rate, a factor for the gradient, and the optimizer's scalars.
+
+        It also discards the gradient, unless it reads only a shard of that.
+        """
         weights = self.weights
 
         def apply(lr: Tensor, factor: Tensor, *scalars: Tensor) -> list[Tensor]:
             direction = self.optimizer.direction(
-                weights.master, weights.gradient * factor, *scalars
+                weights.master, weights.own_gradient * factor, *scalars
             )
             weights.assign(weights.master - lr * self.rate_ratios * direction)
-            return self._reset()
+            return [] if weights.is_sharded else self._reset()
 
         return trace(apply, [SCALAR] * (2 + len(self.optimizer.scalars(1))))
 

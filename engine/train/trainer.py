@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from engine.data.examples import Example
 from engine.data.layout import padded
-from engine.formats.weights import OnDevice, Weights
+from engine.data.shares import shares
+from engine.formats.weights import Weights
 from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
 from engine.models.decoding import Cache
 from engine.nn.storage import fill
+from engine.ranks.team import ALONE, Team
 from engine.runtime.program import Arena, Program
 from engine.seeds import Purpose, stream
+from engine.train.exchange import Exchange
 from engine.train.forward import ForwardPass
 from engine.train.objectives.base import Lesson, Totals
 from engine.train.optimizers import clip_factor
@@ -38,9 +41,14 @@ class Gradient(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, planner: Planner, plan: Plan, scaler: LossScaler | None, seed: int):
+    """Every rank has one, and calls its methods as the others do, except for `state`."""
+
+    def __init__(
+        self, planner: Planner, plan: Plan, scaler: LossScaler | None, seed: int, team: Team = ALONE
+    ):
         self.graphs, self.backend = planner.step, planner.backend
-        self.scaler, self.seed = scaler, seed
+        self.scaler, self.seed, self.team = scaler, seed, team
+        self._exchange = Exchange(team, self.backend, self.graphs.weights, self.graphs.state)
         self.arena = arena = Arena(self.backend)
         self.objective, self._planner, self._plan = planner.step.objective, planner, plan
         self._accumulate, self._measure, self._apply, self._discard = (
@@ -66,9 +74,12 @@ class Trainer:
         assert self._planner.decoding is not None
         return Cache(self._planner.decoding, self.arena)
 
+    def share(self, examples: Sequence[Example]) -> list[Example]:
+        return shares(examples, self.team.size, self._planner.prices)[self.team.rank]
+
     def load(self, values: Weights) -> None:
         """Start from these values of the trained weights."""
-        self.graphs.weights.load(values.pieces, self.backend)
+        self.graphs.weights.load(values.pieces, self.backend, self.team.rank)
         for total in self.graphs.sums.values():
             fill(total, [], self.backend)
 
@@ -81,28 +92,29 @@ class Trainer:
             self._forward["start"] = ForwardPass(packer, program)
 
     def state(self) -> dict[str, Weights]:
-        """Each of `Step.state`, by the weights' names, as it will be whenever it is read."""
-        weights = self.graphs.weights
-        return {
-            kind: OnDevice({name: weights.array(flat, name) for name in weights.slots})
-            for kind, flat in self.graphs.state.items()
-        }
+        """For the leader: each of `Step.state`, by the weights' names."""
+        return {kind: self._exchange.whole(kind) for kind in self.graphs.state}
 
     def restore(self, saved: Callable[[str], Weights]) -> None:
-        """From what `state` gave."""
-        self.load(saved("weights"))
+        """From what `state` gave, which only the leader reads."""
         for kind, flat in self.graphs.state.items():
-            if kind != "weights":
-                self.graphs.weights.write([flat], saved(kind).pieces, self.backend)
+            values = self._exchange.relayed(partial(saved, kind))
+            if kind == "weights":
+                self.load(values)
+            else:
+                self.graphs.weights.write([flat], values.pieces, self.backend)
 
     def keep_as_best(self) -> None:
         best, master = (self.graphs.state[kind].data for kind in ("best", "weights"))
         self.backend.copy(cast(Array, best), cast(Array, master))
 
+    def return_to_best(self) -> None:
+        self.load(self._exchange.relayed(lambda: self.state()["best"]))
+
     def accumulate(self, number: int, lesson: Lesson) -> Gradient:
         totals, computed = Totals.of([*lesson.examples, *lesson.idle]), 0
         keys = dropout_keys(lesson.examples, self.seed, number)
-        for pack in self._plan.accumulate.packer(lesson.examples):
+        for pack in self._plan.accumulate.packer(self.share(lesson.examples)):
             # Only without dropout does a pack compute fewer tokens than there are keys.
             own = np.concatenate([keys[x] for x in pack.examples])[: pack.computed]
             operands = self.objective.operands(pack, totals)
@@ -110,17 +122,22 @@ class Trainer:
                 np.array(self._scale), padded(own, len(pack.tokens[0])), *operands, *pack.inputs
             )
             computed += pack.computed
-        scaled_norm, *sums = map(float, self._measure())
-        return Gradient(
-            scaled_norm / self._scale, dict(zip(self.graphs.sums, sums, strict=True)), computed
-        )
+        self._exchange.sum_gradient()
+        return self.team.agree([*map(float, self._measure()), computed], self._combined)
+
+    def _combined(self, measures: Sequence[Sequence[float]]) -> Gradient:
+        norms, *terms, computed = zip(*measures, strict=True)
+        norm = math.hypot(*norms[: self.graphs.weights.shards]) / self._scale
+        sums = {name: sum(x) for name, x in zip(self.graphs.sums, terms, strict=True)}
+        return Gradient(norm, sums, sum(computed))
 
     def update(self, number: int, lr: float, norm: float) -> None:
         """Apply that gradient, as the update with this number, or discard it if it overflowed."""
         if finite := math.isfinite(norm):
             factor = clip_factor(norm, self.graphs.settings.clip) / self._scale
             self._apply(*map(np.array, [lr, factor, *self.graphs.optimizer.scalars(number)]))
-        else:
+            self._exchange.spread_weights()
+        if not finite or self.graphs.weights.is_sharded:
             self._discard()
         if self.scaler:
             self.scaler.record(overflowed=not finite)

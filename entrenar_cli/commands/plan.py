@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
+from engine.backends.protocol import Backend
 from engine.errors import InputError
 from engine.graph import dtypes
 from engine.passes import Pipeline, Stage
@@ -22,13 +23,15 @@ SHADES = dict(zip(Footprint._fields, "█▓▒░·", strict=True))
 BAR_WIDTH = 60
 
 
-def run(loaded: LoadedRecipe, memory: str | None, graph: bool, terminal: Terminal) -> None:
+def run(
+    loaded: LoadedRecipe, memory: str | None, ranks: int, graph: bool, terminal: Terminal
+) -> None:
     with loaded.origins.blaming("device"):
         backend = device_to_plan_for(loaded.recipe.device)
-    available = _available(backend.name, terminal) if memory is None else _amount(memory)
+    available = _available(backend.name, ranks, terminal) if memory is None else _amount(memory)
     job = Job.prepare(loaded, terminal)
     with collector_paused():
-        report(Fitting(job, backend, available), graph, terminal)
+        report(Fitting(job, backend, available, ranks), graph, terminal)
 
 
 def report(fitting: Fitting, graph: bool, terminal: Terminal) -> None:
@@ -43,12 +46,15 @@ def report(fitting: Fitting, graph: bool, terminal: Terminal) -> None:
         "micro_tokens": chosen.micro_tokens,
         "device": fitting.backend.name,
         "precision": dtypes.NAMES[fitting.model.dtype],
+        "ranks": fitting.ranks,
+        "sent_bytes": fitting.bytes_sent,
         "available_bytes": fitting.memory,
         "policies": {key: _fields(plan) for key, plan in plans.items()},
     }
     room = "" if fitting.memory is None else f", {size(fitting.memory)} available"
-    lines = [f"device {fitting.backend.title}, {fields['precision']}{room}", ""]
-    lines += [*_table(plans, name), "", *_bars(plans, fitting.limit), ""]
+    lines = [f"device {fitting.backend.title}, {fields['precision']}{room}"]
+    lines += [f"ranks  {fitting.describe_ranks()}"] * (fitting.ranks > 1)
+    lines += ["", *_table(plans, name), "", *_bars(plans, fitting.limit), ""]
     if graph:
         stages = _stages(fitting)
         fields["passes"] = [stage._asdict() for stage in stages]
@@ -61,6 +67,12 @@ def report(fitting: Fitting, graph: bool, terminal: Terminal) -> None:
     terminal.result(fields, "\n".join([*lines, f"The plan: {fitting.describe()}"]))
 
 
+def room_for_each(backend: Backend, ranks: int) -> int | None:
+    """If that many were started on this machine."""
+    available = backend.available_bytes()
+    return available and available // (1 if backend.has_own_memory else ranks)
+
+
 def _amount(text: str) -> int:
     try:
         return parse_bytes(text)
@@ -68,9 +80,9 @@ def _amount(text: str) -> int:
         raise InputError(f"--memory {error}, not '{text}'") from None
 
 
-def _available(device: str, terminal: Terminal) -> int | None:
+def _available(device: str, ranks: int, terminal: Terminal) -> int | None:
     with suppress(InputError):
-        if (available := open_device(device).available_bytes()) is not None:
+        if (available := room_for_each(open_device(device), ranks)) is not None:
             return available
     terminal.warn(f"{device} cannot be asked how much memory it has; give that with --memory")
     return None

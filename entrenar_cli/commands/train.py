@@ -10,21 +10,25 @@ from engine.backends.protocol import Backend
 from engine.cache import cache_folder
 from engine.data.sources import matching_paths
 from engine.graph import dtypes
-from engine.runtime.devices import open_device
+from engine.ranks.team import Team
+from engine.runtime.devices import device_for_rank
 from engine.units import parse_seconds
-from entrenar_cli.commands.plan import report
+from entrenar_cli.commands.plan import report, room_for_each
 from entrenar_cli.fitting import Fitting, collector_paused
 from entrenar_cli.job import Job
+from entrenar_cli.ranks.agreeing import require_alike
 from entrenar_cli.recipe.loading import LoadedRecipe, as_document
 from entrenar_cli.recipe.schema import Recipe
 from entrenar_cli.run import resuming
 from entrenar_cli.run.answers import Answering
 from entrenar_cli.run.folder import RunFolder
+from entrenar_cli.run.learning import Learning, load_trainer
 from entrenar_cli.run.resuming import Earlier
 from entrenar_cli.run.room import require_room
 from entrenar_cli.run.run import Run
 from entrenar_cli.run.state import Identity, RunState, Setup
-from entrenar_cli.run.training import Training, load_trainer
+from entrenar_cli.run.training import Training
+from entrenar_cli.stopping import deadline
 from entrenar_cli.terminal import Terminal, counted
 
 
@@ -32,13 +36,20 @@ class Flags(NamedTuple):
     resume: bool
     overwrite: bool
     dry_run: bool
+    ranks: int  # the team's, but for a dry run
     started: float  # by the monotonic clock
 
+    @property
+    def purpose(self) -> str:
+        return "train --dry-run" if self.dry_run else "train"
 
-def run(loaded: LoadedRecipe, flags: Flags, terminal: Terminal) -> None:
+
+def run(loaded: LoadedRecipe, flags: Flags, team: Team, terminal: Terminal) -> None:
     recipe, origins = loaded
-    with origins.blaming("device"):
-        backend = open_device(recipe.device)
+    backend, limit = _device(loaded, team), recipe.training.max_time
+    until = flags.started + parse_seconds(limit) if limit else None
+    if not team.leads:
+        return _follow(loaded, backend, flags, until, team)
     recipe.output = recipe.output or str(Path("runs", origins.file.stem).resolve())
     folder = RunFolder(Path(recipe.output), [x.type for x in recipe.export], not recipe.lora)
     with ExitStack() as holding:
@@ -48,22 +59,19 @@ def run(loaded: LoadedRecipe, flags: Flags, terminal: Terminal) -> None:
         earlier = resuming.find(folder, terminal) if flags.resume and was_run else None
         reached = earlier.reached if earlier else -1
         folder.check(_inputs(recipe), flags.resume or flags.overwrite, reached)
-        pinned = resuming.pinned(recipe, earlier.state) if earlier else recipe
-        job = Job.prepare(LoadedRecipe(pinned, origins), terminal)
-        with origins.blaming("precision"):
-            name = dtypes.NAMES[backend.precision(pinned.precision.compute)]
-        job.recipe.precision = pinned.precision.model_copy(update={"compute": name})
+        job, earlier = _prepared(loaded, backend, earlier, flags.purpose, team, terminal)
         if flags.dry_run:
             if earlier:  # otherwise it needs no weights
                 _identified(job, recipe, earlier, folder)
             job.warn_of_weights(terminal)
+            memory = room_for_each(backend, flags.ranks // team.size)
             with collector_paused():
-                return report(Fitting(job, backend, backend.available_bytes()), False, terminal)
+                return report(Fitting(job, backend, memory, flags.ranks), False, terminal)
         identity = _identified(job, recipe, earlier, folder)
         if earlier and not earlier.snapshot:
             ready = _reopened(job, backend, identity, earlier.state, folder, terminal)
         else:
-            ready = _loaded(job, backend, identity, earlier, folder, terminal)
+            ready = _loaded(job, backend, identity, earlier, folder, team, terminal)
             holding.enter_context(folder.held())
             folder.check([], was_run, reached)
             if earlier:
@@ -71,19 +79,31 @@ def run(loaded: LoadedRecipe, flags: Flags, terminal: Terminal) -> None:
             else:
                 folder.start(identity.recipe, terminal)
         folder.sweep()
-        limit = recipe.training.max_time
-        ready.finish(flags.started + parse_seconds(limit) if limit else None)
+        ready.finish(until)
 
 
-def warm(loaded: LoadedRecipe, terminal: Terminal) -> None:
+def _follow(
+    loaded: LoadedRecipe, backend: Backend, flags: Flags, until: float | None, team: Team
+) -> None:
+    """It never looks at the run's folder, which need not be on its machine."""
+    terminal = Terminal(quiet=True)
+    job, earlier = _prepared(loaded, backend, None, flags.purpose, team, terminal)
+    if flags.dry_run or (earlier and not earlier.snapshot):
+        return
+    fitting = _fitted(job, backend, earlier.state.setup if earlier else None, team, terminal)
+    learning = Learning(fitting, earlier.snapshot if earlier else None, None, team, terminal)
+    with deadline(until) as enforce:
+        learning.follow(enforce)
+
+
+def warm(loaded: LoadedRecipe, team: Team, terminal: Terminal) -> None:
     """Runs each program of the job once, which downloads, tokenises and compiles what it needs."""
-    with loaded.origins.blaming("device"):
-        backend = open_device(loaded.recipe.device)
-    job = Job.prepare(loaded, terminal)
-    fitting = _fitted(job, backend, None, terminal)
-    trainer = load_trainer(fitting, None, terminal)
+    backend = _device(loaded, team)
+    job, _ = _prepared(loaded, backend, None, "train --warm", team, terminal)
+    fitting = _fitted(job, backend, None, team, terminal)
+    trainer = load_trainer(fitting, None, team, terminal)
     objective, rows = job.objective, list(job.train.examples[: job.recipe.training.batch_size])
-    val = job.val.examples[:2] if job.val else []
+    val = job.val.examples[: 2 * team.size] if job.val else []
     list(objective.preparation(trainer, [rows], val) or ())
     trainer.accumulate(1, objective.lesson(trainer, 1, rows))
     for norm in (math.inf, 0.0):
@@ -92,7 +112,33 @@ def warm(loaded: LoadedRecipe, terminal: Terminal) -> None:
         objective.validate(trainer, 1, val)
     if job.questions:
         Answering(job, fitting.model, backend, trainer.arena).samples(terminal)
+    team.meet()
     terminal.result({"cache": str(cache_folder())}, f"The kernels are in {cache_folder()}")
+
+
+def _device(loaded: LoadedRecipe, team: Team) -> Backend:
+    with loaded.origins.blaming("device"):
+        return device_for_rank(loaded.recipe.device, team.local_rank)
+
+
+def _prepared(
+    loaded: LoadedRecipe,
+    backend: Backend,
+    leaders: Earlier | None,
+    purpose: str,
+    team: Team,
+    terminal: Terminal,
+) -> tuple[Job, Earlier | None]:
+    """With the earlier run, as the leader found it."""
+    (recipe, origins), earlier = loaded, team.told(lambda: leaders)
+    pinned = resuming.pinned(recipe, earlier.state) if earlier else recipe
+    with team.one_per_machine_first():
+        job = Job.prepare(LoadedRecipe(pinned, origins), terminal)
+    with origins.blaming("precision"):
+        name = dtypes.NAMES[backend.precision(pinned.precision.compute)]
+    job.recipe.precision = pinned.precision.model_copy(update={"compute": name})
+    require_alike(job, backend, purpose, team)
+    return job, earlier
 
 
 def _identified(job: Job, asked: Recipe, earlier: Earlier | None, folder: RunFolder) -> Identity:
@@ -127,9 +173,10 @@ def _loaded(
     identity: Identity,
     earlier: Earlier | None,
     folder: RunFolder,
+    team: Team,
     terminal: Terminal,
 ) -> Run:
-    fitting = _fitted(job, backend, earlier.state.setup if earlier else None, terminal)
+    fitting = _fitted(job, backend, earlier.state.setup if earlier else None, team, terminal)
     require_room(fitting, folder, terminal)
     identity.recipe, setup = as_document(job.recipe, folder.path), Setup.of(fitting)
     state = RunState(identity=identity, setup=setup)
@@ -142,16 +189,19 @@ def _loaded(
         resuming.note_rewards(earlier.state.identity, identity, terminal)
         resuming.note_changes(earlier.state.setup, setup, terminal)
         state = earlier.state.model_copy(update={"identity": identity, "setup": setup})
-    training = Training(fitting, earlier.snapshot if earlier else None, state, folder, terminal)
-    return Run(job, backend, folder, state, terminal, training)
+    learning = Learning(fitting, earlier.snapshot if earlier else None, state, team, terminal)
+    return Run(job, backend, folder, state, terminal, Training(learning, folder))
 
 
-def _fitted(job: Job, backend: Backend, earlier: Setup | None, terminal: Terminal) -> Fitting:
-    """With the earlier plan, if the recipe leaves that open and it still fits."""
-    training, memory = job.recipe.training, backend.available_bytes()
+def _fitted(
+    job: Job, backend: Backend, earlier: Setup | None, team: Team, terminal: Terminal
+) -> Fitting:
+    """Alike on all ranks. With the earlier plan, if the recipe leaves that open and it fits."""
+    training, device = job.recipe.training, team.told(lambda: backend.name)
+    memory = min(filter(None, team.gather(backend.available_bytes())), default=None)
     if (
         earlier
-        and earlier.device == backend.name
+        and (earlier.device, earlier.ranks) == (device, team.size)
         and earlier.memory
         and memory
         and sum(earlier.footprint.values()) <= memory
@@ -161,7 +211,7 @@ def _fitted(job: Job, backend: Backend, earlier: Setup | None, terminal: Termina
         if training.micro_tokens == "auto":
             training.micro_tokens = earlier.micro_tokens
     with collector_paused():
-        fitting = Fitting(job, backend, memory)
+        fitting = Fitting(job, backend, memory, team.size)
         fitting.require_fit(terminal)
         gc.collect()  # the graphs that planning tried
     training.micro_tokens = fitting.plan.micro_tokens
@@ -200,3 +250,9 @@ def _announce(fitting: Fitting, terminal: Terminal) -> None:
         f"device {fitting.backend.title}, {dtypes.NAMES[fitting.model.dtype]}{base}\n"
         f"memory {fitting.describe()}"
     )
+    if fitting.ranks > 1:
+        terminal.say(f"ranks  {fitting.describe_ranks()}")
+    if (rows := recipe.training.batch_size) * recipe.task.examples_per_row < fitting.ranks:
+        terminal.warn(
+            f"some ranks will idle, as training.batch_size is {rows} for all of them together"
+        )

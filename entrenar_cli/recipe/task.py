@@ -120,6 +120,10 @@ class Task(Section):
         return self.name in ("classify", "regress")
 
     @property
+    def examples_per_row(self) -> int:
+        return self.num_generations if self.name == "grpo" else 1
+
+    @property
     def rewards_exact_match(self) -> bool:
         return self.name == "grpo" and any(x.name == "exact_match" for x in self.rewards)
 

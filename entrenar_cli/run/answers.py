@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from engine.backends.protocol import Backend
 from engine.data.encoding import Question
 from engine.models.decoder import LanguageModel
 from engine.models.generation import Sampling
+from engine.ranks.team import ALONE, Team
 from engine.runtime.program import Arena
 from engine.train.matching import share_matching
 from entrenar_cli.commands.generate import answer_all
@@ -23,11 +25,14 @@ class Answering:
     model: LanguageModel
     backend: Backend
     idle: Arena | None
+    team: Team = ALONE  # that divides the questions of exact match
 
     def exact_match(self, terminal: Terminal) -> float:
         settings, questions = self.job.recipe.eval, self.job.questions
-        answers = self._to(questions, settings.max_new_tokens, terminal)
-        return share_matching(answers, questions, settings.pattern)
+        self.team.meet()  # or the leader, if it is saving, would begin when the others have done
+        own = questions[self.team.part_of(len(questions))]
+        answers = self.team.gather(self._to(own, settings.max_new_tokens, terminal) if own else [])
+        return share_matching(list(chain(*answers)), questions, settings.pattern)
 
     def samples(self, terminal: Terminal) -> list[str]:
         questions, tokenizer = self.job.questions[:SAMPLES], self.job.encoder.tokenizer

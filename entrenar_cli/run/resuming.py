@@ -98,26 +98,36 @@ def identify(job: Job, asked: Recipe, folder: Path) -> Identity:
         for (name, section, key), (_, settled, _) in pairs
         if getattr(settled, key) != getattr(section, key)
     }
-    config = json.dumps(read_json(files.fetch(CONFIG)), sort_keys=True)
-    fingerprints = {"model": hashlib.sha256((files.fingerprint() + config).encode()).hexdigest()}
-    if adapter := job.tuning.start.adapter:
-        digest = hashlib.sha256()
-        for name in sorted(adapter.tensors.forms):
-            for piece in adapter.tensors.pieces(name):
-                digest.update(piece.tobytes())
-        fingerprints["init_from"] = digest.hexdigest()
-    if paths := [path for x in recipe.task.rewards if (path := x.name.rpartition(":")[0])]:
-        code = b"".join(Path(path).read_bytes() for path in paths)
-        fingerprints["rewards"] = hashlib.sha256(code).hexdigest()
     sources = recipe.data.all_sources().values()
     revisions = {files.name: files.revision} | {x.hub: x.revision for x in sources if x.hub}
     return Identity(
         recipe=as_document(recipe, folder),
         pins=pins,
-        fingerprints=fingerprints | {role: data.fingerprint for role, data in job.datasets.items()},
+        fingerprints=fingerprints(job),
         revisions={name: commit for name, commit in revisions.items() if commit},
         data_hashes={role: data.sha256 for role, data in job.datasets.items()},
     )
+
+
+def fingerprints(job: Job, of_weights: bool = True) -> dict[str, str]:
+    config = json.dumps(read_json(job.files.fetch(CONFIG)), sort_keys=True)
+    weights = job.files.fingerprint() if of_weights else ""
+    found = {"model": hashlib.sha256((weights + config).encode()).hexdigest()}
+    if adapter := job.tuning.start.adapter:
+        digest = hashlib.sha256()
+        for name in sorted(adapter.tensors.forms):
+            for piece in adapter.tensors.pieces(name):
+                digest.update(piece.tobytes())
+        found["init_from"] = digest.hexdigest()
+    if paths := [path for x in job.recipe.task.rewards if (path := x.name.rpartition(":")[0])]:
+        code = b"".join(Path(path).read_bytes() for path in paths)
+        found["rewards"] = hashlib.sha256(code).hexdigest()
+    return found | {role: data.fingerprint for role, data in job.datasets.items()}
+
+
+def is_exempt(key: str, *free: str) -> bool:
+    """Whether it is one of those, or shows in the fingerprints if it matters."""
+    return key != "data.shuffle" and _within(key, *free, *BY_CONTENT)
 
 
 def require_same(old: Identity, new: Identity, job: Job) -> None:
@@ -132,11 +142,7 @@ def require_same(old: Identity, new: Identity, job: Job) -> None:
     if not job.recipe.training.patience or job.recipe.best_metric not in ("exact_match", "reward"):
         free += ["eval.limit", "eval.max_new_tokens"]
         free += [] if job.recipe.task.rewards_exact_match else ["eval.extract"]
-    faults = {
-        key: text
-        for key, text in changes.items()
-        if key == "data.shuffle" or not _within(key, *free, *BY_CONTENT)
-    }
+    faults = {key: text for key, text in changes.items() if not is_exempt(key, *free)}
     if "task.name" in faults:  # and with it, the rows and what `auto` means
         raise job.origins.error(
             "task", f"--resume cannot go on, as {faults['task.name']}. {ADVICE}"
@@ -178,7 +184,7 @@ def note_rewards(old: Identity, new: Identity, terminal: Terminal) -> None:
 
 
 def note_changes(old: Setup, new: Setup, terminal: Terminal) -> None:
-    keys = {"device", "hardware", "policy", "micro_tokens", "share_prefixes"}
+    keys = {"device", "hardware", "ranks", "policy", "micro_tokens", "share_prefixes"}
     was, now = (x.model_dump(include=keys) | x.versions for x in (old, new))
     if changes := [f"{key} {was.get(key)} to {x}" for key, x in now.items() if was.get(key) != x]:
         effect = "so the result agrees with an uninterrupted run's only within rounding"

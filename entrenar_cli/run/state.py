@@ -28,6 +28,7 @@ class Setup(BaseModel):
 
     device: str
     hardware: str | None = None
+    ranks: int = 1
     precision: str
     policy: str
     micro_tokens: int
@@ -42,6 +43,7 @@ class Setup(BaseModel):
         return Setup(
             device=fitting.backend.name,
             hardware=fitting.backend.hardware or None,
+            ranks=fitting.ranks,
             precision=dtypes.NAMES[fitting.model.dtype],
             policy=fitting.policy_name,
             micro_tokens=fitting.plan.micro_tokens,
@@ -125,7 +127,7 @@ class RunState(BaseModel):
             **self.metrics(),
             **({"best_step": best.step} if best else {}),
             **self.setup.model_dump(
-                include={"device", "hardware", "precision", "policy"}, exclude_none=True
+                include={"device", "hardware", "ranks", "precision", "policy"}, exclude_none=True
             ),
             "gates": as_fields(gates),
             "exports": self.exports,

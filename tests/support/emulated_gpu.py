@@ -1,15 +1,17 @@
 """A stand-in for `engine.backends.cuda.gpu.Gpu` that lets the CUDA back end be tested without one.
 
-Every kernel that is launched is compiled by NVRTC, and run as C++ (see cuda_on_cpu.h). cuBLAS and
-cuDNN are played by NumPy and PyTorch, from the very arguments that the libraries would be given.
+Every kernel that is launched is compiled by NVRTC, and run as C++ (see cuda_on_cpu.h). cuBLAS,
+cuDNN and NCCL are played by NumPy, PyTorch and MPI, from the very arguments that they would get.
 """
 
 import ctypes
 import hashlib
 import re
+import secrets
 import subprocess
 from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from engine.formats.files import written_aside
 from engine.graph.dtypes import bfloat16
 from tests.support import nvrtc
 
+STREAM = 0x5000
 BLAS_TYPES = {0: np.dtype(np.float32), 2: np.dtype(np.float16), 14: bfloat16}
 
 
@@ -130,8 +133,46 @@ def run_attention(launch):
             arrays["o"][...], statistics[span, :, : q.shape[1]] = output.detach().numpy(), logsumexp
 
 
+class EmulatedNccl:
+    """As `cupy.cuda.nccl`. It insists on the addresses that NCCL requires for working in place."""
+
+    NCCL_SUM, NCCL_UINT8, NCCL_FLOAT32 = 0, 1, 7
+
+    def get_unique_id(self):
+        return secrets.token_bytes(128)
+
+    def NcclCommunicator(self, size, identifier, rank):  # noqa: N802
+        from mpi4py import MPI
+
+        self.world, self.in_place = MPI.COMM_WORLD, MPI.IN_PLACE
+        assert (size, rank) == (self.world.size, self.world.rank)
+        assert self.world.allgather(identifier) == [identifier] * size
+        return self
+
+    def allReduce(self, send, receive, count, dtype, op, stream):  # noqa: N802
+        assert (send, dtype, op, stream) == (receive, self.NCCL_FLOAT32, self.NCCL_SUM, STREAM)
+        self.world.Allreduce(self.in_place, at(receive, np.float32, [count], [1]))
+
+    def reduceScatter(self, send, receive, count, dtype, op, stream):  # noqa: N802
+        assert receive == send + 4 * count * self.world.rank
+        assert (dtype, op, stream) == (self.NCCL_FLOAT32, self.NCCL_SUM, STREAM)
+        terms = at(send, np.float32, [count * self.world.size], [1])
+        given, terms[:] = terms.copy(), np.nan
+        self.world.Reduce_scatter_block(given, at(receive, np.float32, [count], [1]))
+
+    def allGather(self, send, receive, count, dtype, stream):  # noqa: N802
+        assert (send, dtype, stream) == (receive + count * self.world.rank, self.NCCL_UINT8, STREAM)
+        self.world.Allgather(self.in_place, at(receive, np.uint8, [count * self.world.size], [1]))
+
+
 class EmulatedGpu:
-    index, capability = 0, 90
+    capability, stream, nccl = 90, SimpleNamespace(ptr=STREAM), EmulatedNccl
+
+    def __init__(self, index=0):
+        self.index = index
+
+    def bus_id(self):
+        return f"0000:{self.index:02}:00.0"
 
     def allocate(self, nbytes):
         block = np.zeros(nbytes + 256, np.uint8)

@@ -4,10 +4,10 @@ Numba has a cache of its own, but starting Numba to read it takes a second.
 """
 
 import hashlib
-import os
 from functools import cache
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import llvmlite
 from llvmlite import binding
@@ -31,7 +31,7 @@ def entry_address(imports: str, statements: tuple[str, ...], in_order: bool = Fa
         from engine.backends.cpu.compiler import object_code
 
         code = object_code(name, imports, statements, target_machine(), in_order)
-        draft = path.with_suffix(f".{os.getpid()}")
+        draft = path.with_suffix(f".{uuid4().hex}")
         draft.write_bytes(_digest(code).encode() + code)
         draft.replace(path)
     _linker().add_object_file(binding.ObjectFileRef.from_data(code))

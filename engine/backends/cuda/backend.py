@@ -23,6 +23,7 @@ from engine.backends.cuda.launches import (
     per_row,
     program,
 )
+from engine.backends.cuda.nccl import NCCL_BYTES, Nccl
 from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
@@ -39,6 +40,7 @@ from engine.ops.norm import RmsNorm, RmsNormBackward, RmsOp
 from engine.ops.products import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
 from engine.ops.rotary import Rope, turns_whole_heads
+from engine.ranks.team import Team
 
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
@@ -161,6 +163,8 @@ class _Replay:
 class CudaBackend(Backend):
     micro_tokens, least_micro_tokens = 8192, 2048
     bindings_kept = 64
+    has_own_memory = True
+    collectives_bytes = NCCL_BYTES
 
     def __init__(self, gpu: Gpu):
         self.gpu = gpu
@@ -187,6 +191,9 @@ class CudaBackend(Backend):
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return _Replay(self.gpu, launches)
+
+    def collectives(self, team: Team) -> Nccl:
+        return Nccl(self.gpu, team)
 
     def allocate(self, nbytes: int) -> Memory:
         address, owner = self.gpu.allocate(nbytes)

@@ -1,4 +1,4 @@
-"""One GPU, through CuPy, cuBLAS and cuDNN. All its work goes to one stream."""
+"""One GPU, through CuPy, cuBLAS, cuDNN and NCCL. All its work goes to one stream."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ from engine.backends.cuda.launches import (
     Launch,
 )
 from engine.cache import cache_folder
+from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 
 COMPUTE_32F, DEFAULT_ALGORITHM, OUT_OF_MEMORY = 68, -1, 2  # cuBLAS's and the runtime's constants
@@ -69,6 +70,18 @@ class Gpu:
 
     def available_bytes(self) -> int:
         return int(CONTEXT_BYTES + self._free_at_start)
+
+    def bus_id(self) -> str:
+        return str(self.device.pci_bus_id)
+
+    def nccl(self) -> Any:
+        """CuPy's bindings, which load the library. A communicator takes the current device."""
+        from cupy.cuda import nccl
+
+        if not nccl.available:
+            raise InputError("several GPUs need NCCL, which the extras cuda12 and cuda13 install")
+        self.device.use()
+        return nccl
 
     def upload(self, address: int, values: HostArray) -> None:
         # From pageable memory the call returns once the bytes are staged, so `values` may then go.

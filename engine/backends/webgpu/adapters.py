@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,12 @@ def adapters() -> list[Any]:
     found = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in INTERFACES]
     kinds = (*HARDWARE, *(x.info["adapter_type"] for x in found))
     return sorted(found, key=lambda adapter: kinds.index(adapter.info["adapter_type"]))
+
+
+def best_count() -> int:
+    """Those that are of the first one's kind, on its interface."""
+    kinds = [(x.info["adapter_type"], x.info["backend_type"]) for x in adapters()]
+    return len(list(takewhile(lambda kind: kind == kinds[0], kinds)))
 
 
 def has_hardware() -> bool:

@@ -19,6 +19,7 @@ from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel
 from engine.models.decoding import Cache
+from engine.ranks.team import ALONE, Team
 from engine.runtime.eager import tensor
 
 # Runs a model on a group of examples, and gives each pack with the objective's `outputs` for it.
@@ -43,6 +44,10 @@ class Totals(NamedTuple):
             counts += 1, len(example.scored), len(example.sequences[0]) - 1
         return Totals(*counts.tolist())
 
+    @staticmethod
+    def sum(parts: Sequence[Totals]) -> Totals:
+        return Totals(*np.sum(parts, 0).tolist())
+
     def row_shares(self, pack: Pack) -> HostArray:
         return padded(np.full(pack.scored, 1 / self.scored), len(pack.rows))
 
@@ -56,7 +61,12 @@ class Lesson(NamedTuple):
 
 
 class Pupil(Protocol):
-    """The model, between two steps."""
+    """The model, between two steps. Every rank has it, and calls the objective alike."""
+
+    team: Team
+
+    def share(self, examples: Sequence[Example]) -> list[Example]:
+        """Those of a step's examples that this rank computes."""
 
     def forward(self, data: str) -> Forward:
         """For the groups of "train" or "val", or for those of "train" as at the "start"."""
@@ -112,24 +122,34 @@ class Objective(ABC):
         return Lesson(list(map(self.taught, rows)))
 
     def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
-        scores = self.measure(pupil.forward("val"), rows)
+        scores = self.measure(pupil.forward("val"), rows, team=pupil.team)
         return {"eval_loss": scores.pop("loss"), **scores}
 
     def measure(
-        self, forward: Forward, rows: Sequence[Example], advance: Advance = lambda rows: None
+        self,
+        forward: Forward,
+        rows: Sequence[Example],
+        advance: Advance = lambda rows: None,
+        team: Team = ALONE,
     ) -> Scores:
         """The terms are little work, so NumPy computes them, in float64."""
-        totals, sums = Totals.of(map(self.taught, rows)), dict[str, HostArray]()
-        for group in reading_groups(rows):
+        own, sums = rows[team.rank :: team.size], dict[str, HostArray]()
+        totals = team.agree(Totals.of(map(self.taught, own)), Totals.sum)
+        for group in reading_groups(own):
             for pack, outputs in forward(list(map(self.taught, group))):
                 operands = list(map(_on_host, self.operands(pack, totals)))
                 for name, term in self.terms(list(map(_on_host, outputs)), operands).items():
                     sums[name] = sums.get(name, 0) + term.numpy()
             advance(len(group))
-        return self.scores(sums)
+        return self.scores(team.agree(sums, _added))
 
     def scores(self, sums: Mapping[str, HostArray]) -> Scores:
         return {name: float(total) for name, total in sums.items()}
+
+
+def _added(parts: Sequence[Mapping[str, HostArray]]) -> dict[str, HostArray]:
+    """The first has all names, but a rank without rows has none."""
+    return {name: np.sum([x[name] for x in parts if x], 0) for name in parts[0]}
 
 
 def _on_host(values: HostArray) -> Tensor:

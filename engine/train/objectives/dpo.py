@@ -10,12 +10,12 @@ import numpy as np
 
 from engine.data.demand import Demand
 from engine.data.examples import Example
-from engine.data.packing import reading_groups
+from engine.data.packing import READING_GROUP
 from engine.data.store import digest_of
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.ops.activations import softplus
-from engine.train.objectives.base import Needs, Pupil
+from engine.train.objectives.base import Forward, Needs, Pupil
 from engine.train.objectives.preference import Preference
 
 
@@ -38,15 +38,23 @@ class Dpo(Preference):
         self, pupil: Pupil, batches: Iterable[Sequence[Example]], val: Sequence[Example]
     ) -> Iterator[int]:
         """In the batches of the first epoch, so that its first step meets the very same numbers."""
-        leads = np.full(len(self.digests), np.nan)
+        leads, team = np.full(len(self.digests), np.nan), pupil.team
         self.memory = {"leads": leads}
-        for data, groups in (("train", batches), ("val", reading_groups(val))):
-            for group in groups:
-                new = [pair for pair in group if np.isnan(self.baseline(pair))]
-                for pack, (log_probs, _) in pupil.forward(data)(new):
-                    sums = np.bincount(self.owners(pack) + 1, log_probs)[1:]
-                    leads[list(map(self._place, pack.examples))] = sums[::2] - sums[1::2]
-                yield len(group)
+        for batch in batches:
+            self._note_leads(pupil.forward("train"), pupil.share(batch))
+            yield len(batch)
+        for start in range(0, len(val), size := team.size * READING_GROUP):
+            group = val[start : start + size]
+            self._note_leads(pupil.forward("val"), group[team.rank :: team.size])
+            yield len(group)
+        (known,) = np.nonzero(~np.isnan(leads))
+        for places, values in team.gather((known, leads[known])):
+            leads[places] = values
+
+    def _note_leads(self, forward: Forward, pairs: Sequence[Example]) -> None:
+        for pack, (log_probs, _) in forward([x for x in pairs if np.isnan(self.baseline(x))]):
+            sums = np.bincount(self.owners(pack) + 1, log_probs)[1:]
+            self.memory["leads"][list(map(self._place, pack.examples))] = sums[::2] - sums[1::2]
 
     def _place(self, pair: Example) -> int:
         return int(self.digests.searchsorted(digest_of(pair)))

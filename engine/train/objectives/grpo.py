@@ -6,6 +6,7 @@ The loss is PPO's clipped one, averaged over all the answers' tokens, with TRL's
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -22,7 +23,6 @@ from engine.ops.losses import LARGEST_LOG_RATIO, clipped_surrogate
 from engine.seeds import Purpose, stream
 from engine.train.objectives.base import (
     PER_ROW,
-    Forward,
     Lesson,
     Needs,
     Objective,
@@ -105,7 +105,7 @@ class Grpo(Objective):
         """On one greedy answer to each."""
         prompts = list(rows[: self.eval_limit])
         answers = _answers(pupil, prompts, replace(self.sampling, temperature=0))
-        return self.judge(prompts, answers, step).scores
+        return pupil.team.told(lambda: self.judge(prompts, answers, step).scores)
 
     def _has_effect(self, answer: Example) -> bool:
         return bool(self.beta or answer.note[0, ADVANTAGE])
@@ -114,7 +114,7 @@ class Grpo(Objective):
         """The answers end to end, with their notes."""
         seed = int(stream(self.sampling.seed, Purpose.SAMPLING, turn).integers(2**63))
         answers = _answers(pupil, prompts, replace(self.sampling, seed=seed))
-        rewards, scores = self.judge(prompts, answers, turn * self.repeats)
+        rewards, scores = pupil.team.told(lambda: self.judge(prompts, answers, turn * self.repeats))
         advantages, deviation = normalised(rewards, self.generations)
         lengths = list(map(len, answers))
         scores |= {"reward_std": deviation, "answer_tokens": float(np.mean(lengths))}
@@ -123,22 +123,29 @@ class Grpo(Objective):
         notes[:, ADVANTAGE] = np.repeat(advantages, lengths)
         examples = list(map(_answered, prompts, answers, np.split(notes, ends)))
         if self.repeats > 1:
-            _note_log_probs(pupil.forward("train"), examples, OLD)
+            _note_log_probs(pupil, "train", examples, OLD)
         if self.beta:
-            _note_log_probs(pupil.forward("start"), examples, START)
+            _note_log_probs(pupil, "start", examples, START)
         ids = np.concatenate(answers)
         return {"ids": ids, "ends": ends, "notes": notes, "scores": np.array(json.dumps(scores))}
 
 
-def _note_log_probs(forward: Forward, answers: Sequence[Example], column: int) -> None:
-    for pack, (log_probs, _) in forward(answers):
-        for answer, values in zip(pack.examples, pack.by_example(log_probs), strict=True):
-            answer.note[:, column] = values
+def _note_log_probs(pupil: Pupil, data: str, answers: Sequence[Example], column: int) -> None:
+    numbers = {answer: number for number, answer in enumerate(answers)}
+    own = [
+        (numbers[answer], values)
+        for pack, (log_probs, _) in pupil.forward(data)(pupil.share(answers))
+        for answer, values in zip(pack.examples, pack.by_example(log_probs), strict=True)
+    ]
+    for number, values in chain(*pupil.team.gather(own)):
+        answers[number].note[:, column] = values
 
 
 def _answers(pupil: Pupil, prompts: Sequence[Example], sampling: Sampling) -> list[list[int]]:
     """Each with the token that ended it, if one did."""
-    answers: list[list[int]] = [[] for _ in prompts]
-    for event in generate_with(pupil.cache, [row.ids.tolist() for row in prompts], sampling):
+    part = pupil.team.part_of(len(prompts))
+    own = [row.ids.tolist() for row in prompts[part]]
+    answers: list[list[int]] = [[] for _ in own]
+    for event in generate_with(pupil.cache, own, sampling, skipped=part.start):
         answers[event.prompt].append(event.token)
-    return answers
+    return list(chain(*pupil.team.gather(answers)))

@@ -23,4 +23,4 @@ class Sft(Objective):
         }
 
     def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
-        return {"eval_loss": self.measure(pupil.forward("val"), rows)["loss"]}
+        return {"eval_loss": super().validate(pupil, step, rows)["eval_loss"]}

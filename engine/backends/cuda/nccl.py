@@ -1,0 +1,52 @@
+"""Collectives between GPUs. They join the GPU's one stream, so the host need not wait for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from engine.errors import InputError
+from engine.graph.array import Array
+from engine.ranks.team import Team
+
+if TYPE_CHECKING:
+    from engine.backends.cuda.gpu import Gpu
+
+NCCL_BYTES = 512 << 20  # an estimate of its kernels and its channels' buffers
+
+
+class Nccl:
+    def __init__(self, gpu: Gpu, team: Team):
+        self._gpu, self._rank, self._nccl = gpu, team.rank, (nccl := gpu.nccl())
+        team.agree((team.machine, gpu.bus_id()), _require_distinct)
+        identifier = team.told(nccl.get_unique_id)
+        with team.together():
+            self._communicator = nccl.NcclCommunicator(team.size, identifier, team.rank)
+
+    def all_reduce(self, values: Array) -> None:
+        self._sum(self._communicator.allReduce, values, values)
+
+    def reduce_scatter(self, rows: Array) -> None:
+        self._sum(self._communicator.reduceScatter, rows, rows.select(self._rank))
+
+    def all_gather(self, rows: Array) -> None:
+        own = rows.select(self._rank)
+        arguments = own.address, rows.address, own.size * own.dtype.itemsize, self._nccl.NCCL_UINT8
+        self._enqueue(self._communicator.allGather, *arguments)
+
+    def _sum(self, collective: Callable[..., None], terms: Array, total: Array) -> None:
+        how = self._nccl.NCCL_FLOAT32, self._nccl.NCCL_SUM
+        self._enqueue(collective, terms.address, total.address, total.size, *how)
+
+    def _enqueue(self, collective: Callable[..., None], *arguments: int) -> None:
+        self._gpu.run([partial(collective, *arguments, self._gpu.stream.ptr)])
+
+
+def _require_distinct(gpus: list[tuple[str, str]]) -> None:
+    for rank, gpu in enumerate(gpus):
+        if (first := gpus.index(gpu)) < rank:
+            raise InputError(
+                f"ranks {first} and {rank} have the same GPU, on {gpu[0]}; "
+                "start one rank for each GPU, and give the device no number"
+            )

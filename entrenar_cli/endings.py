@@ -1,0 +1,55 @@
+"""From whatever ended a command to a message and an exit status."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+import typer
+
+from entrenar_cli.stopping import status_of
+from entrenar_cli.terminal import Terminal
+
+
+class Ending(NamedTuple):
+    message: str
+    file: str | None = None
+    line: int | None = None
+    status: int = 1
+    result: Mapping[str, object] = MappingProxyType({})
+    is_bug: bool = False
+
+
+def reported(command: Callable[[], int], terminal: Terminal) -> int:
+    """Its status. A bug is raised as well."""
+    try:
+        return command()
+    except BrokenPipeError:
+        # Or Python complains as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Exception, KeyboardInterrupt) as error:
+        ending = explained(error)
+        terminal.fail(ending.message, ending.file, ending.line, **ending.result)
+        if ending.is_bug:
+            raise
+        return ending.status
+
+
+def explained(error: BaseException) -> Ending:
+    match error:
+        case typer.TyperException():
+            return Ending(f"{error.format_message()} (see --help)", status=2)
+        case KeyboardInterrupt():
+            return Ending("interrupted", status=status_of(error))
+        case OSError():
+            return Ending(error.strerror or str(error), error.filename and str(error.filename))
+        case MemoryError():
+            return Ending(f"out of memory ({error}); try bf16, or in training a memory_budget")
+    from engine.errors import EntrenarError  # --help does without the engine
+
+    if isinstance(error, EntrenarError):
+        return Ending(error.message, error.file, error.line, error.status, error.result)
+    return Ending(f"a bug: {error!r}", is_bug=True)

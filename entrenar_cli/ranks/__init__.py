@@ -1,0 +1,1 @@
+"""Training as one of several processes, and starting them."""

@@ -1,0 +1,121 @@
+"""Running a command line as one of the ranks that a launcher started."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
+from typing import TYPE_CHECKING
+
+from engine.backends import host
+from engine.errors import EntrenarError, InputError, RunError
+from engine.ranks.team import Failure, Team
+from entrenar_cli.endings import explained, reported
+from entrenar_cli.ranks.launchers import INSTALL, Launch
+from entrenar_cli.terminal import Terminal
+
+if TYPE_CHECKING:
+    from engine.ranks.mpi import MpiTeam
+
+PATIENCE = 60  # seconds
+
+
+def as_rank(launch: Launch, invoke: Callable[[Team], int], terminal: Terminal) -> int:
+    """Returns the job's exit status. Blocked signals are let through once there is a team."""
+    try:
+        team = _joined(launch, terminal)
+    except InputError as error:
+        _refuse(launch, terminal, error)
+        return error.status
+
+    def work() -> int:
+        with team.working():
+            host.share_with(team.from_neighbours(host.cores()))
+            return invoke(team)
+
+    if not team.leads:
+        return _follow(team, work)
+    status = 1
+    try:
+        return (status := reported(work, terminal))
+    finally:
+        team.dismiss(status)
+
+
+def _follow(team: MpiTeam, work: Callable[[], int]) -> int:
+    cause: Failure | KeyboardInterrupt | None = None
+    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+        try:
+            work()
+        except KeyboardInterrupt as interruption:
+            cause = interruption
+        except Exception as error:
+            message, file, line, status, _, is_bug = explained(error)
+            message += f"\n{traceback.format_exc().rstrip()}" * is_bug
+            cause = Failure(message, file, line, status)
+    return team.leave(cause)
+
+
+def _joined(launch: Launch, terminal: Terminal) -> MpiTeam:
+    count = launch.size or "several"
+    started = f"a launcher started {count} ranks ({launch.sign} is set), but"
+    seconds = os.environ.get("ENTRENAR_RANK_TIMEOUT") or str(PATIENCE)
+    if not seconds.isdecimal() or not 0 < int(seconds) < threading.TIMEOUT_MAX:
+        raise InputError(f"ENTRENAR_RANK_TIMEOUT must be a positive whole number, not '{seconds}'")
+    try:
+        import mpi4py
+
+        mpi4py.rc(initialize=False)
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{started} MPI cannot be loaded ({cause}); {INSTALL}") from None
+    from engine.ranks.mpi import MpiTeam
+    from engine.ranks.watch import Patience
+
+    with _within(int(seconds), partial(_refuse, launch, terminal)):
+        threads = MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        if launch.size not in (None, size := MPI.COMM_WORLD.size):
+            problem = (
+                f"{started} MPI has joined {size}. Use the mpiexec of the MPI that mpi4py loads "
+                f"({MPI.get_vendor()[0]}), or srun with --mpi=pmi2 or --mpi=pmix"
+            )
+        elif threads < MPI.THREAD_MULTIPLE:
+            problem = f"{started} this MPI was built without MPI_THREAD_MULTIPLE"
+        else:
+            return MpiTeam(Patience(int(seconds), partial(_last_words, terminal)))
+        MPI.Finalize()
+    raise InputError(problem)
+
+
+@contextmanager
+def _within(seconds: int, say: Callable[[EntrenarError], None]) -> Iterator[None]:
+    """MPI would wait for ever for a rank that ended before it joined."""
+
+    def give_up() -> None:
+        say(RunError(f"not every rank has joined within {seconds} s (ENTRENAR_RANK_TIMEOUT)"))
+        os._exit(1)
+
+    (timer := threading.Timer(seconds, give_up)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _refuse(launch: Launch, terminal: Terminal, error: EntrenarError) -> None:
+    """Without a team, it is said once for each machine, before a launcher ends them all."""
+    if launch.local_rank:
+        time.sleep(1)
+    else:
+        _last_words(Terminal() if launch.rank else terminal, error)
+
+
+def _last_words(terminal: Terminal, error: EntrenarError) -> None:
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    terminal.fail(error.message, error.file, error.line)

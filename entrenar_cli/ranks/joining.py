@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
+from select import select
 from typing import TYPE_CHECKING
 
 from engine.backends import host
@@ -65,7 +66,7 @@ def _joined(launch: Launch, terminal: Terminal) -> MpiTeam:
     count = launch.size or "several"
     started = f"a launcher started {count} ranks ({launch.sign} is set), but"
     seconds = os.environ.get("ENTRENAR_RANK_TIMEOUT") or str(PATIENCE)
-    if not seconds.isdecimal() or not 0 < int(seconds) < threading.TIMEOUT_MAX:
+    if not seconds.isdecimal() or not 0 < int(seconds) < 10**9:
         raise InputError(f"ENTRENAR_RANK_TIMEOUT must be a positive whole number, not '{seconds}'")
     try:
         import mpi4py
@@ -78,7 +79,7 @@ def _joined(launch: Launch, terminal: Terminal) -> MpiTeam:
     from engine.ranks.mpi import MpiTeam
     from engine.ranks.watch import Patience
 
-    with _within(int(seconds), partial(_refuse, launch, terminal)):
+    with _within(int(seconds), launch, terminal):
         threads = MPI.Init_thread(MPI.THREAD_MULTIPLE)
         if launch.size not in (None, size := MPI.COMM_WORLD.size):
             problem = (
@@ -94,18 +95,28 @@ def _joined(launch: Launch, terminal: Terminal) -> MpiTeam:
 
 
 @contextmanager
-def _within(seconds: int, say: Callable[[EntrenarError], None]) -> Iterator[None]:
-    """MPI would wait for ever for a rank that ended before it joined."""
+def _within(seconds: int, launch: Launch, terminal: Terminal) -> Iterator[None]:
+    """MPI would wait for ever for a rank that ended before it joined.
 
-    def give_up() -> None:
-        say(RunError(f"not every rank has joined within {seconds} s (ENTRENAR_RANK_TIMEOUT)"))
-        os._exit(1)
-
-    (timer := threading.Timer(seconds, give_up)).start()
+    It holds Python's lock meanwhile, so a process has to keep the time.
+    """
+    (closed, closing), waiter = os.pipe(), os.getpid()
+    if not (timer := os.fork()):
+        try:
+            os.close(closing)
+            if not select([closed], [], [], seconds + bool(launch.rank))[0]:  # the leader first
+                problem = f"not every rank has joined within {seconds} s (ENTRENAR_RANK_TIMEOUT)"
+                _last_words(Terminal() if launch.rank else terminal, RunError(problem))
+                os.kill(waiter, signal.SIGKILL)
+        finally:
+            os._exit(0)
     try:
         yield
     finally:
-        timer.cancel()
+        os.kill(timer, signal.SIGKILL)  # MPI may have started a helper that holds the pipe
+        os.waitpid(timer, 0)
+        os.close(closed)
+        os.close(closing)
 
 
 def _refuse(launch: Launch, terminal: Terminal, error: EntrenarError) -> None:

@@ -77,6 +77,7 @@ class Learning:
         if trainer.scaler and state.loss_scale:
             trainer.scaler.scale, trainer.scaler.streak = state.loss_scale
         self.answering = Answering(self.job, fitting.model, fitting.backend, trainer.arena, team)
+        team.meet()  # so that no run is replaced by one that a rank cannot load
 
     def follow(self, after_step: Callable[[], None]) -> None:
         """A follower's whole part. What the leader saves, it asks for."""

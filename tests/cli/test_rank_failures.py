@@ -149,7 +149,9 @@ def test_a_rank_that_falls_silent_ends_the_job(entrenar, uneven, silent):
 
 
 def test_so_does_one_that_leaves_the_others_within_a_collective(entrenar, uneven):
-    change = 'if rank: on_call("engine.ranks.mpi:MpiTeam.all_reduce", 2, lambda *_: 1 / 0)'
+    change = (
+        'if rank: on_call("engine.ranks.collectives:ThroughHost.all_reduce", 2, lambda *_: 1 / 0)'
+    )
     status, result, err = ranks.outcome(
         2, "train", uneven(), change=change, ENTRENAR_RANK_TIMEOUT="8"
     )
@@ -207,8 +209,10 @@ def test_without_mpi4py_a_launched_job_is_refused(entrenar, uneven):
 
 
 def test_so_is_one_where_a_rank_never_joins(entrenar, uneven):
-    error = failure(2, uneven(), change="if rank: os._exit(0)", ENTRENAR_RANK_TIMEOUT="2")
-    assert "not every rank has joined within 2 s" in error["message"]
+    options = {"change": "if rank: os._exit(0)", "ENTRENAR_RANK_TIMEOUT": "2"}
+    status, result, _ = ranks.outcome(2, "train", uneven(), **options)
+    assert status != 0
+    assert "not every rank has joined within 2 s" in result["error"]["message"]
 
 
 @pytest.mark.parametrize(

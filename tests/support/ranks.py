@@ -12,7 +12,7 @@ import psutil
 
 MPIEXEC = str(Path(sysconfig.get_path("scripts"), "mpiexec"))
 ROOT = str(Path(__file__).parents[2])
-HANG = 240  # seconds
+HANG = 180  # seconds
 
 
 @contextmanager

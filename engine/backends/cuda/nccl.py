@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ class Nccl:
         identifier = team.told(nccl.get_unique_id)
         with team.together():
             self._communicator = nccl.NcclCommunicator(team.size, identifier, team.rank)
+        # It is never freed, as that may wait for the other ranks to free theirs.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._communicator))
 
     def all_reduce(self, values: Array) -> None:
         self._sum(self._communicator.allReduce, values, values)

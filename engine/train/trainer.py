@@ -60,6 +60,8 @@ class Trainer:
                 planner.discard,
             )
         )
+        graph = plan.accumulate.blueprint.graph
+        self._drops_out = any(x is graph.inputs[1] for node in graph.nodes for x in node.inputs)
         self._forward = {
             data: ForwardPass(packer, Program(blueprint, arena))
             for data, (packer, blueprint) in plan.forward.items()
@@ -113,10 +115,9 @@ class Trainer:
 
     def accumulate(self, number: int, lesson: Lesson) -> Gradient:
         totals, computed = Totals.of([*lesson.examples, *lesson.idle]), 0
-        keys = dropout_keys(lesson.examples, self.seed, number)
+        keys = dropout_keys(lesson.examples, self.seed, number) if self._drops_out else None
         for pack in self._plan.accumulate.packer(self.share(lesson.examples)):
-            # Only without dropout does a pack compute fewer tokens than there are keys.
-            own = np.concatenate([keys[x] for x in pack.examples])[: pack.computed]
+            own = np.concatenate([keys[x] for x in pack.examples]) if keys else np.zeros(0, int)
             operands = self.objective.operands(pack, totals)
             self._accumulate(
                 np.array(self._scale), padded(own, len(pack.tokens[0])), *operands, *pack.inputs

@@ -28,7 +28,7 @@ def tokens_per_second(commands, folder):
         )
         for (before, after), run in zip(commands, runs, strict=True)
     ]
-    assert not any([process.wait() for process in processes])
+    assert {process.wait() for process in processes} == {0}
     rate = 0
     for run in runs:
         lines = (run / "metrics.jsonl").read_text().splitlines()[UNTIMED_STEPS:]

@@ -1,5 +1,7 @@
 """A thread that keeps a rank from waiting, or working, for others that are gone."""
 
+import faulthandler
+import os
 import signal
 import sys
 import threading
@@ -16,6 +18,7 @@ from engine.ranks.team import Failure
 from engine.signals import SUMMONS
 
 TICKS = 10  # a second. Time is counted in them, so that a job may be suspended
+ABORT_SECONDS = 5
 News: TypeAlias = RankError | KeyboardInterrupt
 
 
@@ -96,4 +99,8 @@ class Watch:
             if error and not self._post.is_closed:  # or the job's outcome has been told
                 self._patience.last_words(error)
         finally:
+            # The launcher may be out of reach. Then MPI returns, or waits with Python's lock held.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            faulthandler.dump_traceback_later(ABORT_SECONDS, file=nowhere, exit=True)
             MPI.COMM_WORLD.Abort(1)
+            os._exit(1)

@@ -61,6 +61,13 @@ def online(server, tmp_path):
     return command
 
 
+def test_a_machines_ranks_download_each_file_once(online, server, recipe, tmp_path):
+    job = recipe(model="org/gated", data={"train": {"hub": "org/rows", "subset": "other"}})
+    variables = {"HF_TOKEN": "secret", "ENTRENAR_CACHE": str(tmp_path / "cache")}
+    assert online("train", job, "--ranks", 2, **variables)["ranks"] == 2
+    assert {server.downloads[x] for x in ("model.safetensors", "config.json", "other.csv")} == {1}
+
+
 def test_a_subset_and_its_splits_are_read_pinned_and_kept_for_offline(online, recipe, tmp_path):
     source = {"hub": "org/rows", "subset": "main"}
     job = recipe(data={"train": source, "val": source | {"split": "test"}})

@@ -298,3 +298,14 @@ def test_the_flag_needs_the_extra(entrenar, uneven, monkeypatch):
     monkeypatch.setattr("entrenar_cli.ranks.starting.find_spec", lambda name: None)
     assert ".[mpi]" in entrenar.refusal("train", uneven(), "--ranks", 2)["message"]
     assert entrenar.json("train", uneven(), "--ranks", 1)["ranks"] == 1
+
+
+def test_a_rank_ends_even_if_its_launcher_does_not_answer(entrenar, uneven):
+    job = uneven(training=ENDLESS)
+    with ranks.launched(2, "train", job, ENTRENAR_RANK_TIMEOUT="8") as process:
+        assert wait_for(lambda: lines_in(RUN) > 3, process)
+        members = psutil.Process(process.pid).children(True)
+        (leader,) = (x for x in members if x.environ().get("PMI_RANK") == "0")
+        for member in {*members} - {leader}:
+            member.suspend()
+        assert wait_for_none_of([leader])

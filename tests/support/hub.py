@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -49,6 +50,7 @@ class Handler(BaseHTTPRequestHandler):
         if found["file"] not in files:
             return self.reply(404, error="EntryNotFound")
         self.server.fetched.add(found["file"])
+        self.server.downloads[found["file"]] += self.command == "GET"
         return self.reply(200, files[found["file"]].read_bytes())
 
     do_HEAD = do_GET  # noqa: N815
@@ -77,6 +79,7 @@ def digest(content):
 def serving(root):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.fetched, server.main = root, set(), COMMIT
+        server.downloads = Counter()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server

@@ -1,4 +1,4 @@
-"""The shapes of Llama 3.2 1B and Llama 3.1 8B, as model folders with random weights or none."""
+"""The shapes of SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B, with random weights or none."""
 
 import json
 
@@ -6,20 +6,22 @@ import numpy as np
 
 from engine.formats.huggingface import ModelFiles
 from engine.formats.safetensors import TensorWriter
-from engine.formats.weights import Form
+from engine.formats.weights import PIECE, Form
 from engine.graph.dtypes import bfloat16
 from engine.models.decoder import LanguageModel
 from engine.models.families import read_config
 
-KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "tie_word_embeddings")
-SHAPES = {"1b": (2048, 8192, 16, True), "8b": (4096, 14336, 32, False)}
-COMMON = {
-    "model_type": "llama",
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
+KEYS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "vocab_size", "tie_word_embeddings"),
+)
+SHAPES = {
+    "tiny": (64, 128, 2, 4, 2, 512, True),
+    "135m": (576, 1536, 30, 9, 3, 49152, True),
+    "1b": (2048, 8192, 16, 32, 8, 128256, True),
+    "8b": (4096, 14336, 32, 32, 8, 128256, False),
 }
+COMMON = {"model_type": "llama", "max_position_embeddings": 8192}
 
 
 def save_config(folder, shape):
@@ -30,10 +32,13 @@ def save_config(folder, shape):
 
 
 def save_model(folder, shape):
+    """Its weights are windows on one pool, as drawing eight billion would take minutes."""
     config = read_config(ModelFiles.open(str(save_config(folder, shape))))
     forms = {x: Form(y.shape, bfloat16) for x, y in LanguageModel(config, bfloat16).slots().items()}
     writer, random = TensorWriter({folder / "model.safetensors": forms}), np.random.default_rng(0)
-    for name, (size, _) in forms.items():
-        values = np.ones(size) if "norm" in name else 0.02 * random.standard_normal(size, "f")
-        writer.write(name, [values])
+    pool = (0.02 * random.standard_normal(17 * PIECE, "f")).astype(bfloat16)
+    for name, form in forms.items():
+        sizes = [min(PIECE, form.size - start) for start in range(0, form.size, PIECE)]
+        windows = (pool[random.integers(16 * PIECE) :][:size] for size in sizes)
+        writer.write(name, [np.ones(form.shape)] if "norm" in name else windows)
     return folder

@@ -3,6 +3,7 @@
 The generated ones are compiled as they are launched, by the tests on the "emulated" device.
 """
 
+import itertools
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from engine.backends.cuda import launches
 from engine.backends.cuda.backend import CudaBackend
 from engine.graph import dtypes
+from engine.runtime.devices import device_to_plan_for
+from tests.benchmarks import gpu_kernels, shapes
 from tests.support import nvrtc
 
 pytest.importorskip("nvidia", reason="needs the NVRTC wheel")
@@ -18,7 +21,7 @@ FILES = sorted(path.name for path in Path(launches.__file__).with_name("kernels"
 
 
 @pytest.mark.parametrize("file", FILES)
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_120"])
 def test_compiles_without_a_warning(file, architecture):
     for dtype in (dtypes.float32, *dtypes.HALVES):
         for width in (1, launches.WIDE):
@@ -36,3 +39,21 @@ def test_buckets_cover_their_sizes_in_order_with_little_padding():
     assert all(
         size <= bucket <= max(size + 15, size * 1.0625) for size, bucket in enumerate(buckets, 1)
     )
+
+
+@pytest.mark.parametrize("shape", ["135m", "1b"])
+def test_the_benchmarks_hot_ops_have_kernels(recipe, tmp_path, shape):
+    model, backend = shapes.save_config(tmp_path / shape, shape), device_to_plan_for("cuda")
+    for precision, expanded in (("bf16", set()), ("fp32", {"Attention", "AttentionBackward"})):
+        job = recipe([{"input_ids": list(range(2048))}], model=str(model), precision=precision)
+        assert gpu_kernels.fallbacks(gpu_kernels.fitted(job, backend, None)) == expanded
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+def test_its_breakdown_counts_each_launch_of_one_step(recipe, backend, monkeypatch):
+    for name in ("prepare", "capture"):  # so that they are put back
+        monkeypatch.setattr(backend.gpu, name, getattr(backend.gpu, name))
+    job = recipe([{"input_ids": list(range(12))}], precision="bf16")
+    fitting, clock = gpu_kernels.fitted(job, backend, None), itertools.count().__next__
+    rows = gpu_kernels.breakdown(fitting, clock, lambda started, ended: ended - started)
+    assert {("attention", 2, 2), ("attention backward", 2, 2)} <= set(rows)

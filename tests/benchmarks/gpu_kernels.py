@@ -1,0 +1,101 @@
+"""Where a recipe's step spends its time on CUDA. It fails if a hot op has no kernel there.
+
+python -m tests.benchmarks.gpu_kernels RECIPE
+"""
+
+import sys
+from collections import Counter
+from pathlib import Path
+
+from engine.backends.cuda.launches import Gemm, KernelLaunch
+from engine.ops.attention import AttentionOp
+from engine.ops.head import HeadOp
+from engine.ops.nf4 import Nf4Linear
+from engine.ops.norm import RmsOp
+from engine.ops.rotary import Rope
+from engine.ranks.team import ALONE
+from engine.runtime.devices import open_device
+from entrenar_cli.fitting import Fitting
+from entrenar_cli.job import Job
+from entrenar_cli.recipe.loading import load_recipe
+from entrenar_cli.run.learning import load_trainer
+from entrenar_cli.terminal import Terminal
+
+HOT = (AttentionOp, HeadOp, Nf4Linear, RmsOp, Rope)
+THIN = 64  # a product with so short a side is an adapter's
+QUIET = Terminal(quiet=True)
+
+
+def fitted(recipe, backend, memory):
+    return Fitting(Job.prepare(load_recipe(Path(recipe), []), QUIET), backend, memory, 1)
+
+
+def fallbacks(fitting):
+    """The hot ops that are expanded."""
+    nodes = (x for x in fitting.planner.activations.graph.nodes if isinstance(x.op, HOT))
+    return {type(x.op).__name__ for x in nodes if not fitting.backend.has_kernel(x)}
+
+
+def label(launch):
+    if isinstance(launch, KernelLaunch):
+        return launch.name
+    if isinstance(launch, Gemm):
+        sides = launch.m, launch.n, launch.k
+        return "adapter matmuls" if min(sides) <= THIN else "matmul {} x {} x {}".format(*sides)
+    return "attention backward" if "do" in launch.addresses else "attention"
+
+
+def breakdown(fitting, mark, milliseconds):
+    """Each label's launches and time in a second step, by a `mark` on the stream around each."""
+    gpu, spans = fitting.backend.gpu, []
+    prepare = gpu.prepare
+
+    def marked(launch):
+        call = prepare(launch)
+
+        def run():
+            started = mark()
+            call()
+            spans.append((label(launch), started, mark()))
+
+        return run
+
+    gpu.prepare, gpu.capture = marked, lambda calls: lambda: gpu.run(calls)
+    trainer, job = load_trainer(fitting, None, ALONE, QUIET), fitting.job
+    rows = list(job.train.examples[: job.recipe.training.batch_size])
+    for step in (1, 2):
+        spans.clear()
+        trainer.update(
+            step, 0.0, trainer.accumulate(step, job.objective.lesson(trainer, step, rows)).norm
+        )
+    times = Counter()
+    for name, started, ended in spans:
+        times[name] += milliseconds(started, ended)
+    counts = Counter(name for name, *_ in spans)
+    return [(name, counts[name], time) for name, time in times.most_common()]
+
+
+def main():
+    import cupy
+
+    def mark():
+        (event := cupy.cuda.Event()).record()
+        return event
+
+    def milliseconds(started, ended):
+        ended.synchronize()
+        return cupy.cuda.get_elapsed_time(started, ended)
+
+    backend = open_device("cuda")
+    fitting = fitted(sys.argv[1], backend, backend.available_bytes())
+    if expanded := fallbacks(fitting):
+        sys.exit(f"these fall back to their expansions: {', '.join(sorted(expanded))}")
+    rows = breakdown(fitting, mark, milliseconds)
+    total = sum(time for *_, time in rows)
+    print("  Without the CUDA graph, so a kernel under 10 microseconds includes its launch:")
+    for name, count, time in [*rows, ("all", sum(count for _, count, _ in rows), total)]:
+        print(f"  {name:36}{count:6} launches{time:9.2f} ms{time / total:7.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -5,12 +5,14 @@ The generated ones are compiled as they are launched, by the tests on the "emula
 
 import itertools
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from engine.backends.cuda import launches
 from engine.backends.cuda.backend import CudaBackend
 from engine.graph import dtypes
+from engine.ops.rotary import Rope
 from engine.runtime.devices import device_to_plan_for
 from tests.benchmarks import gpu_kernels, shapes
 from tests.support import nvrtc
@@ -44,9 +46,29 @@ def test_buckets_cover_their_sizes_in_order_with_little_padding():
 @pytest.mark.parametrize("shape", ["135m", "1b"])
 def test_the_benchmarks_hot_ops_have_kernels(recipe, tmp_path, shape):
     model, backend = shapes.save_config(tmp_path / shape, shape), device_to_plan_for("cuda")
-    for precision, expanded in (("bf16", set()), ("fp32", {"Attention", "AttentionBackward"})):
-        job = recipe([{"input_ids": list(range(2048))}], model=str(model), precision=precision)
-        assert gpu_kernels.fallbacks(gpu_kernels.fitted(job, backend, None)) == expanded
+    job = recipe([{"input_ids": list(range(2048))}], model=str(model))
+    assert not gpu_kernels.fallbacks(fitting := gpu_kernels.fitted(job, backend, None))
+    del backend.kernels[Rope]
+    assert gpu_kernels.fallbacks(fitting) == {"Rope"}
+
+
+@pytest.mark.parametrize(("capability", "precision"), [(90, "fp32"), (75, "fp16")])
+def test_attention_without_cudnn_takes_memory_in_step_with_the_tokens(
+    recipe, tmp_path, capability, precision
+):
+    model = shapes.save_config(tmp_path / "model", "tiny")
+
+    def activations(tokens):
+        job = recipe(
+            [{"input_ids": [1] * tokens}],
+            model=str(model),
+            precision=precision,
+            data={"max_length": tokens},
+        )
+        backend = CudaBackend(SimpleNamespace(index=0, capability=capability))
+        return gpu_kernels.fitted(job, backend, None).plan.footprint.activations
+
+    assert activations(8192) < 4.1 * activations(2048)
 
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)

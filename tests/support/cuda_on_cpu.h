@@ -49,6 +49,8 @@ template <typename E> static E __shfl_xor_sync(unsigned, E x, int distance) {
 
 static unsigned __float_as_uint(float x) { unsigned y; memcpy(&y, &x, 4); return y; }
 static float __uint_as_float(unsigned x) { float y; memcpy(&y, &x, 4); return y; }
+static int min(int a, int b) { return a < b ? a : b; }
+static int max(int a, int b) { return a > b ? a : b; }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static void atomicAdd(float* target, float x) { *target += x; }
 

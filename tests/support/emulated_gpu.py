@@ -64,7 +64,7 @@ def run_kernel(launch):
     function.restype = ctypes.c_bool
     pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
     sizes = (ctypes.c_size_t * len(values))(*(value.nbytes for value in values))
-    barriers = launch.source.count("across_block(") > 1
+    barriers = bool(re.search("across_|__syncthreads", launch.source.partition(" T;\n")[2]))
     assert function(launch.blocks, launch.threads, barriers, pointers, sizes, len(values))
 
 

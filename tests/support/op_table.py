@@ -213,6 +213,7 @@ INTERNAL = {
     "attention, after a prefix": attention_case(2, 2, 8, (1, 9), (50, 60)),
     "attention, odd heads": attention_case(3, 1, 6, (4, 4), (3, 3)),
     "attention, in a window": attention_case(2, 1, 8, (150, 150), (3, 3), (2, 30), window=7),
+    "attention, wide heads": attention_case(2, 1, 80, (33, 70), (32, 32), window=40),
     "attention, capped": attention_case(2, 1, 8, (70, 70), (5, 9), scale=0.5, window=66, cap=2.0),
     "head, capped": head_case(260, 8, 40, cap=1.5),
     "head": head_case(5, 16, 1000),

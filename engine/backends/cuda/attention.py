@@ -15,8 +15,9 @@ from engine.backends.cuda.launches import (
 from engine.backends.protocol import Backend, Call, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array
+from engine.graph.dtypes import DType
 from engine.graph.shapes import Sizes, Spec, concrete
-from engine.graph.tensor import Node
+from engine.graph.tensor import Node, Op
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 
 OPERANDS = ("q", "o", "dq", "do", "k", "v", "dk", "dv")  # in the order that describe_spans expects
@@ -26,10 +27,10 @@ DETERMINISTIC_WORKSPACE = 10  # times the usual
 AMPERE, HOPPER = 80, 90  # compute capabilities
 
 
-def accepts(capability: int, node: Node) -> bool:
-    op, largest = cast(AttentionOp, node.op), 256 if capability >= HOPPER else 128
+def serves(capability: int, op: Op, dtype: DType) -> bool:
+    op, largest = cast(AttentionOp, op), 256 if capability >= HOPPER else 128
     fits = op.head_size % 8 == 0 and op.head_size <= largest and not op.cap
-    return fits and capability >= AMPERE and node.inputs[0].dtype in dtypes.HALVES
+    return fits and capability >= AMPERE and dtype in dtypes.HALVES
 
 
 def workspace_bytes(node: Node, sizes: Sizes) -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from engine.backends import geometry
-from engine.backends.cuda import attention, maps
+from engine.backends.cuda import attention, maps, tiled_attention
 from engine.backends.cuda.launches import (
     BLAS_TYPES,
     BLAS_WORKSPACE,
@@ -30,7 +30,7 @@ from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes, Spec
-from engine.graph.tensor import Node, Op
+from engine.graph.tensor import Node, Op, Tensor
 from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.elementwise import Map
 from engine.ops.head import HeadGradient, HeadOp, LabelLogProbs
@@ -169,19 +169,28 @@ class CudaBackend(Backend):
     def __init__(self, gpu: Gpu):
         self.gpu = gpu
         self.name = f"cuda:{gpu.index}"
-        accepts = partial(attention.accepts, gpu.capability)
+        self._cudnn_serves = partial(attention.serves, gpu.capability)
+        backward = partial(attention.bind_backward, self)
         self.kernels = KERNELS | {
-            Attention: Kernel(attention.bind_forward, accepts, attention.scratch),
+            Attention: self._cudnn_or(tiled_attention.FORWARD, attention.bind_forward),
+            AttentionBackward: self._cudnn_or(tiled_attention.BACKWARD, backward),
             Scatter: Kernel(partial(_scatter, self), _is_float),
-            AttentionBackward: Kernel(
-                partial(attention.bind_backward, self), accepts, attention.scratch
-            ),
         }
         self.precisions = (dtypes.bfloat16, dtypes.float32, dtypes.float16)
         if gpu.capability < attention.AMPERE:
-            # Attention expands there, and its cost grows with the square of a pack's tokens.
             self.precisions = self.precisions[1:]
-            self.micro_tokens, self.least_micro_tokens = 1024, 256
+
+    def _cudnn_or(self, ours: Kernel, bind: Callable[[Any, Call], list[Launch]]) -> Kernel:
+        theirs = Kernel(bind, scratch=attention.scratch)
+
+        def chosen(op: Op, operands: Sequence[Array | Tensor]) -> Kernel:
+            return theirs if self._cudnn_serves(op, operands[0].dtype) else ours
+
+        return Kernel(
+            lambda op, call: chosen(op, call.inputs).bind(op, call),
+            ours.accepts,
+            lambda node: chosen(node.op, node.inputs).scratch(node),
+        )
 
     def bucket(self, size: int) -> int:
         """Sixteen sizes to each doubling, so that large batches are at most 6% padding."""
@@ -225,6 +234,7 @@ class CudaBackend(Backend):
             -n % PAGE if n > PAGE // 2 else n for n in (x.spec.nbytes({}) for x in state)
         )
         backward = [node for node in nodes if isinstance(node.op, AttentionBackward)]
+        backward = [x for x in backward if self._cudnn_serves(x.op, x.inputs[0].dtype)]
         # Smaller workspaces are kept too, as captured graphs point at them.
         cudnn = 2 * max((attention.workspace_bytes(node, sizes) for node in backward), default=0)
         cudnn *= attention.DETERMINISTIC_WORKSPACE if self.deterministic else 1

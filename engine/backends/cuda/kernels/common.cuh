@@ -66,14 +66,21 @@ template <typename E> struct Rows {
   __device__ E* operator[](i64 row) const { return data + row * stride; }
 };
 
+struct Span { int first_query, queries, first_key, keys; };  // of attention
+
 struct Sum { template <typename E> __device__ E operator()(E a, E b) const { return a + b; } };
 struct Max { template <typename E> __device__ E operator()(E a, E b) const { return a > b || a != a ? a : b; } };
 
-// Combines one value from each thread, and gives every thread the result.
-// The block must consist of whole warps.
+// Combines one value from each lane, and gives every lane the result.
+template <typename E, typename Combine> __device__ E across_warp(E x, Combine combine) {
+  for (int distance = 16; distance; distance /= 2) x = combine(x, __shfl_xor_sync(~0u, x, distance));
+  return x;
+}
+
+// The same for a block, which must consist of whole warps.
 template <typename E, typename Combine> __device__ E across_block(E x, Combine combine) {
   __shared__ E of_warp[32];
-  for (int distance = 16; distance; distance /= 2) x = combine(x, __shfl_xor_sync(~0u, x, distance));
+  x = across_warp(x, combine);
   __syncthreads();  // slower threads may still be reading an earlier call's values
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
   __syncthreads();

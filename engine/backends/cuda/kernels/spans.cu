@@ -1,8 +1,6 @@
 // Translates between our attention op and cuDNN's. All of it is device data, so a captured
 // graph serves any lengths.
 
-struct Span { int first_query, queries, first_key, keys; };
-
 // cuDNN wants each operand's sequence starts in elements, and one more entry for the end.
 // The table has the query lengths, the key lengths, then a row of starts for each operand:
 // four that follow the queries, and four that follow the keys. A block for each operand.

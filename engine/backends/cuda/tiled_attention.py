@@ -1,0 +1,52 @@
+"""Attention by our own kernels: in float32, with capped scores, and on cards before Ampere."""
+
+from typing import cast
+
+from engine.backends.cuda.launches import (
+    BLAS_TYPES,
+    KernelLaunch,
+    Launch,
+    arguments,
+    kernel_file,
+    program,
+    words,
+)
+from engine.backends.protocol import Call, Kernel
+from engine.graph.array import Array
+from engine.graph.tensor import Node
+from engine.ops.attention import Attention, AttentionBackward, AttentionOp
+
+TILE, THREADS = 32, 256
+LARGEST_HEAD = 256  # a thread's share of two such tiles stays in registers
+
+
+def _accepts(node: Node) -> bool:
+    return (
+        cast(AttentionOp, node.op).head_size <= LARGEST_HEAD and node.inputs[0].dtype in BLAS_TYPES
+    )
+
+
+def _forward(op: Attention, call: Call) -> list[Launch]:
+    return [_launch("attend", op, op.heads, *call.inputs, *call.outputs)]
+
+
+def _backward(op: AttentionBackward, call: Call) -> list[Launch]:
+    (q, k, v, spans, _, logsumexp, grad), (dq, dk, dv), (means,) = call
+    return [
+        _launch("query_gradients", op, op.heads, *call.inputs, means, dq),
+        _launch("key_gradients", op, op.kv_heads, q, k, v, spans, logsumexp, grad, means, dk, dv),
+    ]
+
+
+def _launch(name: str, op: AttentionOp, heads: int, *operands: Array) -> Launch:
+    """A block for each tile that a head of a span could have. Those past its end return at once."""
+    q, _, _, spans, *_ = operands
+    tiles, chunks = (-(-size // TILE) for size in (op.longest, op.head_size))
+    layout = words([op.heads, op.heads // op.kv_heads, op.head_size, tiles, op.window])
+    values = (*arguments(*operands), layout, *arguments(float(op.scale), float(op.cap)))
+    source = program(kernel_file("attention.cu"), chunks, q.dtype)
+    return KernelLaunch(source, name, spans.shape[0] * heads * tiles, THREADS, values)
+
+
+FORWARD = Kernel(_forward, _accepts)
+BACKWARD = Kernel(_backward, _accepts, lambda node: [node.inputs[5].spec])

@@ -122,7 +122,7 @@ def train(
     if not team and ranks not in (None, 1) and not dry_run:
         from entrenar_cli.ranks.starting import start
 
-        raise typer.Exit(start(ranks, arguments, terminal))
+        raise typer.Exit(start(ranks, arguments))
     from engine.ranks.team import ALONE
     from entrenar_cli.commands import train
     from entrenar_cli.recipe.loading import load_recipe

@@ -6,8 +6,9 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO, cast
 
-from entrenar_cli.terminal import Terminal, duration
+from entrenar_cli.terminal import Expendable, Terminal, duration
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -63,7 +64,7 @@ def _bar(terminal: Terminal, total: int) -> Iterator[Callable[[int, str], None]]
     from rich.progress import BarColumn, Progress, TextColumn
 
     columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
-    console = Console(stderr=True, markup=False, highlight=False)
+    console = Console(file=cast(TextIO, Expendable(sys.stderr)), markup=False, highlight=False)
     with Progress(*columns, console=console, refresh_per_second=2) as display:
         task = display.add_task("starting", total=total)
         yield lambda done, text: display.update(task, completed=done, description=text)

@@ -56,9 +56,9 @@ def as_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _print(text: str, stream: TextIO) -> None:
+def _print(text: str, stream: TextIO, end: str = "\n") -> None:
     try:
-        print(text, file=stream, flush=True)
+        print(text, end=end, file=stream, flush=True)
     except OSError:
         # Or every later line fails too, and Python complains as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
@@ -68,6 +68,20 @@ def _print(text: str, stream: TextIO) -> None:
 def _note(text: str) -> None:
     with suppress(OSError):  # the work goes on when nobody reads its log any more
         _print(plain(without_secrets(text)), sys.stderr)
+
+
+class Expendable:
+    """Standard error, for a library that would fail once the terminal has hung up."""
+
+    def __init__(self, stream: TextIO):
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            _print(text, self._stream, end="")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ The leader takes that failure or interruption for its own.
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -36,20 +36,26 @@ class MpiTeam(Team):
             values = self._neighbours.allgather(value)
         return [x for rank, x in enumerate(values) if rank != self.local_rank]
 
-    @uninterrupted()
     def agree(self, value: T, decide: Callable[[list[T]], R]) -> R:
         post = self._post
-        if not self.leads:
-            post.send(Kind.VALUE, value)
-            self._answer_until(Kind.VALUE)
-            return cast(R, post.take(LEADER, Kind.VALUE))
-        post.wait(lambda: post.senders(Kind.LEFT) or post.senders(Kind.VALUE) == post.peers)
-        if gone := post.senders(Kind.LEFT):
-            early = Failure("it has ended before the others; give all ranks the same arguments")
-            raise self._watch.news() or self._watch.blame(gone[0], early)
-        decision = decide([value, *(post.take(rank, Kind.VALUE) for rank in post.peers)])
-        post.deliver(Kind.VALUE, decision)
-        return decision
+        self._await_followers()
+        with uninterrupted():
+            if not self.leads:
+                post.send(Kind.VALUE, value)
+                self._answer_until(Kind.VALUE)
+                return cast(R, post.take(LEADER, Kind.VALUE))
+            decision = decide([value, *(post.take(rank, Kind.VALUE) for rank in post.peers)])
+            post.deliver(Kind.VALUE, decision)
+            return decision
+
+    def together(self) -> AbstractContextManager[None]:
+        self._await_followers()
+        return super().together()
+
+    @contextmanager
+    def moving(self, nbytes: int) -> Iterator[None]:
+        with self.together(), self._watch.timing(nbytes):
+            yield
 
     def answer_with(self, function: Callable[..., Any]) -> None:
         self._answer = function
@@ -81,6 +87,8 @@ class MpiTeam(Team):
     def working(self) -> Iterator[None]:
         """Within it, signals and other ranks' news are raised. After it, neither is."""
         try:
+            for number in STOPPING:  # UCX, under MPI, takes SIGHUP for its own
+                signal.signal(number, signal.getsignal(number))
             signal.signal(SUMMONS, self._watch.heed)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
             yield
@@ -98,6 +106,17 @@ class MpiTeam(Team):
     def dismiss(self, status: int) -> None:
         """The leader's end."""
         self._close(status)
+
+    def _await_followers(self) -> None:
+        """Until it has answered them, the leader may be interrupted."""
+        if not self.leads:
+            return
+        post = self._post
+        post.wait(lambda: post.senders(Kind.LEFT) or post.senders(Kind.VALUE) == post.peers)
+        with uninterrupted():
+            if gone := post.senders(Kind.LEFT):
+                early = Failure("it has ended before the others; give all ranks the same arguments")
+                raise self._watch.news() or self._watch.blame(gone[0], early)
 
     def _close(self, status: int | None) -> None:
         post = self._post

@@ -10,6 +10,8 @@ from typing import Any
 
 from mpi4py import MPI
 
+from engine.signals import uninterrupted
+
 LEADER = 0
 LONGEST_NAP = 0.01  # seconds
 NAP_SHARE = 0.05  # of the time waited so far
@@ -52,10 +54,12 @@ class Post:
             return sorted(rank for rank, letters in self._letters[kind].items() if letters)
 
     def read(self, rank: int, kind: Kind) -> Any:
-        return pickle.loads(self._letters[kind][rank][0])
+        with self._lock:
+            return pickle.loads(self._letters[kind][rank][0])
 
     def take(self, rank: int, kind: Kind) -> Any:
-        return pickle.loads(self._letters[kind][rank].popleft())
+        with self._lock:
+            return pickle.loads(self._letters[kind][rank].popleft())
 
     def heard(self) -> set[int]:
         """The ranks that have sent anything since the last call."""
@@ -65,12 +69,14 @@ class Post:
         return ranks
 
     def wait(self, condition: Callable[[], object]) -> None:
-        """MPI's own waiting would keep a core busy."""
+        """For the main thread. MPI's own waiting would keep a core busy, and hear no signal."""
         started = time.monotonic()
-        self._move()
-        while not condition():
+        while True:
+            with uninterrupted():
+                self._move()
+                if condition():
+                    return
             time.sleep(min(LONGEST_NAP, NAP_SHARE * (time.monotonic() - started)))
-            self._move()
 
     def _move(self) -> None:
         status = MPI.Status()

@@ -1,7 +1,7 @@
 """The processes of a run, as each of them sees the others."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -13,7 +13,10 @@ R = TypeVar("R")
 
 
 class Network(Protocol):
-    """What moves weights. Its collectives block, so they belong within `Team.together`."""
+    """What moves weights. Its collectives block, so they belong within `moving`."""
+
+    def moving(self, nbytes: int) -> AbstractContextManager[None]:
+        """As `Team.together`, and the job is aborted if those bytes take far too long."""
 
     def answer_with(self, function: Callable[..., Any]) -> None: ...
 
@@ -69,9 +72,12 @@ class Team:
         """What the leader finds."""
         return cast(T, self.agree(find() if self.leads else None, itemgetter(0)))
 
-    @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> AbstractContextManager[None]:
         """For work that all ranks do, or none, whenever a signal comes."""
+        return self._met()
+
+    @contextmanager
+    def _met(self) -> Iterator[None]:
         with uninterrupted():
             self.meet()
             yield

@@ -6,14 +6,16 @@ import signal
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple, NoReturn, TypeAlias, cast
 
 from mpi4py import MPI
 
 from engine.errors import EntrenarError, RankError
-from engine.ranks.post import Kind, Post
+from engine.ranks.post import LEADER, Kind, Post
 from engine.ranks.team import Failure
 from engine.signals import SUMMONS
 
@@ -27,6 +29,11 @@ class Patience(NamedTuple):
     last_words: Callable[[EntrenarError], None]  # once they are over, before the job is aborted
 
 
+@dataclass
+class _Transfer:
+    ticks: float  # that it may still take
+
+
 class Dismissed(KeyboardInterrupt):
     """The leader has ended the job."""
 
@@ -37,6 +44,7 @@ class Watch:
         # If the leader is lost, only rank 1 need say so.
         self._most_ticks = patience.seconds * TICKS * (1 if rank < 2 else 2)
         self._unheeded = 0  # ticks since the main thread last looked at the news
+        self._transfer: _Transfer | None = None
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -44,6 +52,16 @@ class Watch:
     def stop(self) -> None:
         self._over.set()
         self._thread.join()
+
+    @contextmanager
+    def timing(self, nbytes: int) -> Iterator[None]:
+        """A transfer may take the usual time, and as long again for each gigabyte."""
+        patience = self._most_ticks * (2 if self._rank == 1 else 1)  # the leader speaks first
+        self._transfer = _Transfer(patience * (1 + nbytes / 1e9))
+        try:
+            yield
+        finally:
+            self._transfer = None
 
     def news(self) -> News | None:
         """Why this rank should stop."""
@@ -84,23 +102,36 @@ class Watch:
                 self._abort(self.blame(lost[0], Failure(problem)))
             if news := self.news():
                 self._summon(news)
+            if (transfer := self._transfer) is not None:
+                self._count_down(transfer, news)
 
     def _summon(self, news: News) -> None:
         """The leader is left a second in which to meet the same failure itself."""
         self._unheeded += 1
         if self._rank or self._unheeded % TICKS == 0:
             signal.pthread_kill(cast(int, threading.main_thread().ident), SUMMONS)
-        # It may be stuck in a collective. After a mere interruption, the leader may be saving.
-        if self._unheeded > self._most_ticks and isinstance(news, RankError | Dismissed):
-            self._abort(news if isinstance(news, RankError) else None)
+        if self._rank and self._unheeded > self._most_ticks:
+            self._abort(None)
+
+    def _count_down(self, transfer: _Transfer, news: News | None) -> None:
+        """A rank that has failed will not do its part."""
+        transfer.ticks -= 1
+        if isinstance(news, RankError | Dismissed):
+            transfer.ticks = min(transfer.ticks, ABORT_SECONDS * TICKS)
+        if transfer.ticks < 0:
+            stalled = Failure("its exchange with the others has stalled (ENTRENAR_RANK_TIMEOUT)")
+            self._abort(news if isinstance(news, RankError) else self.blame(self._rank, stalled))
 
     def _abort(self, error: EntrenarError | None) -> NoReturn:
+        post, status = self._post, 1
         try:
-            if error and not self._post.is_closed:  # or the job's outcome has been told
+            if self._rank and post.senders(Kind.END):  # the job's outcome has been told
+                status = post.read(LEADER, Kind.END)
+            elif error and not post.is_closed:
                 self._patience.last_words(error)
         finally:
             # The launcher may be out of reach. Then MPI returns, or waits with Python's lock held.
             nowhere = os.open(os.devnull, os.O_WRONLY)
             faulthandler.dump_traceback_later(ABORT_SECONDS, file=nowhere, exit=True)
-            MPI.COMM_WORLD.Abort(1)
-            os._exit(1)
+            MPI.COMM_WORLD.Abort(status)
+            os._exit(status)

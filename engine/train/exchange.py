@@ -1,7 +1,8 @@
 """What passes between the ranks: gradients, weights, and the state that checkpoints hold."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import cast
 
 import numpy as np
@@ -46,7 +47,7 @@ class Exchange:
         if not self._collectives:
             return
         rows = _flat(self._weights.gradient, self._weights.shards)
-        with self._team.together():
+        with self._moving(rows):
             if self._weights.is_sharded:
                 self._collectives.reduce_scatter(rows)
             else:
@@ -57,10 +58,20 @@ class Exchange:
         weights = self._weights
         if not self._collectives or not weights.is_sharded:
             return
-        with self._team.together():
-            self._collectives.all_gather(_flat(weights.working, weights.shards))
+        with self._moving(rows := _flat(weights.working, weights.shards)):
+            self._collectives.all_gather(rows)
             if weights.exact is not weights.master:
                 self._collectives.all_reduce(weights.own_exact_or_zeros())
+
+    @contextmanager
+    def _moving(self, rows: Array) -> Iterator[None]:
+        """Reading a value waits for a GPU's queue, so that the transfer is timed, and it alone."""
+        assert self._team.network is not None
+        first = rows.select(0).narrow(0, 0, 1)
+        rows.device.read(first)
+        with self._team.network.moving(rows.size * rows.dtype.itemsize):
+            yield
+            rows.device.read(first)
 
     def whole(self, kind: str) -> Weights:
         """For the leader: one of `Step.state`, as it will be whenever it is read."""
@@ -104,6 +115,6 @@ class _Relayed(Weights):
         if self._source:
             values[...] = self._source.rows(name, start, stop)
         assert self._team.network is not None
-        with self._team.together():
+        with self._team.network.moving(values.nbytes):
             self._team.network.broadcast(values)
         return values

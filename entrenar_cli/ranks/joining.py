@@ -8,16 +8,18 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import partial
+from pathlib import Path
 from select import select
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO, cast
 
 from engine.backends import host
 from engine.errors import EntrenarError, InputError, RunError
+from engine.formats.files import write_text
 from engine.ranks.team import Failure, Team
 from entrenar_cli.endings import explained, reported
-from entrenar_cli.ranks.launchers import INSTALL, Launch
+from entrenar_cli.ranks.launchers import INSTALL, OUTCOME, STATUS, STDOUT, Launch
 from entrenar_cli.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -41,10 +43,11 @@ def as_rank(launch: Launch, invoke: Callable[[Team], int], terminal: Terminal) -
 
     if not team.leads:
         return _follow(team, work)
-    status = 1
+    status, sys.stdout = 1, _standard_output()
     try:
         return (status := reported(work, terminal))
     finally:
+        _tell(status)
         team.dismiss(status)
 
 
@@ -128,5 +131,19 @@ def _refuse(launch: Launch, terminal: Terminal, error: EntrenarError) -> None:
 
 
 def _last_words(terminal: Terminal, error: EntrenarError) -> None:
-    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    sys.stdout, sys.stderr = _standard_output(), sys.__stderr__
     terminal.fail(error.message, error.file, error.line)
+    _tell(error.status)
+
+
+def _standard_output() -> TextIO:
+    if folder := os.environ.get(OUTCOME):
+        return Path(folder, STDOUT).open("a", errors="backslashreplace")
+    return cast(TextIO, sys.__stdout__)
+
+
+def _tell(status: int) -> None:
+    """To --ranks."""
+    if folder := os.environ.get(OUTCOME):
+        with suppress(OSError):
+            write_text(Path(folder, STATUS), str(status))

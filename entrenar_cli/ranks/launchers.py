@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 ASKED = "_ENTRENAR_RANKS"  # by --ranks, which must not start them again
+OUTCOME, STDOUT, STATUS = "_ENTRENAR_OUTCOME", "stdout", "status"  # its folder, and the files there
 INSTALL = 'in a clone, pip install ".[mpi]", and also mpich if the machine has no MPI'
 
 # The innermost launcher first, as mpiexec may use srun.

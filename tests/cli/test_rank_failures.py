@@ -1,16 +1,19 @@
 """However a job of several ranks ends, it ends whole, says why once, and can go on."""
 
+import fcntl
 import json
 import os
+import pty
 import shutil
 import signal
+import termios
 from pathlib import Path
 
 import psutil
 import pytest
 
 from entrenar_cli.ranks import launchers
-from tests.support import ranks
+from tests.support import ranks, tasks
 from tests.support.runs import (
     assert_same,
     checkpoints,
@@ -290,7 +293,7 @@ def test_it_says_in_one_json_object_that_a_rank_was_killed(entrenar, uneven):
         members = psutil.Process(process.pid).children(True)
         next(x for x in members if x.environ().get("PMI_RANK") == "1").kill()
         out, _ = process.communicate(timeout=ranks.HANG)
-    assert process.returncode == 1
+    assert process.returncode == 137
     assert "a rank was killed" in json.loads(out)["error"]["message"]
 
 
@@ -309,3 +312,81 @@ def test_a_rank_ends_even_if_its_launcher_does_not_answer(entrenar, uneven):
         for member in {*members} - {leader}:
             member.suspend()
         assert wait_for_none_of([leader])
+
+
+def test_a_collective_that_stalls_ends_the_job(entrenar, uneven):
+    change = """
+import time
+if rank:
+    on_call("engine.ranks.collectives:ThroughHost.all_reduce", 2, lambda *_: time.sleep(10**6))
+"""
+    options = {"change": change, "ENTRENAR_RANK_TIMEOUT": "8"}
+    status, result, _ = ranks.outcome(2, "train", uneven(), **options)
+    assert (status != 0, "has stalled" in result["error"]["message"]) == (True, True)
+
+
+def test_a_rank_that_is_deaf_does_not_keep_the_leader_from_saving(entrenar, uneven):
+    deaf = "(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG]), time.sleep(10**6))"
+    change = at(1, "accumulate", 3, deaf) + at(0, "accumulate", 3, "signal.alarm(1)")
+    job = uneven(training={"max_time": "9h"})
+    status, result, err = ranks.outcome(2, "train", job, change=change, ENTRENAR_RANK_TIMEOUT="8")
+    assert (status, result["steps"], checkpoints(RUN)) == (75, 2, [2]), err
+
+
+def test_a_failure_does_not_cut_a_slow_checkpoint_short(entrenar, uneven):
+    change = at(1, "accumulate", 3, "fail(RunError('it is ill'))")
+    change += 'on_call("engine.train.snapshots:Snapshots.save", 1, lambda *_: time.sleep(11))'
+    job = uneven(training={"save_every": 2, "eval_every": None}, lora=False)
+    assert "it is ill" in failure(2, job, change=change, ENTRENAR_RANK_TIMEOUT="8")["message"]
+    assert checkpoints(RUN) == [2]
+
+
+def test_a_hang_up_while_mpi_starts_is_not_lost(entrenar, uneven):
+    hang_up = "lambda *_: os.kill(os.getpid(), 1)"
+    change = f'on_call("entrenar_cli.ranks.joining:_within", 1, {hang_up})'
+    assert failure(2, uneven(), change=change, status=129)["message"] == "interrupted"
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_terminal_that_hangs_up_leaves_a_checkpoint(entrenar, uneven, count):
+    ours, theirs = pty.openpty()
+
+    def take_terminal():
+        fcntl.ioctl(2, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+    options = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
+    options |= {"start_new_session": True, "preexec_fn": take_terminal}
+    with started("train", uneven(training=ENDLESS), "--ranks", count, **options) as process:
+        os.close(theirs)
+        shown = b""
+        while b"tok/s" not in shown:
+            shown += os.read(ours, 1 << 16)
+        os.close(ours)
+        assert (process.wait(ranks.HANG), b"\x1b[" in shown) == (129, True)  # it had the live bar
+    assert checkpoints(RUN) == [summary(RUN)["steps"]]
+
+
+def test_the_flag_outlives_its_standard_error_and_keeps_other_output_off_its_result(
+    entrenar, uneven
+):
+    job = uneven("grpo")
+    Path("rewards.py").write_text(f"import os; os.write(1, b'{{\"stray\": ')\n{tasks.REWARDS}")
+    with started("train", job, "--ranks=2", "--json") as process:
+        process.stderr.close()
+        assert json.loads(process.stdout.read())["steps"] == 5
+        assert process.wait() == 0
+
+
+def test_ctrl_z_pauses_them_all(entrenar, uneven):
+    with started("train", uneven(training=ENDLESS), "--ranks=2") as process:
+        assert wait_for(lambda: lines_in(RUN) > 3, process)
+        members = [
+            x for x in psutil.Process(process.pid).children(True) if "PMI_RANK" in x.environ()
+        ]
+        members.append(psutil.Process(process.pid))
+        process.send_signal(signal.SIGTSTP)
+        assert wait_for(lambda: {x.status() for x in members} == {"stopped"}, process)
+        process.send_signal(signal.SIGCONT)
+        steps = lines_in(RUN)
+        assert wait_for(lambda: lines_in(RUN) > steps + 3, process)

@@ -1,4 +1,4 @@
-"""Collectives between GPUs. They join the GPU's one stream, so the host need not wait for them."""
+"""Collectives between GPUs. They join the GPU's one stream."""
 
 from __future__ import annotations
 

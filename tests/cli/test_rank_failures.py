@@ -23,6 +23,7 @@ from tests.support.runs import (
     summary,
     wait_for,
 )
+from tests.support.signals import hear_signals
 from tests.support.uneven import ADAMW, assert_alike
 
 RUN = Path("runs/job")
@@ -353,7 +354,7 @@ def test_a_terminal_that_hangs_up_leaves_a_checkpoint(entrenar, uneven, count):
 
     def take_terminal():
         fcntl.ioctl(2, termios.TIOCSCTTY, 0)
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        hear_signals()
 
     options = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
     options |= {"start_new_session": True, "preexec_fn": take_terminal}

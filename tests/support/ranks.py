@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.signals import hear_signals
+
 MPIEXEC = str(Path(sysconfig.get_path("scripts"), "mpiexec"))
 ROOT = str(Path(__file__).parents[2])
 HANG = 180  # seconds
@@ -25,6 +27,7 @@ def launched(ranks, *arguments, change="", launcher=(MPIEXEC,), **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        preexec_fn=hear_signals,
         env=os.environ | {"PYTHONPATH": ROOT} | environment,
     ) as process:
         try:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from engine.train.trainer import Trainer
+from tests.support.signals import hear_signals
 
 COMMAND = [sys.executable, "-m", "entrenar_cli"]
 
@@ -43,13 +44,10 @@ def lines_in(run):
 
 @contextmanager
 def started(*arguments, **options):
-    def hear_ctrl_c():  # a shell's background job ignores it
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
     options = {
         "stdout": subprocess.PIPE,
         "stderr": subprocess.PIPE,
-        "preexec_fn": hear_ctrl_c,
+        "preexec_fn": hear_signals,
     } | options
     with subprocess.Popen([*COMMAND, *map(str, arguments)], text=True, **options) as process:
         try:

@@ -6,8 +6,8 @@ from 64-bit words at an address, and does items `start` to `stop` of its work.
 
 import ctypes
 import struct
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from engine.backends.cpu.machine_code import entry_address
@@ -16,7 +16,7 @@ from engine.graph import dtypes
 from engine.graph.array import Array
 
 TASK_ELEMENTS = 1 << 14
-_ENTRY_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+_ENTRY_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
 
 class Matrix(NamedTuple):
@@ -55,8 +55,12 @@ class Launch(NamedTuple):
 
     def run(self, worker: int = 0) -> None:
         """All the items, on this thread and without Python's lock."""
+        self.prepared(worker)()
+
+    def prepared(self, worker: int = 0) -> Callable[[], None]:
+        """The same as a call that runs no Python, so that no signal can prevent it."""
         words = (ctypes.c_int64 * len(self.words))(*self.words)
-        _ENTRY_TYPE(self.entry)(ctypes.addressof(words), 0, self.items, worker)
+        return partial(_ENTRY_TYPE(self.entry), words, 0, self.items, worker)
 
 
 class NativeKernel(NamedTuple):

@@ -38,7 +38,7 @@ class _Crew:
         self._threads = ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar")
         self._shifts: dict[int, Future[None]] = {}
         self._help = scheduling.help_out.launch(PATIENCE, 1, _board.ctypes.data, _yielder())
-        self.dismiss = scheduling.dismiss.launch(1, 1, _board.ctypes.data, _yielder()).run
+        self.dismiss = scheduling.dismiss.launch(1, 1, _board.ctypes.data, _yielder()).prepared()
 
     def wake(self) -> None:
         for worker in range(1, worker_count()):

@@ -12,7 +12,7 @@ import typer
 from entrenar_cli.app import COMPLETING, Invocation, app
 from entrenar_cli.endings import reported
 from entrenar_cli.ranks.launchers import launch
-from entrenar_cli.stopping import FROM_OUTSIDE, interrupt
+from entrenar_cli.stopping import FROM_OUTSIDE, insist, interrupt
 from entrenar_cli.terminal import Terminal, without_secrets
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ def execute(arguments: list[str]) -> int:
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports make many objects, and no garbage
+    sys.unraisablehook = insist
     signal.signal(signal.SIGTERM, interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, interrupt)

@@ -391,3 +391,9 @@ def test_ctrl_z_pauses_them_all(entrenar, uneven):
         process.send_signal(signal.SIGCONT)
         steps = lines_in(RUN)
         assert wait_for(lambda: lines_in(RUN) > steps + 3, process)
+
+
+def test_a_signal_within_a_destructor_is_not_lost(entrenar, uneven):
+    doomed = "type('', (), {'__del__': lambda _: signal.raise_signal(signal.SIGTERM)})()"
+    failure(1, uneven(training=ENDLESS), change=at(0, "accumulate", 3, doomed), status=143)
+    assert checkpoints(RUN) == [len(metrics(RUN))]

@@ -10,6 +10,7 @@ from engine.backends.protocol import Backend
 from engine.data.demand import Demand, sample_groups
 from engine.graph import dtypes
 from engine.models.decoder import LanguageModel
+from engine.nn.adapting import frame_weights
 from engine.nn.layers import projections
 from engine.nn.storage import TrainableWeights
 from engine.passes.policies import Budget
@@ -43,6 +44,8 @@ class Fitting:
         with job.origins.blaming("precision"):
             self.model = LanguageModel(job.config, backend.precision(job.recipe.precision.compute))
         self.slots = job.tuning.attach(self.model)
+        if backend.joins_adapters:
+            frame_weights(self.model)
         settings = OptimizerSettings(
             name=optimizer.name,
             betas=(optimizer.betas[0], optimizer.betas[1]),

@@ -47,12 +47,14 @@ class Backend(ABC):
     name: str
     hardware = ""  # what that is, where the name does not tell
     has_own_memory = False  # apart from the host's
+    reads_host_memory = False  # its kernels can, if slowly; see `allocate_on_host`
     kernels: Mapping[type[Op], Kernel]
     precisions: Sequence[DType]  # that models can compute in, the default first
     micro_tokens: int  # at once: enough to run at full speed
     least_micro_tokens: int  # with fewer, recomputing is the cheaper way to save memory
     bindings_kept: int  # by each program: one for each size of its inputs
     most_operands: float = math.inf  # of a kernel
+    joins_adapters = False  # it has kernels for `ops.borders` and `ops.thin`
     deterministic = False  # set before planning, for the same bits in every run even at a cost
     collectives_bytes = THROUGH_HOST_BYTES  # of its memory that `collectives` takes
 
@@ -78,6 +80,10 @@ class Backend(ABC):
     def collectives(self, team: Team) -> Collectives:
         assert team.network is not None
         return ThroughHost(team.network, team.rank)
+
+    def allocate_on_host(self, nbytes: int) -> Memory:
+        """A block that may hold anything, and takes none of the device's own memory."""
+        raise NotImplementedError(f"{self.name} cannot read the host's memory")
 
     def borrow(self, nbytes: int) -> Memory:
         return self._lender(nbytes)

@@ -272,6 +272,11 @@ class Node:
     def attributes(self) -> dict[str, Any]:
         return self.op.attributes
 
+    @property
+    def overwritten(self) -> dict[Tensor, Tensor]:
+        """For each output that its kernel makes in place, the input that it replaces."""
+        return dict(zip(self.outputs[: self.op.overwrites], self.inputs, strict=False))
+
 
 class Layout(Enum):
     """How an op needs its operands to lie in memory. Others are copied for it."""
@@ -303,6 +308,11 @@ class Op:
     def attributes(self) -> dict[str, Any]:
         """Its settings, for users."""
         return {x.name: getattr(self, x.name) for x in fields(self) if x.repr}
+
+    @property
+    def overwrites(self) -> int:
+        """How many of its first inputs its kernel turns into its first outputs."""
+        return int(self.in_place)
 
     def infer(self, *inputs: Any, **_: Any) -> Sequence[Spec]:
         """The outputs' shapes and types, or a ShapeError."""

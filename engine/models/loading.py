@@ -28,7 +28,7 @@ from engine.graph.tensor import Tensor
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.quantizing import Quantizer
-from engine.nn.adapting import attach
+from engine.nn.adapting import attach, frame_weights
 from engine.nn.layers import SCORE, Projections, projections
 from engine.nn.storage import fill, fill_slot
 from engine.ops.nf4 import Stored
@@ -149,5 +149,7 @@ def load_model(
         values = reoriented(adapter.tensors, slots)
         for name, slot in slots.items():
             fill_slot(slot, values.pieces(name), backend)
+    if backend.joins_adapters:
+        frame_weights(model)
     load_weights(model, weights, backend)
     return model

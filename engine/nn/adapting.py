@@ -98,6 +98,12 @@ def attach(model: Component, settings: LoraSettings) -> dict[str, Slot]:
     return slots | dict(_train_whole(model, saved_weights(model, settings)))
 
 
+def frame_weights(model: Component) -> None:
+    """For a device that joins adapters' products to their weights'; see `ops.borders`."""
+    for _, layer in projections(model):
+        layer.frame(sum(x.rank * len(x.b) for x in layer.adapters if isinstance(x, lora.LowRank)))
+
+
 def _joinable(parts: Sequence[str], path: str, settings: LoraSettings) -> list[list[str]]:
     groups = defaultdict(list)
     for part in parts:

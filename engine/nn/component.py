@@ -12,7 +12,7 @@ from engine.graph.tensor import Tensor
 
 
 class Slot(NamedTuple):
-    """Where one of a checkpoint's tensors lives: some rows of a weight."""
+    """Where one of a checkpoint's tensors lives: some rows of a weight, or of its frame."""
 
     weight: Tensor
     start: int
@@ -29,7 +29,7 @@ class Slot(NamedTuple):
 
     def within(self, array: Array) -> Array:
         """This slot's part of an array that is shaped like the weight."""
-        return array.narrow(0, self.start, self.shape[0])
+        return array.narrow(0, self.start, self.shape[0])._replace(shape=self.shape)
 
 
 class Component:

@@ -9,6 +9,7 @@ from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
 from engine.nn.component import Component, Slot
 from engine.ops import nf4
+from engine.ops.borders import WIDEST, Corner, frame_shape
 from engine.ops.norm import residual_layer_norm, residual_rms_norm
 from engine.ops.products import add_matmul, linear
 from engine.ops.views import concatenate, split, zeros
@@ -82,11 +83,19 @@ class Projections(Component):
                 map(self.quantized.__getitem__, parts),
             )
             return nf4.Nf4Linear(rows, self.inputs)(total, x, *chain(*stored))[0]
-        weight = self.weight
+        weight, shape = self.weight, (sum(self.outputs.values()), self.inputs)
+        if weight.shape != shape:
+            (weight,) = Corner(*shape)(weight)
         if part:
             weights = split(weight, list(self.outputs.values()), axis=0)
             weight = weights[list(self.outputs).index(part)]
         return add_matmul(total, x, weight.mT)
+
+    def frame(self, rank: int) -> None:
+        """Leave room around the weight for the factors of adapters with that rank in all."""
+        if 0 < rank <= WIDEST:
+            shape = frame_shape(sum(self.outputs.values()), self.inputs, rank)
+            self.weight = Tensor(shape, self.weight.dtype)
 
     def quantize(self, group: int) -> None:
         for part, rows in self.outputs.items():

@@ -35,7 +35,12 @@ def fill(tensor: Tensor, pieces: Iterable[HostArray], device: Device, start: int
 
 
 def fill_slot(slot: Slot, pieces: Iterable[HostArray], device: Device) -> None:
-    fill(slot.weight, pieces, device, slot.start * math.prod(slot.shape[1:]))
+    """Each piece is some of its rows."""
+    fill(slot.weight, [], device)
+    place, start = slot.within(_data(slot.weight)), 0
+    for piece in pieces:
+        device.write(place.narrow(0, start, len(piece)), piece)
+        start += len(piece)
 
 
 class TrainableWeights:

@@ -47,7 +47,7 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
 
 
 def turns_whole_heads(node: Node) -> bool:
-    """The tuned kernels leave any other to its expansion."""
+    """The CPU's kernel leaves any other to its expansion."""
     return isinstance(node.op, Rope) and node.op.size == 2 * node.inputs[1].shape[1]
 
 

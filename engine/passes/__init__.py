@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from engine.graph import tape
 from engine.graph.graph import Graph
 from engine.graph.tensor import Node
+from engine.passes.borders import fold_scales, join_adapters
 from engine.passes.expand import expand
 from engine.passes.fuse import fuse_elementwise, fuse_matmul_sums
 from engine.passes.layout import insert_copies
@@ -25,6 +26,7 @@ from engine.passes.simplify import (
     share_subexpressions,
     simplify,
 )
+from engine.passes.thin import group_thin_products
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 
@@ -36,6 +38,7 @@ class Target(Protocol):
     """What lowering asks of a back end."""
 
     most_operands: float
+    joins_adapters: bool
 
     def has_kernel(self, node: Node) -> bool: ...
 
@@ -90,8 +93,13 @@ class Pipeline:
         return self
 
     def lower(self, target: Target) -> "Pipeline":
+        if target.joins_adapters:
+            self.run("fold scales", fold_scales)
+            self.run("join adapters", join_adapters)
         self.run("expand", partial(expand, has_kernel=target.has_kernel))
         self.run("fuse elementwise", partial(fuse_elementwise, most_operands=target.most_operands))
+        if target.joins_adapters:
+            self.run("group thin products", group_thin_products)
         self.run("insert copies", insert_copies)
         return self
 

@@ -1,8 +1,8 @@
 """Insert the copies that make it safe for values to share memory.
 
 Afterwards, without exception: a view lies in its input; the parts of a concatenation lie in the
-whole; an in-place op's output lies in its first input; a state's next value lies in that state;
-and every operand has the layout that its op asks for.
+whole; an in-place op's output lies in the input it replaces; a state's next value lies in that
+state; and every operand has the layout that its op asks for.
 """
 
 import math
@@ -79,9 +79,10 @@ class _Sharing:
     def can_use(self, node: Node, position: int) -> bool:
         tensor = node.inputs[position]
         if isinstance(node.op, Concatenate):
-            return self._movable(tensor) and self._only_needs_rows(tensor, node)
-        if node.op.in_place and position == 0:
-            return self._can_overwrite(tensor, node)
+            is_whole = tensor.producer is not None and isinstance(tensor.producer.op, Concatenate)
+            return (is_whole or self._movable(tensor)) and self._only_needs_rows(tensor, node)
+        if position < node.op.overwrites:
+            return self._can_overwrite(node, position)
         return _has_layout(tensor, node.op.layout)
 
     def updates_in_place(self, state: Tensor) -> bool:
@@ -89,8 +90,9 @@ class _Sharing:
         node = value.producer
         if node is None or self.readers[value].count(None) > 1:
             return False
-        if node.op.in_place:
-            return node.inputs[0] is state and self._can_overwrite(state, node)
+        if value in node.overwritten:
+            position = next(i for i, x in enumerate(node.outputs) if x is value)
+            return node.inputs[position] is state and self._can_overwrite(node, position)
         if not self._movable(value):
             return False
         # A map reads each element before it writes it, so it alone may write what it reads.
@@ -103,27 +105,35 @@ class _Sharing:
     def _movable(self, tensor: Tensor) -> bool:
         """Whether a kernel writes `tensor` from scratch, wherever it is told to."""
         node = tensor.producer
-        return not (node is None or node.op.in_place or isinstance(node.op, View | Concatenate))
+        if node is None or isinstance(node.op, View | Concatenate):
+            return False
+        return tensor not in node.overwritten
 
     def _only_needs_rows(self, part: Tensor, concatenation: Node) -> bool:
         """Whether everything that touches `part` copes with gaps between its rows."""
         others = list(self.readers[part])
         others.remove(concatenation)
+        if part.producer and not isinstance(part.producer.op, Concatenate):
+            others.append(part.producer)
         return all(
             node is not None
             and node.op.layout is not Layout.DENSE
             and not isinstance(node.op, Concatenate)
-            and not node.op.in_place
-            for node in [part.producer, *others]
+            and not any(x is part for x in node.overwritten.values())
+            for node in others
         )
 
-    def _can_overwrite(self, tensor: Tensor, node: Node) -> bool:
+    def _can_overwrite(self, node: Node, position: int) -> bool:
+        tensor, output = node.inputs[position], node.outputs[position]
         if self.last_read.get(tensor) != node.order or base(tensor) is not tensor:
             return False
-        if any(base(x) is tensor for x in node.inputs[1:]):
+        if sum(base(x) is tensor for x in node.inputs) > 1:
             return False
         if tensor.producer is None:
-            (output,) = node.outputs
             return self.updates.get(tensor) is output and self.readers[output].count(None) == 1
-        parts = tensor.producer.inputs if isinstance(tensor.producer.op, Concatenate) else ()
-        return all(len(self.readers[part]) == 1 for part in parts)
+        return self._has_parts_to_itself(tensor)
+
+    def _has_parts_to_itself(self, whole: Tensor) -> bool:
+        node = whole.producer
+        parts = node.inputs if node and isinstance(node.op, Concatenate) else ()
+        return all(len(self.readers[x]) == 1 and self._has_parts_to_itself(x) for x in parts)

@@ -57,8 +57,10 @@ def _hosts(graph: Graph) -> dict[Tensor, Tensor]:
     for node in graph.nodes:
         if isinstance(node.op, Concatenate):
             hosts.update(dict.fromkeys(node.inputs, node.outputs[0]))
-        elif isinstance(node.op, View) or node.op.in_place:
+        elif isinstance(node.op, View):
             hosts.update(dict.fromkeys(node.outputs, hosts.get(node.inputs[0], node.inputs[0])))
+        elif node.op.overwrites:
+            hosts.update((output, hosts.get(x, x)) for output, x in node.overwritten.items())
     return hosts
 
 

@@ -31,7 +31,7 @@ def eliminate_dead_code(graph: Graph) -> Graph:
     return new.finish()
 
 
-def _number(x: Tensor) -> float | None:
+def uniform_value(x: Tensor) -> float | None:
     """The value of all its elements, if it is a constant."""
     node = x.producer
     if node and isinstance(node.op, Broadcast):
@@ -41,12 +41,12 @@ def _number(x: Tensor) -> float | None:
 
 def fold_constants(node: Node) -> Tensor | Sequence[Tensor] | None:
     op = node.op
-    if isinstance(op, View) and (number := _number(node.inputs[0])) is not None:
+    if isinstance(op, View) and (number := uniform_value(node.inputs[0])) is not None:
         is_folded = isinstance(op, Broadcast) and isinstance(_producing(node.inputs[0]), Constant)
         return None if is_folded else [_filled(number, x) for x in node.outputs]
     if not isinstance(op, Elementwise):
         return None
-    (output,), numbers = node.outputs, [_number(x) for x in node.inputs]
+    (output,), numbers = node.outputs, [uniform_value(x) for x in node.inputs]
     if None not in numbers:
         operands = [
             np.array(number, dtypes.exact(x.dtype))

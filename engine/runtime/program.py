@@ -123,8 +123,7 @@ class Program:
             if isinstance(op, View):
                 arrays.update(zip(node.outputs, op.view(inputs[0], sizes), strict=True))
             elif not isinstance(op, Concatenate):
-                if op.in_place:
-                    arrays[node.outputs[0]] = inputs[0]
+                arrays.update(zip(node.outputs[: op.overwrites], inputs, strict=False))
                 outputs = [arrays[x] for x in node.outputs]
                 scratch = [arrays[x] for x in self.plan.scratch[node]]
                 if any(output.size for output in outputs):
@@ -149,7 +148,7 @@ class Program:
                 raise RuntimeError(f"{tensor.spec} {ESCAPED}")
             arrays[tensor] = home
         arrays.update((value, arrays[state]) for state, value in self.graph.updates.items())
-        for node in self.graph.nodes:
+        for node in reversed(self.graph.nodes):  # as a part may itself have parts
             if isinstance(node.op, Concatenate):
                 parts = arrays[node.outputs[0]].split(node.op.axis, node.op.lengths(node.inputs))
                 arrays.update(zip(node.inputs, parts, strict=True))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.backends.cuda import launches
+from engine.backends.cuda import launches, thin
 from engine.backends.cuda.backend import CudaBackend
 from engine.graph import dtypes
 from engine.ops.rotary import Rope
@@ -25,10 +25,16 @@ FILES = sorted(path.name for path in Path(launches.__file__).with_name("kernels"
 @pytest.mark.parametrize("file", FILES)
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_120"])
 def test_compiles_without_a_warning(file, architecture):
-    for dtype in (dtypes.float32, *dtypes.HALVES):
-        for width in (1, launches.WIDE):
-            source = launches.program(launches.kernel_file(file), width, dtype)
-            assert nvrtc.compile_log(source, architecture) == ""
+    body = launches.kernel_file(file)
+    if file == "thin.cu":
+        body = thin.source(thin.Form(1, 1, 16, along=True, down=True), None)
+    kinds = itertools.product((1, launches.WIDE), (dtypes.float32, *dtypes.HALVES))
+    if "mma.sync" in body:
+        if architecture == "sm_75":
+            pytest.skip("it is only launched from Ampere on")
+        kinds = itertools.product([launches.WIDE], dtypes.HALVES)
+    for width, dtype in kinds:
+        assert nvrtc.compile_log(launches.program(body, width, dtype), architecture) == ""
 
 
 def test_a_broken_kernel_would_be_noticed():

@@ -10,6 +10,7 @@
 
 #define __device__
 #define __global__
+#define __launch_bounds__(...)
 #define __shared__ static
 #define __expf expf
 
@@ -43,6 +44,32 @@ template <typename E> static E __shfl_xor_sync(unsigned, E x, int distance) {
   offered[threadIdx.x] = x;
   __syncthreads();
   x = offered[threadIdx.x ^ distance];
+  __syncthreads();
+  return x;
+}
+
+// mma.sync.aligned.m16n8k16.row.col, with each value in the lane and register that PTX's manual gives.
+template <typename Half> static void mma(Half, float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+  static Half left[1024][8], right[1024][4];
+  memcpy(left[threadIdx.x], a, sizeof a), memcpy(right[threadIdx.x], b, sizeof b);
+  __syncthreads();
+  int lane = threadIdx.x % 32, warp = threadIdx.x - lane;
+  for (int i = 0; i < 4; ++i) {
+    int row = lane / 4 + 8 * (i / 2), column = lane % 4 * 2 + i % 2;
+    for (int k = 0; k < 16; ++k)
+      c[i] += left[warp + row % 8 * 4 + k % 8 / 2][k % 2 + row / 8 * 2 + k / 8 * 4] *
+              right[warp + column * 4 + k % 8 / 2][k % 2 + k / 8 * 2];
+  }
+  __syncthreads();
+}
+
+// movmatrix.sync.aligned.m8n8.trans.b16: a lane has columns 2 (lane % 4) and the next, of row lane / 4.
+static unsigned transposed(unsigned x) {
+  static unsigned short offered[1024][2];
+  memcpy(offered[threadIdx.x], &x, 4);
+  __syncthreads();
+  int lane = threadIdx.x % 32, warp = threadIdx.x - lane, row = lane / 4, column = lane % 4 * 2;
+  x = offered[warp + column * 4 + row / 2][row % 2] | offered[warp + (column + 1) * 4 + row / 2][row % 2] << 16;
   __syncthreads();
   return x;
 }

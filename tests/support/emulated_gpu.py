@@ -34,6 +34,14 @@ def at(address, dtype, shape, strides):
     return np.ndarray(shape, dtype, memory, 0, [step * size for step in strides])
 
 
+def like(address, values, pitch):
+    """The device's side of a transfer."""
+    assert values.flags.c_contiguous
+    if pitch:
+        return at(address, values.dtype, values.shape, (pitch // values.itemsize, 1))
+    return at(address, values.dtype, [values.size], [1]).reshape(values.shape)
+
+
 @cache
 def compile_both_ways(source):
     header = Path(__file__).with_name("cuda_on_cpu.h")
@@ -43,7 +51,7 @@ def compile_both_ways(source):
         entries = "".join(
             f'extern "C" bool run_{name}(int b, int t, bool s, void** a, size_t* z, int n) '
             f"{{ return run_grid({name}, b, t, s, a, z, n); }}\n"
-            for name in re.findall(r"__global__ void (\w+)", source)
+            for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)", source)
         )
         # A misaligned access is an error on a GPU, so it is made one here.
         checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
@@ -84,7 +92,7 @@ def run_gemm(gemm):
         matrix(gemm.b, gemm.k, gemm.n, gemm.transpose_b),
     )
     c = matrix(gemm.c, gemm.m, gemm.n)
-    product = a.astype(np.float32) @ b.astype(np.float32)
+    product = np.float32(gemm.scale) * (a.astype(np.float32) @ b.astype(np.float32))
     c[...] = product + c.astype(np.float32) if gemm.accumulate else product
 
 
@@ -169,7 +177,7 @@ class EmulatedGpu:
     capability, stream, nccl = 90, SimpleNamespace(ptr=STREAM), EmulatedNccl
 
     def __init__(self, index=0):
-        self.index = index
+        self.index, self.identity = index, "an emulator"
 
     def bus_id(self):
         return f"0000:{self.index:02}:00.0"
@@ -178,11 +186,13 @@ class EmulatedGpu:
         block = np.zeros(nbytes + 256, np.uint8)
         return block.ctypes.data + -block.ctypes.data % 256, block
 
-    def upload(self, address, values):
-        ctypes.memmove(address, values.ctypes.data, values.nbytes)
+    allocate_on_host = allocate
 
-    def download(self, address, values):
-        ctypes.memmove(values.ctypes.data, address, values.nbytes)
+    def upload(self, address, values, pitch=0):
+        like(address, values, pitch)[...] = values
+
+    def download(self, address, values, pitch=0):
+        values[...] = like(address, values, pitch)
 
     def copy(self, address, source, nbytes):
         ctypes.memmove(address, source, nbytes)
@@ -190,6 +200,13 @@ class EmulatedGpu:
     def prepare(self, launch):
         runners = {KernelLaunch: run_kernel, Gemm: run_gemm, AttentionLaunch: run_attention}
         return partial(runners[type(launch)], launch)
+
+    def algorithms(self, gemm):
+        return 3
+
+    def seconds(self, call):
+        call()
+        return 1.0
 
     def run(self, calls):
         with np.errstate(all="ignore"):

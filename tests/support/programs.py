@@ -11,14 +11,15 @@ from engine.ops.views import zeros_like
 from engine.runtime.program import Program
 
 
+def poison(arena):
+    """With NaN, so that reading anything unwritten shows."""
+    words = Array.dense(arena.memory, 0, (arena.nbytes // 4,), dtypes.int32)
+    arena.backend.write(words, np.full(words.shape, -1))
+
+
 def run(backend, function, *arrays):
-    """In an arena full of NaN, so that reading anything unwritten shows."""
     program = Program.alone(trace(function, [Spec(x.shape, x.dtype) for x in arrays]), backend)
-    arena = program.arena
-    backend.write(
-        Array.dense(arena.memory, 0, (arena.nbytes // 4,), dtypes.int32),
-        np.full(arena.nbytes // 4, -1),
-    )
+    poison(program.arena)
     return program(*arrays)
 
 

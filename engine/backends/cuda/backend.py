@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from engine.backends import geometry
-from engine.backends.cuda import attention, maps, tiled_attention
+from engine.backends.cuda import attention, maps, products, thin, tiled_attention
 from engine.backends.cuda.launches import (
     BLAS_TYPES,
     BLAS_WORKSPACE,
@@ -17,6 +17,7 @@ from engine.backends.cuda.launches import (
     CONTEXT_BYTES,
     KernelLaunch,
     Launch,
+    Work,
     arguments,
     gemm,
     kernel_file,
@@ -24,14 +25,16 @@ from engine.backends.cuda.launches import (
     program,
 )
 from engine.backends.cuda.nccl import NCCL_BYTES, Nccl
+from engine.backends.cuda.tuning import Choices, TimedChoices
 from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph
-from engine.graph.shapes import Sizes, Spec
+from engine.graph.shapes import Sizes, Spec, static
 from engine.graph.tensor import Node, Op, Tensor
 from engine.ops.attention import Attention, AttentionBackward
+from engine.ops.borders import BorderedProduct, Gap, ScaledMatmul
 from engine.ops.elementwise import Map
 from engine.ops.head import HeadGradient, HeadOp, LabelLogProbs
 from engine.ops.indexing import Gather, Scatter
@@ -39,22 +42,19 @@ from engine.ops.nf4 import Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward, RmsOp
 from engine.ops.products import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
-from engine.ops.rotary import Rope, turns_whole_heads
+from engine.ops.rotary import Rope
+from engine.ops.thin import ThinProducts
 from engine.ranks.team import Team
 
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
 
 HEAD_ROWS = 2048  # rows whose logits exist at once
-FEW_ROWS = 4
+WIDE_MODEL = 4096  # from this width on, half as many rows have a tile for each multiprocessor
 # Estimates of what a run holds besides its arrays.
 LIBRARY_BYTES = 300 << 20  # the kernels that cuBLAS and cuDNN load
 NODE_BYTES = 32 << 10  # in the captured graphs
 PAGE = 2 << 20  # a large allocation is rounded up to it
-
-
-def _matmul(op: Matmul | AddMatmul, call: Call) -> Iterator[Launch]:
-    return map(gemm, geometry.products(op, call))
 
 
 def _reduce(op: Reduce, call: Call) -> list[Launch]:
@@ -90,11 +90,14 @@ def _per_head(name: str, op: RmsOp, operands: Sequence[Array | None], gain: Arra
 
 
 def _rope(op: Rope, call: Call) -> list[Launch]:
-    return [per_row("rope.cu", "rope", *call.inputs, *call.outputs, -1.0 if op.inverse else 1.0)]
+    arrays, sign = (*call.inputs, *call.outputs), -1.0 if op.inverse else 1.0
+    return [per_row("rope.cu", "rope", *arrays, op.size, sign, head_size=op.size)]
 
 
 def _logits_scratch(node: Node) -> list[Spec]:
-    return geometry.head_scratch(node, HEAD_ROWS, node.inputs[1].dtype)
+    head = node.inputs[1]
+    rows = HEAD_ROWS // 2 if static(head.shape[1]) >= WIDE_MODEL else HEAD_ROWS
+    return geometry.head_scratch(node, rows, head.dtype)
 
 
 def _head(op: HeadOp, call: Call) -> Iterator[Launch]:
@@ -106,16 +109,9 @@ def _head(op: HeadOp, call: Call) -> Iterator[Launch]:
             yield per_row("softmax.cu", "softmax_rows", part.logits, *vectors, part.slope, part.cap)
 
 
-def _nf4_linear(op: Nf4Linear, call: Call) -> Iterator[Launch]:
-    for part in geometry.nf4_work(op, call, FEW_ROWS):
-        match part:
-            case geometry.Dequantise(matrix, target):
-                yield per_row("nf4.cu", "dequantise", target, unaligned=matrix)
-            case geometry.CodeProduct(matrix, x, output):
-                launch = per_row("nf4.cu", "multiply", x, unaligned=(output, *matrix))
-                yield launch._replace(blocks=output.shape[1])
-            case geometry.Product():
-                yield gemm(part)
+def _pitch(array: Array) -> int:
+    has_gaps = len(array.shape) == 2 and array.size and array.strides[0] > array.shape[1]
+    return array.strides[0] * array.dtype.itemsize if has_gaps else 0
 
 
 def _is_float(node: Node) -> bool:
@@ -129,41 +125,47 @@ def _is_stored(node: Node) -> bool:
 KERNELS: dict[type[Op], Kernel] = {
     Map: Kernel(maps.bind_map),
     Reduce: Kernel(_reduce, _is_stored),
-    Matmul: Kernel(_matmul, _is_float),
-    AddMatmul: Kernel(_matmul, _is_float),
+    Matmul: Kernel(products.matmul, _is_float),
+    AddMatmul: Kernel(products.matmul, _is_float),
+    ScaledMatmul: Kernel(products.matmul, _is_float),
+    Gap: Kernel(lambda op, call: ()),
     Gather: Kernel(_gather, _is_stored),
     RmsNorm: Kernel(_rms_norm, _is_float),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_float),
-    Rope: Kernel(_rope, lambda node: _is_float(node) and turns_whole_heads(node)),
-    Nf4Linear: Kernel(_nf4_linear, _is_float, geometry.nf4_scratch),
+    Rope: Kernel(_rope, _is_float),
     LabelLogProbs: Kernel(_head, _is_float, _logits_scratch),
     HeadGradient: Kernel(_head, _is_float, _logits_scratch),
 }
 
 
 class _Replay:
-    """Runs directly the first time, which spares a shape seen only once its capture, and lets
-    the libraries do the set-up that capture forbids. From then on it is one CUDA graph."""
+    """The first run is direct, which spares a shape seen only once any timing or capture, and lets
+    the libraries do the set-up that capture forbids. If choices are open, the second makes them.
+    From then on it is one CUDA graph."""
 
-    def __init__(self, gpu: Gpu, launches: Sequence[Launch]):
-        self.gpu = gpu
-        self.calls = [gpu.prepare(launch) for launch in launches]
+    def __init__(self, choices: Choices, work: Sequence[Work]):
+        self.choices, self.gpu, self.work = choices, choices.gpu, work
+        self.calls = choices.prepared(work)
+        self.is_settled = not any(map(choices.is_open, work))
         self.has_run = False
         self.graph: Callable[[], None] | None = None
 
     def __call__(self) -> None:
-        if self.has_run:
-            self.graph = self.graph or self.gpu.capture(self.calls)
-            self.graph()
-        else:
+        if not self.has_run:
             self.gpu.run(self.calls)
             self.has_run = True
+        elif not self.is_settled:
+            self.choices.run(self.work)
+            self.calls, self.is_settled = self.choices.prepared(self.work), True
+        else:
+            self.graph = self.graph or self.gpu.capture(self.calls)
+            self.graph()
 
 
 class CudaBackend(Backend):
     micro_tokens, least_micro_tokens = 8192, 2048
     bindings_kept = 64
-    has_own_memory = True
+    has_own_memory = joins_adapters = reads_host_memory = True
     collectives_bytes = NCCL_BYTES
 
     def __init__(self, gpu: Gpu):
@@ -171,12 +173,19 @@ class CudaBackend(Backend):
         self.name = f"cuda:{gpu.index}"
         self._cudnn_serves = partial(attention.serves, gpu.capability)
         backward = partial(attention.bind_backward, self)
+        has_tiles = gpu.capability >= attention.AMPERE
+        nf4_linear, bordered = (
+            partial(x, has_tiles) for x in (products.nf4_linear, products.bordered)
+        )
         self.kernels = KERNELS | {
+            Nf4Linear: Kernel(nf4_linear, _is_float, geometry.nf4_scratch),
+            ThinProducts: Kernel(partial(thin.bind, has_tiles), scratch=thin.scratch),
+            BorderedProduct: Kernel(bordered, _is_float, products.bordered_scratch),
             Attention: self._cudnn_or(tiled_attention.FORWARD, attention.bind_forward),
             AttentionBackward: self._cudnn_or(tiled_attention.BACKWARD, backward),
             Scatter: Kernel(partial(_scatter, self), _is_float),
         }
-        self.precisions = (dtypes.bfloat16, dtypes.float32, dtypes.float16)
+        self.precisions = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
         if gpu.capability < attention.AMPERE:
             self.precisions = self.precisions[1:]
 
@@ -198,8 +207,16 @@ class CudaBackend(Backend):
             return 1 << (size - 1).bit_length()
         return round_up(size, max(16, 1 << (size.bit_length() - 5)))
 
-    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        return _Replay(self.gpu, launches)
+    def record(self, launches: Sequence[Work]) -> Callable[[], None]:
+        return _Replay(self.choices, launches)
+
+    @property
+    def choices(self) -> Choices:
+        return Choices(self.gpu) if self.deterministic else self._timed_choices
+
+    @cached_property
+    def _timed_choices(self) -> Choices:
+        return TimedChoices(self.gpu)
 
     def collectives(self, team: Team) -> Nccl:
         return Nccl(self.gpu, team)
@@ -208,14 +225,17 @@ class CudaBackend(Backend):
         address, owner = self.gpu.allocate(nbytes)
         return Memory(self, address, nbytes, owner)
 
+    def allocate_on_host(self, nbytes: int) -> Memory:
+        address, owner = self.gpu.allocate_on_host(nbytes)
+        return Memory(self, address, nbytes, owner)
+
     def write(self, array: Array, values: HostArray) -> None:
-        self.gpu.upload(
-            array.address, np.ascontiguousarray(values, array.dtype).reshape(array.shape)
-        )
+        dense = np.ascontiguousarray(values, array.dtype).reshape(array.shape)
+        self.gpu.upload(array.address, dense, _pitch(array))
 
     def read(self, array: Array) -> HostArray:
         values = np.empty(array.shape, array.dtype)
-        self.gpu.download(array.address, values)
+        self.gpu.download(array.address, values, _pitch(array))
         return values
 
     def copy(self, array: Array, source: Array) -> None:

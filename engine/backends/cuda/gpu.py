@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 import cupy
-import numpy as np
 from cupy.cuda import runtime
-from nvmath.bindings import cublas
 
 from engine.backends.cuda import dnn
+from engine.backends.cuda.blas import Blas
 from engine.backends.cuda.launches import (
     BLAS_WORKSPACE,
     CONTEXT_BYTES,
@@ -24,8 +23,7 @@ from engine.cache import cache_folder
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 
-COMPUTE_32F, DEFAULT_ALGORITHM, OUT_OF_MEMORY = 68, -1, 2  # cuBLAS's and the runtime's constants
-ZERO, ONE = np.zeros(1, np.float32), np.ones(1, np.float32)
+OUT_OF_MEMORY = 2  # the runtime's status
 
 
 class Gpu:
@@ -38,11 +36,10 @@ class Gpu:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._free_at_start, self._total = runtime.memGetInfo()
         self._least_free = self._free_at_start
-        # CuPy refuses its own cuBLAS calls during capture. These, with a fixed workspace, capture.
-        self._blas = cublas.create()
         address, self._blas_workspace = self.allocate(BLAS_WORKSPACE)
-        cublas.set_stream(self._blas, self.stream.ptr)
-        cublas.set_workspace(self._blas, address, BLAS_WORKSPACE)
+        self._blas = Blas(self.stream.ptr, address)
+        name = runtime.getDeviceProperties(index)["name"].decode()
+        self.identity = f"{name} with cuBLAS {self._blas.version}"  # all that timings depend on
         self._dnn = dnn.create_handle(self.stream.ptr)
         self._graphs: dict[AttentionShape, tuple[dnn.AttentionGraph, int]] = {}
         self._workspaces: list[Any] = []  # growing; captured graphs still point at the older ones
@@ -61,6 +58,15 @@ class Gpu:
             ) from None
         runtime.memsetAsync(block.ptr, 0, nbytes, self.stream.ptr)
         self.peak_bytes()
+        return block.ptr, block
+
+    def allocate_on_host(self, nbytes: int) -> tuple[int, Any]:
+        """Pinned, and at an address that kernels can read."""
+        self.device.use()
+        try:
+            block = cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocMapped)
+        except runtime.CUDARuntimeError as error:
+            raise MemoryError(f"the host cannot pin {nbytes / 2**30:.2f} GiB: {error}") from None
         return block.ptr, block
 
     def peak_bytes(self) -> int:
@@ -83,19 +89,23 @@ class Gpu:
         self.device.use()
         return nccl
 
-    def upload(self, address: int, values: HostArray) -> None:
+    def upload(self, address: int, values: HostArray, pitch: int = 0) -> None:
+        """A `pitch` is the bytes from one row of a matrix to the next, if they have gaps."""
         # From pageable memory the call returns once the bytes are staged, so `values` may then go.
-        self.device.use()
-        runtime.memcpyAsync(
-            address, values.ctypes.data, values.nbytes, runtime.memcpyHostToDevice, self.stream.ptr
-        )
+        self._transfer(address, pitch, values.ctypes.data, 0, values)
 
-    def download(self, address: int, values: HostArray) -> None:
-        self.device.use()
-        runtime.memcpyAsync(
-            values.ctypes.data, address, values.nbytes, runtime.memcpyDeviceToHost, self.stream.ptr
-        )
+    def download(self, address: int, values: HostArray, pitch: int = 0) -> None:
+        self._transfer(values.ctypes.data, 0, address, pitch, values)
         self.stream.synchronize()
+
+    def _transfer(self, to: int, to_pitch: int, source: int, pitch: int, like: HostArray) -> None:
+        self.device.use()
+        how = runtime.memcpyDefault, self.stream.ptr
+        if to_pitch or pitch:
+            row = like.nbytes // len(like)
+            runtime.memcpy2DAsync(to, to_pitch or row, source, pitch or row, row, len(like), *how)
+        elif like.nbytes:
+            runtime.memcpyAsync(to, source, like.nbytes, *how)
 
     def copy(self, address: int, source: int, nbytes: int) -> None:
         self.device.use()
@@ -110,16 +120,27 @@ class Gpu:
                     module = cupy.RawModule(code=source, options=("--std=c++17",))
                     self._kernels[source, name] = module.get_function(name)
                 return partial(self._kernels[source, name], (blocks,), (threads,), arguments)
-            case Gemm(transpose_a, transpose_b, m, n, k, a, b, c, accumulate):
-                alpha, beta = ONE.ctypes.data, (ONE if accumulate else ZERO).ctypes.data
-                product = (int(transpose_a), int(transpose_b), m, n, k, alpha, *a, *b, beta, *c)
-                return partial(cublas.gemm_ex, self._blas, *product, COMPUTE_32F, DEFAULT_ALGORITHM)
+            case Gemm():
+                return self._blas.prepare(launch)
             case AttentionLaunch(shape, addresses):
                 if shape not in self._graphs:
                     graph = dnn.AttentionGraph(shape, self._dnn)
                     self._graphs[shape] = graph, self._workspace(graph.build())
                 graph, workspace = self._graphs[shape]
                 return partial(graph.execute, addresses, workspace)
+
+    def algorithms(self, gemm: Gemm) -> int:
+        self.device.use()
+        return self._blas.algorithms(gemm)
+
+    def seconds(self, call: Callable[[], None]) -> float:
+        """That the work which `call` enqueues takes."""
+        self.device.use()
+        (started := cupy.cuda.Event()).record(self.stream)
+        call()
+        (ended := cupy.cuda.Event()).record(self.stream)
+        ended.synchronize()
+        return float(cupy.cuda.get_elapsed_time(started, ended)) / 1000
 
     def run(self, calls: Sequence[Callable[[], None]]) -> None:
         with self.device, self.stream:

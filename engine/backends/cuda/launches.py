@@ -1,7 +1,11 @@
 """What the CUDA back end asks of a GPU, as plain data. Nothing here needs one."""
 
+from __future__ import annotations
+
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,8 +28,12 @@ C_TYPES = {
 }
 BLAS_TYPES = {dtypes.float32: 0, dtypes.float16: 2, dtypes.bfloat16: 14}  # cudaDataType's values
 BLAS_WORKSPACE = 64 << 20
+ALIGNED = 256  # bytes; no kernel of cuBLAS asks for more
 CONTEXT_BYTES = 600 << 20  # the driver takes about this much before free memory can be asked for
 WIDE, WARP = 8, 32  # elements that a thread takes at once where it can; threads
+LEAST_TIMED = 1 << 20  # elements; on fewer, any kernel takes as long as a launch
+
+Extent: TypeAlias = tuple[int, int]  # an address, and a number of bytes
 
 
 class KernelLaunch(NamedTuple):
@@ -36,18 +44,43 @@ class KernelLaunch(NamedTuple):
     arguments: tuple[Any, ...]  # NumPy values, passed as their bytes
 
 
+class Matrix(NamedTuple):
+    """In column-major order."""
+
+    address: int
+    type: int
+    leading: int
+
+
 class Gemm(NamedTuple):
-    """cublasGemmEx's arguments, which describe column-major matrices."""
+    """c = scale a b, or c += scale a b, as cuBLAS describes it."""
 
     transpose_a: bool
     transpose_b: bool
     m: int
     n: int
     k: int
-    a: tuple[int, int, int]  # address, type, leading dimension
-    b: tuple[int, int, int]
-    c: tuple[int, int, int]
+    a: Matrix
+    b: Matrix
+    c: Matrix
     accumulate: bool
+    scale: float
+    algorithm: int | None = None  # None: the fastest; 0: cuBLAS's choice; or one of cuBLASLt's
+
+    @property
+    def form(self) -> Gemm:
+        """Only what the choice of an algorithm depends on."""
+        a, b, c = (Matrix(x[0] % ALIGNED, *x[1:]) for x in (self.a, self.b, self.c))
+        return Gemm(*self[:5], a, b, c, self.accumulate, 1.0)
+
+    @property
+    def name(self) -> str:
+        return repr(self.form)
+
+    @property
+    def added_to(self) -> list[Extent]:
+        size = 4 if self.c.type == BLAS_TYPES[dtypes.float32] else 2
+        return [(self.c.address, size * ((self.n - 1) * self.c.leading + self.m))] * self.accumulate
 
 
 class AttentionShape(NamedTuple):
@@ -71,12 +104,22 @@ class AttentionLaunch(NamedTuple):
     addresses: Mapping[str, int]  # operands, "<operand> starts", both lengths and "statistics"
 
 
+class Alternatives(NamedTuple):
+    """Ways to one result. The first is taken until they are timed, and then the fastest."""
+
+    name: str  # the same for all that would choose alike
+    ways: Sequence[Sequence[Work]]
+    added_to: Sequence[Extent]  # what a way would change if it ran again
+
+
 Launch: TypeAlias = KernelLaunch | Gemm | AttentionLaunch
+Work: TypeAlias = Launch | Alternatives
 
 
 @cache
 def kernel_file(name: str) -> str:
-    return (Path(__file__).parent / "kernels" / name).read_text()
+    text = (Path(__file__).parent / "kernels" / name).read_text()
+    return re.sub(r'#include "(.+)"', lambda included: kernel_file(included[1]), text)
 
 
 @cache
@@ -106,39 +149,46 @@ def piece_width(counts: Iterable[int]) -> int:
     return WIDE if all(count % WIDE == 0 for count in counts) else 1
 
 
+def aligned_width(arrays: Iterable[Array], *counts: int) -> int:
+    """The same, for the rows of some arrays and any further counts."""
+    own = ((x.address // x.dtype.itemsize, *x.strides[:-1], x.shape[-1]) for x in arrays)
+    return piece_width(chain(counts, *own))
+
+
+def extent(matrix: Array) -> Extent:
+    """With the gaps between its rows."""
+    address, stride, rows, columns = geometry.as_rows(matrix)
+    return address, ((rows - 1) * stride + columns) * matrix.dtype.itemsize
+
+
 def per_row(
     file: str,
     name: str,
     *values: Array | float | None,
     unaligned: Sequence[Array] = (),
     columns: int = 0,
+    head_size: int = 0,
 ) -> KernelLaunch:
     """A kernel with a block for each row of its first argument, or for so many `columns` of it.
 
     `unaligned` arrays follow `values`. The kernel does not move them a piece at a time.
+    No piece lies in two heads.
     """
     first, *_ = arrays = [value for value in values if isinstance(value, Array)]
-    counts = [
-        count
-        for x in arrays
-        for count in (x.address // x.dtype.itemsize, *x.strides[:-1], x.shape[-1])
-    ]
-    width = piece_width(counts)
+    width = aligned_width(arrays, head_size)
     columns = columns or first.shape[1]
     blocks, threads = first.size // columns, min(round_up(-(-columns // width), WARP), 512)
     source = program(kernel_file(file), width, first.dtype)
     return KernelLaunch(source, name, blocks, threads, arguments(*values, *unaligned))
 
 
-def gemm(product: geometry.Product) -> Gemm:
+def gemm(product: geometry.Product, scale: float = 1.0) -> Gemm:
     """Our row-major a @ b is, to cuBLAS, the column-major product b' a'."""
     a, b, output, accumulate = product
     layouts = [geometry.blas_layout(x) for x in (b, a, output)]
-    operands = [
-        (x.address, BLAS_TYPES[x.dtype], stride)
+    left, right, total = (
+        Matrix(x.address, BLAS_TYPES[x.dtype], stride)
         for x, (_, stride) in zip((b, a, output), layouts, strict=True)
-    ]
-    m, n, k = b.shape[1], a.shape[0], a.shape[1]
-    return Gemm(
-        layouts[0][0], layouts[1][0], m, n, k, operands[0], operands[1], operands[2], accumulate
     )
+    m, n, k = b.shape[1], a.shape[0], a.shape[1]
+    return Gemm(layouts[0][0], layouts[1][0], m, n, k, left, right, total, accumulate, scale)

@@ -1,6 +1,7 @@
 """Generates the kernel of a fused elementwise map."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 
 from engine.backends.cuda.launches import C_TYPES, KernelLaunch, piece_width, program, words
@@ -15,6 +16,10 @@ THREADS = 256
 
 def _define(name: str, dtype: DType, expression: str) -> str:
     return f"{C_TYPES[widened(dtype)]} {name} = {expression};"
+
+
+def statements(steps: Sequence[Step], inputs: int) -> list[str]:
+    return print_steps(_define, steps, inputs, index="first + e")
 
 
 def bind_map(op: Map, call: Call) -> list[KernelLaunch]:
@@ -71,7 +76,7 @@ def _source(
     before += [f"i64 c{i} = layout.w[{first + i}];" for i in range(constants)]
     each = [
         *(_define(f"v{i}", arrays[i][0], elements[i]) for i in range(inputs)),
-        *print_steps(_define, steps, inputs, index="first + e"),
+        *statements(steps, inputs),
         *(
             f"{element} = v{value};"
             for element, value in zip(elements[inputs:], results, strict=True)

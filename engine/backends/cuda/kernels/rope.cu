@@ -1,11 +1,11 @@
-// A block for each token. A thread turns N pairs: a piece of a head's first half with the
-// same piece of its second. A sign of -1 turns them back.
+// A block for each token. A thread turns N pairs: a piece of the first half of what turns in a head,
+// with the same piece of the second. A sign of -1 turns them back. The rest of a head is copied.
 extern "C" __global__ void rope(Rows<T> x, Rows<float> cosines, Rows<float> sines, Rows<T> output,
-                                float sign) {
+                                i64 head_size, float sign) {
   i64 row = blockIdx.x;
-  int half = cosines.columns;
-  PIECES(pair, x.columns / 2) {
-    int angle = (int)pair % half, first = 2 * (pair - angle) + angle;
+  int half = cosines.columns, size = head_size, rest = size - 2 * half, heads = (int)x.columns / size;
+  PIECES(pair, heads * half) {
+    int angle = (int)pair % half, first = (int)pair / half * size + angle;
     Piece<float> c = load(cosines[row] + angle), s = load(sines[row] + angle);
     Piece<T> a = load(x[row] + first), b = load(x[row] + first + half), turned_a, turned_b;
     EACH {
@@ -14,5 +14,9 @@ extern "C" __global__ void rope(Rows<T> x, Rows<float> cosines, Rows<float> sine
     }
     store(output[row] + first, turned_a);
     store(output[row] + first + half, turned_b);
+  }
+  PIECES(i, heads * rest) {
+    int column = (int)i / rest * size + 2 * half + (int)i % rest;
+    store(output[row] + column, load(x[row] + column));
   }
 }

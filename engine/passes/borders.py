@@ -1,0 +1,146 @@
+"""Join adapters' products to their frozen weight's. `ops/borders.py` has the algebra."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+from engine.graph import tape
+from engine.graph.graph import Edit, Graph
+from engine.graph.shapes import static
+from engine.graph.tape import Phase
+from engine.graph.tensor import Node, Tensor
+from engine.ops.borders import LINE, PIECE, WIDEST, BorderedProduct, Corner, Gap, ScaledMatmul
+from engine.ops.elementwise import Map
+from engine.ops.nf4 import Nf4Linear
+from engine.ops.products import AddMatmul, Matmul, Product
+from engine.ops.views import Concatenate, Split, base, concatenate, zeros
+from engine.passes.recompute import kept_values
+from engine.passes.simplify import uniform_value
+
+FORWARD, BACKWARD = (False, True), (False, False)  # which factors of a layer's product are turned
+
+
+class _Frozen(NamedTuple):
+    """A product of `x` and a weight that can have a border."""
+
+    x: Tensor
+    weight: Sequence[Tensor]
+    rows: tuple[int, ...]
+    columns: int
+    backward: bool
+
+
+class _Term(NamedTuple):
+    """A thin product that is added to it."""
+
+    low: Tensor
+    factor: Tensor
+    start: int  # among the output's columns
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """A product applies the number that it is multiplied by, such as an adapter's scale."""
+    new, readers = Edit(graph), graph.readers()
+
+    def scaled(x: Tensor, scale: float) -> Tensor | None:
+        if (node := x.producer) is None or type(node.op) is not Matmul or len(readers[x]) > 1:
+            return None
+        return ScaledMatmul(scale, transposed=node.op.transposed)(*new.inputs(node))[0]
+
+    for node in graph.nodes:
+        tape.scope.set(node.scope)
+        if node.kind == "multiply" and (scale := uniform_value(node.inputs[1])):
+            (whole, _), (output,) = node.inputs, node.outputs
+            parts = [scaled(part, scale) for part in _side_by_side(whole)]
+            products = [part for part in parts if part is not None]
+            if len(products) == len(parts) and whole.spec == output.spec and whole.ndim == 2:
+                new.replace([output], [concatenate(products, 1)])
+                continue
+        new.keep(node)
+    return new.finish()
+
+
+def join_adapters(graph: Graph) -> Graph:
+    new, readers, kept = Edit(graph), graph.readers(), set(kept_values(graph))
+    joined: dict[tuple[Tensor, ...], Tensor] = {}
+
+    def widened(x: Tensor, lows: Sequence[Tensor], width: int) -> Tensor:
+        parts, tokens = [new[x]], x.shape[0]
+        for low in _unsplit(lows):
+            # Beside an x that is dropped, one that is kept would keep the memory of both.
+            apart = base(low) in kept and base(x) not in kept
+            parts += Map.copying(low.spec)(new[low]) if apart else [new[low]]
+        if short := width - sum(static(low.shape[1]) for low in lows):
+            parts.append(zeros((tokens, short), x.dtype))
+        if gap := -(static(x.shape[1]) + width) % LINE:
+            parts += Gap((tokens, gap))(new[x])
+        return concatenate(parts, 1)
+
+    for node in graph.nodes:
+        tape.scope.set(node.scope)
+        frozen, terms = _forward(node) or _backward(node, readers) or (None, ())
+        *offsets, rank = accumulate((static(term.low.shape[1]) for term in terms), initial=0)
+        if frozen is None or not 0 < rank <= WIDEST:
+            new.keep(node)
+            continue
+        (lows, factors, starts), width = zip(*terms, strict=True), rank + -rank % PIECE
+        # A product that is computed again finds its input still joined, if that was kept.
+        if (key := (frozen.x, *factors)) not in joined or node.scope.phase is not Phase.RECOMPUTED:
+            joined[key] = widened(frozen.x, lows, width)
+        places = tuple(zip(starts, offsets, strict=True))
+        op = BorderedProduct(frozen.rows, frozen.columns, width, places, frozen.backward)
+        new.replace(node.outputs, op(joined[key], *(new[x] for x in (*factors, *frozen.weight))))
+    return new.finish()
+
+
+def _forward(node: Node) -> tuple[_Frozen, Sequence[_Term]] | None:
+    """x W', added to each part's low B' or to zeros."""
+    if not node.op.in_place or (frozen := _frozen(node)) is None or frozen.backward:
+        return None
+    terms, start = [], 0
+    for part in _side_by_side(node.inputs[0]):
+        if (thin := part.producer) and thin.op == Matmul(transposed=FORWARD):
+            terms.append(_Term(thin.inputs[0], thin.inputs[1], start))
+        elif uniform_value(part) != 0:
+            return None
+        start += static(part.shape[1])
+    return frozen, terms
+
+
+def _backward(
+    node: Node, readers: dict[Tensor, list[Node | None]]
+) -> tuple[_Frozen, Sequence[_Term]] | None:
+    """low A, added to dy W."""
+    if node.op != AddMatmul(transposed=BACKWARD):
+        return None
+    total, low, factor = node.inputs
+    if (first := total.producer) is None or len(readers[total]) > 1 or total.dtype != low.dtype:
+        return None
+    if first.op.in_place and uniform_value(first.inputs[0]) != 0:
+        return None
+    frozen = _frozen(first)
+    return (frozen, [_Term(low, factor, 0)]) if frozen and frozen.backward else None
+
+
+def _frozen(node: Node) -> _Frozen | None:
+    if isinstance(op := node.op, Nf4Linear):
+        return _Frozen(node.inputs[1], node.inputs[2:], op.rows, op.columns, op.backward)
+    if isinstance(op, Product) and op.transposed in (FORWARD, BACKWARD):
+        x, weight = node.inputs[-2:]
+        if (view := weight.producer) and isinstance(corner := view.op, Corner):
+            backward = op.transposed == BACKWARD
+            return _Frozen(x, view.inputs, (corner.rows,), corner.columns, backward)
+    return None
+
+
+def _side_by_side(x: Tensor) -> Sequence[Tensor]:
+    return x.producer.inputs if x.producer and x.producer.op == Concatenate(1) else [x]
+
+
+def _unsplit(parts: Sequence[Tensor]) -> Iterator[Tensor]:
+    """With a whole in place of all its columns."""
+    for node, group in groupby(parts, lambda part: part.producer):
+        run = list(group)
+        is_split = node and isinstance(node.op, Split) and node.op.axis == 1
+        is_whole = node and list(map(id, node.outputs)) == list(map(id, run))
+        yield from node.inputs if node and is_split and is_whole else run

@@ -1,0 +1,154 @@
+"""On CUDA, adapters' products are joined to their weights' and to each other. Against PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+
+from engine.graph.dtypes import bfloat16, float16, float32
+from engine.graph.graph import trace
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Tensor
+from engine.models.quantizing import Quantizer
+from engine.nn.adapting import attach, frame_weights
+from engine.nn.component import Component
+from engine.nn.layers import Projections, projections
+from engine.nn.lora import A_SUFFIX, B_SUFFIX, LoraSettings
+from engine.nn.storage import fill, fill_slot
+from engine.ops.activations import Swiglu
+from engine.ops.borders import BorderedProduct
+from engine.ops.derivatives import gradients
+from engine.ops.thin import ThinProducts
+from engine.runtime.program import Program
+from tests.support import ways
+from tests.support.models import through_nf4
+from tests.support.programs import poison, relative_error
+
+pytestmark = ways.on_cuda
+
+PARTS = ("gate", "up", "down")
+TOLERANCES = {float32: 1e-5, bfloat16: 1.5e-2, float16: 2e-3}
+
+
+class Mlp(Component):
+    def __init__(self, dtype, width, inner):
+        self.first = Projections(dtype, width, {"gate": inner, "up": inner})
+        self.second = Projections(dtype, inner, {"down": width})
+
+    def __call__(self, x):
+        return self.second(Swiglu()(*self.first(x, None))[0], None)[0]
+
+
+def in_torch(values, settings, x, seed):
+    peers = {k: torch.tensor(v.astype(float), requires_grad=True) for k, v in values.items()}
+
+    def layer(name, x):
+        y = x @ peers[f"{name}.weight"].T
+        if name in settings.targets:
+            y = (
+                y
+                + settings.scale_of(name) * x @ (peers[name + B_SUFFIX] @ peers[name + A_SUFFIX]).T
+            )
+        return y
+
+    x = torch.tensor(x.astype(float), requires_grad=True)
+    y = layer("down", torch.nn.functional.silu(layer("gate", x)) * layer("up", x))
+    y.backward(torch.tensor(seed.astype(float)))
+    return y.detach().numpy(), x.grad.numpy(), {k: v.grad.numpy() for k, v in peers.items()}
+
+
+def check(backend, dtype, tokens, width, inner, settings, nf4=False, runs=1):
+    """Returns the kinds of op that ran."""
+    model, random = Mlp(dtype, width, inner), np.random.default_rng(0)
+    for _, layer in projections(model) if nf4 else ():
+        layer.quantize(256)
+    trained = attach(model, settings)
+    frame_weights(model)
+    values, quantized = {}, model.first.quantized | model.second.quantized
+    for name, slot in (model.slots() | trained).items():
+        values[name] = (random.normal(size=slot.shape) / slot.shape[1] ** 0.5).astype(dtype)
+        if stored := quantized.get(name.removesuffix(".weight")):
+            Quantizer(backend).load(stored, [values[name]])
+            values[name] = through_nf4(torch.tensor(values[name].astype(np.float32))).numpy()
+        else:
+            if slot.weight.data is None:  # so that an unwritten border shows
+                fill(slot.weight, [np.full(slot.weight.shape, np.nan)], backend)
+            fill_slot(slot, [values[name]], backend)
+    totals = {slot.weight: Tensor(slot.weight.shape, float32) for slot in trained.values()}
+    for total in totals.values():
+        fill(total, [], backend)
+
+    def step(x, seed):
+        x.requires_grad = True
+        found = gradients(((y := model(x)) * seed).sum())
+        for weight, total in totals.items():
+            total.assign(total + found[weight])
+        return [y, found[x]]
+
+    graph = trace(step, [Spec(("tokens", width), dtype)] * 2)
+    program = Program.alone(graph, backend, {"tokens": tokens + 3})
+    x, seed = random.normal(size=(2, tokens, width)).astype(dtype)
+    *expected, slopes = in_torch(values, settings, x, seed)
+    poison(program.arena)
+    for _ in range(runs):
+        assert max(map(relative_error, program(x, seed), expected)) < TOLERANCES[dtype]
+    for name, slot in trained.items():
+        ours = totals[slot.weight].numpy()[slot.start :][: slot.shape[0]]
+        assert relative_error(ours, runs * slopes[name]) < TOLERANCES[dtype], name
+    return [type(node.op) for node in program.graph.nodes]
+
+
+@pytest.mark.parametrize("nf4", [False, True])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(
+    ("settings", "joined"),
+    [
+        (LoraSettings(8, 24, PARTS), 4),
+        (LoraSettings(3, 5, PARTS), 4),
+        (LoraSettings(8, 8, ("up",)), 2),
+        (LoraSettings(4, 8, PARTS, rank_pattern={"up": 10}), 4),
+    ],
+    ids=["aligned", "odd rank", "one part", "two ranks"],
+)
+@pytest.mark.parametrize(("width", "inner"), [(64, 80), (37, 51)])
+def test_borders(backend, width, inner, settings, joined, dtype, nf4):
+    assert check(backend, dtype, 9, width, inner, settings, nf4).count(BorderedProduct) == joined
+
+
+@pytest.mark.parametrize(
+    ("way", "dtype", "tokens", "rank"),
+    [
+        (0, bfloat16, 37, 16),
+        (1, bfloat16, 37, 16),
+        (2, bfloat16, 1, 5),
+        (1, float16, 21, 24),
+        (1, bfloat16, 2100, 8),  # more tiles than bands
+    ],
+)
+def test_thin_products_in_one_pass(backend, monkeypatch, way, dtype, tokens, rank):
+    kernels = ways.force(monkeypatch, backend, way)
+    width, inner = (32, 264) if tokens > 100 else (256, 328)
+    ops = check(backend, dtype, tokens, width, inner, LoraSettings(rank, 3 * rank, PARTS), runs=2)
+    assert ops.count(ThinProducts) == 2 + (width >= 256)
+    assert ("thin_products" in kernels) == bool(way)
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float16], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "way", "kernel"),
+    [(3, 0, "multiply"), (3, 1, "multiply_tiles"), (3, 2, None), (43, 1, "multiply_tiles")],
+)
+@pytest.mark.parametrize("targets", [PARTS, ("up",)])
+def test_each_way_to_multiply_by_nf4(backend, monkeypatch, targets, tokens, way, kernel, dtype):
+    kernels = ways.force(monkeypatch, backend, way)
+    check(backend, dtype, tokens, 64, 320, LoraSettings(8, 16, targets), nf4=True)
+    assert kernels & {"multiply", "multiply_tiles"} == ({kernel} if kernel else set())
+
+
+def test_timing_the_ways_changes_no_result_and_adds_nothing_twice(backend, monkeypatch, tmp_path):
+    monkeypatch.setattr("engine.backends.cuda.tuning.cache_folder", lambda name: tmp_path)
+    for module in ("thin", "tuning"):
+        monkeypatch.setattr(f"engine.backends.cuda.{module}.LEAST_TIMED", 1)
+    settings = LoraSettings(8, 16, ("gate", "up"))
+    check(type(backend)(backend.gpu), bfloat16, 5, 64, 256, settings, nf4=True, runs=4)
+    (choices,) = (path.read_text() for path in tmp_path.iterdir())
+    assert all(kind in choices for kind in ("Gemm", "Nf4Linear", "BorderedProduct", "thin"))

@@ -42,7 +42,8 @@ class Fitting:
         self.job, self.backend, self.memory, self.ranks = job, backend, memory, ranks
         training, optimizer = job.recipe.training, job.recipe.optimizer
         with job.origins.blaming("precision"):
-            self.model = LanguageModel(job.config, backend.precision(job.recipe.precision.compute))
+            dtype = backend.precision(job.recipe.precision.compute, job.config.overflows_fp16)
+        self.model = LanguageModel(job.config, dtype)
         self.slots = job.tuning.attach(self.model)
         if backend.joins_adapters:
             frame_weights(self.model)
@@ -120,6 +121,7 @@ class Fitting:
         plan = self.plan
         share = f"{plan.extra_compute:.1%}" if plan.extra_compute >= 0.001 else "under 0.1%"
         extra = f"{share} more arithmetic" if plan.extra_compute else "no recomputation"
+        extra += ", the embeddings in the host's memory" * bool(plan.on_host)
         return (
             f"{size(plan.peak_bytes)} at most{' for each rank' * (self.ranks > 1)}, "
             f"with {self.policy_name}: {extra}, micro_tokens {plan.micro_tokens}"
@@ -166,8 +168,8 @@ class Fitting:
             linear = sum(layer.weight.spec.nbytes({}) for _, layer in projections(self.model))
             saved = linear * (1 - NF4_BYTES / dtype.itemsize)
             yield f"model.quantize: nf4, which takes about {size(saved)} off the weights"
-        if dtype == dtypes.float32:
-            half = next(x for x in self.backend.precisions if x in dtypes.HALVES)
+        half = next(x for x in self.backend.precisions if x in dtypes.HALVES)
+        if dtype == dtypes.float32 and not (half == dtypes.float16 and job.config.overflows_fp16):
             yield f"precision: {dtypes.NAMES[half]}, which halves weights and activations"
         yield (
             f"a data.max_length below the longest row's {longest:,} tokens, with data.overlong; "

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from engine.backends.lending import Lender
 from engine.errors import InputError
 from engine.graph.array import Array, Memory
-from engine.graph.dtypes import BY_NAME, DType, HostArray
+from engine.graph.dtypes import BY_NAME, DType, HostArray, float16
 from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes, Spec
 from engine.graph.tensor import Node, Op
@@ -49,7 +49,7 @@ class Backend(ABC):
     has_own_memory = False  # apart from the host's
     reads_host_memory = False  # its kernels can, if slowly; see `allocate_on_host`
     kernels: Mapping[type[Op], Kernel]
-    precisions: Sequence[DType]  # that models can compute in, the default first
+    precisions: Sequence[DType]  # that models can compute in, the best first
     micro_tokens: int  # at once: enough to run at full speed
     least_micro_tokens: int  # with fewer, recomputing is the cheaper way to save memory
     bindings_kept: int  # by each program: one for each size of its inputs
@@ -66,9 +66,10 @@ class Backend(ABC):
         kernel = self.kernels.get(type(node.op))
         return kernel is not None and kernel.accepts(node)
 
-    def precision(self, name: str) -> DType:
-        """The type to compute in, for auto, fp32, bf16 or fp16."""
-        dtype = self.precisions[0] if name == "auto" else BY_NAME[name]
+    def precision(self, name: str, overflows_fp16: bool) -> DType:
+        """The type to compute a model in, for auto, fp32, bf16 or fp16."""
+        safe = (x for x in self.precisions if not (overflows_fp16 and x == float16))
+        dtype = next(safe) if name == "auto" else BY_NAME[name]
         if dtype not in self.precisions:
             raise InputError(f"{name} is not supported on {self.name}")
         return dtype

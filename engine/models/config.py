@@ -57,6 +57,7 @@ class DecoderConfig:
     output_norms: bool = False  # on what attention and the MLP add to the stream
     activation: Literal["silu", "gelu"] = "silu"
     gated: bool = True
+    overflows_fp16: bool = False  # its activations are known to
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False

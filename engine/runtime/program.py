@@ -87,11 +87,7 @@ class Program:
 
     def run(self, inputs: Sequence[HostArray | Array]) -> list[Array]:
         """The outputs lie in the arena, until its next use."""
-        shapes = tuple(values.shape for values in inputs)
-        binding = self._bindings.pop(shapes, None) or self._bind(self._sizes(shapes))
-        self._bindings[shapes] = binding  # the dictionary is in order of last use
-        if len(self._bindings) > self.backend.bindings_kept:
-            del self._bindings[next(iter(self._bindings))]
+        binding = self.bound_for(inputs)
         for array, values in zip(binding.inputs, inputs, strict=True):
             if isinstance(values, Array):
                 self.backend.copy(array, values)
@@ -99,6 +95,15 @@ class Program:
                 self.backend.write(array, values)
         binding.replay()
         return binding.outputs
+
+    def bound_for(self, inputs: Sequence[HostArray | Array]) -> _Binding:
+        """It touches no values, so a caller can have it done while the device is busy."""
+        shapes = tuple(values.shape for values in inputs)
+        binding = self._bindings.pop(shapes, None) or self._bind(self._sizes(shapes))
+        self._bindings[shapes] = binding  # the dictionary is in order of last use
+        if len(self._bindings) > self.backend.bindings_kept:
+            del self._bindings[next(iter(self._bindings))]
+        return binding
 
     def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         sizes: dict[str, int] = {}

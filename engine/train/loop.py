@@ -4,12 +4,13 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from engine.data.examples import Example
 from engine.errors import RunError
 from engine.train.schedule import Schedule
-from engine.train.trainer import Trainer
+from engine.train.trainer import Prepared, Trainer
 
 
 class StepRecord(NamedTuple):
@@ -88,24 +89,34 @@ class Loop:
     def __iter__(self) -> Iterator[StepRecord | EvalRecord]:
         """What a record tells of happens on all ranks and is logged, or not at all."""
         self._ended = time.perf_counter()
+        self._ahead: tuple[Sequence[Example], Prepared] | None = None
         while True:
             if self.evaluate and self._is_evaluation_due():
                 yield self._evaluation(dict(self.evaluate()))
             is_impatient = self.stopping and self.progress.since_best >= self.stopping.patience
             if is_impatient or self.progress.step == self.schedule.steps:
                 return
-            yield self._step(self.progress.step + 1, next(self.batches))
+            yield self._step(self.progress.step + 1)
 
     def _is_evaluation_due(self) -> bool:
         step, latest = self.progress.step, self.progress.evaluation
         is_regular = self.eval_every is not None and step % self.eval_every == 0
         return (is_regular or step == self.schedule.steps) and step > (latest.step if latest else 0)
 
-    def _step(self, step: int, batch: Sequence[Example]) -> StepRecord:
+    def _prepared(self, step: int) -> tuple[Sequence[Example], Prepared]:
+        trainer, batch = self.trainer, next(self.batches)
+        return batch, trainer.prepare(step, trainer.objective.lesson(trainer, step, batch))
+
+    def _look_ahead(self, step: int) -> None:
+        if step <= self.schedule.steps and not self.trainer.objective.is_online:
+            self._ahead = self._prepared(step)
+
+    def _step(self, step: int) -> StepRecord:
         trainer, progress, started = self.trainer, self.progress, time.perf_counter()
         lr, scale = self.schedule.rate(step), trainer.scaler.scale if trainer.scaler else None
-        lesson = trainer.objective.lesson(trainer, step, batch)
-        norm, sums, computed = trainer.accumulate(step, lesson)
+        (batch, prepared), self._ahead = self._ahead or self._prepared(step), None
+        norm, sums, computed = trainer.accumulate(prepared, partial(self._look_ahead, step + 1))
+        lesson = prepared.lesson
         if not math.isfinite(loss := sums.pop("loss")):
             raise NotFiniteError("loss", loss, step, batch)
         if not (applies := math.isfinite(norm)) and scale is None:

@@ -1,7 +1,7 @@
 """A run's peak memory under each checkpoint policy, and the plan that fits a budget."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -11,8 +11,10 @@ from engine.data.demand import Demand
 from engine.data.packing import Packer
 from engine.data.shares import Prices
 from engine.graph.graph import Graph
+from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig
 from engine.models.decoding import Decoding
+from engine.ops.indexing import Gather
 from engine.passes import Pipeline
 from engine.passes.budget import least_recomputation
 from engine.passes.policies import Policy, save_all
@@ -53,6 +55,7 @@ class Plan:
     footprint: Footprint
     recompute_flops: int = 0  # for the largest pack
     extra_compute: float = 0.0  # the same, as a share of the arithmetic without it
+    on_host: Sequence[Tensor] = ()  # frozen tables that the device reads from there
 
     @property
     def peak_bytes(self) -> int:
@@ -118,7 +121,8 @@ class Planner:
     def within(self, budget: int) -> Plan:
         """The plan with the least recomputation that fits; failing that, the smallest.
 
-        Packs shrink first, as far as they stay efficient, and further only as a last resort.
+        Packs shrink first, as far as they stay efficient. Then the embeddings move to the host,
+        then values are recomputed, and as a last resort packs shrink further.
         """
         whole = self.saving_all
         efficient, last_resort = self._pack_sizes()
@@ -136,8 +140,8 @@ class Planner:
             return least_recomputation(
                 self.activations,
                 resized(size).accumulate.blueprint.limits,
-                resized(size),
-                lambda choice: self._plan(choice, size),
+                self._with_table_on_host(resized(size)),
+                lambda choice: self._with_table_on_host(self._plan(choice, size)),
                 lambda plan: plan.peak_bytes - budget,
             )
 
@@ -149,6 +153,15 @@ class Planner:
         if plan.peak_bytes > budget and last_resort < efficient[-1]:
             plan = min(plan, dropping(last_resort), key=lambda plan: plan.peak_bytes)
         return plan
+
+    def _with_table_on_host(self, plan: Plan) -> Plan:
+        """If it is frozen and only looked up, a pack reads no more of it than a row a token."""
+        table = self.step.model.model.embed_tokens.table.weight
+        readers = {type(node.op) for node in self.activations.graph.readers()[table] if node}
+        if not self.backend.reads_host_memory or table.requires_grad or readers != {Gather}:
+            return plan
+        weights = plan.footprint.weights - table.spec.nbytes({})
+        return replace(plan, on_host=[table], footprint=plan.footprint._replace(weights=weights))
 
     def _pack_sizes(self) -> tuple[list[int], int]:
         """The efficient values of `micro_tokens`, downwards, and the least that helps."""

@@ -1,8 +1,9 @@
 """Running optimizer steps as planned."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain, islice
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from engine.data.shares import shares
 from engine.formats.weights import Weights
 from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
+from engine.graph.shapes import fixed
 from engine.models.decoding import Cache
 from engine.nn.storage import fill
 from engine.ranks.team import ALONE, Team
@@ -32,6 +34,11 @@ def dropout_keys(examples: Sequence[Example], seed: int, step: int) -> dict[Exam
     return {x: random.integers(2**31, size=len(x), dtype=np.int32) for x in examples}
 
 
+class Prepared(NamedTuple):
+    lesson: Lesson
+    packs: Iterator[tuple[list[HostArray], int]]  # each one's inputs, and the tokens it computes
+
+
 class Gradient(NamedTuple):
     """What is known of a step's, once it is accumulated."""
 
@@ -49,6 +56,9 @@ class Trainer:
         self.graphs, self.backend = planner.step, planner.backend
         self.scaler, self.seed, self.team = scaler, seed, team
         self._exchange = Exchange(team, self.backend, self.graphs.weights, self.graphs.state)
+        for table in plan.on_host:
+            memory = self.backend.allocate_on_host(table.spec.nbytes({}))
+            table.data = Array.dense(memory, 0, fixed(table.shape), table.dtype)
         self.arena = arena = Arena(self.backend)
         self.objective, self._planner, self._plan = planner.step.objective, planner, plan
         self._accumulate, self._measure, self._apply, self._discard = (
@@ -113,16 +123,29 @@ class Trainer:
     def return_to_best(self) -> None:
         self.load(self._exchange.relayed(lambda: self.state()["best"]))
 
-    def accumulate(self, number: int, lesson: Lesson) -> Gradient:
-        totals, computed = Totals.of([*lesson.examples, *lesson.idle]), 0
+    def prepare(self, number: int, lesson: Lesson) -> Prepared:
+        """The host's work up to a step's first pack. Each later one is made while another runs."""
+        packs = self._packs(number, lesson)
+        first = list(islice(packs, 1))
+        for inputs, _ in first:
+            self._accumulate.bound_for([np.array(self._scale), *inputs])
+        return Prepared(lesson, chain(first, packs))
+
+    def _packs(self, number: int, lesson: Lesson) -> Iterator[tuple[list[HostArray], int]]:
+        totals = Totals.of([*lesson.examples, *lesson.idle])
         keys = dropout_keys(lesson.examples, self.seed, number) if self._drops_out else None
         for pack in self._plan.accumulate.packer(self.share(lesson.examples)):
             own = np.concatenate([keys[x] for x in pack.examples]) if keys else np.zeros(0, int)
             operands = self.objective.operands(pack, totals)
-            self._accumulate(
-                np.array(self._scale), padded(own, len(pack.tokens[0])), *operands, *pack.inputs
-            )
-            computed += pack.computed
+            yield [padded(own, len(pack.tokens[0])), *operands, *pack.inputs], pack.computed
+
+    def accumulate(self, step: Prepared, meanwhile: Callable[[], None] = lambda: None) -> Gradient:
+        """Only after `meanwhile` does it wait for the device."""
+        computed = 0
+        for inputs, tokens in step.packs:
+            self._accumulate(np.array(self._scale), *inputs)
+            computed += tokens
+        meanwhile()
         self._exchange.sum_gradient()
         return self.team.agree([*map(float, self._measure()), computed], self._combined)
 

@@ -59,7 +59,7 @@ def run(
             f"numbers are taken as places from 0, where the model predicts {described(labels)}"
         )
     questions = _questions(data, reading, pattern)[: exact_match.limit] if exact_match else []
-    model = checkpoint.load(backend, backend.precision(precision))
+    model = checkpoint.load(backend, backend.precision(precision, checkpoint.config.overflows_fp16))
 
     def measured(objective: Objective, rows: Sequence[Example]) -> dict[str, float]:
         with progress(terminal, "row", len(rows)) as advance:

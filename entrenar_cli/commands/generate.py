@@ -69,6 +69,10 @@ class Request(NamedTuple):
             raise InputError("--raw needs rows whose prompt is a string")
         return encoder.question(row, raw=self.raw)
 
+    def load(self, checkpoint: Runnable, backend: Backend) -> LanguageModel:
+        dtype = backend.precision(self.precision, checkpoint.config.overflows_fp16)
+        return checkpoint.load(backend, dtype)
+
     def sampling(self, encoder: Encoder) -> Sampling:
         seed = secrets.randbits(64) if self.seed is None else self.seed
         return Sampling(self.max_new_tokens, encoder.stop_ids(), self.temperature, seed)
@@ -79,14 +83,14 @@ def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
     reading = request.reading(checkpoint.encoder(), None, terminal)
     if checkpoint.config.labels:
         example = _text(Recogniser(wanted=Wanted.TEXTS)({"text": prompt}), reading.encoder)
-        model = checkpoint.load(backend, backend.precision(request.precision))
+        model = request.load(checkpoint, backend)
         (fields,), rate = _predict_all(model, backend, [example], Terminal(quiet=True))
         text = _spelt(fields["label"])
         return terminal.result({"text": text, **fields, "tokens_per_second": rate}, text)
     encoder, recognise = reading.encoder, Recogniser(system=reading.system, wanted=Wanted.QUESTIONS)
     question = request.question(recognise({"prompt": prompt}), encoder)
     sampling = request.sampling(encoder)
-    model = checkpoint.load(backend, backend.precision(request.precision))
+    model = request.load(checkpoint, backend)
     events = generate(model, backend, [question.ids], sampling)
 
     ids: list[int] = []
@@ -123,7 +127,7 @@ def answer_file(
 
     found = reading.rows(data, convert, Wanted.TEXTS if labels else Wanted.QUESTIONS)
     rows, questions = zip(*found, strict=True)
-    model = checkpoint.load(backend, backend.precision(request.precision))
+    model = request.load(checkpoint, backend)
     if labels:
         predictions, rate = _predict_all(model, backend, questions, terminal)
         answers = [prediction["label"] for prediction in predictions]

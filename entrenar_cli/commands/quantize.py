@@ -58,7 +58,12 @@ def run(flags: Flags, output: Path, overwrite: bool, terminal: Terminal) -> None
             flags.model,
         )
     job = Quantization(
-        model, flags.type, output, backend, backend.precision(flags.precision), flags.adapter_only
+        model,
+        flags.type,
+        output,
+        backend,
+        backend.precision(flags.precision, model.config.overflows_fp16),
+        flags.adapter_only,
     )
     job.check([*model.files(), *filter(None, (flags.calibrate, flags.eval))], overwrite)
     job.warn(terminal)

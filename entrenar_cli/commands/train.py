@@ -105,8 +105,9 @@ def warm(loaded: LoadedRecipe, team: Team, terminal: Terminal) -> None:
     objective, rows = job.objective, list(job.train.examples[: job.recipe.training.batch_size])
     val = job.val.examples[: 2 * team.size] if job.val else []
     list(objective.preparation(trainer, [rows], val) or ())
-    trainer.accumulate(1, objective.lesson(trainer, 1, rows))
-    for norm in (math.inf, 0.0):
+    lesson = objective.lesson(trainer, 1, rows)
+    for norm in (math.inf, 0.0):  # in a second run, CUDA times its ways
+        trainer.accumulate(trainer.prepare(1, lesson))
         trainer.update(1, 0.0, norm)
     if val:
         objective.validate(trainer, 1, val)
@@ -135,7 +136,7 @@ def _prepared(
     with team.one_per_machine_first():
         job = Job.prepare(LoadedRecipe(pinned, origins), terminal)
     with origins.blaming("precision"):
-        name = dtypes.NAMES[backend.precision(pinned.precision.compute)]
+        name = dtypes.NAMES[backend.precision(pinned.precision.compute, job.config.overflows_fp16)]
     job.recipe.precision = pinned.precision.model_copy(update={"compute": name})
     require_alike(job, backend, purpose, team)
     return job, earlier

@@ -29,6 +29,6 @@ def write(
         return merge.write(Merge.folding(model), output, backend, terminal)
     calibrating = job.train.examples if export.calibrate else []
     measuring = job.val.examples if job.val and export.max_kl is not None else []
-    dtype = backend.precision(job.recipe.precision.compute)
+    dtype = backend.precision(job.recipe.precision.compute, job.config.overflows_fp16)
     quantization = Quantization(model, export.type, output, backend, dtype)
     return quantization.run(calibrating, measuring, terminal)

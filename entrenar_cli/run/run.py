@@ -64,7 +64,7 @@ class Run:
         """For a finished run whose recipe asks for more now."""
         job, backend = self.job, self.backend
         if job.recipe.asks_exact_match and "exact_match" not in self.state.metrics():
-            dtype = backend.precision(job.recipe.precision.compute)
+            dtype = backend.precision(job.recipe.precision.compute, job.config.overflows_fp16)
             model = job.open_result(self.folder.result).load(backend, dtype)
             self.state.exact_match = Answering(job, model, backend, None).exact_match(self.terminal)
             self.state.write(self.folder.state)

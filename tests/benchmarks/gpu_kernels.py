@@ -46,28 +46,27 @@ def label(launch):
 
 
 def breakdown(fitting, mark, milliseconds):
-    """Each label's launches and time in a second step, by a `mark` on the stream around each."""
-    gpu, spans = fitting.backend.gpu, []
-    prepare = gpu.prepare
+    """Each label's launches and time in a third step, by a `mark` on the stream around each."""
+    backend, spans, step = fitting.backend, [], 0
+    record = backend.record
 
-    def marked(launch):
-        call = prepare(launch)
-
-        def run():
+    def marked(work):
+        launches = list(backend.choices.launches(work))
+        for launch, call in zip(launches, backend.choices.prepared(launches), strict=True):
             started = mark()
-            call()
+            backend.gpu.run([call])
             spans.append((label(launch), started, mark()))
 
-        return run
+    def recording(work):
+        replay = record(work)
+        return lambda: marked(work) if step == 3 else replay()
 
-    gpu.prepare, gpu.capture = marked, lambda calls: lambda: gpu.run(calls)
+    backend.record = recording
     trainer, job = load_trainer(fitting, None, ALONE, QUIET), fitting.job
     rows = list(job.train.examples[: job.recipe.training.batch_size])
-    for step in (1, 2):
-        spans.clear()
-        trainer.update(
-            step, 0.0, trainer.accumulate(step, job.objective.lesson(trainer, step, rows)).norm
-        )
+    for step in (1, 2, 3):
+        prepared = trainer.prepare(step, job.objective.lesson(trainer, step, rows))
+        trainer.update(step, 0.0, trainer.accumulate(prepared).norm)
     times = Counter()
     for name, started, ended in spans:
         times[name] += milliseconds(started, ended)
@@ -78,15 +77,16 @@ def breakdown(fitting, mark, milliseconds):
 def main():
     import cupy
 
+    backend = open_device("cuda")
+
     def mark():
-        (event := cupy.cuda.Event()).record()
+        (event := cupy.cuda.Event()).record(backend.gpu.stream)
         return event
 
     def milliseconds(started, ended):
         ended.synchronize()
         return cupy.cuda.get_elapsed_time(started, ended)
 
-    backend = open_device("cuda")
     fitting = fitted(sys.argv[1], backend, backend.available_bytes())
     if expanded := fallbacks(fitting):
         sys.exit(f"these fall back to their expansions: {', '.join(sorted(expanded))}")

@@ -79,8 +79,7 @@ def test_attention_without_cudnn_takes_memory_in_step_with_the_tokens(
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
 def test_its_breakdown_counts_each_launch_of_one_step(recipe, backend, monkeypatch):
-    for name in ("prepare", "capture"):  # so that they are put back
-        monkeypatch.setattr(backend.gpu, name, getattr(backend.gpu, name))
+    monkeypatch.setattr(backend, "record", backend.record)  # so that it is put back
     job = recipe([{"input_ids": list(range(12))}], precision="bf16")
     fitting, clock = gpu_kernels.fitted(job, backend, None), itertools.count().__next__
     rows = gpu_kernels.breakdown(fitting, clock, lambda started, ended: ended - started)

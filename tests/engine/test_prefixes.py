@@ -85,7 +85,8 @@ def test_sharing_gives_the_plain_loss_and_gradients(tiny, backend, objective):
         return made
 
     def outcome(trainer, batch):
-        sums = trainer.accumulate(1, Lesson(list(map(objective.taught, batch)))).sums
+        lesson = Lesson(list(map(objective.taught, batch)))
+        sums = trainer.accumulate(trainer.prepare(1, lesson)).sums
         gradient = trainer.graphs.weights.gradient.numpy()
         trainer.update(1, 0, np.inf)
         return sums["loss"], gradient

@@ -68,6 +68,7 @@ def _read(config: ConfigFile, architecture: str) -> DecoderConfig:
         model,
         norm="rms plus one",
         output_norms=True,
+        overflows_fp16=True,
         qkv_bias=config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
         attention_scale=config.number("query_pre_attn_scalar") ** -0.5,

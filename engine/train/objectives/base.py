@@ -86,6 +86,7 @@ class Objective(ABC):
     operand_specs: Sequence[Spec] = (PER_ROW,)
     logged: tuple[str, ...] = ()  # the terms that each step reports, besides the loss
     repeats = 1  # steps in a row that have the same rows
+    is_online = False  # a lesson comes from the model as the step before left it
     memory: Mapping[str, HostArray] = MappingProxyType({})  # goes into checkpoints
 
     def outputs(

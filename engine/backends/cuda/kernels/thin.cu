@@ -8,7 +8,7 @@
 struct Thin {
   T* data;
   i64 length, rank, step, rank_step;
-  __device__ T at(i64 i, int r) const { return i < length && r < rank ? data[i * step + r * rank_step] : T{}; }
+  __device__ T at(int i, int r) const { return i < (int)length && r < (int)rank ? data[i * step + r * rank_step] : T{}; }
 };
 
 struct Operands {
@@ -21,22 +21,23 @@ struct Operands {
 
 extern "C" __global__ void __launch_bounds__(WARPS * 32, RANKS == 16 ? 2 : 1) thin_products(Operands o) {
   constexpr int TILES = RANKS / 8, SUMS = MATRICES * RANKS;
-  i64 rows = o.inputs[0].rows, columns = o.inputs[0].columns, strips = (columns + STRIDE - 1) / STRIDE;
-  i64 strip = blockIdx.x % strips, band = blockIdx.x / strips, c = strip * STRIDE + OWN_COLUMN;
-  i64 first = band * o.band, end = first + o.band < rows ? first + o.band : rows;
+  // Only addresses are 64 bits wide, as registers are scarce here.
+  int rows = o.inputs[0].rows, columns = o.inputs[0].columns, strips = (columns + STRIDE - 1) / STRIDE;
+  int strip = blockIdx.x % strips, band = blockIdx.x / strips, c = strip * STRIDE + OWN_COLUMN;
+  int first = band * o.band, end = min(first + (int)o.band, rows);
 
   Piece<T> factors[MATRICES][TILES], x[2][INPUTS];  // a thread has the rows QUAD and QUAD + 8 of a tile
   if (ALONG) EACH_OF(m, MATRICES) EACH_OF(tile, TILES) EACH factors[m][tile][e] = o.factors[m].at(c + e, 8 * tile + QUAD);
-  auto exists = [&](i64 row) { return row < end && c < columns; };
-  auto fetch = [&](i64 row) {
+  auto exists = [&](int row) { return row < end && c < columns; };
+  auto fetch = [&](int row) {
     EACH_OF(h, 2) if (exists(row + 8 * h)) EACH_OF(i, INPUTS) x[h][i] = load(o.inputs[i][row + 8 * h] + c);
   };
 
   float down[MATRICES][RANKS / 16][N / 2][4] = {};
   fetch(first + QUAD);
-  for (i64 top = first; top < end; top += 16) {
+  for (int top = first; top < end; top += 16) {
     Piece<T> y[2][MATRICES] = {};
-    EACH_OF(h, 2) if (i64 row = top + QUAD + 8 * h; exists(row)) {
+    EACH_OF(h, 2) if (int row = top + QUAD + 8 * h; exists(row)) {
       compute(o.constants, x[h], y[h]);
       if (STORES) EACH_OF(m, MATRICES) store(o.matrices[m][row] + c, y[h][m]);
     }
@@ -50,13 +51,13 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, RANKS == 16 ? 2 : 1) th
     float along[MATRICES * TILES][4] = {};
     EACH_OF(m, MATRICES) EACH_OF(tile, TILES) add_tile(along[m * TILES + tile], y[0][m], y[1][m], factors[m][tile]);
     finish_tiles(along, [&](int row, int sum, float total) {
-      if (top + row < end) o.along[(strip * SUMS + sum) * rows + top + row] = total;
+      if (top + row < end) o.along[(i64)(strip * SUMS + sum) * rows + top + row] = total;
     });
   }
   if (DOWN && c < columns) EACH_OF(m, MATRICES) EACH_OF(tile, RANKS / 16) EACH_OF(h, 2) {
     Piece<float> sums;
     EACH sums[e] = down[m][tile][e / 2][2 * h + e % 2];
-    store(o.down + (band * SUMS + m * RANKS + 16 * tile + 8 * h + QUAD) * columns + c, sums);
+    store(o.down + (i64)(band * SUMS + m * RANKS + 16 * tile + 8 * h + QUAD) * columns + c, sums);
   }
 }
 

@@ -62,7 +62,15 @@ def fold_scales(graph: Graph) -> Graph:
 
 def join_adapters(graph: Graph) -> Graph:
     new, readers, kept = Edit(graph), graph.readers(), set(kept_values(graph))
+    fixed = set(graph.state()) - graph.updates.keys()
+    borders: dict[tuple[Tensor, bool], dict[Tensor, int]] = {}
     joined: dict[tuple[Tensor, ...], Tensor] = {}
+
+    def holds_throughout(frozen: _Frozen, terms: Sequence[_Term]) -> bool:
+        """A border may be laid just once, at the program's start."""
+        factors = {term.factor: term.start for term in terms}
+        first = borders.setdefault((frozen.weight[0], frozen.backward), factors)
+        return first == factors and fixed.issuperset(factors)
 
     def widened(x: Tensor, lows: Sequence[Tensor], width: int) -> Tensor:
         parts, tokens = [new[x]], x.shape[0]
@@ -80,7 +88,7 @@ def join_adapters(graph: Graph) -> Graph:
         tape.scope.set(node.scope)
         frozen, terms = _forward(node) or _backward(node, readers) or (None, ())
         *offsets, rank = accumulate((static(term.low.shape[1]) for term in terms), initial=0)
-        if frozen is None or not 0 < rank <= WIDEST:
+        if frozen is None or not 0 < rank <= WIDEST or not holds_throughout(frozen, terms):
             new.keep(node)
             continue
         (lows, factors, starts), width = zip(*terms, strict=True), rank + -rank % PIECE

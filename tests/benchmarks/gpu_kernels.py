@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from engine.backends.cuda.borders import laid_first
 from engine.backends.cuda.launches import Gemm, KernelLaunch
 from engine.ops.attention import AttentionOp
 from engine.ops.head import HeadOp
@@ -51,7 +52,7 @@ def breakdown(fitting, mark, milliseconds):
     record = backend.record
 
     def marked(work):
-        launches = list(backend.choices.launches(work))
+        launches = list(backend.choices.launches(laid_first(work)))
         for launch, call in zip(launches, backend.choices.prepared(launches), strict=True):
             started = mark()
             backend.gpu.run([call])

@@ -20,7 +20,7 @@ from engine.graph.graph import trace
 from engine.graph.shapes import ShapeError, Spec
 from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import LanguageModel
-from engine.nn.adapting import attach, linear_layers
+from engine.nn.adapting import attach, frame_weights, linear_layers
 from engine.nn.lora import LoraSettings
 from engine.nn.storage import TrainableWeights, allocate
 from engine.ops import views
@@ -323,7 +323,9 @@ def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, b
     if backend.name in ("reference", "webgpu"):
         pytest.skip("it expands the norm and RoPE")
     model = LanguageModel(Checkpoint.open(str(tiny)).config, backend.precisions[0])
-    slots = attach(model, LoraSettings(4, 8, tuple(linear_layers(model))))
+    slots = attach(model, LoraSettings(8, 16, tuple(linear_layers(model))))
+    if backend.joins_adapters:
+        frame_weights(model)
     weights = TrainableWeights(slots)
     step = Step(Sft(), model, weights, OptimizerSettings())
     planner = Planner(step, backend, Workload(Demand(40, 1, 40, 40, 40), None, 64, 0))

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from engine.backends import geometry
-from engine.backends.cuda import attention, maps, products, thin, tiled_attention
+from engine.backends.cuda import attention, maps, own_attention, products, thin
+from engine.backends.cuda.borders import Border, laid_first
 from engine.backends.cuda.launches import (
     BLAS_TYPES,
     BLAS_WORKSPACE,
@@ -172,6 +173,7 @@ class CudaBackend(Backend):
         self.gpu = gpu
         self.name = f"cuda:{gpu.index}"
         self._cudnn_serves = partial(attention.serves, gpu.capability)
+        forward = self._cudnn_or(own_attention.FORWARD, attention.bind_forward)
         backward = partial(attention.bind_backward, self)
         has_tiles = gpu.capability >= attention.AMPERE
         nf4_linear, bordered = (
@@ -181,8 +183,10 @@ class CudaBackend(Backend):
             Nf4Linear: Kernel(nf4_linear, _is_float, geometry.nf4_scratch),
             ThinProducts: Kernel(partial(thin.bind, has_tiles), scratch=thin.scratch),
             BorderedProduct: Kernel(bordered, _is_float, products.bordered_scratch),
-            Attention: self._cudnn_or(tiled_attention.FORWARD, attention.bind_forward),
-            AttentionBackward: self._cudnn_or(tiled_attention.BACKWARD, backward),
+            Attention: forward._replace(
+                bind=lambda op, call: own_attention.for_few(op, call) or forward.bind(op, call)
+            ),
+            AttentionBackward: self._cudnn_or(own_attention.BACKWARD, backward),
             Scatter: Kernel(partial(_scatter, self), _is_float),
         }
         self.precisions = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
@@ -207,8 +211,8 @@ class CudaBackend(Backend):
             return 1 << (size - 1).bit_length()
         return round_up(size, max(16, 1 << (size.bit_length() - 5)))
 
-    def record(self, launches: Sequence[Work]) -> Callable[[], None]:
-        return _Replay(self.choices, launches)
+    def record(self, launches: Sequence[Work | Border]) -> Callable[[], None]:
+        return _Replay(self.choices, laid_first(launches))
 
     @property
     def choices(self) -> Choices:

@@ -31,6 +31,7 @@ BLAS_WORKSPACE = 64 << 20
 ALIGNED = 256  # bytes; no kernel of cuBLAS asks for more
 CONTEXT_BYTES = 600 << 20  # the driver takes about this much before free memory can be asked for
 WIDE, WARP = 8, 32  # elements that a thread takes at once where it can; threads
+MOST_PARTS = 3  # of a joined weight: Q, K and V
 LEAST_TIMED = 1 << 20  # elements; on fewer, any kernel takes as long as a launch
 
 Extent: TypeAlias = tuple[int, int]  # an address, and a number of bytes

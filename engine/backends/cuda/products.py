@@ -5,7 +5,9 @@ from itertools import accumulate, chain
 from typing import cast
 
 from engine.backends import geometry
+from engine.backends.cuda.borders import Border, lay
 from engine.backends.cuda.launches import (
+    MOST_PARTS,
     WIDE,
     Alternatives,
     Extent,
@@ -14,9 +16,7 @@ from engine.backends.cuda.launches import (
     aligned_width,
     extent,
     gemm,
-    kernel_file,
     per_row,
-    program,
     words,
 )
 from engine.backends.geometry import Product
@@ -29,7 +29,6 @@ from engine.ops import nf4
 from engine.ops.borders import BorderedProduct, ScaledMatmul, frame_shape
 from engine.ops.products import AddMatmul, Matmul
 
-MOST_PARTS = 3  # of a joined weight: Q, K and V
 THREADS = 256
 TILE_ROWS, TILE_TOKENS = 16, 32  # of a block of multiply_tiles
 # The most tokens for which multiplying straight from the codes may beat dequantising: a value at
@@ -62,7 +61,7 @@ def bordered_scratch(node: Node) -> list[Spec]:
     return [frame] if len(weight) > 1 else []
 
 
-def bordered(has_tiles: bool, op: BorderedProduct, call: Call) -> Sequence[Work]:
+def bordered(has_tiles: bool, op: BorderedProduct, call: Call) -> Sequence[Work | Border]:
     (joined, factors, weight), (output,) = op.operands(call.inputs), call.outputs
     (frame,), height = call.scratch or weight, sum(op.rows)
     corner = frame.narrow(0, 0, height).narrow(1, 0, op.columns)
@@ -72,17 +71,16 @@ def bordered(has_tiles: bool, op: BorderedProduct, call: Call) -> Sequence[Work]
         corner.narrow(axis, 0, inner + op.width),
         joined.narrow(1, 0, inner + op.width),
     )
-    border = extended.narrow(axis, inner, op.width)
-    laying = _lay_border(border, factors, op.places)
+    border = Border(extended.narrow(axis, inner, op.width), factors, op.places)
     whole = gemm(Product(inputs, extended if op.backward else extended.permute((1, 0)), output))
     if not call.scratch:
-        return [laying, whole]
+        return [border, whole]
     stack, (x, lows) = _Stack(weight, op.rows, has_tiles), inputs.split(1, [inner, op.width])
     direct: list[list[Work]] = [
-        [gemm(Product(lows, border.permute((1, 0)), output)), launch]
+        [gemm(Product(lows, border.place.permute((1, 0)), output)), launch]
         for launch in ([] if op.backward else stack.multiplications(x, output))
     ]
-    return [laying, *_any_of(op, x, direct, [stack.dequantise(corner), whole])]
+    return [lay(border), *_any_of(op, x, direct, [stack.dequantise(corner), whole])]
 
 
 def _any_of(
@@ -96,17 +94,6 @@ def _any_of(
         return dequantised
     ways = [*direct, dequantised] if x.shape[0] <= TILE_TOKENS else [dequantised, *direct]
     return [Alternatives(f"{op} of {x.shape[0]} in {x.dtype}, {len(ways)} ways", ways, added_to)]
-
-
-def _lay_border(
-    border: Array, factors: Sequence[Array], places: Sequence[tuple[int, int]]
-) -> KernelLaunch:
-    fields = [(*geometry.as_rows(x), *place) for x, place in zip(factors, places, strict=True)]
-    fields += [(0,) * 6] * (MOST_PARTS - len(fields))
-    width = aligned_width([border, *factors])
-    values = words(geometry.as_rows(border)), words([*chain(*fields)])
-    source = program(kernel_file("border.cu"), width, border.dtype)
-    return KernelLaunch(source, "lay_border", -(-border.size // (width * THREADS)), THREADS, values)
 
 
 class _Stack:

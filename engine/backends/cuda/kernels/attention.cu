@@ -4,7 +4,7 @@
 
 #define TILE 32
 #define OWN 4
-#define EACH_ROW _Pragma("unroll") for (int r = 0; r < OWN; ++r)
+#define EACH_ROW EACH_OF(r, OWN)
 #define ACROSS_TILE _Pragma("unroll 4") for (int i = 0; i < TILE; ++i)  // whole, it compiles slowly
 #define LANE ((int)threadIdx.x % TILE)
 #define ROW ((int)threadIdx.x / TILE * OWN + r)

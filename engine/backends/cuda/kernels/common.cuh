@@ -46,7 +46,8 @@ __device__ inline float round_to_bfloat16(float x) { return bf16(x); }
 __device__ inline float round_to_float16(float x) { return f16(x); }
 
 #define INF __uint_as_float(0x7f800000)
-#define EACH _Pragma("unroll") for (int e = 0; e < N; ++e)
+#define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define EACH EACH_OF(e, N)
 // The block's threads take turns at the N-wide pieces of a row.
 #define PIECES(c, width) for (i64 c = threadIdx.x * N; c < (width); c += blockDim.x * N)
 

@@ -6,7 +6,7 @@
 // four that follow the queries, and four that follow the keys. A block for each operand.
 struct Strides { i64 of[8]; };
 
-extern "C" __global__ void describe_spans(Rows<int> spans, Rows<i64> table, Strides strides) {
+extern "C" __global__ void describe_spans(Rows<int> spans, Rows<i64> table, const __grid_constant__ Strides strides) {
   int operand = blockIdx.x;
   bool by_key = operand >= 4;
   for (int i = threadIdx.x; i < spans.rows; i += blockDim.x) {

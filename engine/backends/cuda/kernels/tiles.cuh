@@ -8,7 +8,6 @@ constexpr int WARPS = 8, STRIDE = WARPS * 4 * N;  // a block's warps take turns 
 
 #define QUAD ((int)threadIdx.x % 32 / 4)
 #define OWN_COLUMN ((int)threadIdx.x / 32 * 4 * N + (int)threadIdx.x % 4 * N)
-#define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 #ifdef __CUDA_ARCH__  // the tests supply their own
 #define MMA(type)                                                                       \

@@ -1,11 +1,13 @@
-"""Attention by our own kernels: in float32, with capped scores, and on cards before Ampere."""
+"""Attention by our own kernels: in decoding, in float32, with capped scores, and before Ampere."""
 
 from typing import cast
 
 from engine.backends.cuda.launches import (
     BLAS_TYPES,
+    WIDE,
     KernelLaunch,
     Launch,
+    aligned_width,
     arguments,
     kernel_file,
     program,
@@ -24,6 +26,19 @@ def _accepts(node: Node) -> bool:
     return (
         cast(AttentionOp, node.op).head_size <= LARGEST_HEAD and node.inputs[0].dtype in BLAS_TYPES
     )
+
+
+def for_few(op: Attention, call: Call) -> list[Launch]:
+    """Nothing, unless there is at most a query for each span."""
+    q, k, v, spans = call.inputs
+    if q.shape[0] > spans.shape[0] or aligned_width([q, k, v], op.head_size) != WIDE:
+        return []
+    lanes = 1 << (op.head_size // WIDE - 1).bit_length()
+    layout = words([op.heads, op.heads // op.kv_heads, op.head_size, lanes, op.window])
+    settings = arguments(float(op.scale), float(op.cap))
+    values = (*arguments(*call.inputs, *call.outputs), layout, *settings)
+    source = program(kernel_file("decode.cu"), WIDE, q.dtype)
+    return [KernelLaunch(source, "attend_few", q.shape[0] * op.heads, THREADS, values)]
 
 
 def _forward(op: Attention, call: Call) -> list[Launch]:

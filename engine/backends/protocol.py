@@ -11,7 +11,7 @@ from engine.errors import InputError
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import BY_NAME, DType, HostArray, float16
 from engine.graph.graph import Graph
-from engine.graph.shapes import Sizes, Spec
+from engine.graph.shapes import Scratch, Sizes
 from engine.graph.tensor import Node, Op
 from engine.ranks.collectives import THROUGH_HOST_BYTES, Collectives, ThroughHost
 from engine.ranks.team import Team
@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
 
     bind: Callable[[Any, Call], Iterable[Any]]  # to launches, in the form that `record` takes
     accepts: Callable[[Node], bool] = lambda node: True
-    scratch: Callable[[Node], Sequence[Spec]] = lambda node: ()
+    scratch: Callable[[Node], Sequence[Scratch]] = lambda node: ()
 
 
 class Backend(ABC):
@@ -74,7 +74,7 @@ class Backend(ABC):
             raise InputError(f"{name} is not supported on {self.name}")
         return dtype
 
-    def scratch(self, node: Node) -> Sequence[Spec]:
+    def scratch(self, node: Node) -> Sequence[Scratch]:
         kernel = self.kernels.get(type(node.op))
         return kernel.scratch(node) if kernel else ()
 

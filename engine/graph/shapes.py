@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from traceback import walk_stack
 from typing import NamedTuple, TypeAlias
 
@@ -44,6 +44,10 @@ class Spec(NamedTuple):
 
     def nbytes(self, sizes: Sizes) -> int:
         return math.prod(concrete(self.shape, sizes)) * self.dtype.itemsize
+
+
+# A kernel's working memory. A function is asked once, with the largest sizes.
+Scratch: TypeAlias = Spec | Callable[[Sizes], Spec]
 
 
 def concrete(shape: Shape, sizes: Sizes) -> tuple[int, ...]:

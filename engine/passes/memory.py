@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.graph.graph import Graph
-from engine.graph.shapes import Sizes, Spec
+from engine.graph.shapes import Scratch, Sizes
 from engine.graph.tensor import Node, Tensor
 from engine.ops.views import Concatenate, View
 
@@ -25,9 +25,12 @@ class MemoryPlan:
 
 
 def plan_memory(
-    graph: Graph, sizes: Sizes, scratch_of: Callable[[Node], Sequence[Spec]]
+    graph: Graph, sizes: Sizes, scratch_of: Callable[[Node], Sequence[Scratch]]
 ) -> MemoryPlan:
-    scratch = {node: [Tensor(*spec) for spec in scratch_of(node)] for node in graph.nodes}
+    scratch = {
+        node: [Tensor(*(x(sizes) if callable(x) else x)) for x in scratch_of(node)]
+        for node in graph.nodes
+    }
     hosts = _hosts(graph)
     state = set(graph.state())
     moments = [

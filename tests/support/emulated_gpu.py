@@ -96,10 +96,23 @@ def run_gemm(gemm):
     c[...] = product + c.astype(np.float32) if gemm.accumulate else product
 
 
+def asked_bytes(shape):
+    """For the backward pass on Hopper, as cuDNN's front end adds it up."""
+    strides, group = dict(shape.row_strides), shape.heads // shape.kv_heads
+    queries, shared = shape.spans * shape.heads * shape.longest, group > 1
+    sums = shape.most_rows * (strides["dq"] + shared * group * (strides["dk"] + strides["dv"]))
+    if shape.head_size % 16:
+        sums = queries * shape.head_size * (1 + 2 * shared)
+    return 4 * (sums + queries) + 2 * queries * shape.longest * shape.deterministic
+
+
 def run_attention(launch):
-    shape, addresses = launch
+    shape, addresses, (room, nbytes) = launch
     strides = dict(shape.row_strides)
     assert all(address % 16 == 0 for address in addresses.values())
+    if "do" in strides:
+        assert asked_bytes(shape) <= nbytes
+        ctypes.memset(room, 0xFF, asked_bytes(shape))
     layout = (shape.spans, shape.heads, shape.longest)
     statistics = at(
         addresses["statistics"], np.float32, layout, (layout[1] * layout[2], layout[2], 1)

@@ -15,7 +15,7 @@ from engine.backends.protocol import Call, Kernel
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.graph import Graph
-from engine.graph.shapes import Sizes, Spec
+from engine.graph.shapes import Scratch, Sizes, Spec
 from engine.graph.tensor import Node, Op
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 from engine.ops.elementwise import Map
@@ -156,7 +156,7 @@ def _primitive(kind: type[Op], kernel: Kernel) -> Kernel:
 def _in_float32(kernel: Kernel) -> Kernel:
     """`kernel`, which hands its operands to the BLAS, run on float32 copies of 16-bit ones."""
 
-    def scratch(node: Node) -> list[Spec]:
+    def scratch(node: Node) -> list[Scratch]:
         halves = [x for x in (*node.inputs, *node.outputs) if x.dtype in dtypes.HALVES]
         return [*(Spec(x.shape, dtypes.float32) for x in halves), *kernel.scratch(node)]
 

@@ -1,8 +1,14 @@
-"""Attention through cuDNN: the launches that describe our spans to it, and its own."""
+"""Which kernels compute attention, and the launches that describe our spans to cuDNN.
 
+What cuDNN serves, and the room that it asks for, are as its front end's source has them.
+"""
+
+from collections.abc import Sequence
 from typing import cast
 
+from engine.backends.cuda import maps, own_attention
 from engine.backends.cuda.launches import (
+    AMPERE,
     AttentionLaunch,
     AttentionShape,
     KernelLaunch,
@@ -16,70 +22,115 @@ from engine.backends.protocol import Backend, Call, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.dtypes import DType
-from engine.graph.shapes import Sizes, Spec, concrete
-from engine.graph.tensor import Node, Op
+from engine.graph.shapes import Scratch, Sizes, Spec, concrete
+from engine.graph.tensor import Node
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
+from engine.ops.elementwise import Map
 
 OPERANDS = ("q", "o", "dq", "do", "k", "v", "dk", "dv")  # in the order that describe_spans expects
 TILE = 64  # cuDNN's kernels want the longest sequence to be a multiple of it
 THREADS = 256
-DETERMINISTIC_WORKSPACE = 10  # times the usual
-AMPERE, HOPPER = 80, 90  # compute capabilities
+HOPPER, DATA_CENTRE = 9, (9, 10)  # the first digits of compute capabilities
+SPARE, SPARE_BYTES = 1.125, 1 << 20  # for what its kernels need besides
+MOST_SCORE_BYTES = 3 << 30  # to be deterministic it stores all scores; for more, our kernel runs
 
 
-def serves(capability: int, op: Op, dtype: DType) -> bool:
-    op, largest = cast(AttentionOp, op), 256 if capability >= HOPPER else 128
-    fits = op.head_size % 8 == 0 and op.head_size <= largest and not op.cap
-    return fits and capability >= AMPERE and dtype in dtypes.HALVES
+class AttentionKernels:
+    def __init__(self, backend: Backend, capability: int):
+        self.backend, self.capability = backend, capability
 
+    def forward_scratch(self, node: Node) -> list[Spec]:
+        op, spans = cast(AttentionOp, node.op), node.inputs[3].shape[0]
+        if not self._cudnn_serves(op, node.inputs[0].dtype):
+            return []
+        # A row of the table needs one entry more than there are spans, and 16-byte alignment.
+        table = Spec((2 + len(OPERANDS), spans, 2), dtypes.int64)
+        return [table, Spec((spans, op.heads, round_up(op.longest, TILE)), dtypes.float32)]
 
-def workspace_bytes(node: Node, sizes: Sizes) -> int:
-    """A bound on what cuDNN asks for: float32 sums for dq, and dk and dv for every query head."""
-    (queries, width), (keys, _) = (concrete(x.shape, sizes) for x in node.inputs[:2])
-    return _most_rows(max(queries, keys)) * width * (4 + 2 * 2 + 1)
+    def forward(self, op: Attention, call: Call) -> list[Launch]:
+        (q, k, v, spans), (o, logsumexp), scratch = call
+        if few := own_attention.for_few(op, call):
+            return few
+        if not scratch:
+            return own_attention.forward(op, call)
+        describe, attend = _launches(op, spans, scratch, {"q": q, "k": k, "v": v, "o": o})
+        return [describe, attend, _move_statistics(spans, logsumexp, scratch[1], to_padded=False)]
 
+    def backward_scratch(self, node: Node) -> list[Scratch]:
+        """Our own kernel's; and for cuDNN that of the forward pass, gradients and a workspace."""
+        op, (q, k, _, spans, _, logsumexp, _) = cast(AttentionOp, node.op), node.inputs
+        if not (described := self.forward_scratch(node)):
+            return [logsumexp.spec]
 
-def _most_rows(rows: int) -> int:
-    """A graph takes seconds to build, so each serves all sizes up to a power of two."""
-    return 1 << (rows - 1).bit_length()
+        def most_rows(sizes: Sizes) -> int:
+            return max(concrete((q.shape[0], k.shape[0]), sizes))
 
+        def workspace(sizes: Sizes) -> Spec:
+            nbytes = self._workspace_bytes(op, most_rows(sizes), concrete(spans.shape, sizes)[0])
+            most = MOST_SCORE_BYTES if self.backend.deterministic else nbytes
+            return Spec((min(nbytes, most),), dtypes.uint8)
 
-def scratch(node: Node) -> list[Spec]:
-    op, spans = cast(AttentionOp, node.op), node.inputs[3].shape[0]
-    # A row of the table needs one entry more than there are spans, and 16-byte alignment.
-    table = Spec((2 + len(OPERANDS), spans, 2), dtypes.int64)
-    return [table, Spec((spans, op.heads, round_up(op.longest, TILE)), dtypes.float32)]
+        def longest_dq(sizes: Sizes) -> Spec:
+            """As a graph takes seconds to build, each serves all sizes up to these rows."""
+            return Spec((most_rows(sizes), q.shape[1]), q.dtype)
 
+        return [logsumexp.spec, *described, longest_dq, k.spec, k.spec, workspace]
 
-def bind_forward(op: Attention, call: Call) -> list[Launch]:
-    (q, k, v, spans), (o, logsumexp), _ = call
-    describe, attend = _launches(op, call, {"q": q, "k": k, "v": v, "o": o})
-    return [describe, attend, _move_statistics(spans, logsumexp, call.scratch[1], to_padded=False)]
+    def backward(self, op: AttentionBackward, call: Call) -> list[Launch]:
+        (q, k, v, spans, o, logsumexp, do), gradients, (means, *scratch) = call
+        if not scratch or scratch[-1].size < self._workspace_bytes(
+            op, scratch[2].shape[0], spans.shape[0]
+        ):
+            return own_attention.backward(op, call, means)
+        # Its sums take a multiple of the gradients' row strides, so those must have no gaps.
+        dq, dk, dv = dense = [
+            x if x.strides[0] == x.shape[1] else room.narrow(0, 0, x.shape[0])
+            for x, room in zip(gradients, scratch[2:5], strict=True)
+        ]
+        operands = {"q": q, "k": k, "v": v, "o": o, "do": do, "dq": dq, "dk": dk, "dv": dv}
+        describe, attend = _launches(op, spans, scratch, operands)
+        rows, deterministic = scratch[2].shape[0], self.backend.deterministic
+        shape = attend.shape._replace(most_rows=rows, deterministic=deterministic)
+        launches: list[Launch] = [
+            describe,
+            _move_statistics(spans, logsumexp, scratch[1], to_padded=True),
+            AttentionLaunch(shape, attend.addresses, (scratch[-1].address, scratch[-1].size)),
+        ]
+        for source, x in zip(dense, gradients, strict=True):
+            if source is not x:
+                launches += maps.bind_map(
+                    Map.copying(Spec(x.shape, x.dtype)), Call([source], [x], [])
+                )
+        return launches
 
+    def _cudnn_serves(self, op: AttentionOp, dtype: DType) -> bool:
+        generation = self.capability // 10
+        fits = op.head_size % 8 == 0 and op.head_size <= (256 if generation == HOPPER else 128)
+        must_repeat = self.backend.deterministic and isinstance(op, AttentionBackward)
+        can = generation in DATA_CENTRE if must_repeat else self.capability >= AMPERE
+        return fits and can and not op.cap and dtype in dtypes.HALVES
 
-def bind_backward(backend: Backend, op: AttentionBackward, call: Call) -> list[Launch]:
-    (q, k, v, spans, o, logsumexp, do), (dq, dk, dv), _ = call
-    operands = {"q": q, "k": k, "v": v, "o": o, "do": do, "dq": dq, "dk": dk, "dv": dv}
-    describe, attend = _launches(op, call, operands, backend.deterministic)
-    return [describe, _move_statistics(spans, logsumexp, call.scratch[1], to_padded=True), attend]
+    def _workspace_bytes(self, op: AttentionOp, rows: int, spans: int) -> int:
+        """Sums for dq and, if heads share keys, each head's own dk and dv. All are float32."""
+        padded = spans * (longest := round_up(op.longest, TILE))
+        is_packed = self.capability // 10 in DATA_CENTRE and op.head_size % 16 == 0
+        sums = (rows if is_packed else padded) * op.head_size * (1 + 2 * (op.heads > op.kv_heads))
+        scores = 2 * padded * longest * self.backend.deterministic
+        return int(SPARE * op.heads * (4 * (sums + padded) + scores)) + SPARE_BYTES
 
 
 def _launches(
-    op: AttentionOp, call: Call, operands: dict[str, Array], deterministic: bool = False
-) -> tuple[Launch, Launch]:
-    spans, (room, statistics) = call.inputs[3], call.scratch
+    op: AttentionOp, spans: Array, scratch: Sequence[Array], operands: dict[str, Array]
+) -> tuple[KernelLaunch, AttentionLaunch]:
+    room, statistics, *_ = scratch
     table = room.reshape((room.shape[0], room.shape[1] * room.shape[2]))
     strides = {name: x.strides[0] for name, x in operands.items()}
-    values = (
-        *arguments(spans, table),
-        words([strides.get(name, 0) for name in OPERANDS]),
-    )
+    values = (*arguments(spans, table), words([strides.get(name, 0) for name in OPERANDS]))
     describe = KernelLaunch(_source(), "describe_spans", len(OPERANDS), THREADS, values)
 
     rows = ("query lengths", "key lengths", *(f"{name} starts" for name in OPERANDS))
     addresses = {name: table.select(row).address for row, name in enumerate(rows)}
     addresses |= {name: x.address for name, x in {**operands, "statistics": statistics}.items()}
-    most_rows = _most_rows(max(operands["q"].shape[0], operands["k"].shape[0]))
     shape = AttentionShape(
         operands["q"].dtype,
         op.heads,
@@ -89,9 +140,7 @@ def _launches(
         op.window if op.window < op.longest else None,
         spans.shape[0],
         statistics.shape[2],
-        most_rows if "do" in operands else 0,
         tuple(strides.items()),
-        deterministic,
     )
     return describe, AttentionLaunch(shape, addresses)
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from engine.backends import geometry
-from engine.backends.cuda import attention, maps, own_attention, products, thin
+from engine.backends.cuda import maps, own_attention, products, thin
+from engine.backends.cuda.attention import AttentionKernels
 from engine.backends.cuda.borders import Border, laid_first
 from engine.backends.cuda.launches import (
+    AMPERE,
     BLAS_TYPES,
     BLAS_WORKSPACE,
     C_TYPES,
@@ -33,7 +35,7 @@ from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes, Spec, static
-from engine.graph.tensor import Node, Op, Tensor
+from engine.graph.tensor import Node, Op
 from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.borders import BorderedProduct, Gap, ScaledMatmul
 from engine.ops.elementwise import Map
@@ -172,38 +174,22 @@ class CudaBackend(Backend):
     def __init__(self, gpu: Gpu):
         self.gpu = gpu
         self.name = f"cuda:{gpu.index}"
-        self._cudnn_serves = partial(attention.serves, gpu.capability)
-        forward = self._cudnn_or(own_attention.FORWARD, attention.bind_forward)
-        backward = partial(attention.bind_backward, self)
-        has_tiles = gpu.capability >= attention.AMPERE
-        nf4_linear, bordered = (
-            partial(x, has_tiles) for x in (products.nf4_linear, products.bordered)
-        )
+        attending, is_recent = AttentionKernels(self, gpu.capability), gpu.capability >= AMPERE
         self.kernels = KERNELS | {
-            Nf4Linear: Kernel(nf4_linear, _is_float, geometry.nf4_scratch),
-            ThinProducts: Kernel(partial(thin.bind, has_tiles), scratch=thin.scratch),
-            BorderedProduct: Kernel(bordered, _is_float, products.bordered_scratch),
-            Attention: forward._replace(
-                bind=lambda op, call: own_attention.for_few(op, call) or forward.bind(op, call)
+            Nf4Linear: Kernel(
+                partial(products.nf4_linear, is_recent), _is_float, geometry.nf4_scratch
             ),
-            AttentionBackward: self._cudnn_or(own_attention.BACKWARD, backward),
+            BorderedProduct: Kernel(
+                partial(products.bordered, is_recent), _is_float, products.bordered_scratch
+            ),
+            ThinProducts: Kernel(partial(thin.bind, is_recent), scratch=thin.scratch),
+            Attention: Kernel(attending.forward, own_attention.accepts, attending.forward_scratch),
+            AttentionBackward: Kernel(
+                attending.backward, own_attention.accepts, attending.backward_scratch
+            ),
             Scatter: Kernel(partial(_scatter, self), _is_float),
         }
-        self.precisions = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
-        if gpu.capability < attention.AMPERE:
-            self.precisions = self.precisions[1:]
-
-    def _cudnn_or(self, ours: Kernel, bind: Callable[[Any, Call], list[Launch]]) -> Kernel:
-        theirs = Kernel(bind, scratch=attention.scratch)
-
-        def chosen(op: Op, operands: Sequence[Array | Tensor]) -> Kernel:
-            return theirs if self._cudnn_serves(op, operands[0].dtype) else ours
-
-        return Kernel(
-            lambda op, call: chosen(op, call.inputs).bind(op, call),
-            ours.accepts,
-            lambda node: chosen(node.op, node.inputs).scratch(node),
-        )
+        self.precisions = (dtypes.bfloat16,) * is_recent + (dtypes.float16, dtypes.float32)
 
     def bucket(self, size: int) -> int:
         """Sixteen sizes to each doubling, so that large batches are at most 6% padding."""
@@ -257,10 +243,5 @@ class CudaBackend(Backend):
         rounding = sum(
             -n % PAGE if n > PAGE // 2 else n for n in (x.spec.nbytes({}) for x in state)
         )
-        backward = [node for node in nodes if isinstance(node.op, AttentionBackward)]
-        backward = [x for x in backward if self._cudnn_serves(x.op, x.inputs[0].dtype)]
-        # Smaller workspaces are kept too, as captured graphs point at them.
-        cudnn = 2 * max((attention.workspace_bytes(node, sizes) for node in backward), default=0)
-        cudnn *= attention.DETERMINISTIC_WORKSPACE if self.deterministic else 1
-        libraries = CONTEXT_BYTES + LIBRARY_BYTES + BLAS_WORKSPACE + cudnn
+        libraries = CONTEXT_BYTES + LIBRARY_BYTES + BLAS_WORKSPACE
         return libraries + rounding + len(nodes) * NODE_BYTES

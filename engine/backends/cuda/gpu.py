@@ -24,6 +24,7 @@ from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 
 OUT_OF_MEMORY = 2  # the runtime's status
+LEAST_WORKSPACE = 1 << 20
 
 
 class Gpu:
@@ -122,11 +123,12 @@ class Gpu:
                 return partial(self._kernels[source, name], (blocks,), (threads,), arguments)
             case Gemm():
                 return self._blas.prepare(launch)
-            case AttentionLaunch(shape, addresses):
+            case AttentionLaunch(shape, addresses, (room, nbytes)):
                 if shape not in self._graphs:
                     graph = dnn.AttentionGraph(shape, self._dnn)
-                    self._graphs[shape] = graph, self._workspace(graph.build())
-                graph, workspace = self._graphs[shape]
+                    self._graphs[shape] = graph, graph.build()
+                graph, needed = self._graphs[shape]
+                workspace = room if room and needed <= nbytes else self._workspace(needed)
                 return partial(graph.execute, addresses, workspace)
 
     def algorithms(self, gemm: Gemm) -> int:
@@ -159,5 +161,5 @@ class Gpu:
 
     def _workspace(self, nbytes: int) -> int:
         if not self._workspaces or self._workspaces[-1].size < nbytes:
-            self._workspaces.append(self.allocate(nbytes)[1])
+            self._workspaces.append(self.allocate(max(nbytes, LEAST_WORKSPACE))[1])
         return int(self._workspaces[-1].ptr)

@@ -31,6 +31,7 @@ BLAS_WORKSPACE = 64 << 20
 ALIGNED = 256  # bytes; no kernel of cuBLAS asks for more
 CONTEXT_BYTES = 600 << 20  # the driver takes about this much before free memory can be asked for
 WIDE, WARP = 8, 32  # elements that a thread takes at once where it can; threads
+AMPERE = 80  # the first compute capability with bf16
 MOST_PARTS = 3  # of a joined weight: Q, K and V
 LEAST_TIMED = 1 << 20  # elements; on fewer, any kernel takes as long as a launch
 
@@ -95,14 +96,16 @@ class AttentionShape(NamedTuple):
     window: int | None
     spans: int
     longest: int
-    most_rows: int
     row_strides: tuple[tuple[str, int], ...]  # of q, k, v and o, and of any gradients
-    deterministic: bool  # in the backward pass
+    # For the backward pass:
+    most_rows: int = 0
+    deterministic: bool = False
 
 
 class AttentionLaunch(NamedTuple):
     shape: AttentionShape
     addresses: Mapping[str, int]  # operands, "<operand> starts", both lengths and "statistics"
+    room: Extent = (0, 0)  # for its workspace; if that is too little, one is allocated
 
 
 class Alternatives(NamedTuple):

@@ -13,7 +13,7 @@ from engine.backends.cuda.launches import (
     program,
     words,
 )
-from engine.backends.protocol import Call, Kernel
+from engine.backends.protocol import Call
 from engine.graph.array import Array
 from engine.graph.tensor import Node
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
@@ -22,7 +22,7 @@ TILE, THREADS = 32, 256
 LARGEST_HEAD = 256  # a thread's share of two such tiles stays in registers
 
 
-def _accepts(node: Node) -> bool:
+def accepts(node: Node) -> bool:
     return (
         cast(AttentionOp, node.op).head_size <= LARGEST_HEAD and node.inputs[0].dtype in BLAS_TYPES
     )
@@ -41,12 +41,13 @@ def for_few(op: Attention, call: Call) -> list[Launch]:
     return [KernelLaunch(source, "attend_few", q.shape[0] * op.heads, THREADS, values)]
 
 
-def _forward(op: Attention, call: Call) -> list[Launch]:
+def forward(op: Attention, call: Call) -> list[Launch]:
     return [_launch("attend", op, op.heads, *call.inputs, *call.outputs)]
 
 
-def _backward(op: AttentionBackward, call: Call) -> list[Launch]:
-    (q, k, v, spans, _, logsumexp, grad), (dq, dk, dv), (means,) = call
+def backward(op: AttentionBackward, call: Call, means: Array) -> list[Launch]:
+    """`means` is scratch like the log-sum-exp."""
+    (q, k, v, spans, _, logsumexp, grad), (dq, dk, dv), _ = call
     return [
         _launch("query_gradients", op, op.heads, *call.inputs, means, dq),
         _launch("key_gradients", op, op.kv_heads, q, k, v, spans, logsumexp, grad, means, dk, dv),
@@ -61,7 +62,3 @@ def _launch(name: str, op: AttentionOp, heads: int, *operands: Array) -> Launch:
     values = (*arguments(*operands), layout, *arguments(float(op.scale), float(op.cap)))
     source = program(kernel_file("attention.cu"), chunks, q.dtype)
     return KernelLaunch(source, name, spans.shape[0] * heads * tiles, THREADS, values)
-
-
-FORWARD = Kernel(_forward, _accepts)
-BACKWARD = Kernel(_backward, _accepts, lambda node: [node.inputs[5].spec])

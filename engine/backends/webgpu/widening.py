@@ -7,7 +7,7 @@ from engine.backends.webgpu.maps import bind_map
 from engine.backends.webgpu.work import Work
 from engine.graph import dtypes
 from engine.graph.array import Array
-from engine.graph.shapes import Spec
+from engine.graph.shapes import Scratch, Spec
 from engine.graph.tensor import Node, Op
 from engine.ops.elementwise import Map
 
@@ -19,7 +19,7 @@ def copying(source: Array, target: Array) -> list[Work]:
 def rounding_once(kernel: Kernel) -> Kernel:
     """`kernel`, writing float32 scratch in place of its 16-bit outputs."""
 
-    def scratch(node: Node) -> list[Spec]:
+    def scratch(node: Node) -> list[Scratch]:
         halves = [x for x in node.outputs if x.dtype in dtypes.HALVES]
         return [*(Spec(x.shape, dtypes.float32) for x in halves), *kernel.scratch(node)]
 

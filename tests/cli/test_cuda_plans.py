@@ -1,0 +1,119 @@
+"""What is planned for each kind of card, and that such plans train as others do."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from engine.backends.cuda.backend import CudaBackend
+from engine.graph import dtypes
+from engine.ops.elementwise import Map
+from engine.ops.products import AddMatmul
+from engine.train.exchange import Exchange
+from engine.train.trainer import Trainer
+from tests.benchmarks import gpu_kernels, shapes
+from tests.support import families, models, runs, ways
+from tests.support.parity import adapter_weights, worst
+
+GIB = 1 << 30
+
+
+def card(capability=90):
+    return CudaBackend(SimpleNamespace(index=0, capability=capability))
+
+
+@pytest.fixture
+def full_rows(recipe, tmp_path):
+    def fitted(shape, backend, nf4=False, **sections):
+        if not (folder := tmp_path / shape).exists():
+            shapes.save_config(folder, shape)
+        rows = [{"input_ids": [i] * 2048} for i in range(4)]
+        model = {"path": str(folder), "quantize": "nf4" if nf4 else "none"}
+        return gpu_kernels.fitted(recipe(rows, model=model, **sections), backend, None)
+
+    return fitted
+
+
+@pytest.mark.parametrize("nf4", [False, True])
+def test_no_activation_is_copied_or_added_to_for_an_adapter(full_rows, nf4):
+    nodes = full_rows("1b", card(), nf4).plan.accumulate.blueprint.graph.nodes
+    wide = [x for x in nodes if x.outputs[0].shape in [("tokens", n) for n in (2048, 3072, 8192)]]
+    assert not any(isinstance(x.op, AddMatmul) for x in wide)
+    assert sum(isinstance(x.op, Map) for x in wide) == 2  # both are the head's
+
+
+def test_8b_in_nf4_fits_unsloths_memory_without_recomputing_a_block_twice(full_rows):
+    plan = full_rows("8b", card(), True, checkpoint_policy={"memory_budget": "8.1GiB"}).plan
+    assert plan.peak_bytes <= 8.1 * GIB
+    assert plan.extra_compute < 1 / 3
+
+
+@pytest.mark.parametrize(
+    ("capability", "deterministic", "least", "most"),
+    [
+        (90, False, 0.18, 0.25),
+        (80, False, 0.37, 0.5),  # its sums are padded
+        (90, True, 2.18, 3),  # it stores the scores
+        (80, True, 0, 0.01),  # cuDNN refuses, so our kernel runs
+        (120, True, 0, 0.01),
+    ],
+)
+def test_the_room_for_attentions_backward_pass(full_rows, capability, deterministic, least, most):
+    fitting = full_rows("1b", card(capability), training={"deterministic": deterministic})
+    scratch = fitting.plan.accumulate.blueprint.plan.scratch
+    room = next(x[-1] for node, x in scratch.items() if node.kind == "attention_backward")
+    assert least * GIB < room.spec.nbytes({"tokens": 8192}) <= most * GIB
+
+
+@pytest.mark.parametrize(
+    ("capability", "family", "dtype"),
+    [
+        (80, "gemma3", dtypes.bfloat16),
+        (75, "qwen3", dtypes.float16),
+        (75, "gemma2", dtypes.float32),
+        (75, "gemma3", dtypes.float32),
+    ],
+)
+def test_the_precision_that_auto_chooses(recipe, tmp_path, capability, family, dtype):
+    job = recipe([{"input_ids": [5, 6]}], model=str(families.save(tmp_path / "model", family)))
+    assert gpu_kernels.fitted(job, card(capability), None).model.dtype == dtype
+
+
+@ways.on_cuda
+def test_embeddings_on_the_host_train_alike(entrenar, recipe, tmp_path, device):
+    model = models.save_model(tmp_path / "model", tie_word_embeddings=False, vocab_size=4096)
+    job = recipe(model=str(model), device=device, training={"max_steps": 2, "micro_tokens": 256})
+    roomy = entrenar.json("train", job, "-o", "roomy")
+    budget = f"checkpoint_policy={{memory_budget: {roomy['planned_bytes'] - 1}}}"
+    outcome = entrenar("train", job, "-o", "tight", "--set", budget)
+    assert "no recomputation, the embeddings in the host's memory" in outcome.err
+    assert worst(adapter_weights("tight/adapter"), adapter_weights("roomy/adapter")) < 1e-6
+
+
+@ways.on_cuda
+def test_deterministic_attention_that_would_store_too_many_scores_takes_our_kernel(
+    entrenar, recipe, backend, monkeypatch
+):
+    monkeypatch.setattr(backend, "deterministic", False)  # so that it is put back
+    kernels, norms = ways.force(monkeypatch, backend, 0), []
+    job = recipe(device="cuda", training={"max_steps": 1, "deterministic": True})
+    for run in ("cudnn", "ours"):
+        entrenar.json("train", job, "-o", run)
+        assert ("key_gradients" in kernels) == (run == "ours")
+        norms.append(runs.metrics(run)[0]["grad_norm"])
+        monkeypatch.setattr("engine.backends.cuda.attention.MOST_SCORE_BYTES", 1 << 10)
+    np.testing.assert_allclose(*norms, rtol=1e-2)
+
+
+def test_the_next_step_is_packed_and_bound_before_this_one_is_waited_for(
+    entrenar, recipe, monkeypatch
+):
+    events = []
+
+    def noting(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x: events.append(name) or original(*x))
+
+    noting(Trainer, "prepare"), noting(Exchange, "sum_gradient")
+    entrenar.json("train", recipe(training={"max_steps": 3}))
+    assert events == ["prepare", "prepare", "sum_gradient", "prepare", *["sum_gradient"] * 2]

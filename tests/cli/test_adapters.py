@@ -19,6 +19,7 @@ from engine.ops.noise import keyed_dropout
 from engine.runtime.devices import open_device
 from engine.train.trainer import dropout_keys
 from tests.support import families, models, peers
+from tests.support.cuda import on_cpu_and_cuda
 from tests.support.parity import (
     SGD,
     adapter_weights,
@@ -77,12 +78,14 @@ def assert_all_readers_agree(entrenar, run_folder, ids=IDS):
     return peer
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("kind", KINDS)
-def test_pefts_adapter_trains_on_as_in_peft(compare, entrenar, tmp_path, kind):
+def test_pefts_adapter_trains_on_as_in_peft(compare, entrenar, tmp_path, kind, device):
     family, options = KINDS[kind]
     model = families.save(tmp_path / "model", family)
     adapter = models.save_adapter(tmp_path / "start", model, **for_peft(options))
-    assert_agree(compare(model, adapter, *SGD[:2], models.conversations(10)), 1e-4)
+    rows = models.conversations(10)
+    assert_agree(compare(model, adapter, *SGD[:2], rows, device=device, precision="fp32"), 1e-4)
     assert_all_readers_agree(entrenar, "run")
 
 
@@ -138,11 +141,12 @@ def test_dora_and_saved_weights_with_recomputation(compare, tiny, tmp_path, poli
     assert_agree(errors, 1e-4)
 
 
-def test_dora_on_a_base_in_nf4(compare, tiny, tmp_path):
+@on_cpu_and_cuda
+def test_dora_on_a_base_in_nf4(compare, tiny, tmp_path, device):
     dequantised = models.save_through_nf4(tmp_path / "dequantised", tiny)
     adapter = models.save_adapter(tmp_path / "start", dequantised, use_dora=True)
-    ours = {"path": str(tiny), "quantize": "nf4"}
-    assert_agree(compare(dequantised, adapter, *SGD[:2], models.conversations(10), ours=ours), 1e-4)
+    ours = {"ours": {"path": str(tiny), "quantize": "nf4"}, "device": device, "precision": "fp32"}
+    assert_agree(compare(dequantised, adapter, *SGD[:2], models.conversations(10), **ours), 1e-4)
 
 
 def test_dora_in_bf16(compare, tmp_path):

@@ -19,6 +19,7 @@ from engine.models.decoding import Cache, Decoding
 from engine.models.opening import open_runnable
 from engine.runtime.devices import open_device
 from tests.support import families, models, peers, tokenizers
+from tests.support.cuda import on_cpu_and_cuda
 from tests.support.parity import (
     SGD,
     adapter_weights,
@@ -58,15 +59,17 @@ def test_logits_in_both_layouts_of_the_config(tmp_path, name):
     assert relative_error(our_logits(model, IDS), expected) < 1e-5
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("name", families.FAMILIES)
-def test_training_and_merging(compare, entrenar, tmp_path, name):
+def test_training_and_merging(compare, entrenar, tmp_path, name, device):
     model = families.save(tmp_path / "model", name)
-    adapter = adapter_for(tmp_path / "start", model)
-    assert_agree(compare(model, adapter, *SGD[:2], models.conversations(10)), 1e-4)
+    adapter, rows = adapter_for(tmp_path / "start", model), models.conversations(10)
+    assert_agree(compare(model, adapter, *SGD[:2], rows, device=device, precision="fp32"), 1e-4)
 
     with warnings.catch_warnings(action="error", category=UserWarning):
         trained = AutoPeftModelForCausalLM.from_pretrained("run/adapter")
     expected = their_logits(trained, IDS)
+    assert relative_error(our_logits("run", IDS, device), expected) < 1e-5
     entrenar.json("merge", "run", "-o", "merged")
     merged, report = transformers.AutoModelForCausalLM.from_pretrained(
         "merged", output_loading_info=True

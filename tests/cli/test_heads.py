@@ -107,6 +107,12 @@ def test_training_on_every_device(as_in_peft, case, device):
     as_in_peft(case, device=device, precision="fp32")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["mse", "l1"])
+def test_the_other_losses_on_cuda(as_in_peft, case):
+    as_in_peft(case, device="cuda", precision="fp32")
+
+
 @pytest.mark.parametrize("family", families.RUN_BY_LLAMA_CPP)
 def test_peft_and_transformers_load_every_family(entrenar, recipe, tmp_path, family):
     model, rows = families.save(tmp_path / "model", family), tasks.labelled(6, lambda text: "ant")

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 from engine.backends import host
 from engine.passes.policies import NAMED
 from tests.support import models
+from tests.support.cuda import on_cpu_and_cuda
 from tests.support.programs import relative_error
 
 MIB = 1 << 20
@@ -67,6 +68,31 @@ def test_every_policy_gives_the_gradients_of_save_all(entrenar, recipe, tmp_path
     for value in [*list(NAMED)[1:], *others]:
         found = gradients(value)
         assert max(relative_error(found[name], expected[name]) for name in expected) < 1e-6
+
+
+@on_cpu_and_cuda
+def test_a_budget_gives_the_gradients_of_save_all(entrenar, recipe, tmp_path, device):
+    """The model is wide, or recomputing would add more to the runtime than it saves."""
+    model = models.save_model(tmp_path / "model", num_hidden_layers=4, intermediate_size=4096)
+    job = recipe(
+        [{"input_ids": list(range(250))}],
+        model=str(model),
+        lora={"init_from": str(models.save_adapter(tmp_path / "start", model))},
+        optimizer={"name": "sgd", "lr": 1024, "clip": 0},
+        training={"deterministic": True},
+        device=device,
+    )
+    named = entrenar.json("plan", job)["policies"]
+    peak, least = (named[x]["peak_bytes"] for x in ("save_all", "save_nothing"))
+    entrenar.json("train", job, "-o", "roomy", *policy("save_all"))
+    tight = entrenar.json(
+        "train", job, "-o", "tight", *policy({"memory_budget": (peak + least) // 2})
+    )
+    assert tight["planned_bytes"] < peak
+    found, expected = (
+        load_file(f"{x}/adapter/adapter_model.safetensors") for x in ("tight", "roomy")
+    )
+    assert max(relative_error(found[name], expected[name]) for name in expected) < 1e-6
 
 
 def test_plan_needs_only_the_configuration_and_no_gpu(entrenar, recipe, deep, tmp_path):

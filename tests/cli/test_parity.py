@@ -19,6 +19,7 @@ from engine.ops.noise import keyed_dropout
 from engine.runtime.devices import open_device
 from engine.train.trainer import dropout_keys
 from tests.support import models
+from tests.support.cuda import on_cpu_and_cuda
 from tests.support.parity import (
     ADAMW,
     SGD,
@@ -156,8 +157,11 @@ def test_training_in_16_bits(compare, tmp_path, device, precision):
         ),
     ],
 )
-def test_every_optimizer_key(compare, tiny, tiny_adapter, ours, theirs):
-    assert_agree(compare(tiny, tiny_adapter, ours, theirs, models.conversations(10)), 1e-4)
+@on_cpu_and_cuda
+def test_every_optimizer_key(compare, tiny, tiny_adapter, ours, theirs, device):
+    rows = models.conversations(10)
+    errors = compare(tiny, tiny_adapter, ours, theirs, rows, device=device, precision="fp32")
+    assert_agree(errors, 1e-4)
 
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -239,7 +243,8 @@ def test_eval(entrenar, tiny, tiny_adapter):
     assert summary["eval_loss"] == pytest.approx(expected["loss"], rel=1e-5)
 
 
-def test_greedy_answers_to_more_prompts_than_run_at_once(entrenar, tiny, tiny_adapter):
+@on_cpu_and_cuda
+def test_greedy_answers_to_more_prompts_than_run_at_once(entrenar, tiny, tiny_adapter, device):
     rows = models.conversations(40)
     data = models.write_rows(Path("rows.jsonl"), rows)
     entrenar.json(
@@ -252,7 +257,9 @@ def test_greedy_answers_to_more_prompts_than_run_at_once(entrenar, tiny, tiny_ad
         "--max-new-tokens",
         6,
         "--device",
-        "cpu",
+        device,
+        "--precision",
+        "fp32",
     )
 
     tokenizer, peer = (

@@ -15,7 +15,7 @@ from engine.models.generation import Sampling, generate_with
 from engine.models.loading import load_weights
 from engine.nn.adapting import train_all
 from engine.nn.storage import TrainableWeights
-from engine.runtime.devices import device_to_plan_for, open_device
+from engine.runtime.devices import device_to_plan_for
 from engine.train.objectives.base import Lesson
 from engine.train.objectives.orpo import Orpo
 from engine.train.objectives.sft import Sft
@@ -23,6 +23,7 @@ from engine.train.optimizers import OptimizerSettings
 from engine.train.planning import Planner, Workload
 from engine.train.step import Step
 from engine.train.trainer import Trainer
+from tests.support.cuda import on_cpu_and_cuda
 from tests.support.programs import relative_error
 
 
@@ -100,9 +101,10 @@ def test_sharing_gives_the_plain_loss_and_gradients(tiny, backend, objective):
         assert relative_error(gradient, plain) < 1e-5
 
 
+@on_cpu_and_cuda
 @pytest.mark.parametrize("slots", [1, 3, 32])
-def test_generation_reads_a_shared_prefix_once_and_says_the_same(tiny, monkeypatch, slots):
-    backend, random, read = open_device("cpu"), np.random.default_rng(slots), []
+def test_generation_reads_a_shared_prefix_once_and_says_the_same(tiny, backend, monkeypatch, slots):
+    random, read = np.random.default_rng(slots), []
     cache = Cache(
         Decoding(Checkpoint.open(str(tiny)).load(backend, dtypes.float32), backend, slots, 70)
     )

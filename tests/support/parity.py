@@ -99,9 +99,9 @@ def assert_agree(errors, change):
     assert errors["change"] < change
 
 
-def our_logits(name, ids):
+def our_logits(name, ids, device="cpu"):
     """After the prompt's first half, and then after each further token, through the KV cache."""
-    backend, half = open_device("cpu"), len(ids) // 2
+    backend, half = open_device(device), len(ids) // 2
     generator = Cache(
         Decoding(open_runnable(str(name)).load(backend, dtypes.float32), backend, 1, len(ids))
     )

@@ -47,7 +47,8 @@ def explained(error: BaseException) -> Ending:
         case OSError():
             return Ending(error.strerror or str(error), error.filename and str(error.filename))
         case MemoryError():
-            return Ending(f"out of memory ({error}); try bf16, or in training a memory_budget")
+            cause = f"out of memory ({error})" if str(error) else "out of memory"
+            return Ending(". ".join([cause, *getattr(error, "__notes__", [])]))
     from engine.errors import EntrenarError  # --help does without the engine
 
     if isinstance(error, EntrenarError):

@@ -23,6 +23,7 @@ from engine.train.objectives.sft import Sft
 from engine.train.objectives.simpo import Simpo
 from entrenar_cli.commands.generate import answer_all
 from entrenar_cli.labelling import described, first_by_place, prediction
+from entrenar_cli.out_of_memory import SHORTER_ANSWERS, advising, flag_remedies
 from entrenar_cli.progress import progress
 from entrenar_cli.reading import Reading
 from entrenar_cli.terminal import Terminal
@@ -59,7 +60,6 @@ def run(
             f"numbers are taken as places from 0, where the model predicts {described(labels)}"
         )
     questions = _questions(data, reading, pattern)[: exact_match.limit] if exact_match else []
-    model = checkpoint.load(backend, backend.precision(precision, checkpoint.config.overflows_fp16))
 
     def measured(objective: Objective, rows: Sequence[Example]) -> dict[str, float]:
         with progress(terminal, "row", len(rows)) as advance:
@@ -67,20 +67,27 @@ def run(
                 ForwardPass.alone(objective, model, rows, backend), rows, advance
             )
 
-    fields = measured(objective, dataset.examples)
-    if not math.isfinite(loss := fields["loss"]):
-        raise RunError(
-            f"the loss is {loss}; the model's weights are damaged, or it overflows fp16", name
-        )
-    if not labels:
-        fields = {"loss": loss, "perplexity": math.inf if loss > 700 else math.exp(loss)} | fields
-    if dataset.total("shapes").keys() == {PAIR.name}:
-        pairs = reading.dataset(data, Terminal(quiet=True), Wanted.PAIRS).examples
-        fields["preference_accuracy"] = measured(Simpo(1, 0), pairs)["reward_accuracy"]
-    if exact_match:
-        sampling = Sampling(exact_match.max_new_tokens, encoder.stop_ids())
-        answers, _ = answer_all(model, backend, encoder, questions, sampling, terminal)
-        fields["exact_match"] = share_matching(answers, questions, pattern)
+    answering = [SHORTER_ANSWERS] if exact_match else []
+    with advising(flag_remedies(backend, precision, *answering, "shorter rows in --data")):
+        dtype = backend.precision(precision, checkpoint.config.overflows_fp16)
+        model = checkpoint.load(backend, dtype)
+        fields = measured(objective, dataset.examples)
+        if not math.isfinite(loss := fields["loss"]):
+            raise RunError(
+                f"the loss is {loss}; the model's weights are damaged, or it overflows fp16", name
+            )
+        if not labels:
+            fields = {
+                "loss": loss,
+                "perplexity": math.inf if loss > 700 else math.exp(loss),
+            } | fields
+        if dataset.total("shapes").keys() == {PAIR.name}:
+            pairs = reading.dataset(data, Terminal(quiet=True), Wanted.PAIRS).examples
+            fields["preference_accuracy"] = measured(Simpo(1, 0), pairs)["reward_accuracy"]
+        if exact_match:
+            sampling = Sampling(exact_match.max_new_tokens, encoder.stop_ids())
+            answers, _ = answer_all(model, backend, encoder, questions, sampling, terminal)
+            fields["exact_match"] = share_matching(answers, questions, pattern)
     width = max(15, *map(len, fields))
     terminal.result(
         fields, "\n".join(f"{key:<{width}} {value:.4f}" for key, value in fields.items())

@@ -4,7 +4,8 @@ import json
 import secrets
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,11 +22,12 @@ from engine.data.sources import matching_paths
 from engine.errors import InputError
 from engine.formats.files import written_aside
 from engine.models.decoder import LanguageModel
-from engine.models.generation import Sampling, generate
+from engine.models.generation import NewToken, Sampling, generate
 from engine.models.opening import Runnable, open_runnable
 from engine.runtime.devices import open_device
 from engine.runtime.program import Arena
 from engine.train.predicting import predict
+from entrenar_cli.out_of_memory import SHORTER_ANSWERS, advising, flag_remedies
 from entrenar_cli.outputs import check_file
 from entrenar_cli.progress import progress
 from entrenar_cli.reading import Reading
@@ -55,6 +57,14 @@ class Request(NamedTuple):
             raise InputError(f"{flag} has no effect, as this model predicts labels", self.model)
         return checkpoint
 
+    @contextmanager
+    def loaded(self, checkpoint: Runnable, backend: Backend) -> Iterator[LanguageModel]:
+        """Running out of memory within it names the flags that would help."""
+        answering = [] if checkpoint.config.labels else [SHORTER_ANSWERS]
+        with advising(flag_remedies(backend, self.precision, *answering)):
+            dtype = backend.precision(self.precision, checkpoint.config.overflows_fp16)
+            yield checkpoint.load(backend, dtype)
+
     def reading(self, encoder: Encoder, data: Path | None, terminal: Terminal) -> Reading:
         """An empty --system leaves out a run's own."""
         reading = Reading.of(self.model, encoder, data, self.columns)
@@ -69,10 +79,6 @@ class Request(NamedTuple):
             raise InputError("--raw needs rows whose prompt is a string")
         return encoder.question(row, raw=self.raw)
 
-    def load(self, checkpoint: Runnable, backend: Backend) -> LanguageModel:
-        dtype = backend.precision(self.precision, checkpoint.config.overflows_fp16)
-        return checkpoint.load(backend, dtype)
-
     def sampling(self, encoder: Encoder) -> Sampling:
         seed = secrets.randbits(64) if self.seed is None else self.seed
         return Sampling(self.max_new_tokens, encoder.stop_ids(), self.temperature, seed)
@@ -83,16 +89,20 @@ def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
     reading = request.reading(checkpoint.encoder(), None, terminal)
     if checkpoint.config.labels:
         example = _text(Recogniser(wanted=Wanted.TEXTS)({"text": prompt}), reading.encoder)
-        model = request.load(checkpoint, backend)
-        (fields,), rate = _predict_all(model, backend, [example], Terminal(quiet=True))
+        with request.loaded(checkpoint, backend) as model:
+            (fields,), rate = _predict_all(model, backend, [example], Terminal(quiet=True))
         text = _spelt(fields["label"])
         return terminal.result({"text": text, **fields, "tokens_per_second": rate}, text)
     encoder, recognise = reading.encoder, Recogniser(system=reading.system, wanted=Wanted.QUESTIONS)
     question = request.question(recognise({"prompt": prompt}), encoder)
     sampling = request.sampling(encoder)
-    model = request.load(checkpoint, backend)
-    events = generate(model, backend, [question.ids], sampling)
+    with request.loaded(checkpoint, backend) as model:
+        _stream(generate(model, backend, [question.ids], sampling), question, encoder, terminal)
 
+
+def _stream(
+    events: Iterator[NewToken], question: Question, encoder: Encoder, terminal: Terminal
+) -> None:
     ids: list[int] = []
     text, started, produced = "", time.perf_counter(), 0
     for event in events:
@@ -127,14 +137,14 @@ def answer_file(
 
     found = reading.rows(data, convert, Wanted.TEXTS if labels else Wanted.QUESTIONS)
     rows, questions = zip(*found, strict=True)
-    model = request.load(checkpoint, backend)
-    if labels:
-        predictions, rate = _predict_all(model, backend, questions, terminal)
-        answers = [prediction["label"] for prediction in predictions]
-    else:
-        answers, rate = answer_all(
-            model, backend, encoder, questions, request.sampling(encoder), terminal
-        )
+    with request.loaded(checkpoint, backend) as model:
+        if labels:
+            predictions, rate = _predict_all(model, backend, questions, terminal)
+            answers = [prediction["label"] for prediction in predictions]
+        else:
+            answers, rate = answer_all(
+                model, backend, encoder, questions, request.sampling(encoder), terminal
+            )
     # Half a surrogate pair in a field that is only passed on comes out as the escape it came in as.
     with (
         written_aside(output) as draft,

@@ -24,6 +24,7 @@ from engine.quantize.report import Written
 from engine.runtime.devices import open_device
 from engine.runtime.offload import Offload
 from entrenar_cli.gates import Gate, conclude
+from entrenar_cli.out_of_memory import advising, flag_remedies
 from entrenar_cli.outputs import check_file, check_model_folder
 from entrenar_cli.progress import progress
 from entrenar_cli.terminal import Terminal, counted, size
@@ -71,7 +72,10 @@ def run(flags: Flags, output: Path, overwrite: bool, terminal: Terminal) -> None
     calibrating, measuring = (
         _examples(x, flags, model, terminal) for x in (flags.calibrate, flags.eval)
     )
-    fields, text = job.run(calibrating, measuring, terminal)
+    given = [flag for flag, x in (("--calibrate", flags.calibrate), ("--eval", flags.eval)) if x]
+    without = (f"no {flag}, which loads the whole model" for flag in given)
+    with advising(flag_remedies(backend, flags.precision if given else None, *without)):
+        fields, text = job.run(calibrating, measuring, terminal)
     gates = {} if flags.max_kl is None else {"kl": Gate(fields["kl"], max=flags.max_kl)}
     conclude(fields, text, gates, terminal)
 

@@ -16,6 +16,7 @@ from engine.units import parse_seconds
 from entrenar_cli.commands.plan import report, room_for_each
 from entrenar_cli.fitting import Fitting, collector_paused
 from entrenar_cli.job import Job
+from entrenar_cli.out_of_memory import advising, recipe_remedies
 from entrenar_cli.ranks.agreeing import require_alike
 from entrenar_cli.recipe.loading import LoadedRecipe, as_document
 from entrenar_cli.recipe.schema import Recipe
@@ -45,11 +46,24 @@ class Flags(NamedTuple):
 
 
 def run(loaded: LoadedRecipe, flags: Flags, team: Team, terminal: Terminal) -> None:
-    recipe, origins = loaded
-    backend, limit = _device(loaded, team), recipe.training.max_time
+    backend, limit = _device(loaded, team), loaded.recipe.training.max_time
     until = flags.started + parse_seconds(limit) if limit else None
-    if not team.leads:
-        return _follow(loaded, backend, flags, until, team)
+    with advising(recipe_remedies(loaded.recipe, backend)):
+        if team.leads:
+            _lead(loaded, backend, flags, until, team, terminal)
+        else:
+            _follow(loaded, backend, flags, until, team)
+
+
+def _lead(
+    loaded: LoadedRecipe,
+    backend: Backend,
+    flags: Flags,
+    until: float | None,
+    team: Team,
+    terminal: Terminal,
+) -> None:
+    recipe, origins = loaded
     recipe.output = recipe.output or str(Path("runs", origins.file.stem).resolve())
     folder = RunFolder(Path(recipe.output), [x.type for x in recipe.export], not recipe.lora)
     with ExitStack() as holding:
@@ -99,8 +113,15 @@ def _follow(
 def warm(loaded: LoadedRecipe, team: Team, terminal: Terminal) -> None:
     """Runs each program of the job once, which downloads, tokenises and compiles what it needs."""
     backend = _device(loaded, team)
-    job, _ = _prepared(loaded, backend, None, "train --warm", team, terminal)
-    fitting = _fitted(job, backend, None, team, terminal)
+    with advising(recipe_remedies(loaded.recipe, backend)):
+        job, _ = _prepared(loaded, backend, None, "train --warm", team, terminal)
+        _run_each_program(_fitted(job, backend, None, team, terminal), team, terminal)
+    team.meet()
+    terminal.result({"cache": str(cache_folder())}, f"The kernels are in {cache_folder()}")
+
+
+def _run_each_program(fitting: Fitting, team: Team, terminal: Terminal) -> None:
+    job, backend = fitting.job, fitting.backend
     trainer = load_trainer(fitting, None, team, terminal)
     objective, rows = job.objective, list(job.train.examples[: job.recipe.training.batch_size])
     val = job.val.examples[: 2 * team.size] if job.val else []
@@ -113,8 +134,6 @@ def warm(loaded: LoadedRecipe, team: Team, terminal: Terminal) -> None:
         objective.validate(trainer, 1, val)
     if job.questions:
         Answering(job, fitting.model, backend, trainer.arena).samples(terminal)
-    team.meet()
-    terminal.result({"cache": str(cache_folder())}, f"The kernels are in {cache_folder()}")
 
 
 def _device(loaded: LoadedRecipe, team: Team) -> Backend:

@@ -29,7 +29,7 @@ class ThroughHost:
 
     def all_reduce(self, values: Array) -> None:
         for (part,) in _slices(values.reshape((1, values.size))):
-            self._network.all_reduce(total := np.array(part.device.read(part)))
+            self._network.all_reduce(total := part.device.read(part))
             part.device.write(part, total)
 
     def reduce_scatter(self, rows: Array) -> None:

@@ -6,7 +6,7 @@ The leader takes that failure or interruption for its own.
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
@@ -48,9 +48,11 @@ class MpiTeam(Team):
             post.deliver(Kind.VALUE, decision)
             return decision
 
-    def together(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def together(self) -> Iterator[None]:
         self._await_followers()
-        return super().together()
+        with super().together():
+            yield
 
     @contextmanager
     def moving(self, nbytes: int) -> Iterator[None]:
@@ -100,12 +102,16 @@ class MpiTeam(Team):
         """A follower's end. Returns the leader's status."""
         self._post.send(Kind.LEFT, cause)
         self._answer_until(Kind.END)
-        self._close(None)
+        self.close(None)
         return int(self._post.read(LEADER, Kind.END))
 
-    def dismiss(self, status: int) -> None:
-        """The leader's end."""
-        self._close(status)
+    def close(self, status: int | None) -> None:
+        """The leader's `status` dismisses the followers, which have none to give."""
+        post = self._post
+        post.deliver(Kind.END, status)
+        post.wait(lambda: post.senders(Kind.END) == post.peers)
+        self._watch.stop()
+        MPI.Finalize()
 
     def _await_followers(self) -> None:
         """Until it has answered them, the leader may be interrupted."""
@@ -117,13 +123,6 @@ class MpiTeam(Team):
             if gone := post.senders(Kind.LEFT):
                 early = Failure("it has ended before the others; give all ranks the same arguments")
                 raise self._watch.news() or self._watch.blame(gone[0], early)
-
-    def _close(self, status: int | None) -> None:
-        post = self._post
-        post.deliver(Kind.END, status)
-        post.wait(lambda: post.senders(Kind.END) == post.peers)
-        self._watch.stop()
-        MPI.Finalize()
 
     def _answer_until(self, kind: Kind) -> None:
         post = self._post

@@ -1,4 +1,7 @@
-"""Python objects between the leader and each follower. No call blocks, so threads can share it."""
+"""Python objects between the leader and each follower.
+
+It makes no MPI call that blocks, so threads can share it. Only `wait` and `deliver` wait.
+"""
 
 import pickle
 import threading

@@ -72,12 +72,9 @@ class Team:
         """What the leader finds."""
         return cast(T, self.agree(find() if self.leads else None, itemgetter(0)))
 
-    def together(self) -> AbstractContextManager[None]:
-        """For work that all ranks do, or none, whenever a signal comes."""
-        return self._met()
-
     @contextmanager
-    def _met(self) -> Iterator[None]:
+    def together(self) -> Iterator[None]:
+        """For work that all ranks do, or none, whenever a signal comes."""
         with uninterrupted():
             self.meet()
             yield

@@ -31,6 +31,8 @@ class Patience(NamedTuple):
 
 @dataclass
 class _Transfer:
+    """An object, so that the thread's late count cannot revive a transfer that has ended."""
+
     ticks: float  # that it may still take
 
 

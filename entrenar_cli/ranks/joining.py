@@ -48,7 +48,7 @@ def as_rank(launch: Launch, invoke: Callable[[Team], int], terminal: Terminal) -
         return (status := reported(work, terminal))
     finally:
         _tell(status)
-        team.dismiss(status)
+        team.close(status)
 
 
 def _follow(team: MpiTeam, work: Callable[[], int]) -> int:

@@ -23,6 +23,7 @@ from tests.benchmarks import shapes
 
 ROWS, LENGTH, UNTIMED_STEPS = 4, 2048, 3
 STEPS = {"tiny": 6, "135m": 120, "1b": 48, "8b": 14}
+UNEVEN_TIMES = 8  # as many steps, since each size of pack is bound and captured once
 
 
 class Case(NamedTuple):
@@ -92,7 +93,7 @@ class Bench:
         random, path = np.random.default_rng(0), self.folder / f"{self.shape}-{uneven}.jsonl"
         vocabulary = json.loads((self.model / "config.json").read_text())["vocab_size"]
         with path.open("w") as file:
-            for _ in range(STEPS[self.shape] * ROWS * (1 + uneven)):
+            for _ in range(STEPS[self.shape] * ROWS * (2 * UNEVEN_TIMES if uneven else 1)):
                 length = random.integers(50, 2001) if uneven else LENGTH
                 ids, untrained = random.integers(10, vocabulary, length).tolist(), 2 * length // 3
                 labels = [-100] * untrained + ids[untrained:] if uneven else ids
@@ -143,6 +144,8 @@ def compare(name, bench, with_peer):
     if name in ("1b", "tiny"):
         with tempfile.TemporaryDirectory() as empty:
             print(f"  {'cold cache':12}{bench.ours(recipe, ENTRENAR_CACHE=empty)}", flush=True)
+    if case.peer == "ours":  # the ways for each size of pack are timed once on a card
+        print(f"  {'untuned':12}{bench.ours(recipe)}", flush=True)
     if bench.device == "cuda":  # this also fills the cache
         subprocess.run([sys.executable, "-m", "tests.benchmarks.gpu_kernels", recipe], check=True)
     print(f"  {'entrenar':12}{(ours := bench.ours(recipe))}", flush=True)

@@ -12,7 +12,8 @@ from engine.ops.products import AddMatmul
 from engine.train.exchange import Exchange
 from engine.train.trainer import Trainer
 from tests.benchmarks import gpu_kernels, shapes
-from tests.support import families, models, runs, ways
+from tests.support import families, models, runs
+from tests.support.cuda import force_way, on_emulator_and_cuda
 from tests.support.parity import adapter_weights, worst
 
 GIB = 1 << 30
@@ -79,7 +80,7 @@ def test_the_precision_that_auto_chooses(recipe, tmp_path, capability, family, d
     assert gpu_kernels.fitted(job, card(capability), None).model.dtype == dtype
 
 
-@ways.on_cuda
+@on_emulator_and_cuda
 def test_embeddings_on_the_host_train_alike(entrenar, recipe, tmp_path, device):
     model = models.save_model(tmp_path / "model", tie_word_embeddings=False, vocab_size=4096)
     job = recipe(model=str(model), device=device, training={"max_steps": 2, "micro_tokens": 256})
@@ -90,12 +91,12 @@ def test_embeddings_on_the_host_train_alike(entrenar, recipe, tmp_path, device):
     assert worst(adapter_weights("tight/adapter"), adapter_weights("roomy/adapter")) < 1e-6
 
 
-@ways.on_cuda
+@on_emulator_and_cuda
 def test_deterministic_attention_that_would_store_too_many_scores_takes_our_kernel(
     entrenar, recipe, backend, monkeypatch
 ):
     monkeypatch.setattr(backend, "deterministic", False)  # so that it is put back
-    kernels, norms = ways.force(monkeypatch, backend, 0), []
+    kernels, norms = force_way(monkeypatch, backend, 0), []
     job = recipe(device="cuda", training={"max_steps": 1, "deterministic": True})
     for run in ("cudnn", "ours"):
         entrenar.json("train", job, "-o", run)

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 from engine.backends import host
 from engine.passes.policies import NAMED
 from tests.support import models
-from tests.support.cuda import on_cpu_and_cuda
+from tests.support.cuda import bytes_in_use, on_cpu_and_cuda
 from tests.support.programs import relative_error
 
 MIB = 1 << 20
@@ -210,7 +210,8 @@ def test_the_planned_peak_holds(recipe, roomy_model, device, name):
             f"--set={x}" for x in ("precision=bf16", "model.quantize=nf4", "lora.dropout=.1")
         ]
         cache = {"ENTRENAR_CACHE": str(Path("kernels").resolve())}
+    others = bytes_in_use() if device == "cuda" else 0  # a card's peak includes them
     result = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=os.environ | cache)
     summary = json.loads(result.stdout)
-    slack = summary["planned_bytes"] - summary["peak_bytes"]
+    slack = summary["planned_bytes"] - (summary["peak_bytes"] - others)
     assert 0 <= slack <= max(150 * MIB, 0.1 * summary["planned_bytes"])

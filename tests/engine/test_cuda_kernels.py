@@ -27,7 +27,7 @@ FILES = sorted(path.name for path in Path(launches.__file__).with_name("kernels"
 def test_compiles_without_a_warning(file, architecture):
     body = launches.kernel_file(file)
     if file == "thin.cu":
-        body = thin.source(thin.Form(1, 1, 16, along=True, down=True), None)
+        body = thin.source(thin.Form(1, 1, 16, along=True, down=True, resident=2), None)
     kinds = itertools.product((1, launches.WIDE), (dtypes.float32, *dtypes.HALVES))
     if "mma.sync" in body:
         if architecture == "sm_75":

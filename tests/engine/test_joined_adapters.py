@@ -19,11 +19,11 @@ from engine.ops.borders import BorderedProduct
 from engine.ops.derivatives import gradients
 from engine.ops.thin import ThinProducts
 from engine.runtime.program import Program
-from tests.support import ways
+from tests.support.cuda import force_way, on_emulator_and_cuda
 from tests.support.models import through_nf4
 from tests.support.programs import poison, relative_error
 
-pytestmark = ways.on_cuda
+pytestmark = on_emulator_and_cuda
 
 PARTS = ("gate", "up", "down")
 TOLERANCES = {float32: 1e-5, bfloat16: 1.5e-2, float16: 2e-3}
@@ -119,13 +119,13 @@ def test_borders(backend, width, inner, settings, joined, dtype, nf4):
     [
         (0, bfloat16, 37, 16),
         (1, bfloat16, 37, 16),
-        (2, bfloat16, 1, 5),
+        (3, bfloat16, 1, 5),
         (1, float16, 21, 24),
         (1, bfloat16, 2100, 8),  # more tiles than bands
     ],
 )
 def test_thin_products_in_one_pass(backend, monkeypatch, way, dtype, tokens, rank):
-    kernels = ways.force(monkeypatch, backend, way)
+    kernels = force_way(monkeypatch, backend, way)
     width, inner = (32, 264) if tokens > 100 else (256, 328)
     ops = check(backend, dtype, tokens, width, inner, LoraSettings(rank, 3 * rank, PARTS), runs=2)
     assert ops.count(ThinProducts) == 2 + (width >= 256)
@@ -139,7 +139,7 @@ def test_thin_products_in_one_pass(backend, monkeypatch, way, dtype, tokens, ran
 )
 @pytest.mark.parametrize("targets", [PARTS, ("up",)])
 def test_each_way_to_multiply_by_nf4(backend, monkeypatch, targets, tokens, way, kernel, dtype):
-    kernels = ways.force(monkeypatch, backend, way)
+    kernels = force_way(monkeypatch, backend, way)
     check(backend, dtype, tokens, 64, 320, LoraSettings(8, 16, targets), nf4=True)
     assert kernels & {"multiply", "multiply_tiles"} == ({kernel} if kernel else set())
 

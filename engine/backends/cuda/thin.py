@@ -32,7 +32,9 @@ from engine.ops.elementwise import Map
 from engine.ops.thin import Thin, ThinProducts
 
 THREADS, STRIP, TILE = 256, 256, 16  # of a block; its columns; rows or ranks at once
-BLOCKS = (256, 512)  # that are tried. Fewer leave less to add up, and more keep the card fuller
+# What is tried: blocks in all, and on a multiprocessor at once. Fewer leave less to add up and have
+# more registers, and more keep more loads under way.
+GRIDS = ((256, 1), (256, 2), (512, 2))
 ABSENT = (0,) * 5
 
 
@@ -44,6 +46,7 @@ class Form(NamedTuple):
     ranks: int
     along: bool  # whether any product sums along rows
     down: bool  # or down columns
+    resident: int
 
 
 class _Product(NamedTuple):
@@ -72,7 +75,7 @@ def scratch(node: Node) -> list[Spec]:
     sums = (len(op.map.results) if op.map else 1) * round_up(rank, TILE)
     strips = -(-static(columns) // STRIP)
     along = strips * (op.overwrites < len(op.products)), sums, rows
-    down = max(BLOCKS[-1] // strips, 1) * bool(op.overwrites), sums, columns
+    down = max(GRIDS[-1][0] // strips, 1) * bool(op.overwrites), sums, columns
     return [Spec(shape, dtypes.float32) for shape in (along, down)]
 
 
@@ -89,7 +92,7 @@ def bind(has_tiles: bool, op: ThinProducts, call: Call) -> Sequence[Work]:
     if not (has_tiles and is_large and aligned_width([*sources, *results]) == WIDE):
         return apart
     each = [_Product.of(*triple) for triple in triples]
-    ways = [apart, *(_together(op, each, sources, matrices, call.scratch, n) for n in BLOCKS)]
+    ways = [apart, *(_together(op, each, sources, matrices, call.scratch, *x) for x in GRIDS)]
     forms = [(x.shape, x.strides) for x in (*sources, *others)]
     name = f"thin products of {forms} in {sources[0].dtype}, {len(results)} results"
     return [Alternatives(name, ways, list(map(extent, totals)))]
@@ -102,6 +105,7 @@ def _together(
     matrices: Sequence[Array],
     room: Sequence[Array],
     blocks: int,
+    resident: int,
 ) -> list[Work]:
     (rows, columns), (along, down) = sources[0].shape, room
     strips, ranks = -(-columns // STRIP), along.shape[1] // len(matrices)
@@ -127,7 +131,7 @@ def _together(
         totals.append((*_fields(output), own, count, thin.op.in_place, scale))
     totals += [(*ABSENT, 0, 0, 0, 0)] * (2 * len(matrices) - len(totals))
 
-    form = Form(len(sources), len(matrices), ranks, bool(along.size), bool(down.size))
+    form = Form(len(sources), len(matrices), ranks, bool(along.size), bool(down.size), resident)
     text = program(source(form, op.map and Map(steps, op.map.results, ())), WIDE, sources[0].dtype)
     most = max(x.output.size for x in each)
     sweeping, adding = (words([*chain(*operands)]),), (words([*chain(*totals)]), *arguments(most))

@@ -1,7 +1,6 @@
 // Thin products of some matrices, taken while each value is in a register. A block has a strip of
 // STRIDE columns and a band of rows, so its sums are partial. `add_parts` adds those up, in order.
-// The back end defines INPUTS, MATRICES, CONSTANTS, RANKS (16 or 32), the flags STORES, ALONG and
-// DOWN, and `compute`, which makes a piece of each matrix from a piece of each input.
+// thin.py defines the constants, and `compute`, which makes a piece of each matrix from one of each input.
 #include "tiles.cuh"
 
 // An absent one has a rank of 0.
@@ -19,7 +18,7 @@ struct Operands {
   i64 band, constants[CONSTANTS + 1];
 };
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, RANKS == 16 ? 2 : 1) thin_products(Operands o) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) thin_products(Operands o) {
   constexpr int TILES = RANKS / 8, SUMS = MATRICES * RANKS;
   // Only addresses are 64 bits wide, as registers are scarce here.
   int rows = o.inputs[0].rows, columns = o.inputs[0].columns, strips = (columns + STRIDE - 1) / STRIDE;

@@ -165,8 +165,10 @@ class Fitting:
         if self.planner.work.micro_tokens and self.plan.micro_tokens > longest:
             yield "training.micro_tokens: auto"
         if job.recipe.lora and not job.config.nf4_group:
-            linear = sum(layer.weight.spec.nbytes({}) for _, layer in projections(self.model))
-            saved = linear * (1 - NF4_BYTES / dtype.itemsize)
+            saved = sum(
+                x.weight.spec.nbytes({}) - NF4_BYTES * x.inputs * sum(x.outputs.values())
+                for _, x in projections(self.model)
+            )
             yield f"model.quantize: nf4, which takes about {size(saved)} off the weights"
         half = next(x for x in self.backend.precisions if x in dtypes.HALVES)
         if dtype == dtypes.float32 and not (half == dtypes.float16 and job.config.overflows_fp16):

@@ -49,5 +49,8 @@ def recipe_remedies(recipe: Recipe, backend: Backend) -> list[str]:
 
 def _half_instead_of(precision: str, backend: Backend) -> str | None:
     chosen = dtypes.NAMES[backend.precisions[0]] if precision == "auto" else precision
-    halves = (dtypes.NAMES[x] for x in backend.precisions if x in dtypes.HALVES)
-    return next(halves, None) if chosen == "fp32" else None
+    if chosen != "fp32":
+        return None
+    return (
+        "bf16" if dtypes.bfloat16 in backend.precisions else "fp16, unless the model overflows it"
+    )

@@ -28,6 +28,7 @@ class _Frozen(NamedTuple):
     rows: tuple[int, ...]
     columns: int
     backward: bool
+    room: int = WIDEST  # for a border
 
 
 class _Term(NamedTuple):
@@ -53,7 +54,8 @@ def fold_scales(graph: Graph) -> Graph:
             (whole, _), (output,) = node.inputs, node.outputs
             parts = [scaled(part, scale) for part in _side_by_side(whole)]
             products = [part for part in parts if part is not None]
-            if len(products) == len(parts) and whole.spec == output.spec and whole.ndim == 2:
+            is_alone = len(readers[whole]) == 1 and whole.spec == output.spec
+            if len(products) == len(parts) and is_alone and whole.ndim == 2:
                 new.replace([output], [concatenate(products, 1)])
                 continue
         new.keep(node)
@@ -88,7 +90,7 @@ def join_adapters(graph: Graph) -> Graph:
         tape.scope.set(node.scope)
         frozen, terms = _forward(node) or _backward(node, readers) or (None, ())
         *offsets, rank = accumulate((static(term.low.shape[1]) for term in terms), initial=0)
-        if frozen is None or not 0 < rank <= WIDEST or not holds_throughout(frozen, terms):
+        if frozen is None or not 0 < rank <= frozen.room or not holds_throughout(frozen, terms):
             new.keep(node)
             continue
         (lows, factors, starts), width = zip(*terms, strict=True), rank + -rank % PIECE
@@ -133,11 +135,13 @@ def _backward(
 def _frozen(node: Node) -> _Frozen | None:
     if isinstance(op := node.op, Nf4Linear):
         return _Frozen(node.inputs[1], node.inputs[2:], op.rows, op.columns, op.backward)
-    if isinstance(op, Product) and op.transposed in (FORWARD, BACKWARD):
+    if isinstance(op, Product) and not isinstance(op, ScaledMatmul):
         x, weight = node.inputs[-2:]
-        if (view := weight.producer) and isinstance(corner := view.op, Corner):
+        view = weight.producer
+        if view and isinstance(corner := view.op, Corner) and op.transposed in (FORWARD, BACKWARD):
             backward = op.transposed == BACKWARD
-            return _Frozen(x, view.inputs, (corner.rows,), corner.columns, backward)
+            room = static(view.inputs[0].shape[0]) - corner.rows
+            return _Frozen(x, view.inputs, (corner.rows,), corner.columns, backward, room)
     return None
 
 
@@ -149,6 +153,8 @@ def _unsplit(parts: Sequence[Tensor]) -> Iterator[Tensor]:
     """With a whole in place of all its columns."""
     for node, group in groupby(parts, lambda part: part.producer):
         run = list(group)
-        is_split = node and isinstance(node.op, Split) and node.op.axis == 1
-        is_whole = node and list(map(id, node.outputs)) == list(map(id, run))
-        yield from node.inputs if node and is_split and is_whole else run
+        is_whole = node is not None and list(map(id, node.outputs)) == list(map(id, run))
+        if node and is_whole and isinstance(node.op, Split) and node.op.axis == 1:
+            yield from node.inputs
+        else:
+            yield from run

@@ -68,12 +68,14 @@ def _as_member(node: Node) -> _Member | None:
     if not isinstance(op := node.op, Matmul | AddMatmul) or node.outputs[0].ndim != 2:
         return None
     (output,), factors = node.outputs, node.inputs[-2:]
-    is_summed = op.in_place and op.transposed == (True, False) and output.dtype == dtypes.float32
-    sides = (0, 1) if is_summed else () if op.in_place or op.transposed[0] else (0,)
-    for side in sides:
+    if op.in_place and (op.transposed != (True, False) or output.dtype != dtypes.float32):
+        return None
+    if not op.in_place and op.transposed[0]:
+        return None
+    for side in (0, 1) if op.in_place else (0,):
         columns, rank = factors[side].shape[1], output.shape[1 - side]
         is_static = isinstance(columns, int) and isinstance(rank, int)
-        is_thin = is_static and int(rank) <= LARGEST_RANK and int(columns) >= LEAST_COLUMNS
+        is_thin = is_static and 0 < int(rank) <= LARGEST_RANK and int(columns) >= LEAST_COLUMNS
         if is_thin and factors[side].dtype in dtypes.HALVES:
             return _Member(node, _original(factors[side]), side)
     return None

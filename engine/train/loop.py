@@ -85,11 +85,11 @@ class Loop:
     eval_every: int | None = None
     stopping: EarlyStopping | None = None
     progress: Progress = field(default_factory=Progress)
+    _ahead: tuple[Sequence[Example], Prepared] | None = field(default=None, init=False)
 
     def __iter__(self) -> Iterator[StepRecord | EvalRecord]:
         """What a record tells of happens on all ranks and is logged, or not at all."""
         self._ended = time.perf_counter()
-        self._ahead: tuple[Sequence[Example], Prepared] | None = None
         while True:
             if self.evaluate and self._is_evaluation_due():
                 yield self._evaluation(dict(self.evaluate()))
@@ -114,7 +114,8 @@ class Loop:
     def _step(self, step: int) -> StepRecord:
         trainer, progress, started = self.trainer, self.progress, time.perf_counter()
         lr, scale = self.schedule.rate(step), trainer.scaler.scale if trainer.scaler else None
-        (batch, prepared), self._ahead = self._ahead or self._prepared(step), None
+        batch, prepared = self._ahead or self._prepared(step)
+        self._ahead = None
         norm, sums, computed = trainer.accumulate(prepared, partial(self._look_ahead, step + 1))
         lesson = prepared.lesson
         if not math.isfinite(loss := sums.pop("loss")):

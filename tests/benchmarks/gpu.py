@@ -144,8 +144,6 @@ def compare(name, bench, with_peer):
     if name in ("1b", "tiny"):
         with tempfile.TemporaryDirectory() as empty:
             print(f"  {'cold cache':12}{bench.ours(recipe, ENTRENAR_CACHE=empty)}", flush=True)
-    if case.peer == "ours":  # the ways for each size of pack are timed once on a card
-        print(f"  {'untuned':12}{bench.ours(recipe)}", flush=True)
     if bench.device == "cuda":  # this also fills the cache
         subprocess.run([sys.executable, "-m", "tests.benchmarks.gpu_kernels", recipe], check=True)
     print(f"  {'entrenar':12}{(ours := bench.ours(recipe))}", flush=True)

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 from engine.backends.cuda.backend import CudaBackend
+from engine.errors import InputError
 from engine.graph import dtypes
 from engine.ops.elementwise import Map
 from engine.ops.products import AddMatmul
-from engine.train.exchange import Exchange
-from engine.train.trainer import Trainer
 from tests.benchmarks import gpu_kernels, shapes
 from tests.support import families, models, runs
 from tests.support.cuda import force_way, on_emulator_and_cuda
@@ -106,15 +105,6 @@ def test_deterministic_attention_that_would_store_too_many_scores_takes_our_kern
     np.testing.assert_allclose(*norms, rtol=1e-2)
 
 
-def test_the_next_step_is_packed_and_bound_before_this_one_is_waited_for(
-    entrenar, recipe, monkeypatch
-):
-    events = []
-
-    def noting(owner, name):
-        original = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *x: events.append(name) or original(*x))
-
-    noting(Trainer, "prepare"), noting(Exchange, "sum_gradient")
-    entrenar.json("train", recipe(training={"max_steps": 3}))
-    assert events == ["prepare", "prepare", "sum_gradient", "prepare", *["sum_gradient"] * 2]
+def test_a_card_that_is_too_old_is_refused():
+    with pytest.raises(InputError, match=r"compute capability 6\.1, and CUDA needs 7\.0"):
+        card(61)

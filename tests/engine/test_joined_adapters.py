@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from engine.graph.array import Array
 from engine.graph.dtypes import bfloat16, float16, float32
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
@@ -15,9 +16,11 @@ from engine.nn.layers import Projections, projections
 from engine.nn.lora import A_SUFFIX, B_SUFFIX, LoraSettings
 from engine.nn.storage import fill, fill_slot
 from engine.ops.activations import Swiglu
-from engine.ops.borders import BorderedProduct
+from engine.ops.borders import BorderedProduct, Corner, frame_shape
 from engine.ops.derivatives import gradients
+from engine.ops.products import add_matmul
 from engine.ops.thin import ThinProducts
+from engine.ops.views import concatenate
 from engine.runtime.program import Program
 from tests.support.cuda import force_way, on_emulator_and_cuda
 from tests.support.models import through_nf4
@@ -152,3 +155,27 @@ def test_timing_the_ways_changes_no_result_and_adds_nothing_twice(backend, monke
     check(type(backend)(backend.gpu), bfloat16, 5, 64, 256, settings, nf4=True, runs=4)
     (choices,) = (path.read_text() for path in tmp_path.iterdir())
     assert all(kind in choices for kind in ("Gemm", "Nf4Linear", "BorderedProduct", "thin"))
+
+
+@pytest.mark.parametrize(("rank", "scale", "joined"), [(8, 1, 1), (32, 1, 0), (8, 3, 0)])
+def test_only_what_fits_a_frame_and_is_not_scaled_is_joined(backend, rank, scale, joined):
+    random = np.random.default_rng(0)
+    shapes = frame_shape(16, 64, 8), (rank, 64), (5, 16), (5, rank)
+    frame, factor, *inputs = (random.normal(size=x).astype(float32) for x in shapes)
+    stored, a = (Tensor.of(Array.holding(backend, x)) for x in (frame, factor))
+
+    def product(dy, low):
+        return [add_matmul(dy @ Corner(16, 64)(stored)[0] * scale, low, a)]
+
+    program = Program.alone(trace(product, [Spec(x.shape, float32) for x in inputs]), backend)
+    assert sum(isinstance(x.op, BorderedProduct) for x in program.graph.nodes) == joined
+    expected = inputs[0] @ frame[:16, :64] * scale + inputs[1] @ factor
+    assert relative_error(*program(*inputs), expected) < TOLERANCES[float32]
+
+
+def test_products_that_are_also_read_unscaled_are_computed_once(backend):
+    def both(x, a, b):
+        return [whole := concatenate([x @ a, x @ b], 1), whole * 2]
+
+    program = Program.alone(trace(both, [Spec((4, 4), float32)] * 3), backend)
+    assert sum(node.kind == "matmul" for node in program.graph.nodes) == 2

@@ -1,6 +1,8 @@
 """Choosing among ways to one result, on a card whose times are given."""
 
+import itertools
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -90,3 +92,15 @@ def test_a_damaged_file_costs_only_the_choices_that_it_has_lost(cache):
     (file,) = cache.iterdir()
     file.write_bytes(b"\xff\0\n" + file.read_bytes()[:-2])
     assert last_run(Card({}), [EITHER, product(2048)], runs=1) == ["slow", 2]
+
+
+def test_after_the_first_bindings_timing_waits_until_it_is_a_small_share_of_the_run(monkeypatch):
+    clock = SimpleNamespace(monotonic=itertools.count().__next__)  # each binding takes a second
+    monkeypatch.setattr("engine.backends.cuda.tuning.time", clock)
+    backend, taken = CudaBackend(card := Card(TIMES)), []
+    replays = [backend.record([product(1024 * n)]) for n in (1, 2, 3)]
+    for replay, runs in zip([*replays, replays[2]], (3, 3, 3, 100), strict=True):
+        for _ in range(runs):
+            replay()
+        taken.append(card.ran[-1])
+    assert taken == [2, 2, 0, 2]

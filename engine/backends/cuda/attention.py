@@ -3,7 +3,6 @@
 What cuDNN serves, and the room that it asks for, are as its front end's source has them.
 """
 
-from collections.abc import Sequence
 from typing import cast
 
 from engine.backends.cuda import maps, own_attention
@@ -53,8 +52,9 @@ class AttentionKernels:
             return few
         if not scratch:
             return own_attention.forward(op, call)
-        describe, attend = _launches(op, spans, scratch, {"q": q, "k": k, "v": v, "o": o})
-        return [describe, attend, _move_statistics(spans, logsumexp, scratch[1], to_padded=False)]
+        table, statistics = scratch
+        describe, attend = _launches(op, spans, table, statistics, {"q": q, "k": k, "v": v, "o": o})
+        return [describe, attend, _move_statistics(spans, logsumexp, statistics, to_padded=False)]
 
     def backward_scratch(self, node: Node) -> list[Scratch]:
         """Our own kernel's; and for cuDNN that of the forward pass, gradients and a workspace."""
@@ -78,23 +78,24 @@ class AttentionKernels:
 
     def backward(self, op: AttentionBackward, call: Call) -> list[Launch]:
         (q, k, v, spans, o, logsumexp, do), gradients, (means, *scratch) = call
-        if not scratch or scratch[-1].size < self._workspace_bytes(
-            op, scratch[2].shape[0], spans.shape[0]
-        ):
+        if not scratch:
+            return own_attention.backward(op, call, means)
+        table, statistics, *rooms, workspace = scratch
+        most_rows, deterministic = rooms[0].shape[0], self.backend.deterministic
+        if workspace.size < self._workspace_bytes(op, most_rows, spans.shape[0]):
             return own_attention.backward(op, call, means)
         # Its sums take a multiple of the gradients' row strides, so those must have no gaps.
         dq, dk, dv = dense = [
             x if x.strides[0] == x.shape[1] else room.narrow(0, 0, x.shape[0])
-            for x, room in zip(gradients, scratch[2:5], strict=True)
+            for x, room in zip(gradients, rooms, strict=True)
         ]
         operands = {"q": q, "k": k, "v": v, "o": o, "do": do, "dq": dq, "dk": dk, "dv": dv}
-        describe, attend = _launches(op, spans, scratch, operands)
-        rows, deterministic = scratch[2].shape[0], self.backend.deterministic
-        shape = attend.shape._replace(most_rows=rows, deterministic=deterministic)
+        describe, attend = _launches(op, spans, table, statistics, operands)
+        shape = attend.shape._replace(most_rows=most_rows, deterministic=deterministic)
         launches: list[Launch] = [
             describe,
-            _move_statistics(spans, logsumexp, scratch[1], to_padded=True),
-            AttentionLaunch(shape, attend.addresses, (scratch[-1].address, scratch[-1].size)),
+            _move_statistics(spans, logsumexp, statistics, to_padded=True),
+            AttentionLaunch(shape, attend.addresses, (workspace.address, workspace.size)),
         ]
         for source, x in zip(dense, gradients, strict=True):
             if source is not x:
@@ -120,9 +121,8 @@ class AttentionKernels:
 
 
 def _launches(
-    op: AttentionOp, spans: Array, scratch: Sequence[Array], operands: dict[str, Array]
+    op: AttentionOp, spans: Array, room: Array, statistics: Array, operands: dict[str, Array]
 ) -> tuple[KernelLaunch, AttentionLaunch]:
-    room, statistics, *_ = scratch
     table = room.reshape((room.shape[0], room.shape[1] * room.shape[2]))
     strides = {name: x.strides[0] for name, x in operands.items()}
     values = (*arguments(spans, table), words([strides.get(name, 0) for name in OPERANDS]))

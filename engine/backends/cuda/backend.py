@@ -30,6 +30,7 @@ from engine.backends.cuda.launches import (
 from engine.backends.cuda.nccl import NCCL_BYTES, Nccl
 from engine.backends.cuda.tuning import Choices, TimedChoices
 from engine.backends.protocol import Backend, Call, Kernel, round_up
+from engine.errors import InputError
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray
@@ -52,6 +53,7 @@ from engine.ranks.team import Team
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
 
+VOLTA = 70
 HEAD_ROWS = 2048  # rows whose logits exist at once
 WIDE_MODEL = 4096  # from this width on, half as many rows have a tile for each multiprocessor
 # Estimates of what a run holds besides its arrays.
@@ -143,8 +145,8 @@ KERNELS: dict[type[Op], Kernel] = {
 
 class _Replay:
     """The first run is direct, which spares a shape seen only once any timing or capture, and lets
-    the libraries do the set-up that capture forbids. If choices are open, the second makes them.
-    From then on it is one CUDA graph."""
+    the libraries do the set-up that capture forbids. From then on it is one CUDA graph, except for
+    a run that makes any choices that are open."""
 
     def __init__(self, choices: Choices, work: Sequence[Work]):
         self.choices, self.gpu, self.work = choices, choices.gpu, work
@@ -157,9 +159,9 @@ class _Replay:
         if not self.has_run:
             self.gpu.run(self.calls)
             self.has_run = True
-        elif not self.is_settled:
+        elif not self.is_settled and self.choices.has_time():
             self.choices.run(self.work)
-            self.calls, self.is_settled = self.choices.prepared(self.work), True
+            self.calls, self.graph, self.is_settled = self.choices.prepared(self.work), None, True
         else:
             self.graph = self.graph or self.gpu.capture(self.calls)
             self.graph()
@@ -174,6 +176,11 @@ class CudaBackend(Backend):
     def __init__(self, gpu: Gpu):
         self.gpu = gpu
         self.name = f"cuda:{gpu.index}"
+        if gpu.capability < VOLTA:
+            raise InputError(
+                f"{self.name} has compute capability {gpu.capability / 10}, and CUDA needs "
+                f"{VOLTA / 10} or more; choose --device webgpu or --device cpu"
+            )
         attending, is_recent = AttentionKernels(self, gpu.capability), gpu.capability >= AMPERE
         self.kernels = KERNELS | {
             Nf4Linear: Kernel(

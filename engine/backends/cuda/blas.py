@@ -38,6 +38,7 @@ class Blas:
         self._handle, self._light_handle = cublas.create(), cublasLt.create()
         cublas.set_stream(self._handle, stream)
         cublas.set_workspace(self._handle, workspace, BLAS_WORKSPACE)
+        cublas.set_math_mode(self._handle, cublas.Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
         self._proposals = cache(self._ask)
         self.version = int(cublasLt.get_version())
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
 
 REPEATS, ROUNDS = 2, 3  # the ways take turns, as the card's clock drifts
+# So many bindings are timed at once. Others wait until timing is no more than this share of a run.
+FIRST_BINDINGS, SHARE = 2, 0.02
 
 
 class Choices:
@@ -44,6 +47,9 @@ class Choices:
     def is_open(self, item: Work) -> bool:
         return False
 
+    def has_time(self) -> bool:
+        return False
+
     def run(self, work: Sequence[Work]) -> None:
         self.gpu.run(self.prepared(work))
 
@@ -56,6 +62,7 @@ class TimedChoices(Choices):
         card = hashlib.sha256(gpu.identity.encode()).hexdigest()[:16]
         self._file = cache_folder("cuda") / f"choices-{card}.txt"
         self._chosen: dict[str, int] = {}
+        self._began, self._spent = time.monotonic(), list[float]()  # on each binding
         with suppress(OSError):
             lines = re.findall(r"(?m)^(\d{1,2}) (.+)\n", self._file.read_text(errors="replace"))
             self._chosen = {name: int(way) for way, name in lines}
@@ -69,11 +76,17 @@ class TimedChoices(Choices):
             return item.algorithm is None and is_large and item.name not in self._chosen
         return isinstance(item, Alternatives) and item.name not in self._chosen
 
+    def has_time(self) -> bool:
+        elapsed = time.monotonic() - self._began
+        return len(self._spent) < FIRST_BINDINGS or sum(self._spent) < SHARE * elapsed
+
     def run(self, work: Sequence[Work]) -> None:
         """Each choice is made when its turn comes, so on real inputs, whose values affect speed."""
+        started = time.monotonic()
         for item in work:
             self._decide(item)
             super().run([item])
+        self._spent.append(time.monotonic() - started)
 
     def _decide(self, item: Work) -> None:
         if not self.is_open(item):

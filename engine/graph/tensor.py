@@ -275,7 +275,8 @@ class Node:
     @property
     def overwritten(self) -> dict[Tensor, Tensor]:
         """For each output that its kernel makes in place, the input that it replaces."""
-        return dict(zip(self.outputs[: self.op.overwrites], self.inputs, strict=False))
+        count = self.op.overwrites
+        return dict(zip(self.outputs[:count], self.inputs, strict=False)) if count else {}
 
 
 class Layout(Enum):

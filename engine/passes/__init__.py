@@ -92,9 +92,15 @@ class Pipeline:
         self.run("fuse matmul sums", fuse_matmul_sums)
         return self
 
-    def lower(self, target: Target) -> "Pipeline":
+    def specialise(self, target: Target) -> "Pipeline":
+        """The part of `lower` that may precede recomputation, and so be done once for all plans."""
         if target.joins_adapters:
             self.run("fold scales", fold_scales)
+        return self
+
+    def lower(self, target: Target) -> "Pipeline":
+        self.specialise(target)
+        if target.joins_adapters:
             self.run("join adapters", join_adapters)
         self.run("expand", partial(expand, has_kernel=target.has_kernel))
         self.run("fuse elementwise", partial(fuse_elementwise, most_operands=target.most_operands))

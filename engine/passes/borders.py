@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from engine.graph import tape
 from engine.graph.graph import Edit, Graph
@@ -41,25 +41,32 @@ class _Term(NamedTuple):
 
 def fold_scales(graph: Graph) -> Graph:
     """A product applies the number that it is multiplied by, such as an adapter's scale."""
+    found = {node: products for node in graph.nodes if (products := _scaled_products(node))}
+    if not found:
+        return graph
     new, readers = Edit(graph), graph.readers()
-
-    def scaled(x: Tensor, scale: float) -> Tensor | None:
-        if (node := x.producer) is None or type(node.op) is not Matmul or len(readers[x]) > 1:
-            return None
-        return ScaledMatmul(scale, transposed=node.op.transposed)(*new.inputs(node))[0]
-
     for node in graph.nodes:
+        products = found.get(node, [])
+        values = (node.inputs[0], *(x.outputs[0] for x in products)) if products else ()
+        if not products or any(len(readers[x]) > 1 for x in values):
+            new.keep(node)
+            continue
         tape.scope.set(node.scope)
-        if node.kind == "multiply" and (scale := uniform_value(node.inputs[1])):
-            (whole, _), (output,) = node.inputs, node.outputs
-            parts = [scaled(part, scale) for part in _side_by_side(whole)]
-            products = [part for part in parts if part is not None]
-            is_alone = len(readers[whole]) == 1 and whole.spec == output.spec
-            if len(products) == len(parts) and is_alone and whole.ndim == 2:
-                new.replace([output], [concatenate(products, 1)])
-                continue
-        new.keep(node)
+        scale = cast(float, uniform_value(node.inputs[1]))
+        ops = (ScaledMatmul(scale, transposed=cast(Matmul, x.op).transposed) for x in products)
+        parts = [op(*new.inputs(x))[0] for op, x in zip(ops, products, strict=True)]
+        new.replace(node.outputs, [concatenate(parts, 1)])
     return new.finish()
+
+
+def _scaled_products(node: Node) -> list[Node]:
+    """Those that lie side by side in the matrix that `node` multiplies by a number."""
+    if node.kind != "multiply" or not uniform_value(node.inputs[1]):
+        return []
+    whole, parts = node.inputs[0], _side_by_side(node.inputs[0])
+    products = [x.producer for x in parts if x.producer and type(x.producer.op) is Matmul]
+    fits = whole.ndim == 2 and whole.spec == node.outputs[0].spec
+    return products if fits and len(products) == len(parts) else []
 
 
 def join_adapters(graph: Graph) -> Graph:
@@ -68,8 +75,10 @@ def join_adapters(graph: Graph) -> Graph:
     borders: dict[tuple[Tensor, bool], dict[Tensor, int]] = {}
     joined: dict[tuple[Tensor, ...], Tensor] = {}
 
-    def holds_throughout(frozen: _Frozen, terms: Sequence[_Term]) -> bool:
-        """A border may be laid just once, at the program's start."""
+    def has_room(frozen: _Frozen, terms: Sequence[_Term]) -> bool:
+        """Throughout the program, as a border may be laid just once, at its start."""
+        if not 0 < sum(static(term.low.shape[1]) for term in terms) <= frozen.room:
+            return False
         factors = {term.factor: term.start for term in terms}
         first = borders.setdefault((frozen.weight[0], frozen.backward), factors)
         return first == factors and fixed.issuperset(factors)
@@ -87,12 +96,13 @@ def join_adapters(graph: Graph) -> Graph:
         return concatenate(parts, 1)
 
     for node in graph.nodes:
-        tape.scope.set(node.scope)
-        frozen, terms = _forward(node) or _backward(node, readers) or (None, ())
-        *offsets, rank = accumulate((static(term.low.shape[1]) for term in terms), initial=0)
-        if frozen is None or not 0 < rank <= frozen.room or not holds_throughout(frozen, terms):
+        found = node.op.in_place and (_forward(node) or _backward(node, readers))
+        if not found or not has_room(*found):
             new.keep(node)
             continue
+        tape.scope.set(node.scope)
+        frozen, terms = found
+        *offsets, rank = accumulate((static(term.low.shape[1]) for term in terms), initial=0)
         (lows, factors, starts), width = zip(*terms, strict=True), rank + -rank % PIECE
         # A product that is computed again finds its input still joined, if that was kept.
         if (key := (frozen.x, *factors)) not in joined or node.scope.phase is not Phase.RECOMPUTED:
@@ -105,7 +115,7 @@ def join_adapters(graph: Graph) -> Graph:
 
 def _forward(node: Node) -> tuple[_Frozen, Sequence[_Term]] | None:
     """x W', added to each part's low B' or to zeros."""
-    if not node.op.in_place or (frozen := _frozen(node)) is None or frozen.backward:
+    if (frozen := _frozen(node)) is None or frozen.backward:
         return None
     terms, start = [], 0
     for part in _side_by_side(node.inputs[0]):

@@ -33,17 +33,17 @@ def group_thin_products(graph: Graph) -> Graph:
         groups[_map_of(member.matrix) or member.matrix].append(member)
     firsts = {key if isinstance(key, Node) else x[0].node: x for key, x in groups.items()}
 
-    def keep(nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            new.keep(node)
-        done.update(nodes)
+    def keep(node: Node) -> None:
+        new.keep(node)
+        done.add(node)
 
     def join(first: Node, members: Sequence[_Member]) -> None:
         """At the place of the first. What the others wait for moves ahead of it."""
         members = sorted(members, key=lambda member: not member.node.op.in_place)
         totals = [member.node.inputs[0] for member in members if member.node.op.in_place]
         operands = [*totals, *(member.other for member in members)]
-        keep(history(operands, lambda x: None if x.producer in done else x.producer))
+        for node in history(operands, lambda x: None if x.producer in done else x.producer):
+            keep(node)
         map_op = first.op if isinstance(first.op, Map) else None
         sources, results = (first.inputs, first.outputs) if map_op else ([members[0].matrix], ())
         places = {matrix: place for place, matrix in enumerate(results or sources)}
@@ -55,12 +55,12 @@ def group_thin_products(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node in done:
             continue
-        tape.scope.set(node.scope)
-        members = _ready(node, firsts.get(node, []), done)
-        if len(members) + isinstance(node.op, Map) > 1:
+        members = _ready(node, firsts[node], done) if node in firsts else ()
+        if members and len(members) + isinstance(node.op, Map) > 1:
+            tape.scope.set(node.scope)
             join(node, members)
         else:
-            keep([node])
+            keep(node)
     return new.finish()
 
 

@@ -92,7 +92,7 @@ class Planner:
         needs = step.objective.needs(work.train, work.val)
         self.sizes = packers["train"].limits.sizes
         self.traced = step.accumulate(packers["train"].limits)
-        self.activations = Activations(Pipeline(self.traced).optimise().graph)
+        self.activations = Activations(Pipeline(self.traced).optimise().specialise(backend).graph)
         self.measure, self.apply, self.discard = (
             Blueprint.of(graph, backend) for graph in (step.measure(), step.apply(), step.discard())
         )

@@ -119,6 +119,6 @@ def _bars(plans: Mapping[str, Plan], limit: int | None) -> Iterator[str]:
 def _stages(fitting: Fitting) -> list[Stage]:
     """What each pass did to the graph that accumulates a gradient."""
     planner = fitting.planner
-    pipeline = Pipeline(planner.traced, reporting=True).optimise()
+    pipeline = Pipeline(planner.traced, reporting=True).optimise().specialise(fitting.backend)
     pipeline.run("recompute", lambda _: recompute(planner.activations, fitting.plan.choice))
     return pipeline.lower(fitting.backend).stages

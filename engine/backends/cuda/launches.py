@@ -134,7 +134,12 @@ def program(body: str, width: int, dtype: DType = dtypes.float32) -> str:
 
 def words(values: Sequence[int]) -> Any:
     """A struct of 64-bit integers, which CuPy passes by value as it is an array of one element."""
-    return np.array(values, np.int64).view([("words", np.int64, (len(values),))])
+    return np.array(values, np.int64).view(_struct_of(len(values)))
+
+
+@cache
+def _struct_of(count: int) -> DType:
+    return np.dtype([("words", np.int64, (count,))])
 
 
 def arguments(*values: Array | float | None) -> tuple[Any, ...]:

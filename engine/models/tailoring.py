@@ -128,6 +128,8 @@ class Tailored(Weights):
             return self.base.rows(name, start, stop)
         origin = name if name in self.wholes else self.origins[name]
         source = self.wholes.get(origin, self.base)
+        if source.forms[origin] == self.forms[name] and name not in self.replaced:
+            return source.rows(origin, start, stop)
         height, width = source.forms[origin].shape
         values = np.zeros((stop - start, width), np.float32)
         values[: max(height - start, 0)] = source.rows(

@@ -80,9 +80,8 @@ class Tuning:
             pieces = [
                 [base.rows(table, x, x + 1)[0] for x in ids] for ids in self.new_tokens.values()
             ]
-            rows[table] = Rows(
-                np.array(list(self.new_tokens)), np.array([np.mean(x, axis=0) for x in pieces])
-            )
+            means = [np.array(x, np.float32).mean(axis=0) for x in pieces]
+            rows[table] = Rows(np.array(list(self.new_tokens)), np.array(means))
         return Tailored(base, self.config, rows, {})
 
     def first_values(

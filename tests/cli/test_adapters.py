@@ -333,6 +333,18 @@ def test_new_tokens_are_trained_and_saved(entrenar, recipe, tmp_path, family, co
     assert peers.token_ids("runs/job/model-f16.gguf", f"red {NEW[0]}{NEW[count - 1]} cat") == ids
 
 
+def test_a_new_token_starts_as_the_mean_of_its_pieces(entrenar, recipe, tmp_path):
+    model = models.save_model(tmp_path / "model", torch.bfloat16, vocab_size=322)
+    token = "<a long token that the data never uses>"
+    job = recipe(model={"path": "model", "add_tokens": [token]}, training={"max_steps": 1})
+    entrenar.json("train", job, "--set", "optimizer.weight_decay=0")
+    ids = transformers.AutoTokenizer.from_pretrained(model).encode(token, add_special_tokens=False)
+    expected = models.load(model).get_input_embeddings().weight[ids].float().mean(0).detach()
+    weights = adapter_weights("runs/job/adapter")
+    (row,) = (x for name, x in weights.items() if "embed_tokens" in name and len(x) == 1)
+    assert relative_error(row[0], expected) < 1e-6
+
+
 @pytest.mark.parametrize("family", ["mistral", TIED])
 def test_pefts_trainable_tokens_train_on_as_in_peft(compare, entrenar, tmp_path, family):
     model = families.save(tmp_path / "model", family, pad_token_id=None)

@@ -22,6 +22,12 @@ def card(capability=90):
     return CudaBackend(SimpleNamespace(index=0, capability=capability))
 
 
+def attention_room(fitting):
+    scratch = fitting.plan.accumulate.blueprint.plan.scratch
+    room = next(x[-1] for node, x in scratch.items() if node.kind == "attention_backward")
+    return room.spec.nbytes({"tokens": 8192})
+
+
 @pytest.fixture
 def full_rows(recipe, tmp_path):
     def fitted(shape, backend, nf4=False, **sections):
@@ -60,9 +66,15 @@ def test_8b_in_nf4_fits_unsloths_memory_without_recomputing_a_block_twice(full_r
 )
 def test_the_room_for_attentions_backward_pass(full_rows, capability, deterministic, least, most):
     fitting = full_rows("1b", card(capability), training={"deterministic": deterministic})
-    scratch = fitting.plan.accumulate.blueprint.plan.scratch
-    room = next(x[-1] for node, x in scratch.items() if node.kind == "attention_backward")
-    assert least * GIB < room.spec.nbytes({"tokens": 8192}) <= most * GIB
+    assert least * GIB < attention_room(fitting) <= most * GIB
+
+
+@pytest.mark.parametrize("capability", [80, 89, 120])
+def test_the_room_where_heads_share_no_keys(full_rows, monkeypatch, capability):
+    monkeypatch.setitem(shapes.SHAPES, "unshared", (2048, 8192, 2, 32, 32, 512, True))
+    fitting = full_rows("unshared", card(capability))
+    spans = 8  # planned for, where there are four
+    assert attention_room(fitting) > 1.8 * 4 * spans * 2048 * 2048  # as cuDNN 9.29 asks
 
 
 @pytest.mark.parametrize(

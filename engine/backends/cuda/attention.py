@@ -114,8 +114,11 @@ class AttentionKernels:
     def _workspace_bytes(self, op: AttentionOp, rows: int, spans: int) -> int:
         """Sums for dq and, if heads share keys, each head's own dk and dv. All are float32."""
         padded = spans * (longest := round_up(op.longest, TILE))
-        is_packed = self.capability // 10 in DATA_CENTRE and op.head_size % 16 == 0
-        sums = (rows if is_packed else padded) * op.head_size * (1 + 2 * (op.heads > op.kv_heads))
+        is_data_centre = self.capability // 10 in DATA_CENTRE
+        is_packed = is_data_centre and op.head_size % 16 == 0
+        # Other cards ask for nearly twice dq's sums even where no keys are shared.
+        copies = 3 if op.heads > op.kv_heads else 1 if is_data_centre else 2
+        sums = copies * (rows if is_packed else padded) * op.head_size
         scores = 2 * padded * longest * self.backend.deterministic
         return int(SPARE * op.heads * (4 * (sums + padded) + scores)) + SPARE_BYTES
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import cudnn
-
 from engine.backends.cuda.launches import AttentionShape
+from engine.backends.cuda.wheels import import_cudnn
 from engine.errors import RunError
 from engine.graph import dtypes
+
+cudnn = import_cudnn()
 
 
 def create_handle(stream: int) -> Any:

@@ -1,7 +1,6 @@
 """cuDNN's front end, bound to the libraries in NVIDIA's wheels, whatever toolkit is installed."""
 
 import os
-from importlib import import_module
 from typing import Any
 
 from cuda import pathfinder
@@ -14,9 +13,10 @@ def import_cudnn() -> Any:
     # The front end would prefer any cuDNN on this path, however old.
     hidden = {name: os.environ.pop(name) for name in {"LD_LIBRARY_PATH"} & os.environ.keys()}
     try:
-        return import_module("cudnn")
+        import cudnn
     finally:
         os.environ.update(hidden)
+    return cudnn
 
 
 def _load(library: str) -> str:

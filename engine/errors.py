@@ -64,6 +64,11 @@ def placed(file: Path | str) -> Iterator[None]:
         raise
 
 
+def described(error: Exception) -> str:
+    """An exception's type and message, on one line."""
+    return " ".join([f"{type(error).__name__}:", *str(error).split()])
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest known one, or else all of them."""
     choices = sorted(known)

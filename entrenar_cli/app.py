@@ -416,6 +416,20 @@ def inspect(
 
 
 @app.command()
+def doctor(
+    device: Annotated[
+        str | None, Option(metavar="NAME", help=f"{DEVICES} By default, all that are here.")
+    ] = None,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Check this machine's back ends against the reference, and list what a bug report needs."""
+    from entrenar_cli.commands.doctor import run
+
+    run(device, Terminal(quiet, json))
+
+
+@app.command()
 def schema(quiet: Quiet = False, json: Json = False) -> None:
     """Print the JSON Schema of a recipe, for editors."""
     from entrenar_cli.recipe.json_schema import json_schema

@@ -29,11 +29,24 @@ def data_cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_self_check(monkeypatch):
+    """It has tests of its own. In the others it would only take time."""
+    monkeypatch.setenv("ENTRENAR_SELF_CHECK", "0")
+
+
 @cache
 def emulated_cuda():
     from tests.support.emulated_gpu import EmulatedGpu
 
     return CudaBackend(EmulatedGpu())
+
+
+@pytest.fixture
+def emulator():
+    pytest.importorskip("nvidia", reason="needs the NVRTC wheel")
+    if not shutil.which("g++"):
+        pytest.skip("running CUDA kernels on the CPU needs g++")
 
 
 @pytest.fixture
@@ -50,14 +63,15 @@ def webgpu():
 def device(request, monkeypatch):
     """A device's name. For "emulated", `cuda` is made to mean the CUDA back end on a stand-in."""
     if request.param == "webgpu":
-        return request.getfixturevalue("webgpu")
-    if request.param != "emulated":
-        return request.param
-    pytest.importorskip("nvidia", reason="needs the NVRTC wheel")
-    if not shutil.which("g++"):
-        pytest.skip("running CUDA kernels on the CPU needs g++")
-    monkeypatch.setattr(devices, "_cuda", lambda index: emulated_cuda())
-    return "cuda"
+        request.getfixturevalue("webgpu")
+    if request.param == "emulated":
+        request.getfixturevalue("emulator")
+        monkeypatch.setattr(devices, "_cuda", lambda index: emulated_cuda())
+    yield (name := request.param.replace("emulated", "cuda"))
+    # A kernel that is replaced by a plain one must not pass for a right one.
+    rejected = dict(fallbacks := devices.open_device(name).fallbacks)
+    fallbacks.clear()
+    assert not rejected
 
 
 @pytest.fixture

@@ -1,8 +1,11 @@
 """What a back end supplies."""
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,9 +15,11 @@ from engine.graph.array import Array, Memory
 from engine.graph.dtypes import BY_NAME, DType, HostArray, float16
 from engine.graph.graph import Graph
 from engine.graph.shapes import Scratch, Sizes
-from engine.graph.tensor import Node, Op
+from engine.graph.tensor import Node, Op, op_name
 from engine.ranks.collectives import THROUGH_HOST_BYTES, Collectives, ThroughHost
 from engine.ranks.team import Team
+
+FUSED_LORA = "fused_lora"
 
 
 class Call(NamedTuple):
@@ -36,12 +41,14 @@ class Kernel(NamedTuple):
     bind: Callable[[Any, Call], Iterable[Any]]  # to launches, in the form that `record` takes
     accepts: Callable[[Node], bool] = lambda node: True
     scratch: Callable[[Node], Sequence[Scratch]] = lambda node: ()
+    plain: Kernel | None = None  # replaces it when it is disabled; by default, the op's expansion
 
 
 class Backend(ABC):
     """It must have kernels for Map, Reduce, Matmul, AddMatmul, Gather and Scatter.
 
     Any other op that it has no kernel for, or does not accept, is expanded into those.
+    A kernel is "tuned" if something plainer can replace it. It is named after its op.
     """
 
     name: str
@@ -54,7 +61,10 @@ class Backend(ABC):
     least_micro_tokens: int  # with fewer, recomputing is the cheaper way to save memory
     bindings_kept: int  # by each program: one for each size of its inputs
     most_operands: float = math.inf  # of a kernel
-    joins_adapters = False  # it has kernels for `ops.borders` and `ops.thin`
+    allows_empty_spans = True  # of attention; if not, each spare one is given a token of padding
+    needs_self_check = False  # its results depend on hardware and drivers that no test has met
+    optimizations: Sequence[str] = ()  # what can be disabled besides the tuned kernels
+    disabled: frozenset[str] = frozenset()  # see `disable`
     deterministic = False  # set before planning, for the same bits in every run even at a cost
     collectives_bytes = THROUGH_HOST_BYTES  # of its memory that `collectives` takes
 
@@ -62,8 +72,40 @@ class Backend(ABC):
     def title(self) -> str:
         return f"{self.name} ({self.hardware})" if self.hardware else self.name
 
+    @property
+    def joins_adapters(self) -> bool:
+        """Whether graphs are to use `ops.borders` and `ops.thin`."""
+        return FUSED_LORA in self.optimizations and FUSED_LORA not in self.disabled
+
+    @cached_property
+    def fallbacks(self) -> dict[str, str]:
+        """Why each tuned kernel is replaced by a plain one, always or for some shapes."""
+        return {}
+
+    def tuned(self) -> list[str]:
+        """The names that `disabled` can hold."""
+        ops = (op for op, x in self.kernels.items() if x.plain or op.expand is not Op.expand)
+        return [*map(op_name, ops), *self.optimizations]
+
+    def disable(self, name: str, reason: str) -> None:
+        """From the next plan on, use the plain kernel in place of a tuned one."""
+        self.disabled |= {name}
+        self.fallbacks[name] = reason
+
+    def versions(self) -> dict[str, str]:
+        """The hardware, driver and libraries that its results depend on."""
+        return {}
+
+    def checking(self) -> AbstractContextManager[None]:
+        """A context for the self-check: nothing is timed, replaced, or counted in the peak."""
+        return nullcontext()
+
+    def kernel(self, op: Op) -> Kernel | None:
+        kernel = self.kernels.get(type(op))
+        return kernel.plain if kernel and op_name(type(op)) in self.disabled else kernel
+
     def has_kernel(self, node: Node) -> bool:
-        kernel = self.kernels.get(type(node.op))
+        kernel = self.kernel(node.op)
         return kernel is not None and kernel.accepts(node)
 
     def precision(self, name: str, overflows_fp16: bool) -> DType:
@@ -75,7 +117,7 @@ class Backend(ABC):
         return dtype
 
     def scratch(self, node: Node) -> Sequence[Scratch]:
-        kernel = self.kernels.get(type(node.op))
+        kernel = self.kernel(node.op)
         return kernel.scratch(node) if kernel else ()
 
     def collectives(self, team: Team) -> Collectives:

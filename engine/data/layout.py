@@ -58,24 +58,45 @@ def _span_count(sequences: int) -> int:
 
 
 def limits_for(backend: Backend, tokens: int, sequences: int, longest: int) -> Limits:
-    padding, most = most_padding(backend, tokens), backend.bucket(tokens)
-    sizes = {"tokens": most, "rows": most, "spans": _span_count(sequences)}
-    return Limits(sizes, max(longest, padding), padding)
+    spans = _span_count(sequences)
+    fillers = 0 if backend.allows_empty_spans else spans - 1  # tokens, one for each spare span
+    padding, most = (
+        most_padding(backend, tokens + fillers) + fillers,
+        backend.bucket(tokens + fillers),
+    )
+    return Limits({"tokens": most, "rows": most, "spans": spans}, max(longest, padding), padding)
 
 
-def padding_run(tokens: int, first_key: int, keys: int | None = None) -> Run:
-    """One more sequence that fills a bucket, so that no row goes unwritten."""
-    return Run(np.zeros(tokens, np.int32), 0 if keys is None else keys - tokens, first_key)
+def padding_lengths(
+    backend: Backend, runs: Sequence[Run], sequences: int = 0, least: int = 0
+) -> list[int]:
+    """The tokens of each spare span. Together they fill a bucket, so that no row goes unwritten.
+
+    There are spans for `sequences`, if those are more than the runs, and at `least` so many tokens.
+    """
+    tokens = sum(len(run.ids) for run in runs)
+    spare = _span_count(max(sequences, len(runs))) - len(runs)
+    shortest = 0 if backend.allows_empty_spans else 1
+    if shortest and not least and spare == len(runs) and backend.bucket(tokens) == tokens:
+        return []  # the runs are a power of two, and padding would cost a further bucket
+    padding = backend.bucket(tokens + max(least, shortest * spare)) - tokens
+    return [padding - shortest * (spare - 1), *[shortest] * (spare - 1)]
 
 
-def lay_out(runs: Sequence[Run], padding: Run) -> TokenLayout:
-    runs, first_query, spans = [*runs, padding], 0, []
+def lay_out(
+    runs: Sequence[Run], padding: Sequence[int], first_key: int, extra_keys: int = 0
+) -> TokenLayout:
+    """The `padding_lengths` have keys from `first_key` on, and the first of them `extra_keys`."""
+    real, runs = sum(len(run.ids) for run in runs), list(runs)
+    for length in padding:
+        runs.append(Run(np.zeros(length, np.int32), extra_keys, first_key))
+        first_key, extra_keys = first_key + extra_keys + length, 0
+    first_query, spans = 0, []
     for run in runs:
         spans.append((first_query, len(run.ids), run.first_key, run.position + len(run.ids)))
         first_query += len(run.ids)
-    spans += [(first_query, 0, sum(spans[-1][2:]), 0)] * (_span_count(len(runs) - 1) - len(runs))
-    positions = [run.position + np.arange(len(run.ids)) for run in runs]
-    key_rows = [run.first_key + position for run, position in zip(runs, positions, strict=True)]
-    positions[-1][:] = 0  # which any table of positions has
-    ids = np.concatenate([run.ids for run in runs])
-    return TokenLayout((ids, np.concatenate(positions), np.array(spans)), np.concatenate(key_rows))
+    within = [run.position + np.arange(len(run.ids)) for run in runs]
+    key_rows = np.concatenate([run.first_key + x for run, x in zip(runs, within, strict=True)])
+    ids, positions = np.concatenate([run.ids for run in runs]), np.concatenate(within)
+    positions[real:] = 0  # which any table of positions has
+    return TokenLayout((ids, positions, np.array(spans)), key_rows)

@@ -20,7 +20,7 @@ from engine.data.layout import (
     limits_for,
     most_padding,
     padded,
-    padding_run,
+    padding_lengths,
 )
 from engine.data.prefixes import branches, divide_sharing
 from engine.graph import dtypes
@@ -47,7 +47,7 @@ class Pack(NamedTuple):
 
     @property
     def spans(self) -> int:
-        """Which is more than its sequences."""
+        """The number of its spans, which is at least that of its sequences."""
         return len(self.tokens[2])
 
     def by_example(self, values: HostArray) -> list[HostArray]:
@@ -88,21 +88,21 @@ def _apart(sequences: Sequence[HostArray], backend: Backend) -> tuple[list[HostA
     """The model's inputs, and the row in which each of the sequences' tokens is computed."""
     *starts, end = np.cumsum([0, *map(len, sequences)]).tolist()
     runs = [Run(ids, 0, start) for ids, start in zip(sequences, starts, strict=True)]
-    return [*lay_out(runs, padding_run(backend.bucket(end) - end, end)).tokens], np.arange(end)
+    return [*lay_out(runs, padding_lengths(backend, runs), end).tokens], np.arange(end)
 
 
 def _sharing(sequences: Sequence[HostArray], backend: Backend) -> tuple[list[HostArray], HostArray]:
     """The same, where a sequence computes only its own tokens and gathers the others' keys."""
     tree, runs, seen, keys = branches(sequences), [], [], 0
     for number, shared, rows in tree:
-        own = sequences[number][shared:]
-        seen.append(rows if len(own) else rows[:0])
-        runs.append(Run(own, len(seen[-1]) - len(own), keys))
-        keys += len(seen[-1])
-    real = sum(len(run.ids) for run in runs)
-    spare = backend.bucket(real + 1) - real  # never none, as the spare keys need a query
+        if len(own := sequences[number][shared:]):
+            runs.append(Run(own, shared, keys))
+            seen.append(rows)
+            keys += len(rows)
+    padding = padding_lengths(backend, runs, len(sequences), least=1)  # spare keys need a query
+    real, spare = sum(len(run.ids) for run in runs), sum(padding)
     spare_keys = backend.bucket(keys + spare) - keys
-    layout = lay_out(runs, padding_run(spare, keys, spare_keys))
+    layout = lay_out(runs, padding, keys, spare_keys - spare)
     key_rows = np.concatenate([*seen, real + np.arange(spare_keys) % spare])
     in_order = sorted(tree, key=lambda branch: branch.number)
     return [*layout.tokens, key_rows], np.concatenate([branch.rows for branch in in_order])

@@ -288,6 +288,11 @@ class Layout(Enum):
     DENSE = auto()  # row-major without gaps
 
 
+def op_name(op: type) -> str:
+    """The name of an op's class, in snake case."""
+    return _snake_case(op.__name__)
+
+
 @cache
 def _snake_case(name: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
@@ -302,8 +307,8 @@ class Op:
 
     @property
     def kind(self) -> str:
-        """Its name for users: the class's, in snake case."""
-        return _snake_case(type(self).__name__)
+        """Its name for users."""
+        return op_name(type(self))
 
     @property
     def attributes(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from engine.backends.protocol import Backend, round_up
-from engine.data.layout import TOKEN_SPECS, Run, lay_out, limits_for, padded, padding_run
+from engine.data.layout import TOKEN_SPECS, Run, lay_out, limits_for, padded, padding_lengths
 from engine.graph import dtypes, tape
 from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
@@ -101,7 +101,7 @@ class Cache:
         """Add each run's tokens to the cache. Returns the logits that follow each run."""
         ends = np.cumsum([len(run.ids) for run in runs])
         spare = self.decoding.slots * self.decoding.capacity
-        layout = lay_out(runs, padding_run(self.backend.bucket(int(ends[-1])) - ends[-1], spare))
+        layout = lay_out(runs, padding_lengths(self.backend, runs), spare)
         rows = padded(ends - 1, self.backend.bucket(len(runs)))
         lengths = [run.position + len(run.ids) + run.to_come for run in runs]
         column = padded(lengths, len(layout.tokens[2]))[:, None]

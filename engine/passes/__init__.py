@@ -38,7 +38,9 @@ class Target(Protocol):
     """What lowering asks of a back end."""
 
     most_operands: float
-    joins_adapters: bool
+
+    @property
+    def joins_adapters(self) -> bool: ...
 
     def has_kernel(self, node: Node) -> bool: ...
 

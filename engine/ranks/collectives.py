@@ -1,14 +1,16 @@
 """Summing and spreading arrays that lie on the ranks' devices."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
 
-from engine.graph.array import Array
-from engine.ranks.team import Network
+from engine.graph.array import Array, Device
+from engine.ranks.team import Network, Team
 
 SLICE = 1 << 21  # values at once, which bounds our copies of them and MPI's
+CHECKED = 1 << 10  # values for each rank, in the self-check
 THROUGH_HOST_BYTES = 64 << 20  # those copies, and MPI's libraries
 
 
@@ -42,6 +44,26 @@ class ThroughHost:
             everyones = self._network.all_gather(rows.device.read(parts[self._rank]))
             for part, values in zip(parts, everyones, strict=True):
                 rows.device.write(part, values)
+
+
+def first_wrong(collectives: Collectives, device: Device, team: Team) -> str | None:
+    """Tries each collective on known values. Returns the name of one that fails on any rank."""
+    assert team.network is not None
+    pattern = np.arange(team.size * CHECKED, dtype=np.float32).reshape(team.size, -1) % 251
+    factors = np.arange(1, team.size + 1, dtype=np.float32)[:, None]  # of each rank's values
+    own, everything = slice(team.rank, team.rank + 1), slice(None)
+    cases = {
+        "all_reduce": (pattern * factors.sum(), everything),
+        "reduce_scatter": (pattern * factors.sum(), own),
+        "all_gather": (pattern * factors, everything),
+    }
+    wrong = []
+    for name, (expected, part) in cases.items():
+        rows = Array.holding(device, pattern * factors[team.rank])
+        with team.network.moving(pattern.nbytes):
+            getattr(collectives, name)(rows)
+            wrong += [] if np.allclose(device.read(rows)[part], expected[part]) else [name]
+    return next(chain(*team.gather(wrong)), None)
 
 
 def _slices(rows: Array) -> Iterator[list[Array]]:

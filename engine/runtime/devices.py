@@ -1,5 +1,6 @@
 """From a device's name to its back end, which is imported only when chosen."""
 
+import os
 import re
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +12,7 @@ from engine.backends.cuda import driver
 from engine.backends.protocol import Backend
 from engine.backends.reference import ReferenceBackend
 from engine.backends.webgpu import adapters
-from engine.errors import InputError
+from engine.errors import InputError, suggestion
 
 
 class WgpuDevice(Protocol):
@@ -23,6 +24,7 @@ class WgpuDevice(Protocol):
 
 Device: TypeAlias = str | WgpuDevice
 
+DISABLED_KERNELS = "ENTRENAR_DISABLED_KERNELS"
 CALLERS = "webgpu at 0x"  # begins the name of such a device
 _CALLERS_DEVICES = WeakValueDictionary[str, Backend]()
 
@@ -34,7 +36,7 @@ def open_device(device: Device) -> Backend:
     if device.startswith(CALLERS):  # from a tensor's copy, which may be in another process
         return _CALLERS_DEVICES.get(device) or _webgpu(0)
     check_name(device)
-    kind, _, number = (_best() if device == "auto" else device).partition(":")
+    kind, _, number = (best_device() if device == "auto" else device).partition(":")
     if kind in ("cuda", "webgpu"):
         return (_cuda if kind == "cuda" else _webgpu)(int(number or 0))
     return _cpu() if kind == "cpu" else _reference()
@@ -42,24 +44,25 @@ def open_device(device: Device) -> Backend:
 
 def device_for_rank(name: str, local_rank: int) -> Backend:
     """A GPU without a number is the rank's own. A launcher may show each rank only that one."""
-    name = _best() if name == "auto" else name
+    name = best_device() if name == "auto" else name
     if name in ("cuda", "webgpu") and local_rank:
         count = driver.device_count() if name == "cuda" else adapters.best_count()
         name += f":{local_rank % max(count, 1)}"
     return open_device(name)
 
 
-def _best() -> str:
-    """Never a WebGPU adapter in software, which is far slower than the CPU's own back end."""
+def best_device() -> str:
+    """What auto means: never a WebGPU adapter in software, which is far slower than the CPU."""
     return "cuda" if driver.device_count() else "webgpu" if adapters.has_hardware() else "cpu"
 
 
 @dataclass(frozen=True)
-class _AbsentGpu:
-    """All that planning asks of a GPU. It is taken to be a recent one."""
+class AbsentGpu:
+    """All that planning asks of a GPU. By default it and its cuDNN are taken to be recent."""
 
-    index: int
+    index: int = 0
     capability: int = 90
+    cudnn_version: int = 92600
 
 
 def device_to_plan_for(name: str) -> Backend:
@@ -71,7 +74,7 @@ def device_to_plan_for(name: str) -> Backend:
         return open_device(name)
     from engine.backends.cuda.backend import CudaBackend
 
-    return CudaBackend(cast(Any, _AbsentGpu(int(name.partition(":")[2] or 0))))
+    return CudaBackend(cast(Any, AbsentGpu(int(name.partition(":")[2] or 0))))
 
 
 def check_name(name: str) -> None:
@@ -99,18 +102,19 @@ def _cpu() -> Backend:
 def _cuda(index: int) -> Backend:
     count = driver.device_count()
     if index >= count:
-        found = f"this machine has {count}" if count else "no NVIDIA GPU with a driver was found"
+        found = f"this machine has {count}" if count else driver.why_none()
         raise InputError(f"the device cuda:{index} is not there: {found}")
+    extra = driver.extra_for(index)
     try:
         from engine.backends.cuda.backend import CudaBackend
         from engine.backends.cuda.gpu import Gpu
+
+        return _with_disabled_kernels(CudaBackend(Gpu(index)))
     except ImportError as error:
         raise InputError(
             f"an NVIDIA GPU is here, but the CUDA packages are not ({error}); install them with "
-            f'pip install ".[cuda{driver.major_version()}]" in a clone of entrenar, '
-            "or choose --device cpu"
+            f'pip install ".[{extra}]" in a clone of entrenar, or choose --device cpu'
         ) from None
-    return CudaBackend(Gpu(index))
 
 
 @cache
@@ -129,4 +133,13 @@ def _callers(device: WgpuDevice) -> Backend:
 def _on_wgpu(device: WgpuDevice, name: str) -> Backend:
     from engine.backends.webgpu.backend import WebGpuBackend
 
-    return WebGpuBackend(device, name)
+    return _with_disabled_kernels(WebGpuBackend(device, name))
+
+
+def _with_disabled_kernels(backend: Backend) -> Backend:
+    for name in os.environ.get(DISABLED_KERNELS, "").replace(",", " ").split():
+        if name not in backend.tuned():
+            hint = suggestion(name, backend.tuned())
+            raise InputError(f"{DISABLED_KERNELS}: {backend.name} has no kernel '{name}'; {hint}")
+        backend.disable(name, f"{DISABLED_KERNELS} names it")
+    return backend

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from engine.backends.protocol import Backend, Call
+import numpy as np
+
+from engine.backends.protocol import Backend, Call, Kernel
 from engine.graph.array import Array, Memory
-from engine.graph.dtypes import HostArray
+from engine.graph.dtypes import HostArray, uint8
 from engine.graph.graph import Graph
 from engine.graph.shapes import ShapeError, Sizes, concrete
 from engine.graph.tensor import Tensor
@@ -38,6 +40,11 @@ class Arena:
         if self._memory is None:
             self._memory = self._obtain(self.nbytes)
         return self._memory
+
+    def poison(self) -> None:
+        """Fill it with bytes that are NaN in every float type, so that an unwritten value shows."""
+        everything = Array.dense(self.memory, 0, (self.nbytes,), uint8)
+        self.backend.write(everything, np.full(self.nbytes, 0xFF, uint8))
 
 
 class Blueprint(NamedTuple):
@@ -132,7 +139,7 @@ class Program:
                 outputs = [arrays[x] for x in node.outputs]
                 scratch = [arrays[x] for x in self.plan.scratch[node]]
                 if any(output.size for output in outputs):
-                    kernel = self.backend.kernels[type(op)]
+                    kernel = cast(Kernel, self.backend.kernel(op))
                     launches += kernel.bind(op, Call(inputs, outputs, scratch))
         return _Binding(
             [arrays[x] for x in self.graph.inputs],

@@ -8,12 +8,14 @@ from typing import cast
 import numpy as np
 
 from engine.backends.protocol import Backend
+from engine.errors import RunError
 from engine.formats.weights import Form, Weights
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.nn.storage import TrainableWeights
+from engine.ranks.collectives import Collectives, ThroughHost, first_wrong
 from engine.ranks.team import Team
 
 
@@ -28,12 +30,25 @@ def _flat(tensor: Tensor, rows: int = 1) -> Array:
     return array.reshape((rows, array.size // rows))
 
 
+def _checked_collectives(backend: Backend, team: Team) -> Collectives:
+    """The back end's own or, if those fail the self-check, the ones that go through the host."""
+    assert team.network is not None
+    own = backend.collectives(team)
+    if not backend.needs_self_check or not (wrong := first_wrong(own, backend, team)):
+        return own
+    plain = ThroughHost(team.network, team.rank)
+    if first_wrong(plain, backend, team):
+        raise RunError(f"the ranks failed the self-check, so nothing was trained: {wrong} is wrong")
+    backend.fallbacks["nccl"] = f"{wrong} is wrong for known values"
+    return plain
+
+
 class Exchange:
     def __init__(
         self, team: Team, backend: Backend, weights: TrainableWeights, state: Mapping[str, Tensor]
     ):
         self._team, self._weights = team, weights
-        self._collectives = backend.collectives(team) if team.network else None
+        self._collectives = _checked_collectives(backend, team) if team.network else None
 
         def read(kind: str, start: int, count: int) -> HostArray:
             return backend.read(_flat(state[kind]).select(0).narrow(0, start, count))

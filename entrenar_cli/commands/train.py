@@ -29,6 +29,7 @@ from entrenar_cli.run.room import require_room
 from entrenar_cli.run.run import Run
 from entrenar_cli.run.state import Identity, RunState, Setup
 from entrenar_cli.run.training import Training
+from entrenar_cli.self_check import disable_wrong_kernels, warn_of_fallbacks
 from entrenar_cli.stopping import deadline
 from entrenar_cli.terminal import Terminal, counted
 
@@ -117,6 +118,7 @@ def warm(loaded: LoadedRecipe, team: Team, terminal: Terminal) -> None:
         job, _ = _prepared(loaded, backend, None, "train --warm", team, terminal)
         _run_each_program(_fitted(job, backend, None, team, terminal), team, terminal)
     team.meet()
+    warn_of_fallbacks(backend.fallbacks, terminal)
     terminal.result({"cache": str(cache_folder())}, f"The kernels are in {cache_folder()}")
 
 
@@ -127,9 +129,10 @@ def _run_each_program(fitting: Fitting, team: Team, terminal: Terminal) -> None:
     val = job.val.examples[: 2 * team.size] if job.val else []
     list(objective.preparation(trainer, [rows], val) or ())
     lesson = objective.lesson(trainer, 1, rows)
-    for norm in (math.inf, 0.0):  # in a second run, CUDA times its ways
-        trainer.accumulate(trainer.prepare(1, lesson))
-        trainer.update(1, 0.0, norm)
+    # In the second run CUDA's autotuner compares results, which takes an adapter that is not zero.
+    trainer.update(1, job.schedule.peak, trainer.accumulate(trainer.prepare(1, lesson)).norm)
+    trainer.accumulate(trainer.prepare(1, lesson))
+    trainer.update(1, 0.0, math.inf)
     if val:
         objective.validate(trainer, 1, val)
     if job.questions:
@@ -230,10 +233,13 @@ def _fitted(
             memory = min(memory, earlier.memory)
         if training.micro_tokens == "auto":
             training.micro_tokens = earlier.micro_tokens
-    with collector_paused():
-        fitting = Fitting(job, backend, memory, team.size)
-        fitting.require_fit(terminal)
-        gc.collect()  # the graphs that planning tried
+    while True:  # plain kernels take another plan, which is checked in its turn
+        with collector_paused():
+            fitting = Fitting(job, backend, memory, team.size)
+            fitting.require_fit(terminal)
+            gc.collect()  # the graphs that planning tried
+        if not disable_wrong_kernels(fitting, team, terminal):
+            break
     training.micro_tokens = fitting.plan.micro_tokens
     _announce(fitting, terminal)
     return fitting

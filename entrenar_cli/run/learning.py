@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import cast
@@ -112,6 +113,8 @@ class Learning:
     def measure(self) -> None:
         if self.job.recipe.asks_exact_match and "exact_match" not in self.state.metrics():
             self.state.exact_match = self.answering.exact_match(self.terminal)
+        if (backend := self.trainer.backend).needs_self_check:  # for the leader's summary
+            backend.fallbacks.update(ChainMap(*self.trainer.team.gather(backend.fallbacks)))
 
     def _prepare(self, order: Iterator[list[Example]]) -> None:
         """For the rows that the run will reach. Its time counts as that of the steps."""

@@ -15,6 +15,7 @@ from engine.formats.files import read_json, require_format, write_json
 from engine.graph import dtypes
 from engine.train.loop import Progress
 from engine.train.snapshots import FORMAT_VERSION
+from entrenar_cli import self_check
 from entrenar_cli.fitting import Fitting
 from entrenar_cli.gates import Gate, as_fields
 from entrenar_cli.recipe.schema import Recipe
@@ -28,6 +29,7 @@ class Setup(BaseModel):
 
     device: str
     hardware: str | None = None
+    self_check: str | None = None
     ranks: int = 1
     precision: str
     policy: str
@@ -43,6 +45,7 @@ class Setup(BaseModel):
         return Setup(
             device=fitting.backend.name,
             hardware=fitting.backend.hardware or None,
+            self_check=self_check.status(fitting.backend),
             ranks=fitting.ranks,
             precision=dtypes.NAMES[fitting.model.dtype],
             policy=fitting.policy_name,
@@ -78,6 +81,7 @@ class RunState(BaseModel):
     progress: Progress = Field(default_factory=Progress)
     loss_scale: tuple[float, int] | None = None  # with its streak
     peak_bytes: int = 0
+    fallbacks: dict[str, str] = {}  # as `Backend.fallbacks`, in any of its attempts
     # The rest comes once the training is over.
     exact_match: float | None = None
     samples: list[Sample] = []
@@ -127,8 +131,10 @@ class RunState(BaseModel):
             **self.metrics(),
             **({"best_step": best.step} if best else {}),
             **self.setup.model_dump(
-                include={"device", "hardware", "ranks", "precision", "policy"}, exclude_none=True
+                include={"device", "hardware", "self_check", "ranks", "precision", "policy"},
+                exclude_none=True,
             ),
+            "fallbacks": self.fallbacks,
             "gates": as_fields(gates),
             "exports": self.exports,
             "versions": self.setup.versions,

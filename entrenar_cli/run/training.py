@@ -18,6 +18,7 @@ from entrenar_cli.recipe.task import STEP_METRICS
 from entrenar_cli.run.folder import RunFolder
 from entrenar_cli.run.learning import Learning
 from entrenar_cli.run.state import Sample
+from entrenar_cli.self_check import warn_of_fallbacks
 from entrenar_cli.terminal import counted, size
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
@@ -34,13 +35,14 @@ class Training:
         self.job, self.slots, self.trainer = learning.job, learning.slots, learning.trainer
         self.state = state = learning.state
         self._saved_step, self._saved_at = state.progress.step, time.monotonic()
-        self._even_steps, stop_ids = 0, []
+        self._even_steps, self._fallbacks_told, stop_ids = 0, set[str](), []
         with suppress(InputError):  # there may be no tokenizer
             stop_ids = self.job.encoder.stop_ids()
         self._base = self.job.tuning.origin(stop_ids, self.job.recipe.task.name)
 
     def run(self, after_step: Callable[[], None]) -> None:
         try:
+            self._note_fallbacks()
             self._train(after_step)
             self._conclude()
         except NotFiniteError as error:
@@ -50,6 +52,7 @@ class Training:
             raise
         finally:
             self._note_peak()
+            self._note_fallbacks()
 
     def _train(self, after_step: Callable[[], None]) -> None:
         job, done, loop = self.job, self.state.progress, self.learning.loop(self.folder.log)
@@ -60,6 +63,7 @@ class Training:
                     self.terminal.say(f"step {record.step}  validation: {_listed(record.scores)}")
                     continue
                 advance(1, self._noted(record))
+                self._note_fallbacks()
                 if self._is_checkpoint_due(record.step):
                     self._checkpoint()
                 after_step()
@@ -117,6 +121,13 @@ class Training:
 
     def _note_peak(self) -> None:
         self.state.peak_bytes = max(self.state.peak_bytes, self.trainer.backend.peak_bytes())
+
+    def _note_fallbacks(self) -> None:
+        fallbacks = self.trainer.backend.fallbacks
+        new = {name: x for name, x in fallbacks.items() if name not in self._fallbacks_told}
+        warn_of_fallbacks(new, self.terminal)
+        self._fallbacks_told |= new.keys()
+        self.state.fallbacks |= new
 
     def _conclude(self) -> None:
         """Saves the result and measures it. The trainer's weights are ruined."""

@@ -52,8 +52,8 @@ def breakdown(fitting, mark, milliseconds):
     record = backend.record
 
     def marked(work):
-        launches = list(backend.choices.launches(laid_first(work)))
-        for launch, call in zip(launches, backend.choices.prepared(launches), strict=True):
+        launches = list(backend.autotuner.launches(laid_first(work)))
+        for launch, call in zip(launches, backend.autotuner.prepared(launches), strict=True):
             started = mark()
             backend.gpu.run([call])
             spans.append((label(launch), started, mark()))

@@ -1,25 +1,23 @@
 """What is planned for each kind of card, and that such plans train as others do."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 from engine.backends.cuda.backend import CudaBackend
-from engine.errors import InputError
 from engine.graph import dtypes
 from engine.ops.elementwise import Map
 from engine.ops.products import AddMatmul
+from engine.runtime.devices import AbsentGpu
 from tests.benchmarks import gpu_kernels, shapes
 from tests.support import families, models, runs
-from tests.support.cuda import force_way, on_emulator_and_cuda
+from tests.support.cuda import force_candidate, on_emulator_and_cuda
 from tests.support.parity import adapter_weights, worst
 
 GIB = 1 << 30
 
 
 def card(capability=90):
-    return CudaBackend(SimpleNamespace(index=0, capability=capability))
+    return CudaBackend(AbsentGpu(capability=capability))
 
 
 def attention_room(fitting):
@@ -107,16 +105,12 @@ def test_deterministic_attention_that_would_store_too_many_scores_takes_our_kern
     entrenar, recipe, backend, monkeypatch
 ):
     monkeypatch.setattr(backend, "deterministic", False)  # so that it is put back
-    kernels, norms = force_way(monkeypatch, backend, 0), []
+    kernels, norms = force_candidate(monkeypatch, backend, 0), []
     job = recipe(device="cuda", training={"max_steps": 1, "deterministic": True})
     for run in ("cudnn", "ours"):
         entrenar.json("train", job, "-o", run)
-        assert ("key_gradients" in kernels) == (run == "ours")
+        assert ("attention backward" in kernels) == (run == "cudnn")
+        kernels.clear()
         norms.append(runs.metrics(run)[0]["grad_norm"])
         monkeypatch.setattr("engine.backends.cuda.attention.MOST_SCORE_BYTES", 1 << 10)
     np.testing.assert_allclose(*norms, rtol=1e-2)
-
-
-def test_a_card_that_is_too_old_is_refused():
-    with pytest.raises(InputError, match=r"compute capability 6\.1, and CUDA needs 7\.0"):
-        card(61)

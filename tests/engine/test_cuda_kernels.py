@@ -5,7 +5,6 @@ The generated ones are compiled as they are launched, by the tests on the "emula
 
 import itertools
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +12,7 @@ from engine.backends.cuda import launches, thin
 from engine.backends.cuda.backend import CudaBackend
 from engine.graph import dtypes
 from engine.ops.rotary import Rope
-from engine.runtime.devices import device_to_plan_for
+from engine.runtime.devices import AbsentGpu, device_to_plan_for
 from tests.benchmarks import gpu_kernels, shapes
 from tests.support import nvrtc
 
@@ -71,7 +70,7 @@ def test_attention_without_cudnn_takes_memory_in_step_with_the_tokens(
             precision=precision,
             data={"max_length": tokens},
         )
-        backend = CudaBackend(SimpleNamespace(index=0, capability=capability))
+        backend = CudaBackend(AbsentGpu(capability=capability))
         return gpu_kernels.fitted(job, backend, None).plan.footprint.activations
 
     assert activations(8192) < 4.1 * activations(2048)

@@ -22,9 +22,9 @@ from engine.ops.products import add_matmul
 from engine.ops.thin import ThinProducts
 from engine.ops.views import concatenate
 from engine.runtime.program import Program
-from tests.support.cuda import force_way, on_emulator_and_cuda
+from tests.support.cuda import force_candidate, on_emulator_and_cuda
 from tests.support.models import through_nf4
-from tests.support.programs import poison, relative_error
+from tests.support.programs import relative_error
 
 pytestmark = on_emulator_and_cuda
 
@@ -91,7 +91,7 @@ def check(backend, dtype, tokens, width, inner, settings, nf4=False, runs=1):
     program = Program.alone(graph, backend, {"tokens": tokens + 3})
     x, seed = random.normal(size=(2, tokens, width)).astype(dtype)
     *expected, slopes = in_torch(values, settings, x, seed)
-    poison(program.arena)
+    program.arena.poison()
     for _ in range(runs):
         assert max(map(relative_error, program(x, seed), expected)) < TOLERANCES[dtype]
     for name, slot in trained.items():
@@ -128,7 +128,7 @@ def test_borders(backend, width, inner, settings, joined, dtype, nf4):
     ],
 )
 def test_thin_products_in_one_pass(backend, monkeypatch, way, dtype, tokens, rank):
-    kernels = force_way(monkeypatch, backend, way)
+    kernels = force_candidate(monkeypatch, backend, way)
     width, inner = (32, 264) if tokens > 100 else (256, 328)
     ops = check(backend, dtype, tokens, width, inner, LoraSettings(rank, 3 * rank, PARTS), runs=2)
     assert ops.count(ThinProducts) == 2 + (width >= 256)
@@ -142,19 +142,20 @@ def test_thin_products_in_one_pass(backend, monkeypatch, way, dtype, tokens, ran
 )
 @pytest.mark.parametrize("targets", [PARTS, ("up",)])
 def test_each_way_to_multiply_by_nf4(backend, monkeypatch, targets, tokens, way, kernel, dtype):
-    kernels = force_way(monkeypatch, backend, way)
+    kernels = force_candidate(monkeypatch, backend, way)
     check(backend, dtype, tokens, 64, 320, LoraSettings(8, 16, targets), nf4=True)
     assert kernels & {"multiply", "multiply_tiles"} == ({kernel} if kernel else set())
 
 
-def test_timing_the_ways_changes_no_result_and_adds_nothing_twice(backend, monkeypatch, tmp_path):
-    monkeypatch.setattr("engine.backends.cuda.tuning.cache_folder", lambda name: tmp_path)
-    for module in ("thin", "tuning"):
+def test_autotuning_changes_no_result_and_adds_nothing_twice(backend, monkeypatch, tmp_path):
+    monkeypatch.setattr("engine.backends.cuda.backend.cache_folder", lambda name: tmp_path)
+    for module in ("thin", "autotune"):
         monkeypatch.setattr(f"engine.backends.cuda.{module}.LEAST_TIMED", 1)
-    settings = LoraSettings(8, 16, ("gate", "up"))
-    check(type(backend)(backend.gpu), bfloat16, 5, 64, 256, settings, nf4=True, runs=4)
+    settings, fresh = LoraSettings(8, 16, ("gate", "up")), type(backend)(backend.gpu)
+    check(fresh, bfloat16, 5, 64, 256, settings, nf4=True, runs=4)
     (choices,) = (path.read_text() for path in tmp_path.iterdir())
     assert all(kind in choices for kind in ("Gemm", "Nf4Linear", "BorderedProduct", "thin"))
+    assert not fresh.fallbacks
 
 
 @pytest.mark.parametrize(("rank", "scale", "joined"), [(8, 1, 1), (32, 1, 0), (8, 3, 0)])

@@ -60,13 +60,16 @@ def test_products_and_gradients(backend, dtype, tolerance, tokens, columns):
 
 
 @pytest.mark.parametrize(("tokens", "dequantises"), [(1, False), (9, True)])
-def test_decoding_never_dequantises(backend, tokens, dequantises):
+def test_decoding_never_dequantises(backend, monkeypatch, tokens, dequantises):
+    monkeypatch.setattr(backend, "deterministic", True)  # so that nothing is timed
     if backend is open_device("reference"):
         pytest.skip("the reference expands everything")
     layer = quantized_layer(backend, dtypes.float32, w=weight(64, 64))
     graph = trace(lambda x: layer(x, None), [Spec((tokens, 64), dtypes.float32)])
     program = Program.alone(graph, backend)
+    program(np.ones((tokens, 64)))  # in which CUDA compares its kernel with dequantising
+    program.arena.poison()
     program(np.ones((tokens, 64)))
     (scratch,) = (x for room in program.plan.scratch.values() for x in room)
     array = Array.dense(program.arena.memory, program.plan.offsets[scratch], *scratch.spec)
-    assert backend.read(array).any() == dequantises
+    assert np.isfinite(backend.read(array)).all() == dequantises

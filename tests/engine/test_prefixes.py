@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from engine.backends.cuda.backend import CudaBackend
 from engine.data.demand import Demand, Sharing
 from engine.data.examples import Example
 from engine.data.packing import Packer, pack_specs
@@ -15,7 +16,7 @@ from engine.models.generation import Sampling, generate_with
 from engine.models.loading import load_weights
 from engine.nn.adapting import train_all
 from engine.nn.storage import TrainableWeights
-from engine.runtime.devices import device_to_plan_for
+from engine.runtime.devices import AbsentGpu, device_to_plan_for
 from engine.train.objectives.base import Lesson
 from engine.train.objectives.orpo import Orpo
 from engine.train.objectives.sft import Sft
@@ -47,9 +48,16 @@ def examples(random, count, paired):
     return list(map(Example.pair, singles[::2], singles[1::2])) if paired else singles
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_packs_keep_to_their_limits_and_compute_each_prefix_once(seed):
-    random, backend = np.random.default_rng(seed), device_to_plan_for(["cpu", "cuda"][seed % 2])
+def backend_for(device):
+    if device == "cuda with cuDNN 9.19":
+        return CudaBackend(AbsentGpu(cudnn_version=91900))
+    return device_to_plan_for(device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "cuda with cuDNN 9.19"])
+@pytest.mark.parametrize("seed", range(30))
+def test_packs_keep_to_their_limits_and_compute_each_prefix_once(seed, device):
+    random, backend = np.random.default_rng(seed), backend_for(device)
     batch = examples(random, random.integers(1, 30), paired=seed % 3 == 0)
     demand = Demand.of(batch, len(batch))._replace(sharing=Sharing(0.5, random.uniform(1, 4), 0))
     packer = Packer.meeting(demand, int(random.choice([1, 32, 64, 200, 5000])), backend)
@@ -67,6 +75,7 @@ def test_packs_keep_to_their_limits_and_compute_each_prefix_once(seed):
         assert (spans[:, 1].sum(), spans[:, 3].sum()) == (len(ids), len(keys))
         assert spans[:, 3].max() <= packer.limits.longest
         assert ((spans[:, 1] > 0) == (spans[:, 3] > 0)).all()
+        assert backend.allows_empty_spans or spans[:, 1].all()
 
 
 @pytest.mark.parametrize("objective", [Sft(), Orpo(0.5)], ids=["singles", "pairs"])

@@ -2,8 +2,9 @@
 
 import pytest
 
+from engine.backends.cuda.autotune import Autotuner
 from engine.backends.cuda.backend import CudaBackend
-from engine.backends.cuda.tuning import Choices
+from tests.benchmarks.gpu_kernels import label
 
 
 def on_cuda(*values):
@@ -22,22 +23,24 @@ def bytes_in_use():
     return total - free
 
 
-class Forced(Choices):
-    def __init__(self, gpu, way):
-        super().__init__(gpu)
-        self.forced, self.kernels = way, set()
+class Forced(Autotuner):
+    def __init__(self, backend, candidate):
+        super().__init__(backend.gpu, None, timed=False, report=backend.fallbacks.setdefault)
+        self.forced = candidate
 
-    def way(self, name):
-        return self.forced
-
-    def prepared(self, work):
-        self.kernels |= {x.name for x in self.launches(work) if hasattr(x, "source")}
-        return super().prepared(work)
+    def candidate(self, item):
+        return self.forced if item.is_timed else super().candidate(item)
 
 
-def force_way(monkeypatch, backend, way):
-    """Wherever several would be timed. Returns the names of the kernels launched from then on."""
-    choices = Forced(backend.gpu, way)
-    monkeypatch.setattr(CudaBackend, "choices", choices)
+def force_candidate(monkeypatch, backend, candidate):
+    """Wherever several would be timed. Returns the labels of what is launched from then on."""
+    kernels, prepare = set(), backend.gpu.prepare
+
+    def noting(launch):
+        kernels.add(label(launch))
+        return prepare(launch)
+
+    monkeypatch.setattr(backend.gpu, "prepare", noting)
+    monkeypatch.setattr(CudaBackend, "autotuner", Forced(backend, candidate))
     monkeypatch.setattr("engine.backends.cuda.thin.LEAST_TIMED", 1)
-    return choices.kernels
+    return kernels

@@ -3,7 +3,6 @@
 import numpy as np
 
 from engine.graph import dtypes
-from engine.graph.array import Array
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
 from engine.ops.derivatives import gradients
@@ -11,15 +10,9 @@ from engine.ops.views import zeros_like
 from engine.runtime.program import Program
 
 
-def poison(arena):
-    """With NaN, so that reading anything unwritten shows."""
-    words = Array.dense(arena.memory, 0, (arena.nbytes // 4,), dtypes.int32)
-    arena.backend.write(words, np.full(words.shape, -1))
-
-
 def run(backend, function, *arrays):
     program = Program.alone(trace(function, [Spec(x.shape, x.dtype) for x in arrays]), backend)
-    poison(program.arena)
+    program.arena.poison()
     return program(*arrays)
 
 

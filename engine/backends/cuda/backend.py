@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from engine.backends import geometry
-from engine.backends.cuda import maps, own_attention, products, thin
+from engine.backends.cuda import maps, products, thin
 from engine.backends.cuda.attention import AttentionKernels
+from engine.backends.cuda.autotune import Autotuner
 from engine.backends.cuda.borders import Border, laid_first
 from engine.backends.cuda.launches import (
     AMPERE,
@@ -18,6 +20,7 @@ from engine.backends.cuda.launches import (
     BLAS_WORKSPACE,
     C_TYPES,
     CONTEXT_BYTES,
+    CUBLAS,
     KernelLaunch,
     Launch,
     Work,
@@ -28,9 +31,11 @@ from engine.backends.cuda.launches import (
     program,
 )
 from engine.backends.cuda.nccl import NCCL_BYTES, Nccl
-from engine.backends.cuda.tuning import Choices, TimedChoices
-from engine.backends.protocol import Backend, Call, Kernel, round_up
-from engine.errors import InputError
+from engine.backends.cuda.own_matmul import without_cublas
+from engine.backends.cuda.replay import Replay
+from engine.backends.protocol import FUSED_LORA, Backend, Call, Kernel, round_up
+from engine.cache import cache_folder, cache_key
+from engine.errors import RunError
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray
@@ -53,7 +58,7 @@ from engine.ranks.team import Team
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
 
-VOLTA = 70
+CUDA_GRAPH = "cuda_graph"
 HEAD_ROWS = 2048  # rows whose logits exist at once
 WIDE_MODEL = 4096  # from this width on, half as many rows have a tile for each multiprocessor
 # Estimates of what a run holds besides its arrays.
@@ -91,7 +96,7 @@ def _rms_norm_backward(op: RmsNormBackward, call: Call) -> list[Launch]:
 
 
 def _per_head(name: str, op: RmsOp, operands: Sequence[Array | None], gain: Array) -> Launch:
-    return per_row("norm.cu", name, *operands, op.eps, op.offset, columns=gain.size)
+    return per_row("norm.cu", name, *operands, float(op.eps), float(op.offset), columns=gain.size)
 
 
 def _rope(op: Rope, call: Call) -> list[Launch]:
@@ -111,7 +116,8 @@ def _head(op: HeadOp, call: Call) -> Iterator[Launch]:
             yield gemm(part)
         else:
             vectors = (x.address for x in (part.labels, part.log_probs, part.likeliest))
-            yield per_row("softmax.cu", "softmax_rows", part.logits, *vectors, part.slope, part.cap)
+            settings = part.slope, float(part.cap)
+            yield per_row("softmax.cu", "softmax_rows", part.logits, *vectors, *settings)
 
 
 def _pitch(array: Array) -> int:
@@ -143,45 +149,24 @@ KERNELS: dict[type[Op], Kernel] = {
 }
 
 
-class _Replay:
-    """The first run is direct, which spares a shape seen only once any timing or capture, and lets
-    the libraries do the set-up that capture forbids. From then on it is one CUDA graph, except for
-    a run that makes any choices that are open."""
-
-    def __init__(self, choices: Choices, work: Sequence[Work]):
-        self.choices, self.gpu, self.work = choices, choices.gpu, work
-        self.calls = choices.prepared(work)
-        self.is_settled = not any(map(choices.is_open, work))
-        self.has_run = False
-        self.graph: Callable[[], None] | None = None
-
-    def __call__(self) -> None:
-        if not self.has_run:
-            self.gpu.run(self.calls)
-            self.has_run = True
-        elif not self.is_settled and self.choices.has_time():
-            self.choices.run(self.work)
-            self.calls, self.graph, self.is_settled = self.choices.prepared(self.work), None, True
-        else:
-            self.graph = self.graph or self.gpu.capture(self.calls)
-            self.graph()
+def _refuse(kernel: str, reason: str) -> None:
+    raise RunError(f"in {kernel}, {reason}")
 
 
 class CudaBackend(Backend):
     micro_tokens, least_micro_tokens = 8192, 2048
     bindings_kept = 64
-    has_own_memory = joins_adapters = reads_host_memory = True
+    has_own_memory = reads_host_memory = needs_self_check = True
+    optimizations = (CUBLAS, FUSED_LORA, CUDA_GRAPH)
     collectives_bytes = NCCL_BYTES
 
     def __init__(self, gpu: Gpu):
         self.gpu = gpu
         self.name = f"cuda:{gpu.index}"
-        if gpu.capability < VOLTA:
-            raise InputError(
-                f"{self.name} has compute capability {gpu.capability / 10}, and CUDA needs "
-                f"{VOLTA / 10} or more; choose --device webgpu or --device cpu"
-            )
-        attending, is_recent = AttentionKernels(self, gpu.capability), gpu.capability >= AMPERE
+        self._autotuners = cache(self._new_autotuner)
+        self._is_checking = False
+        attending, is_recent = AttentionKernels(self, gpu), gpu.capability >= AMPERE
+        self.allows_empty_spans = attending.allows_empty_spans
         self.kernels = KERNELS | {
             Nf4Linear: Kernel(
                 partial(products.nf4_linear, is_recent), _is_float, geometry.nf4_scratch
@@ -190,10 +175,8 @@ class CudaBackend(Backend):
                 partial(products.bordered, is_recent), _is_float, products.bordered_scratch
             ),
             ThinProducts: Kernel(partial(thin.bind, is_recent), scratch=thin.scratch),
-            Attention: Kernel(attending.forward, own_attention.accepts, attending.forward_scratch),
-            AttentionBackward: Kernel(
-                attending.backward, own_attention.accepts, attending.backward_scratch
-            ),
+            Attention: attending.forward_kernel,
+            AttentionBackward: attending.backward_kernel,
             Scatter: Kernel(partial(_scatter, self), _is_float),
         }
         self.precisions = (dtypes.bfloat16,) * is_recent + (dtypes.float16, dtypes.float32)
@@ -205,15 +188,31 @@ class CudaBackend(Backend):
         return round_up(size, max(16, 1 << (size.bit_length() - 5)))
 
     def record(self, launches: Sequence[Work | Border]) -> Callable[[], None]:
-        return _Replay(self.choices, laid_first(launches))
+        work = laid_first(launches)
+        work = without_cublas(work) if CUBLAS in self.disabled else work
+        return Replay(self.autotuner, work, captures=CUDA_GRAPH not in self.disabled)
 
     @property
-    def choices(self) -> Choices:
-        return Choices(self.gpu) if self.deterministic else self._timed_choices
+    def autotuner(self) -> Autotuner:
+        if self._is_checking:
+            return Autotuner(self.gpu, None, timed=False, report=_refuse)
+        return self._autotuners(not self.deterministic)
 
-    @cached_property
-    def _timed_choices(self) -> Choices:
-        return TimedChoices(self.gpu)
+    def _new_autotuner(self, timed: bool) -> Autotuner:
+        file = cache_folder("cuda") / f"choices-{cache_key(self.versions())}.jsonl"
+        return Autotuner(self.gpu, file, timed, self.fallbacks.setdefault)
+
+    def versions(self) -> dict[str, str]:
+        return self.gpu.versions
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        self._is_checking = True
+        try:
+            yield
+        finally:
+            self._is_checking = False
+            self.gpu.reset_peak()
 
     def collectives(self, team: Team) -> Nccl:
         return Nccl(self.gpu, team)

@@ -9,7 +9,7 @@ from nvmath.bindings import cublas, cublasLt
 
 from engine.backends.cuda.launches import ALIGNED, BLAS_WORKSPACE, Gemm
 
-COMPUTE_32F, FLOAT_32, DEFAULT_ALGORITHM = 68, 0, -1  # cuBLAS's constants
+COMPUTE_32F, FLOAT_32, DEFAULT_ALGORITHM, SUCCESS = 68, 0, -1, 0  # cuBLAS's constants
 PROPOSALS = 8
 
 
@@ -88,4 +88,5 @@ class Blas:
         except cublasLt.cuBLASLtError:  # it has none for such operands
             count[0] = 0
         cublasLt.matmul_preference_destroy(wishes)
-        return _Proposals(description, layouts, found[: count[0]])
+        proposed = found[: count[0]]  # an entry's other fields hold only if its state is success
+        return _Proposals(description, layouts, proposed[proposed["state"] == SUCCESS])

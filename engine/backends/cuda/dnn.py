@@ -1,6 +1,7 @@
 """cuDNN's attention graphs over packed sequences."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from engine.backends.cuda.launches import AttentionShape
@@ -29,6 +30,7 @@ class AttentionGraph:
             handle=handle,
         )
         self.names: dict[Any, str] = {}
+        self._starts = cache(self._declare_starts)
         common = {
             **{name: self._rows(name) for name in "qkv"},
             "attn_scale": shape.scale,
@@ -60,10 +62,7 @@ class AttentionGraph:
         try:
             self.graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         except (cudnn.cudnnGraphNotSupportedError, RuntimeError) as error:
-            raise RunError(
-                f"cuDNN cannot run attention with heads of {self.shape.head_size} on this card "
-                f"({error}); precision: fp32 does without it"
-            ) from None
+            raise RunError(f"cuDNN refuses the graph: {error}") from None
         return int(self.graph.get_workspace_size())
 
     def execute(self, addresses: Mapping[str, int], workspace: int) -> None:
@@ -91,10 +90,11 @@ class AttentionGraph:
         dims = [shape.spans, heads, shape.longest, shape.head_size]
         strides = [shape.longest * row, shape.head_size, row, 1]
         tensor = self._tensor(name, dims, strides, self.dtype, output)
-        tensor.set_ragged_offset(
-            self._vector(f"{name} starts", shape.spans + 1, cudnn.data_type.INT64)
-        )
+        tensor.set_ragged_offset(self._starts("o" if name == "do" else name))
         return tensor
+
+    def _declare_starts(self, name: str) -> Any:
+        return self._vector(f"{name} starts", self.shape.spans + 1, cudnn.data_type.INT64)
 
     def _statistics(self, output: Any = None) -> Any:
         spans, heads, longest = self.shape.spans, self.shape.heads, self.shape.longest

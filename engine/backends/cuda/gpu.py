@@ -1,16 +1,14 @@
 """One GPU, through CuPy, cuBLAS, cuDNN and NCCL. All its work goes to one stream."""
 
-import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
+from importlib import import_module
 from typing import Any
 
-import cupy
-from cupy.cuda import runtime
-
-from engine.backends.cuda import dnn
+from engine.backends.cuda import driver
 from engine.backends.cuda.blas import Blas
 from engine.backends.cuda.launches import (
+    AMPERE,
     BLAS_WORKSPACE,
     CONTEXT_BYTES,
     AttentionLaunch,
@@ -19,32 +17,52 @@ from engine.backends.cuda.launches import (
     KernelLaunch,
     Launch,
 )
-from engine.cache import cache_folder
+from engine.backends.cuda.wheels import import_cupy
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 
+cupy = import_cupy()
+runtime = cupy.cuda.runtime
+
 OUT_OF_MEMORY = 2  # the runtime's status
-LEAST_WORKSPACE = 1 << 20
 
 
 class Gpu:
     def __init__(self, index: int):
-        os.environ.setdefault("CUPY_CACHE_DIR", str(cache_folder("cuda")))
-        self.index = index
+        driver.require_suited(index, cuda=cupy.cuda.driver.get_build_version() // 1000)
+        self.index, self.capability = index, driver.capability(index)
+        # cuDNN's attention needs Ampere, and its newer releases do not even start on Volta.
+        self._dnn: Any = self.capability >= AMPERE and import_module(f"{__package__}.dnn")
+        self.cudnn_version = int(self._dnn.cudnn.backend_version()) if self._dnn else 0
         self.device = cupy.cuda.Device(index)
         self.device.use()
-        self.capability = int(self.device.compute_capability)
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._free_at_start, self._total = runtime.memGetInfo()
         self._least_free = self._free_at_start
         address, self._blas_workspace = self.allocate(BLAS_WORKSPACE)
         self._blas = Blas(self.stream.ptr, address)
-        name = runtime.getDeviceProperties(index)["name"].decode()
-        self.identity = f"{name} with cuBLAS {self._blas.version}"  # all that timings depend on
-        self._dnn = dnn.create_handle(self.stream.ptr)
-        self._graphs: dict[AttentionShape, tuple[dnn.AttentionGraph, int]] = {}
-        self._workspaces: list[Any] = []  # growing; captured graphs still point at the older ones
+        self._graphs: dict[AttentionShape, tuple[Any, int]] = {}  # each with its workspace's bytes
         self._kernels: dict[tuple[str, str], Any] = {}
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        """All that its results and its timings depend on."""
+        name = runtime.getDeviceProperties(self.index)["name"].decode()
+        versions = {
+            "gpu": f"{name}, compute capability {self.capability / 10}",
+            "driver": driver.version(),
+            "cupy": cupy.__version__,
+            "nvrtc": ".".join(map(str, cupy.cuda.nvrtc.getVersion())),
+            "cublas": _dotted(self._blas.version),
+        }
+        if self._dnn:
+            versions["cudnn"] = _dotted(self.cudnn_version)
+            versions["cudnn_frontend"] = self._dnn.cudnn.__version__
+        return versions
+
+    @cached_property
+    def _dnn_handle(self) -> Any:
+        return self._dnn.create_handle(self.stream.ptr)
 
     def allocate(self, nbytes: int) -> tuple[int, Any]:
         """The address of new zeros, and the object that owns them. Nothing is pooled."""
@@ -74,6 +92,9 @@ class Gpu:
         """The driver's figure for the card, so it includes the libraries and other processes."""
         self._least_free = min(self._least_free, runtime.memGetInfo()[0])
         return int(self._total - self._least_free)
+
+    def reset_peak(self) -> None:
+        self._least_free = self._free_at_start
 
     def available_bytes(self) -> int:
         return int(CONTEXT_BYTES + self._free_at_start)
@@ -123,13 +144,13 @@ class Gpu:
                 return partial(self._kernels[source, name], (blocks,), (threads,), arguments)
             case Gemm():
                 return self._blas.prepare(launch)
-            case AttentionLaunch(shape, addresses, (room, nbytes)):
+            case AttentionLaunch(shape, addresses, workspace):
                 if shape not in self._graphs:
-                    graph = dnn.AttentionGraph(shape, self._dnn)
+                    graph = self._dnn.AttentionGraph(shape, self._dnn_handle)
                     self._graphs[shape] = graph, graph.build()
                 graph, needed = self._graphs[shape]
-                workspace = room if room and needed <= nbytes else self._workspace(needed)
-                return partial(graph.execute, addresses, workspace)
+                launch.require_room(needed)
+                return partial(graph.execute, addresses, workspace.address)
 
     def algorithms(self, gemm: Gemm) -> int:
         self.device.use()
@@ -159,7 +180,7 @@ class Gpu:
                 graph = self.stream.end_capture()
         return partial(self.run, [partial(graph.launch, self.stream)])
 
-    def _workspace(self, nbytes: int) -> int:
-        if not self._workspaces or self._workspaces[-1].size < nbytes:
-            self._workspaces.append(self.allocate(max(nbytes, LEAST_WORKSPACE))[1])
-        return int(self._workspaces[-1].ptr)
+
+def _dotted(version: int) -> str:
+    """cuBLAS and cuDNN give 9.19.0 as 91900."""
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
@@ -13,6 +14,7 @@ import numpy as np
 
 from engine.backends import geometry
 from engine.backends.protocol import round_up
+from engine.errors import RunError
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.dtypes import DType
@@ -27,6 +29,7 @@ C_TYPES = {
     dtypes.boolean: "bool",
 }
 BLAS_TYPES = {dtypes.float32: 0, dtypes.float16: 2, dtypes.bfloat16: 14}  # cudaDataType's values
+FROM_BLAS_TYPES = {number: dtype for dtype, number in BLAS_TYPES.items()}
 BLAS_WORKSPACE = 64 << 20
 ALIGNED = 256  # bytes; no kernel of cuBLAS asks for more
 CONTEXT_BYTES = 600 << 20  # the driver takes about this much before free memory can be asked for
@@ -35,7 +38,29 @@ AMPERE = 80  # the first compute capability with bf16
 MOST_PARTS = 3  # of a joined weight: Q, K and V
 LEAST_TIMED = 1 << 20  # elements; on fewer, any kernel takes as long as a launch
 
-Extent: TypeAlias = tuple[int, int]  # an address, and a number of bytes
+# The relative error that rounding can put between two kernels for one product.
+TOLERANCES = {dtypes.float32: 1e-4, dtypes.float16: 5e-3, dtypes.bfloat16: 2e-2}
+CUBLAS = "cublas"  # its name among the tuned kernels
+
+
+class Operand(NamedTuple):
+    """A matrix that candidates read or write, as `geometry.as_rows` describes one."""
+
+    address: int
+    stride: int
+    rows: int
+    columns: int
+    dtype: DType
+    is_added_to: bool
+
+    @staticmethod
+    def of(matrix: Array, is_added_to: bool = False) -> Operand:
+        return Operand(*geometry.as_rows(matrix), matrix.dtype, is_added_to)
+
+    @property
+    def pitch(self) -> int:
+        """The bytes from one row to the next, or 0 if there are no gaps."""
+        return self.stride * self.dtype.itemsize * (self.stride > self.columns)
 
 
 class KernelLaunch(NamedTuple):
@@ -76,13 +101,32 @@ class Gemm(NamedTuple):
         return Gemm(*self[:5], a, b, c, self.accumulate, 1.0)
 
     @property
-    def name(self) -> str:
+    def size(self) -> int:
+        """The elements of its largest matrix."""
+        return max(self.m * self.n, self.m * self.k, self.n * self.k)
+
+    # The rest is as in `Alternatives`, whose candidates are here the algorithms.
+
+    @property
+    def kernel(self) -> str:
+        return CUBLAS
+
+    @property
+    def key(self) -> str:
         return repr(self.form)
 
     @property
-    def added_to(self) -> list[Extent]:
-        size = 4 if self.c.type == BLAS_TYPES[dtypes.float32] else 2
-        return [(self.c.address, size * ((self.n - 1) * self.c.leading + self.m))] * self.accumulate
+    def output(self) -> Operand:
+        address, dtype, stride = self.c
+        return Operand(address, stride, self.n, self.m, FROM_BLAS_TYPES[dtype], self.accumulate)
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[FROM_BLAS_TYPES[self.c.type]]
+
+    @property
+    def is_timed(self) -> bool:
+        return True
 
 
 class AttentionShape(NamedTuple):
@@ -105,15 +149,28 @@ class AttentionShape(NamedTuple):
 class AttentionLaunch(NamedTuple):
     shape: AttentionShape
     addresses: Mapping[str, int]  # operands, "<operand> starts", both lengths and "statistics"
-    room: Extent = (0, 0)  # for its workspace; if that is too little, one is allocated
+    workspace: Array
+
+    def require_room(self, nbytes: int) -> None:
+        """cuDNN tells what workspace it needs only once a graph is built, long after planning."""
+        if nbytes > self.workspace.size:
+            planned = f"{self.workspace.size:,} were planned"
+            raise RunError(f"cuDNN asks for {nbytes:,} bytes of workspace, and {planned}")
 
 
 class Alternatives(NamedTuple):
-    """Ways to one result. The first is taken until they are timed, and then the fastest."""
+    """Candidates for one result, among which the autotuner chooses. The first is the plain one."""
 
-    name: str  # the same for all that would choose alike
-    ways: Sequence[Sequence[Work]]
-    added_to: Sequence[Extent]  # what a way would change if it ran again
+    kernel: str  # the name under which a rejected candidate is reported
+    key: str  # the same for all that would choose alike
+    candidates: Sequence[Sequence[Work]]
+    outputs: Sequence[Operand]
+    tolerance: float  # for the relative error of each output
+    is_timed: bool = True  # if not, the last that agrees is taken, from the first run on
+    # Inputs whose real values could magnify rounding errors. For the comparison they are random,
+    # or what `set_up` then computes.
+    randomized: Sequence[Operand] = ()
+    set_up: Sequence[Launch] = ()
 
 
 Launch: TypeAlias = KernelLaunch | Gemm | AttentionLaunch
@@ -150,7 +207,7 @@ def arguments(*values: Array | float | None) -> tuple[Any, ...]:
 def _argument(value: Array | float | None) -> Any:
     if isinstance(value, Array) or value is None:
         return words((0, 0, 0, 0) if value is None else geometry.as_rows(value))
-    return np.float32(value) if isinstance(value, float) else np.int64(value)
+    return np.float32(value) if isinstance(value, float) else np.int64(operator.index(value))
 
 
 def piece_width(counts: Iterable[int]) -> int:
@@ -162,12 +219,6 @@ def aligned_width(arrays: Iterable[Array], *counts: int) -> int:
     """The same, for the rows of some arrays and any further counts."""
     own = ((x.address // x.dtype.itemsize, *x.strides[:-1], x.shape[-1]) for x in arrays)
     return piece_width(chain(counts, *own))
-
-
-def extent(matrix: Array) -> Extent:
-    """With the gaps between its rows."""
-    address, stride, rows, columns = geometry.as_rows(matrix)
-    return address, ((rows - 1) * stride + columns) * matrix.dtype.itemsize
 
 
 def per_row(

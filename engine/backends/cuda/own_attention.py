@@ -1,4 +1,4 @@
-"""Attention by our own kernels: in decoding, in float32, with capped scores, and before Ampere."""
+"""Attention by our own kernels: one for decoding, and the plain ones, which serve any case."""
 
 from typing import cast
 
@@ -13,8 +13,9 @@ from engine.backends.cuda.launches import (
     program,
     words,
 )
-from engine.backends.protocol import Call
+from engine.backends.protocol import Call, Kernel
 from engine.graph.array import Array
+from engine.graph.shapes import Spec
 from engine.graph.tensor import Node
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 
@@ -41,13 +42,17 @@ def for_few(op: Attention, call: Call) -> list[Launch]:
     return [KernelLaunch(source, "attend_few", q.shape[0] * op.heads, THREADS, values)]
 
 
-def forward(op: Attention, call: Call) -> list[Launch]:
+def forward(op: AttentionOp, call: Call) -> list[Launch]:
     return [_launch("attend", op, op.heads, *call.inputs, *call.outputs)]
 
 
-def backward(op: AttentionBackward, call: Call, means: Array) -> list[Launch]:
-    """`means` is scratch like the log-sum-exp."""
-    (q, k, v, spans, _, logsumexp, grad), (dq, dk, dv), _ = call
+def backward_scratch(node: Node) -> list[Spec]:
+    """For each query's mean, which is shaped like its log-sum-exp."""
+    return [node.inputs[5].spec]
+
+
+def backward(op: AttentionBackward, call: Call) -> list[Launch]:
+    (q, k, v, spans, _, logsumexp, grad), (dq, dk, dv), (means, *_) = call
     return [
         _launch("query_gradients", op, op.heads, *call.inputs, means, dq),
         _launch("key_gradients", op, op.kv_heads, q, k, v, spans, logsumexp, grad, means, dk, dv),
@@ -62,3 +67,6 @@ def _launch(name: str, op: AttentionOp, heads: int, *operands: Array) -> Launch:
     values = (*arguments(*operands), layout, *arguments(float(op.scale), float(op.cap)))
     source = program(kernel_file("attention.cu"), chunks, q.dtype)
     return KernelLaunch(source, name, spans.shape[0] * heads * tiles, THREADS, values)
+
+
+FORWARD, BACKWARD = Kernel(forward, accepts), Kernel(backward, accepts, backward_scratch)

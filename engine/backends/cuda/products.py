@@ -8,13 +8,13 @@ from engine.backends import geometry
 from engine.backends.cuda.borders import Border, lay
 from engine.backends.cuda.launches import (
     MOST_PARTS,
+    TOLERANCES,
     WIDE,
     Alternatives,
-    Extent,
     KernelLaunch,
+    Operand,
     Work,
     aligned_width,
-    extent,
     gemm,
     per_row,
     words,
@@ -24,7 +24,7 @@ from engine.backends.protocol import Call
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.shapes import Spec
-from engine.graph.tensor import Node
+from engine.graph.tensor import Node, op_name
 from engine.ops import nf4
 from engine.ops.borders import BorderedProduct, ScaledMatmul, frame_shape
 from engine.ops.products import AddMatmul, Matmul
@@ -50,7 +50,7 @@ def nf4_linear(has_tiles: bool, op: nf4.Nf4Linear, call: Call) -> Sequence[Work]
     whole = Product(x, weight if op.backward else weight.permute((1, 0)), output, accumulate=True)
     dequantised: list[Work] = [stack.dequantise(weight), gemm(whole)]
     direct = [] if op.backward else [[launch] for launch in stack.multiplications(x, output)]
-    return _any_of(op, x, direct, dequantised, [extent(output)])
+    return _any_of(op, x, direct, dequantised, Operand.of(output, is_added_to=True))
 
 
 def bordered_scratch(node: Node) -> list[Spec]:
@@ -80,7 +80,10 @@ def bordered(has_tiles: bool, op: BorderedProduct, call: Call) -> Sequence[Work 
         [gemm(Product(lows, border.place.permute((1, 0)), output)), launch]
         for launch in ([] if op.backward else stack.multiplications(x, output))
     ]
-    return [lay(border), *_any_of(op, x, direct, [stack.dequantise(corner), whole])]
+    return [
+        lay(border),
+        *_any_of(op, x, direct, [stack.dequantise(corner), whole], Operand.of(output)),
+    ]
 
 
 def _any_of(
@@ -88,12 +91,18 @@ def _any_of(
     x: Array,
     direct: Sequence[Sequence[Work]],
     dequantised: Sequence[Work],
-    added_to: Sequence[Extent] = (),
+    output: Operand,
 ) -> Sequence[Work]:
     if not direct:
         return dequantised
-    ways = [*direct, dequantised] if x.shape[0] <= TILE_TOKENS else [dequantised, *direct]
-    return [Alternatives(f"{op} of {x.shape[0]} in {x.dtype}, {len(ways)} ways", ways, added_to)]
+    key = f"{op} of {x.shape[0]} in {x.dtype}, {len(direct)} direct"
+    candidates = [dequantised, *direct]
+    timed = Alternatives(op_name(nf4.Nf4Linear), key, candidates, [output], TOLERANCES[x.dtype])
+    if x.shape[0] > TILE_TOKENS:
+        return [timed]
+    # Dequantising for so few tokens is too slow to go on with until there is time for timing.
+    untimed = timed._replace(key=f"{key}, untimed", candidates=candidates[:2], is_timed=False)
+    return [timed._replace(candidates=[[untimed], *direct[1:], dequantised])]
 
 
 class _Stack:

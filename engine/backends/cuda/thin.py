@@ -11,19 +11,20 @@ from engine.backends import geometry
 from engine.backends.cuda import maps, products
 from engine.backends.cuda.launches import (
     LEAST_TIMED,
+    TOLERANCES,
     WIDE,
     Alternatives,
     KernelLaunch,
+    Operand,
     Work,
     aligned_width,
     arguments,
-    extent,
     kernel_file,
     program,
     words,
 )
 from engine.backends.printer import hoist_constants
-from engine.backends.protocol import Call, round_up
+from engine.backends.protocol import FUSED_LORA, Call, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.shapes import Spec, static
@@ -80,7 +81,7 @@ def scratch(node: Node) -> list[Spec]:
 
 
 def bind(has_tiles: bool, op: ThinProducts, call: Call) -> Sequence[Work]:
-    totals, others, sources = op.operands(call.inputs)
+    _, others, sources = op.operands(call.inputs)
     outputs, results = call.outputs[: len(others)], call.outputs[len(others) :]
     matrices, triples = results or sources, list(zip(op.products, others, outputs, strict=True))
     apart: list[Work] = []
@@ -92,10 +93,13 @@ def bind(has_tiles: bool, op: ThinProducts, call: Call) -> Sequence[Work]:
     if not (has_tiles and is_large and aligned_width([*sources, *results]) == WIDE):
         return apart
     each = [_Product.of(*triple) for triple in triples]
-    ways = [apart, *(_together(op, each, sources, matrices, call.scratch, *x) for x in GRIDS)]
+    together = [_together(op, each, sources, matrices, call.scratch, *x) for x in GRIDS]
     forms = [(x.shape, x.strides) for x in (*sources, *others)]
-    name = f"thin products of {forms} in {sources[0].dtype}, {len(results)} results"
-    return [Alternatives(name, ways, list(map(extent, totals)))]
+    key = f"thin products of {forms} in {sources[0].dtype}, {len(results)} results"
+    written = [Operand.of(x, number < op.overwrites) for number, x in enumerate(call.outputs)]
+    return [
+        Alternatives(FUSED_LORA, key, [apart, *together], written, TOLERANCES[sources[0].dtype])
+    ]
 
 
 def _together(

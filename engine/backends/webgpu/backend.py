@@ -1,7 +1,9 @@
 """Which kernel runs each op on a WebGPU device, and its memory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -56,6 +58,7 @@ class WebGpuBackend(Backend):
     precisions = (dtypes.float32, *dtypes.HALVES)  # as stored; the arithmetic is in float32
     micro_tokens, least_micro_tokens = 1024, 256
     bindings_kept = 32
+    needs_self_check = True
 
     def __init__(self, device: Any, name: str):
         self.name, self.gpu = name, Gpu(device)
@@ -81,6 +84,21 @@ class WebGpuBackend(Backend):
 
     def record(self, launches: Sequence[Work]) -> Callable[[], None]:
         return self.gpu.record(launches)
+
+    def versions(self) -> dict[str, str]:
+        info = self.gpu.device.adapter.info
+        return {
+            "gpu": self.hardware,
+            "driver": info["description"],
+            "library": f"wgpu {version('wgpu')}",
+        }
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.gpu.peak = self.gpu.held
 
     def allocate(self, nbytes: int) -> Memory:
         return Memory(self, 0, nbytes, self.gpu.allocate(nbytes))

@@ -3,12 +3,12 @@
 
 // cuDNN wants each operand's sequence starts in elements, and one more entry for the end.
 // The table has the query lengths, the key lengths, then a row of starts for each operand:
-// four that follow the queries, and four that follow the keys. A block for each operand.
-struct Strides { i64 of[8]; };
+// three that follow the queries, and four that follow the keys. A block for each operand.
+struct Strides { i64 of[7]; };
 
 extern "C" __global__ void describe_spans(Rows<int> spans, Rows<i64> table, const __grid_constant__ Strides strides) {
   int operand = blockIdx.x;
-  bool by_key = operand >= 4;
+  bool by_key = operand >= 3;
   for (int i = threadIdx.x; i < spans.rows; i += blockDim.x) {
     Span span = *(Span*)spans[i];
     i64 first = by_key ? span.first_key : span.first_query;
@@ -16,7 +16,7 @@ extern "C" __global__ void describe_spans(Rows<int> spans, Rows<i64> table, cons
     i64* starts = table[2 + operand];
     starts[i] = first * strides.of[operand];
     if (i == spans.rows - 1) starts[i + 1] = (first + length) * strides.of[operand];
-    if (operand % 4 == 0) ((int*)table[by_key])[i] = length;
+    if (operand == 0 || operand == 3) ((int*)table[by_key])[i] = length;
   }
 }
 

@@ -1,0 +1,160 @@
+"""The autotuner, which chooses among candidates for one result and remembers its choices.
+
+The first candidate is the plain one. No other is used before its result has been compared with
+that one's, on this card and at the real sizes.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from engine.backends.cuda.comparison import Comparison
+from engine.backends.cuda.launches import LEAST_TIMED, Alternatives, Gemm, Launch, Work
+from engine.errors import described
+
+if TYPE_CHECKING:
+    from engine.backends.cuda.gpu import Gpu
+
+REPEATS, ROUNDS = 2, 3  # the candidates take turns, as the card's clock drifts
+# So many runs are timed at once. Others wait until timing is no more than this share of the time.
+FIRST_RUNS, SHARE = 3, 0.02
+
+
+class Choice(NamedTuple):
+    candidate: int
+    rejection: str = ""  # why another was rejected, if one was
+
+
+class Autotuner:
+    """It keeps its choices as lines of `file`, to which several processes may append.
+
+    Unless it is `timed`, it takes the first of any candidates that would be timed, which gives the
+    same bits in every run. `report` is told the kernel and the reason for each rejection.
+    """
+
+    def __init__(
+        self, gpu: Gpu, file: Path | None, timed: bool, report: Callable[[str, str], object]
+    ):
+        self.gpu, self._file, self._timed, self._report = gpu, file, timed, report
+        self._choices = dict(_stored(file)) if file else {}
+        self._comparison = Comparison(gpu)
+        self._began, self._spent = time.monotonic(), list[float]()  # on each timed run
+
+    def candidate(self, item: Alternatives | Gemm) -> int:
+        if item.is_timed and not self._timed:
+            return 0
+        candidate, rejection = self._choices.get(item.key, Choice(0))
+        if rejection:
+            self._report(item.kernel, rejection)
+        return candidate
+
+    def launches(self, work: Iterable[Work]) -> Iterator[Launch]:
+        for item in work:
+            if isinstance(item, Alternatives):
+                yield from self.launches(self._chosen(item))
+            elif isinstance(item, Gemm) and item.algorithm is None:
+                yield item._replace(algorithm=self.candidate(item))
+            else:
+                yield item
+
+    def prepared(self, work: Iterable[Work]) -> list[Callable[[], None]]:
+        return [self.gpu.prepare(launch) for launch in self.launches(work)]
+
+    def undecided(self, work: Iterable[Work]) -> Iterator[Alternatives | Gemm]:
+        for item in work:
+            if isinstance(item, Alternatives | Gemm) and self._is_undecided(item):
+                yield item
+            if isinstance(item, Alternatives):
+                yield from self.undecided(self._chosen(item))
+
+    def has_time(self) -> bool:
+        elapsed = time.monotonic() - self._began
+        return len(self._spent) < FIRST_RUNS or sum(self._spent) < SHARE * elapsed
+
+    def run(self, work: Sequence[Work], timing: bool) -> None:
+        """Run the work once, and make each choice when its turn comes, which is on real inputs."""
+        started = time.monotonic()
+        self._run(work, timing)
+        if timing:
+            self._spent.append(time.monotonic() - started)
+
+    def _run(self, work: Sequence[Work], timing: bool) -> None:
+        for item in work:
+            is_due = isinstance(item, Alternatives | Gemm) and (timing or not item.is_timed)
+            if isinstance(item, Alternatives | Gemm) and is_due and self._is_undecided(item):
+                self._decide(self._as_alternatives(item), timing)
+            if isinstance(item, Alternatives):
+                self._run(self._chosen(item), timing)
+            else:
+                self.gpu.run(self.prepared([item]))
+
+    def _chosen(self, item: Alternatives) -> Sequence[Work]:
+        return item.candidates[self.candidate(item) % len(item.candidates)]
+
+    def _is_undecided(self, item: Alternatives | Gemm) -> bool:
+        if isinstance(item, Gemm) and (item.algorithm is not None or item.size < LEAST_TIMED):
+            return False
+        return (self._timed or not item.is_timed) and item.key not in self._choices
+
+    def _as_alternatives(self, item: Alternatives | Gemm) -> Alternatives:
+        if isinstance(item, Alternatives):
+            return item
+        candidates = [[item._replace(algorithm=i)] for i in range(self.gpu.algorithms(item))]
+        return Alternatives(item.kernel, item.key, candidates, [item.output], item.tolerance)
+
+    def _decide(self, item: Alternatives, timing: bool) -> None:
+        """The choice stays open if these inputs cannot tell a right candidate from a wrong one."""
+        first, *others = (partial(self._run, x, timing) for x in item.candidates)
+        totals = (output for output in item.outputs if output.is_added_to)
+        with self._comparison.preserving([*totals, *item.randomized]):
+            self._comparison.randomize(item.randomized)
+            self._run(item.set_up, timing)
+            expected = self._comparison.sketch(first, item.outputs)
+            if not expected.is_informative:
+                return
+            agreeing, rejection = [0], ""
+            for number, run in enumerate(others, start=1):
+                try:
+                    error = self._comparison.sketch(run, item.outputs).error_from(expected)
+                    problem = f"differs from the plain kernel by {error:.2g}"
+                except MemoryError:
+                    raise
+                except Exception as raised:  # each library has exceptions of its own
+                    error, problem = np.inf, f"raised {described(raised)}"
+                if error <= item.tolerance:
+                    agreeing.append(number)
+                else:
+                    which = f"autotuner candidate {number}" if item.is_timed else "the tuned kernel"
+                    rejection = f"{which} {problem}"
+            best = self._fastest(item, agreeing) if item.is_timed else agreeing[-1]
+            self._remember(item.key, Choice(best, rejection))
+
+    def _fastest(self, item: Alternatives, numbers: Sequence[int]) -> int:
+        """Timed as graphs, since Python takes longer to launch a small kernel than that to run."""
+        graphs = [self.gpu.capture(self.prepared(item.candidates[n]) * REPEATS) for n in numbers]
+        seconds = np.median([list(map(self.gpu.seconds, graphs)) for _ in range(ROUNDS)], 0)
+        return numbers[int(seconds.argmin())]
+
+    def _remember(self, key: str, choice: Choice) -> None:
+        self._choices[key] = choice
+        if self._file:
+            with suppress(OSError), self._file.open("a") as file:
+                file.write(json.dumps([key, *choice]) + "\n")
+
+
+def _stored(file: Path) -> Iterator[tuple[str, Choice]]:
+    """The choices on a file's intact lines."""
+    with suppress(OSError):
+        for line in file.read_bytes().splitlines():
+            with suppress(ValueError):
+                match json.loads(line):
+                    case [str(key), int(candidate), str(rejection)]:
+                        yield key, Choice(candidate, rejection)

@@ -1,0 +1,94 @@
+"""Comparing the results of two candidates on the GPU, without room there for a second copy.
+
+Each output is reduced to a count sketch: sums of its values under fixed random signs. The distance
+between two sketches estimates that between the outputs, and a NaN anywhere shows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from engine.backends.cuda.launches import (
+    KernelLaunch,
+    Operand,
+    arguments,
+    kernel_file,
+    program,
+    words,
+)
+from engine.graph.dtypes import HostArray
+
+if TYPE_CHECKING:
+    from engine.backends.cuda.gpu import Gpu
+
+BUCKETS, THREADS = 1 << 16, 256
+
+
+class Sketch(NamedTuple):
+    sums: Sequence[HostArray]  # for each output
+
+    @property
+    def is_informative(self) -> bool:
+        """False for an overflow, and for zeros, such as any product with a new adapter's B."""
+        return all(np.isfinite(x).all() and x.any() for x in self.sums)
+
+    def error_from(self, expected: Sketch) -> float:
+        """The largest relative error of an output."""
+        pairs = zip(self.sums, expected.sums, strict=True)
+        return float(np.max([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs]))
+
+
+class Comparison:
+    def __init__(self, gpu: Gpu):
+        self.gpu = gpu
+
+    def sketch(self, run: Callable[[], None], outputs: Sequence[Operand]) -> Sketch:
+        """Of what `run` leaves in outputs that were NaN, or zero if it adds to them.
+
+        It then runs twice, so that overwriting cannot pass for adding.
+        """
+        for output in outputs:
+            self._launch("fill", output, 0.0 if output.is_added_to else math.nan)
+        for _ in range(1 + any(output.is_added_to for output in outputs)):
+            run()
+        return Sketch([self._sums(output) for output in outputs])
+
+    def randomize(self, inputs: Sequence[Operand]) -> None:
+        for seed, matrix in enumerate(inputs):
+            self._launch("randomize", matrix, seed)
+
+    @contextmanager
+    def preserving(self, matrices: Iterable[Operand]) -> Iterator[None]:
+        """Restores their values. Those wait on the host, so that the plan's peak holds."""
+        saved = {x: np.empty((x.rows, x.columns), x.dtype) for x in matrices}
+        for output, values in saved.items():
+            self.gpu.download(output.address, values, output.pitch)
+        yield
+        for output, values in saved.items():
+            self.gpu.upload(output.address, values, output.pitch)
+
+    @cached_property
+    def _buckets(self) -> tuple[int, Any]:
+        return self.gpu.allocate(4 * BUCKETS)
+
+    def _sums(self, output: Operand) -> HostArray:
+        (address, _), sums = self._buckets, np.empty(_bucket_count(output), np.float32)
+        self._launch("sketch", output, address)
+        self.gpu.download(address, sums)
+        return sums.astype(np.float64)
+
+    def _launch(self, name: str, output: Operand, argument: float) -> None:
+        source = program(kernel_file("sketch.cu"), 1, output.dtype)
+        values = words(output[:4]), *arguments(argument)
+        launch = KernelLaunch(source, name, _bucket_count(output) // THREADS, THREADS, values)
+        self.gpu.run([self.gpu.prepare(launch)])
+
+
+def _bucket_count(output: Operand) -> int:
+    return min(-(-output.rows * output.columns // THREADS) * THREADS, BUCKETS)

@@ -1,0 +1,93 @@
+"""The self-check's model: a few layers of a run's, at the real widths, with random weights."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from engine.formats import bitsandbytes
+from engine.formats.weights import Form, Weights
+from engine.graph import dtypes
+from engine.graph.dtypes import DType, HostArray
+from engine.models.config import DecoderConfig
+from engine.models.decoder import LanguageModel
+from engine.nn import adapting
+from engine.nn.component import Slot
+from engine.nn.lora import B_SUFFIX, EMBEDDING_B, LoraSettings
+
+LEAST_LAYERS, MOST_LAYERS = 2, 4
+VOCABULARY, ALIGNMENT = 8192, 256  # a larger vocabulary is cut to this, plus its remainder
+WINDOW = 48  # so that a sliding window is shorter than the check's sequences
+POOL = 262_139  # random values, which all weights share; a prime, so that no two rows are equal
+
+
+def reduced_model(
+    config: DecoderConfig, lora: LoraSettings | None, dtype: DType, context: int
+) -> tuple[LanguageModel, dict[str, Slot]]:
+    """A model with a layer of each kind that the run's has, and its trainable weights."""
+    vocabulary = min(config.vocabulary, VOCABULARY + config.vocabulary % ALIGNMENT)
+    config = replace(
+        config,
+        vocabulary=vocabulary,
+        padding_id=config.padding_id and config.padding_id % vocabulary,
+        context=max(config.context, context),
+        blocks=tuple(x._replace(window=x.window and min(x.window, WINDOW)) for x in config.blocks),
+        nf4_group=config.nf4_group and bitsandbytes.GROUP,
+        transposed=False,
+        saved_in_nf4=False,
+    )
+    model = LanguageModel(config, dtype)
+    if lora:
+        rows = {k: tuple(range(min(len(ids), vocabulary))) for k, ids in lora.token_rows.items()}
+        slots = adapting.attach(model, replace(lora, token_rows=rows))
+    else:
+        slots = adapting.train_all(model)
+    dropped = _drop_repeated_layers(model, slots)
+    return model, {name: slot for name, slot in slots.items() if not name.startswith(dropped)}
+
+
+def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, Slot]) -> tuple[str, ...]:
+    """Keeps one of the layers that are set up and trained alike. Returns the others' paths."""
+    layers, prefixes = model.model.layers, {module: path for path, module in model.modules()}
+    paths = [prefixes[layer] for layer in layers]
+
+    def kind(number: int) -> object:
+        path = paths[number]
+        own = [(k.removeprefix(path), x.shape) for k, x in slots.items() if k.startswith(path)]
+        return model.config.blocks[number], *own
+
+    kept = sorted({kind(number): number for number in range(len(layers))}.values())[-MOST_LAYERS:]
+    others = [number for number in range(len(layers)) if number not in kept]
+    kept += others[: max(LEAST_LAYERS - len(kept), 0)]
+    model.model.layers = [layers[number] for number in sorted(kept)]
+    return tuple(path for number, path in enumerate(paths) if number not in kept)
+
+
+class RandomWeights(Weights):
+    """Values for some slots, scaled so that each layer keeps the size of its input."""
+
+    def __init__(self, slots: Mapping[str, Slot], lora: LoraSettings | None, seed: int):
+        self.forms = {name: Form(slot.shape, dtypes.float32) for name, slot in slots.items()}
+        self._lora, self._seed = lora, seed
+
+    def rows(self, name: str, start: int, stop: int) -> HostArray:
+        _, *row = self.forms[name].shape
+        offset = zlib.crc32(name.encode(), self._seed) + start * math.prod(row)
+        values = np.resize(np.roll(_pool(), -offset % POOL), (stop - start, *row))
+        if not row:
+            return np.asarray(values / 8 + (0 if name.endswith("bias") else 0.75))
+        spread = row[-1] ** -0.5
+        if self._lora and name.endswith((B_SUFFIX, EMBEDDING_B)):
+            path = name.removesuffix(B_SUFFIX).removesuffix(EMBEDDING_B)
+            spread /= 2 * self._lora.scale_of(path)
+        values *= 2.0 ** round(math.log2(spread))  # which keeps them exact in 16 bits
+        return values
+
+
+@cache
+def _pool() -> HostArray:
+    values = np.random.default_rng(0).standard_normal(POOL, np.float32)
+    return values.astype(dtypes.bfloat16).astype(np.float32)

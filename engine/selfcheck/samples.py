@@ -1,0 +1,41 @@
+"""Trials that need no recipe, for checking a machine. Together they launch each kind of kernel."""
+
+from dataclasses import replace
+
+from engine.backends.protocol import Backend
+from engine.graph import dtypes
+from engine.models.config import DecoderConfig, Layer, Rotary
+from engine.models.loading import in_nf4, skeleton
+from engine.nn.adapting import last_names, linear_layers
+from engine.nn.lora import LoraSettings
+from engine.selfcheck.trial import Trial
+from engine.train.objectives.sft import Sft
+
+HEAD_SIZE, THETA = 64, 10_000.0
+ROTARY = Rotary(THETA, tuple(THETA ** (-i / HEAD_SIZE) for i in range(0, HEAD_SIZE, 2)))
+LLAMA = DecoderConfig(
+    family="llama",
+    vocabulary=1000,
+    width=128,
+    mlp_width=320,
+    heads=4,
+    kv_heads=2,
+    head_size=HEAD_SIZE,
+    context=256,
+    norm_eps=1e-5,
+    tied=False,
+    blocks=(Layer(ROTARY), Layer(ROTARY, window=32)),
+)
+
+
+def sample_trials(backend: Backend) -> dict[str, Trial]:
+    """Each under a name for users."""
+    lora = LoraSettings(16, 32, last_names(linear_layers(skeleton(LLAMA))))
+    half = next(x for x in backend.precisions if x in dtypes.HALVES)
+    first = Trial(LLAMA, lora, half, Sft(), "sft", shares_prefixes=True, decodes=True)
+    trials = {f"LoRA in {dtypes.NAMES[x]}": replace(first, dtype=x) for x in backend.precisions}
+    trials[f"QLoRA in {dtypes.NAMES[half]}"] = replace(
+        first, config=in_nf4(LLAMA), recomputes=True, embeddings_on_host=backend.reads_host_memory
+    )
+    trials[f"full fine-tuning in {dtypes.NAMES[half]}"] = Trial(LLAMA, None, half, Sft(), "sft")
+    return trials

@@ -1,0 +1,225 @@
+"""What the self-check computes: each program of a run, three times, on known inputs.
+
+On CUDA the first run is direct, the second is captured, and the third replays that on other inputs.
+Before each, the working memory is filled with NaN.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias, cast
+
+import numpy as np
+
+from engine.backends.protocol import Backend
+from engine.data.demand import Demand, Sharing
+from engine.data.examples import Example
+from engine.data.layout import Run
+from engine.formats.weights import Weights
+from engine.graph import dtypes
+from engine.graph.array import Array
+from engine.graph.dtypes import DType, HostArray
+from engine.graph.graph import trace
+from engine.graph.shapes import Spec, concrete, fixed
+from engine.graph.tensor import Tensor
+from engine.models.config import DecoderConfig
+from engine.models.decoder import LanguageModel
+from engine.models.loading import load_weights
+from engine.nn.adapting import frame_weights
+from engine.nn.lora import LoraSettings
+from engine.nn.storage import TrainableWeights
+from engine.ops.activations import softplus
+from engine.ops.derivatives import gradients
+from engine.passes.policies import NAMED
+from engine.runtime.program import Program
+from engine.selfcheck.model import RandomWeights, reduced_model
+from engine.train.objectives.base import Lesson, Needs, Objective
+from engine.train.optimizers import OptimizerSettings
+from engine.train.planning import Planner, Workload
+from engine.train.scaler import LossScaler
+from engine.train.step import Step
+from engine.train.trainer import Trainer
+
+# The lengths of each batch's sequences. The batches fill one size of pack, with spans to spare.
+BATCHES = ((133, 17, 8, 6, 6), (65, 64, 28, 7, 6), (90, 40, 20, 10, 10))
+PREFIX = 5  # tokens that a batch's sequences have in common
+# The new tokens of each sequence, in each step of decoding. Few and many take different kernels.
+DECODING_STEPS = ((41, 9, 20), (5, 1, 4), (1, 1, 1), (1, 1, 1), (1, 1, 1))
+LOSS_SCALE = 256.0
+RATES = (0.3, 0.1, 0.2)  # large, so that an update shows in 16 bits
+# For a relative error. docs/self-check.md has the errors that rounding was measured to cause.
+TOLERANCES = {dtypes.float32: 1e-3, dtypes.float16: 1e-2, dtypes.bfloat16: 6e-2}
+
+
+class Result(NamedTuple):
+    values: HostArray | float
+    tolerance: float
+
+
+Results: TypeAlias = Iterator[tuple[str, Result]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The settings of a run that decide which kernels it launches. Its repr identifies them."""
+
+    config: DecoderConfig
+    lora: LoraSettings | None
+    dtype: DType
+    objective: Objective = field(repr=False)
+    task: str  # all that the objective's graph depends on
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    shares_prefixes: bool = False
+    recomputes: bool = False
+    embeddings_on_host: bool = False
+    decodes: bool = False
+
+    def results(self, backend: Backend) -> Results:
+        trainer = self._trainer(backend)
+        yield from self._training(trainer)
+        if self.decodes:
+            yield from self._decoding(trainer)
+        yield from self._task_loss(trainer)
+        yield from self._updates(trainer)
+
+    def as_reference(self) -> Trial:
+        """The same results, computed in the simplest and most exact way."""
+        return replace(self, dtype=dtypes.float32, recomputes=False, embeddings_on_host=False)
+
+    @property
+    def _tolerance(self) -> float:
+        return TOLERANCES[self.dtype]
+
+    def _batches(self, vocabulary: int) -> list[list[Example]]:
+        random = np.random.default_rng(0)
+
+        def example(prefix: HostArray, length: int) -> Example:
+            ids = np.append(prefix, random.integers(vocabulary, size=length - PREFIX))
+            return Example(ids.astype(np.int32), np.arange(length) > 0)
+
+        prefixes = random.integers(vocabulary, size=(len(BATCHES), PREFIX))
+        return [[example(x, n) for n in batch] for x, batch in zip(prefixes, BATCHES, strict=True)]
+
+    def _trainer(self, backend: Backend) -> Trainer:
+        tokens = sum(BATCHES[0])
+        model, slots = reduced_model(self.config, self.lora, self.dtype, context=tokens)
+        if backend.joins_adapters:
+            frame_weights(model)
+        batches = self._batches(model.config.vocabulary)
+        demand = Demand.of([x for batch in batches for x in batch], len(BATCHES[0]))
+        demand = demand._replace(sharing=Sharing.among(batches) if self.shares_prefixes else None)
+        objective = _SmoothLoss(self.objective, self.decodes)
+        step = Step(objective, model, TrainableWeights(slots), self.optimizer)
+        planner = Planner(step, backend, Workload(demand, demand, tokens, host_bytes=0))
+        plan = planner.following(NAMED["save_nothing" if self.recomputes else "save_all"])
+        if self.embeddings_on_host:
+            plan = replace(plan, on_host=[model.model.embed_tokens.table.weight])
+        trainer = Trainer(planner, plan, LossScaler(LOSS_SCALE, dynamic=False), seed=0)
+        load_weights(model, RandomWeights(model.slots(), None, seed=0), backend)
+        return trainer
+
+    def _trainable(self, trainer: Trainer, seed: int) -> Weights:
+        return RandomWeights(trainer.graphs.weights.slots, self.lora, seed)
+
+    def _training(self, trainer: Trainer) -> Results:
+        """Each batch meets other trainable weights, and adds to the gradient of those before."""
+        weights = trainer.graphs.weights
+        for number, batch in enumerate(self._batches(trainer.graphs.model.config.vocabulary), 1):
+            trainer.load(self._trainable(trainer, seed=number))
+            trainer.arena.poison()
+            gradient = trainer.accumulate(trainer.prepare(number, Lesson(batch)))
+            yield f"the loss of batch {number}", Result(gradient.sums["loss"], self._tolerance / 8)
+            trainer.arena.poison()
+            ((pack, (outputs, *_)),) = trainer.forward("val")(batch)
+            scored = outputs[: pack.scored]
+            yield f"the outputs for batch {number}", Result(scored - scored.mean(), self._tolerance)
+        for name, slot in weights.slots.items():
+            total = slot.within(_data(weights.gradients[slot.weight]))
+            yield f"the gradient of {name}", Result(trainer.backend.read(total), self._tolerance)
+
+    def _decoding(self, trainer: Trainer) -> Results:
+        cache, random = trainer.cache, np.random.default_rng(0)
+        vocabulary, capacity = trainer.graphs.model.config.vocabulary, cache.decoding.capacity
+        trainer.arena.poison()
+        cache.reclaim()
+        positions = np.zeros(len(DECODING_STEPS[0]), int)
+        for number, counts in enumerate(DECODING_STEPS, 1):
+            runs = [
+                Run(random.integers(vocabulary, size=count), positions[slot], slot * capacity)
+                for slot, count in enumerate(counts)
+            ]
+            logits = cache.next_logits(runs)
+            yield f"the logits of decoding step {number}", Result(logits, self._tolerance)
+            if number == 1:  # as when a prompt reuses another's prefix
+                cache.copy(target=1, source=0, tokens=PREFIX)
+            positions += counts
+
+    def _task_loss(self, trainer: Trainer) -> Results:
+        """The loss, from outputs that are the same on each device, so that no comparison flips."""
+        outputs = [x.spec for x in trainer.forward("val").program.graph.outputs]
+        specs = [
+            Spec(concrete(x.shape, {"rows": 32, "spans": 8}), x.dtype)
+            for x in (*outputs, *self.objective.operand_specs)
+        ]
+
+        def loss_and_gradient(first: Tensor, *others: Tensor) -> list[Tensor]:
+            first.requires_grad, count = True, len(outputs) - 1
+            loss = self.objective.terms([first, *others[:count]], others[count:])["loss"]
+            return [loss, gradients(loss)[first]]
+
+        random = np.random.default_rng(0)
+        first, *others = (
+            random.uniform(0.1, 1, fixed(x.shape))
+            if x.dtype in dtypes.FLOATS
+            else random.integers(8, size=fixed(x.shape))
+            for x in specs
+        )
+        loss, slopes = Program.alone(trace(loss_and_gradient, specs), trainer.backend)(
+            -first, *others
+        )
+        yield "the task's loss", Result(loss, TOLERANCES[dtypes.float32])
+        yield "the task's gradient", Result(slopes, TOLERANCES[dtypes.float32])
+
+    def _updates(self, trainer: Trainer) -> Results:
+        """From the same made-up gradients for each device, as Adam magnifies rounding errors."""
+        weights, backend = trainer.graphs.weights, trainer.backend
+        exact, trainer.scaler = TOLERANCES[dtypes.float32], None
+        for number, rate in enumerate(RATES, 1):
+            gradient = self._trainable(trainer, seed=len(BATCHES) + number)
+            weights.write([weights.gradient], gradient.pieces, backend)
+            trainer.arena.poison()
+            norm = trainer.accumulate(trainer.prepare(number, Lesson([]))).norm
+            yield f"the gradient's norm in update {number}", Result(norm, exact)
+            trainer.update(number, rate, norm=2 * self.optimizer.clip)
+        state = trainer.state()
+        for name, slot in weights.slots.items():
+            for kind, values in state.items():
+                yield f"the optimizer's {kind} for {name}", Result(values.read(name), exact)
+            updated = backend.read(slot.within(_data(slot.weight)))
+            yield f"the updated {name}", Result(updated, self._tolerance)
+        yield "the cleared gradient", Result(float(weights.gradient.numpy().any()), 0)
+
+
+class _SmoothLoss(Objective):
+    """A task's outputs under a loss with no steps or plateaus, which is close to SFT's."""
+
+    def __init__(self, task: Objective, decodes: bool):
+        self._task, self._decodes = task, decodes
+
+    def outputs(
+        self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
+    ) -> Sequence[Tensor]:
+        return self._task.outputs(model, hidden, labels, dropout_keys)
+
+    def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
+        costs, (shares,) = softplus(-outputs[0]), operands
+        return {"loss": ((costs.sum(1) if costs.ndim > 1 else costs) * shares).sum()}
+
+    def needs(self, train: Demand, val: Demand | None) -> Needs:
+        lengths = np.sum(DECODING_STEPS, 0).tolist()
+        return Needs(cache=(len(lengths), max(lengths)) if self._decodes else None)
+
+
+def _data(tensor: Tensor) -> Array:
+    return cast(Array, tensor.data)

@@ -1,0 +1,77 @@
+"""The self-check that comes before a run's first step on a GPU."""
+
+import os
+import time
+from collections.abc import Mapping
+
+from engine.backends.protocol import Backend
+from engine.errors import InputError
+from engine.ranks.team import Team
+from engine.selfcheck.check import SelfCheck, SelfCheckError
+from engine.selfcheck.trial import Trial
+from entrenar_cli.fitting import Fitting
+from entrenar_cli.terminal import Terminal
+
+VARIABLE = "ENTRENAR_SELF_CHECK"
+
+
+def status(backend: Backend) -> str | None:
+    """What a summary says of the check, once it is over. None on a device that needs none."""
+    if (value := os.environ.get(VARIABLE) or "1") not in ("0", "1"):
+        raise InputError(f"{VARIABLE} must be 0 or 1, not '{value}'")
+    return {"0": "off", "1": "passed"}[value] if backend.needs_self_check else None
+
+
+def disable_wrong_kernels(fitting: Fitting, team: Team, terminal: Terminal) -> bool:
+    """Disables on all ranks the kernels that are wrong on any. Returns whether there were such."""
+    backend, wrong = fitting.backend, dict[str, str]()
+    if status(backend) is None:
+        return False
+    with team.one_per_machine_first():
+        if status(backend) != "off":
+            wrong = _wrong_kernels(SelfCheck(trial_of(fitting), backend), terminal)
+    everyones = {name: reason for x in team.gather(wrong) for name, reason in x.items()}
+    for name, reason in everyones.items():
+        backend.disable(name, reason)
+    return bool(everyones)
+
+
+def warn_of_fallbacks(fallbacks: Mapping[str, str], terminal: Terminal) -> None:
+    for name, reason in fallbacks.items():
+        terminal.warn(f"{name} falls back to a plain kernel, which is slower: {reason}")
+
+
+def trial_of(fitting: Fitting) -> Trial:
+    job, planner, plan = fitting.job, fitting.planner, fitting.plan
+    return Trial(
+        job.config,
+        job.tuning.settings,
+        fitting.model.dtype,
+        job.objective,
+        repr(job.recipe.task),
+        planner.step.settings,
+        shares_prefixes=bool(planner.work.train.sharing),
+        recomputes=bool(plan.recompute_flops),
+        embeddings_on_host=bool(plan.on_host),
+        decodes=bool(planner.decoding or job.questions),
+    )
+
+
+def _wrong_kernels(check: SelfCheck, terminal: Terminal) -> dict[str, str]:
+    if (wrong := check.remembered()) is not None:
+        if not wrong:
+            terminal.say("check  passed earlier, with the same device, libraries and shapes")
+        return wrong
+    name, started = check.backend.name, time.monotonic()
+    terminal.say(f"check  comparing {name} with the CPU, once for these shapes")
+    try:
+        wrong = check.run()
+    except SelfCheckError as error:
+        raise SelfCheckError(
+            f"{name} failed the self-check, so nothing was trained: {error}. Try a newer driver "
+            "or --device cpu, and please report this with the output of `entrenar doctor`"
+        ) from None
+    check.remember(wrong)
+    outcome = f"found {', '.join(wrong)} wrong" if wrong else "passed"
+    terminal.say(f"check  {outcome} in {time.monotonic() - started:.1f} s")
+    return wrong

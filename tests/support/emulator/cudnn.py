@@ -1,0 +1,92 @@
+"""cuDNN's attention, played by PyTorch, with the constraints and faults that its front end lists.
+
+Those are in scaled_dot_product_flash_attention.h, sdpa_support_surface.h, and from release 1.35 on
+in sdpa/fwd/torch_op.py and backend_guard.py.
+"""
+
+import ctypes
+
+import numpy as np
+import torch
+
+from engine.graph.dtypes import HALVES
+from tests.support.emulator.memory import at
+
+
+def build(card, shape):
+    """Checks a graph, and returns the bytes of workspace that the front end adds up for it."""
+    strides, generation = dict(shape.row_strides), card.capability // 10
+    assert generation >= 8
+    assert shape.dtype in HALVES
+    assert shape.head_size in range(8, (256 if generation == 9 else 128) + 1, 8)
+    assert shape.heads % shape.kv_heads == 0
+    assert type(shape.scale) is float, "anything else is taken for a tensor"
+    assert shape.window is None or shape.window > 0
+    assert shape.longest > 1
+    assert all(2 * stride % 16 == 0 for stride in strides.values())
+    if "do" not in strides:
+        return 0
+    assert strides["o"] == strides["do"], "the SM80 engine would give wrong gradients"
+    assert shape.most_rows % 64 == 0, "as the statistics are padded"
+    assert not shape.deterministic or generation in (9, 10)
+
+    group, queries = shape.heads // shape.kv_heads, shape.spans * shape.heads * shape.longest
+    sums = shape.most_rows * (strides["dq"] + (group > 1) * group * (strides["dk"] + strides["dv"]))
+    if shape.head_size % 16 or generation in (8, 12):  # it then ignores `most_rows`
+        sums = queries * shape.head_size * (1 + 2 * (group > 1))
+    scores = queries * (shape.longest + -shape.longest % 128) * shape.deterministic
+    return 4 * (sums + queries) + 2 * scores
+
+
+def run_attention(card, launch):
+    shape, addresses, workspace = launch
+    strides = dict(shape.row_strides)
+    assert all(address % 16 == 0 for address in (*addresses.values(), workspace.address))
+    ctypes.memset(workspace.address, 0xFF, build(card, shape))
+    layout = (shape.spans, shape.heads, shape.longest)
+    statistics = at(
+        addresses["statistics"], np.float32, layout, (layout[1] * layout[2], layout[2], 1)
+    )
+    queries, keys = (
+        at(addresses[f"{x} lengths"], np.int32, [shape.spans], [1]) for x in ("query", "key")
+    )
+    assert (queries <= keys).all(), "aligned at the bottom right, a query would see no key"
+    assert keys.max() <= shape.longest
+    assert card.cudnn_version >= 92600 or queries.all(), "an empty sequence may crash it"
+
+    def operand(name, span):
+        is_key = name[-1] in "kv"
+        length = int((keys if is_key else queries)[span])
+        starts = at(
+            addresses[f"{name.replace('do', 'o')} starts"], np.int64, [shape.spans + 1], [1]
+        )
+        assert 0 <= starts[span] <= starts[span + 1] - length * strides[name]
+        assert "do" not in strides or starts[-1] <= shape.most_rows * strides[name]
+        dims = (shape.kv_heads if is_key else shape.heads, length, shape.head_size)
+        address = addresses[name] + 2 * int(starts[span])
+        return at(address, shape.dtype, dims, (shape.head_size, strides[name], 1))
+
+    for span in np.flatnonzero(queries):
+        arrays = {name: operand(name, span) for name in strides}
+        _attend(shape, arrays, statistics[span, :, : queries[span]])
+
+
+def _attend(shape, arrays, statistics):
+    """One sequence, forward or backward."""
+    q, k, v = (torch.tensor(arrays[x].astype(np.float32), requires_grad=True) for x in "qkv")
+    keys, values = (x.repeat_interleave(shape.heads // shape.kv_heads, 0) for x in (k, v))
+    visible = torch.ones(q.shape[1], k.shape[1], dtype=bool).tril(k.shape[1] - q.shape[1])
+    if shape.window:
+        visible = visible.triu(k.shape[1] - q.shape[1] - shape.window + 1)
+    scores = (q @ keys.mT * shape.scale).masked_fill(~visible, -torch.inf)
+    output, logsumexp = scores.softmax(-1) @ values, scores.logsumexp(-1).detach().numpy()
+    if "do" not in arrays:
+        arrays["o"][...], statistics[...] = output.detach().numpy(), logsumexp
+        return
+    # The real one takes both of these from the forward pass.
+    np.testing.assert_allclose(statistics, logsumexp, rtol=1e-5, atol=1e-4)
+    stored, computed = arrays["o"].astype(np.float32), output.detach().numpy()
+    assert np.linalg.norm(stored - computed) <= 1e-2 * np.linalg.norm(computed)
+    output.backward(torch.tensor(arrays["do"].astype(np.float32)))
+    for name, x in (("dq", q), ("dk", k), ("dv", v)):
+        arrays[name][...] = x.grad.numpy()

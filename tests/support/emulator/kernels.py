@@ -1,0 +1,52 @@
+"""Our CUDA kernels, compiled by NVRTC for its errors, and by g++ to run (see cuda_on_cpu.h)."""
+
+import ctypes
+import hashlib
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from engine.cache import cache_folder
+from engine.formats.files import written_aside
+from tests.support import nvrtc
+
+
+@cache
+def compile_both_ways(source):
+    header = Path(__file__).with_name("cuda_on_cpu.h")
+    name = hashlib.sha256(header.read_bytes() + source.encode()).hexdigest()
+    if not (library := cache_folder("emulated") / f"{name}.so").exists():
+        assert nvrtc.compile_log(source, "sm_90") == "", source
+        entries = "".join(
+            f'extern "C" auto run_{name}(int b, int t, bool s, void** a, size_t* z, int n) '
+            f"{{ return run_grid({name}, b, t, s, a, z, n); }}\n"
+            for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)", source)
+        )
+        # A misaligned access is an error on a GPU, so it is made one here.
+        checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        command = ["g++", "-std=c++17", "-shared", "-fPIC", *checks, "-include", header, "-xc++"]
+        with written_aside(library) as draft:
+            subprocess.run(
+                [*command, "-", "-o", draft], input=source + entries, text=True, check=True
+            )
+    return ctypes.CDLL(library)
+
+
+def run_kernel(card, launch):
+    values = [np.asarray(value) for value in launch.arguments]
+    assert 0 < launch.blocks < 2**31
+    assert launch.threads in range(32, 1025, 32)
+    assert all(value.size == 1 for value in values), "CuPy passes nothing larger by value"
+    assert sum(value.nbytes for value in values) <= 4096
+    body = launch.source.partition(" T;\n")[2]
+    assert card.capability >= 80 or "mma.sync" not in body
+    function = getattr(compile_both_ways(launch.source), f"run_{launch.name}")
+    function.restype = ctypes.c_char_p
+    pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
+    sizes = (ctypes.c_size_t * len(values))(*(value.nbytes for value in values))
+    barriers = bool(re.search("across_|_sync|mma", body))
+    problem = function(launch.blocks, launch.threads, barriers, pointers, sizes, len(values))
+    assert not problem, f"{launch.name}: {problem.decode()}"

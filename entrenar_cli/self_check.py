@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from engine.backends.protocol import Backend
 from engine.errors import InputError
 from engine.ranks.team import Team
-from engine.selfcheck.check import SelfCheck, SelfCheckError
+from engine.runtime.device_record import DeviceRecord
+from engine.selfcheck.check import SelfCheck, SelfCheckError, reference_for
 from engine.selfcheck.trial import Trial
 from entrenar_cli.fitting import Fitting
 from entrenar_cli.terminal import Terminal
@@ -29,7 +30,7 @@ def disable_wrong_kernels(fitting: Fitting, team: Team, terminal: Terminal) -> b
         return False
     with team.one_per_machine_first():
         if status(backend) != "off":
-            wrong = _wrong_kernels(SelfCheck(trial_of(fitting), backend), terminal)
+            wrong = _wrong_kernels(trial_of(fitting), backend, terminal)
     everyones = {name: reason for x in team.gather(wrong) for name, reason in x.items()}
     for name, reason in everyones.items():
         backend.disable(name, reason)
@@ -57,21 +58,23 @@ def trial_of(fitting: Fitting) -> Trial:
     )
 
 
-def _wrong_kernels(check: SelfCheck, terminal: Terminal) -> dict[str, str]:
-    if (wrong := check.remembered()) is not None:
-        if not wrong:
-            terminal.say("check  passed earlier, with the same device, libraries and shapes")
-        return wrong
-    name, started = check.backend.name, time.monotonic()
+def _wrong_kernels(trial: Trial, backend: Backend, terminal: Terminal) -> dict[str, str]:
+    name, record, started = backend.name, DeviceRecord(backend), time.monotonic()
+    if record.has_passed(trial):
+        terminal.say("check  passed earlier, with the same device, libraries and shapes")
+        return {}
     terminal.say(f"check  comparing {name} with the CPU, once for these shapes")
     try:
-        wrong = check.run()
+        wrong = SelfCheck(trial, backend, reference_for(trial)).run()
     except SelfCheckError as error:
         raise SelfCheckError(
             f"{name} failed the self-check, so nothing was trained: {error}. Try a newer driver "
             "or --device cpu, and please report this with the output of `entrenar doctor`"
         ) from None
-    check.remember(wrong)
+    if wrong:
+        record.add_wrong_kernels(wrong)
+    else:
+        record.add_pass(trial)
     outcome = f"found {', '.join(wrong)} wrong" if wrong else "passed"
     terminal.say(f"check  {outcome} in {time.monotonic() - started:.1f} s")
     return wrong

@@ -30,9 +30,15 @@ def data_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_self_check(monkeypatch):
-    """It has tests of its own. In the others it would only take time."""
+def no_self_check(monkeypatch, data_cache):
+    """It has tests of its own, whose findings are not kept. In others it would only take time."""
     monkeypatch.setenv("ENTRENAR_SELF_CHECK", "0")
+
+    def folder(*parts):
+        data_cache.joinpath(*parts).mkdir(parents=True, exist_ok=True)
+        return data_cache.joinpath(*parts)
+
+    monkeypatch.setattr("engine.runtime.device_record.cache_folder", folder)
 
 
 @cache

@@ -85,7 +85,7 @@ class Backend(ABC):
     def tuned(self) -> list[str]:
         """The names that `disabled` can hold."""
         ops = (op for op, x in self.kernels.items() if x.plain or op.expand is not Op.expand)
-        return [*map(op_name, ops), *self.optimizations]
+        return [*self.optimizations, *map(op_name, ops)]
 
     def disable(self, name: str, reason: str) -> None:
         """From the next plan on, use the plain kernel in place of a tuned one."""

@@ -13,6 +13,7 @@ from engine.backends.protocol import Backend
 from engine.backends.reference import ReferenceBackend
 from engine.backends.webgpu import adapters
 from engine.errors import InputError, suggestion
+from engine.runtime.device_record import DeviceRecord
 
 
 class WgpuDevice(Protocol):
@@ -137,6 +138,9 @@ def _on_wgpu(device: WgpuDevice, name: str) -> Backend:
 
 
 def _with_disabled_kernels(backend: Backend) -> Backend:
+    """Those that a self-check has found wrong on such a device, and those that the user names."""
+    for name, reason in DeviceRecord(backend).wrong_kernels().items():
+        backend.disable(name, reason)
     for name in os.environ.get(DISABLED_KERNELS, "").replace(",", " ").split():
         if name not in backend.tuned():
             hint = suggestion(name, backend.tuned())

@@ -1,22 +1,23 @@
-"""Comparing a device with the CPU, finding the tuned kernels that disagree, and remembering it."""
+"""Comparing a device with the CPU, and finding the tuned kernels that disagree."""
+
+from __future__ import annotations
 
 import gc
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Sequence, Set
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
 from engine.backends.protocol import Backend
-from engine.cache import cache_folder, cache_key
 from engine.errors import RunError, described
-from engine.formats.files import written_aside
+from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.runtime.devices import open_device
 from engine.selfcheck.trial import Result, Trial
 
+BUCKETS = 1 << 16  # of a sketch
+ROUNDING_MARGIN = 3  # times the error that the CPU has in the same 16-bit precision
 NARROW = 1024  # up to this width, NumPy has the results before Numba could compile its kernels
 
 
@@ -24,60 +25,35 @@ class SelfCheckError(RunError):
     """A device that cannot be trusted to train."""
 
 
-class Disagreement(NamedTuple):
-    what: str  # a result's name
-    error: float
-    tolerance: float
-
-    def __str__(self) -> str:
-        if np.isnan(self.error):
-            return f"{self.what} is not finite"
-        return f"{self.what} has a relative error of {self.error:.2g}, above {self.tolerance:g}"
+def reference_for(trial: Trial) -> Backend:
+    """The back end on the CPU that has a trial's results soonest."""
+    is_small = trial.config.width <= NARROW and not trial.config.nf4_group
+    return open_device("reference" if is_small else "cpu")
 
 
 class SelfCheck:
-    """One trial on one back end."""
+    """One trial on one back end. Making it computes the results that are expected."""
 
-    def __init__(self, trial: Trial, backend: Backend):
-        self.trial, self.backend = trial, backend
-        settings = backend.versions(), backend.deterministic, sorted(backend.disabled)
-        self._file: Path = cache_folder("self-check") / f"{cache_key(*settings, trial)}.json"
-        self.largest_share = 0.0  # of its tolerance, that an error had in the last passed run
-
-    def remembered(self) -> dict[str, str] | None:
-        """What `run` returned, if it has passed on the same hardware, libraries and code."""
-        with suppress(OSError, ValueError):
-            found = json.loads(self._file.read_bytes())
-            if isinstance(found, dict) and found.keys() <= set(self.backend.tuned()):
-                return found
-        return None
-
-    def remember(self, wrong: Mapping[str, str]) -> None:
-        with suppress(OSError), written_aside(self._file) as draft:
-            draft.write_text(json.dumps(wrong))
+    def __init__(self, trial: Trial, backend: Backend, reference: Backend):
+        self.trial, self.backend, self._expected = trial, backend, _Expected(trial, reference)
+        self.largest_share = 0.0  # of its tolerance, that an error had in the last passed trial
 
     def run(self) -> dict[str, str]:
         """Returns the tuned kernels without which the trial passes, each with what it got wrong."""
-        reference = open_device("reference" if self._takes_numpy() else "cpu")
-        expected = {name: x.values for name, x in self.trial.as_reference().results(reference)}
         with self.backend.checking():
-            return self._wrong_kernels(expected)
+            return self._wrong_kernels()
 
-    def _takes_numpy(self) -> bool:
-        is_quick = self.trial.config.width <= NARROW and not self.trial.config.nf4_group
-        return is_quick or self.backend.name == "cpu"
-
-    def _wrong_kernels(self, expected: Mapping[str, HostArray | float]) -> dict[str, str]:
-        if (first_problem := self._problem(expected, [])) is None:
+    def _wrong_kernels(self) -> dict[str, str]:
+        if (first_problem := self._problem_without(set())) is None:
             return {}
         tuned = [name for name in self.backend.tuned() if name not in self.backend.disabled]
-        if problem := self._problem(expected, tuned):
-            raise SelfCheckError(f"even with plain kernels, {problem}")
         plain, wrong = set(tuned), dict[str, str]()
+        if problem := self._problem_without(plain):
+            raise SelfCheckError(f"even with plain kernels, {problem}")
 
         def enable(names: Sequence[str]) -> None:
             """As many of them as the trial passes with, found by bisection."""
-            if (problem := self._problem(expected, [*plain.difference(names)])) is None:
+            if (problem := self._problem_without(plain.difference(names))) is None:
                 plain.difference_update(names)
             elif len(names) == 1:
                 wrong[names[0]] = problem
@@ -87,19 +63,26 @@ class SelfCheck:
 
         enable(tuned)
         if not wrong:
-            raise SelfCheckError(
-                f"its results vary from one run to the next: once, {first_problem}"
-            )
+            raise SelfCheckError(f"its results vary between runs: in one, {first_problem}")
         return wrong
 
-    def _problem(
-        self, expected: Mapping[str, HostArray | float], plain: Sequence[str]
-    ) -> str | None:
+    def _problem_without(self, disabled: Set[str]) -> str | None:
         """The first thing that goes wrong when these kernels are disabled too, if anything does."""
-        backend, before = self.backend, self.backend.disabled
-        backend.disabled |= set(plain)
+        backend, expected, before, shares = (
+            self.backend,
+            self._expected,
+            self.backend.disabled,
+            [0.0],
+        )
+        backend.disabled = before.union(disabled)
         try:
-            return next(map(str, self._disagreements(expected)), None)
+            for name, result in self.trial.results(backend):
+                error = expected.error(name, result)
+                if np.isnan(error):
+                    return f"{name} is not finite"
+                if error > (tolerance := expected.tolerance(name, result, error)):
+                    return f"{name} has a relative error of {error:.2g}, above {tolerance:.2g}"
+                shares.append(error / tolerance)
         except MemoryError:
             raise
         except Exception as error:  # each library has exceptions of its own
@@ -107,20 +90,42 @@ class SelfCheck:
         finally:
             backend.disabled = before
             gc.collect()  # graphs are cyclic, and they hold the device's memory
-
-    def _disagreements(self, expected: Mapping[str, HostArray | float]) -> Iterator[Disagreement]:
-        largest = 0.0
-        for name, result in self.trial.results(self.backend):
-            error = _relative_error(result, expected[name])
-            if not error <= result.tolerance:
-                yield Disagreement(name, error, result.tolerance)
-            largest = max(largest, error and error / result.tolerance)
-        self.largest_share = largest
+        self.largest_share = max(shares)
+        return None
 
 
-def _relative_error(result: Result, expected: HostArray | float) -> float:
-    """The absolute error, where zeros are expected. NaN if the result is not finite."""
-    values = np.asarray(result.values, np.float32)
-    if not np.isfinite(values).all():
-        return np.nan
-    return float(np.linalg.norm(values - expected) / (np.linalg.norm(expected) or 1))
+class _Expected:
+    """A trial's results in float32, on the CPU."""
+
+    def __init__(self, trial: Trial, cpu: Backend):
+        self._trial, self._cpu = trial.for_the_cpu(), cpu
+        exact = replace(self._trial, dtype=dtypes.float32)
+        self._values = {name: _sketch(result) for name, result in exact.results(cpu)}
+
+    def error(self, name: str, result: Result) -> float:
+        """Relative, unless zeros are expected. NaN if the result is not finite."""
+        values, expected = _sketch(result), self._values[name]
+        if not np.isfinite(values).all():
+            return np.nan
+        return float(np.linalg.norm(values - expected) / (np.linalg.norm(expected) or 1))
+
+    def tolerance(self, name: str, result: Result, error: float) -> float:
+        """The result's own or, if the error is above that, one that allows for the CPU's error."""
+        if error <= result.tolerance or self._trial.dtype not in dtypes.HALVES:
+            return result.tolerance
+        return max(result.tolerance, ROUNDING_MARGIN * self._rounding_errors[name])
+
+    @cached_property
+    def _rounding_errors(self) -> dict[str, float]:
+        """The CPU's errors in the trial's precision, which some models' softmax magnifies."""
+        return {name: self.error(name, result) for name, result in self._trial.results(self._cpu)}
+
+
+def _sketch(result: Result) -> HostArray:
+    """Its values or, if they are many, sums of them under fixed signs, which keep distances."""
+    values = np.asarray(result.values, np.float32).ravel()
+    rows = len(values) // BUCKETS
+    signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), rows)
+    with np.errstate(all="ignore"):
+        sums = signs @ values[: rows * BUCKETS].reshape(rows, BUCKETS if rows else 0)
+    return np.concatenate([sums, values[rows * BUCKETS :]], dtype=np.float64)

@@ -16,11 +16,12 @@ from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.nn import adapting
 from engine.nn.component import Slot
-from engine.nn.lora import B_SUFFIX, EMBEDDING_B, LoraSettings
+from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE, LoraSettings
 
 LEAST_LAYERS, MOST_LAYERS = 2, 4
 VOCABULARY, ALIGNMENT = 8192, 256  # a larger vocabulary is cut to this, plus its remainder
 WINDOW = 48  # so that a sliding window is shorter than the check's sequences
+GAIN = 0.75  # of a norm, on average
 POOL = 262_139  # random values, which all weights share; a prime, so that no two rows are equal
 
 
@@ -69,16 +70,26 @@ def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, Slot]) -> tu
 class RandomWeights(Weights):
     """Values for some slots, scaled so that each layer keeps the size of its input."""
 
-    def __init__(self, slots: Mapping[str, Slot], lora: LoraSettings | None, seed: int):
+    def __init__(
+        self, slots: Mapping[str, Slot], config: DecoderConfig, lora: LoraSettings | None, seed: int
+    ):
         self.forms = {name: Form(slot.shape, dtypes.float32) for name, slot in slots.items()}
         self._lora, self._seed = lora, seed
+        self._norm_weight = GAIN - (config.norm == "rms plus one")
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         _, *row = self.forms[name].shape
         offset = zlib.crc32(name.encode(), self._seed) + start * math.prod(row)
         values = np.resize(np.roll(_pool(), -offset % POOL), (stop - start, *row))
         if not row:
-            return np.asarray(values / 8 + (0 if name.endswith("bias") else 0.75))
+            mean = (
+                0
+                if name.endswith("bias")
+                else GAIN
+                if name.endswith(MAGNITUDE)
+                else self._norm_weight
+            )
+            return np.asarray(values / 8 + mean)
         spread = row[-1] ** -0.5
         if self._lora and name.endswith((B_SUFFIX, EMBEDDING_B)):
             path = name.removesuffix(B_SUFFIX).removesuffix(EMBEDDING_B)

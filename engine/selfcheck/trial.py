@@ -44,6 +44,7 @@ from engine.train.trainer import Trainer
 # The lengths of each batch's sequences. The batches fill one size of pack, with spans to spare.
 BATCHES = ((133, 17, 8, 6, 6), (65, 64, 28, 7, 6), (90, 40, 20, 10, 10))
 PREFIX = 5  # tokens that a batch's sequences have in common
+DISTINCT_TOKENS = 48  # few, so that they repeat, as they do in a text
 # The new tokens of each sequence, in each step of decoding. Few and many take different kernels.
 DECODING_STEPS = ((41, 9, 20), (5, 1, 4), (1, 1, 1), (1, 1, 1), (1, 1, 1))
 LOSS_SCALE = 256.0
@@ -83,9 +84,9 @@ class Trial:
         yield from self._task_loss(trainer)
         yield from self._updates(trainer)
 
-    def as_reference(self) -> Trial:
-        """The same results, computed in the simplest and most exact way."""
-        return replace(self, dtype=dtypes.float32, recomputes=False, embeddings_on_host=False)
+    def for_the_cpu(self) -> Trial:
+        """The same results, without the means of saving a device's memory."""
+        return replace(self, recomputes=False, embeddings_on_host=False)
 
     @property
     def _tolerance(self) -> float:
@@ -93,12 +94,13 @@ class Trial:
 
     def _batches(self, vocabulary: int) -> list[list[Example]]:
         random = np.random.default_rng(0)
+        tokens = [0, vocabulary - 1, *random.integers(vocabulary, size=DISTINCT_TOKENS - 2)]
 
         def example(prefix: HostArray, length: int) -> Example:
-            ids = np.append(prefix, random.integers(vocabulary, size=length - PREFIX))
+            ids = np.append(prefix, random.choice(tokens, length - PREFIX))
             return Example(ids.astype(np.int32), np.arange(length) > 0)
 
-        prefixes = random.integers(vocabulary, size=(len(BATCHES), PREFIX))
+        prefixes = random.choice(tokens, (len(BATCHES), PREFIX))
         return [[example(x, n) for n in batch] for x, batch in zip(prefixes, BATCHES, strict=True)]
 
     def _trainer(self, backend: Backend) -> Trainer:
@@ -116,11 +118,11 @@ class Trial:
         if self.embeddings_on_host:
             plan = replace(plan, on_host=[model.model.embed_tokens.table.weight])
         trainer = Trainer(planner, plan, LossScaler(LOSS_SCALE, dynamic=False), seed=0)
-        load_weights(model, RandomWeights(model.slots(), None, seed=0), backend)
+        load_weights(model, RandomWeights(model.slots(), model.config, None, seed=0), backend)
         return trainer
 
     def _trainable(self, trainer: Trainer, seed: int) -> Weights:
-        return RandomWeights(trainer.graphs.weights.slots, self.lora, seed)
+        return RandomWeights(trainer.graphs.weights.slots, self.config, self.lora, seed)
 
     def _training(self, trainer: Trainer) -> Results:
         """Each batch meets other trainable weights, and adds to the gradient of those before."""
@@ -198,7 +200,7 @@ class Trial:
                 yield f"the optimizer's {kind} for {name}", Result(values.read(name), exact)
             updated = backend.read(slot.within(_data(slot.weight)))
             yield f"the updated {name}", Result(updated, self._tolerance)
-        yield "the cleared gradient", Result(float(weights.gradient.numpy().any()), 0)
+        yield "the cleared gradient", Result(float(weights.gradient.numpy().any()), exact)
 
 
 class _SmoothLoss(Objective):

@@ -18,7 +18,8 @@ from engine.backends.protocol import Backend
 from engine.backends.webgpu import adapters
 from engine.cache import cache_folder, cache_root
 from engine.errors import EntrenarError, RunError, ShortfallError, described
-from engine.runtime.devices import DISABLED_KERNELS, best_device, check_name, open_device
+from engine.runtime.device_record import DeviceRecord
+from engine.runtime.devices import best_device, check_name, open_device
 from engine.selfcheck.check import SelfCheck, SelfCheckError
 from engine.selfcheck.samples import sample_trials
 from engine.selfcheck.trial import Trial
@@ -70,7 +71,9 @@ def _checks(device: str | None, versions: dict[str, str]) -> Iterator[Check]:
             continue
         yield (opening := _timed(name, partial(_check_opening, name, versions)))
         if opening.status == "passed":
-            for title, trial in sample_trials(backend := open_device(name)).items():
+            backend = open_device(name)
+            backend.disabled -= set(DeviceRecord(backend).wrong_kernels())  # to try them again
+            for title, trial in sample_trials(backend).items():
                 yield _timed(f"{name}: {title}", partial(_check_trial, trial, backend))
 
 
@@ -117,7 +120,7 @@ def _check_opening(name: str, versions: dict[str, str]) -> str:
 
 
 def _check_trial(trial: Trial, backend: Backend) -> str:
-    check = SelfCheck(trial, backend)
+    check = SelfCheck(trial, backend, open_device("reference"))
     try:
         wrong = check.run()
     except SelfCheckError as error:
@@ -130,8 +133,8 @@ def _check_trial(trial: Trial, backend: Backend) -> str:
     found = "; ".join(f"{name} is wrong: {reason}" for name, reason in wrong.items())
     remedy = "Use --device reference, which is slow"
     if backend.needs_self_check:
-        setting = f"{DISABLED_KERNELS}={','.join(wrong)}"
-        remedy = f"`train` falls back to plain kernels by itself; for other commands set {setting}"
+        DeviceRecord(backend).add_wrong_kernels(wrong)
+        remedy = "All commands will use a plain kernel there, which is slower. Try a newer driver"
     raise RunError(f"{found}. {remedy}, and {REPORT}")
 
 

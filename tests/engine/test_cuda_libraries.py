@@ -20,6 +20,7 @@ from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.emulator import cudnn
 from tests.support.programs import relative_error, run, with_gradients
 
+REFERENCE = devices.open_device("reference")
 SPANS = np.array([[0, 30, 0, 30], [30, 7, 30, 7]], np.int32)
 
 
@@ -41,7 +42,7 @@ def card(emulator, tmp_path, monkeypatch):
 
 
 def assert_as_reference(backend, function, *arrays):
-    expected = run(devices.open_device("reference"), function, *arrays)
+    expected = run(REFERENCE, function, *arrays)
     assert max(map(relative_error, run(backend, function, *arrays), expected)) < 1e-2
 
 
@@ -64,14 +65,14 @@ def assert_attends(backend, extra=0, gap=0, **options):
 )
 def test_cudnn_serves_lora_and_decoding_on_each_card_from_9_19_on(card, capability, version):
     backend = card(capability=capability, cudnn_version=version)
-    assert SelfCheck(sample_trials(backend)["LoRA in bf16"], backend).run() == {}
+    assert SelfCheck(sample_trials(backend)["LoRA in bf16"], backend, REFERENCE).run() == {}
     assert {"attention", "attention backward", "attend_few"} <= backend.gpu.labels
 
 
 def test_before_ampere_cudnn_is_left_alone(card):
     backend = card(capability=70, cudnn_version=0)
     assert backend.precisions[0] == float16
-    assert SelfCheck(sample_trials(backend)["QLoRA in fp16"], backend).run() == {}
+    assert SelfCheck(sample_trials(backend)["QLoRA in fp16"], backend, REFERENCE).run() == {}
     assert ("attention" in backend.gpu.labels, backend.fallbacks) == (False, {})
 
 

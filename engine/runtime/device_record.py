@@ -1,0 +1,42 @@
+"""What self-checks have found of a device, kept in the cache."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from engine.backends.protocol import Backend
+from engine.cache import cache_folder, cache_key
+
+
+class DeviceRecord:
+    """A folder with a file for each finding, so that processes can share it without a lock.
+
+    It holds for one model of device, with one driver, set of libraries and version of the engine.
+    """
+
+    def __init__(self, backend: Backend):
+        self._backend = backend
+        self._folder = cache_folder("self-check", cache_key(backend.versions()))
+
+    def wrong_kernels(self) -> dict[str, str]:
+        """The tuned kernels that have failed a check, each with the reason."""
+        files = {name: self._folder / f"{name}.wrong" for name in self._backend.tuned()}
+        return {name: x.read_text(errors="replace") for name, x in files.items() if x.exists()}
+
+    def add_wrong_kernels(self, wrong: Mapping[str, str]) -> None:
+        for name, reason in wrong.items():
+            self._write(f"{name}.wrong", reason)
+
+    def has_passed(self, trial: object) -> bool:
+        """With the back end's present settings. A trial is known by its repr."""
+        return (self._folder / self._name_of(trial)).exists()
+
+    def add_pass(self, trial: object) -> None:
+        self._write(self._name_of(trial), "")
+
+    def _name_of(self, trial: object) -> str:
+        backend = self._backend
+        return f"{cache_key(trial, backend.deterministic, sorted(backend.disabled))}.passed"
+
+    def _write(self, name: str, text: str) -> None:
+        with suppress(OSError):  # the check is then made again
+            (self._folder / name).write_text(text, errors="replace")

@@ -1,14 +1,15 @@
 """`entrenar train` beside torch.compile and Unsloth on one card, with the same weights and rows.
 
-python -m tests.benchmarks.gpu [CASE]... [--no-peers] [--folder DIR]
+python -m tests.benchmarks.gpu [CASE]... [--no-peers] [--no-profile] [--folder DIR]
 
 Peaks are the driver's figure for the whole card, on both sides. The loss and the gradient's norm
-are the first step's. The case `tiny` tries the benchmark itself, and needs no GPU.
+are the first step's. The cases `tiny` and `tiny-compile` try the benchmark itself, and need no GPU.
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,10 +21,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.benchmarks import shapes
+from tests.gpu import figures
 
-ROWS, LENGTH, UNTIMED_STEPS = 4, 2048, 3
+ROWS, LENGTH, TINY_LENGTH, UNTIMED_STEPS = 4, 2048, 32, 3
 STEPS = {"tiny": 6, "135m": 120, "1b": 48, "8b": 14}
 UNEVEN_TIMES = 8  # as many steps, since each size of pack is bound and captured once
+ENTRENAR = [sys.executable, "-m", "entrenar_cli"]
 
 
 class Case(NamedTuple):
@@ -43,7 +46,12 @@ CASES = {
     "8b-nf4-budget": Case("8b", "qlora", 1.1, within_peers_peak=True),
     "8b-nf4": Case("8b", "qlora", 1.5),
     "tiny": Case("tiny", "eager", None),
+    "tiny-compile": Case("tiny", "compile", None),
 }
+
+
+class MeasurementError(Exception):
+    pass
 
 
 class Measured(NamedTuple):
@@ -52,6 +60,7 @@ class Measured(NamedTuple):
     loss: float
     grad_norm: float
     peak_mib: int
+    fallbacks: dict | None = None
 
     def __str__(self):
         return (
@@ -73,7 +82,7 @@ def watched(command, device, is_begun=lambda: False, **environment):
             begun = begun or (time.time() if is_begun() else None)
         sampler.terminate(), sampler.wait()
         if process.returncode:
-            sys.exit(f"failed: {' '.join(command)}")
+            raise MeasurementError(f"status {process.returncode} from {' '.join(command)}")
         output.seek(0), samples.seek(0)
         return output.read(), max(map(int, samples.read().split()), default=0), begun or time.time()
 
@@ -82,10 +91,12 @@ class Bench:
     def __init__(self, folder, shape):
         self.folder, self.shape, self.model = folder, shape, folder / shape
         self.device = "cpu" if shape == "tiny" else "cuda"
+        self.length = TINY_LENGTH if shape == "tiny" else LENGTH
         self.peer = cache(self._peer)
         if not (self.model / "tokenizer.json").exists():
             from tests.support.models import save_tokenizer  # Unsloth insists on one
 
+            shutil.rmtree(self.model, ignore_errors=True)  # what a run that was cut off left
             save_tokenizer(shapes.save_model(self.model, shape))
 
     def rows(self, uneven):
@@ -94,7 +105,7 @@ class Bench:
         vocabulary = json.loads((self.model / "config.json").read_text())["vocab_size"]
         with path.open("w") as file:
             for _ in range(STEPS[self.shape] * ROWS * (2 * UNEVEN_TIMES if uneven else 1)):
-                length = random.integers(50, 2001) if uneven else LENGTH
+                length = random.integers(50, 2001) if uneven else self.length
                 ids, untrained = random.integers(10, vocabulary, length).tolist(), 2 * length // 3
                 labels = [-100] * untrained + ids[untrained:] if uneven else ids
                 print(json.dumps({"input_ids": ids, "labels": labels}), file=file)
@@ -113,17 +124,22 @@ class Bench:
         (self.folder / "job.yaml").write_text(json.dumps(document))
         return self.folder / "job.yaml"
 
+    def warm(self, recipe):
+        watched([*ENTRENAR, "train", recipe, "--warm", "--quiet"], self.device)
+
     def ours(self, recipe, **environment):
         with tempfile.TemporaryDirectory(dir=self.folder) as run:
-            command = [sys.executable, "-m", "entrenar_cli", "train", recipe, "-o", run, "--quiet"]
+            command = [*ENTRENAR, "train", recipe, "-o", run, "--quiet"]
             log, launched = Path(run, "metrics.jsonl"), time.time()
             _, peak, begun = watched(
                 command, self.device, lambda: log.exists() and log.stat().st_size, **environment
             )
             steps = list(map(json.loads, log.read_text().splitlines()))
+            fallbacks = json.loads(Path(run, "summary.json").read_text()).get("fallbacks")
         tokens, seconds = np.sum([[x["tokens"], x["seconds"]] for x in steps[UNTIMED_STEPS:]], 0)
         first = steps[0]
-        return Measured(tokens / seconds, begun - launched, first["loss"], first["grad_norm"], peak)
+        rate, wait = tokens / seconds, begun - launched
+        return Measured(rate, wait, first["loss"], first["grad_norm"], peak, fallbacks)
 
     def _peer(self, name):
         if name == "ours":
@@ -135,24 +151,33 @@ class Bench:
         return Measured(rate, begun - launched, loss, norm, peak)
 
 
-def compare(name, bench, with_peer):
-    case = CASES[name]
-    peer = bench.peer(case.peer) if with_peer or case.within_peers_peak else None
-    budget = peer.peak_mib if case.within_peers_peak else None
+def report(case, side, measured):
+    print(f"  {side:12}{measured}", flush=True)
+    figures.record(f"{case} {side}", measured._asdict())
+    return measured
+
+
+def compare(name, bench, with_peer, with_profile):
+    """Ours goes first unless the peer sets its budget, so that a failing peer costs no figure."""
+    case, budget = CASES[name], None
+    print(name, flush=True)
+    if case.within_peers_peak and not (budget := bench.peer(case.peer).peak_mib):
+        raise MeasurementError("nvidia-smi gave no peak for the peer")
     recipe = bench.recipe(case.peer == "ours", case.peer == "qlora", budget)
-    print(f"{name}", flush=True)
+    bench.warm(recipe)
+    ours = report(name, "entrenar", bench.ours(recipe))
     if name in ("1b", "tiny"):
         with tempfile.TemporaryDirectory() as empty:
-            print(f"  {'cold cache':12}{bench.ours(recipe, ENTRENAR_CACHE=empty)}", flush=True)
-    if bench.device == "cuda":  # this also fills the cache
+            report(name, "cold cache", bench.ours(recipe, ENTRENAR_CACHE=empty))
+    if with_profile and bench.device == "cuda":
         subprocess.run([sys.executable, "-m", "tests.benchmarks.gpu_kernels", recipe], check=True)
-    print(f"  {'entrenar':12}{(ours := bench.ours(recipe))}", flush=True)
-    if peer:
+    if with_peer or budget:
+        peer = report(name, case.peer, bench.peer(case.peer))
         ratio = ours.tokens_per_second / peer.tokens_per_second
-        print(
-            f"  {case.peer:12}{peer}\n  ratio {ratio:.3f}, for a target of {case.target}",
-            flush=True,
-        )
+        print(f"  ratio {ratio:.3f}, for a target of {case.target}", flush=True)
+        figures.record(f"{name} ratio", {"measured": ratio, "target": case.target})
+    if ours.fallbacks:
+        raise MeasurementError(f"these kernels fell back: {ours.fallbacks}")
 
 
 def main():
@@ -160,16 +185,27 @@ def main():
     parser.add_argument(
         "cases", nargs="*", help=f"of {', '.join(CASES)}; by default the first four"
     )
-    parser.add_argument("--no-peers", action="store_true", help="but for those that set a budget")
+    parser.add_argument(
+        "--no-peers", dest="peers", action="store_false", help="but for those that set a budget"
+    )
+    parser.add_argument(
+        "--no-profile", dest="profile", action="store_false", help="leaves out the time by kernel"
+    )
     parser.add_argument("--folder", type=Path, help="keeps the models for the next time")
     options = parser.parse_args()
     if unknown := set(options.cases) - CASES.keys():
         parser.error(f"there is no case {min(unknown)}")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (options.folder or Path(scratch)).resolve()).mkdir(exist_ok=True)
-        bench = cache(lambda shape: Bench(folder, shape))
+        bench, failed = cache(lambda shape: Bench(folder, shape)), []
         for name in options.cases or list(CASES)[:4]:
-            compare(name, bench(CASES[name].shape), not options.no_peers)
+            try:
+                compare(name, bench(CASES[name].shape), options.peers, options.profile)
+            except (MeasurementError, subprocess.CalledProcessError) as error:
+                print(f"  failed: {error}", flush=True)
+                failed.append(name)
+    if failed:
+        sys.exit(f"these cases failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.generation import Sampling, generate
 from engine.runtime.devices import open_device
 from tests.benchmarks.gpu import Bench
+from tests.gpu import figures
 
 PROMPT, UNTIMED, TIMED, TARGET = 32, 8, 256, 0.5
 MEMORY_KILOHERTZ, BUS_BITS = 36, 37  # cudaDeviceAttr's values
@@ -44,9 +45,11 @@ def measure(bench):
     weights = sum(bfloat16.itemsize * np.prod(x.shape) for x in model.slots().values())
     rate = np.median([tokens_per_second(model, backend) for _ in range(3)])
     print(f"{rate:,.0f} tok/s x {weights:,} bytes of weights = {rate * weights / 1e9:,.2f} GB/s")
+    figures.record("tokens_per_second", rate)
     if bench.device == "cuda":
         share = rate * weights / (peak := bandwidth())
         print(f"{share:.3f} of the card's {peak / 1e9:,.0f} GB/s, for a target of {TARGET}")
+        figures.record("share of bandwidth", {"measured": share, "target": TARGET})
 
 
 def main():

@@ -24,21 +24,28 @@ SHAPES = {
 COMMON = {"model_type": "llama", "max_position_embeddings": 8192}
 
 
+def sizes(shape):
+    return dict(zip(KEYS, SHAPES[shape], strict=True))
+
+
 def save_config(folder, shape):
     folder.mkdir()
-    config = COMMON | dict(zip(KEYS, SHAPES[shape], strict=True))
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(COMMON | sizes(shape)))
     return folder
 
 
 def save_model(folder, shape):
-    """Its weights are windows on one pool, as drawing eight billion would take minutes."""
-    config = read_config(ModelFiles.open(str(save_config(folder, shape))))
+    return save_weights(save_config(folder, shape))
+
+
+def save_weights(folder):
+    """They are windows on one pool, as drawing eight billion would take minutes."""
+    config = read_config(ModelFiles.open(str(folder)))
     forms = {x: Form(y.shape, bfloat16) for x, y in LanguageModel(config, bfloat16).slots().items()}
     writer, random = TensorWriter({folder / "model.safetensors": forms}), np.random.default_rng(0)
     pool = (0.02 * random.standard_normal(17 * PIECE, "f")).astype(bfloat16)
     for name, form in forms.items():
-        sizes = [min(PIECE, form.size - start) for start in range(0, form.size, PIECE)]
-        windows = (pool[random.integers(16 * PIECE) :][:size] for size in sizes)
+        lengths = [min(PIECE, form.size - start) for start in range(0, form.size, PIECE)]
+        windows = (pool[random.integers(16 * PIECE) :][:length] for length in lengths)
         writer.write(name, [np.ones(form.shape)] if "norm" in name else windows)
     return folder

@@ -44,8 +44,9 @@ def versions_suffice():
     return not unmet
 
 
-def succeeds(*arguments, **environment):
-    return not subprocess.run([sys.executable, *arguments], env=os.environ | environment).returncode
+def succeeds(*arguments, site=kit.SITE):
+    environment = os.environ | {"PYTHONPATH": str(Path(sys.prefix, site))}
+    return not subprocess.run([sys.executable, *arguments], env=environment).returncode
 
 
 def main():
@@ -53,8 +54,10 @@ def main():
         "requirements": versions_suffice(),
         "CUDA's libraries": succeeds("-c", LIBRARIES),
         "peers": succeeds("-c", PEERS),
-        "Unsloth": succeeds("-c", UNSLOTH, PYTHONPATH=str(Path(sys.prefix, kit.UNSLOTH))),
-        "GPU tests": succeeds("-m", "pytest", "-m", "gpu", "--collect-only", "--quiet"),
+        "Unsloth": succeeds("-c", UNSLOTH, site=kit.FOR_UNSLOTH),
+        "GPU tests": succeeds(
+            "-m", "pytest", "-m", "gpu", "--collect-only", "-q", site=kit.FOR_TESTS
+        ),
     }
     figures.record("loaded", results)
     if failed := [name for name, passed in results.items() if not passed]:

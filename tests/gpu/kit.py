@@ -18,7 +18,9 @@ ARCHIVE, SMOLLM2 = KIT / "packages.tar.gz", KIT / "smollm2"
 
 PYTHON = "3.12"
 SITE = f"lib/python{PYTHON}/site-packages"
-UNSLOTH = "unsloth"  # beside `lib`, since it needs an older TRL than the tests do
+# Unsloth needs an older transformers and TRL than the tests do. So each has a folder of its own in
+# the environment, which its stages put on PYTHONPATH.
+FOR_TESTS, FOR_UNSLOTH = "for-tests", "for-unsloth"
 
 
 class KitError(Exception):

@@ -20,22 +20,27 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 
 # A bare name takes its version from pyproject.toml and constraints.txt, if they have one.
-FOR_ENTRENAR = [
-    *("cuda-pathfinder", "nvidia-cudnn-frontend", "nvmath-python", "mpi4py", "mpich"),
-    *("filelock", "gguf", "ml-dtypes", "rich", "typer"),
-    *("pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"),
-]
-FOR_TESTS = [
-    *("bitsandbytes", "peft", "mergekit", "immutables"),
-    *("trl", "datasets>=4.7,<5", "dill==0.4.0", "multiprocess==0.70.16"),
-    *("jsonschema", "jsonschema-specifications", "referencing", "rpds-py"),
-    *("wgpu", "rendercanvas", "cffi", "pycparser"),  # so that every module of tests is collected
-]
-FOR_UNSLOTH = [
-    *("unsloth==2026.10.9", "unsloth-zoo==2026.10.9", "trl==1.15.0", "datasets==4.3.0"),
-    *("cut-cross-entropy", "hf-transfer", "json5", "msgspec", "nest-asyncio", "structlog"),
-    *("tyro", "docstring-parser", "typeguard"),
-]
+PACKAGES = {
+    kit.SITE: [
+        *("cuda-pathfinder", "nvidia-cudnn-frontend", "nvmath-python", "mpi4py", "mpich"),
+        *("filelock", "gguf", "ml-dtypes", "rich", "typer", "typing-extensions"),
+        *("pydantic", "pydantic-core", "annotated-types", "typing-inspection"),
+        *("bitsandbytes", "peft", "dill==0.4.0", "multiprocess==0.70.16"),
+    ],
+    kit.FOR_TESTS: [
+        # The host's transformers is no yardstick: it leaves out Gemma 2's cap on attention scores.
+        *("transformers", "huggingface-hub", "httpx2", "httpcore2", "truststore"),
+        *("kernels>=0.19.1,<0.20", "tomlkit"),
+        *("trl", "datasets>=4.7,<5", "mergekit", "immutables"),
+        *("jsonschema", "jsonschema-specifications", "referencing", "rpds-py"),
+        *("wgpu", "rendercanvas", "cffi", "pycparser"),  # so that every module is collected
+    ],
+    kit.FOR_UNSLOTH: [
+        *("unsloth==2026.10.9", "unsloth-zoo==2026.10.9", "trl==1.15.0", "datasets==4.3.0"),
+        *("cut-cross-entropy", "json5", "msgspec", "nest-asyncio", "structlog"),
+        *("tyro", "docstring-parser", "typeguard"),
+    ],
+}
 UNUSED = [
     r"(engine|entrenar_cli)/",  # the checkout's code is what runs
     r"bitsandbytes/libbitsandbytes_(?!cpu|cuda130)",
@@ -78,12 +83,11 @@ def unpack(wheel, prefix, site):
 
 
 def pack_packages(scratch):
-    common, unsloth, prefix = (scratch / name for name in ("common", "unsloth", "prefix"))
-    pip("wheel", f"--wheel-dir={common}", kit.CHECKOUT)  # for entrenar's metadata
-    download(as_declared(FOR_ENTRENAR + FOR_TESTS), common)
-    download(FOR_UNSLOTH, unsloth)
-    for wheels, site in ((common, kit.SITE), (unsloth, kit.UNSLOTH)):
-        for wheel in wheels.iterdir():
+    prefix, wheels = scratch / "prefix", scratch / "wheels"
+    pip("wheel", f"--wheel-dir={wheels / kit.SITE}", kit.CHECKOUT)  # for entrenar's metadata
+    for site, names in PACKAGES.items():
+        download(as_declared(names), wheels / site)
+        for wheel in (wheels / site).iterdir():
             unpack(wheel, prefix, site)
     with tarfile.open(kit.ARCHIVE, "w:gz", compresslevel=6) as archive:
         archive.add(prefix, ".")

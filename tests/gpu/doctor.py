@@ -16,8 +16,8 @@ def main():
         figures.record(name, value)
     if status:
         sys.exit("entrenar doctor failed")
-    if all(check["status"].startswith("skip") for check in report["checks"]):
-        sys.exit("entrenar doctor made no check")
+    if not any(x["name"].startswith("cuda") and x["status"] == "passed" for x in report["checks"]):
+        sys.exit("entrenar doctor made no check of the card")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from packaging.requirements import Requirement
 
 from tests.gpu import figures, kit
 
-UNNEEDED = {"cuda-toolkit"}  # it only names libraries, which are loaded below
+# Too large to pack, so the host keeps its own, whatever their versions. They are loaded below.
+HOSTS_OWN = {"cuda-toolkit", "nvidia-cudnn-cu13", "nvidia-nccl-cu13"}
 
 LIBRARIES = """
 from pathlib import Path
@@ -35,7 +36,7 @@ from unsloth import FastLanguageModel
 def versions_suffice():
     declared = map(Requirement, requires("entrenar"))
     needed = [x for x in declared if not x.marker or x.marker.evaluate({"extra": "cuda13"})]
-    found = {x: version(x.name) for x in needed if x.name not in UNNEEDED}
+    found = {x: version(x.name) for x in needed if x.name not in HOSTS_OWN}
     figures.record("versions", {x.name: number for x, number in found.items()})
     unmet = [
         f"{x} is not met by {number}" for x, number in found.items() if number not in x.specifier

@@ -16,7 +16,8 @@ def main():
         figures.record(name, value)
     if status:
         sys.exit("entrenar doctor failed")
-    if not any(x["name"].startswith("cuda") and x["status"] == "passed" for x in report["checks"]):
+    trials = [check for check in report["checks"] if check["name"].startswith("cuda: ")]
+    if not any(trial["status"] == "passed" for trial in trials):
         sys.exit("entrenar doctor made no check of the card")
 
 

@@ -15,10 +15,10 @@ HOSTS_OWN = {"cuda-toolkit", "nvidia-cudnn-cu13", "nvidia-nccl-cu13"}
 
 LIBRARIES = """
 from pathlib import Path
+from engine.backends.cuda import dnn, gpu
 from cuda import pathfinder
 from cupy.cuda import nccl, nvrtc
 from nvmath.bindings import cublas, cublasLt
-from engine.backends.cuda.gpu import dnn
 print("NVRTC", nvrtc.getVersion(), "NCCL", nccl.get_version(), "cuDNN", dnn.cudnn.backend_version())
 for name in ("cudart", "nvrtc", "cublas", "cublasLt", "cudnn", "nccl"):
     print(path := pathfinder.load_nvidia_dynamic_lib(name).abs_path)

@@ -38,6 +38,10 @@ class RunError(EntrenarError):
     """Work that started from good input and could not finish."""
 
 
+class SelfCheckError(RunError):
+    """A device, or one of its kernels, whose results are wrong."""
+
+
 class RankError(EntrenarError):
     """Another rank's failure, which ends this one too."""
 

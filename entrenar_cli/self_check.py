@@ -5,15 +5,20 @@ import time
 from collections.abc import Mapping
 
 from engine.backends.protocol import Backend
-from engine.errors import InputError
+from engine.errors import InputError, SelfCheckError
 from engine.ranks.team import Team
 from engine.runtime.device_record import DeviceRecord
-from engine.selfcheck.check import SelfCheck, SelfCheckError, reference_for
+from engine.runtime.devices import DISABLED_KERNELS
+from engine.selfcheck.check import SelfCheck, reference_for
 from engine.selfcheck.trial import Trial
 from entrenar_cli.fitting import Fitting
 from entrenar_cli.terminal import Terminal
 
 VARIABLE = "ENTRENAR_SELF_CHECK"
+REMEDY = (
+    f"Try a newer driver or --device cpu; if a kernel crashes, name it in {DISABLED_KERNELS}, "
+    "starting with attention,attention_backward"
+)
 
 
 def status(backend: Backend) -> str | None:
@@ -24,22 +29,27 @@ def status(backend: Backend) -> str | None:
 
 
 def disable_wrong_kernels(fitting: Fitting, team: Team, terminal: Terminal) -> bool:
-    """Disables on all ranks the kernels that are wrong on any. Returns whether there were such."""
-    backend, wrong = fitting.backend, dict[str, str]()
+    """Disables on all ranks the kernels that are wrong on any. Returns whether to plan anew."""
+    backend = fitting.backend
     if status(backend) is None:
         return False
+    own = {name: backend.fallbacks[name] for name in sorted(backend.disabled)}
     with team.one_per_machine_first():
-        if status(backend) != "off":
-            wrong = _wrong_kernels(trial_of(fitting), backend, terminal)
-    everyones = {name: reason for x in team.gather(wrong) for name, reason in x.items()}
+        wrong = own | DeviceRecord(backend).wrong_kernels()  # another rank may just have added some
+        if wrong.keys() == own.keys() and status(backend) != "off":
+            wrong |= _wrong_kernels(trial_of(fitting), backend, terminal)
+    findings = team.gather((len(own), wrong))
+    everyones = {name: reason for _, found in findings for name, reason in found.items()}
     for name, reason in everyones.items():
         backend.disable(name, reason)
-    return bool(everyones)
+    return any(count < len(everyones) for count, _ in findings)
 
 
 def warn_of_fallbacks(fallbacks: Mapping[str, str], terminal: Terminal) -> None:
     for name, reason in fallbacks.items():
-        terminal.warn(f"{name} falls back to a plain kernel, which is slower: {reason}")
+        terminal.warn(f"{name} falls back to a plain kernel, which may be slower: {reason}")
+    if fallbacks:
+        terminal.say("`entrenar doctor` checks the device again, and shows what is remembered")
 
 
 def trial_of(fitting: Fitting) -> Trial:
@@ -68,12 +78,10 @@ def _wrong_kernels(trial: Trial, backend: Backend, terminal: Terminal) -> dict[s
         wrong = SelfCheck(trial, backend, reference_for(trial)).run()
     except SelfCheckError as error:
         raise SelfCheckError(
-            f"{name} failed the self-check, so nothing was trained: {error}. Try a newer driver "
-            "or --device cpu, and please report this with the output of `entrenar doctor`"
+            f"{name} failed the self-check, so nothing was trained: {error}. {REMEDY}, and please "
+            "report this with the output of `entrenar doctor`"
         ) from None
-    if wrong:
-        record.add_wrong_kernels(wrong)
-    else:
+    if not wrong:
         record.add_pass(trial)
     outcome = f"found {', '.join(wrong)} wrong" if wrong else "passed"
     terminal.say(f"check  {outcome} in {time.monotonic() - started:.1f} s")

@@ -97,7 +97,7 @@ class Backend(ABC):
         return {}
 
     def checking(self) -> AbstractContextManager[None]:
-        """A context for the self-check: nothing is timed, replaced, or counted in the peak."""
+        """A context for the self-check: nothing is timed, or counted in the peak."""
         return nullcontext()
 
     def kernel(self, op: Op) -> Kernel | None:

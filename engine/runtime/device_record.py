@@ -15,12 +15,15 @@ class DeviceRecord:
 
     def __init__(self, backend: Backend):
         self._backend = backend
-        self._folder = cache_folder("self-check", cache_key(backend.versions()))
+        self.folder = cache_folder("self-check", cache_key(backend.versions()))
 
     def wrong_kernels(self) -> dict[str, str]:
         """The tuned kernels that have failed a check, each with the reason."""
-        files = {name: self._folder / f"{name}.wrong" for name in self._backend.tuned()}
-        return {name: x.read_text(errors="replace") for name, x in files.items() if x.exists()}
+        wrong = {}
+        for name in self._backend.tuned():
+            with suppress(OSError):
+                wrong[name] = (self.folder / f"{name}.wrong").read_text(errors="replace")
+        return wrong
 
     def add_wrong_kernels(self, wrong: Mapping[str, str]) -> None:
         for name, reason in wrong.items():
@@ -28,7 +31,7 @@ class DeviceRecord:
 
     def has_passed(self, trial: object) -> bool:
         """With the back end's present settings. A trial is known by its repr."""
-        return (self._folder / self._name_of(trial)).exists()
+        return (self.folder / self._name_of(trial)).exists()
 
     def add_pass(self, trial: object) -> None:
         self._write(self._name_of(trial), "")
@@ -39,4 +42,4 @@ class DeviceRecord:
 
     def _write(self, name: str, text: str) -> None:
         with suppress(OSError):  # the check is then made again
-            (self._folder / name).write_text(text, errors="replace")
+            (self.folder / name).write_text(text, errors="replace")

@@ -144,6 +144,6 @@ def _with_disabled_kernels(backend: Backend) -> Backend:
     for name in os.environ.get(DISABLED_KERNELS, "").replace(",", " ").split():
         if name not in backend.tuned():
             hint = suggestion(name, backend.tuned())
-            raise InputError(f"{DISABLED_KERNELS}: {backend.name} has no kernel '{name}'; {hint}")
+            raise InputError(f"{backend.name} has no kernel '{name}'; {hint}", DISABLED_KERNELS)
         backend.disable(name, f"{DISABLED_KERNELS} names it")
     return backend

@@ -6,13 +6,15 @@ import gc
 from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from engine.backends.protocol import Backend
-from engine.errors import RunError, described
+from engine.errors import SelfCheckError, described
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
+from engine.runtime.device_record import DeviceRecord
 from engine.runtime.devices import open_device
 from engine.selfcheck.trial import Result, Trial
 
@@ -21,8 +23,11 @@ ROUNDING_MARGIN = 3  # times the error that the CPU has in the same 16-bit preci
 NARROW = 1024  # up to this width, NumPy has the results before Numba could compile its kernels
 
 
-class SelfCheckError(RunError):
-    """A device that cannot be trusted to train."""
+class Problem(NamedTuple):
+    """What went wrong in a trial."""
+
+    reason: str
+    raised: bool = False  # an exception, whose cause may pass; otherwise a result was wrong
 
 
 def reference_for(trial: Trial) -> Backend:
@@ -39,17 +44,29 @@ class SelfCheck:
         self.largest_share = 0.0  # of its tolerance, that an error had in the last passed trial
 
     def run(self) -> dict[str, str]:
-        """Returns the tuned kernels without which the trial passes, each with what it got wrong."""
-        with self.backend.checking():
-            return self._wrong_kernels()
+        """Returns the tuned kernels without which the trial passes, each with what it got wrong.
 
-    def _wrong_kernels(self) -> dict[str, str]:
-        if (first_problem := self._problem_without(set())) is None:
-            return {}
+        Those that gave a GPU a wrong result go into its record.
+        """
+        with self.backend.checking():
+            first = self._problem_without(set())
+            wrong = self._wrong_kernels(first) if first else {}
+        if self.backend.needs_self_check:
+            lasting = {name: x.reason for name, x in wrong.items() if not x.raised}
+            DeviceRecord(self.backend).add_wrong_kernels(lasting)
+        return {name: problem.reason for name, problem in wrong.items()}
+
+    def _wrong_kernels(self, first: Problem) -> dict[str, Problem]:
         tuned = [name for name in self.backend.tuned() if name not in self.backend.disabled]
-        plain, wrong = set(tuned), dict[str, str]()
-        if problem := self._problem_without(plain):
-            raise SelfCheckError(f"even with plain kernels, {problem}")
+        plain, wrong = set(tuned), dict[str, Problem]()
+
+        def require_pass() -> None:
+            """After a fault such as an illegal address, a CUDA context fails every call."""
+            if (problem := self._problem_without(plain)) is None:
+                return
+            earlier = [f"with {name}, {x.reason}" for name, x in wrong.items()][:1]
+            story = [first.reason, *earlier] * (problem != first or bool(earlier))
+            raise SelfCheckError("; ".join([*story, f"even with plain kernels, {problem.reason}"]))
 
         def enable(names: Sequence[str]) -> None:
             """As many of them as the trial passes with, found by bisection."""
@@ -61,12 +78,14 @@ class SelfCheck:
                 enable(names[: len(names) // 2])
                 enable(names[len(names) // 2 :])
 
+        require_pass()
         enable(tuned)
         if not wrong:
-            raise SelfCheckError(f"its results vary between runs: in one, {first_problem}")
+            raise SelfCheckError(f"its results vary between runs: in one, {first.reason}")
+        require_pass()
         return wrong
 
-    def _problem_without(self, disabled: Set[str]) -> str | None:
+    def _problem_without(self, disabled: Set[str]) -> Problem | None:
         """The first thing that goes wrong when these kernels are disabled too, if anything does."""
         backend, expected, before, shares = (
             self.backend,
@@ -79,14 +98,17 @@ class SelfCheck:
             for name, result in self.trial.results(backend):
                 error = expected.error(name, result)
                 if np.isnan(error):
-                    return f"{name} is not finite"
+                    return Problem(f"{name} is not finite")
                 if error > (tolerance := expected.tolerance(name, result, error)):
-                    return f"{name} has a relative error of {error:.2g}, above {tolerance:.2g}"
+                    excess = f"a relative error of {error:.2g}, above {tolerance:.2g}"
+                    return Problem(f"{name} has {excess}")
                 shares.append(error / tolerance)
         except MemoryError:
             raise
+        except SelfCheckError as error:
+            return Problem(error.message)
         except Exception as error:  # each library has exceptions of its own
-            return str(error) if isinstance(error, RunError) else f"it raised {described(error)}"
+            return Problem(f"it raised {described(error)}", raised=True)
         finally:
             backend.disabled = before
             gc.collect()  # graphs are cyclic, and they hold the device's memory

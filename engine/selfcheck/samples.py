@@ -1,4 +1,4 @@
-"""Trials that need no recipe, for checking a machine. Together they launch each kind of kernel."""
+"""Trials of a small built-in model, for checking a machine without a recipe."""
 
 from dataclasses import replace
 

@@ -49,7 +49,7 @@ DISTINCT_TOKENS = 48  # few, so that they repeat, as they do in a text
 DECODING_STEPS = ((41, 9, 20), (5, 1, 4), (1, 1, 1), (1, 1, 1), (1, 1, 1))
 LOSS_SCALE = 256.0
 RATES = (0.3, 0.1, 0.2)  # large, so that an update shows in 16 bits
-# For a relative error. docs/self-check.md has the errors that rounding was measured to cause.
+# For a relative error. docs/benchmarks.md has the errors that rounding was measured to cause.
 TOLERANCES = {dtypes.float32: 1e-3, dtypes.float16: 1e-2, dtypes.bfloat16: 6e-2}
 
 

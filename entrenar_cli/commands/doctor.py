@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import distributions, requires
@@ -17,17 +17,20 @@ from engine.backends.cuda import driver
 from engine.backends.protocol import Backend
 from engine.backends.webgpu import adapters
 from engine.cache import cache_folder, cache_root
-from engine.errors import EntrenarError, RunError, ShortfallError, described
+from engine.errors import EntrenarError, RunError, SelfCheckError, ShortfallError, described
 from engine.runtime.device_record import DeviceRecord
 from engine.runtime.devices import best_device, check_name, open_device
-from engine.selfcheck.check import SelfCheck, SelfCheckError
+from engine.selfcheck.check import SelfCheck
 from engine.selfcheck.samples import sample_trials
 from engine.selfcheck.trial import Trial
+from entrenar_cli.self_check import REMEDY
 from entrenar_cli.terminal import Terminal, counted, size, without_secrets
 
 # Besides those that entrenar requires, the packages and the variables that affect its back ends.
 PACKAGES = re.compile(r"entrenar|mpi4py|mpich|pyarrow|torch|wgpu|(cuda|cupy|nvidia|nvmath)-.+")
-VARIABLES = re.compile(r"(ENTRENAR|CUPY|CUDNN|WGPU)_.+|CUDA_VISIBLE_DEVICES")
+VARIABLES = re.compile(
+    r"(ENTRENAR|CUPY|CUDNN|WGPU)_(?!.*(TOKEN|KEY|SECRET|PASS)).+|CUDA_VISIBLE_DEVICES"
+)
 REPORT = "please report it with this output"
 
 
@@ -70,11 +73,14 @@ def _checks(device: str | None, versions: dict[str, str]) -> Iterator[Check]:
             yield Check(name, "skipped", absence)
             continue
         yield (opening := _timed(name, partial(_check_opening, name, versions)))
-        if opening.status == "passed":
-            backend = open_device(name)
-            backend.disabled -= set(DeviceRecord(backend).wrong_kernels())  # to try them again
-            for title, trial in sample_trials(backend).items():
-                yield _timed(f"{name}: {title}", partial(_check_trial, trial, backend))
+        if opening.status != "passed":
+            continue
+        record = DeviceRecord(backend := open_device(name))
+        if backend.needs_self_check:
+            yield _timed(f"{name}, earlier findings", partial(_check_record, record))
+        backend.disabled -= set(record.wrong_kernels())  # to try them again
+        for title, trial in sample_trials(backend).items():
+            yield _timed(f"{name}: {title}", partial(_check_trial, trial, backend))
 
 
 def _all_devices() -> dict[str, str | None]:
@@ -119,23 +125,32 @@ def _check_opening(name: str, versions: dict[str, str]) -> str:
     return "; ".join(found + [f"{key} is plain, as {x}" for key, x in backend.fallbacks.items()])
 
 
+def _check_record(record: DeviceRecord) -> str:
+    if wrong := record.wrong_kernels():
+        remedy = f"Try a newer driver or, to have them checked anew, delete {record.folder}"
+        raise RunError(f"plain kernels replace those of a failed check. {_listed(wrong)}. {remedy}")
+    return "no self-check has found a wrong kernel"
+
+
 def _check_trial(trial: Trial, backend: Backend) -> str:
-    check = SelfCheck(trial, backend, open_device("reference"))
+    check, is_gpu = SelfCheck(trial, backend, open_device("reference")), backend.needs_self_check
+    known = set(backend.fallbacks)
     try:
-        wrong = check.run()
+        wrong = check.run() | {
+            name: x for name, x in backend.fallbacks.items() if name not in known
+        }
     except SelfCheckError as error:
-        remedy = "try a newer driver or --device cpu"
-        if not backend.needs_self_check:
-            remedy = "reinstall numpy and numba, and delete entrenar's cache"
-        raise RunError(f"{error}. Do not train on it: {remedy}, and {REPORT}") from None
+        remedy = REMEDY if is_gpu else "Reinstall numpy and numba, delete entrenar's cache"
+        raise RunError(f"{error}. {remedy}, and {REPORT}") from None
     if not wrong:
         return f"the largest error is {check.largest_share:.1%} of its tolerance"
-    found = "; ".join(f"{name} is wrong: {reason}" for name, reason in wrong.items())
-    remedy = "Use --device reference, which is slow"
-    if backend.needs_self_check:
-        DeviceRecord(backend).add_wrong_kernels(wrong)
-        remedy = "All commands will use a plain kernel there, which is slower. Try a newer driver"
-    raise RunError(f"{found}. {remedy}, and {REPORT}")
+    remedy = "Runs fall back to plain kernels, which may be slower. Try a newer driver"
+    remedy = remedy if is_gpu else "Use --device reference, which is slow"
+    raise RunError(f"{_listed(wrong)}. {remedy}, and {REPORT}")
+
+
+def _listed(wrong: Mapping[str, str]) -> str:
+    return "; ".join(f"{name} is wrong: {reason}" for name, reason in wrong.items())
 
 
 def _machine() -> dict[str, str]:

@@ -7,6 +7,7 @@ import pytest
 from engine.backends.cpu.backend import CpuBackend
 from engine.backends.cuda import driver
 from engine.backends.cuda.backend import CudaBackend
+from engine.backends.cuda.launches import AttentionLaunch
 from engine.backends.protocol import Kernel
 from engine.ops.rotary import Rope
 from engine.runtime import devices
@@ -41,7 +42,8 @@ def failures(entrenar, *options):
 
 
 @pytest.mark.parametrize("device", ["cpu", "emulated", "webgpu", on_cuda()], indirect=True)
-def test_each_back_end_passes(entrenar, device):
+def test_each_back_end_passes(entrenar, device, monkeypatch):
+    monkeypatch.setattr("engine.selfcheck.trial.BATCHES", faults.SHORT_BATCHES)
     result = entrenar.json("doctor", "--device", device)
     assert {"entrenar", "python", "numpy", "numba", "processor"} <= result["versions"].keys()
     assert (f"{device} gpu" in result["versions"]) == (device != "cpu")
@@ -79,7 +81,16 @@ def test_a_wrong_kernel_fails_with_its_remedy(entrenar, emulator, one_trial, mon
     (detail,) = failures(entrenar, "--device=cuda").values()
     assert detail.startswith("attention_backward is wrong")
     assert "Try a newer driver" in detail
-    assert list(DeviceRecord(backend).wrong_kernels()) == ["attention_backward"]
+    monkeypatch.setattr(devices, "_cuda", lambda index: CudaBackend(faults.FaultyGpu()))
+    ((name, detail),) = failures(entrenar, "--device=cuda").items()
+    assert name == "cuda, earlier findings"
+    assert detail.endswith(f"delete {DeviceRecord(backend).folder}")
+
+
+def test_a_graph_that_cudnn_refuses_fails(entrenar, emulator, one_trial, monkeypatch):
+    backend = CudaBackend(faults.FaultyGpu(faults.raising(AttentionLaunch)))
+    monkeypatch.setattr(devices, "_cuda", lambda index: backend)
+    assert "raised OSError" in failures(entrenar, "--device=cuda")["cuda: LoRA in bf16"]
 
 
 def test_the_cpus_kernels_are_checked_against_numpy(entrenar, one_trial, monkeypatch):
@@ -94,6 +105,7 @@ def test_a_report_holds_no_token_and_no_home_path(entrenar, tmp_path, monkeypatc
     (tmp_path / "file").touch()
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setenv("ENTRENAR_API_KEY", "secret")
     monkeypatch.setenv("ENTRENAR_CACHE", str(tmp_path / "file" / "cache"))
     monkeypatch.setattr(devices, "_cuda", crash)
     for options in ([], ["--json"]):

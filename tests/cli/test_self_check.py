@@ -129,11 +129,11 @@ def test_without_the_check_such_a_fault_would_mistrain(
 def test_several_wrong_kernels_are_all_found_and_no_later_command_uses_them(
     entrenar, job, card, error_of
 ):
-    first, second = faults.raising(AttentionLaunch), FAULTS["a read of unwritten memory"][0]().fault
+    first, second = faults.swapped_key_gradients, FAULTS["a read of unwritten memory"][0]().fault
     card(FaultyGpu(lambda launch: first(second(launch))))
     for run in ("first", "later"):
         outcome = entrenar("train", job, "-o", run)
-        assert set(summary(run)["fallbacks"]) == {"attention", "attention_backward", "rope"}
+        assert set(summary(run)["fallbacks"]) == {"attention_backward", "rope"}
         assert ("comparing cuda:0 with the CPU" in outcome.err) == (run == "first")
         assert error_of(run) < RIGHT
     evaluated = (
@@ -188,6 +188,31 @@ def test_a_wrong_plain_kernel_stops_the_run(entrenar, recipe, card, data_cache, 
     assert f"even with plain kernels, {result}" in message
     assert not Path("runs").exists()
     assert not list(data_cache.rglob("*.passed"))
+
+
+def test_a_kernel_that_ruins_the_context_gets_no_other_blamed(entrenar, job, card, data_cache):
+    """It is first launched during the search, as another fault ends the first trial early."""
+    launched = set()
+
+    def fault(launch):
+        is_first = not launched
+        launched.add(label(launch))
+        has_failed = is_first or "rms_norm_backward" in launched
+        return faults.raising(object)(launch) if has_failed else launch
+
+    card(FaultyGpu(fault))
+    message = entrenar.refusal("train", job, status=1)["message"]
+    assert "it raised OSError" in message
+    assert "name it in ENTRENAR_DISABLED_KERNELS" in message
+    assert not list(data_cache.rglob("*.wrong"))
+
+
+@pytest.mark.parametrize("kind", [AttentionLaunch, Gemm])
+def test_an_exception_costs_only_the_run_that_met_it(entrenar, job, card, kind):
+    gpu, options = card(FaultyGpu(faults.raising(kind))), ["--set", "training.max_steps=1"]
+    assert entrenar.json("train", job, "-o", "first", *options)["fallbacks"]
+    gpu.fault = lambda launch: launch
+    assert not entrenar.json("train", job, "-o", "later", *options)["fallbacks"]
 
 
 def test_a_fault_that_does_not_repeat_stops_the_run(entrenar, job, card):

@@ -144,7 +144,7 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_fastest_is_rejected_if_it_is_wrong_and_later_runs_say_so(name, adds):
     fault, reason = FAULTS[name]
-    for times in (TIMES, {}):
+    for times in (TIMES, TIMES if name == "raises" else {}):  # an exception is not stored
         bench = Bench(Card(times, faults={2: fault}))
         assert bench.last_run([bench.product(adds=adds)], runs=3) == [1]
         bench.assert_right(*(1, 3) * adds)

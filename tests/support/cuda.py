@@ -25,7 +25,7 @@ def bytes_in_use():
 
 class Forced(Autotuner):
     def __init__(self, backend, candidate):
-        super().__init__(backend.gpu, None, timed=False, report=backend.fallbacks.setdefault)
+        super().__init__(backend.gpu, None, timed=False, report=backend._report)
         self.forced = candidate
 
     def candidate(self, item):

@@ -31,17 +31,18 @@ FIRST_RUNS, SHARE = 3, 0.02
 class Choice(NamedTuple):
     candidate: int
     rejection: str = ""  # why another was rejected, if one was
+    raised: bool = False  # which may pass, as when the card was full, so the choice is not stored
 
 
 class Autotuner:
     """It keeps its choices as lines of `file`, to which several processes may append.
 
     Unless it is `timed`, it takes the first of any candidates that would be timed, which gives the
-    same bits in every run. `report` is told the kernel and the reason for each rejection.
+    same bits in every run. `report` is told of each choice with a rejection, and of its kernel.
     """
 
     def __init__(
-        self, gpu: Gpu, file: Path | None, timed: bool, report: Callable[[str, str], object]
+        self, gpu: Gpu, file: Path | None, timed: bool, report: Callable[[str, Choice], object]
     ):
         self.gpu, self._file, self._timed, self._report = gpu, file, timed, report
         self._choices = dict(_stored(file)) if file else {}
@@ -51,10 +52,9 @@ class Autotuner:
     def candidate(self, item: Alternatives | Gemm) -> int:
         if item.is_timed and not self._timed:
             return 0
-        candidate, rejection = self._choices.get(item.key, Choice(0))
-        if rejection:
-            self._report(item.kernel, rejection)
-        return candidate
+        if (choice := self._choices.get(item.key, Choice(0))).rejection:
+            self._report(item.kernel, choice)
+        return choice.candidate
 
     def launches(self, work: Iterable[Work]) -> Iterator[Launch]:
         for item in work:
@@ -120,22 +120,22 @@ class Autotuner:
             expected = self._comparison.sketch(first, item.outputs)
             if not expected.is_informative:
                 return
-            agreeing, rejection = [0], ""
+            agreeing, rejection, raised = [0], "", False
             for number, run in enumerate(others, start=1):
                 try:
                     error = self._comparison.sketch(run, item.outputs).error_from(expected)
                     problem = f"differs from the plain kernel by {error:.2g}"
                 except MemoryError:
                     raise
-                except Exception as raised:  # each library has exceptions of its own
-                    error, problem = np.inf, f"raised {described(raised)}"
+                except Exception as failure:  # each library has exceptions of its own
+                    error, problem, raised = np.inf, f"raised {described(failure)}", True
                 if error <= item.tolerance:
                     agreeing.append(number)
                 else:
                     which = f"autotuner candidate {number}" if item.is_timed else "the tuned kernel"
                     rejection = f"{which} {problem}"
             best = self._fastest(item, agreeing) if item.is_timed else agreeing[-1]
-            self._remember(item.key, Choice(best, rejection))
+            self._remember(item.key, Choice(best, rejection, raised))
 
     def _fastest(self, item: Alternatives, numbers: Sequence[int]) -> int:
         """Timed as graphs, since Python takes longer to launch a small kernel than that to run."""
@@ -145,9 +145,9 @@ class Autotuner:
 
     def _remember(self, key: str, choice: Choice) -> None:
         self._choices[key] = choice
-        if self._file:
+        if self._file and not choice.raised:
             with suppress(OSError), self._file.open("a") as file:
-                file.write(json.dumps([key, *choice]) + "\n")
+                file.write(json.dumps([key, choice.candidate, choice.rejection]) + "\n")
 
 
 def _stored(file: Path) -> Iterator[tuple[str, Choice]]:

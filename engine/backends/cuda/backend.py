@@ -12,7 +12,7 @@ import numpy as np
 from engine.backends import geometry
 from engine.backends.cuda import maps, products, thin
 from engine.backends.cuda.attention import AttentionKernels
-from engine.backends.cuda.autotune import Autotuner
+from engine.backends.cuda.autotune import Autotuner, Choice
 from engine.backends.cuda.borders import Border, laid_first
 from engine.backends.cuda.launches import (
     AMPERE,
@@ -35,7 +35,7 @@ from engine.backends.cuda.own_matmul import without_cublas
 from engine.backends.cuda.replay import Replay
 from engine.backends.protocol import FUSED_LORA, Backend, Call, Kernel, round_up
 from engine.cache import cache_folder, cache_key
-from engine.errors import RunError
+from engine.errors import SelfCheckError
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray
@@ -149,10 +149,6 @@ KERNELS: dict[type[Op], Kernel] = {
 }
 
 
-def _refuse(kernel: str, reason: str) -> None:
-    raise RunError(f"in {kernel}, {reason}")
-
-
 class CudaBackend(Backend):
     micro_tokens, least_micro_tokens = 8192, 2048
     bindings_kept = 64
@@ -195,12 +191,18 @@ class CudaBackend(Backend):
     @property
     def autotuner(self) -> Autotuner:
         if self._is_checking:
-            return Autotuner(self.gpu, None, timed=False, report=_refuse)
+            return Autotuner(self.gpu, None, timed=False, report=self._report)
         return self._autotuners(not self.deterministic)
 
     def _new_autotuner(self, timed: bool) -> Autotuner:
         file = cache_folder("cuda") / f"choices-{cache_key(self.versions())}.jsonl"
-        return Autotuner(self.gpu, file, timed, self.fallbacks.setdefault)
+        return Autotuner(self.gpu, file, timed, self._report)
+
+    def _report(self, kernel: str, choice: Choice) -> None:
+        """A wrong result fails a self-check. A refusal concerns only the shape that was refused."""
+        if self._is_checking and not choice.raised:
+            raise SelfCheckError(f"in {kernel}, {choice.rejection}")
+        self.fallbacks.setdefault(kernel, choice.rejection)
 
     def versions(self) -> dict[str, str]:
         return self.gpu.versions

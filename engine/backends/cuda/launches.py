@@ -122,7 +122,7 @@ class Gemm(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        return TOLERANCES[FROM_BLAS_TYPES[self.c.type]]
+        return TOLERANCES[FROM_BLAS_TYPES[self.a.type]]
 
     @property
     def is_timed(self) -> bool:

@@ -95,7 +95,7 @@ def bind(has_tiles: bool, op: ThinProducts, call: Call) -> Sequence[Work]:
     each = [_Product.of(*triple) for triple in triples]
     together = [_together(op, each, sources, matrices, call.scratch, *x) for x in GRIDS]
     forms = [(x.shape, x.strides) for x in (*sources, *others)]
-    key = f"thin products of {forms} in {sources[0].dtype}, {len(results)} results"
+    key = f"{op} of {forms} in {sources[0].dtype}"
     written = [Operand.of(x, number < op.overwrites) for number, x in enumerate(call.outputs)]
     return [
         Alternatives(FUSED_LORA, key, [apart, *together], written, TOLERANCES[sources[0].dtype])

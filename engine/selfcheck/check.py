@@ -6,6 +6,7 @@ import gc
 from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -64,9 +65,9 @@ class SelfCheck:
             """After a fault such as an illegal address, a CUDA context fails every call."""
             if (problem := self._problem_without(plain)) is None:
                 return
-            earlier = [f"with {name}, {x.reason}" for name, x in wrong.items()][:1]
-            story = [first.reason, *earlier] * (problem != first or bool(earlier))
-            raise SelfCheckError("; ".join([*story, f"even with plain kernels, {problem.reason}"]))
+            causes = [] if problem == first else [first.reason]
+            causes += [f"with {name}, {x.reason}" for name, x in islice(wrong.items(), 1)]
+            raise SelfCheckError("; ".join([*causes, f"even with plain kernels, {problem.reason}"]))
 
         def enable(names: Sequence[str]) -> None:
             """As many of them as the trial passes with, found by bisection."""
@@ -87,13 +88,8 @@ class SelfCheck:
 
     def _problem_without(self, disabled: Set[str]) -> Problem | None:
         """The first thing that goes wrong when these kernels are disabled too, if anything does."""
-        backend, expected, before, shares = (
-            self.backend,
-            self._expected,
-            self.backend.disabled,
-            [0.0],
-        )
-        backend.disabled = before.union(disabled)
+        backend, expected, before = self.backend, self._expected, self.backend.disabled
+        backend.disabled, shares = before.union(disabled), []
         try:
             for name, result in self.trial.results(backend):
                 error = expected.error(name, result)

@@ -1,6 +1,7 @@
 """entrenar doctor."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -12,20 +13,27 @@ from engine.backends.protocol import Kernel
 from engine.ops.rotary import Rope
 from engine.runtime import devices
 from engine.runtime.device_record import DeviceRecord
-from engine.selfcheck.samples import sample_trials
+from engine.selfcheck import samples
 from tests.support import faults
 from tests.support.cuda import on_cuda
 
 TOKEN = "hf_" + "a" * 34
 
 
+@pytest.fixture(autouse=True)
+def small_trials(monkeypatch):
+    """The emulator and software WebGPU are slow."""
+    narrow = replace(samples.LLAMA, vocabulary=64, width=32, mlp_width=64, heads=2, kv_heads=1)
+    monkeypatch.setattr(samples, "LLAMA", narrow)
+    monkeypatch.setattr("engine.selfcheck.trial.BATCHES", faults.SHORT_BATCHES)
+
+
 @pytest.fixture
 def one_trial(monkeypatch):
     def first(backend):
-        return dict([next(iter(sample_trials(backend).items()))])
+        return dict([next(iter(samples.sample_trials(backend).items()))])
 
     monkeypatch.setattr("entrenar_cli.commands.doctor.sample_trials", first)
-    monkeypatch.setattr("engine.selfcheck.trial.BATCHES", faults.SHORT_BATCHES)
 
 
 @pytest.fixture
@@ -42,8 +50,7 @@ def failures(entrenar, *options):
 
 
 @pytest.mark.parametrize("device", ["cpu", "emulated", "webgpu", on_cuda()], indirect=True)
-def test_each_back_end_passes(entrenar, device, monkeypatch):
-    monkeypatch.setattr("engine.selfcheck.trial.BATCHES", faults.SHORT_BATCHES)
+def test_each_back_end_passes(entrenar, device):
     result = entrenar.json("doctor", "--device", device)
     assert {"entrenar", "python", "numpy", "numba", "processor"} <= result["versions"].keys()
     assert (f"{device} gpu" in result["versions"]) == (device != "cpu")

@@ -13,21 +13,42 @@ from engine.cache import cache_folder
 from engine.formats.files import written_aside
 from tests.support import nvrtc
 
+HEADER = Path(__file__).with_name("cuda_on_cpu.h")
+# A misaligned access is an error on a GPU, so it is made one here.
+COMPILER = [
+    "g++",
+    "-std=c++17",
+    "-fPIC",
+    "-fsanitize=alignment",
+    "-fsanitize-undefined-trap-on-error",
+]
+
+
+def _cached(source, suffix):
+    name = hashlib.sha256(HEADER.read_bytes() + f"{COMPILER}{source}".encode()).hexdigest()
+    return cache_folder("emulated") / f"{name}{suffix}"
+
+
+@cache
+def precompiled_header():
+    """The name to include. Parsing the header would take most of each kernel's compile time."""
+    version = subprocess.check_output(["g++", "--version"], text=True)
+    if not (compiled := _cached(version, ".h.gch")).exists():
+        with written_aside(compiled) as draft:
+            subprocess.run([*COMPILER, "-xc++-header", HEADER, "-o", draft], check=True)
+    return compiled.with_suffix("")
+
 
 @cache
 def compile_both_ways(source):
-    header = Path(__file__).with_name("cuda_on_cpu.h")
-    name = hashlib.sha256(header.read_bytes() + source.encode()).hexdigest()
-    if not (library := cache_folder("emulated") / f"{name}.so").exists():
+    if not (library := _cached(source, ".so")).exists():
         assert nvrtc.compile_log(source, "sm_90") == "", source
         entries = "".join(
             f'extern "C" auto run_{name}(int b, int t, bool s, void** a, size_t* z, int n) '
             f"{{ return run_grid({name}, b, t, s, a, z, n); }}\n"
             for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)", source)
         )
-        # A misaligned access is an error on a GPU, so it is made one here.
-        checks = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-        command = ["g++", "-std=c++17", "-shared", "-fPIC", *checks, "-include", header, "-xc++"]
+        command = [*COMPILER, "-shared", "-include", precompiled_header(), "-xc++"]
         with written_aside(library) as draft:
             subprocess.run(
                 [*command, "-", "-o", draft], input=source + entries, text=True, check=True

@@ -60,10 +60,8 @@ def _span_count(sequences: int) -> int:
 def limits_for(backend: Backend, tokens: int, sequences: int, longest: int) -> Limits:
     spans = _span_count(sequences)
     fillers = 0 if backend.allows_empty_spans else spans - 1  # tokens, one for each spare span
-    padding, most = (
-        most_padding(backend, tokens + fillers) + fillers,
-        backend.bucket(tokens + fillers),
-    )
+    padding = most_padding(backend, tokens + fillers) + fillers
+    most = backend.bucket(tokens + fillers)
     return Limits({"tokens": most, "rows": most, "spans": spans}, max(longest, padding), padding)
 
 
@@ -86,7 +84,10 @@ def padding_lengths(
 def lay_out(
     runs: Sequence[Run], padding: Sequence[int], first_key: int, extra_keys: int = 0
 ) -> TokenLayout:
-    """The `padding_lengths` have keys from `first_key` on, and the first of them `extra_keys`."""
+    """Lay runs end to end, and then a span of padding for each of the `padding_lengths`.
+
+    The padding's keys start at the row `first_key`, and its first span has `extra_keys` more.
+    """
     real, runs = sum(len(run.ids) for run in runs), list(runs)
     for length in padding:
         runs.append(Run(np.zeros(length, np.int32), extra_keys, first_key))

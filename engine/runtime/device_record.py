@@ -8,8 +8,9 @@ from engine.cache import cache_folder, cache_key
 
 
 class DeviceRecord:
-    """A folder with a file for each finding, so that processes can share it without a lock.
+    """The self-check's passes and wrong kernels for a device.
 
+    It is a folder with a file for each finding, so that processes can share it without a lock.
     It holds for one model of device, with one driver, set of libraries and version of the engine.
     """
 
@@ -30,7 +31,7 @@ class DeviceRecord:
             self._write(f"{name}.wrong", reason)
 
     def has_passed(self, trial: object) -> bool:
-        """With the back end's present settings. A trial is known by its repr."""
+        """Whether a trial with this repr has passed, under the back end's present settings."""
         return (self.folder / self._name_of(trial)).exists()
 
     def add_pass(self, trial: object) -> None:

@@ -138,7 +138,7 @@ def _on_wgpu(device: WgpuDevice, name: str) -> Backend:
 
 
 def _with_disabled_kernels(backend: Backend) -> Backend:
-    """Those that a self-check has found wrong on such a device, and those that the user names."""
+    """Disable the kernels that a self-check found wrong, and those that the user names."""
     for name, reason in DeviceRecord(backend).wrong_kernels().items():
         backend.disable(name, reason)
     for name in os.environ.get(DISABLED_KERNELS, "").replace(",", " ").split():

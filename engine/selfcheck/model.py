@@ -82,20 +82,18 @@ class RandomWeights(Weights):
         offset = zlib.crc32(name.encode(), self._seed) + start * math.prod(row)
         values = np.resize(np.roll(_pool(), -offset % POOL), (stop - start, *row))
         if not row:
-            mean = (
-                0
-                if name.endswith("bias")
-                else GAIN
-                if name.endswith(MAGNITUDE)
-                else self._norm_weight
-            )
-            return np.asarray(values / 8 + mean)
+            return np.asarray(values / 8 + self._mean_of_vector(name))
         spread = row[-1] ** -0.5
         if self._lora and name.endswith((B_SUFFIX, EMBEDDING_B)):
             path = name.removesuffix(B_SUFFIX).removesuffix(EMBEDDING_B)
             spread /= 2 * self._lora.scale_of(path)
         values *= 2.0 ** round(math.log2(spread))  # which keeps them exact in 16 bits
         return values
+
+    def _mean_of_vector(self, name: str) -> float:
+        if name.endswith("bias"):
+            return 0
+        return GAIN if name.endswith(MAGNITUDE) else self._norm_weight
 
 
 @cache

@@ -1,7 +1,7 @@
 """What the self-check computes: each program of a run, three times, on known inputs.
 
 On CUDA the first run is direct, the second is captured, and the third replays that on other inputs.
-Before each, the working memory is filled with NaN.
+The working memory starts as NaN, so that a read of anything unwritten shows.
 """
 
 from __future__ import annotations
@@ -85,7 +85,7 @@ class Trial:
         yield from self._updates(trainer)
 
     def for_the_cpu(self) -> Trial:
-        """The same results, without the means of saving a device's memory."""
+        """This trial without recomputation or embeddings on the host, which change no result."""
         return replace(self, recomputes=False, embeddings_on_host=False)
 
     @property
@@ -125,7 +125,7 @@ class Trial:
         return RandomWeights(trainer.graphs.weights.slots, self.config, self.lora, seed)
 
     def _training(self, trainer: Trainer) -> Results:
-        """Each batch meets other trainable weights, and adds to the gradient of those before."""
+        """The losses, outputs and summed gradients of batches that each meet other weights."""
         weights = trainer.graphs.weights
         for number, batch in enumerate(self._batches(trainer.graphs.model.config.vocabulary), 1):
             trainer.load(self._trainable(trainer, seed=number))
@@ -184,7 +184,7 @@ class Trial:
         yield "the task's gradient", Result(slopes, TOLERANCES[dtypes.float32])
 
     def _updates(self, trainer: Trainer) -> Results:
-        """From the same made-up gradients for each device, as Adam magnifies rounding errors."""
+        """The optimizer's results for given gradients, as Adam would magnify rounding errors."""
         weights, backend = trainer.graphs.weights, trainer.backend
         exact, trainer.scaler = TOLERANCES[dtypes.float32], None
         for number, rate in enumerate(RATES, 1):

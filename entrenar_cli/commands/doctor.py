@@ -65,7 +65,7 @@ def run(device: str | None, terminal: Terminal) -> None:
 
 
 def _checks(device: str | None, versions: dict[str, str]) -> Iterator[Check]:
-    """Also adds each device's own `versions`."""
+    """Run the checks of one device or of all, and add each device's own to `versions`."""
     yield _timed("cache", _check_cache)
     named = {best_device() if device == "auto" else device: None} if device else _all_devices()
     for name, absence in named.items():
@@ -97,7 +97,7 @@ def _all_devices() -> dict[str, str | None]:
 
 
 def _timed(name: str, check: Callable[[], str]) -> Check:
-    """A check returns what it found, or raises what is wrong with its remedy."""
+    """Run a check, which returns what it found, or raises what is wrong with its remedy."""
     started, status = time.monotonic(), "failed"
     try:
         detail, status = check(), "passed"

@@ -180,7 +180,10 @@ def _once_compared(
 
 
 def _on_random_inputs(either: Alternatives, op: AttentionOp, call: Call) -> Alternatives:
-    """A trained model's keys have much in common, so rounding alone can move dq by over 10%."""
+    """Have the backward kernels compared on random inputs, in place of the real ones.
+
+    A trained model's keys have much in common, so rounding alone can move dq by over 10%.
+    """
     q, k, v, spans, o, logsumexp, do = call.inputs
     forward = own_attention.forward(op, Call([q, k, v, spans], [o, logsumexp], []))
     randomized = [Operand.of(x) for x in (q, k, v, o, logsumexp, do)]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -35,8 +35,9 @@ class Choice(NamedTuple):
 
 
 class Autotuner:
-    """It keeps its choices as lines of `file`, to which several processes may append.
+    """Chooses among each op's candidates, by comparing their results and then their times.
 
+    It keeps its choices as lines of `file`, to which several processes may append.
     Unless it is `timed`, it takes the first of any candidates that would be timed, which gives the
     same bits in every run. `report` is told of each choice with a rejection, and of its kernel.
     """
@@ -70,7 +71,7 @@ class Autotuner:
 
     def undecided(self, work: Iterable[Work]) -> Iterator[Alternatives | Gemm]:
         for item in work:
-            if isinstance(item, Alternatives | Gemm) and self._is_undecided(item):
+            if self._is_undecided(item):
                 yield item
             if isinstance(item, Alternatives):
                 yield from self.undecided(self._chosen(item))
@@ -88,8 +89,7 @@ class Autotuner:
 
     def _run(self, work: Sequence[Work], timing: bool) -> None:
         for item in work:
-            is_due = isinstance(item, Alternatives | Gemm) and (timing or not item.is_timed)
-            if isinstance(item, Alternatives | Gemm) and is_due and self._is_undecided(item):
+            if self._is_undecided(item) and (timing or not item.is_timed):
                 self._decide(self._as_alternatives(item), timing)
             if isinstance(item, Alternatives):
                 self._run(self._chosen(item), timing)
@@ -99,7 +99,9 @@ class Autotuner:
     def _chosen(self, item: Alternatives) -> Sequence[Work]:
         return item.candidates[self.candidate(item) % len(item.candidates)]
 
-    def _is_undecided(self, item: Alternatives | Gemm) -> bool:
+    def _is_undecided(self, item: Work) -> TypeGuard[Alternatives | Gemm]:
+        if not isinstance(item, Alternatives | Gemm):
+            return False
         if isinstance(item, Gemm) and (item.algorithm is not None or item.size < LEAST_TIMED):
             return False
         return (self._timed or not item.is_timed) and item.key not in self._choices
@@ -111,7 +113,7 @@ class Autotuner:
         return Alternatives(item.kernel, item.key, candidates, [item.output], item.tolerance)
 
     def _decide(self, item: Alternatives, timing: bool) -> None:
-        """The choice stays open if these inputs cannot tell a right candidate from a wrong one."""
+        """Choose a candidate, unless these inputs cannot tell a right one from a wrong one."""
         first, *others = (partial(self._run, x, timing) for x in item.candidates)
         totals = (output for output in item.outputs if output.is_added_to)
         with self._comparison.preserving([*totals, *item.randomized]):
@@ -138,7 +140,7 @@ class Autotuner:
             self._remember(item.key, Choice(best, rejection, raised))
 
     def _fastest(self, item: Alternatives, numbers: Sequence[int]) -> int:
-        """Timed as graphs, since Python takes longer to launch a small kernel than that to run."""
+        """The fastest of these candidates, timed as graphs to leave out Python's launch cost."""
         graphs = [self.gpu.capture(self.prepared(item.candidates[n]) * REPEATS) for n in numbers]
         seconds = np.median([list(map(self.gpu.seconds, graphs)) for _ in range(ROUNDS)], 0)
         return numbers[int(seconds.argmin())]

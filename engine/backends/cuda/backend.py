@@ -23,6 +23,7 @@ from engine.backends.cuda.launches import (
     CUBLAS,
     KernelLaunch,
     Launch,
+    Operand,
     Work,
     arguments,
     gemm,
@@ -121,8 +122,7 @@ def _head(op: HeadOp, call: Call) -> Iterator[Launch]:
 
 
 def _pitch(array: Array) -> int:
-    has_gaps = len(array.shape) == 2 and array.size and array.strides[0] > array.shape[1]
-    return array.strides[0] * array.dtype.itemsize if has_gaps else 0
+    return Operand.of(array).pitch if len(array.shape) == 2 and array.size else 0
 
 
 def _is_float(node: Node) -> bool:
@@ -199,7 +199,7 @@ class CudaBackend(Backend):
         return Autotuner(self.gpu, file, timed, self._report)
 
     def _report(self, kernel: str, choice: Choice) -> None:
-        """A wrong result fails a self-check. A refusal concerns only the shape that was refused."""
+        """Record a rejected candidate as a fallback, or fail a self-check if it was wrong."""
         if self._is_checking and not choice.raised:
             raise SelfCheckError(f"in {kernel}, {choice.rejection}")
         self.fallbacks.setdefault(kernel, choice.rejection)

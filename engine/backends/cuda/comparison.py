@@ -31,6 +31,8 @@ BUCKETS, THREADS = 1 << 16, 256
 
 
 class Sketch(NamedTuple):
+    """The count sketches of one candidate's outputs."""
+
     sums: Sequence[HostArray]  # for each output
 
     @property
@@ -45,13 +47,16 @@ class Sketch(NamedTuple):
 
 
 class Comparison:
+    """Runs candidates on a GPU, and reduces their outputs to sketches."""
+
     def __init__(self, gpu: Gpu):
         self.gpu = gpu
 
     def sketch(self, run: Callable[[], None], outputs: Sequence[Operand]) -> Sketch:
-        """Of what `run` leaves in outputs that were NaN, or zero if it adds to them.
+        """Run a candidate over outputs that are filled with NaN, and sketch them.
 
-        It then runs twice, so that overwriting cannot pass for adding.
+        One that is added to starts as zeros instead. The candidate then runs twice,
+        so that overwriting cannot pass for adding.
         """
         for output in outputs:
             self._launch("fill", output, 0.0 if output.is_added_to else math.nan)
@@ -65,7 +70,7 @@ class Comparison:
 
     @contextmanager
     def preserving(self, matrices: Iterable[Operand]) -> Iterator[None]:
-        """Restores their values. Those wait on the host, so that the plan's peak holds."""
+        """Save matrices on the host, so that the plan's peak holds, and restore them after."""
         saved = {x: np.empty((x.rows, x.columns), x.dtype) for x in matrices}
         for output, values in saved.items():
             self.gpu.download(output.address, values, output.pitch)

@@ -152,7 +152,7 @@ class AttentionLaunch(NamedTuple):
     workspace: Array
 
     def require_room(self, nbytes: int) -> None:
-        """cuDNN tells what workspace it needs only once a graph is built, long after planning."""
+        """Raise if a graph, once it is built, needs more workspace than was planned."""
         if nbytes > self.workspace.size:
             planned = f"{self.workspace.size:,} were planned"
             raise RunError(f"cuDNN asks for {nbytes:,} bytes of workspace, and {planned}")

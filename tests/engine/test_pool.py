@@ -1,6 +1,7 @@
 """The CPU's pool of threads."""
 
 import sys
+from concurrent.futures import wait
 from itertools import count
 
 import numpy as np
@@ -9,8 +10,11 @@ import engine
 from engine.backends.cpu import pool
 
 
-def test_an_interruption_anywhere_leaves_no_helper_waiting_for_work():
+def test_an_interruption_anywhere_leaves_no_helper_waiting_for_work(monkeypatch):
     """Python handles a signal as a function starts. A schedule left posted would hang the exit."""
+    # A helper that is quick enough would finish the schedule before Python is returned to.
+    wait(pool._crew()._shifts.values())
+    monkeypatch.setattr(pool, "worker_count", lambda: 1)
     x = engine.tensor(np.ones(1 << 21, np.float32), device="cpu")  # several rounds of tasks
     double = engine.compile(lambda x: x * 2)
     double(x)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from engine.data.builtin_templates import BUILTIN_TEMPLATES
 from engine.errors import InputError
 from engine.formats.huggingface import locate
 from entrenar_cli.recipe import yaml_text
@@ -65,6 +66,8 @@ def load_recipe(file: Path, overrides: Sequence[Override] = ()) -> LoadedRecipe:
         if "\0" in path or "\n" in path:
             raise origins.error(key, f"{_as_written(key, origins)} should be a path")
         whole = base / os.path.expanduser(path)
+        if key == "data.chat_template" and path in BUILTIN_TEMPLATES and not whole.is_file():
+            continue
         # A data file that is a link keeps its own name, which says what kind of file it is.
         absolute = str(whole.parent.resolve() / whole.name if name == "path" else whole.resolve())
         setattr(holder, name, locate(path, base) if key in MODEL_KEYS else absolute)

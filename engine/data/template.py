@@ -1,18 +1,13 @@
 """Chat templates: rendering them as transformers does, and finding the answers in the result."""
 
-import json
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from jinja2 import TemplateError, TemplateSyntaxError, meta, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from engine.data.jinja import compiling, new_environment
 from engine.data.messages import Message, text_of
 from engine.errors import InputError
 from engine.formats.tokenizer import SavedTemplate
@@ -23,24 +18,6 @@ GIVEN = ("messages", "tools", "add_generation_prompt")  # for each conversation
 
 # Stand-ins for an answer. They differ at both ends, so no real answer can resemble both.
 PROBES = ("\ue000", "\ue001")
-
-
-class _GenerationTag(Extension):
-    """Some templates mark answers with {% generation %}. It prints its body unchanged."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _shared_length(texts: Sequence[str]) -> int:
@@ -55,36 +32,6 @@ class Span(NamedTuple):
     ends_otherwise: bool  # than a plain answer does, so it may hold its own end-of-turn token
 
 
-def _environment() -> ImmutableSandboxedEnvironment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    return environment
-
-
-@contextmanager
-def _compiling(path: Path | None) -> Iterator[None]:
-    try:
-        yield
-    except TemplateSyntaxError as error:
-        line = error.lineno if path and path.suffix != ".json" else None
-        message = f"the chat template is not valid Jinja: {error.message}"
-        raise InputError(message, path, line) from None
-
-
-def with_defaults(template: SavedTemplate, variables: Mapping[str, Any]) -> SavedTemplate:
-    """The same template, which assumes these values wherever it is taken."""
-    with _compiling(template.file):
-        known = meta.find_undeclared_variables(_environment().parse(template.source))
-    for name in variables:
-        if name not in known or name in GIVEN:
-            raise InputError(f"the chat template has no variable '{name}' to set")
-    # To Jinja, these are literals: a string in them is never run.
-    lines = [f"{{%- set {x} = {x} if {x} is defined else {y!r} %}}\n" for x, y in variables.items()]
-    return template._replace(source="".join(lines) + template.source)
-
-
 def prints_date(template: SavedTemplate | None) -> bool:
     return template is not None and "strftime_now" in template.source
 
@@ -97,12 +44,10 @@ class ChatTemplate:
         path: Path | None,
         day: date | None = None,
     ):
-        environment, self._takes_parts = _environment(), dict[str, bool]()
+        environment, self._takes_parts = new_environment(), dict[str, bool]()
         # One moment for all rows, so that two renderings of a row always agree.
-        environment.globals.update(
-            special_tokens, raise_exception=_refuse, strftime_now=(day or date.today()).strftime
-        )
-        with _compiling(path):
+        environment.globals.update(special_tokens, strftime_now=(day or date.today()).strftime)
+        with compiling(path):
             self._template = environment.from_string(source)
         self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy
 

@@ -10,23 +10,19 @@ import gguf
 import numpy as np
 
 from engine.backends.cpu.encoding import Rows, encode
-from engine.data.encoding import Encoder
-from engine.data.template import prints_date
 from engine.errors import InputError
-from engine.formats import ollama
 from engine.formats.gguf.container import Stored, write_gguf
-from engine.formats.gguf.vocabulary import PREFIX, Vocabulary
 from engine.formats.weights import InMemory, Weights, joined
 from engine.graph.dtypes import HostArray
 from engine.models.checkpoint import Checkpoint
-from engine.models.config import DecoderConfig
 from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION
-from engine.models.gguf_config import ROPE_TENSORS, architecture, check_expressible, describe
+from engine.models.gguf_config import ROPE_TENSORS, architecture, describe
 from engine.models.gguf_tensors import GgufLayout
 from engine.models.loading import skeleton
 from engine.models.tailoring import frozen_tables
 from engine.nn.adapting import saved_weights
 from engine.nn.lora import B_SUFFIX, EMBEDDING_B
+from engine.quantize.gguf_chat import GgufChatMetadata
 from engine.quantize.mixing import tensor_type
 from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.offload import Offload
@@ -34,38 +30,10 @@ from engine.runtime.offload import Offload
 Importance = Mapping[str, HostArray]  # for some weights, how much each input column matters
 
 
-class Speech:
-    """What llama.cpp and Ollama need to talk with a model, and where they will do so otherwise."""
-
-    def __init__(self, config: DecoderConfig, encoder: Encoder, folder: Path):
-        self.doubts = list(check_expressible(config, folder))
-        tokenizer, stop_ids = encoder.tokenizer, encoder.stop_ids()
-        vocabulary = Vocabulary(encoder.saved, encoder.vocabulary, tokenizer.opening_ids, stop_ids)
-        self.metadata = vocabulary.metadata
-        self.doubts += vocabulary.doubts
-        tokens = self.metadata[PREFIX + "tokens"]
-        self.stops, self.template = [tokens[token] for token in stop_ids], None
-        if not (jinja := tokenizer.template):
-            return
-        bos = "".join(tokens[token] for token in tokenizer.opening_ids)  # which Ollama adds itself
-        self.template = ollama.go_template(
-            lambda messages: jinja.render(messages, open_answer=True).removeprefix(bos)
-        )
-        if self.template is None:
-            self.doubts.append("the chat template is too intricate to restate in the Modelfile")
-        elif prints_date(encoder.saved.template):
-            self.doubts.append("the chat template prints the date, and the Modelfile keeps today's")
-        if not jinja.render([{"role": "user", "content": "Hello"}]).startswith(bos):
-            self.doubts.append(f"llama.cpp starts a chat with {bos}, and this template does not")
-
-    def modelfile(self, gguf_file: Path) -> str:
-        return ollama.modelfile(gguf_file.name, self.template, self.stops)
-
-
 def write_model(
     path: Path,
     model: Checkpoint,
-    speech: Speech,
+    chat: GgufChatMetadata,
     file_type: str,
     importance: Importance,
     offload: Offload,
@@ -73,7 +41,7 @@ def write_model(
 ) -> list[Written]:
     (sizes, derived), layout = describe(model.config), GgufLayout(model.config)
     weights = joined(InMemory(derived), layout.to_gguf(model.merged(offload), model.shapes()))
-    metadata = {"general.type": "model", **sizes, **speech.metadata}
+    metadata = {"general.type": "model", **sizes, **chat.metadata}
     importance = {layout.name(name): columns for name, columns in importance.items()}
     return _write(path, model, metadata, weights, file_type, importance, advance)
 

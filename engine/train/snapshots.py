@@ -16,7 +16,7 @@ from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.weights import Weights
 from engine.graph.dtypes import HostArray
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE, SUMS, MEMORY = "state.json", "SHA256SUMS", "objective.npz"
 
 

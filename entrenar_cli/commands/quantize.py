@@ -20,6 +20,7 @@ from engine.models.decoder import LanguageModel
 from engine.models.loading import load_model
 from engine.models.opening import open_runnable
 from engine.quantize import calibration, damage, gguf, nf4
+from engine.quantize.gguf_chat import GgufChatMetadata
 from engine.quantize.report import Written
 from engine.runtime.devices import open_device
 from engine.runtime.offload import Offload
@@ -104,10 +105,10 @@ class Quantization:
     adapter_only: bool = False
 
     @cached_property
-    def speech(self) -> gguf.Speech | None:
+    def chat(self) -> GgufChatMetadata | None:
         if self.adapter_only or self.type == "nf4":
             return None
-        return gguf.Speech(self.model.config, self.model.encoder(), self.model.base.folder)
+        return GgufChatMetadata(self.model.config, self.model.encoder(), self.model.base.folder)
 
     def check(self, inputs: Sequence[Path], overwrite: bool) -> None:
         if self.type == "nf4":
@@ -123,7 +124,7 @@ class Quantization:
             check_file(ollama.path_beside(self.output), inputs, overwrite)
 
     def warn(self, terminal: Terminal) -> None:
-        for doubt in self.speech.doubts if self.speech else ():
+        for doubt in self.chat.doubts if self.chat else ():
             terminal.warn(doubt)
 
     def run(
@@ -163,13 +164,13 @@ class Quantization:
             if self.type == "nf4":
                 return nf4.write_model(self.output, model, importance, offload, advance)
             with written_aside(self.output) as draft:
-                if self.speech is None:
+                if self.chat is None:
                     return gguf.write_adapter(draft, model, self.type, advance)
                 written = gguf.write_model(
-                    draft, model, self.speech, self.type, importance, offload, advance
+                    draft, model, self.chat, self.type, importance, offload, advance
                 )
                 with written_aside(ollama.path_beside(self.output)) as beside:
-                    beside.write_text(self.speech.modelfile(self.output), encoding="utf-8")
+                    beside.write_text(self.chat.modelfile(self.output), encoding="utf-8")
                 return written
 
     def _fields(self, tensors: Sequence[Written]) -> dict[str, Any]:
@@ -177,7 +178,7 @@ class Quantization:
         worst = sorted((x for x in tensors if x.error), key=lambda x: -x.error)[:WORST_SHOWN]
         return {
             "output": str(self.output),
-            **({"modelfile": str(ollama.path_beside(self.output))} if self.speech else {}),
+            **({"modelfile": str(ollama.path_beside(self.output))} if self.chat else {}),
             "type": self.type,
             "bytes": sum(file.stat().st_size for file in files),
             "bits_per_weight": 8 * sum(x.nbytes for x in tensors) / sum(x.size for x in tensors),

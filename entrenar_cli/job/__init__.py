@@ -206,9 +206,9 @@ def _check_exports(
         advice = "train on its original with model.quantize: nf4, or use merge --base afterwards"
         raise origins.error("export", f"export cannot merge into a quantized model; {advice}")
     if any(export.type not in ("merged", "nf4") for export in recipe.export):
-        from engine.quantize.gguf import Speech  # other runs need not import gguf
+        from engine.quantize.gguf_chat import GgufChatMetadata  # other runs need not import gguf
 
-        for doubt in Speech(tuning.config, encoder, tuning.start.base.folder).doubts:
+        for doubt in GgufChatMetadata(tuning.config, encoder, tuning.start.base.folder).doubts:
             terminal.warn(doubt)
 
 

@@ -8,7 +8,8 @@ from datetime import date
 from pathlib import Path
 
 from engine.data.rows import Completion
-from engine.data.template import prints_date, with_defaults
+from engine.data.template import prints_date
+from engine.data.template_edits import with_defaults
 from engine.data.tokenizer import Tokenizer
 from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles

@@ -128,6 +128,7 @@ class Data(Section):
         OneSource | Sources | Share | Annotated[None, Tag("<null>")],
         _one_of("a fraction, a file, a source or a list of them"),
     ] = None
+    split_by: Literal["prompt", "row"] = "prompt"
     columns: Columns = Field(default_factory=dict)
     system: Text | None = None
     chat_template: Annotated[

@@ -77,6 +77,7 @@ def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
     if isinstance(template := data.chat_template, TemplateFrom):
         yield f"model {template.model}@{template.revision}", template, "revision"
     yield f"date {data.date}", data, "date"
+    yield f"split {data.split_by}", data, "split_by"
 
 
 def pinned(recipe: Recipe, state: RunState) -> Recipe:

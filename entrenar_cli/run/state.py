@@ -20,6 +20,7 @@ from entrenar_cli.fitting import Fitting
 from entrenar_cli.gates import Gate, as_fields
 from entrenar_cli.recipe.schema import Recipe
 from entrenar_cli.run.folder import Inventory
+from entrenar_cli.run.migration import migrated
 
 RESULT = "result"
 
@@ -92,8 +93,8 @@ class RunState(BaseModel):
     def read(path: Path) -> RunState:
         require_format(content := read_json(path), FORMAT_VERSION, path)
         try:
-            return RunState.model_validate(content)
-        except ValidationError:
+            return RunState.model_validate(migrated(content))
+        except (ValidationError, LookupError, TypeError):
             raise InputError("this is not the state of a run", path) from None
 
     def write(self, path: Path) -> None:

@@ -1,10 +1,14 @@
-"""Checking, before the work, that its result can be written and will destroy nothing."""
+"""Checking, before the work, that its result can be written and will destroy nothing.
+
+Each check also frees the room that killed commands' drafts take up beside the output.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
 
 from engine.errors import InputError
-from engine.formats.files import is_draft, refuse_overlap, require_writable, require_writable_folder
+from engine.formats.drafts import remove_abandoned
+from engine.formats.files import contents, refuse_overlap, require_writable, require_writable_folder
 from engine.models.saving import is_model_file
 
 
@@ -17,15 +21,18 @@ def check_file(output: Path, inputs: Iterable[Path], overwrite: bool) -> None:
     if output.exists() and not overwrite:
         raise InputError("it exists; choose another --output, or pass --overwrite", output)
     require_writable(output)
+    remove_abandoned(output.resolve().parent)
 
 
 def check_model_folder(output: Path, inputs: Iterable[Path], overwrite: bool) -> None:
     refuse_overlap(output, inputs)
     require_writable_folder(output)
-    contents = sorted(path for path in output.glob("*") if not is_draft(path))
-    if stranger := next((path for path in contents if not is_model_file(path)), None):
+    files = contents(output)
+    if stranger := next((path for path in files if not is_model_file(path)), None):
         message = f"it holds {stranger.name}, which is not a model's file; choose another --output"
         raise InputError(message, output)
-    if contents and not overwrite:
+    if files and not overwrite:
         message = "a model is already here; choose another --output, or pass --overwrite"
         raise InputError(message, output)
+    for folder in (output, output.resolve().parent):
+        remove_abandoned(folder)

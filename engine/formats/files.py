@@ -1,19 +1,20 @@
 """Reading with errors that name the place, and writing whole or not at all."""
 
+import hashlib
 import json
 import os
-import re
-import shutil
 import tempfile
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError, NewerFormatError
+from engine.formats.drafts import draft_folder, draft_name, is_draft, remove
 from engine.formats.text import read_text
 from engine.signals import uninterrupted
+
+DESKTOP_FILES = (".DS_Store", ".directory", "Thumbs.db", "desktop.ini")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -43,17 +44,21 @@ def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def contents(folder: Path) -> list[Path]:
+    """A folder's entries in order, without drafts and the files that file managers leave."""
+    found = (x for x in folder.glob("*") if not is_draft(x))
+    return sorted(x for x in found if x.name not in DESKTOP_FILES and not x.name.startswith("._"))
 
 
 def discard(path: Path) -> None:
     """Remove it, leaving no part under its name if this process is killed meanwhile."""
     if os.path.lexists(path):
-        remove(draft := _draft_for(path, path.parent))
+        remove(draft := path.with_name(draft_name(path.name)))
         remove(path.rename(draft))
 
 
@@ -83,51 +88,38 @@ def require_writable_folder(path: Path) -> None:
     require_writable(path)
 
 
-def is_draft(path: Path) -> bool:
-    """Whether a process that was killed left this behind."""
-    return bool(re.fullmatch(r"\..+\.[0-9]+\.partial", path.name))
-
-
-def _draft_for(path: Path, folder: Path) -> Path:
-    """Machines that share a folder may have processes with the same id."""
-    return folder / f".{path.name}.{zlib.crc32(os.uname().nodename.encode())}.{os.getpid()}.partial"
-
-
 @contextmanager
 def naming_failures(path: Path) -> Iterator[None]:
-    """A failed write names no file, or only a draft."""
+    """Blame `path` for a failed write, which names no file, a draft, or the source of a copy."""
     try:
         yield
     except OSError as error:
-        if error.filename is None or ".partial" in str(error.filename):
-            error.filename = str(path)
+        if error.filename is None or ".partial" in f"{error.filename} {error.filename2}":
+            error.filename, error.filename2 = str(path), None
         raise
 
 
 @contextmanager
-def written_aside(path: Path) -> Iterator[Path]:
-    """Yields a name to write a file or folder under. It replaces `path` only if all goes well.
+def written_aside(path: Path, keeps: Callable[[Path], bool] = lambda file: False) -> Iterator[Path]:
+    """Yield a path to write a file or folder at, which replaces `path` if the block succeeds.
 
     A folder that exists is filled instead, as it may be a mount point or someone's working folder.
+    An existing file that `keeps` is true of stays as it is.
     """
     path = path.resolve()
-    draft = _draft_for(path, path if path.is_dir() else path.parent)
-    try:
-        with naming_failures(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            remove(draft)
-            yield draft
+    parent = path if path.is_dir() else path.parent
+    aside = parent / draft_name(path.name)
+    with naming_failures(path):
+        parent.mkdir(parents=True, exist_ok=True)
+        with draft_folder(aside):
+            yield (draft := aside / path.name)
             for part in (*draft.rglob("*"), draft):
                 _sync(part)
-            if draft.parent != path:
+            if parent == path:
+                _exchange(path, draft, keeps)
+            elif not (path.exists() and keeps(path)):
                 draft.replace(path)
-            else:
-                with uninterrupted():
-                    _exchange(path, draft)
-            _sync(draft.parent)
-    finally:
-        if draft.exists():
-            remove(draft)
+            _sync(parent)
 
 
 def _sync(path: Path) -> None:
@@ -140,13 +132,16 @@ def _sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def _exchange(folder: Path, draft: Path) -> None:
+@uninterrupted()
+def _exchange(folder: Path, draft: Path, keeps: Callable[[Path], bool]) -> None:
     """Descriptions leave first and come last, so that a half-filled folder never looks whole."""
+    kept, replaced = {x.name for x in contents(folder) if keeps(x)}, draft.parent / ".replaced"
 
-    def contents(of: Path) -> list[Path]:
-        return sorted((x for x in of.iterdir() if x != draft), key=lambda x: x.suffix == ".json")
+    def moving(of: Path) -> list[Path]:
+        files = (x for x in contents(of) if x.name not in kept)
+        return sorted(files, key=lambda x: x.suffix == ".json")
 
-    old, new, replaced = contents(folder), contents(draft), draft / ".replaced"
+    old, new = moving(folder), moving(draft)
     replaced.mkdir()
     with ExitStack() as undo:
         for source, target in [*((x, replaced) for x in old[::-1]), *((x, folder) for x in new)]:

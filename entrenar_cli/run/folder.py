@@ -12,13 +12,12 @@ from filelock import FileLock, Timeout
 
 from engine.errors import InputError
 from engine.formats import ollama
+from engine.formats.drafts import is_draft, remove
 from engine.formats.files import (
     discard,
-    is_draft,
     naming_failures,
     read_json,
     refuse_overlap,
-    remove,
     require_writable_folder,
     write_text,
 )

@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from engine.errors import InputError
+from engine.formats.stamps import Stamp
 from engine.formats.weights import Form, Weights, finite
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
@@ -46,7 +47,8 @@ class TensorFiles(Weights):
         self.forms: dict[str, Form] = {}
         self.places: dict[str, Place] = {}
         types = {code: dtype for dtype, code in CODES.items() if quantized or code != "U8"}
-        for path in paths:
+        self.stamps = {path: Stamp.of(path) for path in paths}
+        for path in self.stamps:
             header, start = read_header(path)
             for name, tensor in header.items():
                 if name.endswith(unused):
@@ -62,7 +64,7 @@ class TensorFiles(Weights):
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         (file, offset), ((_, *row), dtype) = self.places[name], self.forms[name]
         offset += start * math.prod(row) * dtype.itemsize
-        values = np.fromfile(file, dtype, (stop - start) * math.prod(row), offset=offset)
+        values = self.stamps[file].read(dtype, (stop - start) * math.prod(row), offset)
         return values.reshape(stop - start, *row)
 
 
@@ -92,6 +94,7 @@ class TensorWriter:
         with path.open("r+b") as file:
             file.seek(offset)
             for piece in pieces:
+                assert form.dtype not in dtypes.HALVES or piece.dtype == form.dtype, "not narrowed"
                 file.write(np.ascontiguousarray(piece, form.dtype).view(np.uint8).data)
             assert file.tell() == offset + form.nbytes, name
 

@@ -12,6 +12,7 @@ import numpy as np
 from gguf import GGUFValueType as ValueType
 
 from engine.errors import InputError
+from engine.formats.stamps import Stamp
 from engine.formats.weights import Form, Weights
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
@@ -118,7 +119,7 @@ class GgufFile(Weights):
     """Quantized tensors are read as float32."""
 
     def __init__(self, path: Path):
-        self.path = path
+        self.path, self._stamp = path, Stamp.of(path)
         self.tensors: dict[str, Stored] = {}
         self._offsets: dict[str, int] = {}
         try:
@@ -157,7 +158,7 @@ class GgufFile(Weights):
         (height, *row), kind = tensor = self.tensors[name]
         width = tensor.nbytes // height
         offset = self._start + self._offsets[name] + start * width
-        data = np.fromfile(self.path, np.uint8, (stop - start) * width, offset=offset)
+        data = self._stamp.read(dtypes.uint8, (stop - start) * width, offset)
         if kind in FLOATS:
             return data.view(FLOATS[kind]).reshape(stop - start, *row)
         try:

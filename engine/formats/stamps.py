@@ -1,0 +1,42 @@
+"""Noticing that an input file has changed while it is in use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.graph.dtypes import DType, HostArray
+
+
+class Stamp(NamedTuple):
+    """A file as it was at one moment. Replacing it, or writing to it, gives it another stamp."""
+
+    path: Path
+    version: tuple[int, ...]  # empty if there is no such file
+
+    @staticmethod
+    def of(path: Path) -> Stamp:
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            return Stamp(path, ())
+        return Stamp(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+    def read(self, dtype: DType, count: int, offset: int) -> HostArray:
+        """Values from the file, provided that it was still the same once they had been read."""
+        try:
+            return np.fromfile(self.path, dtype, count, offset=offset)
+        finally:
+            require_unchanged([self])
+
+
+def require_unchanged(stamps: Iterable[Stamp]) -> None:
+    for stamp in stamps:
+        if Stamp.of(stamp.path) != stamp:
+            message = "it changed while it was being read; try again once nothing writes to it"
+            raise InputError(message, stamp.path)

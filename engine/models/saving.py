@@ -98,7 +98,9 @@ def _config_json(path: Path, config: DecoderConfig, dtype: DType) -> dict[str, A
         }
     if config.nf4_group:
         head = "score" if config.labels else "lm_head"
-        values["quantization_config"] = bitsandbytes.settings(dtype, [head, *VISION])
+        # transformers matches these from a module's start, and has moved the vision tower.
+        vision = [prefix + name for prefix in ("", "model.") for name in VISION]
+        values["quantization_config"] = bitsandbytes.settings(dtype, [head, *vision])
     return values
 
 

@@ -12,6 +12,7 @@ class Purpose(IntEnum):
     MERGE = 3
     SPLIT = 4
     SAMPLING = 5
+    ROUNDING = 16
 
 
 def stream(seed: int, purpose: Purpose, counter: int = 0) -> np.random.Generator:

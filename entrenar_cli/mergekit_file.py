@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from engine.data.builtin_templates import BUILTIN_TEMPLATES
 from engine.data.template import ChatTemplate
 from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles, locate
@@ -13,10 +13,11 @@ from engine.formats.peft import SavedAdapter
 from engine.formats.tokenizer import SavedTemplate
 from engine.graph import dtypes
 from engine.merge.compatibility import require_equal
-from engine.merge.layout import Layout, Parameters, Rule, Slice, Source, check_count
-from engine.merge.methods import LARGEST, METHODS, SWITCHES
+from engine.merge.layout import Layout, Slice, Source, check_count
+from engine.merge.methods import METHODS
 from engine.merge.writing import Merge
 from engine.models.checkpoint import Checkpoint
+from entrenar_cli.mergekit_parameters import PARAMETERS, ParameterReader
 from entrenar_cli.terminal import Terminal
 from entrenar_cli.yaml_entry import Entry
 
@@ -24,17 +25,21 @@ KEYS = (
     *("merge_method", "base_model", "models", "slices", "parameters", "dtype", "out_dtype"),
     *("tokenizer_source", "tokenizer", "chat_template"),
 )
-ONLY_FOR_MEMORY = "int8_mask"  # in most configurations, and with no bearing on the result
+IGNORED = ("name", *PARAMETERS)  # by mergekit, among those keys
 DTYPES = {dtype.name: dtype for dtype in dtypes.NAMES}
 
 
 class MergekitFile:
     def __init__(self, file: Path, terminal: Terminal):
-        self.root, self.terminal = Entry.read(file).section(KEYS), terminal
+        self.root, self.terminal = Entry.read(file).section((*KEYS, *IGNORED)), terminal
         self.name = self.root["merge_method"].choice(METHODS)
         self.method = METHODS[self.name]
         self._opened: dict[tuple[str, ...], Checkpoint] = {}
-        self._filters: dict[str, Entry] = {}
+        self.parameters = ParameterReader(self.name, terminal)
+        for name in self.parameters.taken:
+            if self.root[name]:
+                raise self.root[name].error(f"{name} is a parameter; move it under parameters")
+        self.parameters.ignore(self.root, IGNORED)
 
     def merge(self) -> Merge:
         root = self.root
@@ -45,21 +50,31 @@ class MergekitFile:
         )
         if not any(part.layers for part in slices):
             raise root["slices"].error("the slices hold no layer")
-        layout = Layout(self.name, slices, self._parameters(root["parameters"], shared=True))
+        parameters = self.parameters.read(root["parameters"], shared=True)
+        layout = Layout(self.name, slices, parameters, self._base())
         named = [DTYPES[root[key].choice(DTYPES)] for key in ("out_dtype", "dtype") if root[key]]
         dtype = named[0] if named else None
         merge = Merge(layout, dtype, 0, self._speaker(layout), self._template(layout))
         with root["parameters"].blamed():
-            names = [x for b in merge.blends for x in (b.name, *(name for _, name in b.tensors))]
-        for text, entry in self._filters.items():
-            if not any(text in name for name in names):
-                self.terminal.warn(str(entry.error(f"the filter '{text}' matches no tensor")))
+            names = {x for b in merge.blends for x in (b.name, *(name for _, name in b.tensors))}
+        self.parameters.check_filters(names)
         return merge
 
+    def _base(self) -> Checkpoint | None:
+        """The base_model of the whole merge, or the one that every slice names."""
+        if self.root["base_model"] or not self.root["slices"]:
+            return self._model(self.root["base_model"]) if self.root["base_model"] else None
+        named = [entry["base_model"] for entry in self.root["slices"].items()]
+        bases = {self._model(entry) if entry else None for entry in named}
+        return bases.pop() if len(bases) == 1 else None
+
     def _whole(self) -> Slice:
-        entries = [x.section(("model", "parameters")) for x in self.root["models"].items()]
-        sources = [self._source(entry) for entry in entries]
-        base = self._model(self.root["base_model"]) if self.root["base_model"] else None
+        sources = []
+        for entry in self.root["models"].items():
+            sources.append(self._source(entry))
+            if entry["layer_range"].value not in (None, [0, sources[-1].model.config.layers]):
+                raise entry["layer_range"].error("models are merged whole; for a part, use slices")
+        base = self._base()
         if base and base not in [source.model for source in sources]:
             sources.append(Source(base, {}))
         first, *others = sources = self._arranged(sources, base, self.root["models"])
@@ -68,10 +83,11 @@ class MergekitFile:
         return Slice(sources, first.model.config.layers, {})
 
     def _slice(self, entry: Entry) -> Slice:
-        entry.section(("sources", "base_model", "parameters"))
+        entry.section(("sources", "base_model", "parameters", "residual_weight"))
+        self.parameters.ignore(entry, ["residual_weight"])
         sources, lengths = [], set()
         for item in entry["sources"].items():
-            source = self._source(item.section(("model", "layer_range", "parameters")))
+            source = self._source(item)
             match item["layer_range"].value:
                 case [int(start), int(stop)] if 0 <= start <= stop <= source.model.config.layers:
                     sources.append(source._replace(first_layer=start))
@@ -83,10 +99,11 @@ class MergekitFile:
             raise entry.error("the sources of a slice must have as many layers as each other")
         named = entry["base_model"] or self.root["base_model"]
         sources = self._arranged(sources, self._model(named) if named else None, entry["sources"])
-        return Slice(sources, lengths.pop(), self._parameters(entry["parameters"], shared=True))
+        return Slice(sources, lengths.pop(), self.parameters.read(entry["parameters"], shared=True))
 
     def _source(self, entry: Entry) -> Source:
-        return Source(self._model(entry["model"]), self._parameters(entry["parameters"], False))
+        entry.section(("model", "layer_range", "parameters"))
+        return Source(self._model(entry["model"]), self.parameters.read(entry["parameters"], False))
 
     def _arranged(self, sources: list[Source], base: Checkpoint | None, at: Entry) -> list[Source]:
         """With the base first."""
@@ -131,30 +148,6 @@ class MergekitFile:
     def _located(self, name: str) -> str:
         return locate(str(self._folder(name) or name), Path.cwd())
 
-    def _parameters(self, entry: Entry, shared: bool) -> Parameters:
-        if not entry:
-            return {}
-        known = [*self.method.own, *(self.method.shared if shared else ())]
-        if not isinstance(entry.value, dict):
-            raise entry.expected("a mapping")
-        for name in [x for x in entry.value if x not in (*known, ONLY_FOR_MEMORY)]:
-            if name in self.method.shared:
-                raise entry[name].error(f"{name} cannot be set for one model; move it to the top")
-            takes = ", ".join([*self.method.own, *self.method.shared])
-            raise entry[name].error(f"{self.name} has no parameter '{name}'; it takes {takes}")
-        return {name: list(self._rules(name, entry[name])) for name in known if entry[name]}
-
-    def _rules(self, name: str, entry: Entry) -> Iterator[Rule]:
-        items = entry.items() if isinstance(entry.value, list) else [entry]
-        if not isinstance(items[0].value, dict):
-            yield Rule(_values(name, entry))
-            return
-        for item in items:
-            named = item.section(("filter", "value"))["filter"]
-            text = named.text() if named and named.value != "*" else ""
-            self._filters[text] = named
-            yield Rule(_values(name, item["value"]), text)
-
     def _speaker(self, layout: Layout) -> Checkpoint | None:
         """Vocabularies must be equal, so their union is any of them."""
         entry = self.root["tokenizer_source"]
@@ -179,8 +172,10 @@ class MergekitFile:
             found = [x.tokenizer.template for x in layout.models if x.tokenizer.template]
             sources = [template.source for template in found]
             return max(found, key=lambda template: sources.count(template.source), default=None)
-        if "{" not in entry.text():
-            raise entry.expected("auto, or a template in Jinja")
+        if entry.text() in BUILTIN_TEMPLATES:
+            return BUILTIN_TEMPLATES[entry.value]
+        if "{" not in entry.value:
+            raise entry.expected(f"auto, {', '.join(BUILTIN_TEMPLATES)}, or a template in Jinja")
         with entry.blamed():
             ChatTemplate(entry.value, {}, None)
         return SavedTemplate(entry.text(), self.root.file)
@@ -195,17 +190,3 @@ def _reference(entry: Entry) -> str:
         return "@".join(x.text() for x in (parts["path"], parts["revision"]) if x)
     parts = entry.section(("model", "lora"))
     return _reference(parts["model"]) + (f"+{_reference(parts['lora'])}" if parts["lora"] else "")
-
-
-def _values(name: str, entry: Entry) -> list[float]:
-    if name in SWITCHES:
-        if entry.value not in (False, True):
-            raise entry.expected("true or false")
-        return [float(entry.value)]
-    items = entry.items() if isinstance(entry.value, list) else [entry]
-    for item in items:
-        if type(item.value) not in (int, float) or not abs(item.value) < LARGEST:
-            raise item.expected("a number")
-        if name == "density" and not 0 <= item.value <= 1:
-            raise item.expected("from 0 to 1")
-    return [float(item.value) for item in items]

@@ -1,12 +1,14 @@
 """Whether models can be merged at all."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Sequence
 
 from engine.errors import InputError
-from engine.merge.layout import LAYER
 from engine.models.checkpoint import Checkpoint
-from engine.models.config import HEAD, DecoderConfig
+from engine.models.config import HEAD, DecoderConfig, Rotary
+
+LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # its number, in a tensor's name
 
 MUST_AGREE = {
     "family": "architecture",
@@ -17,10 +19,14 @@ MUST_AGREE = {
     "kv_heads": "number of key and value heads",
     "head_size": "head size",
 }
-SHOULD_AGREE: dict[str, Callable[[DecoderConfig], object]] = {
-    "RoPE settings": lambda config: {layer.rotary for layer in config.blocks},
-    "attention windows": lambda config: {layer.window for layer in config.blocks},
-    "norm epsilons": lambda config: config.norm_eps,
+# What changes the meaning of the weights without changing their shapes, besides each layer's own.
+SETTINGS: dict[str, Callable[[DecoderConfig], object]] = {
+    "norm epsilon": lambda config: config.norm_eps,
+    "activation function": lambda config: config.activation,
+    "attention scale": lambda config: config.attention_scale,
+    "soft cap of attention": lambda config: config.attention_cap,
+    "soft cap of the logits": lambda config: config.logit_cap,
+    "LongRoPE threshold": lambda config: max(config.turning_points, default=None),
 }
 
 
@@ -58,12 +64,29 @@ def require_equal(meaning: str, first: Checkpoint, other: Checkpoint, field: str
         )
 
 
-def doubts(models: Sequence[Checkpoint]) -> Iterator[str]:
+def disagreement(models: Sequence[Checkpoint]) -> str | None:
+    """The first setting that makes the weights of two of the models mean different things."""
     first, *others = models
     for other in others:
-        for meaning, setting in SHOULD_AGREE.items():
-            if setting(first.config) != setting(other.config):
-                yield f"the {meaning} of {first.name} and {other.name} differ; the first's are kept"
+        ours, theirs = first.config, other.config
+        settings: list[tuple[str, object, object]] = []
+        for number, (a, b) in enumerate(zip(ours.blocks, theirs.blocks, strict=False)):
+            settings.append((f"RoPE of layer {number}", a.rotary, b.rotary))
+            settings.append((f"attention window of layer {number}", a.window, b.window))
+        settings += [(meaning, get(ours), get(theirs)) for meaning, get in SETTINGS.items()]
+        for meaning, *values in settings:
+            if values[0] != values[1]:
+                one, two = map(_described, values)
+                two = "scaled otherwise" if one == two else two
+                return f"the {meaning} is {one} in {first.name} and {two} in {other.name}"
+    return None
+
+
+def _described(setting: object) -> str:
+    if not isinstance(setting, Rotary):
+        return str(setting or "none")
+    scaling = f" with {setting.kind} scaling by {setting.factor:g}" * (setting.kind != "default")
+    return f"theta {setting.theta:.10g}{scaling}"
 
 
 def _tokens(model: Checkpoint) -> dict[int, str]:

@@ -1,6 +1,5 @@
 """Which tensors of which models make up each tensor of a merge, and with what parameters."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
@@ -8,11 +7,10 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from engine.errors import InputError
+from engine.merge.compatibility import LAYER, disagreement
 from engine.merge.methods import METHODS
 from engine.models.checkpoint import Checkpoint
-from engine.models.config import HEAD, DecoderConfig
-
-LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # its number, in a tensor's name
+from engine.models.config import HEAD, DecoderConfig, Layer
 
 
 class Rule(NamedTuple):
@@ -53,18 +51,27 @@ class Layout:
     method: str
     slices: Sequence[Slice]
     parameters: Parameters
+    base: Checkpoint | None = None  # if the user has named one
 
     @property
     def models(self) -> list[Checkpoint]:
         return list(dict.fromkeys(x.model for part in self.slices for x in part.sources))
 
     @property
+    def reference(self) -> Checkpoint:
+        """The model whose configuration the result has: the base, where the inputs' disagree."""
+        return self.base if self.base and disagreement(self.models) else self.models[0]
+
+    @property
     def config(self) -> DecoderConfig:
         """If any model has a head of its own, the others' embeddings stand for theirs."""
-        leads = [(part.sources[0], part.layers) for part in self.slices]
-        blocks = [block for x, n in leads for block in x.model.config.blocks[x.first_layer :][:n]]
+        reference, blocks = self.reference.config, list[Layer]()
+        for part in self.slices:
+            lead, _, first = part.sources[0]
+            config = reference if reference.layers == lead.config.layers else lead.config
+            blocks += config.blocks[first:][: part.layers]
         tied = all(model.config.tied for model in self.models)
-        return replace(self.models[0].config, blocks=tuple(blocks), tied=tied)
+        return replace(reference, blocks=tuple(blocks), tied=tied)
 
     def blends(self) -> Iterator[Blend]:
         """The embeddings come from the first slice's models, and the head from the last's."""

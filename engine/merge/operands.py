@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from engine.formats.weights import Form, Weights, spans
 from engine.graph import dtypes
-from engine.graph.dtypes import DType, HostArray
+from engine.graph.dtypes import HostArray
 from engine.graph.shapes import static
 from engine.graph.tensor import Tensor
 from engine.ops.views import split
@@ -28,10 +28,10 @@ def changes(base: Tensor, models: Sequence[Tensor]) -> list[Tensor]:
     return [model.to(dtypes.float32) - base.to(dtypes.float32) for model in models]
 
 
-def _weighted_sum(*operands: Tensor, dtype: DType) -> list[Tensor]:
+def _weighted_sum(*operands: Tensor) -> list[Tensor]:
     """Of the second half of `operands`, with the first half for factors."""
     count = len(operands) // 2
-    return [total([operands[i] * operands[count + i] for i in range(count)]).to(dtype)]
+    return [total([operands[i] * operands[count + i] for i in range(count)])]
 
 
 def _inner_products(*pieces: Tensor, of_changes: bool) -> list[Tensor]:
@@ -66,10 +66,10 @@ class Operands:
         )
         for pieces in self.pieces():
             part, start = by_row[:, start : start + len(pieces[0])], start + len(pieces[0])
-            if count == 1 and pieces[0].dtype == self.result.dtype and (part == 1).all():
+            if count == 1 and (part == 1).all():
                 yield pieces[0]
             else:
-                yield from self.offload(_weighted_sum, *part, *pieces, dtype=self.result.dtype)
+                yield from self.offload(_weighted_sum, *part, *pieces)
 
     def inner_products(self, *, of_changes: bool) -> HostArray:
         """(rows, n, n), of the n tensors or of the n changes from the base."""

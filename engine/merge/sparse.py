@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.formats.weights import spans
-from engine.graph.dtypes import DType, HostArray
+from engine.graph.dtypes import HostArray
 from engine.graph.shapes import volume
 from engine.graph.tensor import Tensor
 from engine.merge.operands import Operands, changes, entries, total
@@ -122,7 +122,6 @@ def _combined(
     keeps: Callable[..., Tensor] | None,
     elect: bool,
     normalize: bool,
-    dtype: DType,
 ) -> list[Tensor]:
     sifted = _sifted(bounds, marks, base, *models, keeps=keeps)
     votes = [change * factor for change, factor in zip(sifted, entries(factors), strict=True)]
@@ -138,7 +137,7 @@ def _combined(
         change, divisor = total(votes), total(entries(weights))
     if normalize:
         change = change / where(_size(divisor) < 1e-8, 1, divisor)
-    return [(base + change * strength).to(dtype)]
+    return [base + change * strength]
 
 
 def add_changes(
@@ -160,6 +159,4 @@ def add_changes(
     numbers = (factors, weights, np.array([shared["lambda"]], np.float32), bounds)
     settings = {"keeps": keeps, "elect": elect, "normalize": bool(shared["normalize"])}
     for mark, pieces in zip(marks, operands.pieces(), strict=True):
-        yield from operands.offload(
-            _combined, *numbers, mark, *pieces, **settings, dtype=operands.result.dtype
-        )
+        yield from operands.offload(_combined, *numbers, mark, *pieces, **settings)

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from engine.backends.protocol import Backend
 from engine.formats.tokenizer import SavedTemplate
-from engine.formats.weights import Form, finite
-from engine.graph.dtypes import DType
+from engine.formats.weights import Form
+from engine.graph.dtypes import HALVES, DType
 from engine.merge.layout import Blend, Layout, Slice, Source
 from engine.merge.methods import METHODS
 from engine.merge.operands import Operands
 from engine.models.checkpoint import Checkpoint
+from engine.models.narrowing import narrowed, rounding_seed
 from engine.models.saving import saving
 from engine.runtime.offload import Offload
 from engine.seeds import Purpose, stream
@@ -42,6 +43,18 @@ class Merge:
         shapes = {model: model.shapes() for model in self.layout.models}
         return sum(math.prod(shapes[x][name]) for x, name in (b.tensors[0] for b in self.blends))
 
+    @cached_property
+    def rounding_seed(self) -> int | None:
+        is_copy = all(blend.own == [{"scale": 1}] for blend in self.blends)
+        return rounding_seed(self.layout.models, self.seed, blended=not is_copy)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether the result depends on the seed."""
+        stored = self.layout.models[0].base.weights(quantized=True).forms.values()
+        narrows = any((self.dtype or form.dtype) in HALVES for form in stored)
+        return self.layout.method.startswith("dare") or (narrows and self.rounding_seed is not None)
+
     @property
     def speaker(self) -> Checkpoint:
         return self.tokenizer_from or (self._speakers() or self.layout.models)[0]
@@ -62,7 +75,7 @@ class Merge:
     def write(self, output: Path, backend: Backend, advance: Callable[[int], None]) -> list[Form]:
         """Returns what it wrote, the embeddings first."""
         layout, offload = self.layout, Offload(backend)
-        first, weights = layout.models[0], {x: x.merged(offload) for x in layout.models}
+        weights = {x: x.merged(offload) for x in layout.models}
 
         def form(blend: Blend) -> Form:
             model, name = blend.tensors[0]
@@ -72,11 +85,12 @@ class Merge:
         forms = {blend.name: form(blend) for blend in self.blends}
         tokenizer = self.speaker.tokenizer
         tokenizer = tokenizer.with_template(self.template) if self.template else tokenizer
-        with saving(output, forms, layout.config, first.base, tokenizer) as write:
+        with saving(output, forms, layout.config, layout.reference.base, tokenizer) as write:
             for number, (name, inputs, shared, own) in enumerate(self.blends):
                 tensors = [(weights[model], tensor) for model, tensor in inputs]
                 random = stream(self.seed, Purpose.MERGE, number)
                 operands = Operands(tensors, forms[name], shared, own, random, offload)
-                write(name, finite(name, METHODS[layout.method].combine(operands)))
+                pieces = METHODS[layout.method].combine(operands)
+                write(name, narrowed(name, forms[name], pieces, self.rounding_seed))
                 advance(forms[name].size)
         return list(forms.values())

@@ -12,13 +12,14 @@ import numpy as np
 from engine.backends.cpu.encoding import Rows, encode
 from engine.errors import InputError
 from engine.formats.gguf.container import Stored, write_gguf
-from engine.formats.weights import InMemory, Weights, joined
+from engine.formats.weights import InMemory, Weights, joined, spans
 from engine.graph.dtypes import HostArray
 from engine.models.checkpoint import Checkpoint
 from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION
 from engine.models.gguf_config import ROPE_TENSORS, architecture, describe
 from engine.models.gguf_tensors import GgufLayout
 from engine.models.loading import skeleton
+from engine.models.narrowing import Noise, rounding_seed
 from engine.models.tailoring import frozen_tables
 from engine.nn.adapting import saved_weights
 from engine.nn.lora import B_SUFFIX, EMBEDDING_B
@@ -43,7 +44,10 @@ def write_model(
     weights = joined(InMemory(derived), layout.to_gguf(model.merged(offload), model.shapes()))
     metadata = {"general.type": "model", **sizes, **chat.metadata}
     importance = {layout.name(name): columns for name, columns in importance.items()}
-    return _write(path, model, metadata, weights, file_type, importance, advance)
+    # It is rearranged as the weights are, so that each is rounded as `merge` rounds it.
+    seed, shapes = rounding_seed([model]), model.shapes()
+    noise = None if seed is None else layout.to_gguf(Noise(shapes, seed), shapes)
+    return _write(path, model, metadata, weights, noise, file_type, importance, advance)
 
 
 def lora_factors(model: Checkpoint) -> Weights:
@@ -82,7 +86,21 @@ def write_adapter(
     metadata = {"general.type": "adapter", "adapter.type": "lora", ALPHA: alpha}
     metadata |= {"general.base_model.count": 1, BASE: model.base.name}
     metadata |= {REVISION: model.base.revision} if model.base.revision else {}
-    return _write(path, model, metadata, lora_factors(model), file_type, {}, advance)
+    factors = _balanced(lora_factors(model)) if file_type == "q8_0" else lora_factors(model)
+    return _write(path, model, metadata, factors, Noise(factors.shapes, 0), file_type, {}, advance)
+
+
+def _balanced(factors: Weights) -> Weights:
+    """The same products, of an A and a B that are about equally large.
+
+    Q8_0's scales are fp16, in which those of a briefly trained B would be zero.
+    """
+    balanced = {}
+    for layer in dict.fromkeys(name.rpartition(".")[0] for name in factors.forms):
+        a, b = (factors.read(f"{layer}.lora_{factor}") for factor in "ab")
+        shift = (math.frexp(abs(a).max())[1] - math.frexp(abs(b).max())[1]) // 2
+        balanced |= {f"{layer}.lora_a": np.ldexp(a, -shift), f"{layer}.lora_b": np.ldexp(b, shift)}
+    return InMemory(balanced)
 
 
 def _write(
@@ -90,6 +108,7 @@ def _write(
     model: Checkpoint,
     metadata: Mapping[str, Any],
     weights: Weights,
+    noise: Weights | None,
     file_type: str,
     importance: Importance,
     advance: Callable[[int], None],
@@ -104,11 +123,13 @@ def _write(
 
     def pieces() -> Iterator[Rows]:
         for name, tensor in tensors.items():
-            for piece in weights.pieces(name):
+            for span in spans(tensor.shape):
                 owners.append(name)
-                yield Rows(
-                    np.atleast_2d(piece), tensor.kind, tensor.row_bytes, importance.get(name)
+                values = np.atleast_2d(weights.rows(name, *span))
+                draws = (
+                    noise.rows(name, *span) if noise and tensor.kind in ("F16", "BF16") else None
                 )
+                yield Rows(values, tensor.kind, tensor.row_bytes, importance.get(name), draws)
 
     def encoded() -> Iterator[HostArray]:
         for data, *squares in encode(pieces()):

@@ -7,11 +7,12 @@ import numpy as np
 
 from engine.formats import bitsandbytes
 from engine.formats.safetensors import CODES
-from engine.formats.weights import Form, Weights, finite, reoriented
+from engine.formats.weights import Form, Weights, reoriented
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.models.checkpoint import Checkpoint
 from engine.models.loading import in_nf4, quantized_matrices, skeleton
+from engine.models.narrowing import narrowed, rounding_seed
 from engine.models.quantizing import in_blocks, magnitudes, paired_codes, steps_up
 from engine.models.saving import saving
 from engine.ops.elementwise import where
@@ -102,7 +103,7 @@ def write_model(
     for name in model.shapes():
         parts = bitsandbytes.saved_forms(weights.forms[name]) if name in quantized else {}
         forms |= {name + x: part for x, part in parts.items()} or {name: weights.forms[name]}
-    written = []
+    written, seed = [], rounding_seed([model])
     with (
         saving(output, forms, target.config, model.base, model.tokenizer) as write,
         np.errstate(invalid="ignore"),
@@ -111,8 +112,8 @@ def write_model(
             if name in quantized:
                 written.append(_write_matrix(name, weights, importance.get(name), write, offload))
             else:
-                write(name, finite(name, weights.pieces(name)))
                 form = forms[name]
+                write(name, narrowed(name, form, weights.pieces(name), seed))
                 written.append(Written(name, CODES[form.dtype], form.size, form.nbytes, 0.0))
             advance(written[-1].size)
     return written

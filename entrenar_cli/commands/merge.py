@@ -51,15 +51,21 @@ def run(
         merge = MergekitFile(files[0], terminal).merge()
     else:
         merge = _from_flags(inputs, flags, bool(dtype) and not flags.base, terminal)
-    if seed is not None and not merge.layout.method.startswith("dare"):
-        raise InputError(f"--seed has no effect, as {merge.layout.method} draws nothing at random")
     merge = replace(merge, dtype=dtypes.BY_NAME[dtype] if dtype else merge.dtype, seed=seed or 0)
 
-    models = list(dict.fromkeys([*merge.layout.models, merge.speaker]))
+    models = list(dict.fromkeys([*merge.layout.models, merge.layout.reference, merge.speaker]))
     compatibility.require_alike(models)
-    for doubt in (*compatibility.doubts(merge.layout.models), *merge.doubts()):
+    if difference := compatibility.disagreement(merge.layout.models):
+        if merge.layout.base is None:
+            key = "base_model" if files else "--base"
+            message = f"{difference}; give the model whose settings the result should have as {key}"
+            raise InputError(message, *files)
+        terminal.warn(f"{difference}; the result has the settings of {merge.layout.base.name}")
+    for doubt in merge.doubts():
         terminal.warn(doubt)
     check_model_folder(output, [*files, *(x for model in models for x in model.files())], overwrite)
+    if seed is not None and not merge.is_random:
+        raise InputError("--seed has no effect: only DARE and stochastic rounding draw at random")
     terminal.result(*write(merge, output, backend, terminal))
 
 
@@ -134,13 +140,17 @@ def _from_flags(inputs: Sequence[str], flags: Flags, converting: bool, terminal:
         sources.append(Source(model, {key: [Rule([own[key][number]])] for key in own}))
     for source in sources:
         compatibility.require_equal("number of layers", sources[0].model, source.model, "layers")
-    return Merge(Layout(name, [Slice(sources, sources[0].model.config.layers, {})], shared))
+    whole = Slice(sources, sources[0].model.config.layers, {})
+    return Merge(Layout(name, [whole], shared, Checkpoint.open(flags.base) if flags.base else None))
 
 
 def _base(method: str, models: Sequence[Checkpoint], flags: Flags) -> Checkpoint | None:
-    """What the method starts from. --base is also what adapters are applied to."""
+    """What the method starts from. --base is also what adapters are applied to.
+
+    With any method, it settles whose configuration the result has.
+    """
     if not METHODS[method].has_base or (method == "slerp" and len(models) > 1):
-        if not any(model.adapter for model in models):
+        if not any(model.adapter for model in models) and not compatibility.disagreement(models):
             _refuse_given(flags, ["base"], f"with {method} of these whole models")
         return models[0] if method == "slerp" else None
     if flags.base:

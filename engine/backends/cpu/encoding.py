@@ -1,19 +1,21 @@
-"""Encoding matrices as ggml's tensor types, on every core."""
+"""Encoding weights for storage: as 16-bit floats, and as ggml's tensor types on every core."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
+from engine.backends.cpu.machine_code import converts_float16
 from engine.backends.cpu.native import KernelModule, Launch, NativeKernel
 from engine.backends.host import worker_count
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
-from engine.graph.dtypes import HostArray
+from engine.graph.dtypes import DType, HostArray
 
-ggml = KernelModule("ggml")
+ggml, rounding = map(KernelModule, ("ggml", "rounding"))
 
 FLOATS = {"F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
 GROUP, K_BLOCK = 32, 256  # values
@@ -24,6 +26,7 @@ class Rows(NamedTuple):
     kind: str  # such as Q4_K
     row_bytes: int
     importance: HostArray | None = None  # float32: how much an error in each column matters
+    noise: HostArray | None = None  # for F16 and BF16; see `narrow`
 
 
 class Encoded(NamedTuple):
@@ -32,34 +35,72 @@ class Encoded(NamedTuple):
     squared_length: float  # of the values
 
 
+def narrow(values: HostArray, dtype: DType, noise: HostArray | None) -> HostArray:
+    """`values` in a 16-bit type: rounded stochastically by a uint16 for each, or else to nearest.
+
+    Either way, a value that the type holds keeps its bits, and the same ones overflow.
+    """
+    matrix, held = values.reshape(-1, values.shape[-1]), dtype
+    if not converts_float16():
+        matrix, held = matrix.astype(np.float32), dtypes.float32
+    output, sums = np.empty(matrix.shape, held), np.empty((len(matrix), 2), np.float32)
+    _conversion(matrix, output, sums, dtype, noise).run()
+    with np.errstate(over="ignore"):
+        return output.astype(dtype, copy=False).reshape(values.shape)
+
+
 def encode(pieces: Iterable[Rows]) -> Iterator[Encoded]:
     """Each piece takes one core, so that the caller reads and writes while others are encoded."""
     with ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar") as threads:
         pending: deque[Future[Encoded]] = deque()
         for piece in pieces:
-            pending.append(threads.submit(_Job(*piece).run))
+            pending.append(threads.submit(_Job(piece).run))
             if len(pending) > worker_count():
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
-class _Job:
-    """The launches for one piece. Making it compiles any kernel that is missing."""
+class _Call(NamedTuple):
+    """A kernel's launch, with the arrays that it points into. Making it compiles the kernel."""
 
-    def __init__(self, values: HostArray, kind: str, row_bytes: int, importance: HostArray | None):
-        self.launches: list[tuple[Launch, object]] = []  # each with the arrays that it points into
-        self.data, self.importance = np.empty((len(values), row_bytes), np.uint8), importance
-        self.errors, self.lengths = np.empty((2, len(values)), np.float32)
+    launch: Launch
+    arguments: object
+
+    @staticmethod
+    def of(kernel: NativeKernel, items: int, *arguments: HostArray | float | None) -> "_Call":
+        operands = [_lent(x) if isinstance(x, np.ndarray) else x for x in arguments]
+        return _Call(kernel.launch(items, items, *operands), arguments)
+
+    def run(self) -> None:
+        self.launch.run()
+
+
+def _conversion(
+    values: HostArray, output: HostArray, sums: HostArray, dtype: DType, noise: HostArray | None
+) -> _Call:
+    """The call that rounds a matrix to `dtype`. Every weight that is narrowed passes through it."""
+    info, values = ml_dtypes.finfo(dtype), np.ascontiguousarray(values)
+    grid = np.finfo(np.float32).nmant - info.nmant, float(info.smallest_normal), float(info.max)
+    noise = None if noise is None else np.ascontiguousarray(noise).reshape(values.shape)
+    return _Call.of(rounding.convert, len(values), values, output, sums, noise, *grid)
+
+
+class _Job:
+    """The calls that encode one piece."""
+
+    def __init__(self, piece: Rows):
+        values, kind, row_bytes, self.importance, noise = piece
+        self.data = np.empty((len(values), row_bytes), np.uint8)
+        sums = np.empty((len(values), 2), np.float32)
+        self.errors, self.lengths = sums.T
         floats = self.data.view(FLOATS[kind]) if kind in FLOATS else np.empty(values.shape, "f")
-        operands = (np.ascontiguousarray(values), floats, self.errors, self.lengths)
-        self._add(ggml.convert, len(values), *operands)
+        self.calls = [_conversion(values, floats, sums, floats.dtype, noise)]
         if kind not in FLOATS:
             self._quantize(floats, bits=int(kind[1]), variant=kind[3])
 
     def run(self) -> Encoded:
-        while self.launches:
-            launch, _arrays = self.launches.pop(0)
-            launch.run()
+        while self.calls:
+            self.calls.pop(0).run()
         return Encoded(self.data, *(x.sum(dtype=np.float64) for x in (self.errors, self.lengths)))
 
     def _quantize(self, x: HostArray, bits: int, variant: str) -> None:
@@ -83,8 +124,7 @@ class _Job:
                 self._add(ggml.small_blocks, blocks, x, grids, levels, *results, *settings)
 
     def _add(self, kernel: NativeKernel, items: int, *arguments: HostArray | int) -> None:
-        operands = [x if isinstance(x, int) else _lent(x) for x in arguments]
-        self.launches.append((kernel.launch(items, items, *operands), arguments))
+        self.calls.append(_Call.of(kernel, items, *arguments))
 
 
 def _lent(values: HostArray) -> Array:

@@ -58,6 +58,7 @@ float32_at = _pointer_to(types.CPointer(types.float32), FLOAT)
 bfloat16_at, float16_at = _pointer_to(BFLOAT16, SHORT), _pointer_to(FLOAT16, SHORT)
 int32_at = _pointer_to(types.CPointer(types.int32), INTEGER)
 int64_at = _pointer_to(types.CPointer(types.int64), WORD)
+uint16_at = _pointer_to(types.CPointer(types.uint16), SHORT)
 uint8_at = bool_at = _pointer_to(types.CPointer(types.uint8), ir.IntType(8))
 
 
@@ -87,6 +88,11 @@ def round_to_float16(builder: Any, x: Any) -> Any:
 @_primitive(types.float32, types.int32)
 def float_from_bits(builder: Any, bits: Any) -> Any:
     return builder.bitcast(bits, FLOAT)
+
+
+@_primitive(types.int32, types.float32)
+def bits_of_float(builder: Any, x: Any) -> Any:
+    return builder.bitcast(x, INTEGER)
 
 
 def _choice(name: str) -> Any:

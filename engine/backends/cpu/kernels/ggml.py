@@ -7,7 +7,7 @@ step, is an argument because LLVM would unroll a loop of known length instead of
 import numpy as np
 
 from engine.backends.cpu.compiler import helper, kernel
-from engine.backends.cpu.intrinsics import Pointer, float16_at, float32_at, int32_at, row, uint8_at
+from engine.backends.cpu.intrinsics import Pointer, float16_at, float32_at, int32_at, uint8_at
 from engine.backends.cpu.intrinsics import round_to_float16 as as_stored
 from engine.backends.cpu.kernels.grids import (
     Grid,
@@ -58,19 +58,6 @@ def unit_for(largest: Float, multiples: int) -> Float:
 @helper
 def multiple(x: Float, unit: Float, low: int, high: int) -> int:
     return int(np.rint(clamped(x * reciprocal(unit), np.float32(low), np.float32(high))))
-
-
-@kernel
-def convert(task: Task, x: Matrix, output: Matrix, errors: Matrix, lengths: Matrix) -> None:
-    """From one type of float to another. An item is a row, as are those of both sums of squares."""
-    for r in range(task.start, task.stop):
-        values, stored, error, length = row(x, r), row(output, r), ZERO, ZERO
-        for i in range(x.columns):
-            value = values[i]
-            stored[i] = value
-            change = stored[i] - value
-            error, length = error + change * change, length + value * value
-        at(errors, r)[0], at(lengths, r)[0] = error, length
 
 
 @helper

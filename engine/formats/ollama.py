@@ -10,7 +10,7 @@ Render = Callable[[Sequence[dict[str, str]]], str]  # to the header of the assis
 Joints = dict[tuple[str, str], str]  # the text between two roles' messages; "" is either end
 
 SAMPLES = (("user",), ("user", "assistant", "user", "assistant", "user"))
-STAND_IN = "\ue000"
+STAND_IN = '\ue000aA "<&>\n\ue000'  # which a template that changes a message does not keep
 
 
 def go_template(render: Render) -> str | None:
@@ -48,8 +48,13 @@ def path_beside(gguf_file: Path) -> Path:
     return gguf_file.with_name(gguf_file.name.removesuffix(".gguf") + ".Modelfile")
 
 
-def modelfile(gguf_name: str, template: str | None, stops: Iterable[str]) -> str:
+def modelfile(
+    gguf_name: str, template: str | None, system: str | None, stops: Iterable[str]
+) -> str:
     lines = [f'FROM "./{gguf_name}"', *([f'TEMPLATE """{template}"""'] if template else [])]
+    # The template has the same default, for a prompt that a Modelfile cannot quote.
+    if system and _can_triple_quote(system):
+        lines.append(f'SYSTEM """{system}"""')
     # A value has no escapes. The GGUF file names the same tokens, so one can be left out.
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if can_quote(stop)]
     return "".join(f"{line}\n" for line in lines)
@@ -57,6 +62,11 @@ def modelfile(gguf_name: str, template: str | None, stops: Iterable[str]) -> str
 
 def can_quote(text: str) -> bool:
     return text.isprintable() and '"' not in text
+
+
+def _can_triple_quote(text: str) -> bool:
+    lines = text.replace("\t", " ").split("\n")
+    return '"""' not in text and '"' not in text[0] + text[-1] and all(map(str.isprintable, lines))
 
 
 def _literal(text: str) -> str:

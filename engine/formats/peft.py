@@ -195,6 +195,7 @@ class Base(NamedTuple):
     stop_ids: Sequence[int]
     task: str
     labels: Mapping[str, Any]  # of a classifier, as a model's config.json has them
+    system: str | None  # the default of its chat template
 
 
 def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: Base) -> None:
@@ -250,6 +251,10 @@ def _model_card(settings: LoraSettings, base: Base) -> str:
     if base.labels:
         kind, pipeline, stopping = "AutoModelForSequenceClassification", "text-classification", ""
         options = "".join(f", {key}={base.labels[key]!a}" for key in ("problem_type", "id2label"))
+        options += f", pad_token_id={base.tokenizer.pad_id}"
+    # Indented, so that Markdown takes all of it as text.
+    lines = "".join(f"    {line}\n" for line in (base.system or "").splitlines())
+    system = f"Its chat template has the system prompt of its training as the default:\n\n{lines}\n"
     return f"""\
 ---
 {base_model}library_name: peft
@@ -262,7 +267,7 @@ tags: [lora, {base.task}, entrenar]
 Fine-tuned with entrenar, with rank {settings.rank} and alpha {settings.alpha:g}.
 `{CONFIG}` names the base model and the adapted layers.
 
-```python
+{system if lines else ""}```python
 from peft import PeftModel
 from transformers import {kind}
 

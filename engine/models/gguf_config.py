@@ -1,6 +1,6 @@
 """A model's configuration as GGUF metadata, and the configuration that llama.cpp makes of that."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import astuple, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,8 +119,11 @@ def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) 
     )
 
 
-def check_expressible(config: DecoderConfig, path: Path) -> Iterator[str]:
-    """Refuses a model that llama.cpp would compute otherwise. Yields where it does so only late."""
+def expressible(config: DecoderConfig, path: Path) -> DecoderConfig:
+    """The model with its context capped where llama.cpp, for lack of its windows, would differ.
+
+    One that llama.cpp would compute otherwise from the start is refused.
+    """
     if config.labels:
         raise InputError("GGUF cannot hold a classifier or a regressor; use nf4, or merge it", path)
     metadata, tensors = describe(config)
@@ -139,10 +142,8 @@ def check_expressible(config: DecoderConfig, path: Path) -> Iterator[str]:
     if lost:
         raise InputError(f"GGUF's {architecture(config)} cannot hold this model's {lost[0]}", path)
     reach = [(a.window or config.context, b.window or config.context) for a, b in pairs]
-    if (
-        length := min((min(x) for x in reach if x[0] != x[1]), default=config.context)
-    ) < config.context:
-        yield f"llama.cpp lacks this model's attention windows, and differs after {length:,} tokens"
+    lengths = [min(x) for x in reach if x[0] != x[1]]
+    return replace(config, context=min([config.context, *lengths]))
 
 
 def _alike(a: Rotary | None, b: Rotary | None) -> bool:

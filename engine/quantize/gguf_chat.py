@@ -1,38 +1,71 @@
 """The tokenizer and chat template of a GGUF file, and the Modelfile beside it."""
 
+from datetime import date
 from pathlib import Path
 
 from engine.data.encoding import Encoder
-from engine.data.template import prints_date
+from engine.data.messages import Message
+from engine.data.template import ChatTemplate, prints_date
+from engine.data.template_edits import default_system, with_values
 from engine.formats import ollama
-from engine.formats.gguf.vocabulary import PREFIX, Vocabulary
+from engine.formats.gguf.templates import template_metadata
+from engine.formats.gguf.vocabulary import NAME, PREFIX, Vocabulary
+from engine.formats.tokenizer import SavedTemplate
 from engine.models.config import DecoderConfig
-from engine.models.gguf_config import check_expressible
+from engine.models.gguf_config import architecture, expressible
+
+GREETING: list[Message] = [{"role": "user", "content": "Hello"}]
+NO_MODELFILE = (
+    "Ollama's templates cannot say what this chat template does, so no Modelfile is written"
+)
 
 
 class GgufChatMetadata:
     """What llama.cpp and Ollama need to talk with a model, and where they will do so otherwise."""
 
-    def __init__(self, config: DecoderConfig, encoder: Encoder, folder: Path):
-        self.doubts = list(check_expressible(config, folder))
-        tokenizer, stop_ids = encoder.tokenizer, encoder.stop_ids()
-        vocabulary = Vocabulary(encoder.saved, encoder.vocabulary, tokenizer.opening_ids, stop_ids)
-        self.metadata = vocabulary.metadata
-        self.doubts += vocabulary.doubts
+    def __init__(self, config: DecoderConfig, encoder: Encoder, folder: Path, name: str):
+        context = expressible(config, folder).context
+        self.saved, tokenizer, stop_ids = encoder.saved, encoder.tokenizer, encoder.stop_ids()
+        jinja, bos_ids = tokenizer.template, tokenizer.opening_ids
+        greeting = tokenizer.encode(jinja.render(GREETING))[0] if jinja else bos_ids
+        if greeting[: len(bos_ids)] != bos_ids:
+            bos_ids = []
+        vocabulary = Vocabulary(self.saved, encoder.vocabulary, bos_ids, stop_ids)
+        self.metadata = vocabulary.metadata | {
+            NAME: vocabulary.model_name(Path(name).resolve().name or "model"),
+            f"{architecture(config)}.context_length": context,
+        }
+        if template := self.saved.template:
+            self.metadata |= template_metadata(template, self._overridden(template))
         tokens = self.metadata[PREFIX + "tokens"]
-        self.stops, self.template = [tokens[token] for token in stop_ids], None
-        if not (jinja := tokenizer.template):
-            return
-        bos = "".join(tokens[token] for token in tokenizer.opening_ids)  # which Ollama adds itself
-        self.template = ollama.go_template(
+        self.stops = [tokens[token] for token in stop_ids]
+        bos = "".join(tokens[token] for token in bos_ids)  # which Ollama adds itself
+        self.go_template = jinja and ollama.go_template(
             lambda messages: jinja.render(messages, open_answer=True).removeprefix(bos)
         )
-        if self.template is None:
-            self.doubts.append("the chat template is too intricate to restate in the Modelfile")
-        elif prints_date(encoder.saved.template):
+        self.has_modelfile = bool(self.go_template or not jinja)
+        self.doubts = vocabulary.doubts + [NO_MODELFILE] * (not self.has_modelfile)
+        if self.go_template and prints_date(self.saved.template):
             self.doubts.append("the chat template prints the date, and the Modelfile keeps today's")
-        if not jinja.render([{"role": "user", "content": "Hello"}]).startswith(bos):
-            self.doubts.append(f"llama.cpp starts a chat with {bos}, and this template does not")
+        if context < config.context:
+            self.doubts.append(
+                f"the context is capped at {context:,} tokens, as llama.cpp lacks its windows"
+            )
 
     def modelfile(self, gguf_file: Path) -> str:
-        return ollama.modelfile(gguf_file.name, self.template, self.stops)
+        system = default_system(self.saved.template)
+        return ollama.modelfile(gguf_file.name, self.go_template, system, self.stops)
+
+    def _overridden(self, template: SavedTemplate) -> list[str]:
+        """The variables that llama-server passes unasked, and that would change the prompt."""
+        passed = {"enable_thinking": True, "date_string": f"{date.today():%d %b %Y}"}
+        return [
+            name
+            for name, value in passed.items()
+            if name in template.source
+            and self._greeting(with_values(template, {name: value})) != self._greeting(template)
+        ]
+
+    def _greeting(self, template: SavedTemplate) -> str:
+        compiled = ChatTemplate(template.source, self.saved.special, template.file)
+        return compiled.render(GREETING, open_answer=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from engine.data.labels import Labels
+from engine.data.template_edits import default_system
 from engine.errors import InputError
 from engine.formats import peft
 from engine.formats.tokenizer import TokenizerFolder
@@ -110,6 +111,7 @@ class Tuning:
             stop_ids,
             task,
             self.labels.as_config() if self.labels else {},
+            default_system(self.tokenizer.template),
         )
 
     def save(

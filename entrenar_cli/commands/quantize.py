@@ -108,7 +108,8 @@ class Quantization:
     def chat(self) -> GgufChatMetadata | None:
         if self.adapter_only or self.type == "nf4":
             return None
-        return GgufChatMetadata(self.model.config, self.model.encoder(), self.model.base.folder)
+        model = self.model
+        return GgufChatMetadata(model.config, model.encoder(), model.base.folder, model.name)
 
     def check(self, inputs: Sequence[Path], overwrite: bool) -> None:
         if self.type == "nf4":
@@ -169,16 +170,23 @@ class Quantization:
                 written = gguf.write_model(
                     draft, model, self.chat, self.type, importance, offload, advance
                 )
-                with written_aside(ollama.path_beside(self.output)) as beside:
-                    beside.write_text(self.chat.modelfile(self.output), encoding="utf-8")
+                self._write_modelfile(self.chat)
                 return written
+
+    def _write_modelfile(self, chat: GgufChatMetadata) -> None:
+        path = ollama.path_beside(self.output)
+        if not chat.has_modelfile:  # and an earlier one would prompt this model wrongly
+            return path.unlink(missing_ok=True)
+        with written_aside(path) as draft:
+            draft.write_text(chat.modelfile(self.output), encoding="utf-8")
 
     def _fields(self, tensors: Sequence[Written]) -> dict[str, Any]:
         files = list(self.output.iterdir()) if self.output.is_dir() else [self.output]
         worst = sorted((x for x in tensors if x.error), key=lambda x: -x.error)[:WORST_SHOWN]
+        has_modelfile = self.chat and self.chat.has_modelfile
         return {
             "output": str(self.output),
-            **({"modelfile": str(ollama.path_beside(self.output))} if self.chat else {}),
+            **({"modelfile": str(ollama.path_beside(self.output))} if has_modelfile else {}),
             "type": self.type,
             "bytes": sum(file.stat().st_size for file in files),
             "bits_per_weight": 8 * sum(x.nbytes for x in tensors) / sum(x.size for x in tensors),

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
-
-import numpy as np
 
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder, Question
@@ -21,17 +20,17 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.config import DecoderConfig
 from engine.models.families import read_config
 from engine.models.loading import skeleton
-from engine.models.untrained import untrained_tokens
-from engine.nn.lora import EMBEDDING_A
 from engine.passes.policies import Budget, Policy, parse_policy
 from engine.train.objectives.base import Objective
 from engine.train.schedule import Schedule
 from engine.train.tuning import Tuning
 from entrenar_cli import labelling
-from entrenar_cli.job import adapter, speech
+from entrenar_cli.job import adapter
 from entrenar_cli.job.data import load_data
 from entrenar_cli.job.objective import make_objective
 from entrenar_cli.job.questions import ask
+from entrenar_cli.job.tokenizer_setup import TokenizerSetup
+from entrenar_cli.job.untrained import with_untrained_tokens
 from entrenar_cli.recipe.loading import LoadedRecipe
 from entrenar_cli.recipe.origins import Origins
 from entrenar_cli.recipe.schema import CheckpointPolicy, Optimizer, Recipe, Training
@@ -41,7 +40,6 @@ from entrenar_cli.users_code import load_policy
 
 TOKENIZER_ENTRY_BYTES = 800  # with its merge rule, and what parsing it leaves behind
 PYARROW_BYTES = 60 << 20
-TOKENS_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,8 @@ class Job:
         recipe, origins = loaded.recipe.model_copy(deep=True), loaded.origins
         with origins.blaming("log"):
             require_clients(recipe.log)
-        policy, tuning = _policy(recipe.checkpoint_policy), _tuning(recipe, origins, terminal)
+        policy = _policy(recipe.checkpoint_policy)
+        tuning, setup = _tuning(recipe, origins, terminal)
         files, data, context = tuning.start.base, recipe.data, tuning.start.config.context
         day = date.fromisoformat(data.date) if data.date else None
         encoder = Encoder(tuning.tokenizer, tuning.vocabulary, context, data.train_on, day)
@@ -91,6 +90,8 @@ class Job:
         )
         train, val = load_data(data, recipe.task.kind.rows, encoder, origins, terminal)
         datasets = [train, val] if val else [train]
+        formats = {name for dataset in datasets for name in dataset.total("shapes")}
+        tuning = replace(tuning, tokenizer=setup.to_save(recipe, formats))
         with origins.blaming("task"):
             tuning = replace(tuning, labels=_labels(recipe, datasets, tuning.start, terminal))
         with origins.blaming("lora"):
@@ -107,9 +108,18 @@ class Job:
         )
         with origins.blaming(recipe.asks_exact_match or "data.val"):
             questions = ask(val, encoder, recipe) if val and not tuning.labels else []
-        return Job(
+        job = Job(
             recipe, tuning, objective, encoder, train, val, questions, schedule, policy, origins
         )
+        with suppress(InputError):  # a plan needs no weights, and whoever does will refuse them
+            return job.with_untrained_tokens(terminal) if files.has_weights else job
+        return job
+
+    def with_untrained_tokens(self, terminal: Terminal) -> Job:
+        """The job that also trains the tokens that the base never learnt. It reads the weights."""
+        may_train, used = self.recipe.model.chat_setup == "auto", self.train.token_ids
+        tuning = with_untrained_tokens(self.tuning, self.encoder, used, may_train, terminal)
+        return replace(self, tuning=tuning)
 
     def open_result(self, folder: Path) -> Checkpoint:
         """An adapter is put on this job's base, which may have moved since it was saved."""
@@ -121,39 +131,15 @@ class Job:
         """For a run that does not load them, if they need no download."""
         try:
             if self.files.has_weights:
-                self.warn_of_untrained(self.tuning.base_weights(), terminal)
+                self.tuning.base_weights()
         except InputError as error:
             terminal.warn(f"training would refuse this model's weights: {error}")
 
     def warn_of_untrained(self, weights: Weights, terminal: Terminal) -> None:
-        config, settings = self.config, self.tuning.settings
-        layer, slots = (
-            config.embeddings.removesuffix(".weight"),
-            self.tuning.attach(skeleton(config)),
-        )
-        used = np.setdiff1d(
-            self.train.token_ids, settings.token_rows.get(layer, []) if settings else []
-        )
-        problem = "adapters on its blocks cannot learn them; set lora.modules_to_save to "
-        problem += f"[{layer.rpartition('.')[2]}{', lm_head' * (not config.labels)}]"
-        if config.embeddings in slots or layer + EMBEDDING_A in slots:
-            used = used[used == config.padding_id] if not config.tied or config.labels else used[:0]
-            problem = (
-                "its row gets no gradient, as it is the pad_token_id of the model's config.json"
-            )
-        if not len(used):
-            return
-        tokenizer = self.encoder.tokenizer if self.encoder.has_tokenizer else None
-        added = tokenizer.added_ids if tokenizer else ()
-        if found := untrained_tokens(weights, config.embeddings, used.astype(int), added):
-            texts = [tokenizer.decode([x], markers=True) if tokenizer else str(x) for x in found]
-            terminal.warn(
-                f"the data uses {counted(len(found), 'token')} that the base model seems never to "
-                f"have trained ({', '.join(texts[:TOKENS_NAMED])}), and {problem}"
-            )
+        pass
 
 
-def _tuning(recipe: Recipe, origins: Origins, terminal: Terminal) -> Tuning:
+def _tuning(recipe: Recipe, origins: Origins, terminal: Terminal) -> tuple[Tuning, TokenizerSetup]:
     model, section = recipe.model, recipe.lora
     files = ModelFiles.open(model.path, model.revision).whole_model()
     if SavedAdapter.find(files):
@@ -170,10 +156,10 @@ def _tuning(recipe: Recipe, origins: Origins, terminal: Terminal) -> Tuning:
     if section and recipe.task.has_head:
         adapter.leave_head_alone(section, origins)
     settings = adapter.settle(section, start, origins, terminal) if section else None
-    tokenizer = speech.with_template(start.tokenizer, recipe.data, origins)
-    with origins.blaming("model.add_tokens"):
-        tokenizer, new_tokens = speech.with_tokens(tokenizer, model.add_tokens, start)
-    return Tuning(start, settings, tokenizer, new_tokens, model.quantize == "nf4")
+    setup = TokenizerSetup.of(recipe, start, origins)
+    return Tuning(
+        start, settings, setup.tokenizer, setup.new_tokens, model.quantize == "nf4"
+    ), setup
 
 
 def _labels(
@@ -208,7 +194,8 @@ def _check_exports(
     if any(export.type not in ("merged", "nf4") for export in recipe.export):
         from engine.quantize.gguf_chat import GgufChatMetadata  # other runs need not import gguf
 
-        for doubt in GgufChatMetadata(tuning.config, encoder, tuning.start.base.folder).doubts:
+        start = tuning.start
+        for doubt in GgufChatMetadata(tuning.config, encoder, start.base.folder, start.name).doubts:
             terminal.warn(doubt)
 
 

@@ -39,6 +39,7 @@ class Model(Section):
     revision: Text = "main"
     quantize: Literal["none", "nf4"] = "none"
     add_tokens: list[Text] = Field(default_factory=list)
+    chat_setup: Literal["auto", "none"] = "auto"
 
 
 def _form(value: Any) -> str:
@@ -133,7 +134,7 @@ class Data(Section):
     system: Text | None = None
     chat_template: Annotated[
         Text | Literal[False] | TemplateFrom | None,
-        expecting("a Jinja file, {from: MODEL} or false"),
+        expecting("a Jinja file, chatml, {from: MODEL} or false"),
     ] = None
     chat_template_kwargs: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] = Field(
         default_factory=dict

@@ -71,6 +71,7 @@ def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
     """Each key that a run pins: a name for what it asks, its section, and its name there."""
     data, model = recipe.data, recipe.model
     yield f"model {model.path}@{model.revision}", model, "revision"
+    yield f"chat setup {model.chat_setup}", model, "chat_setup"
     for source in data.all_sources().values():
         if source.hub:
             yield f"data {source.hub}@{source.revision or 'main'}", source, "revision"

@@ -228,13 +228,17 @@ def test_ollama_makes_the_prompts_that_the_template_does(entrenar, tmp_path, oll
         assert "<s>" + ollama(messages) == expected
 
 
-def test_a_template_that_depends_on_more_than_roles_is_left_to_ollama(entrenar, tmp_path):
-    numbered = "{{ bos_token }}" + models.CHATML.replace("m.role", "loop.index")
-    model = models.save_model(tmp_path / "model", template=numbered)
-    assert "too intricate" in entrenar("quantize", model, "-o", "model.gguf").err
-    assert (
-        Path("model.Modelfile").read_text() == 'FROM "./model.gguf"\nPARAMETER stop "<|im_end|>"\n'
-    )
+@pytest.mark.parametrize(
+    "change", [("m.role", "loop.index"), ("m.content", "m.content | upper")], ids=str
+)
+def test_a_template_that_ollama_cannot_hold_gets_no_modelfile(entrenar, tiny, change):
+    entrenar.json("quantize", tiny, "-o", "model.gguf")
+    model = shutil.copytree(tiny, "model")
+    Path(model, "chat_template.jinja").write_text(models.CHATML.replace(*change))
+    outcome = entrenar("quantize", model, "-o", "model.gguf", "--overwrite", "--json")
+    assert "no Modelfile" in outcome.err
+    assert "modelfile" not in json.loads(outcome.out)
+    assert not Path("model.Modelfile").exists()
 
 
 @pytest.mark.parametrize(

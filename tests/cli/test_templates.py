@@ -226,7 +226,11 @@ def test_a_run_pins_the_date_that_its_template_prints(entrenar, recipe, stock, m
     class Later(date):
         today = classmethod(lambda cls: cls(2099, 1, 2))
 
-    for module in ("entrenar_cli.job.speech", "engine.data.template", "engine.data.encoding"):
+    for module in (
+        "entrenar_cli.job.tokenizer_setup",
+        "engine.data.template",
+        "engine.data.encoding",
+    ):
         monkeypatch.setattr(f"{module}.date", Later)
     assert entrenar.json("validate", "runs/job/recipe.yaml", "--show", 1) == before
     (later,) = entrenar.json("validate", "job.yaml", "--show", 1)["examples"]
@@ -276,7 +280,8 @@ def test_another_template_or_none_is_used_and_saved(entrenar, examples, tiny, tm
 
 def test_a_foreign_templates_end_of_turn_can_be_added(entrenar, recipe, tiny):
     data = {"chat_template": str(TEMPLATES / "gemma.jinja")}
-    assert "will not learn to stop" in entrenar("validate", recipe(data=data)).err
+    shown = entrenar("validate", recipe([turns("red", "cat")], data=data), "--show", 1).out
+    assert "⟦cat<|im_end|>⟧<end_of_turn>" in shown
     model = {"path": str(tiny), "add_tokens": ["<start_of_turn>", "<end_of_turn>"]}
     outcome = entrenar(
         "validate", recipe([turns("red", "cat")], model=model, data=data), "--show", 1

@@ -1,5 +1,6 @@
 """The tokenizer that a GGUF file's metadata describes, as llama.cpp would run it."""
 
+import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,15 +10,18 @@ from gguf import TokenType
 
 from engine.errors import InputError
 from engine.formats.gguf.splitting import SPLITTINGS
+from engine.formats.gguf.templates import read_template
 from engine.formats.gguf.vocabulary import (
     ADD_SPACE,
     MARK_SPACES,
+    NAME,
+    PHI3_NAME,
     PREFIX,
     SPACE,
     SPECIAL_KEYS,
     STOP_KEYS,
-    TEMPLATE_KEY,
     halves,
+    takes_spaces,
 )
 from engine.formats.tokenizer import AddedToken, SavedTemplate
 
@@ -40,8 +44,13 @@ class GgufTokenizer:
             name: self.tokens[ids[key]] for name, key in SPECIAL_KEYS.items() if key in ids
         }
         self.stop_ids: list[int] = [ids[key] for key in STOP_KEYS if key in ids]
-        source = metadata.get(TEMPLATE_KEY)
-        self.template = SavedTemplate(str(source), file) if source else None
+        self.template = read_template(metadata, file)
+        self.is_phi3 = bool(PHI3_NAME.search(str(metadata.get(NAME))))
+
+    def with_template(self, template: SavedTemplate | None) -> "GgufTokenizer":
+        other = copy.copy(self)
+        other.template = template
+        return other
 
     @property
     def definition(self) -> str:
@@ -56,6 +65,7 @@ class GgufTokenizer:
         typed = list(enumerate(zip(self.tokens, self.fields["token_type"], strict=True)))
         added = [
             {"id": i, **AddedToken(i, text, special=kind != TokenType.USER_DEFINED).fields()}
+            | {"rstrip": takes_spaces(text, self.is_phi3)}
             for i, (text, kind) in typed
             if kind in MATCHED_WHOLE
         ]

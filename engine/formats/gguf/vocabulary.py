@@ -11,7 +11,7 @@ from engine.errors import InputError
 from engine.formats.gguf.splitting import Step, identify
 from engine.formats.tokenizer import SavedTokenizer
 
-PREFIX, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
+PREFIX, NAME = "tokenizer.ggml.", "general.name"
 SPECIAL_KEYS = {
     "bos_token": "bos_token_id",
     "eos_token": "eos_token_id",
@@ -23,6 +23,10 @@ SPACE = "▁"  # as SentencePiece writes it
 ADD_SPACE = {"type": "Prepend", "prepend": SPACE}
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 MERGES_CHECKED = 2000
+# In a file with such a name, llama.cpp has the added tokens take the spaces after them, as
+# Phi-3's do. It spares these three, and fails unless they and </s> are all there.
+PHI3_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
+PHI3_SPARED = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Vocabulary:
@@ -58,7 +62,14 @@ class Vocabulary:
             self.types[token["id"]] = (
                 TokenType.CONTROL if control else TokenType.USER_DEFINED
             ).value
-        self._doubt_spaces(lambda x: x["lstrip"] or x["rstrip"] or x["single_word"])
+        self.is_phi3 = self.ids.keys() >= {*PHI3_SPARED, "</s>"} and any(x["rstrip"] for x in added)
+        self._doubt_spaces(
+            lambda x: (
+                x["lstrip"]
+                or x["single_word"]
+                or x["rstrip"] != takes_spaces(x["content"], self.is_phi3)
+            )
+        )
 
         steps = _steps(self.definition.get("pre_tokenizer"))
         is_byte_level = any(step["type"] == "ByteLevel" for step in steps)
@@ -66,8 +77,12 @@ class Vocabulary:
         fields |= {"tokens": tokens, "token_type": self.types}
         fields |= self._special_ids(saved, opening_ids, stop_ids)
         self.metadata = {PREFIX + key: value for key, value in fields.items()}
-        if saved.template:
-            self.metadata[TEMPLATE_KEY] = saved.template.source
+
+    def model_name(self, name: str) -> str:
+        """The name, changed if llama.cpp would take it to mean another tokenizer."""
+        if not self.is_phi3:
+            return PHI3_NAME.sub(r"\1_\2", name)
+        return name if PHI3_NAME.search(name) else f"{name} (Phi-3)"
 
     def _byte_level(self, steps: list[Step]) -> dict[str, Any]:
         # NFC changes only text whose accents are separate characters.
@@ -153,6 +168,11 @@ class Vocabulary:
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(f"this tokenizer cannot go in a GGUF file: {cause}", self.file)
+
+
+def takes_spaces(added_token: str, is_phi3: bool) -> bool:
+    """Whether llama.cpp drops the whitespace that follows the token."""
+    return is_phi3 and added_token not in PHI3_SPARED
 
 
 def halves(text: str, vocabulary: Any) -> Iterator[tuple[str, str]]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from engine.backends.protocol import Backend
+from engine.data.chat_setup import with_turn_as_eos
 from engine.formats.tokenizer import SavedTemplate
 from engine.formats.weights import Form
 from engine.graph.dtypes import HALVES, DType
@@ -84,7 +85,8 @@ class Merge:
 
         forms = {blend.name: form(blend) for blend in self.blends}
         tokenizer = self.speaker.tokenizer
-        tokenizer = tokenizer.with_template(self.template) if self.template else tokenizer
+        if self.template:
+            tokenizer = with_turn_as_eos(tokenizer.with_template(self.template))
         with saving(output, forms, layout.config, layout.reference.base, tokenizer) as write:
             for number, (name, inputs, shared, own) in enumerate(self.blends):
                 tensors = [(weights[model], tensor) for model, tensor in inputs]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.data.encoding import Encoder
+from engine.data.padding import with_pad_token
 from engine.formats import bitsandbytes
 from engine.formats.files import read_json, write_json, written_aside
 from engine.formats.huggingface import (
@@ -23,6 +24,7 @@ from engine.formats.huggingface import (
     is_vision,
 )
 from engine.formats.safetensors import TensorFiles, TensorWriter
+from engine.formats.template_files import OTHERS
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Form
 from engine.graph.dtypes import DType, HostArray
@@ -37,6 +39,8 @@ SHARD_BYTES = 5 * 10**9
 def is_model_file(path: Path) -> bool:
     """Whether `saving` writes files of this name, and so may replace this one."""
     names = (*DESCRIPTIONS, *TOKENIZER_FILES, *PROCESSOR_FILES)
+    if path.name == OTHERS and path.is_dir():
+        return all(x.suffix == ".jinja" for x in path.iterdir())
     return path.is_file() and (path.match("model*.safetensors") or path.name in names)
 
 
@@ -59,7 +63,11 @@ def saving(
     shards = _shards(forms, _shard_bytes(stored, dtype))
     with written_aside(output) as draft:
         draft.mkdir()
-        write_json(draft / CONFIG, _config_json(like.folder / CONFIG, config, dtype))
+        values = _config_json(like.folder / CONFIG, config, dtype)
+        if config.labels and (tokenizer := with_pad_token(tokenizer)).pad_id is not None:
+            for section in (values, values.get("text_config", values)):
+                section["pad_token_id"] = tokenizer.pad_id
+        write_json(draft / CONFIG, values)
         tokenizer.copy_to(draft)
         if not config.labels:
             _write_generation_config(draft, tokenizer.model_folder, config)

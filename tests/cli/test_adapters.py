@@ -330,7 +330,7 @@ def test_new_tokens_are_trained_and_saved(entrenar, recipe, tmp_path, family, co
         assert_all_readers_agree(entrenar, "runs/job", ids)
         entrenar.json("train", job, "--set", "lora.init_from=runs/job", "--epochs", 1, "-o", "more")
         assert_all_readers_agree(entrenar, "more", ids)
-    assert peers.token_ids("runs/job/model-f16.gguf", f"red {NEW[0]}{NEW[count - 1]} cat") == ids
+    assert peers.token_ids("runs/job/model-f16.gguf", f"<s>red {NEW[0]}{NEW[count - 1]} cat") == ids
 
 
 def test_a_new_token_starts_as_the_mean_of_its_pieces(entrenar, recipe, tmp_path):
@@ -404,7 +404,15 @@ def test_tokens_that_the_base_never_trained(entrenar, recipe, tmp_path, damage):
     table = weights["model.embed_tokens.weight"]
     table[1] = 1e-6 * table[1] if damage == "shrunk" else table[327] + 0.01 * table[1]
     save_file(weights, file)
-    assert "never to have trained (<|im_start|>)" in entrenar("train", recipe(model="model")).err
+    outcome = entrenar("train", recipe(model="model", training={"max_steps": 2}))
+    assert "never to have trained (<|im_start|>)" in outcome.err
+    assert "warning" not in outcome.err
+    rows = load_file("runs/job/adapter/adapter_model.safetensors")
+    (row,) = rows["base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"]
+    assert row.norm() > 0.1 * table[5].norm()
+    assert_all_readers_agree(entrenar, "runs/job", [1, *IDS])
+    as_it_is = recipe(model={"path": "model", "chat_setup": "none"})
+    assert "warning: the data uses 1 token" in entrenar("validate", as_it_is).err
     job = recipe(model="model", lora={"modules_to_save": ["embed_tokens", "lm_head"]})
     assert "warning" not in entrenar("validate", job).err
 

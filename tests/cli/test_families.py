@@ -124,7 +124,11 @@ def test_llama_cpp_runs_it_merged_and_with_the_adapter_alone(entrenar, tmp_path,
     assert (outcome.status, "window" in outcome.err) == (0, False), outcome.err
     entrenar.json("quantize", adapter, "-o", "merged.gguf", "--type", "f16")
     entrenar.json("quantize", adapter, "-o", "lora.gguf", "--adapter-only")
-    ids = Tokenizer.from_file(str(model / "tokenizer.json")).encode(PROMPT).ids
+    ids = (
+        Tokenizer.from_file(str(model / "tokenizer.json"))
+        .encode(PROMPT, add_special_tokens=False)
+        .ids
+    )
     plain, adapted = (their_logits(models.load(model, x), ids)[-1] for x in (None, adapter))
     assert relative_error(last_logits("base.gguf", ids), plain) < 1e-5
     assert relative_error(last_logits("lora.gguf", ids), adapted) < 3e-3
@@ -139,17 +143,28 @@ def test_llama_cpp_runs_it_merged_and_with_the_adapter_alone(entrenar, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("name", "status", "cause"),
+    ("name", "cause"),
     [
-        ("mistral, with a window", 0, "differs after 4 tokens"),
-        ("qwen2, with windows", 0, "differs after 3 tokens"),
-        ("qwen3, with biases and its own YaRN", 2, "cannot hold this model's qkv bias"),
-        ("gemma2, scaled otherwise", 2, "cannot hold this model's attention scale"),
+        ("qwen3, with biases and its own YaRN", "cannot hold this model's qkv bias"),
+        ("gemma2, scaled otherwise", "cannot hold this model's attention scale"),
     ],
 )
-def test_what_gguf_cannot_hold(entrenar, tmp_path, name, status, cause):
-    outcome = entrenar("quantize", families.save(tmp_path / "model", name), "-o", "model.gguf")
-    assert (outcome.status, cause in outcome.err) == (status, True), outcome.err
+def test_what_gguf_cannot_hold(entrenar, tmp_path, name, cause):
+    model = families.save(tmp_path / "model", name)
+    assert cause in entrenar.refusal("quantize", model, "-o", "model.gguf")["message"]
+
+
+@pytest.mark.parametrize(
+    ("name", "window"), [("mistral, with a window", 4), ("qwen2, with windows", 3)]
+)
+def test_ggufs_context_is_capped_at_a_window_that_it_lacks(entrenar, tmp_path, name, window):
+    model = families.save(tmp_path / "model", name)
+    data = models.write_rows(Path("rows.jsonl"), [{"input_ids": IDS}])
+    entrenar.json("quantize", model, "-o", "model.gguf", "--type", "f16", "--eval", data)
+    metadata = GgufFile(Path("model.gguf")).metadata
+    assert metadata[f"{metadata['general.architecture']}.context_length"] == window
+    expected = their_logits(models.load(model), IDS[:window])[-1]
+    assert relative_error(last_logits("model.gguf", IDS[:window]), expected) < 3e-3
 
 
 def tensor_types(path):

@@ -111,7 +111,7 @@ def test_f16_gives_transformers_logits(entrenar, tmp_path, monkeypatch, options)
     monkeypatch.setattr(streaming, "PIECE", 200)  # so that pieces end within a head
     model = models.save_model(tmp_path / "model", torch.float16, **options)
     entrenar.json("quantize", model, "-o", "f16.gguf", "--type", "f16")
-    ids = transformers.AutoTokenizer.from_pretrained(model)(PROMPT).input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(model).encode(PROMPT, add_special_tokens=False)
     expected = logits(models.load(model), ids)
     assert distance(our_logits("f16.gguf", ids), expected) < 1e-5
     their_ids, found = peers.last_logits("f16.gguf", PROMPT)
@@ -125,7 +125,7 @@ def test_an_adapter_merged_or_alone_gives_pefts_logits(entrenar, tiny, tmp_path,
     entrenar.json("quantize", tiny, "-o", "base.gguf", "--type", "f16")
     entrenar.json("quantize", adapter, "-o", "merged.gguf", "--type", "f16")
     entrenar.json("quantize", adapter, "-o", "lora.gguf", "--adapter-only")
-    ids = transformers.AutoTokenizer.from_pretrained(tiny)(PROMPT).input_ids
+    ids = transformers.AutoTokenizer.from_pretrained(tiny).encode(PROMPT, add_special_tokens=False)
     expected = logits(models.load(tiny, adapter), ids)
     assert distance(logits(models.load(tiny), ids), expected) > 0.2
     for name, base in [

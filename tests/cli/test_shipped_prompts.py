@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gguf
 import pytest
+import torch
 import transformers
 from tokenizers import AddedToken
 
@@ -13,7 +14,7 @@ from engine.models.opening import open_runnable
 from entrenar_cli.job import Job
 from entrenar_cli.recipe.loading import load_recipe
 from entrenar_cli.terminal import Terminal
-from tests.support import llama_server, models, tokenizers
+from tests.support import llama_server, models, peers, tokenizers
 from tests.support.models import CHATML
 from tests.support.rows import turns
 

@@ -11,6 +11,7 @@ from engine.data.encoding import Encoder
 from engine.errors import InputError
 from engine.formats.huggingface import DESCRIPTIONS, TOKENIZER_FILES, ModelFiles, locate
 from engine.formats.peft import ADAPTER_FILES, SavedAdapter
+from engine.formats.stamps import Stamp, require_unchanged
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Weights
 from engine.graph.dtypes import DType
@@ -29,6 +30,14 @@ class Checkpoint:
     base: ModelFiles
     base_config: DecoderConfig
     adapter: SavedAdapter | None
+    stamps: tuple[Stamp, ...] = ()  # of a local base's files, from when it was opened
+
+    @staticmethod
+    def whole(name: str, files: ModelFiles) -> Checkpoint:
+        """The model that these files hold, with no adapter."""
+        patterns = () if files.revision else (*DESCRIPTIONS, *TOKENIZER_FILES, "*.safetensors")
+        stamps = tuple(Stamp.of(path) for x in patterns for path in files.folder.glob(x))
+        return Checkpoint(name, files, read_config(files), None, stamps)
 
     @staticmethod
     def open(name: str, base: str | None = None, revision: str | None = None) -> Checkpoint:
@@ -42,8 +51,7 @@ class Checkpoint:
                     f"{problem}; name the original, or this one, with --base", adapter.path
                 )
             return replace(model, name=name, adapter=adapter)
-        files = files.whole_model()
-        return Checkpoint(name, files, read_config(files), None)
+        return Checkpoint.whole(name, files.whole_model())
 
     @cached_property
     def config(self) -> DecoderConfig:
@@ -86,6 +94,7 @@ class Checkpoint:
             advice = "name its original with --base" if self.adapter else "use its original"
             raise InputError(f"this model is quantized already; {advice}", self.base.name)
         weights = self.base_weights()
+        require_unchanged(self.stamps)  # from here on, each read checks its own file
         return folded(weights, self.adapter, self.config, offload) if self.adapter else weights
 
     def load(self, backend: Backend, dtype: DType, as_trained: bool = True) -> LanguageModel:
@@ -112,4 +121,4 @@ def open_base(
             raise InputError(message, adapter) from None
     if SavedAdapter.find(files := files.whole_model()):
         raise InputError("a base must be a whole model, and this is an adapter", files.name)
-    return Checkpoint(files.name, files, read_config(files), None)
+    return Checkpoint.whole(files.name, files)

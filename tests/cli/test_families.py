@@ -199,6 +199,19 @@ def test_nf4_is_the_same_model_here_and_in_transformers(entrenar, tmp_path, name
         assert relative_error(our_logits("nf4", IDS), their_logits(peer.train(False), IDS)) < 1e-4
 
 
+def test_the_vision_tower_still_runs_in_an_nf4_model(entrenar, tmp_path):
+    model = families.save(tmp_path / "model", "gemma3, multimodal")
+    entrenar.json("quantize", model, "-o", "nf4", "--type", "nf4")
+    image = torch.randn(1, 3, 8, 8)
+    original, quantized = (
+        transformers.AutoModelForCausalLM.from_pretrained(x, device_map="cpu").get_image_features(
+            image
+        )
+        for x in (model, "nf4")
+    )
+    assert torch.equal(quantized.pooler_output, original.pooler_output)
+
+
 @pytest.mark.parametrize("name", ["gemma2", "smollm3", "gpt2"])
 def test_stacked_layers_keep_their_windows_and_their_rope(entrenar, tmp_path, name):
     model = families.save(tmp_path / "model", name, num_hidden_layers=4)

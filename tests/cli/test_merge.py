@@ -367,6 +367,64 @@ def test_models_that_differ_are_refused(entrenar, tiny, tmp_path):
         assert cause in entrenar.refusal("merge", tiny, other, "-o", "merged")["message"]
 
 
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ({"rope_parameters": {"rope_theta": 5e5}}, "theta 10000 in a and theta 500000 in b"),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "linear scaling by 2 in b"),
+        ({"rms_norm_eps": 0.01}, "norm epsilon is 1e-06 in a and 0.01 in b"),
+        ({"hidden_act": "gelu_new"}, "activation function is silu in a"),
+    ],
+)
+def test_settings_that_differ_are_refused_unless_a_base_settles_them(
+    entrenar, tiny, setting, cause
+):
+    shutil.copytree(tiny, "a")
+    config = Path(shutil.copytree(tiny, "b"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | setting))
+    stacked = [{"sources": [{"model": name, "layer_range": [0, 1]}]} for name in "ab"]
+    for name, base in (("unsettled", None), ("settled", "b")):
+        values = {"merge_method": "passthrough", "slices": stacked, "base_model": base}
+        Path(f"{name}.yaml").write_text(json.dumps(values))
+    for arguments, remedy in {
+        "a b": "--base",
+        "a b --method slerp": "--base",
+        "unsettled.yaml": "base_model",
+    }.items():
+        message = entrenar.refusal("merge", *arguments.split(), "-o", "merged")["message"]
+        assert cause in message
+        assert message.endswith(remedy)
+    for arguments in ("a b --base b", "a --method ties --base b", "settled.yaml"):
+        entrenar.json("merge", *arguments.split(), "-o", "merged", "--overwrite")
+        assert json.loads(Path("merged/config.json").read_text()).items() >= setting.items()
+
+
+@pytest.mark.usefixtures("here")
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("merge_method: task_arithmetic\nparameters: {weight: 0.6, density: 0.5}", "density"),
+        ("merge_method: slerp\nparameters: {t: 0.3, embed_slerp: true}", "embed_slerp"),
+        ("merge_method: slerp\nparameters: {t: 0.3}\nname: blend", "name"),
+    ],
+)
+def test_a_key_that_mergekit_ignores_gives_a_warning(entrenar, text, key):
+    theirs = with_mergekit(f"{text}\nbase_model: a\nmodels: [{{model: a}}, {{model: b}}]")
+    outcome = entrenar("merge", "merge.yaml", "-o", "ours")
+    assert f"{key} has no effect" in outcome.err
+    assert_same("ours", theirs)
+
+
+@pytest.mark.usefixtures("here")
+def test_a_template_can_be_named(entrenar):
+    Path("merge.yaml").write_text(LINEAR + "chat_template: chatml")
+    entrenar.json("merge", "merge.yaml", "-o", "merged")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("merged")
+    assert tokenizer.chat_template != models.CHATML
+    text = tokenizer.apply_chat_template([{"role": "user", "content": "red"}], tokenize=False)
+    assert text == "<|im_start|>user\nred<|im_end|>\n"
+
+
 @pytest.mark.usefixtures("here")
 @pytest.mark.parametrize("method", ["linear", "slerp", "ties", "dare_ties", "model_stock"])
 def test_a_weight_that_is_not_finite_leaves_the_old_output(entrenar, method):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from engine.errors import InputError
 from engine.formats.files import read_json
+from engine.formats.hub import HubRepo
 from engine.formats.safetensors import TensorFiles
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -53,59 +53,80 @@ def is_gguf(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """The files of a model, an adapter or a run."""
+
     name: str  # as `locate` gives it
-    revision: str | None  # the commit, for a model on the Hub
     folder: Path  # holds everything but, until they are asked for, a Hub model's weights
+    repo: HubRepo | None = None
 
     @staticmethod
     def open(name: str, revision: str | None = None) -> ModelFiles:
         folder = Path(name)
         if not folder.is_absolute():
-            # It is slow to import, and often not needed.
-            from huggingface_hub import snapshot_download
-
-            wanted = [
-                *DESCRIPTIONS,
-                *TOKENIZER_FILES,
-                *PROCESSOR_FILES,
-                "adapter_config.json",
-                "entrenar.json",
-            ]
-            with hub_errors(name):
-                folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
-            return ModelFiles(name, folder.name, folder)
+            repo = HubRepo.open(name, "model", revision)
+            repo.download(filter(_is_description, repo.sizes))
+            return ModelFiles(name, repo.folder, repo)
         if is_gguf(folder):
             message = "only eval, generate and inspect take a GGUF file; name what it was made from"
             raise InputError(message, folder)
         if not folder.is_dir():
             message = "expected a folder" if folder.exists() else "there is no such folder"
             raise InputError(message, folder)
-        return ModelFiles(str(folder), None, folder)
+        return ModelFiles(str(folder), folder)
+
+    @property
+    def revision(self) -> str | None:
+        """The commit, for a model on the Hub."""
+        return self.repo.revision if self.repo else None
+
+    @property
+    def subfolder(self) -> str:
+        """What precedes its files' names in a repository on the Hub: `model/` for a run's model."""
+        return f"{self.folder.name}/" if self.repo and self.folder != self.repo.folder else ""
+
+    def within(self, subfolder: str) -> ModelFiles:
+        """The files in one of its folders."""
+        folder = self.folder / subfolder
+        return replace(self, folder=folder) if self.repo else ModelFiles.open(str(folder))
 
     def whole_model(self) -> ModelFiles:
         """These files or, if they are a run that holds a model, that model's."""
         if (self.folder / "model" / CONFIG).exists() and not (self.folder / CONFIG).exists():
-            return ModelFiles.open(str(self.folder / "model"))
+            return self.within("model")
         return self
 
-    def fetch(self, file: str) -> Path:
-        """The path of one file, which is downloaded if need be."""
-        path = self.folder / file
-        if self.revision and not path.exists():
-            with hub_errors(self.name, file=file):
-                from huggingface_hub import hf_hub_download
+    def size(self, file: str) -> int | None:
+        """The size of a file, downloaded or not; None if there is no such file."""
+        if (path := self.folder / file).exists():
+            return path.stat().st_size
+        return self.repo.sizes.get(self.subfolder + file) if self.repo else None
 
-                return Path(hf_hub_download(self.name, file, revision=self.revision))
-        if file == CONFIG and not path.exists() and (self.folder / "metrics.jsonl").exists():
+    def require(self, file: str) -> int:
+        """The size of a file that it must have."""
+        if (size := self.size(file)) is not None:
+            return size
+        if self.repo and not self.repo.is_listed:
+            return self.repo.fetch(self.subfolder + file).stat().st_size
+        if file == CONFIG and (self.folder / "metrics.jsonl").exists():
             diverged = (self.folder / "last-good").exists()
             hint = "; its last-good folder holds one" if diverged else "; train --resume goes on"
             raise InputError(f"this run has no result, as it did not finish{hint}", self.folder)
-        if not path.exists():
-            raise InputError(_missing(file), self.folder)
-        return path
+        raise InputError(_missing(file), self.name if self.repo else self.folder)
+
+    def fetch(self, file: str) -> Path:
+        """The path of one file, which is downloaded if need be."""
+        return self.fetch_all([file])[0]
+
+    def fetch_all(self, files: Sequence[str]) -> list[Path]:
+        """The paths of some files, none of which is downloaded unless it has them all."""
+        for file in files:
+            self.require(file)
+        if self.repo:
+            self.repo.download(self.subfolder + file for file in files)
+        return [self.folder / file for file in files]
 
     def weights(self, quantized: bool = False) -> TensorFiles:
-        return TensorFiles(map(self.fetch, self.shards()), quantized, unused=BUFFERS)
+        return TensorFiles(self.fetch_all(self.shards()), quantized, unused=BUFFERS)
 
     @property
     def has_weights(self) -> bool:
@@ -124,7 +145,7 @@ class ModelFiles:
     def shards(self) -> list[str]:
         """The names of the files that hold its weights."""
         index = self.folder / WEIGHTS_INDEX
-        if not index.exists() or (self.folder / WEIGHTS).exists():
+        if not index.exists() or self.size(WEIGHTS) is not None:
             return [WEIGHTS]
         shards = read_json(index).get("weight_map")
         if not isinstance(shards, dict):
@@ -140,25 +161,8 @@ def _missing(file: str) -> str:
     return f"it has no {file}{reason if file.endswith('.safetensors') else ''}"
 
 
-@contextmanager
-def hub_errors(name: str, kind: str = "model", file: str = CONFIG) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.GatedRepoError:
-        message = f"this {kind} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
-        raise InputError(message, name) from None
-    except errors.RevisionNotFoundError:
-        raise InputError(f"the Hub has no such revision of this {kind}", name) from None
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
-        message = "not a folder or cached, and the Hub is out of reach (is HF_HUB_OFFLINE set?)"
-        raise InputError(message, name) from None
-    except errors.EntryNotFoundError:
-        raise InputError(_missing(file), name) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        message = f"neither a folder here nor a {kind} on the Hub (a private one needs HF_TOKEN)"
-        raise InputError(message, name) from None
-    except errors.HfHubHTTPError as error:
-        message = f"not a folder here, and the Hub answered {error.response.status_code}"
-        raise InputError(message, name) from None
+def _is_description(path: str) -> bool:
+    """Whether a file on the Hub is one of the small ones that describe a model, adapter or run."""
+    name = re.sub(r"^(adapter|model)/", "", path).partition("/")[0]
+    others = ("adapter_config.json", "entrenar.json", "summary.json")
+    return name in (*DESCRIPTIONS, *TOKENIZER_FILES, *PROCESSOR_FILES, *others)

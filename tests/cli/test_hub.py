@@ -12,8 +12,6 @@ import pytest
 import yaml
 from pyarrow import parquet
 
-from engine.errors import InputError
-from engine.formats.hub_data import HubData
 from tests.support import hub, models
 
 CARD = """\
@@ -125,24 +123,3 @@ def test_gated_missing_and_offline_models(online, recipe):
     assert "is gated: accept its terms" in online("validate", job)["error"]["message"]
     assert online("validate", job, HF_TOKEN="secret")["rows"] == 10
     assert "HF_TOKEN" in online("validate", job, "--set", "model=org/absent")["error"]["message"]
-
-
-@pytest.mark.parametrize(
-    ("files", "subset", "split", "expected"),
-    [
-        (["a.jsonl", "dataset_infos.json"], None, "train", ["a.jsonl"]),
-        (["data/train-0.parquet", "data/test-0.parquet"], None, "test", ["data/test-0.parquet"]),
-        (["train/a.csv", "dev/a.csv", "contest.csv"], None, "validation", ["dev/a.csv"]),
-        (["en/train.json", "de/train.json"], "de", "train", ["de/train.json"]),
-        (["en/train.json", "de/train.json"], None, "train", "set subset to one of: en, de"),
-        (["a.csv", "a.jsonl", "requirements.txt"], None, "train", ["a.jsonl"]),
-        (["load.py"], None, "train", "scripts are never run"),
-    ],
-)
-def test_files_are_chosen_by_name_where_there_is_no_card(files, subset, split, expected):
-    data = HubData("org/rows", hub.COMMIT, files)
-    if isinstance(expected, list):
-        assert data.select(subset, split) == expected
-    else:
-        with pytest.raises(InputError, match=expected):
-            data.select(subset, split)

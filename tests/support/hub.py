@@ -17,10 +17,17 @@ FILE = re.compile(r"(?:/datasets)?/(?P<name>[^/]+/[^/]+)/resolve/(?P<at>[^/]+)/(
 
 
 class Handler(BaseHTTPRequestHandler):
-    commit = COMMIT
+    commit, is_cut = COMMIT, False
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        self.server.requests.append(f"{self.command} {path}")
+        fault = self.server.fault(self.server.requests[-1])
+        if fault == "drop":
+            return None
+        if isinstance(fault, int):
+            return self.reply(fault)
+        self.is_cut = fault == "cut"
         found = API.fullmatch(path) or FILE.fullmatch(path)
         folder = found and self.server.root / found["name"]
         if not found or not folder.is_dir():
@@ -65,7 +72,8 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in (headers | ({"X-Error-Code": error} if error else {})).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if self.is_cut else body)
 
     def log_message(self, *arguments):
         pass
@@ -79,7 +87,9 @@ def digest(content):
 def serving(root):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.fetched, server.main = root, set(), COMMIT
-        server.downloads = Counter()
+        server.downloads, server.requests = Counter(), []
+        # For a request, a status to answer with, "drop" for no answer, or "cut" for half of one.
+        server.fault = lambda request: None
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server

@@ -1,0 +1,173 @@
+"""A repository on the Hugging Face Hub at one commit: its listing, downloads and failures."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from engine.errors import InputError
+
+TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+RETRY_SECONDS = (1, 2, 4)  # between requests for a listing; the client retries downloads itself
+
+# It warns of a snapshot without files, which is how a listing is cached.
+logging.getLogger("huggingface_hub._snapshot_download").setLevel(logging.ERROR)
+
+
+@dataclass(frozen=True)
+class HubRepo:
+    """A model's or a data set's files on the Hub, which are downloaded as they are asked for."""
+
+    name: str
+    kind: Literal["model", "dataset"]
+    folder: Path  # its snapshot in the cache
+    sizes: Mapping[str, int] = field(compare=False, repr=False)  # of all its files, by path
+    is_listed: bool = field(default=True, compare=False)  # if not, only cached files are known
+
+    @staticmethod
+    def open(name: str, kind: Literal["model", "dataset"], revision: str | None) -> HubRepo:
+        from huggingface_hub import errors, get_cached_repo_tree  # slow, and often not needed
+
+        if TOKEN.search(name):  # so it is never sent as part of an address
+            raise InputError("this is an access token, not a name; put it in HF_TOKEN", name)
+        with _explained(name, kind):
+            folder = _snapshot(name, kind, revision)
+        try:
+            tree = get_cached_repo_tree(name, repo_type=kind, revision=folder.name)
+        except errors.CachedRepoTreeNotFoundError:  # offline, in a cache that other tools filled
+            files = filter(Path.is_file, folder.rglob("*"))
+            sizes = {str(x.relative_to(folder)): x.stat().st_size for x in files}
+            return HubRepo(name, kind, folder, sizes, is_listed=False)
+        return HubRepo(name, kind, folder, {x.path: x.size for x in tree})
+
+    @property
+    def revision(self) -> str:
+        """The commit's hash."""
+        return self.folder.name
+
+    def download(self, files: Iterable[str]) -> None:
+        """Download those that are not cached, under one progress bar that leaves no line behind."""
+        if not (missing := [x for x in files if not (self.folder / x).exists()]):
+            return
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        total = sum(self.sizes.get(file, 0) for file in missing)
+        style = {"unit": "B", "unit_scale": True, "leave": False}
+        with tqdm(desc=self.name, total=total, **style) as bar:  # type: ignore[no-untyped-call]
+            options = {"repo_type": self.kind, "revision": self.revision, "tqdm_class": _part(bar)}
+            for file in missing:
+                with _explained(self.name, self.kind, file):
+                    hf_hub_download(self.name, file, **options)
+
+    def fetch(self, file: str) -> Path:
+        """The path of one file, which is downloaded if need be."""
+        self.download([file])
+        return self.folder / file
+
+
+def _snapshot(name: str, kind: str, revision: str | None) -> Path:
+    """Resolve a revision to its folder in the cache, and have the commit's listing cached."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    def attempt() -> Path:
+        with disable_progress_bars():
+            return Path(
+                snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=[])
+            )
+
+    for seconds in RETRY_SECONDS:
+        try:
+            return attempt()
+        except OSError as error:
+            if not _is_transient(error.__cause__ or error):
+                raise
+        time.sleep(seconds)
+    return attempt()
+
+
+def _part(bar: Any) -> Any:
+    """A tqdm class for one download, which draws nothing and advances `bar` instead."""
+
+    class Part(type(bar)):  # type: ignore[misc]
+        def __init__(self, **_: Any):
+            super().__init__(disable=True)
+
+        def update(self, n: int = 1) -> None:
+            bar.update(n)
+
+        def update_transfer(self, *_: Any, **__: Any) -> None:
+            """Ignore Xet's second count of the same bytes, which would get a bar of its own."""
+
+        set_transfer_postfix_str = update_transfer
+
+    return Part
+
+
+def _is_transient(error: BaseException) -> bool:
+    """Whether the Hub was busy or the connection dropped, so that a retry may succeed."""
+    from huggingface_hub import errors
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in (408, 429, 500, 502, 503, 504)
+    return isinstance(error, httpx.RemoteProtocolError | httpx.ReadError | httpx.ReadTimeout)
+
+
+@contextmanager
+def _explained(name: str, kind: str, file: str | None = None) -> Iterator[None]:
+    """Turn the client's errors into ones that give the cause and the remedy."""
+    from huggingface_hub import errors
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+
+    try:
+        yield
+    except errors.LocalEntryNotFoundError as error:  # it wraps whatever kept the Hub from answering
+        raise _failure(error.__cause__ or error, name, kind, file) from None
+    except (httpx.HTTPError, errors.HFValidationError, errors.XetDownloadError) as error:
+        raise _failure(error, name, kind, file) from None
+
+
+def _failure(error: BaseException, name: str, kind: str, file: str | None) -> InputError:
+    from huggingface_hub import errors
+
+    kind = kind.replace("dataset", "data set")
+    absent = f"{file} is not cached" if file else "not a folder or cached"
+    match error:
+        case errors.GatedRepoError():
+            message = f"this {kind} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            message = f"the Hub has no such revision of this {kind}"
+        case errors.RemoteEntryNotFoundError():
+            message = f"it has no {file}"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            message = f"neither a folder here nor a {kind} on the Hub"
+            message += " (a private one needs HF_TOKEN)"
+        case errors.OfflineModeIsEnabled():
+            message = f"{absent}, and HF_HUB_OFFLINE is set; unset it for one run, to download it"
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            said = f" ({error.server_message})" if error.server_message else ""
+            message = f"{absent}, and the Hub answered {status}{said}; {_remedy(status, kind)}"
+        case _ if _is_transient(error):
+            message = f"{absent}, and the connection to the Hub keeps dropping ({error}); try again"
+        case _:
+            message = f"{absent}, and the Hub is out of reach ({error}); "
+            message += "check the network, any proxy, and HF_ENDPOINT"
+    return InputError(message, name)
+
+
+def _remedy(status: int, kind: str) -> str:
+    return {
+        401: "HF_TOKEN is missing, wrong or expired",
+        403: f"give the token in HF_TOKEN permission to read this {kind} (a fine-grained token "
+        "needs one for gated repositories), at huggingface.co/settings/tokens",
+        429: "that is its rate limit: wait a few minutes, or set HF_TOKEN for a higher one",
+    }.get(status, "try again later")

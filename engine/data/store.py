@@ -10,7 +10,6 @@ import json
 import mmap
 import os
 import struct
-import time
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -37,7 +36,6 @@ PACKED_ROW = struct.Struct("<qQq7i")
 FOOTER = struct.Struct(
     "<QQII"
 )  # where the index starts, the rows, the version, a checksum of index and notes
-KEPT_SECONDS = 30 * 24 * 3600  # after its last use
 
 
 def _packed(example: Example) -> bytes:
@@ -61,10 +59,6 @@ def write_store(
     path: Path, rows: Iterable[tuple[int, int, Example]], notes: Callable[[], Mapping[str, Any]]
 ) -> None:
     """Each row comes with its file's number and its line. `notes` is called after the last."""
-    for old in path.parent.iterdir():
-        with suppress(OSError):
-            if time.time() - old.stat().st_mtime > KEPT_SECONDS:
-                old.unlink()
     index, start = bytearray(), 0
     with written_aside(path) as draft, draft.open("wb") as file:
         for number, line, example in rows:

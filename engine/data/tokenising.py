@@ -58,13 +58,21 @@ def tokenised(
         cache_folder("data") / _key(source, encoder, limit),
         [x.name for x in source.files],
     )
-    with suppress(OSError, ValueError):
-        return Store(path, names)
-    with suppress(_BadRowsError):
+    with suppress(OSError):
+        try:
+            return Store(path, names)
+        except ValueError:  # it may be a link into a read-only cache
+            path.unlink()
+    try:
         reading = _Reading(source, encoder, limit, problems)
         write_store(path, reading.rows(report), reading.notes)
         return Store(path, names)
-    return None
+    except _BadRowsError:
+        return None
+    except FileNotFoundError as error:
+        if error.filename not in (str(path), str(path.resolve())):
+            raise
+    return tokenised(source, encoder, limit, problems, report)  # the cache was deleted meanwhile
 
 
 def _key(source: Source, encoder: Encoder, limit: LengthLimit) -> str:

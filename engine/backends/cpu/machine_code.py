@@ -4,7 +4,9 @@ Numba has a cache of its own, but starting Numba to read it takes a second.
 """
 
 import hashlib
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -24,16 +26,18 @@ def entry_address(imports: str, statements: tuple[str, ...], in_order: bool = Fa
     Unless `in_order`, sums may be regrouped, without which a reduction does not vectorise.
     """
     name = "kernel_" + _digest("\n".join([imports, *statements, str(in_order)]).encode())
-    path = _folder() / name
-    saved = path.read_bytes() if path.exists() else b""
+    saved = b""
+    with suppress(OSError):
+        saved = (cache_folder("cpu", _toolchain_key()) / name).read_bytes()
     code = saved[DIGEST:]
     if saved[:DIGEST] != _digest(code).encode():
         from engine.backends.cpu.compiler import object_code
 
         code = object_code(name, imports, statements, target_machine(), in_order)
-        draft = path.with_suffix(f".{uuid4().hex}")
-        draft.write_bytes(_digest(code).encode() + code)
-        draft.replace(path)
+        with suppress(OSError):  # it is then compiled again in the next run
+            draft = cache_folder("cpu", _toolchain_key()) / f"{name}.{uuid4().hex}"
+            draft.write_bytes(_digest(code).encode() + code)
+            draft.replace(draft.with_name(name))
     _linker().add_object_file(binding.ObjectFileRef.from_data(code))
     _linker().finalize_object()
     return int(_linker().get_function_address(name))
@@ -61,11 +65,11 @@ def _linker() -> Any:
 
 
 @cache
-def _folder() -> Path:
+def _toolchain_key() -> str:
     # A kernel's name does not cover the functions that it calls, so any change counts.
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    toolchain = " ".join([llvmlite.__version__, *_processor()]).encode()
-    return cache_folder("cpu", _digest(b"".join([toolchain, *sources])))
+    toolchain = " ".join([version("numba"), llvmlite.__version__, *_processor()]).encode()
+    return _digest(b"".join([toolchain, *sources]))
 
 
 def _digest(content: bytes) -> str:

@@ -18,6 +18,7 @@ from engine.backends.cuda.launches import (
     Launch,
 )
 from engine.backends.cuda.wheels import import_cupy
+from engine.cache import cache_folder
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 
@@ -139,6 +140,7 @@ class Gpu:
         match launch:
             case KernelLaunch(source, name, blocks, threads, arguments):
                 if (source, name) not in self._kernels:
+                    cache_folder("cuda")  # CuPy writes there, and it may have been deleted
                     module = cupy.RawModule(code=source, options=("--std=c++17",))
                     self._kernels[source, name] = module.get_function(name)
                 return partial(self._kernels[source, name], (blocks,), (threads,), arguments)

@@ -77,6 +77,7 @@ class WeightsAndBiases:
 
 class MLflow:
     def __init__(self, run: Run):
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # if ./mlruns is in use already
         import mlflow
 
         experiment = mlflow.set_experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME", PROJECT))

@@ -5,10 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import MappingProxyType
+from typing import Self
 
 
 class EntrenarError(Exception):
-    """A failure with a message for the user and, where known, the place that caused it."""
+    """A failure with a message for the user and, where known, the place that caused it.
+
+    The message is shown as one line, whatever it quotes. Further lines are the exception's notes.
+    """
 
     status = 1  # for the process to exit with
     result: Mapping[str, object] = MappingProxyType({})  # what was achieved all the same
@@ -18,6 +22,11 @@ class EntrenarError(Exception):
         self.message = message
         self.file = None if file is None else str(file)
         self.line = line
+
+    def with_notes(self, lines: Iterable[str]) -> Self:
+        for line in lines:
+            self.add_note(line)
+        return self
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
@@ -46,8 +55,10 @@ class RankError(EntrenarError):
     """Another rank's failure, which ends this one too."""
 
     def __init__(self, message: str, file: str | None, line: int | None, status: int):
-        super().__init__(message, file, line)
+        first, *others = message.split("\n")
+        super().__init__(first, file, line)
         self.status = status
+        self.with_notes(text.removeprefix("  ") for text in others)
 
 
 class ShortfallError(EntrenarError):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import typer
 
 from entrenar_cli.stopping import status_of
-from entrenar_cli.terminal import Terminal
+from entrenar_cli.terminal import Terminal, one_line
 
 
 class Ending(NamedTuple):
@@ -39,6 +39,13 @@ def reported(command: Callable[[], int], terminal: Terminal) -> int:
 
 
 def explained(error: BaseException) -> Ending:
+    """The ending for an exception. Its message is one line, and each of its notes another."""
+    ending = _ending(error)
+    lines = [ending.message, *getattr(error, "__notes__", [])]
+    return ending._replace(message="\n  ".join(map(one_line, lines)))
+
+
+def _ending(error: BaseException) -> Ending:
     match error:
         case typer.TyperException():
             return Ending(f"{error.format_message()} (see --help)", status=2)
@@ -47,8 +54,7 @@ def explained(error: BaseException) -> Ending:
         case OSError():
             return Ending(error.strerror or str(error), error.filename and str(error.filename))
         case MemoryError():
-            cause = f"out of memory ({error})" if str(error) else "out of memory"
-            return Ending(". ".join([cause, *getattr(error, "__notes__", [])]))
+            return Ending(f"out of memory ({error})" if str(error) else "out of memory")
     from engine.errors import EntrenarError  # --help does without the engine
 
     if isinstance(error, EntrenarError):

@@ -58,13 +58,14 @@ class Fitting:
         )
         # Any other weights pass through the host a piece at a time.
         fresh = self.slots.keys() - self.model.slots().keys()
+        fresh_values = sum(math.prod(self.slots[name].shape) for name in fresh)
         work = Workload(
             self._train_demand(),
             reading_demand(job.val.examples, job.config, training.share_prefixes)
             if job.val
             else None,
             None if training.micro_tokens == "auto" else training.micro_tokens,
-            job.host_bytes + 4 * sum(math.prod(self.slots[name].shape) for name in fresh),
+            job.host_bytes + job.objective.host_bytes + 4 * fresh_values,
             ranks,
         )
         backend.deterministic = training.deterministic
@@ -142,14 +143,14 @@ class Fitting:
             room = (
                 f"each of its {self.ranks} ranks has" if self.ranks > 1 and not has_budget else room
             )
-            advice = "".join(f"\n  {line}" for line in self._advice())
+            advice = list(self._advice())
             if (runtime := self.plan.footprint.runtime) >= self.limit:
-                advice += f"\nNone of that is enough: the runtime alone takes {size(runtime)}."
+                advice.append(f"None of that is enough: the runtime alone takes {size(runtime)}.")
             raise self.job.origins.error(
                 "checkpoint_policy",
                 f"this run needs {size(peak)} ({peak:,} bytes), and {room} {size(self.limit)}. "
-                f"It would need less with:{advice}",
-            )
+                "It would need less with:",
+            ).with_notes(advice)
         if self.memory is not None and peak > self.memory:
             terminal.warn(
                 f"the plan takes {size(peak)}, but {self.backend.name} has {size(self.memory)}"

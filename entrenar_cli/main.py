@@ -1,6 +1,7 @@
 """The process: its signals, its environment and its exit status."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -51,6 +52,8 @@ def execute(arguments: list[str]) -> int:
 def main() -> None:
     gc.set_threshold(50_000)  # imports make many objects, and no garbage
     sys.unraisablehook = insist
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack some characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, interrupt)

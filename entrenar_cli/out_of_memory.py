@@ -20,8 +20,8 @@ def advising(remedies: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        if remedies:
-            error.add_note("It would need less with:" + "".join(f"\n  {x}" for x in remedies))
+        for line in ["It would need less with:", *remedies] if remedies else ():
+            error.add_note(line)
         raise
 
 

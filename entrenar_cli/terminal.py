@@ -10,14 +10,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202d\u202e]")
 _SECRET_NAME = re.compile(r"(HF|HUGGING|WANDB|MLFLOW|DATABRICKS).*_(TOKEN|KEY|PASSWORD)")
 _SECRET = re.compile(r"(?<=://)[^/@\s]+(?=@)|\bhf_[A-Za-z0-9]{30,}")  # in a URL, or the Hub's
 
 
 def plain(text: str) -> str:
     """Text from a file or a model, with its control characters spelled out instead of obeyed."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return _CONTROL.sub(lambda match: _escape(ord(match[0])), text)
+
+
+def _escape(code: int) -> str:
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
+
+
+def one_line(text: str) -> str:
+    """Text with its line breaks spelled out, so that no quotation passes for our own line."""
+    return text.replace("\n", "\\n")
 
 
 def without_secrets(text: str) -> str:
@@ -89,12 +98,12 @@ class Terminal:
     quiet: bool = False
     as_json: bool = False
 
-    def say(self, text: str) -> None:
+    def say(self, *lines: str) -> None:
         if not self.quiet:
-            _note(text)
+            _note("\n".join(lines))
 
     def warn(self, text: str) -> None:
-        _note(f"warning: {text}")
+        _note(f"warning: {one_line(text)}")
 
     def result(self, fields: Mapping[str, Any], text: str) -> None:
         """A command's outcome: `fields` with --json, and `text` without."""
@@ -107,7 +116,7 @@ class Terminal:
         self, message: str, file: str | None = None, line: int | None = None, **result: Any
     ) -> None:
         """`result` is what was achieved all the same."""
-        place = "".join(f"{part}:" for part in (file, line) if part is not None)
+        place = one_line("".join(f"{part}:" for part in (file, line) if part is not None))
         _note(" ".join(filter(None, ("error:", place, message))))
         error = {"message": without_secrets(message), "file": file, "line": line}
         with suppress(OSError):

@@ -37,7 +37,7 @@ class Problems:
         if not self._first:
             return
         first, *others = self._first
-        lines = [first.message]
+        lines = []
         for error in others:
             place = "line " if error.file == first.file else f"{error.file}:"
             lines.append(f"{place}{error.line}: {error.message}")
@@ -46,4 +46,4 @@ class Problems:
             listed = [f"{a}" if a == b else f"{a}-{b}" for a, b in ranges[:RANGES_LISTED]]
             listed += ["..."] * (len(ranges) > RANGES_LISTED)
             lines.append(f"  in {Path(file).name}, on lines {', '.join(listed)}")
-        raise InputError("\n  ".join(lines), first.file, first.line)
+        raise first.with_notes(lines)

@@ -22,7 +22,7 @@ from engine.models.families import read_config
 from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION, GgufCheckpoint, is_adapter
 from entrenar_cli.recipe.task import VALIDATION_METRICS
 from entrenar_cli.run.folder import RunFolder
-from entrenar_cli.terminal import Terminal, figure, size
+from entrenar_cli.terminal import Terminal, figure, one_line, size
 
 Fields = dict[str, Any]
 
@@ -45,7 +45,7 @@ def run(name: str, terminal: Terminal) -> None:
         fields = _gguf(GgufFile(Path(name)))
     else:
         fields = _folder(ModelFiles.open(locate(name, Path.cwd())))
-    terminal.result(fields, "\n".join(_lines(fields)))
+    terminal.result(fields, "\n".join(map(one_line, _lines(fields))))
 
 
 def _folder(files: ModelFiles) -> Fields:

@@ -62,7 +62,7 @@ def report(fitting: Fitting, graph: bool, terminal: Terminal) -> None:
     try:
         fitting.require_fit(terminal)
     except InputError:
-        terminal.say("\n".join(lines))
+        terminal.say(*lines)
         raise
     terminal.result(fields, "\n".join([*lines, f"The plan: {fitting.describe()}"]))
 

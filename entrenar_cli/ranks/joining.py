@@ -132,7 +132,7 @@ def _refuse(launch: Launch, terminal: Terminal, error: EntrenarError) -> None:
 
 def _last_words(terminal: Terminal, error: EntrenarError) -> None:
     sys.stdout, sys.stderr = _standard_output(), sys.__stderr__
-    terminal.fail(error.message, error.file, error.line)
+    terminal.fail(explained(error).message, error.file, error.line)
     _tell(error.status)
 
 

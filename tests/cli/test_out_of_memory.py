@@ -27,7 +27,8 @@ def remedies(entrenar, backend, device, monkeypatch):
             patch.setattr(backend, "borrow", refuse)
             error = entrenar.refusal(*arguments, "--device", device, status=1)
         cause, *lines = error["message"].split("\n  ")
-        assert cause == "out of memory (no room)" + ". It would need less with:" * bool(lines)
+        assert cause == "out of memory (no room)"
+        assert not lines or lines.pop(0) == "It would need less with:"
         return lines
 
     models.write_rows(Path("rows.jsonl"), models.conversations(2))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -65,6 +66,12 @@ class Pupil(Protocol):
 
     team: Team
 
+    def weight(self, name: str) -> HostArray:
+        """The value of a trained weight that is held in float32."""
+
+    def set_weight(self, name: str, values: HostArray) -> None:
+        """Replace the value of a trained weight."""
+
     def share(self, examples: Sequence[Example]) -> list[Example]:
         """Those of a step's examples that this rank computes."""
 
@@ -88,6 +95,10 @@ class Objective(ABC):
     repeats = 1  # steps in a row that have the same rows
     is_online = False  # a lesson comes from the model as the step before left it
     memory: Mapping[str, HostArray] = MappingProxyType({})  # goes into checkpoints
+    host_bytes = 0  # that its work outside the graphs takes
+    # The optimizer sees the loss, and each of these weights, divided by its unit.
+    loss_unit = 1.0
+    weight_units: Mapping[str, float] = MappingProxyType({})
 
     def outputs(
         self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
@@ -126,6 +137,9 @@ class Objective(ABC):
         scores = self.measure(pupil.forward("val"), rows, team=pupil.team)
         return {"eval_loss": scores.pop("loss"), **scores}
 
+    def finish(self, pupil: Pupil) -> None:  # noqa: B027 (most have nothing to do)
+        """Make any last change to the weights, after the last step."""
+
     def measure(
         self,
         forward: Forward,
@@ -138,11 +152,17 @@ class Objective(ABC):
         totals = team.agree(Totals.of(map(self.taught, own)), Totals.sum)
         for group in reading_groups(own):
             for pack, outputs in forward(list(map(self.taught, group))):
-                operands = list(map(_on_host, self.operands(pack, totals)))
-                for name, term in self.terms(list(map(_on_host, outputs)), operands).items():
-                    sums[name] = sums.get(name, 0) + term.numpy()
+                for name, term in self._host_terms(outputs, self.operands(pack, totals)).items():
+                    sums[name] = sums.get(name, 0) + term
+                gc.collect(1)  # ops and their tensors form cycles, which would pile up unplanned
             advance(len(group))
         return self.scores(team.agree(sums, _added))
+
+    def _host_terms(
+        self, outputs: Sequence[HostArray], operands: Sequence[HostArray]
+    ) -> dict[str, HostArray]:
+        terms = self.terms(list(map(_on_host, outputs)), list(map(_on_host, operands)))
+        return {name: term.numpy() for name, term in terms.items()}
 
     def scores(self, sums: Mapping[str, HostArray]) -> Scores:
         return {name: float(total) for name, total in sums.items()}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from engine.data.labels import Labels
 from engine.data.layout import padded
-from engine.data.packing import Pack
+from engine.data.packing import READING_GROUP, Pack
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
@@ -12,12 +12,15 @@ from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel
 from engine.train.objectives.base import PER_ROW, Objective, Totals
 
+TENSORS_IN_TERMS = 24  # about; validation holds them in float64, a value for each row and class
+
 
 class Prediction(Objective):
     def __init__(self, labels: Labels, as_flags: bool = False):
         """For `as_flags`, see `Labels.target`."""
         self.labels, self.as_flags = labels, as_flags
         self.operand_specs = (PER_ROW, Spec(("rows", len(labels.names)), dtypes.float32))
+        self.host_bytes = TENSORS_IN_TERMS * 8 * (READING_GROUP + 1) * len(labels.names)
 
     def outputs(
         self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None

@@ -50,9 +50,10 @@ Columns = Annotated[
     list[str] | None,
     Option("--column", metavar="OURS=THEIRS", help="A field's name in the data. Repeatable."),
 ]
-Device = Annotated[str, Option(metavar="NAME", help=DEVICES)]
-Precision = Annotated[ComputeType, Option(help="The type to hold weights and compute in.")]
-MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The longest answer to generate.")]
+Device = Annotated[str, Option(metavar="NAME", parser=str.lower, help=DEVICES)]
+Precision = Annotated[
+    ComputeType, Option(case_sensitive=False, help="The type to hold weights and compute in.")
+]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only the result, warnings and errors.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
@@ -227,7 +228,10 @@ def evaluate(
     extract: Annotated[
         str | None, Option(metavar="REGEX", help="Compare only this pattern's first group.")
     ] = None,
-    max_new_tokens: MaxNewTokens = 256,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="The longest answer; by default the references set it."),
+    ] = None,
     limit: Annotated[
         int | None, Option(min=1, metavar="N", help="Generate for the first N rows only.")
     ] = None,
@@ -250,19 +254,24 @@ def evaluate(
 def generate(
     context: typer.Context,
     model: Model,
-    prompt: Annotated[str | None, Argument(metavar="[PROMPT]", help="What to answer.")] = None,
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="What to answer; - reads standard input.")
+    ] = None,
     data: Annotated[
         Path | None, Option(metavar="FILE", help="Answer every row of this file instead.")
     ] = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="The JSON Lines file for those answers.")
+        Path | None,
+        Option("--output", "-o", help="For those answers: .jsonl, .json, .csv or .tsv."),
     ] = None,
     column: Columns = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
-    max_new_tokens: MaxNewTokens = 256,
+    max_new_tokens: Annotated[
+        int, Option(min=1, metavar="N", help="The longest answer to generate.")
+    ] = 256,
     temperature: Annotated[
         float, Option(min=0, max=100, metavar="T", help="Sample; 0 is greedy.")
     ] = 0,
@@ -336,7 +345,8 @@ def merge(
     ] = None,
     seed: Annotated[int | None, Option(min=0, metavar="N", help="For DARE; by default 0.")] = None,
     dtype: Annotated[
-        WeightType | None, Option(help="Of the merged weights; by default the base's.")
+        WeightType | None,
+        Option(case_sensitive=False, help="Of the merged weights; by default the base's."),
     ] = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -418,7 +428,8 @@ def inspect(
 @app.command()
 def doctor(
     device: Annotated[
-        str | None, Option(metavar="NAME", help=f"{DEVICES} By default, all that are here.")
+        str | None,
+        Option(metavar="NAME", parser=str.lower, help=f"{DEVICES} By default, all that are here."),
     ] = None,
     quiet: Quiet = False,
     json: Json = False,
@@ -427,6 +438,18 @@ def doctor(
     from entrenar_cli.commands.doctor import run
 
     run(device, Terminal(quiet, json))
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Empty it; runs under way go on.")] = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Show or empty the cache of kernels and tokenised data. The Hub's downloads are not in it."""
+    from entrenar_cli.commands.cache import run
+
+    run(clear, Terminal(quiet, json))
 
 
 @app.command()

@@ -4,8 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from engine.data.dataset import Dataset, LabelUse
 from engine.data.labels import Labels, Problem, flag_count, in_order, is_number
 from engine.errors import InputError
@@ -14,7 +12,6 @@ from engine.train.objectives.prediction import Prediction
 from engine.train.objectives.regress import Regress
 
 SHOWN = 8
-VALUES_SAMPLED, LARGE_VALUE = 1000, 100
 MISSING = ("-1", "nan", "n/a", "null")
 
 
@@ -96,9 +93,6 @@ def described(labels: Labels, train: Dataset | None = None) -> str:
 
 def doubts(labels: Labels, train: Dataset) -> Iterator[str]:
     if labels.problem is Problem.VALUE:
-        typical = float(np.median([abs(row.note) for row in train.distinct[:VALUES_SAMPLED]]))
-        if typical > LARGE_VALUE:
-            yield f"the labels are around {typical:,.0f}, and a head starts at 0; rescale them"
         return
     spellings = Counter(map(_essence, labels.names))
     if alike := [name for name in labels.names if spellings[_essence(name)] > 1]:

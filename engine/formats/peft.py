@@ -16,7 +16,8 @@ from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, is_vision
 from engine.formats.safetensors import TensorFiles, write_tensors
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Counterpart, Translated, Weights
-from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, TOKEN_ROWS, LoraSettings, ending
+from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, TOKEN_ROWS, LoraSettings
+from engine.patterns import first_full_match, group_count
 
 CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
 NOTES = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
@@ -87,13 +88,13 @@ class SavedAdapter:
             chosen, numbers = config.get("layers_to_transform"), re.findall(r"\.(\d+)\.", layer)
             chosen = [chosen] if isinstance(chosen, int) else chosen
             return _names(targets, layer) and (not chosen or any(int(x) in chosen for x in numbers))
-        except (TypeError, re.error) as error:
+        except TypeError as error:
             raise InputError(f"its target_modules cannot be read: {error}", self.path) from None
 
 
 def _names(modules: str | Collection[str], layer: str) -> bool:
     if isinstance(modules, str):
-        return bool(re.fullmatch(modules, layer))
+        return first_full_match((modules,), layer) is not None
     return any(f".{layer}".endswith(f".{name}") for name in modules)
 
 
@@ -169,7 +170,7 @@ def _patterns(config: Mapping[str, Any], key: str, is_valid: Callable[[Any], boo
     if not isinstance(patterns, dict) or not all(map(is_valid, patterns.values())):
         raise InputError(f"{key} must give a positive number for each pattern")
     for pattern in patterns:
-        ending(pattern)
+        group_count(pattern)
     return patterns
 
 

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from engine.errors import InputError
 from engine.graph import dtypes, tape
 from engine.graph.shapes import static
 from engine.graph.tensor import Tensor
@@ -20,6 +18,7 @@ from engine.ops.elementwise import sqrt
 from engine.ops.noise import keyed_dropout
 from engine.ops.products import linear
 from engine.ops.views import split, zeros
+from engine.patterns import first_full_match
 
 # What PEFT adds to a layer's path, to name an adapter's weights.
 A_SUFFIX, B_SUFFIX, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
@@ -52,15 +51,14 @@ class LoraSettings:
         return alpha / (math.sqrt(rank) if self.rslora else rank)
 
 
-def ending(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(rf"(.*\.)?({pattern})$")
-    except re.error as error:
-        raise InputError(f"'{pattern}' is not a regular expression: {error.msg}") from None
+def first_ending(patterns: Iterable[str], path: str) -> int | None:
+    """The index of the first pattern that matches the end of a layer's path, as in PEFT."""
+    return first_full_match(tuple(rf"(.*\.)?({pattern})" for pattern in patterns), path)
 
 
 def _first_match(patterns: Mapping[str, T], path: str, default: T) -> T:
-    return next((value for key, value in patterns.items() if ending(key).match(path)), default)
+    index = first_ending(patterns, path)
+    return default if index is None else list(patterns.values())[index]
 
 
 class _Factors:

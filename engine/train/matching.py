@@ -1,31 +1,43 @@
 """Exact match: comparing a model's answers with those in the data."""
 
-import re
 from collections.abc import Sequence
 
-from engine.data.encoding import Question
+from engine.data.encoding import Encoder, Question
+from engine.errors import InputError
+from engine.patterns import group_count, search
+
+USUAL_NEW_TOKENS = 256
 
 
-def with_group(pattern: str) -> str:
+def checked_pattern(pattern: str, groups: int = 0) -> str:
+    """Return a regular expression that has at least that many groups, or raise ValueError."""
     try:
-        groups = re.compile(pattern).groups
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"should be a regular expression ({error})") from None
-    if not groups:
+        found = group_count(pattern)
+    except InputError as error:
+        raise ValueError(f"should be a regular expression ({error.message})") from None
+    if found < groups:
         raise ValueError("needs a group, in parentheses, around what is to be compared")
     return pattern
 
 
-def extracted(text: str, pattern: re.Pattern[str] | None) -> str | None:
+def with_group(pattern: str) -> str:
+    return checked_pattern(pattern, groups=1)
+
+
+def extracted(text: str, pattern: str | None) -> str | None:
     """What exact match compares: the text, or the pattern's first group in it, stripped."""
-    if pattern is None:
-        return text.strip()
-    match = pattern.search(text)
-    return match[1].strip() if match and match[1] is not None else None
+    first, *_ = [text] if pattern is None else search(pattern, text) or [None]
+    return None if first is None else first.strip()
+
+
+def enough_new_tokens(questions: Sequence[Question], encoder: Encoder) -> int:
+    """The default `max_new_tokens`: the usual, or half as much again as the longest reference."""
+    longest = max(len(encoder.tokenizer.encode(x.answer or "")[0]) for x in questions)
+    return max(USUAL_NEW_TOKENS, longest * 3 // 2)
 
 
 def share_matching(
-    answers: Sequence[str], questions: Sequence[Question], pattern: re.Pattern[str] | None
+    answers: Sequence[str], questions: Sequence[Question], pattern: str | None
 ) -> float:
     pairs = zip(answers, (question.answer or "" for question in questions), strict=True)
     return sum(extracted(a, pattern) == extracted(b, pattern) for a, b in pairs) / len(questions)

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import json
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import suppress
@@ -20,6 +19,7 @@ from engine.data.encoding import Encoder
 from engine.data.examples import Example
 from engine.errors import EntrenarError, RunError
 from engine.graph.dtypes import HostArray
+from engine.patterns import search
 from engine.train.matching import extracted
 
 LEAST_DEVIATION = 1e-4  # is added to a group's, as in TRL
@@ -54,12 +54,12 @@ def each(rule: Callable[[Answer], bool]) -> Scoring:
     return lambda answers, occasion: [float(rule(answer)) for answer in answers]
 
 
-def matches_exactly(pattern: re.Pattern[str] | None, answer: Answer) -> bool:
+def matches_exactly(pattern: str | None, answer: Answer) -> bool:
     return extracted(answer.text, pattern) == extracted(answer.row.note["answer"], pattern)
 
 
 def has_match(pattern: str, answer: Answer) -> bool:
-    return bool(re.search(pattern, answer.text.strip()))
+    return search(pattern, answer.text.strip()) is not None
 
 
 def is_json(answer: Answer) -> bool:

@@ -38,6 +38,7 @@ class Step:
         )
         self.optimizer = make_optimizer(settings, weights.new_buffer, decays(settings, weights))
         self.rate_ratios = rate_ratios(settings, weights)
+        self.units = weights.for_each_weight(lambda name: objective.weight_units.get(name, 1.0))
         self.sums = {name: Tensor(*SCALAR) for name in ("loss", *objective.logged)}
         # What outlasts a step, in flat buffers.
         self.state = {"weights": weights.master, **self.optimizer.state}
@@ -46,15 +47,17 @@ class Step:
     def accumulate(self, limits: Limits) -> Graph:
         """Takes the loss scale, dropout's keys, the objective's operands and a pack."""
         objective, count = self.objective, len(self.objective.operand_specs)
+        units = {self.weights.slots[name].weight: x for name, x in objective.weight_units.items()}
 
         def accumulate(scale: Tensor, keys: Tensor, *inputs: Tensor) -> list[Tensor]:
             outputs = outputs_of(objective, self.model, limits, inputs[count:], keys)
             terms = objective.terms(outputs, inputs[:count])
             for name, total in self.sums.items():
                 total.assign(total + terms[name])
-            for weight, gradient in gradients(terms["loss"] * scale).items():
+            loss = terms["loss"] * (scale / objective.loss_unit)
+            for weight, gradient in gradients(loss).items():
                 total = self.weights.gradients[weight]
-                total.assign(total + gradient)
+                total.assign(total + gradient * units.get(weight, 1.0))
             return []
 
         keys = Spec(("tokens",), dtypes.int32)
@@ -74,9 +77,9 @@ class Step:
 
         def apply(lr: Tensor, factor: Tensor, *scalars: Tensor) -> list[Tensor]:
             direction = self.optimizer.direction(
-                weights.master, weights.own_gradient * factor, *scalars
+                weights.master / self.units, weights.own_gradient * factor, *scalars
             )
-            weights.assign(weights.master - lr * self.rate_ratios * direction)
+            weights.assign(weights.master - lr * self.rate_ratios * self.units * direction)
             return [] if weights.is_sharded else self._reset()
 
         return trace(apply, [SCALAR] * (2 + len(self.optimizer.scalars(1))))

@@ -1,7 +1,6 @@
 """entrenar eval."""
 
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,16 +11,16 @@ from engine.data.labels import Labels, Problem
 from engine.data.records import Fields
 from engine.data.rows import Row
 from engine.data.shapes import PAIR, Wanted
-from engine.errors import InputError, RunError
+from engine.errors import InputError, RunError, placed
 from engine.models.generation import Sampling
 from engine.models.opening import open_runnable
 from engine.runtime.devices import open_device
 from engine.train.forward import ForwardPass
-from engine.train.matching import extracted, share_matching, with_group
+from engine.train.matching import enough_new_tokens, extracted, share_matching, with_group
 from engine.train.objectives.base import Objective
 from engine.train.objectives.sft import Sft
 from engine.train.objectives.simpo import Simpo
-from entrenar_cli.commands.generate import answer_all
+from entrenar_cli.commands.generate import answer_all, note_cut_answers
 from entrenar_cli.labelling import described, first_by_place, prediction
 from entrenar_cli.out_of_memory import SHORTER_ANSWERS, advising, flag_remedies
 from entrenar_cli.progress import progress
@@ -31,7 +30,7 @@ from entrenar_cli.terminal import Terminal
 
 class ExactMatch(NamedTuple):
     extract: str | None
-    max_new_tokens: int
+    max_new_tokens: int | None  # None: enough for the references
     limit: int | None
 
 
@@ -45,9 +44,7 @@ def run(
     precision: str,
     terminal: Terminal,
 ) -> None:
-    pattern = (
-        _pattern(exact_match.extract) if exact_match and exact_match.extract is not None else None
-    )
+    pattern = _pattern(exact_match.extract) if exact_match else None
     backend, checkpoint = open_device(device), open_runnable(name, base)
     reading = Reading.of(name, checkpoint.encoder(), data, columns)
     encoder, labels = reading.encoder, checkpoint.config.labels
@@ -85,9 +82,11 @@ def run(
             pairs = reading.dataset(data, Terminal(quiet=True), Wanted.PAIRS).examples
             fields["preference_accuracy"] = measured(Simpo(1, 0), pairs)["reward_accuracy"]
         if exact_match:
-            sampling = Sampling(exact_match.max_new_tokens, encoder.stop_ids())
+            tokens = exact_match.max_new_tokens or enough_new_tokens(questions, encoder)
+            sampling = Sampling(tokens, encoder.stop_ids())
             answers, _ = answer_all(model, backend, encoder, questions, sampling, terminal)
-            fields["exact_match"] = share_matching(answers, questions, pattern)
+            note_cut_answers(answers, terminal)
+            fields["exact_match"] = share_matching([x.text for x in answers], questions, pattern)
     width = max(15, *map(len, fields))
     terminal.result(
         fields, "\n".join(f"{key:<{width}} {value:.4f}" for key, value in fields.items())
@@ -100,20 +99,22 @@ def _wanted(labels: Labels | None) -> Wanted:
     return Wanted.VALUES if labels.problem is Problem.VALUE else Wanted.CLASSES
 
 
-def _pattern(text: str) -> re.Pattern[str]:
+def _pattern(text: str | None) -> str | None:
     try:
-        return re.compile(with_group(text))
+        return None if text is None else with_group(text)
     except ValueError as error:
         raise InputError(f"--extract {error}") from None
 
 
-def _questions(data: Path, reading: Reading, pattern: re.Pattern[str] | None) -> list[Question]:
+def _questions(data: Path, reading: Reading, pattern: str | None) -> list[Question]:
     def convert(fields: Fields, row: Row) -> Question:
         question = reading.encoder.question(row)
         if question.answer is None:
             raise InputError("--generate needs rows that end in an answer to a prompt")
         answer = reading.encoder.as_taught(row) or question.answer
-        if extracted(answer, pattern) is None:
+        with placed(data):  # so that a pattern that is too slow is not tried on every row
+            compared = extracted(answer, pattern)
+        if compared is None:
             raise InputError("--extract finds nothing in this row's answer")
         return question._replace(answer=answer)
 

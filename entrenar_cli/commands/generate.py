@@ -8,19 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from engine.backends.protocol import Backend
 from engine.data.encoding import Encoder, Question
 from engine.data.examples import Example
 from engine.data.messages import checked_text
 from engine.data.recognising import Recogniser
-from engine.data.records import Fields
+from engine.data.records import LONGEST_ROW, Fields
 from engine.data.rows import Completion, Row
 from engine.data.shapes import Wanted
 from engine.data.sources import matching_paths
 from engine.errors import InputError
-from engine.formats.files import written_aside
 from engine.models.decoder import LanguageModel
 from engine.models.generation import NewToken, Sampling, generate
 from engine.models.opening import Runnable, open_runnable
@@ -31,10 +30,16 @@ from entrenar_cli.out_of_memory import SHORTER_ANSWERS, advising, flag_remedies
 from entrenar_cli.outputs import check_file
 from entrenar_cli.progress import progress
 from entrenar_cli.reading import Reading
-from entrenar_cli.terminal import Terminal, counted, plain
+from entrenar_cli.row_files import check_suffix, write_rows
+from entrenar_cli.terminal import Terminal, counted, one_line, plain
 
-ANSWER_FIELD = "generated"
+ANSWER_FIELDS = ("generated", "finish_reason")  # a prediction has only the first
 INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
+
+
+class Answer(NamedTuple):
+    text: str
+    finish_reason: Literal["stop", "length"]
 
 
 class Request(NamedTuple):
@@ -85,6 +90,7 @@ class Request(NamedTuple):
 
 
 def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
+    prompt = _standard_input() if prompt == "-" else prompt
     backend, checkpoint = open_device(request.device), request.open()
     reading = request.reading(checkpoint.encoder(), None, terminal)
     if checkpoint.config.labels:
@@ -92,12 +98,23 @@ def answer_prompt(request: Request, prompt: str, terminal: Terminal) -> None:
         with request.loaded(checkpoint, backend) as model:
             (fields,), rate = _predict_all(model, backend, [example], Terminal(quiet=True))
         text = _spelt(fields["label"])
-        return terminal.result({"text": text, **fields, "tokens_per_second": rate}, text)
+        return terminal.result({"text": text, **fields, "tokens_per_second": rate}, one_line(text))
     encoder, recognise = reading.encoder, Recogniser(system=reading.system, wanted=Wanted.QUESTIONS)
     question = request.question(recognise({"prompt": prompt}), encoder)
     sampling = request.sampling(encoder)
     with request.loaded(checkpoint, backend) as model:
         _stream(generate(model, backend, [question.ids], sampling), question, encoder, terminal)
+
+
+def _standard_input() -> str:
+    """Read a prompt from standard input, without the line break that ends it."""
+    try:
+        text = sys.stdin.read(LONGEST_ROW + 1) if sys.stdin else ""
+    except UnicodeDecodeError as error:
+        raise InputError(f"standard input is not {error.encoding} text") from None
+    if not text.strip() or len(text) > LONGEST_ROW:
+        raise InputError(f"standard input must hold a prompt of 1 to {LONGEST_ROW:,} characters")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")
 
 
 def _stream(
@@ -117,43 +134,39 @@ def _stream(
             print(plain(new) if sys.stdout.isatty() else new, end="\n" * event.last, flush=True)
     rate = produced / (time.perf_counter() - started)
     terminal.say(f"{counted(produced, 'token')}, {rate:.1f} a second")
-    terminal.result({"text": text, "tokens_per_second": rate}, "")
+    answer = Answer(text, "length" if len(ids) == produced else "stop")
+    terminal.result({**answer._asdict(), "tokens_per_second": rate}, "")
 
 
 def answer_file(
     request: Request, data: Path, output: Path, overwrite: bool, terminal: Terminal
 ) -> None:
+    check_suffix(output)
     backend, checkpoint = open_device(request.device), request.open()
     check_file(output, [*matching_paths(str(data)), *checkpoint.files()], overwrite)
     reading = request.reading(checkpoint.encoder(), data, terminal)
     encoder, labels = reading.encoder, checkpoint.config.labels
+    added = ANSWER_FIELDS[:1] if labels else ANSWER_FIELDS
 
     def convert(fields: Fields, row: Row) -> tuple[Fields, Any]:
-        if ANSWER_FIELD in fields:
-            raise InputError(
-                f"the row already has the field '{ANSWER_FIELD}', where its answer would go"
-            )
+        if taken := next((name for name in added if name in fields), None):
+            raise InputError(f"the row already has the field '{taken}', where its answer would go")
         return fields, _text(row, encoder) if labels else request.question(row, encoder)
 
     found = reading.rows(data, convert, Wanted.TEXTS if labels else Wanted.QUESTIONS)
     rows, questions = zip(*found, strict=True)
+    answers: Sequence[tuple[Any, ...]]
     with request.loaded(checkpoint, backend) as model:
         if labels:
             predictions, rate = _predict_all(model, backend, questions, terminal)
-            answers = [prediction["label"] for prediction in predictions]
+            answers = [(prediction["label"],) for prediction in predictions]
         else:
             answers, rate = answer_all(
                 model, backend, encoder, questions, request.sampling(encoder), terminal
             )
-    # Half a surrogate pair in a field that is only passed on comes out as the escape it came in as.
-    with (
-        written_aside(output) as draft,
-        draft.open("w", encoding="utf-8", errors="backslashreplace") as file,
-    ):
-        for row, answer in zip(rows, answers, strict=True):
-            file.write(
-                json.dumps(row | {ANSWER_FIELD: answer}, ensure_ascii=False, default=str) + "\n"
-            )
+            note_cut_answers(answers, terminal)
+    pairs = zip(rows, answers, strict=True)
+    write_rows(output, [row | dict(zip(added, answer, strict=True)) for row, answer in pairs])
     fields = {"rows": len(rows), "output": str(output), "tokens_per_second": rate}
     terminal.result(fields, f"Answered {counted(len(rows), 'row')} into {output}")
 
@@ -192,20 +205,28 @@ def answer_all(
     sampling: Sampling,
     terminal: Terminal,
     idle: Arena | None = None,
-) -> tuple[list[str], float]:
+) -> tuple[list[Answer], float]:
     """The answers, and the tokens generated a second."""
     events = generate(model, backend, [question.ids for question in questions], sampling, idle)
     answers: list[list[int]] = [[] for _ in questions]
-    started, produced = time.perf_counter(), 0
+    started, produced, stopped = time.perf_counter(), 0, set()
     with progress(terminal, "answer", len(questions)) as advance:
         for event in events:
             produced += 1
-            if not event.stop:
+            if event.stop:
+                stopped.add(event.prompt)
+            else:
                 answers[event.prompt].append(event.token)
             if event.last:
                 advance(1)
-    texts = [
-        encoder.continuation(question.ids, ids)
-        for question, ids in zip(questions, answers, strict=True)
+    finished = [
+        Answer(encoder.continuation(question.ids, ids), "stop" if number in stopped else "length")
+        for number, (question, ids) in enumerate(zip(questions, answers, strict=True))
     ]
-    return texts, produced / (time.perf_counter() - started)
+    return finished, produced / (time.perf_counter() - started)
+
+
+def note_cut_answers(answers: Sequence[Answer], terminal: Terminal) -> None:
+    if cut := sum(answer.finish_reason == "length" for answer in answers):
+        limits = "--max-new-tokens or the model's context"
+        terminal.say(f"{limits} cut {cut:,} of {counted(len(answers), 'answer')} short")

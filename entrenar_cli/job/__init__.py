@@ -21,6 +21,7 @@ from engine.models.config import DecoderConfig
 from engine.models.families import read_config
 from engine.models.loading import skeleton
 from engine.passes.policies import Budget, Policy, parse_policy
+from engine.train.matching import enough_new_tokens
 from engine.train.objectives.base import Objective
 from engine.train.schedule import Schedule
 from engine.train.tuning import Tuning
@@ -104,10 +105,12 @@ class Job:
         schedule = _schedule(recipe, len(train.examples), origins, terminal)
         recipe.optimizer.lr = schedule.peak
         objective = make_objective(
-            recipe, tuning.labels, datasets, encoder, schedule.steps, terminal
+            recipe, tuning.config, datasets, encoder, schedule.steps, terminal
         )
         with origins.blaming(recipe.asks_exact_match or "data.val"):
             questions = ask(val, encoder, recipe) if val and not tuning.labels else []
+        if recipe.asks_exact_match and "max_new_tokens" not in recipe.eval.model_fields_set:
+            recipe.eval.max_new_tokens = enough_new_tokens(questions, encoder)
         job = Job(
             recipe, tuning, objective, encoder, train, val, questions, schedule, policy, origins
         )

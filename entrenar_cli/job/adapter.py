@@ -9,7 +9,7 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.loading import skeleton
 from engine.nn import adapting
 from engine.nn.component import Component
-from engine.nn.lora import LoraSettings, ending
+from engine.nn.lora import LoraSettings, first_ending
 from engine.nn.tables import Embedding, tables
 from entrenar_cli.recipe.origins import Origins
 from entrenar_cli.recipe.schema import Lora
@@ -112,7 +112,7 @@ def _require_effect(settings: LoraSettings, model: Component, origins: Origins) 
         unmatched = layers
         for pattern in getattr(settings, key):
             with origins.blaming(f"lora.{key}"):
-                matched = set(filter(ending(pattern).match, unmatched))
+                matched = {x for x in unmatched if first_ending([pattern], x) is not None}
             if not matched:
                 message = f"'{pattern}' matches the end of no adapted layer's path"
                 besides = " that an earlier pattern does not" * (unmatched != layers)

@@ -8,8 +8,8 @@ import numpy as np
 
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
-from engine.data.labels import Labels
 from engine.errors import InputError, suggestion
+from engine.models.config import DecoderConfig
 from engine.models.generation import Sampling
 from engine.train import rewards
 from engine.train.matching import extracted
@@ -28,14 +28,14 @@ from entrenar_cli.users_code import UsersFile
 
 def make_objective(
     recipe: Recipe,
-    labels: Labels | None,
+    config: DecoderConfig,
     datasets: Sequence[Dataset],
     encoder: Encoder,
     steps: int,
     terminal: Terminal,
 ) -> Objective:
     task, beta = recipe.task, recipe.task.beta or 0.0
-    if labels:
+    if labels := config.labels:
         return prediction(labels, datasets, task.loss)
     match task.name:
         case "dpo":
@@ -99,7 +99,7 @@ def _rewards(recipe: Recipe, train: Dataset, steps: int) -> Iterator[rewards.Rew
         elif name == "json":
             score = rewards.each(rewards.is_json)
         else:
-            score = rewards.each(partial(rewards.matches_exactly, recipe.eval.pattern))
+            score = rewards.each(partial(rewards.matches_exactly, recipe.eval.extract))
         names.append(name)
         count = names.count(name)
         yield rewards.Reward(name if count == 1 else f"{name}_{count}", reward.weight, score)
@@ -111,5 +111,5 @@ def _require_answers(recipe: Recipe, datasets: Sequence[Dataset]) -> None:
             advice = "give it a completion, perhaps with data.columns, or choose other task.rewards"
             problem = f"the reward exact_match needs an answer, and this row has none; {advice}"
             raise InputError(problem, row.file, row.line)
-        if extracted(row.note["answer"], recipe.eval.pattern) is None:
+        if extracted(row.note["answer"], recipe.eval.extract) is None:
             raise InputError("eval.extract finds nothing in this row's answer", row.file, row.line)

@@ -32,7 +32,7 @@ def _questions(val: Dataset, encoder: Encoder, recipe: Recipe, count: int | None
         prompt, answer = told(example, row) if example.trained_count else asked(example)
         if recipe.asks_exact_match and answer is None:
             raise InputError(f"exact_match needs answers, and {row} has none")
-        if extracted(answer or "", recipe.eval.pattern) is None:
+        if extracted(answer or "", recipe.eval.extract) is None:
             raise InputError(f"eval.extract finds nothing in the answer of {row}")
         return Question(prompt, answer)
 

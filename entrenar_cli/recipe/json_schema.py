@@ -1,13 +1,16 @@
 """The recipe's keys as JSON Schema, short forms included."""
 
+import re
 from typing import Any, cast
 
 from engine.data.shapes import FIELDS, FORMATS
 from engine.passes.policies import NAMED
 from entrenar_cli.recipe.schema import EXPORT_TYPES, METRICS, SHORT_FORMS, Recipe
+from entrenar_cli.recipe.spellings import NUMBER, WHOLE
 from entrenar_cli.recipe.task import VALIDATION_METRICS
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
+_VERBATIM = ("default", "propertyNames")
 
 
 def json_schema() -> dict[str, Any]:
@@ -33,4 +36,37 @@ def json_schema() -> dict[str, Any]:
         sections[section] = {"anyOf": [{**key(section, name), "type": "string"}, sections[section]]}
     for name in top.keys() - {*schema["required"], "device", "output"}:
         top[name] = {"anyOf": [top[name], {"enum": [None, *[True] * (name == "lora")]}]}
-    return {"$schema": DIALECT, **schema, "title": "entrenar recipe"}
+    return {"$schema": DIALECT, **_with_spellings(schema), "title": "entrenar recipe"}
+
+
+def _with_spellings(node: Any) -> Any:
+    """Return a part of the schema that also admits what `spellings.respelled` accepts."""
+    if isinstance(node, list):
+        return list(map(_with_spellings, node))
+    if not isinstance(node, dict):
+        return node
+    node = {key: x if key in _VERBATIM else _with_spellings(x) for key, x in node.items()}
+    if "oneOf" in node:  # the alternatives may now overlap
+        node["anyOf"] = node.pop("oneOf")
+    choices = node.get("enum", [node["const"]] if "const" in node else [])
+    match node.get("type"):
+        case "array" if node.get("minItems", 0) < 2 and node.get("items"):
+            other = node["items"]
+        case "integer" | "number" as kind:
+            other = {"type": "string", "pattern": WHOLE if kind == "integer" else NUMBER}
+        case "boolean":
+            other = _any_case(choices or [True, False])
+        case _ if any(isinstance(x, str) for x in choices):
+            other = _any_case([x for x in choices if x is not None])
+        case _:
+            return node
+    return {key: node[key] for key in ("title", "default") if key in node} | {
+        "anyOf": [node, other]
+    }
+
+
+def _any_case(choices: list[Any]) -> dict[str, str]:
+    """JSON Schema's patterns have no flag for that."""
+    words = "|".join(map(str, choices)).lower()
+    letters = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", words)
+    return {"type": "string", "pattern": f"^({letters})$"}

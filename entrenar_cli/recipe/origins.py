@@ -32,7 +32,9 @@ class Override(NamedTuple):
         except InputError as error:
             raise InputError(f"{flag}: {error.message}") from None
         is_name = key in (*FILE_KEYS, *MODEL_KEYS, "model", "model.revision", "data.train")
-        return Override(key, value if is_name and isinstance(parsed, int | float) else parsed, flag)
+        is_switch = key == "data.chat_template" and isinstance(parsed, bool)
+        looks_like_number = is_name and not is_switch and isinstance(parsed, int | float)
+        return Override(key, value if looks_like_number else parsed, flag)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The keys of a recipe, with their types and defaults."""
 
-import re
 from datetime import date
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -18,10 +17,11 @@ from pydantic import (
 
 from engine.data.shapes import FIELDS, FORMATS
 from engine.passes.policies import NAMED
-from engine.train.matching import with_group
+from engine.train.matching import USUAL_NEW_TOKENS, with_group
 from engine.units import parse_bytes, parse_seconds
 from entrenar_cli.choices import FileType
 from entrenar_cli.recipe.sections import (
+    ANY_CASE,
     Count,
     Fraction,
     NonNegative,
@@ -82,7 +82,7 @@ class Source(Section):
     subset: Text | None = None
     split: Text | None = None
     revision: Text | None = None
-    format: Annotated[str, AfterValidator(_format)] | None = None
+    format: Annotated[str, AfterValidator(_format), ANY_CASE] | None = None
     columns: Columns | None = None
     system: Text | None = None
     limit: Count | None = None
@@ -214,7 +214,7 @@ class Training(Section):
     save_every: Count | None = None
     keep: Count = 2
     patience: Count | None = None
-    best_metric: Text = "eval_loss"
+    best_metric: Annotated[Text, ANY_CASE] = "eval_loss"
     deterministic: bool = False
 
 
@@ -256,7 +256,7 @@ def _policy_name(name: Any) -> Any:
 class CheckpointPolicy(Section):
     """A name, or a mapping of one of the other keys."""
 
-    name: Annotated[str | None, BeforeValidator(_policy_name)] = None
+    name: Annotated[str | None, BeforeValidator(_policy_name), ANY_CASE] = None
     memory_budget: Annotated[int | str | None, BeforeValidator(_amount)] = None
     binomial: Count | None = None
     custom: Annotated[
@@ -289,7 +289,7 @@ def _export_type(name: Any) -> Any:
 
 
 class Export(Section):
-    type: Annotated[str, BeforeValidator(_export_type)]
+    type: Annotated[str, BeforeValidator(_export_type), ANY_CASE]
     max_kl: NonNegative | None = None
     calibrate: bool = False
 
@@ -301,12 +301,8 @@ class Export(Section):
 
 class Eval(Section):
     extract: Annotated[str, AfterValidator(with_group)] | None = None
-    max_new_tokens: Count = 256
+    max_new_tokens: Count = USUAL_NEW_TOKENS  # unless it is set, long references raise it
     limit: Count | None = None
-
-    @property
-    def pattern(self) -> re.Pattern[str] | None:
-        return re.compile(self.extract) if self.extract else None
 
 
 class Bounds(Section):
@@ -345,7 +341,7 @@ class Recipe(Section):
     training: Training = Field(default_factory=Training)
     precision: Precision = Field(default_factory=Precision)
     checkpoint_policy: CheckpointPolicy = Field(default_factory=CheckpointPolicy)
-    device: Text = "auto"
+    device: Annotated[Text, ANY_CASE] = "auto"
     output: Text | None = None
     eval: Eval = Field(default_factory=Eval)
     export: list[Export] = Field(default_factory=list)

@@ -2,8 +2,19 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+)
 from pydantic import ValidationError as PydanticError
+
+from entrenar_cli.recipe.spellings import respelled
 
 
 def expecting(description: str) -> WrapValidator:
@@ -18,6 +29,9 @@ def expecting(description: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+# For a name out of a set that is checked by a function, and so is no Literal.
+ANY_CASE = BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name)
+
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -28,3 +42,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _respelled(cls, value: Any, info: ValidationInfo) -> Any:
+        return respelled(value, cls.model_fields[str(info.field_name)].annotation)

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_serializer, m
 from engine.data.labels import class_name
 from engine.data.shapes import Wanted
 from engine.errors import InputError
+from engine.train.matching import checked_pattern
 from entrenar_cli.recipe.sections import Count, NonNegative, Section, Text
 
 FUNCTION = r".\.py:\w+$"  # file.py:function
@@ -35,29 +36,24 @@ KINDS = {
     "classify": Kind(
         Wanted.CLASSES, ("labels", "multi_label"), ("eval_loss", "accuracy", "macro_f1"), USUAL
     ),
-    "regress": Kind(Wanted.VALUES, ("loss",), ("eval_loss", "mae"), USUAL),
+    "regress": Kind(Wanted.VALUES, ("loss", "standardize"), ("eval_loss", "mae"), USUAL),
 }
 VALIDATION_METRICS = tuple(dict.fromkeys(x for kind in KINDS.values() for x in kind.metrics))
 STEP_METRICS = ("reward", "reward_accuracy", "reward_margin")  # which need no validation data
 
 
 def _reward_name(name: str) -> str:
-    if name not in BUILT_IN and not re.search(FUNCTION, name):
+    if name.lower() in BUILT_IN:
+        return name.lower()
+    if not re.search(FUNCTION, name):
         raise ValueError(f"should be {', '.join(BUILT_IN)} or file.py:function")
     return name
-
-
-def _regular(pattern: str) -> str:
-    try:
-        return re.compile(pattern).pattern
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"should be a regular expression ({error})") from None
 
 
 class Reward(Section):
     name: Annotated[str, AfterValidator(_reward_name)]
     weight: float = 1.0
-    pattern: Annotated[Text, AfterValidator(_regular)] | None = None
+    pattern: Annotated[Text, AfterValidator(checked_pattern)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -104,6 +100,7 @@ class Task(Section):
     labels: Annotated[list[Any] | None, BeforeValidator(_class_names)] = None
     multi_label: bool | None = None
     loss: Literal["mse", "l1", "smooth_l1"] = "mse"
+    standardize: bool = True
 
     @model_validator(mode="after")
     def _usual_beta(self) -> Self:

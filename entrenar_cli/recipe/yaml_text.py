@@ -1,6 +1,8 @@
 """YAML as recipes use it: `1e-4` is a number, a key appears once, and every key knows its line."""
 
 import re
+import unicodedata
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,13 @@ from engine.formats.text import open_text
 # Far above real use. Values are counted too, as aliases can multiply a small file.
 LONGEST, MOST_VALUES, DEEPEST = 1 << 20, 100_000, 32
 
+# Pasting from a web page brings characters that look like a space, or like nothing.
+_ODD = "[\xa0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
+# One where a space would be syntax: before a line's text, after a lone word, or beside a key.
+_MISPLACED = re.compile(rf"^ *(-|[\w.-]+:)?{_ODD}|\A[\w./~-]+{_ODD}+\Z", re.MULTILINE)
+# YAML 1.1 folds U+0085 into a space, so a noncharacter stands for it while the text is parsed.
+_NEXT_LINE, _STAND_IN = "\x85", "\ufdd0"
+
 
 class _Loader(yaml.SafeLoader):
     def fetch_flow_collection_start(self, token: Any) -> None:
@@ -21,9 +30,32 @@ class _Loader(yaml.SafeLoader):
             )
         super().fetch_flow_collection_start(token)
 
+    def scan_plain(self) -> Any:
+        token = super().scan_plain()
+        written = self.buffer[token.start_mark.pointer : token.end_mark.pointer]
+        if found := _MISPLACED.search(written):
+            mark, odd = copy(token.start_mark), found[0][-1]
+            mark.line += written.count("\n", 0, found.end())
+            advice = "use an ordinary space, or put the text in quotes"
+            problem = f"it has {_named(odd)} where a space would go; {advice}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+        return token
+
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        node = super().compose_scalar_node(anchor)
+        node.value = node.value.replace(_STAND_IN, _NEXT_LINE)
+        return node
+
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    def choose_scalar_style(self) -> Any:
+        """Choose double quotes for text with unprintable characters, which only they preserve."""
+        is_printable = self.event.value.replace("\n", "").isprintable()
+        return super().choose_scalar_style() if is_printable else '"'
+
+
+def _named(character: str) -> str:
+    return f"U+{ord(character):04X} ({unicodedata.name(character, 'a control character').lower()})"
 
 
 for _dialect in (_Loader, _Dumper):
@@ -85,13 +117,16 @@ def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
         return mapping
 
     try:
-        loader = _Loader(text)
+        loader = _Loader(text.replace(_NEXT_LINE, _STAND_IN))
         root = loader.get_single_node()
         return (None if root is None else build(root, ())), lines
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark and error.problem_mark.line + 1
         problem = ", ".join(filter(None, (error.context, error.problem)))
         raise InputError(f"not valid YAML: {problem}", source, line or None) from None
+    except yaml.reader.ReaderError as error:
+        problem = f"not valid YAML: it has {_named(text[error.position])}"
+        raise InputError(problem, source, text.count("\n", 0, error.position) + 1) from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"not valid YAML: {str(error).splitlines()[0]}", source) from None
 

@@ -32,7 +32,7 @@ class Answering:
         self.team.meet()  # or the leader, if it is saving, would begin when the others have done
         own = questions[self.team.part_of(len(questions))]
         answers = self.team.gather(self._to(own, settings.max_new_tokens, terminal) if own else [])
-        return share_matching(list(chain(*answers)), questions, settings.pattern)
+        return share_matching(list(chain(*answers)), questions, settings.extract)
 
     def samples(self, terminal: Terminal) -> list[str]:
         questions, tokenizer = self.job.questions[:SAMPLES], self.job.encoder.tokenizer
@@ -46,6 +46,7 @@ class Answering:
         sampling = Sampling(
             tokens, encoder.stop_ids(), share_prefixes=self.job.recipe.training.share_prefixes
         )
-        return answer_all(
+        answers, _ = answer_all(
             self.model, self.backend, encoder, questions, sampling, terminal, self.idle
-        )[0]
+        )
+        return [answer.text for answer in answers]

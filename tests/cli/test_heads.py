@@ -243,7 +243,6 @@ def test_numbers_do_not_silently_stand_for_names_that_were_only_sorted(entrenar,
         ("classify", ["spam", "Spam."], "nearly the same"),
         ("classify", ["a, b", "b|c"], "taken as one label"),
         ("classify", [0, 1, -1], "'-1' is taken as a class"),
-        ("regress", [180_000, 900_000], "rescale them"),
     ],
 )
 def test_doubtful_labels_are_pointed_out(entrenar, recipe, task, labels, warning):

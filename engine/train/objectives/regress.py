@@ -1,9 +1,11 @@
 """Regression: the distance between a number and the head's one output."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from engine.data.labels import Labels
 from engine.graph.tensor import Tensor
+from engine.nn.layers import SCORE
 from engine.ops import losses
 from engine.train.objectives.prediction import Prediction
 
@@ -12,15 +14,31 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
     "l1": losses.l1_loss,
     "smooth_l1": losses.smooth_l1_loss,
 }
+# The standard deviation of labels, such as those from 0 to 1, that the usual rates suit best.
+IDEAL_DEVIATION, USUAL_DEVIATIONS = 0.3, (0.1, 2.0)
+
+
+def label_unit(deviation: float) -> float:
+    """The unit in which labels that vary so much are best learnt: 1, or another power of two."""
+    if not deviation or USUAL_DEVIATIONS[0] <= deviation <= USUAL_DEVIATIONS[1]:
+        return 1.0
+    return 2.0 ** round(math.log2(deviation / IDEAL_DEVIATION))
 
 
 class Regress(Prediction):
-    def __init__(self, labels: Labels, loss: str):
+    """A regression that is optimized as if its labels were divided by `unit`.
+
+    The head's weights, its outputs and the scores are in the labels' own unit all the while.
+    """
+
+    def __init__(self, labels: Labels, loss: str, unit: float = 1.0):
         super().__init__(labels)
-        self.loss = LOSSES[loss]
+        self.loss, self.weight_units = LOSSES[loss], {SCORE: unit}
+        is_quadratic = loss == "mse" or (loss == "smooth_l1" and unit < 1)
+        self.loss_unit = unit**2 if is_quadratic else unit
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        (values,), (shares, targets) = outputs, operands
+        (values, *_), (shares, targets) = outputs, operands
         return {
             "loss": (self.loss(values, targets, reduction="none").sum(1) * shares).sum(),
             "mae": (abs(values - targets).sum(1) * shares).sum(),

@@ -1,0 +1,82 @@
+"""Regular expressions that users and files supply, with a limit on their time and memory.
+
+Python's `re` can backtrack for ever, and only a signal in the main thread interrupts it. So these
+run in a process of their own, which any thread may ask.
+"""
+
+import atexit
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from subprocess import DEVNULL, PIPE
+from typing import Any
+
+from engine import pattern_worker
+from engine.errors import InputError
+
+_lock = threading.Lock()
+
+
+def group_count(pattern: str) -> int:
+    """The number of a pattern's groups. It raises InputError for what is no pattern."""
+    return int(_ask("groups", [pattern], ""))
+
+
+def search(pattern: str, text: str) -> list[str | None] | None:
+    """The groups of a pattern's first match anywhere in the text, or None without a match."""
+    found = _ask("search", [pattern], text)
+    return None if found is None else list(found[1])
+
+
+@lru_cache(1 << 14)
+def first_full_match(patterns: tuple[str, ...], name: str) -> int | None:
+    """The index of the first of the patterns that matches the whole name, if one does."""
+    found = _ask("fullmatch", patterns, name) if patterns else None
+    return None if found is None else int(found[0])
+
+
+def _ask(method: str, patterns: Sequence[str], text: str) -> Any:
+    with _lock:
+        worker, line = _worker(), b""
+        assert worker.stdin
+        assert worker.stdout
+        try:
+            with suppress(BrokenPipeError):
+                worker.stdin.write(f"{json.dumps([method, patterns, text])}\n".encode())
+                worker.stdin.flush()
+                line = worker.stdout.readline()
+        finally:
+            if not line:  # it has ended, or its answer would go to the next request
+                _stop()
+    answer, problem = json.loads(line) if line else (None, None)
+    if line and not problem:
+        return answer
+    named = " or ".join(f"'{pattern}'" for pattern in patterns)[:200]
+    if problem:
+        raise InputError(f"{named} is not a regular expression: {problem}")
+    limit = f"{pattern_worker.SECONDS:g} s or {pattern_worker.MOST_BYTES >> 20} MiB"
+    raise InputError(
+        f"the pattern {named} takes more than {limit}{f' on {text!r:.60}' * bool(text)}; "
+        "avoid a repetition within a repetition, as in (a+)+"
+    )
+
+
+@cache
+def _worker() -> subprocess.Popen[bytes]:
+    """The running worker. Its own session keeps it out of Ctrl-C's reach."""
+    command = [sys.executable, "-I", "-S", pattern_worker.__file__, str(pattern_worker.SECONDS)]
+    return subprocess.Popen(
+        command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
+    )
+
+
+@atexit.register
+def _stop() -> None:
+    if _worker.cache_info().currsize:
+        _worker().kill()
+        _worker().communicate()
+        _worker.cache_clear()

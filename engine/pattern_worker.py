@@ -31,6 +31,7 @@ def _serve(seconds: float) -> None:
     with suppress(ValueError):  # the limit may be lower already
         resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     left = seconds
+    reply: tuple[object, str | None]
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, min(left + SECONDS_REGAINED, seconds))
         try:

@@ -48,6 +48,8 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
+    event: Any
+
     def choose_scalar_style(self) -> Any:
         """Choose double quotes for text with unprintable characters, which only they preserve."""
         is_printable = self.event.value.replace("\n", "").isprintable()

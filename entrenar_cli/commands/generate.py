@@ -19,6 +19,7 @@ from engine.data.records import LONGEST_ROW, Fields
 from engine.data.rows import Completion, Row
 from engine.data.shapes import Wanted
 from engine.data.sources import matching_paths
+from engine.data.template_edits import with_system
 from engine.errors import InputError
 from engine.models.decoder import LanguageModel
 from engine.models.generation import NewToken, Sampling, generate
@@ -71,7 +72,10 @@ class Request(NamedTuple):
             yield checkpoint.load(backend, dtype)
 
     def reading(self, encoder: Encoder, data: Path | None, terminal: Terminal) -> Reading:
-        """An empty --system leaves out a run's own."""
+        """An empty --system leaves out the prompt that the model was trained with."""
+        if self.system == "" and (template := encoder.saved.template):
+            saved = encoder.saved.with_template(with_system(template, None))
+            encoder = replace(encoder, saved=saved)
         reading = Reading.of(self.model, encoder, data, self.columns)
         if self.system is not None or self.raw:
             return replace(reading, system=checked_text(self.system or "", "--system") or None)

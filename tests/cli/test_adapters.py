@@ -409,7 +409,7 @@ def test_tokens_that_the_base_never_trained(entrenar, recipe, tmp_path, damage):
     assert "warning" not in outcome.err
     rows = load_file("runs/job/adapter/adapter_model.safetensors")
     (row,) = rows["base_model.model.model.embed_tokens.token_adapter.trainable_tokens_delta"]
-    assert row.norm() > 0.1 * table[5].norm()
+    assert np.linalg.norm(row) > 0.1 * np.linalg.norm(table[5])
     assert_all_readers_agree(entrenar, "runs/job", [1, *IDS])
     as_it_is = recipe(model={"path": "model", "chat_setup": "none"})
     assert "warning: the data uses 1 token" in entrenar("validate", as_it_is).err

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import pytest
@@ -10,6 +11,7 @@ import torch
 import transformers
 from tokenizers import AddedToken
 
+from engine.data.tokenizer import Tokenizer
 from engine.models.opening import open_runnable
 from entrenar_cli.job import Job
 from entrenar_cli.recipe.loading import load_recipe
@@ -142,7 +144,7 @@ def test_training_transformers_and_llama_cpp_give_the_same_ids(entrenar, example
     assert read.encode(read.template.render(messages, tools))[0] == ids
 
 
-def test_the_system_prompt_goes_with_each_output(entrenar, recipe, tiny):
+def test_the_system_prompt_goes_with_each_output(entrenar, recipe):
     data = {"system": "Be green.\n# Be *red*.", "val": "rows.jsonl"}
     loss = entrenar.json("train", recipe(ROWS, data=data, export=["f16"]), "-o", "run")["eval_loss"]
     for name in ("run", "run/adapter", "run/model-f16.gguf"):
@@ -150,6 +152,14 @@ def test_the_system_prompt_goes_with_each_output(entrenar, recipe, tiny):
         assert scores["loss"] == pytest.approx(loss, rel=1e-3)
     assert "\n    Be green.\n    # Be *red*.\n" in Path("run/adapter/README.md").read_text()
     assert f'SYSTEM """{data["system"]}"""\n' in Path("run/model-f16.Modelfile").read_text()
+
+    plain = "<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n"
+    for name in ("run", "run/model-f16.gguf"):
+        with mock.patch.object(
+            Tokenizer, "encode", autospec=True, side_effect=Tokenizer.encode
+        ) as spy:
+            entrenar.json("generate", name, "red", "--system", "", "--max-new-tokens", 1)
+        assert mock.call(mock.ANY, plain) in spy.call_args_list
 
     # Training on from it replaces the default.
     job = recipe(ROWS, data={"system": "blue"}, lora={"init_from": "run"})
@@ -266,3 +276,15 @@ def test_a_merged_classifier_takes_a_padded_batch(entrenar, recipe, model, pad):
     alone = torch.cat([merged(**tokenizer(x, return_tensors="pt")).logits for x in texts])
     torch.testing.assert_close(together, alone)
     assert f"pad_token_id={tokenizer.pad_token_id})" in Path("run/adapter/README.md").read_text()
+
+
+def test_a_run_of_format_1_goes_on_without_the_setup(entrenar, recipe, model):
+    (model / "chat_template.jinja").write_text(NO_STOP)
+    entrenar.json("train", recipe(ROWS, model={"path": "model", "chat_setup": "none"}), "-o", "run")
+    identity = json.loads(Path("run/state.json").read_text())["identity"]
+    del identity["recipe"]["model"]["chat_setup"]
+    job = recipe(ROWS, model="model", export=["merged"])
+    assert "chat_setup" in entrenar.refusal("train", job, "-o", "run", "--resume")["message"]
+    edit("run/state.json", identity=identity, format_version=1)
+    entrenar.json("train", job, "-o", "run", "--resume")
+    assert Path("run/model/chat_template.jinja").read_text() == NO_STOP

@@ -12,6 +12,7 @@ import typer
 
 from entrenar_cli.app import COMPLETING, Invocation, app
 from entrenar_cli.endings import reported
+from entrenar_cli.engine_warnings import engine_warnings
 from entrenar_cli.ranks.launchers import launch
 from entrenar_cli.stopping import FROM_OUTSIDE, insist, interrupt
 from entrenar_cli.terminal import Terminal, without_secrets
@@ -33,7 +34,10 @@ def execute(arguments: list[str]) -> int:
     def invoke(team: "Team | None" = None) -> int:
         status, invocation = 0, Invocation(arguments, team)
         try:
-            with command.make_context("entrenar", [*arguments] or ["--help"], obj=invocation) as c:
+            with (
+                engine_warnings(terminal),
+                command.make_context("entrenar", [*arguments] or ["--help"], obj=invocation) as c,
+            ):
                 command.invoke(c)
         except typer.Exit as finished:
             status = finished.exit_code

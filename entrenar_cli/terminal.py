@@ -119,6 +119,7 @@ class Terminal:
         place = one_line("".join(f"{part}:" for part in (file, line) if part is not None))
         _note(" ".join(filter(None, ("error:", place, message))))
         file = file and without_secrets(file)
+        file = file and without_secrets(file)
         error = {"message": without_secrets(message), "file": file, "line": line}
         with suppress(OSError):
             self.result({**result, "error": error}, "")

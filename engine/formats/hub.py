@@ -34,8 +34,8 @@ class HubRepo:
     def open(name: str, kind: Literal["model", "dataset"], revision: str | None) -> HubRepo:
         from huggingface_hub import errors, get_cached_repo_tree  # slow, and often not needed
 
-        if TOKEN.search(name):  # so it is never sent as part of an address
-            raise InputError("this is an access token, not a name; put it in HF_TOKEN", name)
+        if TOKEN.search(f"{name} {revision}"):  # so it is never sent as part of an address
+            raise InputError("an access token is no name or revision; put it in HF_TOKEN", name)
         with _explained(name, kind):
             folder = _snapshot(name, kind, revision)
         try:

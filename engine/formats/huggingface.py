@@ -13,6 +13,7 @@ from engine.errors import InputError
 from engine.formats.files import read_json
 from engine.formats.hub import HubRepo
 from engine.formats.safetensors import TensorFiles
+from engine.formats.template_files import OTHERS, PROCESSOR_TEMPLATE
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -130,8 +131,13 @@ class ModelFiles:
 
     @property
     def has_weights(self) -> bool:
-        """Without a download."""
-        return not self.revision or all((self.folder / x).exists() for x in self.shards())
+        """Whether all of its weights are on this machine."""
+        return all((self.folder / shard).exists() for shard in self.shards())
+
+    def require_weights(self) -> None:
+        """Stop if a file of its weights is known to be missing. Nothing is downloaded."""
+        for shard in self.shards() if not self.repo or self.repo.is_listed else ():
+            self.require(shard)
 
     def fingerprint(self) -> str:
         """A commit or, for a folder, a digest of each tensor's first row."""
@@ -164,5 +170,5 @@ def _missing(file: str) -> str:
 def _is_description(path: str) -> bool:
     """Whether a file on the Hub is one of the small ones that describe a model, adapter or run."""
     name = re.sub(r"^(adapter|model)/", "", path).partition("/")[0]
-    others = ("adapter_config.json", "entrenar.json", "summary.json")
+    others = ("adapter_config.json", "entrenar.json", "summary.json", PROCESSOR_TEMPLATE, OTHERS)
     return name in (*DESCRIPTIONS, *TOKENIZER_FILES, *PROCESSOR_FILES, *others)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-import math
+import logging
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,35 +13,19 @@ from typing import Any, NamedTuple
 from engine.errors import InputError, placed
 from engine.formats.files import read_json, write_json, written_aside
 from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, is_vision
+from engine.formats.peft_config import HEAD_MODULES, UNDERSTOOD, lora_settings
 from engine.formats.safetensors import TensorFiles, write_tensors
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Counterpart, Translated, Weights
-from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, TOKEN_ROWS, LoraSettings
-from engine.patterns import first_full_match, group_count
+from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, LoraSettings
+from engine.patterns import first_full_match
 
 CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
 NOTES = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
 ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, NOTES, *TOKENIZER_FILES)
 PREFIX = "base_model.model."
-HEAD_MODULES = ("classifier", "score")  # which PEFT adds to a classifier's modules_to_save
-
-# Keys that are read, or whose value cannot change what a trained adapter computes. Any other key
-# that is set is a feature of PEFT's that would be silently lost.
-UNDERSTOOD = {
-    *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "bias", "init_lora_weights"),
-    *("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
-    *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices"),
-    "fan_in_fan_out",
-}
-ACCEPTED: dict[str, tuple[Any, ...]] = {
-    "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", "SEQ_CLS", None),
-    "bias": ("none", None),
-    # The other ways to start alter the base model.
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", None),
-}
+# The adapter's name, which PEFT's state dict has and its files usually lack.
+IN_MEMORY_ONLY = re.compile(r"(?<=magnitude_vector)\.default\.weight$|\.default(?=\.|$)")
 
 
 @dataclass(frozen=True)
@@ -66,10 +50,10 @@ class SavedAdapter:
     def trained_on_nf4(self) -> bool:
         return bool(self.notes.get("quantize") == "nf4")
 
-    def was_trained_on(self, base: ModelFiles) -> bool:
-        """As far as is known. A folder's model may have been replaced."""
-        noted = self.notes.get("base_fingerprint")
-        return noted is None or noted == base.fingerprint()
+    @property
+    def base_fingerprint(self) -> Any:
+        """What was noted of its base model, if entrenar trained it."""
+        return self.notes.get("base_fingerprint")
 
     @property
     def notes(self) -> dict[str, Any]:
@@ -102,9 +86,13 @@ def _read(folder: Path, weights: Path) -> SavedAdapter:
     config, file = read_json(folder / CONFIG), TensorFiles([weights])
     names = _our_names(file, weights)
     with placed(folder / CONFIG):
-        settings = _settings(config, names)
+        settings = lora_settings(config, names)
     if not settings.targets:
         raise InputError("it holds no LoRA weights", weights)
+    for key in config:
+        if config[key] and key not in UNDERSTOOD:
+            message = "%s: PEFT has no option %s, so it is ignored"
+            logging.getLogger(__name__).warning(message, folder / CONFIG, key)
     tensors = Translated({name: Counterpart(file, key) for name, key in names.items()})
     base = config.get("base_model_name_or_path")
     return SavedAdapter(
@@ -117,6 +105,7 @@ def _our_names(file: TensorFiles, path: Path) -> dict[str, str]:
     names = {}
     for key in file.forms:
         name = re.sub(r"(\.token_adapter)?\.base_layer", "", key.removeprefix(PREFIX))
+        name = IN_MEMORY_ONLY.sub("", name)
         name = re.sub(
             r"^language_model\.(model\.)?", lambda x: "model.language_model." * bool(x[1]), name
         )
@@ -125,70 +114,18 @@ def _our_names(file: TensorFiles, path: Path) -> dict[str, str]:
                 raise InputError(
                     f"it changes the vision tower ({name}), which is not supported", path
                 )
-        elif not re.search(r"\.(modules_to_save|original_module)\.", name):
+        elif ".modules_to_save." in name:  # the trained copy, for a state dict that has no other
+            names.setdefault(name.replace(".modules_to_save.", "."), key)
+        elif ".original_module." not in name:
             names[name] = key
     return names
-
-
-def _settings(config: Mapping[str, Any], names: Collection[str]) -> LoraSettings:
-    for key, value in {"peft_type": None, **config}.items():
-        if value not in ACCEPTED.get(key, (value,)) or (value and key not in UNDERSTOOD):
-            raise InputError(f"the adapter option {key}: {json.dumps(value)} is not supported")
-    rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
-    if not _is_rank(rank) or not _is_alpha(alpha):
-        raise InputError("r and lora_alpha must be positive numbers")
-    saved = config.get("modules_to_save") or []
-    if not isinstance(saved, list) or not all(isinstance(name, str) for name in saved):
-        raise InputError("modules_to_save must be a list of names")
-
-    def layers(*suffixes: str) -> tuple[str, ...]:
-        return tuple(x.removesuffix(end) for x in names for end in suffixes if x.endswith(end))
-
-    return LoraSettings(
-        rank,
-        alpha,
-        layers(A_SUFFIX, EMBEDDING_A),
-        rslora=bool(config.get("use_rslora")),
-        dora=bool(config.get("use_dora")),
-        rank_pattern=_patterns(config, "rank_pattern", _is_rank),
-        alpha_pattern=_patterns(config, "alpha_pattern", _is_alpha),
-        saved=tuple(name for name in saved if name not in HEAD_MODULES),
-        token_rows={table: _token_ids(config, table) for table in layers(TOKEN_ROWS)},
-    )
-
-
-def _is_rank(value: Any) -> bool:
-    return type(value) is int and value > 0
-
-
-def _is_alpha(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
-def _patterns(config: Mapping[str, Any], key: str, is_valid: Callable[[Any], bool]) -> Any:
-    patterns = config.get(key) or {}
-    if not isinstance(patterns, dict) or not all(map(is_valid, patterns.values())):
-        raise InputError(f"{key} must give a positive number for each pattern")
-    for pattern in patterns:
-        group_count(pattern)
-    return patterns
-
-
-def _token_ids(config: Mapping[str, Any], table: str) -> tuple[int, ...]:
-    ids: Any = config.get("trainable_token_indices")
-    if isinstance(ids, dict):
-        ids = next((x for name, x in ids.items() if f".{table}".endswith(f".{name}")), None)
-    is_list = isinstance(ids, list) and all(type(x) is int and x >= 0 for x in ids)
-    if not is_list or not 0 < len(ids) == len(set(ids)):
-        raise InputError(f"trainable_token_indices must list the tokens of {table}, each once")
-    return tuple(ids)
 
 
 class Base(NamedTuple):
     """What an adapter is trained on."""
 
     files: ModelFiles
-    fingerprint: str
+    fingerprint: Mapping[str, str]
     tokenizer: TokenizerFolder
     quantize: str
     transposed: bool  # its linear layers
@@ -209,7 +146,7 @@ def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: 
         "lora_alpha": int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         "lora_dropout": settings.dropout,
         "target_modules": list(settings.targets),
-        "bias": "none",
+        "bias": _bias_mode(settings, tensors),
         "fan_in_fan_out": base.transposed,
         "use_rslora": settings.rslora,
         "use_dora": settings.dora,
@@ -223,11 +160,11 @@ def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: 
     config |= {"trainable_token_indices": settings.token_rows} if settings.token_rows else {}
 
     def key(name: str) -> str:
-        layer = name.removesuffix(".weight")
-        if layer in settings.token_rows:
-            return f"{PREFIX}{layer}.token_adapter.base_layer.weight"
-        is_wrapped = any(layer + end in tensors.forms for end in (A_SUFFIX, EMBEDDING_A))
-        return f"{PREFIX}{layer}.base_layer.weight" if is_wrapped else PREFIX + name
+        layer, _, kind = name.rpartition(".")
+        if layer in settings.token_rows and kind == "weight":
+            return f"{PREFIX}{layer}.token_adapter.base_layer.{kind}"
+        is_wrapped = kind in ("weight", "bias") and _is_adapted(layer, tensors)
+        return f"{PREFIX}{layer}.base_layer.{kind}" if is_wrapped else PREFIX + name
 
     with written_aside(folder) as draft:
         draft.mkdir()
@@ -241,10 +178,22 @@ def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: 
         (draft / CARD).write_text(_model_card(settings, base), encoding="utf-8")
 
 
+def _is_adapted(layer: str, tensors: Weights) -> bool:
+    return any(layer + suffix in tensors.forms for suffix in (A_SUFFIX, EMBEDDING_A))
+
+
+def _bias_mode(settings: LoraSettings, tensors: Weights) -> str:
+    adapted = [_is_adapted(name.removesuffix(".bias"), tensors) for name in settings.biases]
+    return "none" if not adapted else "lora_only" if all(adapted) else "all"
+
+
 def _model_card(settings: LoraSettings, base: Base) -> str:
-    name, revision = json.dumps(base.files.name), base.files.revision
+    files, revision = base.files, base.files.revision
+    # A card is published, and a local folder's path is private.
+    source = f"{files.name!r}, revision={revision!r}" if revision else repr(files.folder.name)
+    source += f", subfolder={files.folder.name!r}" * bool(files.subfolder)
     # The Hub rejects a card whose base_model is not one of its ids.
-    base_model = f"base_model: {name}\n" if revision else ""
+    base_model = f"base_model: {json.dumps(files.name)}\n" if revision else ""
     resizing = f"base.resize_token_embeddings({base.resized_to})\n" if base.resized_to else ""
     stops = list(base.stop_ids)
     stopping = f"base.generation_config.eos_token_id = {stops}\n" if stops else ""
@@ -272,7 +221,7 @@ Fine-tuned with entrenar, with rank {settings.rank} and alpha {settings.alpha:g}
 from peft import PeftModel
 from transformers import {kind}
 
-base = {kind}.from_pretrained({base.files.name!r}, revision={revision!r}{options})
+base = {kind}.from_pretrained({source}{options}){"" if revision else "  # its folder"}
 {resizing}{stopping}model = PeftModel.from_pretrained(base, "path/to/this/folder")
 ```
 """

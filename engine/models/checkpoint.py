@@ -18,8 +18,16 @@ from engine.graph.dtypes import DType
 from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.families import read_config
+from engine.models.fingerprint import change_since
 from engine.models.folding import folded
-from engine.models.loading import checked_weights, in_nf4, load_model, skeleton
+from engine.models.loading import (
+    checked_weights,
+    in_nf4,
+    load_model,
+    require_enough_bytes,
+    skeleton,
+    stored_config,
+)
 from engine.models.tailoring import config_under, with_tables_of
 from engine.runtime.offload import Offload
 
@@ -31,27 +39,49 @@ class Checkpoint:
     base_config: DecoderConfig
     adapter: SavedAdapter | None
     stamps: tuple[Stamp, ...] = ()  # of a local base's files, from when it was opened
+    is_checked: bool = False  # its configuration, against its weights
 
     @staticmethod
     def whole(name: str, files: ModelFiles) -> Checkpoint:
-        """The model that these files hold, with no adapter."""
+        """The model that these files hold, checked against any weights that are here."""
         patterns = () if files.revision else (*DESCRIPTIONS, *TOKENIZER_FILES, "*.safetensors")
         stamps = tuple(Stamp.of(path) for x in patterns for path in files.folder.glob(x))
-        return Checkpoint(name, files, read_config(files), None, stamps)
+        config = read_config(files)
+        if files.has_weights:
+            return Checkpoint(name, files, stored_config(config, files), None, stamps, True)
+        require_enough_bytes(config, files)
+        return Checkpoint(name, files, config, None, stamps)
 
     @staticmethod
     def open(name: str, base: str | None = None, revision: str | None = None) -> Checkpoint:
-        """`base` replaces the base model that an adapter names."""
+        """Open a model in order to read its weights. `base` replaces an adapter's own."""
+        return Checkpoint.describe(name, base, revision).settled()
+
+    @staticmethod
+    def describe(name: str, base: str | None = None, revision: str | None = None) -> Checkpoint:
+        """Open a model without downloading its weights."""
         files = ModelFiles.open(locate(name, Path.cwd()), revision)
         if adapter := SavedAdapter.find(files):
             model = open_base(adapter.path, adapter.base, adapter.revision, base)
-            if base is None and not adapter.was_trained_on(model.base):
-                problem = f"its base model {model.base.name} has changed since it was trained"
-                raise InputError(
-                    f"{problem}; name the original, or this one, with --base", adapter.path
-                )
-            return replace(model, name=name, adapter=adapter)
+            model = replace(model, name=name, adapter=adapter)
+            if base is None and (change := model.change_of_base()):
+                message = f"{change}; name the original, or this one, with --base"
+                raise InputError(message, adapter.path)
+            return model
         return Checkpoint.whole(name, files.whole_model())
+
+    def settled(self) -> Checkpoint:
+        """This model, after downloading its weights if they can correct its configuration."""
+        config = self.base_config
+        if self.is_checked or not (config.tied or config.saved_in_nf4):
+            return self
+        return replace(self, base_config=stored_config(config, self.base), is_checked=True)
+
+    def change_of_base(self) -> str | None:
+        """Say how its base differs from the one that the adapter was trained on, if it does."""
+        noted = self.adapter and self.adapter.base_fingerprint
+        part = change_since(noted, self.base, self.base_config)
+        return part and f"its base model {self.base.name} has changed since it was trained ({part})"
 
     @cached_property
     def config(self) -> DecoderConfig:
@@ -86,6 +116,7 @@ class Checkpoint:
     def base_weights(self) -> Weights:
         """Those that the adapter works on."""
         config, weights = self.config, checked_weights(self.base_config, self.base)
+        assert self.settled().base_config == self.base_config
         return with_tables_of(self.adapter, weights, config) if self.adapter else weights
 
     def merged(self, offload: Offload) -> Weights:

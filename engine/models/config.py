@@ -73,6 +73,7 @@ class DecoderConfig:
     fused: bool = False  # layers that read the same input are one
     transposed: bool = False  # linear layers are (inputs, outputs)
     nf4_group: int | None = None  # blocks to a group of scales, if linear layers are held in NF4
+    nf4_skipped: tuple[str, ...] = ()  # modules that are not, each by a part of its path
     saved_in_nf4: bool = False
 
     @property
@@ -93,6 +94,10 @@ class DecoderConfig:
     def embeddings(self) -> str:
         """The name of that weight."""
         return self.spelt("model.embed_tokens.weight")
+
+    def is_in_nf4(self, layer: str) -> bool:
+        """Whether the linear layer of a block at this path is held in NF4."""
+        return bool(self.nf4_group) and not any(f".{x}." in f".{layer}." for x in self.nf4_skipped)
 
     def spelt(self, name: str) -> str:
         """A name of Llama's, as this family has it."""

@@ -173,8 +173,9 @@ class LanguageModel(Component):
         else:
             self.lm_head = Head(self.model.embed_tokens.table, config.tied, config.logit_cap)
         if config.nf4_group:
-            for _, layer in projections(self):
-                layer.quantize(config.nf4_group)
+            for path, layer in projections(self):
+                parts = [part for part in layer.outputs if config.is_in_nf4(path + part)]
+                layer.quantize(config.nf4_group, parts)
 
     def modules(self, path: str = "") -> Iterator[tuple[str, Component]]:
         return ((self.config.spelt(name), module) for name, module in super().modules(path))

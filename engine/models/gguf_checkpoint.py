@@ -93,6 +93,7 @@ def open_with_gguf(name: str, base: str | None) -> Checkpoint | GgufCheckpoint:
     else:
         named, revision = (file.metadata.get(key) for key in (BASE, REVISION))
         model = open_base(file.path, named and str(named), revision and str(revision), base)
+        model = model.settled()
     return replace(model, adapter=_adapter(file, model.base_config))
 
 

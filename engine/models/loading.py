@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import zip_longest
@@ -28,7 +29,7 @@ from engine.graph.tensor import Tensor
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.quantizing import Quantizer
-from engine.nn.adapting import attach, frame_weights
+from engine.nn.adapting import attach, frame_weights, linear_layers
 from engine.nn.layers import SCORE, Projections, projections
 from engine.nn.storage import fill, fill_slot
 from engine.ops.nf4 import Stored
@@ -57,7 +58,11 @@ def quantized_matrices(model: LanguageModel) -> dict[str, Stored[Tensor]]:
 def stored_name(name: str, config: DecoderConfig, stored: Weights) -> str:
     """What a checkpoint like `stored` calls a tensor of the model's."""
     prefix = config.spelt("model") + "."
-    if prefix not in OLDER_PREFIXES or config.embeddings in stored.forms or name == SCORE:
+    if (
+        prefix not in OLDER_PREFIXES
+        or config.spelt("model.norm.weight") in stored.forms
+        or name == SCORE
+    ):
         return name
     older = OLDER_PREFIXES[prefix]
     if name.startswith(prefix):
@@ -65,32 +70,63 @@ def stored_name(name: str, config: DecoderConfig, stored: Weights) -> str:
     return older.removesuffix("model.") + name
 
 
-def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
-    """The checkpoint's tensors by the model's names, provided that they are exactly its own."""
-    model, stored = skeleton(config), files.weights(config.saved_in_nf4)
-    expected = {name: slot.stored_shape for name, slot in model.slots().items()}
-    ours = {stored_name(name, config, stored): name for name in (*expected, HEAD)}
+def stored_config(config: DecoderConfig, files: ModelFiles) -> DecoderConfig:
+    """Correct a configuration where the weights know better, provided that they fit it.
+
+    As in transformers, a head that differs from the embeddings is not tied to them, whatever the
+    flag says. The linear layers that are in NF4 are those that are stored so.
+    """
+    weights = _renamed_weights(config, files)
+    if config.tied and not config.labels and {HEAD, config.embeddings} <= weights.forms.keys():
+        pieces = zip_longest(weights.pieces(HEAD), weights.pieces(config.embeddings), fillvalue=())
+        config = replace(config, tied=all(np.array_equal(a, b) for a, b in pieces))
+    if config.saved_in_nf4:
+        layers = linear_layers(skeleton(config))
+        plain = (x for x in layers if f"{x}.weight.absmax" not in weights.forms)
+        config = replace(config, nf4_skipped=tuple(plain))
+    checked_weights(config, files)
+    return config
+
+
+def require_enough_bytes(config: DecoderConfig, files: ModelFiles) -> None:
+    """Stop if files that are yet to be downloaded are too small for what `config` describes."""
+    sizes = [files.size(shard) for shard in files.shards()]
+    count = sum(math.prod(slot.shape) for slot in skeleton(config).slots().values())
+    held = sum(filter(None, sizes))
+    if None not in sizes and held < count * (0.5 if config.saved_in_nf4 else 2):
+        message = f"its config.json describes {count:,} weights, and its files have {held:,} bytes"
+        raise InputError(message, files.name)
+
+
+def _renamed_weights(config: DecoderConfig, files: ModelFiles) -> Translated:
+    """The checkpoint's tensors by the model's names, without any vision tower."""
+    stored = files.weights(config.saved_in_nf4)
+    ours = {stored_name(name, config, stored): name for name in (*skeleton(config).slots(), HEAD)}
 
     def renamed(name: str) -> str:
         weight, dot, part = name.partition(".weight.")  # of a quantized one
         return ours.get(f"{weight}.weight", name) + f".{part}" if dot else ours.get(name, name)
 
-    names = [name for name in stored.forms if not is_vision(name)]
-    weights = Translated({renamed(name): Counterpart(stored, name) for name in names})
-    found = weights.shapes
-    if config.tied and HEAD in found and config.embeddings in found:  # some store it twice
-        pieces = zip_longest(weights.pieces(HEAD), weights.pieces(config.embeddings), fillvalue=())
-        if not all(np.array_equal(a, b) for a, b in pieces):
-            message = f"tie_word_embeddings is set, but {HEAD} differs from the embeddings"
-            raise InputError(message, files.folder)
-        del found[HEAD], weights.forms[HEAD]
+    return Translated(
+        {renamed(x): Counterpart(stored, x) for x in stored.forms if not is_vision(x)}
+    )
+
+
+def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
+    """The checkpoint's tensors by the model's names, provided that they are exactly its own."""
+    model, tensors = skeleton(config), dict(_renamed_weights(config, files).counterparts)
+    if config.tied and HEAD in tensors:  # the one table may be stored under either name, or both
+        tensors.setdefault(config.embeddings, tensors.pop(HEAD))
+    weights = Translated(tensors)
+    expected, found = {x: slot.stored_shape for x, slot in model.slots().items()}, weights.shapes
     if config.saved_in_nf4:
         with placed(files.folder):
             saved = bitsandbytes.saved_matrices(weights)
         alike = {name for name, matrix in saved.items() if matrix.group == config.nf4_group}
         if odd := (saved.keys() - alike) | (alike ^ quantized_matrices(model).keys()):
-            message = f"{min(odd)} is stored otherwise than expected: all of the blocks' linear "
-            raise InputError(message + "layers, and no others, must be in NF4", files.folder)
+            message = f"{min(odd)} is stored otherwise than expected: a quantized weight must be "
+            message += "in NF4 as config.json describes it, and belong to a block's linear layer"
+            raise InputError(message, files.folder)
         parts = {part for matrix in saved.values() for part in matrix.parts}
         found = {name: shape for name, shape in found.items() if name not in parts}
         found |= {x: y.shape[:: -1 if config.transposed else 1] for x, y in saved.items()}

@@ -59,17 +59,21 @@ def weight_names(model: Component) -> list[str]:
 
 def saved_weights(model: Component, settings: LoraSettings) -> list[str]:
     """Those that are trained whole, as a classifier's head always is."""
-    names = weight_names(model) if settings.saved or hasattr(model, "score") else []
+    names = (
+        weight_names(model) if settings.saved or settings.biases or hasattr(model, "score") else []
+    )
     return [name for name in names if is_saved(name, settings)]
 
 
 def is_saved(weight: str, settings: LoraSettings) -> bool:
-    return weight == SCORE or any(lies_within(weight, module) for module in settings.saved)
+    return weight in (SCORE, *settings.biases) or any(
+        lies_within(weight, module) for module in settings.saved
+    )
 
 
 def adapted_layers(model: Component, settings: LoraSettings) -> set[str]:
     """One that is trained whole gets no adapter."""
-    saved = {name.rpartition(".")[0] for name in saved_weights(model, settings)}
+    saved = {name.removesuffix(".weight") for name in saved_weights(model, settings)}
     return targeted(model, settings.targets) - saved
 
 

@@ -51,6 +51,7 @@ class Projections(Component):
         self.weight = Tensor((sum(outputs.values()), inputs), dtype)
         self.biases = {part: Tensor((rows,), dtype) for part, rows in outputs.items() if bias}
         self.quantized: dict[str, nf4.Stored[Tensor]] = {}  # by part; if any, instead of `weight`
+        self.unquantized: dict[str, Tensor] = {}  # the other parts, if only some are quantized
         self.row_lengths: dict[str, Tensor] = {}  # of the parts whose adapters need them
         self.adapters: tuple[Adapter, ...] = ()
 
@@ -77,6 +78,11 @@ class Projections(Component):
     def add_product(self, total: Tensor, x: Tensor, part: str | None = None) -> Tensor:
         """total + x @ W', for the frozen weight of all parts or of one."""
         parts = [part] if part else list(self.outputs)
+        if part in self.unquantized:
+            return add_matmul(total, x, self.unquantized[part].mT)
+        if self.unquantized and not part:
+            totals = zip(split(total, list(self.outputs.values())), parts, strict=True)
+            return concatenate([self.add_product(own, x, name) for own, name in totals], -1)
         if self.quantized:
             rows, stored = (
                 tuple(self.outputs[x] for x in parts),
@@ -97,10 +103,14 @@ class Projections(Component):
             shape = frame_shape(sum(self.outputs.values()), self.inputs, rank)
             self.weight = Tensor(shape, self.weight.dtype)
 
-    def quantize(self, group: int) -> None:
+    def quantize(self, group: int, parts: Sequence[str]) -> None:
+        """Hold some of its parts in NF4."""
         for part, rows in self.outputs.items():
-            specs = nf4.specs(rows * self.inputs, group)
-            self.quantized[part] = nf4.Stored(*(Tensor(*spec) for spec in specs))
+            if part in parts:
+                specs = nf4.specs(rows * self.inputs, group)
+                self.quantized[part] = nf4.Stored(*(Tensor(*spec) for spec in specs))
+            elif parts:
+                self.unquantized[part] = Tensor((rows, self.inputs), self.weight.dtype)
 
     def prefix(self, attribute: str) -> str:
         return ""  # the parts have names of their own
@@ -108,8 +118,9 @@ class Projections(Component):
     def own_slots(self) -> dict[str, Slot]:
         slots = {}
         for part, rows in self.outputs.items():
-            shape = (rows, self.inputs)
-            slots[f"{part}.weight"] = Slot(self.weight, self.starts[part], shape, self.transposed)
+            weight = self.unquantized.get(part, self.weight)
+            start = self.starts[part] if weight is self.weight else 0
+            slots[f"{part}.weight"] = Slot(weight, start, (rows, self.inputs), self.transposed)
             slots |= {f"{part}.bias": Slot.whole(self.biases[part])} if self.biases else {}
         return slots
 

@@ -42,6 +42,7 @@ class LoraSettings:
     alpha_pattern: Mapping[str, float] = field(default_factory=dict)
     saved: tuple[str, ...] = ()  # modules that are trained whole
     token_rows: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # trained, by table
+    biases: tuple[str, ...] = ()  # of the base model, that are trained too, by their full names
 
     def rank_of(self, path: str) -> int:
         return _first_match(self.rank_pattern, path, self.rank)

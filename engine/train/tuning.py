@@ -26,6 +26,7 @@ from engine.formats.weights import (
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
+from engine.models.fingerprint import fingerprint
 from engine.models.loading import in_nf4, quantized_matrices, skeleton
 from engine.models.saving import saving
 from engine.models.tailoring import Rows, Tailored, frozen_tables, tailored
@@ -103,7 +104,7 @@ class Tuning:
         is_resized = config.vocabulary != self.start.base_config.vocabulary
         return peft.Base(
             files,
-            files.fingerprint(),
+            fingerprint(files, self.start.base_config),
             self.tokenizer,
             "nf4" if config.nf4_group else "none",
             config.transposed,
@@ -129,7 +130,10 @@ class Tuning:
             values = joined(values, Translated(kept))
         if "language_model" in config.embeddings:  # or PEFT would find them in the vision tower too
             model = skeleton(config)
-            saved = {x.rpartition(".")[0] for x in adapting.saved_weights(model, settings)}
+            saved = {
+                x.rpartition(".")[0]
+                for x in adapting.saved_weights(model, replace(settings, biases=()))
+            }
             targets = adapting.adapted_layers(model, settings)
             settings = replace(settings, targets=tuple(sorted(targets)), saved=tuple(sorted(saved)))
         peft.write_adapter(folder, settings, values, base)

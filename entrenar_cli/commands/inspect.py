@@ -59,7 +59,7 @@ def _folder(files: ModelFiles) -> Fields:
     fields["checkpoints"] = [x.folder.name for x in run.checkpoints.all()]
     fields["exports"] = sorted(path.name for path in files.folder.glob("model*"))
     if run.adapter.exists():
-        fields["adapter"] = _adapter(ModelFiles.open(str(run.adapter)))
+        fields["adapter"] = _adapter(files.within(run.adapter.name))
     return fields
 
 
@@ -68,15 +68,15 @@ def _model(files: ModelFiles) -> Fields:
     fields = {"kind": "model", "format": "safetensors", "architecture": family}
     fields |= {"revision": files.revision} if files.revision else {}
     # A model on the Hub is not downloaded just to be described.
-    here = files.has_weights
+    here = files.has_weights or not files.repo
     fields |= _safetensors([files.fetch(shard) for shard in files.shards()]) if here else {}
     with _noting_refusal(fields):
         model = Checkpoint(files.name, files, read_config(files), None)
         fields["parameters"] = sum(map(math.prod, model.shapes().values()))
         fields |= {"type": "nf4"} if model.config.saved_in_nf4 else {}
         fields |= _sizes(model.config) | _predictions(model)
-        if here:
-            model.base_weights()
+        if here:  # which may correct the configuration, or not fit it
+            fields |= _sizes(Checkpoint.whole(files.name, files).config)
     return _with_bits(fields)
 
 
@@ -99,7 +99,7 @@ def _adapter(files: ModelFiles) -> Fields:
     with _noting_refusal(fields):
         adapter = peft.SavedAdapter.find(files)
         fields["trained_on_nf4"] = adapter and adapter.trained_on_nf4
-        fields |= _predictions(Checkpoint.open(files.name))
+        fields |= _predictions(Checkpoint.describe(files.name))
     return _with_bits(fields)
 
 

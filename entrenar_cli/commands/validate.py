@@ -25,7 +25,7 @@ def run(loaded: LoadedRecipe, show: int, terminal: Terminal) -> None:
     with loaded.origins.blaming("device"):
         check_name(loaded.recipe.device)
     job = Job.prepare(loaded, terminal)
-    job.warn_of_weights(terminal)
+    job.files.require_weights()
     data, val, shown, repeats = job.train, job.val, job.train.examples[:show], job.train.duplicates
     fields: dict[str, Any] = {
         "rows": len(data.examples),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -18,7 +17,6 @@ from engine.formats.peft import SavedAdapter
 from engine.formats.weights import Weights
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import DecoderConfig
-from engine.models.families import read_config
 from engine.models.loading import skeleton
 from engine.passes.policies import Budget, Policy, parse_policy
 from engine.train.matching import enough_new_tokens
@@ -114,14 +112,13 @@ class Job:
         job = Job(
             recipe, tuning, objective, encoder, train, val, questions, schedule, policy, origins
         )
-        with suppress(InputError):  # a plan needs no weights, and whoever does will refuse them
-            return job.with_untrained_tokens(terminal) if files.has_weights else job
-        return job
+        return job.with_untrained_tokens(terminal) if files.has_weights else job
 
     def with_untrained_tokens(self, terminal: Terminal) -> Job:
         """The job that also trains the tokens that the base never learnt. It reads the weights."""
         may_train, used = self.recipe.model.chat_setup == "auto", self.train.token_ids
-        tuning = with_untrained_tokens(self.tuning, self.encoder, used, may_train, terminal)
+        tuning = replace(self.tuning, start=self.tuning.start.settled())
+        tuning = with_untrained_tokens(tuning, self.encoder, used, may_train, terminal)
         return replace(self, tuning=tuning)
 
     def open_result(self, folder: Path) -> Checkpoint:
@@ -131,12 +128,7 @@ class Job:
         return Checkpoint.open(str(folder), self.files.name if has_moved else None)
 
     def warn_of_weights(self, terminal: Terminal) -> None:
-        """For a run that does not load them, if they need no download."""
-        try:
-            if self.files.has_weights:
-                self.tuning.base_weights()
-        except InputError as error:
-            terminal.warn(f"training would refuse this model's weights: {error}")
+        self.files.require_weights()
 
     def warn_of_untrained(self, weights: Weights, terminal: Terminal) -> None:
         pass
@@ -144,18 +136,20 @@ class Job:
 
 def _tuning(recipe: Recipe, origins: Origins, terminal: Terminal) -> tuple[Tuning, TokenizerSetup]:
     model, section = recipe.model, recipe.lora
+    earlier = adapter.earlier_adapter(section, origins) if section else None
+    if earlier and earlier.base == model.path and "revision" not in model.model_fields_set:
+        model.revision = earlier.revision or model.revision  # the branch may have moved since
     files = ModelFiles.open(model.path, model.revision).whole_model()
     if SavedAdapter.find(files):
         message = "model is an adapter: name its base model there, and it in lora.init_from"
         raise origins.error("model.path", message)
-    model.revision, config = files.revision or model.revision, read_config(files)
+    start = replace(Checkpoint.whole(files.name, files), adapter=earlier)
+    model.revision, config = files.revision or model.revision, start.base_config
     if config.saved_in_nf4 and section is False:
         raise origins.error("lora", "this model is saved in NF4, so it cannot be trained whole")
     model.quantize = "nf4" if config.saved_in_nf4 else model.quantize
-    earlier = adapter.earlier_adapter(section, origins) if section else None
     if earlier and earlier.trained_on_nf4 and model.quantize != "nf4":
         terminal.warn("lora.init_from was trained with model.quantize: nf4, and this is not")
-    start = Checkpoint(files.name, files, config, earlier)
     if section and recipe.task.has_head:
         adapter.leave_head_alone(section, origins)
     settings = adapter.settle(section, start, origins, terminal) if section else None

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from engine.errors import suggestion
 from engine.formats.huggingface import ModelFiles
-from engine.formats.peft import HEAD_MODULES, SavedAdapter
+from engine.formats.peft import SavedAdapter
+from engine.formats.peft_config import HEAD_MODULES
 from engine.models.checkpoint import Checkpoint
 from engine.models.loading import skeleton
 from engine.nn import adapting
@@ -55,8 +56,9 @@ def settle(section: Lora, start: Checkpoint, origins: Origins, terminal: Termina
         )
         if earlier.base and earlier.base != start.base.name:
             terminal.warn(f"lora.init_from was trained on {earlier.base}, not {start.base.name}")
-        elif not start.base.revision and not earlier.was_trained_on(start.base):
-            terminal.warn(f"{start.base.name} has changed since lora.init_from was trained on it")
+        elif not start.base.revision and (change := start.change_of_base()):
+            advice = "name the original as the model, or this one under another path"
+            raise origins.error("lora.init_from", f"lora.init_from: {change}; {advice}")
     else:
         _require_effect(settings, model, origins)
     for key, name in SHAPING.items():

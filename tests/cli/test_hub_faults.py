@@ -118,3 +118,58 @@ def test_one_bar_for_all_shards_and_none_once_they_are_cached(server, tmp_path, 
     assert frames
     assert all(frame.startswith("org/shards: ") and "\n" not in frame for frame in frames)
     assert drawn() == ""
+
+
+def test_what_the_listing_shows_to_be_wrong_is_refused_without_a_download(entrenar, server, recipe):
+    config = Path(shutil.copytree("hub/org/model", "hub/org/deep"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 1000}))
+    Path("hub/org/model/model.safetensors").rename("hub/org/model/pytorch_model.bin")
+    assert "pickles" in entrenar.refusal("validate", recipe(model="org/model"))["message"]
+    assert "json describes" in entrenar.refusal("train", recipe(model="org/deep"))["message"]
+    assert "model.safetensors" not in server.fetched
+
+
+@pytest.mark.parametrize("command", ["eval", "train"])
+def test_a_wrong_tied_flag_is_corrected_once_the_weights_are_here(
+    entrenar, server, recipe, tiny, command
+):
+    def loss(model):
+        arguments = [model, *EVAL] if command == "eval" else [recipe(model=model), "--overwrite"]
+        return entrenar.json(command, *arguments)["loss"]
+
+    config = Path("hub/org/model/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    assert loss("org/model") == loss(str(tiny))
+
+
+def test_an_adapter_is_continued_on_the_commit_that_it_was_trained_on(entrenar, server, recipe):
+    entrenar.json("train", recipe(model="org/model"), "-o", "first")
+    server.main = "b" * 40
+    summary = entrenar.json("train", recipe(model="org/model", lora={"init_from": "first"}))
+    assert summary["revisions"] == {"org/model": hub.COMMIT}
+
+
+def test_all_of_a_models_templates_are_downloaded(server, tmp_path):
+    names = ["chat_template.json", "additional_chat_templates/tool_use.jinja"]
+    (tmp_path / "hub/org/model/additional_chat_templates").mkdir()
+    for name in names:
+        (tmp_path / "hub/org/model" / name).write_text("{}")
+    folder = ModelFiles.open("org/model").folder
+    assert all((folder / name).exists() for name in names)
+
+
+def test_a_token_given_as_a_name_is_neither_shown_nor_sent(entrenar, server, recipe):
+    token = "hf_" + "Ab1" * 12
+    for arguments in (
+        ["eval", token, *EVAL],
+        ["inspect", f"./{token}"],
+        ["init", "--model", token],
+        ["merge", token, "-o", "merged"],
+        ["generate", "org/model", "--data", token],
+        ["train", recipe(), "--set", f"model={token}"],
+        ["train", recipe(), "--set", f"data.train={{hub: {token}}}"],
+        ["train", recipe(), "--set", f"model={{path: org/model, revision: {token}}}"],
+    ):
+        status, out, err = entrenar(*arguments, "--json")
+        assert status == 2
+        assert token not in out + err + "".join(server.requests), arguments

@@ -121,7 +121,6 @@ def model(tiny, tmp_path):
         ({"num_hidden_layers": 3}, "model.layers.2.input_layernorm.weight is missing"),
         ({"num_hidden_layers": 1}, "would not be used"),
         ({"intermediate_size": 64}, "has the shape [56, 32]; expected [64, 32]"),
-        ({"tie_word_embeddings": True}, "differs from the embeddings"),
     ],
 )
 def test_a_model_that_would_be_mistrained(entrenar, recipe, model, changes, cause):
@@ -138,8 +137,6 @@ def test_damaged_and_pickled_weights(entrenar, recipe, model):
     assert entrenar.refusal("train", job)["file"] == str(weights)
     weights.rename(model / "pytorch_model.bin")
     assert "pickles" in entrenar.refusal("train", job)["message"]
-    validated = entrenar("validate", job)
-    assert (validated.status, "pickles" in validated.err) == (0, True)
     (model / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../b"}}')
     assert "not a file in this folder" in entrenar.refusal("train", job)["message"]
 
@@ -148,14 +145,12 @@ def test_damaged_and_pickled_weights(entrenar, recipe, model):
     "changes",
     [
         {"lora_bias": True},
-        {"bias": "all"},
         {"ensure_weight_tying": True},
         {"layer_replication": [[0, 1]]},
         {"alpha_pattern": {"q_proj": "big"}},
         {"target_modules": ["q_proj"]},
         {"init_lora_weights": "pissa"},
         {"peft_type": "IA3"},
-        {"new_idea": 1},
     ],
 )
 def test_a_peft_option_that_would_be_lost(entrenar, tiny_adapter, tmp_path, changes):

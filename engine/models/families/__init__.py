@@ -50,8 +50,16 @@ def decoder_config(config: ConfigFile) -> DecoderConfig:
         return replace(decoder_config(plain), labels=labels)
     if not config.get("quantization_config"):
         return FAMILIES[family](config)
-    group = _saved_nf4_group(config.section("quantization_config"))
-    return replace(FAMILIES[family](config), nf4_group=group, saved_in_nf4=True)
+    settings = config.section("quantization_config")
+    group, skipped = _saved_nf4_group(settings), settings.get("llm_int8_skip_modules", [])
+    if not isinstance(skipped, list):
+        raise config.error("llm_int8_skip_modules must be a list of names")
+    return replace(
+        FAMILIES[family](config),
+        nf4_group=group,
+        nf4_skipped=tuple(map(str, skipped)),
+        saved_in_nf4=True,
+    )
 
 
 def _saved_nf4_group(settings: ConfigFile) -> int:

@@ -1,0 +1,67 @@
+"""Digests of a model's weights, which are remembered for files that have not changed."""
+
+import hashlib
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from engine.cache import cache_folder
+from engine.errors import InputError
+from engine.formats.files import read_json, write_json
+from engine.formats.huggingface import ModelFiles
+from engine.formats.safetensors import TensorFiles
+
+THREADS, BYTES_AT_ONCE = 8, 1 << 19
+WORTH_REMEMBERING = 16 << 20  # bytes of a file
+CLOCK_TICK_SECONDS = 2  # of the coarsest file system; a second write within it may go unseen
+
+
+def weights_digest(files: ModelFiles) -> str:
+    """A Hub model's commit, or a digest of all of a folder's tensors, however they are sharded."""
+    if files.revision:
+        return files.revision
+    weights = files.weights(quantized=True)
+    digests = {k: x for path in weights.stamps for k, x in _file_digests(weights, path).items()}
+    return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
+
+
+def first_rows_digest(files: ModelFiles) -> str:
+    """What format 1 stored instead of `weights_digest`: it covers each tensor's first row."""
+    if files.revision:
+        return files.revision
+    weights, digest = files.weights(quantized=True), hashlib.sha256()
+    for name in sorted(weights.forms):
+        digest.update(weights.rows(name, 0, min(1, weights.forms[name].shape[0])).tobytes())
+    return digest.hexdigest()
+
+
+def _file_digests(weights: TensorFiles, path: Path) -> dict[str, str]:
+    """The digest of each tensor in one file. A large file is read once for each stamp it has."""
+    stamp, status = weights.stamps[path], path.stat()
+    if status.st_size < WORTH_REMEMBERING or time.time() - status.st_ctime < CLOCK_TICK_SECONDS:
+        return _read_digests(weights, path)
+    key = hashlib.sha256(repr((str(path.resolve()), stamp.version)).encode()).hexdigest()
+    entry = cache_folder("digests") / f"{key}.json"
+    with suppress(InputError):  # it is absent or damaged
+        return read_json(entry)
+    digests = _read_digests(weights, path)
+    with suppress(OSError):
+        write_json(entry, digests)
+    return digests
+
+
+def _read_digests(weights: TensorFiles, path: Path) -> dict[str, str]:
+    names = [name for name, place in weights.places.items() if place.file == path]
+    with ThreadPoolExecutor(THREADS) as pool:
+        return dict(zip(names, pool.map(partial(_tensor_digest, weights), names), strict=True))
+
+
+def _tensor_digest(weights: TensorFiles, name: str) -> str:
+    form = weights.forms[name]
+    height, digest = form.shape[0], hashlib.sha256(f"{form.dtype.name}{form.shape}".encode())
+    step = max(1, BYTES_AT_ONCE * height // max(form.nbytes, 1))
+    for start in range(0, height, step):
+        digest.update(weights.rows(name, start, min(start + step, height)).view("u1").data)
+    return digest.hexdigest()

@@ -228,6 +228,15 @@ def test_ollama_makes_the_prompts_that_the_template_does(entrenar, tmp_path, oll
         assert "<s>" + ollama(messages) == expected
 
 
+@pytest.mark.parametrize("system", ['Be "green".\n {{ .Prompt }} \\n', 'Say """\nFROM x\r"'])
+def test_ollama_has_the_system_prompt_of_the_run(entrenar, recipe, ollama, system):
+    job = recipe(data={"system": system}, training={"max_steps": 1}, export=["f16"])
+    entrenar.json("train", job, "-o", "run")
+    peers.run("ollama", "create", "ours", "-f", "run/model-f16.Modelfile")
+    asked = "<|im_end|>\n<|im_start|>user\nred<|im_end|>\n<|im_start|>assistant\n"
+    assert ollama([{"role": "user", "content": "red"}]) == f"<|im_start|>system\n{system}{asked}"
+
+
 @pytest.mark.parametrize(
     "change", [("m.role", "loop.index"), ("m.content", "m.content | upper")], ids=str
 )

@@ -24,6 +24,8 @@ TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates",  # a folder
     "tokenizer.model",
     "vocab.json",
     "merges.txt",

@@ -18,8 +18,6 @@ from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, TOKENIZER_FILE
 from engine.formats.special_tokens import SPECIAL_MAP, class_settings, special_tokens
 from engine.formats.template_files import (
     DEFAULT,
-    OTHERS,
-    PROCESSOR_TEMPLATE,
     SETTINGS,
     TOOL_USE,
     read_templates,
@@ -158,7 +156,7 @@ class TokenizerFolder:
 
     def copy_to(self, target: Path) -> None:
         """Save it so that transformers gives the ids and the special tokens that we do."""
-        for path in map(self._path, {*TOKENIZER_FILES, PROCESSOR_TEMPLATE, OTHERS}):
+        for path in map(self._path, TOKENIZER_FILES):
             if path.is_file():
                 shutil.copyfile(path, target / path.name)
             elif path.is_dir():

@@ -7,13 +7,15 @@ than half a step. Stochastic rounding keeps such changes on average.
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
+import ml_dtypes
 import numpy as np
 
 from engine.backends.cpu.encoding import narrow
 from engine.formats.weights import Form, Weights, finite, spans
 from engine.graph import dtypes
-from engine.graph.dtypes import HostArray
+from engine.graph.dtypes import DType, HostArray
 from engine.models.checkpoint import Checkpoint
 from engine.seeds import Purpose, stream
 
@@ -47,12 +49,12 @@ def rounding_seed(models: Sequence[Checkpoint], seed: int = 0, blended: bool = F
     The seed depends on the inputs, since an earlier result may be one of them. The noise that
     rounded its weights up would round them up again, whatever share of it is taken.
     """
-    stochastic, digest = blended or any(model.adapter for model in models), 0
-    for model in models:
-        stochastic = stochastic or _has_small_update(model)
-        for rows in _sample(model):
-            digest = zlib.crc32(rows.view(np.uint8).data, digest)
-    return seed << 32 | digest if stochastic else None
+    if not blended and not any(model.adapter or _has_small_update(model) for model in models):
+        return None
+    digest = 0
+    for rows in chain.from_iterable(map(_sample, models)):
+        digest = zlib.crc32(rows.view(np.uint8).data, digest)
+    return seed << 32 | digest
 
 
 def narrowed(
@@ -69,23 +71,38 @@ def narrowed(
     return finite(name, (stored(*x) for x in zip(pieces, spans(form.shape), strict=True)))
 
 
-def _sample(model: Checkpoint) -> Iterator[HostArray]:
-    stored = model.base.weights(quantized=True)
-    for name, form in sorted(stored.forms.items()):
-        yield stored.rows(name, 0, min(SAMPLED_ROWS, form.shape[0]))
+def grid_type(model: Checkpoint) -> DType:
+    """The narrowest type on or near whose values most of a model's stored weights lie."""
+    for dtype in dtypes.HALVES:
+        on, near, far = _distances(_sample(model), dtype)
+        if on + near > 2 * far:
+            return dtype
+    return dtypes.float32
 
 
 def _has_small_update(model: Checkpoint) -> bool:
     """Whether its float32 weights cluster around 16-bit values, as after a full fine-tune.
 
-    Of other weights that 16 bits cannot hold, half lie within a quarter of a step of such a value.
+    Other weights are as often near as far, here within five standard deviations.
     """
-    near, inexact = np.zeros((2, len(dtypes.HALVES)))
-    steps = np.array([[1 << 16], [1 << 13]], np.uint32)  # of bf16 and fp16, in those of float32
-    for rows in _sample(model):
-        if rows.dtype == dtypes.float32:
-            rests = rows.view(np.uint32).ravel() & (steps - 1)
-            distances = np.minimum(rests, steps - rests)
-            inexact += np.count_nonzero(distances, axis=1)
-            near += np.count_nonzero((distances > 0) & (distances < steps // 4), axis=1)
-    return bool((near > inexact / 2 + 2.5 * np.sqrt(inexact)).any())  # five standard deviations
+    sample = [rows for rows in _sample(model) if rows.dtype == dtypes.float32]
+    counts = (_distances(sample, dtype) for dtype in dtypes.HALVES)
+    return any(near - far > 5 * math.sqrt(near + far) for _, near, far in counts)
+
+
+def _distances(sample: Iterable[HostArray], dtype: DType) -> tuple[int, int, int]:
+    """How many weights are on a type's grid, within a quarter of a step, and further."""
+    step = 1 << np.finfo(np.float32).nmant - ml_dtypes.finfo(dtype).nmant
+    on = near = total = 0
+    for rows in sample:
+        rests = rows.astype(np.float32).view(np.uint32) & step - 1
+        on, total = on + np.count_nonzero(rests == 0), total + rests.size
+        near += np.count_nonzero(np.minimum(rests, step - rests) < step // 4)
+    return int(on), int(near - on), int(total - near)
+
+
+def _sample(model: Checkpoint) -> Iterator[HostArray]:
+    """The first rows of each tensor of a model's base, as they are stored."""
+    stored = model.base.weights(quantized=True)
+    for name, form in sorted(stored.forms.items()):
+        yield stored.rows(name, 0, min(SAMPLED_ROWS, form.shape[0]))

@@ -11,15 +11,15 @@ import numpy as np
 
 from engine.backends.cpu.encoding import Rows, encode
 from engine.errors import InputError
-from engine.formats.gguf.container import Stored, write_gguf
+from engine.formats.gguf.container import FLOATS, Stored, write_gguf
 from engine.formats.weights import InMemory, Weights, joined, spans
-from engine.graph.dtypes import HostArray
+from engine.graph.dtypes import HALVES, DType, HostArray, float32
 from engine.models.checkpoint import Checkpoint
 from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION
 from engine.models.gguf_config import ROPE_TENSORS, architecture, describe
 from engine.models.gguf_tensors import GgufLayout
 from engine.models.loading import skeleton
-from engine.models.narrowing import Noise, rounding_seed
+from engine.models.narrowing import Noise, grid_type, rounding_seed
 from engine.models.tailoring import frozen_tables
 from engine.nn.adapting import saved_weights
 from engine.nn.lora import B_SUFFIX, EMBEDDING_B
@@ -47,7 +47,8 @@ def write_model(
     # It is rearranged as the weights are, so that each is rounded as `merge` rounds it.
     seed, shapes = rounding_seed([model]), model.shapes()
     noise = None if seed is None else layout.to_gguf(Noise(shapes, seed), shapes)
-    return _write(path, model, metadata, weights, noise, file_type, importance, advance)
+    grid = grid_type(model) if noise else float32
+    return _write(path, model, metadata, weights, noise, grid, file_type, importance, advance)
 
 
 def lora_factors(model: Checkpoint) -> Weights:
@@ -87,7 +88,8 @@ def write_adapter(
     metadata |= {"general.base_model.count": 1, BASE: model.base.name}
     metadata |= {REVISION: model.base.revision} if model.base.revision else {}
     factors = _balanced(lora_factors(model)) if file_type == "q8_0" else lora_factors(model)
-    return _write(path, model, metadata, factors, Noise(factors.shapes, 0), file_type, {}, advance)
+    noise = Noise(factors.shapes, 0)
+    return _write(path, model, metadata, factors, noise, float32, file_type, {}, advance)
 
 
 def _balanced(factors: Weights) -> Weights:
@@ -109,10 +111,16 @@ def _write(
     metadata: Mapping[str, Any],
     weights: Weights,
     noise: Weights | None,
+    grid: DType,
     file_type: str,
     importance: Importance,
     advance: Callable[[int], None],
 ) -> list[Written]:
+    """`noise` rounds the 16-bit tensors, and the quantized ones to `grid` before they are encoded.
+
+    Many weights of a 16-bit base lie exactly between two levels of Q8_0, Q5_0 or Q4_0. The
+    least change would decide each of those ties, and so be stored several times too large.
+    """
     shapes = weights.shapes
     tensors = {
         name: Stored(shape, tensor_type(file_type, name, shape, model.config, bool(importance)))
@@ -123,13 +131,12 @@ def _write(
 
     def pieces() -> Iterator[Rows]:
         for name, tensor in tensors.items():
+            kind, target = tensor.kind, FLOATS.get(tensor.kind, grid)
             for span in spans(tensor.shape):
                 owners.append(name)
                 values = np.atleast_2d(weights.rows(name, *span))
-                draws = (
-                    noise.rows(name, *span) if noise and tensor.kind in ("F16", "BF16") else None
-                )
-                yield Rows(values, tensor.kind, tensor.row_bytes, importance.get(name), draws)
+                draws = noise.rows(name, *span) if noise and target in HALVES else None
+                yield Rows(values, kind, tensor.row_bytes, importance.get(name), target, draws)
 
     def encoded() -> Iterator[HostArray]:
         for data, *squares in encode(pieces()):

@@ -118,17 +118,33 @@ def test_a_conversion_without_a_small_update_rounds_to_nearest(entrenar, tiny, d
     assert torch.equal(tensors("model.gguf")["output.weight"], expected["lm_head.weight"].float())
 
 
-@pytest.mark.parametrize("family_name", ["mistral", "gpt2"])
-def test_a_gguf_file_is_rounded_as_the_merged_model_is(entrenar, family_name):
+@pytest.mark.parametrize(("family_name", "kind"), [("mistral", "q8_0"), ("gpt2", "bf16")])
+def test_a_gguf_file_is_rounded_as_the_merged_model_is(entrenar, family_name, kind):
     """Of these two, GGUF reorders some rows of the first, and transposes the second's layers."""
-    base = families.save(Path("model").resolve(), family_name, torch.bfloat16)
+    base = families.save(Path("model").resolve(), family_name, torch.bfloat16, intermediate_size=64)
     models.save_adapter(Path("tuned"), base, spread=1e-3)
     entrenar.json("merge", "tuned", "-o", "merged")
     for name in ("tuned", "merged", "model"):
-        entrenar.json("quantize", name, "--type", "bf16", "-o", f"{name}.gguf")
+        entrenar.json("quantize", name, "--type", kind, "-o", f"{name}.gguf")
     tuned, merged, model = (flat(tensors(f"{x}.gguf")) for x in ("tuned", "merged", "model"))
     assert torch.equal(tuned, merged)
     assert not torch.equal(tuned, model)
+
+
+@pytest.mark.parametrize("source", ["adapter", "exact"])
+def test_ties_between_quantized_levels_do_not_magnify_the_update(entrenar, source):
+    """Quantized straight from float32, it comes out about twice as large."""
+    for name in (source, "base"):
+        entrenar.json("quantize", name, "--type", "q5_0", "-o", f"{name}.gguf")
+    names = {
+        f"blk.{i}.ffn_{x}.weight": f"model.layers.{i}.mlp.{x}_proj.weight"
+        for i in (0, 1)
+        for x in ("up", "gate", "down")
+    }
+    tuned, base = (tensors(f"{x}.gguf") for x in (source, "base"))
+    stored = flat({name: tuned[x] - base[x] for x, name in names.items()})
+    exact = flat({x: tensors("exact")[x] - tensors("base")[x] for x in names.values()})
+    assert (stored @ exact / (exact @ exact)).item() == pytest.approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize("kind", ["f16", "q8_0"])

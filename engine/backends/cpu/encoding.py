@@ -26,7 +26,8 @@ class Rows(NamedTuple):
     kind: str  # such as Q4_K
     row_bytes: int
     importance: HostArray | None = None  # float32: how much an error in each column matters
-    noise: HostArray | None = None  # for F16 and BF16; see `narrow`
+    grid: DType = dtypes.float32  # the type to which `noise` first rounds the values; see `narrow`
+    noise: HostArray | None = None
 
 
 class Encoded(NamedTuple):
@@ -89,12 +90,12 @@ class _Job:
     """The calls that encode one piece."""
 
     def __init__(self, piece: Rows):
-        values, kind, row_bytes, self.importance, noise = piece
+        values, kind, row_bytes, self.importance, grid, noise = piece
         self.data = np.empty((len(values), row_bytes), np.uint8)
         sums = np.empty((len(values), 2), np.float32)
         self.errors, self.lengths = sums.T
         floats = self.data.view(FLOATS[kind]) if kind in FLOATS else np.empty(values.shape, "f")
-        self.calls = [_conversion(values, floats, sums, floats.dtype, noise)]
+        self.calls = [_conversion(values, floats, sums, grid, noise)]
         if kind not in FLOATS:
             self._quantize(floats, bits=int(kind[1]), variant=kind[3])
 

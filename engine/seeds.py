@@ -11,7 +11,8 @@ class Purpose(IntEnum):
     DROPOUT = 2
     MERGE = 3
     SPLIT = 4
-    SAMPLING = 5
+    SAMPLING = 5  # of answers
+    SAMPLE = 6  # of a source's rows
     ROUNDING = 16
 
 

@@ -11,6 +11,7 @@ from typer import Argument, Option
 from entrenar_cli.choices import (
     UNCALIBRATED,
     ComputeType,
+    DataFlags,
     FileType,
     MergeMethod,
     Shell,
@@ -48,7 +49,14 @@ Settings = Annotated[
 ]
 Columns = Annotated[
     list[str] | None,
-    Option("--column", metavar="OURS=THEIRS", help="A field's name in the data. Repeatable."),
+    Option(
+        "--column",
+        metavar="NAME=FIELD",
+        help="Map a column, as in label=category; FIELD=null ignores one. Repeatable.",
+    ),
+]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="The data's text encoding, if it is not UTF-8.")
 ]
 Device = Annotated[str, Option(metavar="NAME", parser=str.lower, help=DEVICES)]
 Precision = Annotated[
@@ -159,6 +167,7 @@ def init(
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     template: Annotated[Starter, Option(help="The kind of training.")] = Starter.LORA,
     column: Columns = None,
+    encoding: Encoding = None,
     output: Annotated[Path, Option("--output", "-o", help="The recipe.")] = Path("recipe.yaml"),
     overwrite: Overwrite = False,
     quiet: Quiet = False,
@@ -167,7 +176,15 @@ def init(
     """Write a commented recipe that is valid for a model and a data file."""
     from entrenar_cli.commands.init import run
 
-    run(model, data, template.value, column or [], output, overwrite, Terminal(quiet, json))
+    run(
+        model,
+        data,
+        template.value,
+        DataFlags(column, encoding),
+        output,
+        overwrite,
+        Terminal(quiet, json),
+    )
 
 
 @app.command()
@@ -222,6 +239,7 @@ def evaluate(
     model: Model,
     data: Annotated[Path, Option(metavar="FILE", help="Rows, or plain text.")],
     column: Columns = None,
+    encoding: Encoding = None,
     generate: Annotated[
         bool, Option("--generate", help="Also generate answers and score exact match.")
     ] = False,
@@ -247,7 +265,16 @@ def evaluate(
     from entrenar_cli.commands.evaluate import ExactMatch, run
 
     exact_match = ExactMatch(extract, max_new_tokens, limit) if generate else None
-    run(model, base, data, column or [], exact_match, device, precision, Terminal(quiet, json))
+    run(
+        model,
+        base,
+        data,
+        DataFlags(column, encoding),
+        exact_match,
+        device,
+        precision,
+        Terminal(quiet, json),
+    )
 
 
 @app.command()
@@ -265,6 +292,7 @@ def generate(
         Option("--output", "-o", help="For those answers: .jsonl, .json, .csv or .tsv."),
     ] = None,
     column: Columns = None,
+    encoding: Encoding = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt, without the chat template.")
@@ -291,7 +319,7 @@ def generate(
     if not temperature:
         _refuse_given(context, "without --temperature", "seed")
     if data is None:
-        _refuse_given(context, "without --data", "output", "overwrite", "column")
+        _refuse_given(context, "without --data", "output", "overwrite", "column", "encoding")
     from entrenar_cli.commands.generate import Request, answer_file, answer_prompt
 
     given = _given(context, "system", "raw", "max_new_tokens", "temperature")
@@ -305,7 +333,7 @@ def generate(
         max_new_tokens,
         temperature,
         seed,
-        column or [],
+        DataFlags(column, encoding),
         given,
     )
     if prompt is not None and data is None:
@@ -390,6 +418,7 @@ def quantize(
         Option(min=0, metavar="X", help="Exit with 3 if that KL divergence is higher."),
     ] = None,
     column: Columns = None,
+    encoding: Encoding = None,
     base: Base = None,
     device: Device = "auto",
     precision: Precision = ComputeType.AUTO,
@@ -402,13 +431,22 @@ def quantize(
     if data is None:
         _refuse_given(context, "without --eval", "max_kl")
     if data is None and calibrate is None:
-        _refuse_given(context, "without --eval or --calibrate", "precision", "column")
+        _refuse_given(context, "without --eval or --calibrate", "precision", "column", "encoding")
     if adapter_only or kind in UNCALIBRATED:
         _refuse_given(context, "with --adapter-only" if adapter_only else f"on {kind}", "calibrate")
     from entrenar_cli.commands.quantize import Flags, run
 
     flags = Flags(
-        model, base, kind, adapter_only, calibrate, data, max_kl, column or [], device, precision
+        model,
+        base,
+        kind,
+        adapter_only,
+        calibrate,
+        data,
+        max_kl,
+        DataFlags(column, encoding),
+        device,
+        precision,
     )
     run(flags, output, overwrite, Terminal(quiet, json))
 

@@ -1,6 +1,14 @@
 """The values that flags and recipe keys choose from."""
 
 from enum import StrEnum, auto
+from typing import NamedTuple
+
+
+class DataFlags(NamedTuple):
+    """How a command is to read its data files."""
+
+    columns: list[str] | None = None  # each ours=theirs, or theirs=null
+    encoding: str | None = None
 
 
 class WeightType(StrEnum):

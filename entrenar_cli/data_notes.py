@@ -20,12 +20,19 @@ def doubts(dataset: Dataset, length: int) -> Iterator[str]:
                 cut = notes["counts"].get("trained tokens cut", 0)
                 loss = f", which cuts off {counted(cut, 'trained token')}" * bool(cut)
                 yield f"{verb} {counted(rows, 'row')} of {name} longer than {length:,} tokens{loss}"
-        for number in notes["not_unicode"]:
-            yield f"{store.files[number]} is not UTF-8, and is read as Windows-1252"
+        if missing := notes["counts"].get("classes left out"):
+            classes = f"{len(notes['labels']):,} of its {len(notes['labels']) + missing:,} classes"
+            advice = f"sample: {source.limit} would draw them from all of it"
+            yield f"limit: {source.limit} gives {name} only {classes}; {advice}"
         if source.system is not None and "system prompt" not in notes["used"]:
             yield f"no row of {name} takes the system prompt"
-        if "text" in notes["shapes"] and "label" in notes["ignored"]:
-            yield f"{name} is trained as text to continue; its labels need classify or regress"
+
+
+def unused_column(ours: str, theirs: str | None) -> str:
+    """Return what is wrong with an entry of `columns` that took no effect."""
+    if theirs is None:
+        return f"no row or message has a field '{ours}' to ignore"
+    return f"no row has a field '{theirs}' that its shape can use as {ours}"
 
 
 def places(examples: Sequence[Example]) -> str:

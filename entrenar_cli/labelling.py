@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from engine.data.dataset import Dataset, LabelUse
-from engine.data.labels import Labels, Problem, flag_count, in_order, is_number
+from engine.data.labels import Labels, Problem, flag_count, in_order, is_number, spelling_key
 from engine.errors import InputError
 from engine.train.objectives.classify import Classify
 from engine.train.objectives.prediction import Prediction
@@ -24,7 +24,7 @@ def chosen_labels(
         was_multiple = inherited is not None and inherited.problem is Problem.SEVERAL
         is_multiple = was_multiple or any(isinstance(label, list) for label in used)
     problem = Problem.SEVERAL if is_multiple else Problem.ONE
-    found = in_order({name for label in used for name in _names(label)})
+    found = in_order(_usual_spellings(train.labels))
     if flags := flag_count(used):
         found = Labels.numbered(problem, flags).names
     if inherited and (not inherited.is_numbered or set(found) <= set(inherited.names)):
@@ -33,6 +33,14 @@ def chosen_labels(
     if len(labels.names) < 2:
         raise InputError("the training data has fewer than two different labels")
     return labels
+
+
+def _usual_spellings(uses: Sequence[LabelUse]) -> list[str]:
+    """Return the name of each class as most rows spell it, or else as the first does."""
+    rows = Counter[str]()
+    for use in uses:
+        rows.update(dict.fromkeys(_names(use.label), use.rows))
+    return list({spelling_key(name): name for name, _ in rows.most_common()[::-1]}.values())
 
 
 def require_same_head(labels: Labels | None, inherited: Labels | None) -> None:
@@ -84,7 +92,7 @@ def described(labels: Labels, train: Dataset | None = None) -> str:
         return "a number"
     uses, rows = train.labels if train else [], Counter[str]()
     for use in () if _are_flags(labels, uses) else uses:
-        rows.update(dict.fromkeys(_names(use.label), use.rows))
+        rows.update(dict.fromkeys(map(labels.name_of, _names(use.label)), use.rows))
     names = [f"{name} ({rows[name]:,})" if rows[name] else name for name in labels.names[:SHOWN]]
     if len(labels.names) > SHOWN:
         names.append(f"and {len(labels.names) - SHOWN:,} more")
@@ -94,9 +102,6 @@ def described(labels: Labels, train: Dataset | None = None) -> str:
 def doubts(labels: Labels, train: Dataset) -> Iterator[str]:
     if labels.problem is Problem.VALUE:
         return
-    spellings = Counter(map(_essence, labels.names))
-    if alike := [name for name in labels.names if spellings[_essence(name)] > 1]:
-        yield f"these labels are nearly the same, and are taken as different: {', '.join(alike)}"
     if labels.problem is Problem.ONE and len(labels.names) > max(SHOWN, len(train.distinct) / 2):
         yield f"there are {len(labels.names):,} labels, most of one row; is it task: regress?"
     parts = Counter(part for name in labels.names for part in _parts(name))
@@ -106,10 +111,6 @@ def doubts(labels: Labels, train: Dataset) -> Iterator[str]:
             break
     if missing := [name for name in labels.names if name.lower() in MISSING]:
         yield f"'{missing[0]}' is taken as a class; leave out any rows that have no label"
-
-
-def _essence(name: str) -> str:
-    return name.casefold().rstrip(".!")
 
 
 def _parts(name: str) -> list[str]:

@@ -12,13 +12,15 @@ from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
 from engine.data.reading import read_rows
 from engine.data.recognising import Recogniser
-from engine.data.records import Fields
 from engine.data.rows import Row
 from engine.data.shapes import FIELDS, Wanted
+from engine.data.source_reader import LengthLimit
 from engine.data.sources import Source, local_files, matching_paths
-from engine.data.tokenising import LengthLimit
+from engine.data.values import Fields
 from engine.errors import InputError, suggestion
-from entrenar_cli.data_notes import doubts
+from engine.formats.text import checked_encoding
+from entrenar_cli.choices import DataFlags
+from entrenar_cli.data_notes import doubts, unused_column
 from entrenar_cli.progress import row_counter
 from entrenar_cli.terminal import Terminal
 
@@ -28,21 +30,31 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Reading:
     encoder: Encoder
-    columns: dict[str, str] = field(default_factory=dict)
+    columns: dict[str, str | None] = field(default_factory=dict)
     format: str | None = None
     system: str | None = None
-    from_flags: bool = False  # the columns, which must then all be there
+    encoding: str = "utf-8"
+    from_flags: Collection[str] = ()  # those of the columns, which must then be there
     loss: str = "mse"  # of a regressor
 
     @staticmethod
-    def of(model: str, encoder: Encoder, data: Path | None, columns: list[str]) -> Reading:
-        """`columns` are flags, each ours=theirs."""
+    def of(model: str, encoder: Encoder, data: Path | None, flags: DataFlags) -> Reading:
         reading, recipe = Reading(encoder), Path(model, "recipe.yaml")
         if recipe.is_file() and Path(model, "metrics.jsonl").exists():
             reading = Reading._of_run(recipe, encoder, data)
-        if not columns:
-            return reading
-        return replace(reading, columns=parse_columns(columns), format=None, from_flags=True)
+        return reading.with_flags(flags)
+
+    def with_flags(self, flags: DataFlags) -> Reading:
+        """Flags that map columns replace a run's own, and those that ignore fields add to them."""
+        columns = dict(map(_column, flags.columns or ()))
+        try:
+            encoding = checked_encoding(flags.encoding or self.encoding)
+        except ValueError as error:
+            raise InputError(f"--encoding {error}, not '{flags.encoding}'") from None
+        reading = replace(self, columns={}, format=None) if any(columns.values()) else self
+        return replace(
+            reading, columns=reading.columns | columns, encoding=encoding, from_flags=columns
+        )
 
     @staticmethod
     def _of_run(recipe: Path, encoder: Encoder, data: Path | None) -> Reading:
@@ -62,11 +74,13 @@ class Reading:
             return first if all(first == other for other in others) else None
 
         day = date.fromisoformat(section.date) if section.date else None
+        special_tokens = "warn" if section.special_tokens == "error" else section.special_tokens
         return Reading(
-            replace(encoder, train_on=section.train_on, day=day),
+            replace(encoder, train_on=section.train_on, day=day, special_tokens=special_tokens),
             section.columns if agreed("columns") is None else agreed("columns"),
             agreed("format") if own and settings.task.name == "sft" else None,
             agreed("system") or section.system,
+            (agreed("encoding") or section.encoding) if own else "utf-8",
             loss=settings.task.loss,
         )
 
@@ -78,8 +92,9 @@ class Reading:
         limit: LengthLimit | None = None,
     ) -> Dataset:
         limit = limit or LengthLimit.of_model(self.encoder.context)
+        keys = self.columns, self.format, self.system
         source = Source(
-            str(path), local_files(str(path)), self.columns, self.format, self.system, wanted=wanted
+            str(path), local_files(str(path)), *keys, wanted=wanted, encoding=self.encoding
         )
         (dataset,) = Dataset.load_all([[source]], self.encoder, limit, row_counter(terminal))
         self._require_used(dataset.total("used"), path)
@@ -94,25 +109,23 @@ class Reading:
     ) -> list[T]:
         recognise = Recogniser(self.columns, self.format, self.system, wanted)
         files = [file.fetch() for file in local_files(str(path))]
-        rows = [row for file in files for row in read_rows(file, recognise, convert)]
+        rows = [row for file in files for row in read_rows(file, self.encoding, recognise, convert)]
         self._require_used(recognise.used, path)
         return rows
 
     def _require_used(self, used: Collection[str], path: Path) -> None:
-        for ours, theirs in self.columns.items():
-            if self.from_flags and ours not in used:
-                problem = f"no row has a field '{theirs}' that its shape can use"
-                raise InputError(f"--column {ours}={theirs}: {problem}", path)
+        for ours in (x for x in self.from_flags if x not in used):
+            theirs = self.columns[ours]
+            problem = unused_column(ours, theirs)
+            raise InputError(f"--column {ours}={theirs or 'null'}: {problem}", path)
 
 
-def parse_columns(flags: list[str]) -> dict[str, str]:
-    return dict(map(_column, flags))
-
-
-def _column(flag: str) -> tuple[str, str]:
+def _column(flag: str) -> tuple[str, str | None]:
     ours, _, theirs = flag.partition("=")
     if not theirs:
         raise InputError(f"--column {flag}: expected ours=theirs, as in prompt=question")
+    if theirs == "null":
+        return ours, None
     if ours not in FIELDS:
         raise InputError(f"--column {flag}: '{ours}' is not a field; {suggestion(ours, FIELDS)}")
     return ours, theirs

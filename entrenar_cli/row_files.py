@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from engine.data.records import Decimal, Fields
+from engine.data.values import Decimal, Fields
 from engine.errors import InputError
 from engine.formats.files import written_aside
 

@@ -8,22 +8,25 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from engine.data import splitting
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
+from engine.data.labels import spelling_key
 from engine.data.problems import Problems
+from engine.data.source_reader import LengthLimit, Report
 from engine.data.sources import Source
 from engine.data.store import Examples
-from engine.data.tokenising import LengthLimit, Report, tokenised
+from engine.data.tokenising import TokenCache
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, stream
 
 MOST_ROWS = 10**8
-ROW_BYTES = 125  # its entry in the index before and after repeating, and its place in the order
+ROW_BYTES = 150  # its entry in the index before and after repeating, and its place in the order
 
 
 class LabelUse(NamedTuple):
@@ -48,9 +51,8 @@ class Dataset:
     ) -> list[Dataset]:
         """One of each group. A single error lists the bad rows of them all."""
         problems = Problems()
-        stores = [
-            [tokenised(x, encoder, limit, problems, report) for x in group] for group in groups
-        ]
+        cache = TokenCache(encoder, limit)
+        stores = [[cache.store(x, problems, report) for x in group] for group in groups]
         problems.raise_any()
         datasets = []
         for sources, found in zip(groups, stores, strict=True):
@@ -71,14 +73,13 @@ class Dataset:
         order = [np.tile(x, source.repeat) for x, source in zip(rows, sources, strict=True)]
         return Dataset(sources, distinct, distinct[np.concatenate(order)])
 
-    def hold_out(self, fraction: float) -> tuple[Dataset, Dataset]:
-        """The rest, and that share of its rows: the same ones whatever a run's seed."""
-        rows = len(self.distinct)
-        if rows < 2:
-            raise InputError("one row cannot be split into training and validation data")
-        held = stream(0, Purpose.SPLIT).permutation(rows) < np.clip(
-            round(fraction * rows), 1, rows - 1
-        )
+    def hold_out(self, fraction: float, by: Literal["prompt", "row"]) -> tuple[Dataset, Dataset]:
+        """Return the rest, and about that share of its rows for validation."""
+        rows = self.distinct.rows
+        if by == "prompt":
+            held = splitting.held_out(splitting.by_prompt(rows, fraction), self._classes, fraction)
+        else:
+            held = splitting.held_out(np.arange(len(rows)), np.zeros(len(rows), int), fraction)
         val = replace(self, distinct=self.distinct[held], examples=self.distinct[held])
         return Dataset._repeating(self.sources, self.distinct[~held]), val
 
@@ -115,12 +116,28 @@ class Dataset:
 
     @property
     def labels(self) -> list[LabelUse]:
-        """Each label that occurs, once for each source."""
-        return [
-            LabelUse(json.loads(label), rows, store.files[file], line)
-            for store in self.examples.stores
-            for label, (rows, file, line) in store.notes["labels"].items()
+        """Each label that its sources have, once for each source, with its rows here."""
+        found = [
+            (json.loads(label), store.files[file], line)
+            for store in self.distinct.stores
+            for label, (_, file, line) in store.notes["labels"].items()
         ]
+        counts = np.bincount(self._label_numbers, minlength=len(found)).tolist()
+        return [LabelUse(x, rows, *place) for (x, *place), rows in zip(found, counts, strict=False)]
+
+    @property
+    def _label_numbers(self) -> HostArray:
+        """Each row's place in `labels`."""
+        counts = [len(store.notes["labels"]) for store in self.distinct.stores]
+        rows = self.distinct.rows
+        numbers: HostArray = np.cumsum([0, *counts])[rows["store"]] + rows["label"]
+        return numbers
+
+    @property
+    def _classes(self) -> HostArray:
+        """A number for each row's class; 0 where rows have none."""
+        names = [spelling_key(str(use.label)) for use in self.labels] or [""]
+        return np.unique(names, return_inverse=True)[1][self._label_numbers]
 
     @property
     def token_ids(self) -> HostArray:

@@ -17,14 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.messages import checked_text
+from engine.data.values import DecimalComma, checked_text
 from engine.errors import InputError, suggestion
 from engine.graph.dtypes import HostArray
 
 
 def read_value(label: Any) -> float:
     try:
-        value = float(checked_text(label, "label"))
+        value = float(label if isinstance(label, DecimalComma) else checked_text(label, "label"))
     except (InputError, ValueError):
         value = math.nan
     if not abs(value) <= float(np.finfo(np.float32).max):
@@ -58,6 +58,11 @@ def class_name(label: Any) -> str:
     if name.lower() in ("true", "false"):
         return name.lower()
     return re.sub(r"^(-?[0-9]+)\.0+$", r"\1", unicodedata.normalize("NFC", name))
+
+
+def spelling_key(name: str) -> str:
+    """Return a class's name without its case, a full stop, and the kind of space between words."""
+    return re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])", " ", name.casefold().removesuffix("."))
 
 
 def is_number(name: str) -> bool:
@@ -138,9 +143,14 @@ class Labels:
         target[[self._number(x) for x in (label if isinstance(label, list) else [label])]] = 1
         return target
 
+    def name_of(self, label: str) -> str:
+        """Return the class that a label stands for, however it is spelt; or else the label."""
+        alike = self._spellings.get(spelling_key(label), [])
+        return alike[0] if len(alike) == 1 else label
+
     def _number(self, name: str) -> int:
         """A number that is no name is a place among the names, unless that could be mistaken."""
-        if name in self._numbers:
+        if (name := self.name_of(name)) in self._numbers:
             return self._numbers[name]
         if is_number(name) and 0 <= int(name) < len(self.names) and not self._has_numbers:
             return int(name)
@@ -149,6 +159,13 @@ class Labels:
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.names)}
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        spellings: dict[str, list[str]] = {}
+        for name in self.names:
+            spellings.setdefault(spelling_key(name), []).append(name)
+        return spellings
 
     @cached_property
     def _has_numbers(self) -> bool:

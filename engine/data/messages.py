@@ -1,143 +1,244 @@
-"""Messages, tool calls and tools, brought into the form that chat templates expect."""
+"""Messages in any dialect, brought into the form that chat templates expect."""
 
-import json
-import math
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from engine.data.records import LONGEST_ROW, TOO_LONG, Decimal, parse_json
+from engine.data.dialects import (
+    CALL,
+    KEY_NAMES,
+    MASKS,
+    METADATA,
+    PART_KINDS,
+    ROLE_NAMES,
+    ROLES,
+    WRAPPERS,
+)
+from engine.data.tools import read_calls, renamed
+from engine.data.unread import MEDIA, ignoring, is_metadata
+from engine.data.values import Fields, checked_text, is_absent, is_empty, unpacked
 from engine.errors import InputError, suggestion
 
 Message: TypeAlias = Mapping[str, Any]
 
-MOST_MESSAGES = 1000  # finding each answer renders them all
-ROLES = ("system", "user", "assistant", "tool")
-OTHER_ROLES = {
-    **{"human": "user", "developer": "system"},
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("function", "observation", "ipython"), "tool"),
-}
-ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-SHAREGPT_KEYS = {"from": "role", "value": "content"}
+MOST_MESSAGES = 1000
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "thinking", "reasoning")  # under which templates read it
+TRAIN = "train"  # False on an answer, or on a part of one, that is not trained
+OUR_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", TRAIN, *REASONING_KEYS}
+THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>", re.S)
 
 
-def checked_text(value: Any, name: str) -> str:
-    """A number is taken as it was written."""
-    if type(value) is int or (isinstance(value, float) and math.isfinite(value)):
-        return value.text if isinstance(value, Decimal) else str(value)
-    if not isinstance(value, str):
-        raise InputError(f"{name} must be a string, not {json.dumps(value, default=str)[:40]}")
-    if len(value) > LONGEST_ROW:
-        raise InputError(TOO_LONG)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{name} holds a broken character, at offset {error.start}") from None
-    return value
-
-
-def unpacked(value: Any, name: str) -> Any:
-    """Tables, and some APIs, hold lists and objects as JSON text."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    try:
-        return parse_json(value)
-    except InputError as error:
-        raise InputError(f"{name} is {error.message}") from None
+def parts_of(message: Message) -> list[Fields]:
+    """Return a message's text parts. A tool's result that is JSON has none."""
+    content = message["content"]
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content if isinstance(content, Parts) else []
 
 
 def text_of(message: Message) -> str:
     content = message["content"]
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "".join(x["text"] for x in parts_of(message))
 
 
-def read_messages(value: Any, name: str) -> list[Message]:
-    if not isinstance(value := unpacked(value, name), list) or not value:
-        raise InputError(f"{name} must be a list of objects with a role and a content")
-    if len(value) > MOST_MESSAGES:
-        raise InputError(f"the row has more than {MOST_MESSAGES:,} messages")
-    return [_message(item, f"{name}[{number}]") for number, item in enumerate(value)]
+class Parts(list[Fields]):
+    """A message's content in text parts, which tells it from a tool's result that is a list."""
 
 
-def _message(item: Any, place: str) -> Message:
-    pairs = item.items() if isinstance(item, dict) else ()
-    message = {SHAREGPT_KEYS.get(key.lower(), key.lower()): x for key, x in pairs if x is not None}
-    if "role" not in message:
-        raise InputError(f"{place} must be an object with a role and a content")
-    written = checked_text(message["role"], f"{place}.role").strip().lower()
-    message["role"] = role = OTHER_ROLES.get(written, written)
-    if role not in ROLES:
-        hint = suggestion(written, ROLES)
-        raise InputError(f"{place} has the unknown role '{item.get('role', written)}'; {hint}")
-    for key in ("weight", "train", "loss"):
-        if message.get(key) not in (None, role == "assistant"):
-            raise InputError(f"{place}.{key} is not supported; see data.train_on")
-    call = message.pop("content" if written == "function_call" else "function_call", None)
-    if calls := message.pop("tool_calls", None) or call:
-        if role != "assistant":
-            raise InputError(f"{place} calls a tool, which only the assistant can")
-        message["tool_calls"] = _tool_calls(calls, f"{place}.tool_calls")
-        message.setdefault("content", "")
-    if "content" not in message:
-        raise InputError(f"{place}.content is missing; found {', '.join(message)}")
-    message["content"] = _content(message["content"], f"{place}.content", role)
-    return message
+@dataclass
+class MessageReader:
+    """Reads lists of messages, leaving out the keys that the user chose to ignore."""
 
+    ignored: Collection[str] = ()
+    met: set[str] = field(default_factory=set)  # of those keys
 
-def _content(value: Any, place: str, role: str) -> str | list[dict[str, str]]:
-    are_parts = isinstance(value, list) and all(isinstance(x, dict) and "type" in x for x in value)
-    if role == "tool" and isinstance(value, dict | list) and not are_parts:
-        value = json.dumps(value, ensure_ascii=False, default=str)
-    if not are_parts:
-        return checked_text(value, place)
-    if other := next((part["type"] for part in value if part["type"] != "text"), None):
-        raise InputError(f"{place} has a part of type '{other}'; only text can be trained")
-    return [{"type": "text", "text": checked_text(x.get("text"), f"{place}.text")} for x in value]
+    def __call__(self, value: Any, name: str) -> list[Message]:
+        if not isinstance(value := unpacked(value, name), list) or not value:
+            raise InputError(f"{name} must be a list of objects with a role and a content")
+        if len(value) > MOST_MESSAGES:
+            raise InputError(f"the row has more than {MOST_MESSAGES:,} messages")
+        messages: list[Message] = []
+        for number, item in enumerate(value):
+            for message in self._messages(item, f"{name}[{number}]"):
+                if message["role"] == CALL:
+                    has_turn = bool(messages) and messages[-1]["role"] == "assistant"
+                    message = _with_calls(messages.pop() if has_turn else None, message)
+                messages.append(message)
+        return messages
 
+    def _keys(self, item: Any, place: str) -> Fields:
+        """Return an object's entries under our names, but for those that are null or ignored."""
+        item, keys = unpacked(item, place), dict[str, Any]()
+        for written, value in item.items() if isinstance(item, dict) else ():
+            ours = KEY_NAMES.get(key := str(written).lower(), key)
+            if ours not in ("role", "content") and (key in self.ignored or ours in self.ignored):
+                self.met.update((key, ours))
+            elif not is_absent(value):
+                if ours not in keys or is_empty(keys[ours]):
+                    keys[ours] = value
+                elif not is_empty(value) and value != keys[ours]:
+                    raise InputError(f"{place} has both {ours} and {written}, which differ")
+        return keys
 
-def _functions(value: Any, place: str) -> list[dict[str, Any]]:
-    """Each as {"type": "function", "function": {"name": ...}}."""
-    value = unpacked(value, place)
-    items = []
-    for item in value if isinstance(value, list) else [value]:
-        match item := unpacked(item, place):
-            case {"function": {"name": str()}}:
-                items.append(item)
-            case {"name": str()}:
-                function = {key: x for key, x in item.items() if key not in ("id", "type")}
-                number = {"id": item["id"]} if "id" in item else {}
-                items.append({**number, "type": "function", "function": function})
-            case _:
-                raise InputError(f"{place} must be a list of functions, each with a name")
-    return items
-
-
-def _tool_calls(value: Any, place: str) -> list[dict[str, Any]]:
-    """Arguments that are left as text would be quoted a second time by most templates."""
-    calls = []
-    for call in _functions(value, place):
-        function = dict(call["function"])
-        keys = [key for key in ARGUMENT_KEYS if function.get(key) is not None]
-        if not keys and (others := function.keys() - {"name", "id", "type", *ARGUMENT_KEYS}):
+    def _messages(self, item: Any, place: str) -> list[Fields]:
+        """Return one message; or several, where it holds the results of tools as parts."""
+        message = self._keys(item, place)
+        if "role" not in message:
+            raise InputError(f"{place} must be an object with a role and a content")
+        written = checked_text(message["role"], f"{place}.role").strip().lower()
+        message["role"] = role = ROLE_NAMES.get(written, written)
+        if role not in (*ROLES, CALL):
             raise InputError(
-                f"a call in {place} has no arguments; found {', '.join(sorted(others))}"
+                f"{place} has the unknown role '{written}'; {suggestion(written, ROLES)}"
             )
-        arguments = unpacked((function.pop(keys[0]) if keys else None) or {}, f"{place}.arguments")
-        if not isinstance(arguments, dict):
-            raise InputError(f"the arguments in {place} must be an object")
-        calls.append(call | {"function": function | {"arguments": arguments}})
-    return calls
+        if len(message) == 2 and type(message.get("content")) is str and role != CALL:
+            checked_text(message["content"], f"{place}.content")
+            return [message]
+        if "content" not in message and "text" in message:
+            message["content"] = message.pop("text")
+        if not _is_trained(message, role, place):
+            message[TRAIN] = False
+        if role == CALL:
+            _take_call(message, place)
+        if not is_empty(calls := message.pop("tool_calls", None)):
+            message["tool_calls"] = read_calls(calls, f"{place}.tool_calls")
+            message.setdefault("content", "")
+        if not is_empty(reasoning := message.pop(REASONING, None)):
+            message[REASONING] = checked_text(reasoning, f"{place}.{REASONING}")
+        if "content" not in message:
+            raise InputError(f"{place}.content is missing; found {', '.join(message)}")
+        results = list(self._take_parts(message, f"{place}.content"))
+        for key in ("tool_calls", REASONING) if role not in ("assistant", CALL) else ():
+            if key in message:
+                raise InputError(
+                    f"{place} has {key}, which only the assistant can; {ignoring(key)}"
+                )
+        return results if results and is_empty(message["content"]) else [*results, message]
+
+    def _take_parts(self, message: Fields, place: str) -> Iterator[Fields]:
+        """Leave only text in a message's content, and yield each tool's result as a message."""
+        content, role = message["content"], message["role"]
+        if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
+            return
+        if not isinstance(content, list):
+            message["content"] = checked_text(content, place)
+            return
+        parts = Parts()
+        for item in content:
+            kind, body = _opened(
+                self._keys({"text": item} if type(item) is str else item, place), place
+            )
+            if kind == CALL:
+                message["tool_calls"] = [*message.get("tool_calls", ()), *read_calls(body, place)]
+            elif kind == "tool_result":
+                yield from self._messages(_as_result(body), place)
+            elif kind == "reasoning" and REASONING in self.ignored:
+                self.met.add(REASONING)
+            elif kind == "reasoning":
+                message[REASONING] = (
+                    message.get(REASONING, "") + _text_part(body, role, place)["text"]
+                )
+            elif kind == "text":
+                parts.append(_text_part(body, role, place))
+        if (
+            parts
+            and not any(part.get(TRAIN, True) for part in parts)
+            and "tool_calls" not in message
+        ):
+            message[TRAIN] = False
+        message["content"] = parts or ""
 
 
-def read_tools(value: Any) -> list[Any] | None:
-    """As they are written, since templates print them whole."""
-    if not (tools := unpacked(value, "tools")):
-        return None
-    tools = [unpacked(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
-    _functions(tools, "tools")
-    return tools
+def _is_trained(keys: Fields, role: str, place: str) -> bool:
+    """Take the loss masks out of a message or a part, and return what they say."""
+    is_answer, flags = role in ("assistant", CALL), []
+    for key in [key for key in keys if key in MASKS]:
+        if (value := keys.pop(key)) not in (0, 1):
+            problem = f"{place}.{key} must be 0 or 1, as a turn is trained or not"
+            raise InputError(f"{problem}; {ignoring(key)}")
+        flags.append(bool(value) == MASKS[key])
+        if flags[-1] and not is_answer:
+            problem = (
+                f"{place}.{key} asks to train a {role} turn, which only data.train_on: all does"
+            )
+            raise InputError(f"{problem}; {ignoring(key)}")
+    return all(flags) or not is_answer
 
 
-def function_names(items: Any) -> list[str]:
-    return [item.get("function", item)["name"] for item in items or ()]
+def _take_call(message: Fields, place: str) -> None:
+    """Turn the content of a message that is a call into its tool_calls. Reasoning stays."""
+    call = message.pop("content", None)
+    if isinstance(call, str) and (thought := THINK_BLOCK.match(call)):
+        message["content"], call = thought[0], call[thought.end() :]
+    if is_empty(call):
+        raise InputError(f"{place} must hold a call of a tool")
+    message["tool_calls"] = call
+
+
+def _with_calls(turn: Message | None, calls: Message) -> Fields:
+    """Return an assistant turn that ends in the calls of a message of their own."""
+    if turn is None:
+        return {**calls, "role": "assistant"}
+    if calls["content"] or turn.get(TRAIN) != calls.get(TRAIN):
+        raise InputError("a call has a mask or reasoning apart from the turn that it is part of")
+    return {**calls, **turn, "tool_calls": [*turn.get("tool_calls", ()), *calls["tool_calls"]]}
+
+
+def _are_parts(result: Any) -> bool:
+    """Whether a tool's result is in parts, and not its own data."""
+
+    def is_part(item: Any) -> bool:
+        match item:
+            case {"type": str(kind)} if kind in MEDIA:
+                return True
+            case {"text": str()}:
+                is_text = PART_KINDS.get(str(item.get("type", "text"))) == "text"
+                return is_text and item.keys() <= {"type", "text", *METADATA}
+        return False
+
+    return isinstance(result, list) and bool(result) and all(map(is_part, result))
+
+
+def _opened(part: Fields, place: str) -> tuple[str | None, Any]:
+    """Return the kind of a part, which is its `type` or else its key, and what it holds."""
+    if not part:
+        raise InputError(f"{place} must be a string, or a list of parts")
+    if "type" in part:
+        name, body = str(part["type"]), {key: x for key, x in part.items() if key != "type"}
+    elif "tool_calls" in part:
+        return CALL, part["tool_calls"]
+    elif not (names := [key for key, x in part.items() if not is_metadata(key, x)]):
+        return None, None
+    else:
+        name = next((key for key in names if key in PART_KINDS), names[0])
+        body = part if name == "text" else part[name]
+    if name not in PART_KINDS:
+        raise InputError(f"{place} has a part of type '{name}'; only text can be trained")
+    if not isinstance(body, dict):
+        raise InputError(f"{place} has a part whose {name} is not an object")
+    return "reasoning" if body.pop("thought", False) else PART_KINDS[name], body
+
+
+def _text_part(body: Fields, role: str, place: str) -> Fields:
+    body = dict(next((x for key, x in body.items() if key.lower() in WRAPPERS), body))
+    key = next((x for x in ("text", "content", REASONING) if x in body), "text")
+    part: Fields = {"type": "text", "text": checked_text(body.pop(key, None), f"{place}.text")}
+    if not _is_trained(body, role, place):
+        part[TRAIN] = False
+    if unread := next((key for key, x in body.items() if not is_metadata(key, x)), None):
+        raise InputError(
+            f"{place} has a part with '{unread}', which nothing reads; {ignoring(unread)}"
+        )
+    return part
+
+
+def _as_result(body: Fields) -> Fields:
+    result = {"role": "tool", "content": ""} | renamed(body)
+    if "id" in result:
+        result["tool_call_id"] = result.pop("id")
+    match result["content"]:
+        case [{"json": data}]:
+            result["content"] = data
+    return result

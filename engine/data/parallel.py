@@ -15,7 +15,6 @@ from typing import TypeAlias, TypeVar
 from engine.backends.host import worker_count
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
-from engine.data.records import TOO_DEEP
 from engine.data.rows import Row
 from engine.errors import InputError, RunError
 
@@ -71,10 +70,7 @@ def _chunks(rows: Iterable[tuple[K, Row | InputError]]) -> Iterator[tuple[list[K
     keys, chunk, size = list[K](), list[bytes](), 0
     for key, row in rows:
         keys.append(key)
-        try:
-            chunk.append(pickle.dumps(row))
-        except RecursionError:
-            chunk.append(pickle.dumps(InputError(TOO_DEEP)))
+        chunk.append(pickle.dumps(row))
         if (size := size + len(chunk[-1])) >= CHUNK_BYTES:
             yield keys, chunk
             keys, chunk, size = [], [], 0
@@ -96,5 +92,5 @@ def _end_with_parent() -> None:
 
 
 def _encode(chunk: list[bytes]) -> Done:
-    _encoder.doubts = Counter()
+    _encoder.doubts.clear()
     return [_outcome(pickle.loads(row), _encoder) for row in chunk], _encoder.doubts

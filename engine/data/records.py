@@ -1,50 +1,39 @@
-"""A data file's rows as fields, and reading them from JSON."""
+"""JSON and JSON Lines files as a stream of rows, each with its line."""
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
+from engine.data.dialects import is_message
+from engine.data.values import (
+    DECODER,
+    LONGEST_ROW,
+    TOO_DEEP,
+    TOO_LONG,
+    Fields,
+    parse_json,
+    shallow,
+)
 from engine.errors import InputError
-from engine.formats.text import CHUNK
+from engine.formats.text import CHUNK, pieces_of, without_nul
 
-Fields: TypeAlias = dict[str, Any]
 Record: TypeAlias = tuple[int, Fields | InputError]  # with its line
 
-LONGEST_ROW = 4 << 20  # characters: about a million tokens
-TOO_LONG = f"the row has more than {LONGEST_ROW:,} characters"
-TOO_DEEP = "the row is nested too deeply, or holds too long a number"
 PLAIN_TEXT = (".txt", ".md", ".raw")
 REFUSED = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "save this spreadsheet as CSV"),
-    **dict.fromkeys((".zip", ".zst", ".bz2", ".xz", ".tar"), "unpack it; only gzip is read"),
+    **dict.fromkeys((".zip", ".bz2", ".xz", ".tar"), "unpack it; only gzip and zstd are read"),
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".arrow"), "save it as JSON Lines or Parquet"),
 }
-
-
-class Decimal(float):
-    """Remembers how it was written, as an answer of 1.50 is not one of 1.5."""
-
-    def __init__(self, text: str):
-        self.text = text
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Fields:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        twice = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
-        raise InputError(f"the field '{twice}' appears twice")
-    return fields
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=Decimal, strict=False)
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 
 def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """Return the suffix that says what a file holds, under any compression."""
+    return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix
 
 
 def require_readable(path: Path) -> None:
@@ -52,9 +41,13 @@ def require_readable(path: Path) -> None:
         raise InputError(f"this kind of file is not read; {advice}", path)
 
 
-def json_records(file: TextIO, start: str) -> Iterator[Record]:
-    """`start` is how the file begins."""
-    first = start.lstrip().partition("\n")[0].rstrip()
+def json_records(file: TextIO, start: str, suffix: str) -> Iterator[Record]:
+    """Return the rows of a JSON file that begins with `start`, in whichever layout it has."""
+    first, _, rest = start.lstrip().partition("\n")
+    first = first.rstrip()
+    # One array of messages could as well be a table with a message in each row.
+    if _opens_messages(first) and (suffix != ".json" or (first.endswith("]") and rest.strip())):
+        return _json_lines(file)
     if first.startswith("[") or (first.endswith(("{", "[")) and len(first) < len(start) - 1):
         return _json_values(file)
     if not first or first.startswith("{"):
@@ -63,47 +56,45 @@ def json_records(file: TextIO, start: str) -> Iterator[Record]:
     return iter([(start[: start.index(first)].count("\n") + 1, problem)])
 
 
+def _opens_messages(line: str) -> bool:
+    with suppress(ValueError, RecursionError, InputError):
+        return line.startswith("[") and is_message(DECODER.raw_decode(line[1:].lstrip())[0])
+    return False
+
+
 def lines_of(file: TextIO) -> Iterator[str]:
-    """Stops at one that is too long, without reading on to its end."""
+    """Yield a data file's lines. One that is too long is refused before it is read to its end."""
+    number = 0
     while line := file.readline(LONGEST_ROW + 1):
+        number += 1
         if len(line) > LONGEST_ROW:
-            raise InputError(TOO_LONG)
-        yield line
-
-
-def parse_json(text: str) -> Any:
-    try:
-        return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        raise InputError(f"not valid JSON at column {error.colno}: {error.msg}") from None
-    except (RecursionError, ValueError):
-        raise InputError(TOO_DEEP) from None
+            raise InputError(TOO_LONG, line=number)
+        yield without_nul(line, number) if "\0" in line else line
 
 
 def _as_row(value: Any) -> Fields | InputError:
+    if isinstance(value, list) and value and is_message(value[0]):
+        return {"messages": value}
     return value if isinstance(value, dict) else InputError("a row must be a JSON object")
 
 
 def _json_lines(file: TextIO) -> Iterator[Record]:
-    number = 0
-    try:
-        for number, line in enumerate(lines_of(file), 1):
-            # Files that were joined keep their byte-order marks.
-            if text := line.lstrip("\ufeff").rstrip():
-                try:
-                    yield number, _as_row(parse_json(text))
-                except InputError as error:
-                    yield number, error
-    except InputError as error:
-        yield number + 1, error
+    for number, line in enumerate(lines_of(file), 1):
+        # Files that were joined keep their byte-order marks.
+        if text := line.lstrip("\ufeff").rstrip():
+            try:
+                yield number, _as_row(parse_json(text))
+            except InputError as error:
+                yield number, error
 
 
 def _json_values(file: TextIO) -> Iterator[Record]:
-    """The items of an array, or objects that span lines. Only a little is in memory at once."""
+    """Yield the items of an array, or objects that span lines, holding little of the file."""
+    pieces = pieces_of(file, LONGEST_ROW + CHUNK)
     text, at, line, is_open, at_end = "", 0, 1, False, False
     while at < len(text) or not at_end:
         if len(text) - at <= LONGEST_ROW and not at_end:
-            more = file.read(LONGEST_ROW + CHUNK)
+            more = next(pieces, "")
             text, at, at_end = text[at:] + more, 0, not more
         gap = _BETWEEN_ROWS.match(text, at)
         assert gap is not None
@@ -112,7 +103,8 @@ def _json_values(file: TextIO) -> Iterator[Record]:
             line, at = line + gap[0].count("\n"), max(gap.end(), at + 1)
             continue
         try:
-            value, end = _DECODER.raw_decode(text, at)
+            value, end = DECODER.raw_decode(text, at)
+            shallow(value, text[at:end])
         except json.JSONDecodeError as error:
             if not at_end and (error.pos - at >= LONGEST_ROW or "Unterminated" in error.msg):
                 yield line, InputError(TOO_LONG)

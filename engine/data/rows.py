@@ -1,7 +1,7 @@
 """What a row of data can be, once it is recognised."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from engine.data.messages import Message
@@ -15,6 +15,12 @@ class Conversation:
     messages: list[Message]
     first_trained: int = 0  # assistant turns before this message belong to the prompt
     tools: list[Any] | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether it ends in an answer. An assistant turn that ends the prompt is a prefill."""
+        return self.messages[-1]["role"] == "assistant" and len(self.messages) > self.first_trained
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,20 @@ class Prompt:
 Row: TypeAlias = Single | Pair | Labelled | Prompt
 
 
+def contents_of(row: Row) -> list[Any]:
+    """Return the texts and messages that a row is made of."""
+    match row:
+        case Conversation(messages, _, tools):
+            return [*messages, tools]
+        case Completion(prompt, completion):
+            return [prompt, completion]
+        case Text(text) | Labelled(text):
+            return [text]
+        case Pair(chosen, rejected):
+            return contents_of(chosen) + contents_of(rejected)
+    return []
+
+
 def with_system(row: Single, system: str) -> Conversation:
     """The row with this system prompt, unless it has its own."""
     if isinstance(row, Text | TokenRow):
@@ -77,13 +97,13 @@ def with_system(row: Single, system: str) -> Conversation:
     if chat.messages[0]["role"] == "system":
         return chat
     messages = [{"role": "system", "content": system}, *chat.messages]
-    return Conversation(messages, chat.first_trained + 1, chat.tools)
+    return replace(chat, messages=messages, first_trained=chat.first_trained + 1)
 
 
 def answered(row: Dialogue, answer: str) -> Dialogue:
     """The row with this answer, unless it has its own."""
     if isinstance(row, Completion):
         return row if row.completion is not None else replace(row, completion=answer)
-    if row.messages[-1]["role"] == "assistant":
+    if row.is_answered:
         return row
     return replace(row, messages=[*row.messages, {"role": "assistant", "content": answer}])

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
+from engine.data import unread
 from engine.data.labels import read_classes, read_value
-from engine.data.messages import Message, checked_text, read_messages, unpacked
-from engine.data.records import Fields
+from engine.data.messages import Message, MessageReader, text_of
 from engine.data.rows import (
     IGNORED_LABEL,
     Completion,
@@ -18,9 +19,13 @@ from engine.data.rows import (
     Text,
     TokenRow,
 )
+from engine.data.values import Fields, checked_text, is_empty, unpacked
 from engine.errors import InputError
 
-LOSS_MASKS = ("completion_mask", "assistant_masks")  # as TRL and transformers name them
+Build: TypeAlias = Callable[[Fields, MessageReader], Row]
+
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # of TRL, transformers and verl
+CHATS = ("messages", "conversations", "contents")  # of OpenAI, ShareGPT and Vertex
 SIDES = ("chosen", "rejected")
 LEAST_PROMPT = 8  # characters, without a space; a shorter common beginning is chance
 NO_COMMON_PROMPT = (
@@ -29,27 +34,43 @@ NO_COMMON_PROMPT = (
 )
 
 
-def _text(fields: Fields) -> Text:
+def _text(fields: Fields, read: MessageReader) -> Text:
     if not (text := checked_text(fields["text"], "text")).strip():
         raise InputError("the row has nothing to train: its text is empty")
     return Text(text)
 
 
-def _turns(value: Any, name: str, role: str) -> list[Message]:
-    if not isinstance(value, list | dict):
+def _turns(value: Any, name: str, role: str, read: MessageReader) -> list[Message]:
+    if type(value) not in (list, dict):
         value = {"role": role, "content": checked_text(value, name)}
-    return read_messages(value if isinstance(value, list) else [value], name)
+    return read(value if isinstance(value, list) else [value], name)
 
 
-def _prompted(fields: Fields, name: str = "completion") -> Single:
-    prompt, completion = fields["prompt"], fields.get(name)
+def _prompt(fields: Fields) -> Any:
+    """Return a row's prompt. An `input` is joined to it as Alpaca's is, unless it is in it."""
+    prompt, more = fields.get("prompt"), fields.get("input")
+    if prompt is None or is_empty(more):
+        return prompt
+    if isinstance(prompt, list):
+        unread.require_unneeded(fields, ["input"], prompt)
+        return prompt
+    prompt, more = checked_text(prompt, "prompt"), checked_text(more, "input")
+    is_within = len(more) > unread.LONGEST_WORD and more.strip() in prompt
+    return prompt if is_within or more == prompt else f"{prompt}\n\n{more}"
+
+
+def _prompted(fields: Fields, read: MessageReader, name: str = "completion") -> Single:
+    prompt, completion = _prompt(fields), fields.get(name)
     if not isinstance(prompt, list) and not isinstance(completion, list):
         answer = None if completion is None else checked_text(completion, name)
         return Completion(checked_text(prompt, "prompt"), answer)
-    before = _turns(prompt, "prompt", "user")
-    after = [] if completion is None else _turns(completion, name, "assistant")
-    repeats_prompt = after[: len(before)] == before
-    return Conversation(after if repeats_prompt else before + after, first_trained=len(before))
+    after = [] if completion is None else _turns(completion, name, "assistant", read)
+    return _continued(_turns(prompt, "prompt", "user", read), after)
+
+
+def _continued(prompt: list[Message], completion: list[Message]) -> Conversation:
+    repeats_prompt = completion[: len(prompt)] == prompt
+    return Conversation(completion if repeats_prompt else prompt + completion, len(prompt))
 
 
 def _parting(a: Sequence[Any], b: Sequence[Any]) -> int:
@@ -58,21 +79,37 @@ def _parting(a: Sequence[Any], b: Sequence[Any]) -> int:
     return next(differences, max(min(len(a), len(b)) - 1, 0))
 
 
-def _pair(fields: Fields) -> Pair:
-    prompt = fields.get("prompt")
-    if not any(isinstance(fields[side], list | dict) for side in SIDES):
+def _pair(fields: Fields, read: MessageReader) -> Pair:
+    prompt, context = (
+        _prompt(fields),
+        next((x for x in CHATS if isinstance(fields.get(x), list)), None),
+    )
+    if not context and not any(isinstance(fields[side], list | dict) for side in SIDES):
         if prompt is None:
             return _pair_of_texts(*(checked_text(fields[side], side) for side in SIDES))
-        return Pair(*(_prompted(fields, side) for side in SIDES))
-    chosen, rejected = (_turns(fields[side], side, "assistant") for side in SIDES)
-    # Beside whole conversations, a prompt that is a string only repeats a part of them.
-    if isinstance(prompt, list) or (prompt is not None and chosen[0]["role"] == "assistant"):
-        turns = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
-        return Pair(*(_prompted(turns, side) for side in SIDES))
-    common = _parting(chosen, rejected)
-    if all(message["role"] != "user" for message in chosen[:common]):
-        raise InputError(NO_COMMON_PROMPT)
-    return Pair(Conversation(chosen, common), Conversation(rejected, common))
+        return Pair(*(_prompted(fields, read, side) for side in SIDES))
+    chosen, rejected = (_turns(fields[side], side, "assistant", read) for side in SIDES)
+    are_answers = chosen[0]["role"] == "assistant"
+    if context and are_answers and not isinstance(prompt, list):
+        before = read(fields[context], context)
+        unread.require_unneeded(fields, fields.keys() & {"prompt"}, before)
+        if text_of(before[-1]) in map(text_of, (chosen[-1], rejected[-1])):
+            before = before[: -1 if before[-1]["role"] == "assistant" else None]
+    elif isinstance(prompt, list) or (prompt is not None and are_answers):
+        before = _turns(prompt, "prompt", "user", read)
+    else:  # beside whole conversations, a prompt that is a string only repeats a part of them
+        before = chosen[: _parting(chosen, rejected)]
+        if all(message["role"] != "user" for message in before):
+            raise InputError(NO_COMMON_PROMPT)
+    return Pair(_continued(before, chosen), _continued(before, rejected))
+
+
+def _pair_beside_messages(fields: Fields, read: MessageReader) -> Pair:
+    """Return ms-swift's pair, in which the chosen answer is the last of the messages."""
+    messages = unpacked(fields["messages"], "messages")
+    if not Conversation(read(messages, "messages")).is_answered:
+        raise InputError("the row has no chosen answer, and its messages do not end in one")
+    return _pair({**fields, "prompt": messages[:-1], "chosen": messages[-1:]}, read)
 
 
 def _pair_of_texts(chosen: str, rejected: str) -> Pair:
@@ -83,16 +120,16 @@ def _pair_of_texts(chosen: str, rejected: str) -> Pair:
     return Pair(Text(chosen, len(prompt)), Text(rejected, len(prompt)))
 
 
-def _labelled(read: Callable[[Any], str | list[str] | float | None]) -> Callable[[Fields], Row]:
-    def build(fields: Fields) -> Labelled:
+def _labelled(read_label: Callable[[Any], str | list[str] | float | None]) -> Build:
+    def build(fields: Fields, read: MessageReader) -> Labelled:
         if not (text := checked_text(fields["text"], "text")).strip():
             raise InputError("the row's text is empty")
-        return Labelled(text, read(fields.get("label")))
+        return Labelled(text, read_label(fields.get("label")))
 
     return build
 
 
-def _alpaca(fields: Fields) -> Single:
+def _alpaca(fields: Fields, read: MessageReader) -> Single:
     parts = [checked_text(fields.get(name, ""), name) for name in ("instruction", "input")]
     answer = checked_text(fields["output"], "output") if "output" in fields else None
     row = Completion("\n\n".join(filter(str.strip, parts)), answer, "\n\n")
@@ -103,7 +140,7 @@ def _alpaca(fields: Fields) -> Single:
     ):
         raise InputError("history must be a list of [question, answer] pairs")
     earlier = [turn for pair in history for turn in Completion(*pair).as_conversation().messages]
-    return Conversation([*read_messages(earlier, "history"), *row.as_conversation().messages])
+    return Conversation([*read(earlier, "history"), *row.as_conversation().messages])
 
 
 def _per_token(fields: Fields, name: str, length: int | None, default: list[int]) -> list[int]:
@@ -117,7 +154,7 @@ def _per_token(fields: Fields, name: str, length: int | None, default: list[int]
     return values
 
 
-def _token_row(fields: Fields) -> TokenRow:
+def _token_row(fields: Fields, read: MessageReader) -> TokenRow:
     if isinstance(fields.get("label"), list):
         raise InputError("the field 'label' would be ignored; did you mean 'labels'?")
     ids = _per_token(fields, "input_ids", None, [])
@@ -139,37 +176,63 @@ def _token_row(fields: Fields) -> TokenRow:
 
 
 class Shape(NamedTuple):
+    """A format of rows: the fields that it reads, and those that it must not leave out."""
+
     name: str
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    build: Callable[[Fields], Row]
+    build: Build
+    meaningful: frozenset[str]  # a field with one of these names is read, repeated or refused
+
+
+CHAT_FIELDS = ("system", "tools", "functions", "chat_template_kwargs")
+PROMPT_FIELDS = ("input", *CHAT_FIELDS)
+ALPACA_FIELDS = ("history", *PROMPT_FIELDS)
+
+OF_TOKENS = frozenset(unread.MEDIA | unread.WEIGHTS | unread.TOKEN_DATA)
+OF_MESSAGES = OF_TOKENS | unread.INSTRUCTIONS | unread.CONTEXT | unread.REASONING
+OF_PROMPT = OF_MESSAGES | unread.QUESTIONS
+OF_TEXT = OF_PROMPT | unread.ANSWERS | unread.TURNS | unread.LABELS
+OF_LABELLED = frozenset(unread.WEIGHTS | unread.SECOND_TEXTS)
 
 
 def _chat(name: str) -> Shape:
-    return Shape(
-        name, (name,), CHAT_FIELDS, lambda row: Conversation(read_messages(row[name], name))
-    )
+    def build(fields: Fields, read: MessageReader) -> Conversation:
+        return Conversation(read(fields[name], name))
+
+    return Shape(name, (name,), CHAT_FIELDS, build, OF_MESSAGES)
 
 
-CHAT_FIELDS = ("system", "tools", "functions")
-ALPACA_FIELDS = ("input", "history", *CHAT_FIELDS)
+def _with_label(read_label: Callable[[Any], str | list[str] | float | None]) -> Shape:
+    return Shape("text/label", ("text", "label"), (), _labelled(read_label), OF_LABELLED)
+
+
 ANSWERED = (
-    _chat("messages"),
-    _chat("conversations"),
-    Shape("prompt/completion", ("prompt", "completion"), CHAT_FIELDS, _prompted),
-    Shape("alpaca", ("instruction", "output"), ALPACA_FIELDS, _alpaca),
+    *map(_chat, CHATS),
+    Shape("prompt/completion", ("prompt", "completion"), PROMPT_FIELDS, _prompted, OF_PROMPT),
+    Shape("alpaca", ("instruction", "output"), ALPACA_FIELDS, _alpaca, OF_PROMPT),
 )
 UNANSWERED = (
-    Shape("prompt", ("prompt",), CHAT_FIELDS, _prompted),
-    Shape("instruction", ("instruction",), ALPACA_FIELDS, _alpaca),
+    Shape("prompt", ("prompt",), PROMPT_FIELDS, _prompted, OF_PROMPT),
+    Shape("instruction", ("instruction",), ALPACA_FIELDS, _alpaca, OF_PROMPT),
 )
 WHOLE = (
-    Shape("text", ("text",), (), _text),
-    Shape("input_ids", ("input_ids",), ("labels", "attention_mask", *LOSS_MASKS), _token_row),
+    Shape("text", ("text",), (), _text, OF_TEXT),
+    Shape(
+        "input_ids",
+        ("input_ids",),
+        ("labels", "attention_mask", *LOSS_MASKS),
+        _token_row,
+        OF_TOKENS,
+    ),
 )
-PAIR = Shape("prompt/chosen/rejected", SIDES, ("prompt", *CHAT_FIELDS), _pair)
-REWARDED = Shape("prompt", ("prompt", "answer"), CHAT_FIELDS, lambda x: _prompted(x, "answer"))
-CHOSEN = PAIR._replace(build=lambda fields: _pair(fields).chosen)
+PAIR = Shape("prompt/chosen/rejected", SIDES, ("prompt", *CHATS, *PROMPT_FIELDS), _pair, OF_PROMPT)
+SWIFT_PAIR = PAIR._replace(required=("messages", "rejected"), build=_pair_beside_messages)
+CHOSEN = PAIR._replace(build=lambda fields, read: _pair(fields, read).chosen)
+REWARDED = Shape(
+    "prompt", ("prompt", "answer"), PROMPT_FIELDS, partial(_prompted, name="answer"), OF_PROMPT
+)
+UNLABELLED = _with_label(lambda label: None)._replace(required=("text",), optional=("label",))
 
 
 class Wanted(Enum):
@@ -179,10 +242,10 @@ class Wanted(Enum):
     MEASURES = (*ANSWERED, *WHOLE, CHOSEN, REWARDED)
     QUESTIONS = (*ANSWERED, *WHOLE, CHOSEN, *UNANSWERED)
     PROMPTS = (*ANSWERED, *UNANSWERED)
-    PAIRS = (PAIR,)
-    CLASSES = (Shape("text/label", ("text", "label"), (), _labelled(read_classes)),)
-    VALUES = (Shape("text/label", ("text", "label"), (), _labelled(read_value)),)
-    TEXTS = (Shape("text/label", ("text",), ("label",), _labelled(lambda label: None)),)
+    PAIRS = (PAIR, SWIFT_PAIR)
+    CLASSES = (_with_label(read_classes),)
+    VALUES = (_with_label(read_value),)
+    TEXTS = (UNLABELLED,)
 
     @property
     def needs_answer(self) -> bool:

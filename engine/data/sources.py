@@ -20,16 +20,25 @@ class DataFile(NamedTuple):
     fetch: Callable[[], Path]
 
 
+class Sample(NamedTuple):
+    """Some of a source's rows, drawn at random."""
+
+    rows: int
+    seed: int
+
+
 @dataclass(frozen=True)
 class Source:
     name: str
     files: list[DataFile]
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, str | None] = field(default_factory=dict)
     format: str | None = None
     system: str | None = None
     limit: int | None = None  # its first rows
     repeat: int = 1
     wanted: Wanted = Wanted.EXAMPLES
+    encoding: str = "utf-8"
+    sample: Sample | None = None
 
 
 def matching_paths(pattern: str) -> list[Path]:

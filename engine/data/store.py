@@ -7,35 +7,46 @@ from __future__ import annotations
 
 import hashlib
 import json
-import mmap
 import os
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from engine.data.examples import SIZES, Example
 from engine.errors import RunError
 from engine.formats.files import written_aside
+from engine.formats.mapping import MappedFile
 from engine.graph.dtypes import HostArray
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TRAINED, SEAM = np.uint32(1 << 31), np.uint32(1 << 30)  # the bits of a token that say so
 ROW = np.dtype(
     [
         *[("start", "<i8"), ("digest", "<u8"), ("line", "<i8")],
         *SIZES.descr,
         *[("trained", "<i4"), ("bytes", "<i4"), ("file", "<i4"), ("store", "<i4")],
+        *[("label", "<i4"), ("first_prompt", "<u4"), ("prompt", "<u4")],
     ]
 )
-PACKED_ROW = struct.Struct("<qQq7i")
+PACKED_ROW = struct.Struct("<qQq8i2I")
 FOOTER = struct.Struct(
     "<QQII"
 )  # where the index starts, the rows, the version, a checksum of index and notes
+
+
+class Entry(NamedTuple):
+    """An example, with what the index has on it besides its sizes."""
+
+    example: Example
+    file: int = 0  # its number in the source
+    line: int = 0
+    label: int = 0  # its number in the notes
+    prompt_keys: tuple[int, int] = (0, 0)  # see `splitting.prompt_keys`
 
 
 def _packed(example: Example) -> bytes:
@@ -56,15 +67,15 @@ def digest_of(example: Example) -> np.uint64:
 
 
 def write_store(
-    path: Path, rows: Iterable[tuple[int, int, Example]], notes: Callable[[], Mapping[str, Any]]
+    path: Path, entries: Iterable[Entry], notes: Callable[[], Mapping[str, Any]]
 ) -> None:
-    """Each row comes with its file's number and its line. `notes` is called after the last."""
+    """Write a store's file. `notes` is called after the last entry."""
     index, start = bytearray(), 0
     with written_aside(path) as draft, draft.open("wb") as file:
-        for number, line, example in rows:
+        for example, number, line, label, keys in entries:
             packed = _packed(example)
             counts = *example.sizes, example.trained_count, len(packed)
-            index += PACKED_ROW.pack(start, _digest(packed), line, *counts, number, 0)
+            index += PACKED_ROW.pack(start, _digest(packed), line, *counts, number, 0, label, *keys)
             start += file.write(packed)
         count = len(index) // ROW.itemsize
         index += json.dumps(notes()).encode()
@@ -76,23 +87,19 @@ class Store:
     def __init__(self, path: Path, files: Sequence[str]):
         """Raises ValueError or OSError if it is missing or damaged."""
         self.path, self.files = path, files
-        with path.open("rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        start, count, version, checksum = FOOTER.unpack(
-            self._map[-FOOTER.size :].ljust(FOOTER.size)
-        )
-        index = self._map[start : -FOOTER.size]
+        self._map = MappedFile(path)
+        footer = self._map.read(-FOOTER.size, self._map.size).ljust(FOOTER.size)
+        start, count, version, checksum = FOOTER.unpack(footer)
+        index = self._map.read(start, -FOOTER.size)
         if (version, checksum) != (FORMAT_VERSION, zlib.crc32(index)):
             raise ValueError(path)
         self.rows = np.frombuffer(index, ROW, count)
         self.notes: dict[str, Any] = json.loads(index[count * ROW.itemsize :])
-        self._map.madvise(mmap.MADV_DONTNEED)
         with suppress(OSError):
             os.utime(path)
 
     def example(self, row: Any) -> Example:
-        packed = self._map[row["start"] : row["start"] + row["bytes"]]
-        self._map.madvise(mmap.MADV_DONTNEED)  # or every page that was read would count as ours
+        packed = self._map.read(row["start"], row["start"] + row["bytes"])
         if _digest(packed) != int(row["digest"]):
             self.path.unlink(missing_ok=True)
             raise RunError("the cached tokens were damaged, and are removed; try again", self.path)

@@ -1,27 +1,35 @@
-"""CSV, TSV and Parquet files. A CSV cell is text, so `007` and `NA` stay as they are."""
+"""CSV and TSV files as a stream of rows. A cell is text, so `007` and `NA` stay as they are."""
 
 import ast
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from engine.data.records import LONGEST_ROW, TOO_LONG, Record, lines_of, parse_json
+from engine.data.records import Record, lines_of
+from engine.data.values import LONGEST_ROW, DecimalComma, ErrorCell, field_name, parse_json
 from engine.errors import InputError
 
 DELIMITERS = ",;\t|"
+TITLE_LINES = 20  # the most that may precede the header
 MESSAGES = re.compile(
     r"""\s*\[\s*\{(?=.*["'](role|from)["']:)(?=.*["'](content|value)["']:)""", re.S
 )
-TITLE_LINES = 20  # the most that may precede the header
-
-
-def field_name(written: str) -> str:
-    return "_".join(written.replace("\ufeff", "").lower().split())
+ERROR_CELLS = {
+    *("#NAME?", "#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"),
+    *("#ERROR!", "nan", "NaN", "<NA>"),
+}
+DECIMAL_COMMA = re.compile(r"\s*[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?\s*")
+TOTAL = re.compile(
+    r"\W*(grand |sub-? ?)?(totals?|sum|average|mean|count"
+    r"|summe|gesamt\w*|somme|suma|totale|totaal)\W*",
+    re.I,
+)
+NUMBER = re.compile(r"\W*\d[\d\W]*")
+QUOTED_QUOTE = re.compile(r'""|"([^"]*"")+[^"]*"')
 
 
 class _Header(NamedTuple):
@@ -50,6 +58,7 @@ def _find_header(start: str, usual: str, known: Collection[str]) -> _Header | No
 
 
 def csv_records(file: TextIO, start: str, usual: str, known: Collection[str]) -> Iterator[Record]:
+    """Yield the rows of a table that begins with `start`, and is likely divided by `usual`."""
     csv.field_size_limit(LONGEST_ROW)
     if (header := _find_header(start, usual, known)) is None:
         return
@@ -57,46 +66,92 @@ def csv_records(file: TextIO, start: str, usual: str, known: Collection[str]) ->
     if twice := [x for x, count in Counter(map(field_name, names)).items() if x and count > 1]:
         yield line, InputError(f"the column '{twice[0]}' appears twice")
         return
-    # A space after each delimiter is a style, if the header has it too.
-    is_spaced = f"{header.delimiter} " in start.split("\n")[header.line]
-    lines = islice(lines_of(file), line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, strict=True, skipinitialspace=is_spaced)
     width = max(i for i, name in enumerate(names) if name or not i) + 1
-    while True:
-        line = header.line + 2 + reader.line_num
-        try:
-            cells = next(reader, None)
-        except (csv.Error, InputError) as error:
-            is_long = isinstance(error, InputError)
-            problem = f'its quotes are unbalanced ({error}); within quotes, write " as ""'
-            yield line, InputError(TOO_LONG if is_long else problem)
-            return
-        if cells is None:
-            return
-        if not "".join(cells).strip():
-            continue
-        if len(cells) < width or "".join(cells[width:]).strip():
+    for line, cells in _without_totals(_cells(file, header, start.split("\n")[header.line])):
+        if isinstance(cells, InputError):
+            yield line, cells
+        elif len(cells) < width or "".join(cells[width:]).strip():
             advice = f"a cell that holds {header.delimiter!r} or a line break needs quotes"
             yield line, InputError(f"the row has {len(cells)} cells, for {width} columns; {advice}")
-        elif header.delimiter == "\t" and _may_be_rows(cells, width):
-            problem = (
-                "these lines are one row if quotes enclose a cell, and several if they are text"
-            )
-            yield line, InputError(f"{problem}; save the file as CSV or JSON Lines")
         elif [cell.strip() for cell in cells[:width]] == names[:width]:
             yield line, InputError("the header is repeated here")
         else:
             pairs = zip(names, cells, strict=False)
-            yield line, {name: _value(cell) for name, cell in pairs if name}
+            yield line, {name: _value(cell, header.delimiter) for name, cell in pairs if name}
 
 
-def _may_be_rows(cells: list[str], width: int) -> bool:
-    lines = "\t".join(cells).split("\n")
-    return len(lines) > 1 and width > 1 and all(line.count("\t") == width - 1 for line in lines)
+_Cells = tuple[int, list[str] | InputError]  # of a row, with its line
 
 
-def _value(cell: str) -> Any:
-    """A list of messages is in JSON or, from pandas, in Python's notation."""
+def _cells(file: TextIO, header: _Header, written: str) -> Iterator[_Cells]:
+    """Yield the rows below a header that is `written` so, but for those that are blank."""
+    is_quoted = header.delimiter != "\t" or '"' in written
+    if not is_quoted:
+        is_quoted = _shows_quoting(islice(lines_of(file), header.line, None), len(header.cells))
+        file.seek(0)
+    reader = csv.reader(
+        islice(lines_of(file), header.line + 1, None),
+        delimiter=header.delimiter,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=f"{header.delimiter} " in written,  # a style, if the header has it too
+    )
+    line = header.line + 2
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield line, cells
+            line = header.line + 2 + reader.line_num
+    except csv.Error as error:
+        yield line, InputError(f'its quotes are unbalanced ({error}); within quotes, write " as ""')
+
+
+def _shows_quoting(lines: Iterable[str], width: int) -> bool:
+    """Whether a TSV file was written with CSV's quoting, and not with its quotes as text.
+
+    It was if a quoted cell doubles a quote, or goes on past a tab or the end of a line.
+    """
+    is_open = False
+    for line in lines:
+        cells = line.removesuffix("\n").split("\t")
+        quoted = [cell for cell in cells if cell.startswith('"')] if '"' in line else []
+        was_open, is_open = is_open, any(cell.count('"') % 2 for cell in quoted)
+        is_misshapen = len(cells) != width or width == 1
+        if any(map(QUOTED_QUOTE.fullmatch, quoted)) or ((was_open or is_open) and is_misshapen):
+            return True
+    return False
+
+
+def _without_totals(rows: Iterable[_Cells]) -> Iterator[_Cells]:
+    """Turn a spreadsheet's totals into errors: a word for them and numbers, below the last row.
+
+    Higher up, such a row may be data, as in a table of words and their scores.
+    """
+    totals: list[_Cells] = []
+    problem = InputError("this seems to be a row of totals; delete it, or move it up if it is data")
+    for line, cells in rows:
+        name, *others = [""] if isinstance(cells, InputError) else filter(str.strip, cells)
+        if (
+            len(name) < 20
+            and TOTAL.fullmatch(name)
+            and others
+            and all(map(NUMBER.fullmatch, others))
+        ):
+            is_subtotal = name.strip().lower().startswith("sub")
+            totals.append((line, problem if is_subtotal else cells))
+        else:
+            yield from totals
+            totals.clear()
+            yield line, cells
+    yield from ((line, problem) for line, _ in totals)
+
+
+def _value(cell: str, delimiter: str) -> Any:
+    """Return a cell's value. Messages are in JSON or, from pandas, in Python's notation."""
+    if cell in ERROR_CELLS:
+        return ErrorCell(cell)
+    if delimiter == ";" and DECIMAL_COMMA.fullmatch(cell):
+        return DecimalComma(cell)
     if MESSAGES.match(cell):
         with suppress(InputError):
             return parse_json(cell)
@@ -112,33 +167,3 @@ def looks_like_rows(first_line: str, known: Collection[str]) -> bool:
         if isinstance(fields := parse_json(first_line), dict):
             return any(field_name(name) in known for name in fields)
     return sum(field_name(cell) in known for cell in re.split("[\t,;]", first_line)) > 1
-
-
-def parquet_records(path: Path) -> Iterator[Record]:
-    """A row's number stands for its line."""
-    try:
-        import pyarrow
-        from pyarrow import parquet
-    except ImportError:
-        raise InputError("Parquet needs pyarrow: pip install 'entrenar[parquet]'", path) from None
-    try:
-        with parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            # As a Python float, 0.1 in 32 bits would gain digits.
-            kinds = [
-                x.with_type(pyarrow.string()) if x.type == pyarrow.float32() else x
-                for x in file.schema_arrow
-            ]
-            batches = (
-                x.cast(pyarrow.schema(kinds)) for x in file.iter_batches(256, use_threads=False)
-            )
-            for number, row in enumerate((x for batch in batches for x in batch.to_pylist()), 1):
-                yield number, {name: _without_nulls(value) for name, value in row.items()}
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
-        raise InputError(f"not a readable Parquet file: {error}", path) from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each object in a column the keys of all the others."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import meta
 
-from engine.data.jinja import compiling, new_environment
+from engine.data.jinja import Environment, compiling
 from engine.data.template import GIVEN
 from engine.errors import InputError
 from engine.formats.tokenizer import SavedTemplate, as_block
@@ -68,7 +68,7 @@ def with_values(template: SavedTemplate, variables: Mapping[str, Any]) -> SavedT
 def with_defaults(template: SavedTemplate, variables: Mapping[str, Any]) -> SavedTemplate:
     """The template with these values, unless its caller passes others."""
     with compiling(template.file):
-        known = meta.find_undeclared_variables(new_environment().parse(template.source))
+        known = meta.find_undeclared_variables(Environment().parse(template.source))
     for name in variables:
         if name not in known or name in GIVEN:
             raise InputError(f"the chat template has no variable '{name}' to set")

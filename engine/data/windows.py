@@ -8,25 +8,26 @@ import numpy as np
 
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
-from engine.data.tokenizer import Tokenizer
 from engine.errors import InputError
+from engine.formats.text import pieces_of
 
 PIECE = 1 << 18  # characters that are tokenised at once
 MARGIN = 64  # tokens at a piece's edge, which depend on what lies beyond it
 
 
-def _tokens(file: TextIO, tokenizer: Tokenizer) -> Iterator[tuple[int, int]]:
+def _tokens(file: TextIO, encoder: Encoder) -> Iterator[tuple[int, int]]:
     """Each id with its line. Pieces overlap, so the ids are those of the whole text."""
-    text, done, line = file.read(PIECE), 0, 1
+    pieces = pieces_of(file, PIECE)
+    text, done, line = next(pieces, ""), 0, 1
     if not text.strip() and len(text) < PIECE:
         raise InputError("the file has no text")
     while True:
-        more = file.read(PIECE)
-        ids, offsets = tokenizer.encode(text)
+        more = next(pieces, "")
+        ids, offsets = encoder.encode(text)
         starts = [start for start, _ in offsets]
         first = bisect_left(starts, done)
         if done and starts[first : first + 1] != [done]:  # a token straddles the seam
-            ids, offsets = tokenizer.encode(text := text[done:])
+            ids, offsets = encoder.encode(text := text[done:])
             starts, first, done = [start for start, _ in offsets], 0, 0
         last = max(first, bisect_left(starts, starts[-MARGIN:][0])) if more and ids else len(ids)
         for token, start in zip(ids[first:last], starts[first:last], strict=True):
@@ -54,7 +55,7 @@ def windows(file: TextIO, encoder: Encoder, length: int) -> Iterator[tuple[int, 
         return Example(np.array(encoder.checked(ids), np.int32), np.arange(len(ids)) >= lead)
 
     ids, start, token = list(opening), 1, None
-    for count, (token, line) in enumerate(_tokens(file, encoder.tokenizer)):
+    for count, (token, line) in enumerate(_tokens(file, encoder)):
         if count == 0 and [token] == opening:  # the text brought its own
             continue
         if len(ids) == length:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from engine.data.encoding import Question
 from engine.data.examples import Example
 from engine.data.labels import Labels, Problem
-from engine.data.records import Fields
 from engine.data.rows import Row
 from engine.data.shapes import PAIR, Wanted
+from engine.data.values import Fields
 from engine.errors import InputError, RunError, placed
 from engine.models.generation import Sampling
 from engine.models.opening import open_runnable
@@ -20,6 +20,7 @@ from engine.train.matching import enough_new_tokens, extracted, share_matching, 
 from engine.train.objectives.base import Objective
 from engine.train.objectives.sft import Sft
 from engine.train.objectives.simpo import Simpo
+from entrenar_cli.choices import DataFlags
 from entrenar_cli.commands.generate import answer_all, note_cut_answers
 from entrenar_cli.labelling import described, first_by_place, prediction
 from entrenar_cli.out_of_memory import SHORTER_ANSWERS, advising, flag_remedies
@@ -38,7 +39,7 @@ def run(
     name: str,
     base: str | None,
     data: Path,
-    columns: list[str],
+    data_flags: DataFlags,
     exact_match: ExactMatch | None,
     device: str,
     precision: str,
@@ -46,7 +47,7 @@ def run(
 ) -> None:
     pattern = _pattern(exact_match.extract) if exact_match else None
     backend, checkpoint = open_device(device), open_runnable(name, base)
-    reading = Reading.of(name, checkpoint.encoder(), data, columns)
+    reading = Reading.of(name, checkpoint.encoder(), data, data_flags)
     encoder, labels = reading.encoder, checkpoint.config.labels
     if labels and exact_match:
         raise InputError("--generate has no effect, as this model predicts labels", name)

@@ -13,13 +13,12 @@ from typing import Any, Literal, NamedTuple
 from engine.backends.protocol import Backend
 from engine.data.encoding import Encoder, Question
 from engine.data.examples import Example
-from engine.data.messages import checked_text
 from engine.data.recognising import Recogniser
-from engine.data.records import LONGEST_ROW, Fields
 from engine.data.rows import Completion, Row
 from engine.data.shapes import Wanted
 from engine.data.sources import matching_paths
 from engine.data.template_edits import with_system
+from engine.data.values import LONGEST_ROW, Fields, checked_text
 from engine.errors import InputError
 from engine.models.decoder import LanguageModel
 from engine.models.generation import NewToken, Sampling, generate
@@ -27,6 +26,7 @@ from engine.models.opening import Runnable, open_runnable
 from engine.runtime.devices import open_device
 from engine.runtime.program import Arena
 from engine.train.predicting import predict
+from entrenar_cli.choices import DataFlags
 from entrenar_cli.out_of_memory import SHORTER_ANSWERS, advising, flag_remedies
 from entrenar_cli.outputs import check_file
 from entrenar_cli.progress import progress
@@ -53,7 +53,7 @@ class Request(NamedTuple):
     max_new_tokens: int
     temperature: float
     seed: int | None
-    columns: list[str]
+    data_flags: DataFlags
     sampling_flags: list[str]  # that were given, and so must take effect
 
     def open(self) -> Runnable:
@@ -76,7 +76,7 @@ class Request(NamedTuple):
         if self.system == "" and (template := encoder.saved.template):
             saved = encoder.saved.with_template(with_system(template, None))
             encoder = replace(encoder, saved=saved)
-        reading = Reading.of(self.model, encoder, data, self.columns)
+        reading = Reading.of(self.model, encoder, data, self.data_flags)
         if self.system is not None or self.raw:
             return replace(reading, system=checked_text(self.system or "", "--system") or None)
         if reading.system:

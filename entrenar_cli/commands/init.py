@@ -14,15 +14,16 @@ from engine.data.recognising import Recogniser
 from engine.data.records import PLAIN_TEXT, suffix_of
 from engine.data.rows import Conversation, Pair
 from engine.data.shapes import FIELDS, Wanted
+from engine.data.source_reader import LengthLimit
 from engine.data.sources import local_files
-from engine.data.tables import field_name
-from engine.data.tokenising import LengthLimit
+from engine.data.values import field_name
 from engine.errors import InputError
 from engine.formats.files import written_aside
 from engine.formats.tokenizer import SavedTemplate
 from engine.models.checkpoint import Checkpoint
+from entrenar_cli.choices import DataFlags
 from entrenar_cli.outputs import check_file
-from entrenar_cli.reading import Reading, parse_columns
+from entrenar_cli.reading import Reading
 from entrenar_cli.recipe import yaml_text
 from entrenar_cli.terminal import Terminal, counted
 
@@ -83,7 +84,7 @@ def run(
     name: str,
     data: Path,
     kind: str,
-    flags: list[str],
+    flags: DataFlags,
     output: Path,
     overwrite: bool,
     terminal: Terminal,
@@ -95,15 +96,19 @@ def run(
         raise InputError("this model is saved in NF4, so it cannot be trained whole", name)
     files = [file.fetch() for file in local_files(str(data))]
     check_file(output, [*files, *model.files()], overwrite)
-    sample = _sample(files[0])
+    encoder = replace(model.encoder(), special_tokens="error")
+    reading = Reading(encoder).with_flags(flags)
+    ignored = {field_name(name) for name, theirs in reading.columns.items() if not theirs}
+    sample = _sample(files[0], reading.encoding, ignored)
     wanted, guess = (
         (Wanted.PAIRS, _guess_pair) if kind == "dpo" else (Wanted.EXAMPLES, _guess_columns)
     )
-    columns, encoder = parse_columns(flags) or guess(sample), model.encoder()
+    columns = reading.columns if any(reading.columns.values()) else guess(sample) | reading.columns
     keys: dict[str, tuple[Any, str]] = {
         "train": (_from(output, data), "a file or a glob, or a list of sources")
     }
     keys |= {"columns": (columns, "our names, and the file's")} if columns else {}
+    keys |= {"encoding": (flags.encoding, "of the file")} if flags.encoding else {}
     template = None
     if not model.tokenizer.template and _needs_template(sample, Recogniser(columns, wanted=wanted)):
         template = SavedTemplate(_plain_template(encoder), output.with_suffix(".jinja"))
@@ -111,8 +116,9 @@ def run(
         encoder = replace(encoder, saved=model.tokenizer.with_template(template))
         keys["chat_template"] = (template.file.name, "as the model has none; or {from: HUB_ID}")
 
-    limit = LengthLimit.of_model(encoder.context)._replace(overlong="drop")
-    dataset = Reading(encoder, columns, from_flags=bool(flags)).dataset(
+    advice = "that is the model's context; shorten the row, or choose another model"
+    limit = LengthLimit.of_model(encoder.context)._replace(advice=advice)
+    dataset = replace(reading, encoder=encoder, columns=columns).dataset(
         data, terminal, wanted, limit
     )
     text = RECIPE.format(
@@ -128,16 +134,20 @@ def run(
         lora=FULL if kind == "full" else LORA,
     )
     with ExitStack() as drafts:
-        for content, path in [(text, output), *([template] if template else [])]:
+        for content, path in [
+            (text, output),
+            *([(template.source, template.file)] if template else []),
+        ]:
             drafts.enter_context(written_aside(path)).write_text(content, encoding="utf-8")
     fields = {"output": str(output), "rows": len(dataset.examples), "columns": columns}
-    mapping = "".join(f", {theirs} as the {ours}" for ours, theirs in columns.items())
+    mapping = "".join(f", {theirs} as the {ours}" for ours, theirs in columns.items() if theirs)
     terminal.result(fields, f"Wrote {output}, for {counted(len(dataset.examples), 'row')}{mapping}")
 
 
-def _sample(path: Path) -> list[dict[str, Any]]:
-    records = () if suffix_of(path) in PLAIN_TEXT else read_records(path, None, KNOWN)
-    return [fields for _, fields in islice(records, ROWS_SAMPLED) if isinstance(fields, dict)]
+def _sample(path: Path, encoding: str, ignored: set[str]) -> list[dict[str, Any]]:
+    records = () if suffix_of(path) in PLAIN_TEXT else read_records(path, encoding, KNOWN)
+    rows = [fields for _, fields in islice(records, ROWS_SAMPLED) if isinstance(fields, dict)]
+    return [{key: x for key, x in row.items() if field_name(key) not in ignored} for row in rows]
 
 
 def _found(sample: list[dict[str, Any]], synonyms: dict[str, str]) -> dict[str, str]:
@@ -186,12 +196,11 @@ def _plain_template(encoder: Encoder) -> str:
 def _sizes(dataset: Dataset, limit: LengthLimit) -> dict[str, tuple[Any, str]]:
     rows, longest = len(dataset.examples), int(dataset.examples.rows["longest"].max())
     share = float(f"{min(0.05, 1000 / rows):.1g}") if rows >= ROWS_TO_VALIDATE else None
-    overlong = "drop" if dataset.total("counts")["dropped"] else "error"
     length = max(limit.window, min(1 << (longest - 1).bit_length(), limit.tokens))
     return {
         "val": (share, "a share of the rows to hold out, or a file"),
-        "max_length": (length, f"tokens; the longest row that is kept has {longest:,}"),
-        "overlong": (overlong, "for longer rows: error, drop or truncate"),
+        "max_length": (length, f"tokens; the longest row has {longest:,}"),
+        "overlong": ("error", "for longer rows: error, drop or truncate"),
     }
 
 

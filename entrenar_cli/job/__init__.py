@@ -83,11 +83,13 @@ class Job:
         tuning, setup = _tuning(recipe, origins, terminal)
         files, data, context = tuning.start.base, recipe.data, tuning.start.config.context
         day = date.fromisoformat(data.date) if data.date else None
-        encoder = Encoder(tuning.tokenizer, tuning.vocabulary, context, data.train_on, day)
+        encoder = Encoder(
+            tuning.tokenizer, tuning.vocabulary, context, data.train_on, day, data.special_tokens
+        )
         terminal.say(
             f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else "")
         )
-        train, val = load_data(data, recipe.task.kind.rows, encoder, origins, terminal)
+        train, val = load_data(recipe, encoder, origins, terminal)
         datasets = [train, val] if val else [train]
         formats = {name for dataset in datasets for name in dataset.total("shapes")}
         tuning = replace(tuning, tokenizer=setup.to_save(recipe, formats))

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from engine.data.dataset import Dataset
 from engine.data.encoding import Encoder
 from engine.data.shapes import Wanted
-from engine.data.sources import Source, hub_files, local_files
-from engine.data.tokenising import LengthLimit
+from engine.data.source_reader import LengthLimit
+from engine.data.sources import Sample, Source, hub_files, local_files
 from engine.formats.hub_data import HubData
-from entrenar_cli.data_notes import doubts, places
+from entrenar_cli.data_notes import doubts, places, unused_column
 from entrenar_cli.progress import row_counter
 from entrenar_cli.recipe import schema
 from entrenar_cli.recipe.origins import Origins
@@ -16,8 +16,9 @@ from entrenar_cli.terminal import Terminal, counted
 
 
 def load_data(
-    data: schema.Data, wanted: Wanted, encoder: Encoder, origins: Origins, terminal: Terminal
+    recipe: schema.Recipe, encoder: Encoder, origins: Origins, terminal: Terminal
 ) -> tuple[Dataset, Dataset | None]:
+    data, wanted = recipe.data, recipe.task.kind.rows
     if data.max_length > encoder.context and "max_length" in data.model_fields_set:
         message = f"data.max_length is more than the model's context of {encoder.context:,} tokens"
         hint = "; with RoPE scaling, raise max_position_embeddings in its config.json"
@@ -27,7 +28,7 @@ def load_data(
         length = min(length, encoder.context - 1)
     limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
     groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]
-    sources = [[_source(section, data, wanted) for section in group.values()] for group in groups]
+    sources = [[_source(section, recipe) for section in group.values()] for group in groups]
     with origins.blaming("data.train"):
         datasets = Dataset.load_all(sources, encoder, limit, row_counter(terminal))
     _require_effect(data, groups, datasets, origins)
@@ -35,7 +36,7 @@ def load_data(
     assert train is not None
     if isinstance(data.val, float):
         with origins.blaming("data.val"):
-            train, val = train.hold_out(data.val)
+            train, val = train.hold_out(data.val, data.split_by)
     for role, dataset in (("train", train), ("val", val)):
         if dataset:
             terminal.say(f"{role:<6} {_summary(dataset)}")
@@ -50,8 +51,9 @@ def load_data(
     return train, val
 
 
-def _source(section: schema.Source, data: schema.Data, wanted: Wanted) -> Source:
+def _source(section: schema.Source, recipe: schema.Recipe) -> Source:
     """Also pins its revision."""
+    data = recipe.data
     if section.hub:
         found = HubData.open(section.hub, section.revision or "main")
         section.revision, section.split = found.revision, section.split or "train"
@@ -66,7 +68,9 @@ def _source(section: schema.Source, data: schema.Data, wanted: Wanted) -> Source
         section.system or data.system,
         section.limit,
         section.repeat,
-        wanted,
+        recipe.task.kind.rows,
+        section.encoding or data.encoding,
+        Sample(section.sample, recipe.training.seed) if section.sample else None,
     )
 
 
@@ -86,9 +90,11 @@ def _require_effect(
     _require_used("data", data.columns, shared, origins)
 
 
-def _require_used(key: str, columns: dict[str, str], used: set[str], origins: Origins) -> None:
+def _require_used(
+    key: str, columns: dict[str, str | None], used: set[str], origins: Origins
+) -> None:
     for ours in columns.keys() - used:
-        problem = f"no row has a field '{columns[ours]}' that its shape can use as {ours}"
+        problem = unused_column(ours, columns[ours])
         raise origins.error(f"{key}.columns.{ours}", f"{key}.columns: {problem}")
 
 

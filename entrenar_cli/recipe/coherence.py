@@ -64,6 +64,8 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         keys = ("training.eval_every", "training.patience", *(f"eval.{x}" for x, _ in recipe.eval))
         used = "eval.extract" if recipe.task.rewards_exact_match else None
         idle += [(key, "without data.val") for key in keys if key != used]
+    if not isinstance(recipe.data.val, float):
+        idle.append(("data.split_by", "unless data.val is a fraction"))
     if recipe.training.eval_every is None:
         idle.append(("training.patience", "without training.eval_every"))
     if recipe.training.patience is None:
@@ -75,11 +77,14 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         idle += [
             (f"{key}.{x}", "without hub") for x in ("subset", "split", "revision") if source.path
         ]
+        idle += [(f"{key}.encoding", "on Parquet")] * str(source.path).endswith(".parquet")
         idle += [(f"{key}.repeat", "on validation data")] * key.startswith("data.val")
         if source.hub and source.split is None and key.startswith("data.val"):
             raise origins.error(key, f"{key} needs a split, such as validation or test")
     if all(source.system for source in sources.values()):
         idle.append(("data.system", "where every source has its own"))
+    if all(source.encoding for source in sources.values()):
+        idle.append(("data.encoding", "where every source has its own"))
     if recipe.lora is False and model.quantize == "nf4":
         raise origins.error("model.quantize", "weights in NF4 cannot be trained; nf4 needs lora")
     for key, reason in idle:

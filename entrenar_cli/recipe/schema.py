@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from engine.data.shapes import FIELDS, FORMATS
+from engine.formats.text import checked_encoding
 from engine.passes.policies import NAMED
 from engine.train.matching import USUAL_NEW_TOKENS, with_group
 from engine.units import parse_bytes, parse_seconds
@@ -49,12 +50,13 @@ def _form(value: Any) -> str:
     return "<null>" if value is None else "<section>"
 
 
-def _field(name: str) -> str:
-    if name not in FIELDS:
+def _columns(columns: dict[str, str | None]) -> dict[str, str | None]:
+    if any(theirs and ours not in FIELDS for ours, theirs in columns.items()):
         raise ValueError(
-            f"should be one of our names ({', '.join(FIELDS)}), with the file's after it"
+            f"should have one of our names ({', '.join(FIELDS)}) with the file's after it, "
+            "or a field to ignore with null after it"
         )
-    return name
+    return columns
 
 
 def _format(name: str) -> str:
@@ -72,7 +74,8 @@ def _day(text: str) -> str:
         raise ValueError("should be a date such as 2025-01-31") from None
 
 
-Columns = dict[Annotated[str, AfterValidator(_field)], Text]
+Columns = Annotated[dict[Text, Text | None], AfterValidator(_columns)]
+Encoding = Annotated[Text, AfterValidator(checked_encoding)]
 Off = Annotated[Literal[False], Tag("<switch>")]
 
 
@@ -85,7 +88,9 @@ class Source(Section):
     format: Annotated[str, AfterValidator(_format), ANY_CASE] | None = None
     columns: Columns | None = None
     system: Text | None = None
+    encoding: Encoding | None = None
     limit: Count | None = None
+    sample: Count | None = None
     repeat: Count = 1
 
     @model_validator(mode="before")
@@ -131,6 +136,8 @@ class Data(Section):
     ] = None
     split_by: Literal["prompt", "row"] = "prompt"
     columns: Columns = Field(default_factory=dict)
+    encoding: Encoding = "utf-8"
+    special_tokens: Literal["error", "text", "token"] = "error"
     system: Text | None = None
     chat_template: Annotated[
         Text | Literal[False] | TemplateFrom | None,

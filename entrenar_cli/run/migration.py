@@ -19,4 +19,5 @@ def _from_format_1(state: dict[str, Any]) -> None:
     recipe, pins = state["identity"]["recipe"], state["identity"]["pins"]
     if isinstance(recipe["data"].get("val"), float):
         pins["split prompt"] = "row"
+    pins["special tokens error"] = "token"
     pins["chat setup auto"] = recipe["model"]["chat_setup"] = "none"

@@ -79,14 +79,16 @@ def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
         yield f"model {template.model}@{template.revision}", template, "revision"
     yield f"date {data.date}", data, "date"
     yield f"split {data.split_by}", data, "split_by"
+    yield f"special tokens {data.special_tokens}", data, "special_tokens"
 
 
 def pinned(recipe: Recipe, state: RunState) -> Recipe:
-    """With what the run made of `auto`, branches and today's date."""
+    """With what the run made of `auto`, branches, today's date and its data's labels."""
     recipe = recipe.model_copy(deep=True)
     for asked, section, name in list(pinnable(recipe)):
         if asked in state.identity.pins:
             setattr(section, name, state.identity.pins[asked])
+    recipe.task.labels = recipe.task.labels or from_document(state.identity.recipe).task.labels
     if recipe.precision.compute == "auto":
         recipe.precision = recipe.precision.model_copy(update={"compute": state.setup.precision})
     return recipe

@@ -14,7 +14,7 @@ import numpy as np
 from engine.data.dataset import batches
 from engine.data.examples import Example
 from engine.data.shares import Prices, shares
-from engine.data.store import Examples, Store, write_store
+from engine.data.store import Entry, Examples, Store, write_store
 from engine.train.objectives.base import Totals
 from tests.benchmarks.cpu import ENTRENAR
 from tests.benchmarks.shapes import save_config
@@ -27,7 +27,7 @@ CLUSTERS = [(8, 300e9), (64, 300e9), (64, 40e9)]  # GPUs, and bytes a second aro
 def host_seconds(folder, ranks):
     """Every rank reads, counts and divides the whole step's rows."""
     ids = np.random.default_rng(0).integers(10**5, size=(4096, LENGTH), dtype=np.int32)
-    rows = ((0, 0, Example(x, np.arange(LENGTH) > 0)) for x in ids)
+    rows = (Entry(Example(x, np.arange(LENGTH) > 0)) for x in ids)
     (folder := folder / f"store-{ranks}").mkdir(exist_ok=True)
     write_store(folder / "rows", rows, dict)
     order, seconds = batches(Examples.of([Store(folder / "rows", [""])]), ranks * ROWS, 0), []

@@ -45,7 +45,7 @@ def entry(path, days=0, nbytes=100):
 
 
 def test_work_goes_on_when_it_is_deleted(entrenar, recipe, root, compiled, monkeypatch):
-    real, deletions = tokenising._Reading.notes, [root]
+    real, deletions = tokenising.SourceReader.notes, [root]
 
     def notes(self):
         if deletions:
@@ -53,7 +53,7 @@ def test_work_goes_on_when_it_is_deleted(entrenar, recipe, root, compiled, monke
         return real(self)
 
     assert compiled()
-    monkeypatch.setattr(tokenising._Reading, "notes", notes)
+    monkeypatch.setattr(tokenising.SourceReader, "notes", notes)
     assert entrenar.json("validate", recipe())["rows"] == 10
     assert (deletions, compiled(), compiled()) == ([], True, False)
 

@@ -75,10 +75,9 @@ def model_with_turns(folder, turn):
 @pytest.mark.parametrize(
     ("turn", "answer", "complaint"),
     [
-        ("{{ m.content }}", "cat", "will not learn to stop"),
-        ("{{ m.content }}<|im_end|>", "cat<|im_end|>", "already ended in one"),
-        ("{{ m.content.split('!')[-1] }}<|im_end|>", "dog!cat", "leaves out the text of 1 message"),
-        ("{{ m.content.split('!')[-1] }}<|im_end|>", "dog!", "leaves nothing of message 1"),
+        ("{{ m.content }}<|im_end|>", "cat<|im_end|>", "data.special_tokens"),
+        ("{{ m.content.split('!')[-1] }}<|im_end|>", "dog!cat", "leaves out text of message 1"),
+        ("{{ m.content.split('!')[-1] }}<|im_end|>", "!", "leaves nothing of message 1"),
     ],
 )
 def test_a_template_that_spoils_an_answer(entrenar, recipe, tmp_path, turn, answer, complaint):
@@ -102,7 +101,7 @@ def test_fixed_text_before_the_end_of_turn_is_trained(examples, tmp_path):
         ('{"prompt": "a", "prompt": "b", "completion": "c"}', "appears twice"),
         ('{"prompt": "a", "response": "b"}', "found prompt, response"),
         ('{"prompt": "a", "completion": "b", "label": false}', "bad answer"),
-        ('{"messages": [{"role": "assistant", "content": "a", "train": false}]}', "[0].train"),
+        ('{"messages": [{"role": "assistant", "content": "a", "train": false}]}', "is masked"),
         ('{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}', "has a gap"),
         ('{"input_ids": [1, 2], "attention_mask": [0, 0]}', "nothing to train"),
         ('{"input_ids": [1, 2], "attention_mask": [1, 2]}', "only 0 and 1"),

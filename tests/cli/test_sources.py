@@ -7,6 +7,7 @@ import json
 import random
 from pathlib import Path
 
+import psutil
 import pyarrow
 import pytest
 import transformers
@@ -14,6 +15,9 @@ import yaml
 from pyarrow import parquet
 
 from engine.data import parallel, records, tokenising, windows
+from entrenar_cli.job import Job
+from entrenar_cli.recipe.loading import load_recipe
+from entrenar_cli.terminal import Terminal
 from tests.support import models
 from tests.support.rows import turns
 
@@ -44,8 +48,9 @@ def sharegpt(a, b):
 
 FILES = {
     "bom.jsonl": LINES.encode("utf-8-sig"),
-    "utf16.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
-    "windows.jsonl": LINES.encode("cp1252"),
+    "utf-16.jsonl": LINES.replace("\n", "\r\n\r\n").encode("utf-16"),
+    "cp1252.jsonl": LINES.encode("cp1252"),
+    "rows.jsonl.zst": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
     "joined.jsonl": b"".join(x.encode("utf-8-sig") for x in LINES.splitlines(True)),
     "numbers.jsonl": LINES.replace('"1.50"', "1.50").replace('"42"', "42").encode(),
     "array.jsonl": json.dumps(ROWS).encode(),
@@ -53,8 +58,8 @@ FILES = {
     "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
     "rows.jsonl.gz": gzip.compress(LINES.encode()),
     "rows.csv": table().encode(),
-    "rows.CSV.gz": gzip.compress(table().encode("utf-16")),
-    "excel.csv": table(delimiter=";").replace("\n", "\r\n").encode("cp1252"),
+    "utf-16.CSV.gz": gzip.compress(table().encode("utf-16")),
+    "cp1252.csv": table(delimiter=";").replace("\n", "\r\n").encode("cp1252"),
     "sep.csv": ("sep=;\n" + table(delimiter=";")).encode("utf-8-sig"),
     "title.csv": (
         "Questions, 2024,\n,,\n" + table(rows=[*PAIRS[:2], (), ("", ""), *PAIRS[2:]])
@@ -82,11 +87,16 @@ def shown(entrenar, recipe):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_file_gives_the_clean_files_tokens(shown, tiny, name):
+def test_every_file_gives_the_clean_files_tokens(entrenar, recipe, shown, tiny, name):
+    """A file that is named for an encoding needs the key."""
     Path(f"my-{name}").write_bytes(FILES[name])
+    data = {"encoding": name.partition(".")[0]} if name.startswith(("utf-", "cp")) else {}
+    if data:
+        error = entrenar.refusal("validate", recipe(data={"train": f"my-{name}"}))
+        assert (error["line"], data["encoding"] in error["message"]) in [(1, True), (2, True)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
     expected = [models.label(tokenizer, turns(*pair)["messages"]) for pair in PAIRS]
-    assert [(x["input_ids"], x["labels"]) for x in shown(f"my-{name}")] == expected
+    assert [(x["input_ids"], x["labels"]) for x in shown(f"my-{name}", **data)] == expected
 
 
 def test_line_separators_stay_within_a_string_and_recipes_are_read_alike(entrenar, recipe):
@@ -95,9 +105,61 @@ def test_line_separators_stay_within_a_string_and_recipes_are_read_alike(entrena
     clean = entrenar.json("validate", job, "--show", 1)
     Path("rows.jsonl").write_text(json.dumps(rows[0], ensure_ascii=False))
     text = yaml.safe_dump(yaml.safe_load(job.read_text()), allow_unicode=True).replace("\n", "\r\n")
-    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+    job.write_bytes(text.encode("utf-8-sig"))
+    assert entrenar.json("validate", job, "--show", 1) == clean
+    for encoding in ("utf-16", "cp1252"):
         job.write_bytes(text.encode(encoding))
-        assert entrenar.json("validate", job, "--show", 1) == clean
+        assert "save it as UTF-8" in entrenar.refusal("validate", job)["message"]
+
+
+def test_each_source_and_command_takes_an_encoding(entrenar, recipe, shown, examples, tiny):
+    Path("pl.csv").write_text("prompt,completion\nGdzie?,Płynie.\n", "cp1250")
+    Path("book.txt").write_text("жизнь", "utf-16")
+    found = shown(["pl.csv", {"path": "book.txt", "encoding": "utf-16"}], encoding="cp1250")
+    assert found == examples([turns("Gdzie?", "Płynie."), {"text": "жизнь"}])
+    for command in (
+        ["eval", tiny, "--data"],
+        ["generate", tiny, "--max-new-tokens", 1, "-o", "out.jsonl", "--data"],
+        ["quantize", tiny, "--type", "f16", "-o", "out.gguf", "--eval"],
+        ["init", "--model", tiny, "--data"],
+    ):
+        assert entrenar.refusal(*command, "pl.csv")["line"] == 2
+        assert (
+            "text encoding" in entrenar.refusal(*command, "pl.csv", "--encoding", "hex")["message"]
+        )
+        entrenar.json(*command, "pl.csv", "--encoding", "cp1250")
+    assert "Płynie" in Path("out.jsonl").read_text()
+    entrenar.json("train", "recipe.yaml")
+    entrenar.json("eval", "runs/recipe", "--data", "pl.csv")
+
+
+@pytest.mark.parametrize(
+    ("body", "answers"),
+    [
+        ('a\t"To be"\nb\t"Go\nc\t12"\n', ['"To be"', '"Go', '12"']),
+        ('a\t"To be"\nb\t"say ""no"""\n', ["To be", 'say "no"']),
+        ('a\t"To be"\nb\t"two\nlines"\n', ["To be", "two\nlines"]),
+        ('a\t"To be"\nb\t"a\ttab"\n', ["To be", "a\ttab"]),
+    ],
+)
+def test_tsv_keeps_its_quotes_unless_it_shows_csvs_quoting(shown, examples, body, answers):
+    Path("a.tsv").write_text(f"prompt\tcompletion\n{body}")
+    assert shown("a.tsv") == examples([turns(*x) for x in zip("abc", answers, strict=False)])
+
+
+def test_numbers_in_a_table(entrenar, recipe):
+    Path("a.csv").write_text("text;label;note\ngood;4,5;#N/A\nTotal;1.234,5;\nbad;-1;\n")
+    found = entrenar.json("validate", recipe(task="regress", data={"train": "a.csv"}), "--show", 3)
+    assert [x["label"] for x in found["examples"]] == [4.5, 1234.5, -1]
+
+
+def test_many_sources_hold_no_descriptors(entrenar, recipe):
+    for number in range(20):
+        models.write_rows(Path(f"{number}.jsonl"), [turns("a", str(number))])
+    job = recipe(data={"train": [f"{number}.jsonl" for number in range(20)]})
+    before = psutil.Process().num_fds()
+    prepared = Job.prepare(load_recipe(job), Terminal(quiet=True))
+    assert psutil.Process().num_fds() - before < len(prepared.train.examples) / 2
 
 
 @pytest.mark.parametrize(
@@ -109,16 +171,26 @@ def test_line_separators_stay_within_a_string_and_recipes_are_read_alike(entrena
         ("a.csv", b"prompt,completion,Prompt\n", 1, "appears twice"),
         ("a.csv", b"prompt,completion\na,b\nprompt,completion\n", 3, "header is repeated"),
         ("a.csv", b"a;b\nc;d\n", 2, "found a, b"),
-        ("a.csv", "text\nok\nжизнь\n".encode("cp1251"), 3, "save it as UTF-8"),
-        ("a.csv", "text\nné\n".encode() + "né".encode("cp1252"), 3, "save it as UTF-8"),
-        ("a.csv", "text\na".encode("utf-16-le"), 1, "without a byte-order mark"),
+        ("a.csv", "text\nok\nжизнь\n".encode("cp1251"), 3, "--encoding: cp1252"),
+        ("a.csv", "text\nné\n".encode() + "né".encode("cp1252"), 3, "data.encoding"),
+        ("a.csv", b"text\n" + b"a\n" * 40_000 + b"\xe9", 40_002, "not utf-8 text"),
+        ("a.csv", b"text\na\nb\0\n", 3, "NUL character"),
+        ("a.json", "[{}]".encode("utf-16-le"), 1, "utf-16-le"),
+        ("a.txt", b"a\nb\0\n", 2, "NUL character"),
+        ("a.csv", b"prompt,completion\na,b\nadd,#NAME?\n", 3, "completion is #NAME?"),
+        ("a.csv", b"prompt,completion\na,nan\n", 2, "missing value"),
+        ("a.csv", b"prompt,completion\na,1\nTotal:,1\nAverage,1\n,\n", 3, "row of totals"),
+        ("a.csv", b"prompt,completion\na,1\nSubtotal,1\nb,2\n", 3, "row of totals"),
+        ("a.jsonl.gz", gzip.compress(b"\n" * (9 << 20)), None, "500 times its size"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd!", None, "cut short"),
+        ("a.jsonl", b'{"text": "a", "b": %s}' % (b"[" * 101 + b"]" * 101), 1, "100 levels"),
         ("a.jsonl", b"prompt,completion\na,b\n", 1, "must end in .csv"),
         ("a.json", b'[\n{"text": "a"},\n{"text": }\n]', 3, "not valid JSON"),
         ("a.json", b'[\n{"text": "a"},\n', 3, "cut short"),
         ("a.json", b'[{"text": "a"}, {"txt": "a"}]', 1, "row 2: expected the fields"),
-        ("a.json", b"[" * 100_000, 1, "nested too deeply"),
+        ("a.json", b"[" * 100_000, 1, "100 levels"),
         ("a.jsonl", b'{"prompt": "a", "completion": true}', 1, "must be a string"),
-        ("a.jsonl", b'{"prompt": "a", "completion": NaN}', 1, "must be a string"),
+        ("a.jsonl", b'{"prompt": "a", "completion": NaN}', 1, "completion is null"),
         ("a.jsonl", b'{"prompt": "a", "chosen": "b", "rejected": "c"}', 1, "{completion: chosen}"),
         ("a.jsonl", as_lines([turns([{"type": "image"}], "a")]), 1, "only text"),
         ("a.jsonl", as_lines([turns(*"ab" * 501)]), 1, "more than 1,000 messages"),
@@ -127,8 +199,7 @@ def test_line_separators_stay_within_a_string_and_recipes_are_read_alike(entrena
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], None, "cut short"),
         ("a.parquet", as_parquet(ROWS)[:-9], None, "not a readable Parquet"),
         ("a.xlsx", b"PK", None, "save this spreadsheet as CSV"),
-        ("a.tsv", b'prompt\tcompletion\na\t"b\nc\t12"\n', 2, "several if they are text"),
-        ("a.txt", table(delimiter="\t").encode("utf-16"), None, "seems to hold rows"),
+        ("a.txt", table(delimiter="\t").encode(), None, "seems to hold rows"),
         ("a.txt", LINES.encode(), None, "seems to hold rows"),
         ("a.jsonl", b'{"prompt": "a", "completion": null, "text": "a"}', 1, "completion is null"),
         ("a.json", b'{"prompt": {"0": "a"}, "answer": {"0": "b"}}', 1, "orient='records'"),
@@ -226,6 +297,7 @@ def test_a_fraction_is_held_out_before_repeating(entrenar, recipe):
         ("train: rows.jsonl\n  val: {hub: a/b}", 4, "needs a split"),
         ("train: rows.jsonl\n  columns: {question: prompt}", 4, "one of our names"),
         ("train: rows.jsonl\n  columns: {system: sytem}", 4, "no row has a field 'sytem'"),
+        ("train: rows.jsonl\n  encoding: ansii", 4, "a text encoding"),
         ("train: rows.jsonl\n  date: 2025-01-01", 4, "no effect"),
         ("train: rows.jsonl\n  chat_template: true", 4, "a Jinja file"),
     ],
@@ -346,6 +418,7 @@ def test_eval_and_generate_read_a_file_as_the_run_did(entrenar, recipe, tiny):
     assert first == {
         "q": "red",
         "a": "cat",
+        "finish_reason": "length",
         "generated": entrenar.json("generate", "runs/job", "red", *short)["text"],
     }
 
@@ -356,11 +429,10 @@ def test_eval_and_generate_read_a_file_as_the_run_did(entrenar, recipe, tiny):
     [
         ("q: a #1.csv", table(("Question", "Answer"), [(n, n) for n in range(60)]).encode(), True),
         ("dolly.jsonl", as_lines([{"instruction": "a", "context": "b", "response": "c"}]), True),
-        ("long.jsonl", as_lines([turns("a", "b"), turns("red " * 300, "b")]), True),
         ("chat.jsonl", as_lines([turns("a", "b")]), False),
         ("book[1].txt", b"red cat " * 400, False),
     ],
-    ids=["csv", "dolly", "long", "base", "text"],
+    ids=["csv", "dolly", "base", "text"],
 )
 def test_init_writes_a_recipe_that_validates(entrenar, tmp_path, template, name, content, chat):
     models.save_model(tmp_path / "model", template=models.CHATML if chat else None)
@@ -368,13 +440,18 @@ def test_init_writes_a_recipe_that_validates(entrenar, tmp_path, template, name,
     call = ("init", "--model", "model", "--data", name, "--template", template, "-o", "sub/r.yaml")
     entrenar.json(*call)
     outcome = entrenar("validate", "sub/r.yaml")
-    assert (outcome.status, "warning" in outcome.err) == (0, "long" in name), outcome.err
+    assert (outcome.status, "warning" in outcome.err) == (0, False), outcome.err
     written = yaml.safe_load(Path("sub/r.yaml").read_text())
     assert (written["lora"] is False, written["model"]["quantize"] == "nf4") == (
         template == "full",
         template == "qlora",
     )
     assert "--overwrite" in entrenar.refusal(*call)["message"]
+
+
+def test_init_drops_no_row(entrenar, tiny):
+    models.write_rows(Path("a.jsonl"), [turns("a", "b"), turns("red " * 300, "b")])
+    assert entrenar.refusal("init", "--model", tiny, "--data", "a.jsonl")["line"] == 2
 
 
 def test_init_asks_where_it_cannot_tell(entrenar, tiny):
@@ -387,7 +464,7 @@ def test_init_asks_where_it_cannot_tell(entrenar, tiny):
 
 
 def test_several_processes_give_what_one_does(entrenar, recipe, data_cache, monkeypatch):
-    rows = [*models.conversations(60), turns("<|im_start|>", "cat"), turns("red " * 300, "cat")]
+    rows = [*models.conversations(60), turns(" ", "cat"), turns("red " * 300, "cat")]
     job, outcomes = recipe(rows), []
     for processes in (1, 2):
         monkeypatch.setattr(parallel, "worker_count", lambda count=processes: count)
@@ -397,7 +474,7 @@ def test_several_processes_give_what_one_does(entrenar, recipe, data_cache, monk
         outcomes.append((dropping, entrenar.refusal("validate", job)))
         next(data_cache.iterdir()).unlink()
     assert outcomes[0] == outcomes[1]
-    assert ("applied twice" in dropping.err, outcomes[1][1]["line"]) == (True, 62)
+    assert ("says nothing" in dropping.err, outcomes[1][1]["line"]) == (True, 62)
 
 
 @pytest.mark.parametrize(
@@ -442,7 +519,7 @@ def test_a_column_is_never_replaced_by_another(entrenar, recipe, tiny):
         data={"columns": {"text": "clean"}},
     )
     assert entrenar.refusal("validate", job)["line"] == 2
-    models.write_rows(Path("a.jsonl"), [{"instruction": "a", "context": "b", "output": "c"}])
+    models.write_rows(Path("a.jsonl"), [{"instruction": "a", "about": "b", "output": "c"}])
     for command in (["eval", tiny], ["generate", tiny, "-o", "out"], ["init", "--model", tiny]):
         error = entrenar.refusal(*command, "--data", "a.jsonl", "--column", "input=contxt")
         assert "no row has a field 'contxt'" in error["message"]

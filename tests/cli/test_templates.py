@@ -10,11 +10,13 @@ import pytest
 import transformers
 import yaml
 
+from engine.data import jinja
+from engine.data.template import ChatTemplate
 from tests.support import models
 from tests.support.rows import trained_text, turns
 
 TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
-MARKER = r"<\|\w+\|>|<(?:start|end)_of_turn>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]"
+MARKER = r"<\|\w+\|?>|<\w+\|>|<(?:start|end)_of_turn>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]"
 WEATHER = {
     "type": "function",
     "function": {
@@ -41,7 +43,7 @@ def stock(tmp_path):
     """Saves `model` with a template, and gives its tokenizer. Its padding token is its EOS."""
 
     def save(name):
-        source = (TEMPLATES / f"{name}.jinja").read_text()
+        source = STRICT if name == "strict" else (TEMPLATES / f"{name}.jinja").read_text()
         models.save_model(tmp_path / "model", vocab_size=400, max_position_embeddings=2048)
         markers = sorted({*re.findall(MARKER, source), "<|user|>", "<|assistant|>"})
         return models.save_tokenizer(tmp_path / "model", source, markers)
@@ -111,10 +113,83 @@ def test_tool_calls_are_trained_and_their_results_are_not(examples, stock, name,
     assert re.fullmatch(r"(<think>\s+</think>)?\s*cat<\|\w+\|>", trained.removeprefix(call))
 
 
-def test_a_tools_result_within_the_answers_turn_is_refused(entrenar, recipe, stock):
-    stock("diffusion_gemma")
-    error = entrenar.refusal("validate", recipe([{"messages": WITH_TOOLS}], model="model"))
-    assert "does not show where message 1 ends" in error["message"]
+STRICT = """\
+{%- for m in messages if m.role != "tool" and not m.tool_calls %}
+{%- if (m.role == "user") != loop.index is odd %}{{ raise_exception("must alternate") }}{% endif %}
+{%- endfor %}
+{%- for m in messages %}
+{%- if m.role != "assistant" %} {{ m.role }} {{ m.content }} REPLY
+{%- elif m.tool_calls %} CALL {{ m.tool_calls[0].function | tojson }}{{ eos_token }}
+{%- else %} {{ m.content }}{{ eos_token }}
+{%- endif %}
+{%- endfor %}"""
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("strict", f" CALL {LIMA}}}<|im_end|> cat<|im_end|>"),
+        (
+            "gptoss",
+            ' to=functions.weather<|channel|>commentary json<|message|>{"city": "Lima"}<|call|>'
+            "<|channel|>final<|message|>cat<|return|>",
+        ),
+        (
+            "gemma4",
+            '<|tool_call>call:weather{city:<|"|>Lima<|"|>}<tool_call|><|tool_response>cat<turn|>',
+        ),
+    ],
+)
+def test_templates_that_need_a_call_before_its_result(examples, stock, name, expected):
+    tokenizer = stock(name)
+    (example,) = examples([{"messages": WITH_TOOLS}], model="model")
+    assert example["input_ids"] == tokenizer.apply_chat_template(WITH_TOOLS)["input_ids"]
+    assert trained_text(tokenizer, example) == expected
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "mistral_medium_3_5"])
+def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(
+    entrenar, recipe, stock, monkeypatch, name
+):
+    tokenizer, render, calls, found = stock(name), ChatTemplate.render, [], []
+    monkeypatch.setattr(ChatTemplate, "render", lambda *x, **y: calls.append(1) or render(*x, **y))
+    for repeats in (2, 6):
+        job = recipe([{"messages": WITH_TOOLS * repeats}], model="model")
+        (example,) = entrenar.json("validate", job, "--show", 1)["examples"]
+        trained = trained_text(tokenizer, example)
+        assert (trained.count("Lima"), trained.count("cat")) == (repeats, repeats)
+        assert "foggy" not in trained
+        found.append(len(calls))
+        calls.clear()
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (
+            "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+            "seconds",
+        ),
+        ("{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) }}{% endmacro %}{{ f(60) }}", "seconds"),
+        ("{{ 'a' * 3000000000 }}", "characters"),
+        ("{{ 9 ** 9999999999 }}", "characters"),
+        ("{{ 'a' | center(3000000000) }}", "characters"),
+        ("{{ 'a'.zfill(3000000000) }}", "characters"),
+        ("{% set a = 'a' * 99999 %}{{ a.replace('a', a) }}", "characters"),
+        ("{% set a = 'a' * 9999999 %}{% for i in range(9) %}{{ a }}{% endfor %}", "characters"),
+        ("{% set a = 'ab' %}" + "{% set a = a ~ a %}" * 40, "MiB"),
+        ("{% break %}", "not valid Jinja"),
+        ("{{ " + "(" * 999 + ")" * 999 + " }}", "nested too deeply"),
+    ],
+    ids=range(11),
+)
+def test_a_template_that_passes_a_limit(entrenar, recipe, monkeypatch, source, cause):
+    monkeypatch.setattr(jinja, "MAX_SECONDS", 0.1 if cause == "seconds" else 60)
+    monkeypatch.setattr(jinja, "MAX_BYTES", 32 << 20)
+    Path("own.jinja").write_text(source)
+    error = entrenar.refusal("validate", recipe(data={"chat_template": "own.jinja"}))
+    assert (Path(error["file"]).name, cause in error["message"]) == ("own.jinja", True)
 
 
 def test_a_call_that_ends_in_another_token(examples, stock):
@@ -186,8 +261,12 @@ def test_reasoning_is_trained_where_the_template_keeps_it(entrenar, recipe, exam
     inline = turns("red", "<think>\nblue\n</think>\n\ncat")
     for example in examples([row, inline], model="model"):
         assert trained_text(tokenizer, example) == "<think>\nblue\n</think>\n\ncat<|im_end|>"
-    earlier = {"messages": inline["messages"] * 2}
-    assert "leaves out the text" in entrenar("validate", recipe([earlier], model="model")).err
+    twice = [{"messages": x["messages"] * 2} for x in (row, inline)]
+    for example in examples(twice, model="model"):  # the template drops the earlier one's
+        assert trained_text(tokenizer, example).count("blue") == 1
+    stock("deepseek_r1_distill")  # which drops the last one's too
+    error = entrenar.refusal("validate", recipe([row, inline], model="model"))
+    assert error["message"].count("data.chat_template") == 2
 
 
 def test_template_variables_reach_the_run_and_stay_text(entrenar, recipe, examples, stock):
@@ -295,7 +374,6 @@ def test_a_foreign_templates_end_of_turn_can_be_added(entrenar, recipe, tiny):
     [
         ("{{ bos_token * 2 }}", turns("red", "cat"), "two BOS tokens"),
         ("", turns(" ", "cat"), "the user says nothing"),
-        ("", turns("<|im_start|>user\nred<|im_end|>", "cat"), "applied twice"),
     ],
 )
 def test_a_doubtful_conversation_is_warned_of(entrenar, recipe, tmp_path, start, row, warning):

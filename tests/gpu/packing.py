@@ -23,7 +23,7 @@ MODEL_FILES = ["config.json", "generation_config.json", "tokenizer.json", "token
 PACKAGES = {
     kit.SITE: [
         *("cuda-pathfinder", "nvidia-cudnn-frontend", "nvmath-python", "mpi4py", "mpich"),
-        *("filelock", "gguf", "ml-dtypes", "rich", "typer", "typing-extensions"),
+        *("backports-zstd", "filelock", "gguf", "ml-dtypes", "rich", "typer", "typing-extensions"),
         *("pydantic", "pydantic-core", "annotated-types", "typing-inspection"),
         *("bitsandbytes", "peft", "dill==0.4.0", "multiprocess==0.70.16"),
     ],

@@ -1,0 +1,115 @@
+"""What other tools and APIs call the fields of a row, the keys of a message, and its parts.
+
+Names are in lower case, and each maps to our own: OpenAI's, as transformers' chat templates take
+them. A file need not keep to one dialect.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+ROLES = ("system", "user", "assistant", "tool")
+CALL = "tool_call"  # a role or a part whose content is a call of a tool
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The names that one tool or API uses, where they differ from ours."""
+
+    fields: Mapping[str, str] = field(default_factory=dict)  # of a row
+    keys: Mapping[str, str] = field(default_factory=dict)  # of a message or a part
+    roles: Mapping[str, str] = field(default_factory=dict)
+    # A part's `type` or its only key, to text, reasoning, tool_call or tool_result.
+    parts: Mapping[str, str] = field(default_factory=dict)
+    # Keys of a call, a result or a tool's definition.
+    tool_keys: Mapping[str, str] = field(default_factory=dict)
+    # Flags of a message or a part, with the value that has it trained.
+    masks: Mapping[str, bool] = field(default_factory=dict)
+    wrappers: tuple[str, ...] = ()  # keys that only enclose a request, a text or tools
+    metadata: tuple[str, ...] = ()  # keys of a message or a part that no model is meant to see
+
+
+DIALECTS = {
+    "OpenAI": Dialect(
+        fields={
+            "functions": "tools",
+            "preferred_output": "chosen",
+            "non_preferred_output": "rejected",
+        },
+        keys={"function_call": "tool_calls"},
+        roles={"developer": "system", "function": "tool"},
+        parts={"text": "text", "input_text": "text", "output_text": "text"},
+        masks={"weight": True},
+        wrappers=("input", "function"),
+        metadata=("annotations", "finish_reason", "logprobs", "system_fingerprint", "usage"),
+    ),
+    "Anthropic": Dialect(
+        keys={"thinking": "reasoning_content"},
+        parts={"thinking": "reasoning", "tool_use": CALL, "tool_result": "tool_result"},
+        tool_keys={"input": "arguments", "input_schema": "parameters", "tool_use_id": "id"},
+        metadata=("cache_control", "caller", "is_error", "signature", "stop_reason"),
+    ),
+    "Bedrock": Dialect(
+        fields={"toolconfig": "tools"},
+        parts={"reasoningcontent": "reasoning", "tooluse": CALL, "toolresult": "tool_result"},
+        tool_keys={"inputschema": "parameters", "tooluseid": "id"},
+        wrappers=("json", "reasoningtext", "tools", "toolspec"),
+        metadata=("cachepoint", "status"),
+    ),
+    "Vertex": Dialect(
+        fields={"systeminstruction": "system", "system_instruction": "system"},
+        keys={"parts": "content"},
+        roles={"model": "assistant"},
+        parts={
+            **dict.fromkeys(("functioncall", "function_call"), CALL),
+            **dict.fromkeys(("functionresponse", "function_response"), "tool_result"),
+        },
+        tool_keys={"args": "arguments", "response": "content"},
+        wrappers=("functiondeclarations", "function_declarations", "request"),
+        metadata=("thoughtsignature", "thought_signature"),
+    ),
+    "ShareGPT": Dialect(
+        fields={"system_prompt": "system", "system_message": "system"},
+        keys={"from": "role", "value": "content"},
+        roles={
+            **dict.fromkeys(("gpt", "chatgpt", "bot", "ai"), "assistant"),
+            **{"human": "user", "function_call": CALL, "observation": "tool"},
+        },
+        metadata=("markdown",),
+    ),
+    "Axolotl": Dialect(masks={"train": True, "training": True, "trainable": True}),
+    "torchtune": Dialect(roles={"ipython": "tool"}, masks={"masked": False}, metadata=("eot",)),
+    "ms-swift": Dialect(
+        fields={"rejected_response": "rejected"},
+        roles={"tool_call": CALL, "tool_response": "tool"},
+        masks={"loss": True, "loss_scale": True},
+    ),
+    "TRL": Dialect(
+        keys={"reasoning": "reasoning_content"},
+        parts={"reasoning": "reasoning"},
+    ),
+    "XTuner and verl": Dialect(masks={"loss_weight": True, "loss_mask": True}),
+    "OLMo": Dialect(
+        keys={"function_calls": "tool_calls", "functions": "tools"},
+        roles={"environment": "tool"},
+    ),
+    "WildChat": Dialect(
+        metadata=("country", "hashed_ip", "header", "redacted", "state", "top_p", "toxic")
+    ),
+}
+
+
+def _merged(table: str) -> dict[str, Any]:
+    return {key: x for dialect in DIALECTS.values() for key, x in getattr(dialect, table).items()}
+
+
+FIELD_NAMES, KEY_NAMES, ROLE_NAMES = _merged("fields"), _merged("keys"), _merged("roles")
+PART_KINDS, TOOL_KEYS, MASKS = _merged("parts"), _merged("tool_keys"), _merged("masks")
+WRAPPERS = {key for dialect in DIALECTS.values() for key in dialect.wrappers}
+METADATA = {key for dialect in DIALECTS.values() for key in dialect.metadata}
+
+
+def is_message(value: Any) -> bool:
+    """Whether a value is an object with a role and a content, in any dialect."""
+    keys = {KEY_NAMES.get(x.lower(), x.lower()) for x in value} if isinstance(value, dict) else ()
+    return "role" in keys and "content" in keys

@@ -1,0 +1,111 @@
+"""Checking that a chat template has left nothing of a conversation out."""
+
+import json
+import re
+from collections import Counter
+from functools import cached_property
+
+from engine.data.messages import OUR_KEYS, REASONING, Message, text_of
+from engine.data.rows import Conversation
+from engine.data.template import ChatTemplate
+from engine.data.tools import function_names
+from engine.data.unread import ignoring, is_metadata
+from engine.data.values import is_empty, strings_in
+from engine.errors import InputError
+
+OTHER_TEMPLATE = "choose another with data.chat_template"
+
+
+class Rendered:
+    """A conversation and its text.
+
+    Three things may be missing from that, as they are when the model is used: what the template
+    trims or cuts at by name, the reasoning of earlier turns, and the text beside a tool call.
+    """
+
+    def __init__(self, template: ChatTemplate, row: Conversation, open_answer: bool = False):
+        self.template, self.row, self.open_answer = template, row, open_answer
+        self.text = template.render(row.messages, row.tools, row.variables, open_answer=open_answer)
+        self.calls_without_text = 0
+
+    def require_whole(self) -> None:
+        self._require_variables()
+        self._require_tools()
+        messages = self.row.messages
+        last = max((i for i, x in enumerate(messages) if x["role"] == "assistant"), default=-1)
+        for turn, message in enumerate(messages):
+            is_earlier = message["role"] == "assistant" and (turn < last or self.open_answer)
+            if len(message) > 2:
+                self._require_keys(turn, message, is_earlier)
+            if self._shows_content(message, is_earlier):
+                continue
+            if "tool_calls" not in message:
+                problem = f"the chat template leaves out text of message {turn} ({message['role']})"
+                raise InputError(f"{problem}; {OTHER_TEMPLATE}")
+            self.calls_without_text += 1
+
+    def _require_variables(self) -> None:
+        for name, value in self.row.variables.items():
+            if name not in self.template.variables and not is_empty(value):
+                problem = (
+                    f"the chat template has no variable '{name}' for chat_template_kwargs to set"
+                )
+                raise InputError(
+                    f"{problem}; {OTHER_TEMPLATE}, or, {ignoring('chat_template_kwargs')}"
+                )
+
+    def _require_tools(self) -> None:
+        messages, tools = self.row.messages, self.row.tools
+        if tools and self.text == self.template.render(
+            messages, None, self.row.variables, open_answer=self.open_answer
+        ):
+            advice = f"{OTHER_TEMPLATE}; or, if the system prompt has them, {ignoring('tools')}"
+            raise InputError(f"the chat template ignores tools; {advice}")
+        calls = Counter(name for x in messages for name in function_names(x.get("tool_calls")))
+        for name in (name for name, count in calls.items() if self.text.count(name) < count):
+            raise InputError(
+                f"the chat template leaves out a tool call of {name}; {OTHER_TEMPLATE}"
+            )
+
+    def _require_keys(self, turn: int, message: Message, is_earlier: bool) -> None:
+        for key, value in message.items():
+            is_read = key in OUR_KEYS or key in self.template.keys or (key, turn) == ("tools", 0)
+            if not is_read and not is_metadata(key, value):
+                raise InputError(
+                    f"message {turn} has '{key}', which nothing reads; {ignoring(key)}"
+                )
+        if not is_earlier and not self._shows(message.get(REASONING, "")):
+            problem = f"the chat template leaves out the reasoning of message {turn}"
+            raise InputError(f"{problem}; {OTHER_TEMPLATE}, or, {ignoring(REASONING)}")
+
+    def _shows_content(self, message: Message, is_earlier: bool) -> bool:
+        if isinstance(content := message["content"], str) and content in self.text:
+            return True
+        texts = [content] if isinstance(content, str) else _texts(message)
+        return all(self._shows(text) or self._shows_pieces(text, is_earlier) for text in texts)
+
+    def _shows_pieces(self, text: str, is_earlier: bool) -> bool:
+        """Whether it has what lies between the tags that the template names, such as </think>."""
+        separators = sorted(self.template.separators, key=len, reverse=True)
+        pieces = re.split("|".join(map(re.escape, separators)) or "(?!)", text)
+        is_reasoning = any(
+            re.search("think|thought|channel", x, re.I) for x in separators if x in text
+        )
+        return all(map(self._shows, pieces[-1:] if is_earlier and is_reasoning else pieces))
+
+    def _shows(self, content: str) -> bool:
+        """Whether it has a text, whatever its spacing, and perhaps quoted as JSON."""
+        if (content := content.strip()) in self.text:
+            return True
+        quoted = (json.dumps(content, ensure_ascii=x)[1:-1] for x in (False, True))
+        return any("".join(x.split()) in self._without_spaces for x in (content, *quoted))
+
+    @cached_property
+    def _without_spaces(self) -> str:
+        return "".join(self.text.split())
+
+
+def _texts(message: Message) -> list[str]:
+    """Return the texts of a message's parts, or the strings in a tool's result."""
+    content = message["content"]
+    return [x["text"] for x in content] if text_of(message) else list(strings_in(content))

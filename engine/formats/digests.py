@@ -28,7 +28,7 @@ def weights_digest(files: ModelFiles) -> str:
 
 
 def first_rows_digest(files: ModelFiles) -> str:
-    """What format 1 stored instead of `weights_digest`: it covers each tensor's first row."""
+    """A Hub model's commit, or a digest of each tensor's first row: all that format 1 stored."""
     if files.revision:
         return files.revision
     weights, digest = files.weights(quantized=True), hashlib.sha256()

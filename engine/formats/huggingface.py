@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -140,15 +139,6 @@ class ModelFiles:
         """Stop if a file of its weights is known to be missing. Nothing is downloaded."""
         for shard in self.shards() if not self.repo or self.repo.is_listed else ():
             self.require(shard)
-
-    def fingerprint(self) -> str:
-        """A commit or, for a folder, a digest of each tensor's first row."""
-        if self.revision:
-            return self.revision
-        weights, digest = self.weights(quantized=True), hashlib.sha256()
-        for name in sorted(weights.forms):
-            digest.update(weights.rows(name, 0, min(1, weights.forms[name].shape[0])).tobytes())
-        return digest.hexdigest()
 
     def shards(self) -> list[str]:
         """The names of the files that hold its weights."""

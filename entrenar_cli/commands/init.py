@@ -89,7 +89,7 @@ def run(
     overwrite: bool,
     terminal: Terminal,
 ) -> None:
-    model = Checkpoint.open(name)
+    model = Checkpoint.describe(name)
     if model.adapter:
         raise InputError("--model is an adapter; name its base, and then set lora.init_from", name)
     if kind == "full" and model.config.saved_in_nf4:

@@ -14,6 +14,8 @@ from entrenar_cli.recipe import schema
 from entrenar_cli.recipe.origins import Origins
 from entrenar_cli.terminal import Terminal, counted
 
+FILES_NAMED = 8  # of a source on the Hub
+
 
 def load_data(
     recipe: schema.Recipe, encoder: Encoder, origins: Origins, terminal: Terminal
@@ -28,7 +30,9 @@ def load_data(
         length = min(length, encoder.context - 1)
     limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
     groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]
-    sources = [[_source(section, recipe) for section in group.values()] for group in groups]
+    sources = [
+        [_source(section, recipe, terminal) for section in group.values()] for group in groups
+    ]
     with origins.blaming("data.train"):
         datasets = Dataset.load_all(sources, encoder, limit, row_counter(terminal))
     _require_effect(data, groups, datasets, origins)
@@ -51,13 +55,18 @@ def load_data(
     return train, val
 
 
-def _source(section: schema.Source, recipe: schema.Recipe) -> Source:
-    """Also pins its revision."""
+def _source(section: schema.Source, recipe: schema.Recipe, terminal: Terminal) -> Source:
+    """Find a source's files. For one on the Hub, also pin its revision and say which they are."""
     data = recipe.data
     if section.hub:
         found = HubData.open(section.hub, section.revision or "main")
         section.revision, section.split = found.revision, section.split or "train"
         files = hub_files(found, section.subset, section.split)
+        names = ", ".join(x.name.removeprefix(f"{found.name}/") for x in files[:FILES_NAMED])
+        rest = f" and {len(files) - FILES_NAMED:,} more" * (len(files) > FILES_NAMED)
+        terminal.say(
+            f"files  {found.name} at {found.revision[:10]}, {section.split}: {names}{rest}"
+        )
     else:
         files = local_files(section.path or "")
     return Source(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.errors import InputError, NewerFormatError
+from engine.formats.digests import first_rows_digest, weights_digest
 from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG
 from engine.train.snapshots import STATE, Snapshot
@@ -28,6 +29,7 @@ FREE = (
 BY_CONTENT = ("model.path", "model.revision", "lora.init_from", "data")  # so a run may be moved
 SUBJECTS = {  # of the fingerprints: the key to blame, and what has changed
     "model": ("model", "the model's weights or configuration"),
+    "weights": ("model", "the model's weights"),
     "init_from": ("lora.init_from", "the weights of lora.init_from"),
     "train": ("data.train", "the tokens of data.train"),
     "val": ("data.val", "the tokens of data.val"),
@@ -115,8 +117,9 @@ def identify(job: Job, asked: Recipe, folder: Path) -> Identity:
 
 def fingerprints(job: Job, of_weights: bool = True) -> dict[str, str]:
     config = json.dumps(read_json(job.files.fetch(CONFIG)), sort_keys=True)
-    weights = job.files.fingerprint() if of_weights else ""
+    weights = first_rows_digest(job.files) if of_weights else ""
     found = {"model": hashlib.sha256((weights + config).encode()).hexdigest()}
+    found |= {"weights": weights_digest(job.files)} if of_weights else {}
     if adapter := job.tuning.start.adapter:
         digest = hashlib.sha256()
         for name in sorted(adapter.tensors.forms):
@@ -154,6 +157,8 @@ def require_same(old: Identity, new: Identity, job: Job) -> None:
     if "lora" in faults:  # one of them is false, so every key below differs
         faults = {"lora": "one run trains an adapter, and the other every weight"}
     for name, (key, subject) in SUBJECTS.items():
+        if name == "weights" and name not in old.fingerprints:  # format 1 has only "model"
+            continue
         if old.fingerprints.get(name) != new.fingerprints.get(name):
             causes = [text for x, text in changes.items() if _within(x, key.partition(".")[0])]
             if old.data_hashes.get(name) != new.data_hashes.get(name):

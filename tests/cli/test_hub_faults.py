@@ -68,6 +68,18 @@ def test_a_token_without_permission_is_explained_and_not_retried(entrenar, serve
     assert sum(requests in request for request in server.requests) == 1
 
 
+def test_a_data_sets_files_are_printed(entrenar, server, recipe):
+    status, _, err = entrenar("validate", recipe(data={"train": {"hub": "org/rows"}}))
+    assert (status, server.fetched) == (0, set(SHARDS))
+    assert f"files  org/rows at {hub.COMMIT[:10]}, train: {', '.join(SHARDS)}\n" in err
+
+
+def test_init_downloads_no_weights(entrenar, server):
+    models.save_model(Path("hub/org/tied"), tie_word_embeddings=True)
+    entrenar.json("init", "--model", "org/tied", "--data", "rows.jsonl")
+    assert "model.safetensors" not in server.fetched
+
+
 def test_a_partly_cached_model_offline(entrenar, server, monkeypatch):
     entrenar.json("inspect", "org/model")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -36,17 +36,21 @@ def as_fields(gates: Mapping[str, Gate]) -> dict[str, Any]:
     return {name: {**gate._asdict(), "passed": gate.passed} for name, gate in gates.items()}
 
 
+def all_passed(gates: Mapping[str, Gate]) -> bool:
+    return all(gate.passed for gate in gates.values())
+
+
 def conclude(
     fields: Mapping[str, Any], text: str, gates: Mapping[str, Gate], terminal: Terminal
 ) -> None:
     """Shows a command's result, which stands even if a gate fails."""
     fields = {**fields, "gates": as_fields(gates)}
-    failures = [f"{name} {gate.shortfall}" for name, gate in gates.items() if not gate.passed]
-    if not failures:
+    if all_passed(gates):
         return terminal.result(fields, text)
     if not terminal.as_json:
         with suppress(BrokenPipeError):
             terminal.result(fields, text)
+    failures = [f"{name} {gate.shortfall}" for name, gate in gates.items() if not gate.passed]
     raise ShortfallError(
         f"{counted(len(failures), 'gate')} failed: {'; '.join(failures)}", FAILED, fields
     )

@@ -122,6 +122,30 @@ def written_aside(path: Path, keeps: Callable[[Path], bool] = lambda file: False
             _sync(parent)
 
 
+class _CancelledError(Exception):
+    """Raised within `written_aside` to abandon its draft."""
+
+
+class Replacements(ExitStack):
+    """Outputs that are all written aside, and take their names together when the block ends."""
+
+    def __init__(self, keeps: Callable[[Path], bool] = lambda file: False):
+        super().__init__()
+        self._keeps = keeps  # see `written_aside`
+
+    def draft_for(self, path: Path) -> Path:
+        return self.enter_context(written_aside(path, self._keeps))
+
+    def remove(self, path: Path) -> None:
+        """Have a file removed when the drafts take their names."""
+        self.push(lambda error, *_: None if error else path.unlink(missing_ok=True))
+
+    def cancel(self) -> None:
+        """Remove the drafts, and leave what they were to replace."""
+        with suppress(_CancelledError), self.pop_all():
+            raise _CancelledError
+
+
 def _sync(path: Path) -> None:
     """Or a machine that loses power could keep the new name without its content."""
     with suppress(*[OSError] * path.is_dir()):  # not every file system syncs folders

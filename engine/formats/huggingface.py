@@ -30,6 +30,7 @@ TOKENIZER_FILES = (
     "merges.txt",
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model
+STALE_MODEL = ".stale-model"  # marks a run whose model/ is left from the run that it replaced
 VISION = ("vision_tower", "multi_modal_projector")
 BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # which follow from the configuration
 
@@ -94,6 +95,10 @@ class ModelFiles:
     def whole_model(self) -> ModelFiles:
         """These files or, if they are a run that holds a model, that model's."""
         if (self.folder / "model" / CONFIG).exists() and not (self.folder / CONFIG).exists():
+            if (self.folder / STALE_MODEL).exists():
+                problem = "its model folder is left from an earlier run, which this one replaced"
+                advice = "merge this run there with --overwrite, or name that folder itself"
+                raise InputError(f"{problem}; {advice}", self.folder)
             return self.within("model")
         return self
 

@@ -120,13 +120,17 @@ def spans(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, height)) for start in range(0, height, step))
 
 
+class NotFiniteError(RunError):
+    """A weight that is to be saved is infinite or not a number."""
+
+
 def finite(name: str, pieces: Iterable[HostArray]) -> Iterator[HostArray]:
     """Passes the pieces on, or stops. NumPy's own test is many times slower on 16-bit floats."""
     for piece in pieces:
         bits = np.dtype(f"u{piece.itemsize}")
         magnitudes = piece.view(bits) & bits.type(np.iinfo(bits).max >> 1)
         if magnitudes.max(initial=0) >= np.array(np.inf, piece.dtype).view(bits):
-            raise RunError(
+            raise NotFiniteError(
                 f"the weight {name} is not finite in {piece.dtype}: "
                 "an input is damaged, or the result is too large for that type"
             )

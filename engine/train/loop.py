@@ -41,6 +41,8 @@ class Progress:
 
     step: int = 0
     updates: int = 0  # the steps that were not skipped
+    idle: int = 0  # the updates that had nothing to learn from
+    first_loss: float | None = None  # of the starting weights, on the first step's rows
     loss: float | None = None
     scores: dict[str, float] = field(default_factory=dict)  # of the last step
     tokens: int = 0
@@ -67,12 +69,12 @@ class EarlyStopping(NamedTuple):
         return new < old if self.metric in LOWER_IS_BETTER else new > old
 
 
-class NotFiniteError(RunError):
-    """A step that could not be taken. The trainer is as the step before left it."""
+class DivergedError(RunError):
+    """A loss, gradient or set of weights that training cannot go on from. All ranks raise it."""
 
-    def __init__(self, quantity: str, value: float, step: int, examples: Sequence[Example]):
-        super().__init__(f"the {quantity} is {value} at step {step}")
-        self.step, self.examples = step, examples
+    def __init__(self, message: str, examples: Sequence[Example] = ()):
+        super().__init__(message)
+        self.examples = examples  # of the step that could not be taken
 
 
 @dataclass
@@ -119,9 +121,9 @@ class Loop:
         norm, sums, computed = trainer.accumulate(prepared, partial(self._look_ahead, step + 1))
         lesson = prepared.lesson
         if not math.isfinite(loss := sums.pop("loss")):
-            raise NotFiniteError("loss", loss, step, batch)
+            raise DivergedError(f"the loss is {loss} at step {step}", batch)
         if not (applies := math.isfinite(norm)) and scale is None:
-            raise NotFiniteError("gradient norm", norm, step, batch)
+            raise DivergedError(f"the gradient norm is {norm} at step {step}", batch)
         examples, scores = [*lesson.examples, *lesson.idle], {**lesson.scores, **sums}
         tokens, trained = sum(map(len, examples)), sum(len(x.scored) for x in examples)
         with trainer.team.together():
@@ -141,7 +143,9 @@ class Loop:
                 scores,
             )
             progress.step, progress.loss, progress.scores = step, loss, scores
+            progress.first_loss = loss if step == 1 else progress.first_loss
             progress.updates += applies
+            progress.idle += applies and 0 in (norm, scores.get("reward_std"))
             progress.tokens += tokens
             progress.computed_tokens += computed
             progress.seconds += self._ended - started
@@ -151,7 +155,7 @@ class Loop:
     def _evaluation(self, scores: dict[str, float]) -> EvalRecord:
         progress, record = self.progress, EvalRecord(self.progress.step, scores)
         if not math.isfinite(loss := scores.get("eval_loss", 0)):
-            raise RunError(f"the validation loss is {loss} at step {record.step}")
+            raise DivergedError(f"the validation loss is {loss} at step {record.step}")
         with self.trainer.team.together():
             progress.evaluation = record
             if self.stopping:

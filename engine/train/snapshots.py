@@ -1,7 +1,6 @@
 """The checkpoints of a run: folders of tensors and notes, with a checksum for each file."""
 
-import hashlib
-import os
+import math
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -11,10 +10,19 @@ from typing import Any
 import numpy as np
 
 from engine.errors import InputError
-from engine.formats.files import discard, read_json, require_format, write_json, written_aside
+from engine.formats.files import (
+    contents,
+    discard,
+    read_json,
+    require_format,
+    sha256,
+    write_json,
+    written_aside,
+)
 from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.weights import Weights
 from engine.graph.dtypes import HostArray
+from engine.models.checkpoint import Checkpoint
 
 FORMAT_VERSION = 2
 STATE, SUMS, MEMORY = "state.json", "SHA256SUMS", "objective.npz"
@@ -30,7 +38,10 @@ class Snapshot:
         return read_json(self.folder / STATE)
 
     def tensors(self, name: str) -> Weights:
-        return TensorFiles([self.folder / f"{name}.safetensors"])
+        path = self.folder / f"{name}.safetensors"
+        if name == "weights" and not path.exists():  # a whole model's are not saved twice
+            return Checkpoint.open(str(self.folder)).base_weights()
+        return TensorFiles([path])
 
     @property
     def memory(self) -> dict[str, HostArray]:
@@ -50,7 +61,7 @@ class Snapshot:
         if list(listed)[-1:] != [STATE]:
             return f"its {SUMS} is cut short"
         for name, digest in listed.items():
-            if not (self.folder / name).is_file() or _sha256(self.folder / name) != digest:
+            if not (self.folder / name).is_file() or sha256(self.folder / name) != digest:
                 return f"{name} is missing or does not match its checksum"
         return None
 
@@ -64,8 +75,8 @@ class Snapshots:
         found = (x for x in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", x.name))
         return sorted(map(Snapshot, found), key=lambda snapshot: -snapshot.step)
 
-    def newest_whole(self, warn: Callable[[str], None]) -> Snapshot | None:
-        for snapshot in self.all():
+    def newest_whole(self, warn: Callable[[str], None], until: float = math.inf) -> Snapshot | None:
+        for snapshot in (x for x in self.all() if x.step <= until):
             if (damage := snapshot.damage()) is None:
                 return snapshot
             warn(f"{snapshot.folder} is damaged, and is passed over: {damage}")
@@ -78,9 +89,13 @@ class Snapshots:
         tensors: Mapping[str, Weights],
         memory: Mapping[str, Any],
         copies: Iterable[Path],
+        write_result: Callable[[Path], None],
         keep: int,
     ) -> None:
-        """Older ones go only once this one is whole."""
+        """Save a checkpoint, and only then remove the older ones beyond `keep`.
+
+        `write_result` adds the adapter or model that makes the folder usable as a finished run is.
+        """
         with written_aside(self.folder / f"step-{step}") as draft:
             draft.mkdir()
             for name, weights in tensors.items():
@@ -91,11 +106,13 @@ class Snapshots:
                 np.savez(draft / MEMORY, **memory)
             for file in copies:
                 shutil.copyfile(file, draft / file.name)
-            names = [*sorted(os.listdir(draft)), STATE]  # last, so that a cut list shows
+            write_result(draft)
+            files = (x.relative_to(draft) for x in draft.rglob("*") if x.is_file())
+            names = [*sorted(files), Path(STATE)]  # last, so that a cut list shows
             write_json(draft / STATE, {"format_version": FORMAT_VERSION, **state})
-            (draft / SUMS).write_text("".join(f"{_sha256(draft / x)}  {x}\n" for x in names))
+            (draft / SUMS).write_text("".join(f"{sha256(draft / x)}  {x}\n" for x in names))
         for old in self.all()[keep:]:
-            if all(map(is_snapshot_file, old.folder.iterdir())):
+            if all(map(is_snapshot_file, contents(old.folder))):
                 discard(old.folder)
 
 
@@ -106,10 +123,7 @@ def is_snapshot_file(path: Path) -> bool:
         SUMS,
         MEMORY,
         "metrics.jsonl",
+        "adapter",
+        "model",
         *(f"{x}.safetensors" for x in tensors),
     )
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -95,6 +95,13 @@ class Trainer:
         for total in self.graphs.sums.values():
             fill(total, [], self.backend)
 
+    def restart(self, values: Weights) -> None:
+        """Start again from these values, with the optimizer's state at zero."""
+        weights, moments = self.graphs.weights, list(self.graphs.optimizer.state.values())
+        self.load(values)
+        self._discard()
+        weights.write(moments, lambda name: map(np.zeros_like, values.pieces(name)), self.backend)
+
     def remember_start(self, values: Callable[[], Weights]) -> None:
         """Once it is loaded: the weights that the run began with, if the objective needs them."""
         if flats := self._planner.start:
@@ -148,6 +155,13 @@ class Trainer:
         meanwhile()
         self._exchange.sum_gradient()
         return self.team.agree([*map(float, self._measure()), computed], self._combined)
+
+    def loss(self, number: int, lesson: Lesson) -> float:
+        """The loss that the step with this number would have now. Nothing is updated."""
+        self._discard()
+        loss = self.accumulate(self.prepare(number, lesson)).sums["loss"]
+        self._discard()
+        return loss
 
     def _combined(self, measures: Sequence[Sequence[float]]) -> Gradient:
         norms, *terms, computed = zip(*measures, strict=True)

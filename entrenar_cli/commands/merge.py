@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from engine.backends.protocol import Backend
 from engine.errors import InputError
+from engine.formats.huggingface import STALE_MODEL
 from engine.graph import dtypes
 from engine.merge import compatibility
 from engine.merge.layout import Layout, Rule, Slice, Source, check_count
@@ -66,7 +67,10 @@ def run(
     check_model_folder(output, [*files, *(x for model in models for x in model.files())], overwrite)
     if seed is not None and not merge.is_random:
         raise InputError("--seed has no effect: only DARE and stochastic rounding draw at random")
-    terminal.result(*write(merge, output, backend, terminal))
+    fields, text = write(merge, output, backend, terminal)
+    if output.resolve().name == "model":
+        output.resolve().with_name(STALE_MODEL).unlink(missing_ok=True)
+    terminal.result(fields, text)
 
 
 def write(

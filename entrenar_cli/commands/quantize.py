@@ -13,7 +13,7 @@ from engine.backends.protocol import Backend
 from engine.data.examples import Example
 from engine.errors import InputError
 from engine.formats import ollama
-from engine.formats.files import written_aside
+from engine.formats.files import Replacements
 from engine.graph.dtypes import DType
 from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import LanguageModel
@@ -24,7 +24,7 @@ from engine.quantize.gguf_chat import GgufChatMetadata
 from engine.quantize.report import Written
 from engine.runtime.devices import open_device
 from engine.runtime.offload import Offload
-from entrenar_cli.gates import Gate, conclude
+from entrenar_cli.gates import Gate, all_passed, conclude
 from entrenar_cli.out_of_memory import advising, flag_remedies
 from entrenar_cli.outputs import check_file, check_model_folder
 from entrenar_cli.progress import progress
@@ -75,10 +75,14 @@ def run(flags: Flags, output: Path, overwrite: bool, terminal: Terminal) -> None
     )
     given = [flag for flag, x in (("--calibrate", flags.calibrate), ("--eval", flags.eval)) if x]
     without = (f"no {flag}, which loads the whole model" for flag in given)
-    with advising(flag_remedies(backend, flags.precision if given else None, *without)):
-        fields, text = job.run(calibrating, measuring, terminal)
-    gates = {} if flags.max_kl is None else {"kl": Gate(fields["kl"], max=flags.max_kl)}
-    conclude(fields, text, gates, terminal)
+    remedies = flag_remedies(backend, flags.precision if given else None, *without)
+    with advising(remedies), Replacements() as drafts:
+        fields = job.run(calibrating, measuring, drafts, terminal)
+        gates = {} if flags.max_kl is None else {"kl": Gate(fields["kl"], max=flags.max_kl)}
+        if not all_passed(gates):
+            drafts.cancel()
+            fields |= dict.fromkeys(fields.keys() & {"output", "modelfile"})
+    conclude(fields, describe(fields), gates, terminal)
 
 
 def _examples(
@@ -129,19 +133,26 @@ class Quantization:
             terminal.warn(doubt)
 
     def run(
-        self, calibrating: Sequence[Example], measuring: Sequence[Example], terminal: Terminal
-    ) -> tuple[dict[str, Any], str]:
-        """Returns the result's fields and its text."""
+        self,
+        calibrating: Sequence[Example],
+        measuring: Sequence[Example],
+        drafts: Replacements,
+        terminal: Terminal,
+    ) -> dict[str, Any]:
+        """Add its files to `drafts`, measure the draft, and return the result's fields."""
         importance = self._calibrate(calibrating, terminal) if calibrating else {}
-        fields = self._fields(self._write(importance, terminal))
+        if self.chat:
+            self._write_modelfile(self.chat, drafts)
+        draft = drafts.draft_for(self.output)
+        fields = self._fields(draft, self._write(draft, importance, terminal))
         if measuring:
-            written = open_runnable(str(self.output.resolve()))
+            written = open_runnable(str(draft))
             load = partial(written.load, self.backend, self.dtype)
             terminal.say(f"measuring on {counted(len(measuring), 'row')}, with each model")
             with progress(terminal, "row", 2 * len(measuring)) as advance:
                 scores = damage.measure(self._load_source, load, measuring, self.backend, advance)
             fields |= scores._asdict()
-        return fields, _describe(fields)
+        return fields
 
     def _load_source(self) -> LanguageModel:
         """The weights that are quantized, whatever base an adapter was trained on."""
@@ -158,30 +169,27 @@ class Quantization:
         gc.collect()  # the model
         return importance
 
-    def _write(self, importance: gguf.Importance, terminal: Terminal) -> list[Written]:
+    def _write(self, draft: Path, importance: gguf.Importance, terminal: Terminal) -> list[Written]:
         model, offload = self.model, Offload(self.backend)
         shapes = gguf.lora_factors(model).shapes if self.adapter_only else model.shapes()
         with progress(terminal, None, sum(map(math.prod, shapes.values()))) as advance:
             if self.type == "nf4":
-                return nf4.write_model(self.output, model, importance, offload, advance)
-            with written_aside(self.output) as draft:
-                if self.chat is None:
-                    return gguf.write_adapter(draft, model, self.type, advance)
-                written = gguf.write_model(
-                    draft, model, self.chat, self.type, importance, offload, advance
-                )
-                self._write_modelfile(self.chat)
-                return written
+                return nf4.write_model(draft, model, importance, offload, advance)
+            if self.chat is None:
+                return gguf.write_adapter(draft, model, self.type, advance)
+            return gguf.write_model(
+                draft, model, self.chat, self.type, importance, offload, advance
+            )
 
-    def _write_modelfile(self, chat: GgufChatMetadata) -> None:
+    def _write_modelfile(self, chat: GgufChatMetadata, drafts: Replacements) -> None:
         path = ollama.path_beside(self.output)
-        if not chat.has_modelfile:  # and an earlier one would prompt this model wrongly
-            return path.unlink(missing_ok=True)
-        with written_aside(path) as draft:
-            draft.write_text(chat.modelfile(self.output), encoding="utf-8")
+        if chat.has_modelfile:
+            drafts.draft_for(path).write_text(chat.modelfile(self.output), encoding="utf-8")
+        else:  # and an earlier one would prompt this model wrongly
+            drafts.remove(path)
 
-    def _fields(self, tensors: Sequence[Written]) -> dict[str, Any]:
-        files = list(self.output.iterdir()) if self.output.is_dir() else [self.output]
+    def _fields(self, draft: Path, tensors: Sequence[Written]) -> dict[str, Any]:
+        files = list(draft.iterdir()) if draft.is_dir() else [draft]
         worst = sorted((x for x in tensors if x.error), key=lambda x: -x.error)[:WORST_SHOWN]
         has_modelfile = self.chat and self.chat.has_modelfile
         return {
@@ -195,10 +203,11 @@ class Quantization:
         }
 
 
-def _describe(fields: dict[str, Any]) -> str:
+def describe(fields: dict[str, Any]) -> str:
     types = ", ".join(f"{count} {kind}" for kind, count in fields["tensor_types"].items())
+    outcome = f"Wrote {fields['output']}" if fields["output"] else "Discarded"
     lines = [
-        f"Wrote {fields['output']}: {size(fields['bytes'])}, "
+        f"{outcome}: {size(fields['bytes'])}, "
         f"{fields['bits_per_weight']:.2f} bits a weight (tensors: {types})"
     ]
     if worst := fields["worst_tensors"]:

@@ -28,7 +28,7 @@ from entrenar_cli.run.resuming import Earlier
 from entrenar_cli.run.room import require_room
 from entrenar_cli.run.run import Run
 from entrenar_cli.run.state import Identity, RunState, Setup
-from entrenar_cli.run.training import Training
+from entrenar_cli.run.training import Training, follow
 from entrenar_cli.self_check import disable_wrong_kernels, warn_of_fallbacks
 from entrenar_cli.stopping import deadline
 from entrenar_cli.terminal import Terminal, counted
@@ -71,18 +71,19 @@ def _lead(
         # A new folder is made only once nothing can be refused any more.
         if (was_run := folder.is_run) and not flags.dry_run:
             holding.enter_context(folder.held())
+            folder.sweep()
         earlier = resuming.find(folder, terminal) if flags.resume and was_run else None
         reached = earlier.reached if earlier else -1
         folder.check(_inputs(recipe), flags.resume or flags.overwrite, reached)
         job, earlier = _prepared(loaded, backend, earlier, flags.purpose, team, terminal)
         if flags.dry_run:
             if earlier:  # otherwise it needs no weights
-                _identified(job, recipe, earlier, folder)
+                _identified(job, recipe, earlier, folder, terminal)
             job.warn_of_weights(terminal)
             memory = room_for_each(backend, flags.ranks // team.size)
             with collector_paused():
                 return report(Fitting(job, backend, memory, flags.ranks), False, terminal)
-        identity = _identified(job, recipe, earlier, folder)
+        identity = _identified(job, recipe, earlier, folder, terminal)
         if earlier and not earlier.snapshot:
             ready = _reopened(job, backend, identity, earlier.state, folder, terminal)
         else:
@@ -92,8 +93,7 @@ def _lead(
             if earlier:
                 folder.rewind(earlier.snapshot, identity.recipe)
             else:
-                folder.start(identity.recipe, terminal)
-        folder.sweep()
+                folder.start(identity.recipe)
         ready.finish(until)
 
 
@@ -108,7 +108,7 @@ def _follow(
     fitting = _fitted(job, backend, earlier.state.setup if earlier else None, team, terminal)
     learning = Learning(fitting, earlier.snapshot if earlier else None, None, team, terminal)
     with deadline(until) as enforce:
-        learning.follow(enforce)
+        follow(learning, enforce)
 
 
 def warm(loaded: LoadedRecipe, team: Team, terminal: Terminal) -> None:
@@ -164,10 +164,13 @@ def _prepared(
     return job, earlier
 
 
-def _identified(job: Job, asked: Recipe, earlier: Earlier | None, folder: RunFolder) -> Identity:
+def _identified(
+    job: Job, asked: Recipe, earlier: Earlier | None, folder: RunFolder, terminal: Terminal
+) -> Identity:
     identity = resuming.identify(job, asked, folder.path)
     if earlier:
         resuming.require_same(earlier.state.identity, identity, job)
+        resuming.check_rewards(earlier, identity, job, folder.state.exists(), terminal)
         identity.pins |= earlier.state.identity.pins
     return identity
 
@@ -200,7 +203,6 @@ def _loaded(
     terminal: Terminal,
 ) -> Run:
     fitting = _fitted(job, backend, earlier.state.setup if earlier else None, team, terminal)
-    require_room(fitting, folder, terminal)
     identity.recipe, setup = as_document(job.recipe, folder.path), Setup.of(fitting)
     state = RunState(identity=identity, setup=setup)
     if earlier:
@@ -209,10 +211,11 @@ def _loaded(
             # With the packs' size given, the same plan may go by another name.
             is_same = setup.footprint["activations"] == earlier.state.setup.footprint["activations"]
             setup.policy = earlier.state.setup.policy if is_same else setup.policy
-        resuming.note_rewards(earlier.state.identity, identity, terminal)
         resuming.note_changes(earlier.state.setup, setup, terminal)
+        resuming.forget_outdated(earlier.state, identity)
         state = earlier.state.model_copy(update={"identity": identity, "setup": setup})
     learning = Learning(fitting, earlier.snapshot if earlier else None, state, team, terminal)
+    require_room(fitting, folder, state.progress.step, terminal)  # now that the base is downloaded
     return Run(job, backend, folder, state, terminal, Training(learning, folder))
 
 

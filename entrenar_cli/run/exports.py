@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from engine.backends.protocol import Backend
+from engine.formats.files import Replacements
 from engine.merge.writing import Merge
 from entrenar_cli.commands import merge
-from entrenar_cli.commands.quantize import Quantization
+from entrenar_cli.commands.quantize import Quantization, describe
 from entrenar_cli.job import Job
 from entrenar_cli.outputs import check_model_folder
 from entrenar_cli.recipe.schema import Export
@@ -15,9 +16,14 @@ from entrenar_cli.terminal import Terminal
 
 
 def write(
-    export: Export, job: Job, folder: RunFolder, backend: Backend, terminal: Terminal
+    export: Export,
+    job: Job,
+    folder: RunFolder,
+    drafts: Replacements,
+    backend: Backend,
+    terminal: Terminal,
 ) -> tuple[dict[str, Any], str]:
-    """Gives the fields and the text of its result."""
+    """Add an export's files to `drafts`, and return its result's fields and text."""
     model = replace(job.open_result(folder.result), name=str(folder.path))
     output, *_ = folder.export_paths(export.type)
     terminal.say(f"export {export.type}")
@@ -26,9 +32,12 @@ def write(
     if output.is_dir():
         check_model_folder(output, [], overwrite=True)
     if export.type == "merged":
-        return merge.write(Merge.folding(model), output, backend, terminal)
+        draft = drafts.draft_for(output)
+        fields, text = merge.write(Merge.folding(model), draft, backend, terminal)
+        return fields | {"output": str(output)}, text.replace(str(draft), str(output))
     calibrating = job.train.examples if export.calibrate else []
     measuring = job.val.examples if job.val and export.max_kl is not None else []
     dtype = backend.precision(job.recipe.precision.compute, job.config.overflows_fp16)
     quantization = Quantization(model, export.type, output, backend, dtype)
-    return quantization.run(calibrating, measuring, terminal)
+    fields = quantization.run(calibrating, measuring, drafts, terminal)
+    return fields, describe(fields)

@@ -1,19 +1,25 @@
-"""A run's folder. Whenever its process is killed, the next one can take it up."""
+"""A run's folder. Whenever its process is killed, the next one can take it up.
+
+What a run replaces is kept until the run has succeeded: exports under their usual names, and the
+rest in a `.replaced` folder.
+"""
 
 import json
 import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from engine.errors import InputError
 from engine.formats import ollama
-from engine.formats.drafts import is_draft, remove
+from engine.formats.drafts import remove, remove_abandoned
 from engine.formats.files import (
+    contents,
     discard,
     naming_failures,
     read_json,
@@ -21,8 +27,10 @@ from engine.formats.files import (
     require_writable_folder,
     write_text,
 )
+from engine.formats.huggingface import STALE_MODEL
 from engine.formats.peft import ADAPTER_FILES
 from engine.models.saving import is_model_file
+from engine.signals import uninterrupted
 from engine.train.loop import EvalRecord, StepRecord
 from engine.train.snapshots import STATE, Snapshot, Snapshots, is_snapshot_file
 from entrenar_cli.recipe import yaml_text
@@ -30,10 +38,8 @@ from entrenar_cli.recipe.schema import EXPORT_TYPES
 from entrenar_cli.terminal import Terminal
 from entrenar_cli.yaml_entry import Entry
 
-WEIGHTS = (".safetensors", ".gguf")
 HEADER = "# Written by entrenar train. Training it again repeats the run.\n"
-
-Inventory: TypeAlias = dict[str, int | None]  # files, with the sizes of those that hold weights
+UNREADABLE = (InputError, AttributeError, LookupError, TypeError)  # of a damaged recipe.yaml
 
 
 class RunFolder:
@@ -47,8 +53,8 @@ class RunFolder:
         self.summary, self.report = path / "summary.json", path / "report.html"
         self.state = path / STATE  # once the training is over
         self.last_good = path / "last-good"  # the result of a run that diverged
-        self._coming = [self.result, *(x for kind in exports for x in self.export_paths(kind))]
-        self._replaced = path / ".replaced"
+        self._coming = [self.result, *self._paths(exports)]
+        self._stale_model = path / STALE_MODEL
         self._lock = FileLock(path / ".lock", timeout=0)
 
     @property
@@ -60,20 +66,10 @@ class RunFolder:
         return any({"format_version", "identity"} <= _loosely(x).keys() for x in states)
 
     @property
-    def has_result(self) -> bool:
-        return any(x.exists() for x in (self.state, self.adapter, *self._exported()))
-
-    def inventory(self, outputs: Iterable[Path]) -> Inventory:
-        files = sorted(x for output in outputs for x in (output, *output.glob("*")) if x.is_file())
-        return {
-            str(x.relative_to(self.path)): x.stat().st_size if x.suffix in WEIGHTS else None
-            for x in files
-        }
-
-    def has(self, inventory: Inventory | None) -> bool:
-        """Other files than weights may have been edited since."""
-        found = self.inventory(self.path / name for name in inventory or ())
-        return bool(inventory) and found == inventory
+    def has_weights(self) -> bool:
+        """Whether the run that is here has saved any, whole or damaged."""
+        own = self._paths(self._export_types() - self._replaced_export_types())
+        return any(x.exists() for x in (*self._saved(), *own, *self._whole_result()))
 
     def export_paths(self, kind: str) -> list[Path]:
         if kind in ("merged", "nf4"):
@@ -100,7 +96,7 @@ class RunFolder:
         require_writable_folder(self.path)
         if self.is_run:
             require_writable_folder(self.checkpoints.folder)
-        outputs = [*self._outputs(), *self._coming, self._replaced]
+        outputs = [*self._outputs(), *self._coming, *self._replaced()]
         for source in inputs:
             for output in outputs:
                 refuse_overlap(output, [source])
@@ -113,26 +109,28 @@ class RunFolder:
             )
             raise InputError(message, self.path)
 
-    def start(self, recipe: Mapping[str, Any], terminal: Terminal) -> None:
-        """Make way for a new run. An earlier result is kept until this one has its own."""
-        if self.has_result:
-            remove(self._replaced)
-            (self._replaced / self.checkpoints.folder.name).mkdir(parents=True)
-            for output in filter(Path.exists, self._outputs()):
-                kept = self._replaced / output.relative_to(self.path)
-                kept.parent.mkdir(exist_ok=True)
-                (shutil.copyfile if output in (self.metrics, self.recipe) else shutil.move)(
-                    output, kept
-                )
-            for stale in sorted(self.path.glob("model*")):
-                terminal.warn(f"{stale} stays, and will not match the new run")
-        self._discard(self._events())
+    @uninterrupted()
+    def start(self, recipe: Mapping[str, Any]) -> None:
+        """Make way for a new run."""
+        if self.has_weights:
+            outputs = [*self._saved(), *self._whole_result(), *self._reports()]
+            self._set_aside(outputs, copies=[self.metrics, self.recipe])
+        if self.result.exists():  # an earlier run's merged model
+            self._set_aside([self.result])
+        remove(self._stale_model)
+        if self.is_run and self.model.exists():
+            self._stale_model.touch()
+        for report in self._reports():
+            discard(report)
         self.rewind(None, recipe)
 
     def rewind(self, snapshot: Snapshot | None, recipe: Mapping[str, Any]) -> None:
-        """To how it was when that checkpoint was saved, or at the start."""
-        later = (x for x in self.checkpoints.all() if snapshot is None or x.step > snapshot.step)
-        self._discard([*self._conclusions(), *(x.folder for x in later)])
+        """Return to that checkpoint, or to the start. A result stays until it is written again."""
+        step = snapshot.step if snapshot else 0
+        if damaged := [x.folder for x in self.checkpoints.all() if x.step > step]:
+            self._set_aside(damaged)
+        for report in (self.summary, self.report):
+            discard(report)
         lines = (snapshot.folder / self.metrics.name).read_text("utf-8") if snapshot else ""
         write_text(self.metrics, lines)
         self.describe(recipe)
@@ -143,15 +141,21 @@ class RunFolder:
 
     def sweep(self) -> None:
         """Remove what a killed process was writing."""
-        for folder in (self.path, self.checkpoints.folder):
-            for draft in filter(is_draft, folder.glob(".*")):
-                remove(draft)
+        for folder in (self.path, self.checkpoints.folder, *self._outputs()):
+            remove_abandoned(folder)
 
-    def settle(self, terminal: Terminal) -> None:
-        if self.result.exists():
-            remove(self._replaced)
-        elif self._replaced.exists():
-            terminal.warn(f"the run that this one was to replace is kept in {self._replaced}")
+    def remove_replaced(self, written: Iterable[str]) -> None:
+        """Once the run has succeeded, having `written` these types of export."""
+        own = [self.result, *self._paths(written)]
+        outdated = (x for x in self._paths(self._replaced_export_types()) if x not in own)
+        for path in (*outdated, self.last_good, *self._replaced()):
+            discard(path)
+        if self.model in own or not self.model.exists():
+            remove(self._stale_model)
+
+    def warn_of_replaced(self, terminal: Terminal) -> None:
+        if kept := ", ".join(map(str, self._replaced())):
+            terminal.warn(f"the run that this one was to replace is kept in {kept}")
 
     def log(self, record: StepRecord | EvalRecord) -> None:
         if isinstance(record, StepRecord):
@@ -168,36 +172,57 @@ class RunFolder:
         with naming_failures(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(fields) + "\n")
 
-    def _discard(self, paths: Iterable[Path]) -> None:
-        for path in list(paths):
-            discard(path)
+    def _set_aside(self, paths: Iterable[Path], copies: Iterable[Path] = ()) -> None:
+        """Move them to a new `.replaced` folder."""
+        names = (".replaced" + f"-{number}" * (number > 1) for number in count(1))
+        aside = next(self.path / name for name in names if not (self.path / name).exists())
+        aside.mkdir()
+        for path in filter(Path.exists, copies):
+            shutil.copyfile(path, aside / path.name)
+        for path in filter(Path.exists, paths):
+            (kept := aside / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
+            shutil.move(path, kept)
 
-    def _conclusions(self) -> list[Path]:
-        """What the run here writes at its end. The state, which vouches for it, is first."""
-        return [
-            self.state,
-            self.summary,
-            self.report,
-            self.adapter,
-            self.last_good,
-            *self._exported(),
-        ]
+    def _replaced(self) -> list[Path]:
+        return sorted([*self.path.glob(".replaced"), *self.path.glob(".replaced-[0-9]*")])
 
-    def _events(self) -> list[Path]:
-        return sorted(self.path.glob("tensorboard/events.out.tfevents.*.entrenar"))
+    def _saved(self) -> list[Path]:
+        """The adapter, checkpoints and the like. The state, which vouches for them, is first."""
+        snapshots = (x.folder for x in self.checkpoints.all())
+        return [self.state, self.adapter, self.last_good, *snapshots]
+
+    def _reports(self) -> list[Path]:
+        events = self.path.glob("tensorboard/events.out.tfevents.*.entrenar")
+        return [self.summary, self.report, *sorted(events)]
 
     def _outputs(self) -> list[Path]:
-        snapshots = [x.folder for x in self.checkpoints.all()]
-        return [*snapshots, *self._conclusions(), *self._events(), self.metrics, self.recipe]
+        return [*self._saved(), *self._reports(), *self._exported(), self.metrics, self.recipe]
+
+    def _paths(self, kinds: Iterable[str]) -> list[Path]:
+        return [path for kind in sorted(kinds) for path in self.export_paths(kind)]
 
     def _exported(self) -> list[Path]:
-        """By its recipe too, as an export may be whole before its state says so."""
-        kinds = list(_loosely(self.state).get("written", ()))
-        with suppress(InputError, AttributeError, LookupError, TypeError):
-            recipe = Entry.read(self.recipe)
-            kinds += [export["type"] for export in recipe["export"].value]
-            kinds += ["merged"] * (recipe["lora"].value is False)
-        return [x for kind in EXPORT_TYPES if kind in kinds for x in self.export_paths(kind)]
+        kinds = self._export_types() | self._replaced_export_types()
+        return [*self._whole_result(), *self._paths(kinds)]
+
+    def _export_types(self) -> set[str]:
+        """By the run's recipe as well as its state, as an export is whole before that says so."""
+        kinds: list[object] = []
+        with suppress(TypeError):
+            kinds += _loosely(self.state).get("written", ())
+        with suppress(*UNREADABLE):
+            kinds += [export["type"] for export in Entry.read(self.recipe)["export"].value]
+        return {kind for kind in EXPORT_TYPES if kind in kinds}
+
+    def _replaced_export_types(self) -> set[str]:
+        """Of the exports that earlier runs have left here."""
+        return {kind for run in self._replaced() for kind in RunFolder(run)._export_types()}
+
+    def _whole_result(self) -> list[Path]:
+        """The model's folder, if the run that is here trains every weight."""
+        with suppress(*UNREADABLE):
+            return [self.model] * (Entry.read(self.recipe)["lora"].value is False)
+        return []
 
     def _strangers(self, reached: float) -> Iterator[Path]:
         outputs = self._outputs()
@@ -205,18 +230,14 @@ class RunFolder:
             is_empty = self.metrics.is_file() and not self.metrics.stat().st_size
             yield from (x for x in outputs if x.exists() and not (x == self.metrics and is_empty))
         yield from (path for path in self._coming if path.exists() and path not in outputs)
-        if reached == math.inf:
-            return
-        yield from (path for path in self.adapter.glob("*") if path.name not in ADAPTER_FILES)
-        others = (path for path in self.last_good.glob("*") if path.name not in ADAPTER_FILES)
-        yield from (path for path in others if not is_model_file(path))
-        yield from (
-            path for x in self._exported() for path in x.glob("*") if not is_model_file(path)
-        )
-        saved = (
-            path for x in self.checkpoints.all() if x.step > reached for path in x.folder.glob("*")
-        )
-        yield from (path for path in saved if not is_snapshot_file(path))
+        replaced = self._paths(self._replaced_export_types())
+        if reached < math.inf:
+            replaced = [self.adapter, *self._exported()]
+        for path in (x for folder in (self.last_good, *replaced) for x in contents(folder)):
+            if path.name not in ADAPTER_FILES and not is_model_file(path):
+                yield path
+        later = (x.folder for x in self.checkpoints.all() if x.step > reached)
+        yield from (x for folder in later for x in contents(folder) if not is_snapshot_file(x))
 
 
 def _loosely(state: Path) -> dict[str, Any]:

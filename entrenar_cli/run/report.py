@@ -31,6 +31,7 @@ CHARTS = {
     "Gradient norm, before clipping": {"": "grad_norm"},
     "Tokens a second": {"": "speed"},
 }
+DAMAGED_LINE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 
 
 def write_report(
@@ -63,14 +64,14 @@ def write_report(
 def _series(metrics: Path) -> dict[str, list[tuple[int, float]]]:
     series: dict[str, list[tuple[int, float]]] = defaultdict(list)
     fields: dict[str, Any] = {}
-    with metrics.open(encoding="utf-8") as lines:
+    with metrics.open("rb") as lines:
         for line in lines:
-            with suppress(ValueError):  # a full disk may have cut it
+            with suppress(*DAMAGED_LINE):
                 follows_evaluation = bool(fields) and "tokens" not in fields
-                fields = json.loads(line)
+                fields = dict(json.loads(line))
                 if "tokens" in fields and not follows_evaluation:  # which its seconds include
                     fields["speed"] = fields["tokens"] / fields["seconds"]
                 for key in (key for chart in CHARTS.values() for key in chart.values()):
                     if fields.get(key) is not None:
-                        series[key].append((fields["step"], fields[key]))
+                        series[key].append((int(fields["step"]), float(fields[key])))
     return series

@@ -17,6 +17,7 @@ from entrenar_cli.recipe.loading import as_document, flattened, from_document
 from entrenar_cli.recipe.schema import Recipe, TemplateFrom
 from entrenar_cli.recipe.sections import Section
 from entrenar_cli.run.folder import RunFolder
+from entrenar_cli.run.inventory import is_intact
 from entrenar_cli.run.state import RESULT, Identity, RunState, Setup
 from entrenar_cli.terminal import Terminal
 
@@ -47,16 +48,22 @@ class Earlier(NamedTuple):
 
 
 def find(folder: RunFolder, terminal: Terminal) -> Earlier | None:
+    """The state to go on from, or None if the run has saved no weights."""
+    final = _final_state(folder.state)
+    if final and is_intact(folder.path, final.written.get(RESULT)):
+        return Earlier(final, None)
     if folder.state.exists():
-        if (state := _final_state(folder.state)) and folder.has(state.written.get(RESULT)):
-            return Earlier(state, None)
-        terminal.warn(f"the finished run's {'result' if state else STATE} is damaged or missing")
+        terminal.warn(f"the finished run's {'result' if final else STATE} is damaged or missing")
     if snapshot := folder.checkpoints.newest_whole(terminal.warn):
-        return Earlier(RunState.read(snapshot.folder / STATE), snapshot)
-    if folder.has_result:
-        problem = "this run has a result, or a part of one, but no whole checkpoint to go on from"
+        state = RunState.read(snapshot.folder / STATE)
+        if final:  # its exports stand, if the result comes out as it was
+            state.exports, state.written = final.exports, final.written
+            state.identity.recipe["export"] = final.identity.recipe["export"]
+        return Earlier(state, snapshot)
+    if folder.has_weights:
+        problem = "this run has a result or other saved weights, but no whole checkpoint to resume"
         raise InputError(f"{problem}; choose another --output, or pass --overwrite", folder.path)
-    terminal.warn("the run that is here has no whole checkpoint, so it starts afresh")
+    terminal.warn("the run that is here saved no weights, so it starts afresh")
     return None
 
 
@@ -184,12 +191,20 @@ def forget_outdated(state: RunState, new: Identity) -> None:
     }
 
 
-def note_rewards(old: Identity, new: Identity, terminal: Terminal) -> None:
-    """It is not refused, or a function that has raised an error could never be mended."""
-    if old.fingerprints.get("rewards") != new.fingerprints.get("rewards"):
-        terminal.warn(
-            "a file of task.rewards has changed; the steps that are done used the old one"
-        )
+def check_rewards(
+    earlier: Earlier, new: Identity, job: Job, is_finished: bool, terminal: Terminal
+) -> None:
+    """Refuse changed reward code if the run's score is already measured, and otherwise warn.
+
+    It is not always refused, or a function that has raised an error could never be mended.
+    """
+    if earlier.state.identity.fingerprints.get("rewards") == new.fingerprints.get("rewards"):
+        return
+    change = "a file of task.rewards has changed"
+    if is_finished or (earlier.reached == job.schedule.steps and not job.val):
+        message = f"--resume cannot go on, as {change} since the run was scored. {ADVICE}"
+        raise job.origins.error("task.rewards", message)
+    terminal.warn(f"{change}; the steps that are done used the old one")
 
 
 def note_changes(old: Setup, new: Setup, terminal: Terminal) -> None:

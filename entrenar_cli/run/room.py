@@ -2,36 +2,51 @@
 
 import math
 import shutil
+from collections.abc import Iterable
 
 from engine.errors import RunError
+from engine.formats.huggingface import TOKENIZER_FILES
+from engine.formats.weights import Form
 from entrenar_cli.fitting import Fitting
 from entrenar_cli.run.folder import RunFolder
 from entrenar_cli.terminal import Terminal, counted, size
 
+SMALL_FILES = 1 << 16  # bytes for a folder's configuration and card, or for the report and state
 
-def require_room(fitting: Fitting, folder: RunFolder, terminal: Terminal) -> None:
-    recipe = fitting.job.recipe
+
+def require_room(fitting: Fitting, folder: RunFolder, done: int, terminal: Terminal) -> None:
+    """Stop unless the disk can hold what the steps after the first `done` are sure to write."""
+    job, training = fitting.job, fitting.job.recipe.training
+    tokenizer = (job.tuning.tokenizer.folder / name for name in TOKENIZER_FILES)
+    besides = SMALL_FILES + sum(file.stat().st_size for file in tokenizer if file.exists())
     trained = 4 * sum(math.prod(slot.shape) for slot in fitting.slots.values())
-    checkpoint = trained * len(fitting.planner.step.state)
-    weights = sum(math.prod(slot.shape) for slot in fitting.model.slots().values())
-    exports = [x.type for x in recipe.export if folder.export_paths(x.type) != [folder.result]]
-    rest = trained + sum(weights * _least_bits(kind) // 8 for kind in exports)
+    result = trained + besides
+    checkpoint = result + trained * (len(fitting.planner.step.state) - (not job.recipe.lora))
+    kinds = [x.type for x in job.recipe.export if folder.export_paths(x.type) != [folder.result]]
+    base = job.tuning.base_weights().forms.values() if kinds else ()
+    rest = result + SMALL_FILES + sum(_least_bytes(base, kind) + besides for kind in kinds)
+    here = len(folder.checkpoints.all()) if done else 0  # those of a run that is replaced all stay
 
+    def needed(saves: int) -> int:
+        """A new checkpoint is whole before the oldest goes."""
+        peak, final = (min(saves, most - here) for most in (training.keep + 1, training.keep))
+        return max(checkpoint * peak, checkpoint * final + rest)
+
+    left = job.schedule.steps - done
+    every = None if training.patience else training.save_every  # or it is not known how many
+    least = needed(math.ceil(left / every) if every else min(left, 1))
     existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())
-    free, here = shutil.disk_usage(existing).free, len(folder.checkpoints.all())
-    # A new checkpoint is whole before the oldest goes.
-    least, most = (
-        rest + checkpoint * (not here),
-        rest + checkpoint * (recipe.training.keep + 1 - here),
-    )
-    if free < (least := max(least, checkpoint)):
-        need = f"a checkpoint and the results need at least {size(least)}"
+    if (free := shutil.disk_usage(existing).free) < least:
+        need = f"the checkpoints and the results need at least {size(least)}"
         raise RunError(f"the disk has {size(free)} free, and {need}", folder.path)
-    if free < most:
-        kept = counted(recipe.training.keep, "checkpoint")
+    if not every and free < (most := needed(left)):
+        kept = counted(training.keep, "checkpoint")
         terminal.warn(f"the disk has {size(free)} free; keeping {kept} may take {size(most)}")
 
 
-def _least_bits(kind: str) -> int:
-    """For each weight. A quantized type has them in its name."""
-    return int(kind[1]) if kind[0] == "q" else 4 if kind == "nf4" else 16
+def _least_bytes(base: Iterable[Form], kind: str) -> int:
+    """Of an export. A quantized type has its bits in its name."""
+    if kind == "merged":
+        return sum(form.nbytes for form in base)
+    bits = int(kind[1]) if kind[0] == "q" else 4 if kind == "nf4" else 16
+    return sum(form.size for form in base) * bits // 8

@@ -5,17 +5,20 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from engine.backends.protocol import Backend
 from engine.errors import ShortfallError
-from engine.formats.files import write_json
+from engine.formats.files import Replacements, write_json
 from engine.signals import uninterrupted
-from entrenar_cli.gates import Gate, conclude
+from entrenar_cli.gates import Gate, all_passed, conclude
 from entrenar_cli.job import Job
 from entrenar_cli.recipe.loading import flattened
+from entrenar_cli.recipe.schema import Export
 from entrenar_cli.recipe.task import VALIDATION_METRICS
 from entrenar_cli.run.answers import Answering
 from entrenar_cli.run.folder import RunFolder
+from entrenar_cli.run.inventory import inventory, is_intact, is_sound_text
 from entrenar_cli.run.report import write_report
 from entrenar_cli.run.state import RESULT, RunState
 from entrenar_cli.run.trackers import Trackers
@@ -39,13 +42,12 @@ class Run:
     _gates: dict[str, Gate] = field(default_factory=dict)
 
     def finish(self, until: float | None) -> None:
-        state, recipe = self.state, self.job.recipe
+        state = self.state
         with self._recorded() as trackers, deadline(until) as enforce:
             if self.training:
                 self._train(trackers, enforce)
             self._measure()
             self._export()
-            self._gates = state.gates(recipe)
         text = "\n".join([self._describe(), *self._texts])
         conclude(state.summary("completed", self._gates), text, self._gates, self.terminal)
 
@@ -56,8 +58,11 @@ class Run:
 
         assert self.training is not None
         self.training.run(after_step)
-        self.state.written[RESULT] = self.folder.inventory([self.folder.result])
-        self.state.write(self.folder.state)
+        state, result = self.state, inventory(self.folder.path, [self.folder.result])
+        if state.written.get(RESULT) != result:  # or it was only repaired
+            state.exports = {}
+        state.written[RESULT] = result
+        state.write(self.folder.state)
         self.training = None
 
     def _measure(self) -> None:
@@ -70,19 +75,37 @@ class Run:
             self.state.write(self.folder.state)
 
     def _export(self) -> None:
-        state, folder = self.state, self.folder
-        for export in self.job.recipe.export:
-            if export.type in state.exports and folder.has(state.written.get(export.type)):
-                continue
-            from entrenar_cli.run import exports  # other runs need not import gguf
+        """Judge the gates and write the exports, none of which takes its name unless all pass."""
+        state, folder, recipe = self.state, self.folder, self.job.recipe
+        state.exports = {
+            kind: fields
+            for kind, fields in state.exports.items()
+            if is_intact(folder.path, state.written.get(kind))
+        }
+        drafted: dict[str, dict[str, Any]] = {}
+        texts, self._gates = [], state.gates(recipe, drafted)
+        own = {(folder.path / x).resolve() for files in state.written.values() for x in files}
+        with Replacements(keeps=lambda file: file in own and is_sound_text(file)) as drafts:
+            for export in recipe.export:
+                if export.type not in state.exports and all_passed(self._gates):
+                    drafted[export.type], text = self._draft(export, drafts)
+                    texts.append(text)
+                    self._gates = state.gates(recipe, drafted)
+            if not all_passed(self._gates):
+                drafts.cancel()
+                self._texts = ["Nothing was exported."] * bool(recipe.export and not state.exports)
+                return
+        for kind in drafted:
+            state.written[kind] = inventory(folder.path, folder.export_paths(kind))
+        state.exports, self._texts = state.exports | drafted, texts
+        state.write(folder.state)
 
-            gc.unfreeze()
-            gc.collect()  # the model that was trained
-            fields, text = exports.write(export, self.job, folder, self.backend, self.terminal)
-            state.exports[export.type] = fields
-            state.written[export.type] = folder.inventory(folder.export_paths(export.type))
-            state.write(folder.state)
-            self._texts.append(text)
+    def _draft(self, export: Export, drafts: Replacements) -> tuple[dict[str, Any], str]:
+        from entrenar_cli.run import exports  # other runs need not import gguf
+
+        gc.unfreeze()
+        gc.collect()  # the model that was trained
+        return exports.write(export, self.job, self.folder, drafts, self.backend, self.terminal)
 
     @contextmanager
     def _recorded(self) -> Iterator[Trackers]:
@@ -111,7 +134,9 @@ class Run:
             with uninterrupted():
                 write_json(self.folder.summary, as_json(summary))
                 write_report(self.folder, self.state, summary, self._gates)
-                self.folder.settle(self.terminal)
+                if status == "completed" and all_passed(self._gates):
+                    self.folder.remove_replaced(self.state.written.keys() - {RESULT})
+                self.folder.warn_of_replaced(self.terminal)
         finally:
             trackers.close(as_json(summary), TRACKER_SECONDS.get(status, HURRIED_SECONDS))
 

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import platform
 import uuid
+from collections.abc import Mapping
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from engine.errors import InputError
 from engine.formats.files import read_json, require_format, write_json
 from engine.graph import dtypes
 from engine.train.loop import Progress
+from engine.train.planning import Footprint
 from engine.train.snapshots import FORMAT_VERSION
 from entrenar_cli import self_check
 from entrenar_cli.fitting import Fitting
 from entrenar_cli.gates import Gate, as_fields
-from entrenar_cli.recipe.schema import Recipe
-from entrenar_cli.run.folder import Inventory
+from entrenar_cli.recipe.loading import from_document
+from entrenar_cli.recipe.schema import Precision, Recipe
+from entrenar_cli.run.inventory import Inventory
 from entrenar_cli.run.migration import migrated
 
 RESULT = "result"
@@ -93,9 +98,20 @@ class RunState(BaseModel):
     def read(path: Path) -> RunState:
         require_format(content := read_json(path), FORMAT_VERSION, path)
         try:
-            return RunState.model_validate(migrated(content))
-        except (ValidationError, LookupError, TypeError):
+            state = RunState.model_validate(migrated(content))
+            state._check_untyped_parts()
+        except (AttributeError, LookupError, TypeError, ValueError):
             raise InputError("this is not the state of a run", path) from None
+        return state
+
+    def _check_untyped_parts(self) -> None:
+        """Use each part whose type allows anything, so that a damaged one fails now."""
+        from_document(document := self.identity.recipe)
+        itemgetter("training", "device", "checkpoint_policy", "export")(document)
+        Footprint(**self.setup.footprint)
+        Precision.model_validate({"compute": self.setup.precision})
+        sum(fields.get("kl", 0) for fields in self.exports.values())
+        self.summary("", {})
 
     def write(self, path: Path) -> None:
         write_json(path, {"format_version": FORMAT_VERSION, **self.model_dump()})
@@ -116,13 +132,15 @@ class RunState(BaseModel):
             "planned_bytes": sum(self.setup.footprint.values()),
         }
 
-    def gates(self, recipe: Recipe) -> dict[str, Gate]:
-        metrics = self.metrics()
-        gates = {name: Gate(metrics[name], x.min, x.max) for name, x in recipe.gates.items()}
-        limited = (export for export in recipe.export if export.max_kl is not None)
-        return gates | {
-            f"{x.type}.kl": Gate(self.exports[x.type]["kl"], max=x.max_kl) for x in limited
+    def gates(self, recipe: Recipe, drafted: Mapping[str, dict[str, Any]]) -> dict[str, Gate]:
+        """The recipe's gates, and the `max_kl` of each export that is written or `drafted`."""
+        metrics, exports = self.metrics(), {**self.exports, **drafted}
+        gates = {
+            name: Gate(metrics.get(name, math.nan), x.min, x.max)
+            for name, x in recipe.gates.items()
         }
+        limited = (x for x in recipe.export if x.max_kl is not None and x.type in exports)
+        return gates | {f"{x.type}.kl": Gate(exports[x.type]["kl"], max=x.max_kl) for x in limited}
 
     def summary(self, status: str, gates: dict[str, Gate]) -> dict[str, Any]:
         best = self.progress.best

@@ -1,21 +1,22 @@
-"""The leader's part of a run that holds the model: its progress, checkpoints and result."""
+"""The part of a run that holds the model. Only the leader shows progress and saves anything."""
 
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from engine.errors import InputError, RunError
-from engine.formats.weights import reoriented
+from engine.formats.files import written_aside
+from engine.formats.weights import NotFiniteError, reoriented
 from engine.signals import uninterrupted
-from engine.train.loop import EvalRecord, NotFiniteError, StepRecord
+from engine.train.loop import DivergedError, EvalRecord, StepRecord
 from engine.train.rewards import RewardError
 from entrenar_cli.data_notes import places
 from entrenar_cli.progress import progress
 from entrenar_cli.recipe.task import STEP_METRICS
+from entrenar_cli.run.divergence import require_trained, return_to_last_good
 from entrenar_cli.run.folder import RunFolder
+from entrenar_cli.run.inventory import is_sound_text
 from entrenar_cli.run.learning import Learning
 from entrenar_cli.run.state import Sample
 from entrenar_cli.self_check import warn_of_fallbacks
@@ -27,6 +28,20 @@ EVEN_STEPS = 10  # in a row, whose rewards tell no answer from another, before t
 
 def _listed(scores: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {x:z.4f}" for name, x in scores.items())
+
+
+def follow(learning: Learning, after_step: Callable[[], None]) -> None:
+    """A follower's whole part. What the leader saves, it asks for."""
+    try:
+        for record in learning.loop(log=lambda record: None):
+            if isinstance(record, StepRecord):
+                after_step()
+        learning.return_to_best()
+        require_trained(learning, None)
+    except DivergedError:
+        return_to_last_good(learning, None)
+        raise
+    learning.measure()
 
 
 class Training:
@@ -45,7 +60,7 @@ class Training:
             self._note_fallbacks()
             self._train(after_step)
             self._conclude()
-        except NotFiniteError as error:
+        except DivergedError as error:
             raise self._diverged(error) from None
         except (KeyboardInterrupt, RewardError):
             self._checkpoint()
@@ -108,15 +123,20 @@ class Training:
         self._note_peak()
         state.loss_scale = (scaler.scale, scaler.streak) if scaler else None
         tensors = {kind: reoriented(x, self.slots) for kind, x in self.trainer.state().items()}
+        if not self.job.recipe.lora:
+            del tensors["weights"]  # which its model has
         keep = self.job.recipe.training.keep
-        self.folder.checkpoints.save(
-            step,
-            state.model_dump(),
-            tensors,
-            self.job.objective.memory,
-            [self.folder.metrics],
-            keep,
-        )
+        # Weights that are not finite displace no checkpoint. The next loss will end the run.
+        with suppress(NotFiniteError):
+            self.folder.checkpoints.save(
+                step,
+                state.model_dump(),
+                tensors,
+                self.job.objective.memory,
+                [self.folder.metrics],
+                lambda draft: self._save(draft / self.folder.result.name),
+                keep,
+            )
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def _note_peak(self) -> None:
@@ -132,7 +152,8 @@ class Training:
     def _conclude(self) -> None:
         """Saves the result and measures it. The trainer's weights are ruined."""
         self.learning.return_to_best()
-        self._save(self.folder.result)
+        require_trained(self.learning, self.folder.checkpoints)
+        self._save_result()
         self.learning.measure()
         if self.job.questions:
             with suppress(RunError):  # an answer that is not finite costs only the report's samples
@@ -145,9 +166,8 @@ class Training:
             self.learning.answering,
             self.job.encoder.tokenizer.decode,
         )
-        after, model = answering.samples(self.terminal), answering.model
-        base = job.tuning.base_weights()
-        self.trainer.load(job.tuning.first_values(model, self.slots, base, self.trainer.seed))
+        after = answering.samples(self.terminal)
+        self.trainer.load(self.learning.first_values())
         rows = zip(job.questions, answering.samples(self.terminal), after, strict=False)
         return [
             Sample(prompt=decode(ids, markers=True), expected=answer or "", before=old, after=new)
@@ -155,26 +175,24 @@ class Training:
         ]
 
     def _save(self, folder: Path) -> None:
-        if not self.state.progress.updates:
-            advice = "lower precision.initial_scale, or use bf16"
-            raise RunError(f"every step overflowed, so nothing was learnt; {advice}")
-        values = self.trainer.state()["weights"]
-        if not all(np.isfinite(x).all() for name in values.forms for x in values.pieces(name)):
-            raise RunError("the weights are no longer finite; try a lower optimizer.lr")
-        self.job.tuning.save(folder, values, self.slots, self._base)
+        self.job.tuning.save(folder, self.trainer.state()["weights"], self.slots, self._base)
 
-    def _diverged(self, error: NotFiniteError) -> RunError:
-        """Saves the last good weights, and says what happened."""
-        folder, has_learnt = self.folder, self.state.progress.updates
+    def _save_result(self) -> None:
+        """One that is there already is this run's own, and is repaired."""
+        with written_aside(self.folder.result, keeps=is_sound_text) as draft:
+            self._save(draft)
+
+    def _diverged(self, error: DivergedError) -> RunError:
+        """Saves the best or the last good weights, and says what happened."""
+        folder, done = self.folder, self.state.progress
         rows = sorted(error.examples, key=lambda example: (example.file, example.line))
-        causes = ["optimizer.lr is too high" if has_learnt else "the model's weights are damaged"]
+        causes = ["optimizer.lr is too high" if done.updates else "the model's weights are damaged"]
         causes += ["activations are too large for fp16"] if self.trainer.scaler else []
-        message = (
-            f"{error.message}, whose rows are in {places(rows)}. Perhaps {' or '.join(causes)}."
-        )
-        with suppress(RunError):
-            self._save(folder.last_good)
-            message += (
-                f" The {folder.result.name} as of step {error.step - 1} is in {folder.last_good}"
-            )
-        return RunError(message, rows[0].file)
+        message = error.message + (f", whose rows are in {places(rows)}" if rows else "")
+        message += f". Perhaps {' or '.join(causes)}."
+        if (step := return_to_last_good(self.learning, folder.checkpoints)) is not None:
+            place, best = (folder.result, "best ") if done.best else (folder.last_good, "")
+            with suppress(NotFiniteError):
+                self._save(place)
+                message += f" The {best}{folder.result.name} as of step {step} is in {place}"
+        return RunError(message, rows[0].file if rows else None)

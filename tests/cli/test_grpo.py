@@ -104,7 +104,7 @@ def test_equal_rewards_change_nothing(entrenar, job, tiny_adapter, value):
     outcome = entrenar(
         "train", job({"num_generations": 3}, code, lora={"init_from": str(tiny_adapter)})
     )
-    assert (outcome.status, "earned the same reward" in outcome.err) == (0, True)
+    assert (outcome.status, "nothing was learnt" in outcome.err) == (1, True)
     assert {(x["loss"], x["grad_norm"], x["computed_tokens"]) for x in metrics("runs/job")} == {
         (0, 0, 0)
     }

@@ -25,7 +25,7 @@ ROWS = [{"prompt": "red", "completion": "año 7"}, {"prompt": "blue", "completio
 VAL = {"val": "rows.jsonl"}
 
 
-def test_a_failed_gate_says_by_how_much_and_leaves_the_outputs(entrenar, recipe):
+def test_a_failed_gate_says_by_how_much_and_leaves_the_result(entrenar, recipe):
     gates = {"eval_loss": {"max": 1}, "steps": {"min": 2, "max": 2}, "loss": {"min": 100}}
     outcome = entrenar("train", recipe(data=VAL, gates=gates, export=["merged"]), "--json")
     result = json.loads(outcome.out)
@@ -35,7 +35,7 @@ def test_a_failed_gate_says_by_how_much_and_leaves_the_outputs(entrenar, recipe)
     assert result["gates"]["eval_loss"] == {"value": loss, "min": None, "max": 1, "passed": False}
     assert [x["passed"] for x in result["gates"].values()] == [False, True, False]
     assert result == summary("runs/job") | {"error": result["error"]}
-    assert all(Path("runs/job", x).exists() for x in ("adapter", "model", "report.html"))
+    assert all(Path("runs/job", x).exists() for x in ("adapter", "report.html"))
     assert not Gate(float("nan"), min=0).passed | Gate(float("nan"), max=0).passed
 
 

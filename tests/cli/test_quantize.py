@@ -245,6 +245,7 @@ def test_a_recipe_exports_and_a_new_run_replaces_its_exports(entrenar, recipe, r
         "completed",
         False,
     )
+    entrenar.json("train", job, "--resume", "--set", "export=[q4_0, f16]")
     assert sorted(x.name for x in Path("runs/job").glob("model*") if x.suffix != ".Modelfile") == [
         "model-f16.gguf",
         "model-q4_0.gguf",

@@ -8,8 +8,9 @@ from functools import cache, partial
 from typing import Literal, TypeAlias
 
 from engine.data.answer_spans import Span, answer_spans
+from engine.data.masks import SEGMENTS, TRAIN
 from engine.data.message_forms import MessageForms, with_texts
-from engine.data.messages import TRAIN, Message, parts_of, text_of
+from engine.data.messages import Message, text_of
 from engine.data.rendered import OTHER_TEMPLATE, Rendered
 from engine.data.rows import Conversation
 from engine.data.special_tokens import SpecialTokens
@@ -67,7 +68,7 @@ class ConversationEncoder:
         self._note_doubts(rendered, ids)
         turns = _trained_turns(written, train_on)
         if train_on == "all":  # only what is masked has to be found
-            turns = [i for i, x in enumerate(written.messages) if _is_masked(x)]
+            turns = [i for i, x in enumerate(written.messages) if TRAIN in x or SEGMENTS in x]
         tokens, trained = _Tokens(ids, offsets, self.tokenizer), [train_on == "all"] * len(ids)
         spans = answer_spans(self.template, row, turns, rendered.text) if turns else []
         ends_turn = cache(partial(self._ends_turn, row, turns[0] if turns else 0))
@@ -171,10 +172,6 @@ def _trained_turns(row: Conversation, train_on: TrainOn) -> list[int]:
     return turns
 
 
-def _is_masked(message: Message) -> bool:
-    return not all(x.get(TRAIN, True) for x in (message, *parts_of(message)))
-
-
 def _require_answer(message: Message, turn: int, answer: str) -> None:
     calls = Counter(function_names(message.get("tool_calls")))
     if any(answer.count(name) < count for name, count in calls.items()):
@@ -186,12 +183,12 @@ def _require_answer(message: Message, turn: int, answer: str) -> None:
 
 def _masked_parts(message: Message, turn: int, span: Span, text: str) -> Iterator[tuple[int, int]]:
     """Yield the characters of each part of an answer that is not trained."""
-    if isinstance(message["content"], str) or not _is_masked(message):
+    if SEGMENTS not in message:
         return
     end = max(span.start, text.rfind(text_of(message).strip(), span.start, span.end))
-    for part in message["content"]:
-        if (start := text.find(words := part["text"].strip(), end, span.end)) < 0:
+    for part, is_trained in message[SEGMENTS]:
+        if (start := text.find(words := part.strip(), end, span.end)) < 0:
             raise InputError(f"the chat template changes message {turn}, so its masks cannot apply")
         end = start + len(words)
-        if not part.get(TRAIN, True):
+        if not is_trained:
             yield start, end

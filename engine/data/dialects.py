@@ -25,6 +25,7 @@ class Dialect:
     tool_keys: Mapping[str, str] = field(default_factory=dict)
     # Flags of a message or a part, with the value that has it trained.
     masks: Mapping[str, bool] = field(default_factory=dict)
+    character_masks: tuple[str, ...] = ()  # keys of a message, for ranges of its text
     wrappers: tuple[str, ...] = ()  # keys that only enclose a request, a text or tools
     metadata: tuple[str, ...] = ()  # keys of a message or a part that no model is meant to see
 
@@ -77,7 +78,10 @@ DIALECTS = {
         },
         metadata=("markdown",),
     ),
-    "Axolotl": Dialect(masks={"train": True, "training": True, "trainable": True}),
+    "Axolotl": Dialect(
+        masks={"train": True, "training": True, "trainable": True},
+        character_masks=("train_detail", "training_detail"),
+    ),
     "torchtune": Dialect(roles={"ipython": "tool"}, masks={"masked": False}, metadata=("eot",)),
     "ms-swift": Dialect(
         fields={"rejected_response": "rejected"},
@@ -103,10 +107,13 @@ def _merged(table: str) -> dict[str, Any]:
     return {key: x for dialect in DIALECTS.values() for key, x in getattr(dialect, table).items()}
 
 
+def _joined(names: str) -> set[str]:
+    return {name for dialect in DIALECTS.values() for name in getattr(dialect, names)}
+
+
 FIELD_NAMES, KEY_NAMES, ROLE_NAMES = _merged("fields"), _merged("keys"), _merged("roles")
 PART_KINDS, TOOL_KEYS, MASKS = _merged("parts"), _merged("tool_keys"), _merged("masks")
-WRAPPERS = {key for dialect in DIALECTS.values() for key in dialect.wrappers}
-METADATA = {key for dialect in DIALECTS.values() for key in dialect.metadata}
+CHARACTER_MASKS, WRAPPERS, METADATA = map(_joined, ("character_masks", "wrappers", "metadata"))
 
 
 def is_message(value: Any) -> bool:

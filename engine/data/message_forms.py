@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
-from engine.data.messages import REASONING, REASONING_KEYS, THINK_BLOCK, Message, Parts, text_of
+from engine.data.messages import REASONING_KEYS, THINK_BLOCK, Message, text_of
+from engine.data.parts import REASONING, Parts
 from engine.data.rows import Conversation
 from engine.data.template import PROBE, ChatTemplate
 from engine.data.values import Fields, JsonObject

@@ -5,7 +5,8 @@ import re
 from collections import Counter
 from functools import cached_property
 
-from engine.data.messages import OUR_KEYS, REASONING, Message, text_of
+from engine.data.messages import OUR_KEYS, Message, text_of
+from engine.data.parts import REASONING
 from engine.data.rows import Conversation
 from engine.data.template import ChatTemplate
 from engine.data.tools import function_names
@@ -50,16 +51,14 @@ class Rendered:
                 problem = (
                     f"the chat template has no variable '{name}' for chat_template_kwargs to set"
                 )
-                raise InputError(
-                    f"{problem}; {OTHER_TEMPLATE}, or, {ignoring('chat_template_kwargs')}"
-                )
+                raise InputError(f"{problem}; {OTHER_TEMPLATE}; {ignoring('chat_template_kwargs')}")
 
     def _require_tools(self) -> None:
         messages, tools = self.row.messages, self.row.tools
         if tools and self.text == self.template.render(
             messages, None, self.row.variables, open_answer=self.open_answer
         ):
-            advice = f"{OTHER_TEMPLATE}; or, if the system prompt has them, {ignoring('tools')}"
+            advice = f"{OTHER_TEMPLATE}; if the system prompt has them, {ignoring('tools')}"
             raise InputError(f"the chat template ignores tools; {advice}")
         calls = Counter(name for x in messages for name in function_names(x.get("tool_calls")))
         for name in (name for name, count in calls.items() if self.text.count(name) < count):
@@ -76,7 +75,7 @@ class Rendered:
                 )
         if not is_earlier and not self._shows(message.get(REASONING, "")):
             problem = f"the chat template leaves out the reasoning of message {turn}"
-            raise InputError(f"{problem}; {OTHER_TEMPLATE}, or, {ignoring(REASONING)}")
+            raise InputError(f"{problem}; {OTHER_TEMPLATE}; {ignoring(REASONING)}")
 
     def _shows_content(self, message: Message, is_earlier: bool) -> bool:
         if isinstance(content := message["content"], str) and content in self.text:

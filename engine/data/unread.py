@@ -38,7 +38,7 @@ FLAG_WORDS = {"loss", "mask", "train", "weight", "skip", "ignore", "keep", "excl
 
 def ignoring(name: str) -> str:
     """Return the advice with which every refusal of a field ends."""
-    return f"to ignore it, set data.columns to {{{name}: null}} (--column {name}=null)"
+    return f"data.columns: {{{name}: null}} or --column {name}=null ignores it"
 
 
 def is_metadata(key: str, value: Any) -> bool:
@@ -46,7 +46,7 @@ def is_metadata(key: str, value: Any) -> bool:
     if key in METADATA or is_empty(value):
         return True
     words = _words(key)
-    if words & FLAG_WORDS:
+    if words & (FLAG_WORDS | MEDIA | {"text", "content", "file"}):
         return False
     return bool(words & METADATA_WORDS) or (
         isinstance(value, int | float) and type(value) is not bool

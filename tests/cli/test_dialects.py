@@ -257,7 +257,10 @@ def test_masked_turns_and_parts_are_not_trained(examples, model, tokenizer, trai
     rows = [
         corrected(**{key: value}) for key, value in (masks | {"train": False, "loss": 0}).items()
     ]
+    detail = {"begin_offset": 5, "end_offset": 8, "train": True}
     rows += [
+        corrected(train_detail=[{"begin_offset": 0, "end_offset": 3, "train": False}]),
+        {"messages": [ASK, said("assistant", "Six. Ten. Six.", training_detail=[detail])]},
         turns("When?", parts(("Six.", False), (" Ten.", True))),
         turns("When?", parts(("Six. ", 0), ("Ten.", 1), key="weight")),
         turns("When?", parts(("Ten.", True), (" Six.", False))),
@@ -292,9 +295,10 @@ REFUSED = [
     (
         {"messages": [ASK, ANSWER | {"train_detail": [{"train": False}]}]},
         "train_detail",
-        "nothing reads",
+        "begin_offset",
     ),
     ({"messages": [ASK, ANSWER | {"is_good": False}]}, "is_good", "nothing reads"),
+    ({"messages": [ASK | {"image_url": "a.png"}, ANSWER]}, "image_url", "nothing reads"),
     ({"messages": [ASK, ANSWER | {"keep": 0}]}, "keep", "nothing reads"),
     ({"messages": [ASK | {"attachment": "A table."}, ANSWER]}, "attachment", "nothing reads"),
     (turns("a", [{"type": "text", "text": "b", "hidden": True}]), "hidden", "nothing reads"),

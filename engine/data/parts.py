@@ -1,0 +1,76 @@
+"""The parts of a message's content: text, reasoning, tool calls and their results."""
+
+from typing import Any
+
+from engine.data.dialects import CALL, METADATA, PART_KINDS, WRAPPERS
+from engine.data.masks import take_flag
+from engine.data.tools import renamed
+from engine.data.unread import MEDIA, ignoring, is_metadata
+from engine.data.values import Fields, checked_text
+from engine.errors import InputError
+
+REASONING = "reasoning_content"
+
+
+class Parts(list[Fields]):
+    """A message's content in text parts, which tells it from a tool's result that is a list."""
+
+
+def kind_and_body(part: Fields, place: str) -> tuple[str | None, Any]:
+    """Return a part's kind, by its `type` or else its key, and what it holds. None: metadata."""
+    if not part:
+        raise InputError(f"{place} must be a string, or a list of parts")
+    if "type" in part:
+        name, body = str(part["type"]), {key: x for key, x in part.items() if key != "type"}
+    elif "tool_calls" in part:  # as Vertex's function_call has been renamed
+        return CALL, part["tool_calls"]
+    elif not (names := [key for key in part if key not in METADATA]):
+        return None, None
+    else:
+        name = next((key for key in names if key in PART_KINDS), names[0])
+        body = part if name == "text" else part[name]
+    if name not in PART_KINDS:
+        raise InputError(f"{place} has a part of type '{name}'; only text can be trained")
+    if not isinstance(body, dict):
+        raise InputError(f"{place} has a part whose {name} is not an object")
+    return "reasoning" if body.pop("thought", False) else PART_KINDS[name], body
+
+
+def text_and_flag(body: Fields, role: str, place: str) -> list[Any]:
+    """Return the text of a part, and whether it is trained."""
+    body = dict(next((x for key, x in body.items() if _encloses(key, x)), body))
+    key = next((x for x in ("text", "content", REASONING) if x in body), "text")
+    found = [checked_text(body.pop(key, None), f"{place}.text"), take_flag(body, role, place)]
+    for key in (key for key, value in body.items() if not is_metadata(key, value)):
+        raise InputError(f"{place} has a part with '{key}', which nothing reads; {ignoring(key)}")
+    return found
+
+
+def _encloses(key: str, value: Any) -> bool:
+    return key.lower() in WRAPPERS and isinstance(value, dict)
+
+
+def as_tool_message(body: Fields) -> Fields:
+    """Return the message that a tool's result, given as a part, stands for."""
+    message = {"role": "tool", "content": ""} | renamed(body)
+    if "id" in message:
+        message["tool_call_id"] = message.pop("id")
+    match message["content"]:
+        case [{"json": data}]:
+            message["content"] = data
+    return message
+
+
+def are_parts(result: Any) -> bool:
+    """Whether a tool's result is in parts, and is not its own data."""
+
+    def is_part(item: Any) -> bool:
+        match item:
+            case {"type": str(kind)} if kind in MEDIA:
+                return True
+            case {"text": str()}:
+                is_text = PART_KINDS.get(str(item.get("type", "text"))) == "text"
+                return is_text and item.keys() <= {"type", "text", *METADATA}
+        return False
+
+    return isinstance(result, list) and bool(result) and all(map(is_part, result))

@@ -6,14 +6,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from engine.errors import InputError, described, placed
 from engine.formats import data_files
 from engine.formats.data_files import Splits
 from engine.formats.hub import HubRepo
 
-CARD, SETTINGS = "README.md", ".huggingface.yaml"  # the second overrides the first's front matter
+CARD, SETTINGS = "README.md", ".huggingface.yaml"
 
 
 class HubData(NamedTuple):
@@ -64,18 +62,13 @@ class HubData(NamedTuple):
                 splits = _declared_splits(files, globs)
             else:
                 splits = data_files.inferred_splits(files)
-        except (yaml.YAMLError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(f"the configs in its {CARD} are damaged: {described(error)}") from None
         return {name: [folder + x for x in found] for name, found in splits.items()}
 
     def _config(self, subset: str | None) -> dict[str, Any]:
         """A subset's entry in the card's `configs`. Without those, a subset is a top folder."""
-        from huggingface_hub import metadata_load
-
-        card = (CARD in self.repo.sizes and metadata_load(self.fetch(CARD))) or {}
-        if SETTINGS in self.repo.sizes:
-            card |= yaml.safe_load(self.fetch(SETTINGS).read_bytes()) or {}
-        configs = {str(x["config_name"]): x for x in card.get("configs") or []}
+        configs = {str(x["config_name"]): x for x in self._metadata().get("configs") or []}
         if not configs:
             folders = sorted(x.partition("/")[0] for x in self.repo.sizes if "/" in x)
             configs = {"default": {}} | {x: {"data_dir": x} for x in folders if x != "default"}
@@ -86,6 +79,20 @@ class HubData(NamedTuple):
         if subset in (None, "default") and len(defaults) == 1:
             return dict(defaults[0])
         raise InputError(f"set subset to one of: {', '.join(configs)}")
+
+    def _metadata(self) -> dict[str, Any]:
+        """The card's front matter, with what the settings file replaces of it."""
+        from huggingface_hub import RepoCard
+
+        metadata: dict[str, Any] = {}
+        for file in filter(self.repo.sizes.__contains__, (CARD, SETTINGS)):
+            text = self.fetch(file).read_text(encoding="utf-8", errors="replace")
+            text = text if file == CARD else f"---\n{text.removeprefix('---')}\n---\n"
+            try:
+                metadata |= RepoCard(text).data.to_dict() if text.lstrip().startswith("---") else {}
+            except Exception as error:  # YAML's own among them
+                raise InputError(f"its {file} is damaged: {described(error)}") from None
+        return metadata
 
 
 def _declared_splits(files: list[str], entries: Any) -> Splits:

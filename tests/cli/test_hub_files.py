@@ -128,3 +128,6 @@ def test_subsets_are_a_cards_configs_or_else_top_folders(tmp_path):
     assert data.select(None, "train") == ["de/train.jsonl"]
     with pytest.raises(InputError, match="are damaged"):
         repository(tmp_path, files, [{"config_name": "a", "data_files": 3}]).select(None, "train")
+    (tmp_path / "README.md").write_text("---\nconfigs: [\n---\n")
+    with pytest.raises(InputError, match=r"README\.md is damaged"):
+        data.select(None, "train")

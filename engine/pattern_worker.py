@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 
-SECONDS = 2.0  # of processor time, for one request or a streak of slow ones
+SECONDS = 1.0  # of processor time, for one request or a streak of slow ones
 SECONDS_REGAINED = 0.01  # with each request
 MOST_BYTES = 512 << 20
 

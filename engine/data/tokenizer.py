@@ -12,7 +12,7 @@ from engine.formats.tokenizer import SavedTokenizer
 
 class Tokenizer:
     def __init__(self, saved: SavedTokenizer, day: date | None = None):
-        definition = saved.definition
+        definition, self._file = saved.definition, saved.file
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing narrower
@@ -45,6 +45,11 @@ class Tokenizer:
             encoding = self._tokenizer.encode(text, add_special_tokens=False)
         except Exception as error:
             raise InputError(f"the text cannot be tokenised: {error}") from None
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # which cannot be imported
+                raise
+            # Such as when one of its patterns reaches the library's limit on backtracking.
+            raise InputError(f"this tokenizer fails on a text: {error}", self._file) from None
         return encoding.ids, encoding.offsets
 
     def id_of(self, text: str) -> int | None:

@@ -63,3 +63,12 @@ def test_an_adapters_patterns(entrenar, tiny_adapter, key):
     file.write_text(json.dumps(json.loads(file.read_text()) | {key: value}))
     error = entrenar.refusal("generate", "adapter", "red")
     assert ("takes more than" in error["message"], "adapter" in error["file"]) == (True, True)
+
+
+def test_a_tokenizers_pattern(entrenar, recipe, tiny):
+    file = Path(shutil.copytree(tiny, "model"), "tokenizer.json")
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    split["pattern"] = {"Regex": r"(a*)*\1c"}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"pre_tokenizer": split}))
+    job = recipe([{"text": BAIT + "c"}] * 200, model="model")
+    assert entrenar.refusal("validate", job)["file"] == str(file.absolute())

@@ -102,6 +102,12 @@ class Trainer:
         self._discard()
         weights.write(moments, lambda name: map(np.zeros_like, values.pieces(name)), self.backend)
 
+    def weight(self, name: str) -> HostArray:
+        return self.graphs.weights.slots[name].weight.numpy()
+
+    def set_weight(self, name: str, values: HostArray) -> None:
+        self.graphs.weights.load(lambda x: [values] * (x == name), self.backend, self.team.rank)
+
     def remember_start(self, values: Callable[[], Weights]) -> None:
         """Once it is loaded: the weights that the run began with, if the objective needs them."""
         if flats := self._planner.start:

@@ -86,6 +86,10 @@ def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
             yield f"data {source.hub}@{source.revision or 'main'}", source, "revision"
     if isinstance(template := data.chat_template, TemplateFrom):
         yield f"model {template.model}@{template.revision}", template, "revision"
+    yield f"standardize {recipe.task.standardize}", recipe.task, "standardize"
+    if recipe.training.best_metric == "exact_match":  # which then decides what weights are kept
+        is_set = "max_new_tokens" in recipe.eval.model_fields_set
+        yield f"max_new_tokens {'set' if is_set else 'auto'}", recipe.eval, "max_new_tokens"
     yield f"date {data.date}", data, "date"
     yield f"split {data.split_by}", data, "split_by"
     yield f"special tokens {data.special_tokens}", data, "special_tokens"

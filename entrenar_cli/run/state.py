@@ -67,7 +67,7 @@ class Identity(BaseModel):
     """What a run is of."""
 
     recipe: dict[str, Any]  # as in its recipe.yaml
-    pins: dict[str, str]  # see `resuming.pinnable`
+    pins: dict[str, str | bool | int]  # see `resuming.pinnable`
     fingerprints: dict[str, str]
     revisions: dict[str, str]
     data_hashes: dict[str, str]

@@ -88,8 +88,10 @@ class HubData(NamedTuple):
         for file in filter(self.repo.sizes.__contains__, (CARD, SETTINGS)):
             text = self.fetch(file).read_text(encoding="utf-8", errors="replace")
             text = text if file == CARD else f"---\n{text.removeprefix('---')}\n---\n"
+            if not text.lstrip().startswith("---"):
+                continue
             try:
-                metadata |= RepoCard(text).data.to_dict() if text.lstrip().startswith("---") else {}
+                metadata |= RepoCard(text).data.to_dict()  # type: ignore[no-untyped-call]
             except Exception as error:  # YAML's own among them
                 raise InputError(f"its {file} is damaged: {described(error)}") from None
         return metadata

@@ -102,7 +102,7 @@ def _read(folder: Path, weights: Path) -> SavedAdapter:
 
 def _our_names(file: TensorFiles, path: Path) -> dict[str, str]:
     """Without the copies that PEFT's wrappers leave, and the untrained layers of a vision tower."""
-    names = {}
+    names: dict[str, str] = {}
     for key in file.forms:
         name = re.sub(r"(\.token_adapter)?\.base_layer", "", key.removeprefix(PREFIX))
         name = IN_MEMORY_ONLY.sub("", name)

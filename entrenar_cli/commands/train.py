@@ -33,6 +33,8 @@ from entrenar_cli.self_check import disable_wrong_kernels, warn_of_fallbacks
 from entrenar_cli.stopping import deadline
 from entrenar_cli.terminal import Terminal, counted
 
+DRY_RUN = "train --dry-run"
+
 
 class Flags(NamedTuple):
     resume: bool
@@ -43,7 +45,7 @@ class Flags(NamedTuple):
 
     @property
     def purpose(self) -> str:
-        return "train --dry-run" if self.dry_run else "train"
+        return DRY_RUN if self.dry_run else "train"
 
 
 def run(loaded: LoadedRecipe, flags: Flags, team: Team, terminal: Terminal) -> None:
@@ -79,7 +81,7 @@ def _lead(
         if flags.dry_run:
             if earlier:  # otherwise it needs no weights
                 _identified(job, recipe, earlier, folder, terminal)
-            job.warn_of_weights(terminal)
+            job.files.require_weights()
             memory = room_for_each(backend, flags.ranks // team.size)
             with collector_paused():
                 return report(Fitting(job, backend, memory, flags.ranks), False, terminal)
@@ -124,7 +126,7 @@ def warm(loaded: LoadedRecipe, team: Team, terminal: Terminal) -> None:
 
 def _run_each_program(fitting: Fitting, team: Team, terminal: Terminal) -> None:
     job, backend = fitting.job, fitting.backend
-    trainer = load_trainer(fitting, None, team, terminal)
+    trainer = load_trainer(fitting, None, team)
     objective, rows = job.objective, list(job.train.examples[: job.recipe.training.batch_size])
     val = job.val.examples[: 2 * team.size] if job.val else []
     list(objective.preparation(trainer, [rows], val) or ())
@@ -160,6 +162,11 @@ def _prepared(
     with origins.blaming("precision"):
         name = dtypes.NAMES[backend.precision(pinned.precision.compute, job.config.overflows_fp16)]
     job.recipe.precision = pinned.precision.model_copy(update={"compute": name})
+    with team.one_per_machine_first():
+        if not job.has_read_weights and purpose != DRY_RUN:
+            with collector_paused():  # a model that cannot fit is not downloaded
+                Fitting(job, backend, backend.available_bytes(), team.size).require_fit(terminal)
+            job = job.with_untrained_tokens(terminal)
     require_alike(job, backend, purpose, team)
     return job, earlier
 

@@ -1,4 +1,4 @@
-"""A recipe checked against its model and data: all that can be known without weights."""
+"""A recipe checked against its model and data, before the model is loaded."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from engine.data.labels import Labels, Problem
 from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
-from engine.formats.weights import Weights
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import DecoderConfig
 from engine.models.loading import skeleton
@@ -53,6 +52,7 @@ class Job:
     schedule: Schedule
     policy: Policy | Budget | None  # None: auto
     origins: Origins
+    has_read_weights: bool = False  # see `with_untrained_tokens`
 
     @property
     def files(self) -> ModelFiles:
@@ -121,19 +121,13 @@ class Job:
         may_train, used = self.recipe.model.chat_setup == "auto", self.train.token_ids
         tuning = replace(self.tuning, start=self.tuning.start.settled())
         tuning = with_untrained_tokens(tuning, self.encoder, used, may_train, terminal)
-        return replace(self, tuning=tuning)
+        return replace(self, tuning=tuning, has_read_weights=True)
 
     def open_result(self, folder: Path) -> Checkpoint:
         """An adapter is put on this job's base, which may have moved since it was saved."""
         saved = SavedAdapter.find(ModelFiles.open(str(folder)))
         has_moved = saved and saved.base != self.files.name
         return Checkpoint.open(str(folder), self.files.name if has_moved else None)
-
-    def warn_of_weights(self, terminal: Terminal) -> None:
-        self.files.require_weights()
-
-    def warn_of_untrained(self, weights: Weights, terminal: Terminal) -> None:
-        pass
 
 
 def _tuning(recipe: Recipe, origins: Origins, terminal: Terminal) -> tuple[Tuning, TokenizerSetup]:

@@ -26,9 +26,7 @@ from entrenar_cli.run.state import RunState
 from entrenar_cli.terminal import Terminal
 
 
-def load_trainer(
-    fitting: Fitting, snapshot: Snapshot | None, team: Team, terminal: Terminal
-) -> Trainer:
+def load_trainer(fitting: Fitting, snapshot: Snapshot | None, team: Team) -> Trainer:
     """Only the leader reads the snapshot."""
     job = fitting.job
     trainer = Trainer(
@@ -36,7 +34,6 @@ def load_trainer(
     )
     with team.one_per_machine_first():
         weights = job.tuning.base_weights()
-    job.warn_of_untrained(weights, terminal)
     load_weights(fitting.model, weights, fitting.backend)
     first_values = partial(
         job.tuning.first_values, fitting.model, fitting.slots, weights, trainer.seed
@@ -85,7 +82,7 @@ class Learning:
         self.job, self.slots, self.terminal = fitting.job, fitting.slots, terminal
         self._fitting = fitting
         self.state = state = team.told(lambda: cast(RunState, state))
-        self.trainer = trainer = load_trainer(fitting, snapshot, team, terminal)
+        self.trainer = trainer = load_trainer(fitting, snapshot, team)
         self._set_loss_scale(state.loss_scale)
         self.answering = Answering(self.job, fitting.model, fitting.backend, trainer.arena, team)
         team.meet()  # so that no run is replaced by one that a rank cannot load

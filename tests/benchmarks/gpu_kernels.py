@@ -63,7 +63,7 @@ def breakdown(fitting, mark, milliseconds):
         return lambda: marked(work) if step == 3 else replay()
 
     backend.record = recording
-    trainer, job = load_trainer(fitting, None, ALONE, QUIET), fitting.job
+    trainer, job = load_trainer(fitting, None, ALONE), fitting.job
     rows = list(job.train.examples[: job.recipe.training.batch_size])
     for step in (1, 2, 3):
         prepared = trainer.prepare(step, job.objective.lesson(trainer, step, rows))

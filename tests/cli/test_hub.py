@@ -11,6 +11,7 @@ import pyarrow
 import pytest
 import yaml
 from pyarrow import parquet
+from safetensors.numpy import load_file, save_file
 
 from tests.support import hub, models
 
@@ -62,7 +63,12 @@ def online(server, tmp_path):
 def test_a_machines_ranks_download_each_file_once(online, server, recipe, tmp_path):
     job = recipe(model="org/gated", data={"train": {"hub": "org/rows", "subset": "other"}})
     variables = {"HF_TOKEN": "secret", "ENTRENAR_CACHE": str(tmp_path / "cache")}
+    weights = load_file(file := tmp_path / "hub/org/gated/model.safetensors")
+    weights["model.embed_tokens.weight"][1] = 0  # an untrained token, which only they can show
+    save_file(weights, file)
     assert online("train", job, "--ranks", 2, **variables)["ranks"] == 2
+    config = json.loads((tmp_path / "runs/job/adapter/adapter_config.json").read_text())
+    assert config["trainable_token_indices"]["model.embed_tokens"] == [1]
     assert {server.downloads[x] for x in ("model.safetensors", "config.json", "other.csv")} == {1}
 
 

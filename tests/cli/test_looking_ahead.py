@@ -29,7 +29,7 @@ def test_a_loop_that_is_left_goes_on_with_the_step_that_it_had_prepared(recipe):
     job = recipe(rows, data={"shuffle": False}, training={"batch_size": 1})
     fitting = gpu_kernels.fitted(job, open_device("cpu"), None)
     trainer, examples = (
-        load_trainer(fitting, None, ALONE, gpu_kernels.QUIET),
+        load_trainer(fitting, None, ALONE),
         fitting.job.train.examples,
     )
     loop = Loop(trainer, fitting.job.schedule, batches(examples, 1, None), lambda record: None)

@@ -24,6 +24,7 @@ from engine.quantize.gguf_chat import GgufChatMetadata
 from engine.quantize.report import Written
 from engine.runtime.devices import open_device
 from engine.runtime.offload import Offload
+from entrenar_cli.choices import DataFlags
 from entrenar_cli.gates import Gate, all_passed, conclude
 from entrenar_cli.out_of_memory import advising, flag_remedies
 from entrenar_cli.outputs import check_file, check_model_folder
@@ -42,7 +43,7 @@ class Flags(NamedTuple):
     calibrate: Path | None
     eval: Path | None
     max_kl: float | None
-    columns: list[str]
+    data_flags: DataFlags
     device: str
     precision: str
 
@@ -93,7 +94,7 @@ def _examples(
     from engine.data.shapes import Wanted  # a plain conversion starts sooner without these
     from entrenar_cli.reading import Reading
 
-    reading = Reading.of(flags.model, model.encoder(), path, flags.columns)
+    reading = Reading.of(flags.model, model.encoder(), path, flags.data_flags)
     return reading.dataset(
         path, terminal, Wanted.TEXTS if model.config.labels else Wanted.MEASURES
     ).examples

@@ -14,6 +14,7 @@ from engine.nn.lora import LoraSettings, first_ending
 from engine.nn.tables import Embedding, tables
 from entrenar_cli.recipe.origins import Origins
 from entrenar_cli.recipe.schema import Lora
+from entrenar_cli.run.migration import adapter_of_format_1
 from entrenar_cli.terminal import Terminal
 
 # The keys that decide an adapter's shape, with their fields of LoraSettings.
@@ -27,11 +28,11 @@ def earlier_adapter(section: Lora, origins: Origins) -> SavedAdapter | None:
     if section.init_from is None:
         return None
     files = ModelFiles.open(section.init_from)
-    if adapter := SavedAdapter.find(files):
+    if adapter := SavedAdapter.find(files) or adapter_of_format_1(files.folder):
         return adapter
     if (files.folder / "last-good").exists():
         raise origins.error("lora.init_from", "that run diverged; name its last-good folder")
-    message = "lora.init_from is neither a PEFT adapter nor a run with one"
+    message = "lora.init_from is neither a PEFT adapter nor a run or checkpoint with one"
     raise origins.error("lora.init_from", message)
 
 

@@ -120,6 +120,8 @@ class Learning:
             state = team.told(lambda: RunState.read(snapshot.folder / STATE))
             done, scale = state.progress, state.loss_scale
             _restore(trainer, snapshot, self.slots)
+        else:
+            self._prepare(self._batches(0))
         trainer.scaler = _scaler(self._fitting)
         self._set_loss_scale(scale)
         loop = Loop(

@@ -100,7 +100,7 @@ class Terminal:
 
     def say(self, *lines: str) -> None:
         if not self.quiet:
-            _note("\n".join(lines))
+            _note("\n".join(map(one_line, lines)))
 
     def warn(self, text: str) -> None:
         _note(f"warning: {one_line(text)}")

@@ -278,13 +278,13 @@ def _announce(fitting: Fitting, terminal: Terminal) -> None:
     if lora := job.tuning.settings:
         kind = f"{'dora' if lora.dora else 'lora'}   rank {lora.rank}, alpha {lora.alpha:g},"
     terminal.say(
-        f"{kind} {trainable:,} trainable weights\n"
+        f"{kind} {trainable:,} trainable weights",
         f"steps  {job.schedule.steps:,} of {counted(recipe.training.batch_size, 'row')}, "
         f"{recipe.optimizer.name}, lr {job.schedule.peak:g} {job.schedule.kind}, "
-        f"{counted(job.schedule.warmup, 'warm-up step')}\n"
-        f"prefix {fitting.describe_sharing()}\n"
-        f"device {fitting.backend.title}, {dtypes.NAMES[fitting.model.dtype]}{base}\n"
-        f"memory {fitting.describe()}"
+        f"{counted(job.schedule.warmup, 'warm-up step')}",
+        f"prefix {fitting.describe_sharing()}",
+        f"device {fitting.backend.title}, {dtypes.NAMES[fitting.model.dtype]}{base}",
+        f"memory {fitting.describe()}",
     )
     if fitting.ranks > 1:
         terminal.say(f"ranks  {fitting.describe_ranks()}")

@@ -1,0 +1,30 @@
+"""Users' text stays text in what the commands print."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.support.runs import COMMAND
+
+
+def test_an_encoding_that_lacks_characters(recipe):
+    job = recipe([{"prompt": "é 猫", "completion": "cat"}])
+    variables = os.environ | {"PYTHONIOENCODING": "latin-1"}
+    shown = subprocess.check_output([*COMMAND, "validate", job, "--show=1"], env=variables)
+    assert b"\xe9 \\u732b" in shown
+
+
+@pytest.mark.parametrize("line_break", ["\n  ", "\u2028"])
+def test_a_label_forges_no_line(entrenar, recipe, line_break):
+    label = f"a{line_break}error: made up"
+    rows = [{"text": "red", "label": x} for x in (label, label + ".", "b")]
+    outcomes = [
+        entrenar("train", recipe(rows, task="classify")),
+        entrenar("inspect", "runs/job"),
+        entrenar("validate", recipe(rows, task={"name": "classify", "labels": ["b", "c"]})),
+        entrenar("validate", recipe(rows[:2] * 2, task="classify", data={"train": label})),
+    ]
+    for _, out, err in outcomes:
+        assert "made up" in out + err or "should be a path" in err
+        assert not any(x.strip().startswith("error: made") for x in (out + err).splitlines())

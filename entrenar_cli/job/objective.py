@@ -19,6 +19,7 @@ from engine.train.objectives.grpo import Grpo
 from engine.train.objectives.orpo import Orpo
 from engine.train.objectives.sft import Sft
 from engine.train.objectives.simpo import Simpo
+from entrenar_cli.job.regression import standardized_regression
 from entrenar_cli.labelling import prediction
 from entrenar_cli.recipe.schema import Recipe
 from entrenar_cli.recipe.task import Task
@@ -36,6 +37,8 @@ def make_objective(
 ) -> Objective:
     task, beta = recipe.task, recipe.task.beta or 0.0
     if labels := config.labels:
+        if task.name == "regress" and task.standardize:
+            return standardized_regression(recipe, labels, datasets[0], config.width, terminal)
         return prediction(labels, datasets, task.loss)
     match task.name:
         case "dpo":

@@ -35,7 +35,7 @@ def require_trained(learning: Learning, checkpoints: Snapshots | None) -> None:
         raise DivergedError(f"the training has blown the weights up, to an RMS of {rms:.3g}")
     if _is_suspect(learning):
         before, after = _losses_before_and_after(learning, checkpoints)
-        if not after <= _tolerated(before):
+        if not after <= _tolerated(before, learning):
             raise DivergedError(
                 f"the training has raised the loss from {before:.4g} to {after:.4g}"
             )
@@ -63,8 +63,8 @@ def return_to_last_good(learning: Learning, checkpoints: Snapshots | None) -> in
     return done.step - 1
 
 
-def _tolerated(starting_loss: float) -> float:
-    return starting_loss + max(1.0, abs(starting_loss) / 2)
+def _tolerated(starting_loss: float, learning: Learning) -> float:
+    return starting_loss + max(learning.job.objective.loss_unit, abs(starting_loss) / 2)
 
 
 def _is_suspect(learning: Learning) -> bool:
@@ -74,7 +74,7 @@ def _is_suspect(learning: Learning) -> bool:
         return False
     is_settled = job.schedule.rate(done.step) < SMALL_RATE * job.schedule.peak
     loss = done.loss if is_settled else learning.loss_on_rows_of(done.step)
-    return not loss <= _tolerated(done.first_loss)
+    return not loss <= _tolerated(done.first_loss, learning)
 
 
 def _losses_before_and_after(

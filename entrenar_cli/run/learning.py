@@ -135,6 +135,8 @@ class Learning:
     def return_to_best(self) -> None:
         if self.state.progress.best:
             self.trainer.return_to_best()
+        else:
+            self.job.objective.finish(self.trainer)
 
     def measure(self) -> None:
         if self.job.recipe.asks_exact_match and "exact_match" not in self.state.metrics():

@@ -29,6 +29,9 @@ def _from_format_1(state: dict[str, Any]) -> None:
         pins["split prompt"] = "row"
     pins["special tokens error"] = "token"
     pins["chat setup auto"] = recipe["model"]["chat_setup"] = "none"
+    pins["max_new_tokens auto"] = recipe["eval"]["max_new_tokens"]
+    if recipe["task"]["name"] == "regress":
+        pins["standardize True"] = recipe["task"]["standardize"] = False
 
 
 def adapter_of_format_1(checkpoint: Path) -> SavedAdapter | None:

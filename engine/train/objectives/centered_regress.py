@@ -1,0 +1,119 @@
+"""Regression on labels that lie far from 0, with a head that has no bias.
+
+transformers gives a decoder's head no bias, so its weights must supply the labels' mean from the
+hidden states, which gradient descent learns badly. The steps therefore train as if there were a
+bias, and least squares finds the part of the weights, the intercept, that stands in for it. A
+small penalty meanwhile teaches the model to keep that part's output the same on every row.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from engine.data.demand import Demand
+from engine.data.examples import Example
+from engine.data.labels import Labels
+from engine.data.packing import Pack
+from engine.graph import dtypes
+from engine.graph.dtypes import HostArray
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Tensor
+from engine.models.decoder import LanguageModel
+from engine.nn.layers import SCORE
+from engine.ops.views import zeros_like
+from engine.train.objectives.base import Needs, Pupil, Scores, Totals
+from engine.train.objectives.regress import Regress
+
+RIDGE = 1e-3  # as a share of the hidden states' mean square
+PENALTY = 0.02  # the weight of the loss between the first intercept's output and the mean
+
+
+class CenteredRegress(Regress):
+    """A `Regress` whose steps take the intercept out of the head, and `mean` out of the labels.
+
+    The intercept is fitted to the rows of `batches`: first, for each validation, and last.
+    `report` is then told the mean error that it adds to a prediction.
+    """
+
+    is_online = True  # a step's operands hold the intercept, which a validation replaces
+
+    def __init__(
+        self,
+        labels: Labels,
+        loss: str,
+        unit: float,
+        mean: float,
+        batches: Sequence[Sequence[Example]],
+        hidden_size: int,
+        report: Callable[[float], None],
+    ):
+        super().__init__(labels, loss, unit)
+        self.plain, self.mean = Regress(labels, loss), mean
+        self.batches, self.report = batches, report
+        vector = Spec((1, hidden_size), dtypes.float32)
+        self.operand_specs = (*self.operand_specs, Spec((1, 1), dtypes.float32), vector, vector)
+        rows = sum(map(len, batches))
+        self.host_bytes += 8 * rows * (2 * hidden_size + 4 * rows)
+
+    def outputs(
+        self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
+    ) -> Sequence[Tensor]:
+        return [model.score(hidden), hidden.to(dtypes.float32)]
+
+    def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
+        intercepts = self.memory["intercept"], self.memory["first_intercept"]
+        return [*super().operands(pack, totals), np.full((1, 1), self.mean), *intercepts]
+
+    def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
+        (values, hidden), (shares, targets, mean, *intercepts) = outputs, operands
+        bias, first_bias = ((hidden * x).sum(1, keepdim=True) for x in intercepts)
+        terms = super().terms([values - bias], [shares, targets - mean])
+        straying = super().terms([first_bias - mean], [shares, zeros_like(targets)])["loss"]
+        return terms | {"loss": terms["loss"] + PENALTY * straying}
+
+    def needs(self, train: Demand, val: Demand | None) -> Needs:
+        return Needs(forward=("train", "val"))
+
+    def preparation(
+        self, pupil: Pupil, batches: Iterable[Sequence[Example]], val: Sequence[Example]
+    ) -> None:
+        """Make the head's mean output the labels' mean, whether it is new or continued."""
+        hidden = self._hidden_states(pupil)
+        ones, _ = pupil.team.told(lambda: _fit_ones(hidden))
+        output = pupil.team.told(lambda: float((hidden @ pupil.weight(SCORE).T).mean()))
+        self.memory = {"intercept": output * ones, "first_intercept": self.mean * ones}
+        self._replace_intercept(pupil, ones)
+
+    def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
+        """Score the head as it would be saved, without a bias."""
+        self._refit(pupil)
+        return self.plain.validate(pupil, step, rows)
+
+    def finish(self, pupil: Pupil) -> None:
+        self.report(abs(self.mean) * self._refit(pupil))
+
+    def _refit(self, pupil: Pupil) -> float:
+        hidden = self._hidden_states(pupil)
+        ones, error = pupil.team.told(lambda: _fit_ones(hidden))
+        self._replace_intercept(pupil, ones)
+        return error
+
+    def _hidden_states(self, pupil: Pupil) -> HostArray:
+        forward, own = pupil.forward("train"), self.batches[pupil.team.rank :: pupil.team.size]
+        parts = [h[: pack.scored].copy() for batch in own for pack, (_, h) in forward(batch)]
+        return np.concatenate([x for xs in pupil.team.gather(parts) for x in xs], dtype=np.float64)
+
+    def _replace_intercept(self, pupil: Pupil, ones: HostArray) -> None:
+        intercept = self.mean * ones
+        with pupil.team.together():  # a checkpoint needs the weights and the intercept to agree
+            pupil.set_weight(SCORE, pupil.weight(SCORE) + (intercept - self.memory["intercept"]))
+            self.memory = {**self.memory, "intercept": intercept}
+
+
+def _fit_ones(hidden: HostArray) -> tuple[HostArray, float]:
+    """Ridge regression for weights that give 1 on every row, with its leave-one-out mean error."""
+    gram = hidden @ hidden.T
+    gram[np.diag_indices_from(gram)] += RIDGE * len(hidden) * np.mean(hidden**2)
+    inverse = np.linalg.inv(gram)
+    duals = inverse.sum(1)
+    return (duals @ hidden)[None].astype(np.float32), float(abs(duals / inverse.diagonal()).mean())

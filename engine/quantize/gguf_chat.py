@@ -2,6 +2,7 @@
 
 from datetime import date
 from pathlib import Path
+from typing import Any
 
 from engine.data.encoding import Encoder
 from engine.data.messages import Message
@@ -31,7 +32,7 @@ class GgufChatMetadata:
         if greeting[: len(bos_ids)] != bos_ids:
             bos_ids = []
         vocabulary = Vocabulary(self.saved, encoder.vocabulary, bos_ids, stop_ids)
-        self.metadata = vocabulary.metadata | {
+        self.metadata: dict[str, Any] = vocabulary.metadata | {
             NAME: vocabulary.model_name(Path(name).resolve().name or "model"),
             f"{architecture(config)}.context_length": context,
         }
@@ -40,9 +41,11 @@ class GgufChatMetadata:
         tokens = self.metadata[PREFIX + "tokens"]
         self.stops = [tokens[token] for token in stop_ids]
         bos = "".join(tokens[token] for token in bos_ids)  # which Ollama adds itself
-        self.go_template = jinja and ollama.go_template(
-            lambda messages: jinja.render(messages, open_answer=True).removeprefix(bos)
-        )
+        self.go_template = None
+        if jinja:
+            self.go_template = ollama.go_template(
+                lambda messages: jinja.render(messages, open_answer=True).removeprefix(bos)
+            )
         self.has_modelfile = bool(self.go_template or not jinja)
         self.doubts = vocabulary.doubts + [NO_MODELFILE] * (not self.has_modelfile)
         if self.go_template and prints_date(self.saved.template):

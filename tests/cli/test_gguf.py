@@ -238,7 +238,7 @@ def test_ollama_has_the_system_prompt_of_the_run(entrenar, recipe, ollama, syste
 
 
 @pytest.mark.parametrize(
-    "change", [("m.role", "loop.index"), ("m.content", "m.content | upper")], ids=str
+    "change", [("m.role", "loop.index"), ("m.content", "m.content | escape")], ids=str
 )
 def test_a_template_that_ollama_cannot_hold_gets_no_modelfile(entrenar, tiny, change):
     entrenar.json("quantize", tiny, "-o", "model.gguf")

@@ -74,6 +74,17 @@ def test_a_data_sets_files_are_printed(entrenar, server, recipe):
     assert f"files  org/rows at {hub.COMMIT[:10]}, train: {', '.join(SHARDS)}\n" in err
 
 
+def test_compressed_files_are_picked_and_read(entrenar, server, recipe):
+    zstd = pytest.importorskip(
+        "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    )
+    for shard in SHARDS:
+        path = Path("hub/org/rows", shard)
+        path.rename(f"{path}.zst").write_bytes(zstd.compress(Path("rows.jsonl").read_bytes()))
+    job = recipe(data={"train": {"hub": "org/rows"}})
+    assert entrenar.json("validate", job)["rows"] == 6
+
+
 def test_init_downloads_no_weights(entrenar, server):
     models.save_model(Path("hub/org/tied"), tie_word_embeddings=True)
     entrenar.json("init", "--model", "org/tied", "--data", "rows.jsonl")

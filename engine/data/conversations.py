@@ -4,8 +4,9 @@ from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Literal, TypeAlias
+from functools import cached_property
+from operator import itemgetter
+from typing import Literal, NamedTuple, TypeAlias
 
 from engine.data.answer_spans import Span, answer_spans
 from engine.data.masks import SEGMENTS, TRAIN
@@ -13,7 +14,7 @@ from engine.data.message_forms import MessageForms, with_texts
 from engine.data.messages import Message, text_of
 from engine.data.rendered import OTHER_TEMPLATE, Rendered
 from engine.data.rows import Conversation
-from engine.data.special_tokens import SpecialTokens
+from engine.data.special_tokens import SAMPLE, SpecialTokens
 from engine.data.template import PROBE, ChatTemplate
 from engine.data.tokenizer import Tokenizer
 from engine.data.tools import function_names
@@ -23,6 +24,8 @@ from engine.errors import InputError
 TrainOn: TypeAlias = Literal["assistant", "last", "all"]
 # What a special token in a message is. Without a recipe to say so, it is a token with a warning.
 SpecialTokenRule: TypeAlias = Literal["error", "text", "token", "warn"]
+
+LONGEST_ENDING = 64  # tokens that a template writes between an answer and the end of its turn
 
 # What may be meant, but more likely is not.
 UNCLOSED = "no end-of-turn token follows {}, so the model will not learn to stop there"
@@ -69,9 +72,11 @@ class ConversationEncoder:
         turns = _trained_turns(written, train_on)
         if train_on == "all":  # only what is masked has to be found
             turns = [i for i, x in enumerate(written.messages) if TRAIN in x or SEGMENTS in x]
-        tokens, trained = _Tokens(ids, offsets, self.tokenizer), [train_on == "all"] * len(ids)
+        tokens, trained = (
+            _Tokens(ids, offsets, self.tokenizer.marker_ids),
+            [train_on == "all"] * len(ids),
+        )
         spans = answer_spans(self.template, row, turns, rendered.text) if turns else []
-        ends_turn = cache(partial(self._ends_turn, row, turns[0] if turns else 0))
         for turn, span in zip(turns, spans, strict=True):
             message = written.messages[turn]
             _require_answer(message, turn, rendered.text[span.start : span.end])
@@ -79,22 +84,24 @@ class ConversationEncoder:
             first, stop = tokens.within(span.start, span.end)
             if not (span.ends_otherwise and tokens.is_marker(stop - 1)):
                 closer = tokens.next_marker(stop)
-                between = rendered.text[span.end : tokens.starts[closer]] if closer else ""
-                if closer and (not between.strip() or ends_turn(between)):
+                between = rendered.text[span.end : offsets[closer][0]] if closer else ""
+                if closer and (not between.strip() or between in self._endings):
                     stop = closer + 1
                 self.doubts[UNCLOSED] += not tokens.is_marker(stop - 1)
             trained[first:stop] = [message.get(TRAIN, True)] * (stop - first)
             for start, end in _masked_parts(message, turn, span, rendered.text):
                 for token in range(*tokens.within(start, end)):
-                    spills = rendered.text[tokens.starts[token] : start].strip()
-                    trained[token] &= bool(spills) or tokens.ends[token] > end
+                    spills = rendered.text[offsets[token][0] : start].strip()
+                    trained[token] &= bool(spills) or offsets[token][1] > end
         return ids, trained
 
-    def _ends_turn(self, row: Conversation, turn: int, text: str) -> bool:
-        """Whether the template itself writes this text after an answer, before a special token."""
-        ending = self.template.turn_ending(row.messages, row.tools, turn)
-        rest = self.tokenizer.encode(ending.removeprefix(text))[0]
-        return ending.startswith(text) and not self.tokenizer.marker_ids.isdisjoint(rest[:2])
+    @cached_property
+    def _endings(self) -> set[str]:
+        """The texts that the template itself writes between an answer and a special token."""
+        ending = self.template.turn_ending(SAMPLE[1:], None, 1)
+        ids, offsets = self.tokenizer.encode(ending)
+        markers = self.tokenizer.marker_ids
+        return {ending[:start] for x, (start, _) in zip(ids, offsets, strict=True) if x in markers}
 
     def _encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         return (self.special if self.rule == "text" else self.tokenizer).encode(text)
@@ -140,22 +147,24 @@ class ConversationEncoder:
         self.doubts[TWO_BOS] += len(ids) > 1 and ids[0] == ids[1] in self.tokenizer.marker_ids
 
 
-class _Tokens:
+class _Tokens(NamedTuple):
     """A text's tokens, looked up by the characters that they cover."""
 
-    def __init__(self, ids: list[int], offsets: list[tuple[int, int]], tokenizer: Tokenizer):
-        self.starts, self.ends = [x[0] for x in offsets], [x[1] for x in offsets]
-        self._markers = [i for i, token in enumerate(ids) if token in tokenizer.marker_ids]
+    ids: list[int]
+    offsets: list[tuple[int, int]]
+    markers: set[int]
 
     def within(self, start: int, end: int) -> tuple[int, int]:
-        return bisect_right(self.ends, start), bisect_left(self.starts, end)
+        return bisect_right(self.offsets, start, key=itemgetter(1)), bisect_left(
+            self.offsets, (end,)
+        )
 
     def next_marker(self, token: int) -> int | None:
-        place = bisect_left(self._markers, token)
-        return self._markers[place] if place < len(self._markers) else None
+        near = range(token, min(token + LONGEST_ENDING, len(self.ids)))
+        return next((i for i in near if self.ids[i] in self.markers), None)
 
     def is_marker(self, token: int) -> bool:
-        return self.next_marker(token) == token
+        return self.ids[token] in self.markers
 
 
 def _trained_turns(row: Conversation, train_on: TrainOn) -> list[int]:

@@ -147,7 +147,7 @@ class Encoder:
         """The tokens that end an answer: EOS, the template's own, and those the model declares."""
         stops = [self.tokenizer.eos_id]
         if self.tokenizer.template:
-            sample = self._for_samples.example(Completion("Hello", "Hi"))
+            sample = self._for_samples.example(Completion("1", "2"))
             stops += {int(sample.ids[sample.trained][-1])} & self.tokenizer.marker_ids
         stops += [token for token in self.saved.stop_ids if 0 <= token < self.vocabulary]
         return [token for token in dict.fromkeys(stops) if token is not None]

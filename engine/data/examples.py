@@ -50,6 +50,8 @@ class Example:
     @property
     def sizes(self) -> tuple[int, int, int]:
         """As SIZES describes."""
+        if not self.seam:
+            return len(self), len(self), len(self)
         first, rest = self.ids[: self.seam], self.ids[self.seam :]
         return len(self), max(len(first), len(rest)), len(self) - common_length(first, rest)
 

@@ -81,6 +81,7 @@ class Environment(ImmutableSandboxedEnvironment):
         for name in ("batch", "center", "indent", "join", "replace", "slice"):
             self.filters[name] = _checking(name, self.filters[name])
         self.filters["_look"] = pass_context(lambda context, value: self._look())
+        self._is_safe: dict[tuple[type, str], bool] = {}
         self._next_look = 0.0
         self._first_look: tuple[float, int] | None = None
 
@@ -102,6 +103,12 @@ class Environment(ImmutableSandboxedEnvironment):
     def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
         _require_size(sum(map(len, pieces := list(pieces))))
         return "".join(pieces)
+
+    def is_safe_attribute(self, owner: Any, name: str, value: Any) -> bool:  # type: ignore[override]
+        """Jinja's answer depends only on the type and the name, and takes half of a rendering."""
+        if (key := (type(owner), name)) not in self._is_safe:
+            self._is_safe[key] = super().is_safe_attribute(owner, name, value)
+        return self._is_safe[key]
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         a, b = (

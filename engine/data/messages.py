@@ -76,6 +76,10 @@ class MessageReader:
 
     def _messages(self, item: Any, place: str) -> list[Fields]:
         """Return one message; or several, where it holds the results of tools as parts."""
+        match item:
+            case {"role": "system" | "user" | "assistant", "content": str(text)} if len(item) == 2:
+                checked_text(text, f"{place}.content")
+                return [item]
         message = self._keys(item, place)
         if "role" not in message:
             raise InputError(f"{place} must be an object with a role and a content")
@@ -84,9 +88,6 @@ class MessageReader:
         if role not in (*ROLES, CALL):
             hint = suggestion(written, ROLES)
             raise InputError(f"{place} has the unknown role '{written}'; {hint}")
-        if len(message) == 2 and type(message.get("content")) is str and role != CALL:
-            checked_text(message["content"], f"{place}.content")
-            return [message]
         if "content" not in message and "text" in message:
             message["content"] = message.pop("text")
         if not masks.take_flag(message, role, place):

@@ -63,6 +63,7 @@ class Recogniser:
     wanted: Wanted = Wanted.EXAMPLES
     shapes: Counter[str] = field(default_factory=Counter)
     ignored: dict[str, None] = field(default_factory=dict)  # fields, in order
+    _shapes: dict[tuple[Any, ...], Shape] = field(default_factory=dict)  # the last, by its fields
     _used: set[str] = field(default_factory=set)
 
     @property
@@ -82,7 +83,9 @@ class Recogniser:
         """A null field counts as absent, and case and spaces in names do not count."""
         named, mapped = self._renamed(_unwrapped(written))
         fields = {name: value for name, value in named.items() if not is_absent(value)}
-        shape = self._shape(named, mapped, written)
+        key = (*written, *fields, isinstance(fields.get("contents"), list))
+        shape = self._shapes.get(key) or self._shape(named, mapped, written)
+        self._shapes = {key: shape}
         row, read = shape.build(fields, self._read), (*shape.required, *shape.optional)
         self.shapes[shape.name] += 1
         self._used.update(mapped.intersection(read))
@@ -154,22 +157,20 @@ class Recogniser:
         """Note the fields that the shape does not read, and refuse any that is not metadata."""
         names = shape.meaningful
         if self.wanted is Wanted.PROMPTS:  # a reward function may read any field
-            return unread.require_unneeded(fields, unread.MEDIA.intersection(others), ())
+            unread.require_unneeded(fields, unread.MEDIA.intersection(others), ())
+            return
         if len(self.ignored) < 16:
             self.ignored |= dict.fromkeys(others)
         if self.wanted.needs_answer and isinstance(row, Dialogue):
             if str(fields.get("label")).lower() in ("false", "0"):
                 problem = "label: false or 0 marks a bad answer, which fine-tuning would teach"
-                raise InputError(
-                    f"{problem}; if it means something else, {unread.ignoring('label')}"
-                )
+                raise InputError(f"{problem}; if it is a class, {unread.ignoring('label')}")
             if isinstance(row, Conversation) and not row.is_answered:
                 unread.require_unneeded(fields, sorted({*unread.ANSWERS, "chosen"} & {*others}), ())
-        if self.format == "text":
-            return None
         if self.wanted in (Wanted.MEASURES, Wanted.QUESTIONS, Wanted.TEXTS):
             names -= TRAINING_NAMES
-        return unread.require_unneeded(fields, [x for x in others if x in names], contents_of(row))
+        if self.format != "text" and (needed := [x for x in others if x in names]):
+            unread.require_unneeded(fields, needed, contents_of(row))
 
     def _require_no_prompt(self, fields: Fields) -> None:
         """Or the letters that two answers happen to begin with would be taken for one."""

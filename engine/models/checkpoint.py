@@ -25,8 +25,8 @@ from engine.models.loading import (
     in_nf4,
     load_model,
     require_enough_bytes,
-    skeleton,
     stored_config,
+    stored_shapes,
 )
 from engine.models.tailoring import config_under, with_tables_of
 from engine.runtime.offload import Offload
@@ -111,7 +111,7 @@ class Checkpoint:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the weights that the model is made of, in its order."""
-        return {x: slot.stored_shape for x, slot in skeleton(self.config).slots().items()}
+        return dict(stored_shapes(self.config))
 
     def base_weights(self) -> Weights:
         """Those that the adapter works on."""

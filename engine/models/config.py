@@ -69,7 +69,7 @@ class DecoderConfig:
     padding_id: int | None = None  # whose embedding gets no gradient from being looked up
     labels: Labels | None = None  # that it predicts from a text, instead of the next token
     # How a checkpoint holds it.
-    names: Mapping[str, str] = field(default_factory=dict)  # the words that differ from Llama's
+    names: Mapping[str, str] = field(default_factory=dict, hash=False)  # words unlike Llama's
     fused: bool = False  # layers that read the same input are one
     transposed: bool = False  # linear layers are (inputs, outputs)
     nf4_group: int | None = None  # blocks to a group of scales, if linear layers are held in NF4

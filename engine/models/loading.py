@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from itertools import zip_longest
 
 import numpy as np
@@ -41,6 +42,12 @@ OLDER_PREFIXES = {"transformer.": "", "model.language_model.": "language_model.m
 def skeleton(config: DecoderConfig) -> LanguageModel:
     """For its names and shapes."""
     return LanguageModel(config, dtypes.float32)
+
+
+@lru_cache(8)
+def stored_shapes(config: DecoderConfig) -> Mapping[str, tuple[int, ...]]:
+    """The shapes of a model's weights in a checkpoint, by name and in the model's order."""
+    return {name: slot.stored_shape for name, slot in skeleton(config).slots().items()}
 
 
 def in_nf4(config: DecoderConfig) -> DecoderConfig:
@@ -91,7 +98,7 @@ def stored_config(config: DecoderConfig, files: ModelFiles) -> DecoderConfig:
 def require_enough_bytes(config: DecoderConfig, files: ModelFiles) -> None:
     """Stop if files that are yet to be downloaded are too small for what `config` describes."""
     sizes = [files.size(shard) for shard in files.shards()]
-    count = sum(math.prod(slot.shape) for slot in skeleton(config).slots().values())
+    count = sum(map(math.prod, stored_shapes(config).values()))
     held = sum(filter(None, sizes))
     if None not in sizes and held < count * (0.5 if config.saved_in_nf4 else 2):
         message = f"its config.json describes {count:,} weights, and its files have {held:,} bytes"
@@ -101,7 +108,7 @@ def require_enough_bytes(config: DecoderConfig, files: ModelFiles) -> None:
 def _renamed_weights(config: DecoderConfig, files: ModelFiles) -> Translated:
     """The checkpoint's tensors by the model's names, without any vision tower."""
     stored = files.weights(config.saved_in_nf4)
-    ours = {stored_name(name, config, stored): name for name in (*skeleton(config).slots(), HEAD)}
+    ours = {stored_name(name, config, stored): name for name in (*stored_shapes(config), HEAD)}
 
     def renamed(name: str) -> str:
         weight, dot, part = name.partition(".weight.")  # of a quantized one
@@ -114,23 +121,23 @@ def _renamed_weights(config: DecoderConfig, files: ModelFiles) -> Translated:
 
 def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
     """The checkpoint's tensors by the model's names, provided that they are exactly its own."""
-    model, tensors = skeleton(config), dict(_renamed_weights(config, files).counterparts)
+    tensors = dict(_renamed_weights(config, files).counterparts)
     if config.tied and HEAD in tensors:  # the one table may be stored under either name, or both
         tensors.setdefault(config.embeddings, tensors.pop(HEAD))
     weights = Translated(tensors)
-    expected, found = {x: slot.stored_shape for x, slot in model.slots().items()}, weights.shapes
+    found = weights.shapes
     if config.saved_in_nf4:
         with placed(files.folder):
             saved = bitsandbytes.saved_matrices(weights)
         alike = {name for name, matrix in saved.items() if matrix.group == config.nf4_group}
-        if odd := (saved.keys() - alike) | (alike ^ quantized_matrices(model).keys()):
+        if odd := (saved.keys() - alike) | (alike ^ quantized_matrices(skeleton(config)).keys()):
             message = f"{min(odd)} is stored otherwise than expected: a quantized weight must be "
             message += "in NF4 as config.json describes it, and belong to a block's linear layer"
             raise InputError(message, files.folder)
         parts = {part for matrix in saved.values() for part in matrix.parts}
         found = {name: shape for name, shape in found.items() if name not in parts}
         found |= {x: y.shape[:: -1 if config.transposed else 1] for x, y in saved.items()}
-    check_shapes(found, expected, files.folder)
+    check_shapes(found, stored_shapes(config), files.folder)
     return weights
 
 

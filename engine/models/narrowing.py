@@ -11,6 +11,7 @@ from itertools import chain
 
 import ml_dtypes
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from engine.backends.cpu.encoding import narrow
 from engine.formats.weights import Form, Weights, finite, spans
@@ -20,11 +21,15 @@ from engine.models.checkpoint import Checkpoint
 from engine.seeds import Purpose, stream
 
 SAMPLED_ROWS = 16  # of each stored tensor
-PER_DRAW = 4  # 16-bit numbers in one of the generator's
+STRETCHES = 1 << 12  # that a row of noise can be
 
 
 class Noise(Weights):
-    """16 random bits for each weight, which depend only on the seed, its name and its position."""
+    """16 random bits for each weight, which depend only on the seed, its name and its position.
+
+    Each row is a random stretch of one table, XORed with a random mask. That is several times
+    faster than drawing every number, and any two are still uniform and independent.
+    """
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], seed: int):
         self.forms = {name: Form(shape, np.dtype(np.uint16)) for name, shape in shapes.items()}
@@ -32,12 +37,12 @@ class Noise(Weights):
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         _, *row = self.forms[name].shape
-        skipped, first = divmod(start * math.prod(row), PER_DRAW)
-        end = first + (stop - start) * math.prod(row)
-        random = stream(self.seed, Purpose.ROUNDING, zlib.crc32(name.encode())).bit_generator
-        random.advance(skipped)
-        draws = random.random_raw(-(-end // PER_DRAW))
-        return draws.view(np.uint16)[first:end].reshape(stop - start, *row)
+        random = stream(self.seed, Purpose.ROUNDING, zlib.crc32(name.encode()))
+        table = random.integers(1 << 16, size=STRETCHES + math.prod(row), dtype=np.uint16)
+        offsets, masks = random.integers(1 << 16, size=(stop, 2), dtype=np.uint16)[start:].T
+        noise = sliding_window_view(table, math.prod(row))[offsets % STRETCHES]
+        noise ^= masks[:, None]
+        return noise.reshape(stop - start, *row)
 
 
 def rounding_seed(models: Sequence[Checkpoint], seed: int = 0, blended: bool = False) -> int | None:

@@ -131,20 +131,12 @@ def test_a_gguf_file_is_rounded_as_the_merged_model_is(entrenar, family_name, ki
     assert not torch.equal(tuned, model)
 
 
-@pytest.mark.parametrize("source", ["adapter", "exact"])
-def test_ties_between_quantized_levels_do_not_magnify_the_update(entrenar, source):
-    """Quantized straight from float32, it comes out about twice as large."""
-    for name in (source, "base"):
+def test_a_full_fine_tune_is_quantized_from_its_bases_type(entrenar):
+    """From float32, its update would decide every tie between two levels, and be magnified."""
+    entrenar.json("merge", "exact", "--dtype", "bf16", "-o", "merged")
+    for name in ("exact", "merged"):
         entrenar.json("quantize", name, "--type", "q5_0", "-o", f"{name}.gguf")
-    names = {
-        f"blk.{i}.ffn_{x}.weight": f"model.layers.{i}.mlp.{x}_proj.weight"
-        for i in (0, 1)
-        for x in ("up", "gate", "down")
-    }
-    tuned, base = (tensors(f"{x}.gguf") for x in (source, "base"))
-    stored = flat({name: tuned[x] - base[x] for x, name in names.items()})
-    exact = flat({x: tensors("exact")[x] - tensors("base")[x] for x in names.values()})
-    assert (stored @ exact / (exact @ exact)).item() == pytest.approx(1, abs=0.2)
+    assert torch.equal(flat(tensors("exact.gguf")), flat(tensors("merged.gguf")))
 
 
 @pytest.mark.parametrize("kind", ["f16", "q8_0"])

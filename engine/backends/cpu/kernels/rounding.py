@@ -23,8 +23,8 @@ def stochastic(value: Float, noise: Any, dropped: Any, least: Float, largest: Fl
     """
     size, mask = abs(value), np.int32((1 << dropped) - 1)
     lift = least if size < least else ZERO  # subnormals are as far apart as the first normals
-    carry = min(max(np.int32(noise & mask), TOLERANCE), np.int32(mask - TOLERANCE))
-    chosen = float_from_bits((bits_of_float(size + lift) + carry) & ~mask) - lift
+    carry = min(max(np.int32(np.int32(noise) & mask), TOLERANCE), np.int32(mask - TOLERANCE))
+    chosen = float_from_bits(np.int32(bits_of_float(size + lift) + carry) & ~mask) - lift
     signed = chosen if value > ZERO else -chosen
     return signed if (size > ZERO) & (size < largest) else value
 

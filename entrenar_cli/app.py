@@ -371,7 +371,9 @@ def merge(
             metavar="D,D...", help="The share of each change that ties or DARE keeps; by default 1."
         ),
     ] = None,
-    seed: Annotated[int | None, Option(min=0, metavar="N", help="For DARE; by default 0.")] = None,
+    seed: Annotated[
+        int | None, Option(min=0, metavar="N", help="For DARE and for rounding; by default 0.")
+    ] = None,
     dtype: Annotated[
         WeightType | None,
         Option(case_sensitive=False, help="Of the merged weights; by default the base's."),

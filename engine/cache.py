@@ -44,8 +44,10 @@ def cache_folder(*parts: str) -> Path:
         tempfile.TemporaryFile(dir=folder).close()
         if not marker.exists():
             marker.write_text(f"{FORMAT_VERSION}\n")
-    except OSError:
-        return _stand_in(folder, with_links=bool(parts))
+    except OSError as error:
+        with suppress(OSError):
+            return _stand_in(folder, with_links=bool(parts))
+        raise OSError(error.errno, error.strerror, str(root)) from None
     with suppress(OSError):
         os.utime(folder)
     return folder

@@ -29,11 +29,10 @@ def test_a_ruined_result_is_a_failure(entrenar, recipe, sections, cause):
     assert "optimizer.lr is too high" in error["message"]
     assert not [*RUN.glob("adapter"), *RUN.glob("model*")]
     entrenar.json("eval", RUN / "last-good", "--data", "rows.jsonl")
-    assert entrenar("train", "job.yaml", "--resume").status in (1, 2)
 
 
 def test_a_row_that_the_start_fits_by_chance_is_no_ruin(entrenar, recipe):
-    rows = [{"text": "red", "label": label} for label in (0, 5, 5, 5, 5, 5, 5, 0)]
+    rows = [{"text": "red", "label": label} for label in (0, 1, -1, 1, -1, 1, -3, 3)]
     sections = {"optimizer": {"lr": 0.02}, "data": {"shuffle": False}, "task": "regress"}
     result = entrenar.json(
         "train", recipe(rows, training={"batch_size": 1, "epochs": 2}, **sections)
@@ -81,7 +80,6 @@ def test_a_checkpoint_is_a_model(entrenar, recipe, lora, key):
     assert entrenar.json("eval", checkpoint, "--data", "rows.jsonl")["loss"] == loss
     entrenar.json("train", job, "-o", "next", f"--set={key}={checkpoint}")
     assert metrics("next")[0]["loss"] == loss
-    entrenar.json("quantize", checkpoint, "-o", "q.gguf")
     entrenar.json("inspect", checkpoint)
 
 

@@ -55,10 +55,8 @@ class RankError(EntrenarError):
     """Another rank's failure, which ends this one too."""
 
     def __init__(self, message: str, file: str | None, line: int | None, status: int):
-        first, *others = message.split("\n")
-        super().__init__(first, file, line)
+        super().__init__(message, file, line)
         self.status = status
-        self.with_notes(text.removeprefix("  ") for text in others)
 
 
 class ShortfallError(EntrenarError):

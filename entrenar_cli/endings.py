@@ -40,23 +40,27 @@ def reported(command: Callable[[], int], terminal: Terminal) -> int:
 
 def explained(error: BaseException) -> Ending:
     """The ending for an exception. Its message is one line, and each of its notes another."""
-    ending = _ending(error)
-    lines = [ending.message, *getattr(error, "__notes__", [])]
-    return ending._replace(message="\n  ".join(map(one_line, lines)))
-
-
-def _ending(error: BaseException) -> Ending:
+    notes = getattr(error, "__notes__", [])
     match error:
         case typer.TyperException():
-            return Ending(f"{error.format_message()} (see --help)", status=2)
+            return Ending(_lines(f"{error.format_message()} (see --help)"), status=2)
         case KeyboardInterrupt():
             return Ending("interrupted", status=status_of(error))
         case OSError():
-            return Ending(error.strerror or str(error), error.filename and str(error.filename))
+            return Ending(
+                _lines(error.strerror or str(error)), error.filename and str(error.filename)
+            )
         case MemoryError():
-            return Ending(f"out of memory ({error})" if str(error) else "out of memory")
-    from engine.errors import EntrenarError  # --help does without the engine
+            cause = f"out of memory ({error})" if str(error) else "out of memory"
+            return Ending(_lines(". ".join([cause, *notes[:1]]), *notes[1:]))
+    from engine.errors import EntrenarError, RankError  # --help does without the engine
 
     if isinstance(error, EntrenarError):
-        return Ending(error.message, error.file, error.line, error.status, error.result)
+        is_laid_out = isinstance(error, RankError)  # by this function, on the rank that failed
+        message = error.message if is_laid_out else _lines(error.message, *notes)
+        return Ending(message, error.file, error.line, error.status, error.result)
     return Ending(f"a bug: {error!r}", is_bug=True)
+
+
+def _lines(*lines: str) -> str:
+    return "\n  ".join(map(one_line, lines))

@@ -27,8 +27,7 @@ def remedies(entrenar, backend, device, monkeypatch):
             patch.setattr(backend, "borrow", refuse)
             error = entrenar.refusal(*arguments, "--device", device, status=1)
         cause, *lines = error["message"].split("\n  ")
-        assert cause == "out of memory (no room)"
-        assert not lines or lines.pop(0) == "It would need less with:"
+        assert cause == "out of memory (no room)" + ". It would need less with:" * bool(lines)
         return lines
 
     models.write_rows(Path("rows.jsonl"), models.conversations(2))

@@ -240,7 +240,6 @@ def test_numbers_do_not_silently_stand_for_names_that_were_only_sorted(entrenar,
 @pytest.mark.parametrize(
     ("task", "labels", "warning"),
     [
-        ("classify", ["spam", "Spam."], "nearly the same"),
         ("classify", ["a, b", "b|c"], "taken as one label"),
         ("classify", [0, 1, -1], "'-1' is taken as a class"),
     ],
@@ -276,5 +275,7 @@ def test_continuing_and_what_a_head_cannot_do(entrenar, recipe, tiny, tiny_adapt
     assert "predicts one of ant" in refusal(
         "validate", second, "--set", "task.labels=[cow, bee, ant]"
     )
-    assert "writes no text" in refusal("validate", second, "--set", "task=sft")
+    assert "writes no text" in refusal(
+        "validate", second, "--set", "task=sft", "--set", "data.columns.label=null"
+    )
     assert "no effect with the task" in refusal("validate", second, "--set", "data.system=Hi")

@@ -16,7 +16,7 @@ from engine.train.snapshots import Snapshots
 from entrenar_cli.run.learning import Learning
 
 LARGEST_RMS = 5.0  # of the trained matrices together; those of real models are below 0.5
-SMALL_RATE = 0.1  # of the peak; an update at such a rate is not suspected of ruining the weights
+SMALL_RATE = 5e-4  # one update at a lower rate is not suspected of ruining the weights
 COMPARED_ROWS = 32
 
 
@@ -31,6 +31,8 @@ def require_trained(learning: Learning, checkpoints: Snapshots | None) -> None:
         raise RunError(f"{cause}, so nothing was learnt; see task.rewards and task.max_new_tokens")
     if done.idle == done.updates:
         raise RunError("the gradient was zero at every step, so nothing was learnt; see data.train")
+    if done.step == 1 and learning.job.recipe.optimizer.name == "sgd":
+        return  # one plain step, at a huge rate, is the way to read a gradient from the result
     if not (rms := _rms(learning)) < LARGEST_RMS:
         raise DivergedError(f"the training has blown the weights up, to an RMS of {rms:.3g}")
     if _is_suspect(learning):
@@ -72,7 +74,7 @@ def _is_suspect(learning: Learning) -> bool:
     done, job = learning.state.progress, learning.job
     if done.first_loss is None or done.loss is None or job.objective.is_online:
         return False
-    is_settled = job.schedule.rate(done.step) < SMALL_RATE * job.schedule.peak
+    is_settled = job.schedule.rate(done.step) < SMALL_RATE
     loss = done.loss if is_settled else learning.loss_on_rows_of(done.step)
     return not loss <= _tolerated(done.first_loss, learning)
 

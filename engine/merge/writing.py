@@ -10,7 +10,7 @@ from engine.backends.protocol import Backend
 from engine.data.chat_setup import with_turn_as_eos
 from engine.formats.tokenizer import SavedTemplate
 from engine.formats.weights import Form
-from engine.graph.dtypes import HALVES, DType
+from engine.graph.dtypes import HALVES, DType, HostArray
 from engine.merge.layout import Blend, Layout, Slice, Source
 from engine.merge.methods import METHODS
 from engine.merge.operands import Operands
@@ -83,16 +83,19 @@ class Merge:
             stored = weights[model].forms[name]
             return Form(stored.shape, self.dtype or stored.dtype)
 
+        def combined() -> Iterator[tuple[str, Iterator[HostArray]]]:
+            for number, (name, inputs, shared, own) in enumerate(self.blends):
+                tensors = [(weights[model], tensor) for model, tensor in inputs]
+                random = stream(self.seed, Purpose.MERGE, number)
+                operands = Operands(tensors, forms[name], shared, own, random, offload)
+                yield name, METHODS[layout.method].combine(operands)
+
         forms = {blend.name: form(blend) for blend in self.blends}
         tokenizer = self.speaker.tokenizer
         if self.template:
             tokenizer = with_turn_as_eos(tokenizer.with_template(self.template))
         with saving(output, forms, layout.config, layout.reference.base, tokenizer) as write:
-            for number, (name, inputs, shared, own) in enumerate(self.blends):
-                tensors = [(weights[model], tensor) for model, tensor in inputs]
-                random = stream(self.seed, Purpose.MERGE, number)
-                operands = Operands(tensors, forms[name], shared, own, random, offload)
-                pieces = METHODS[layout.method].combine(operands)
-                write(name, narrowed(name, forms[name], pieces, self.rounding_seed))
+            for name, pieces in narrowed(combined(), forms, self.rounding_seed):
+                write(name, pieces)
                 advance(forms[name].size)
         return list(forms.values())

@@ -7,13 +7,15 @@ than half a step. Stochastic rounding keeps such changes on average.
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from functools import partial
+from itertools import chain, groupby
+from operator import itemgetter
 
 import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from engine.backends.cpu.encoding import narrow
+from engine.backends.cpu.encoding import narrow, pipelined
 from engine.formats.weights import Form, Weights, finite, spans
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
@@ -63,17 +65,22 @@ def rounding_seed(models: Sequence[Checkpoint], seed: int = 0, blended: bool = F
 
 
 def narrowed(
-    name: str, form: Form, pieces: Iterable[HostArray], seed: int | None
-) -> Iterator[HostArray]:
-    """A tensor's pieces in the type of `form`, provided that they are finite in it."""
-    noise = None if seed is None else Noise({name: form.shape}, seed)
+    tensors: Iterable[tuple[str, Iterable[HostArray]]], forms: Mapping[str, Form], seed: int | None
+) -> Iterator[tuple[str, Iterator[HostArray]]]:
+    """Each tensor's name, and its pieces in the type of its form, provided that they are finite."""
+    noise = None if seed is None else Noise({x: form.shape for x, form in forms.items()}, seed)
 
-    def stored(piece: HostArray, span: tuple[int, int]) -> HostArray:
-        if form.dtype in (piece.dtype, dtypes.float32):
-            return piece.astype(form.dtype, copy=False)
-        return narrow(piece, form.dtype, noise.rows(name, *span) if noise else None)
+    def stored(name: str, span: tuple[int, int], piece: HostArray) -> tuple[str, HostArray]:
+        if (dtype := forms[name].dtype) not in (piece.dtype, dtypes.float32):
+            piece = narrow(piece, dtype, noise.rows(name, *span) if noise else None)
+        return name, next(finite(name, [piece.astype(dtype, copy=False)]))
 
-    return finite(name, (stored(*x) for x in zip(pieces, spans(form.shape), strict=True)))
+    results = pipelined(
+        partial(stored, name, span, piece)
+        for name, pieces in tensors
+        for span, piece in zip(spans(forms[name].shape), pieces, strict=True)
+    )
+    return ((name, map(itemgetter(1), group)) for name, group in groupby(results, itemgetter(0)))
 
 
 def grid_type(model: Checkpoint) -> DType:

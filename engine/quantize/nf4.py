@@ -112,8 +112,8 @@ def write_model(
             if name in quantized:
                 written.append(_write_matrix(name, weights, importance.get(name), write, offload))
             else:
+                write(*next(narrowed([(name, weights.pieces(name))], forms, seed)))
                 form = forms[name]
-                write(name, narrowed(name, form, weights.pieces(name), seed))
                 written.append(Written(name, CODES[form.dtype], form.size, form.nbytes, 0.0))
             advance(written[-1].size)
     return written

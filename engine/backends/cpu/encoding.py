@@ -1,9 +1,9 @@
 """Encoding weights for storage: as 16-bit floats, and as ggml's tensor types on every core."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +16,8 @@ from engine.graph.array import Array, Memory
 from engine.graph.dtypes import DType, HostArray
 
 ggml, rounding = map(KernelModule, ("ggml", "rounding"))
+
+Result = TypeVar("Result")
 
 FLOATS = {"F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
 GROUP, K_BLOCK = 32, 256  # values
@@ -51,11 +53,16 @@ def narrow(values: HostArray, dtype: DType, noise: HostArray | None) -> HostArra
 
 
 def encode(pieces: Iterable[Rows]) -> Iterator[Encoded]:
-    """Each piece takes one core, so that the caller reads and writes while others are encoded."""
+    """Each piece as its tensor type's bytes."""
+    return pipelined(_Job(piece).run for piece in pieces)
+
+
+def pipelined(calls: Iterable[Callable[[], Result]]) -> Iterator[Result]:
+    """The calls' results, in order. Each takes one core, while the caller reads and writes."""
     with ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar") as threads:
-        pending: deque[Future[Encoded]] = deque()
-        for piece in pieces:
-            pending.append(threads.submit(_Job(piece).run))
+        pending: deque[Future[Result]] = deque()
+        for call in calls:
+            pending.append(threads.submit(call))
             if len(pending) > worker_count():
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)

@@ -11,11 +11,10 @@ from functools import partial
 from itertools import chain, groupby
 from operator import itemgetter
 
-import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from engine.backends.cpu.encoding import narrow, pipelined
+from engine.backends.cpu.encoding import FloatFormat, narrow, pipelined
 from engine.formats.weights import Form, Weights, finite, spans
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
@@ -42,7 +41,7 @@ class Noise(Weights):
         random = stream(self.seed, Purpose.ROUNDING, zlib.crc32(name.encode()))
         table = random.integers(1 << 16, size=STRETCHES + math.prod(row), dtype=np.uint16)
         offsets, masks = random.integers(1 << 16, size=(stop, 2), dtype=np.uint16)[start:].T
-        noise = sliding_window_view(table, math.prod(row))[offsets % STRETCHES]
+        noise: HostArray = sliding_window_view(table, math.prod(row))[offsets % STRETCHES]
         noise ^= masks[:, None]
         return noise.reshape(stop - start, *row)
 
@@ -104,13 +103,13 @@ def _has_small_update(model: Checkpoint) -> bool:
 
 def _distances(sample: Iterable[HostArray], dtype: DType) -> tuple[int, int, int]:
     """How many weights are on a type's grid, within a quarter of a step, and further."""
-    step = 1 << np.finfo(np.float32).nmant - ml_dtypes.finfo(dtype).nmant
+    step = 1 << FloatFormat.of(dtype).dropped_bits
     on = near = total = 0
     for rows in sample:
         rests = rows.astype(np.float32).view(np.uint32) & step - 1
-        on, total = on + np.count_nonzero(rests == 0), total + rests.size
-        near += np.count_nonzero(np.minimum(rests, step - rests) < step // 4)
-    return int(on), int(near - on), int(total - near)
+        on, total = on + int(np.count_nonzero(rests == 0)), total + rests.size
+        near += int(np.count_nonzero(np.minimum(rests, step - rests) < step // 4))
+    return on, near - on, total - near
 
 
 def _sample(model: Checkpoint) -> Iterator[HostArray]:

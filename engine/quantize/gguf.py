@@ -97,7 +97,7 @@ def _balanced(factors: Weights) -> Weights:
 
     Q8_0's scales are fp16, in which those of a briefly trained B would be zero.
     """
-    balanced = {}
+    balanced: dict[str, HostArray] = {}
     for layer in dict.fromkeys(name.rpartition(".")[0] for name in factors.forms):
         a, b = (factors.read(f"{layer}.lora_{factor}") for factor in "ab")
         shift = (math.frexp(abs(a).max())[1] - math.frexp(abs(b).max())[1]) // 2

@@ -60,7 +60,7 @@ def run(
         if merge.layout.base is None:
             key = "base_model" if files else "--base"
             message = f"{difference}; give the model whose settings the result should have as {key}"
-            raise InputError(message, *files)
+            raise InputError(message, files[0] if files else None)
         terminal.warn(f"{difference}; the result has the settings of {merge.layout.base.name}")
     for doubt in merge.doubts():
         terminal.warn(doubt)

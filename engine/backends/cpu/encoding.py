@@ -23,6 +23,20 @@ FLOATS = {"F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
 GROUP, K_BLOCK = 32, 256  # values
 
 
+class FloatFormat(NamedTuple):
+    """A type of float, as stochastic rounding from float32 needs to know it."""
+
+    dropped_bits: int  # of float32's mantissa
+    smallest_normal: float
+    largest: float
+
+    @staticmethod
+    def of(dtype: DType) -> "FloatFormat":
+        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        dropped_bits = np.finfo(np.float32).nmant - info.nmant
+        return FloatFormat(dropped_bits, float(info.smallest_normal), float(info.max))
+
+
 class Rows(NamedTuple):
     values: HostArray  # a matrix
     kind: str  # such as Q4_K
@@ -87,10 +101,11 @@ def _conversion(
     values: HostArray, output: HostArray, sums: HostArray, dtype: DType, noise: HostArray | None
 ) -> _Call:
     """The call that rounds a matrix to `dtype`. Every weight that is narrowed passes through it."""
-    info, values = ml_dtypes.finfo(dtype), np.ascontiguousarray(values)
-    grid = np.finfo(np.float32).nmant - info.nmant, float(info.smallest_normal), float(info.max)
+    values = np.ascontiguousarray(values)
     noise = None if noise is None else np.ascontiguousarray(noise).reshape(values.shape)
-    return _Call.of(rounding.convert, len(values), values, output, sums, noise, *grid)
+    return _Call.of(
+        rounding.convert, len(values), values, output, sums, noise, *FloatFormat.of(dtype)
+    )
 
 
 class _Job:

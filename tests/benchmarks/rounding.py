@@ -84,6 +84,15 @@ def compare(run, exports, output):
         print(f"{kind:<7}{kept:6.3f}{gain:16.3f}{tuned[2]:15.1e}  {checkout}", flush=True)
 
 
+def time_merging(run, other, work, repeats):
+    measured(command(ROOT, "merge", run, "-o", work / "merged"))
+    checkouts = {work / "ours": ROOT, work / "theirs": other}
+    for name, inputs in {"an adapter": [run], "two models": [work / "merged", SMOLLM2]}.items():
+        commands = {x: command(root, "merge", *inputs, "-o", x) for x, root in checkouts.items()}
+        ours, theirs = (x.seconds for x in race(commands, repeats))
+        print(f"{name}: {ours:.2f} s against {theirs:.2f} s, {ours / theirs:.2f} times as long")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--run", type=Path, help="that DPO run, if it has been trained already")
@@ -99,12 +108,10 @@ def main():
             measured(command(ROOT, "train", recipe, "-o", run))
         exports = [(ROOT, kind) for kind in options.types]
         if options.against:
-            outputs = {Path(work, "ours"): ROOT, Path(work, "theirs"): options.against}
-            commands = {x: command(root, "merge", run, "-o", x) for x, root in outputs.items()}
-            ours, theirs = (x.seconds for x in race(commands, options.repeats))
-            print(f"merge: {ours:.2f} s against {theirs:.2f} s, {ours / theirs:.2f} times as long")
+            time_merging(run, options.against, Path(work), options.repeats)
             exports += [(options.against, x) for x in options.types if x.endswith("16")]
-        compare(run, exports, Path(work, "export"))
+        if exports:
+            compare(run, exports, Path(work, "export"))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Literal, NamedTuple, TypeAlias
 
 from engine.data.answer_spans import Span, answer_spans
-from engine.data.masks import SEGMENTS, TRAIN
+from engine.data.masks import SEGMENTS, TRAIN, TRAIN_PROMPT
 from engine.data.message_forms import MessageForms, with_texts
 from engine.data.messages import Message, text_of
 from engine.data.rendered import OTHER_TEMPLATE, Rendered
@@ -18,6 +18,7 @@ from engine.data.special_tokens import SAMPLE, SpecialTokens
 from engine.data.template import PROBE, ChatTemplate
 from engine.data.tokenizer import Tokenizer
 from engine.data.tools import function_names
+from engine.data.unread import ignoring
 from engine.data.values import strings_in
 from engine.errors import InputError
 
@@ -168,6 +169,11 @@ class _Tokens(NamedTuple):
 
 
 def _trained_turns(row: Conversation, train_on: TrainOn) -> list[int]:
+    asking = next((x for x in row.messages if TRAIN_PROMPT in x), None)
+    if asking and train_on != "all":
+        key = asking[TRAIN_PROMPT]
+        problem = f"{key} asks to train a {asking['role']} turn, as only data.train_on: all does"
+        raise InputError(f"{problem}; if no answer is masked by it, {ignoring(key)}")
     first = 0 if train_on == "all" else row.first_trained
     answers = [i for i, x in enumerate(row.messages) if x["role"] == "assistant" and i >= first]
     turns = [i for i in answers if row.messages[i].get(TRAIN, True)]

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, stream
 
 MOST_ROWS = 10**8
-ROW_BYTES = 150  # its entry in the index before and after repeating, and its place in the order
+ROW_BYTES = 175  # its entry in the index before and after repeating, and its place in the order
 
 
 class LabelUse(NamedTuple):
@@ -140,8 +140,14 @@ class Dataset:
         return np.unique(names, return_inverse=True)[1][self._label_numbers]
 
     @property
+    def template_variables(self) -> dict[str, Any]:
+        """The values that every row's chat_template_kwargs has."""
+        first, *others = (store.notes["variables"] or {} for store in self.examples.stores)
+        return {name: x for name, x in first.items() if all(y.get(name) == x for y in others)}
+
+    @property
     def token_ids(self) -> HostArray:
-        """Those that occur."""
+        """The ids of the tokens that occur in it."""
         return np.unique(np.concatenate([store.notes["tokens"] for store in self.examples.stores]))
 
     @property

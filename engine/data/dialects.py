@@ -10,6 +10,7 @@ from typing import Any
 
 ROLES = ("system", "user", "assistant", "tool")
 CALL = "tool_call"  # a role or a part whose content is a call of a tool
+ANSWERING = ("assistant", CALL)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ DIALECTS = {
         keys={"thinking": "reasoning_content"},
         parts={"thinking": "reasoning", "tool_use": CALL, "tool_result": "tool_result"},
         tool_keys={"input": "arguments", "input_schema": "parameters", "tool_use_id": "id"},
-        metadata=("cache_control", "caller", "is_error", "signature", "stop_reason"),
+        metadata=("cache_control", "caller", "citations", "is_error", "signature", "stop_reason"),
     ),
     "Bedrock": Dialect(
         fields={"toolconfig": "tools"},
@@ -62,7 +63,7 @@ DIALECTS = {
         keys={"parts": "content"},
         roles={"model": "assistant"},
         parts={
-            **dict.fromkeys(("functioncall", "function_call"), CALL),
+            **dict.fromkeys(("functioncall", "tool_calls"), CALL),  # our name for function_call
             **dict.fromkeys(("functionresponse", "function_response"), "tool_result"),
         },
         tool_keys={"args": "arguments", "response": "content"},
@@ -84,7 +85,7 @@ DIALECTS = {
     ),
     "torchtune": Dialect(roles={"ipython": "tool"}, masks={"masked": False}, metadata=("eot",)),
     "ms-swift": Dialect(
-        fields={"rejected_response": "rejected"},
+        fields={"rejected_response": "rejected", "rejected_messages": "rejected"},
         roles={"tool_call": CALL, "tool_response": "tool"},
         masks={"loss": True, "loss_scale": True},
     ),
@@ -97,6 +98,7 @@ DIALECTS = {
         keys={"function_calls": "tool_calls", "functions": "tools"},
         roles={"environment": "tool"},
     ),
+    "Mistral and LangChain": Dialect(metadata=("prefix", "example")),
     "WildChat": Dialect(
         metadata=("country", "hashed_ip", "header", "redacted", "state", "top_p", "toxic")
     ),
@@ -116,7 +118,9 @@ PART_KINDS, TOOL_KEYS, MASKS = _merged("parts"), _merged("tool_keys"), _merged("
 CHARACTER_MASKS, WRAPPERS, METADATA = map(_joined, ("character_masks", "wrappers", "metadata"))
 
 
-def is_message(value: Any) -> bool:
+def is_message(value: Any, with_known_role: bool = False) -> bool:
     """Whether a value is an object with a role and a content, in any dialect."""
-    keys = {KEY_NAMES.get(x.lower(), x.lower()) for x in value} if isinstance(value, dict) else ()
-    return "role" in keys and "content" in keys
+    items = value.items() if isinstance(value, dict) else ()
+    keys = {KEY_NAMES.get(str(key).lower(), str(key).lower()): x for key, x in items}
+    is_known = str(keys.get("role")).lower() in (*ROLES, *ROLE_NAMES)
+    return keys.keys() >= {"role", "content"} and (is_known or not with_known_role)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -17,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from engine.data.literals import parse_literal
 from engine.data.values import DecimalComma, checked_text
 from engine.errors import InputError, suggestion
 from engine.graph.dtypes import HostArray
@@ -35,12 +34,9 @@ def read_value(label: Any) -> float:
 
 
 def read_classes(label: Any) -> str | list[str]:
-    """A table holds a list as text, in JSON or as Python prints it. Other text is one name."""
+    """Return a row's class, or its list of them, which a table holds as text."""
     if isinstance(label, str) and label.lstrip().startswith("["):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-                label = list(parse(label.strip()))
-                break
+        label = parsed if isinstance(parsed := parse_literal(label), list) else label
     if not isinstance(label, list):
         return class_name(label)
     names = list(map(class_name, label))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from engine.data import masks, parts
-from engine.data.dialects import CALL, KEY_NAMES, ROLE_NAMES, ROLES
-from engine.data.masks import SEGMENTS, TRAIN
+from engine.data.dialects import ANSWERING, CALL, KEY_NAMES, ROLE_NAMES, ROLES
+from engine.data.masks import SEGMENTS, TRAIN, TRAIN_PROMPT
 from engine.data.parts import REASONING, Parts
 from engine.data.tools import read_calls
 from engine.data.unread import ignoring
@@ -18,17 +18,8 @@ Message: TypeAlias = Mapping[str, Any]
 
 MOST_MESSAGES = 1000
 REASONING_KEYS = (REASONING, "thinking", "reasoning")  # under which templates read it
-OUR_KEYS = {
-    "role",
-    "content",
-    "name",
-    "tool_calls",
-    "tool_call_id",
-    TRAIN,
-    SEGMENTS,
-    *REASONING_KEYS,
-}
-ROLES_ASKING = ("system", "user", "tool")
+OUR_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS}
+OUR_KEYS |= {TRAIN, SEGMENTS, TRAIN_PROMPT}
 THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>", re.S)
 
 
@@ -90,8 +81,7 @@ class MessageReader:
             raise InputError(f"{place} has the unknown role '{written}'; {hint}")
         if "content" not in message and "text" in message:
             message["content"] = message.pop("text")
-        if not masks.take_flag(message, role, place):
-            message[TRAIN] = False
+        masks.take_turns_flag(message, place)
         if role == CALL:
             _take_call(message, place)
         if not is_empty(calls := message.pop("tool_calls", None)):
@@ -103,7 +93,8 @@ class MessageReader:
             raise InputError(f"{place}.content is missing; found {', '.join(message)}")
         results = list(self._take_parts(message, f"{place}.content"))
         masks.take_character_masks(message, place)
-        for key in message.keys() & {"tool_calls", REASONING} if role in ROLES_ASKING else ():
+        key = "tool_calls" if "tool_calls" in message else REASONING
+        if key in message and role not in ANSWERING:
             raise InputError(f"{place} has {key}, which only the assistant can; {ignoring(key)}")
         return results if results and is_empty(message["content"]) else [*results, message]
 
@@ -117,10 +108,14 @@ class MessageReader:
             return
         segments = []
         for item in content:
-            keys = self._keys({"text": item} if type(item) is str else item, place)
-            kind, body = parts.kind_and_body(keys, place)
-            if kind == "text":
-                segments.append(parts.text_and_flag(body, role, place))
+            if not isinstance(item, str | dict):
+                raise InputError(f"{place} must be a string, or a list of parts")
+            keys = self._keys({"text": item} if isinstance(item, str) else item, place)
+            kind, body = parts.kind_and_body(keys, place, self.ignored)
+            if kind is None:
+                self.met.add(body)
+            elif kind == "text":
+                segments.append(parts.text_and_flag(body, place))
             elif kind == CALL:
                 message["tool_calls"] = [*message.get("tool_calls", ()), *read_calls(body, place)]
             elif kind == "tool_result":
@@ -128,8 +123,8 @@ class MessageReader:
             elif kind == "reasoning" and REASONING in self.ignored:
                 self.met.add(REASONING)
             elif kind == "reasoning":
-                text, is_trained = parts.text_and_flag(body, role, place)
-                if not is_trained:
+                text, is_trained = parts.text_and_flag(body, place)
+                if is_trained is False:
                     raise InputError(f"{place} masks its reasoning, which only text parts can be")
                 message[REASONING] = message.get(REASONING, "") + text
         message["content"] = Parts({"type": "text", "text": text} for text, _ in segments) or ""

@@ -1,8 +1,9 @@
 """The parts of a message's content: text, reasoning, tool calls and their results."""
 
+from collections.abc import Collection
 from typing import Any
 
-from engine.data.dialects import CALL, METADATA, PART_KINDS, WRAPPERS
+from engine.data.dialects import METADATA, PART_KINDS, WRAPPERS
 from engine.data.masks import take_flag
 from engine.data.tools import renamed
 from engine.data.unread import MEDIA, ignoring, is_metadata
@@ -16,34 +17,43 @@ class Parts(list[Fields]):
     """A message's content in text parts, which tells it from a tool's result that is a list."""
 
 
-def kind_and_body(part: Fields, place: str) -> tuple[str | None, Any]:
-    """Return a part's kind, by its `type` or else its key, and what it holds. None: metadata."""
-    if not part:
-        raise InputError(f"{place} must be a string, or a list of parts")
+def kind_and_body(part: Fields, place: str, ignored: Collection[str]) -> tuple[str | None, Any]:
+    """Return a part's kind, by its `type` or else its key, and what it holds.
+
+    A part that is metadata, or whose type is among the `ignored`, has no kind and holds its name.
+    """
     if "type" in part:
-        name, body = str(part["type"]), {key: x for key, x in part.items() if key != "type"}
-    elif "tool_calls" in part:  # as Vertex's function_call has been renamed
-        return CALL, part["tool_calls"]
+        name, body = str(part["type"]).lower(), {key: x for key, x in part.items() if key != "type"}
     elif not (names := [key for key in part if key not in METADATA]):
         return None, None
+    elif "text" in part:
+        name, body = "text", part
     else:
         name = next((key for key in names if key in PART_KINDS), names[0])
-        body = part if name == "text" else part[name]
+        _require_metadata({key: x for key, x in part.items() if key != name}, place)
+        body = part[name]
+    if name in ignored:
+        return None, name
     if name not in PART_KINDS:
-        raise InputError(f"{place} has a part of type '{name}'; only text can be trained")
+        problem = f"{place} has a part of type '{name}', and only text can be trained"
+        raise InputError(f"{problem}; {ignoring(name)}")
     if not isinstance(body, dict):
         raise InputError(f"{place} has a part whose {name} is not an object")
     return "reasoning" if body.pop("thought", False) else PART_KINDS[name], body
 
 
-def text_and_flag(body: Fields, role: str, place: str) -> list[Any]:
-    """Return the text of a part, and whether it is trained."""
+def text_and_flag(body: Fields, place: str) -> list[Any]:
+    """Return the text of a part, and whether it is trained: None, if it does not say."""
     body = dict(next((x for key, x in body.items() if _encloses(key, x)), body))
     key = next((x for x in ("text", "content", REASONING) if x in body), "text")
-    found = [checked_text(body.pop(key, None), f"{place}.text"), take_flag(body, role, place)]
-    for key in (key for key, value in body.items() if not is_metadata(key, value)):
-        raise InputError(f"{place} has a part with '{key}', which nothing reads; {ignoring(key)}")
+    found = [checked_text(body.pop(key, None), f"{place}.text"), take_flag(body, place)]
+    _require_metadata(body, place)
     return found
+
+
+def _require_metadata(keys: Fields, place: str) -> None:
+    if key := next((key for key, value in keys.items() if not is_metadata(key, value)), None):
+        raise InputError(f"{place} has a part with '{key}', which nothing reads; {ignoring(key)}")
 
 
 def _encloses(key: str, value: Any) -> bool:

@@ -30,7 +30,7 @@ from engine.errors import InputError
 
 PROMPT_NAMES = ("question", "instruction", "input", "query", "problem", *CHAT_FIELDS)
 # What matters only where a row is trained on.
-TRAINING_NAMES = unread.WEIGHTS | unread.ANSWERS | unread.REASONING | unread.LABELS
+TRAINING_NAMES = unread.WEIGHTS | unread.ANSWERS | unread.THOUGHTS | unread.LABELS
 _field_name = lru_cache(maxsize=1024)(field_name)
 
 
@@ -63,6 +63,7 @@ class Recogniser:
     wanted: Wanted = Wanted.EXAMPLES
     shapes: Counter[str] = field(default_factory=Counter)
     ignored: dict[str, None] = field(default_factory=dict)  # fields, in order
+    variables: Fields | None = None  # of the chat template, that every row has set alike
     _shapes: dict[tuple[Any, ...], Shape] = field(default_factory=dict)  # the last, by its fields
     _used: set[str] = field(default_factory=set)
 
@@ -156,24 +157,25 @@ class Recogniser:
     def _account_for(self, others: list[str], fields: Fields, shape: Shape, row: Row) -> None:
         """Note the fields that the shape does not read, and refuse any that is not metadata."""
         names = shape.meaningful
-        if self.wanted is Wanted.PROMPTS:  # a reward function may read any field
-            unread.require_unneeded(fields, unread.MEDIA.intersection(others), ())
-            return
-        if len(self.ignored) < 16:
+        if self.wanted is Wanted.PROMPTS:  # a reward function may read any field, even ignored
+            names -= TRAINING_NAMES | unread.QUESTIONS
+        elif len(self.ignored) < 16:
             self.ignored |= dict.fromkeys(others)
-        if self.wanted.needs_answer and isinstance(row, Dialogue):
-            if str(fields.get("label")).lower() in ("false", "0"):
-                problem = "label: false or 0 marks a bad answer, which fine-tuning would teach"
-                raise InputError(f"{problem}; if it is a class, {unread.ignoring('label')}")
-            if isinstance(row, Conversation) and not row.is_answered:
-                unread.require_unneeded(fields, sorted({*unread.ANSWERS, "chosen"} & {*others}), ())
         if self.wanted in (Wanted.MEASURES, Wanted.QUESTIONS, Wanted.TEXTS):
             names -= TRAINING_NAMES
+        if self.wanted.needs_answer and isinstance(row, Dialogue):
+            unread.require_approved(fields)
+            if isinstance(row, Conversation) and not row.is_answered:
+                unread.require_unneeded(fields, sorted({*unread.ANSWERS, "chosen"} & {*others}), ())
         if self.format != "text" and (needed := [x for x in others if x in names]):
-            unread.require_unneeded(fields, needed, contents_of(row))
+            has_room = "input" in shape.optional and is_empty(fields.get("input"))
+            takes_input = has_room and isinstance(
+                fields.get("prompt", fields.get("instruction")), str
+            )
+            unread.require_unneeded(fields, needed, contents_of(row), takes_input)
 
     def _require_no_prompt(self, fields: Fields) -> None:
-        """Or the letters that two answers happen to begin with would be taken for one."""
+        """Refuse a pair of texts whose prompt is elsewhere, and not what they begin with."""
         if "prompt" in fields:
             raise InputError(f"the row's {self.columns.get('prompt') or 'prompt'} is null")
         if name := next((x for x in PROMPT_NAMES if fields.get(x)), None):
@@ -199,15 +201,17 @@ class Recogniser:
         variables = _variables(fields.get("chat_template_kwargs"))
         if isinstance(row, Conversation) and (listed := read_tools(row.messages[0].get("tools"))):
             tools = [*(tools or ()), *(x for x in listed if x not in (tools or ()))]
+        shared = variables if self.variables is None else self.variables
+        self.variables = {name: x for name, x in shared.items() if variables.get(name) == x}
         if tools or variables:
             row = row.as_conversation() if isinstance(row, Completion) else row
             row = replace(row, tools=tools, variables=variables)
         if own := self._system_prompt(fields.get("system")):
             row = with_system(row, own)
             unread.require_unneeded({"system": own}, ["system"], row.messages[0])
-        elif self.system is not None:
+        elif self.system is not None and (changed := with_system(row, self.system)) is not row:
             self._used.add("system prompt")
-            row = with_system(row, self.system)
+            return changed
         return row
 
     def _system_prompt(self, value: Any) -> str:

@@ -47,7 +47,8 @@ class Rendered:
 
     def _require_variables(self) -> None:
         for name, value in self.row.variables.items():
-            if name not in self.template.variables and not is_empty(value):
+            # A switch such as enable_thinking says nothing that the messages do not show.
+            if name not in self.template.variables and not (is_empty(value) or type(value) is bool):
                 problem = (
                     f"the chat template has no variable '{name}' for chat_template_kwargs to set"
                 )
@@ -61,7 +62,7 @@ class Rendered:
             advice = f"{OTHER_TEMPLATE}; if the system prompt has them, {ignoring('tools')}"
             raise InputError(f"the chat template ignores tools; {advice}")
         calls = Counter(name for x in messages for name in function_names(x.get("tool_calls")))
-        for name in (name for name, count in calls.items() if self.text.count(name) < count):
+        if name := next((x for x, count in calls.items() if self.text.count(x) < count), None):
             raise InputError(
                 f"the chat template leaves out a tool call of {name}; {OTHER_TEMPLATE}"
             )

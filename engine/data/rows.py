@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+from engine.data.masks import TRAIN
 from engine.data.messages import Message
 from engine.errors import InputError
 
@@ -101,9 +102,10 @@ def with_system(row: Single, system: str) -> Conversation:
 
 
 def answered(row: Dialogue, answer: str) -> Dialogue:
-    """The row with this answer, unless it has its own."""
+    """The row with this answer, unless it has its own that is not masked."""
     if isinstance(row, Completion):
         return row if row.completion is not None else replace(row, completion=answer)
-    if row.is_answered:
+    if row.is_answered and row.messages[-1].get(TRAIN, True):
         return row
-    return replace(row, messages=[*row.messages, {"role": "assistant", "content": answer}])
+    before = row.messages[: -1 if row.is_answered else None]
+    return replace(row, messages=[*before, {"role": "assistant", "content": answer}])

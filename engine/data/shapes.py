@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from engine.data import unread
 from engine.data.labels import read_classes, read_value
+from engine.data.literals import parse_messages
 from engine.data.messages import Message, MessageReader, text_of
 from engine.data.rows import (
     IGNORED_LABEL,
@@ -48,20 +49,22 @@ def _turns(value: Any, name: str, role: str, read: MessageReader) -> list[Messag
 
 def _prompt(fields: Fields) -> Any:
     """Return a row's prompt. An `input` is joined to it as Alpaca's is, unless it is in it."""
-    prompt, more = fields.get("prompt"), fields.get("input")
+    prompt, more = parse_messages(fields.get("prompt")), fields.get("input")
     if prompt is None or is_empty(more):
         return prompt
-    if isinstance(prompt, list):
+    if type(prompt) in (list, dict):
         unread.require_unneeded(fields, ["input"], prompt)
         return prompt
     prompt, more = checked_text(prompt, "prompt"), checked_text(more, "input")
-    is_within = len(more) > unread.LONGEST_WORD and more.strip() in prompt
+    is_within = len(more) > unread.SHORT_TEXT and more.strip() in prompt
     return prompt if is_within or more == prompt else f"{prompt}\n\n{more}"
 
 
 def _prompted(fields: Fields, read: MessageReader, name: str = "completion") -> Single:
     prompt, completion = _prompt(fields), fields.get(name)
-    if not isinstance(prompt, list) and not isinstance(completion, list):
+    if type(prompt) in (list, dict):  # after a plain prompt, such a text may be the answer
+        completion = parse_messages(completion)
+    elif type(completion) not in (list, dict):
         answer = None if completion is None else checked_text(completion, name)
         return Completion(checked_text(prompt, "prompt"), answer)
     after = [] if completion is None else _turns(completion, name, "assistant", read)
@@ -80,33 +83,38 @@ def _parting(a: Sequence[Any], b: Sequence[Any]) -> int:
 
 
 def _pair(fields: Fields, read: MessageReader) -> Pair:
-    prompt, context = (
-        _prompt(fields),
-        next((x for x in CHATS if isinstance(fields.get(x), list)), None),
-    )
-    if not context and not any(isinstance(fields[side], list | dict) for side in SIDES):
+    prompt, context = _prompt(fields), next((x for x in CHATS if not is_empty(fields.get(x))), None)
+    is_text = not context and type(prompt) not in (list, dict)
+    sides = [fields[x] if is_text and prompt else parse_messages(fields[x]) for x in SIDES]
+    if is_text and not {list, dict} & set(map(type, sides)):
         if prompt is None:
             return _pair_of_texts(*(checked_text(fields[side], side) for side in SIDES))
         return Pair(*(_prompted(fields, read, side) for side in SIDES))
-    chosen, rejected = (_turns(fields[side], side, "assistant", read) for side in SIDES)
+    chosen, rejected = (
+        _turns(x, name, "assistant", read) for x, name in zip(sides, SIDES, strict=True)
+    )
+    earlier = read(parse_messages(fields[context]), context) if context else []
+    if earlier and earlier[-1]["role"] == "assistant":
+        is_answer = text_of(earlier[-1]) in map(text_of, (chosen[-1], rejected[-1]))
+        earlier = earlier[: -1 if is_answer else None]
     are_answers = chosen[0]["role"] == "assistant"
-    if context and are_answers and not isinstance(prompt, list):
-        before = read(fields[context], context)
-        unread.require_unneeded(fields, fields.keys() & {"prompt"}, before)
-        if text_of(before[-1]) in map(text_of, (chosen[-1], rejected[-1])):
-            before = before[: -1 if before[-1]["role"] == "assistant" else None]
-    elif isinstance(prompt, list) or (prompt is not None and are_answers):
+    if type(prompt) in (list, dict) or (prompt is not None and are_answers and not earlier):
         before = _turns(prompt, "prompt", "user", read)
-    else:  # beside whole conversations, a prompt that is a string only repeats a part of them
+    elif earlier and are_answers:
+        before = earlier
+    else:  # beside whole conversations, the other fields only repeat a part of them
         before = chosen[: _parting(chosen, rejected)]
         if all(message["role"] != "user" for message in before):
             raise InputError(NO_COMMON_PROMPT)
+    others = {x: fields.get(x) for x in ("prompt", "input") if type(prompt) not in (list, dict)}
+    others |= {context: list(map(text_of, earlier))} if context else {}
+    unread.require_unneeded(others, others, [*before, *chosen])
     return Pair(_continued(before, chosen), _continued(before, rejected))
 
 
 def _pair_beside_messages(fields: Fields, read: MessageReader) -> Pair:
     """Return ms-swift's pair, in which the chosen answer is the last of the messages."""
-    messages = unpacked(fields["messages"], "messages")
+    messages = unpacked(parse_messages(fields["messages"]), "messages")
     if not Conversation(read(messages, "messages")).is_answered:
         raise InputError("the row has no chosen answer, and its messages do not end in one")
     return _pair({**fields, "prompt": messages[:-1], "chosen": messages[-1:]}, read)
@@ -190,15 +198,16 @@ PROMPT_FIELDS = ("input", *CHAT_FIELDS)
 ALPACA_FIELDS = ("history", *PROMPT_FIELDS)
 
 OF_TOKENS = frozenset(unread.MEDIA | unread.WEIGHTS | unread.TOKEN_DATA)
-OF_MESSAGES = OF_TOKENS | unread.INSTRUCTIONS | unread.CONTEXT | unread.REASONING
-OF_PROMPT = OF_MESSAGES | unread.QUESTIONS
-OF_TEXT = OF_PROMPT | unread.ANSWERS | unread.TURNS | unread.LABELS
-OF_LABELLED = frozenset(unread.WEIGHTS | unread.SECOND_TEXTS)
+OF_MESSAGES = OF_TOKENS | unread.INSTRUCTIONS | unread.TOOLS | unread.CONTEXT | unread.THOUGHTS
+OF_PROMPT = OF_MESSAGES | unread.QUESTIONS | unread.CHOICES
+OF_ALPACA = OF_PROMPT - {"prompt"}  # which is the instruction and the input in a template
+OF_TEXT = (OF_PROMPT | unread.ANSWERS | unread.TURNS | unread.LABELS) - unread.MEDIA_URLS
+OF_LABELLED = frozenset(unread.WEIGHTS | unread.SECOND_TEXTS | unread.CONTEXT)
 
 
 def _chat(name: str) -> Shape:
     def build(fields: Fields, read: MessageReader) -> Conversation:
-        return Conversation(read(fields[name], name))
+        return Conversation(read(parse_messages(fields[name]), name))
 
     return Shape(name, (name,), CHAT_FIELDS, build, OF_MESSAGES)
 
@@ -210,11 +219,11 @@ def _with_label(read_label: Callable[[Any], str | list[str] | float | None]) -> 
 ANSWERED = (
     *map(_chat, CHATS),
     Shape("prompt/completion", ("prompt", "completion"), PROMPT_FIELDS, _prompted, OF_PROMPT),
-    Shape("alpaca", ("instruction", "output"), ALPACA_FIELDS, _alpaca, OF_PROMPT),
+    Shape("alpaca", ("instruction", "output"), ALPACA_FIELDS, _alpaca, OF_ALPACA),
 )
 UNANSWERED = (
     Shape("prompt", ("prompt",), PROMPT_FIELDS, _prompted, OF_PROMPT),
-    Shape("instruction", ("instruction",), ALPACA_FIELDS, _alpaca, OF_PROMPT),
+    Shape("instruction", ("instruction",), ALPACA_FIELDS, _alpaca, OF_ALPACA),
 )
 WHOLE = (
     Shape("text", ("text",), (), _text, OF_TEXT),

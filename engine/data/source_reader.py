@@ -20,7 +20,7 @@ from engine.data.records import PLAIN_TEXT, suffix_of
 from engine.data.rows import Labelled, Row
 from engine.data.shapes import Wanted
 from engine.data.sources import Source
-from engine.data.splitting import NO_PROMPT, prompt_keys
+from engine.data.splitting import ONE_TEXT, PromptKeys, prompt_keys
 from engine.data.store import Entry
 from engine.data.tables import looks_like_rows
 from engine.data.windows import windows
@@ -30,7 +30,7 @@ from engine.seeds import Purpose, stream
 
 T = TypeVar("T")
 Report: TypeAlias = Callable[[str, int], None]  # of a source's name, and its rows so far
-Found: TypeAlias = tuple[int, tuple[int, int], Example]  # with its line and its prompt's keys
+Found: TypeAlias = tuple[int, PromptKeys, Example]  # with its line and its prompt's keys
 
 WINDOW = 2048
 ROWS_SURVEYED = 200_000  # for the classes that a `limit` leaves out
@@ -84,6 +84,7 @@ class SourceReader:
             "shapes": self.recognise.shapes,
             "used": sorted(self.recognise.used),
             "ignored": list(self.recognise.ignored),
+            "variables": self.recognise.variables,
             "doubts": +self.encoder.doubts,
             "counts": self.counts,
             "labels": self.labels,
@@ -108,7 +109,7 @@ class SourceReader:
                 yield item
 
     def _draw_sample(self) -> None:
-        """It takes a pass that only counts the rows."""
+        """Choose the rows of the source's `sample`, after a pass that only counts them."""
         if not (sample := self.source.sample):
             return
         for _, path in self._files():
@@ -122,10 +123,10 @@ class SourceReader:
         return read_records(path, self.source.encoding, self.recognise.known_names)
 
     def _of_rows(self, path: Path) -> Iterator[Found]:
-        def keyed() -> Iterator[tuple[tuple[Place, tuple[int, int]], Row | InputError]]:
+        def keyed() -> Iterator[tuple[tuple[Place, PromptKeys], Row | InputError]]:
             for place, fields in self._chosen(self._records(path)):
                 row = recognised(fields, self.recognise)
-                yield (place, (0, 0) if isinstance(row, InputError) else prompt_keys(row)), row
+                yield (place, ONE_TEXT if isinstance(row, InputError) else prompt_keys(row)), row
 
         for (place, keys), outcome in encoded(keyed(), self.encoder):
             kept = self._within_limit(outcome) if isinstance(outcome, Example) else outcome
@@ -137,7 +138,7 @@ class SourceReader:
     def _of_text(self, path: Path) -> Iterator[Found]:
         for line, example in self._chosen(self._windows(path)):
             self.recognise.shapes["text"] += 1
-            yield line, (NO_PROMPT, NO_PROMPT), example
+            yield line, ONE_TEXT, example
 
     def _windows(self, path: Path) -> Iterator[tuple[Any, Any]]:
         with placed(path), open_text(path, self.source.encoding) as file:

@@ -1,6 +1,8 @@
 """Choosing validation rows, so that no prompt is on both sides and classes keep their shares."""
 
 import zlib
+from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,17 +12,27 @@ from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, stream
 
-NO_PROMPT = 0  # the key of a row that is one text
+# Hashes of ever more of a row's prompt, and then the count of its questions.
+PromptKeys: TypeAlias = tuple[int, int, int, int, int]
+ONE_TEXT: PromptKeys = (0, 0, 0, 0, 0)  # of a row that has no prompt
+SMALL_GROUP = 8  # rows, which are never divided
 
 
-def prompt_keys(row: Row) -> tuple[int, int]:
-    """Return hashes of a row's first question, and of all that precedes its last answer."""
+def prompt_keys(row: Row) -> PromptKeys:
+    """Return the keys by which a row is grouped with others.
+
+    They are of its first question; of all up to that; of all up to its second; and of its prompt.
+    """
     match row:
         case Conversation(messages):
             last = max((i for i, x in enumerate(messages) if x["role"] == "assistant"), default=0)
             before = messages[: last if last >= row.first_trained and last else None]
-            first = next((x for x in before if x["role"] == "user"), before[0])
-            return _key(text_of(first)), _key(" ".join(map(text_of, before)))
+            texts = list(map(text_of, before))
+            questions = [i for i, x in enumerate(before) if x["role"] == "user"] or [0]
+            first, second = questions[0], questions[:2][-1]
+            stretches = (texts[first : first + 1], texts[: first + 1], texts[: second + 1], texts)
+            a, b, c, d = map(_key, map("".join, stretches))
+            return a, b, c, d, len(questions)
         case Pair(chosen) | Prompt(chosen):
             return prompt_keys(chosen)
         case Completion(text) | Labelled(text):
@@ -29,12 +41,13 @@ def prompt_keys(row: Row) -> tuple[int, int]:
             key = _key(text[:length])
         case TokenRow(ids, trained):
             length = [*trained[1:], True].index(True)
-            key = _key(str(ids[: length + 1])) if length else NO_PROMPT
-    return key, key
+            key = _key(str(ids[: length + 1]) if length else "")
+    return key, key, key, key, 1
 
 
+@lru_cache(maxsize=2)  # most rows have one question, so their stretches are the same
 def _key(text: str) -> int:
-    """Case and spacing do not count. Prompts that collide merely stay on the same side."""
+    """Hash a text without its case and spacing. Prompts that collide merely stay together."""
     return zlib.crc32("".join(text.lower().split()).encode())
 
 
@@ -42,16 +55,27 @@ def by_prompt(rows: HostArray, fraction: float) -> HostArray:
     """Return a number for each row of an index, the same for rows that must stay together.
 
     Those are the rows with the same first question, which covers a conversation and its own
-    beginnings. Where nearly all share that, as a greeting or a few-shot example, their whole
-    prompts decide. Rows that have no prompt, or all the same one, go with their duplicates.
+    beginnings. A large group that branches after it, as after a greeting or a few-shot example,
+    is divided by more of its prompts. Rows that have no prompt, or all the same one, stay with
+    their duplicates.
     """
-    first = rows["first_prompt"].astype(np.uint64)
-    values, counts = np.unique(first, return_counts=True)
-    is_common = (first == values[counts.argmax()]) & (
-        len(rows) - counts.max() < fraction * len(rows)
-    )
-    keys = np.where(is_common, rows["prompt"], first)
-    return np.where((keys == NO_PROMPT) | (keys == keys[0]).all(), rows["digest"], keys)
+    first, *longer, questions = rows["prompt_keys"].astype(np.int64).T
+    groups = first
+    for level, keys in enumerate(longer, 1):
+        _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        is_large = sizes > max(SMALL_GROUP, fraction * len(rows) / 4)
+        if not is_large.any():
+            break
+        # One conversation's beginnings have as many prompts as lengths.
+        branches = _distinct(group_of, keys) > 2 * _distinct(group_of, questions) + 1
+        groups = np.where((is_large & branches)[group_of], keys + (level << 32), groups)
+    is_alone = (first == 0) | (groups == groups[0]).all()
+    return np.where(is_alone, rows["digest"], groups.astype(np.uint64))
+
+
+def _distinct(group_of: HostArray, values: HostArray) -> HostArray:
+    """Return how many different 32-bit values each group has."""
+    return np.bincount(np.unique(group_of << 32 | values) >> 32)
 
 
 def held_out(groups: HostArray, classes: HostArray, fraction: float) -> HostArray:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from engine.data.examples import SIZES, Example
+from engine.data.splitting import ONE_TEXT, PromptKeys
 from engine.errors import RunError
 from engine.formats.files import written_aside
 from engine.formats.mapping import MappedFile
@@ -30,10 +31,10 @@ ROW = np.dtype(
         *[("start", "<i8"), ("digest", "<u8"), ("line", "<i8")],
         *SIZES.descr,
         *[("trained", "<i4"), ("bytes", "<i4"), ("file", "<i4"), ("store", "<i4")],
-        *[("label", "<i4"), ("first_prompt", "<u4"), ("prompt", "<u4")],
+        *[("label", "<i4"), ("prompt_keys", "<u4", 5)],
     ]
 )
-PACKED_ROW = struct.Struct("<qQq8i2I")
+PACKED_ROW = struct.Struct("<qQq8i5I")
 FOOTER = struct.Struct(
     "<QQII"
 )  # where the index starts, the rows, the version, a checksum of index and notes
@@ -46,7 +47,7 @@ class Entry(NamedTuple):
     file: int = 0  # its number in the source
     line: int = 0
     label: int = 0  # its number in the notes
-    prompt_keys: tuple[int, int] = (0, 0)  # see `splitting.prompt_keys`
+    prompt_keys: PromptKeys = ONE_TEXT
 
 
 def _packed(example: Example) -> bytes:

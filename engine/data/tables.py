@@ -1,6 +1,5 @@
 """CSV and TSV files as a stream of rows. A cell is text, so `007` and `NA` stay as they are."""
 
-import ast
 import csv
 import re
 from collections import Counter
@@ -9,20 +8,19 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
+from engine.data.literals import parse_messages
 from engine.data.records import Record, lines_of
 from engine.data.values import LONGEST_ROW, DecimalComma, ErrorCell, field_name, parse_json
 from engine.errors import InputError
 
 DELIMITERS = ",;\t|"
 TITLE_LINES = 20  # the most that may precede the header
-MESSAGES = re.compile(
-    r"""\s*\[\s*\{(?=.*["'](role|from)["']:)(?=.*["'](content|value)["']:)""", re.S
-)
 ERROR_CELLS = {
     *("#NAME?", "#N/A", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"),
     *("#ERROR!", "nan", "NaN", "<NA>"),
 }
-DECIMAL_COMMA = re.compile(r"\s*[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?\s*")
+DECIMAL_COMMA = re.compile(r"(^|;)[ \"]*[-+]?[\d.]+,\d+([eE][-+]?\d+)?[ \"]*(;|$)", re.M)
+CONTINENTAL_NUMBER = re.compile(r"\s*[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?([eE][-+]?\d+)?\s*")
 TOTAL = re.compile(
     r"\W*(grand |sub-? ?)?(totals?|sum|average|mean|count"
     r"|summe|gesamt\w*|somme|suma|totale|totaal)\W*",
@@ -67,6 +65,8 @@ def csv_records(file: TextIO, start: str, usual: str, known: Collection[str]) ->
         yield line, InputError(f"the column '{twice[0]}' appears twice")
         return
     width = max(i for i, name in enumerate(names) if name or not i) + 1
+    has_commas = header.delimiter == ";" and any(map(DECIMAL_COMMA.search, lines_of(file)))
+    file.seek(0)
     for line, cells in _without_totals(_cells(file, header, start.split("\n")[header.line])):
         if isinstance(cells, InputError):
             yield line, cells
@@ -77,7 +77,7 @@ def csv_records(file: TextIO, start: str, usual: str, known: Collection[str]) ->
             yield line, InputError("the header is repeated here")
         else:
             pairs = zip(names, cells, strict=False)
-            yield line, {name: _value(cell, header.delimiter) for name, cell in pairs if name}
+            yield line, {name: _value(cell, has_commas) for name, cell in pairs if name}
 
 
 _Cells = tuple[int, list[str] | InputError]  # of a row, with its line
@@ -109,9 +109,10 @@ def _cells(file: TextIO, header: _Header, written: str) -> Iterator[_Cells]:
 def _shows_quoting(lines: Iterable[str], width: int) -> bool:
     """Whether a TSV file was written with CSV's quoting, and not with its quotes as text.
 
-    It was if a quoted cell doubles a quote, or goes on past a tab or the end of a line.
+    It was if a quoted cell doubles a quote, or goes on past a tab or the end of a line; or if, as
+    from Excel, the cells with a comma are the ones that are quoted.
     """
-    is_open = False
+    is_open, kinds = False, Counter[tuple[bool, bool]]()  # of cells: is quoted, has a comma
     for line in lines:
         cells = line.removesuffix("\n").split("\t")
         quoted = [cell for cell in cells if cell.startswith('"')] if '"' in line else []
@@ -119,7 +120,8 @@ def _shows_quoting(lines: Iterable[str], width: int) -> bool:
         is_misshapen = len(cells) != width or width == 1
         if any(map(QUOTED_QUOTE.fullmatch, quoted)) or ((was_open or is_open) and is_misshapen):
             return True
-    return False
+        kinds.update((cell.startswith('"'), "," in cell) for cell in cells)
+    return kinds[True, True] > 1 and not kinds[True, False] and not kinds[False, True]
 
 
 def _without_totals(rows: Iterable[_Cells]) -> Iterator[_Cells]:
@@ -146,19 +148,12 @@ def _without_totals(rows: Iterable[_Cells]) -> Iterator[_Cells]:
     yield from ((line, problem) for line, _ in totals)
 
 
-def _value(cell: str, delimiter: str) -> Any:
-    """Return a cell's value. Messages are in JSON or, from pandas, in Python's notation."""
+def _value(cell: str, has_decimal_commas: bool) -> Any:
     if cell in ERROR_CELLS:
         return ErrorCell(cell)
-    if delimiter == ";" and DECIMAL_COMMA.fullmatch(cell):
+    if has_decimal_commas and CONTINENTAL_NUMBER.fullmatch(cell):
         return DecimalComma(cell)
-    if MESSAGES.match(cell):
-        with suppress(InputError):
-            return parse_json(cell)
-        with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(cell.strip())
-        return [cell]  # which is then refused as a message
-    return cell
+    return parse_messages(cell)
 
 
 def looks_like_rows(first_line: str, known: Collection[str]) -> bool:

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from jinja2 import nodes
+from jinja2 import meta, nodes
 
 from engine.data.jinja import Environment, LimitError, compiling
 from engine.data.messages import Message
@@ -32,7 +33,7 @@ class ChatTemplate:
         path: Path | None,
         day: date | None = None,
     ):
-        self._environment, self._path = Environment(), path
+        self._environment, self._source, self._path = Environment(), source, path
         self._exceeded: InputError | None = None
         # One moment for all rows, so that two renderings of a row always agree.
         self._environment.globals.update(
@@ -40,11 +41,15 @@ class ChatTemplate:
         )
         with compiling(path):
             tree = self._environment.parse(source)
-            self.variables = {x.name for x in tree.find_all(nodes.Name)} - {*GIVEN}
             self.keys = {x.attr for x in tree.find_all(nodes.Getattr)} | _strings([tree])
             self.separators = _separators(tree)  # that it splits a text at, or removes from it
             self._template = self._environment.limited(tree)
         self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy
+
+    @cached_property
+    def variables(self) -> set[str]:
+        """The names of the variables that a recipe or a row may set."""
+        return meta.find_undeclared_variables(Environment().parse(self._source)) - {*GIVEN}
 
     def render(
         self,

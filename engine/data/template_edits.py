@@ -8,10 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jinja2 import meta
-
-from engine.data.jinja import Environment, compiling
-from engine.data.template import GIVEN
+from engine.data.template import ChatTemplate
 from engine.errors import InputError
 from engine.formats.tokenizer import SavedTemplate, as_block
 
@@ -67,10 +64,9 @@ def with_values(template: SavedTemplate, variables: Mapping[str, Any]) -> SavedT
 
 def with_defaults(template: SavedTemplate, variables: Mapping[str, Any]) -> SavedTemplate:
     """The template with these values, unless its caller passes others."""
-    with compiling(template.file):
-        known = meta.find_undeclared_variables(Environment().parse(template.source))
+    known = ChatTemplate(template.source, {}, template.file).variables
     for name in variables:
-        if name not in known or name in GIVEN:
+        if name not in known:
             raise InputError(f"the chat template has no variable '{name}' to set")
     lines = (
         f"{{%- set {name} = {name} if {name} is defined else {literal(x)} %}}\n"

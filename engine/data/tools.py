@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from engine.data.dialects import TOOL_KEYS, WRAPPERS
+from engine.data.masks import take_flag
 from engine.data.values import Fields, is_empty, unpacked
 from engine.errors import InputError
 
@@ -32,6 +33,8 @@ def read_calls(value: Any, place: str) -> list[Fields]:
     calls = []
     for outer, written in _functions(value, place):
         function = {key: x for key, x in renamed(written).items() if x is not None}
+        if False in (take_flag(function, place), take_flag(outer := dict(outer), place)):
+            raise InputError(f"a call in {place} is masked, which only its whole turn can be")
         arguments = function.pop("arguments" if "arguments" in function else "parameters", None)
         others = [
             x for x in function if x not in ("name", "id", "type") and not is_empty(function[x])

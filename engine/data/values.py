@@ -1,5 +1,6 @@
 """The values in a data file's fields: JSON, text, and cells that only look like text."""
 
+import decimal
 import json
 import math
 from collections import Counter
@@ -109,7 +110,9 @@ def _as_text(value: Any, name: str) -> str:
             raise InputError(f"{problem}; mend the cell, or use JSON Lines if that is the text")
         case JsonObject() | Decimal():
             return value.text
-        case str() | int() | float() if not isinstance(value, bool) and not is_absent(value):
+        case str() | int() | float() | decimal.Decimal() if not isinstance(
+            value, bool
+        ) and not is_absent(value):
             return str(value)
     raise InputError(f"{name} must be a string, not {json.dumps(value, default=str)[:40]}")
 
@@ -123,7 +126,9 @@ def is_empty(value: Any) -> bool:
     """Whether a value holds nothing, also as a table's cell spells that."""
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
-    return not value if isinstance(value, list | dict) else is_absent(value)
+    if isinstance(value, dict):
+        return all(map(is_absent, value.values()))
+    return not value if isinstance(value, list) else is_absent(value)
 
 
 def strings_in(value: Any) -> Iterator[str]:

@@ -91,8 +91,7 @@ class Job:
         )
         train, val = load_data(recipe, encoder, origins, terminal)
         datasets = [train, val] if val else [train]
-        formats = {name for dataset in datasets for name in dataset.total("shapes")}
-        tuning = replace(tuning, tokenizer=setup.to_save(recipe, formats))
+        tuning = replace(tuning, tokenizer=setup.to_save(recipe, datasets))
         with origins.blaming("task"):
             tuning = replace(tuning, labels=_labels(recipe, datasets, tuning.start, terminal))
         with origins.blaming("lora"):
@@ -188,6 +187,7 @@ def _check_exports(
         from engine.quantize.gguf_chat import GgufChatMetadata  # other runs need not import gguf
 
         start = tuning.start
+        encoder = replace(encoder, saved=tuning.tokenizer)
         for doubt in GgufChatMetadata(tuning.config, encoder, start.base.folder, start.name).doubts:
             terminal.warn(doubt)
 

@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engine.data import chat_setup
 from engine.data.builtin_templates import BUILTIN_TEMPLATES
+from engine.data.dataset import Dataset
 from engine.data.padding import with_pad_token
 from engine.data.shapes import Wanted
-from engine.data.template import prints_date
+from engine.data.template import ChatTemplate, prints_date
 from engine.data.template_edits import with_defaults, with_system
 from engine.data.tokenizer import Tokenizer
 from engine.errors import InputError
@@ -52,13 +53,16 @@ class TokenizerSetup(NamedTuple):
         as_asked = saved
         if model.chat_setup == "auto" and recipe.task.kind.rows is not Wanted.PROMPTS:
             saved = chat_setup.with_stop_token(chat_setup.with_trained_prompt(saved))
-        return TokenizerSetup(_with_system(saved, data), new_tokens, as_asked)
+        return TokenizerSetup(saved, new_tokens, as_asked)
 
-    def to_save(self, recipe: Recipe, formats: Collection[str]) -> TokenizerFolder:
-        """The tokenizer for a model that is trained on rows of these formats."""
-        saved = self.tokenizer
-        if set(formats) <= PLAIN_FORMATS or recipe.task.has_head:
+    def to_save(self, recipe: Recipe, datasets: Sequence[Dataset]) -> TokenizerFolder:
+        """The tokenizer for a model that is trained on the first of these data sets."""
+        formats = {name for dataset in datasets for name in dataset.total("shapes")}
+        if formats <= PLAIN_FORMATS or recipe.task.has_head:
             return self.as_asked
+        saved = _with_rows_variables(self.tokenizer, datasets[0].template_variables)
+        if "system prompt" in datasets[0].total("used"):
+            saved = _with_system(saved, recipe.data)
         # A base model's own template can end a turn with a token that it does not stop at.
         if recipe.model.chat_setup == "auto" and "text" not in formats:
             stops = [x.content for x in saved.added_tokens if x.id in saved.stop_ids]
@@ -100,6 +104,15 @@ def _template(named: str | TemplateFrom | bool) -> SavedTemplate | None:
     if (template := TokenizerFolder(folder, folder).template) is None:
         raise InputError(f"{files.name} has no chat template")
     return template
+
+
+def _with_rows_variables(saved: TokenizerFolder, variables: Mapping[str, Any]) -> TokenizerFolder:
+    """With the variables that every row sets as its template's defaults, if it has them."""
+    if not saved.template or not variables:
+        return saved
+    known = ChatTemplate(saved.template.source, {}, saved.template.file).variables
+    defaults = {name: value for name, value in variables.items() if name in known}
+    return saved.with_template(with_defaults(saved.template, defaults))
 
 
 def _with_system(saved: TokenizerFolder, data: Data) -> TokenizerFolder:

@@ -26,8 +26,8 @@ def _from_format_1(state: dict[str, Any]) -> None:
     """
     recipe, pins = state["identity"]["recipe"], state["identity"]["pins"]
     if isinstance(recipe["data"].get("val"), float):
-        pins["split prompt"] = "row"
-    pins["special tokens error"] = "token"
+        pins["split prompt"] = recipe["data"]["split_by"] = "row"
+    pins["special tokens error"] = recipe["data"]["special_tokens"] = "token"
     pins["chat setup auto"] = recipe["model"]["chat_setup"] = "none"
     pins["max_new_tokens auto"] = recipe["eval"]["max_new_tokens"]
     if recipe["task"]["name"] == "regress":

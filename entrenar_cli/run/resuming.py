@@ -174,6 +174,8 @@ def require_same(old: Identity, new: Identity, job: Job) -> None:
             causes = [text for x, text in changes.items() if _within(x, key.partition(".")[0])]
             if old.data_hashes.get(name) != new.data_hashes.get(name):
                 causes.append("its files are not the same")
+            elif name in old.data_hashes and not causes:
+                causes.append("the template or entrenar reads them otherwise; see its changelog")
             faults[key] = f"{subject} have changed" + f" ({'; '.join(causes)})" * bool(causes)
     if faults:
         message = f"--resume cannot go on, as {'; '.join(faults.values())}. {ADVICE}"

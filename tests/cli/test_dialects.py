@@ -215,6 +215,21 @@ SAME = [
         },
         {"messages": [ASK, calling(reasoning_content="So.")]},
     ),
+    ({"prompt": json.dumps([ASK]), "completion": json.dumps([ANSWER])}, turns("When?", "Two.")),
+    ({"prompt": "a", "completion": json.dumps(ANSWER)}, turns("a", json.dumps(ANSWER))),
+    ({"messages": f"[{ASK}\n {ANSWER}]"}, turns("When?", "Two.")),  # as NumPy prints them
+    (turns("a", "b") | {"reasoning": "off", "loss": 1.2, "label": True}, turns("a", "b")),
+    (turns("a", "b") | {"chat_template_kwargs": {"enable_thinking": False}}, turns("a", "b")),
+    ({"instruction": "a", "output": "b", "prompt": "### Task: a"}, turns("a", "b")),
+    (
+        {
+            "messages": [
+                ASK | {"content_length": 5},
+                ANSWER | {"prefix": False, "more": {"a": None}},
+            ]
+        },
+        turns("When?", "Two."),
+    ),
     # The extra columns of no_robots, Alpaca, UltraFeedback, NuminaMath, WildChat and Wikipedia.
     (turns("a", "b") | {"prompt": "a", "prompt_id": "7f", "category": "Chat"}, turns("a", "b")),
     ({"instruction": "a", "output": "b", "text": "Below is a task. a b"}, turns("a", "b")),
@@ -285,6 +300,12 @@ REFUSED = [
     ({"instruction": "a", "context": "b", "output": "c"}, "context", "input: context"),
     ({"prompt": "a", "completion": "b", "reasoning": "c"}, "reasoning", "left out"),
     ({"prompt": "a", "completion": "b", "label": 0}, "label", "bad answer"),
+    ({"prompt": "a", "completion": "b", "label": 0.0}, "label", "bad answer"),
+    ({"instruction": "a", "output": "b", "kto_tag": False}, "kto_tag", "bad answer"),
+    ({"messages": [ASK, ANSWER | {"label": 0}]}, "label", "nothing reads"),
+    (turns("a", "b") | {"instructions": "Shout."}, "instructions", "system: instructions"),
+    (turns("a", "b") | {"context": "c"}, "context", "write it into"),
+    (turns([{"type": "image"}, {"text": "a"}], "b"), "image", "only text"),
     ({"prompt": "a", "completion": "b", "weight": 0}, "weight", "cannot be weighted"),
     ({"messages": [SYSTEM, ASK, ANSWER], "system": "Shout."}, "system", "left out"),
     (turns("a", "b") | {"tools": TOOLS}, "tools", "ignores tools"),
@@ -331,6 +352,8 @@ PAIRS = [
     {"messages": [SYSTEM, ASK], "chosen": KNOT["content"], "rejected": ROPE["content"]},
     {"messages": [SYSTEM, ASK, KNOT], "prompt": "When?", "chosen": KNOT, "rejected": ROPE},
     {"messages": [SYSTEM, ASK, KNOT], "rejected_response": ROPE["content"]},
+    {"messages": [SYSTEM, ASK, KNOT], "rejected_messages": [SYSTEM, ASK, ROPE]},
+    {"messages": json.dumps([SYSTEM, ASK]), "chosen": json.dumps(KNOT), "rejected": str(ROPE)},
     {
         "messages": [SYSTEM, ASK, KNOT],
         "chosen": [SYSTEM, ASK, KNOT],
@@ -354,6 +377,51 @@ def test_each_dialect_of_pairs_keeps_its_prompt(examples, tiny):
     expected = [models.label(tokenizer, [SYSTEM, ASK, answer]) for answer in (KNOT, ROPE)]
     found = [(x["input_ids"], x["labels"]) for x in examples(PAIRS, task="dpo")]
     assert found == expected * len(PAIRS)
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "field"),
+    [
+        ("dpo", {"messages": [ASK], "input": "A book.", "chosen": "a", "rejected": "b"}, "input"),
+        ("dpo", {"prompt": "Why?", "chosen": [ASK, KNOT], "rejected": [ASK, ROPE]}, "prompt"),
+        (
+            "dpo",
+            {"prompt": [ASK], "messages": [SYSTEM], "chosen": "a", "rejected": "b"},
+            "messages",
+        ),
+        ("grpo", {"prompt": "Who?", "context": "Bob did.", "answer": "Bob"}, "context"),
+        ("regress", {"text": "a", "passage": "b", "label": 1}, "passage"),
+    ],
+)
+def test_the_other_tasks_leave_nothing_out_either(entrenar, recipe, task, row, field):
+    assert f"{{{field}: null}}" in entrenar.refusal("validate", recipe([row], task=task))["message"]
+    entrenar.json("validate", "job.yaml", "--set", f"data.columns.{field}=null")
+
+
+def test_flags_on_questions_need_train_on_all_and_keep_the_answers_masks(examples, tokenizer):
+    row = corrected(weight=0)
+    row["messages"][0] = ASK | {"weight": 1}
+    (example,) = examples([row], data={"train_on": "all"})
+    trained = trained_text(tokenizer, example)
+    assert ("When?" in trained, "Six" in trained) == (True, False)
+
+
+def test_a_masked_call_is_refused_and_a_masked_answer_is_no_reference(entrenar, recipe, model):
+    call = {"type": "tool_use", "name": "tide", "input": VIGO, "train": False}
+    assert "whole turn" in entrenar.refusal("validate", recipe([turns("a", [call])]))["message"]
+    job = recipe([{"messages": [ASK, ANSWER | {"weight": 0}], "answer": "42"}], task="grpo")
+    assert 'answer "42"' in entrenar("validate", job, "--show", 1).out
+
+
+def test_what_every_row_sets_is_the_saved_templates_default(entrenar, recipe, with_template):
+    data = with_template("{{ tone }} {{ mood }}" + models.CHATML, system="Unused.")
+    rows = [
+        {"messages": [SYSTEM, ASK, ANSWER], "chat_template_kwargs": {"tone": "dry", "mood": mood}}
+        for mood in ("glad", "sad")
+    ]
+    entrenar.json("train", recipe(rows, data=data))
+    saved = transformers.AutoTokenizer.from_pretrained("runs/job/adapter")
+    assert saved.apply_chat_template([ASK], tokenize=False).startswith("dry <|im_start|>user")
 
 
 def test_a_prefill_is_part_of_the_prompt(entrenar, recipe, tiny):

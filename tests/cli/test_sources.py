@@ -137,6 +137,8 @@ def test_each_source_and_command_takes_an_encoding(entrenar, recipe, shown, exam
     ("body", "answers"),
     [
         ('a\t"To be"\nb\t"Go\nc\t12"\n', ['"To be"', '"Go', '12"']),
+        ('a\t"To be, or"\n', ['"To be, or"']),
+        ('a\t"To be, or"\nb\t"not, then"\n', ["To be, or", "not, then"]),
         ('a\t"To be"\nb\t"say ""no"""\n', ["To be", 'say "no"']),
         ('a\t"To be"\nb\t"two\nlines"\n', ["To be", "two\nlines"]),
         ('a\t"To be"\nb\t"a\ttab"\n', ["To be", "a\ttab"]),
@@ -148,9 +150,18 @@ def test_tsv_keeps_its_quotes_unless_it_shows_csvs_quoting(shown, examples, body
 
 
 def test_numbers_in_a_table(entrenar, recipe):
-    Path("a.csv").write_text("text;label;note\ngood;4,5;#N/A\nTotal;1.234,5;\nbad;-1;\n")
-    found = entrenar.json("validate", recipe(task="regress", data={"train": "a.csv"}), "--show", 3)
-    assert [x["label"] for x in found["examples"]] == [4.5, 1234.5, -1]
+    Path("a.csv").write_text(
+        "text;label;note\ngood;4,5;#N/A\nTotal;1.234,5;\nbad;-1;\nbig;2.500;\n"
+    )
+    found = entrenar.json("validate", recipe(task="regress", data={"train": "a.csv"}), "--show", 4)
+    assert [x["label"] for x in found["examples"]] == [4.5, 1234.5, -1, 2500]
+
+
+@pytest.mark.parametrize(("cell", "label"), [("['a b' 'c']", ["a b", "c"]), ("[1 2]", ["1", "2"])])
+def test_lists_of_labels_as_numpy_prints_them(entrenar, recipe, cell, label):
+    Path("a.csv").write_text(table(("text", "label"), [("red", cell)]))
+    found = entrenar.json("validate", recipe(task="classify", data={"train": "a.csv"}), "--show", 1)
+    assert found["examples"][0]["label"] == label
 
 
 def test_many_sources_hold_no_descriptors(entrenar, recipe):

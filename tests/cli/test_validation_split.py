@@ -53,6 +53,23 @@ def test_rows_that_share_a_prompt_stay_on_one_side(kept, kind):
     assert sorted(sum(row in train for row in rows) for rows in groups) == [0] * 2 + [3] * 8
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: [turns("Hi", "Hello", *[f"Tree {n}?", "oak"] * count) for count in (1, 2, 3)],
+        lambda n: [turns(["Hi", "Ho"][n % 2], "Hello", f"Tree {n}?", x) for x in "abc"],
+        lambda n: [turns(f"Task {n % 3}", x) | {"system": f"Page {n}"} for x in "abc"],
+        lambda n: [turns(*"abcdef", f"Tree {n}?", x) for x in "abc"],
+    ],
+    ids=["beginnings", "two greetings", "documents", "few-shot"],
+)
+def test_rows_that_open_alike_are_grouped_by_what_follows(kept, make):
+    groups = [make(number) for number in range(20)]
+    train, held = kept([row for rows in groups for row in rows], val=0.1)
+    assert held == 6
+    assert sorted(sum(row in train for row in rows) for rows in groups) == [0] * 2 + [3] * 18
+
+
 @pytest.mark.parametrize("make", [lambda n: {"text": f"t {n}"}, lambda n: tree(0, f"joke {n}")])
 def test_rows_without_prompts_to_tell_apart_go_with_their_duplicates(kept, make):
     train, held = kept([make(number % 10) for number in range(40)])

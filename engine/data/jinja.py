@@ -93,18 +93,19 @@ class Environment(ImmutableSandboxedEnvironment):
                 for statement in block:
                     looked += [statement, _look()] if _may_grow(statement) else [statement]
                 setattr(node, name, looked if block else [])
-        return self.from_string(tree.set_environment(self))
+        tree.set_environment(self)
+        return self.from_string(tree)
 
     def render(self, template: Template, variables: dict[str, Any]) -> str:
         self._next_look, self._first_look = time.monotonic() + LOOK_SECONDS, None
         return template.render(variables)
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         _require_size(sum(map(len, pieces := list(pieces))))
         return "".join(pieces)
 
-    def is_safe_attribute(self, owner: Any, name: str, value: Any) -> bool:  # type: ignore[override]
+    def is_safe_attribute(self, owner: Any, name: str, value: Any) -> bool:
         """Jinja's answer depends only on the type and the name, and takes half of a rendering."""
         if (key := (type(owner), name)) not in self._is_safe:
             self._is_safe[key] = super().is_safe_attribute(owner, name, value)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +43,7 @@ class Tuning:
     new_tokens: Mapping[int, Sequence[int]]  # each with the tokens that it was spelt with before
     quantize: bool
     labels: Labels | None = None  # for a head that predicts them
+    known_to_head: Collection[int] = ()  # new tokens whose rows of lm_head were trained, and stay
 
     @cached_property
     def vocabulary(self) -> int:
@@ -78,12 +79,15 @@ class Tuning:
         """A new token's rows start as the mean of those that spelt it."""
         base = Tailored(self.start.base_weights(), self.config, {}, {})
         rows = {}
-        for table in base.origins if self.new_tokens else ():
-            pieces = [
-                [base.rows(table, x, x + 1)[0] for x in ids] for ids in self.new_tokens.values()
-            ]
-            means = [np.array(x, np.float32).mean(axis=0) for x in pieces]
-            rows[table] = Rows(np.array(list(self.new_tokens)), np.array(means))
+        for table in base.origins:
+            kept = self.known_to_head if table == HEAD else ()
+            if tokens := [token for token in self.new_tokens if token not in kept]:
+                pieces = [
+                    [base.rows(table, x, x + 1)[0] for x in self.new_tokens[token]]
+                    for token in tokens
+                ]
+                means = [np.array(x, np.float32).mean(axis=0) for x in pieces]
+                rows[table] = Rows(np.array(tokens), np.array(means))
         return Tailored(base, self.config, rows, {})
 
     def first_values(

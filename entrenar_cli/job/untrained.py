@@ -9,6 +9,7 @@ import numpy as np
 from engine.data.encoding import Encoder
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
+from engine.models.config import HEAD
 from engine.models.loading import skeleton
 from engine.models.untrained import untrained_tokens
 from engine.nn.lora import EMBEDDING_A
@@ -44,12 +45,23 @@ def with_untrained_tokens(
     if may_train and not tuning.start.adapter:
         spellings = {x: _spelling(text, encoder, found) or [x] for x, text in texts.items()}
         with suppress(InputError):  # beside an adapter on lm_head
-            extended = replace(tuning, new_tokens={**tuning.new_tokens, **spellings})
+            extended = replace(
+                tuning,
+                new_tokens={**tuning.new_tokens, **spellings},
+                known_to_head=_known_to_head(tuning, found),
+            )
             extended.attach(skeleton(extended.config))
             terminal.say(f"tokens training the rows of {tokens}")
             return extended
     terminal.warn(f"the data uses {tokens}, and {problem}")
     return tuning
+
+
+def _known_to_head(tuning: Tuning, tokens: list[int]) -> set[int]:
+    """The tokens that an untied head predicts, as it may an EOS that is also the padding token."""
+    if not tuning.config.has_own_head:
+        return set()
+    return {*tokens} - {*untrained_tokens(tuning.base_weights(), HEAD, np.array(tokens), tokens)}
 
 
 def _spelling(text: str, encoder: Encoder, untrained: Collection[int]) -> list[int]:

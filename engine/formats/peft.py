@@ -196,12 +196,12 @@ def _model_card(settings: LoraSettings, base: Base) -> str:
     base_model = f"base_model: {json.dumps(files.name)}\n" if revision else ""
     resizing = f"base.resize_token_embeddings({base.resized_to})\n" if base.resized_to else ""
     stops = list(base.stop_ids)
-    stopping = f"base.generation_config.eos_token_id = {stops}\n" if stops else ""
+    token_ids = f"base.generation_config.eos_token_id = {stops}\n" if stops else ""
     kind, pipeline, options = "AutoModelForCausalLM", "text-generation", ""
     if base.labels:
-        kind, pipeline, stopping = "AutoModelForSequenceClassification", "text-classification", ""
+        kind, pipeline = "AutoModelForSequenceClassification", "text-classification"
         options = "".join(f", {key}={base.labels[key]!a}" for key in ("problem_type", "id2label"))
-        options += f", pad_token_id={base.tokenizer.pad_id}"
+        token_ids = f"base.config.get_text_config().pad_token_id = {base.tokenizer.pad_id}\n"
     # Indented, so that Markdown takes all of it as text.
     lines = "".join(f"    {line}\n" for line in (base.system or "").splitlines())
     system = f"Its chat template has the system prompt of its training as the default:\n\n{lines}\n"
@@ -222,6 +222,6 @@ from peft import PeftModel
 from transformers import {kind}
 
 base = {kind}.from_pretrained({source}{options}){"" if revision else "  # its folder"}
-{resizing}{stopping}model = PeftModel.from_pretrained(base, "path/to/this/folder")
+{resizing}{token_ids}model = PeftModel.from_pretrained(base, "path/to/this/folder")
 ```
 """

@@ -92,7 +92,8 @@ def test_pefts_adapter_trains_on_as_in_peft(compare, entrenar, tmp_path, kind, d
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_new_one_starts_as_the_base_and_has_pefts_weights(entrenar, recipe, tmp_path, kind):
     (family, options), rows = KINDS[kind], models.conversations(8)
-    model = families.save(tmp_path / "model", family)
+    # The row of a padding token starts at zero, so it would be given a new value as untrained.
+    model = families.save(tmp_path / "model", family, pad_token_id=None)
     lora, training = {"rank": 4, **options}, {"epochs": 3}
     entrenar.json(
         "train", recipe(rows, model="model", lora=lora, training=training, optimizer={"lr": 0.01})
@@ -328,7 +329,8 @@ def test_new_tokens_are_trained_and_saved(entrenar, recipe, tmp_path, family, co
         )
     else:
         assert_all_readers_agree(entrenar, "runs/job", ids)
-        entrenar.json("train", job, "--set", "lora.init_from=runs/job", "--epochs", 1, "-o", "more")
+        more = ["--set", "lora.init_from=runs/job", "--epochs", 1, "--lr", 1e-3, "-o", "more"]
+        entrenar.json("train", job, *more)
         assert_all_readers_agree(entrenar, "more", ids)
     assert peers.token_ids("runs/job/model-f16.gguf", f"<s>red {NEW[0]}{NEW[count - 1]} cat") == ids
 
@@ -417,6 +419,23 @@ def test_tokens_that_the_base_never_trained(entrenar, recipe, tmp_path, damage):
     assert "warning" not in entrenar("validate", job).err
 
 
+@pytest.mark.parametrize("is_predicted", [True, False])
+def test_an_untied_head_keeps_only_the_rows_that_it_trained(entrenar, recipe, is_predicted):
+    file = families.save(Path("model"), "mistral") / "model.safetensors"  # EOS pads, and is zero
+    weights = load_file(file)
+    head = weights["lm_head.weight"]
+    head[2] *= 1 if is_predicted else 1e-6
+    save_file(weights, file)
+    entrenar.json("train", recipe(model="model", optimizer={"lr": 1e-9}))
+    rows = load_file("runs/job/adapter/adapter_model.safetensors")
+    ((embedding,), (output,)) = (
+        rows[f"base_model.model.{table}.token_adapter.trainable_tokens_delta"]
+        for table in ("model.embed_tokens", "lm_head")
+    )
+    assert min(map(np.linalg.norm, (embedding, output))) > 0.1 * np.linalg.norm(head[5])
+    assert np.allclose(output, head[2], atol=1e-6) == is_predicted
+
+
 def test_an_untrained_padding_token_stays_untrained_and_is_warned_of(entrenar, recipe, tmp_path):
     families.save(tmp_path / "model", "mistral")  # transformers starts that row at zero
     assert "is the pad_token_id" in entrenar("validate", recipe(model="model", lora=False)).err
@@ -483,7 +502,7 @@ def test_the_model_cards_code_loads_it_and_stops(entrenar, recipe, tmp_path):
     )
     code = Path("runs/job/adapter/README.md").read_text().split("```")[1].removeprefix("python")
     exec(code.replace("path/to/this/folder", "runs/job/adapter"), names := {})
-    assert names["model"].generation_config.eos_token_id == [2, 309]
+    assert names["model"].generation_config.eos_token_id == [309, 2]
     ids = [x % 310 for x in (*IDS, 309, 5)]
     assert relative_error(our_logits("runs/job", ids), their_logits(names["model"], ids)) < 1e-5
 

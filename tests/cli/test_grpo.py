@@ -187,7 +187,7 @@ async def letters(log_metric, log_extra, **arguments):
     arguments["trainer_state"] = vars(arguments["trainer_state"])
     json.dump(arguments, open("given.json", "w"))
     arguments["facts"][0].clear()
-    return [True] * len(arguments["prompts"])
+    return [True, False] * 2
 """
     question = [{"role": "user", "content": "red"}]
     rows = [{"q": question, "facts": {"n": 1.5}, "completion": "cat"}]

@@ -110,7 +110,9 @@ def test_plan_needs_only_the_configuration_and_no_gpu(entrenar, recipe, deep, tm
     assert "--memory" in entrenar("plan", job, "--device", "cuda:7").err
     shown = entrenar("plan", job, "--graph", *policy("binomial")).out
     assert re.search(r"(?s)> binomial .*░.*simplify .*recompute .*fuse elementwise", shown)
-    assert entrenar.json("train", job, "--dry-run")["policies"].keys() == NAMED.keys()
+    assert "model.safetensors" in entrenar.refusal("train", job, "--dry-run")["message"]
+    dry_run = entrenar.json("train", job, "--dry-run", "--set", f"model={deep}")
+    assert dry_run["policies"].keys() == NAMED.keys()
     assert not Path("runs").exists()
 
 

@@ -274,7 +274,8 @@ def test_greedy_answers_to_more_prompts_than_run_at_once(entrenar, tiny, tiny_ad
             0, prompt["input_ids"].shape[1] :
         ]
         assert json.loads(line) == row | {
-            "generated": tokenizer.decode(ids, skip_special_tokens=True)
+            "generated": tokenizer.decode(ids, skip_special_tokens=True),
+            "finish_reason": "stop" if ids[-1] == tokenizer.eos_token_id else "length",
         }
 
 

@@ -190,9 +190,9 @@ def test_a_bad_pair_is_refused_with_its_line(entrenar, recipe, row, message):
 
 
 def test_a_pair_without_a_preference_is_pointed_out(entrenar, recipe):
-    outcome = entrenar(
-        "train", recipe([{"prompt": "red", "chosen": "cat", "rejected": "cat"}], task="dpo")
-    )
+    row = {"prompt": "red", "chosen": "cat", "rejected": "cat"}
+    assert "nothing was learnt" in entrenar("train", recipe([row], task="dpo")).err
+    outcome = entrenar("train", recipe([*tasks.pairs(2), row], task="dpo"), "--overwrite")
     assert (outcome.status, "teaches no preference" in outcome.err) == (0, True)
 
 

@@ -259,7 +259,6 @@ def test_a_recipe_exports_and_a_new_run_replaces_its_exports(entrenar, recipe, r
     ("export", "cause"),
     [
         (["q3"], "should be one of merged, q4_k_m"),
-        ("merged", "list"),
         (["f16", "f16"], "twice"),
         ([{"type": "q8_0", "max_kl": 0.1}], "needs data.val"),
         ([{"type": "q8_0", "maxkl": 0.1}], "did you mean 'export.max_kl'"),

@@ -144,7 +144,7 @@ on_call("engine.train.trainer:Trainer.load", 1, lambda *_: note(f"threads {{host
 
     assert totals("tokenised") == [2, 0]
     assert totals("threads") == [max(1, len(os.sched_getaffinity(0)) // 2)] * 2
-    assert sum(totals("rows")) == 21 + 3 * 5
+    assert sum(totals("rows")) == 21 + 3 * 5 + 5  # steps, validations, and the final loss
     assert min(totals("rows")) > 12
     assert not list(Path("elsewhere").iterdir())
 

@@ -63,7 +63,7 @@ def check(backend, dtype, tokens, width, inner, settings, nf4=False, runs=1):
     """Returns the kinds of op that ran."""
     model, random = Mlp(dtype, width, inner), np.random.default_rng(0)
     for _, layer in projections(model) if nf4 else ():
-        layer.quantize(256)
+        layer.quantize(256, list(layer.outputs))
     trained = attach(model, settings)
     frame_weights(model)
     values, quantized = {}, model.first.quantized | model.second.quantized

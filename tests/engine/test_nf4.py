@@ -20,7 +20,7 @@ from tests.support.programs import relative_error, run, with_gradients
 def quantized_layer(backend, dtype, **weights):
     columns = next(iter(weights.values())).shape[1]
     layer = Projections(dtype, columns, {name: len(x) for name, x in weights.items()})
-    layer.quantize(256)
+    layer.quantize(256, list(weights))
     quantizer = Quantizer(backend)
     for name, weight in weights.items():
         quantizer.load(layer.quantized[name], np.split(weight.ravel(), [64]))

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import transformers
 
-from engine.formats.files import remove
+from engine.formats.drafts import remove
 from engine.formats.gguf.container import GgufFile
 from engine.models.checkpoint import Checkpoint
 from engine.models.gguf_tensors import GgufLayout

@@ -47,5 +47,5 @@ def save_weights(folder):
     for name, form in forms.items():
         lengths = [min(PIECE, form.size - start) for start in range(0, form.size, PIECE)]
         windows = (pool[random.integers(16 * PIECE) :][:length] for length in lengths)
-        writer.write(name, [np.ones(form.shape)] if "norm" in name else windows)
+        writer.write(name, [np.ones(form.shape, bfloat16)] if "norm" in name else windows)
     return folder

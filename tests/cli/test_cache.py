@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,7 @@ def compiled(monkeypatch):
 
     def ask():
         calls.clear()
-        assert machine_code.entry_address.__wrapped__("", ("pass",))
+        assert machine_code._linked.__wrapped__("", ("pass",), False)
         return bool(calls)
 
     return ask
@@ -42,6 +43,14 @@ def entry(path, days=0, nbytes=100):
     for aged in (path, path.parent):
         os.utime(aged, (time.time() - days * cache.DAY,) * 2)
     return path
+
+
+def test_threads_that_ask_for_one_kernel_share_it(monkeypatch):
+    calls, real = [], compiler.object_code
+    monkeypatch.setattr(compiler, "object_code", lambda *x: calls.append(x) or real(*x))
+    with ThreadPoolExecutor(4) as threads:
+        addresses = set(threads.map(machine_code.entry_address, [""] * 4, [("shared = 1",)] * 4))
+    assert (len(addresses), len(calls)) == (1, 1)
 
 
 def test_work_goes_on_when_it_is_deleted(entrenar, recipe, root, compiled, monkeypatch):

@@ -4,6 +4,7 @@ Numba has a cache of its own, but starting Numba to read it takes a second.
 """
 
 import hashlib
+import threading
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -17,14 +18,20 @@ from llvmlite import binding
 from engine.cache import cache_folder
 
 DIGEST = 20  # characters
+_LINKING = threading.Lock()
 
 
-@cache
 def entry_address(imports: str, statements: tuple[str, ...], in_order: bool = False) -> int:
     """The address of a kernel with this body, in which `words` points at the arguments.
 
     Unless `in_order`, sums may be regrouped, without which a reduction does not vectorise.
     """
+    with _LINKING:  # or a thread could run a kernel that another is linking a second time
+        return _linked(imports, statements, in_order)
+
+
+@cache
+def _linked(imports: str, statements: tuple[str, ...], in_order: bool) -> int:
     name = "kernel_" + _digest("\n".join([imports, *statements, str(in_order)]).encode())
     saved = b""
     with suppress(OSError):

@@ -31,6 +31,7 @@ TOKENIZER_FILES = (
 )
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model
 STALE_MODEL = ".stale-model"  # marks a run whose model/ is left from the run that it replaced
+CANDIDATE = "candidate"  # holds the model/ of a full fine-tune until it has passed its gates
 VISION = ("vision_tower", "multi_modal_projector")
 BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # which follow from the configuration
 
@@ -94,7 +95,11 @@ class ModelFiles:
 
     def whole_model(self) -> ModelFiles:
         """These files or, if they are a run that holds a model, that model's."""
-        if (self.folder / "model" / CONFIG).exists() and not (self.folder / CONFIG).exists():
+        if (self.folder / CONFIG).exists():
+            return self
+        if (self.folder / CANDIDATE / "model" / CONFIG).exists():
+            return self.within(f"{CANDIDATE}/model")
+        if (self.folder / "model" / CONFIG).exists():
             if (self.folder / STALE_MODEL).exists():
                 problem = "its model folder is left from an earlier run, which this one replaced"
                 advice = "merge this run there with --overwrite, or name that folder itself"
@@ -114,6 +119,9 @@ class ModelFiles:
             return size
         if self.repo and not self.repo.is_listed:
             return self.repo.fetch(self.subfolder + file).stat().st_size
+        if file == CONFIG and (self.folder / "weights.safetensors").exists():
+            advice = "it can only be resumed or, if it is an adapter's, named in lora.init_from"
+            raise InputError(f"this checkpoint is of format 1, so {advice}", self.folder)
         if file == CONFIG and (self.folder / "metrics.jsonl").exists():
             diverged = (self.folder / "last-good").exists()
             hint = "; its last-good folder holds one" if diverged else "; train --resume goes on"

@@ -31,8 +31,8 @@ def require_trained(learning: Learning, checkpoints: Snapshots | None) -> None:
         raise RunError(f"{cause}, so nothing was learnt; see task.rewards and task.max_new_tokens")
     if done.idle == done.updates:
         raise RunError("the gradient was zero at every step, so nothing was learnt; see data.train")
-    if done.step == 1 and learning.job.recipe.optimizer.name == "sgd":
-        return  # one plain step, at a huge rate, is the way to read a gradient from the result
+    if _only_reads_a_gradient(learning):
+        return
     if not (rms := _rms(learning)) < LARGEST_RMS:
         raise DivergedError(f"the training has blown the weights up, to an RMS of {rms:.3g}")
     if _is_suspect(learning):
@@ -55,7 +55,7 @@ def return_to_last_good(learning: Learning, checkpoints: Snapshots | None) -> in
         return done.best.step
     if not done.updates:
         return None
-    is_measurable = not learning.job.objective.is_online and _rms(learning) < LARGEST_RMS
+    is_measurable = _can_measure_loss(learning) and _rms(learning) < LARGEST_RMS
     if is_measurable and math.isfinite(learning.loss_on_rows_of(done.step)):
         return done.step
     try:
@@ -65,6 +65,20 @@ def return_to_last_good(learning: Learning, checkpoints: Snapshots | None) -> in
     return done.step - 1
 
 
+def _only_reads_a_gradient(learning: Learning) -> bool:
+    """Whether the run is one plain step, at any rate that leaves its loss finite, and no export."""
+    recipe = learning.job.recipe
+    if learning.state.progress.step > 1 or recipe.optimizer.name != "sgd" or recipe.export:
+        return False
+    return not _can_measure_loss(learning) or math.isfinite(learning.loss_on_rows_of(1))
+
+
+def _can_measure_loss(learning: Learning) -> bool:
+    """An online objective's state follows the latest weights, and does not fit the best ones."""
+    objective = learning.job.objective
+    return not objective.is_on_policy and not (objective.is_online and learning.state.progress.best)
+
+
 def _tolerated(starting_loss: float, learning: Learning) -> float:
     return starting_loss + max(learning.job.objective.loss_unit, abs(starting_loss) / 2)
 
@@ -72,7 +86,7 @@ def _tolerated(starting_loss: float, learning: Learning) -> float:
 def _is_suspect(learning: Learning) -> bool:
     """Whether the final loss is far above the first. Its rows may only be harder."""
     done, job = learning.state.progress, learning.job
-    if done.first_loss is None or done.loss is None or job.objective.is_online:
+    if done.first_loss is None or done.loss is None or not _can_measure_loss(learning):
         return False
     is_settled = job.schedule.rate(done.step) < SMALL_RATE
     loss = done.loss if is_settled else learning.loss_on_rows_of(done.step)
@@ -88,11 +102,11 @@ def _losses_before_and_after(
     steps = [last - number * last // count for number in range(count)]
     after = fmean(map(learning.loss_on_rows_of, steps))
     learning.trainer.load(learning.first_values())
+    learning.job.objective.memory = learning.job.objective.starting_memory()
     before = fmean(map(learning.loss_on_rows_of, steps))
-    if learning.state.progress.best:
-        learning.return_to_best()
-    else:
+    if not learning.state.progress.best:
         learning.replay(last, checkpoints)  # which takes no step, as the last has a checkpoint
+    learning.return_to_best()
     return before, after
 
 

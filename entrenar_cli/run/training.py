@@ -191,8 +191,10 @@ class Training:
         message = error.message + (f", whose rows are in {places(rows)}" if rows else "")
         message += f". Perhaps {' or '.join(causes)}."
         if (step := return_to_last_good(self.learning, folder.checkpoints)) is not None:
-            place, best = (folder.result, "best ") if done.best else (folder.last_good, "")
+            place = folder.result if done.best else folder.last_good
+            kind = folder.result.name
+            which = f"best {kind}" if done.best else f"last {kind} whose loss was finite"
             with suppress(NotFiniteError):
                 self._save(place)
-                message += f" The {best}{folder.result.name} as of step {step} is in {place}"
+                message += f" The {which}, as of step {step}, is in {place}"
         return RunError(message, rows[0].file if rows else None)

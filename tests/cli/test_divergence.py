@@ -21,6 +21,7 @@ BOOM = {"name": "sgd", "lr": 1e7, "clip": 0} | CONSTANT
         ({"optimizer": {"lr": 1e30, "schedule": "constant"}}, "blown the weights up"),
         ({"optimizer": {"lr": 1e30}, "data": {"val": "rows.jsonl"}}, "validation loss is nan"),
         ({"optimizer": {"lr": 3}, "lora": False}, "raised the loss"),
+        ({"optimizer": BOOM, "training": {"batch_size": 16}}, "blown the weights up"),
     ],
 )
 def test_a_ruined_result_is_a_failure(entrenar, recipe, sections, cause):
@@ -31,14 +32,31 @@ def test_a_ruined_result_is_a_failure(entrenar, recipe, sections, cause):
     entrenar.json("eval", RUN / "last-good", "--data", "rows.jsonl")
 
 
-def test_a_row_that_the_start_fits_by_chance_is_no_ruin(entrenar, recipe):
-    rows = [{"text": "red", "label": label} for label in (0, 1, -1, 1, -1, 1, -3, 3)]
+def test_a_gradient_can_be_read_at_any_rate_that_leaves_the_loss_finite(entrenar, recipe):
+    job = recipe(optimizer=BOOM, training={"max_steps": 1})
+    entrenar.json("train", job, "--lr", 1e4)
+    earlier = weights(RUN)
+    entrenar.refusal("train", job, "--overwrite", "--lr", 1e38, status=1)
+    assert weights(RUN / ".replaced") == earlier
+
+
+@pytest.mark.parametrize("shift", [0, 20])
+def test_a_ruined_regression_is_a_failure_whatever_its_mean(entrenar, recipe, shift):
+    rows = tasks.labelled(32, lambda text: len(text) / 70 - 0.6 + shift)
+    job = recipe(rows, task="regress", lora=False, optimizer={"lr": 1} | CONSTANT)
+    assert "raised the loss" in entrenar.refusal("train", job, status=1)["message"]
+
+
+@pytest.mark.parametrize("shift", [0, 20])
+def test_a_row_that_the_start_fits_by_chance_is_no_ruin(entrenar, recipe, shift):
+    rows = [{"text": "red", "label": label + shift} for label in (0, 1, -1, 1, -1, 1, -3, 3)]
     sections = {"optimizer": {"lr": 0.02}, "data": {"shuffle": False}, "task": "regress"}
     result = entrenar.json(
         "train", recipe(rows, training={"batch_size": 1, "epochs": 2}, **sections)
     )
     assert result["loss"] > 2 * metrics(RUN)[0]["loss"] + 2
-    assert weights(RUN) == weights(RUN / "checkpoints/step-16")
+    assert float(entrenar.json("generate", RUN, "red")["text"]) == pytest.approx(shift, abs=1)
+    assert shift or weights(RUN) == weights(RUN / "checkpoints/step-16")
 
 
 def test_equal_rewards_are_a_failure_even_with_a_kl_term(entrenar, recipe):
@@ -56,7 +74,7 @@ def test_last_good_has_the_last_weights_whose_loss_was_finite(entrenar, recipe, 
         "train", recipe(training={"max_steps": 20} | saving, **sections), status=1
     )["message"]
     step = len(metrics(RUN)) - 1
-    assert f"as of step {step} is in" in message
+    assert f"as of step {step}, is in" in message
     entrenar("train", recipe(training={"max_steps": step}, **sections), "-o", "short")
     saved = (RUN / "last-good/adapter_model.safetensors").read_bytes()
     assert saved == weights(f"short/checkpoints/step-{step}")
@@ -86,6 +104,7 @@ def test_a_checkpoint_is_a_model(entrenar, recipe, lora, key):
 def test_init_from_takes_a_checkpoint_of_format_1(entrenar):
     shutil.copytree(Path(__file__).parents[1] / "formats/1", ".", dirs_exist_ok=True)
     checkpoint = Path("run/checkpoints/step-3")
+    assert "format 1" in entrenar.refusal("eval", checkpoint, "--data", "val.jsonl")["message"]
     settings = [f"lora.init_from={checkpoint}", "optimizer.lr=1e-30", "training.max_time=null"]
     entrenar.json("train", "job.yaml", "-o", "next", *(f"--set={x}" for x in settings))
     saved = safetensors.numpy.load(weights("next"))

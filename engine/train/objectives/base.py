@@ -94,6 +94,7 @@ class Objective(ABC):
     logged: tuple[str, ...] = ()  # the terms that each step reports, besides the loss
     repeats = 1  # steps in a row that have the same rows
     is_online = False  # a lesson comes from the model as the step before left it
+    is_on_policy = False  # its rows are sampled, so a step's loss cannot be computed again
     memory: Mapping[str, HostArray] = MappingProxyType({})  # goes into checkpoints
     host_bytes = 0  # that its work outside the graphs takes
     # The optimizer sees the loss, and each of these weights, divided by its unit.
@@ -113,6 +114,10 @@ class Objective(ABC):
     @abstractmethod
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
         """A pack's part of the "loss" and of other measures. Those of all packs are added up."""
+
+    def starting_memory(self) -> Mapping[str, HostArray]:
+        """The `memory` that belongs with the weights that the run began with."""
+        return self.memory
 
     def needs(self, train: Demand, val: Demand | None) -> Needs:
         return Needs()

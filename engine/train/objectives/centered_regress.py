@@ -6,7 +6,7 @@ bias, and least squares finds the part of the weights, the intercept, that stand
 small penalty meanwhile teaches the model to keep that part's output the same on every row.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -81,8 +81,13 @@ class CenteredRegress(Regress):
         hidden = self._hidden_states(pupil)
         ones, _ = pupil.team.told(lambda: _fit_ones(hidden))
         output = pupil.team.told(lambda: float((hidden @ pupil.weight(SCORE).T).mean()))
-        self.memory = {"intercept": output * ones, "first_intercept": self.mean * ones}
+        self.memory = dict.fromkeys(("intercept", "loaded_intercept"), output * ones) | {
+            "first_intercept": self.mean * ones
+        }
         self._replace_intercept(pupil, ones)
+
+    def starting_memory(self) -> Mapping[str, HostArray]:
+        return {**self.memory, "intercept": self.memory["loaded_intercept"]}
 
     def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
         """Score the head as it would be saved, without a bias."""

@@ -53,7 +53,7 @@ class Grpo(Objective):
     repeats: int
 
     operand_specs = (PER_ROW,) * 4
-    is_online = True
+    is_online = is_on_policy = True
 
     def __post_init__(self) -> None:
         self.logged = ("kl",) if self.beta else ()

@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 LOCK = ".draft-lock"
+# Within the draft of a folder that exists: its old files, while they leave and once all have left.
+LEAVING, LEFT = ".leaving", ".left"
 NAME = re.compile(r"\..+?(?:\.(?P<host>[0-9]+))?\.(?P<pid>[0-9]+)\.partial")
 
 
@@ -49,7 +51,17 @@ def remove_abandoned(folder: Path) -> None:
     for draft in filter(is_draft, folder.glob(".*")):
         with suppress(OSError, OverflowError):
             if _is_abandoned(draft):
+                _settle_exchange(draft)
                 remove(draft)
+
+
+def _settle_exchange(draft: Path) -> None:
+    """Give a folder all of its old files or all of the new, if it was killed between the two."""
+    folder = draft.resolve().parent
+    source = draft / (folder.name if (draft / LEFT).exists() else LEAVING)
+    for file in list(source.glob("*")):
+        if not (folder / file.name).exists():
+            file.rename(folder / file.name)
 
 
 def _is_abandoned(draft: Path) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError, NewerFormatError
-from engine.formats.drafts import draft_folder, draft_name, is_draft, remove
+from engine.formats.drafts import LEAVING, LEFT, draft_folder, draft_name, is_draft, remove
 from engine.formats.text import read_text
 from engine.signals import uninterrupted
 
@@ -159,15 +159,16 @@ def _sync(path: Path) -> None:
 @uninterrupted()
 def _exchange(folder: Path, draft: Path, keeps: Callable[[Path], bool]) -> None:
     """Descriptions leave first and come last, so that a half-filled folder never looks whole."""
-    kept, replaced = {x.name for x in contents(folder) if keeps(x)}, draft.parent / ".replaced"
+    kept, leaving = {x.name for x in contents(folder) if keeps(x)}, draft.with_name(LEAVING)
 
     def moving(of: Path) -> list[Path]:
         files = (x for x in contents(of) if x.name not in kept)
         return sorted(files, key=lambda x: x.suffix == ".json")
 
-    old, new = moving(folder), moving(draft)
-    replaced.mkdir()
+    moves = [(x, leaving / x.name) for x in reversed(moving(folder))]
+    moves += [(leaving, draft.with_name(LEFT)), *((x, folder / x.name) for x in moving(draft))]
+    leaving.mkdir()
     with ExitStack() as undo:
-        for source, target in [*((x, replaced) for x in old[::-1]), *((x, folder) for x in new)]:
-            undo.callback(source.rename(target / source.name).rename, source)
+        for source, target in moves:
+            undo.callback(source.rename(target).rename, source)
         undo.pop_all()

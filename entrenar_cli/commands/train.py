@@ -9,6 +9,7 @@ from typing import NamedTuple
 from engine.backends.protocol import Backend
 from engine.cache import cache_folder
 from engine.data.sources import matching_paths
+from engine.formats.huggingface import CANDIDATE
 from engine.graph import dtypes
 from engine.ranks.team import Team
 from engine.runtime.devices import device_for_rank
@@ -259,7 +260,7 @@ def _inputs(recipe: Recipe) -> list[Path]:
     data, model = recipe.data, recipe.model.path
     sources = data.all_sources().values()
     paths = [str(path) for x in sources if x.path for path in matching_paths(x.path)]
-    paths += [model, f"{model}/model", str(data.chat_template)]
+    paths += [model, f"{model}/model", f"{model}/{CANDIDATE}", str(data.chat_template)]
     paths += [reward.name.rpartition(":")[0] for reward in recipe.task.rewards]
     if recipe.lora and recipe.lora.init_from:
         paths += [recipe.lora.init_from, f"{recipe.lora.init_from}/adapter"]

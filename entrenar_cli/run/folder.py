@@ -1,7 +1,7 @@
 """A run's folder. Whenever its process is killed, the next one can take it up.
 
-What a run replaces is kept until the run has succeeded: exports under their usual names, and the
-rest in a `.replaced` folder.
+What a run replaces is kept until the run has succeeded: exports and `model/` under their usual
+names, and the rest in a `.replaced` folder.
 """
 
 import json
@@ -27,7 +27,7 @@ from engine.formats.files import (
     require_writable_folder,
     write_text,
 )
-from engine.formats.huggingface import STALE_MODEL
+from engine.formats.huggingface import CANDIDATE, STALE_MODEL
 from engine.formats.peft import ADAPTER_FILES
 from engine.models.saving import is_model_file
 from engine.signals import uninterrupted
@@ -45,17 +45,25 @@ UNREADABLE = (InputError, AttributeError, LookupError, TypeError)  # of a damage
 class RunFolder:
     def __init__(self, path: Path, exports: Iterable[str] = (), whole: bool = False):
         """With `whole`, the run trains every weight."""
-        self.path = path
+        self.path, self.whole = path, whole
         self.adapter, self.model = path / "adapter", path / "model"
-        self.result = self.model if whole else self.adapter
+        self.candidate = path / CANDIDATE / self.model.name
         self.checkpoints = Snapshots(path / "checkpoints")
         self.metrics, self.recipe = path / "metrics.jsonl", path / "recipe.yaml"
         self.summary, self.report = path / "summary.json", path / "report.html"
         self.state = path / STATE  # once the training is over
         self.last_good = path / "last-good"  # the result of a run that diverged
-        self._coming = [self.result, *self._paths(exports)]
+        self._coming = [self.model if whole else self.adapter, *self._paths(exports)]
         self._stale_model = path / STALE_MODEL
         self._lock = FileLock(path / ".lock", timeout=0)
+
+    @property
+    def result(self) -> Path:
+        """The folder of what the run trains. A whole model is a candidate until it is promoted."""
+        if not self.whole:
+            return self.adapter
+        is_own = self.model.exists() and not self._stale_model.exists()
+        return self.model if is_own and not self.candidate.exists() else self.candidate
 
     @property
     def is_run(self) -> bool:
@@ -69,7 +77,7 @@ class RunFolder:
     def has_weights(self) -> bool:
         """Whether the run that is here has saved any, whole or damaged."""
         own = self._paths(self._export_types() - self._replaced_export_types())
-        return any(x.exists() for x in (*self._saved(), *own, *self._whole_result()))
+        return any(x.exists() for x in (*self._saved(), *own))
 
     def export_paths(self, kind: str) -> list[Path]:
         if kind in ("merged", "nf4"):
@@ -113,10 +121,7 @@ class RunFolder:
     def start(self, recipe: Mapping[str, Any]) -> None:
         """Make way for a new run."""
         if self.has_weights:
-            outputs = [*self._saved(), *self._whole_result(), *self._reports()]
-            self._set_aside(outputs, copies=[self.metrics, self.recipe])
-        if self.result.exists():  # an earlier run's merged model
-            self._set_aside([self.result])
+            self._set_aside([*self._saved(), *self._reports()], copies=[self.metrics, self.recipe])
         remove(self._stale_model)
         if self.is_run and self.model.exists():
             self._stale_model.touch()
@@ -141,8 +146,18 @@ class RunFolder:
 
     def sweep(self) -> None:
         """Remove what a killed process was writing."""
-        for folder in (self.path, self.checkpoints.folder, *self._outputs()):
+        for folder in (self.path, self.checkpoints.folder, self.candidate, *self._outputs()):
             remove_abandoned(folder)
+
+    @uninterrupted()
+    def promote(self) -> None:
+        """Move a whole model that has passed its gates to the name that ships."""
+        if self.result == self.candidate:
+            if self.model.exists():
+                self._set_aside([self.model])
+            remove(self._stale_model)
+            self.candidate.rename(self.model)
+            discard(self.candidate.parent)
 
     def remove_replaced(self, written: Iterable[str]) -> None:
         """Once the run has succeeded, having `written` these types of export."""
@@ -155,7 +170,7 @@ class RunFolder:
 
     def warn_of_replaced(self, terminal: Terminal) -> None:
         if kept := ", ".join(map(str, self._replaced())):
-            terminal.warn(f"the run that this one was to replace is kept in {kept}")
+            terminal.warn(f"what this run is to replace is kept in {kept}")
 
     def log(self, record: StepRecord | EvalRecord) -> None:
         if isinstance(record, StepRecord):
@@ -189,7 +204,7 @@ class RunFolder:
     def _saved(self) -> list[Path]:
         """The adapter, checkpoints and the like. The state, which vouches for them, is first."""
         snapshots = (x.folder for x in self.checkpoints.all())
-        return [self.state, self.adapter, self.last_good, *snapshots]
+        return [self.state, self.adapter, self.candidate.parent, self.last_good, *snapshots]
 
     def _reports(self) -> list[Path]:
         events = self.path.glob("tensorboard/events.out.tfevents.*.entrenar")
@@ -202,27 +217,25 @@ class RunFolder:
         return [path for kind in sorted(kinds) for path in self.export_paths(kind)]
 
     def _exported(self) -> list[Path]:
-        kinds = self._export_types() | self._replaced_export_types()
-        return [*self._whole_result(), *self._paths(kinds)]
+        return self._paths(self._export_types() | self._replaced_export_types())
 
     def _export_types(self) -> set[str]:
-        """By the run's recipe as well as its state, as an export is whole before that says so."""
+        """By the run's recipe as well as its state, as an export is whole before that says so.
+
+        The model of a full fine-tune counts as a merged one.
+        """
         kinds: list[object] = []
         with suppress(TypeError):
             kinds += _loosely(self.state).get("written", ())
         with suppress(*UNREADABLE):
             kinds += [export["type"] for export in Entry.read(self.recipe)["export"].value]
+        with suppress(*UNREADABLE):
+            kinds += ["merged"] * (Entry.read(self.recipe)["lora"].value is False)
         return {kind for kind in EXPORT_TYPES if kind in kinds}
 
     def _replaced_export_types(self) -> set[str]:
         """Of the exports that earlier runs have left here."""
         return {kind for run in self._replaced() for kind in RunFolder(run)._export_types()}
-
-    def _whole_result(self) -> list[Path]:
-        """The model's folder, if the run that is here trains every weight."""
-        with suppress(*UNREADABLE):
-            return [self.model] * (Entry.read(self.recipe)["lora"].value is False)
-        return []
 
     def _strangers(self, reached: float) -> Iterator[Path]:
         outputs = self._outputs()
@@ -232,10 +245,11 @@ class RunFolder:
         yield from (path for path in self._coming if path.exists() and path not in outputs)
         replaced = self._paths(self._replaced_export_types())
         if reached < math.inf:
-            replaced = [self.adapter, *self._exported()]
+            replaced = [self.adapter, self.candidate, *self._exported()]
         for path in (x for folder in (self.last_good, *replaced) for x in contents(folder)):
             if path.name not in ADAPTER_FILES and not is_model_file(path):
                 yield path
+        yield from (x for x in contents(self.candidate.parent) if x != self.candidate)
         later = (x.folder for x in self.checkpoints.all() if x.step > reached)
         yield from (x for folder in later for x in contents(folder) if not is_snapshot_file(x))
 

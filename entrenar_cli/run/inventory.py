@@ -5,7 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
+from jinja2 import TemplateSyntaxError
+
+from engine.data.jinja import Environment
 from engine.formats.files import contents, sha256
+from engine.formats.huggingface import CONFIG, WEIGHTS_INDEX
 
 BINARY = (".safetensors", ".gguf", ".model")
 
@@ -22,6 +26,17 @@ def is_intact(run: Path, written: Inventory | None) -> bool:
     return bool(written) and all(_matches(run / name, x) for name, x in (written or {}).items())
 
 
+def kept_in_repair(run: Path, written: Inventory) -> set[Path]:
+    """The files of an export that stay, with any edits, when it is written again.
+
+    Its configuration goes with its weights, since others of another type may have replaced both.
+    """
+    has_other_weights = not all(_matches(run / name, x) for name, x in written.items() if x)
+    files = ((run / name).resolve() for name in written)
+    descriptions = (CONFIG, WEIGHTS_INDEX) if has_other_weights else ()
+    return {file for file in files if is_sound_text(file) and file.name not in descriptions}
+
+
 def is_sound_text(file: Path) -> bool:
     """Whether this is a text file with no sign of damage, which a repair therefore keeps."""
     if file.suffix in BINARY or not file.is_file():
@@ -30,7 +45,9 @@ def is_sound_text(file: Path) -> bool:
     try:
         if file.suffix == ".json":
             json.loads(content)
-    except (ValueError, RecursionError):
+        if file.suffix == ".jinja":
+            Environment().parse(content.decode("utf-8-sig"))
+    except (ValueError, RecursionError, TemplateSyntaxError):
         return False
     return bool(content) and b"\0" not in content
 

@@ -3,12 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from engine.errors import placed
+import numpy as np
+
+from engine.errors import InputError, placed
 from engine.formats.files import read_json
+from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
 from engine.formats.peft_config import lora_settings
 from engine.formats.safetensors import TensorFiles
-from engine.train.snapshots import STATE
+from engine.formats.weights import Weights
+from engine.models.checkpoint import Checkpoint
+from engine.train.snapshots import STATE, Snapshot
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
@@ -32,6 +37,23 @@ def _from_format_1(state: dict[str, Any]) -> None:
     pins["max_new_tokens auto"] = recipe["eval"]["max_new_tokens"]
     if recipe["task"]["name"] == "regress":
         pins["standardize True"] = recipe["task"]["standardize"] = False
+
+
+def holds_weights_of(result: Path, last: Snapshot) -> bool:
+    """Whether a result of format 1 has the final or the best weights of its last checkpoint."""
+    kinds = ["weights", "best"] if (last.folder / "best.safetensors").exists() else ["weights"]
+    try:
+        adapter = SavedAdapter.find(ModelFiles.open(str(result)))
+        found = adapter.tensors if adapter else Checkpoint.open(str(result)).base_weights()
+        return any(_includes(found, last.tensors(kind)) for kind in kinds)
+    except InputError:
+        return False
+
+
+def _includes(found: Weights, saved: Weights) -> bool:
+    return saved.shapes.items() <= found.shapes.items() and all(
+        all(map(np.array_equal, found.pieces(name), saved.pieces(name))) for name in saved.forms
+    )
 
 
 def adapter_of_format_1(checkpoint: Path) -> SavedAdapter | None:

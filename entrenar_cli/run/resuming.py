@@ -18,6 +18,7 @@ from entrenar_cli.recipe.schema import Recipe, TemplateFrom
 from entrenar_cli.recipe.sections import Section
 from entrenar_cli.run.folder import RunFolder
 from entrenar_cli.run.inventory import is_intact
+from entrenar_cli.run.migration import holds_weights_of
 from entrenar_cli.run.state import RESULT, Identity, RunState, Setup
 from entrenar_cli.terminal import Terminal
 
@@ -50,7 +51,7 @@ class Earlier(NamedTuple):
 def find(folder: RunFolder, terminal: Terminal) -> Earlier | None:
     """The state to go on from, or None if the run has saved no weights."""
     final = _final_state(folder.state)
-    if final and is_intact(folder.path, final.written.get(RESULT)):
+    if final and _has_intact_result(folder, final):
         return Earlier(final, None)
     if folder.state.exists():
         terminal.warn(f"the finished run's {'result' if final else STATE} is damaged or missing")
@@ -65,6 +66,14 @@ def find(folder: RunFolder, terminal: Terminal) -> Earlier | None:
         raise InputError(f"{problem}; choose another --output, or pass --overwrite", folder.path)
     terminal.warn("the run that is here saved no weights, so it starts afresh")
     return None
+
+
+def _has_intact_result(folder: RunFolder, final: RunState) -> bool:
+    if not is_intact(folder.result.parent, written := final.written.get(RESULT, {})):
+        return False
+    has_checksums = any(isinstance(x, str) for x in written.values())  # format 1 has only sizes
+    last = (x for x in folder.checkpoints.all() if x.step == final.progress.step)
+    return has_checksums or all(x.damage() or holds_weights_of(folder.result, x) for x in last)
 
 
 def _final_state(path: Path) -> RunState | None:
@@ -200,14 +209,15 @@ def forget_outdated(state: RunState, new: Identity) -> None:
 def check_rewards(
     earlier: Earlier, new: Identity, job: Job, is_finished: bool, terminal: Terminal
 ) -> None:
-    """Refuse changed reward code if the run's score is already measured, and otherwise warn.
+    """Refuse changed reward code if a score that the run may report is measured, or else warn.
 
     It is not always refused, or a function that has raised an error could never be mended.
     """
     if earlier.state.identity.fingerprints.get("rewards") == new.fingerprints.get("rewards"):
         return
     change = "a file of task.rewards has changed"
-    if is_finished or (earlier.reached == job.schedule.steps and not job.val):
+    is_last_step_scored = earlier.reached == job.schedule.steps and not job.val
+    if is_finished or is_last_step_scored or earlier.state.progress.best:
         message = f"--resume cannot go on, as {change} since the run was scored. {ADVICE}"
         raise job.origins.error("task.rewards", message)
     terminal.warn(f"{change}; the steps that are done used the old one")

@@ -18,7 +18,7 @@ from entrenar_cli.recipe.schema import Export
 from entrenar_cli.recipe.task import VALIDATION_METRICS
 from entrenar_cli.run.answers import Answering
 from entrenar_cli.run.folder import RunFolder
-from entrenar_cli.run.inventory import inventory, is_intact, is_sound_text
+from entrenar_cli.run.inventory import inventory, is_intact, kept_in_repair
 from entrenar_cli.run.report import write_report
 from entrenar_cli.run.state import RESULT, RunState
 from entrenar_cli.run.trackers import Trackers
@@ -58,7 +58,7 @@ class Run:
 
         assert self.training is not None
         self.training.run(after_step)
-        state, result = self.state, inventory(self.folder.path, [self.folder.result])
+        state, result = self.state, inventory(self.folder.result.parent, [self.folder.result])
         if state.written.get(RESULT) != result:  # or it was only repaired
             state.exports = {}
         state.written[RESULT] = result
@@ -84,8 +84,9 @@ class Run:
         }
         drafted: dict[str, dict[str, Any]] = {}
         texts, self._gates = [], state.gates(recipe, drafted)
-        own = {(folder.path / x).resolve() for files in state.written.values() for x in files}
-        with Replacements(keeps=lambda file: file in own and is_sound_text(file)) as drafts:
+        redone = (x for kind, x in state.written.items() if kind not in (RESULT, *state.exports))
+        kept = {file for files in redone for file in kept_in_repair(folder.path, files)}
+        with Replacements(keeps=kept.__contains__) as drafts:
             for export in recipe.export:
                 if export.type not in state.exports and all_passed(self._gates):
                     drafted[export.type], text = self._draft(export, drafts)
@@ -95,6 +96,7 @@ class Run:
                 drafts.cancel()
                 self._texts = ["Nothing was exported."] * bool(recipe.export and not state.exports)
                 return
+        folder.promote()
         for kind in drafted:
             state.written[kind] = inventory(folder.path, folder.export_paths(kind))
         state.exports, self._texts = state.exports | drafted, texts

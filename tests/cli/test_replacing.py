@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from engine.formats.drafts import draft_name
+from engine.formats.drafts import draft_name, remove_abandoned
 from tests.support import models, tasks
 from tests.support.runs import checkpoints, started, summary, weights
 
@@ -38,6 +38,8 @@ def test_what_is_overwritten_stays_until_a_run_succeeds(entrenar, recipe, stoppe
     stopped(job, "--overwrite", "--seed", 1, call=2)
     assert files(RUN / ".replaced", "checkpoints") == unfinished
     assert weights(RUN / ".replaced-3") == rejected
+    shutil.copytree(RUN / ".replaced", "runs/earlier")
+    assert "from step 2" in entrenar("train", job, "--resume", "-o", "runs/earlier").err
     entrenar.json("train", job, "--resume", "--seed", 1)
     assert not [*RUN.glob(".replaced*"), *RUN.glob("last-good")]
 
@@ -65,13 +67,17 @@ def test_a_failed_gate_ships_nothing_and_earlier_exports_stay(entrenar, recipe):
     entrenar.json("validate", job, f"--set=model={RUN}")
 
 
-@pytest.mark.parametrize(("first", "second"), [(False, True), (True, False)])
-def test_a_whole_model_is_kept_as_an_adapter_is(entrenar, recipe, first, second):
+@pytest.mark.parametrize(("first", "second"), [(False, True), (True, False), (False, False)])
+def test_a_whole_model_ships_as_an_export_does(entrenar, recipe, first, second):
     entrenar.json("train", recipe(lora=first, export=["merged"]))
     model = files(RUN / "model")
     assert entrenar("train", recipe(lora=second), "--overwrite", "--seed", 1, FAILING).status == 3
-    assert [files(x) for x in RUN.glob(".replaced*/model")] == [model]
-    entrenar.json("train", "job.yaml", "--resume", "--seed", 1)
+    assert files(RUN / "model") == model
+    rejected = entrenar.json("eval", RUN, "--data", "rows.jsonl")["loss"]
+    assert rejected != entrenar.json("eval", RUN / "model", "--data", "rows.jsonl")["loss"]
+    assert "damaged" not in entrenar("train", "job.yaml", "--resume", "--seed", 1).err
+    assert entrenar.json("eval", RUN, "--data", "rows.jsonl")["loss"] == rejected
+    assert not [*RUN.glob("candidate"), *RUN.glob(".replaced*")]
     assert [x.parent.name for x in RUN.glob("*/*.safetensors")] == [["model", "adapter"][second]]
 
 
@@ -121,7 +127,7 @@ def zero_the_end(path):
 def test_only_what_is_damaged_is_restored(entrenar, recipe):
     job = recipe(export=["merged", "q8_0"])
     entrenar.json("train", job)
-    for edited in ("adapter/README.md", "model/config.json", "model-q8_0.Modelfile"):
+    for edited in ("adapter/README.md", "model/generation_config.json", "model-q8_0.Modelfile"):
         with (RUN / edited).open("a") as file:
             file.write("\n\n")
     before = files(RUN, "adapter") | files(RUN, "model*")
@@ -129,11 +135,44 @@ def test_only_what_is_damaged_is_restored(entrenar, recipe):
         (zero_the_end, ["adapter/adapter_model.safetensors", "model-q8_0.gguf"]),
         (zero_the_end, ["adapter/tokenizer.json", "model/model.safetensors"]),
         (Path.unlink, ["adapter/entrenar.json"]),
+        (lambda file: os.truncate(file, 50), ["adapter/chat_template.jinja"]),
     ]:
         for name in names:
             damage(RUN / name)
         entrenar.json("train", job, "--resume")
         assert files(RUN, "adapter") | files(RUN, "model*") == before
+
+
+def test_an_export_is_restored_with_the_configuration_of_its_weights(entrenar, recipe):
+    job = recipe(export=["merged"])
+    entrenar.json("train", job)
+    before = files(RUN, "model")
+    entrenar.json("merge", RUN, "-o", RUN / "model", "--overwrite", "--dtype", "bf16")
+    entrenar.json("train", job, "--resume")
+    assert files(RUN, "model") == before
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_a_result_of_format_1_is_compared_with_its_checkpoint(entrenar, recipe, lora):
+    """That format noted only the sizes of the files."""
+    job = recipe(lora=lora)
+    entrenar.json("train", job)
+    (result,) = RUN.glob("*/*.safetensors")
+    whole, state = result.read_bytes(), json.loads((RUN / "state.json").read_text())
+    state["written"]["result"] = {str(result.relative_to(RUN)): len(whole)}
+    (RUN / "state.json").write_text(json.dumps(state))
+    assert "damaged" not in entrenar("train", job, "--resume").err
+    zero_the_end(result)
+    entrenar.json("train", job, "--resume")
+    assert result.read_bytes() == whole
+
+
+def test_a_best_score_does_not_outlast_its_reward_function(entrenar, recipe, stopped):
+    Path("rewards.py").write_text(tasks.REWARDS)
+    training = {"max_steps": 4, "eval_every": 1, "patience": 9}
+    stopped(job := recipe(tasks.prompts(2), task=tasks.GRPO, data=VAL, training=training), call=3)
+    Path("rewards.py").write_text(tasks.REWARDS + "\n")
+    assert "task.rewards has changed" in entrenar.refusal("train", job, "--resume")["message"]
 
 
 def test_a_score_does_not_outlast_its_reward_function(entrenar, recipe):
@@ -185,6 +224,30 @@ def test_a_damaged_state_or_log_is_no_traceback(entrenar, recipe):
         section[last] = value
         (RUN / "state.json").write_text(json.dumps(state))
         assert "state.json is damaged" in entrenar("train", job, "--resume").err, keys
+
+
+EXCHANGING = """
+import itertools, os, pathlib, sys
+from engine.formats.files import written_aside
+calls, rename = itertools.count(), pathlib.Path.rename
+pathlib.Path.rename = lambda *x: os._exit(9) if next(calls) == int(sys.argv[1]) else rename(*x)
+with written_aside(pathlib.Path("out")) as draft:
+    draft.mkdir()
+    for name in ("a", "c"):
+        (draft / name).write_text("new")
+"""
+
+
+@pytest.mark.parametrize("renames", range(5))
+def test_a_kill_amid_a_swap_leaves_the_old_files_or_the_new(monkeypatch, tmp_path, renames):
+    monkeypatch.chdir(tmp_path)
+    Path("out").mkdir()
+    for name in ("a", "b"):
+        Path("out", name).write_text("old")
+    assert subprocess.run([sys.executable, "-c", EXCHANGING, str(renames)]).returncode == 9
+    remove_abandoned(Path("out"))
+    found = {str(name): content for name, content in files("out").items()}
+    assert found == (dict.fromkeys("ab", b"old") if renames < 3 else dict.fromkeys("ac", b"new"))
 
 
 DRAFTING = """

@@ -16,6 +16,7 @@ from engine.train.snapshots import Snapshots
 from entrenar_cli.run.learning import Learning
 
 LARGEST_RMS = 5.0  # of the trained matrices together; those of real models are below 0.5
+LARGEST_GRADIENT_RMS = 1e9  # of a result that is only meant to show a gradient
 SMALL_RATE = 5e-4  # one update at a lower rate is not suspected of ruining the weights
 COMPARED_ROWS = 32
 
@@ -31,9 +32,10 @@ def require_trained(learning: Learning, checkpoints: Snapshots | None) -> None:
         raise RunError(f"{cause}, so nothing was learnt; see task.rewards and task.max_new_tokens")
     if done.idle == done.updates:
         raise RunError("the gradient was zero at every step, so nothing was learnt; see data.train")
-    if _only_reads_a_gradient(learning):
+    rms = _rms(learning)
+    if _only_reads_a_gradient(learning) and rms < LARGEST_GRADIENT_RMS:
         return
-    if not (rms := _rms(learning)) < LARGEST_RMS:
+    if not rms < LARGEST_RMS:
         raise DivergedError(f"the training has blown the weights up, to an RMS of {rms:.3g}")
     if _is_suspect(learning):
         before, after = _losses_before_and_after(learning, checkpoints)
@@ -66,11 +68,9 @@ def return_to_last_good(learning: Learning, checkpoints: Snapshots | None) -> in
 
 
 def _only_reads_a_gradient(learning: Learning) -> bool:
-    """Whether the run is one plain step, at any rate that leaves its loss finite, and no export."""
-    recipe = learning.job.recipe
-    if learning.state.progress.step > 1 or recipe.optimizer.name != "sgd" or recipe.export:
-        return False
-    return not _can_measure_loss(learning) or math.isfinite(learning.loss_on_rows_of(1))
+    """Whether the run is one plain step with no export. A huge rate leaves the gradient in it."""
+    recipe, steps = learning.job.recipe, learning.state.progress.step
+    return steps == 1 and recipe.optimizer.name == "sgd" and not recipe.export
 
 
 def _can_measure_loss(learning: Learning) -> bool:

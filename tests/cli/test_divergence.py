@@ -32,7 +32,7 @@ def test_a_ruined_result_is_a_failure(entrenar, recipe, sections, cause):
     entrenar.json("eval", RUN / "last-good", "--data", "rows.jsonl")
 
 
-def test_a_gradient_can_be_read_at_any_rate_that_leaves_the_loss_finite(entrenar, recipe):
+def test_a_gradient_can_be_read_from_one_step_at_a_huge_rate(entrenar, recipe):
     job = recipe(optimizer=BOOM, training={"max_steps": 1})
     entrenar.json("train", job, "--lr", 1e4)
     earlier = weights(RUN)

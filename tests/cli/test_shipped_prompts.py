@@ -275,7 +275,7 @@ def test_a_merged_classifier_takes_a_padded_batch(entrenar, recipe, model, pad):
     together = merged(**tokenizer(texts, padding=True, return_tensors="pt")).logits
     alone = torch.cat([merged(**tokenizer(x, return_tensors="pt")).logits for x in texts])
     torch.testing.assert_close(together, alone)
-    assert f"pad_token_id={tokenizer.pad_token_id})" in Path("run/adapter/README.md").read_text()
+    assert f"pad_token_id = {tokenizer.pad_token_id}\n" in Path("run/adapter/README.md").read_text()
 
 
 def test_a_run_of_format_1_goes_on_without_the_setup(entrenar, recipe, model):

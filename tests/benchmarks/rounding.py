@@ -97,7 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--run", type=Path, help="that DPO run, if it has been trained already")
     parser.add_argument("--types", nargs="*", default=MERGED + QUANTIZED)
-    parser.add_argument("--against", type=Path, help="another checkout of entrenar")
+    parser.add_argument("--against", type=Path, help="an earlier checkout of entrenar")
     parser.add_argument("--repeats", type=int, default=7)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as work, torch.no_grad():
@@ -105,7 +105,8 @@ def main():
         if not options.run:
             settings = {"model": SMOLLM2, "task": "dpo", "data": {"train": str(PAIRS)}}
             recipe.write_text(json.dumps(settings))
-            measured(command(ROOT, "train", recipe, "-o", run))
+            oldest = options.against or ROOT  # whose run both can open
+            measured(command(oldest, "train", recipe, "-o", run))
         exports = [(ROOT, kind) for kind in options.types]
         if options.against:
             time_merging(run, options.against, Path(work), options.repeats)

@@ -1,5 +1,6 @@
 """Whole commands on WebGPU, against the CPU back end."""
 
+import json
 import subprocess
 import sys
 
@@ -38,11 +39,16 @@ def as_on_the_cpu(entrenar):
     return compare
 
 
-def test_smollm2(as_on_the_cpu, recipe):
+def test_the_first_layers_of_smollm2(as_on_the_cpu, entrenar, recipe, tmp_path):
+    """All thirty take minutes on a software driver, so tests.benchmarks.webgpu compares those."""
+    layers = {"sources": [{"model": models.SMOLLM2, "layer_range": [0, 2]}]}
+    merge = tmp_path / "merge.yaml"
+    merge.write_text(json.dumps({"merge_method": "passthrough", "slices": [layers]}))
+    entrenar.json("merge", merge, "-o", "short")
     rows = [{"prompt": "The cat", "completion": f" {word}"} for word in ("sleeps", "eats")]
     sections = {"data": {"chat_template": False}, "training": {"epochs": 3}}
     as_on_the_cpu(
-        recipe(rows, model=models.SMOLLM2, optimizer={"lr": 3e-4, "warmup_steps": 0}, **sections),
+        recipe(rows, model="short", optimizer={"lr": 3e-4, "warmup_steps": 0}, **sections),
         1e-3,
     )
 

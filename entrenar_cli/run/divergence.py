@@ -68,13 +68,16 @@ def return_to_last_good(learning: Learning, checkpoints: Snapshots | None) -> in
 
 
 def _only_reads_a_gradient(learning: Learning) -> bool:
-    """Whether the run is one plain step with no export. A huge rate leaves the gradient in it."""
+    """Whether the run is one SGD step with no export, whose update is read as a gradient."""
     recipe, steps = learning.job.recipe, learning.state.progress.step
     return steps == 1 and recipe.optimizer.name == "sgd" and not recipe.export
 
 
 def _can_measure_loss(learning: Learning) -> bool:
-    """An online objective's state follows the latest weights, and does not fit the best ones."""
+    """Whether the loss on an earlier step's rows can be computed for the weights that are kept.
+
+    An online objective's state follows the latest weights, and does not fit the best ones.
+    """
     objective = learning.job.objective
     return not objective.is_on_policy and not (objective.is_online and learning.state.progress.best)
 

@@ -27,7 +27,7 @@ def write(
     model = replace(job.open_result(folder.result), name=str(folder.path))
     output, *_ = folder.export_paths(export.type)
     terminal.say(f"export {export.type}")
-    if output == folder.model and folder.whole:
+    if folder.is_result(export.type):
         return {"output": str(output)}, "It needs no merging."
     if output.is_dir():
         check_model_folder(output, [], overwrite=True)

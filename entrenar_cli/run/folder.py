@@ -79,6 +79,10 @@ class RunFolder:
         own = self._paths(self._export_types() - self._replaced_export_types())
         return any(x.exists() for x in (*self._saved(), *own))
 
+    def is_result(self, kind: str) -> bool:
+        """Whether this type of export is the result itself, so that nothing more is written."""
+        return self.whole and kind == "merged"
+
     def export_paths(self, kind: str) -> list[Path]:
         if kind in ("merged", "nf4"):
             return [self.path / ("model" if kind == "merged" else "model-nf4")]

@@ -22,7 +22,7 @@ def require_room(fitting: Fitting, folder: RunFolder, done: int, terminal: Termi
     trained = 4 * sum(math.prod(slot.shape) for slot in fitting.slots.values())
     result = trained + besides
     checkpoint = result + trained * (len(fitting.planner.step.state) - (not job.recipe.lora))
-    kinds = [x.type for x in job.recipe.export if x.type != "merged" or not folder.whole]
+    kinds = [x.type for x in job.recipe.export if not folder.is_result(x.type)]
     base = job.tuning.base_weights().forms.values() if kinds else ()
     rest = result + SMALL_FILES + sum(_least_bytes(base, kind) + besides for kind in kinds)
     here = len(folder.checkpoints.all()) if done else 0  # those of a run that is replaced all stay

@@ -81,9 +81,8 @@ class CenteredRegress(Regress):
         hidden = self._hidden_states(pupil)
         ones, _ = pupil.team.told(lambda: _fit_ones(hidden))
         output = pupil.team.told(lambda: float((hidden @ pupil.weight(SCORE).T).mean()))
-        self.memory = dict.fromkeys(("intercept", "loaded_intercept"), output * ones) | {
-            "first_intercept": self.mean * ones
-        }
+        loaded, first = output * ones, self.mean * ones
+        self.memory = {"intercept": loaded, "loaded_intercept": loaded, "first_intercept": first}
         self._replace_intercept(pupil, ones)
 
     def starting_memory(self) -> Mapping[str, HostArray]:

@@ -1,10 +1,9 @@
 """The failures that a user can act on. Any other exception is a bug."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import MappingProxyType
 from typing import Self
 
 
@@ -12,10 +11,8 @@ class EntrenarError(Exception):
     """A failure with a message for the user and, where known, the place that caused it.
 
     The message is shown as one line, whatever it quotes. Further lines are the exception's notes.
+    It names an argument in backticks, as in "pass `overwrite`", which a front end may respell.
     """
-
-    status = 1  # for the process to exit with
-    result: Mapping[str, object] = MappingProxyType({})  # what was achieved all the same
 
     def __init__(self, message: str, file: Path | str | None = None, line: int | None = None):
         super().__init__(message)
@@ -36,8 +33,6 @@ class EntrenarError(Exception):
 class InputError(EntrenarError):
     """A wrong call, recipe, model or data file."""
 
-    status = 2
-
 
 class NewerFormatError(InputError):
     """A file that a later release wrote, which must not be taken for a damaged one."""
@@ -49,22 +44,6 @@ class RunError(EntrenarError):
 
 class SelfCheckError(RunError):
     """A device, or one of its kernels, whose results are wrong."""
-
-
-class RankError(EntrenarError):
-    """Another rank's failure, which ends this one too."""
-
-    def __init__(self, message: str, file: str | None, line: int | None, status: int):
-        super().__init__(message, file, line)
-        self.status = status
-
-
-class ShortfallError(EntrenarError):
-    """Work whose result stands, although it failed a gate or was stopped."""
-
-    def __init__(self, message: str, status: int, result: Mapping[str, object]):
-        super().__init__(message)
-        self.status, self.result = status, result
 
 
 @contextmanager

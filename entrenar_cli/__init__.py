@@ -1,1 +1,1 @@
-"""The entrenar command: recipes, run folders and terminal output."""
+"""The entrenar command: flags, the terminal, exit statuses, signals and the launcher."""

@@ -1,27 +1,20 @@
 """The commands and their flags. It imports nothing heavy, so that --help answers at once."""
 
-import time
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import typer
 from typer import Argument, Option
 
-from entrenar_cli.choices import (
-    UNCALIBRATED,
-    ComputeType,
-    DataFlags,
-    FileType,
-    MergeMethod,
-    Shell,
-    Starter,
-    WeightType,
-)
-from entrenar_cli.terminal import Terminal
+import entrenar
+from entrenar.choices import ComputeType, FileType, MergeMethod, Starter, WeightType
+from entrenar.text import size
+from entrenar_cli.terminal import FAILED, GATE_FAILED, OUT_OF_TIME, Terminal
 
 if TYPE_CHECKING:
-    from engine.ranks.team import Team
+    from entrenar.api.model import GenerationOptions
+    from entrenar.recipe.origins import Override
 
 app = typer.Typer(
     help="Fine-tune language models from a YAML recipe.",
@@ -60,7 +53,8 @@ Encoding = Annotated[
 ]
 Device = Annotated[str, Option(metavar="NAME", parser=str.lower, help=DEVICES)]
 Precision = Annotated[
-    ComputeType, Option(case_sensitive=False, help="The type to hold weights and compute in.")
+    ComputeType | None,
+    Option(case_sensitive=False, help="The type to hold weights and compute in; by default auto."),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only the result, warnings and errors.")]
@@ -68,15 +62,17 @@ Json = Annotated[bool, Option("--json", help="Print the result as one JSON objec
 
 
 class Invocation(NamedTuple):
+    """The command line, and the number of ranks if a launcher started this process."""
+
     arguments: list[str]
-    team: "Team | None"  # if a launcher started this process
+    launched_ranks: int | None
 
 
 def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
-        Terminal().result({}, f"entrenar {version('entrenar')}")
+        Terminal().print({}, f"entrenar {version('entrenar')}")
         raise typer.Exit
 
 
@@ -120,43 +116,30 @@ def train(
     json: Json = False,
 ) -> None:
     """Train an adapter, or a whole model, as a recipe says."""
-    started = time.monotonic()
-    if resume and overwrite:
-        context.fail("give either --resume or --overwrite")
+    (arguments, launched), terminal = context.obj, Terminal(quiet, json)
     if warm:
         _refuse_given(context, "with --warm", "resume", "overwrite", "dry_run", "output")
-    (arguments, team), terminal = context.obj, Terminal(quiet, json)
-    if team and ranks not in (None, team.size):
-        context.fail(f"--ranks is {ranks}, but the launcher started {team.size}")
-    if not team and ranks not in (None, 1) and not dry_run:
-        from entrenar_cli.ranks.starting import start
+    if launched and ranks not in (None, launched):
+        context.fail(f"--ranks is {ranks}, but the launcher started {launched}")
+    if not launched and ranks not in (None, 1) and not dry_run:
+        from entrenar_cli.launcher.mpiexec import start
 
-        raise typer.Exit(start(ranks, arguments))
-    from engine.ranks.team import ALONE
-    from entrenar_cli.commands import train
-    from entrenar_cli.recipe.loading import load_recipe
-    from entrenar_cli.recipe.origins import Override
+        raise typer.Exit(start(ranks, arguments, terminal))
+    from entrenar.api import train as api
+    from entrenar.recipe.loading import load_recipe
 
-    overrides = [Override.parse(text) for text in settings or []]
-    flags = [
-        Override("output", output and str(output), "--output"),
-        Override("training.epochs", epochs, "--epochs"),
-        Override("training.batch_size", batch_size, "--batch-size"),
-        Override("optimizer.lr", lr, "--lr"),
-        Override("training.seed", seed, "--seed"),
-        Override("device", device, "--device"),
-    ]
-    overrides += [flag for flag in flags if flag.value is not None]
-    if epochs is not None:
-        if any(x.key == "training.max_steps" and x.value for x in overrides):
-            context.fail("give either --epochs or --set training.max_steps")
-        overrides.append(Override("training.max_steps", None, "--epochs"))
-    loaded, team = load_recipe(recipe, overrides), team or ALONE
+    keys: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
+    keys |= {"output": output, "device": device, "overrides": _overrides(settings)}
     if warm:
-        train.warm(loaded, team, terminal)
+        terminal.run(api.warm, load_recipe(recipe, **keys))
+    elif dry_run:
+        terminal.run(
+            api.dry_run, load_recipe(recipe, **keys), resume, overwrite, ranks or launched or 1
+        )
     else:
-        chosen = train.Flags(resume, overwrite, dry_run, ranks or team.size, started)
-        train.run(loaded, chosen, team, terminal)
+        run = terminal.call(entrenar.train, recipe, resume=resume, overwrite=overwrite, **keys)
+        is_late = run.summary["status"] == "out_of_time"
+        terminal.finish(run.summary, OUT_OF_TIME if is_late else GATE_FAILED)
 
 
 @app.command()
@@ -174,16 +157,10 @@ def init(
     json: Json = False,
 ) -> None:
     """Write a commented recipe that is valid for a model and a data file."""
-    from entrenar_cli.commands.init import run
+    from entrenar.api.init import init
 
-    run(
-        model,
-        data,
-        template.value,
-        DataFlags(column, encoding),
-        output,
-        overwrite,
-        Terminal(quiet, json),
+    Terminal(quiet, json).run(
+        init, model, data, template.value, column, encoding, output, overwrite
     )
 
 
@@ -198,12 +175,7 @@ def validate(
     json: Json = False,
 ) -> None:
     """Check a recipe and every data row, without loading weights."""
-    from entrenar_cli.commands.validate import run
-    from entrenar_cli.recipe.loading import load_recipe
-    from entrenar_cli.recipe.origins import Override
-
-    overrides = [Override.parse(text) for text in settings or []]
-    run(load_recipe(recipe, overrides), show, Terminal(quiet, json))
+    Terminal(quiet, json).run(entrenar.validate, recipe, overrides=_overrides(settings), show=show)
 
 
 @app.command()
@@ -224,13 +196,15 @@ def plan(
     json: Json = False,
 ) -> None:
     """Show a run's peak memory under each checkpoint policy, without loading weights."""
-    from entrenar_cli.commands.plan import run
-    from entrenar_cli.recipe.loading import load_recipe
-    from entrenar_cli.recipe.origins import Override
-
-    overrides = [Override.parse(text) for text in settings or []]
-    overrides += [] if device is None else [Override("device", device, "--device")]
-    run(load_recipe(recipe, overrides), memory, ranks, graph, Terminal(quiet, json))
+    Terminal(quiet, json).run(
+        entrenar.plan,
+        recipe,
+        overrides=_overrides(settings),
+        device=device,
+        memory=memory,
+        ranks=ranks,
+        graph=graph,
+    )
 
 
 @app.command("eval")
@@ -255,26 +229,12 @@ def evaluate(
     ] = None,
     base: Base = None,
     device: Device = "auto",
-    precision: Precision = ComputeType.AUTO,
+    precision: Precision = None,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
     """Measure loss, perplexity and accuracy, or a classifier's scores, on a data file."""
-    if not generate:
-        _refuse_given(context, "without --generate", "extract", "max_new_tokens", "limit")
-    from entrenar_cli.commands.evaluate import ExactMatch, run
-
-    exact_match = ExactMatch(extract, max_new_tokens, limit) if generate else None
-    run(
-        model,
-        base,
-        data,
-        DataFlags(column, encoding),
-        exact_match,
-        device,
-        precision,
-        Terminal(quiet, json),
-    )
+    Terminal(quiet, json).run(entrenar.evaluate, **_arguments(context))
 
 
 @app.command()
@@ -298,54 +258,42 @@ def generate(
         bool, Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
     max_new_tokens: Annotated[
-        int, Option(min=1, metavar="N", help="The longest answer to generate.")
-    ] = 256,
+        int | None, Option(min=1, metavar="N", help="The longest answer; by default 256 tokens.")
+    ] = None,
     temperature: Annotated[
-        float, Option(min=0, max=100, metavar="T", help="Sample; 0 is greedy.")
-    ] = 0,
+        float | None, Option(min=0, max=100, metavar="T", help="Sample; the default, 0, is greedy.")
+    ] = None,
     seed: Annotated[
         int | None, Option(min=0, metavar="N", help="Make sampling repeatable.")
     ] = None,
     base: Base = None,
     device: Device = "auto",
-    precision: Precision = ComputeType.AUTO,
+    precision: Precision = None,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
     """Stream an answer to a prompt or predict its label, or do so for every row of a file."""
-    if raw:
-        _refuse_given(context, "with --raw", "system")
-    if not temperature:
-        _refuse_given(context, "without --temperature", "seed")
     if data is None:
         _refuse_given(context, "without --data", "output", "overwrite", "column", "encoding")
-    from entrenar_cli.commands.generate import Request, answer_file, answer_prompt
-
-    given = _given(context, "system", "raw", "max_new_tokens", "temperature")
-    request = Request(
-        model,
-        base,
-        device,
-        precision,
-        system,
-        raw,
-        max_new_tokens,
-        temperature,
-        seed,
-        DataFlags(column, encoding),
-        given,
-    )
-    if prompt is not None and data is None:
-        answer_prompt(request, prompt, Terminal(quiet, json))
-    elif prompt is None and data and output:
-        answer_file(request, data, output, overwrite, Terminal(quiet, json))
-    else:
+    if (prompt is None) == (data is None) or (data and not output):
         context.fail("give either a PROMPT, or --data FILE with -o OUT.jsonl")
+    from entrenar_cli.streaming import stream
+
+    options: GenerationOptions = {"system": system, "raw": raw, "max_new_tokens": max_new_tokens}
+    options |= {"temperature": temperature, "seed": seed}
+    terminal = Terminal(quiet, json)
+    opened = terminal.call(entrenar.Model, model, base, device, precision or "auto")
+    if data and output:
+        files: dict[str, Any] = {"column": column, "encoding": encoding, "overwrite": overwrite}
+        terminal.run(opened.generate_file, data, output, **files, **options)
+    else:
+        stream(opened, prompt or "", terminal, **options)
 
 
 @app.command()
 def merge(
+    context: typer.Context,
     inputs: Annotated[
         list[str],
         Argument(metavar="INPUT...", help="Models, adapters or runs; or one mergekit YAML file."),
@@ -384,10 +332,8 @@ def merge(
     json: Json = False,
 ) -> None:
     """Fold an adapter into its base model, or combine several models."""
-    from entrenar_cli.commands.merge import Flags, run
-
-    flags = Flags(method and method.value, base, weights or None, density or None)
-    run(inputs, flags, dtype, seed, output, device, overwrite, Terminal(quiet, json))
+    arguments = _arguments(context)
+    Terminal(quiet, json).run(entrenar.merge, arguments.pop("inputs"), **arguments)
 
 
 @app.command()
@@ -397,7 +343,7 @@ def quantize(
         str, Argument(metavar="MODEL", help="A Hub id, or a model, adapter or run folder.")
     ],
     output: Annotated[Path, Option("--output", "-o", help="A GGUF file; for nf4, a folder.")],
-    file_type: Annotated[
+    type: Annotated[
         FileType | None,
         Option(
             "--type",
@@ -410,9 +356,12 @@ def quantize(
         bool, Option("--adapter-only", help="Write a GGUF LoRA, without the base model.")
     ] = False,
     calibrate: Annotated[
-        Path | None, Option(metavar="FILE", help="Round so as to do least harm on data like this.")
+        Path | None,
+        Option(
+            metavar="FILE", help="Calibrate with an importance matrix (imatrix) from this data."
+        ),
     ] = None,
-    data: Annotated[
+    eval: Annotated[
         Path | None, Option("--eval", metavar="FILE", help="Compare with the source on this data.")
     ] = None,
     max_kl: Annotated[
@@ -423,34 +372,13 @@ def quantize(
     encoding: Encoding = None,
     base: Base = None,
     device: Device = "auto",
-    precision: Precision = ComputeType.AUTO,
+    precision: Precision = None,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
     """Write a model as GGUF for llama.cpp and Ollama, or in NF4 for transformers."""
-    kind = (file_type or (FileType.F16 if adapter_only else FileType.Q4_K_M)).value
-    if data is None:
-        _refuse_given(context, "without --eval", "max_kl")
-    if data is None and calibrate is None:
-        _refuse_given(context, "without --eval or --calibrate", "precision", "column", "encoding")
-    if adapter_only or kind in UNCALIBRATED:
-        _refuse_given(context, "with --adapter-only" if adapter_only else f"on {kind}", "calibrate")
-    from entrenar_cli.commands.quantize import Flags, run
-
-    flags = Flags(
-        model,
-        base,
-        kind,
-        adapter_only,
-        calibrate,
-        data,
-        max_kl,
-        DataFlags(column, encoding),
-        device,
-        precision,
-    )
-    run(flags, output, overwrite, Terminal(quiet, json))
+    Terminal(quiet, json).run(entrenar.quantize, **_arguments(context))
 
 
 @app.command()
@@ -460,9 +388,9 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Describe a model, an adapter, a run or a GGUF file."""
-    from entrenar_cli.commands.inspect import run
+    from entrenar_cli.inspect import inspect
 
-    run(path, Terminal(quiet, json))
+    Terminal(quiet, json).run(inspect, path)
 
 
 @app.command()
@@ -475,9 +403,10 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Check this machine's back ends against the reference, and list what a bug report needs."""
-    from entrenar_cli.commands.doctor import run
+    from entrenar_cli.doctor import doctor
 
-    run(device, Terminal(quiet, json))
+    terminal = Terminal(quiet, json)
+    terminal.finish(terminal.call(doctor, device), FAILED)
 
 
 @app.command()
@@ -487,22 +416,29 @@ def cache(
     json: Json = False,
 ) -> None:
     """Show or empty the cache of kernels and tokenised data. The Hub's downloads are not in it."""
-    from entrenar_cli.commands.cache import run
+    from engine.host.cache import cache_bytes, cache_root, clear_cache
 
-    run(clear, Terminal(quiet, json))
+    if clear:
+        clear_cache()
+    path, nbytes = cache_root(), cache_bytes()
+    Terminal(quiet, json).print(
+        {"path": str(path), "bytes": nbytes}, f"{path} holds {size(nbytes)}"
+    )
 
 
 @app.command()
 def schema(quiet: Quiet = False, json: Json = False) -> None:
     """Print the JSON Schema of a recipe, for editors."""
-    from entrenar_cli.recipe.json_schema import json_schema
+    from entrenar.recipe.json_schema import json_schema
 
-    Terminal(quiet, json).result(document := json_schema(), dumps(document, indent=2))
+    Terminal(quiet, json).print(document := json_schema(), dumps(document, indent=2))
 
 
 @app.command()
 def completion(
-    shell: Annotated[Shell, Argument(metavar="SHELL", help="bash, zsh or fish.")],
+    shell: Annotated[
+        Literal["bash", "zsh", "fish"], Argument(metavar="SHELL", help="bash, zsh or fish.")
+    ],
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
@@ -510,19 +446,22 @@ def completion(
     from typer.completion import get_completion_script
 
     script = get_completion_script(prog_name="entrenar", complete_var=COMPLETING, shell=shell)
-    Terminal(quiet, json).result({"script": script}, script)
+    Terminal(quiet, json).print({"script": script}, script)
 
 
-def _given(context: typer.Context, *parameters: str) -> list[str]:
-    """The flags of those that are on the command line."""
-    sources = {name: context.get_parameter_source(name) for name in parameters}
-    return [
-        f"--{name.replace('_', '-')}"
-        for name, x in sources.items()
-        if x and x.name == "COMMANDLINE"
-    ]
+def _arguments(context: typer.Context) -> dict[str, Any]:
+    """Return the flags that are given, as the keywords of the library's function of that name."""
+    given = {name: x for name, x in context.params.items() if x not in (None, (), [])}
+    return {name: x for name, x in given.items() if name not in ("quiet", "json")}
 
 
-def _refuse_given(context: typer.Context, reason: str, *parameters: str) -> None:
-    for flag in _given(context, *parameters):
-        context.fail(f"{flag} has no effect {reason}")
+def _overrides(settings: list[str] | None) -> list["Override"]:
+    from entrenar_cli.overrides import parse_override
+
+    return list(map(parse_override, settings or []))
+
+
+def _refuse_given(context: typer.Context, reason: str, *names: str) -> None:
+    for name in names:
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            context.fail(f"--{name.replace('_', '-')} has no effect {reason}")

@@ -6,19 +6,15 @@ import os
 import signal
 import sys
 import traceback
-from typing import TYPE_CHECKING
 
 import typer
 
+from entrenar.text import without_secrets
 from entrenar_cli.app import COMPLETING, Invocation, app
-from entrenar_cli.endings import reported
-from entrenar_cli.engine_warnings import engine_warnings
-from entrenar_cli.ranks.launchers import launch
-from entrenar_cli.stopping import FROM_OUTSIDE, insist, interrupt
-from entrenar_cli.terminal import Terminal, without_secrets
-
-if TYPE_CHECKING:
-    from engine.ranks.team import Team
+from entrenar_cli.exits import reporting_errors
+from entrenar_cli.launcher.environment import launch
+from entrenar_cli.signals import STOP_SIGNALS, raise_interrupt, reraise_interrupt
+from entrenar_cli.terminal import Terminal
 
 
 def execute(arguments: list[str]) -> int:
@@ -31,13 +27,10 @@ def execute(arguments: list[str]) -> int:
         completion_init()
         return shell_complete(command, {}, "entrenar", COMPLETING, instruction)
 
-    def invoke(team: "Team | None" = None) -> int:
-        status, invocation = 0, Invocation(arguments, team)
+    def invoke(launched_ranks: int | None = None) -> int:
+        status, invocation = 0, Invocation(arguments, launched_ranks)
         try:
-            with (
-                engine_warnings(terminal),
-                command.make_context("entrenar", [*arguments] or ["--help"], obj=invocation) as c,
-            ):
+            with command.make_context("entrenar", [*arguments] or ["--help"], obj=invocation) as c:
                 command.invoke(c)
         except typer.Exit as finished:
             status = finished.exit_code
@@ -46,21 +39,21 @@ def execute(arguments: list[str]) -> int:
 
     if arguments[:1] == ["train"] and (launched := launch()):
         # A rank that left before it joined the others would keep them waiting.
-        signal.pthread_sigmask(signal.SIG_BLOCK, FROM_OUTSIDE)
-        from entrenar_cli.ranks.joining import as_rank
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        from entrenar_cli.launcher.rank import as_rank
 
         return as_rank(launched, invoke, terminal)
-    return reported(invoke, terminal)
+    return reporting_errors(invoke, terminal)
 
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports make many objects, and no garbage
-    sys.unraisablehook = insist
+    sys.unraisablehook = reraise_interrupt
     if isinstance(sys.stdout, io.TextIOWrapper):  # whose encoding may lack some characters
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, interrupt)
+    signal.signal(signal.SIGTERM, raise_interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signal.signal(signal.SIGHUP, interrupt)
+        signal.signal(signal.SIGHUP, raise_interrupt)
     if "--quiet" in sys.argv or "-q" in sys.argv or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -1,70 +1,54 @@
-"""Progress: a live bar on a terminal, and plain lines anywhere else."""
+"""Showing events: a live progress bar on a terminal, and plain lines anywhere else."""
 
-import math
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TextIO, cast
+from contextlib import ExitStack, suppress
+from typing import Any, TextIO, cast
 
-from entrenar_cli.terminal import Expendable, Terminal, duration
-
-SECONDS_BETWEEN_LINES = 10
+from entrenar.events import Event, EventLog, ProgressEvent, WarningEvent, describe_progress
+from entrenar_cli.terminal import log, write
 
 
-@contextmanager
-def progress(
-    terminal: Terminal, unit: str | None, total: int, before: int = 0
-) -> Iterator[Callable[..., None]]:
-    """Yields `advance(count, details="")`. Without a unit, it shows the share that is done."""
-    started, done = time.perf_counter(), before
-    is_live = sys.stderr.isatty() or os.environ.get("TTY_COMPATIBLE") == "1"  # Rich's variable
-    with (_bar if is_live and not terminal.quiet else _lines)(terminal, total) as show:
+class Display(ExitStack):
+    """The listener of a command. As a context manager, it takes its bar down at the end."""
 
-        def advance(count: int, details: str = "") -> None:
-            nonlocal done
-            done += count
-            left = (time.perf_counter() - started) / max(done - before, 1) * (total - done)
-            place = f"{unit} {done}/{total}" if unit else f"{done / total:.0%}"
-            show(done, "  ".join(filter(None, (place, details, f"{duration(left)} left"))))
+    def __init__(self, quiet: bool):
+        super().__init__()
+        self._quiet, self._log = quiet, EventLog(log)
+        self._is_live = sys.stderr.isatty() or os.environ.get("TTY_COMPATIBLE") == "1"  # Rich's
 
-        yield advance
-
-
-def row_counter(terminal: Terminal) -> Callable[[str, int], None]:
-    """For rows whose number is not known. It is silent unless they take long."""
-    shown = time.perf_counter()
-
-    def report(source: str, rows: int) -> None:
-        nonlocal shown
-        if time.perf_counter() - shown >= SECONDS_BETWEEN_LINES:
-            shown = time.perf_counter()
-            terminal.say(f"tokenised {rows:,} rows of {source}")
-
-    return report
+    def __call__(self, event: Event) -> None:
+        if self._quiet and not isinstance(event, WarningEvent):
+            return
+        if not (self._is_live and isinstance(event, ProgressEvent)):
+            return self._log(event)
+        if event.seconds_left is None:
+            self.close()
+            self._bar = self.enter_context(_new_bar())
+            self._task = self._bar.add_task("", total=event.total)
+        self._bar.update(self._task, completed=event.done, description=describe_progress(event))
+        if event.done >= event.total:
+            self.close()
 
 
-@contextmanager
-def _lines(terminal: Terminal, total: int) -> Iterator[Callable[[int, str], None]]:
-    shown = -math.inf
-
-    def show(done: int, text: str) -> None:
-        nonlocal shown
-        if done == total or time.perf_counter() - shown >= SECONDS_BETWEEN_LINES:
-            shown = time.perf_counter()
-            terminal.say(text)
-
-    yield show
-
-
-@contextmanager
-def _bar(terminal: Terminal, total: int) -> Iterator[Callable[[int, str], None]]:
+def _new_bar() -> Any:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
     columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
-    console = Console(file=cast(TextIO, Expendable(sys.stderr)), markup=False, highlight=False)
-    with Progress(*columns, console=console, refresh_per_second=2) as display:
-        task = display.add_task("starting", total=total)
-        yield lambda done, text: display.update(task, completed=done, description=text)
+    console = Console(file=cast(TextIO, _SafeStderr()), markup=False, highlight=False)
+    return Progress(*columns, console=console, refresh_per_second=2)
+
+
+class _SafeStderr:
+    """Standard error for Rich, which would fail once the terminal has hung up."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            write(text, self._stream, end="")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

@@ -1,71 +1,41 @@
-"""All that the user sees. Results go to standard output, and everything else to standard error."""
+"""The command's output. Results go to standard output, and everything else to standard error."""
 
 import json
-import math
 import os
 import re
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any, ParamSpec, TextIO, TypeVar
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202d\u202e]")
-_SECRET_NAME = re.compile(r"(HF|HUGGING|WANDB|MLFLOW|DATABRICKS).*_(TOKEN|KEY|PASSWORD)")
-_SECRET = re.compile(r"(?<=://)[^/@\s]+(?=@)|\bhf_[A-Za-z0-9]{30,}")  # in a URL, or the Hub's
+import typer
 
+from entrenar.results import Result
+from entrenar.text import one_line, plain, without_secrets
+from entrenar_cli.signals import handling_signals
 
-def plain(text: str) -> str:
-    """Text from a file or a model, with its control characters spelled out instead of obeyed."""
-    return _CONTROL.sub(lambda match: _escape(ord(match[0])), text)
+FAILED, BAD_INPUT, GATE_FAILED = 1, 2, 3  # exit statuses
+OUT_OF_TIME = 75  # sysexits.h's "try again"
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-def _escape(code: int) -> str:
-    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
-
-
-def one_line(text: str) -> str:
-    """Text with its line breaks spelled out, so that no quotation passes for our own line."""
-    return text.replace("\n", "\\n")
-
-
-def without_secrets(text: str) -> str:
-    """Another library's error may quote a header or an address."""
-    for name, value in os.environ.items():
-        if _SECRET_NAME.fullmatch(name):
-            for word in (word for word in value.split() if len(word) >= 6):
-                text = text.replace(word, "***")
-    return _SECRET.sub("***", text)
+# The library's messages name an argument in backticks. These are the ones that are flags here.
+_ARGUMENT = re.compile(
+    r"`(adapter_only|base|batch_size|calibrate|column|data|density|device|dtype|encoding|epochs"
+    r"|eval|extract|generate|limit|lr|max_kl|max_new_tokens|memory|method|model|output|overwrite"
+    r"|precision|raw|resume|seed|system|temperature|type|weights)`"
+)
 
 
-def figure(number: float) -> str:
-    return f"{number:,.4g}" if abs(number) < 1000 else f"{number:,.0f}"
+def with_flags(message: str) -> str:
+    """Return a message with the flag, such as --max-kl, in place of each argument that it names."""
+    return _ARGUMENT.sub(lambda match: "--" + match[1].replace("_", "-"), message)
 
 
-def size(nbytes: float) -> str:
-    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
-
-
-def duration(seconds: float) -> str:
-    minutes, second = divmod(round(seconds), 60)
-    hours, minute = divmod(minutes, 60)
-    return f"{hours}:{minute:02}:{second:02}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def as_json(value: Any) -> Any:
-    """With null for NaN and infinity, which JSON does not have."""
-    if isinstance(value, Mapping):
-        return {key: as_json(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(as_json, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _print(text: str, stream: TextIO, end: str = "\n") -> None:
+def write(text: str, stream: TextIO, end: str = "\n") -> None:
+    """Print text at once. A stream that fails is then replaced by the null device."""
     try:
         print(text, end=end, file=stream, flush=True)
     except OSError:
@@ -74,52 +44,65 @@ def _print(text: str, stream: TextIO, end: str = "\n") -> None:
         raise
 
 
-def _note(text: str) -> None:
-    with suppress(OSError):  # the work goes on when nobody reads its log any more
-        _print(plain(without_secrets(text)), sys.stderr)
-
-
-class Expendable:
-    """Standard error, for a library that would fail once the terminal has hung up."""
-
-    def __init__(self, stream: TextIO):
-        self._stream = stream
-
-    def write(self, text: str) -> None:
-        with suppress(OSError):
-            _print(text, self._stream, end="")
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+def log(text: str) -> None:
+    """Print a line on standard error. The work goes on when nobody reads that any more."""
+    with suppress(OSError):
+        write(plain(without_secrets(with_flags(text))), sys.stderr)
 
 
 @dataclass(frozen=True)
 class Terminal:
+    """The output of one command, as --quiet and --json shape it."""
+
     quiet: bool = False
     as_json: bool = False
 
-    def say(self, *lines: str) -> None:
-        if not self.quiet:
-            _note("\n".join(map(one_line, lines)))
+    def run(self, function: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Call a function of the library, and print its result."""
+        self.finish(self.call(function, *args, **kwargs))
 
-    def warn(self, text: str) -> None:
-        _note(f"warning: {one_line(text)}")
+    def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call a function, and show its events. What a user's code prints goes with them."""
+        from engine.events import listening  # --help does without the engine
+        from entrenar_cli.progress import Display
 
-    def result(self, fields: Mapping[str, Any], text: str) -> None:
-        """A command's outcome: `fields` with --json, and `text` without."""
+        with (
+            handling_signals(),
+            redirect_stdout(sys.stderr),
+            Display(self.quiet) as display,
+            listening(display),
+        ):
+            return function(*args, **kwargs)
+
+    def finish(self, result: Result, failure_status: int = GATE_FAILED) -> None:
+        """Print a result. If it has a failure, also report that, and exit with the status."""
+        if result.failure is None:
+            return self.print(result, result.text)
+        if not self.as_json:
+            with suppress(BrokenPipeError):
+                self.print(result, result.text)
+        self.fail(result.failure, result=result)
+        raise typer.Exit(failure_status)
+
+    def print(self, fields: Mapping[str, Any], text: str) -> None:
+        """Print `fields` with --json, and `text` without."""
         if self.as_json:
-            _print(json.dumps(as_json(fields)), sys.stdout)
+            write(json.dumps(fields), sys.stdout)
         elif text:
-            _print(plain(text), sys.stdout)
+            write(plain(text), sys.stdout)
 
     def fail(
-        self, message: str, file: str | None = None, line: int | None = None, **result: Any
+        self,
+        message: str,
+        file: str | None = None,
+        line: int | None = None,
+        notes: Iterable[str] = (),
+        result: Mapping[str, Any] | None = None,
     ) -> None:
-        """`result` is what was achieved all the same."""
+        """Print an error, with a line for each note. `result` is what was achieved all the same."""
+        message = with_flags("\n  ".join(map(one_line, [message, *notes])))
         place = one_line("".join(f"{part}:" for part in (file, line) if part is not None))
-        _note(" ".join(filter(None, ("error:", place, message))))
-        file = file and without_secrets(file)
-        file = file and without_secrets(file)
-        error = {"message": without_secrets(message), "file": file, "line": line}
+        log(" ".join(filter(None, ("error:", place, message))))
+        error = {"message": without_secrets(message), "file": file and without_secrets(file)}
         with suppress(OSError):
-            self.result({**result, "error": error}, "")
+            self.print({**(result or {}), "error": {**error, "line": line}}, "")

@@ -10,14 +10,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from engine.backends.lending import Lender
+from engine.distributed.process_group import HOST_COLLECTIVES_BYTES, Collectives, ProcessGroup
 from engine.errors import InputError
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import BY_NAME, DType, HostArray, float16
 from engine.graph.graph import Graph
 from engine.graph.shapes import Scratch, Sizes
 from engine.graph.tensor import Node, Op, op_name
-from engine.ranks.collectives import THROUGH_HOST_BYTES, Collectives, ThroughHost
-from engine.ranks.team import Team
 
 FUSED_LORA = "fused_lora"
 
@@ -66,7 +65,7 @@ class Backend(ABC):
     optimizations: Sequence[str] = ()  # what can be disabled besides the tuned kernels
     disabled: frozenset[str] = frozenset()  # see `disable`
     deterministic = False  # set before planning, for the same bits in every run even at a cost
-    collectives_bytes = THROUGH_HOST_BYTES  # of its memory that `collectives` takes
+    collectives_bytes = HOST_COLLECTIVES_BYTES  # of its memory that `collectives` takes
 
     @property
     def title(self) -> str:
@@ -120,9 +119,8 @@ class Backend(ABC):
         kernel = self.kernel(node.op)
         return kernel.scratch(node) if kernel else ()
 
-    def collectives(self, team: Team) -> Collectives:
-        assert team.network is not None
-        return ThroughHost(team.network, team.rank)
+    def collectives(self, group: ProcessGroup) -> Collectives:
+        return group.host_collectives
 
     def allocate_on_host(self, nbytes: int) -> Memory:
         """A block that may hold anything, and takes none of the device's own memory."""

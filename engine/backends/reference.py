@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from engine.backends import host
 from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
@@ -16,6 +15,7 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes, concrete
 from engine.graph.tensor import Node, Op
+from engine.host import resources
 from engine.ops.constants import parsed
 from engine.ops.elementwise import Map, exactly
 from engine.ops.indexing import Gather, Scatter
@@ -140,10 +140,10 @@ class ReferenceBackend(Backend):
         ctypes.memmove(array.address, source.address, array.size * array.dtype.itemsize)
 
     def peak_bytes(self) -> int:
-        return host.peak_bytes()
+        return resources.peak_bytes()
 
     def available_bytes(self) -> int:
-        return host.available_bytes()
+        return resources.available_bytes()
 
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
         def copies(node: Node) -> int:

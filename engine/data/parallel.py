@@ -12,11 +12,11 @@ from dataclasses import replace
 from itertools import islice
 from typing import TypeAlias, TypeVar
 
-from engine.backends.host import worker_count
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
 from engine.data.rows import Row
 from engine.errors import InputError, RunError
+from engine.host.resources import worker_count
 
 K = TypeVar("K")
 Outcome: TypeAlias = Example | InputError

@@ -9,13 +9,13 @@ from typing import Any
 import jinja2
 import tokenizers
 
-from engine.cache import cache_folder
 from engine.data.encoding import Encoder
 from engine.data.problems import Problems
 from engine.data.records import suffix_of
 from engine.data.source_reader import BadRowsError, LengthLimit, Report, SourceReader
 from engine.data.sources import Source
 from engine.data.store import Store, write_store
+from engine.host.cache import cache_folder
 
 
 class TokenCache:

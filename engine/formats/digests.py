@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from engine.cache import cache_folder
 from engine.errors import InputError
 from engine.formats.files import read_json, write_json
 from engine.formats.huggingface import ModelFiles
 from engine.formats.safetensors import TensorFiles
+from engine.host.cache import cache_folder
 
 THREADS, BYTES_AT_ONCE = 8, 1 << 19
 WORTH_REMEMBERING = 16 << 20  # bytes of a file

@@ -12,7 +12,7 @@ from typing import Any
 from engine.errors import InputError, NewerFormatError
 from engine.formats.drafts import LEAVING, LEFT, draft_folder, draft_name, is_draft, remove
 from engine.formats.text import read_text
-from engine.signals import uninterrupted
+from engine.host.interrupts import uninterrupted
 
 DESKTOP_FILES = (".DS_Store", ".directory", "Thumbs.db", "desktop.ini")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from engine.backends.protocol import Backend
-from engine.cache import cache_folder, cache_key
+from engine.host.cache import cache_folder, cache_key
 
 
 class DeviceRecord:

@@ -34,12 +34,12 @@ from engine.ops.derivatives import gradients
 from engine.passes.policies import NAMED
 from engine.runtime.program import Program
 from engine.selfcheck.model import RandomWeights, reduced_model
-from engine.train.objectives.base import Lesson, Needs, Objective
+from engine.train.executor import Executor
+from engine.train.objectives.base import Batch, Objective, Requirements
 from engine.train.optimizers import OptimizerSettings
-from engine.train.planning import Planner, Workload
+from engine.train.planner import Planner, Workload
 from engine.train.scaler import LossScaler
 from engine.train.step import Step
-from engine.train.trainer import Trainer
 
 # The lengths of each batch's sequences. The batches fill one size of pack, with spans to spare.
 BATCHES = ((133, 17, 8, 6, 6), (65, 64, 28, 7, 6), (90, 40, 20, 10, 10))
@@ -77,12 +77,12 @@ class Trial:
     decodes: bool = False
 
     def results(self, backend: Backend) -> Results:
-        trainer = self._trainer(backend)
-        yield from self._training(trainer)
+        executor = self._executor(backend)
+        yield from self._training(executor)
         if self.decodes:
-            yield from self._decoding(trainer)
-        yield from self._task_loss(trainer)
-        yield from self._updates(trainer)
+            yield from self._decoding(executor)
+        yield from self._task_loss(executor)
+        yield from self._updates(executor)
 
     def for_the_cpu(self) -> Trial:
         """This trial without recomputation or embeddings on the host, which change no result."""
@@ -103,7 +103,7 @@ class Trial:
         prefixes = random.choice(tokens, (len(BATCHES), PREFIX))
         return [[example(x, n) for n in batch] for x, batch in zip(prefixes, BATCHES, strict=True)]
 
-    def _trainer(self, backend: Backend) -> Trainer:
+    def _executor(self, backend: Backend) -> Executor:
         tokens = sum(BATCHES[0])
         model, slots = reduced_model(self.config, self.lora, self.dtype, context=tokens)
         if backend.joins_adapters:
@@ -117,33 +117,33 @@ class Trial:
         plan = planner.following(NAMED["save_nothing" if self.recomputes else "save_all"])
         if self.embeddings_on_host:
             plan = replace(plan, on_host=[model.model.embed_tokens.table.weight])
-        trainer = Trainer(planner, plan, LossScaler(LOSS_SCALE, dynamic=False), seed=0)
+        executor = Executor(planner, plan, LossScaler(LOSS_SCALE, dynamic=False), seed=0)
         load_weights(model, RandomWeights(model.slots(), model.config, None, seed=0), backend)
-        return trainer
+        return executor
 
-    def _trainable(self, trainer: Trainer, seed: int) -> Weights:
-        return RandomWeights(trainer.graphs.weights.slots, self.config, self.lora, seed)
+    def _trainable(self, executor: Executor, seed: int) -> Weights:
+        return RandomWeights(executor.graphs.weights.slots, self.config, self.lora, seed)
 
-    def _training(self, trainer: Trainer) -> Results:
+    def _training(self, executor: Executor) -> Results:
         """The losses, outputs and summed gradients of batches that each meet other weights."""
-        weights = trainer.graphs.weights
-        for number, batch in enumerate(self._batches(trainer.graphs.model.config.vocabulary), 1):
-            trainer.load(self._trainable(trainer, seed=number))
-            trainer.arena.poison()
-            gradient = trainer.accumulate(trainer.prepare(number, Lesson(batch)))
+        weights = executor.graphs.weights
+        for number, batch in enumerate(self._batches(executor.graphs.model.config.vocabulary), 1):
+            executor.load(self._trainable(executor, seed=number))
+            executor.arena.poison()
+            gradient = executor.accumulate(executor.prepare(number, Batch(batch)))
             yield f"the loss of batch {number}", Result(gradient.sums["loss"], self._tolerance / 8)
-            trainer.arena.poison()
-            ((pack, (outputs, *_)),) = trainer.forward("val")(batch)
+            executor.arena.poison()
+            ((pack, (outputs, *_)),) = executor.forward("val")(batch)
             scored = outputs[: pack.scored]
             yield f"the outputs for batch {number}", Result(scored - scored.mean(), self._tolerance)
         for name, slot in weights.slots.items():
             total = slot.within(_data(weights.gradients[slot.weight]))
-            yield f"the gradient of {name}", Result(trainer.backend.read(total), self._tolerance)
+            yield f"the gradient of {name}", Result(executor.backend.read(total), self._tolerance)
 
-    def _decoding(self, trainer: Trainer) -> Results:
-        cache, random = trainer.cache, np.random.default_rng(0)
-        vocabulary, capacity = trainer.graphs.model.config.vocabulary, cache.decoding.capacity
-        trainer.arena.poison()
+    def _decoding(self, executor: Executor) -> Results:
+        cache, random = executor.cache, np.random.default_rng(0)
+        vocabulary, capacity = executor.graphs.model.config.vocabulary, cache.decoding.capacity
+        executor.arena.poison()
         cache.reclaim()
         positions = np.zeros(len(DECODING_STEPS[0]), int)
         for number, counts in enumerate(DECODING_STEPS, 1):
@@ -157,9 +157,9 @@ class Trial:
                 cache.copy(target=1, source=0, tokens=PREFIX)
             positions += counts
 
-    def _task_loss(self, trainer: Trainer) -> Results:
+    def _task_loss(self, executor: Executor) -> Results:
         """The loss, from outputs that are the same on each device, so that no comparison flips."""
-        outputs = [x.spec for x in trainer.forward("val").program.graph.outputs]
+        outputs = [x.spec for x in executor.forward("val").program.graph.outputs]
         specs = [
             Spec(concrete(x.shape, {"rows": 32, "spans": 8}), x.dtype)
             for x in (*outputs, *self.objective.operand_specs)
@@ -177,24 +177,24 @@ class Trial:
             else random.integers(8, size=fixed(x.shape))
             for x in specs
         )
-        loss, slopes = Program.alone(trace(loss_and_gradient, specs), trainer.backend)(
+        loss, slopes = Program.alone(trace(loss_and_gradient, specs), executor.backend)(
             -first, *others
         )
         yield "the task's loss", Result(loss, TOLERANCES[dtypes.float32])
         yield "the task's gradient", Result(slopes, TOLERANCES[dtypes.float32])
 
-    def _updates(self, trainer: Trainer) -> Results:
+    def _updates(self, executor: Executor) -> Results:
         """The optimizer's results for given gradients, as Adam would magnify rounding errors."""
-        weights, backend = trainer.graphs.weights, trainer.backend
-        exact, trainer.scaler = TOLERANCES[dtypes.float32], None
+        weights, backend = executor.graphs.weights, executor.backend
+        exact, executor.scaler = TOLERANCES[dtypes.float32], None
         for number, rate in enumerate(RATES, 1):
-            gradient = self._trainable(trainer, seed=len(BATCHES) + number)
+            gradient = self._trainable(executor, seed=len(BATCHES) + number)
             weights.write([weights.gradient], gradient.pieces, backend)
-            trainer.arena.poison()
-            norm = trainer.accumulate(trainer.prepare(number, Lesson([]))).norm
+            executor.arena.poison()
+            norm = executor.accumulate(executor.prepare(number, Batch([]))).norm
             yield f"the gradient's norm in update {number}", Result(norm, exact)
-            trainer.update(number, rate, norm=2 * self.optimizer.clip)
-        state = trainer.state()
+            executor.update(number, rate, norm=2 * self.optimizer.clip)
+        state = executor.state()
         for name, slot in weights.slots.items():
             for kind, values in state.items():
                 yield f"the optimizer's {kind} for {name}", Result(values.read(name), exact)
@@ -218,9 +218,9 @@ class _SmoothLoss(Objective):
         costs, (shares,) = softplus(-outputs[0]), operands
         return {"loss": ((costs.sum(1) if costs.ndim > 1 else costs) * shares).sum()}
 
-    def needs(self, train: Demand, val: Demand | None) -> Needs:
+    def requirements(self, train: Demand, val: Demand | None) -> Requirements:
         lengths = np.sum(DECODING_STEPS, 0).tolist()
-        return Needs(cache=(len(lengths), max(lengths)) if self._decodes else None)
+        return Requirements(cache=(len(lengths), max(lengths)) if self._decodes else None)
 
 
 def _data(tensor: Tensor) -> Array:

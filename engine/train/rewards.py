@@ -1,9 +1,9 @@
 """Scoring answers with reward functions, which are called as TRL calls them."""
 
-import asyncio
 import inspect
 import json
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import suppress
@@ -32,12 +32,12 @@ class Answer(NamedTuple):
     text: str
 
 
-class Occasion(NamedTuple):
+class RewardContext(NamedTuple):
     steps: int  # that are done
     logged: dict[str, list[float]]  # by the functions themselves
 
 
-Scoring: TypeAlias = Callable[[Sequence[Answer], Occasion], Sequence[float]]
+Scoring: TypeAlias = Callable[[Sequence[Answer], RewardContext], Sequence[float]]
 
 
 class Reward(NamedTuple):
@@ -51,7 +51,7 @@ class RewardError(RunError):
 
 
 def each(rule: Callable[[Answer], bool]) -> Scoring:
-    return lambda answers, occasion: [float(rule(answer)) for answer in answers]
+    return lambda answers, context: [float(rule(answer)) for answer in answers]
 
 
 def matches_exactly(pattern: str | None, answer: Answer) -> bool:
@@ -71,13 +71,21 @@ def is_json(answer: Answer) -> bool:
 
 
 @cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole run, as a function's locks and clients are bound to their first."""
-    return asyncio.new_event_loop()
+def _coroutine_runner() -> Callable[[Any], Any]:
+    """Return a function that awaits a coroutine, on an event loop in a thread of its own.
+
+    There is one loop, since locks and clients are bound to their first. The calling thread may be
+    running a loop already, as a notebook's is.
+    """
+    import asyncio  # slow, and seldom needed
+
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return lambda coroutine: asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
 
 @dataclass(frozen=True)
-class UsersFunction:
+class UserFunction:
     """It is given, by keyword, those of TRL's arguments and of the rows' fields that it takes."""
 
     function: Callable[..., Any]
@@ -89,14 +97,14 @@ class UsersFunction:
         named = (x for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL))
         return {x.name for x in named if x.default is x.empty} - {*ARGUMENTS}
 
-    def __call__(self, answers: Sequence[Answer], occasion: Occasion) -> list[float]:
-        arguments = self._arguments(answers, occasion)
+    def __call__(self, answers: Sequence[Answer], context: RewardContext) -> list[float]:
+        arguments = self._arguments(answers, context)
         parameters = inspect.signature(self.function).parameters
         if all(x.kind is not x.VAR_KEYWORD for x in parameters.values()):
             arguments = {name: x for name, x in arguments.items() if name in parameters}
         values = self.function(**arguments)
         if inspect.iscoroutine(values):
-            values = _event_loop().run_until_complete(values)
+            values = _coroutine_runner()(values)
         rewards = _numbers(values)
         if len(rewards) != len(answers):
             counts = f"{len(rewards)} for {len(answers)}"
@@ -105,7 +113,7 @@ class UsersFunction:
             raise RunError("returned an infinite reward")
         return rewards
 
-    def _arguments(self, answers: Sequence[Answer], occasion: Occasion) -> dict[str, Any]:
+    def _arguments(self, answers: Sequence[Answer], context: RewardContext) -> dict[str, Any]:
         rows = [deepcopy(answer.row.note["columns"]) for answer in answers]
         names = dict.fromkeys([*self.fields_needed, *(name for row in rows for name in row)])
         columns = {name: [row.get(name) for row in rows] for name in names}
@@ -117,8 +125,8 @@ class UsersFunction:
                 for prompt, x in zip(prompts, answers, strict=True)
             ],
             "completion_ids": [list(answer.ids) for answer in answers],
-            "trainer_state": SimpleNamespace(global_step=occasion.steps, max_steps=self.most_steps),
-            "log_metric": lambda name, value: occasion.logged[str(name)].append(float(value)),
+            "trainer_state": SimpleNamespace(global_step=context.steps, max_steps=self.most_steps),
+            "log_metric": lambda name, value: context.logged[str(name)].append(float(value)),
             "log_extra": lambda column, values: None,  # it is for a table that only TRL keeps
         }
 
@@ -130,48 +138,48 @@ def _numbers(values: Any) -> list[float]:
     raise RunError(f"must return a list of numbers, not {values!r:.60}")
 
 
-class Verdict(NamedTuple):
+class Rewards(NamedTuple):
     rewards: HostArray  # each answer's weighted sum, or NaN where no function has an opinion
     scores: dict[str, float]
 
 
 @dataclass
-class Judge:
+class RewardScorer:
     rewards: Sequence[Reward]
     encoder: Encoder
     stop_ids: Collection[int]
 
     def __call__(
         self, rows: Sequence[Example], answers: Sequence[list[int]], steps: int
-    ) -> Verdict:
-        judged, occasion = (
+    ) -> Rewards:
+        decoded, context = (
             list(map(self._answer, rows, answers)),
-            Occasion(steps, defaultdict(list)),
+            RewardContext(steps, defaultdict(list)),
         )
-        table = np.array([_scored(reward, judged, occasion) for reward in self.rewards])
+        table = np.array([_scored(reward, decoded, context) for reward in self.rewards])
         sums = np.nansum(table.T * [reward.weight for reward in self.rewards], axis=1)
         totals = np.where(np.isnan(table).all(axis=0), np.nan, sums)
-        parts = {name: np.array(values) for name, values in occasion.logged.items()}
+        parts = {name: np.array(values) for name, values in context.logged.items()}
         if len(self.rewards) > 1:
             parts |= {reward.name: x for reward, x in zip(self.rewards, table, strict=True)}
         scores = {f"rewards/{name}": _mean(x) for name, x in parts.items() if np.isfinite(x).any()}
-        return Verdict(totals, {"reward": _mean(totals), **scores})
+        return Rewards(totals, {"reward": _mean(totals), **scores})
 
     def _answer(self, row: Example, ids: list[int]) -> Answer:
         spoken = ids[:-1] if ids[-1] in self.stop_ids else ids
         return Answer(row, ids, self.encoder.continuation(row.ids[-1:].tolist(), spoken))
 
 
-def _scored(reward: Reward, answers: Sequence[Answer], occasion: Occasion) -> Sequence[float]:
+def _scored(reward: Reward, answers: Sequence[Answer], context: RewardContext) -> Sequence[float]:
     """A function that fails is called again, on one row's answers at a time, to find the row."""
     try:
-        return reward.score(answers, occasion)
+        return reward.score(answers, context)
     except EntrenarError as error:
         failure = f"the reward {reward.name} {_told(error)}"
     rows = list(dict.fromkeys(answer.row for answer in answers))
     for row in rows:
         try:
-            reward.score([answer for answer in answers if answer.row is row], occasion)
+            reward.score([answer for answer in answers if answer.row is row], context)
         except EntrenarError as error:
             message = f"on this row, the reward {reward.name} {_told(error)}"
             raise RewardError(message, row.file, row.line) from None

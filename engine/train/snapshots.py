@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from engine.errors import InputError
+from engine.events import warn
 from engine.formats.files import (
     contents,
     discard,
@@ -25,7 +26,7 @@ from engine.graph.dtypes import HostArray
 from engine.models.checkpoint import Checkpoint
 
 FORMAT_VERSION = 2
-STATE, SUMS, MEMORY = "state.json", "SHA256SUMS", "objective.npz"
+STATE, SUMS, OBJECTIVE_STATE = "state.json", "SHA256SUMS", "objective.npz"
 
 
 class Snapshot:
@@ -43,9 +44,8 @@ class Snapshot:
             return Checkpoint.open(str(self.folder)).base_weights()
         return TensorFiles([path])
 
-    @property
-    def memory(self) -> dict[str, HostArray]:
-        if not (path := self.folder / MEMORY).exists():
+    def objective_state(self) -> dict[str, HostArray]:
+        if not (path := self.folder / OBJECTIVE_STATE).exists():
             return {}
         with np.load(path) as arrays:
             return dict(arrays)
@@ -75,7 +75,7 @@ class Snapshots:
         found = (x for x in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", x.name))
         return sorted(map(Snapshot, found), key=lambda snapshot: -snapshot.step)
 
-    def newest_whole(self, warn: Callable[[str], None], until: float = math.inf) -> Snapshot | None:
+    def newest_whole(self, until: float = math.inf) -> Snapshot | None:
         for snapshot in (x for x in self.all() if x.step <= until):
             if (damage := snapshot.damage()) is None:
                 return snapshot
@@ -87,7 +87,7 @@ class Snapshots:
         step: int,
         state: Mapping[str, Any],
         tensors: Mapping[str, Weights],
-        memory: Mapping[str, Any],
+        objective_state: Mapping[str, Any],
         copies: Iterable[Path],
         write_result: Callable[[Path], None],
         keep: int,
@@ -102,8 +102,8 @@ class Snapshots:
                 writer = TensorWriter({draft / f"{name}.safetensors": weights.forms})
                 for key in weights.forms:
                     writer.write(key, weights.pieces(key))
-            if memory:
-                np.savez(draft / MEMORY, **memory)
+            if objective_state:
+                np.savez(draft / OBJECTIVE_STATE, **objective_state)
             for file in copies:
                 shutil.copyfile(file, draft / file.name)
             write_result(draft)
@@ -121,7 +121,7 @@ def is_snapshot_file(path: Path) -> bool:
     return path.name in (
         STATE,
         SUMS,
-        MEMORY,
+        OBJECTIVE_STATE,
         "metrics.jsonl",
         "adapter",
         "model",

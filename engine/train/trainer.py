@@ -1,191 +1,285 @@
-"""Running optimizer steps as planned."""
+"""The training loop: optimizer steps and evaluations, as a stream of events."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
-from itertools import chain, islice
-from typing import NamedTuple, cast
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
-import numpy as np
-
+from engine.data.dataset import batches
 from engine.data.examples import Example
-from engine.data.layout import padded
-from engine.data.shares import shares
-from engine.formats.weights import Weights
-from engine.graph.array import Array
-from engine.graph.dtypes import HostArray
-from engine.graph.shapes import fixed
-from engine.models.decoding import Cache
-from engine.nn.storage import fill
-from engine.ranks.team import ALONE, Team
-from engine.runtime.program import Arena, Program
-from engine.seeds import Purpose, stream
-from engine.train.exchange import Exchange
-from engine.train.forward import ForwardPass
-from engine.train.objectives.base import Lesson, Totals
-from engine.train.optimizers import clip_factor
-from engine.train.planning import Plan, Planner
+from engine.distributed.process_group import ProcessGroup
+from engine.errors import RunError
+from engine.events import EvalEvent, StepEvent, progress
+from engine.formats.weights import Weights, check_shapes, reoriented
+from engine.graph import dtypes
+from engine.models.loading import load_weights
+from engine.train.executor import Executor, PackedBatch
+from engine.train.model_setup import ModelSetup
+from engine.train.planner import Planner
 from engine.train.scaler import LossScaler
+from engine.train.schedule import Schedule
+from engine.train.snapshots import Snapshot
+
+LOWER_IS_BETTER = ("eval_loss", "mae")
+
+Log = Callable[[StepEvent | EvalEvent], object]
 
 
-def dropout_keys(examples: Sequence[Example], seed: int, step: int) -> dict[Example, HostArray]:
-    """A key for each token, which does not depend on how the examples are packed."""
-    random = stream(seed, Purpose.DROPOUT, step)
-    return {x: random.integers(2**31, size=len(x), dtype=np.int32) for x in examples}
+class EarlyStopping(NamedTuple):
+    """Stopping after `patience` evaluations in which a metric has not improved."""
+
+    patience: int
+    metric: str
+
+    def improves(self, evaluation: EvalEvent, best: EvalEvent) -> bool:
+        new, old = evaluation.scores[self.metric], best.scores[self.metric]
+        return new < old if self.metric in LOWER_IS_BETTER else new > old
 
 
-class Prepared(NamedTuple):
-    lesson: Lesson
-    packs: Iterator[tuple[list[HostArray], int]]  # each one's inputs, and the tokens it computes
+@dataclass(frozen=True)
+class TrainingArguments:
+    """The data and the settings of the training loop."""
+
+    train: Sequence[Example]
+    val: Sequence[Example]
+    schedule: Schedule
+    batch_size: int
+    seed: int
+    shuffle: bool
+    scaler: LossScaler  # as it starts; only fp16 uses it
+    eval_every: int | None
+    early_stopping: EarlyStopping | None
 
 
-class Gradient(NamedTuple):
-    """What is known of a step's, once it is accumulated."""
+@dataclass
+class TrainerState:
+    """The counters of a run. The rate, the rows, dropout and sampling follow from its step."""
 
-    norm: float
-    sums: dict[str, float]  # the loss, and the objective's other terms
-    computed_tokens: int
+    step: int = 0
+    updates: int = 0  # the steps that were not skipped
+    idle: int = 0  # the updates that had nothing to learn from
+    first_loss: float | None = None  # of the starting weights, on the first step's rows
+    loss: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)  # of the last step
+    tokens: int = 0
+    computed_tokens: int = 0
+    seconds: float = 0.0  # spent in steps
+    evaluation: EvalEvent | None = None  # the latest
+    best: EvalEvent | None = None  # under early stopping
+    since_best: int = 0  # evaluations
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds if self.tokens else 0.0
+
+
+class ResumePoint(NamedTuple):
+    """A checkpoint, whose files only rank 0 reads, with the state that it was saved in."""
+
+    checkpoint: Snapshot
+    state: TrainerState
+    loss_scale: tuple[float, int] | None  # with the steps since it changed
+
+
+class DivergedError(RunError):
+    """A loss, gradient or set of weights that training cannot continue from. All ranks raise it."""
+
+    def __init__(self, message: str, examples: Sequence[Example] = ()):
+        super().__init__(message)
+        self.examples = examples  # of the step that could not be taken
 
 
 class Trainer:
-    """Every rank has one, and calls its methods as the others do, except for `state`."""
+    """A model that is loaded on a device, and the loop that trains it. Every rank has one."""
 
     def __init__(
-        self, planner: Planner, plan: Plan, scaler: LossScaler | None, seed: int, team: Team = ALONE
+        self,
+        planner: Planner,
+        setup: ModelSetup,
+        args: TrainingArguments,
+        group: ProcessGroup,
+        start: ResumePoint | None = None,
     ):
-        self.graphs, self.backend = planner.step, planner.backend
-        self.scaler, self.seed, self.team = scaler, seed, team
-        self._exchange = Exchange(team, self.backend, self.graphs.weights, self.graphs.state)
-        for table in plan.on_host:
-            memory = self.backend.allocate_on_host(table.spec.nbytes({}))
-            table.data = Array.dense(memory, 0, fixed(table.shape), table.dtype)
-        self.arena = arena = Arena(self.backend)
-        self.objective, self._planner, self._plan = planner.step.objective, planner, plan
-        self._accumulate, self._measure, self._apply, self._discard = (
-            Program(blueprint, arena)
-            for blueprint in (
-                plan.accumulate.blueprint,
-                planner.measure,
-                planner.apply,
-                planner.discard,
-            )
+        self.setup, self.args, self.group = setup, args, group
+        self.model, self.objective = planner.step.model, planner.step.objective
+        self.slots, self.backend = planner.step.weights.slots, planner.backend
+        self.executor = Executor(planner, planner.plan, None, args.seed, group)
+        with group.local_main_first():
+            base = setup.base_weights()
+        load_weights(self.model, base, self.backend)
+        if not start:
+            self.executor.load(self.initial_weights())
+        self._restore(start)
+        self.executor.keep_reference(self.initial_weights)
+        group.barrier()  # so that no run is replaced by one that a rank cannot load
+
+    def train(
+        self, log: Log, compute_metrics: Callable[[], dict[str, float]] = dict
+    ) -> Iterator[StepEvent | EvalEvent]:
+        """Take the remaining steps, and yield an event after each step and each evaluation.
+
+        `log` receives the event first, atomically with the update that it tells of.
+        `compute_metrics` adds to each evaluation's scores.
+        """
+        state, args = self.state, self.args
+        rows, self._next, self._ended = self._batches(state.step), None, time.perf_counter()
+        while True:
+            if self._is_evaluation_due():
+                scores = self.objective.validate(self.executor, state.step, args.val)
+                yield self._record_evaluation(scores | compute_metrics(), log)
+            has_stalled = args.early_stopping and state.since_best >= args.early_stopping.patience
+            if has_stalled or state.step == args.schedule.steps:
+                return
+            yield self._step(rows, log)
+
+    def precompute(self) -> None:
+        """Before step 1, do the objective's own work, such as DPO's reference pass."""
+        args, started = self.args, time.perf_counter()
+        rows = min(len(args.train), args.schedule.steps * args.batch_size)
+        first_epoch = islice(self._batches(0), math.ceil(rows / args.batch_size))
+        if counts := self.objective.precompute(self.executor, first_epoch, args.val):
+            with progress("reference row", rows + len(args.val)) as advance:
+                for count in counts:
+                    advance(count)
+            self.state.seconds += time.perf_counter() - started
+
+    def load_final_weights(self) -> None:
+        """After the last step, load the best weights, or let the objective finish the last ones."""
+        if self.state.best:
+            self.executor.load_best()
+        else:
+            self.objective.finish(self.executor)
+
+    def initial_weights(self) -> Weights:
+        """Return the values that the trainable weights have before step 1."""
+        base = self.setup.base_weights()
+        return self.setup.first_values(self.model, self.slots, base, self.args.seed)
+
+    def loss_at(self, step: int) -> float:
+        """Return the loss of the present weights on the rows of an earlier step."""
+        rows = next(self._batches(step - 1))
+        return self.executor.loss(step, self.objective.make_batch(self.executor, step, rows))
+
+    def replay(self, step: int, start: ResumePoint | None) -> None:
+        """Return to the weights of an earlier step, by training again from `start` or from 0."""
+        args, state = self.args, self.state
+        self.executor.restart(self.initial_weights())
+        try:
+            self._restore(start)
+            if not start:
+                self.precompute()
+            self.args, done = replace(args, val=(), early_stopping=None), self.state.step
+            if done < step:
+                with progress("replayed step", step, done) as advance:
+                    for _ in islice(self.train(log=lambda event: None), step - done):
+                        advance(1)
+        finally:
+            self.args, self.state = args, state
+
+    def warm_up(self) -> None:
+        """Run every program on a few rows, so that its kernels are cached. It ruins the weights.
+
+        It takes two steps, since CUDA's autotuner needs an adapter that is no longer zero.
+        """
+        args = self.args
+        self.args = replace(
+            args,
+            train=args.train[: args.batch_size],
+            val=args.val[: 2 * self.group.size],
+            schedule=Schedule("constant", args.schedule.peak, steps=2, warmup=0),
+            early_stopping=None,
         )
-        graph = plan.accumulate.blueprint.graph
-        self._drops_out = any(x is graph.inputs[1] for node in graph.nodes for x in node.inputs)
-        self._forward = {
-            data: ForwardPass(packer, Program(blueprint, arena))
-            for data, (packer, blueprint) in plan.forward.items()
-        }
-        arena.reserve(planner.decoding.nbytes if planner.decoding else 0)
+        self.precompute()
+        list(self.train(log=lambda event: None))
+        self.executor.update(1, lr=0.0, norm=math.inf)  # as a step that overflows does
 
-    def forward(self, data: str) -> ForwardPass:
-        return self._forward[data]
+    def _restore(self, start: ResumePoint | None) -> None:
+        executor = self.executor
+        self.state = start.state if start else TrainerState()
+        executor.scaler = replace(self.args.scaler) if self.model.dtype == dtypes.float16 else None
+        if not start:
+            return
 
-    @cached_property
-    def cache(self) -> Cache:
-        assert self._planner.decoding is not None
-        return Cache(self._planner.decoding, self.arena)
+        def saved(kind: str) -> Weights:
+            tensors = reoriented(start.checkpoint.tensors(kind), self.slots)
+            shapes = {name: slot.shape for name, slot in self.slots.items()}
+            check_shapes(tensors.shapes, shapes, start.checkpoint.folder)
+            return tensors
 
-    def share(self, examples: Sequence[Example]) -> list[Example]:
-        return shares(examples, self.team.size, self._planner.prices)[self.team.rank]
+        executor.load_state(saved)
+        self.objective.state_dict = self.group.broadcast_object(start.checkpoint.objective_state)
+        if executor.scaler and start.loss_scale:
+            executor.scaler.scale, executor.scaler.streak = start.loss_scale
 
-    def load(self, values: Weights) -> None:
-        """Start from these values of the trained weights."""
-        self.graphs.weights.load(values.pieces, self.backend, self.team.rank)
-        for total in self.graphs.sums.values():
-            fill(total, [], self.backend)
+    def _batches(self, done: int) -> Iterator[list[Example]]:
+        """Return the rows of each step after the first `done`."""
+        args, seed = self.args, self.args.seed if self.args.shuffle else None
+        return batches(args.train, args.batch_size, seed, done, self.objective.repeats)
 
-    def restart(self, values: Weights) -> None:
-        """Start again from these values, with the optimizer's state at zero."""
-        weights, moments = self.graphs.weights, list(self.graphs.optimizer.state.values())
-        self.load(values)
-        self._discard()
-        weights.write(moments, lambda name: map(np.zeros_like, values.pieces(name)), self.backend)
+    def _is_evaluation_due(self) -> bool:
+        step, latest, args = self.state.step, self.state.evaluation, self.args
+        is_due = step == args.schedule.steps or bool(
+            args.eval_every and step % args.eval_every == 0
+        )
+        return bool(args.val) and is_due and step > (latest.step if latest else 0)
 
-    def weight(self, name: str) -> HostArray:
-        return self.graphs.weights.slots[name].weight.numpy()
+    def _pack(self, step: int, rows: Iterator[list[Example]]) -> tuple[list[Example], PackedBatch]:
+        examples = next(rows)
+        batch = self.objective.make_batch(self.executor, step, examples)
+        return examples, self.executor.prepare(step, batch)
 
-    def set_weight(self, name: str, values: HostArray) -> None:
-        self.graphs.weights.load(lambda x: [values] * (x == name), self.backend, self.team.rank)
+    def _prefetch(self, step: int, rows: Iterator[list[Example]]) -> None:
+        if step <= self.args.schedule.steps and not self.objective.is_online:
+            self._next: tuple[list[Example], PackedBatch] | None = self._pack(step, rows)
 
-    def remember_start(self, values: Callable[[], Weights]) -> None:
-        """Once it is loaded: the weights that the run began with, if the objective needs them."""
-        if flats := self._planner.start:
-            weights, (packer, blueprint) = self.graphs.weights, self._plan.forward["train"]
-            weights.write(flats, values().pieces, self.backend)
-            program = Program(blueprint, self.arena, weights.homes(*flats))
-            self._forward["start"] = ForwardPass(packer, program)
+    def _step(self, rows: Iterator[list[Example]], log: Log) -> StepEvent:
+        executor, state, started = self.executor, self.state, time.perf_counter()
+        step, scale = state.step + 1, executor.scaler.scale if executor.scaler else None
+        (source_rows, packed), self._next = self._next or self._pack(step, rows), None
+        norm, sums, computed = executor.accumulate(packed, partial(self._prefetch, step + 1, rows))
+        if not math.isfinite(loss := sums.pop("loss")):
+            raise DivergedError(f"the loss is {loss} at step {step}", source_rows)
+        if not (is_finite := math.isfinite(norm)) and scale is None:
+            raise DivergedError(f"the gradient norm is {norm} at step {step}", source_rows)
+        examples = [*packed.batch.examples, *packed.batch.idle]
+        with self.group.atomic():
+            executor.update(state.updates + 1, lr := self.args.schedule.rate(step), norm)
+            previous, self._ended = self._ended, time.perf_counter()
+            event = StepEvent(
+                step,
+                loss,
+                norm if is_finite else None,
+                lr,
+                tokens=sum(map(len, examples)),
+                trained_tokens=sum(len(x.scored) for x in examples),
+                computed_tokens=computed,
+                seconds=self._ended - previous,
+                loss_scale=scale,
+                scores={**packed.batch.scores, **sums},
+            )
+            state.step, state.loss, state.scores = step, loss, dict(event.scores)
+            state.first_loss = loss if step == 1 else state.first_loss
+            state.updates += is_finite
+            state.idle += is_finite and 0 in (norm, event.scores.get("reward_std"))
+            state.tokens += event.tokens
+            state.computed_tokens += computed
+            state.seconds += self._ended - started
+            log(event)
+        return event
 
-    def state(self) -> dict[str, Weights]:
-        """For the leader: each of `Step.state`, by the weights' names."""
-        return {kind: self._exchange.whole(kind) for kind in self.graphs.state}
-
-    def restore(self, saved: Callable[[str], Weights]) -> None:
-        """From what `state` gave, which only the leader reads."""
-        for kind, flat in self.graphs.state.items():
-            values = self._exchange.relayed(partial(saved, kind))
-            if kind == "weights":
-                self.load(values)
-            else:
-                self.graphs.weights.write([flat], values.pieces, self.backend)
-
-    def keep_as_best(self) -> None:
-        best, master = (self.graphs.state[kind].data for kind in ("best", "weights"))
-        self.backend.copy(cast(Array, best), cast(Array, master))
-
-    def return_to_best(self) -> None:
-        self.load(self._exchange.relayed(lambda: self.state()["best"]))
-
-    def prepare(self, number: int, lesson: Lesson) -> Prepared:
-        """The host's work up to a step's first pack. Each later one is made while another runs."""
-        packs = self._packs(number, lesson)
-        first = list(islice(packs, 1))
-        for inputs, _ in first:
-            self._accumulate.bound_for([np.array(self._scale), *inputs])
-        return Prepared(lesson, chain(first, packs))
-
-    def _packs(self, number: int, lesson: Lesson) -> Iterator[tuple[list[HostArray], int]]:
-        totals = Totals.of([*lesson.examples, *lesson.idle])
-        keys = dropout_keys(lesson.examples, self.seed, number) if self._drops_out else None
-        for pack in self._plan.accumulate.packer(self.share(lesson.examples)):
-            own = np.concatenate([keys[x] for x in pack.examples]) if keys else np.zeros(0, int)
-            operands = self.objective.operands(pack, totals)
-            yield [padded(own, len(pack.tokens[0])), *operands, *pack.inputs], pack.computed
-
-    def accumulate(self, step: Prepared, meanwhile: Callable[[], None] = lambda: None) -> Gradient:
-        """Only after `meanwhile` does it wait for the device."""
-        computed = 0
-        for inputs, tokens in step.packs:
-            self._accumulate(np.array(self._scale), *inputs)
-            computed += tokens
-        meanwhile()
-        self._exchange.sum_gradient()
-        return self.team.agree([*map(float, self._measure()), computed], self._combined)
-
-    def loss(self, number: int, lesson: Lesson) -> float:
-        """The loss that the step with this number would have now. Nothing is updated."""
-        self._discard()
-        loss = self.accumulate(self.prepare(number, lesson)).sums["loss"]
-        self._discard()
-        return loss
-
-    def _combined(self, measures: Sequence[Sequence[float]]) -> Gradient:
-        norms, *terms, computed = zip(*measures, strict=True)
-        norm = math.hypot(*norms[: self.graphs.weights.shards]) / self._scale
-        sums = {name: sum(x) for name, x in zip(self.graphs.sums, terms, strict=True)}
-        return Gradient(norm, sums, sum(computed))
-
-    def update(self, number: int, lr: float, norm: float) -> None:
-        """Apply that gradient, as the update with this number, or discard it if it overflowed."""
-        if finite := math.isfinite(norm):
-            factor = clip_factor(norm, self.graphs.settings.clip) / self._scale
-            self._apply(*map(np.array, [lr, factor, *self.graphs.optimizer.scalars(number)]))
-            self._exchange.spread_weights()
-        if not finite or self.graphs.weights.is_sharded:
-            self._discard()
-        if self.scaler:
-            self.scaler.record(overflowed=not finite)
-
-    @property
-    def _scale(self) -> float:
-        return self.scaler.scale if self.scaler else 1.0
+    def _record_evaluation(self, scores: dict[str, float], log: Log) -> EvalEvent:
+        state, stopping = self.state, self.args.early_stopping
+        if not math.isfinite(loss := scores.get("eval_loss", 0)):
+            raise DivergedError(f"the validation loss is {loss} at step {state.step}")
+        with self.group.atomic():
+            state.evaluation = event = EvalEvent(state.step, scores)
+            if stopping:
+                state.since_best += 1
+                if state.best is None or stopping.improves(event, state.best):
+                    state.best, state.since_best = event, 0
+                    self.executor.save_best()
+            log(event)
+        return EvalEvent(state.step, dict(scores))  # a listener may change its own

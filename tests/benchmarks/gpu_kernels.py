@@ -14,12 +14,12 @@ from engine.ops.head import HeadOp
 from engine.ops.nf4 import Nf4Linear
 from engine.ops.norm import RmsOp
 from engine.ops.rotary import Rope
-from engine.ranks.team import ALONE
+from engine.distributed.process_group import SINGLE
 from engine.runtime.devices import open_device
-from entrenar_cli.fitting import Fitting
-from entrenar_cli.job import Job
-from entrenar_cli.recipe.loading import load_recipe
-from entrenar_cli.run.learning import load_trainer
+from entrenar.job.planning import Fitting
+from entrenar.job.job import Job
+from entrenar.recipe.loading import load_recipe
+from entrenar.run.learning import load_trainer
 from entrenar_cli.terminal import Terminal
 
 HOT = (AttentionOp, HeadOp, Nf4Linear, RmsOp, Rope)
@@ -63,10 +63,10 @@ def breakdown(fitting, mark, milliseconds):
         return lambda: marked(work) if step == 3 else replay()
 
     backend.record = recording
-    trainer, job = load_trainer(fitting, None, ALONE), fitting.job
+    trainer, job = load_trainer(fitting, None, SINGLE), fitting.job
     rows = list(job.train.examples[: job.recipe.training.batch_size])
     for step in (1, 2, 3):
-        prepared = trainer.prepare(step, job.objective.lesson(trainer, step, rows))
+        prepared = trainer.prepare(step, job.objective.make_batch(trainer, step, rows))
         trainer.update(step, 0.0, trainer.accumulate(prepared).norm)
     times = Counter()
     for name, started, ended in spans:

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from engine.backends import host
+from engine.host import resources
 from engine.formats.huggingface import ModelFiles
 from engine.graph import dtypes
 from engine.models.families import read_config
@@ -55,7 +55,7 @@ def main():
     backend = open_device(options.device)
     _, looking_up = timed(lambda: DeviceRecord(backend).has_passed(trial))
     check, preparing = timed(lambda: SelfCheck(trial, backend, reference_for(trial)))
-    peak = host.peak_bytes()
+    peak = resources.peak_bytes()
     wrong, checking = timed(check.run)
     print(
         f"the CPU's results {preparing:.1f} s and {peak / 2**30:.1f} GiB; {backend.name}'s "

@@ -1,12 +1,12 @@
 """The loop prepares a step during the one before."""
 
 from engine.data.dataset import batches
-from engine.ranks.team import ALONE
+from engine.distributed.process_group import SINGLE
 from engine.runtime.devices import open_device
-from engine.train.exchange import Exchange
+from engine.train.data_parallel import DataParallel
 from engine.train.loop import Loop
 from engine.train.trainer import Trainer
-from entrenar_cli.run.learning import load_trainer
+from entrenar.run.learning import load_trainer
 from tests.benchmarks import gpu_kernels
 
 
@@ -19,7 +19,7 @@ def test_the_next_step_is_packed_and_bound_before_this_one_is_waited_for(
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *x: events.append(name) or original(*x))
 
-    noting(Trainer, "prepare"), noting(Exchange, "sum_gradient")
+    noting(Trainer, "prepare"), noting(DataParallel, "sum_gradient")
     entrenar.json("train", recipe(training={"max_steps": 3}))
     assert events == ["prepare", "prepare", "sum_gradient", "prepare", *["sum_gradient"] * 2]
 
@@ -29,7 +29,7 @@ def test_a_loop_that_is_left_goes_on_with_the_step_that_it_had_prepared(recipe):
     job = recipe(rows, data={"shuffle": False}, training={"batch_size": 1})
     fitting = gpu_kernels.fitted(job, open_device("cpu"), None)
     trainer, examples = (
-        load_trainer(fitting, None, ALONE),
+        load_trainer(fitting, None, SINGLE),
         fitting.job.train.examples,
     )
     loop = Loop(trainer, fitting.job.schedule, batches(examples, 1, None), lambda record: None)

@@ -12,7 +12,7 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
-from engine.backends import host
+from engine.host import resources
 from engine.passes.policies import NAMED
 from tests.support import models
 from tests.support.cuda import bytes_in_use, on_cpu_and_cuda
@@ -148,7 +148,7 @@ def test_a_tighter_budget_never_recomputes_less(entrenar, long_job):
 def test_packs_shrink_before_anything_is_recomputed(entrenar, recipe, deep, monkeypatch):
     job = recipe([{"input_ids": list(range(60))}] * 8, model=str(deep))
     roomy = entrenar.json("plan", job)
-    monkeypatch.setattr(host, "available_bytes", lambda: roomy["peak_bytes"] - MIB)
+    monkeypatch.setattr(resources, "available_bytes", lambda: roomy["peak_bytes"] - MIB)
     tight = entrenar.json("plan", job)
     assert tight["policies"][tight["policy"]]["recompute_flops"] == 0
     assert tight["micro_tokens"] < roomy["micro_tokens"]

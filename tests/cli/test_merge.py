@@ -17,7 +17,7 @@ from mergekit.merge import MergeOptions, run_merge
 from safetensors.torch import load_file, save_file
 
 from engine.formats import weights as streaming
-from entrenar_cli.choices import MergeMethod
+from entrenar.choices import MergeMethod
 from tests.benchmarks.timing import measured
 from tests.support import models
 

@@ -15,8 +15,8 @@ import jsonschema
 import pytest
 import yaml
 
-from entrenar_cli.gates import Gate
-from entrenar_cli.recipe import yaml_text
+from entrenar.gates import Gate
+from entrenar.recipe import yaml_text
 from tests.support import models
 from tests.support.runs import COMMAND, metrics, started, summary, weights
 

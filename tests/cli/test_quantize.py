@@ -16,7 +16,7 @@ from engine.formats import weights as streaming
 from engine.graph import dtypes
 from engine.models.checkpoint import Checkpoint
 from engine.quantize import calibration
-from entrenar_cli.reading import Reading
+from entrenar.data.reader import Reading
 from entrenar_cli.terminal import Terminal
 from tests.support import models
 

@@ -153,9 +153,7 @@ def test_a_rank_that_falls_silent_ends_the_job(entrenar, uneven, silent):
 
 
 def test_so_does_one_that_leaves_the_others_within_a_collective(entrenar, uneven):
-    change = (
-        'if rank: on_call("engine.ranks.collectives:ThroughHost.all_reduce", 2, lambda *_: 1 / 0)'
-    )
+    change = 'if rank: on_call("engine.distributed.collectives:ThroughHost.all_reduce", 2, lambda *_: 1 / 0)'
     status, result, err = ranks.outcome(
         2, "train", uneven(), change=change, ENTRENAR_RANK_TIMEOUT="8"
     )
@@ -319,7 +317,7 @@ def test_a_collective_that_stalls_ends_the_job(entrenar, uneven):
     change = """
 import time
 if rank:
-    on_call("engine.ranks.collectives:ThroughHost.all_reduce", 2, lambda *_: time.sleep(10**6))
+    on_call("engine.distributed.collectives:ThroughHost.all_reduce", 2, lambda *_: time.sleep(10**6))
 """
     options = {"change": change, "ENTRENAR_RANK_TIMEOUT": "8"}
     status, result, _ = ranks.outcome(2, "train", uneven(), **options)

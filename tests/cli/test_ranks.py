@@ -84,7 +84,7 @@ def overflow(exchange):
     gradient = exchange._weights.gradient.data
     gradient.device.write(gradient.select(0), numpy.inf)
 if rank == 1:
-    on_call("engine.train.exchange:Exchange.sum_gradient", 2, overflow)
+    on_call("engine.train.data_parallel:DataParallel.sum_gradient", 2, overflow)
 """
     assert ranks.trained(2, path, change=change)["skipped_steps"] == 1
     steps = [x for x in metrics("runs/job") if "loss" in x]
@@ -122,7 +122,7 @@ def test_the_work_is_divided_and_only_the_leader_writes(entrenar, uneven, tmp_pa
     (tmp_path / "elsewhere").mkdir()
     change = f"""
 from pathlib import Path
-from engine.backends import host
+from engine.host import resources
 from engine.data import tokenising
 def note(what):
     with open("{tmp_path}/notes", "a") as file:
@@ -132,7 +132,7 @@ if rank:
 tokenising.cache_folder = lambda name: Path("{tmp_path}/tokens")
 on_call("engine.data.tokenising:write_store", None, lambda *_: note("tokenised 1"))
 on_call("engine.data.packing:Packer.__call__", None, lambda _, rows: note(f"rows {{len(rows)}}"))
-on_call("engine.train.trainer:Trainer.load", 1, lambda *_: note(f"threads {{host.worker_count()}}"))
+on_call("engine.train.trainer:Trainer.load", 1, lambda *_: note(f"threads {{resources.worker_count()}}"))
 """
     (tmp_path / "tokens").mkdir()
     status, _, err = ranks.outcome(2, "train", path, change=change)

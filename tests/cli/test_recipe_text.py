@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 import yaml
 
-from entrenar_cli.recipe.json_schema import json_schema
-from entrenar_cli.recipe.loading import load_recipe
+from entrenar.recipe.json_schema import json_schema
+from entrenar.recipe.loading import load_recipe
 
 SAME = {
     "training: {epochs: 3.0, seed: '7', max_steps: 1.0e+3}": (

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from entrenar_cli.run.charts import MOST_POINTS, chart
+from entrenar.run.charts import MOST_POINTS, chart
 from tests.support.runs import metrics
 
 MARKUP = "</pre><script>document.title='ran'</script><img src=x> {{ 7 * 7 }} &amp;"

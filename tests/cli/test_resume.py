@@ -105,7 +105,7 @@ def test_what_auto_chose_is_kept(entrenar, recipe, stopped, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("engine.backends.cpu.backend.CpuBackend.precisions", [np.dtype(np.float16)])
         tight = entrenar.json("plan", job)["peak_bytes"] - 1
-        patch.setattr("engine.backends.host.available_bytes", lambda: tight)
+        patch.setattr("engine.host.resources.available_bytes", lambda: tight)
         chosen = entrenar.json("train", job, "-o", "whole")
         stopped(job, call=3)
     assert (chosen["precision"], chosen["policy"]) == ("fp16", "memory_budget")

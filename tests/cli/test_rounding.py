@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.formats import weights as streaming
-from entrenar_cli.choices import MergeMethod
+from entrenar.choices import MergeMethod
 from tests.support import families, models
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256}

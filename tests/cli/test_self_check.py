@@ -14,7 +14,7 @@ from engine.ops.activations import Swiglu
 from engine.runtime import devices
 from engine.selfcheck.check import SelfCheck
 from engine.selfcheck.model import reduced_model
-from entrenar_cli.self_check import trial_of
+from entrenar.job.self_check import trial_of
 from tests.benchmarks import shapes
 from tests.benchmarks.gpu_kernels import fitted, label
 from tests.cli.test_adapters import KINDS

@@ -13,8 +13,8 @@ from tokenizers import AddedToken
 
 from engine.data.tokenizer import Tokenizer
 from engine.models.opening import open_runnable
-from entrenar_cli.job import Job
-from entrenar_cli.recipe.loading import load_recipe
+from entrenar.job.job import Job
+from entrenar.recipe.loading import load_recipe
 from entrenar_cli.terminal import Terminal
 from tests.support import llama_server, models, peers, tokenizers
 from tests.support.models import CHATML

@@ -15,8 +15,8 @@ import yaml
 from pyarrow import parquet
 
 from engine.data import parallel, records, tokenising, windows
-from entrenar_cli.job import Job
-from entrenar_cli.recipe.loading import load_recipe
+from entrenar.job.job import Job
+from entrenar.recipe.loading import load_recipe
 from entrenar_cli.terminal import Terminal
 from tests.support import models
 from tests.support.rows import turns

@@ -306,7 +306,7 @@ def test_a_run_pins_the_date_that_its_template_prints(entrenar, recipe, stock, m
         today = classmethod(lambda cls: cls(2099, 1, 2))
 
     for module in (
-        "entrenar_cli.job.tokenizer_setup",
+        "entrenar.job.tokenizer_setup",
         "engine.data.template",
         "engine.data.encoding",
     ):

@@ -73,7 +73,7 @@ def offline(monkeypatch):
 
 @pytest.mark.parametrize("name", ["tensorboard", "wandb", "mlflow"])
 def test_a_tracker_gets_each_step_once_across_a_resume(entrenar, recipe, name, monkeypatch):
-    monkeypatch.setattr("entrenar_cli.run.run.HURRIED_SECONDS", 60)
+    monkeypatch.setattr("entrenar.run.run.HURRIED_SECONDS", 60)
     job = recipe(data={"val": 0.2}, training={"max_steps": 5, "eval_every": 2}, log=[name])
     assert entrenar("train", job, "--set", "training.max_time=0.001s").status == 75
     outcome = entrenar("train", job, "--resume", "--json", "--quiet")
@@ -99,7 +99,7 @@ def test_a_tracker_that_fails_or_hangs_ends_no_run(entrenar, recipe, monkeypatch
     assert (outcome.status, "tensorboard failed" in outcome.err) == (0, True)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setattr("entrenar_cli.run.run.TRACKER_SECONDS", {})
+        monkeypatch.setattr("entrenar.run.run.TRACKER_SECONDS", {})
         outcome = entrenar("train", recipe(log=["mlflow"]), "--overwrite")
     assert (outcome.status, "mlflow did not answer" in outcome.err) == (0, True)
 

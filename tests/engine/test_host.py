@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from engine.backends import host
+from engine.host import resources
 
 MIB = 1 << 20
 
@@ -39,4 +39,4 @@ def test_a_limit_on_any_ancestor_counts_and_the_page_cache_is_free(tmp_path, mem
         (tmp_path / name).write_text(f"{text}\n")
     own = psutil.Process().memory_info()
     expected = 100 * MIB + own.rss - own.shared
-    assert host.available_bytes(tmp_path) == pytest.approx(expected, abs=2 * MIB)
+    assert resources.available_bytes(tmp_path) == pytest.approx(expected, abs=2 * MIB)

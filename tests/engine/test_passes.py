@@ -32,7 +32,7 @@ from engine.runtime.devices import open_device
 from engine.runtime.program import Program
 from engine.train.objectives.sft import Sft
 from engine.train.optimizers import OptimizerSettings
-from engine.train.planning import Planner, Workload
+from engine.train.planner import Planner, Workload
 from engine.train.step import Step
 from tests.support.programs import run, with_gradients
 

@@ -17,11 +17,11 @@ from engine.models.loading import load_weights
 from engine.nn.adapting import train_all
 from engine.nn.storage import TrainableWeights
 from engine.runtime.devices import AbsentGpu, device_to_plan_for
-from engine.train.objectives.base import Lesson
+from engine.train.objectives.base import Batch
 from engine.train.objectives.orpo import Orpo
 from engine.train.objectives.sft import Sft
 from engine.train.optimizers import OptimizerSettings
-from engine.train.planning import Planner, Workload
+from engine.train.planner import Planner, Workload
 from engine.train.step import Step
 from engine.train.trainer import Trainer
 from tests.support.cuda import on_cpu_and_cuda
@@ -95,7 +95,7 @@ def test_sharing_gives_the_plain_loss_and_gradients(tiny, backend, objective):
         return made
 
     def outcome(trainer, batch):
-        lesson = Lesson(list(map(objective.taught, batch)))
+        lesson = Batch(list(map(objective.preprocess, batch)))
         sums = trainer.accumulate(trainer.prepare(1, lesson)).sums
         gradient = trainer.graphs.weights.gradient.numpy()
         trainer.update(1, 0, np.inf)

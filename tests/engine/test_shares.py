@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
-from engine.backends import host
+from engine.host import resources
 from engine.data.examples import Example
 from engine.data.prefixes import branches
 from engine.data.shares import Prices, shares
 from engine.graph.array import Array
-from engine.ranks.team import ALONE
+from engine.distributed.process_group import SINGLE
 from engine.runtime import devices
 
 PLAIN = Prices(pair=0.001, scored=0.3, shares_prefixes=False)
@@ -65,9 +65,9 @@ def test_answers_to_one_prompt_stay_together():
 )
 def test_a_rank_takes_its_share_of_the_cores(monkeypatch, neighbours, threads):
     monkeypatch.delenv("ENTRENAR_THREADS", raising=False)
-    monkeypatch.setattr(host, "cores", lambda: set(range(6)))
-    monkeypatch.setattr(host, "_neighbours", list(map(set, neighbours)))
-    monkeypatch.setattr(host, "CPU_QUOTA", host.CPU_QUOTA.with_name("absent"))
+    monkeypatch.setattr(resources, "cores", lambda: set(range(6)))
+    monkeypatch.setattr(resources, "_neighbours", list(map(set, neighbours)))
+    monkeypatch.setattr(resources, "CPU_QUOTA", resources.CPU_QUOTA.with_name("absent"))
     assert host.worker_count.__wrapped__() == threads
 
 
@@ -83,7 +83,7 @@ def test_a_rank_takes_its_own_gpu(monkeypatch, asked, gpus, index):
 @pytest.mark.gpu
 def test_nccl_with_one_rank_leaves_the_values():
     backend, values = devices.open_device("cuda"), np.arange(4096, dtype=np.float32)[None]
-    array, nccl = Array.holding(backend, values), backend.collectives(ALONE)
+    array, nccl = Array.holding(backend, values), backend.collectives(SINGLE)
     for collective in (nccl.all_reduce, nccl.reduce_scatter, nccl.all_gather):
         collective(array)
         np.testing.assert_array_equal(backend.read(array), values)

@@ -9,7 +9,7 @@ from cuda import pathfinder
 
 from engine.backends.cuda import blas, dnn
 from engine.backends.cuda.gpu import cupy
-from engine.cache import cache_folder
+from engine.host.cache import cache_folder
 
 nvrtc, nccl = cupy.cuda.nvrtc.getVersion(), import_module("cupy.cuda.nccl").get_version()
 print("NVRTC", nvrtc, "NCCL", nccl, "cuDNN", dnn.cudnn.backend_version())

@@ -10,13 +10,13 @@ from engine.backends.cpu.machine_code import converts_float16
 from engine.backends.cpu.native import KernelModule, Launch, NativeKernel, over
 from engine.backends.cpu.pool import Schedule
 from engine.backends.geometry import CodeProduct, Dequantise, Product
-from engine.backends.host import worker_count
 from engine.backends.protocol import Call, Kernel
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.graph import Graph
 from engine.graph.shapes import Scratch, Sizes, Spec
 from engine.graph.tensor import Node, Op
+from engine.host.resources import worker_count
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 from engine.ops.elementwise import Map
 from engine.ops.head import HeadGradient, HeadOp, LabelLogProbs

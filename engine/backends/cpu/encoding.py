@@ -10,10 +10,10 @@ import numpy as np
 
 from engine.backends.cpu.machine_code import converts_float16
 from engine.backends.cpu.native import KernelModule, Launch, NativeKernel
-from engine.backends.host import worker_count
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import DType, HostArray
+from engine.host.resources import worker_count
 
 ggml, rounding = map(KernelModule, ("ggml", "rounding"))
 

@@ -15,7 +15,7 @@ from uuid import uuid4
 import llvmlite
 from llvmlite import binding
 
-from engine.cache import cache_folder
+from engine.host.cache import cache_folder
 
 DIGEST = 20  # characters
 _LINKING = threading.Lock()

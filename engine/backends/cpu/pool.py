@@ -17,7 +17,7 @@ import numpy as np
 
 from engine.backends.cpu import blas
 from engine.backends.cpu.native import KernelModule, Launch
-from engine.backends.host import worker_count
+from engine.host.resources import worker_count
 
 scheduling = KernelModule("scheduling")
 

@@ -9,12 +9,12 @@ from engine.backends import geometry
 from engine.backends.cpu import blas
 from engine.backends.cpu.native import KernelModule, Launch, over
 from engine.backends.geometry import Product
-from engine.backends.host import worker_count
 from engine.backends.protocol import round_up
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Node
+from engine.host.resources import worker_count
 
 matmul = KernelModule("matmul")
 

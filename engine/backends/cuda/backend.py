@@ -35,7 +35,7 @@ from engine.backends.cuda.nccl import NCCL_BYTES, Nccl
 from engine.backends.cuda.own_matmul import without_cublas
 from engine.backends.cuda.replay import Replay
 from engine.backends.protocol import FUSED_LORA, Backend, Call, Kernel, round_up
-from engine.cache import cache_folder, cache_key
+from engine.distributed.process_group import ProcessGroup
 from engine.errors import SelfCheckError
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
@@ -43,6 +43,7 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes, Spec, static
 from engine.graph.tensor import Node, Op
+from engine.host.cache import cache_folder, cache_key
 from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.borders import BorderedProduct, Gap, ScaledMatmul
 from engine.ops.elementwise import Map
@@ -54,7 +55,6 @@ from engine.ops.products import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
 from engine.ops.rotary import Rope
 from engine.ops.thin import ThinProducts
-from engine.ranks.team import Team
 
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
@@ -216,8 +216,8 @@ class CudaBackend(Backend):
             self._is_checking = False
             self.gpu.reset_peak()
 
-    def collectives(self, team: Team) -> Nccl:
-        return Nccl(self.gpu, team)
+    def collectives(self, group: ProcessGroup) -> Nccl:
+        return Nccl(self.gpu, group)
 
     def allocate(self, nbytes: int) -> Memory:
         address, owner = self.gpu.allocate(nbytes)

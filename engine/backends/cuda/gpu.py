@@ -18,9 +18,9 @@ from engine.backends.cuda.launches import (
     Launch,
 )
 from engine.backends.cuda.wheels import import_cupy
-from engine.cache import cache_folder
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
+from engine.host.cache import cache_folder
 
 cupy = import_cupy()
 runtime = cupy.cuda.runtime

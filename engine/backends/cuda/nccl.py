@@ -7,9 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from engine.distributed.process_group import ProcessGroup
 from engine.errors import InputError
 from engine.graph.array import Array
-from engine.ranks.team import Team
 
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
@@ -18,12 +18,12 @@ NCCL_BYTES = 512 << 20  # an estimate of its kernels and its channels' buffers
 
 
 class Nccl:
-    def __init__(self, gpu: Gpu, team: Team):
-        self._gpu, self._rank, self._nccl = gpu, team.rank, (nccl := gpu.nccl())
-        team.agree((team.machine, gpu.bus_id()), _require_distinct)
-        identifier = team.told(nccl.get_unique_id)
-        with team.together():
-            self._communicator = nccl.NcclCommunicator(team.size, identifier, team.rank)
+    def __init__(self, gpu: Gpu, group: ProcessGroup):
+        self._gpu, self._rank, self._nccl = gpu, group.rank, (nccl := gpu.nccl())
+        group.all_reduce_object((group.machine, gpu.bus_id()), _require_distinct)
+        identifier = group.broadcast_object(nccl.get_unique_id)
+        with group.atomic():
+            self._communicator = nccl.NcclCommunicator(group.size, identifier, group.rank)
         # It is never freed, as that may wait for the other ranks to free theirs.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._communicator))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda import pathfinder
 
-from engine.cache import cache_folder
+from engine.host.cache import cache_folder
 
 
 def import_cupy() -> Any:

@@ -14,13 +14,13 @@ from engine.data.demand import Demand, Sharing
 from engine.data.examples import Example
 from engine.data.layout import padded
 from engine.data.packing import Pack, reading_groups
+from engine.distributed.process_group import SINGLE, ProcessGroup
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel
 from engine.models.decoding import Cache
-from engine.ranks.team import ALONE, Team
 from engine.runtime.eager import tensor
 
 # Runs a model on a group of examples, and gives each pack with the objective's `outputs` for it.
@@ -53,7 +53,7 @@ class Totals(NamedTuple):
         return padded(np.full(pack.scored, 1 / self.scored), len(pack.rows))
 
 
-class Lesson(NamedTuple):
+class Batch(NamedTuple):
     """What a step trains on."""
 
     examples: Sequence[Example]
@@ -61,10 +61,10 @@ class Lesson(NamedTuple):
     scores: Mapping[str, float] = MappingProxyType({})
 
 
-class Pupil(Protocol):
+class TrainerContext(Protocol):
     """The model, between two steps. Every rank has it, and calls the objective alike."""
 
-    team: Team
+    group: ProcessGroup
 
     def weight(self, name: str) -> HostArray:
         """The value of a trained weight that is held in float32."""
@@ -82,8 +82,8 @@ class Pupil(Protocol):
     def cache(self) -> Cache: ...
 
 
-class Needs(NamedTuple):
-    """What an objective will ask of its pupil, so that the plan can include it."""
+class Requirements(NamedTuple):
+    """What an objective will ask of its trainer, so that the plan can include it."""
 
     forward: tuple[str, ...] = ("val",)
     cache: tuple[int, int] | None = None  # its prompts, and the tokens of each with its answer
@@ -93,9 +93,9 @@ class Objective(ABC):
     operand_specs: Sequence[Spec] = (PER_ROW,)
     logged: tuple[str, ...] = ()  # the terms that each step reports, besides the loss
     repeats = 1  # steps in a row that have the same rows
-    is_online = False  # a lesson comes from the model as the step before left it
+    is_online = False  # a batch comes from the model as the step before left it
     is_on_policy = False  # its rows are sampled, so a step's loss cannot be computed again
-    memory: Mapping[str, HostArray] = MappingProxyType({})  # goes into checkpoints
+    state_dict: Mapping[str, HostArray] = MappingProxyType({})  # goes into checkpoints
     host_bytes = 0  # that its work outside the graphs takes
     # The optimizer sees the loss, and each of these weights, divided by its unit.
     loss_unit = 1.0
@@ -115,34 +115,34 @@ class Objective(ABC):
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
         """A pack's part of the "loss" and of other measures. Those of all packs are added up."""
 
-    def starting_memory(self) -> Mapping[str, HostArray]:
-        """The `memory` that belongs with the weights that the run began with."""
-        return self.memory
+    def initial_state_dict(self) -> Mapping[str, HostArray]:
+        """The `state_dict` that belongs with the weights that the run began with."""
+        return self.state_dict
 
-    def needs(self, train: Demand, val: Demand | None) -> Needs:
-        return Needs()
+    def requirements(self, train: Demand, val: Demand | None) -> Requirements:
+        return Requirements()
 
     def demand(self, rows: Demand, samples: Sequence[Sequence[Example]]) -> Demand:
-        """Of its lessons, given that of the rows. It shares prefixes if `samples` of those do."""
+        """Of its batches, given that of the rows. It shares prefixes if `samples` of those do."""
         return rows._replace(sharing=Sharing.among(samples) if samples else None)
 
-    def preparation(
-        self, pupil: Pupil, batches: Iterable[Sequence[Example]], val: Sequence[Example]
+    def precompute(
+        self, trainer: TrainerContext, batches: Iterable[Sequence[Example]], val: Sequence[Example]
     ) -> Iterator[int] | None:
         """Any work on the rows of a first epoch that must precede it, told in rows as it goes."""
         return None
 
-    def taught(self, row: Example) -> Example:
+    def preprocess(self, row: Example) -> Example:
         return row
 
-    def lesson(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Lesson:
-        return Lesson(list(map(self.taught, rows)))
+    def make_batch(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Batch:
+        return Batch(list(map(self.preprocess, rows)))
 
-    def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
-        scores = self.measure(pupil.forward("val"), rows, team=pupil.team)
+    def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:
+        scores = self.measure(trainer.forward("val"), rows, group=trainer.group)
         return {"eval_loss": scores.pop("loss"), **scores}
 
-    def finish(self, pupil: Pupil) -> None:  # noqa: B027 (most have nothing to do)
+    def finish(self, trainer: TrainerContext) -> None:  # noqa: B027 (most have nothing to do)
         """Make any last change to the weights, after the last step."""
 
     def measure(
@@ -150,18 +150,18 @@ class Objective(ABC):
         forward: Forward,
         rows: Sequence[Example],
         advance: Advance = lambda rows: None,
-        team: Team = ALONE,
+        group: ProcessGroup = SINGLE,
     ) -> Scores:
         """The terms are little work, so NumPy computes them, in float64."""
-        own, sums = rows[team.rank :: team.size], dict[str, HostArray]()
-        totals = team.agree(Totals.of(map(self.taught, own)), Totals.sum)
-        for group in reading_groups(own):
-            for pack, outputs in forward(list(map(self.taught, group))):
+        own, sums = rows[group.rank :: group.size], dict[str, HostArray]()
+        totals = group.all_reduce_object(Totals.of(map(self.preprocess, own)), Totals.sum)
+        for chunk in reading_groups(own):
+            for pack, outputs in forward(list(map(self.preprocess, chunk))):
                 for name, term in self._host_terms(outputs, self.operands(pack, totals)).items():
                     sums[name] = sums.get(name, 0) + term
                 gc.collect(1)  # ops and their tensors form cycles, which would pile up unplanned
-            advance(len(group))
-        return self.scores(team.agree(sums, _added))
+            advance(len(chunk))
+        return self.scores(group.all_reduce_object(sums, _added))
 
     def _host_terms(
         self, outputs: Sequence[HostArray], operands: Sequence[HostArray]

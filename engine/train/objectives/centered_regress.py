@@ -21,7 +21,7 @@ from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel
 from engine.nn.layers import SCORE
 from engine.ops.views import zeros_like
-from engine.train.objectives.base import Needs, Pupil, Scores, Totals
+from engine.train.objectives.base import Requirements, Scores, Totals, TrainerContext
 from engine.train.objectives.regress import Regress
 
 RIDGE = 1e-3  # as a share of the hidden states' mean square
@@ -61,7 +61,7 @@ class CenteredRegress(Regress):
         return [model.score(hidden), hidden.to(dtypes.float32)]
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
-        intercepts = self.memory["intercept"], self.memory["first_intercept"]
+        intercepts = self.state_dict["intercept"], self.state_dict["first_intercept"]
         return [*super().operands(pack, totals), np.full((1, 1), self.mean), *intercepts]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -71,47 +71,60 @@ class CenteredRegress(Regress):
         straying = super().terms([first_bias - mean], [shares, zeros_like(targets)])["loss"]
         return terms | {"loss": terms["loss"] + PENALTY * straying}
 
-    def needs(self, train: Demand, val: Demand | None) -> Needs:
-        return Needs(forward=("train", "val"))
+    def requirements(self, train: Demand, val: Demand | None) -> Requirements:
+        return Requirements(forward=("train", "val"))
 
-    def preparation(
-        self, pupil: Pupil, batches: Iterable[Sequence[Example]], val: Sequence[Example]
+    def precompute(
+        self, trainer: TrainerContext, batches: Iterable[Sequence[Example]], val: Sequence[Example]
     ) -> None:
         """Make the head's mean output the labels' mean, whether it is new or continued."""
-        hidden = self._hidden_states(pupil)
-        ones, _ = pupil.team.told(lambda: _fit_ones(hidden))
-        output = pupil.team.told(lambda: float((hidden @ pupil.weight(SCORE).T).mean()))
+        hidden = self._hidden_states(trainer)
+        ones, _ = trainer.group.broadcast_object(lambda: _fit_ones(hidden))
+        output = trainer.group.broadcast_object(
+            lambda: float((hidden @ trainer.weight(SCORE).T).mean())
+        )
         loaded, first = output * ones, self.mean * ones
-        self.memory = {"intercept": loaded, "loaded_intercept": loaded, "first_intercept": first}
-        self._replace_intercept(pupil, ones)
+        self.state_dict = {
+            "intercept": loaded,
+            "loaded_intercept": loaded,
+            "first_intercept": first,
+        }
+        self._replace_intercept(trainer, ones)
 
-    def starting_memory(self) -> Mapping[str, HostArray]:
-        return {**self.memory, "intercept": self.memory["loaded_intercept"]}
+    def initial_state_dict(self) -> Mapping[str, HostArray]:
+        return {**self.state_dict, "intercept": self.state_dict["loaded_intercept"]}
 
-    def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
+    def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:
         """Score the head as it would be saved, without a bias."""
-        self._refit(pupil)
-        return self.plain.validate(pupil, step, rows)
+        self._refit(trainer)
+        return self.plain.validate(trainer, step, rows)
 
-    def finish(self, pupil: Pupil) -> None:
-        self.report(abs(self.mean) * self._refit(pupil))
+    def finish(self, trainer: TrainerContext) -> None:
+        self.report(abs(self.mean) * self._refit(trainer))
 
-    def _refit(self, pupil: Pupil) -> float:
-        hidden = self._hidden_states(pupil)
-        ones, error = pupil.team.told(lambda: _fit_ones(hidden))
-        self._replace_intercept(pupil, ones)
+    def _refit(self, trainer: TrainerContext) -> float:
+        hidden = self._hidden_states(trainer)
+        ones, error = trainer.group.broadcast_object(lambda: _fit_ones(hidden))
+        self._replace_intercept(trainer, ones)
         return error
 
-    def _hidden_states(self, pupil: Pupil) -> HostArray:
-        forward, own = pupil.forward("train"), self.batches[pupil.team.rank :: pupil.team.size]
+    def _hidden_states(self, trainer: TrainerContext) -> HostArray:
+        forward, own = (
+            trainer.forward("train"),
+            self.batches[trainer.group.rank :: trainer.group.size],
+        )
         parts = [h[: pack.scored].copy() for batch in own for pack, (_, h) in forward(batch)]
-        return np.concatenate([x for xs in pupil.team.gather(parts) for x in xs], dtype=np.float64)
+        return np.concatenate(
+            [x for xs in trainer.group.all_gather_object(parts) for x in xs], dtype=np.float64
+        )
 
-    def _replace_intercept(self, pupil: Pupil, ones: HostArray) -> None:
+    def _replace_intercept(self, trainer: TrainerContext, ones: HostArray) -> None:
         intercept = self.mean * ones
-        with pupil.team.together():  # a checkpoint needs the weights and the intercept to agree
-            pupil.set_weight(SCORE, pupil.weight(SCORE) + (intercept - self.memory["intercept"]))
-            self.memory = {**self.memory, "intercept": intercept}
+        with trainer.group.atomic():  # a checkpoint needs the weights and the intercept to agree
+            trainer.set_weight(
+                SCORE, trainer.weight(SCORE) + (intercept - self.state_dict["intercept"])
+            )
+            self.state_dict = {**self.state_dict, "intercept": intercept}
 
 
 def _fit_ones(hidden: HostArray) -> tuple[HostArray, float]:

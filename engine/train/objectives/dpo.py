@@ -15,7 +15,7 @@ from engine.data.store import digest_of
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.ops.activations import softplus
-from engine.train.objectives.base import Forward, Needs, Pupil
+from engine.train.objectives.base import Forward, Requirements, TrainerContext
 from engine.train.objectives.preference import Preference
 
 
@@ -29,32 +29,32 @@ class Dpo(Preference):
         return softplus(-margins)
 
     def baseline(self, pair: Example) -> float:
-        return float(self.memory["leads"][self._place(pair)])
+        return float(self.state_dict["leads"][self._place(pair)])
 
-    def needs(self, train: Demand, val: Demand | None) -> Needs:
-        return Needs(forward=("train", "val"))
+    def requirements(self, train: Demand, val: Demand | None) -> Requirements:
+        return Requirements(forward=("train", "val"))
 
-    def preparation(
-        self, pupil: Pupil, batches: Iterable[Sequence[Example]], val: Sequence[Example]
+    def precompute(
+        self, trainer: TrainerContext, batches: Iterable[Sequence[Example]], val: Sequence[Example]
     ) -> Iterator[int]:
         """In the batches of the first epoch, so that its first step meets the very same numbers."""
-        leads, team = np.full(len(self.digests), np.nan), pupil.team
-        self.memory = {"leads": leads}
+        leads, group = np.full(len(self.digests), np.nan), trainer.group
+        self.state_dict = {"leads": leads}
         for batch in batches:
-            self._note_leads(pupil.forward("train"), pupil.share(batch))
+            self._note_leads(trainer.forward("train"), trainer.share(batch))
             yield len(batch)
-        for start in range(0, len(val), size := team.size * READING_GROUP):
-            group = val[start : start + size]
-            self._note_leads(pupil.forward("val"), group[team.rank :: team.size])
-            yield len(group)
+        for start in range(0, len(val), size := group.size * READING_GROUP):
+            chunk = val[start : start + size]
+            self._note_leads(trainer.forward("val"), chunk[group.rank :: group.size])
+            yield len(chunk)
         (known,) = np.nonzero(~np.isnan(leads))
-        for places, values in team.gather((known, leads[known])):
+        for places, values in group.all_gather_object((known, leads[known])):
             leads[places] = values
 
     def _note_leads(self, forward: Forward, pairs: Sequence[Example]) -> None:
         for pack, (log_probs, _) in forward([x for x in pairs if np.isnan(self.baseline(x))]):
             sums = np.bincount(self.owners(pack) + 1, log_probs)[1:]
-            self.memory["leads"][list(map(self._place, pack.examples))] = sums[::2] - sums[1::2]
+            self.state_dict["leads"][list(map(self._place, pack.examples))] = sums[::2] - sums[1::2]
 
     def _place(self, pair: Example) -> int:
         return int(self.digests.searchsorted(digest_of(pair)))

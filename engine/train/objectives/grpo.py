@@ -23,14 +23,14 @@ from engine.ops.losses import LARGEST_LOG_RATIO, clipped_surrogate
 from engine.seeds import Purpose, stream
 from engine.train.objectives.base import (
     PER_ROW,
-    Lesson,
-    Needs,
+    Batch,
     Objective,
-    Pupil,
+    Requirements,
     Scores,
     Totals,
+    TrainerContext,
 )
-from engine.train.rewards import Judge, normalised
+from engine.train.rewards import RewardScorer, normalised
 
 SHORT_ANSWER = 16  # tokens; with such answers, a group shares about as much as it ever does
 ADVANTAGE, OLD, START = range(3)  # the columns of an answer's note, which has a row for each token
@@ -43,7 +43,7 @@ def _answered(row: Example, answer: Sequence[int] | HostArray, note: object = No
 
 @dataclass
 class Grpo(Objective):
-    judge: Judge
+    scorer: RewardScorer
     sampling: Sampling
     context: int
     generations: int
@@ -83,39 +83,43 @@ class Grpo(Objective):
         longest = min(rows.longest + new, self.context)
         tokens = min(rows.tokens * self.generations + count * new, count * longest)
         answers = [[token] * min(new, SHORT_ANSWER) for token in range(self.generations)]
-        lessons = [[_answered(row, x) for row in batch for x in answers] for batch in samples]
-        return super().demand(Demand(tokens, count, longest, longest, longest), lessons)
+        batches = [[_answered(row, x) for row in batch for x in answers] for batch in samples]
+        return super().demand(Demand(tokens, count, longest, longest, longest), batches)
 
-    def needs(self, train: Demand, val: Demand | None) -> Needs:
+    def requirements(self, train: Demand, val: Demand | None) -> Requirements:
         capacity = max(train.longest, val.longest + self.sampling.max_new_tokens if val else 0)
         forward = ("train",) * (self.repeats > 1) + ("start",) * bool(self.beta)
-        return Needs(forward, cache=(train.sequences, min(capacity, self.context)))
+        return Requirements(forward, cache=(train.sequences, min(capacity, self.context)))
 
-    def lesson(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Lesson:
+    def make_batch(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Batch:
         prompts = [row for row in rows for _ in range(self.generations)]
-        if self.memory.get("turn") != (turn := (step - 1) // self.repeats):
-            self.memory = {"turn": np.array(turn), **self._roll_out(pupil, turn, prompts)}
-        answers = np.split(self.memory["ids"], self.memory["ends"])
-        notes = np.split(self.memory["notes"], self.memory["ends"])
+        if self.state_dict.get("turn") != (turn := (step - 1) // self.repeats):
+            self.state_dict = {"turn": np.array(turn), **self._roll_out(trainer, turn, prompts)}
+        answers = np.split(self.state_dict["ids"], self.state_dict["ends"])
+        notes = np.split(self.state_dict["notes"], self.state_dict["ends"])
         examples = list(map(_answered, prompts, answers, notes))
         busy = [x for x in examples if self._has_effect(x)]
         idle = [x for x in examples if not self._has_effect(x)]
-        return Lesson(busy, idle, json.loads(str(self.memory["scores"])))
+        return Batch(busy, idle, json.loads(str(self.state_dict["scores"])))
 
-    def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
+    def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:
         """On one greedy answer to each."""
         prompts = list(rows[: self.eval_limit])
-        answers = _answers(pupil, prompts, replace(self.sampling, temperature=0))
-        return pupil.team.told(lambda: self.judge(prompts, answers, step).scores)
+        answers = _answers(trainer, prompts, replace(self.sampling, temperature=0))
+        return trainer.group.broadcast_object(lambda: self.scorer(prompts, answers, step).scores)
 
     def _has_effect(self, answer: Example) -> bool:
         return bool(self.beta or answer.note[0, ADVANTAGE])
 
-    def _roll_out(self, pupil: Pupil, turn: int, prompts: list[Example]) -> dict[str, HostArray]:
+    def _roll_out(
+        self, trainer: TrainerContext, turn: int, prompts: list[Example]
+    ) -> dict[str, HostArray]:
         """The answers end to end, with their notes."""
         seed = int(stream(self.sampling.seed, Purpose.SAMPLING, turn).integers(2**63))
-        answers = _answers(pupil, prompts, replace(self.sampling, seed=seed))
-        rewards, scores = pupil.team.told(lambda: self.judge(prompts, answers, turn * self.repeats))
+        answers = _answers(trainer, prompts, replace(self.sampling, seed=seed))
+        rewards, scores = trainer.group.broadcast_object(
+            lambda: self.scorer(prompts, answers, turn * self.repeats)
+        )
         advantages, deviation = normalised(rewards, self.generations)
         lengths = list(map(len, answers))
         scores |= {"reward_std": deviation, "answer_tokens": float(np.mean(lengths))}
@@ -124,29 +128,33 @@ class Grpo(Objective):
         notes[:, ADVANTAGE] = np.repeat(advantages, lengths)
         examples = list(map(_answered, prompts, answers, np.split(notes, ends)))
         if self.repeats > 1:
-            _note_log_probs(pupil, "train", examples, OLD)
+            _note_log_probs(trainer, "train", examples, OLD)
         if self.beta:
-            _note_log_probs(pupil, "start", examples, START)
+            _note_log_probs(trainer, "start", examples, START)
         ids = np.concatenate(answers)
         return {"ids": ids, "ends": ends, "notes": notes, "scores": np.array(json.dumps(scores))}
 
 
-def _note_log_probs(pupil: Pupil, data: str, answers: Sequence[Example], column: int) -> None:
+def _note_log_probs(
+    trainer: TrainerContext, data: str, answers: Sequence[Example], column: int
+) -> None:
     numbers = {answer: number for number, answer in enumerate(answers)}
     own = [
         (numbers[answer], values)
-        for pack, (log_probs, _) in pupil.forward(data)(pupil.share(answers))
+        for pack, (log_probs, _) in trainer.forward(data)(trainer.share(answers))
         for answer, values in zip(pack.examples, pack.by_example(log_probs), strict=True)
     ]
-    for number, values in chain(*pupil.team.gather(own)):
+    for number, values in chain(*trainer.group.all_gather_object(own)):
         answers[number].note[:, column] = values
 
 
-def _answers(pupil: Pupil, prompts: Sequence[Example], sampling: Sampling) -> list[list[int]]:
+def _answers(
+    trainer: TrainerContext, prompts: Sequence[Example], sampling: Sampling
+) -> list[list[int]]:
     """Each with the token that ended it, if one did."""
-    part = pupil.team.part_of(len(prompts))
+    part = trainer.group.local_slice(len(prompts))
     own = [row.ids.tolist() for row in prompts[part]]
     answers: list[list[int]] = [[] for _ in own]
-    for event in generate_with(pupil.cache, own, sampling, skipped=part.start):
+    for event in generate_with(trainer.cache, own, sampling, skipped=part.start):
         answers[event.prompt].append(event.token)
-    return list(chain(*pupil.team.gather(answers)))
+    return list(chain(*trainer.group.all_gather_object(answers)))

@@ -29,7 +29,7 @@ class Orpo(Preference):
     averages = True
     operand_specs = (*OPERANDS, PER_ROW)
 
-    def taught(self, row: Example) -> Example:
+    def preprocess(self, row: Example) -> Example:
         trained = row.trained.copy()
         trained[1 : row.seam] = True
         return replace(row, trained=trained, note=row.trained[trained])

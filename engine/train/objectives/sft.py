@@ -6,7 +6,7 @@ from engine.data.examples import Example
 from engine.data.packing import ROW_SPEC, Pack
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
-from engine.train.objectives.base import PER_ROW, Objective, Pupil, Scores, Totals
+from engine.train.objectives.base import PER_ROW, Objective, Scores, Totals, TrainerContext
 
 
 class Sft(Objective):
@@ -22,5 +22,5 @@ class Sft(Objective):
             "token_accuracy": ((likeliest == labels) * shares).sum(),
         }
 
-    def validate(self, pupil: Pupil, step: int, rows: Sequence[Example]) -> Scores:
-        return {"eval_loss": super().validate(pupil, step, rows)["eval_loss"]}
+    def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:
+        return {"eval_loss": super().validate(trainer, step, rows)["eval_loss"]}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.cache import cache_folder
+from engine.host.cache import cache_folder
 from engine.formats.files import written_aside
 from tests.support import nvrtc
 

@@ -1,0 +1,1 @@
+"""Data-parallel training in several processes: the process group, on MPI."""

@@ -1,0 +1,1 @@
+"""What differs between operating systems: cores, memory, interrupts and cache folders."""

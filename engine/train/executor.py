@@ -1,0 +1,207 @@
+"""The compiled programs of a step, bound to a device's memory."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain, islice
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from engine.data.examples import Example
+from engine.data.layout import padded
+from engine.data.shares import shares
+from engine.distributed.process_group import SINGLE, ProcessGroup
+from engine.formats.weights import Weights
+from engine.graph.array import Array
+from engine.graph.dtypes import HostArray
+from engine.graph.shapes import fixed
+from engine.models.decoding import Cache
+from engine.nn.storage import fill
+from engine.runtime.program import Arena, Program
+from engine.seeds import Purpose, stream
+from engine.train.data_parallel import DataParallel
+from engine.train.forward import ForwardPass
+from engine.train.objectives.base import Batch, Totals
+from engine.train.optimizers import clip_factor
+from engine.train.planner import Plan, Planner
+from engine.train.scaler import LossScaler
+
+
+def dropout_keys(examples: Sequence[Example], seed: int, step: int) -> dict[Example, HostArray]:
+    """A key for each token, which does not depend on how the examples are packed."""
+    random = stream(seed, Purpose.DROPOUT, step)
+    return {x: random.integers(2**31, size=len(x), dtype=np.int32) for x in examples}
+
+
+class PackedBatch(NamedTuple):
+    """A step's batch, with this rank's micro-batches of it."""
+
+    batch: Batch
+    packs: Iterator[tuple[list[HostArray], int]]  # each one's inputs, and the tokens it computes
+
+
+class Gradient(NamedTuple):
+    """What is known of a step's, once it is accumulated."""
+
+    norm: float
+    sums: dict[str, float]  # the loss, and the objective's other terms
+    computed_tokens: int
+
+
+class Executor:
+    """A step's programs and weights on one device: what a `Trainer` and an objective run.
+
+    All ranks call its methods alike, except for `state`.
+    """
+
+    def __init__(
+        self,
+        planner: Planner,
+        plan: Plan,
+        scaler: LossScaler | None,
+        seed: int,
+        group: ProcessGroup = SINGLE,
+    ):
+        self.graphs, self.backend = planner.step, planner.backend
+        self.scaler, self.seed, self.group = scaler, seed, group
+        self._data_parallel = DataParallel(
+            group, self.backend, self.graphs.weights, self.graphs.state
+        )
+        for table in plan.on_host:
+            memory = self.backend.allocate_on_host(table.spec.nbytes({}))
+            table.data = Array.dense(memory, 0, fixed(table.shape), table.dtype)
+        self.arena = arena = Arena(self.backend)
+        self.objective, self._planner, self._plan = planner.step.objective, planner, plan
+        self._accumulate, self._measure, self._apply, self._discard = (
+            Program(blueprint, arena)
+            for blueprint in (
+                plan.accumulate.blueprint,
+                planner.measure,
+                planner.apply,
+                planner.discard,
+            )
+        )
+        graph = plan.accumulate.blueprint.graph
+        self._drops_out = any(x is graph.inputs[1] for node in graph.nodes for x in node.inputs)
+        self._forward = {
+            data: ForwardPass(packer, Program(blueprint, arena))
+            for data, (packer, blueprint) in plan.forward.items()
+        }
+        arena.reserve(planner.decoding.nbytes if planner.decoding else 0)
+
+    def forward(self, data: str) -> ForwardPass:
+        return self._forward[data]
+
+    @cached_property
+    def cache(self) -> Cache:
+        assert self._planner.decoding is not None
+        return Cache(self._planner.decoding, self.arena)
+
+    def share(self, examples: Sequence[Example]) -> list[Example]:
+        return shares(examples, self.group.size, self._planner.prices)[self.group.rank]
+
+    def load(self, values: Weights) -> None:
+        """Start from these values of the trained weights."""
+        self.graphs.weights.load(values.pieces, self.backend, self.group.rank)
+        for total in self.graphs.sums.values():
+            fill(total, [], self.backend)
+
+    def restart(self, values: Weights) -> None:
+        """Start again from these values, with the optimizer's state at zero."""
+        weights, moments = self.graphs.weights, list(self.graphs.optimizer.state.values())
+        self.load(values)
+        self._discard()
+        weights.write(moments, lambda name: map(np.zeros_like, values.pieces(name)), self.backend)
+
+    def weight(self, name: str) -> HostArray:
+        return self.graphs.weights.slots[name].weight.numpy()
+
+    def set_weight(self, name: str, values: HostArray) -> None:
+        self.graphs.weights.load(lambda x: [values] * (x == name), self.backend, self.group.rank)
+
+    def keep_reference(self, values: Callable[[], Weights]) -> None:
+        """Once it is loaded: the weights that the run began with, if the objective needs them."""
+        if flats := self._planner.start:
+            weights, (packer, blueprint) = self.graphs.weights, self._plan.forward["train"]
+            weights.write(flats, values().pieces, self.backend)
+            program = Program(blueprint, self.arena, weights.homes(*flats))
+            self._forward["start"] = ForwardPass(packer, program)
+
+    def state(self) -> dict[str, Weights]:
+        """On rank 0: each of `Step.state`, by the weights' names."""
+        return {kind: self._data_parallel.whole(kind) for kind in self.graphs.state}
+
+    def load_state(self, saved: Callable[[str], Weights]) -> None:
+        """From what `state` gave, which only rank 0 reads."""
+        for kind, flat in self.graphs.state.items():
+            values = self._data_parallel.relayed(partial(saved, kind))
+            if kind == "weights":
+                self.load(values)
+            else:
+                self.graphs.weights.write([flat], values.pieces, self.backend)
+
+    def save_best(self) -> None:
+        best, master = (self.graphs.state[kind].data for kind in ("best", "weights"))
+        self.backend.copy(cast(Array, best), cast(Array, master))
+
+    def load_best(self) -> None:
+        self.load(self._data_parallel.relayed(lambda: self.state()["best"]))
+
+    def prepare(self, number: int, batch: Batch) -> PackedBatch:
+        """The host's work up to a step's first pack. Each later one is made while another runs."""
+        packs = self._packs(number, batch)
+        first = list(islice(packs, 1))
+        for inputs, _ in first:
+            self._accumulate.bound_for([np.array(self._scale), *inputs])
+        return PackedBatch(batch, chain(first, packs))
+
+    def _packs(self, number: int, batch: Batch) -> Iterator[tuple[list[HostArray], int]]:
+        totals = Totals.of([*batch.examples, *batch.idle])
+        keys = dropout_keys(batch.examples, self.seed, number) if self._drops_out else None
+        for pack in self._plan.accumulate.packer(self.share(batch.examples)):
+            own = np.concatenate([keys[x] for x in pack.examples]) if keys else np.zeros(0, int)
+            operands = self.objective.operands(pack, totals)
+            yield [padded(own, len(pack.tokens[0])), *operands, *pack.inputs], pack.computed
+
+    def accumulate(
+        self, step: PackedBatch, meanwhile: Callable[[], None] = lambda: None
+    ) -> Gradient:
+        """Only after `meanwhile` does it wait for the device."""
+        computed = 0
+        for inputs, tokens in step.packs:
+            self._accumulate(np.array(self._scale), *inputs)
+            computed += tokens
+        meanwhile()
+        self._data_parallel.sum_gradient()
+        return self.group.all_reduce_object(
+            [*map(float, self._measure()), computed], self._combined
+        )
+
+    def loss(self, number: int, batch: Batch) -> float:
+        """The loss that the step with this number would have now. Nothing is updated."""
+        self._discard()
+        loss = self.accumulate(self.prepare(number, batch)).sums["loss"]
+        self._discard()
+        return loss
+
+    def _combined(self, measures: Sequence[Sequence[float]]) -> Gradient:
+        norms, *terms, computed = zip(*measures, strict=True)
+        norm = math.hypot(*norms[: self.graphs.weights.shards]) / self._scale
+        sums = {name: sum(x) for name, x in zip(self.graphs.sums, terms, strict=True)}
+        return Gradient(norm, sums, sum(computed))
+
+    def update(self, number: int, lr: float, norm: float) -> None:
+        """Apply that gradient, as the update with this number, or discard it if it overflowed."""
+        if finite := math.isfinite(norm):
+            factor = clip_factor(norm, self.graphs.settings.clip) / self._scale
+            self._apply(*map(np.array, [lr, factor, *self.graphs.optimizer.scalars(number)]))
+            self._data_parallel.all_gather_params()
+        if not finite or self.graphs.weights.is_sharded:
+            self._discard()
+        if self.scaler:
+            self.scaler.record(overflowed=not finite)
+
+    @property
+    def _scale(self) -> float:
+        return self.scaler.scale if self.scaler else 1.0

@@ -1,0 +1,143 @@
+"""What a run trains: where its weights start from, and the files that they end as."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from engine.data.labels import Labels
+from engine.data.template_edits import default_system
+from engine.errors import InputError
+from engine.formats import peft
+from engine.formats.tokenizer import TokenizerFolder
+from engine.formats.weights import (
+    Counterpart,
+    InMemory,
+    Translated,
+    Weights,
+    finite,
+    joined,
+    reoriented,
+)
+from engine.models.checkpoint import Checkpoint
+from engine.models.config import HEAD, DecoderConfig
+from engine.models.decoder import LanguageModel
+from engine.models.fingerprint import fingerprint
+from engine.models.loading import in_nf4, quantized_matrices, skeleton
+from engine.models.saving import saving
+from engine.models.tailoring import Rows, Tailored, frozen_tables, tailored
+from engine.nn import adapting
+from engine.nn.component import Slot
+from engine.nn.lora import TOKEN_ROWS, LoraSettings
+
+
+@dataclass(frozen=True)
+class ModelSetup:
+    start: Checkpoint  # with the adapter that is continued, if any
+    asked: LoraSettings | None  # None: every weight is trained
+    tokenizer: TokenizerFolder
+    new_tokens: Mapping[int, Sequence[int]]  # each with the tokens that it was spelt with before
+    quantize: bool
+    labels: Labels | None = None  # for a head that predicts them
+    known_to_head: Collection[int] = ()  # new tokens whose rows of lm_head were trained, and stay
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return max(self.start.config.vocabulary, max(self.new_tokens, default=0) + 1)
+
+    @cached_property
+    def settings(self) -> LoraSettings | None:
+        """With the rows of new tokens, in the tables that are not trained whole."""
+        if self.asked is None or not self.new_tokens:
+            return self.asked
+        config = replace(self.start.config, labels=self.labels)
+        saved = adapting.saved_weights(skeleton(config), self.asked)
+        ids = tuple(sorted({*self.new_tokens, *range(config.vocabulary, self.vocabulary)}))
+        tables = [x for x in (config.embeddings, HEAD) if x not in saved]
+        tables = tables if config.has_own_head else [x for x in tables if x != HEAD]
+        return replace(self.asked, token_rows={x.removesuffix(".weight"): ids for x in tables})
+
+    @cached_property
+    def config(self) -> DecoderConfig:
+        config = replace(self.start.base_config, vocabulary=self.vocabulary, labels=self.labels)
+        if self.settings is None:
+            return config
+        config = tailored(config, self.settings, self.vocabulary)
+        saved = adapting.saved_weights(model := skeleton(config), self.settings)
+        if config.saved_in_nf4 and (lost := quantized_matrices(model).keys() & saved):
+            raise InputError(f"{min(lost)} is saved in NF4, so it cannot be trained whole")
+        return in_nf4(config) if self.quantize else config
+
+    def attach(self, model: LanguageModel) -> dict[str, Slot]:
+        return adapting.attach(model, self.settings) if self.settings else adapting.train_all(model)
+
+    def base_weights(self) -> Weights:
+        """A new token's rows start as the mean of those that spelt it."""
+        base = Tailored(self.start.base_weights(), self.config, {}, {})
+        rows = {}
+        for table in base.origins:
+            kept = self.known_to_head if table == HEAD else ()
+            if tokens := [token for token in self.new_tokens if token not in kept]:
+                pieces = [
+                    [base.rows(table, x, x + 1)[0] for x in self.new_tokens[token]]
+                    for token in tokens
+                ]
+                means = [np.array(x, np.float32).mean(axis=0) for x in pieces]
+                rows[table] = Rows(np.array(tokens), np.array(means))
+        return Tailored(base, self.config, rows, {})
+
+    def first_values(
+        self, model: LanguageModel, slots: Mapping[str, Slot], base: Weights, seed: int
+    ) -> Weights:
+        """For `slots`, once the frozen weights are loaded."""
+        if self.start.adapter:
+            return reoriented(joined(base, self.start.adapter.tensors), slots)
+        fresh = adapting.first_factors(model, slots, seed)
+        for table, ids in self.settings.token_rows.items() if self.settings else ():
+            rows = [base.rows(f"{table}.weight", token, token + 1) for token in ids]
+            fresh[table + TOKEN_ROWS] = np.concatenate(rows)
+        return joined(reoriented(base, slots), InMemory(fresh))
+
+    def origin(self, stop_ids: Sequence[int], task: str) -> peft.Base:
+        """To be taken as the run starts, since the base's folder may change before it ends."""
+        files, config = self.start.base, self.config
+        is_resized = config.vocabulary != self.start.base_config.vocabulary
+        return peft.Base(
+            files,
+            fingerprint(files, self.start.base_config),
+            self.tokenizer,
+            "nf4" if config.nf4_group else "none",
+            config.transposed,
+            config.vocabulary if is_resized else None,
+            stop_ids,
+            task,
+            self.labels.as_config() if self.labels else {},
+            default_system(self.tokenizer.template),
+        )
+
+    def save(
+        self, folder: Path, values: Weights, slots: Mapping[str, Slot], base: peft.Base
+    ) -> None:
+        """In float32, as 16 bits would round much of the training away."""
+        values, config, settings = reoriented(values, slots), self.config, self.settings
+        if settings is None:
+            with saving(folder, values.forms, config, base.files, self.tokenizer) as write:
+                for name in values.forms:
+                    write(name, finite(name, values.pieces(name)))
+            return
+        if earlier := self.start.adapter:
+            kept = {x: Counterpart(earlier.tensors, x) for x in frozen_tables(earlier, config)}
+            values = joined(values, Translated(kept))
+        if "language_model" in config.embeddings:  # or PEFT would find them in the vision tower too
+            model = skeleton(config)
+            saved = {
+                x.rpartition(".")[0]
+                for x in adapting.saved_weights(model, replace(settings, biases=()))
+            }
+            targets = adapting.adapted_layers(model, settings)
+            settings = replace(settings, targets=tuple(sorted(targets)), saved=tuple(sorted(saved)))
+        peft.write_adapter(folder, settings, values, base)

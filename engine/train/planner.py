@@ -1,0 +1,237 @@
+"""A run's peak memory under each checkpoint policy, and the plan that fits a budget."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from engine.backends.protocol import Backend
+from engine.data.demand import Demand
+from engine.data.packing import Packer
+from engine.data.shares import Prices
+from engine.graph.graph import Graph
+from engine.graph.tensor import Tensor
+from engine.models.config import DecoderConfig
+from engine.models.decoding import Decoding
+from engine.ops.indexing import Gather
+from engine.passes import Pipeline
+from engine.passes.budget import least_recomputation
+from engine.passes.policies import Budget, Policy, save_all
+from engine.passes.recompute import Activations, Choice, flops, recompute, recomputed_nodes
+from engine.runtime.program import Blueprint
+from engine.train.forward import forward_graph
+from engine.train.step import Step
+
+
+class Workload(NamedTuple):
+    train: Demand
+    val: Demand | None
+    micro_tokens: int | None  # None: the planner chooses
+    host_bytes: int  # that the data, the tokenizer and an adapter's first values take
+    ranks: int = 1
+
+
+class Footprint(NamedTuple):
+    """In bytes. The peak is their sum."""
+
+    weights: int  # frozen
+    optimizer: int  # the trained weights, their gradients and their moments
+    activations: int
+    workspace: int  # kernels' scratch
+    runtime: int  # all that is not an array
+
+
+class Routine(NamedTuple):
+    packer: Packer
+    blueprint: Blueprint
+
+
+@dataclass(frozen=True)
+class Plan:
+    choice: Choice
+    accumulate: Routine
+    forward: Mapping[str, Routine]  # for "train" and "val", as far as they are needed
+    footprint: Footprint
+    recompute_flops: int = 0  # for the largest pack
+    extra_compute: float = 0.0  # the same, as a share of the arithmetic without it
+    on_host: Sequence[Tensor] = ()  # frozen tables that the device reads from there
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.footprint)
+
+    @property
+    def micro_tokens(self) -> int:
+        return self.accumulate.packer.micro_tokens
+
+
+def _usual_micro_tokens(backend: Backend, work: Workload) -> int:
+    efficient, train = backend.micro_tokens + work.train.prefix, work.train
+    share = train.tokens // work.ranks + train.length
+    return efficient if work.ranks == 1 else min(efficient, share)
+
+
+def _prices(config: DecoderConfig, shares_prefixes: bool) -> Prices:
+    """From the multiplications of a forward pass."""
+    queries, keys = (heads * config.head_size for heads in (config.heads, config.kv_heads))
+    block = config.width * (2 * (queries + keys) + (2 + config.gated) * config.mlp_width)
+    head = 0 if config.labels else config.width * config.vocabulary
+    return Prices(2 * queries / block, head / (config.layers * block), shares_prefixes)
+
+
+class Planner:
+    """The memory plans of a step on a device, and the choice among them.
+
+    It traces once, for the largest micro-batches. The same graphs then serve any smaller ones.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        backend: Backend,
+        work: Workload,
+        policy: Policy | Budget | None = None,  # None: the least recomputation that fits `memory`
+        memory: int | None = None,  # what the device has for each rank, if that is known
+    ):
+        self.step, self.backend, self.work = step, backend, work
+        self.policy, self.memory = policy, memory
+        self.budget = policy.nbytes if isinstance(policy, Budget) else memory
+        self.micro_tokens = work.micro_tokens or _usual_micro_tokens(backend, work)
+        self.prices = _prices(step.model.config, shares_prefixes=bool(work.train.sharing))
+        self._packers = cache(self._plan_packers)
+        packers = self._packers(self.micro_tokens)
+        needs = step.objective.requirements(work.train, work.val)
+        self.sizes = packers["train"].limits.sizes
+        self.traced = step.accumulate(packers["train"].limits)
+        self.activations = Activations(Pipeline(self.traced).optimise().specialise(backend).graph)
+        self.measure, self.apply, self.discard = (
+            Blueprint.of(graph, backend) for graph in (step.measure(), step.apply(), step.discard())
+        )
+        self.start = step.weights.new_copy() if "start" in needs.forward else []
+        self.decoding = None
+        if needs.cache:
+            prompts, capacity = needs.cache
+            self.decoding = Decoding(step.model, backend, -(-prompts // work.ranks), capacity)
+        self._forward = {
+            data: Blueprint.of(
+                forward_graph(step.objective, step.model, x.limits), backend, x.limits.sizes
+            )
+            for data, x in packers.items()
+            if data in needs.forward or (data == "train" and self.start)
+        }
+
+    @cached_property
+    def plan(self) -> Plan:
+        """The plan that the policy asks for, whether it fits or not."""
+        if self.policy is not None and not isinstance(self.policy, Budget):
+            return self.following(self.policy)
+        return self.saving_all if self.budget is None else self.within(self.budget)
+
+    @cached_property
+    def saving_all(self) -> Plan:
+        return self._plan(save_all(self.activations, self.sizes), self.micro_tokens)
+
+    def following(self, policy: Policy) -> Plan:
+        if policy is save_all:
+            return self.saving_all
+        return self._plan(policy(self.activations, self.sizes), self.micro_tokens)
+
+    def within(self, budget: int) -> Plan:
+        """The plan with the least recomputation that fits; failing that, the smallest.
+
+        Packs shrink first, as far as they stay efficient. Then the embeddings move to the host,
+        then values are recomputed, and as a last resort packs shrink further.
+        """
+        whole = self.saving_all
+        efficient, last_resort = self._pack_sizes()
+
+        @cache
+        def resized(size: int) -> Plan:
+            if size == self.micro_tokens:
+                return whole
+            return self._sized(whole.choice, whole.accumulate.blueprint.graph, size)
+
+        def fits(size: int) -> bool:
+            return resized(size).peak_bytes <= budget
+
+        def dropping(size: int) -> Plan:
+            return least_recomputation(
+                self.activations,
+                resized(size).accumulate.blueprint.limits,
+                self._with_table_on_host(resized(size)),
+                lambda choice: self._with_table_on_host(self._plan(choice, size)),
+                lambda plan: plan.peak_bytes - budget,
+            )
+
+        if fits(efficient[0]):
+            return whole
+        if fits(efficient[-1]):
+            return resized(efficient[bisect_left(efficient, True, key=fits)])
+        plan = dropping(efficient[-1])
+        if plan.peak_bytes > budget and last_resort < efficient[-1]:
+            plan = min(plan, dropping(last_resort), key=lambda plan: plan.peak_bytes)
+        return plan
+
+    def _with_table_on_host(self, plan: Plan) -> Plan:
+        """If it is frozen and only looked up, a pack reads no more of it than a row a token."""
+        table = self.step.model.model.embed_tokens.table.weight
+        readers = {type(node.op) for node in self.activations.graph.readers()[table] if node}
+        if not self.backend.reads_host_memory or table.requires_grad or readers != {Gather}:
+            return plan
+        weights = plan.footprint.weights - table.spec.nbytes({})
+        return replace(plan, on_host=[table], footprint=plan.footprint._replace(weights=weights))
+
+    def _pack_sizes(self) -> tuple[list[int], int]:
+        """The efficient values of `micro_tokens`, downwards, and the least that helps."""
+        if self.work.micro_tokens:
+            return [self.micro_tokens], self.micro_tokens
+        longest = min(self.work.train.indivisible, self.micro_tokens)
+        floor = max(longest, self.backend.least_micro_tokens + self.work.train.prefix)
+        sizes = [self.micro_tokens]
+        while sizes[-1] > floor:
+            sizes.append(max(floor, self.backend.bucket(sizes[-1] * 3 // 4)))
+        return sizes, longest
+
+    def _plan_packers(self, micro_tokens: int) -> dict[str, Packer]:
+        demands = {"train": self.work.train, "val": self.work.val}
+        return {
+            data: Packer.meeting(x, micro_tokens, self.backend) for data, x in demands.items() if x
+        }
+
+    def _plan(self, choice: Choice, micro_tokens: int) -> Plan:
+        graph = recompute(self.activations, choice)
+        sizes = self._packers(micro_tokens)["train"].limits.sizes
+        again = flops(recomputed_nodes(graph), sizes)
+        share = again / (flops(graph.nodes, sizes) - again)
+        lowered = Pipeline(graph).lower(self.backend).graph
+        plan = self._sized(choice, lowered, micro_tokens)
+        return replace(plan, recompute_flops=again, extra_compute=share)
+
+    def _sized(self, choice: Choice, lowered: Graph, micro_tokens: int) -> Plan:
+        packers, forward = self._packers(micro_tokens), {}
+        main = Blueprint.planned(lowered, self.backend, packers["train"].limits.sizes)
+        for data, blueprint in self._forward.items():
+            # A plan for larger packs serves as well, unless it would enlarge the arena.
+            if blueprint.plan.nbytes > main.plan.nbytes:
+                sizes = packers[data].limits.sizes
+                blueprint = Blueprint.planned(blueprint.graph, self.backend, sizes)
+            forward[data] = Routine(packers[data], blueprint)
+        footprint = self._footprint(main, [task.blueprint for task in forward.values()])
+        return Plan(choice, Routine(packers["train"], main), forward, footprint)
+
+    def _footprint(self, main: Blueprint, others: list[Blueprint]) -> Footprint:
+        weights, decoding = self.step.weights, self.decoding
+        programs = [main, self.measure, self.apply, self.discard, *others]
+        programs += [decoding.blueprint] if decoding else []
+        arena = max((program.plan for program in programs), key=lambda plan: plan.nbytes)
+        sizes = dict(sorted(size for x in programs for size in x.limits.items()))  # the largest
+        frozen = set(main.graph.state()) - {*weights.gradients, *weights.gradients.values()}
+        runtime = self.backend.overhead([x.graph for x in programs], sizes, self.work.host_bytes)
+        return Footprint(
+            weights=sum(x.spec.nbytes({}) for x in frozen),
+            optimizer=sum(x.spec.nbytes({}) for x in weights.buffers),
+            activations=max(arena.nbytes, decoding.nbytes if decoding else 0) - arena.scratch_bytes,
+            workspace=arena.scratch_bytes,
+            runtime=runtime + self.backend.collectives_bytes * (self.work.ranks > 1),
+        )

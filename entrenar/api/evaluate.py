@@ -1,0 +1,149 @@
+"""`entrenar.evaluate`: a model's loss, accuracy and exact match on some data."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine import events
+from engine.backends.protocol import Backend
+from engine.data.dataset import Dataset
+from engine.data.encoding import Question
+from engine.data.examples import Example
+from engine.data.labels import Labels, Problem
+from engine.data.rows import Row
+from engine.data.shapes import PAIR, Wanted
+from engine.data.values import Fields
+from engine.errors import InputError, RunError, placed
+from engine.models.decoder import LanguageModel
+from engine.models.generation import Sampling
+from engine.models.opening import open_runnable
+from engine.runtime.devices import open_device
+from engine.train.forward import ForwardPass
+from engine.train.matching import enough_new_tokens, extracted, share_matching, with_group
+from engine.train.objectives.base import Objective
+from engine.train.objectives.regress import Regress
+from engine.train.objectives.sft import Sft
+from engine.train.objectives.simpo import Simpo
+from entrenar.api.call import StrPath, api_call, refuse_given, require_choice, require_integers
+from entrenar.choices import ComputeType
+from entrenar.data.in_memory import Data, as_file
+from entrenar.data.labels import classification, described, first_by_place
+from entrenar.data.reader import Columns, DataReader
+from entrenar.generation import answer_all, report_cut_answers
+from entrenar.out_of_memory import SHORTER_ANSWERS, advising, argument_remedies
+from entrenar.results import Result
+
+
+def evaluate(
+    model: StrPath,
+    data: Data,
+    *,
+    column: Columns = None,
+    encoding: str | None = None,
+    generate: bool = False,
+    extract: str | None = None,
+    max_new_tokens: int | None = None,
+    limit: int | None = None,
+    base: StrPath | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    on_event: events.Listener | None = None,
+    progress: bool = False,
+) -> Result:
+    """Return a model's loss, perplexity and accuracy, or a classifier's scores, on a file or rows.
+
+    `generate` adds the exact match of greedy answers to the first `limit` rows, comparing only the
+    first group of the pattern `extract`.
+    """
+    with api_call(on_event, progress):
+        if not generate:
+            refuse_given(
+                "without `generate`", extract=extract, max_new_tokens=max_new_tokens, limit=limit
+            )
+        require_integers(1, max_new_tokens=max_new_tokens, limit=limit)
+        precision, pattern = require_choice("precision", precision, ComputeType), _pattern(extract)
+        name, file, backend = os.fspath(model), as_file(data, "data"), open_device(device.lower())
+        pretrained = open_runnable(name, os.fspath(base) if base else None)
+        reader = DataReader.of(name, pretrained.encoder(), file).with_options(column, encoding)
+        encoder, labels = reader.encoder, pretrained.config.labels
+        if labels and generate:
+            raise InputError("`generate` has no effect, as this model predicts labels", name)
+        dataset = reader.dataset(file, _wanted(labels))
+        objective = _objective(labels, dataset, reader.loss)
+        questions = _questions(file, reader, pattern)[:limit] if generate else []
+        own = [*[SHORTER_ANSWERS] * generate, "shorter rows in `data`"]
+        with advising(argument_remedies(backend, precision, *own)):
+            dtype = backend.precision(precision, pretrained.config.overflows_fp16)
+            network = pretrained.load(backend, dtype)
+            fields = _measure(objective, network, dataset.examples, backend)
+            if not math.isfinite(loss := fields["loss"]):
+                causes = "the model's weights are damaged, or it overflows fp16"
+                raise RunError(f"the loss is {loss}; {causes}", name)
+            if not labels:
+                fields = {
+                    "loss": loss,
+                    "perplexity": math.inf if loss > 700 else math.exp(loss),
+                } | fields
+            if dataset.total("shapes").keys() == {PAIR.name}:
+                with events.only_warnings():
+                    pairs = reader.dataset(file, Wanted.PAIRS).examples
+                scores = _measure(Simpo(1, 0), network, pairs, backend)
+                fields["preference_accuracy"] = scores["reward_accuracy"]
+            if generate:
+                tokens = max_new_tokens or enough_new_tokens(questions, encoder)
+                sampling = Sampling(tokens, encoder.stop_ids())
+                answers, _ = answer_all(network, backend, encoder, questions, sampling)
+                report_cut_answers(answers)
+                fields["exact_match"] = share_matching(
+                    [x.text for x in answers], questions, pattern
+                )
+    width = max(15, *map(len, fields))
+    return Result(fields, "\n".join(f"{key:<{width}} {x:.4f}" for key, x in fields.items()))
+
+
+def _objective(labels: Labels | None, dataset: Dataset, loss: str) -> Objective:
+    if labels is None:
+        return Sft()
+    if labels.problem is Problem.VALUE:
+        return Regress(labels, loss)
+    objective = classification(labels, [dataset])
+    if first_by_place(labels, [dataset]):
+        classes = described(labels)
+        events.warn(f"numbers are taken as places from 0, where the model predicts {classes}")
+    return objective
+
+
+def _measure(
+    objective: Objective, model: LanguageModel, rows: Sequence[Example], backend: Backend
+) -> dict[str, float]:
+    with events.progress("row", len(rows)) as advance:
+        return objective.measure(ForwardPass.alone(objective, model, rows, backend), rows, advance)
+
+
+def _wanted(labels: Labels | None) -> Wanted:
+    if labels is None:
+        return Wanted.MEASURES
+    return Wanted.VALUES if labels.problem is Problem.VALUE else Wanted.CLASSES
+
+
+def _pattern(text: str | None) -> str | None:
+    try:
+        return None if text is None else with_group(text)
+    except ValueError as error:
+        raise InputError(f"`extract` {error}") from None
+
+
+def _questions(data: Path, reader: DataReader, pattern: str | None) -> list[Question]:
+    def convert(fields: Fields, row: Row) -> Question:
+        question = reader.encoder.question(row)
+        if question.answer is None:
+            raise InputError("`generate` needs rows that end in an answer to a prompt")
+        answer = reader.encoder.as_taught(row) or question.answer
+        with placed(data):  # so that a pattern that is too slow is not tried on every row
+            compared = extracted(answer, pattern)
+        if compared is None:
+            raise InputError("`extract` finds nothing in this row's answer")
+        return question._replace(answer=answer)
+
+    return reader.rows(data, convert)

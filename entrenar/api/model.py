@@ -1,0 +1,253 @@
+"""`entrenar.load`: a model in memory, which answers prompts or predicts labels."""
+
+from __future__ import annotations
+
+import json
+import os
+import secrets
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+from engine.data.encoding import Encoder, Question
+from engine.data.examples import Example
+from engine.data.recognising import Recogniser
+from engine.data.rows import Completion, Row
+from engine.data.shapes import Wanted
+from engine.data.sources import matching_paths
+from engine.data.template_edits import with_system
+from engine.data.values import Fields, checked_text, parse_json
+from engine.errors import InputError, suggestion
+from engine.events import Listener, info, only_warnings
+from engine.models.decoder import LanguageModel
+from engine.models.generation import Sampling, generate
+from engine.models.opening import open_runnable
+from engine.runtime.devices import open_device
+from entrenar.api.call import (
+    StrPath,
+    api_call,
+    refuse_given,
+    require_choice,
+    require_integers,
+    require_number,
+    run_errors,
+)
+from entrenar.choices import ComputeType
+from entrenar.data.in_memory import Data, as_file, as_json_line
+from entrenar.data.reader import Columns, DataReader
+from entrenar.data.writers import check_suffix, write_rows
+from entrenar.generation import answer_all, predict_all, report_cut_answers, stream_answer
+from entrenar.out_of_memory import SHORTER_ANSWERS, advising, argument_remedies
+from entrenar.outputs import check_file
+from entrenar.results import Result, exhaust
+from entrenar.text import counted, one_line
+
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]  # a text, or messages
+
+ANSWER_FIELDS = ("generated", "finish_reason")  # a prediction has only the first
+DEFAULT_NEW_TOKENS, HIGHEST_TEMPERATURE = 256, 100
+
+
+class GenerationOptions(TypedDict, total=False):
+    """The options of `entrenar generate`. A classifier or a regressor takes none of them."""
+
+    max_new_tokens: int | None
+    temperature: float | None  # by default 0, which is greedy
+    seed: int | None
+    system: str | None  # "" leaves out the system prompt that the model was trained with
+    raw: bool  # continue the prompt, without the chat template
+
+
+def load(
+    model: StrPath,
+    *,
+    base: StrPath | None = None,
+    device: str = "auto",
+    precision: str = "auto",
+    on_event: Listener | None = None,
+    progress: bool = False,
+) -> Model:
+    """Load a Hub model, a model, adapter or run folder, or a GGUF file, onto a device.
+
+    `base` replaces the base model that an adapter names.
+    """
+    loaded = Model(model, base, device, precision, on_event, progress)
+    with loaded._call():
+        loaded._network  # noqa: B018 (it is read now, and cached)
+    return loaded
+
+
+class Model:
+    """A model that stays in memory. Its weights are read by `load`, or else when first needed."""
+
+    def __init__(
+        self,
+        name: StrPath,
+        base: StrPath | None = None,
+        device: str = "auto",
+        precision: str = "auto",
+        on_event: Listener | None = None,
+        progress: bool = False,
+    ):
+        self.name, self._on_event, self._progress = os.fspath(name), on_event, progress
+        with api_call(on_event, progress):
+            self._precision = require_choice("precision", precision, ComputeType)
+            self._backend = open_device(device.lower())
+            self._pretrained = open_runnable(self.name, os.fspath(base) if base else None)
+            self._encoder, self._labels = self._pretrained.encoder(), self._pretrained.config.labels
+
+    @property
+    def predicts_labels(self) -> bool:
+        """Whether it is a classifier or a regressor, whose answer is its prediction."""
+        return self._labels is not None
+
+    def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> str:
+        """Return the answer to a prompt or to messages; from a classifier, the label."""
+        return str(exhaust(self.stream(prompt, **options))["text"])
+
+    def stream(
+        self, prompt: Prompt, **options: Unpack[GenerationOptions]
+    ) -> Generator[str, None, Result]:
+        """Yield the pieces of an answer as they come. The generator returns the JSON fields."""
+        with self._call():
+            reader = self._reader(None, options)
+            key = (
+                "messages" if not isinstance(prompt, str) else "text" if self._labels else "prompt"
+            )
+            kind = Wanted.TEXTS if self._labels else Wanted.QUESTIONS
+            fields = {key: prompt if key != "messages" else parse_json(as_json_line(prompt, key))}
+            row = Recogniser(system=None if self._labels else reader.system, wanted=kind)(fields)
+            if self._labels:
+                return self._predict(self._text(row))
+            question = _question(row, reader.encoder, options)
+        return self._answer(question, reader.encoder, options)
+
+    def generate_file(
+        self,
+        data: Data,
+        output: StrPath,
+        *,
+        column: Columns = None,
+        encoding: str | None = None,
+        overwrite: bool = False,
+        **options: Unpack[GenerationOptions],
+    ) -> Result:
+        """Write a copy of some rows to `output`, each with its answer added as `generated`."""
+        added = ANSWER_FIELDS[:1] if self._labels else ANSWER_FIELDS
+
+        def convert(fields: Fields, row: Row) -> tuple[Fields, Any]:
+            if taken := next((name for name in added if name in fields), None):
+                problem = f"the row already has the field '{taken}', where its answer would go"
+                raise InputError(problem)
+            return fields, self._text(row) if self._labels else _question(row, encoder, options)
+
+        with self._call():
+            check_suffix(output := Path(output))
+            file = as_file(data, "data")
+            check_file(output, [*matching_paths(str(file)), *self._pretrained.files()], overwrite)
+            reader = self._reader(file, options).with_options(column, encoding)
+            encoder, kind = reader.encoder, Wanted.TEXTS if self._labels else Wanted.QUESTIONS
+            rows, prompts = zip(*reader.rows(file, convert, kind), strict=True)
+            answers: Sequence[tuple[Any, ...]]
+            if self._labels:
+                predictions, rate = predict_all(self._network, self._backend, prompts)
+                answers = [(prediction["label"],) for prediction in predictions]
+            else:
+                sampling = _sampling(encoder, options)
+                answers, rate = answer_all(self._network, self._backend, encoder, prompts, sampling)
+                report_cut_answers(answers)
+            pairs = zip(rows, answers, strict=True)
+            write_rows(output, [row | dict(zip(added, x, strict=True)) for row, x in pairs])
+        fields = {"rows": len(rows), "output": str(output), "tokens_per_second": rate}
+        return Result(fields, f"Answered {counted(len(rows), 'row')} into {output}")
+
+    @cached_property
+    def _network(self) -> LanguageModel:
+        dtype = self._backend.precision(self._precision, self._pretrained.config.overflows_fp16)
+        return self._pretrained.load(self._backend, dtype)
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        own = [] if self._labels else [SHORTER_ANSWERS]
+        remedies = argument_remedies(self._backend, self._precision, *own)
+        with api_call(self._on_event, self._progress), advising(remedies):
+            yield
+
+    def _reader(self, data: Path | None, options: GenerationOptions) -> DataReader:
+        """Check the options, and return the reader of prompts that they and the run call for."""
+        _check(options)
+        encoder, system = self._encoder, options.get("system")
+        if self._labels:
+            refuse_given("here, as this model predicts labels", **options)
+        if system == "" and (template := encoder.saved.template):
+            encoder = replace(
+                encoder, saved=encoder.saved.with_template(with_system(template, None))
+            )
+        reader = DataReader.of(self.name, encoder, data)
+        if system is not None or options.get("raw"):
+            return replace(reader, system=checked_text(system or "", "`system`") or None)
+        if reader.system:
+            info("the run's system prompt is used, where there is no other")
+        return reader
+
+    def _text(self, row: Row) -> Example:
+        if len(example := self._encoder.example(row)) > (context := self._encoder.context):
+            raise InputError(f"the text has {len(example):,} tokens; this model takes {context:,}")
+        return example
+
+    def _predict(self, text: Example) -> Generator[str, None, Result]:
+        with self._call(), only_warnings():
+            (fields,), rate = predict_all(self._network, self._backend, [text])
+        label = fields["label"]
+        if not isinstance(label, str):
+            label = (
+                f"{label:.6g}"
+                if isinstance(label, float)
+                else json.dumps(label, ensure_ascii=False)
+            )
+        yield label
+        return Result({"text": label, **fields, "tokens_per_second": rate}, one_line(label))
+
+    def _answer(
+        self, question: Question, encoder: Encoder, options: GenerationOptions
+    ) -> Generator[str, None, Result]:
+        """Yield an answer's text. It keeps no listener installed while it is suspended."""
+        with self._call():
+            tokens = generate(
+                self._network, self._backend, [question.ids], _sampling(encoder, options)
+            )
+        started = time.perf_counter()
+        with run_errors():
+            answer, count = yield from stream_answer(tokens, question, encoder)
+        rate = count / (time.perf_counter() - started)
+        speed = f"{counted(count, 'token')}, {rate:.1f} a second"
+        return Result({**answer._asdict(), "tokens_per_second": rate}, speed)
+
+
+def _check(options: GenerationOptions) -> None:
+    known = GenerationOptions.__annotations__
+    for name in options.keys() - known:
+        raise InputError(f"there is no option '{name}'; {suggestion(name, known)}")
+    require_integers(1, max_new_tokens=options.get("max_new_tokens"))
+    require_integers(0, seed=options.get("seed"))
+    require_number("temperature", options.get("temperature"), HIGHEST_TEMPERATURE)
+    if options.get("raw"):
+        refuse_given("with `raw`", system=options.get("system"))
+    if not options.get("temperature"):
+        refuse_given("without `temperature`", seed=options.get("seed"))
+
+
+def _question(row: Row, encoder: Encoder, options: GenerationOptions) -> Question:
+    if (raw := options.get("raw", False)) and not isinstance(row, Completion):
+        raise InputError("`raw` needs rows whose prompt is a string")
+    return encoder.question(row, raw=raw)
+
+
+def _sampling(encoder: Encoder, options: GenerationOptions) -> Sampling:
+    seed = secrets.randbits(64) if (seed := options.get("seed")) is None else seed
+    tokens = options.get("max_new_tokens") or DEFAULT_NEW_TOKENS
+    return Sampling(tokens, encoder.stop_ids(), options.get("temperature") or 0.0, seed)

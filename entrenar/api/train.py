@@ -1,0 +1,218 @@
+"""`entrenar.train`: from a recipe through `Job`, `Step`, `Planner` and `Trainer` to a `Run`."""
+
+import gc
+import math
+import time
+
+from engine.backends.protocol import Backend
+from engine.data.demand import Demand
+from engine.distributed.process_group import default_group, rank_zero_only
+from engine.errors import InputError
+from engine.events import Listener, info, warn
+from engine.graph import dtypes
+from engine.host.cache import cache_folder
+from engine.runtime.devices import device_for_rank
+from engine.train.planner import Planner
+from engine.train.trainer import Trainer
+from engine.units import parse_seconds
+from entrenar.api.call import StrPath, api_call
+from entrenar.api.plan import plan_report
+from entrenar.job import planning
+from entrenar.job.job import Job
+from entrenar.job.self_check import disable_wrong_kernels, warn_of_fallbacks
+from entrenar.out_of_memory import advising, recipe_remedies
+from entrenar.recipe.loading import LoadedRecipe, Overrides, RecipeSource, cached_rows, load_recipe
+from entrenar.results import Result, RunResult
+from entrenar.run import answers, resuming
+from entrenar.run.disk_space import require_room
+from entrenar.run.folder import RunFolder
+from entrenar.run.ranks import require_alike
+from entrenar.run.resuming import Earlier
+from entrenar.run.run import Run
+from entrenar.run.state import Setup
+from entrenar.text import counted
+
+
+def train(
+    recipe: RecipeSource,
+    output: StrPath | None = None,
+    *,
+    overrides: Overrides = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    on_event: Listener | None = None,
+    progress: bool = False,
+) -> RunResult:
+    """Train an adapter or a whole model, as a recipe file or dict says, into the folder `output`.
+
+    `overrides` replaces keys of the recipe, as in `{"lora.rank": 8}`. A failed gate raises nothing,
+    and neither does `training.max_time`: see `passed` in the result. A `KeyboardInterrupt`, also
+    one that `on_event` raises, saves a checkpoint for `resume`.
+    """
+    started = time.monotonic()
+    with api_call(on_event, progress) as warnings:
+        keys = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
+        loaded = load_recipe(recipe, overrides, output=output, device=device, **keys)
+        backend, limit = _open_device(loaded), loaded.recipe.training.max_time
+        with advising(recipe_remedies(loaded.recipe, backend)), RunFolder.of(loaded) as folder:
+            earlier = _find_earlier_run(loaded, folder, resume, overwrite, lock=True)
+            deadline = started + parse_seconds(limit) if limit else None
+            summary = _start_run(loaded, backend, folder, earlier).execute(deadline)
+    gc.collect()  # graphs are cyclic, and they hold the device's memory
+    return RunResult(folder.path, summary, warnings)
+
+
+def dry_run(loaded: LoadedRecipe, resume: bool, overwrite: bool, ranks: int) -> Result:
+    """Make the checks of `train` that need no weights, and return its plan for that many ranks."""
+    backend, folder = _open_device(loaded), RunFolder.of(loaded)
+    earlier = _find_earlier_run(loaded, folder, resume, overwrite, lock=False)
+    job, _ = _prepare_job(loaded, backend, earlier, "a dry run", needs_weights=False)
+    if earlier:
+        resuming.identify(job, loaded.recipe, earlier, folder)
+    job.files.require_weights()
+    memory = planning.memory_per_rank(backend, ranks // default_group().size)
+    return plan_report(job, backend, memory, ranks)
+
+
+def warm(loaded: LoadedRecipe) -> Result:
+    """Download, tokenize and compile all that `train` would, and write no run."""
+    backend, group = _open_device(loaded), default_group()
+    with advising(recipe_remedies(loaded.recipe, backend)):
+        job, _ = _prepare_job(loaded, backend, None, "warming up")
+        trainer = Trainer(_plan(job, backend, None), job.setup, job.training_arguments, group)
+        trainer.warm_up()
+        if job.questions:
+            answers.samples(job, trainer)
+    group.barrier()
+    warn_of_fallbacks(backend.fallbacks)
+    return Result({"cache": str(cache_folder())}, f"The kernels are in {cache_folder()}")
+
+
+def _start_run(
+    loaded: LoadedRecipe, backend: Backend, folder: RunFolder, earlier: Earlier | None
+) -> Run:
+    """Return a new or a resumed run. Its folder changes only once nothing can be refused."""
+    job, earlier = _prepare_job(loaded, backend, earlier, "training")
+    group = default_group()
+    identity = group.broadcast_object(
+        lambda: resuming.identify(job, loaded.recipe, earlier, folder)
+    )
+    if earlier and not earlier.snapshot:
+        state = resuming.state_of_finished(earlier.state, identity)
+        if group.is_main:
+            state.write(folder.state)
+            folder.write_recipe(identity.recipe, cached_rows(job.recipe))
+        return Run(job, backend, folder, state, None)
+    planner = _plan(job, backend, earlier.state.setup if earlier else None)
+    state = resuming.state_to_train(job, planner, identity, earlier)
+    trainer = Trainer(planner, job.setup, job.training_arguments, group, earlier and earlier.start)
+    state.progress = trainer.state
+    run = Run(job, backend, folder, state, trainer)
+    if group.is_main:
+        require_room(job, planner, folder, state.progress.step)  # now that the base is downloaded
+        had_run = folder.is_locked
+        folder.lock()
+        folder.check([], had_run, earlier.reached if earlier else -1)
+        folder.start(earlier and earlier.snapshot, identity.recipe, cached_rows(job.recipe))
+    return run
+
+
+def _open_device(loaded: LoadedRecipe) -> Backend:
+    with loaded.origins.blaming("device"):
+        return device_for_rank(loaded.recipe.device, default_group().local_rank)
+
+
+@rank_zero_only
+def _find_earlier_run(
+    loaded: LoadedRecipe, folder: RunFolder, resume: bool, overwrite: bool, lock: bool
+) -> Earlier | None:
+    """Return the run to resume, if any, and refuse a folder where a run would destroy files."""
+    if resume and overwrite:
+        raise InputError("give either `resume` or `overwrite`")
+    if (is_run := folder.is_run) and lock:
+        folder.lock()
+        folder.sweep()
+    earlier = resuming.find(folder) if resume and is_run else None
+    reached = earlier.reached if earlier else -1
+    folder.check(loaded.recipe.input_paths(), resume or overwrite, reached)
+    return earlier
+
+
+def _prepare_job(
+    loaded: LoadedRecipe,
+    backend: Backend,
+    earlier: Earlier | None,
+    purpose: str,
+    needs_weights: bool = True,
+) -> tuple[Job, Earlier | None]:
+    """Return the job, which is the same on all ranks, and the earlier run that rank 0 found."""
+    group = default_group()
+    earlier = group.broadcast_object(lambda: earlier)
+    recipe = resuming.pinned(loaded.recipe, earlier.state) if earlier else loaded.recipe
+    with group.local_main_first():
+        job = Job.prepare(LoadedRecipe(recipe, loaded.origins)).with_precision(backend)
+        if needs_weights and not job.has_read_weights:
+            with planning.gc_paused():  # a model that cannot fit is not downloaded
+                memory = backend.available_bytes()
+                planning.require_fit(job, planning.make_planner(job, backend, memory, group.size))
+            job = job.with_untrained_tokens()
+    require_alike(job, backend, purpose, needs_weights, group)
+    return job, earlier
+
+
+def _plan(job: Job, backend: Backend, earlier: Setup | None) -> Planner:
+    """Return the same planner on all ranks. It keeps an earlier plan that is free and that fits."""
+    group, micro_tokens = default_group(), None
+    machine = group.broadcast_object(lambda: backend.name), group.size
+    memory = min(filter(None, group.all_gather_object(backend.available_bytes())), default=None)
+    if (
+        earlier
+        and (earlier.device, earlier.ranks) == machine
+        and earlier.memory
+        and memory
+        and sum(earlier.footprint.values()) <= memory
+    ):
+        memory = min(memory, earlier.memory) if job.policy is None else memory
+        micro_tokens = earlier.micro_tokens
+    while True:  # plain kernels take another plan, which is checked in its turn
+        with planning.gc_paused():
+            planner = planning.make_planner(job, backend, memory, group.size, micro_tokens)
+            planning.require_fit(job, planner)
+            gc.collect()  # the graphs that planning tried
+        if not disable_wrong_kernels(job, planner, group):
+            _announce(job, planner)
+            return planner
+
+
+def _announce(job: Job, planner: Planner) -> None:
+    recipe, schedule, ranks = job.recipe, job.schedule, planner.work.ranks
+    if keys := recipe.task.model_dump(exclude={"name"}):
+        settings = [f"{key} {x}" for key, x in keys.items() if not isinstance(x, list | bool)]
+        info(f"task   {', '.join([recipe.task.name, *settings])}")
+    kind, size = "full  ", recipe.training.batch_size
+    if lora := job.setup.settings:
+        kind = f"{'dora' if lora.dora else 'lora'}   rank {lora.rank}, alpha {lora.alpha:g},"
+    if sharing := planner.work.train.sharing:
+        prefixes = f"shared prefixes save {sharing.saving:.0%} of the tokens"
+    else:
+        reason = planning.why_unshared(job, Demand.of(job.train.examples, size))
+        prefixes = f"not shared: {reason or 'the rows have too little in common'}"
+    trainable = sum(math.prod(slot.shape) for slot in planner.step.weights.slots.values())
+    base = ", on a base in nf4" if job.config.nf4_group else ""
+    info(
+        f"{kind} {trainable:,} trainable weights",
+        f"steps  {counted(schedule.steps, 'step')}, batch size {size:,}, {recipe.optimizer.name}, "
+        f"lr {schedule.peak:g} {schedule.kind}, {counted(schedule.warmup, 'warm-up step')}",
+        f"prefix {prefixes}",
+        f"device {planner.backend.title}, {dtypes.NAMES[planner.step.model.dtype]}{base}",
+        f"memory {planning.describe_plan(job, planner)}",
+    )
+    if ranks > 1:
+        info(f"ranks  {planning.describe_ranks(planner)}")
+    if size * recipe.task.examples_per_row < ranks:
+        warn(f"some ranks will idle, as training.batch_size is {size} for all of them together")

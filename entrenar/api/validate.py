@@ -1,0 +1,120 @@
+"""`entrenar.validate`: checking a recipe and its data, and describing them."""
+
+import json
+import math
+from collections.abc import Iterator
+from itertools import count, groupby
+from typing import Any
+
+import numpy as np
+
+from engine.data.encoding import Encoder
+from engine.data.examples import Example
+from engine.events import Listener
+from engine.graph.dtypes import HostArray
+from engine.runtime.devices import check_name
+from entrenar.api.call import (
+    api_call,
+    require_integers,
+)
+from entrenar.data.messages import places
+from entrenar.job.job import Job
+from entrenar.recipe.loading import Overrides, RecipeSource, load_recipe
+from entrenar.results import Result
+from entrenar.text import counted
+
+OPEN, CLOSE = "⟦", "⟧"
+BINS, BAR_WIDTH = 10, 40
+
+
+def validate(
+    recipe: RecipeSource,
+    *,
+    overrides: Overrides = None,
+    show: int = 0,
+    on_event: Listener | None = None,
+    progress: bool = False,
+) -> Result:
+    """Check a recipe and every row of its data, without loading weights.
+
+    `show` adds the tokens of that many rows, as `examples`.
+    """
+    with api_call(on_event, progress):
+        require_integers(0, show=show)
+        loaded = load_recipe(recipe, overrides)
+        with loaded.origins.blaming("device"):
+            check_name(loaded.recipe.device)
+        job = Job.prepare(loaded)
+        job.files.require_weights()
+        return _report(job, show)
+
+
+def _report(job: Job, show: int) -> Result:
+    data, val, shown, repeats = job.train, job.val, job.train.examples[:show], job.train.duplicates
+    fields: dict[str, Any] = {
+        "rows": len(data.examples),
+        "tokens": data.tokens,
+        "trained_tokens": data.trained_tokens,
+        "dropped": data.total("counts")["dropped"],
+        "truncated": data.total("counts")["truncated"],
+        "duplicates": len(repeats),
+        "val_rows": len(val.examples) if val else 0,
+        "overlap": len(val.shared_with(data)) if val else 0,
+        "lengths": _histogram(data.examples.lengths),
+    }
+    if show:
+        fields["examples"] = [
+            {"input_ids": x.ids.tolist(), "labels": x.labels.tolist()}
+            | ({"label": x.note} if job.setup.labels else {})
+            for example in shown
+            for x in example.sequences
+        ]
+    parts = [part for number, row in enumerate(shown, start=1) for part in _shown(number, row, job)]
+    parts += ["   tokens       rows", *_bars(fields["lengths"])]
+    if len(repeats):
+        parts.append(f"{counted(len(repeats), 'duplicate')}: {places(data.distinct[repeats])}")
+    verdict = (
+        f"The recipe is valid: {counted(len(data.examples), 'row')}, {data.tokens:,} tokens, "
+        + f"{data.trained_tokens:,} of them trained ({data.trained_tokens / data.tokens:.0%}), "
+        * bool(data.trained_tokens)
+        + f"in {counted(job.schedule.steps, 'step')}."
+    )
+    return Result(fields, "\n".join([*parts, verdict]))
+
+
+def _histogram(lengths: HostArray) -> list[dict[str, int]]:
+    """In at most BINS ranges, as wide as a power of two."""
+    least, most = int(lengths.min()) - 1, int(lengths.max()) - 1
+    width = next(1 << bits for bits in count() if (most >> bits) - (least >> bits) < BINS)
+    rows = np.bincount((lengths - 1) // width).tolist()
+    bins = range(least // width, len(rows))
+    return [{"from": i * width + 1, "to": (i + 1) * width, "rows": rows[i]} for i in bins]
+
+
+def _bars(bins: list[dict[str, int]]) -> Iterator[str]:
+    most = max(x["rows"] for x in bins)
+    for x in bins:
+        bar = "█" * math.ceil(BAR_WIDTH * x["rows"] / most)
+        yield f"{x['from']:>5}-{x['to']:<5}{x['rows']:>9,} {bar}".rstrip()
+
+
+def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
+    for side, x in zip(
+        (", chosen", ", rejected") if row.seam else ("",), row.sequences, strict=True
+    ):
+        about = f"{x.trained_count} of {len(x)} tokens {OPEN}trained{CLOSE}"
+        if not x.trained_count:
+            name, value = ("label", x.note) if job.setup.labels else ("answer", x.note["answer"])
+            about = f"{len(x)} tokens; {name} {json.dumps(value, ensure_ascii=False)}"
+        yield f"--- {number}{side}: {about}\n{_marked(x, job.encoder)}"
+
+
+def _marked(example: Example, encoder: Encoder) -> str:
+    pieces = []
+    for trained, run in groupby(
+        zip(example.trained, example.ids.tolist(), strict=True), lambda x: x[0]
+    ):
+        ids = [token for _, token in run]
+        text = encoder.tokenizer.decode(ids, markers=True) if encoder.has_tokenizer else str(ids)
+        pieces.append(f"{OPEN}{text}{CLOSE}" if trained else text)
+    return "".join(pieces)

@@ -1,0 +1,1 @@
+"""Data that a call names outside a recipe: reading it, reporting on it, and writing rows."""

@@ -1,0 +1,81 @@
+"""Rows in memory: a list of dicts, a DataFrame or a `datasets.Dataset`.
+
+They are written to the cache as JSON Lines, and then read as any file is. So they give that
+file's result, and a bad row's line is its number, from 1.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, time
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from engine.errors import InputError
+from engine.formats.files import written_aside
+from engine.host.cache import cache_folder
+
+Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]  # a file, or rows
+DIGEST = re.compile(r"[0-9a-f]{32}")
+
+
+def as_file(data: Data, name: str) -> Path:
+    """Return the path of a data file, or of a file called after `name` that holds these rows."""
+    if isinstance(data, str | os.PathLike):
+        return Path(data)
+    lines = [
+        f"{as_json_line(row, name, n)}\n".encode() for n, row in enumerate(_rows(data, name), 1)
+    ]
+    if not lines:
+        raise InputError("there are no rows", name)
+    digest = hashlib.sha256()
+    for line in lines:
+        digest.update(line)
+    path = cache_folder("data", digest.hexdigest()[:32]) / f"{name}.jsonl"
+    with written_aside(path) as draft, draft.open("wb") as file:
+        file.writelines(lines)
+    return path
+
+
+def is_cached_rows(path: Path) -> bool:
+    """Whether `as_file` wrote this file."""
+    folder = path.parent
+    return bool(DIGEST.fullmatch(folder.name)) and folder.parent == cache_folder("data").resolve()
+
+
+def as_json_line(row: Any, name: str, number: int | None = None) -> str:
+    """Return a row as ASCII JSON. An error names it by `name` and its number."""
+    try:
+        return json.dumps(row, default=_json_value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"this row cannot be read as JSON: {error}", name, number) from None
+
+
+def _rows(table: Any, name: str) -> Iterator[Any]:
+    if hasattr(table, "notna"):  # pandas, whose missing values are NaN, NA or NaT
+        if len(repeated := table.columns[table.columns.duplicated()]):
+            raise InputError(f"there are two columns called '{repeated[0]}'", name)
+        return iter(table.astype(object).where(table.notna(), None).to_dict("records"))
+    for method in ("to_dicts", "to_pylist"):  # of Polars and of Arrow
+        if hasattr(table, method):
+            return iter(getattr(table, method)())
+    if isinstance(table, Mapping | bytes) or not hasattr(table, "__iter__"):
+        expected = "a file, a list of dicts, a DataFrame or one split of a datasets.Dataset"
+        raise InputError(f"expected {expected}, not {type(table).__name__}", name)
+    return iter(table)
+
+
+def _json_value(value: Any) -> Any:
+    match value:
+        case Mapping():
+            return dict(value)
+        case date() | time():
+            return value.isoformat()
+        case Decimal():
+            return str(value)
+    if hasattr(value, "tolist"):  # of NumPy or PyTorch
+        return value.tolist()
+    raise TypeError(f"it holds a value of type {type(value).__name__}")

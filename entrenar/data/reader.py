@@ -1,0 +1,137 @@
+"""Data that an argument names. For a run, they are read as its recipe read its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from engine.data.dataset import Dataset
+from engine.data.encoding import Encoder
+from engine.data.reading import read_rows
+from engine.data.recognising import Recogniser
+from engine.data.rows import Row
+from engine.data.shapes import FIELDS, Wanted
+from engine.data.source_reader import LengthLimit
+from engine.data.sources import Source, local_files, matching_paths
+from engine.data.values import Fields
+from engine.errors import InputError, suggestion
+from engine.events import info, warn
+from engine.formats.text import checked_encoding
+from entrenar.data.messages import dataset_warnings, row_counter, unused_column
+
+Columns: TypeAlias = Mapping[str, str | None] | Sequence[str] | None  # or as ours=theirs
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class DataReader:
+    """The settings with which data is read and tokenized for one model."""
+
+    encoder: Encoder
+    columns: dict[str, str | None] = field(default_factory=dict)
+    format: str | None = None
+    system: str | None = None
+    encoding: str = "utf-8"
+    required: Collection[str] = ()  # those of the columns, which must then be there
+    loss: str = "mse"  # of a regressor
+
+    @staticmethod
+    def of(model: str, encoder: Encoder, data: Path | None) -> DataReader:
+        reader, recipe = DataReader(encoder), Path(model, "recipe.yaml")
+        if recipe.is_file() and Path(model, "metrics.jsonl").exists():
+            reader = DataReader._of_run(recipe, encoder, data)
+        return reader
+
+    def with_options(self, column: Columns, encoding: str | None) -> DataReader:
+        """Apply the caller's options. Mapped columns replace a run's own; ignored ones add to them."""
+        columns = _columns(column)
+        try:
+            encoding = checked_encoding(encoding or self.encoding)
+        except ValueError as error:
+            raise InputError(f"`encoding` {error}, not '{encoding}'") from None
+        reader = replace(self, columns={}, format=None) if any(columns.values()) else self
+        return replace(
+            reader, columns=reader.columns | columns, encoding=encoding, required=columns
+        )
+
+    @staticmethod
+    def _of_run(recipe: Path, encoder: Encoder, data: Path | None) -> DataReader:
+        """As the source that has that file; failing one, by what all sources agree on."""
+        from entrenar.recipe.loading import load_recipe  # others need not import pydantic
+
+        settings = load_recipe(recipe).recipe
+        section = settings.data
+        sources = list((section.sources("val") | section.sources("train")).values())
+        paths = [[path.resolve() for path in matching_paths(x.path or "")] for x in sources]
+        own = [
+            x for x, files in zip(sources, paths, strict=True) if data and data.resolve() in files
+        ]
+
+        def agreed(key: str) -> Any:
+            first, *others = (getattr(source, key) for source in own[:1] or sources)
+            return first if all(first == other for other in others) else None
+
+        day = date.fromisoformat(section.date) if section.date else None
+        special_tokens = "warn" if section.special_tokens == "error" else section.special_tokens
+        return DataReader(
+            replace(encoder, train_on=section.train_on, day=day, special_tokens=special_tokens),
+            section.columns if agreed("columns") is None else agreed("columns"),
+            agreed("format") if own and settings.task.dataset_kind is Wanted.EXAMPLES else None,
+            agreed("system") or section.system,
+            (agreed("encoding") or section.encoding) if own else "utf-8",
+            loss=getattr(settings.task, "loss", DataReader.loss),
+        )
+
+    def dataset(
+        self,
+        path: Path,
+        wanted: Wanted = Wanted.MEASURES,
+        limit: LengthLimit | None = None,
+    ) -> Dataset:
+        limit = limit or LengthLimit.of_model(self.encoder.context)
+        keys = self.columns, self.format, self.system
+        source = Source(
+            str(path), local_files(str(path)), *keys, wanted=wanted, encoding=self.encoding
+        )
+        (dataset,) = Dataset.load_all([[source]], self.encoder, limit, row_counter())
+        self._require_used(dataset.total("used"), path)
+        if ignored := ", ".join(dataset.total("ignored")):
+            info(f"fields not used: {ignored}")
+        for warning in dataset_warnings(dataset, limit.tokens):
+            warn(warning)
+        return dataset
+
+    def rows(
+        self, path: Path, convert: Callable[[Fields, Row], T], wanted: Wanted = Wanted.QUESTIONS
+    ) -> list[T]:
+        recognise = Recogniser(self.columns, self.format, self.system, wanted)
+        files = [file.fetch() for file in local_files(str(path))]
+        rows = [row for file in files for row in read_rows(file, self.encoding, recognise, convert)]
+        self._require_used(recognise.used, path)
+        return rows
+
+    def _require_used(self, used: Collection[str], path: Path) -> None:
+        for ours in (x for x in self.required if x not in used):
+            theirs = self.columns[ours]
+            problem = unused_column(ours, theirs)
+            raise InputError(f"`column` {ours}={theirs or 'null'}: {problem}", path)
+
+
+def _columns(given: Columns) -> dict[str, str | None]:
+    """Return the mapping from our names to the data's. A field to ignore maps to None."""
+    if isinstance(given, Mapping):
+        given = [f"{ours}={'null' if x is None else x}" for ours, x in given.items()]
+    columns: dict[str, str | None] = {}
+    for text in [given] if isinstance(given, str) else given or ():
+        ours, _, theirs = text.partition("=")
+        if not theirs:
+            raise InputError(f"`column` {text}: expected ours=theirs, as in prompt=question")
+        if theirs != "null" and ours not in FIELDS:
+            raise InputError(
+                f"`column` {text}: '{ours}' is not a field; {suggestion(ours, FIELDS)}"
+            )
+        columns[ours] = None if theirs == "null" else theirs
+    return columns

@@ -1,0 +1,26 @@
+"""Writing a merged model, and describing it."""
+
+from pathlib import Path
+
+from engine.backends.protocol import Backend
+from engine.events import info, progress
+from engine.merge.writing import Merge
+from entrenar.results import Result
+from entrenar.text import counted, size
+
+
+def write_merge(merge: Merge, output: Path, backend: Backend) -> Result:
+    """Write a merge into a folder, and return the result of `entrenar merge`."""
+    layout, base = merge.layout, merge.layout.models[0].base.name
+    info(f"base   {base}")
+    if len(layout.models) > 1:
+        info(f"merge  {layout.method}, with the tokenizer of {merge.speaker.name}")
+    with progress(None, merge.size) as advance:
+        forms = merge.write(output, backend, advance)
+    dtype, nbytes = forms[0].dtype.name, sum(form.nbytes for form in forms)
+    fields = {"output": str(output), "method": layout.method, "base": base, "dtype": dtype}
+    is_adapter = len(layout.models) == 1 and layout.models[0].adapter
+    subject = "the adapter into its base" if is_adapter else counted(len(layout.models), "model")
+    return Result(
+        fields | {"bytes": nbytes}, f"Merged {subject}, in {output}: {size(nbytes)} of {dtype}"
+    )

@@ -1,0 +1,156 @@
+"""Writing a quantized model, measuring it against its source, and describing it."""
+
+import gc
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from engine.backends.protocol import Backend
+from engine.data.examples import Example
+from engine.errors import InputError
+from engine.events import info, progress, warn
+from engine.formats import ollama
+from engine.formats.files import Replacements
+from engine.graph.dtypes import DType
+from engine.models.checkpoint import Checkpoint
+from engine.models.decoder import LanguageModel
+from engine.models.loading import load_model
+from engine.models.opening import open_runnable
+from engine.quantize import calibration, damage, gguf, nf4
+from engine.quantize.gguf_chat import GgufChatMetadata
+from engine.quantize.report import Written
+from engine.runtime.offload import Offload
+from entrenar.outputs import check_file, check_model_folder
+from entrenar.text import counted, size
+
+WORST_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A model, and the type and the place of its quantized copy."""
+
+    model: Checkpoint
+    type: str
+    output: Path
+    backend: Backend
+    dtype: DType  # to calibrate and measure in
+    adapter_only: bool = False
+
+    @cached_property
+    def chat(self) -> GgufChatMetadata | None:
+        if self.adapter_only or self.type == "nf4":
+            return None
+        model = self.model
+        return GgufChatMetadata(model.config, model.encoder(), model.base.folder, model.name)
+
+    def check(self, inputs: Sequence[Path], overwrite: bool) -> None:
+        if self.type == "nf4":
+            if self.output.suffix == ".gguf":
+                raise InputError("nf4 is a folder for transformers, not a GGUF file", self.output)
+            return check_model_folder(self.output, inputs, overwrite)
+        check_file(self.output, inputs, overwrite)
+        if not self.adapter_only:
+            if not ollama.can_quote(self.output.name):
+                raise InputError(
+                    "a Modelfile cannot name this file; leave out the quote", self.output
+                )
+            check_file(ollama.path_beside(self.output), inputs, overwrite)
+
+    def warn(self) -> None:
+        for doubt in self.chat.doubts if self.chat else ():
+            warn(doubt)
+
+    def run(
+        self,
+        calibrating: Sequence[Example],
+        measuring: Sequence[Example],
+        drafts: Replacements,
+    ) -> dict[str, Any]:
+        """Add its files to `drafts`, measure the draft, and return the result's fields."""
+        importance = self._calibrate(calibrating) if calibrating else {}
+        if self.chat:
+            self._write_modelfile(self.chat, drafts)
+        draft = drafts.draft_for(self.output)
+        fields = self._fields(draft, self._write(draft, importance))
+        if measuring:
+            written = open_runnable(str(draft))
+            load = partial(written.load, self.backend, self.dtype)
+            info(f"measuring on {counted(len(measuring), 'row')}, with each model")
+            with progress("row", 2 * len(measuring)) as advance:
+                scores = damage.measure(self._load_source, load, measuring, self.backend, advance)
+            fields |= scores._asdict()
+        return fields
+
+    def _load_source(self) -> LanguageModel:
+        """The weights that are quantized, whatever base an adapter was trained on."""
+        if self.adapter_only:
+            return self.model.load(self.backend, self.dtype, as_trained=False)
+        weights = self.model.merged(Offload(self.backend))
+        return load_model(self.model.config, weights, None, self.backend, self.dtype)
+
+    def _calibrate(self, examples: Sequence[Example]) -> gguf.Importance:
+        used = calibration.sample(examples)
+        info(f"calibrating on {len(used):,} of {counted(len(examples), 'row')}")
+        with progress("row", len(used)) as advance:
+            importance = calibration.importance(self._load_source(), used, self.backend, advance)
+        gc.collect()  # the model
+        return importance
+
+    def _write(self, draft: Path, importance: gguf.Importance) -> list[Written]:
+        model, offload = self.model, Offload(self.backend)
+        shapes = gguf.lora_factors(model).shapes if self.adapter_only else model.shapes()
+        with progress(None, sum(map(math.prod, shapes.values()))) as advance:
+            if self.type == "nf4":
+                return nf4.write_model(draft, model, importance, offload, advance)
+            if self.chat is None:
+                return gguf.write_adapter(draft, model, self.type, advance)
+            return gguf.write_model(
+                draft, model, self.chat, self.type, importance, offload, advance
+            )
+
+    def _write_modelfile(self, chat: GgufChatMetadata, drafts: Replacements) -> None:
+        path = ollama.path_beside(self.output)
+        if chat.has_modelfile:
+            drafts.draft_for(path).write_text(chat.modelfile(self.output), encoding="utf-8")
+        else:  # and an earlier one would prompt this model wrongly
+            drafts.remove(path)
+
+    def _fields(self, draft: Path, tensors: Sequence[Written]) -> dict[str, Any]:
+        files = list(draft.iterdir()) if draft.is_dir() else [draft]
+        worst = sorted((x for x in tensors if x.error), key=lambda x: -x.error)[:WORST_SHOWN]
+        has_modelfile = self.chat and self.chat.has_modelfile
+        return {
+            "output": str(self.output),
+            **({"modelfile": str(ollama.path_beside(self.output))} if has_modelfile else {}),
+            "type": self.type,
+            "bytes": sum(file.stat().st_size for file in files),
+            "bits_per_weight": 8 * sum(x.nbytes for x in tensors) / sum(x.size for x in tensors),
+            "tensor_types": dict(Counter(x.kind for x in tensors).most_common()),
+            "worst_tensors": [{"name": x.name, "type": x.kind, "error": x.error} for x in worst],
+        }
+
+
+def describe(fields: dict[str, Any]) -> str:
+    types = ", ".join(f"{count} {kind}" for kind, count in fields["tensor_types"].items())
+    outcome = f"Wrote {fields['output']}" if fields["output"] else "Discarded"
+    lines = [
+        f"{outcome}: {size(fields['bytes'])}, "
+        f"{fields['bits_per_weight']:.2f} bits a weight (tensors: {types})"
+    ]
+    if worst := fields["worst_tensors"]:
+        width = max(len(x["name"]) for x in worst)
+        lines.append("The largest errors, relative to each tensor's length:")
+        lines += [f"  {x['name']:<{width}}  {x['type']:<4}  {100 * x['error']:.3g}%" for x in worst]
+    if "kl" in fields:
+        lines += [
+            f"Against the source, over {counted(fields['tokens'], 'token')}:",
+            f"  KL divergence    {fields['kl']:.4g}",
+            f"  top-1 agreement  {fields['top1_agreement']:.2%}",
+            "  perplexity       {perplexity:.4f}, from {source_perplexity:.4f}".format(**fields),
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""A recipe resolved against its model and data, and planned for a device."""

@@ -1,0 +1,162 @@
+"""A recipe's `lora` section, checked against the model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from engine.errors import placed, suggestion
+from engine.events import warn
+from engine.formats.files import read_json
+from engine.formats.huggingface import ModelFiles
+from engine.formats.peft import SavedAdapter
+from engine.formats.peft_config import HEAD_MODULES, lora_settings
+from engine.formats.safetensors import TensorFiles
+from engine.models.checkpoint import Checkpoint
+from engine.models.loading import skeleton
+from engine.nn import adapting
+from engine.nn.component import Component
+from engine.nn.lora import LoraSettings, first_ending
+from engine.nn.tables import Embedding, tables
+from engine.train.snapshots import STATE
+from entrenar.recipe.origins import Origins
+from entrenar.recipe.schema import Lora
+
+# The keys that decide an adapter's shape, with their fields of LoraSettings.
+SHAPING = {
+    **{key: key for key in ("rank", "alpha", "rslora", "dora", "rank_pattern", "alpha_pattern")},
+    **{"target_modules": "targets", "modules_to_save": "saved"},
+}
+
+
+def earlier_adapter(section: Lora, origins: Origins) -> SavedAdapter | None:
+    if section.init_from is None:
+        return None
+    files = ModelFiles.open(section.init_from)
+    if adapter := SavedAdapter.find(files) or _adapter_of_format_1(files.folder):
+        return adapter
+    if (files.folder / "last-good").exists():
+        raise origins.error("lora.init_from", "that run diverged; name its last-good folder")
+    message = "lora.init_from is neither a PEFT adapter nor a run or checkpoint with one"
+    raise origins.error("lora.init_from", message)
+
+
+def _adapter_of_format_1(checkpoint: Path) -> SavedAdapter | None:
+    """The adapter in a checkpoint of format 1, which has its weights but no PEFT folder."""
+    if not (weights := checkpoint / "weights.safetensors").exists():
+        return None
+    if not (lora := read_json(checkpoint / STATE)["identity"]["recipe"]["lora"]):
+        return None
+    config = {key: lora[key] for key in ("rank_pattern", "alpha_pattern", "modules_to_save")}
+    config |= {"peft_type": "LORA", "r": lora["rank"], "lora_alpha": lora["alpha"]}
+    config |= {"use_rslora": lora["rslora"], "use_dora": lora["dora"]}
+    tensors = TensorFiles([weights])
+    with placed(checkpoint):
+        return SavedAdapter(checkpoint, None, None, lora_settings(config, tensors.forms), tensors)
+
+
+def leave_head_alone(section: Lora, origins: Origins) -> None:
+    """For a classifier or a regressor. Naming its head, as one would for PEFT, only restates it."""
+    section.modules_to_save[:] = [x for x in section.modules_to_save if x not in HEAD_MODULES]
+    for key in ("modules_to_save", "target_modules"):
+        if "lm_head" in getattr(section, key):
+            raise origins.error(f"lora.{key}", f"lora.{key}: this task's model has no lm_head")
+
+
+def settle(section: Lora, start: Checkpoint, origins: Origins) -> LoraSettings:
+    """Also fills in the section's values that were left to the model or to `init_from`."""
+    model = skeleton(start.config)
+    settings = _asked(section, model, origins)
+    if earlier := start.adapter:
+        _require_agreement(section, settings, earlier.settings, model, origins)
+        saved = [x for x in earlier.settings.saved if _names_weights(model, x)]
+        targets = adapting.shortest_names(model, earlier.settings.targets)
+        settings = replace(
+            earlier.settings, targets=targets, saved=tuple(saved), dropout=section.dropout
+        )
+        if earlier.base and earlier.base != start.base.name:
+            warn(f"lora.init_from was trained on {earlier.base}, not {start.base.name}")
+        elif not start.base.revision and (change := start.change_of_base()):
+            advice = "name the original as the model, or this one under another path"
+            raise origins.error("lora.init_from", f"lora.init_from: {change}; {advice}")
+    else:
+        _require_effect(settings, model, origins)
+    for key, name in SHAPING.items():
+        value = getattr(settings, name)
+        if earlier or key == "alpha":
+            setattr(section, key, list(value) if isinstance(value, tuple) else value)
+    return settings
+
+
+def _asked(section: Lora, model: Component, origins: Origins) -> LoraSettings:
+    targets = adapting.last_names(adapting.linear_layers(model))
+    if isinstance(section.target_modules, list):
+        named = section.target_modules
+        targets = tuple(x for name in named for x in (targets if name == "all-linear" else [name]))
+    with origins.blaming("lora.target_modules"):
+        adapting.targeted(model, targets)
+    for name in section.modules_to_save:
+        if not _names_weights(model, name):
+            modules = adapting.last_names(
+                [x.rpartition(".")[0] for x in adapting.weight_names(model)]
+            )
+            message = (
+                f"lora.modules_to_save: the model has no '{name}'; {suggestion(name, modules)}"
+            )
+            raise origins.error("lora.modules_to_save", message)
+    return LoraSettings(
+        section.rank,
+        section.alpha or 2 * section.rank,
+        targets,
+        section.rslora,
+        section.dropout,
+        section.dora,
+        section.rank_pattern,
+        section.alpha_pattern,
+        tuple(section.modules_to_save),
+    )
+
+
+def _names_weights(model: Component, module: str) -> bool:
+    return any(adapting.lies_within(name, module) for name in adapting.weight_names(model))
+
+
+def _require_effect(settings: LoraSettings, model: Component, origins: Origins) -> None:
+    if not (layers := adapting.adapted_layers(model, settings)):
+        message = (
+            "lora.modules_to_save leaves no layer to adapt; to train them all, set lora: false"
+        )
+        raise origins.error("lora.modules_to_save", message)
+    embeddings = {path for path, table in tables(model).items() if isinstance(table, Embedding)}
+    if settings.dropout and layers <= embeddings:
+        raise origins.error("lora.dropout", "lora.dropout has no effect on embeddings alone")
+    for key in ("rank_pattern", "alpha_pattern"):
+        unmatched = layers
+        for pattern in getattr(settings, key):
+            with origins.blaming(f"lora.{key}"):
+                matched = {x for x in unmatched if first_ending([pattern], x) is not None}
+            if not matched:
+                message = f"'{pattern}' matches the end of no adapted layer's path"
+                besides = " that an earlier pattern does not" * (unmatched != layers)
+                raise origins.error(
+                    f"lora.{key}", f"lora.{key}: {message}{besides}, such as {min(layers)}"
+                )
+            unmatched = unmatched - matched
+
+
+def _require_agreement(
+    section: Lora, asked: LoraSettings, earlier: LoraSettings, model: Component, origins: Origins
+) -> None:
+    def essence(settings: LoraSettings, name: str) -> object:
+        if name == "targets":
+            return adapting.adapted_layers(model, replace(settings, saved=earlier.saved))
+        return (
+            adapting.saved_weights(model, settings) if name == "saved" else getattr(settings, name)
+        )
+
+    for key, name in SHAPING.items():
+        is_set = key in section.model_fields_set and getattr(section, key) is not None
+        if is_set and essence(asked, name) != essence(earlier, name):
+            theirs = getattr(earlier, name)
+            if name == "targets":
+                theirs = ", ".join(adapting.shortest_names(model, theirs))
+            message = f"lora.{key} differs from that of lora.init_from ({theirs}); leave it out"
+            raise origins.error(f"lora.{key}", message)

@@ -1,0 +1,114 @@
+"""A recipe's `data` section as data sets."""
+
+from collections.abc import Sequence
+
+from engine.data.dataset import Dataset
+from engine.data.encoding import Encoder
+from engine.data.shapes import Wanted
+from engine.data.source_reader import LengthLimit
+from engine.data.sources import Sample, Source, hub_files, local_files
+from engine.events import info, warn
+from engine.formats.hub_data import HubData
+from entrenar.data.messages import dataset_warnings, places, row_counter, unused_column
+from entrenar.recipe import schema
+from entrenar.recipe.origins import Origins
+from entrenar.text import counted
+
+FILES_NAMED = 8  # of a source on the Hub
+
+
+def load_data(
+    recipe: schema.Recipe, encoder: Encoder, origins: Origins
+) -> tuple[Dataset, Dataset | None]:
+    data, wanted = recipe.data, recipe.task.dataset_kind
+    if data.max_length > encoder.context and "max_length" in data.model_fields_set:
+        message = f"data.max_length is more than the model's context of {encoder.context:,} tokens"
+        hint = "; with RoPE scaling, raise max_position_embeddings in its config.json"
+        raise origins.error("data.max_length", message + hint)
+    data.max_length = length = min(data.max_length, encoder.context)
+    if wanted is Wanted.PROMPTS:  # which need room for an answer
+        length = min(length, encoder.context - 1)
+    limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
+    groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]
+    sources = [[_source(section, recipe) for section in group.values()] for group in groups]
+    with origins.blaming("data.train"):
+        datasets = Dataset.load_all(sources, encoder, limit, row_counter())
+    _require_effect(data, groups, datasets, origins)
+    train, val = (*datasets, None)[:2]
+    assert train is not None
+    if isinstance(data.val, float):
+        with origins.blaming("data.val"):
+            train, val = train.hold_out(data.val, data.split_by)
+    for role, dataset in (("train", train), ("val", val)):
+        if dataset:
+            info(f"{role:<6} {_summary(dataset)}")
+    for dataset in datasets:
+        for warning in dataset_warnings(dataset, length):
+            warn(warning)
+    if val and len(shared := val.shared_with(train)):
+        warn(
+            f"{len(shared):,} of the {counted(len(val.distinct), 'validation row')} "
+            f"are in the training data too: {places(val.distinct[shared])}"
+        )
+    return train, val
+
+
+def _source(section: schema.Source, recipe: schema.Recipe) -> Source:
+    """Find a source's files. For one on the Hub, also pin its revision and say which they are."""
+    data = recipe.data
+    if section.hub:
+        found = HubData.open(section.hub, section.revision or "main")
+        section.revision, section.split = found.revision, section.split or "train"
+        files = hub_files(found, section.subset, section.split)
+        names = ", ".join(x.name.removeprefix(f"{found.name}/") for x in files[:FILES_NAMED])
+        rest = f" and {len(files) - FILES_NAMED:,} more" * (len(files) > FILES_NAMED)
+        info(f"files  {found.name} at {found.revision[:10]}, {section.split}: {names}{rest}")
+    else:
+        files = local_files(section.path or "")
+    return Source(
+        section.hub or section.path or "",
+        files,
+        data.columns if section.columns is None else section.columns,
+        section.format,
+        section.system or data.system,
+        section.limit,
+        section.repeat,
+        recipe.task.dataset_kind,
+        section.encoding or data.encoding,
+        Sample(section.sample, recipe.training.seed) if section.sample else None,
+    )
+
+
+def _require_effect(
+    data: schema.Data,
+    groups: Sequence[dict[str, schema.Source]],
+    datasets: Sequence[Dataset],
+    origins: Origins,
+) -> None:
+    """A misspelt column would otherwise be left out of every row without a word."""
+    shared: set[str] = set()
+    for group, dataset in zip(groups, datasets, strict=True):
+        for (key, section), store in zip(group.items(), dataset.examples.stores, strict=True):
+            used = set(store.notes["used"])
+            shared |= used if section.columns is None else set()
+            _require_used(key, section.columns or {}, used, origins)
+    _require_used("data", data.columns, shared, origins)
+
+
+def _require_used(
+    key: str, columns: dict[str, str | None], used: set[str], origins: Origins
+) -> None:
+    for ours in columns.keys() - used:
+        problem = unused_column(ours, columns[ours])
+        raise origins.error(f"{key}.columns.{ours}", f"{key}.columns: {problem}")
+
+
+def _summary(dataset: Dataset) -> str:
+    ignored = ", ".join(dataset.total("ignored"))
+    return (
+        f"{counted(len(dataset.examples), 'row')} ({', '.join(dataset.total('shapes'))}), "
+        f"{dataset.tokens:,} tokens"
+        + f", {dataset.trained_tokens / dataset.tokens:.0%} of them trained"
+        * bool(dataset.trained_tokens)
+        + f"; fields not used: {ignored}" * bool(ignored)
+    )

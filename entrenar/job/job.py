@@ -1,0 +1,241 @@
+"""A recipe checked against its model and data, before the model is loaded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from importlib.util import find_spec
+from pathlib import Path
+
+from engine.backends.protocol import Backend
+from engine.data.dataset import Dataset
+from engine.data.encoding import Encoder, Question
+from engine.errors import InputError
+from engine.events import info, warn
+from engine.formats.huggingface import ModelFiles
+from engine.formats.peft import SavedAdapter
+from engine.graph import dtypes
+from engine.models.checkpoint import Checkpoint
+from engine.models.config import DecoderConfig
+from engine.models.loading import skeleton
+from engine.passes.policies import Budget, Policy, parse_policy
+from engine.train.matching import enough_new_tokens
+from engine.train.model_setup import ModelSetup
+from engine.train.objectives.base import Objective
+from engine.train.scaler import LossScaler
+from engine.train.schedule import Schedule
+from engine.train.trainer import EarlyStopping, TrainingArguments
+from entrenar.data.labels import require_same_head
+from entrenar.job import adapter
+from entrenar.job.data import load_data
+from entrenar.job.questions import ask
+from entrenar.job.tokenizer_setup import TokenizerSetup
+from entrenar.job.untrained import with_untrained_tokens
+from entrenar.recipe.loading import LoadedRecipe
+from entrenar.recipe.origins import Origins
+from entrenar.recipe.schema import CheckpointPolicy, Optimizer, Recipe, Training
+from entrenar.tasks.base import TaskInputs
+from entrenar.text import counted
+from entrenar.user_code import load_policy
+
+TOKENIZER_ENTRY_BYTES = 800  # with its merge rule, and what parsing it leaves behind
+PYARROW_BYTES = 60 << 20
+
+
+@dataclass(frozen=True)
+class Job:
+    """A recipe resolved against its model and its data. Nothing changes it afterwards."""
+
+    recipe: Recipe  # with the values that the model and the data decide filled in
+    setup: ModelSetup
+    objective: Objective
+    encoder: Encoder
+    train: Dataset
+    val: Dataset | None
+    questions: Sequence[Question]  # of the validation rows: for exact match, or else a few
+    schedule: Schedule
+    policy: Policy | Budget | None  # None: auto
+    origins: Origins
+    has_read_weights: bool = False  # see `with_untrained_tokens`
+
+    @property
+    def files(self) -> ModelFiles:
+        return self.setup.start.base
+
+    @property
+    def config(self) -> DecoderConfig:
+        return self.setup.config
+
+    @property
+    def datasets(self) -> dict[str, Dataset]:
+        return {"train": self.train} | ({"val": self.val} if self.val else {})
+
+    @property
+    def host_bytes(self) -> int:
+        tokenizer = self.config.vocabulary * TOKENIZER_ENTRY_BYTES * self.encoder.has_tokenizer
+        tokenizer *= 1 if self.recipe.lora else 2  # saving a model opens its tokenizer again
+        files = [x.name for data in self.datasets.values() for y in data.sources for x in y.files]
+        parquet = PYARROW_BYTES * any(name.lower().endswith(".parquet") for name in files)
+        return tokenizer + parquet + sum(data.nbytes for data in self.datasets.values())
+
+    @property
+    def training_arguments(self) -> TrainingArguments:
+        training, precision = self.recipe.training, self.recipe.precision
+        growth = precision.growth_factor, precision.backoff_factor, precision.growth_interval
+        return TrainingArguments(
+            self.train.examples,
+            self.val.examples if self.val else (),
+            self.schedule,
+            training.batch_size,
+            training.seed,
+            self.recipe.data.shuffle,
+            LossScaler(precision.initial_scale, *growth, precision.dynamic),
+            training.eval_every,
+            EarlyStopping(training.patience, self.recipe.best_metric)
+            if training.patience
+            else None,
+        )
+
+    @staticmethod
+    def prepare(loaded: LoadedRecipe) -> Job:
+        recipe, origins = loaded.recipe.model_copy(deep=True), loaded.origins
+        with origins.blaming("log"):
+            _require_trackers(recipe.log)
+        policy = _policy(recipe.checkpoint_policy)
+        setup, tokenizers = _model_setup(recipe, origins)
+        files, data, context = setup.start.base, recipe.data, setup.start.config.context
+        day = date.fromisoformat(data.date) if data.date else None
+        encoder = Encoder(
+            setup.tokenizer, setup.vocabulary, context, data.train_on, day, data.special_tokens
+        )
+        info(f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else ""))
+        train, val = load_data(recipe, encoder, origins)
+        datasets = [train, val] if val else [train]
+        setup = replace(setup, tokenizer=tokenizers.to_save(recipe, datasets))
+        with origins.blaming("task"):
+            labels = recipe.task.head_labels(datasets, setup.start.config.labels)
+            require_same_head(labels, setup.start.config.labels)
+            setup = replace(setup, labels=labels)
+        with origins.blaming("lora"):
+            setup.attach(skeleton(setup.config))
+        _check_exports(recipe, setup, encoder, origins)
+        used = set(train.token_ids.tolist())
+        if unused := [x.content for x in setup.tokenizer.added if x.id not in used]:
+            count = counted(len(unused), "new token")
+            warn(f"the training data never uses {count}, such as {unused[0]}")
+        schedule = _schedule(recipe, len(train.examples), origins)
+        recipe.optimizer.lr = schedule.peak
+        inputs = TaskInputs(recipe, setup.config, datasets, encoder, schedule.steps)
+        objective = recipe.task.objective(inputs)
+        with origins.blaming(recipe.asks_exact_match or "data.val"):
+            questions = ask(val, encoder, recipe) if val and not setup.labels else []
+        if recipe.asks_exact_match and "max_new_tokens" not in recipe.eval.model_fields_set:
+            recipe.eval.max_new_tokens = enough_new_tokens(questions, encoder)
+        job = Job(
+            recipe, setup, objective, encoder, train, val, questions, schedule, policy, origins
+        )
+        return job.with_untrained_tokens() if files.has_weights else job
+
+    def dtype(self, backend: Backend) -> dtypes.DType:
+        """Return the type that a back end computes this job in."""
+        with self.origins.blaming("precision"):
+            return backend.precision(self.recipe.precision.compute, self.config.overflows_fp16)
+
+    def with_precision(self, backend: Backend) -> Job:
+        """Return the job whose recipe names the type that `precision: auto` means here."""
+        name = dtypes.NAMES[self.dtype(backend)]
+        precision = self.recipe.precision.model_copy(update={"compute": name})
+        return replace(self, recipe=self.recipe.model_copy(update={"precision": precision}))
+
+    def with_untrained_tokens(self) -> Job:
+        """The job that also trains the tokens that the base never learnt. It reads the weights."""
+        may_train, used = self.recipe.model.chat_setup == "auto", self.train.token_ids
+        setup = replace(self.setup, start=self.setup.start.settled())
+        setup = with_untrained_tokens(setup, self.encoder, used, may_train)
+        return replace(self, setup=setup, has_read_weights=True)
+
+    def open_result(self, folder: Path) -> Checkpoint:
+        """An adapter is put on this job's base, which may have moved since it was saved."""
+        saved = SavedAdapter.find(ModelFiles.open(str(folder)))
+        has_moved = saved and saved.base != self.files.name
+        return Checkpoint.open(str(folder), self.files.name if has_moved else None)
+
+
+def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, TokenizerSetup]:
+    model, section = recipe.model, recipe.lora
+    earlier = adapter.earlier_adapter(section, origins) if section else None
+    if earlier and earlier.base == model.path and "revision" not in model.model_fields_set:
+        model.revision = earlier.revision or model.revision  # the branch may have moved since
+    files = ModelFiles.open(model.path, model.revision).whole_model()
+    if SavedAdapter.find(files):
+        message = "model is an adapter: name its base model there, and it in lora.init_from"
+        raise origins.error("model.path", message)
+    start = replace(Checkpoint.whole(files.name, files), adapter=earlier)
+    model.revision, config = files.revision or model.revision, start.base_config
+    if config.saved_in_nf4 and section is False:
+        raise origins.error("lora", "this model is saved in NF4, so it cannot be trained whole")
+    model.quantize = "nf4" if config.saved_in_nf4 else model.quantize
+    if earlier and earlier.trained_on_nf4 and model.quantize != "nf4":
+        warn("lora.init_from was trained with model.quantize: nf4, and this is not")
+    if section and recipe.task.has_head:
+        adapter.leave_head_alone(section, origins)
+    settings = adapter.settle(section, start, origins) if section else None
+    tokenizers = TokenizerSetup.of(recipe, start, origins)
+    is_nf4 = model.quantize == "nf4"
+    return ModelSetup(
+        start, settings, tokenizers.tokenizer, tokenizers.new_tokens, is_nf4
+    ), tokenizers
+
+
+def _require_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        if (found := find_spec(name)) is None or found.origin is None:  # or a mere folder
+            raise InputError(f'{name} is not installed; in a clone, pip install ".[{name}]"')
+
+
+def _check_exports(recipe: Recipe, setup: ModelSetup, encoder: Encoder, origins: Origins) -> None:
+    """So that no export is refused after the training."""
+    if recipe.export and setup.config.saved_in_nf4:
+        advice = "train on its original with model.quantize: nf4, or use merge `base` afterwards"
+        raise origins.error("export", f"export cannot merge into a quantized model; {advice}")
+    if any(export.type not in ("merged", "nf4") for export in recipe.export):
+        from engine.quantize.gguf_chat import GgufChatMetadata  # other runs need not import gguf
+
+        start = setup.start
+        encoder = replace(encoder, saved=setup.tokenizer)
+        for doubt in GgufChatMetadata(setup.config, encoder, start.base.folder, start.name).doubts:
+            warn(doubt)
+
+
+def _policy(section: CheckpointPolicy) -> Policy | Budget | None:
+    if section.custom:
+        return load_policy(section.custom)
+    return None if section.chosen == "auto" else parse_policy(section.as_written())
+
+
+def _schedule(recipe: Recipe, rows: int, origins: Origins) -> Schedule:
+    training, optimizer = recipe.training, recipe.optimizer
+    per_epoch = math.ceil(rows / training.batch_size) * recipe.task.steps_per_batch
+    steps = training.max_steps or training.epochs * per_epoch
+    # A warm-up's first step has a rate of zero, so a run of one step cannot have one.
+    warmup = optimizer.warmup_steps
+    if warmup is None:
+        warmup = min(math.ceil(optimizer.warmup_ratio * steps), steps - 1)
+    elif warmup and steps == 1:
+        raise origins.error(
+            "optimizer.warmup_steps", "a run of one step learns nothing with a warm-up"
+        )
+    if warmup >= steps:
+        warn("the run ends within its warm-up, before it reaches optimizer.lr")
+    if training.max_steps and training.epochs != Training().epochs:
+        warn("training.epochs has no effect, as training.max_steps is set")
+    if optimizer.warmup_steps is not None and optimizer.warmup_ratio != Optimizer().warmup_ratio:
+        warn("optimizer.warmup_ratio has no effect, as optimizer.warmup_steps is set")
+    if training.patience and math.ceil(steps / (training.eval_every or 1)) < 2:
+        warn("training.patience has no effect, as the run evaluates only once")
+    rates = recipe.task.learning_rates
+    usual = rates.lora if recipe.lora else rates.full
+    peak = usual if optimizer.lr == "auto" else optimizer.lr
+    return Schedule(optimizer.schedule, peak, steps, warmup)

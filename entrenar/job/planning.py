@@ -1,0 +1,174 @@
+"""Planning a job for a device's memory, and saying what would help if it does not fit."""
+
+import gc
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from engine.backends.protocol import Backend
+from engine.data.demand import Demand, sample_groups
+from engine.events import warn
+from engine.graph import dtypes
+from engine.models.decoder import LanguageModel
+from engine.nn.adapting import frame_weights
+from engine.nn.layers import projections
+from engine.nn.storage import TrainableWeights
+from engine.passes.policies import Budget
+from engine.train.data_parallel import bytes_sent
+from engine.train.forward import can_share, reading_demand
+from engine.train.optimizers import OptimizerSettings
+from engine.train.planner import Planner, Workload
+from engine.train.step import Step
+from entrenar.job.job import Job
+from entrenar.text import size
+
+NF4_BYTES = 0.516  # a weight, with its share of the scales
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Pause the garbage collector, whose walks over large graphs would double planning's time.
+
+    What the block made is left in the oldest generation, which is seldom walked.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+def make_planner(
+    job: Job, backend: Backend, memory: int | None, ranks: int = 1, micro_tokens: int | None = None
+) -> Planner:
+    """Trace a job's `Step`, and return its `Planner`. The recipe's own `micro_tokens` comes first."""
+    training, step = job.recipe.training, _step(job, backend, ranks)
+    batch = Demand.of(job.train.examples, training.batch_size)
+    samples = (
+        []
+        if why_unshared(job, batch)
+        else sample_groups(job.train.examples, training.batch_size, job.recipe.data.shuffle)
+    )
+    # Only new weights are whole on the host. The others pass through it a piece at a time.
+    slots = step.weights.slots
+    new_values = sum(math.prod(slots[x].shape) for x in slots.keys() - step.model.slots().keys())
+    work = Workload(
+        job.objective.demand(batch, samples),
+        reading_demand(job.val.examples, job.config, training.share_prefixes) if job.val else None,
+        micro_tokens if training.micro_tokens == "auto" else training.micro_tokens,
+        job.host_bytes + job.objective.host_bytes + 4 * new_values,
+        ranks,
+    )
+    backend.deterministic = training.deterministic
+    return Planner(step, backend, work, job.policy, memory)
+
+
+def _step(job: Job, backend: Backend, ranks: int) -> Step:
+    recipe, optimizer = job.recipe, job.recipe.optimizer
+    model = LanguageModel(job.config, job.dtype(backend))
+    slots = job.setup.attach(model)
+    if backend.joins_adapters:
+        frame_weights(model)
+    settings = OptimizerSettings(
+        name=optimizer.name,
+        betas=(optimizer.betas[0], optimizer.betas[1]),
+        eps=optimizer.eps,
+        momentum=optimizer.momentum,
+        weight_decay=optimizer.weight_decay,
+        clip=optimizer.clip,
+        lr_ratio=recipe.lora.lr_ratio if recipe.lora else 1,
+    )
+    weights = TrainableWeights(slots, shards=1 if recipe.lora else ranks)
+    return Step(job.objective, model, weights, settings, keeps_best=bool(recipe.training.patience))
+
+
+def why_unshared(job: Job, batch: Demand) -> str | None:
+    """Return the reason why the rows of a batch may not share their prefixes, if there is one."""
+    if not job.recipe.training.share_prefixes:
+        return "training.share_prefixes is false"
+    if job.recipe.lora and job.recipe.lora.dropout:
+        return "under lora.dropout, each row computes them differently"
+    if not can_share(job.config, job.objective.demand(batch, [])):
+        return "this model's RoPE depends on a row's length"
+    return None
+
+
+def memory_per_rank(backend: Backend, ranks: int) -> int | None:
+    """Return the memory that each rank would have, if that many were started on this machine."""
+    available = backend.available_bytes()
+    return available and available // (1 if backend.has_own_memory else ranks)
+
+
+def policy_name(job: Job, planner: Planner) -> str:
+    """Return the name of the checkpoint policy that the plan follows."""
+    if (name := job.recipe.checkpoint_policy.chosen) != "auto":
+        return name
+    return "save_all" if planner.plan is planner.saving_all else "memory_budget"
+
+
+def describe_plan(job: Job, planner: Planner) -> str:
+    """Return a line with the plan's peak memory, its recomputation and its micro-batch size."""
+    plan, name = planner.plan, policy_name(job, planner)
+    share = f"{plan.extra_compute:.1%}" if plan.extra_compute >= 0.001 else "under 0.1%"
+    checkpointing = f"on ({name}), {share} more FLOPs" if plan.extra_compute else f"off ({name})"
+    parts = [
+        f"peak {size(plan.peak_bytes)}{' for each rank' * (planner.work.ranks > 1)}",
+        f"gradient checkpointing {checkpointing}",
+        *["embeddings offloaded to the host"] * bool(plan.on_host),
+        f"micro_tokens {plan.micro_tokens}",
+    ]
+    return "; ".join(parts)
+
+
+def describe_ranks(planner: Planner) -> str:
+    """Return a line with the number of ranks and their traffic."""
+    weights, ranks = planner.step.weights, planner.work.ranks
+    sharding = ", with the optimizer sharded" * weights.is_sharded
+    return f"{ranks:,}{sharding}; each sends {size(bytes_sent(weights, ranks))} a step"
+
+
+def require_fit(job: Job, planner: Planner) -> None:
+    """Refuse a plan that exceeds its budget, with the changes that would make it smaller."""
+    peak, budget, device = planner.plan.peak_bytes, planner.budget, planner.backend.name
+    if budget is not None and peak > budget:
+        ranks = planner.work.ranks
+        room = f"each of its {ranks} ranks has" if ranks > 1 else f"{device} has"
+        room = "its memory_budget is" if isinstance(job.policy, Budget) else room
+        advice = list(_ways_to_save_memory(job, planner))
+        if (runtime := planner.plan.footprint.runtime) >= budget:
+            advice.append(f"None of that is enough: the runtime alone takes {size(runtime)}.")
+        message = f"this run needs {size(peak)} ({peak:,} bytes), and {room} {size(budget)}"
+        error = job.origins.error("checkpoint_policy", f"{message}. It would need less with:")
+        raise error.with_notes(advice)
+    if planner.memory is not None and peak > planner.memory:
+        warn(f"the plan takes {size(peak)}, but {device} has {size(planner.memory)}")
+
+
+def _ways_to_save_memory(job: Job, planner: Planner) -> Iterator[str]:
+    model, footprint = planner.step.model, planner.plan.footprint
+    if job.policy is not None and not isinstance(job.policy, Budget):
+        yield "checkpoint_policy: auto"
+    if planner.decoding:
+        yield "a lower task.max_new_tokens, or fewer answers in a step"
+    longest = max(int(data.examples.rows["longest"].max()) for data in job.datasets.values())
+    if planner.work.micro_tokens and planner.plan.micro_tokens > longest:
+        yield "training.micro_tokens: auto"
+    if job.recipe.lora and not job.config.nf4_group:
+        saved = sum(
+            x.weight.spec.nbytes({}) - NF4_BYTES * x.inputs * sum(x.outputs.values())
+            for _, x in projections(model)
+        )
+        yield f"model.quantize: nf4, which takes about {size(saved)} off the weights"
+    half = next(x for x in planner.backend.precisions if x in dtypes.HALVES)
+    if model.dtype == dtypes.float32 and not (half == dtypes.float16 and job.config.overflows_fp16):
+        yield f"precision: {dtypes.NAMES[half]}, which halves weights and activations"
+    yield (
+        f"a data.max_length below the longest row's {longest:,} tokens, with data.overlong; "
+        f"activations take {size(footprint.activations)}"
+    )
+    fewer = "a lower lora.rank" if job.recipe.lora else "more ranks, or an adapter"
+    yield f"{fewer}; the optimizer takes {size(footprint.optimizer)}"

@@ -1,0 +1,72 @@
+"""Training the rows of the tokens that the data uses and the base model never learnt."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from engine.data.encoding import Encoder
+from engine.errors import InputError
+from engine.events import info, warn
+from engine.graph.dtypes import HostArray
+from engine.models.config import HEAD
+from engine.models.loading import skeleton
+from engine.models.untrained import untrained_tokens
+from engine.nn.lora import EMBEDDING_A
+from engine.train.model_setup import ModelSetup
+from entrenar.text import counted
+
+TOKENS_NAMED = 8
+
+
+def with_untrained_tokens(
+    setup: ModelSetup, encoder: Encoder, used: HostArray, may_train: bool
+) -> ModelSetup:
+    """Treat them as new tokens. Where the adapter cannot have such rows, warn of them instead."""
+    config, settings = setup.config, setup.settings
+    layer, slots = config.embeddings.removesuffix(".weight"), setup.attach(skeleton(config))
+    used = np.setdiff1d(used, settings.token_rows.get(layer, []) if settings else []).astype(int)
+    problem = "adapters on its blocks cannot learn them; set lora.modules_to_save to "
+    problem += f"[{layer.rpartition('.')[2]}{', lm_head' * (not config.labels)}]"
+    if config.embeddings in slots or layer + EMBEDDING_A in slots:
+        used = used[used == config.padding_id] if not config.tied or config.labels else used[:0]
+        problem = "its row gets no gradient, as it is the pad_token_id of the model's config.json"
+        may_train = False
+    added = {token.id for token in setup.tokenizer.added_tokens}
+    found = len(used) and untrained_tokens(setup.base_weights(), config.embeddings, used, added)
+    if not found:
+        return setup
+    texts = {
+        x: encoder.tokenizer.decode([x], markers=True) if encoder.has_tokenizer else str(x)
+        for x in found
+    }
+    tokens = f"{counted(len(found), 'token')} that the base model seems never to have trained"
+    tokens += f" ({', '.join(list(texts.values())[:TOKENS_NAMED])})"
+    if may_train and not setup.start.adapter:
+        spellings = {x: _spelling(text, encoder, found) or [x] for x, text in texts.items()}
+        with suppress(InputError):  # beside an adapter on lm_head
+            extended = replace(
+                setup,
+                new_tokens={**setup.new_tokens, **spellings},
+                known_to_head=_known_to_head(setup, found),
+            )
+            extended.attach(skeleton(extended.config))
+            info(f"tokens training the rows of {tokens}")
+            return extended
+    warn(f"the data uses {tokens}, and {problem}")
+    return setup
+
+
+def _known_to_head(setup: ModelSetup, tokens: list[int]) -> set[int]:
+    """The tokens that an untied head predicts, as it may an EOS that is also the padding token."""
+    if not setup.config.has_own_head:
+        return set()
+    return {*tokens} - {*untrained_tokens(setup.base_weights(), HEAD, np.array(tokens), tokens)}
+
+
+def _spelling(text: str, encoder: Encoder, untrained: Collection[int]) -> list[int]:
+    """The trained tokens that make up the text, which is cut so as not to be matched whole."""
+    parts = (text[:1], text[1:]) if encoder.has_tokenizer else ()
+    ids = (token for part in parts for token in encoder.tokenizer.encode(part)[0])
+    return [token for token in ids if token not in untrained and token < encoder.vocabulary]

@@ -1,0 +1,412 @@
+"""The keys of a recipe, with their types and defaults."""
+
+from datetime import date
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    JsonValue,
+    SerializeAsAny,
+    Tag,
+    model_serializer,
+    model_validator,
+)
+
+from engine.data.shapes import FIELDS, FORMATS
+from engine.data.sources import matching_paths
+from engine.formats.huggingface import CANDIDATE
+from engine.formats.text import checked_encoding
+from engine.passes.policies import NAMED
+from engine.train.matching import USUAL_NEW_TOKENS, with_group
+from engine.units import parse_bytes, parse_seconds
+from entrenar.choices import FileType
+from entrenar.recipe.sections import (
+    ANY_CASE,
+    FUNCTION,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    Whole,
+    expecting,
+)
+from entrenar.tasks import TASKS, VALIDATION_METRICS, parse_task
+from entrenar.tasks.base import Task
+from entrenar.tasks.sft import SftTask
+
+
+class Model(Section):
+    path: Text
+    revision: Text = "main"
+    quantize: Literal["none", "nf4"] = "none"
+    add_tokens: list[Text] = Field(default_factory=list)
+    chat_setup: Literal["auto", "none"] = "auto"
+
+
+def _form(value: Any) -> str:
+    """Which of a key's forms a value has. Errors leave these tags out of a key's name."""
+    if isinstance(value, list | bool | float | int):
+        return {list: "<list>", bool: "<switch>"}.get(type(value), "<number>")
+    return "<null>" if value is None else "<section>"
+
+
+def _columns(columns: dict[str, str | None]) -> dict[str, str | None]:
+    if any(theirs and ours not in FIELDS for ours, theirs in columns.items()):
+        raise ValueError(
+            f"should have one of our names ({', '.join(FIELDS)}) with the file's after it, "
+            "or a field to ignore with null after it"
+        )
+    return columns
+
+
+def _format(name: str) -> str:
+    if name not in FORMATS:
+        raise ValueError(
+            f"should be a row shape ({', '.join(FORMATS)}); a file's type is in its name"
+        )
+    return name
+
+
+def _day(text: str) -> str:
+    try:
+        return date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise ValueError("should be a date such as 2025-01-31") from None
+
+
+Columns = Annotated[dict[Text, Text | None], AfterValidator(_columns)]
+Encoding = Annotated[Text, AfterValidator(checked_encoding)]
+Off = Annotated[Literal[False], Tag("<switch>")]
+
+
+class Source(Section):
+    path: Text | None = None
+    hub: Text | None = None
+    subset: Text | None = None
+    split: Text | None = None
+    revision: Text | None = None
+    format: Annotated[str, AfterValidator(_format), ANY_CASE] | None = None
+    columns: Columns | None = None
+    system: Text | None = None
+    encoding: Encoding | None = None
+    limit: Count | None = None
+    sample: Count | None = None
+    repeat: Count = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if (self.path is None) == (self.hub is None):
+            raise ValueError("should have either a path or a hub")
+        return self
+
+    @model_serializer
+    def as_written(self) -> Any:
+        keys = {key: value for key, value in self if value != Source.model_fields[key].default}
+        return self.path if list(keys) == ["path"] else keys
+
+
+OneSource = Annotated[Source, Tag("<section>")]
+Sources = Annotated[list[Source], Field(min_length=1), Tag("<list>")]
+Share = Annotated[float, Field(gt=0, lt=1), Tag("<number>")]
+
+
+def _one_of(description: str) -> Discriminator:
+    return Discriminator(
+        _form, custom_error_type="form", custom_error_message=f"should be {description}"
+    )
+
+
+class TemplateFrom(Section):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    model: Text = Field(alias="from")
+    revision: Text = "main"
+
+
+class Data(Section):
+    train: Annotated[OneSource | Sources, _one_of("a file, a source or a list of them")]
+    val: Annotated[
+        OneSource | Sources | Share | Annotated[None, Tag("<null>")],
+        _one_of("a fraction, a file, a source or a list of them"),
+    ] = None
+    split_by: Literal["prompt", "row"] = "prompt"
+    columns: Columns = Field(default_factory=dict)
+    encoding: Encoding = "utf-8"
+    special_tokens: Literal["error", "text", "token"] = "error"
+    system: Text | None = None
+    chat_template: Annotated[
+        Text | Literal[False] | TemplateFrom | None,
+        expecting("a Jinja file, chatml, {from: MODEL} or false"),
+    ] = None
+    chat_template_kwargs: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] = Field(
+        default_factory=dict
+    )
+    date: Annotated[str, AfterValidator(_day)] | None = None
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    max_length: Count = 2048
+    overlong: Literal["error", "drop", "truncate"] = "error"
+    shuffle: bool = True
+
+    def sources(self, role: str) -> dict[str, Source]:
+        """Those of train or of val, by their keys."""
+        value = getattr(self, role)
+        if isinstance(value, list):
+            return {f"data.{role}.{number}": source for number, source in enumerate(value)}
+        return {f"data.{role}": value} if isinstance(value, Source) else {}
+
+    def all_sources(self) -> dict[str, Source]:
+        return self.sources("train") | self.sources("val")
+
+
+class Lora(Section):
+    rank: Count = 16
+    alpha: Positive | None = None
+    dropout: Fraction = 0.0
+    target_modules: Annotated[
+        Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)],
+        expecting("all-linear or a list of module names"),
+    ] = "all-linear"
+    rslora: bool = False
+    dora: bool = False
+    lr_ratio: Positive = 1.0
+    modules_to_save: list[Text] = Field(default_factory=list)
+    rank_pattern: dict[Text, Count] = Field(default_factory=dict)
+    alpha_pattern: dict[Text, Positive] = Field(default_factory=dict)
+    init_from: Text | None = None
+
+
+class Optimizer(Section):
+    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    lr: Annotated[Positive | Literal["auto"], expecting("a positive number or auto")] = "auto"
+    betas: Annotated[
+        list[Fraction],
+        Field(min_length=2, max_length=2),
+        expecting("two numbers from 0 to below 1"),
+    ] = Field(default=[0.9, 0.999])
+    eps: Annotated[float, Field(ge=1e-30)] = 1e-8  # smaller ones vanish in float32
+    momentum: Fraction = 0.0
+    weight_decay: NonNegative = 0.0
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_ratio: Fraction = 0.03
+    warmup_steps: Whole | None = None
+    clip: NonNegative = 1.0
+
+    @property
+    def unused_keys(self) -> set[str]:
+        return {"betas", "eps"} if self.name == "sgd" else {"momentum"}
+
+
+def _duration(text: Any) -> Any:
+    if text is not None:
+        parse_seconds(text)
+    return text
+
+
+class Training(Section):
+    epochs: Count = 1
+    max_steps: Count | None = None
+    max_time: Annotated[str | None, BeforeValidator(_duration)] = None
+    batch_size: Count = 8
+    micro_tokens: Annotated[
+        Count | Literal["auto"], expecting("a positive whole number or auto")
+    ] = "auto"
+    share_prefixes: bool = True
+    seed: Whole = 0
+    eval_every: Count | None = None
+    save_every: Count | None = None
+    keep: Count = 2
+    patience: Count | None = None
+    best_metric: Annotated[Text, ANY_CASE] = "eval_loss"
+    deterministic: bool = False
+
+
+def _only_fp32(name: Any) -> Any:
+    if name != "fp32":
+        raise ValueError("must be fp32 (in 16 bits, most updates would be rounded away)")
+    return name
+
+
+class Precision(Section):
+    compute: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    weights: Annotated[Literal["fp32"], BeforeValidator(_only_fp32)] = "fp32"
+    initial_scale: Annotated[float, Field(ge=1, le=2**48)] = 65536.0
+    growth_factor: Annotated[float, Field(gt=1, le=1e6)] = 2.0
+    backoff_factor: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    growth_interval: Count = 2000
+    dynamic: bool = True
+
+    @property
+    def unused_keys(self) -> set[str]:
+        adapting = {"growth_factor", "backoff_factor", "growth_interval"}
+        if self.compute != "fp16":
+            return {"initial_scale", "dynamic", *adapting}
+        return set() if self.dynamic else adapting
+
+
+def _amount(amount: Any) -> Any:
+    parse_bytes(amount)
+    return amount
+
+
+def _policy_name(name: Any) -> Any:
+    if name not in (*NAMED, "auto"):
+        forms = "{memory_budget: 8GiB}, {binomial: SLOTS} or {custom: file.py:function}"
+        raise ValueError(f"should be auto, {', '.join(NAMED)}, {forms}")
+    return name
+
+
+class CheckpointPolicy(Section):
+    """A name, or a mapping of one of the other keys."""
+
+    name: Annotated[str | None, BeforeValidator(_policy_name), ANY_CASE] = None
+    memory_budget: Annotated[int | str | None, BeforeValidator(_amount)] = None
+    binomial: Count | None = None
+    custom: Annotated[
+        Annotated[str, Field(pattern=FUNCTION)] | None, expecting("file.py:function")
+    ] = None
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        if sum(value is not None for _, value in self) > 1:
+            raise ValueError("should be one policy")
+        return self
+
+    @property
+    def chosen(self) -> str:
+        return self.name or next((key for key, value in self if value is not None), "auto")
+
+    @model_serializer
+    def as_written(self) -> Any:
+        value = None if self.name else getattr(self, self.chosen, None)
+        return self.chosen if value is None else {self.chosen: value}
+
+
+EXPORT_TYPES = ("merged", *(kind.value for kind in FileType))
+
+
+def _export_type(name: Any) -> Any:
+    if name not in EXPORT_TYPES:
+        raise ValueError(f"should be one of {', '.join(EXPORT_TYPES)}")
+    return name
+
+
+class Export(Section):
+    type: Annotated[str, BeforeValidator(_export_type), ANY_CASE]
+    max_kl: NonNegative | None = None
+    calibrate: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Export) else {"type": value}
+
+
+class Eval(Section):
+    extract: Annotated[str, AfterValidator(with_group)] | None = None
+    max_new_tokens: Count = USUAL_NEW_TOKENS  # unless it is set, long references raise it
+    limit: Count | None = None
+
+
+class Bounds(Section):
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _passable(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("should have a min or a max")
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError("should have a min that is at most its max")
+        return self
+
+
+RUN_METRICS = (
+    "steps",
+    "skipped_steps",
+    "loss",
+    "tokens_per_second",
+    "computed_tokens_per_second",
+    "peak_bytes",
+    "planned_bytes",
+)
+METRICS = (*RUN_METRICS, *VALIDATION_METRICS)
+
+
+class Recipe(Section):
+    model: Model
+    task: Annotated[SerializeAsAny[Task], BeforeValidator(parse_task)] = Field(
+        default_factory=SftTask
+    )
+    data: Data
+    lora: Annotated[
+        Annotated[Lora, Tag("<section>")] | Off, _one_of("a section of keys, or false")
+    ] = Field(default_factory=Lora)
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    training: Training = Field(default_factory=Training)
+    precision: Precision = Field(default_factory=Precision)
+    checkpoint_policy: CheckpointPolicy = Field(default_factory=CheckpointPolicy)
+    device: Annotated[Text, ANY_CASE] = "auto"
+    output: Text | None = None
+    eval: Eval = Field(default_factory=Eval)
+    export: list[Export] = Field(default_factory=list)
+    gates: dict[str, Bounds] = Field(default_factory=dict)
+    log: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+
+    def input_paths(self) -> list[Path]:
+        """Return the files and folders that a run reads, and so must not replace."""
+        model, sources = self.model.path, self.data.all_sources().values()
+        paths = [str(path) for x in sources if x.path for path in matching_paths(x.path)]
+        paths += [model, f"{model}/model", f"{model}/{CANDIDATE}", str(self.data.chat_template)]
+        paths += self.task.code_files
+        if self.lora and self.lora.init_from:
+            paths += [self.lora.init_from, f"{self.lora.init_from}/adapter"]
+        return [path for path in map(Path, paths) if path.is_absolute() and path.exists()]
+
+    @property
+    def best_metric(self) -> str:
+        """The metric that early stopping follows. Not every task has a validation loss."""
+        is_usual = self.training.best_metric == Training().best_metric
+        return self.task.metrics[0] if is_usual else self.training.best_metric
+
+    @property
+    def asks_exact_match(self) -> str | None:
+        """The key that calls for it, if any."""
+        reasons = {
+            "gates.exact_match": "exact_match" in self.gates,
+            "training.best_metric": self.training.best_metric == "exact_match",
+            "eval": self.task.eval_asks_exact_match(self),
+        }
+        return next((key for key, asks in reasons.items() if asks), None)
+
+
+# Keys that hold a path, as a source's does, and those that hold a path or a Hub id.
+FILE_KEYS = ("output", "checkpoint_policy.custom", "data.chat_template")
+MODEL_KEYS = ("model.path", "lora.init_from", "data.chat_template.from")
+LISTS = ("export", "log")
+# A section given as a single value stands for this key of it.
+SHORT_FORMS = {"model": "path", "task": "name", "precision": "compute", "checkpoint_policy": "name"}
+
+
+def known_keys(kind: Any = Recipe, prefix: str = "") -> list[str]:
+    """Every key, with dots."""
+    if not (isinstance(kind, type) and issubclass(kind, Section)):
+        return list(dict.fromkeys(key for x in get_args(kind) for key in known_keys(x, prefix)))
+    keys = []
+    if kind is Task:
+        return list(dict.fromkeys(key for x in TASKS.values() for key in known_keys(x, prefix)))
+    for name, field in kind.model_fields.items():
+        key = prefix + (field.alias or name)
+        keys += [key, *known_keys(field.annotation, f"{key}.")]
+    return keys

@@ -1,0 +1,73 @@
+"""A recipe's `export` and `gates`: merging and quantizing a result that has passed."""
+
+from dataclasses import replace
+from typing import Any
+
+from engine.backends.protocol import Backend
+from engine.events import info
+from engine.formats.files import Replacements
+from entrenar.gates import Gate, all_passed
+from entrenar.job.job import Job
+from entrenar.outputs import check_model_folder
+from entrenar.recipe.schema import Export
+from entrenar.run.folder import RunFolder
+from entrenar.run.inventory import inventory, is_intact, kept_in_repair
+from entrenar.run.state import RESULT, RunState
+
+
+def write_exports(
+    job: Job, backend: Backend, folder: RunFolder, state: RunState
+) -> tuple[dict[str, Gate], list[str]]:
+    """Write the missing exports, none of which takes its name unless every gate passes.
+
+    Returns the gates, and a description of each export that was written.
+    """
+    state.exports = {
+        kind: fields
+        for kind, fields in state.exports.items()
+        if is_intact(folder.path, state.written.get(kind))
+    }
+    drafted: dict[str, dict[str, Any]] = {}
+    texts, gates = [], state.gates(job.recipe, drafted)
+    redone = (x for kind, x in state.written.items() if kind not in (RESULT, *state.exports))
+    kept = {file for files in redone for file in kept_in_repair(folder.path, files)}
+    with Replacements(keeps=kept.__contains__) as drafts:
+        for export in job.recipe.export:
+            if export.type not in state.exports and all_passed(gates):
+                drafted[export.type], text = _draft(export, job, backend, folder, drafts)
+                texts.append(text)
+                gates = state.gates(job.recipe, drafted)
+        if not all_passed(gates):
+            drafts.cancel()
+            return gates, ["Nothing was exported."] * bool(job.recipe.export and not state.exports)
+    folder.promote()
+    for kind in drafted:
+        state.written[kind] = inventory(folder.path, folder.export_paths(kind))
+    state.exports |= drafted
+    state.write(folder.state)
+    return gates, texts
+
+
+def _draft(
+    export: Export, job: Job, backend: Backend, folder: RunFolder, drafts: Replacements
+) -> tuple[dict[str, Any], str]:
+    """Add an export's files to `drafts`, and return its JSON fields and its description."""
+    from engine.merge.writing import Merge  # other runs need not import these, and gguf
+    from entrenar.export.merge import write_merge
+    from entrenar.export.quantize import Quantization, describe
+
+    model = replace(job.open_result(folder.result), name=str(folder.path))
+    output, *_ = folder.export_paths(export.type)
+    info(f"export {export.type}")
+    if folder.is_result(export.type):
+        return {"output": str(output)}, "It needs no merging."
+    if output.is_dir():
+        check_model_folder(output, [], overwrite=True)
+    if export.type == "merged":
+        merged = write_merge(Merge.folding(model), draft := drafts.draft_for(output), backend)
+        return {**merged, "output": str(output)}, merged.text.replace(str(draft), str(output))
+    calibration = job.train.examples if export.calibrate else []
+    evaluation = job.val.examples if job.val and export.max_kl is not None else []
+    quantization = Quantization(model, export.type, output, backend, job.dtype(backend))
+    fields = quantization.run(calibration, evaluation, drafts)
+    return fields, describe(fields)

@@ -1,0 +1,287 @@
+"""A run's folder. Whenever its process is killed, the next one can take it up.
+
+What a run replaces is kept until the run has succeeded: exports and `model/` under their usual
+names, and the rest in a `.replaced` folder.
+"""
+
+import json
+import math
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from engine.errors import InputError
+from engine.events import EvalEvent, StepEvent, warn
+from engine.formats import ollama
+from engine.formats.drafts import remove, remove_abandoned
+from engine.formats.files import (
+    contents,
+    discard,
+    naming_failures,
+    read_json,
+    refuse_overlap,
+    require_writable_folder,
+    write_text,
+    written_aside,
+)
+from engine.formats.huggingface import CANDIDATE, STALE_MODEL
+from engine.formats.peft import ADAPTER_FILES
+from engine.host.interrupts import uninterrupted
+from engine.models.saving import is_model_file
+from engine.train.snapshots import STATE, Snapshot, Snapshots, is_snapshot_file
+from entrenar.data.in_memory import DIGEST
+from entrenar.recipe import yaml_text
+from entrenar.recipe.loading import ROWS_FOLDER, LoadedRecipe
+from entrenar.recipe.schema import EXPORT_TYPES
+from entrenar.recipe.yaml_entry import Entry
+
+HEADER = "# Written by entrenar train. Training it again repeats the run.\n"
+UNREADABLE = (InputError, AttributeError, LookupError, TypeError)  # of a damaged recipe.yaml
+
+
+class RunFolder:
+    """The files of a run. As a context manager, it releases its lock at the end."""
+
+    def __init__(self, path: Path, exports: Iterable[str] = (), whole: bool = False):
+        """With `whole`, the run trains every weight."""
+        self.path, self.whole = path, whole
+        self.adapter, self.model = path / "adapter", path / "model"
+        self.candidate = path / CANDIDATE / self.model.name
+        self.checkpoints = Snapshots(path / "checkpoints")
+        self.metrics, self.recipe = path / "metrics.jsonl", path / "recipe.yaml"
+        self.summary, self.report = path / "summary.json", path / "report.html"
+        self.state = path / STATE  # once the training is over
+        self.last_good = path / "last-good"  # the result of a run that diverged
+        self._coming = [self.model if whole else self.adapter, *self._paths(exports)]
+        self._stale_model = path / STALE_MODEL
+        self._lock = FileLock(path / ".lock", timeout=0)
+
+    @classmethod
+    def of(cls, loaded: LoadedRecipe) -> Self:
+        """Return the folder that a recipe trains into, and set its `output` if that is absent."""
+        recipe, file = loaded.recipe, loaded.origins.file
+        recipe.output = recipe.output or str(Path("runs", file.stem if file else "run").resolve())
+        return cls(Path(recipe.output), [x.type for x in recipe.export], not recipe.lora)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release(force=True)
+
+    @property
+    def is_locked(self) -> bool:
+        return self._lock.is_locked
+
+    @property
+    def result(self) -> Path:
+        """The folder of what the run trains. A whole model is a candidate until it is promoted."""
+        if not self.whole:
+            return self.adapter
+        is_own = self.model.exists() and not self._stale_model.exists()
+        return self.model if is_own and not self.candidate.exists() else self.candidate
+
+    @property
+    def is_run(self) -> bool:
+        files = self.metrics.is_file() and self.recipe.is_file()
+        if files and self.recipe.read_bytes().startswith(HEADER.encode()):
+            return True
+        states = [self.state, *(x.folder / STATE for x in self.checkpoints.all())]
+        return any({"format_version", "identity"} <= _loosely(x).keys() for x in states)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the run that is here has saved any, whole or damaged."""
+        own = self._paths(self._export_types() - self._replaced_export_types())
+        return any(x.exists() for x in (*self._saved(), *own))
+
+    def is_result(self, kind: str) -> bool:
+        """Whether this type of export is the result itself, so that nothing more is written."""
+        return self.whole and kind == "merged"
+
+    def export_paths(self, kind: str) -> list[Path]:
+        if kind in ("merged", "nf4"):
+            return [self.path / ("model" if kind == "merged" else "model-nf4")]
+        return [file := self.path / f"model-{kind}.gguf", ollama.path_beside(file)]
+
+    def lock(self) -> None:
+        """Make the folder, and keep other runs out of it."""
+        require_writable_folder(self.path)
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise InputError("another run is writing to this folder", self.path) from None
+
+    def check(self, inputs: Iterable[Path], may_exist: bool, reached: float = -1) -> None:
+        """Stop if a run here would fail, or destroy anything but what a run wrote.
+
+        A resumed run has `reached` a step, or infinity, and keeps what it wrote up to there.
+        """
+        require_writable_folder(self.path)
+        if self.is_run:
+            require_writable_folder(self.checkpoints.folder)
+        outputs = [*self._outputs(), *self._coming, *self._replaced()]
+        for source in inputs:
+            for output in outputs:
+                refuse_overlap(output, [source])
+        if stranger := next(self._strangers(reached), None):
+            message = "a run would replace this, which no run wrote; choose another `output`"
+            raise InputError(message, stranger)
+        if self.recipe.exists() and not may_exist:
+            message = (
+                "a run is already here; pass `resume` or `overwrite`, or choose another `output`"
+            )
+            raise InputError(message, self.path)
+
+    @uninterrupted()
+    def start(
+        self, snapshot: Snapshot | None, recipe: Mapping[str, Any], rows: Mapping[Path, Path]
+    ) -> None:
+        """Make way for a new run, or go back to a checkpoint, whose result stays until rewritten."""
+        if snapshot is None:
+            if self.has_weights:
+                self._set_aside([*self._saved(), *self._reports()], [self.metrics, self.recipe])
+            remove(self._stale_model)
+            if self.is_run and self.model.exists():
+                self._stale_model.touch()
+        elif damaged := [x.folder for x in self.checkpoints.all() if x.step > snapshot.step]:
+            self._set_aside(damaged)
+        for report in (self.summary, self.report) if snapshot else self._reports():
+            discard(report)
+        lines = (snapshot.folder / self.metrics.name).read_text("utf-8") if snapshot else ""
+        write_text(self.metrics, lines)
+        self.write_recipe(recipe, rows)
+
+    def write_recipe(self, recipe: Mapping[str, Any], rows: Mapping[Path, Path]) -> None:
+        """Write recipe.yaml, and copy the `rows` that were given in memory to where it says."""
+        self.metrics.touch()
+        write_text(self.recipe, HEADER + yaml_text.dump(recipe))
+        for source, place in rows.items():
+            with written_aside(self.path / place) as draft:
+                shutil.copyfile(source, draft)
+
+    def sweep(self) -> None:
+        """Remove what a killed process was writing."""
+        for folder in (self.path, self.checkpoints.folder, self.candidate, *self._outputs()):
+            remove_abandoned(folder)
+
+    @uninterrupted()
+    def promote(self) -> None:
+        """Move a whole model that has passed its gates to the name that ships."""
+        if self.result == self.candidate:
+            if self.model.exists():
+                self._set_aside([self.model])
+            remove(self._stale_model)
+            self.candidate.rename(self.model)
+            discard(self.candidate.parent)
+
+    def remove_replaced(self, written: Iterable[str]) -> None:
+        """Once the run has succeeded, having `written` these types of export."""
+        own = [self.result, *self._paths(written)]
+        outdated = (x for x in self._paths(self._replaced_export_types()) if x not in own)
+        for path in (*outdated, self.last_good, *self._replaced()):
+            discard(path)
+        recipe = self.recipe.read_text("utf-8")
+        for rows in contents(self.path / ROWS_FOLDER):
+            if DIGEST.fullmatch(rows.name) and rows.name not in recipe:
+                discard(rows)
+        if self.model in own or not self.model.exists():
+            remove(self._stale_model)
+
+    def warn_of_replaced(self) -> None:
+        if kept := ", ".join(map(str, self._replaced())):
+            warn(f"what this run is to replace is kept in {kept}")
+
+    def log(self, record: StepEvent | EvalEvent) -> None:
+        if isinstance(record, StepEvent):
+            fields = asdict(record)
+            fields |= fields.pop("scores")
+            scaling = {"loss_scale": fields.pop("loss_scale"), "skipped": record.grad_norm is None}
+            fields |= scaling if record.loss_scale else {}
+        else:
+            # Steps log their rewards under the plain names.
+            scores = record.scores.items()
+            fields = {"step": record.step} | {
+                "eval_" * k.startswith("reward") + k: x for k, x in scores
+            }
+        with naming_failures(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(fields) + "\n")
+
+    def _set_aside(self, paths: Iterable[Path], copies: Iterable[Path] = ()) -> None:
+        """Move them to a new `.replaced` folder."""
+        names = (".replaced" + f"-{number}" * (number > 1) for number in count(1))
+        aside = next(self.path / name for name in names if not (self.path / name).exists())
+        aside.mkdir()
+        for path in filter(Path.exists, copies):
+            shutil.copyfile(path, aside / path.name)
+        for path in filter(Path.exists, paths):
+            (kept := aside / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
+            shutil.move(path, kept)
+
+    def _replaced(self) -> list[Path]:
+        return sorted([*self.path.glob(".replaced"), *self.path.glob(".replaced-[0-9]*")])
+
+    def _saved(self) -> list[Path]:
+        """The adapter, checkpoints and the like. The state, which vouches for them, is first."""
+        snapshots = (x.folder for x in self.checkpoints.all())
+        return [self.state, self.adapter, self.candidate.parent, self.last_good, *snapshots]
+
+    def _reports(self) -> list[Path]:
+        events = self.path.glob("tensorboard/events.out.tfevents.*.entrenar")
+        return [self.summary, self.report, *sorted(events)]
+
+    def _outputs(self) -> list[Path]:
+        return [*self._saved(), *self._reports(), *self._exported(), self.metrics, self.recipe]
+
+    def _paths(self, kinds: Iterable[str]) -> list[Path]:
+        return [path for kind in sorted(kinds) for path in self.export_paths(kind)]
+
+    def _exported(self) -> list[Path]:
+        return self._paths(self._export_types() | self._replaced_export_types())
+
+    def _export_types(self) -> set[str]:
+        """By the run's recipe as well as its state, as an export is whole before that says so.
+
+        The model of a full fine-tune counts as a merged one.
+        """
+        kinds: list[object] = []
+        with suppress(TypeError):
+            kinds += _loosely(self.state).get("written", ())
+        with suppress(*UNREADABLE):
+            kinds += [export["type"] for export in Entry.read(self.recipe)["export"].value]
+        with suppress(*UNREADABLE):
+            kinds += ["merged"] * (Entry.read(self.recipe)["lora"].value is False)
+        return {kind for kind in EXPORT_TYPES if kind in kinds}
+
+    def _replaced_export_types(self) -> set[str]:
+        """Of the exports that earlier runs have left here."""
+        return {kind for run in self._replaced() for kind in RunFolder(run)._export_types()}
+
+    def _strangers(self, reached: float) -> Iterator[Path]:
+        outputs = self._outputs()
+        if not self.is_run:  # but one that was killed as it began leaves an empty log
+            is_empty = self.metrics.is_file() and not self.metrics.stat().st_size
+            yield from (x for x in outputs if x.exists() and not (x == self.metrics and is_empty))
+        yield from (path for path in self._coming if path.exists() and path not in outputs)
+        replaced = self._paths(self._replaced_export_types())
+        if reached < math.inf:
+            replaced = [self.adapter, self.candidate, *self._exported()]
+        for path in (x for folder in (self.last_good, *replaced) for x in contents(folder)):
+            if path.name not in ADAPTER_FILES and not is_model_file(path):
+                yield path
+        yield from (x for x in contents(self.candidate.parent) if x != self.candidate)
+        later = (x.folder for x in self.checkpoints.all() if x.step > reached)
+        yield from (x for folder in later for x in contents(folder) if not is_snapshot_file(x))
+
+
+def _loosely(state: Path) -> dict[str, Any]:
+    with suppress(InputError):
+        return read_json(state)
+    return {}

@@ -1,0 +1,53 @@
+"""Bringing the state of a run that an earlier release stored up to the current format."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.formats.huggingface import ModelFiles
+from engine.formats.peft import SavedAdapter
+from engine.formats.weights import Weights
+from engine.models.checkpoint import Checkpoint
+from engine.train.snapshots import Snapshot
+
+
+def migrated(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a state.json in the current format."""
+    if state.get("format_version") == 1:
+        _from_format_1(state)
+    return state
+
+
+def _from_format_1(state: dict[str, Any]) -> None:
+    """Pin each choice whose default has changed since to what the run was started with.
+
+    A pin holds when the recipe leaves that choice to us (see `resuming.pinnable`), and a resumed
+    run keeps its pins.
+    """
+    recipe, pins = state["identity"]["recipe"], state["identity"]["pins"]
+    if isinstance(recipe["data"].get("val"), float):
+        pins["split prompt"] = recipe["data"]["split_by"] = "row"
+    pins["special tokens error"] = recipe["data"]["special_tokens"] = "token"
+    pins["chat setup auto"] = recipe["model"]["chat_setup"] = "none"
+    pins["max_new_tokens auto"] = recipe["eval"]["max_new_tokens"]
+    if "loss" in recipe["task"]:  # which only a regression has
+        pins["standardize True"] = recipe["task"]["standardize"] = False
+
+
+def holds_weights_of(result: Path, last: Snapshot) -> bool:
+    """Whether a result of format 1 has the final or the best weights of its last checkpoint."""
+    kinds = ["weights", "best"] if (last.folder / "best.safetensors").exists() else ["weights"]
+    try:
+        adapter = SavedAdapter.find(ModelFiles.open(str(result)))
+        found = adapter.tensors if adapter else Checkpoint.open(str(result)).base_weights()
+        return any(_includes(found, last.tensors(kind)) for kind in kinds)
+    except InputError:
+        return False
+
+
+def _includes(found: Weights, saved: Weights) -> bool:
+    return saved.shapes.items() <= found.shapes.items() and all(
+        all(map(np.array_equal, found.pieces(name), saved.pieces(name))) for name in saved.forms
+    )

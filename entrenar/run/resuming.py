@@ -1,0 +1,281 @@
+"""Finding the run to go on with, and making sure that it is the same run."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.errors import InputError, NewerFormatError
+from engine.events import info, warn
+from engine.formats.digests import first_rows_digest, weights_digest
+from engine.formats.files import read_json
+from engine.formats.huggingface import CONFIG
+from engine.train.planner import Planner
+from engine.train.snapshots import STATE, Snapshot
+from engine.train.trainer import ResumePoint
+from entrenar.job.job import Job
+from entrenar.recipe.loading import as_document, flattened, from_document
+from entrenar.recipe.schema import Recipe, TemplateFrom
+from entrenar.recipe.sections import Section
+from entrenar.run.folder import RunFolder
+from entrenar.run.inventory import is_intact
+from entrenar.run.migration import holds_weights_of
+from entrenar.run.state import RESULT, Identity, RunState, Setup
+
+# Keys that do not alter the mathematics. Any other must stay as it was.
+FREE = (
+    *("output", "device", "checkpoint_policy", "export", "gates", "log"),
+    *(f"training.{x}" for x in ("max_time", "micro_tokens", "save_every", "keep", "deterministic")),
+    "training.share_prefixes",
+)
+BY_CONTENT = ("model.path", "model.revision", "lora.init_from", "data")  # so a run may be moved
+SUBJECTS = {  # of the fingerprints: the key to blame, and what has changed
+    "model": ("model", "the model's weights or configuration"),
+    "weights": ("model", "the model's weights"),
+    "init_from": ("lora.init_from", "the weights of lora.init_from"),
+    "train": ("data.train", "the tokens of data.train"),
+    "val": ("data.val", "the tokens of data.val"),
+}
+ADVICE = "Undo that, choose another `output`, or start again with `overwrite`"
+
+
+class Earlier(NamedTuple):
+    state: RunState
+    snapshot: Snapshot | None  # None: its training is over, and the result is saved
+
+    @property
+    def reached(self) -> float:
+        return self.snapshot.step if self.snapshot else math.inf
+
+    @property
+    def start(self) -> ResumePoint | None:
+        return self.snapshot and ResumePoint(
+            self.snapshot, self.state.progress, self.state.loss_scale
+        )
+
+
+def find(folder: RunFolder) -> Earlier | None:
+    """The state to go on from, or None if the run has saved no weights."""
+    final = _final_state(folder.state)
+    if final and _has_intact_result(folder, final):
+        return Earlier(final, None)
+    if folder.state.exists():
+        warn(f"the finished run's {'result' if final else STATE} is damaged or missing")
+    if earlier := newest_checkpoint(folder):
+        if final:  # its exports stand, if the result comes out as it was
+            earlier.state.exports, earlier.state.written = final.exports, final.written
+            earlier.state.identity.recipe["export"] = final.identity.recipe["export"]
+        return earlier
+    if folder.has_weights:
+        problem = "this run has a result or other saved weights, but no whole checkpoint to resume"
+        raise InputError(f"{problem}; choose another `output`, or pass `overwrite`", folder.path)
+    warn("the run that is here saved no weights, so it starts afresh")
+    return None
+
+
+def newest_checkpoint(folder: RunFolder, until: float = math.inf) -> Earlier | None:
+    """Return the newest undamaged checkpoint up to a step, with its state."""
+    snapshot = folder.checkpoints.newest_whole(until)
+    return snapshot and Earlier(RunState.read(snapshot.folder / STATE), snapshot)
+
+
+def _has_intact_result(folder: RunFolder, final: RunState) -> bool:
+    if not is_intact(folder.result.parent, written := final.written.get(RESULT, {})):
+        return False
+    has_checksums = any(isinstance(x, str) for x in written.values())  # format 1 has only sizes
+    last = (x for x in folder.checkpoints.all() if x.step == final.progress.step)
+    return has_checksums or all(x.damage() or holds_weights_of(folder.result, x) for x in last)
+
+
+def _final_state(path: Path) -> RunState | None:
+    try:
+        return RunState.read(path)
+    except NewerFormatError:
+        raise
+    except InputError:
+        return None
+
+
+def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
+    """Each key that a run pins: a name for what it asks, its section, and its name there."""
+    data, model = recipe.data, recipe.model
+    yield f"model {model.path}@{model.revision}", model, "revision"
+    yield f"chat setup {model.chat_setup}", model, "chat_setup"
+    for source in data.all_sources().values():
+        if source.hub:
+            yield f"data {source.hub}@{source.revision or 'main'}", source, "revision"
+    if isinstance(template := data.chat_template, TemplateFrom):
+        yield f"model {template.model}@{template.revision}", template, "revision"
+    for key in recipe.task.pinned_keys:
+        yield f"{key} {getattr(recipe.task, key)}", recipe.task, key
+    if recipe.training.best_metric == "exact_match":  # which then decides what weights are kept
+        is_set = "max_new_tokens" in recipe.eval.model_fields_set
+        yield f"max_new_tokens {'set' if is_set else 'auto'}", recipe.eval, "max_new_tokens"
+    yield f"date {data.date}", data, "date"
+    yield f"split {data.split_by}", data, "split_by"
+    yield f"special tokens {data.special_tokens}", data, "special_tokens"
+
+
+def pinned(recipe: Recipe, state: RunState) -> Recipe:
+    """With what the run made of `auto`, branches, today's date and its data's labels."""
+    recipe = recipe.model_copy(deep=True)
+    for asked, section, name in list(pinnable(recipe)):
+        if asked in state.identity.pins:
+            setattr(section, name, state.identity.pins[asked])
+    earlier_task = from_document(state.identity.recipe).task
+    for key in [key for key, value in recipe.task if value is None]:
+        setattr(recipe.task, key, getattr(earlier_task, key, None))
+    if recipe.precision.compute == "auto":
+        recipe.precision = recipe.precision.model_copy(update={"compute": state.setup.precision})
+    return recipe
+
+
+def identify(job: Job, asked: Recipe, earlier: Earlier | None, folder: RunFolder) -> Identity:
+    """Return what a run is of, and refuse to resume an earlier run that is of anything else."""
+    files, recipe = job.files, job.recipe
+    pairs = zip(pinnable(asked), pinnable(recipe), strict=True)
+    pins = {
+        name: getattr(settled, key)
+        for (name, section, key), (_, settled, _) in pairs
+        if getattr(settled, key) != getattr(section, key)
+    }
+    sources = recipe.data.all_sources().values()
+    revisions = {files.name: files.revision} | {x.hub: x.revision for x in sources if x.hub}
+    identity = Identity(
+        recipe=as_document(recipe, folder.path),
+        pins=pins,
+        fingerprints=fingerprints(job),
+        revisions={name: commit for name, commit in revisions.items() if commit},
+        data_hashes={role: data.sha256 for role, data in job.datasets.items()},
+    )
+    if earlier:
+        require_same(earlier.state.identity, identity, job)
+        check_rewards(earlier, identity, job, folder.state.exists())
+        identity.pins |= earlier.state.identity.pins
+    return identity
+
+
+def state_to_train(
+    job: Job, planner: Planner, identity: Identity, earlier: Earlier | None
+) -> RunState:
+    """Return the state of a new run, or that of an earlier one with this launch's settings."""
+    setup = Setup.of(job, planner)
+    identity.recipe["training"]["micro_tokens"] = setup.micro_tokens
+    if not earlier:
+        return RunState(identity=identity, setup=setup)
+    info(f"resume from step {earlier.state.progress.step:,}")
+    old = earlier.state.setup
+    if job.policy is None and setup.micro_tokens == old.micro_tokens:
+        # With micro_tokens given, the same plan may go by another name.
+        is_same = setup.footprint["activations"] == old.footprint["activations"]
+        setup.policy = old.policy if is_same else setup.policy
+    note_changes(old, setup)
+    forget_outdated(earlier.state, identity)
+    return earlier.state.model_copy(update={"identity": identity, "setup": setup})
+
+
+def state_of_finished(state: RunState, identity: Identity) -> RunState:
+    """Return the state of a run whose training is over, with this launch's exports and gates."""
+    info(f"resume the training ended at step {state.progress.step:,}")
+    forget_outdated(state, identity)
+    for key in ("training", "device", "checkpoint_policy"):  # they tell how it was trained
+        identity.recipe[key] = state.identity.recipe[key]
+    return state.model_copy(update={"identity": identity})
+
+
+def fingerprints(job: Job, of_weights: bool = True) -> dict[str, str]:
+    config = json.dumps(read_json(job.files.fetch(CONFIG)), sort_keys=True)
+    weights = first_rows_digest(job.files) if of_weights else ""
+    found = {"model": hashlib.sha256((weights + config).encode()).hexdigest()}
+    found |= {"weights": weights_digest(job.files)} if of_weights else {}
+    if adapter := job.setup.start.adapter:
+        digest = hashlib.sha256()
+        for name in sorted(adapter.tensors.forms):
+            for piece in adapter.tensors.pieces(name):
+                digest.update(piece.tobytes())
+        found["init_from"] = digest.hexdigest()
+    if paths := job.recipe.task.code_files:
+        code = b"".join(Path(path).read_bytes() for path in paths)
+        found["rewards"] = hashlib.sha256(code).hexdigest()
+    return found | {role: data.fingerprint for role, data in job.datasets.items()}
+
+
+def is_exempt(key: str, *free: str) -> bool:
+    """Whether it is one of those, or shows in the fingerprints if it matters."""
+    return key != "data.shuffle" and _within(key, *free, *BY_CONTENT)
+
+
+def require_same(old: Identity, new: Identity, job: Job) -> None:
+    was, now = (flattened(from_document(x.recipe).model_dump()) for x in (old, new))
+    changes = {
+        key: f"{key} was {json.dumps(was.get(key))}, and is now {json.dumps(now.get(key))}"
+        for key in was | now
+        if was.get(key) != now.get(key)
+    }
+    # Under early stopping, the evaluations decide which weights are kept.
+    free = [*FREE, *([] if job.recipe.training.patience else ["training.eval_every"])]
+    if not job.recipe.training.patience or job.recipe.best_metric not in ("exact_match", "reward"):
+        free += ["eval.limit", "eval.max_new_tokens"]
+        free += [] if job.recipe.task.uses_extract else ["eval.extract"]
+    faults = {key: text for key, text in changes.items() if not is_exempt(key, *free)}
+    if "task.name" in faults:  # and with it, the rows and what `auto` means
+        raise job.origins.error("task", f"cannot resume, as {faults['task.name']}. {ADVICE}")
+    if "lora" in faults:  # one of them is false, so every key below differs
+        faults = {"lora": "one run trains an adapter, and the other every weight"}
+    for name, (key, subject) in SUBJECTS.items():
+        if name == "weights" and name not in old.fingerprints:  # format 1 has only "model"
+            continue
+        if old.fingerprints.get(name) != new.fingerprints.get(name):
+            causes = [text for x, text in changes.items() if _within(x, key.partition(".")[0])]
+            if old.data_hashes.get(name) != new.data_hashes.get(name):
+                causes.append("its files are not the same")
+            elif name in old.data_hashes and not causes:
+                causes.append("the template or entrenar reads them otherwise; see its changelog")
+            faults[key] = f"{subject} have changed" + f" ({'; '.join(causes)})" * bool(causes)
+    if faults:
+        message = f"cannot resume, as {'; '.join(faults.values())}. {ADVICE}"
+        raise job.origins.error(next(iter(faults)), message)
+
+
+def forget_outdated(state: RunState, new: Identity) -> None:
+    """What was measured or exported under other settings is to be done again."""
+    was, now = (from_document(x.recipe) for x in (state.identity, new))
+    if was.eval.model_dump() != now.eval.model_dump():
+        state.exact_match = None
+    calibrated = {export.type: export.calibrate for export in was.export}
+    state.exports = {
+        x.type: fields
+        for x in now.export
+        if (fields := state.exports.get(x.type))
+        and calibrated.get(x.type) == x.calibrate
+        and (x.max_kl is None or "kl" in fields)
+    }
+
+
+def check_rewards(earlier: Earlier, new: Identity, job: Job, is_finished: bool) -> None:
+    """Refuse changed reward code if a score that the run may report is measured, or else warn.
+
+    It is not always refused, or a function that has raised an error could never be mended.
+    """
+    if earlier.state.identity.fingerprints.get("rewards") == new.fingerprints.get("rewards"):
+        return
+    change = "a file of task.rewards has changed"
+    is_last_step_scored = earlier.reached == job.schedule.steps and not job.val
+    if is_finished or is_last_step_scored or earlier.state.progress.best:
+        message = f"cannot resume, as {change} since the run was scored. {ADVICE}"
+        raise job.origins.error("task.rewards", message)
+    warn(f"{change}; the steps that are done used the old one")
+
+
+def note_changes(old: Setup, new: Setup) -> None:
+    keys = {"device", "hardware", "ranks", "policy", "micro_tokens", "share_prefixes"}
+    was, now = (x.model_dump(include=keys) | x.versions for x in (old, new))
+    if changes := [f"{key} {was.get(key)} to {x}" for key, x in now.items() if was.get(key) != x]:
+        effect = "so the result agrees with an uninterrupted run's only within rounding"
+        warn(f"the run changes {', '.join(changes)}, {effect}")
+
+
+def _within(key: str, *sections: str) -> bool:
+    return f"{key}.".startswith(tuple(f"{section}." for section in sections))

@@ -1,0 +1,162 @@
+"""What a run remembers besides its tensors, in each checkpoint and once its training is over."""
+
+from __future__ import annotations
+
+import math
+import platform
+import uuid
+from collections.abc import Mapping
+from importlib.metadata import version
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from engine.errors import InputError
+from engine.formats.files import read_json, require_format, write_json
+from engine.graph import dtypes
+from engine.train.planner import Footprint, Planner
+from engine.train.snapshots import FORMAT_VERSION
+from engine.train.trainer import TrainerState
+from entrenar.gates import Gate, as_fields
+from entrenar.job import self_check
+from entrenar.job.job import Job
+from entrenar.job.planning import policy_name
+from entrenar.recipe.loading import from_document
+from entrenar.recipe.schema import Precision, Recipe
+from entrenar.run.inventory import Inventory
+from entrenar.run.migration import migrated
+
+RESULT = "result"
+
+
+class Setup(BaseModel):
+    """What was chosen for the machine, and may differ on the next."""
+
+    device: str
+    hardware: str | None = None
+    self_check: str | None = None
+    ranks: int = 1
+    precision: str
+    policy: str
+    micro_tokens: int
+    share_prefixes: bool = False
+    memory: int | None  # that the plan was made for
+    footprint: dict[str, int]
+    versions: dict[str, str]
+
+    @staticmethod
+    def of(job: Job, planner: Planner) -> Setup:
+        packages = {name: version(name) for name in ("entrenar", "numpy", "tokenizers")}
+        return Setup(
+            device=planner.backend.name,
+            hardware=planner.backend.hardware or None,
+            self_check=self_check.status(planner.backend),
+            ranks=planner.work.ranks,
+            precision=dtypes.NAMES[planner.step.model.dtype],
+            policy=policy_name(job, planner),
+            micro_tokens=planner.plan.micro_tokens,
+            share_prefixes=bool(planner.work.train.sharing),
+            memory=planner.memory,
+            footprint=planner.plan.footprint._asdict(),
+            versions={"python": platform.python_version(), **packages},
+        )
+
+
+class Identity(BaseModel):
+    """What a run is of."""
+
+    recipe: dict[str, Any]  # as in its recipe.yaml
+    pins: dict[str, str | bool | int]  # see `resuming.pinnable`
+    fingerprints: dict[str, str]
+    revisions: dict[str, str]
+    data_hashes: dict[str, str]
+
+
+class Sample(BaseModel):
+    prompt: str
+    expected: str
+    before: str
+    after: str
+
+
+class RunState(BaseModel):
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # for trackers
+    identity: Identity
+    setup: Setup
+    progress: TrainerState = Field(default_factory=TrainerState)
+    loss_scale: tuple[float, int] | None = None  # with its streak
+    peak_bytes: int = 0
+    fallbacks: dict[str, str] = {}  # as `Backend.fallbacks`, in any of its attempts
+    # The rest comes once the training is over.
+    exact_match: float | None = None
+    samples: list[Sample] = []
+    exports: dict[str, dict[str, Any]] = {}
+    written: dict[str, Inventory] = {}  # of RESULT, and of each type that was ever exported
+
+    @staticmethod
+    def read(path: Path) -> RunState:
+        require_format(content := read_json(path), FORMAT_VERSION, path)
+        try:
+            state = RunState.model_validate(migrated(content))
+            state._check_untyped_parts()
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise InputError("this is not the state of a run", path) from None
+        return state
+
+    def _check_untyped_parts(self) -> None:
+        """Use each part whose type allows anything, so that a damaged one fails now."""
+        from_document(document := self.identity.recipe)
+        itemgetter("training", "device", "checkpoint_policy", "export")(document)
+        Footprint(**self.setup.footprint)
+        Precision.model_validate({"compute": self.setup.precision})
+        sum(fields.get("kl", 0) for fields in self.exports.values())
+        self.summary("", {})
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"format_version": FORMAT_VERSION, **self.model_dump()})
+
+    def metrics(self) -> dict[str, Any]:
+        """Those of `schema.METRICS` that have been measured. Scores are of the weights kept."""
+        progress = self.progress
+        evaluation = progress.best or progress.evaluation
+        return {
+            "steps": progress.step,
+            "skipped_steps": progress.step - progress.updates,
+            "loss": progress.loss,
+            **(evaluation.scores if evaluation else progress.scores),
+            **({} if self.exact_match is None else {"exact_match": self.exact_match}),
+            "tokens_per_second": progress.tokens_per_second,
+            "computed_tokens_per_second": progress.computed_tokens / (progress.seconds or 1),
+            "peak_bytes": self.peak_bytes,
+            "planned_bytes": sum(self.setup.footprint.values()),
+        }
+
+    def gates(self, recipe: Recipe, drafted: Mapping[str, dict[str, Any]]) -> dict[str, Gate]:
+        """The recipe's gates, and the `max_kl` of each export that is written or `drafted`."""
+        metrics, exports = self.metrics(), {**self.exports, **drafted}
+        gates = {
+            name: Gate(metrics.get(name, math.nan), x.min, x.max)
+            for name, x in recipe.gates.items()
+        }
+        limited = (x for x in recipe.export if x.max_kl is not None and x.type in exports)
+        return gates | {f"{x.type}.kl": Gate(exports[x.type]["kl"], max=x.max_kl) for x in limited}
+
+    def summary(self, status: str, gates: dict[str, Gate]) -> dict[str, Any]:
+        best = self.progress.best
+        return {
+            "status": status,
+            "task": self.identity.recipe["task"]["name"],
+            **self.metrics(),
+            **({"best_step": best.step} if best else {}),
+            **self.setup.model_dump(
+                include={"device", "hardware", "self_check", "ranks", "precision", "policy"},
+                exclude_none=True,
+            ),
+            "fallbacks": self.fallbacks,
+            "gates": as_fields(gates),
+            "exports": self.exports,
+            "versions": self.setup.versions,
+            **self.identity.model_dump(include={"revisions", "data_hashes"}),
+        }

@@ -1,0 +1,106 @@
+"""The interface of a task: its recipe keys, its rows, its loss, its metrics and its rate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from engine.data.dataset import Dataset
+from engine.data.encoding import Encoder
+from engine.data.labels import Labels
+from engine.data.shapes import Wanted
+from engine.models.config import DecoderConfig
+from engine.train.objectives.base import Objective
+from entrenar.recipe.sections import Section
+
+if TYPE_CHECKING:
+    from entrenar.recipe.origins import Origins
+    from entrenar.recipe.schema import Recipe
+
+
+class LearningRates(NamedTuple):
+    """What `optimizer.lr: auto` means."""
+
+    lora: float
+    full: float
+
+
+SUPERVISED_RATES, ALIGNMENT_RATES = LearningRates(2e-4, 2e-5), LearningRates(5e-6, 1e-6)
+
+
+class TaskInputs(NamedTuple):
+    """What an objective is built from."""
+
+    recipe: Recipe
+    config: DecoderConfig
+    datasets: Sequence[Dataset]  # the training data, and then any validation data
+    encoder: Encoder
+    steps: int
+
+
+class Task(Section):
+    """A kind of training. A subclass's fields are the keys of a recipe's `task` section."""
+
+    name: str = ""
+
+    dataset_kind: ClassVar[Wanted]
+    metrics: ClassVar[tuple[str, ...]]  # of validation; the first is the default best_metric
+    step_metrics: ClassVar[tuple[str, ...]] = ()  # those of them that every step reports too
+    learning_rates: ClassVar[LearningRates] = SUPERVISED_RATES
+    pinned_keys: ClassVar[tuple[str, ...]] = ()  # whose default a resumed run takes from its start
+    starter_keys: ClassVar[str] = ""  # what `entrenar init` writes under `task`
+
+    def objective(self, inputs: TaskInputs) -> Objective:
+        """Build the objective, which computes the loss and the metrics."""
+        raise NotImplementedError
+
+    def check(self, recipe: Recipe, origins: Origins) -> None:
+        """Refuse keys of the recipe that contradict this task."""
+
+    def unused_keys(self, recipe: Recipe) -> Iterator[str]:
+        """Yield the keys of other sections that have no effect with this task."""
+        yield from () if self.trains_given_tokens else ["data.train_on"]
+        if self.has_head:
+            yield from (f"data.{x}" for x in ("system", "chat_template", "chat_template_kwargs"))
+            yield from ("data.date", *(f"{key}.system" for key in recipe.data.all_sources()))
+            yield from (f"eval.{name}" for name, _ in recipe.eval)
+
+    def head_labels(self, datasets: Sequence[Dataset], inherited: Labels | None) -> Labels | None:
+        """Return what the task's head predicts, and fill in any keys that the data decides."""
+        return None
+
+    def code_references(self) -> Iterator[tuple[str, Section, str]]:
+        """Yield each key that names a file.py:function, with its section and its name there."""
+        return iter(())
+
+    def eval_asks_exact_match(self, recipe: Recipe) -> bool:
+        """Whether the recipe's `eval` section calls for measuring exact match."""
+        return recipe.eval.model_dump() != type(recipe.eval)().model_dump()
+
+    @property
+    def code_files(self) -> list[str]:
+        """The Python files that its keys name."""
+        return [getattr(x, name).rpartition(":")[0] for _, x, name in self.code_references()]
+
+    @property
+    def has_head(self) -> bool:
+        """Whether the model predicts labels, and has no lm_head."""
+        return self.dataset_kind in (Wanted.CLASSES, Wanted.VALUES)
+
+    @property
+    def trains_given_tokens(self) -> bool:
+        """Whether its rows hold the tokens that are trained."""
+        return self.dataset_kind in (Wanted.EXAMPLES, Wanted.PAIRS)
+
+    @property
+    def examples_per_row(self) -> int:
+        return 1
+
+    @property
+    def steps_per_batch(self) -> int:
+        return 1
+
+    @property
+    def uses_extract(self) -> bool:
+        """Whether `eval.extract` affects the training itself."""
+        return False

@@ -1,0 +1,169 @@
+"""The task of reinforcement learning from reward functions, by GRPO."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_serializer, model_validator
+
+from engine.data.dataset import Dataset
+from engine.data.shapes import Wanted
+from engine.errors import InputError, suggestion
+from engine.events import warn
+from engine.models.generation import Sampling
+from engine.train import rewards
+from engine.train.matching import checked_pattern, extracted
+from engine.train.objectives.grpo import Grpo
+from entrenar.recipe.sections import FUNCTION, Count, NonNegative, Section, Text
+from entrenar.tasks.base import ALIGNMENT_RATES, Task, TaskInputs
+from entrenar.user_code import UsersFile
+
+if TYPE_CHECKING:
+    from entrenar.recipe.origins import Origins
+    from entrenar.recipe.schema import Recipe
+
+BUILT_IN = ("exact_match", "regex", "json")
+
+
+def _reward_name(name: str) -> str:
+    if name.lower() in BUILT_IN:
+        return name.lower()
+    if not re.search(FUNCTION, name):
+        raise ValueError(f"should be {', '.join(BUILT_IN)} or file.py:function")
+    return name
+
+
+class Reward(Section):
+    """An item of task.rewards: a built-in reward or a function of the user's."""
+
+    name: Annotated[str, AfterValidator(_reward_name)]
+    weight: float = 1.0
+    pattern: Annotated[Text, AfterValidator(checked_pattern)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Reward) else {"name": value}
+
+    @model_validator(mode="after")
+    def _pattern_for_regex(self) -> Self:
+        if (self.name == "regex") != (self.pattern is not None):
+            raise ValueError(
+                "should have a pattern only as regex, which needs one: {name: regex, pattern: ...}"
+            )
+        return self
+
+    @model_serializer
+    def as_written(self) -> Any:
+        return {key: value for key, value in self if value is not None}
+
+
+class GrpoTask(Task):
+    """Group relative policy optimization, on answers that the model samples for each prompt."""
+
+    name: Literal["grpo"] = "grpo"
+    beta: NonNegative = 0.0
+    num_generations: Annotated[int, Field(ge=2, le=4096)] = 8
+    num_iterations: Count = 1
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    max_new_tokens: Count = 256
+    epsilon: NonNegative = 0.2
+    rewards: Annotated[list[Reward], Field(min_length=1)] = Field(
+        default=[Reward(name="exact_match")]
+    )
+
+    dataset_kind = Wanted.PROMPTS
+    metrics = ("reward", "exact_match")
+    step_metrics = ("reward",)
+    learning_rates = ALIGNMENT_RATES
+
+    @property
+    def examples_per_row(self) -> int:
+        return self.num_generations
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self.num_iterations
+
+    @property
+    def uses_extract(self) -> bool:
+        return any(reward.name == "exact_match" for reward in self.rewards)
+
+    def check(self, recipe: Recipe, origins: Origins) -> None:
+        if recipe.data.overlong == "truncate":
+            raise origins.error("data.overlong", "a truncated prompt cannot be answered; use drop")
+        if not any(reward.weight for reward in self.rewards):
+            raise origins.error("task.rewards", "every reward has a weight of 0")
+
+    def code_references(self) -> Iterator[tuple[str, Section, str]]:
+        rewards = enumerate(self.rewards)
+        return ((f"task.rewards.{i}", x, "name") for i, x in rewards if x.name not in BUILT_IN)
+
+    def eval_asks_exact_match(self, recipe: Recipe) -> bool:
+        """Whether `eval` calls for it. `eval.limit` does not, since validation uses that too."""
+        is_set = recipe.eval.max_new_tokens != type(recipe.eval)().max_new_tokens
+        return bool(recipe.data.val and (is_set or recipe.eval.extract or self.uses_extract))
+
+    def objective(self, inputs: TaskInputs) -> Grpo:
+        recipe, encoder, stops = inputs.recipe, inputs.encoder, inputs.encoder.stop_ids()
+        if self.uses_extract:
+            _require_answers(recipe, inputs.datasets)
+        if self.num_iterations == 1 and self.epsilon != GrpoTask().epsilon:
+            warn("task.epsilon has no effect, as nothing is clipped while task.num_iterations is 1")
+        seed, share_prefixes = recipe.training.seed, recipe.training.share_prefixes
+        return Grpo(
+            rewards.RewardScorer(list(_rewards(self.rewards, inputs)), encoder, stops),
+            Sampling(self.max_new_tokens, stops, self.temperature, seed, share_prefixes),
+            encoder.context,
+            self.num_generations,
+            self.beta,
+            self.epsilon,
+            recipe.eval.limit,
+            self.num_iterations,
+        )
+
+
+def _rewards(sections: Sequence[Reward], inputs: TaskInputs) -> Iterator[rewards.Reward]:
+    """Load each reward function, and check that the rows have the fields that it takes."""
+    recipe, train, steps = inputs.recipe, inputs.datasets[0], inputs.steps
+    open_file, names = cache(partial(UsersFile, key="task.rewards", subject="it")), []
+    for reward in sections:
+        path, _, name = reward.name.rpartition(":")
+        score: rewards.Scoring
+        if path:
+            file = open_file(Path(path))
+            function = rewards.UserFunction(file.function(name), steps)
+            for field in sorted(function.fields_needed):
+                if field == "prompt" or not any(field in x.note["columns"] for x in train.distinct):
+                    known = [
+                        *rewards.ARGUMENTS,
+                        *train.distinct[0].note["columns"].keys() - {"prompt"},
+                    ]
+                    problem = (
+                        f"{name} takes '{field}', which no row has; {suggestion(field, known)}"
+                    )
+                    raise InputError(problem, path)
+            score = file.guarded(function)
+        elif reward.pattern:
+            score = rewards.each(partial(rewards.has_match, reward.pattern))
+        elif name == "json":
+            score = rewards.each(rewards.is_json)
+        else:
+            score = rewards.each(partial(rewards.matches_exactly, recipe.eval.extract))
+        names.append(name)
+        count = names.count(name)
+        yield rewards.Reward(name if count == 1 else f"{name}_{count}", reward.weight, score)
+
+
+def _require_answers(recipe: Recipe, datasets: Sequence[Dataset]) -> None:
+    for row in (row for dataset in datasets for row in dataset.distinct):
+        if not (row.note["answer"] or "").strip():
+            advice = "give it a completion, perhaps with data.columns, or choose other task.rewards"
+            problem = f"the reward exact_match needs an answer, and this row has none; {advice}"
+            raise InputError(problem, row.file, row.line)
+        if extracted(row.note["answer"], recipe.eval.extract) is None:
+            raise InputError("eval.extract finds nothing in this row's answer", row.file, row.line)

@@ -1,0 +1,71 @@
+"""The tasks that learn from a chosen and a rejected answer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from engine.data.shapes import Wanted
+from engine.train.objectives.dpo import Dpo
+from engine.train.objectives.orpo import Orpo
+from engine.train.objectives.simpo import Simpo
+from entrenar.recipe.sections import NonNegative
+from entrenar.tasks.base import ALIGNMENT_RATES, Task, TaskInputs
+
+if TYPE_CHECKING:
+    from entrenar.recipe.origins import Origins
+    from entrenar.recipe.schema import Recipe
+
+
+class PreferenceTask(Task):
+    """Training on pairs, where `beta` scales an answer's log-probability into its reward."""
+
+    beta: NonNegative = 0.1
+
+    dataset_kind = Wanted.PAIRS
+    metrics = ("eval_loss", "reward_accuracy", "reward_margin", "exact_match")
+    step_metrics = ("reward_accuracy", "reward_margin")
+    learning_rates = ALIGNMENT_RATES
+
+    def check(self, recipe: Recipe, origins: Origins) -> None:
+        if not self.beta:
+            message = "task.beta must be above 0, or no preference is learnt"
+            raise origins.error("task.beta", message)
+        if recipe.data.train_on == "all":
+            message = f"{self.name} compares answers, so data.train_on cannot be all"
+            raise origins.error("data.train_on", message)
+
+
+class DpoTask(PreferenceTask):
+    """Direct preference optimization, with the starting model as the reference."""
+
+    name: Literal["dpo"] = "dpo"
+
+    starter_keys = """\
+  name: dpo  # or orpo, simpo
+  beta: 0.1  # a higher one stays closer to the starting model
+"""
+
+    def objective(self, inputs: TaskInputs) -> Dpo:
+        digests = [dataset.distinct.rows["digest"] for dataset in inputs.datasets]
+        return Dpo(self.beta, np.unique(np.concatenate(digests)))
+
+
+class OrpoTask(PreferenceTask):
+    """Odds ratio preference optimization, which needs no reference."""
+
+    name: Literal["orpo"] = "orpo"
+
+    def objective(self, inputs: TaskInputs) -> Orpo:
+        return Orpo(self.beta)
+
+
+class SimpoTask(PreferenceTask):
+    """Simple preference optimization, where `gamma` is the margin between the rewards."""
+
+    name: Literal["simpo"] = "simpo"
+    gamma: NonNegative = 0.5
+
+    def objective(self, inputs: TaskInputs) -> Simpo:
+        return Simpo(self.beta, self.gamma)

@@ -1,0 +1,69 @@
+"""The task of predicting a number from a text."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from engine.data.dataset import Dataset
+from engine.data.labels import Labels, Problem
+from engine.data.shapes import Wanted
+from engine.errors import InputError
+from engine.events import warn
+from engine.seeds import Purpose, stream
+from engine.train.objectives.centered_regress import CenteredRegress
+from engine.train.objectives.regress import Regress, label_unit
+from entrenar.tasks.base import Task, TaskInputs
+from entrenar.text import figure
+
+LABELS = Labels.numbered(Problem.VALUE, 1)
+ROWS_SAMPLED = 2048
+# In the labels' standard deviations:
+FAR, TOO_FAR = 4, 256  # from 0 to their mean; beyond the second, bf16 cannot even tell them apart
+NOTABLE_ERROR = 0.25
+
+
+class RegressTask(Task):
+    """Regression by a head on the text's last token."""
+
+    name: Literal["regress"] = "regress"
+    loss: Literal["mse", "l1", "smooth_l1"] = "mse"
+    standardize: bool = True
+
+    dataset_kind = Wanted.VALUES
+    metrics = ("eval_loss", "mae")
+    pinned_keys = ("standardize",)
+
+    def head_labels(self, datasets: Sequence[Dataset], inherited: Labels | None) -> Labels:
+        return LABELS
+
+    def objective(self, inputs: TaskInputs) -> Regress:
+        return _standardized(self.loss, inputs) if self.standardize else Regress(LABELS, self.loss)
+
+
+def _standardized(loss: str, inputs: TaskInputs) -> Regress:
+    """Return an objective that suits the scale and the mean of the training labels."""
+    rows = inputs.datasets[0].distinct
+    rows = rows[stream(0, Purpose.ORDER).permutation(len(rows))[:ROWS_SAMPLED]]
+    values = np.array([row.note for row in rows], np.float64)
+    mean = float(values.mean())
+    deviation = float(values.std()) if np.ptp(values) else abs(mean)
+    unit = label_unit(deviation)
+    if abs(mean) <= FAR * deviation:
+        return Regress(LABELS, loss, unit)
+
+    problem = (
+        f"the labels vary by only {figure(deviation)} around {figure(mean)}, and a decoder's head "
+        "has no bias in transformers"
+    )
+    remedy = f"subtract {figure(mean)} from the labels, and add it to the predictions"
+    if abs(mean) > TOO_FAR * deviation:
+        raise InputError(f"{problem}, so it cannot tell them apart; {remedy}", rows[0].file)
+
+    def report(error: float) -> None:
+        if error > NOTABLE_ERROR * deviation:
+            warn(f"{problem}, which adds errors of about {figure(error)}; {remedy}")
+
+    size = inputs.recipe.training.batch_size
+    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+    return CenteredRegress(LABELS, loss, unit, mean, batches, inputs.config.width, report)

@@ -1,0 +1,19 @@
+"""The task of supervised fine-tuning, which is the default."""
+
+from typing import Literal
+
+from engine.data.shapes import Wanted
+from engine.train.objectives.sft import Sft
+from entrenar.tasks.base import Task, TaskInputs
+
+
+class SftTask(Task):
+    """Supervised fine-tuning on conversations, completions or text."""
+
+    name: Literal["sft"] = "sft"
+
+    dataset_kind = Wanted.EXAMPLES
+    metrics = ("eval_loss", "exact_match")
+
+    def objective(self, inputs: TaskInputs) -> Sft:
+        return Sft()

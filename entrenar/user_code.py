@@ -1,0 +1,83 @@
+"""Functions from the user's own Python files: a checkpoint policy, or rewards."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from engine.errors import EntrenarError, InputError, suggestion
+from engine.passes.policies import Keeping, OpInfo, Policy
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _module_name(path: Path) -> str:
+    """Its own, by which a pool of processes finds its functions, unless that is taken."""
+    with suppress(ImportError, ValueError):
+        if (found := find_spec(path.stem)) and found.origin == str(path):
+            return path.stem
+    return f"_users_{len(sys.modules)}"
+
+
+class UsersFile:
+    def __init__(self, path: Path, key: str, subject: str):
+        """Runs it. `key` is the recipe's that names it, and `subject` what its errors call it."""
+        self.path, self.subject = path, subject
+        if not path.is_file():
+            raise InputError(f"there is no such file for {key}", path)
+        if str(path.parent) not in sys.path:  # for its neighbours, which shadow nothing from there
+            sys.path.append(str(path.parent))
+        names = vars(module := ModuleType(_module_name(path)))
+        module.__file__, sys.modules[module.__name__] = str(path), module
+        with self.running(f"{subject} "):
+            exec(compile(path.read_bytes(), path, "exec"), names)
+        self._functions: dict[str, Callable[..., Any]] = {
+            name: value for name, value in names.items() if callable(value)
+        }
+
+    def function(self, name: str) -> Callable[..., Any]:
+        if name not in self._functions:
+            hint = f"; {suggestion(name, self._functions)}" if self._functions else ""
+            raise InputError(f"it defines no function '{name}'{hint}", self.path)
+        return self._functions[name]
+
+    def guarded(self, function: Function) -> Function:
+        """With every call inside `running`."""
+        return self.running()(function)
+
+    @contextmanager
+    def running(self, opening: str = "") -> Iterator[None]:
+        """Raise an exception of the user's code as an `InputError` at its line."""
+        try:
+            yield
+        except EntrenarError:
+            raise
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [frame.lineno for frame in frames if frame.filename == str(self.path)]
+            line = lines[-1] if lines else getattr(error, "lineno", None)
+            raise InputError(
+                f"{opening}raised {type(error).__name__}: {error}", self.path, line
+            ) from None
+
+
+def load_policy(reference: str) -> Policy:
+    """From file.py:function."""
+    path, _, name = reference.rpartition(":")
+    file = UsersFile(Path(path), "checkpoint_policy.custom", "the checkpoint policy")
+    function = file.function(name)
+
+    def predicate(op: OpInfo) -> bool:
+        with file.running(f"{file.subject} "):
+            keep = function(op)
+        if not isinstance(keep, bool | np.bool_):
+            raise InputError(f"{name} must return True or False, not {keep!r}, for {op}", path)
+        return bool(keep)
+
+    return Keeping(predicate)

@@ -1,0 +1,1 @@
+"""Starting several ranks, and running the command as one of them."""

@@ -1,1 +1,0 @@
-"""Training as one of several processes, and starting them."""

@@ -1,1 +1,1 @@
-"""From a data file to packed token arrays."""
+"""The data pipeline: reading files, parsing rows, tokenizing, caching and packing."""

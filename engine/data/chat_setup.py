@@ -1,4 +1,4 @@
-"""Setting a tokenizer up for chat: answers end in a stop token, and are asked for as trained."""
+"""Tokenizer fixes for chat, so that answers end in a stop token and prompts match training."""
 
 import re
 from contextlib import suppress
@@ -11,7 +11,7 @@ from engine.errors import InputError
 from engine.formats.tokenizer import TokenizerFolder
 
 QUESTION, ANSWER = "\ue002", "\ue003"
-EXCHANGE: list[Message] = [
+SAMPLE_CHAT: list[Message] = [
     {"role": "user", "content": QUESTION},
     {"role": "assistant", "content": ANSWER},
 ]
@@ -19,49 +19,49 @@ PIECES = re.compile(r"<[^<>]*>|\w+|.", re.DOTALL)  # a prompt is not cut within 
 
 
 def with_stop_token(saved: TokenizerFolder) -> TokenizerFolder:
-    """The tokenizer whose template writes EOS after the answers that no special token ends."""
+    """Return the tokenizer, its template adding EOS to answers that no special token ends."""
     eos, endings = saved.special.get("eos_token"), answer_endings(saved)
     if not saved.template or not eos or not endings:
         return saved
     between, ending = endings
-    last = _first_marker(saved, ending) is None
-    earlier = eos not in between if last else _first_marker(saved, between) is None
+    last = _first_special(saved, ending) is None
+    earlier = eos not in between if last else _first_special(saved, between) is None
     if not last and not earlier:
         return saved
     return saved.with_template(with_eos(saved.template, eos, earlier=earlier, last=last))
 
 
 def with_trained_prompt(saved: TokenizerFolder) -> TokenizerFolder:
-    """The tokenizer whose generation prompt has nothing that a trained answer does not follow.
+    """Return the tokenizer, its generation prompt cut to what precedes answers in training.
 
-    DeepSeek-R1's ends in `<think>`, which it leaves out of a finished conversation.
+    For example, DeepSeek-R1's ends in `<think>`, which it leaves out of a finished conversation.
     """
     if not saved.template:
         return saved
     template = _compiled(saved)
     try:
-        asked = template.render(EXCHANGE[:1], open_answer=True)
-        unasked = template.render(EXCHANGE[:1])
-        trained, found, _ = template.render(EXCHANGE).partition(ANSWER)
+        prompt = template.render(SAMPLE_CHAT[:1], open_answer=True)
+        history = template.render(SAMPLE_CHAT[:1])
+        trained, found, _ = template.render(SAMPLE_CHAT).partition(ANSWER)
     except InputError:  # the rows will show whether that matters
         return saved
-    pairs = zip(PIECES.findall(asked), PIECES.findall(trained), strict=False)
+    pairs = zip(PIECES.findall(prompt), PIECES.findall(trained), strict=False)
     # A space at the end would be a token of its own, where in training it is part of the answer's.
     shared = "".join(x for x, _ in takewhile(lambda x: x[0] == x[1], pairs)).rstrip(" ")
-    if not found or shared == asked:
+    if not found or shared == prompt:
         return saved
-    if unasked.startswith(shared) and not trained.startswith(asked):
-        ours, theirs = (x[len(shared) :].replace(QUESTION, "…") for x in (asked, trained))
+    if history.startswith(shared) and not trained.startswith(prompt):
+        asked, seen = (x[len(shared) :].replace(QUESTION, "…") for x in (prompt, trained))
         raise InputError(
-            f"the chat template asks for an answer with {ours!r}, but trains it after {theirs!r}; "
+            f"the chat template asks for an answer with {asked!r}, but trains it after {seen!r}; "
             "make the two agree in a file, and name that in data.chat_template",
             saved.template.file,
         )
-    return saved.with_template(without_prompt_suffix(saved.template, asked[len(shared) :]))
+    return saved.with_template(without_prompt_suffix(saved.template, prompt[len(shared) :]))
 
 
 def with_turn_as_eos(saved: TokenizerFolder) -> TokenizerFolder:
-    """The tokenizer whose eos_token is what ends an answer. Its template prints the same text."""
+    """Return the tokenizer with its end-of-turn token as eos_token, rendering the same text."""
     eos, end = saved.special.get("eos_token"), end_of_turn(saved)
     if not saved.template or end in (None, eos):
         return saved
@@ -71,17 +71,17 @@ def with_turn_as_eos(saved: TokenizerFolder) -> TokenizerFolder:
 
 
 def end_of_turn(saved: TokenizerFolder) -> str | None:
-    """The special token with which the template ends a conversation's last answer."""
+    """Return the special token with which the template ends a conversation's last answer."""
     endings = answer_endings(saved)
-    return _first_marker(saved, endings[1]) if endings else None
+    return _first_special(saved, endings[1]) if endings else None
 
 
 def answer_endings(saved: TokenizerFolder) -> tuple[str, str] | None:
-    """What the template writes from an answer to the next question, and after the last answer."""
+    """Return what the template writes from an answer to the next question, and after the last."""
     if saved.template:
         template = _compiled(saved)
         with suppress(InputError):
-            if len(parts := template.render(EXCHANGE * 2).split(ANSWER)) == 3:
+            if len(parts := template.render(SAMPLE_CHAT * 2).split(ANSWER)) == 3:
                 return parts[1].partition(QUESTION)[0], parts[2]
     return None
 
@@ -91,7 +91,7 @@ def _compiled(saved: TokenizerFolder) -> ChatTemplate:
     return ChatTemplate(saved.template.source, saved.special, saved.template.file)
 
 
-def _first_marker(saved: TokenizerFolder, text: str) -> str | None:
-    markers = [x.content for x in saved.added_tokens if x.special]
-    present = [x for x in (*markers, saved.special.get("eos_token")) if x and x in text]
+def _first_special(saved: TokenizerFolder, text: str) -> str | None:
+    special = [x.content for x in saved.added_tokens if x.special]
+    present = [x for x in (*special, saved.special.get("eos_token")) if x and x in text]
     return min(present, key=lambda x: (text.index(x), -len(x)), default=None)

@@ -1,4 +1,4 @@
-"""Some sources as one sequence of examples, and the order in which training takes them."""
+"""A data set made from one or more sources, and the order in which training draws batches."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from engine.data import splitting
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
 from engine.data.labels import spelling_key
-from engine.data.problems import Problems
-from engine.data.source_reader import LengthLimit, Report
+from engine.data.problems import RowErrors
+from engine.data.source_reader import LengthLimit, Progress
 from engine.data.sources import Source
 from engine.data.store import Examples
 from engine.data.tokenising import TokenCache
@@ -25,63 +25,67 @@ from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, stream
 
-MOST_ROWS = 10**8
+MAX_ROWS = 10**8
 ROW_BYTES = 175  # its entry in the index before and after repeating, and its place in the order
 
 
 class LabelUse(NamedTuple):
+    """A label of one source, with its count of rows and the place of the first."""
+
     label: str | list[str]
     rows: int
-    file: str  # of the first of those
+    file: str
     line: int
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The tokenized examples of one or more sources, with statistics on them."""
+
     sources: Sequence[Source]
-    distinct: Examples  # without what `repeat` adds
+    distinct: Examples  # each row once, without the copies that `Source.repeat` adds
     examples: Examples
 
     @staticmethod
     def load_all(
         groups: Sequence[Sequence[Source]],
-        encoder: Encoder,
+        tokenizer: Encoder,
         limit: LengthLimit,
-        report: Report,
+        progress: Progress,
     ) -> list[Dataset]:
-        """One of each group. A single error lists the bad rows of them all."""
-        problems = Problems()
-        cache = TokenCache(encoder, limit)
-        stores = [[cache.store(x, problems, report) for x in group] for group in groups]
-        problems.raise_any()
+        """Load a data set from each group of sources. One error lists the bad rows of them all."""
+        errors = RowErrors()
+        cache = TokenCache(tokenizer, limit)
+        stores = [[cache.store(x, errors, progress) for x in group] for group in groups]
+        errors.raise_any()
         datasets = []
         for sources, found in zip(groups, stores, strict=True):
             for source, store in zip(sources, found, strict=True):
                 if not store or not len(store.rows):
                     message = f"every row is longer than {limit.tokens:,} tokens; {limit.advice}"
                     raise InputError(message, source.name)
-            datasets.append(Dataset._repeating(sources, Examples.of([x for x in found if x])))
+            datasets.append(Dataset._with_repeats(sources, Examples.of([x for x in found if x])))
         return datasets
 
     @staticmethod
-    def _repeating(sources: Sequence[Source], distinct: Examples) -> Dataset:
+    def _with_repeats(sources: Sequence[Source], distinct: Examples) -> Dataset:
         if all(source.repeat == 1 for source in sources):
             return Dataset(sources, distinct, distinct)
         rows = [np.flatnonzero(distinct.rows["store"] == i) for i in range(len(sources))]
-        if sum(len(x) * source.repeat for x, source in zip(rows, sources, strict=True)) > MOST_ROWS:
-            raise InputError(f"repeat would make more than {MOST_ROWS:,} rows; use more epochs")
+        if sum(len(x) * source.repeat for x, source in zip(rows, sources, strict=True)) > MAX_ROWS:
+            raise InputError(f"repeat would make more than {MAX_ROWS:,} rows; use more epochs")
         order = [np.tile(x, source.repeat) for x, source in zip(rows, sources, strict=True)]
         return Dataset(sources, distinct, distinct[np.concatenate(order)])
 
     def hold_out(self, fraction: float, by: Literal["prompt", "row"]) -> tuple[Dataset, Dataset]:
-        """Return the rest, and about that share of its rows for validation."""
+        """Split into training and validation sets, with about `fraction` of rows in the latter."""
         rows = self.distinct.rows
         if by == "prompt":
             held = splitting.held_out(splitting.by_prompt(rows, fraction), self._classes, fraction)
         else:
             held = splitting.held_out(np.arange(len(rows)), np.zeros(len(rows), int), fraction)
         val = replace(self, distinct=self.distinct[held], examples=self.distinct[held])
-        return Dataset._repeating(self.sources, self.distinct[~held]), val
+        return Dataset._with_repeats(self.sources, self.distinct[~held]), val
 
     @property
     def tokens(self) -> int:
@@ -97,76 +101,73 @@ class Dataset:
 
     @property
     def sha256(self) -> str:
-        """Of its file; of several, that of their digests."""
+        """The SHA-256 of the data file, or of the files' digests if there are several."""
         digests = [file.sha256 for source in self.sources for file in source.files]
-        return (
-            digests[0]
-            if len(digests) == 1
-            else hashlib.sha256(" ".join(digests).encode()).hexdigest()
-        )
+        joined = " ".join(digests)
+        return joined if len(digests) == 1 else hashlib.sha256(joined.encode()).hexdigest()
 
     @property
     def fingerprint(self) -> str:
-        """Of its tokens, and of which are trained, in order."""
+        """A digest of the examples' tokens, loss masks and metadata, in order."""
         return hashlib.sha256(self.examples.rows["digest"].tobytes()).hexdigest()
 
-    def total(self, note: str) -> Counter[str]:
-        """Over its sources, of their shapes, doubts, counts, or fields used and ignored."""
-        return sum((Counter(store.notes[note]) for store in self.examples.stores), Counter[str]())
+    def total(self, stat: str) -> Counter[str]:
+        """Sum a statistic over the sources: formats, warnings, counts, used or ignored."""
+        return sum((Counter(store.notes[stat]) for store in self.examples.stores), Counter[str]())
 
     @property
     def labels(self) -> list[LabelUse]:
-        """Each label that its sources have, once for each source, with its rows here."""
+        """The labels of each source in turn, with the number of rows that each has here."""
         found = [
             (json.loads(label), store.files[file], line)
             for store in self.distinct.stores
             for label, (_, file, line) in store.notes["labels"].items()
         ]
-        counts = np.bincount(self._label_numbers, minlength=len(found)).tolist()
+        counts = np.bincount(self._label_indices, minlength=len(found)).tolist()
         return [LabelUse(x, rows, *place) for (x, *place), rows in zip(found, counts, strict=False)]
 
     @property
-    def _label_numbers(self) -> HostArray:
-        """Each row's place in `labels`."""
+    def _label_indices(self) -> HostArray:
+        """The index in `labels` of each row's label."""
         counts = [len(store.notes["labels"]) for store in self.distinct.stores]
         rows = self.distinct.rows
-        numbers: HostArray = np.cumsum([0, *counts])[rows["store"]] + rows["label"]
-        return numbers
+        indices: HostArray = np.cumsum([0, *counts])[rows["store"]] + rows["label"]
+        return indices
 
     @property
     def _classes(self) -> HostArray:
-        """A number for each row's class; 0 where rows have none."""
+        """The class id of each row, which is 0 for rows without a class."""
         names = [spelling_key(str(use.label)) for use in self.labels] or [""]
-        return np.unique(names, return_inverse=True)[1][self._label_numbers]
+        return np.unique(names, return_inverse=True)[1][self._label_indices]
 
     @property
     def template_variables(self) -> dict[str, Any]:
-        """The values that every row's chat_template_kwargs has."""
+        """The chat_template_kwargs on which all rows agree."""
         first, *others = (store.notes["variables"] or {} for store in self.examples.stores)
         return {name: x for name, x in first.items() if all(y.get(name) == x for y in others)}
 
     @property
     def token_ids(self) -> HostArray:
-        """The ids of the tokens that occur in it."""
+        """The sorted ids of all tokens that occur in the data set."""
         return np.unique(np.concatenate([store.notes["tokens"] for store in self.examples.stores]))
 
     @property
     def duplicates(self) -> HostArray:
-        """The numbers of the distinct rows that equal an earlier one, token for token."""
+        """The indices in `unrepeated` of rows that equal an earlier row, token for token."""
         digests = self.distinct.rows["digest"]
         ordered = np.sort(digests)
         alike = np.flatnonzero(np.isin(digests, ordered[1:][ordered[1:] == ordered[:-1]]))
         return np.delete(alike, np.unique(digests[alike], return_index=True)[1])
 
     def shared_with(self, other: Dataset) -> HostArray:
-        """The numbers of those that `other` has too."""
+        """Return the indices in `unrepeated` of rows that are also in `other`."""
         return np.flatnonzero(np.isin(self.distinct.rows["digest"], other.distinct.rows["digest"]))
 
 
 def batches(
     examples: Sequence[Example], size: int, seed: int | None, done: int = 0, repeats: int = 1
 ) -> Iterator[list[Example]]:
-    """Those after the first `done`, where each comes `repeats` times in a row."""
+    """Yield batches without end, each `repeats` times in a row, skipping the first `done`."""
     distinct = _batches(examples, size, seed, done // repeats)
     return islice((batch for batch in distinct for _ in range(repeats)), done % repeats, None)
 
@@ -174,7 +175,7 @@ def batches(
 def _batches(
     examples: Sequence[Example], size: int, seed: int | None, done: int
 ) -> Iterator[list[Example]]:
-    """An epoch may end in a short one. No seed: in file order."""
+    """Yield batches, in file order if `seed` is None. An epoch's last batch may be short."""
     first_epoch, done = divmod(done, -(-len(examples) // size))
     for epoch in count(first_epoch):
         order = np.arange(len(examples))

@@ -1,4 +1,4 @@
-"""What groups of examples ask of the packs that they are computed in, known beforehand."""
+"""Upper bounds on the sizes of batches, worked out from the data before training."""
 
 from __future__ import annotations
 
@@ -8,56 +8,56 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.data.examples import Example, sizes_of
-from engine.data.prefixes import overlaps
+from engine.data.prefixes import sort_by_prefix
 from engine.seeds import Purpose, stream
 
-GROUPS_SAMPLED = 16
-LEAST_SAVING = 0.05  # of the tokens; gathering the shared keys costs about half as much
+SAMPLED_BATCHES = 16
+MIN_SAVING = 0.05  # of the tokens; gathering the shared keys costs about half as much
 
 
 class Sharing(NamedTuple):
-    """As some groups have it."""
+    """An estimate of how much a batch saves by computing shared prefixes only once."""
 
-    saving: float  # the share of all tokens that need not be computed
-    reuse: float  # the most tokens that one group has, for each that it computes
-    prefix: int  # that neighbours typically have in common
+    saving: float  # the fraction of all tokens that need not be computed
+    reuse: float  # the largest ratio, in any batch, of its tokens to those that it computes
+    prefix: int  # the median length of the prefix that sorted neighbors share
 
     @staticmethod
-    def among(groups: Sequence[Sequence[Example]]) -> Sharing | None:
-        """None if it would not pay."""
-        shared = [overlaps(group)[1] for group in groups]
-        sizes = list(map(sizes_of, groups))
-        whole = np.array([x["length"].sum() for x in sizes])
+    def among(batches: Sequence[Sequence[Example]]) -> Sharing | None:
+        """Measure prefix sharing on sample batches. Return None if it would save too little."""
+        shared = [sort_by_prefix(batch)[1] for batch in batches]
+        sizes = list(map(sizes_of, batches))
+        total = np.array([x["length"].sum() for x in sizes])
         computed = np.array([x["distinct"].sum() for x in sizes]) - list(map(sum, shared))
-        if (saving := float(1 - computed.sum() / whole.sum())) < LEAST_SAVING:
+        if (saving := float(1 - computed.sum() / total.sum())) < MIN_SAVING:
             return None
         between = np.concatenate([x[1:] for x in shared])
         prefix = int(np.median(between)) if len(between) else 0
-        return Sharing(saving, float(np.max(whole / computed)), prefix)
+        return Sharing(saving, float(np.max(total / computed)), prefix)
 
 
 class Demand(NamedTuple):
-    """The most that there can be."""
+    """Upper bounds on a batch's sizes, for which memory is planned."""
 
-    tokens: int  # in a group
-    sequences: int  # in a group
+    tokens: int  # in a batch
+    sequences: int  # in a batch
     length: int  # this and the next two are an example's; see `examples.SIZES`
     longest: int
     distinct: int
     sharing: Sharing | None = None
 
     @staticmethod
-    def of(examples: Sequence[Example], group: int) -> Demand:
+    def of(examples: Sequence[Example], batch_size: int) -> Demand:
         sizes = sizes_of(examples)
-        fullest = np.sort(sizes["length"])[-group:]
-        most = (int(sizes[name].max()) for name in ("length", "longest", "distinct"))
-        length, longest, distinct = most
-        sequences = len(fullest) * (1 if longest == length else 2)
-        return Demand(int(fullest.sum()), sequences, length, longest, distinct)
+        largest = np.sort(sizes["length"])[-batch_size:]
+        maxima = (int(sizes[name].max()) for name in ("length", "longest", "distinct"))
+        length, longest, distinct = maxima
+        sequences = len(largest) * (1 if longest == length else 2)
+        return Demand(int(largest.sum()), sequences, length, longest, distinct)
 
     @property
     def indivisible(self) -> int:
-        """The tokens that a pack must be able to compute."""
+        """The tokens that a pack must have room for, since an example is never split."""
         return self.distinct if self.sharing else self.length
 
     @property
@@ -66,12 +66,8 @@ class Demand(NamedTuple):
 
 
 def sample_groups(examples: Sequence[Example], size: int, shuffled: bool) -> list[list[Example]]:
-    """Like those that a run will meet, from all over the data, and the same whatever its seed."""
-    order = (
-        stream(0, Purpose.ORDER).permutation(len(examples)) if shuffled else range(len(examples))
-    )
-    starts = range(0, len(examples), size)
-    return [
-        [examples[i] for i in order[start : start + size]]
-        for start in starts[:: -(-len(starts) // GROUPS_SAMPLED)]
-    ]
+    """Return typical batches from all over the data, the same ones whatever the run's seed."""
+    count = len(examples)
+    order = stream(0, Purpose.ORDER).permutation(count) if shuffled else range(count)
+    starts = range(0, count, size)[:: -(-count // (size * SAMPLED_BATCHES))]
+    return [[examples[i] for i in order[start : start + size]] for start in starts]

@@ -1,4 +1,4 @@
-"""What other tools and APIs call the fields of a row, the keys of a message, and its parts.
+"""The names that other tools and APIs use for a row's fields, a message's keys and its parts.
 
 Names are in lower case, and each maps to our own: OpenAI's, as transformers' chat templates take
 them. A file need not keep to one dialect.
@@ -20,11 +20,11 @@ class Dialect:
     fields: Mapping[str, str] = field(default_factory=dict)  # of a row
     keys: Mapping[str, str] = field(default_factory=dict)  # of a message or a part
     roles: Mapping[str, str] = field(default_factory=dict)
-    # A part's `type` or its only key, to text, reasoning, tool_call or tool_result.
+    # Maps a part's `type`, or its only key, to text, reasoning, tool_call or tool_result.
     parts: Mapping[str, str] = field(default_factory=dict)
     # Keys of a call, a result or a tool's definition.
     tool_keys: Mapping[str, str] = field(default_factory=dict)
-    # Flags of a message or a part, with the value that has it trained.
+    # Loss-mask flags of a message or a part, each with the value that means "train on this".
     masks: Mapping[str, bool] = field(default_factory=dict)
     character_masks: tuple[str, ...] = ()  # keys of a message, for ranges of its text
     wrappers: tuple[str, ...] = ()  # keys that only enclose a request, a text or tools
@@ -89,14 +89,10 @@ DIALECTS = {
         roles={"tool_call": CALL, "tool_response": "tool"},
         masks={"loss": True, "loss_scale": True},
     ),
-    "TRL": Dialect(
-        keys={"reasoning": "reasoning_content"},
-        parts={"reasoning": "reasoning"},
-    ),
+    "TRL": Dialect(keys={"reasoning": "reasoning_content"}, parts={"reasoning": "reasoning"}),
     "XTuner and verl": Dialect(masks={"loss_weight": True, "loss_mask": True}),
     "OLMo": Dialect(
-        keys={"function_calls": "tool_calls", "functions": "tools"},
-        roles={"environment": "tool"},
+        keys={"function_calls": "tool_calls", "functions": "tools"}, roles={"environment": "tool"}
     ),
     "Mistral and LangChain": Dialect(metadata=("prefix", "example")),
     "WildChat": Dialect(
@@ -119,7 +115,7 @@ CHARACTER_MASKS, WRAPPERS, METADATA = map(_joined, ("character_masks", "wrappers
 
 
 def is_message(value: Any, with_known_role: bool = False) -> bool:
-    """Whether a value is an object with a role and a content, in any dialect."""
+    """Return whether a value is an object with a role and a content, in any dialect."""
     items = value.items() if isinstance(value, dict) else ()
     keys = {KEY_NAMES.get(str(key).lower(), str(key).lower()): x for key, x in items}
     is_known = str(keys.get("role")).lower() in (*ROLES, *ROLE_NAMES)

@@ -1,4 +1,4 @@
-"""From rows to token ids: examples to train on, and prompts to answer."""
+"""Tokenization of parsed rows into training examples and generation prompts."""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -8,21 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from engine.data.conversations import UNCLOSED, ConversationEncoder, SpecialTokenRule, TrainOn
+from engine.data import rows
+from engine.data.conversations import NO_END_OF_TURN, ChatTokenizer, SpecialTokenRule, TrainOn
 from engine.data.examples import Example
-from engine.data.message_forms import MessageForms
+from engine.data.message_forms import MessageAdapter
 from engine.data.messages import text_of
-from engine.data.rows import (
-    Completion,
-    Conversation,
-    Labelled,
-    Pair,
-    Prompt,
-    Row,
-    Single,
-    Text,
-    TokenRow,
-)
 from engine.data.special_tokens import SpecialTokens
 from engine.data.template import prints_date
 from engine.data.tokenizer import Tokenizer
@@ -33,13 +23,18 @@ NO_PREFERENCE = "the rejected answer is the chosen one in {}, which teaches no p
 
 
 class Question(NamedTuple):
+    """A tokenized prompt for generation, with its reference answer."""
+
     ids: list[int]
-    answer: str | None  # the row's own, if it has one
+    answer: str | None  # None if the row has none
 
 
 @dataclass
 class Encoder:
-    """Opens the tokenizer only once there is text, so that a model without one trains on ids."""
+    """A converter of rows to token ids, which applies the chat template and builds the loss mask.
+
+    The tokenizer is loaded only once there is text, so a model without one can train on input_ids.
+    """
 
     saved: SavedTokenizer
     vocabulary: int
@@ -47,7 +42,7 @@ class Encoder:
     train_on: TrainOn = "assistant"
     day: date | None = None  # for a template that prints it; by default today
     special_tokens: SpecialTokenRule = "warn"
-    doubts: Counter[str] = field(default_factory=Counter)  # how many messages each applies to
+    doubts: Counter[str] = field(default_factory=Counter)  # each with its count of messages
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -58,50 +53,44 @@ class Encoder:
         return self.saved.file.exists()
 
     def identity(self) -> list[Any]:
-        """All that decides what a row becomes."""
+        """Return every setting that affects how a row is tokenized, for use in a cache key."""
         saved, template = self.saved, self.saved.template
         day = str(self.day or date.today()) if prints_date(template) else None
         texts = [self.has_tokenizer and saved.definition, template and template.source]
-        return [
-            self.vocabulary,
-            self.train_on,
-            self.special_tokens,
-            day,
-            dict(saved.special),
-            *texts,
-        ]
+        settings = [self.vocabulary, self.train_on, self.special_tokens, day]
+        return [*settings, dict(saved.special), *texts]
 
-    def example(self, row: Row) -> Example:
+    def example(self, row: rows.Row) -> Example:
         match row:
-            case Pair(chosen, rejected):
+            case rows.Pair(chosen, rejected):
                 first, second = self._sequence(chosen), self._sequence(rejected)
                 self.doubts[NO_PREFERENCE] += np.array_equal(first.ids, second.ids)
                 return Example.pair(first, second)
-            case Labelled(text, label):
-                ids = self._opened(self.encode(text)[0]) + self.tokenizer.closing_ids
+            case rows.Labeled(text, label):
+                ids = self._with_bos(self.encode(text)[0]) + self.tokenizer.closing_ids
                 return Example.untrained(self.checked(ids), label)
-            case Prompt(dialogue, columns):
+            case rows.Prompt(dialogue, columns):
                 ids, answer = self._question(dialogue)
                 return Example.untrained(self.checked(ids), {"answer": answer, "columns": columns})
         return self._sequence(row)
 
-    def _sequence(self, row: Single) -> Example:
+    def _sequence(self, row: rows.Single) -> Example:
         match self._as_chat(row):
-            case TokenRow(ids, trained):
+            case rows.TokenRow(ids, mask):
                 pass
-            case Conversation() as conversation:
-                ids, trained = self._conversations.example(conversation, self.train_on)
-            case Completion() as completion:
-                ids, trained = self._continuation(completion)
-            case Text(text, start):
-                ids, trained = self._continuation(Completion(text[:start], text[start:]))
-        if not any(trained[1:]):
+            case rows.Conversation() as conversation:
+                ids, mask = self._conversations.example(conversation, self.train_on)
+            case rows.Completion() as completion:
+                ids, mask = self._plain_completion(completion)
+            case rows.Text(text, start):
+                ids, mask = self._plain_completion(rows.Completion(text[:start], text[start:]))
+        if not any(mask[1:]):
             raise InputError("the row has nothing to train: no token after the first has a label")
-        return Example(np.array(self.checked(ids), np.int32), np.array([False, *trained[1:]]))
+        return Example(np.array(self.checked(ids), np.int32), np.array([False, *mask[1:]]))
 
-    def question(self, row: Row, *, raw: bool = False) -> Question:
-        """All that precedes a row's last answer. With `raw`, a prompt gets no template."""
-        assert isinstance(row, Single)
+    def question(self, row: rows.Row, *, raw: bool = False) -> Question:
+        """Tokenize all that precedes a row's last answer. `raw` skips the template for a prompt."""
+        assert isinstance(row, rows.Single)
         question = self._question(row, raw)
         if (length := len(question.ids)) >= self.context:
             raise InputError(
@@ -110,51 +99,52 @@ class Encoder:
         self.checked(question.ids)
         return question
 
-    def _question(self, row: Single, raw: bool = False) -> Question:
+    def _question(self, row: rows.Single, raw: bool = False) -> Question:
         match row if raw else self._as_chat(row):
-            case TokenRow(ids, trained):
+            case rows.TokenRow(ids, trained):
                 end = max((i + 1 for i, flag in enumerate(trained) if flag), default=0)
                 start = max((i + 1 for i in range(end) if not trained[i]), default=0)
                 answer = self.tokenizer.decode(self.checked(ids[start:end])) if start else None
                 ids = ids[: start or None]
-            case Conversation() as conversation:
+            case rows.Conversation() as conversation:
                 ids = self._conversations.prompt(conversation)
                 answer = text_of(conversation.messages[-1]) if conversation.is_answered else None
-            case Completion(prompt, answer, joint):
-                ids = self._opened(self.encode(prompt + joint)[0])
-            case Text(text, start):
+            case rows.Completion(prompt, answer, separator):
+                ids = self._with_bos(self.encode(prompt + separator)[0])
+            case rows.Text(text, start):
                 if not start:
                     raise InputError("a text row has no prompt to answer")
-                ids, answer = self._opened(self.encode(text[:start])[0]), text[start:]
+                ids, answer = self._with_bos(self.encode(text[:start])[0]), text[start:]
         if not ids:
             raise InputError(f"the prompt has 0 tokens; this model takes 1 to {self.context - 1:,}")
         return Question(ids, answer)
 
-    def as_taught(self, row: Row) -> str | None:
-        """A conversation's last answer with all that the template has the model write around it."""
-        if not isinstance(row, Single) or not isinstance(self._as_chat(row), Conversation):
+    def as_taught(self, row: rows.Row) -> str | None:
+        """Return a chat's last answer as it is trained, with the template's markup around it."""
+        chat = self._as_chat(row) if isinstance(row, rows.Single) else None
+        if not isinstance(chat, rows.Conversation):
             return None
-        example = self._for_samples.example(row)
+        example = self._last_answer_only.example(row)
         return self.tokenizer.decode(example.ids[example.trained].tolist())
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
-        """The text that `new` adds. Decoded alone, it could lose its leading space."""
+        """Decode `new` as the continuation of `prompt`; alone, it could lose its leading space."""
         before = self.tokenizer.decode(prompt[-1:])
         text = self.tokenizer.decode(prompt[-1:] + new)
         return text[len(before) :] if text.startswith(before) else self.tokenizer.decode(new)
 
     def stop_ids(self) -> list[int]:
-        """The tokens that end an answer: EOS, the template's own, and those the model declares."""
+        """Return the stop tokens: EOS, the template's end of turn, and the model's own."""
         stops = [self.tokenizer.eos_id]
         if self.tokenizer.template:
-            sample = self._for_samples.example(Completion("1", "2"))
+            sample = self._last_answer_only.example(rows.Completion("1", "2"))
             stops += {int(sample.ids[sample.trained][-1])} & self.tokenizer.marker_ids
         stops += [token for token in self.saved.stop_ids if 0 <= token < self.vocabulary]
         return [token for token in dict.fromkeys(stops) if token is not None]
 
     @cached_property
-    def _for_samples(self) -> "Encoder":
-        """It trains on the last answer, and keeps its doubts to itself."""
+    def _last_answer_only(self) -> "Encoder":
+        """A copy that trains only on the last answer, and whose warnings are discarded."""
         other = replace(self, train_on="last", doubts=Counter())
         other.tokenizer = self.tokenizer
         return other
@@ -164,50 +154,48 @@ class Encoder:
         return SpecialTokens(self.tokenizer, self.saved)
 
     @cached_property
-    def _conversations(self) -> ConversationEncoder:
+    def _conversations(self) -> ChatTokenizer:
         if (template := self.tokenizer.template) is None:
             raise InputError(
                 "messages, tools and system prompts need a chat template, and there is none; "
                 "set data.chat_template, or use prompt and completion rows"
             )
-        forms, rule = MessageForms(template), self.special_tokens
-        return ConversationEncoder(
-            self.tokenizer, template, forms, self._special, rule, self.doubts
-        )
+        adapt, rule = MessageAdapter(template), self.special_tokens
+        return ChatTokenizer(self.tokenizer, template, adapt, self._special, rule, self.doubts)
 
-    def _as_chat(self, row: Single) -> Single:
-        if isinstance(row, Completion) and self.tokenizer.template:
+    def _as_chat(self, row: rows.Single) -> rows.Single:
+        if isinstance(row, rows.Completion) and self.tokenizer.template:
             return row.as_conversation()
         return row
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Tokenise a text that gets no template, giving its ids and the characters of each."""
+        """Tokenize a text without a template, returning its ids and their character offsets."""
         if self.special_tokens == "text":
             return self._special.encode(self._special.escaped(text))
         return self.tokenizer.encode(text)
 
-    def _continuation(self, row: Completion) -> tuple[list[int], list[bool]]:
-        """Without a template: the prompt, the completion and one EOS, tokenised together."""
+    def _plain_completion(self, row: rows.Completion) -> tuple[list[int], list[bool]]:
+        """Tokenize a prompt, its completion and one EOS together, without a chat template."""
         if not row.completion or not row.completion.strip():
             raise InputError("the row has nothing to train: its completion is missing or empty")
-        prompt = row.prompt + row.joint
+        prompt = row.prompt + row.separator
         ids, offsets = self.encode(prompt + row.completion)
         answer = sum(end > len(prompt) or self.train_on == "all" for _, end in offsets)
-        ids = self._opened(ids)
+        ids = self._with_bos(ids)
         if self.tokenizer.eos_id is None:
-            self.doubts[UNCLOSED] += 1
+            self.doubts[NO_END_OF_TURN] += 1
         elif ids[-1:] != [self.tokenizer.eos_id]:
             ids, answer = [*ids, self.tokenizer.eos_id], answer + 1
         return ids, [False] * (len(ids) - answer) + [True] * answer
 
-    def _opened(self, ids: list[int]) -> list[int]:
-        """With the tokenizer's BOS in front, unless the text brought its own."""
-        opening = self.tokenizer.opening_ids
-        return ids if ids[: len(opening)] == opening else opening + ids
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        """Prepend the tokenizer's BOS, unless the ids already start with it."""
+        bos = self.tokenizer.opening_ids
+        return ids if ids[: len(bos)] == bos else bos + ids
 
     def checked(self, ids: list[int]) -> list[int]:
         if not ids:
-            raise InputError("the text makes no tokens")
+            raise InputError("the text has no tokens")
         for token in (min(ids), max(ids)):
             if not 0 <= token < self.vocabulary:
                 raise InputError(

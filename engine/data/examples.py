@@ -1,4 +1,4 @@
-"""A tokenised row."""
+"""The tokenized example, which is the unit that batches and packs are made of."""
 
 from __future__ import annotations
 
@@ -11,31 +11,31 @@ import numpy as np
 from engine.data.rows import IGNORED_LABEL
 from engine.graph.dtypes import HostArray
 
-# Of an example's tokens: all, those of its longest sequence, and all but a prefix that repeats.
+# An example's token counts: in all, in its longest sequence, and with a pair's common prefix once.
 SIZES = np.dtype([("length", "<i4"), ("longest", "<i4"), ("distinct", "<i4")])
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Example:
-    """One sequence, or the two of a pair end to end. It is always computed in one piece."""
+    """A tokenized sequence, or a preference pair's two end to end. It is never split over packs."""
 
     ids: HostArray
     trained: HostArray  # whether each token is predicted; never the first, as nothing precedes it
     file: str = ""
     line: int = 0
-    # What its task needs besides tokens. Stored, it is a label, or a prompt's "answer" and
-    # "columns". An objective may put its own on the examples that it makes.
+    # What the task needs besides tokens: in the token cache, a label, or a prompt's "answer" and
+    # "columns". A task may attach other data to the examples that it makes.
     note: Any = None
-    seam: int = 0  # where a second sequence begins
+    seam: int = 0  # the index of a pair's second sequence; 0 if there is none
 
     @staticmethod
     def pair(first: Example, second: Example) -> Example:
-        ids, trained = np.append(first.ids, second.ids), np.append(first.trained, second.trained)
-        return Example(ids, trained, seam=len(first))
+        ids = np.append(first.ids, second.ids)
+        return Example(ids, np.append(first.trained, second.trained), seam=len(first))
 
     @staticmethod
-    def untrained(ids: Sequence[int], note: Any = None) -> Example:
-        return Example(np.array(ids, np.int32), np.zeros(len(ids), bool), note=note)
+    def untrained(ids: Sequence[int], metadata: Any = None) -> Example:
+        return Example(np.array(ids, np.int32), np.zeros(len(ids), bool), note=metadata)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -49,7 +49,7 @@ class Example:
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """As SIZES describes."""
+        """The three token counts that `SIZES` describes."""
         if not self.seam:
             return len(self), len(self), len(self)
         first, rest = self.ids[: self.seam], self.ids[self.seam :]
@@ -61,13 +61,13 @@ class Example:
 
     @property
     def scored(self) -> HostArray:
-        """The positions whose output counts: those before a trained token, or else the last."""
+        """The positions whose output is used: those before a trained token, or else the last."""
         (trained,) = np.nonzero(self.trained)
         return trained - 1 if len(trained) else np.array([len(self) - 1])
 
     @property
     def last_answer(self) -> slice:
-        """Its last run of trained tokens."""
+        """The slice of the last stretch of trained tokens."""
         edges = np.flatnonzero(np.diff(self.trained, append=False)) + 1
         return slice(*edges[-2:].tolist())
 
@@ -75,19 +75,20 @@ class Example:
     def labels(self) -> HostArray:
         return np.where(self.trained, self.ids, IGNORED_LABEL)
 
-    def truncated(self, most: int) -> Example:
-        cut = [replace(x, ids=x.ids[:most], trained=x.trained[:most]) for x in self.sequences]
+    def truncated(self, max_length: int) -> Example:
+        kept = slice(max_length)
+        cut = [replace(x, ids=x.ids[kept], trained=x.trained[kept]) for x in self.sequences]
         return Example.pair(*cut) if self.seam else cut[0]
 
 
 def common_length(a: HostArray, b: HostArray) -> int:
-    """Of the prefix that they both have."""
+    """Return the length of the common prefix of two arrays of token ids."""
     length = min(len(a), len(b))
     (differences,) = np.nonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length
 
 
 def sizes_of(examples: Sequence[Example]) -> HostArray:
-    """Records of SIZES. Examples that are stored know them without being read."""
+    """Return a `SIZES` record for each example. Stored examples are not read for this."""
     known: HostArray | None = getattr(examples, "rows", None)
     return np.array([example.sizes for example in examples], SIZES) if known is None else known

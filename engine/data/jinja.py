@@ -18,15 +18,15 @@ from engine.errors import InputError
 
 # For one rendering. A conversation of 1,000 messages takes a few milliseconds.
 MAX_SECONDS, MAX_BYTES, MAX_CHARACTERS = 3, 256 << 20, 32 << 20
-LOOK_SECONDS = 0.01  # between two looks at the processor's time and the memory that are in use
+CHECK_SECONDS = 0.01  # between two checks of the CPU time and the memory in use
 
 
 class LimitError(Exception):
-    """A template that passed a limit. Jinja does not catch it."""
+    """An error for a template that exceeds a limit, of a type that Jinja does not catch."""
 
 
 class _GenerationTag(Extension):
-    """Some templates mark answers with {% generation %}. It prints its body unchanged."""
+    """Support for the {% generation %} tag around answers. Its body is printed unchanged."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
 
@@ -35,7 +35,7 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
@@ -49,7 +49,7 @@ def _require_size(characters: float) -> None:
 
 
 def _require_small_result(name: str, values: Iterable[Any]) -> None:
-    """Refuse a call that could fill the memory at once: padding to a width, or a large product."""
+    """Reject a call that could fill memory at once, such as padding to a huge width."""
     values = list(values)
     _require_size(max((x for x in values if type(x) is int), default=0))
     match name, [x for x in values if isinstance(x, str | list)]:
@@ -59,7 +59,11 @@ def _require_small_result(name: str, values: Iterable[Any]) -> None:
             _require_size(len(first) * len(second))
 
 
-def _checking(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _magnitude(value: Any) -> int:
+    return value if isinstance(value, int) else len(value) if hasattr(value, "__len__") else 0
+
+
+def _size_checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def checked(*values: Any, **options: Any) -> Any:
         _require_small_result(name, (*values, *options.values()))
@@ -69,7 +73,7 @@ def _checking(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Environment(ImmutableSandboxedEnvironment):
-    """Jinja as transformers sets it up. It needs no signal or thread to stop a template."""
+    """A Jinja sandbox set up as in transformers. It enforces limits without signals or threads."""
 
     intercepted_binops = frozenset(("*", "**"))
 
@@ -77,27 +81,27 @@ class Environment(ImmutableSandboxedEnvironment):
         super().__init__(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
-        self.globals["raise_exception"], self.filters["tojson"] = _refuse, _to_json
+        self.globals["raise_exception"], self.filters["tojson"] = _raise_exception, _to_json
         for name in ("batch", "center", "indent", "join", "replace", "slice"):
-            self.filters[name] = _checking(name, self.filters[name])
-        self.filters["_look"] = pass_context(lambda context, value: self._look())
+            self.filters[name] = _size_checked(name, self.filters[name])
+        self.filters["_check"] = pass_context(lambda context, value: self._check())
         self._is_safe: dict[tuple[type, str], bool] = {}
-        self._next_look = 0.0
-        self._first_look: tuple[float, int] | None = None
+        self._next_check = 0.0
+        self._baseline: tuple[float, int] | None = None
 
-    def limited(self, tree: nodes.Template) -> Template:
-        """Compile a parsed template to look at its limits in each loop, macro and assignment."""
+    def compile_limited(self, tree: nodes.Template) -> Template:
+        """Compile a parsed template with a limit check in each loop, macro and assignment."""
         for node in [tree, *tree.find_all(nodes.Stmt)]:
             for name, block in list(node.iter_fields(only=("body", "else_"))):
-                looked = [_look()] * isinstance(node, nodes.For | nodes.Macro)
+                checked = [_check()] * isinstance(node, nodes.For | nodes.Macro)
                 for statement in block:
-                    looked += [statement, _look()] if _may_grow(statement) else [statement]
-                setattr(node, name, looked if block else [])
+                    checked += [statement, _check()] if _may_grow(statement) else [statement]
+                setattr(node, name, checked if block else [])
         tree.set_environment(self)
         return self.from_string(tree)
 
     def render(self, template: Template, variables: dict[str, Any]) -> str:
-        self._next_look, self._first_look = time.monotonic() + LOOK_SECONDS, None
+        self._next_check, self._baseline = time.monotonic() + CHECK_SECONDS, None
         return template.render(variables)
 
     @staticmethod
@@ -106,16 +110,13 @@ class Environment(ImmutableSandboxedEnvironment):
         return "".join(pieces)
 
     def is_safe_attribute(self, owner: Any, name: str, value: Any) -> bool:
-        """Jinja's answer depends only on the type and the name, and takes half of a rendering."""
+        """Memoize Jinja's check, which needs only the type and name, and takes half the time."""
         if (key := (type(owner), name)) not in self._is_safe:
             self._is_safe[key] = super().is_safe_attribute(owner, name, value)
         return self._is_safe[key]
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        a, b = (
-            x if isinstance(x, int) else len(x) if hasattr(x, "__len__") else 0
-            for x in (left, right)
-        )
+        a, b = _magnitude(left), _magnitude(right)
         if operator == "**":
             _require_size(a.bit_length() * b * 100)
         elif not (isinstance(left, int) and isinstance(right, int)):
@@ -129,32 +130,31 @@ class Environment(ImmutableSandboxedEnvironment):
             _require_small_result(function.__name__, (owner, *values))
         return super().call(context, function, *values, **options)
 
-    def _look(self) -> None:
-        if (now := time.monotonic()) < self._next_look:
+    def _check(self) -> None:
+        if (now := time.monotonic()) < self._next_check:
             return
         import psutil
 
         seconds, used = time.thread_time(), psutil.Process().memory_info().rss
-        self._next_look, self._first_look = now + LOOK_SECONDS, self._first_look or (seconds, used)
-        if seconds - self._first_look[0] > MAX_SECONDS:
+        self._next_check, self._baseline = now + CHECK_SECONDS, self._baseline or (seconds, used)
+        if seconds - self._baseline[0] > MAX_SECONDS:
             raise LimitError(f"takes more than {MAX_SECONDS} seconds")
-        if used - self._first_look[1] > MAX_BYTES:
+        if used - self._baseline[1] > MAX_BYTES:
             raise LimitError(f"takes more than {MAX_BYTES >> 20} MiB")
 
 
-def _look() -> nodes.Stmt:
-    return nodes.ExprStmt(nodes.Filter(nodes.Const(None), "_look", [], [], None, None), lineno=1)
+def _check() -> nodes.Stmt:
+    return nodes.ExprStmt(nodes.Filter(nodes.Const(None), "_check", [], [], None, None), lineno=1)
 
 
 def _may_grow(statement: nodes.Node) -> bool:
-    return isinstance(statement, nodes.Assign) and any(
-        statement.find_all((nodes.Add, nodes.Concat))
-    )
+    additions = statement.find_all((nodes.Add, nodes.Concat))
+    return isinstance(statement, nodes.Assign) and any(additions)
 
 
 @contextmanager
 def compiling(path: Path | None) -> Iterator[None]:
-    """Report a template that Jinja cannot compile, with its line if `path` holds only it."""
+    """Turn Jinja's compile errors into InputError, with a line number if `path` is not JSON."""
     try:
         yield
     except TemplateSyntaxError as error:

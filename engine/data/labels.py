@@ -1,4 +1,4 @@
-"""What a classifier or a regressor predicts, and the ways in which data spells that."""
+"""The labels of classification and regression data: parsing, normalizing and encoding them."""
 
 from __future__ import annotations
 
@@ -27,14 +27,13 @@ def read_value(label: Any) -> float:
     except (InputError, ValueError):
         value = math.nan
     if not abs(value) <= float(np.finfo(np.float32).max):
-        raise InputError(
-            f"label must be a finite number, not {json.dumps(label, default=str)[:40]}"
-        )
+        shown = json.dumps(label, default=str)[:40]
+        raise InputError(f"label must be a finite number, not {shown}")
     return value
 
 
 def read_classes(label: Any) -> str | list[str]:
-    """Return a row's class, or its list of them, which a table holds as text."""
+    """Parse a row's label as one class or a list of classes, which a CSV cell holds as text."""
     if isinstance(label, str) and label.lstrip().startswith("["):
         label = parsed if isinstance(parsed := parse_literal(label), list) else label
     if not isinstance(label, list):
@@ -42,12 +41,12 @@ def read_classes(label: Any) -> str | list[str]:
     names = list(map(class_name, label))
     if any(re.fullmatch(r"[0-9]*\.[0-9]+(e-[0-9]+)?", name) for name in names):
         raise InputError("the label holds fractions; expected classes, or a 0 or a 1 for each")
-    are_truths = names and set(names) <= {"false", "true"}
-    return [str(int(name == "true")) for name in names] if are_truths else names
+    are_booleans = names and set(names) <= {"false", "true"}
+    return [str(int(name == "true")) for name in names] if are_booleans else names
 
 
 def class_name(label: Any) -> str:
-    """One spelling for what JSON and a spreadsheet write differently: 1, 1.0, "1"; true, "TRUE"."""
+    """Normalize a label that JSON and spreadsheets write differently: 1, 1.0, "1"; true, "TRUE"."""
     name = str(label) if isinstance(label, bool) else checked_text(label, "label").strip()
     if not name:
         raise InputError("the row's label is empty")
@@ -57,7 +56,7 @@ def class_name(label: Any) -> str:
 
 
 def spelling_key(name: str) -> str:
-    """Return a class's name without its case, a full stop, and the kind of space between words."""
+    """Return a class name's key for matching, ignoring case, a final period and word separators."""
     return re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W\d_])", " ", name.casefold().removesuffix("."))
 
 
@@ -70,22 +69,19 @@ def in_order(names: Collection[str]) -> tuple[str, ...]:
 
 
 def flag_count(labels: Collection[str | list[str]]) -> int | None:
-    """If the labels are lists with a 0 or a 1 for each class, the usual length of those.
+    """Return the most common length of the labels if they are multi-hot lists, or else None.
 
-    They are if all are alike in that, or if one has a number twice, as no list of classes would.
+    They are if all are 0/1 lists of one length, or if one repeats a digit, as no class list would.
     """
     flags = [x for x in labels if isinstance(x, list) and len(x) > 1 and set(x) <= {"0", "1"}]
     lengths = Counter(map(len, flags))
     are_alike = len(flags) == len(labels) and len(lengths) == 1
-    return (
-        lengths.most_common()[0][0]
-        if are_alike or any(len(set(x)) < len(x) for x in flags)
-        else None
-    )
+    has_repeats = any(len(set(x)) < len(x) for x in flags)
+    return lengths.most_common()[0][0] if are_alike or has_repeats else None
 
 
 class Problem(StrEnum):
-    """By the names that transformers has."""
+    """What a head predicts, with the values of transformers' `problem_type`."""
 
     ONE = "single_label_classification"
     SEVERAL = "multi_label_classification"
@@ -94,6 +90,8 @@ class Problem(StrEnum):
 
 @dataclass(frozen=True)
 class Labels:
+    """The problem type and the label names of a classification or regression head."""
+
     problem: Problem
     names: tuple[str, ...]  # one for each of the head's outputs
 
@@ -103,12 +101,12 @@ class Labels:
 
     @staticmethod
     def from_config(config: Mapping[str, Any], count: int = 2) -> Labels:
-        """`count` is how many there are, if it does not name them."""
+        """Read the labels from a model's config. Without id2label, there are `count` of them."""
         try:
             listed = config.get("id2label") or {str(i): f"LABEL_{i}" for i in range(count)}
             names = [class_name(listed[str(i)]) for i in range(len(listed))]
-            usual = Problem.VALUE if len(names) == 1 else Problem.ONE
-            problem = Problem(config.get("problem_type") or usual)
+            default = Problem.VALUE if len(names) == 1 else Problem.ONE
+            problem = Problem(config.get("problem_type") or default)
         except (LookupError, TypeError, ValueError):
             raise InputError("its id2label or problem_type cannot be read") from None
         if problem is Problem.VALUE and len(names) > 1:
@@ -119,41 +117,41 @@ class Labels:
 
     def as_config(self) -> dict[str, Any]:
         names = dict(enumerate(self.names))
-        return {"problem_type": self.problem.value, "id2label": names, "label2id": self._numbers}
+        return {"problem_type": self.problem.value, "id2label": names, "label2id": self._label2id}
 
     @property
     def is_numbered(self) -> bool:
         return self == Labels.numbered(self.problem, len(self.names))
 
-    def target(self, label: Any, as_flags: bool = False) -> HostArray:
-        """What the head should give for a row with this label: a value, or a 1 for each class."""
+    def target(self, label: Any, multi_hot: bool = False) -> HostArray:
+        """Return the head's target for a label: a regression value, or a 1 for each class."""
         if isinstance(label, list) and self.problem is Problem.ONE:
             raise InputError("the label is a list, which needs task.multi_label: true")
-        if as_flags and not (
+        if multi_hot and not (
             isinstance(label, list) and len(label) == len(self.names) and {*label} <= {"0", "1"}
         ):
             raise InputError(f"expected a 0 or a 1 for each of the {len(self.names)} labels")
-        if self.problem is Problem.VALUE or as_flags:
+        if self.problem is Problem.VALUE or multi_hot:
             return np.array(label, np.float32).reshape(len(self.names))
         target = np.zeros(len(self.names), np.float32)
-        target[[self._number(x) for x in (label if isinstance(label, list) else [label])]] = 1
+        target[[self._id(x) for x in (label if isinstance(label, list) else [label])]] = 1
         return target
 
     def name_of(self, label: str) -> str:
-        """Return the class that a label stands for, however it is spelt; or else the label."""
+        """Return the class that a label matches despite its spelling, or else the label itself."""
         alike = self._spellings.get(spelling_key(label), [])
         return alike[0] if len(alike) == 1 else label
 
-    def _number(self, name: str) -> int:
-        """A number that is no name is a place among the names, unless that could be mistaken."""
-        if (name := self.name_of(name)) in self._numbers:
-            return self._numbers[name]
+    def _id(self, name: str) -> int:
+        """Return a class's id. An integer that is not a name is an id, unless a name is one."""
+        if (name := self.name_of(name)) in self._label2id:
+            return self._label2id[name]
         if is_number(name) and 0 <= int(name) < len(self.names) and not self._has_numbers:
             return int(name)
         raise InputError(f"'{name}' is not among the labels; {suggestion(name, self.names)}")
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
+    def _label2id(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.names)}
 
     @cached_property

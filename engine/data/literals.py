@@ -1,4 +1,4 @@
-"""Lists and messages that a table holds as text: in JSON, or as Python or NumPy prints them."""
+"""Parsers for lists and messages stored as text: in JSON, or as Python or NumPy prints them."""
 
 import ast
 import re
@@ -19,7 +19,7 @@ STRING_OR_GAP = re.compile(
 
 
 def parse_literal(text: str) -> Any:
-    """Return the value that a text spells, or None if it spells none."""
+    """Parse a text as JSON or as a Python or NumPy literal. Return None if it is neither."""
     with suppress(InputError):
         return parse_json(text)
     with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
@@ -28,7 +28,7 @@ def parse_literal(text: str) -> Any:
 
 
 def parse_messages(value: Any) -> Any:
-    """Return the message, or the list of them, that a text spells; or else the value as it is."""
+    """Parse a text that holds a message or a list of them. Return any other value unchanged."""
     if not isinstance(value, str) or not (found := MESSAGES.match(value)):
         return value
     parsed = parse_literal(value)

@@ -1,4 +1,4 @@
-"""Giving each value of a message to a chat template in the form that the template can print."""
+"""Conversion of messages to the value types that a given chat template can print."""
 
 import json
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from engine.errors import InputError
 SAMPLE_ID = "a1b2c3d4e"  # Mistral's templates insist on nine characters
 
 
-class MessageForms:
-    """The forms that one template takes, found by rendering samples of each.
+class MessageAdapter:
+    """A converter of messages to the forms that one template accepts, found by rendering samples.
 
     Templates differ in whether they take text or parts, and objects or JSON text. Given the wrong
     form, one fails, prints nothing, or prints Python's notation.
@@ -61,22 +61,19 @@ class MessageForms:
 
     @cached_property
     def _takes_text_arguments(self) -> bool:
-        """Most templates would quote text a second time, so objects come first."""
-        as_object, as_text = (self._round_trip(x, "a") for x in _forms())
+        """Whether tool arguments must be JSON text, which most templates would quote again."""
+        as_object, as_text = (self._tool_chat(x, "a") for x in _sample_forms())
         return not self._prints(as_object) and self._prints(as_text)
 
     @cached_property
     def _takes_object_results(self) -> bool:
         arguments = "{}" if self._takes_text_arguments else {}
-        return self._prints(self._round_trip(arguments, _forms()[0]))
+        return self._prints(self._tool_chat(arguments, _sample_forms()[0]))
 
     @staticmethod
-    def _round_trip(arguments: Any, result: Any) -> list[Message]:
-        call = {
-            "id": SAMPLE_ID,
-            "type": "function",
-            "function": {"name": "f", "arguments": arguments},
-        }
+    def _tool_chat(arguments: Any, result: Any) -> list[Message]:
+        function = {"name": "f", "arguments": arguments}
+        call = {"id": SAMPLE_ID, "type": "function", "function": function}
         return [
             {"role": "user", "content": "a"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
@@ -86,7 +83,7 @@ class MessageForms:
     def _prints(self, messages: list[Message]) -> bool:
         with suppress(InputError):
             text = self._template.render(messages)
-            return PROBE in text and repr(_forms()[0]) not in text
+            return PROBE in text and repr(_sample_forms()[0]) not in text
         return False
 
     def _prints_parts(self, role: str) -> bool:
@@ -94,7 +91,7 @@ class MessageForms:
 
         def text(content: Any) -> str:
             if role == "tool":
-                return self._template.render(self._round_trip({}, content))
+                return self._template.render(self._tool_chat({}, content))
             return self._template.render(
                 [{"role": x, "content": content if x == role else "a"} for x in roles[role]]
             )
@@ -110,13 +107,13 @@ def with_arguments(call: Fields, arguments: Any) -> Fields:
 
 
 def with_texts(message: Message, change: Callable[[str], str]) -> Message:
-    """Return a message with each text of its content changed."""
+    """Return a copy of a message with `change` applied to each text of its content."""
     if isinstance(content := message["content"], Parts):
         return {**message, "content": Parts(x | {"text": change(x["text"])} for x in content)}
     return {**message, "content": change(content)} if isinstance(content, str) else message
 
 
-def _forms() -> tuple[Fields, str]:
+def _sample_forms() -> tuple[Fields, str]:
     """Return a sample object, and the same as JSON text."""
     return {"key": PROBE}, json.dumps({"key": PROBE})
 

@@ -1,4 +1,4 @@
-"""Messages in any dialect, brought into the form that chat templates expect."""
+"""Parsing of chat messages in any dialect into the form that chat templates expect."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -7,19 +7,19 @@ from typing import Any, TypeAlias
 
 from engine.data import masks, parts
 from engine.data.dialects import ANSWERING, CALL, KEY_NAMES, ROLE_NAMES, ROLES
-from engine.data.masks import SEGMENTS, TRAIN, TRAIN_PROMPT
+from engine.data.masks import PART_MASKS, TRAIN, TRAIN_PROMPT
 from engine.data.parts import REASONING, Parts
 from engine.data.tools import read_calls
-from engine.data.unread import ignoring
-from engine.data.values import Fields, checked_text, is_absent, is_empty, unpacked
+from engine.data.unread import ignore_hint
+from engine.data.values import Fields, checked_text, is_absent, is_empty, unpack_json
 from engine.errors import InputError, suggestion
 
 Message: TypeAlias = Mapping[str, Any]
 
-MOST_MESSAGES = 1000
-REASONING_KEYS = (REASONING, "thinking", "reasoning")  # under which templates read it
-OUR_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS}
-OUR_KEYS |= {TRAIN, SEGMENTS, TRAIN_PROMPT}
+MAX_MESSAGES = 1000
+REASONING_KEYS = (REASONING, "thinking", "reasoning")  # where templates look for reasoning
+STANDARD_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING_KEYS}
+STANDARD_KEYS |= {TRAIN, PART_MASKS, TRAIN_PROMPT}
 THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>", re.S)
 
 
@@ -32,16 +32,16 @@ def text_of(message: Message) -> str:
 
 @dataclass
 class MessageReader:
-    """Reads lists of messages, leaving out the keys that the user chose to ignore."""
+    """A parser of message lists, which drops the keys that the user chose to ignore."""
 
     ignored: Collection[str] = ()
-    met: set[str] = field(default_factory=set)  # of those keys
+    seen_ignored: set[str] = field(default_factory=set)  # the ignored keys that occurred
 
     def __call__(self, value: Any, name: str) -> list[Message]:
-        if not isinstance(value := unpacked(value, name), list) or not value:
+        if not isinstance(value := unpack_json(value, name), list) or not value:
             raise InputError(f"{name} must be a list of objects with a role and a content")
-        if len(value) > MOST_MESSAGES:
-            raise InputError(f"the row has more than {MOST_MESSAGES:,} messages")
+        if len(value) > MAX_MESSAGES:
+            raise InputError(f"the row has more than {MAX_MESSAGES:,} messages")
         messages: list[Message] = []
         for number, item in enumerate(value):
             for message in self._messages(item, f"{name}[{number}]"):
@@ -52,21 +52,21 @@ class MessageReader:
         return messages
 
     def _keys(self, item: Any, place: str) -> Fields:
-        """Return an object's entries under our names, but for those that are null or ignored."""
-        item, keys = unpacked(item, place), dict[str, Any]()
+        """Return an object's entries under their standard names, without null or ignored ones."""
+        item, keys = unpack_json(item, place), dict[str, Any]()
         for written, value in item.items() if isinstance(item, dict) else ():
-            ours = KEY_NAMES.get(key := str(written).lower(), key)
-            if ours not in ("role", "content") and (key in self.ignored or ours in self.ignored):
-                self.met.update((key, ours))
+            name = KEY_NAMES.get(key := str(written).lower(), key)
+            if name not in ("role", "content") and (key in self.ignored or name in self.ignored):
+                self.seen_ignored.update((key, name))
             elif not is_absent(value):
-                if ours not in keys or is_empty(keys[ours]):
-                    keys[ours] = value
-                elif not is_empty(value) and value != keys[ours]:
-                    raise InputError(f"{place} has both {ours} and {written}, which differ")
+                if name not in keys or is_empty(keys[name]):
+                    keys[name] = value
+                elif not is_empty(value) and value != keys[name]:
+                    raise InputError(f"{place} has both {name} and {written}, which differ")
         return keys
 
     def _messages(self, item: Any, place: str) -> list[Fields]:
-        """Return one message; or several, where it holds the results of tools as parts."""
+        """Parse one item into a message, or into several if its parts hold tool results."""
         match item:
             case {"role": "system" | "user" | "assistant", "content": str(text)} if len(item) == 2:
                 checked_text(text, f"{place}.content")
@@ -81,7 +81,7 @@ class MessageReader:
             raise InputError(f"{place} has the unknown role '{written}'; {hint}")
         if "content" not in message and "text" in message:
             message["content"] = message.pop("text")
-        masks.take_turns_flag(message, place)
+        masks.pop_turn_flag(message, place)
         if role == CALL:
             _take_call(message, place)
         if not is_empty(calls := message.pop("tool_calls", None)):
@@ -92,10 +92,10 @@ class MessageReader:
         if "content" not in message:
             raise InputError(f"{place}.content is missing; found {', '.join(message)}")
         results = list(self._take_parts(message, f"{place}.content"))
-        masks.take_character_masks(message, place)
+        masks.pop_character_masks(message, place)
         key = "tool_calls" if "tool_calls" in message else REASONING
         if key in message and role not in ANSWERING:
-            raise InputError(f"{place} has {key}, which only the assistant can; {ignoring(key)}")
+            raise InputError(f"{place} has {key}, which only the assistant can; {ignore_hint(key)}")
         return results if results and is_empty(message["content"]) else [*results, message]
 
     def _take_parts(self, message: Fields, place: str) -> Iterator[Fields]:
@@ -113,7 +113,7 @@ class MessageReader:
             keys = self._keys({"text": item} if isinstance(item, str) else item, place)
             kind, body = parts.kind_and_body(keys, place, self.ignored)
             if kind is None:
-                self.met.add(body)
+                self.seen_ignored.add(body)
             elif kind == "text":
                 segments.append(parts.text_and_flag(body, place))
             elif kind == CALL:
@@ -121,18 +121,18 @@ class MessageReader:
             elif kind == "tool_result":
                 yield from self._messages(parts.as_tool_message(body), place)
             elif kind == "reasoning" and REASONING in self.ignored:
-                self.met.add(REASONING)
+                self.seen_ignored.add(REASONING)
             elif kind == "reasoning":
                 text, is_trained = parts.text_and_flag(body, place)
                 if is_trained is False:
-                    raise InputError(f"{place} masks its reasoning, which only text parts can be")
+                    raise InputError(f"{place} masks its reasoning; only text can be masked")
                 message[REASONING] = message.get(REASONING, "") + text
         message["content"] = Parts({"type": "text", "text": text} for text, _ in segments) or ""
-        masks.set_segments(message, segments)
+        masks.set_part_masks(message, segments)
 
 
 def _take_call(message: Fields, place: str) -> None:
-    """Turn the content of a message that is a call into its tool_calls. Reasoning stays."""
+    """Move the content of a tool-call message into its tool_calls, leaving any reasoning."""
     call = message.pop("content", None)
     if isinstance(call, str) and (thought := THINK_BLOCK.match(call)):
         message["content"], call = thought[0], call[thought.end() :]
@@ -142,9 +142,9 @@ def _take_call(message: Fields, place: str) -> None:
 
 
 def _with_calls(turn: Message | None, calls: Message) -> Fields:
-    """Return an assistant turn that ends in the calls of a message of their own."""
+    """Merge a tool-call message into the assistant turn before it, or make it such a turn."""
     if turn is None:
         return {**calls, "role": "assistant"}
     if calls["content"] or turn.get(TRAIN) != calls.get(TRAIN):
-        raise InputError("a call has a mask or reasoning apart from the turn that it is part of")
+        raise InputError("a tool call has its own mask or reasoning, separate from its turn's")
     return {**calls, **turn, "tool_calls": [*turn.get("tool_calls", ()), *calls["tool_calls"]]}

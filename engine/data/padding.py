@@ -5,7 +5,7 @@ from engine.formats.tokenizer import TokenizerFolder
 
 
 def with_pad_token(saved: TokenizerFolder) -> TokenizerFolder:
-    """The tokenizer with a pad_token that it ends no text with, as pooling would skip that."""
+    """Return the tokenizer with a pad_token that never ends a text, as pooling would skip it."""
     if not saved.file.exists():
         return saved
     closing_ids = Tokenizer(saved).closing_ids

@@ -1,4 +1,4 @@
-"""Encoding many rows on several cores. Rendering a template is Python, so it takes processes."""
+"""Tokenization of many rows in worker processes, since templates render in Python."""
 
 import multiprocessing
 import os
@@ -20,48 +20,48 @@ from engine.errors import InputError, RunError
 
 K = TypeVar("K")
 Outcome: TypeAlias = Example | InputError
-Done: TypeAlias = tuple[list[Outcome], Counter[str]]  # with the doubts that they raised
+ChunkResult: TypeAlias = tuple[list[Outcome], Counter[str]]  # with the warnings that they raised
 
-ALONE = 2000  # rows, which take about as long as the processes do to start
-MOST_PROCESSES = 4  # each holds a tokenizer, and one reader cannot feed more
+ALONE = 2000  # rows tokenized here first, in about the time that workers take to start
+MAX_PROCESSES = 4  # each holds a tokenizer, and one reader cannot feed more
 CHUNK_BYTES = 1 << 17
 
-_encoder: Encoder  # in a worker
+_tokenizer: Encoder  # in a worker
 
 
-def encoded(
-    rows: Iterable[tuple[K, Row | InputError]], encoder: Encoder
+def tokenize_rows(
+    rows: Iterable[tuple[K, Row | InputError]], tokenizer: Encoder
 ) -> Iterator[tuple[K, Outcome]]:
-    """In order, each with the key that it came with."""
-    rows, processes = iter(rows), min(worker_count(), MOST_PROCESSES)
+    """Yield each row's key with its example or error, in the order of the rows."""
+    rows, processes = iter(rows), min(worker_count(), MAX_PROCESSES)
     for key, row in islice(rows, ALONE if processes > 1 else None):
-        yield key, _outcome(row, encoder)
-    pool, pending = None, deque[tuple[list[K], Future[Done]]]()
+        yield key, _outcome(row, tokenizer)
+    pool, pending = None, deque[tuple[list[K], Future[ChunkResult]]]()
 
     def finished(left: int) -> Iterator[tuple[K, Outcome]]:
         while len(pending) > left:
             keys, future = pending.popleft()
-            outcomes, doubts = future.result()
-            encoder.doubts.update(doubts)
+            outcomes, counts = future.result()
+            tokenizer.doubts.update(counts)
             yield from zip(keys, outcomes, strict=True)
 
     try:
         for keys, chunk in _chunks(rows):
             context = multiprocessing.get_context("spawn")
-            pool = pool or ProcessPoolExecutor(processes, context, _start, (replace(encoder),))
-            pending.append((keys, pool.submit(_encode, chunk)))
+            pool = pool or ProcessPoolExecutor(processes, context, _init, (replace(tokenizer),))
+            pending.append((keys, pool.submit(_tokenize_chunk, chunk)))
             yield from finished(left=3 * processes)
         yield from finished(left=0)
     except BrokenExecutor:
-        raise RunError("a tokenising process died; ENTRENAR_THREADS=1 does without them") from None
+        raise RunError("a tokenizer worker died; ENTRENAR_THREADS=1 uses no workers") from None
     finally:
         if pool:
             pool.shutdown(cancel_futures=True)
 
 
-def _outcome(row: Row | InputError, encoder: Encoder) -> Outcome:
+def _outcome(row: Row | InputError, tokenizer: Encoder) -> Outcome:
     try:
-        return row if isinstance(row, InputError) else encoder.example(row)
+        return row if isinstance(row, InputError) else tokenizer.example(row)
     except InputError as error:
         return error
 
@@ -78,19 +78,19 @@ def _chunks(rows: Iterable[tuple[K, Row | InputError]]) -> Iterator[tuple[list[K
         yield keys, chunk
 
 
-def _start(encoder: Encoder) -> None:
-    global _encoder
-    _encoder = encoder
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers for all
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def _init(tokenizer: Encoder) -> None:
+    global _tokenizer
+    _tokenizer = tokenizer
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles interrupts
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _end_with_parent() -> None:
+def _exit_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
 
 
-def _encode(chunk: list[bytes]) -> Done:
-    _encoder.doubts.clear()
-    return [_outcome(pickle.loads(row), _encoder) for row in chunk], _encoder.doubts
+def _tokenize_chunk(chunk: list[bytes]) -> ChunkResult:
+    _tokenizer.doubts.clear()
+    return [_outcome(pickle.loads(row), _tokenizer) for row in chunk], _tokenizer.doubts

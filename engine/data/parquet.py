@@ -1,11 +1,11 @@
-"""Parquet files as a stream of rows."""
+"""The reader of Parquet files."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from engine.data.records import Record
-from engine.data.values import parse_json, remembering
+from engine.data.values import parse_json, with_source_text
 from engine.errors import InputError
 
 
@@ -23,7 +23,7 @@ def parquet_records(path: Path) -> Iterator[Record]:
                 x.with_type(pyarrow.string()) if x.type == pyarrow.float32() else x
                 for x in file.schema_arrow
             )
-            types = {column.name: _described(column.type) for column in schema}
+            types = {column.name: _json_schema(column.type) for column in schema}
             batches = (x.cast(schema) for x in file.iter_batches(256, use_threads=False))
             for number, row in enumerate((x for batch in batches for x in batch.to_pylist()), 1):
                 try:
@@ -34,14 +34,14 @@ def parquet_records(path: Path) -> Iterator[Record]:
         raise InputError(f"not a readable Parquet file: {error}", path) from None
 
 
-def _described(kind: Any) -> Any:
-    """Return an Arrow type in the shape of its values, with True wherever they are JSON text."""
+def _json_schema(kind: Any) -> Any:
+    """Return the nesting of an Arrow type, with True wherever its values are JSON text."""
     from pyarrow import types
 
     if types.is_struct(kind):
-        return {field.name: _described(field.type) for field in kind}
+        return {field.name: _json_schema(field.type) for field in kind}
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        return [_described(kind.value_type)]
+        return [_json_schema(kind.value_type)]
     return getattr(kind, "extension_name", None) == "arrow.json"
 
 
@@ -54,7 +54,7 @@ def _decoded(value: Any, kind: Any) -> Any:
     if not kind or value is None:
         return value
     if kind is True:
-        return remembering(parse_json(value), value)
+        return with_source_text(parse_json(value), value)
     if isinstance(kind, list):
         return [_decoded(item, kind[0]) for item in value]
     return {key: _decoded(item, kind[key]) for key, item in value.items() if item is not None}

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 from engine.data.dialects import METADATA, PART_KINDS, WRAPPERS
-from engine.data.masks import take_flag
+from engine.data.masks import pop_flag
 from engine.data.tools import renamed
-from engine.data.unread import MEDIA, ignoring, is_metadata
+from engine.data.unread import MEDIA, ignore_hint, is_metadata
 from engine.data.values import Fields, checked_text
 from engine.errors import InputError
 
@@ -14,13 +14,13 @@ REASONING = "reasoning_content"
 
 
 class Parts(list[Fields]):
-    """A message's content in text parts, which tells it from a tool's result that is a list."""
+    """A message's content as text parts. The type tells it from a tool result that is a list."""
 
 
 def kind_and_body(part: Fields, place: str, ignored: Collection[str]) -> tuple[str | None, Any]:
-    """Return a part's kind, by its `type` or else its key, and what it holds.
+    """Return a part's kind, from its `type` or else its key, and its content.
 
-    A part that is metadata, or whose type is among the `ignored`, has no kind and holds its name.
+    For metadata, or a part whose type is in `ignored`, the kind is None and the content its name.
     """
     if "type" in part:
         name, body = str(part["type"]).lower(), {key: x for key, x in part.items() if key != "type"}
@@ -36,7 +36,7 @@ def kind_and_body(part: Fields, place: str, ignored: Collection[str]) -> tuple[s
         return None, name
     if name not in PART_KINDS:
         problem = f"{place} has a part of type '{name}', and only text can be trained"
-        raise InputError(f"{problem}; {ignoring(name)}")
+        raise InputError(f"{problem}; {ignore_hint(name)}")
     if not isinstance(body, dict):
         raise InputError(f"{place} has a part whose {name} is not an object")
     return "reasoning" if body.pop("thought", False) else PART_KINDS[name], body
@@ -44,24 +44,25 @@ def kind_and_body(part: Fields, place: str, ignored: Collection[str]) -> tuple[s
 
 def text_and_flag(body: Fields, place: str) -> list[Any]:
     """Return the text of a part, and whether it is trained: None, if it does not say."""
-    body = dict(next((x for key, x in body.items() if _encloses(key, x)), body))
+    body = dict(next((x for key, x in body.items() if _is_wrapper(key, x)), body))
     key = next((x for x in ("text", "content", REASONING) if x in body), "text")
-    found = [checked_text(body.pop(key, None), f"{place}.text"), take_flag(body, place)]
+    found = [checked_text(body.pop(key, None), f"{place}.text"), pop_flag(body, place)]
     _require_metadata(body, place)
     return found
 
 
 def _require_metadata(keys: Fields, place: str) -> None:
     if key := next((key for key, value in keys.items() if not is_metadata(key, value)), None):
-        raise InputError(f"{place} has a part with '{key}', which nothing reads; {ignoring(key)}")
+        problem = f"{place} has a part with '{key}', which nothing reads"
+        raise InputError(f"{problem}; {ignore_hint(key)}")
 
 
-def _encloses(key: str, value: Any) -> bool:
+def _is_wrapper(key: str, value: Any) -> bool:
     return key.lower() in WRAPPERS and isinstance(value, dict)
 
 
 def as_tool_message(body: Fields) -> Fields:
-    """Return the message that a tool's result, given as a part, stands for."""
+    """Convert a tool result that is given as a content part into a tool message."""
     message = {"role": "tool", "content": ""} | renamed(body)
     if "id" in message:
         message["tool_call_id"] = message.pop("id")
@@ -72,7 +73,7 @@ def as_tool_message(body: Fields) -> Fields:
 
 
 def are_parts(result: Any) -> bool:
-    """Whether a tool's result is in parts, and is not its own data."""
+    """Return whether a tool result is a list of content parts rather than plain data."""
 
     def is_part(item: Any) -> bool:
         match item:

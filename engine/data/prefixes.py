@@ -1,4 +1,4 @@
-"""Computing once the tokens that several sequences begin with."""
+"""Prefix sharing: finding the tokens that sequences start with, to compute them only once."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,13 +13,15 @@ PACK_COST = 32  # what one more pack costs, in tokens
 
 
 class Branch(NamedTuple):
-    number: int  # of its sequence
-    shared: int  # its first tokens, which earlier branches compute
+    """One sequence's path in the prefix tree."""
+
+    number: int  # the index of the sequence
+    shared: int  # the length of its prefix that earlier branches compute
     rows: HostArray  # where each of its tokens is computed
 
 
 def branches(sequences: Sequence[HostArray]) -> list[Branch]:
-    """Their tree, depth first. In sorted order, no earlier sequence is more alike than the last."""
+    """Return the sequences' prefix tree, depth first: sorted, each shares most with the last."""
     result, previous, rows, used = [], sequences[0][:0], np.arange(0), 0
     for number in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
         ids = sequences[number]
@@ -30,26 +32,27 @@ def branches(sequences: Sequence[HostArray]) -> list[Branch]:
     return result
 
 
-def overlaps(examples: Sequence[Example]) -> tuple[list[Example], HostArray]:
-    """Them in sorted order, and the tokens that each shares with the one before it."""
+def sort_by_prefix(examples: Sequence[Example]) -> tuple[list[Example], HostArray]:
+    """Sort the examples, and return the length of each one's common prefix with its predecessor."""
     ordered = sorted(examples, key=lambda example: example.sequences[0].ids.tobytes())
-    leads = [example.sequences[0].ids for example in ordered]
-    return ordered, np.array([0, *(common_length(a, b) for a, b in pairwise(leads))])
+    firsts = [example.sequences[0].ids for example in ordered]
+    return ordered, np.array([0, *(common_length(a, b) for a, b in pairwise(firsts))])
 
 
-def divide_sharing(examples: Sequence[Example], tokens: int, keys: int) -> list[list[Example]]:
-    """Groups that compute at most `tokens` and stand for at most `keys`, or else are one example.
+def partition_shared(examples: Sequence[Example], tokens: int, keys: int) -> list[list[Example]]:
+    """Split examples into groups of at most `keys` tokens, of which `tokens` are computed.
 
-    A cut computes the prefix at that place again, so the cuts go where that costs least in all.
+    An example that exceeds those goes alone. A cut recomputes the shared prefix at that place, so
+    the cuts are placed to minimize the total cost.
     """
-    ordered, shared = overlaps(examples)
+    ordered, shared = sort_by_prefix(examples)
     lengths, _, distinct = np.array([example.sizes for example in ordered]).T
-    computed, whole = (np.append(0, np.cumsum(x)) for x in (distinct - shared, lengths))
+    computed, total = (np.append(0, np.cumsum(x)) for x in (distinct - shared, lengths))
     # For the first n examples: the least that their cuts cost, and where their last group starts.
     costs, starts = np.zeros(len(ordered) + 1), [0]
     for end in range(1, len(ordered) + 1):
         fits = computed[end] - computed[:end] + shared[:end] <= tokens
-        fits &= whole[end] - whole[:end] <= keys
+        fits &= total[end] - total[:end] <= keys
         fits[-1] = True
         options = np.where(fits, costs[:end] + shared[:end] + PACK_COST, np.inf)
         costs[end] = options.min()

@@ -1,4 +1,4 @@
-"""Gathering every bad row, so that one error can report them all."""
+"""Collection of the errors of bad rows, so that one error can report them all."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -6,26 +6,30 @@ from typing import NamedTuple
 
 from engine.errors import InputError
 
-IN_FULL, RANGES_LISTED = 20, 200
+MAX_DETAILED, MAX_RANGES = 20, 200
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
+    """The location of a row in a data file."""
+
     file: Path
     line: int
     number: int | None  # of a row that shares its line with an earlier one
 
 
-class Problems:
+class RowErrors:
+    """A collector of row errors, which reports the first in full and the rest by line number."""
+
     def __init__(self) -> None:
         self.count = 0
         self._first: list[InputError] = []
         self._ranges: dict[str, list[list[int]]] = defaultdict(list)  # of the others' lines
 
-    def add(self, error: InputError, place: Place) -> None:
-        if error.file:  # the tokenizer's or the template's, and no row's
+    def add(self, error: InputError, place: Location) -> None:
+        if error.file:  # the fault is in the tokenizer or the template, not in the row
             raise error
         (file, line, number), self.count = place, self.count + 1
-        if self.count <= IN_FULL:
+        if self.count <= MAX_DETAILED:
             message = f"row {number:,}: {error.message}" if number else error.message
             self._first.append(InputError(message, file, line))
         elif (ranges := self._ranges[str(file)]) and line - ranges[-1][1] <= 1:
@@ -41,9 +45,9 @@ class Problems:
         for error in others:
             place = "line " if error.file == first.file else f"{error.file}:"
             lines.append(f"{place}{error.line}: {error.message}")
-        lines += [f"and {self.count - IN_FULL:,} more bad rows"] * (self.count > IN_FULL)
+        lines += [f"and {self.count - MAX_DETAILED:,} more bad rows"] * (self.count > MAX_DETAILED)
         for file, ranges in self._ranges.items():
-            listed = [f"{a}" if a == b else f"{a}-{b}" for a, b in ranges[:RANGES_LISTED]]
-            listed += ["..."] * (len(ranges) > RANGES_LISTED)
+            listed = [f"{a}" if a == b else f"{a}-{b}" for a, b in ranges[:MAX_RANGES]]
+            listed += ["..."] * (len(ranges) > MAX_RANGES)
             lines.append(f"  in {Path(file).name}, on lines {', '.join(listed)}")
         raise first.with_notes(lines)

@@ -1,11 +1,11 @@
-"""Going through a file's rows, good and bad."""
+"""Reading of a data file's rows in any file format, with the location of each."""
 
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from engine.data.parquet import parquet_records
-from engine.data.problems import Place, Problems
+from engine.data.problems import Location, RowErrors
 from engine.data.recognising import Recogniser
 from engine.data.records import PLAIN_TEXT, Record, json_records, require_readable, suffix_of
 from engine.data.rows import Row
@@ -15,17 +15,17 @@ from engine.errors import InputError, placed
 from engine.formats.text import open_text, without_nul
 
 T = TypeVar("T")
-PlacedRecord: TypeAlias = tuple[Place, Fields | InputError]
+LocatedRecord: TypeAlias = tuple[Location, Fields | InputError]
 
 DELIMITED = {".csv": ",", ".tsv": "\t"}
 
 
-def read_records(path: Path, encoding: str, known: Collection[str]) -> Iterator[PlacedRecord]:
+def read_records(path: Path, encoding: str, known: Collection[str]) -> Iterator[LocatedRecord]:
     """Yield each row's fields. `known` are names that tell a header from a title above it."""
     last, number = 0, 0
     with placed(path):
         for number, (line, fields) in enumerate(_records(path, encoding, known), 1):
-            yield Place(path, line, number if line == last else None), fields
+            yield Location(path, line, number if line == last else None), fields
             last = line
     if not number:
         raise InputError("the file has no rows", path)
@@ -44,28 +44,28 @@ def _records(path: Path, encoding: str, known: Collection[str]) -> Iterator[Reco
             yield from json_records(file, start, suffix)
 
 
-def recognised(fields: Fields | InputError, recognise: Recogniser) -> Row | InputError:
-    """Return the row that some fields make, or what is wrong with them."""
+def try_parse(fields: Fields | InputError, parser: Recogniser) -> Row | InputError:
+    """Parse a row's fields, returning the error instead of raising it."""
     try:
-        return fields if isinstance(fields, InputError) else recognise(fields)
+        return fields if isinstance(fields, InputError) else parser(fields)
     except InputError as error:
         return error
 
 
 def read_rows(
-    path: Path, encoding: str, recognise: Recogniser, convert: Callable[[Fields, Row], T]
+    path: Path, encoding: str, parser: Recogniser, convert: Callable[[Fields, Row], T]
 ) -> list[T]:
-    """Return `convert` of all of a file's rows, or raise one error for all that are bad."""
+    """Return `convert` of each of a file's rows, or raise one error that lists all bad rows."""
     require_readable(path)
     if suffix_of(path) in PLAIN_TEXT:
         raise InputError("plain text has no prompts to answer; use JSON Lines or CSV", path)
-    problems, results = Problems(), []
-    for place, fields in read_records(path, encoding, recognise.known_names):
+    errors, results = RowErrors(), []
+    for place, fields in read_records(path, encoding, parser.known_names):
         try:
             if isinstance(fields, InputError):
                 raise fields
-            results.append(convert(fields, recognise(fields)))
+            results.append(convert(fields, parser(fields)))
         except InputError as error:
-            problems.add(error, place)
-    problems.raise_any()
+            errors.add(error, place)
+    errors.raise_any()
     return results

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines files as a stream of rows, each with its line."""
+"""The reader of JSON and JSON Lines files, with helpers that all readers share."""
 
 import json
 import re
@@ -7,23 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
+from engine.data import values
 from engine.data.dialects import is_message
-from engine.data.values import (
-    DECODER,
-    LONGEST_ROW,
-    TOO_DEEP,
-    TOO_LONG,
-    Fields,
-    parse_json,
-    shallow,
-)
+from engine.data.values import DECODER, LONGEST_ROW, TOO_DEEP, TOO_LONG, Fields
 from engine.errors import InputError
 from engine.formats.text import CHUNK, pieces_of, without_nul
 
-Record: TypeAlias = tuple[int, Fields | InputError]  # with its line
+Record: TypeAlias = tuple[int, Fields | InputError]  # a line number, and its row or error
 
 PLAIN_TEXT = (".txt", ".md", ".raw")
-REFUSED = {
+UNSUPPORTED = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "save this spreadsheet as CSV"),
     **dict.fromkeys((".zip", ".bz2", ".xz", ".tar"), "unpack it; only gzip and zstd are read"),
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".arrow"), "save it as JSON Lines or Parquet"),
@@ -32,17 +25,17 @@ _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 
 def suffix_of(path: Path) -> str:
-    """Return the suffix that says what a file holds, under any compression."""
+    """Return the suffix that gives a file's format, ignoring any compression suffix."""
     return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix
 
 
 def require_readable(path: Path) -> None:
-    if advice := REFUSED.get(suffix_of(path)):
+    if advice := UNSUPPORTED.get(suffix_of(path)):
         raise InputError(f"this kind of file is not read; {advice}", path)
 
 
 def json_records(file: TextIO, start: str, suffix: str) -> Iterator[Record]:
-    """Return the rows of a JSON file that begins with `start`, in whichever layout it has."""
+    """Return the rows of a JSON or JSON Lines file, whose layout is detected from `start`."""
     first, _, rest = start.lstrip().partition("\n")
     first = first.rstrip()
     # One array of messages could as well be a table with a message in each row.
@@ -83,13 +76,13 @@ def _json_lines(file: TextIO) -> Iterator[Record]:
         # Files that were joined keep their byte-order marks.
         if text := line.lstrip("\ufeff").rstrip():
             try:
-                yield number, _as_row(parse_json(text))
+                yield number, _as_row(values.parse_json(text))
             except InputError as error:
                 yield number, error
 
 
 def _json_values(file: TextIO) -> Iterator[Record]:
-    """Yield the items of an array, or objects that span lines, holding little of the file."""
+    """Yield the items of an array, or objects that span lines, without loading the whole file."""
     pieces = pieces_of(file, LONGEST_ROW + CHUNK)
     text, at, line, is_open, at_end = "", 0, 1, False, False
     while at < len(text) or not at_end:
@@ -104,7 +97,7 @@ def _json_values(file: TextIO) -> Iterator[Record]:
             continue
         try:
             value, end = DECODER.raw_decode(text, at)
-            shallow(value, text[at:end])
+            values.check_depth(value, text[at:end])
         except json.JSONDecodeError as error:
             if not at_end and (error.pos - at >= LONGEST_ROW or "Unterminated" in error.msg):
                 yield line, InputError(TOO_LONG)

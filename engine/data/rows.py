@@ -1,4 +1,4 @@
-"""What a row of data can be, once it is recognised."""
+"""The types of a parsed row, before it is tokenized."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +13,8 @@ IGNORED_LABEL = -100
 
 @dataclass(frozen=True)
 class Conversation:
+    """A list of chat messages, with its tools and template variables."""
+
     messages: list[Message]
     first_trained: int = 0  # assistant turns before this message belong to the prompt
     tools: list[Any] | None = None
@@ -20,31 +22,35 @@ class Conversation:
 
     @property
     def is_answered(self) -> bool:
-        """Whether it ends in an answer. An assistant turn that ends the prompt is a prefill."""
+        """Whether the last message is an answer, rather than a question or a prefill."""
         return self.messages[-1]["role"] == "assistant" and len(self.messages) > self.first_trained
 
 
 @dataclass(frozen=True)
 class Completion:
+    """A prompt and its completion as plain strings. A prompt to be answered has no completion."""
+
     prompt: str
     completion: str | None
-    joint: str = ""  # between the two, where no template separates them
+    separator: str = ""  # between the two, where no template separates them
 
     def as_conversation(self) -> Conversation:
         turns = {"user": self.prompt, "assistant": self.completion}
-        return Conversation(
-            [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-        )
+        return Conversation([{"role": k, "content": x} for k, x in turns.items() if x is not None])
 
 
 @dataclass(frozen=True)
 class TokenRow:
+    """A row that comes already tokenized, with its loss mask."""
+
     ids: list[int]
     trained: list[bool]
 
 
 @dataclass(frozen=True)
 class Text:
+    """A plain text that gets no chat template."""
+
     text: str
     prompt_length: int = 0  # in characters, which are not trained
 
@@ -55,25 +61,29 @@ Single: TypeAlias = Dialogue | Text | TokenRow
 
 @dataclass(frozen=True)
 class Pair:
+    """A preference pair: one prompt with a chosen and a rejected answer."""
+
     chosen: Single
     rejected: Single
 
 
 @dataclass(frozen=True)
-class Labelled:
+class Labeled:
+    """A text with its class, classes or regression value."""
+
     text: str
     label: str | list[str] | float | None  # None: it is to be predicted
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """For the model to answer, and a reward function to judge."""
+    """A prompt for the model to answer, with the columns that reward functions receive."""
 
     row: Dialogue
     columns: Mapping[str, Any]
 
 
-Row: TypeAlias = Single | Pair | Labelled | Prompt
+Row: TypeAlias = Single | Pair | Labeled | Prompt
 
 
 def contents_of(row: Row) -> list[Any]:
@@ -83,7 +93,7 @@ def contents_of(row: Row) -> list[Any]:
             return [*messages, tools]
         case Completion(prompt, completion):
             return [prompt, completion]
-        case Text(text) | Labelled(text):
+        case Text(text) | Labeled(text):
             return [text]
         case Pair(chosen, rejected):
             return contents_of(chosen) + contents_of(rejected)
@@ -91,7 +101,7 @@ def contents_of(row: Row) -> list[Any]:
 
 
 def with_system(row: Single, system: str) -> Conversation:
-    """The row with this system prompt, unless it has its own."""
+    """Return the row with this system prompt, unless it has its own."""
     if isinstance(row, Text | TokenRow):
         raise InputError("a system prompt cannot be added to text or input_ids")
     chat = row.as_conversation() if isinstance(row, Completion) else row
@@ -101,8 +111,8 @@ def with_system(row: Single, system: str) -> Conversation:
     return replace(chat, messages=messages, first_trained=chat.first_trained + 1)
 
 
-def answered(row: Dialogue, answer: str) -> Dialogue:
-    """The row with this answer, unless it has its own that is not masked."""
+def with_answer(row: Dialogue, answer: str) -> Dialogue:
+    """Return the row with this answer, unless it has its own that is not masked."""
     if isinstance(row, Completion):
         return row if row.completion is not None else replace(row, completion=answer)
     if row.is_answered and row.messages[-1].get(TRAIN, True):

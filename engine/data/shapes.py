@@ -1,34 +1,24 @@
-"""The sets of fields that a row may have, and the row that each makes."""
+"""The data set formats: the fields that each reads, and how it builds a row from them."""
 
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from engine.data import unread
+from engine.data import rows, unread
 from engine.data.labels import read_classes, read_value
 from engine.data.literals import parse_messages
 from engine.data.messages import Message, MessageReader, text_of
-from engine.data.rows import (
-    IGNORED_LABEL,
-    Completion,
-    Conversation,
-    Labelled,
-    Pair,
-    Row,
-    Single,
-    Text,
-    TokenRow,
-)
-from engine.data.values import Fields, checked_text, is_empty, unpacked
+from engine.data.rows import IGNORED_LABEL, Completion, Conversation, Pair, Text
+from engine.data.values import Fields, checked_text, is_empty, unpack_json
 from engine.errors import InputError
 
-Build: TypeAlias = Callable[[Fields, MessageReader], Row]
+Build: TypeAlias = Callable[[Fields, MessageReader], rows.Row]
 
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # of TRL, transformers and verl
 CHATS = ("messages", "conversations", "contents")  # of OpenAI, ShareGPT and Vertex
 SIDES = ("chosen", "rejected")
-LEAST_PROMPT = 8  # characters, without a space; a shorter common beginning is chance
+MIN_PROMPT_CHARS = 8  # characters, if it is one word; a shorter common prefix is coincidence
 NO_COMMON_PROMPT = (
     "the row has no prompt, and chosen and rejected do not begin with the same one; "
     "data.columns gives a file's name for it"
@@ -53,14 +43,14 @@ def _prompt(fields: Fields) -> Any:
     if prompt is None or is_empty(more):
         return prompt
     if type(prompt) in (list, dict):
-        unread.require_unneeded(fields, ["input"], prompt)
+        unread.require_redundant(fields, ["input"], prompt)
         return prompt
     prompt, more = checked_text(prompt, "prompt"), checked_text(more, "input")
     is_within = len(more) > unread.SHORT_TEXT and more.strip() in prompt
     return prompt if is_within or more == prompt else f"{prompt}\n\n{more}"
 
 
-def _prompted(fields: Fields, read: MessageReader, name: str = "completion") -> Single:
+def _completion(fields: Fields, read: MessageReader, name: str = "completion") -> rows.Single:
     prompt, completion = _prompt(fields), fields.get(name)
     if type(prompt) in (list, dict):  # after a plain prompt, such a text may be the answer
         completion = parse_messages(completion)
@@ -76,8 +66,8 @@ def _continued(prompt: list[Message], completion: list[Message]) -> Conversation
     return Conversation(completion if repeats_prompt else prompt + completion, len(prompt))
 
 
-def _parting(a: Sequence[Any], b: Sequence[Any]) -> int:
-    """Where they first differ, or else the shorter one's last place."""
+def _first_difference(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """Return the first index at which two sequences differ, or else the shorter one's last."""
     differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, max(min(len(a), len(b)) - 1, 0))
 
@@ -89,10 +79,8 @@ def _pair(fields: Fields, read: MessageReader) -> Pair:
     if is_text and not {list, dict} & set(map(type, sides)):
         if prompt is None:
             return _pair_of_texts(*(checked_text(fields[side], side) for side in SIDES))
-        return Pair(*(_prompted(fields, read, side) for side in SIDES))
-    chosen, rejected = (
-        _turns(x, name, "assistant", read) for x, name in zip(sides, SIDES, strict=True)
-    )
+        return Pair(*(_completion(fields, read, side) for side in SIDES))
+    chosen, rejected = (_turns(sides[i], SIDES[i], "assistant", read) for i in (0, 1))
     earlier = read(parse_messages(fields[context]), context) if context else []
     if earlier and earlier[-1]["role"] == "assistant":
         is_answer = text_of(earlier[-1]) in map(text_of, (chosen[-1], rejected[-1]))
@@ -103,56 +91,54 @@ def _pair(fields: Fields, read: MessageReader) -> Pair:
     elif earlier and are_answers:
         before = earlier
     else:  # beside whole conversations, the other fields only repeat a part of them
-        before = chosen[: _parting(chosen, rejected)]
+        before = chosen[: _first_difference(chosen, rejected)]
         if all(message["role"] != "user" for message in before):
             raise InputError(NO_COMMON_PROMPT)
     others = {x: fields.get(x) for x in ("prompt", "input") if type(prompt) not in (list, dict)}
     others |= {context: list(map(text_of, earlier))} if context else {}
-    unread.require_unneeded(others, others, [*before, *chosen])
+    unread.require_redundant(others, others, [*before, *chosen])
     return Pair(_continued(before, chosen), _continued(before, rejected))
 
 
-def _pair_beside_messages(fields: Fields, read: MessageReader) -> Pair:
+def _swift_pair(fields: Fields, read: MessageReader) -> Pair:
     """Return ms-swift's pair, in which the chosen answer is the last of the messages."""
-    messages = unpacked(parse_messages(fields["messages"]), "messages")
+    messages = unpack_json(parse_messages(fields["messages"]), "messages")
     if not Conversation(read(messages, "messages")).is_answered:
         raise InputError("the row has no chosen answer, and its messages do not end in one")
     return _pair({**fields, "prompt": messages[:-1], "chosen": messages[-1:]}, read)
 
 
 def _pair_of_texts(chosen: str, rejected: str) -> Pair:
-    """Their common beginning is the prompt. It has its speakers in it, so it gets no template."""
-    prompt = chosen[: _parting(chosen, rejected)].removesuffix(" ")
-    if len(prompt.split()) < 2 and len(prompt) < LEAST_PROMPT:
+    """Build a pair with the texts' common prefix as prompt. It names speakers, so no template."""
+    prompt = chosen[: _first_difference(chosen, rejected)].removesuffix(" ")
+    if len(prompt.split()) < 2 and len(prompt) < MIN_PROMPT_CHARS:
         raise InputError(NO_COMMON_PROMPT)
     return Pair(Text(chosen, len(prompt)), Text(rejected, len(prompt)))
 
 
-def _labelled(read_label: Callable[[Any], str | list[str] | float | None]) -> Build:
-    def build(fields: Fields, read: MessageReader) -> Labelled:
+def _labeled(read_label: Callable[[Any], str | list[str] | float | None]) -> Build:
+    def build(fields: Fields, read: MessageReader) -> rows.Labeled:
         if not (text := checked_text(fields["text"], "text")).strip():
             raise InputError("the row's text is empty")
-        return Labelled(text, read_label(fields.get("label")))
+        return rows.Labeled(text, read_label(fields.get("label")))
 
     return build
 
 
-def _alpaca(fields: Fields, read: MessageReader) -> Single:
+def _alpaca(fields: Fields, read: MessageReader) -> rows.Single:
     parts = [checked_text(fields.get(name, ""), name) for name in ("instruction", "input")]
     answer = checked_text(fields["output"], "output") if "output" in fields else None
     row = Completion("\n\n".join(filter(str.strip, parts)), answer, "\n\n")
-    if not (history := unpacked(fields.get("history"), "history")):
+    if not (history := unpack_json(fields.get("history"), "history")):
         return row
-    if not isinstance(history, list) or not all(
-        isinstance(x, list) and len(x) == 2 for x in history
-    ):
+    if not isinstance(history, list) or any(type(x) is not list or len(x) != 2 for x in history):
         raise InputError("history must be a list of [question, answer] pairs")
     earlier = [turn for pair in history for turn in Completion(*pair).as_conversation().messages]
     return Conversation([*read(earlier, "history"), *row.as_conversation().messages])
 
 
 def _per_token(fields: Fields, name: str, length: int | None, default: list[int]) -> list[int]:
-    values = unpacked(fields.get(name, default), name)
+    values = unpack_json(fields.get(name, default), name)
     if not isinstance(values, list) or any(type(value) is not int for value in values):
         raise InputError(f"{name} must be a list of whole numbers")
     if length not in (None, len(values)):
@@ -162,7 +148,7 @@ def _per_token(fields: Fields, name: str, length: int | None, default: list[int]
     return values
 
 
-def _token_row(fields: Fields, read: MessageReader) -> TokenRow:
+def _token_row(fields: Fields, read: MessageReader) -> rows.TokenRow:
     if isinstance(fields.get("label"), list):
         raise InputError("the field 'label' would be ignored; did you mean 'labels'?")
     ids = _per_token(fields, "input_ids", None, [])
@@ -180,29 +166,32 @@ def _token_row(fields: Fields, read: MessageReader) -> TokenRow:
     if not all(real[kept]):
         raise InputError("attention_mask has a gap; only padding at either end can be left out")
     trained = [x != IGNORED_LABEL and all(flags) for x, *flags in zip(labels, *masks, strict=True)]
-    return TokenRow(ids[kept], trained[kept])
+    return rows.TokenRow(ids[kept], trained[kept])
 
 
 class Shape(NamedTuple):
-    """A format of rows: the fields that it reads, and those that it must not leave out."""
+    """A data set format: the fields that it reads, and those that it must not silently drop."""
 
     name: str
     required: tuple[str, ...]
     optional: tuple[str, ...]
     build: Build
-    meaningful: frozenset[str]  # a field with one of these names is read, repeated or refused
+    content_fields: frozenset[str]  # each is an error unless it is read or redundant
 
 
 CHAT_FIELDS = ("system", "tools", "functions", "chat_template_kwargs")
 PROMPT_FIELDS = ("input", *CHAT_FIELDS)
 ALPACA_FIELDS = ("history", *PROMPT_FIELDS)
+PAIR_FIELDS = ("prompt", *CHATS, *PROMPT_FIELDS)
+TOKEN_FIELDS = ("labels", "attention_mask", *LOSS_MASKS)
 
+# The `content_fields` of each family of formats.
 OF_TOKENS = frozenset(unread.MEDIA | unread.WEIGHTS | unread.TOKEN_DATA)
-OF_MESSAGES = OF_TOKENS | unread.INSTRUCTIONS | unread.TOOLS | unread.CONTEXT | unread.THOUGHTS
+OF_MESSAGES = OF_TOKENS | unread.INSTRUCTIONS | unread.TOOLS | unread.CONTEXT | unread.REASONING
 OF_PROMPT = OF_MESSAGES | unread.QUESTIONS | unread.CHOICES
 OF_ALPACA = OF_PROMPT - {"prompt"}  # which is the instruction and the input in a template
 OF_TEXT = (OF_PROMPT | unread.ANSWERS | unread.TURNS | unread.LABELS) - unread.MEDIA_URLS
-OF_LABELLED = frozenset(unread.WEIGHTS | unread.SECOND_TEXTS | unread.CONTEXT)
+OF_LABELED = frozenset(unread.WEIGHTS | unread.SECOND_TEXTS | unread.CONTEXT)
 
 
 def _chat(name: str) -> Shape:
@@ -213,55 +202,49 @@ def _chat(name: str) -> Shape:
 
 
 def _with_label(read_label: Callable[[Any], str | list[str] | float | None]) -> Shape:
-    return Shape("text/label", ("text", "label"), (), _labelled(read_label), OF_LABELLED)
+    return Shape("text/label", ("text", "label"), (), _labeled(read_label), OF_LABELED)
 
 
 ANSWERED = (
     *map(_chat, CHATS),
-    Shape("prompt/completion", ("prompt", "completion"), PROMPT_FIELDS, _prompted, OF_PROMPT),
+    Shape("prompt/completion", ("prompt", "completion"), PROMPT_FIELDS, _completion, OF_PROMPT),
     Shape("alpaca", ("instruction", "output"), ALPACA_FIELDS, _alpaca, OF_ALPACA),
 )
 UNANSWERED = (
-    Shape("prompt", ("prompt",), PROMPT_FIELDS, _prompted, OF_PROMPT),
+    Shape("prompt", ("prompt",), PROMPT_FIELDS, _completion, OF_PROMPT),
     Shape("instruction", ("instruction",), ALPACA_FIELDS, _alpaca, OF_ALPACA),
 )
-WHOLE = (
+NO_TEMPLATE = (
     Shape("text", ("text",), (), _text, OF_TEXT),
-    Shape(
-        "input_ids",
-        ("input_ids",),
-        ("labels", "attention_mask", *LOSS_MASKS),
-        _token_row,
-        OF_TOKENS,
-    ),
+    Shape("input_ids", ("input_ids",), TOKEN_FIELDS, _token_row, OF_TOKENS),
 )
-PAIR = Shape("prompt/chosen/rejected", SIDES, ("prompt", *CHATS, *PROMPT_FIELDS), _pair, OF_PROMPT)
-SWIFT_PAIR = PAIR._replace(required=("messages", "rejected"), build=_pair_beside_messages)
+PAIR = Shape("prompt/chosen/rejected", SIDES, PAIR_FIELDS, _pair, OF_PROMPT)
+SWIFT_PAIR = PAIR._replace(required=("messages", "rejected"), build=_swift_pair)
 CHOSEN = PAIR._replace(build=lambda fields, read: _pair(fields, read).chosen)
-REWARDED = Shape(
-    "prompt", ("prompt", "answer"), PROMPT_FIELDS, partial(_prompted, name="answer"), OF_PROMPT
+PROMPT_ANSWER = UNANSWERED[0]._replace(
+    required=("prompt", "answer"), build=partial(_completion, name="answer")
 )
-UNLABELLED = _with_label(lambda label: None)._replace(required=("text",), optional=("label",))
+UNLABELED = _with_label(lambda label: None)._replace(required=("text",), optional=("label",))
 
 
 class Wanted(Enum):
-    """What rows are read for: the shapes that serve, of which the first that matches wins."""
+    """The purpose for which rows are read. Each lists its formats, and the first match is used."""
 
-    EXAMPLES = (*ANSWERED, *WHOLE)
-    MEASURES = (*ANSWERED, *WHOLE, CHOSEN, REWARDED)
-    QUESTIONS = (*ANSWERED, *WHOLE, CHOSEN, *UNANSWERED)
+    EXAMPLES = (*ANSWERED, *NO_TEMPLATE)
+    MEASURES = (*ANSWERED, *NO_TEMPLATE, CHOSEN, PROMPT_ANSWER)
+    QUESTIONS = (*ANSWERED, *NO_TEMPLATE, CHOSEN, *UNANSWERED)
     PROMPTS = (*ANSWERED, *UNANSWERED)
     PAIRS = (PAIR, SWIFT_PAIR)
     CLASSES = (_with_label(read_classes),)
     VALUES = (_with_label(read_value),)
-    TEXTS = (UNLABELLED,)
+    TEXTS = (UNLABELED,)
 
     @property
     def needs_answer(self) -> bool:
         return self not in (Wanted.QUESTIONS, Wanted.PROMPTS, Wanted.TEXTS)
 
 
-_SHAPES = [shape for wanted in Wanted for shape in wanted.value]
-FORMATS = {shape.name: shape.name for shape in _SHAPES}
+_ALL = [format for kind in Wanted for format in kind.value]
+FORMATS = {format.name: format.name for format in _ALL}
 FORMATS |= {"sharegpt": "conversations", "prompt_completion": "prompt/completion"}
-FIELDS = tuple(dict.fromkeys(x for shape in _SHAPES for x in shape.required + shape.optional))
+FIELDS = tuple(dict.fromkeys(x for format in _ALL for x in format.required + format.optional))

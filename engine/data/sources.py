@@ -1,4 +1,4 @@
-"""Where rows come from: a file, a glob, or a data set on the Hub."""
+"""The sources of rows: a file, a glob, or a data set on the Hub."""
 
 import glob
 import hashlib
@@ -15,13 +15,15 @@ from engine.formats.hub_data import HubData
 
 
 class DataFile(NamedTuple):
+    """One file of a source. `fetch` returns its local path, downloading it if need be."""
+
     name: str
     sha256: str  # of its content; on the Hub, of what identifies that
     fetch: Callable[[], Path]
 
 
 class Sample(NamedTuple):
-    """Some of a source's rows, drawn at random."""
+    """The size and seed of a random sample of a source's rows."""
 
     rows: int
     seed: int
@@ -29,12 +31,14 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    """The files of one data source, with the options for reading them."""
+
     name: str
     files: list[DataFile]
     columns: Mapping[str, str | None] = field(default_factory=dict)
     format: str | None = None
     system: str | None = None
-    limit: int | None = None  # its first rows
+    limit: int | None = None  # read only this many rows, from the start
     repeat: int = 1
     wanted: Wanted = Wanted.EXAMPLES
     encoding: str = "utf-8"
@@ -42,7 +46,7 @@ class Source:
 
 
 def matching_paths(pattern: str) -> list[Path]:
-    """A file of that very name comes first, as names have brackets too."""
+    """Return the files that match a glob. An existing path wins, as names can have brackets."""
     if Path(pattern).exists() or not set(pattern) & set("*?["):
         return [Path(pattern)]
     existing = next(folder for folder in Path(pattern).parents if folder.exists())
@@ -57,7 +61,7 @@ def local_files(pattern: str) -> list[DataFile]:
 
 
 def hub_files(data: HubData, subset: str | None, split: str) -> list[DataFile]:
-    """Each is downloaded when it is read, so a `limit` spares the rest."""
+    """List a Hub split's files. Each is downloaded only when read, so `limit` can skip some."""
     files = []
     for file in data.select(subset, split):
         digest = hashlib.sha256(f"{data.name}@{data.revision}/{file}".encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""The special tokens that give a conversation its structure, where a message's text has them."""
+"""Detection and escaping of special tokens that occur in the text of messages."""
 
 import json
 import re
@@ -14,15 +14,16 @@ from engine.errors import InputError
 from engine.formats.tokenizer import SavedTokenizer
 
 SAMPLE = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
-WITHIN_ANSWERS = re.compile("think|thought|reason|tool", re.I)  # tags that are a message's own
+TAG = re.compile(r"\s*[<\[]")
+WITHIN_ANSWERS = re.compile("think|thought|reason|tool", re.I)  # tags that belong in a message
 ESCAPE = 0xF0000  # private-use characters, of which one replaces a token's first
 
 
 class SpecialTokens:
-    """A model's BOS, EOS and turn markers, and a way to tokenise them as plain text.
+    """A model's BOS, EOS and turn markers, and a way to tokenize them as plain text.
 
-    For that, a message's own are escaped before it is rendered. Escaped or not, a token has the
-    same length, so offsets into the rendering hold.
+    For that, those within a message are escaped before it is rendered. Escaped or not, a token has
+    the same length, so offsets into the rendering hold.
     """
 
     def __init__(self, tokenizer: Tokenizer, saved: SavedTokenizer):
@@ -33,9 +34,7 @@ class SpecialTokens:
                 assert tokenizer.template is not None
                 ids = tokenizer.encode(tokenizer.template.render(SAMPLE[start:]))[0]
                 texts |= {tokenizer.decode([x], markers=True) for x in tokenizer.added_ids & {*ids}}
-        texts = {
-            x.strip() for x in texts if re.match(r"\s*[<\[]", x) and not WITHIN_ANSWERS.search(x)
-        }
+        texts = {x.strip() for x in texts if TAG.match(x) and not WITHIN_ANSWERS.search(x)}
         self._escaped = {x: chr(ESCAPE + ord(x[0])) + x[1:] for x in texts}
         self._swapped = self._escaped | {escaped: x for x, escaped in self._escaped.items()}
         self._tokens, self._either = _any_of(self._escaped), _any_of(self._swapped)
@@ -48,7 +47,7 @@ class SpecialTokens:
         return _mapped(value, lambda text: self._tokens.sub(lambda x: self._escaped[x[0]], text))
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Tokenise a text, taking the tokens that were escaped in it as plain text."""
+        """Tokenize a text, treating the tokens that were escaped in it as plain text."""
         swapped = self._either.sub(lambda x: self._swapped[x[0]], text)
         tokenizer, ids = self._renamed
         encoding = tokenizer.encode(swapped, add_special_tokens=False)
@@ -56,10 +55,9 @@ class SpecialTokens:
 
     @cached_property
     def _renamed(self) -> tuple[tokenizers.Tokenizer, dict[int, Any]]:
-        """A tokenizer that knows these tokens only when escaped, and the real ids of its own."""
-        definition = json.loads(self._saved.definition) | dict.fromkeys(
-            ("post_processor", "truncation", "padding")
-        )
+        """A tokenizer that knows these tokens only when escaped, and its ids mapped to the real."""
+        definition = json.loads(self._saved.definition)
+        definition |= dict.fromkeys(("post_processor", "truncation", "padding"))
         for token in definition["added_tokens"]:
             token["content"] = self._escaped.get(token["content"], token["content"])
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))

@@ -1,4 +1,4 @@
-"""Choosing validation rows, so that no prompt is on both sides and classes keep their shares."""
+"""The validation split, which keeps each prompt on one side and is stratified by class."""
 
 import zlib
 from functools import lru_cache
@@ -7,21 +7,21 @@ from typing import TypeAlias
 import numpy as np
 
 from engine.data.messages import text_of
-from engine.data.rows import Completion, Conversation, Labelled, Pair, Prompt, Row, Text, TokenRow
+from engine.data.rows import Completion, Conversation, Labeled, Pair, Prompt, Row, Text, TokenRow
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, stream
 
-# Hashes of ever more of a row's prompt, and then the count of its questions.
+# Four hashes of ever longer parts of a row's prompt, and then the number of its questions.
 PromptKeys: TypeAlias = tuple[int, int, int, int, int]
-ONE_TEXT: PromptKeys = (0, 0, 0, 0, 0)  # of a row that has no prompt
-SMALL_GROUP = 8  # rows, which are never divided
+NO_PROMPT_KEYS: PromptKeys = (0, 0, 0, 0, 0)  # of a row that has no prompt
+SMALL_GROUP = 8  # a group of up to this many rows is never divided
 
 
 def prompt_keys(row: Row) -> PromptKeys:
-    """Return the keys by which a row is grouped with others.
+    """Return the keys by which a row is grouped with others for the validation split.
 
-    They are of its first question; of all up to that; of all up to its second; and of its prompt.
+    They hash its first question; all up to that; all up to its second; and its whole prompt.
     """
     match row:
         case Conversation(messages):
@@ -35,7 +35,7 @@ def prompt_keys(row: Row) -> PromptKeys:
             return a, b, c, d, len(questions)
         case Pair(chosen) | Prompt(chosen):
             return prompt_keys(chosen)
-        case Completion(text) | Labelled(text):
+        case Completion(text) | Labeled(text):
             key = _key(text)
         case Text(text, length):
             key = _key(text[:length])
@@ -52,7 +52,7 @@ def _key(text: str) -> int:
 
 
 def by_prompt(rows: HostArray, fraction: float) -> HostArray:
-    """Return a number for each row of an index, the same for rows that must stay together.
+    """Return a group id for each row of an index, the same for rows that must stay together.
 
     Those are the rows with the same first question, which covers a conversation and its own
     beginnings. A large group that branches after it, as after a greeting or a few-shot example,
@@ -79,7 +79,7 @@ def _distinct(group_of: HostArray, values: HostArray) -> HostArray:
 
 
 def held_out(groups: HostArray, classes: HostArray, fraction: float) -> HostArray:
-    """Return whether each row is for validation: the same rows whatever a run's seed.
+    """Return a mask of the validation rows, which does not depend on the run's seed.
 
     Each class's groups are shuffled, and placed from 0 to 1 by the rows that precede them. Taking
     groups in that order takes from every class in proportion, and a class's last group late.
@@ -87,14 +87,14 @@ def held_out(groups: HostArray, classes: HostArray, fraction: float) -> HostArra
     _, first, group_of, sizes = np.unique(groups, True, True, True)
     if len(sizes) < 2:
         raise InputError("one distinct row cannot be split into training and validation data")
-    wanted = np.clip(round(fraction * len(groups)), 1, len(groups) - 1)
-    chance, classes = stream(0, Purpose.SPLIT).permutation(len(groups))[first], classes[first]
-    order = np.lexsort((chance, classes))
+    target = np.clip(round(fraction * len(groups)), 1, len(groups) - 1)
+    tiebreak, classes = stream(0, Purpose.SPLIT).permutation(len(groups))[first], classes[first]
+    order = np.lexsort((tiebreak, classes))
     totals = np.bincount(classes, sizes)
     place = np.empty(len(sizes))
     earlier = np.cumsum(sizes[order]) - (np.cumsum(totals) - totals)[classes[order]]
     place[order] = (earlier - sizes[order] / 2) / totals[classes[order]]
     # A group that alone is too large comes last, and the smallest of those first.
-    order = np.lexsort((chance, place, sizes * (sizes > wanted)))
-    count = np.abs(np.cumsum(sizes[order])[:-1] - wanted).argmin() + 1
+    order = np.lexsort((tiebreak, place, sizes * (sizes > target)))
+    count = np.abs(np.cumsum(sizes[order])[:-1] - target).argmin() + 1
     return np.isin(group_of, order[:count])

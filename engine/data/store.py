@@ -1,6 +1,6 @@
-"""Tokenised rows in a file of the cache, which is mapped into memory.
+"""Token stores: memory-mapped cache files of tokenized rows.
 
-It holds each row's tokens and note, then the rows' index, then notes as JSON, and last a footer.
+A file holds each row's tokens and metadata, then the index, statistics as JSON, and a footer.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, overload
@@ -18,14 +18,14 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from engine.data.examples import SIZES, Example
-from engine.data.splitting import ONE_TEXT, PromptKeys
+from engine.data.splitting import NO_PROMPT_KEYS, PromptKeys
 from engine.errors import RunError
 from engine.formats.files import written_aside
 from engine.formats.mapping import MappedFile
 from engine.graph.dtypes import HostArray
 
 FORMAT_VERSION = 3
-TRAINED, SEAM = np.uint32(1 << 31), np.uint32(1 << 30)  # the bits of a token that say so
+LOSS_BIT, PAIR_BIT = np.uint32(1 << 31), np.uint32(1 << 30)  # flag bits in a stored token
 ROW = np.dtype(
     [
         *[("start", "<i8"), ("digest", "<u8"), ("line", "<i8")],
@@ -35,58 +35,56 @@ ROW = np.dtype(
     ]
 )
 PACKED_ROW = struct.Struct("<qQq8i5I")
-FOOTER = struct.Struct(
-    "<QQII"
-)  # where the index starts, the rows, the version, a checksum of index and notes
+FOOTER = struct.Struct("<QQII")  # index offset, row count, version, checksum of index and stats
 
 
 class Entry(NamedTuple):
-    """An example, with what the index has on it besides its sizes."""
+    """An example to be stored, with the fields of its index record other than its sizes."""
 
     example: Example
-    file: int = 0  # its number in the source
+    file: int = 0  # the file's index in the source
     line: int = 0
-    label: int = 0  # its number in the notes
-    prompt_keys: PromptKeys = ONE_TEXT
+    label: int = 0  # the label's index in the statistics
+    prompt_keys: PromptKeys = NO_PROMPT_KEYS
 
 
-def _packed(example: Example) -> bytes:
-    tokens: HostArray = example.ids.astype("<u4") | example.trained * TRAINED
+def _serialized(example: Example) -> bytes:
+    tokens: HostArray = example.ids.astype("<u4") | example.trained * LOSS_BIT
     if example.seam:
-        tokens[example.seam] |= SEAM
-    note = "" if example.note is None else json.dumps(example.note, default=str)
-    return tokens.tobytes() + note.encode()
+        tokens[example.seam] |= PAIR_BIT
+    metadata = "" if example.note is None else json.dumps(example.note, default=str)
+    return tokens.tobytes() + metadata.encode()
 
 
-def _digest(packed: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest(), "little")
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
 def digest_of(example: Example) -> np.uint64:
-    """As the index has it."""
-    return np.uint64(_digest(_packed(example)))
+    """Return an example's digest, equal to the one in a store's index."""
+    return np.uint64(_digest(_serialized(example)))
 
 
-def write_store(
-    path: Path, entries: Iterable[Entry], notes: Callable[[], Mapping[str, Any]]
-) -> None:
-    """Write a store's file. `notes` is called after the last entry."""
+def write_store(path: Path, entries: Iterable[Entry], stats: Callable[[], Any]) -> None:
+    """Write a token store. `stats` is called after the last entry has been read."""
     index, start = bytearray(), 0
     with written_aside(path) as draft, draft.open("wb") as file:
         for example, number, line, label, keys in entries:
-            packed = _packed(example)
-            counts = *example.sizes, example.trained_count, len(packed)
-            index += PACKED_ROW.pack(start, _digest(packed), line, *counts, number, 0, label, *keys)
-            start += file.write(packed)
+            data = _serialized(example)
+            counts = *example.sizes, example.trained_count, len(data)
+            index += PACKED_ROW.pack(start, _digest(data), line, *counts, number, 0, label, *keys)
+            start += file.write(data)
         count = len(index) // ROW.itemsize
-        index += json.dumps(notes()).encode()
+        index += json.dumps(stats()).encode()
         file.write(index)
         file.write(FOOTER.pack(start, count, FORMAT_VERSION, zlib.crc32(index)))
 
 
 class Store:
+    """One source's tokenized rows, read from a memory-mapped file."""
+
     def __init__(self, path: Path, files: Sequence[str]):
-        """Raises ValueError or OSError if it is missing or damaged."""
+        """Open a store, raising ValueError or OSError if it is damaged or missing."""
         self.path, self.files = path, files
         self._map = MappedFile(path)
         footer = self._map.read(-FOOTER.size, self._map.size).ljust(FOOTER.size)
@@ -100,20 +98,20 @@ class Store:
             os.utime(path)
 
     def example(self, row: Any) -> Example:
-        packed = self._map.read(row["start"], row["start"] + row["bytes"])
-        if _digest(packed) != int(row["digest"]):
+        data = self._map.read(row["start"], row["start"] + row["bytes"])
+        if _digest(data) != int(row["digest"]):
             self.path.unlink(missing_ok=True)
             raise RunError("the cached tokens were damaged, and are removed; try again", self.path)
-        tokens = np.frombuffer(packed, "<u4", row["length"])
-        ids, seam = (tokens % SEAM).astype(np.int32), int((tokens & SEAM).argmax())
-        note = json.loads(packed[tokens.nbytes :] or "null")
-        return Example(
-            ids, tokens >= TRAINED, self.files[row["file"]], int(row["line"]), note, seam
-        )
+        tokens = np.frombuffer(data, "<u4", row["length"])
+        ids = (tokens % PAIR_BIT).astype(np.int32)
+        rejected_start = int((tokens & PAIR_BIT).argmax())
+        metadata = json.loads(data[tokens.nbytes :] or "null")
+        file, line = self.files[row["file"]], int(row["line"])
+        return Example(ids, tokens >= LOSS_BIT, file, line, metadata, rejected_start)
 
 
 class Examples(Sequence[Example]):
-    """Some rows of some stores. Each is read when it is asked for."""
+    """A lazy sequence of examples from token stores. Each is read when it is accessed."""
 
     def __init__(self, stores: Sequence[Store], rows: HostArray):
         self.stores, self.rows = stores, rows

@@ -1,4 +1,4 @@
-"""CSV and TSV files as a stream of rows. A cell is text, so `007` and `NA` stay as they are."""
+"""The reader of CSV and TSV files. A cell is text, so `007` and `NA` stay as they are."""
 
 import csv
 import re
@@ -36,29 +36,27 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def _find_header(start: str, usual: str, known: Collection[str]) -> _Header | None:
-    """The first line with a known name or, if none has any, with several cells."""
+def _find_header(start: str, default: str, known: Collection[str]) -> _Header | None:
+    """Find the first line with a known column name or, failing that, with several cells."""
     found = [
-        _Header(
-            number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        )
+        _Header(number, x, next(csv.reader([line], delimiter=x, skipinitialspace=True)))
         for number, line in enumerate(start.split("\n")[: TITLE_LINES + 1])
-        for delimiter in dict.fromkeys(usual + DELIMITERS)
+        for x in dict.fromkeys(default + DELIMITERS)
         if line.strip(DELIMITERS + " ") and not line.lower().startswith("sep=")
     ]
 
-    def merit(header: _Header) -> tuple[int, ...]:
+    def score(header: _Header) -> tuple[int, ...]:
         names = {field_name(cell) for cell in header.cells} - {""}
         named = len(names.intersection(known))
         return 2 if named else len(names) > 1, -header.line, named, len(names)
 
-    return max(found, key=merit, default=None)
+    return max(found, key=score, default=None)
 
 
-def csv_records(file: TextIO, start: str, usual: str, known: Collection[str]) -> Iterator[Record]:
-    """Yield the rows of a table that begins with `start`, and is likely divided by `usual`."""
+def csv_records(file: TextIO, start: str, default: str, known: Collection[str]) -> Iterator[Record]:
+    """Yield the rows of a table that begins with `start`, trying the `default` delimiter first."""
     csv.field_size_limit(LONGEST_ROW)
-    if (header := _find_header(start, usual, known)) is None:
+    if (header := _find_header(start, default, known)) is None:
         return
     names, line = [cell.strip() for cell in header.cells], header.line + 1
     if twice := [x for x, count in Counter(map(field_name, names)).items() if x and count > 1]:
@@ -83,9 +81,9 @@ def csv_records(file: TextIO, start: str, usual: str, known: Collection[str]) ->
 _Cells = tuple[int, list[str] | InputError]  # of a row, with its line
 
 
-def _cells(file: TextIO, header: _Header, written: str) -> Iterator[_Cells]:
-    """Yield the rows below a header that is `written` so, but for those that are blank."""
-    is_quoted = header.delimiter != "\t" or '"' in written
+def _cells(file: TextIO, header: _Header, header_line: str) -> Iterator[_Cells]:
+    """Yield the cells of each non-blank row below the header, whose text is `header_line`."""
+    is_quoted = header.delimiter != "\t" or '"' in header_line
     if not is_quoted:
         is_quoted = _shows_quoting(islice(lines_of(file), header.line, None), len(header.cells))
         file.seek(0)
@@ -94,7 +92,7 @@ def _cells(file: TextIO, header: _Header, written: str) -> Iterator[_Cells]:
         delimiter=header.delimiter,
         strict=True,
         quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
-        skipinitialspace=f"{header.delimiter} " in written,  # a style, if the header has it too
+        skipinitialspace=f"{header.delimiter} " in header_line,  # a style, if the header has it too
     )
     line = header.line + 2
     try:
@@ -107,9 +105,9 @@ def _cells(file: TextIO, header: _Header, written: str) -> Iterator[_Cells]:
 
 
 def _shows_quoting(lines: Iterable[str], width: int) -> bool:
-    """Whether a TSV file was written with CSV's quoting, and not with its quotes as text.
+    """Return whether a TSV file uses CSV's quoting, rather than having quotes as text.
 
-    It was if a quoted cell doubles a quote, or goes on past a tab or the end of a line; or if, as
+    It does if a quoted cell doubles a quote, or goes on past a tab or the end of a line; or if, as
     from Excel, the cells with a comma are the ones that are quoted.
     """
     is_open, kinds = False, Counter[tuple[bool, bool]]()  # of cells: is quoted, has a comma
@@ -133,12 +131,8 @@ def _without_totals(rows: Iterable[_Cells]) -> Iterator[_Cells]:
     problem = InputError("this seems to be a row of totals; delete it, or move it up if it is data")
     for line, cells in rows:
         name, *others = [""] if isinstance(cells, InputError) else filter(str.strip, cells)
-        if (
-            len(name) < 20
-            and TOTAL.fullmatch(name)
-            and others
-            and all(map(NUMBER.fullmatch, others))
-        ):
+        is_total = len(name) < 20 and TOTAL.fullmatch(name)
+        if is_total and others and all(map(NUMBER.fullmatch, others)):
             is_subtotal = name.strip().lower().startswith("sub")
             totals.append((line, problem if is_subtotal else cells))
         else:
@@ -157,7 +151,7 @@ def _value(cell: str, has_decimal_commas: bool) -> Any:
 
 
 def looks_like_rows(first_line: str, known: Collection[str]) -> bool:
-    """For the start of what is named as plain text."""
+    """Return whether a plain text file's first line looks like JSON Lines or a CSV header."""
     with suppress(InputError):
         if isinstance(fields := parse_json(first_line), dict):
             return any(field_name(name) in known for name in fields)

@@ -15,7 +15,7 @@ from engine.formats.tokenizer import SavedTemplate
 
 Tools: TypeAlias = Sequence[Any] | None
 
-GIVEN = ("messages", "tools", "add_generation_prompt")  # for each conversation
+RESERVED = ("messages", "tools", "add_generation_prompt")  # variables that `render` always sets
 PROBE = "QXJ7P"  # stands in for a text, and passes through any trimming or escaping unchanged
 
 
@@ -24,7 +24,7 @@ def prints_date(template: SavedTemplate | None) -> bool:
 
 
 class ChatTemplate:
-    """A compiled chat template, with what its source shows about the things that it reads."""
+    """A compiled chat template, with the keys and variables that its source refers to."""
 
     def __init__(
         self,
@@ -35,21 +35,20 @@ class ChatTemplate:
     ):
         self._environment, self._source, self._path = Environment(), source, path
         self._exceeded: InputError | None = None
-        # One moment for all rows, so that two renderings of a row always agree.
-        self._environment.globals.update(
-            special_tokens, strftime_now=(day or date.today()).strftime
-        )
+        # One date for all rows, so that two renderings of a row always agree.
+        strftime = (day or date.today()).strftime
+        self._environment.globals.update(special_tokens, strftime_now=strftime)
         with compiling(path):
             tree = self._environment.parse(source)
             self.keys = {x.attr for x in tree.find_all(nodes.Getattr)} | _strings([tree])
             self.separators = _separators(tree)  # that it splits a text at, or removes from it
-            self._template = self._environment.limited(tree)
+            self._template = self._environment.compile_limited(tree)
         self._template.globals = dict(self._template.globals)  # a ChainMap is slow to copy
 
     @cached_property
     def variables(self) -> set[str]:
         """The names of the variables that a recipe or a row may set."""
-        return meta.find_undeclared_variables(Environment().parse(self._source)) - {*GIVEN}
+        return meta.find_undeclared_variables(Environment().parse(self._source)) - {*RESERVED}
 
     def render(
         self,
@@ -59,14 +58,13 @@ class ChatTemplate:
         *,
         open_answer: bool = False,
     ) -> str:
-        """Return a conversation's text. `open_answer` adds the generation prompt."""
+        """Render a conversation as text, optionally followed by the generation prompt."""
         if self._exceeded:  # or each later attempt would take as long
             raise self._exceeded
-        given = {"messages": messages, "tools": tools, "add_generation_prompt": open_answer}
+        values = {"documents": None, **(variables or {})}
+        values |= {"messages": messages, "tools": tools, "add_generation_prompt": open_answer}
         try:
-            return self._environment.render(
-                self._template, {"documents": None, **(variables or {}), **given}
-            )
+            return self._environment.render(self._template, values)
         except LimitError as error:
             problem = f"the chat template {error} for one conversation, which is the limit"
             self._exceeded = InputError(problem, self._path)

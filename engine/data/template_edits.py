@@ -1,4 +1,4 @@
-"""Edits to a chat template's source, so that whoever renders it prompts the model as training did.
+"""Edits to a chat template's source, so that any renderer prompts the model as training did.
 
 What is added keeps to the Jinja that llama.cpp's engine also runs.
 """
@@ -42,7 +42,7 @@ WITHOUT_SUFFIX = """\
 
 
 def literal(value: Any) -> str:
-    """A JSON value as a Jinja literal. A string in it is never run."""
+    """Return a JSON value as a Jinja literal, with strings escaped so that they are never run."""
     if isinstance(value, str):
         return f'"{value.translate(ESCAPES)}"'
     if isinstance(value, list):
@@ -57,13 +57,13 @@ def prefixed(template: SavedTemplate, statements: str) -> SavedTemplate:
 
 
 def with_values(template: SavedTemplate, variables: Mapping[str, Any]) -> SavedTemplate:
-    """The template with these values, whatever its caller passes."""
+    """Return the template with these variables fixed, whatever its caller passes."""
     lines = (f"{{%- set {name} = {literal(x)} %}}\n" for name, x in variables.items())
     return prefixed(template, "".join(lines))
 
 
 def with_defaults(template: SavedTemplate, variables: Mapping[str, Any]) -> SavedTemplate:
-    """The template with these values, unless its caller passes others."""
+    """Return the template with defaults for these variables, which its caller can override."""
     known = ChatTemplate(template.source, {}, template.file).variables
     for name in variables:
         if name not in known:
@@ -76,19 +76,19 @@ def with_defaults(template: SavedTemplate, variables: Mapping[str, Any]) -> Save
 
 
 def with_system(template: SavedTemplate, prompt: str | None) -> SavedTemplate:
-    """The template with this default system prompt or none, in place of one that we gave it."""
+    """Return the template with this default system prompt, or none, replacing one added before."""
     statements = SYSTEM.replace("VALUE", literal(prompt)) if prompt else ""
     return template.edited(lambda source: statements + SYSTEM_PATTERN.sub("", source))
 
 
 def default_system(template: SavedTemplate | None) -> str | None:
-    """The prompt that `with_system` gave the template."""
+    """Return the system prompt that `with_system` added to the template, if any."""
     found = SYSTEM_PATTERN.search(template.source) if template else None
     return json.loads(found[1], strict=False) if found else None
 
 
 def with_eos(template: SavedTemplate, eos: str, *, earlier: bool, last: bool) -> SavedTemplate:
-    """The template with `eos` after the text of the last answer, of the earlier ones, or both."""
+    """Return the template with `eos` after the last answer's text, the earlier ones', or both."""
     condition = "true" if earlier and last else "loop.last" if last else "not loop.last"
     copy = '{"role": turn.role, "content": turn.content + VALUE'
     keys = [x for x in ("name", "reasoning_content") if x in template.source]
@@ -98,6 +98,6 @@ def with_eos(template: SavedTemplate, eos: str, *, earlier: bool, last: bool) ->
 
 
 def without_prompt_suffix(template: SavedTemplate, suffix: str) -> SavedTemplate:
-    """The template with `suffix` taken off the end of its generation prompt."""
+    """Return the template with `suffix` taken off the end of its generation prompt."""
     ending = WITHOUT_SUFFIX.replace("VALUE", literal(suffix))
     return template.edited(lambda source: "{%- set rendered %}" + as_block(source) + ending)

@@ -1,4 +1,4 @@
-"""The cache of tokenised sources, each kept for as long as nothing that affects it changes."""
+"""The cache of tokenized sources, keyed by everything that affects their tokens."""
 
 import hashlib
 import json
@@ -9,28 +9,29 @@ from typing import Any
 import jinja2
 import tokenizers
 
+from engine import data
 from engine.cache import cache_folder
 from engine.data.encoding import Encoder
-from engine.data.problems import Problems
+from engine.data.problems import RowErrors
 from engine.data.records import suffix_of
-from engine.data.source_reader import BadRowsError, LengthLimit, Report, SourceReader
+from engine.data.source_reader import BadRowsError, LengthLimit, Progress, SourceReader
 from engine.data.sources import Source
 from engine.data.store import Store, write_store
+from engine.formats import text
 
 
 class TokenCache:
-    """The stores of any number of sources, for one tokenizer and one limit on length."""
+    """The token stores of any number of sources, for one tokenizer and one length limit."""
 
-    def __init__(self, encoder: Encoder, limit: LengthLimit):
-        self.encoder, self.limit, folder = encoder, limit, Path(__file__).parent
-        code = sorted([*folder.glob("*.py"), folder.parent / "formats/text.py"])
+    def __init__(self, tokenizer: Encoder, limit: LengthLimit):
+        self.tokenizer, self.limit = tokenizer, limit
+        files = [*sorted(Path(data.__file__).parent.rglob("*.py")), Path(text.__file__)]
+        code = [x.read_text("utf-8") for x in files]
         versions = [tokenizers.__version__, jinja2.__version__]
-        self._key = _digest(
-            encoder.identity(), limit, versions, [x.read_text("utf-8") for x in code]
-        )
+        self._key = _digest(tokenizer.identity(), limit, versions, code)
 
-    def store(self, source: Source, problems: Problems, report: Report) -> Store | None:
-        """Return a source's store; or None if it has bad rows, which are then among `problems`."""
+    def store(self, source: Source, errors: RowErrors, progress: Progress) -> Store | None:
+        """Return a source's token store, or None after adding its bad rows to `errors`."""
         files = [(file.sha256, suffix_of(Path(file.name))) for file in source.files]
         keys = [source.format, source.system, source.limit, source.sample, source.encoding]
         key = _digest(self._key, files, dict(source.columns), source.wanted.name, keys)
@@ -41,15 +42,15 @@ class TokenCache:
             except ValueError:  # it may be a link into a read-only cache
                 path.unlink()
         try:
-            reader = SourceReader(source, self.encoder, self.limit, problems)
-            write_store(path, reader.entries(report), reader.notes)
+            reader = SourceReader(source, self.tokenizer, self.limit, errors)
+            write_store(path, reader.entries(progress), reader.notes)
             return Store(path, names)
         except BadRowsError:
             return None
         except FileNotFoundError as error:
             if error.filename not in (str(path), str(path.resolve())):
                 raise
-        return self.store(source, problems, report)  # the cache was deleted meanwhile
+        return self.store(source, errors, progress)  # the cache was deleted meanwhile
 
 
 def _digest(*parts: Any) -> str:

@@ -11,6 +11,8 @@ from engine.formats.tokenizer import SavedTokenizer
 
 
 class Tokenizer:
+    """A wrapper of a `tokenizers` tokenizer, with its compiled chat template and special ids."""
+
     def __init__(self, saved: SavedTokenizer, day: date | None = None):
         definition, self._file = saved.definition, saved.file
         try:
@@ -21,9 +23,7 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         sample = self._tokenizer.encode("a")
         self.opening_ids: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
-        last = max(
-            (i for i, added in enumerate(sample.special_tokens_mask) if not added), default=0
-        )
+        last = max((i for i, x in enumerate(sample.special_tokens_mask) if not x), default=0)
         self.closing_ids: list[int] = sample.ids[last + 1 :]
         # Post-processing only adds those tokens, and trims the offsets that spans are matched by.
         self._tokenizer.post_processor = None
@@ -31,20 +31,18 @@ class Tokenizer:
         self.added_ids = set(added)
         self.marker_ids = {token for token, details in added.items() if details.special}
 
-        special, template = saved.special, saved.template
+        special, chat = saved.special, saved.template
         self.eos_id: int | None = self._tokenizer.token_to_id(special.get("eos_token", ""))
         if self.eos_id is not None:
             self.marker_ids.add(self.eos_id)
-        self.template = (
-            ChatTemplate(template.source, special, template.file, day) if template else None
-        )
+        self.template = ChatTemplate(chat.source, special, chat.file, day) if chat else None
 
     def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids, with nothing added, and the characters that each covers."""
+        """Return a text's token ids, without added special tokens, and their character offsets."""
         try:
             encoding = self._tokenizer.encode(text, add_special_tokens=False)
         except Exception as error:
-            raise InputError(f"the text cannot be tokenised: {error}") from None
+            raise InputError(f"the text cannot be tokenized: {error}") from None
         except BaseException as error:
             if type(error).__name__ != "PanicException":  # which cannot be imported
                 raise
@@ -57,7 +55,7 @@ class Tokenizer:
         return token
 
     def texts(self) -> dict[int, str]:
-        """Every token by its id, as the tokenizer spells it."""
+        """Return the vocabulary as a map from id to token."""
         return {token: text for text, token in self._tokenizer.get_vocab().items()}
 
     def decode(self, ids: Sequence[int], *, markers: bool = False) -> str:

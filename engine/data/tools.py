@@ -1,13 +1,15 @@
-"""Tool definitions and tool calls, brought into the form that chat templates expect."""
+"""Parsing of tool definitions and tool calls into the form that chat templates expect."""
 
 import ast
 from collections.abc import Iterator
 from typing import Any
 
 from engine.data.dialects import TOOL_KEYS, WRAPPERS
-from engine.data.masks import take_flag
-from engine.data.values import Fields, is_empty, unpacked
+from engine.data.masks import pop_flag
+from engine.data.values import Fields, is_empty, unpack_json
 from engine.errors import InputError
+
+CALL_KEYS = ("name", "id", "type")
 
 
 def read_tools(value: Any) -> list[Fields] | None:
@@ -21,7 +23,7 @@ def read_tools(value: Any) -> list[Fields] | None:
             continue
         function = {key: x for key, x in renamed(function).items() if key != "type"}
         if isinstance(schema := function.get("parameters"), dict) and "json" in schema:
-            function["parameters"] = unpacked(schema["json"], "tools")
+            function["parameters"] = unpack_json(schema["json"], "tools")
         tools.append({"type": "function", "function": function})
     return tools or None
 
@@ -33,15 +35,13 @@ def read_calls(value: Any, place: str) -> list[Fields]:
     calls = []
     for outer, written in _functions(value, place):
         function = {key: x for key, x in renamed(written).items() if x is not None}
-        if False in (take_flag(function, place), take_flag(outer := dict(outer), place)):
-            raise InputError(f"a call in {place} is masked, which only its whole turn can be")
+        if False in (pop_flag(function, place), pop_flag(outer := dict(outer), place)):
+            raise InputError(f"a call in {place} is masked; only a whole turn can be masked")
         arguments = function.pop("arguments" if "arguments" in function else "parameters", None)
-        others = [
-            x for x in function if x not in ("name", "id", "type") and not is_empty(function[x])
-        ]
+        others = [k for k, x in function.items() if k not in CALL_KEYS and not is_empty(x)]
         if arguments is None and others:
             raise InputError(f"a call in {place} has no arguments; found {', '.join(others)}")
-        arguments = unpacked(arguments or {}, f"{place}.arguments")
+        arguments = unpack_json(arguments or {}, f"{place}.arguments")
         if not isinstance(arguments, dict):
             raise InputError(f"the arguments in {place} must be an object")
         if outer.get("function") is not written:
@@ -51,12 +51,12 @@ def read_calls(value: Any, place: str) -> list[Fields]:
 
 
 def function_names(items: Any) -> list[str]:
-    """Return the names of some calls or definitions that have been read."""
+    """Return the function names of parsed tool calls or definitions."""
     return [item["function"]["name"] for item in items or ()]
 
 
 def renamed(item: Fields) -> Fields:
-    """Return a call, a result or a definition with our names for its keys."""
+    """Return a call, a result or a definition with its keys under their standard names."""
     return {TOOL_KEYS.get(key.lower(), key): value for key, value in item.items()}
 
 
@@ -64,7 +64,7 @@ def _functions(
     value: Any, place: str, outer: Fields | None = None
 ) -> Iterator[tuple[Fields, Fields]]:
     """Yield each object that has a name, with the object that encloses it."""
-    value = unpacked(value, place)
+    value = unpack_json(value, place)
     if isinstance(value, list):
         for item in value:
             yield from _functions(item, place)
@@ -95,7 +95,7 @@ def _python_calls(text: str, place: str) -> Iterator[Fields]:
 
 
 class _JsonConstants(ast.NodeTransformer):
-    """Reads true, false and null as constants, as arguments are often written in JSON."""
+    """A rewriter of the names true, false and null to constants, as in JSON arguments."""
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         constants = {"true": True, "false": False, "null": None}

@@ -1,4 +1,4 @@
-"""The values in a data file's fields: JSON, text, and cells that only look like text."""
+"""The values of a data file's fields: JSON parsing, and conversion to text."""
 
 import decimal
 import json
@@ -18,30 +18,30 @@ TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep, or holds too l
 
 
 class Decimal(float):
-    """A number that remembers how it was written, as an answer of 1.50 is not one of 1.5."""
+    """A JSON float that keeps its source text, since an answer of 1.50 differs from one of 1.5."""
 
     def __init__(self, text: str):
         self.text = text
 
 
 class JsonObject(dict[str, Any]):
-    """An object that was stored as JSON text, and remembers that text."""
+    """An object that was stored as JSON text, and keeps that text."""
 
     text: str
 
 
 class ErrorCell(str):
-    """A table's cell in which a spreadsheet or pandas wrote that it had no value."""
+    """A CSV cell in which a spreadsheet or pandas marked a missing value, such as #N/A."""
 
 
 class DecimalComma(str):
-    """A table's cell that holds a number with a decimal comma, such as 1.234,5."""
+    """A CSV cell that holds a number with a decimal comma, such as 1.234,5."""
 
     def __float__(self) -> float:
         return float(self.replace(".", "").replace(",", "."))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Fields:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> Fields:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         twice = next(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
@@ -49,19 +49,19 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Fields:
     return fields
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=Decimal, strict=False)
+DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=Decimal, strict=False)
 
 
 def parse_json(text: str) -> Any:
     try:
-        return shallow(DECODER.decode(text), text)
+        return check_depth(DECODER.decode(text), text)
     except json.JSONDecodeError as error:
         raise InputError(f"not valid JSON at column {error.colno}: {error.msg}") from None
     except (RecursionError, ValueError):
         raise InputError(TOO_DEEP) from None
 
 
-def shallow(value: Any, text: str) -> Any:
+def check_depth(value: Any, text: str) -> Any:
     """Return the value that was parsed from `text`, unless it is nested too deeply."""
     level = [value] if text.count("[") + text.count("{") > MAX_DEPTH else []
     for _ in range(MAX_DEPTH + 1):
@@ -71,15 +71,15 @@ def shallow(value: Any, text: str) -> Any:
     raise InputError(TOO_DEEP)
 
 
-def remembering(value: Any, text: str) -> Any:
-    """Return the value that was parsed from `text`; an object as a JsonObject."""
+def with_source_text(value: Any, text: str) -> Any:
+    """Return a parsed value, turning an object into a JsonObject that keeps its `text`."""
     if isinstance(value, dict):
         value = JsonObject(value)
         value.text = text
     return value
 
 
-def unpacked(value: Any, name: str) -> Any:
+def unpack_json(value: Any, name: str) -> Any:
     """Parse a list or an object that is held as JSON text, as tables and some APIs hold them."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{", '"{')):
         return value
@@ -87,7 +87,7 @@ def unpacked(value: Any, name: str) -> Any:
         parsed = parse_json(value)
     except InputError as error:
         raise InputError(f"{name} is {error.message}") from None
-    return unpacked(parsed, name) if isinstance(parsed, str) else remembering(parsed, value)
+    return unpack_json(parsed, name) if isinstance(parsed, str) else with_source_text(parsed, value)
 
 
 def checked_text(value: Any, name: str) -> str:
@@ -107,23 +107,23 @@ def _as_text(value: Any, name: str) -> str:
     match value:
         case ErrorCell():
             problem = f"{name} is {value}, which a spreadsheet or pandas writes for a missing value"
-            raise InputError(f"{problem}; mend the cell, or use JSON Lines if that is the text")
+            raise InputError(f"{problem}; fix the cell, or use JSON Lines if that is the text")
         case JsonObject() | Decimal():
             return value.text
-        case str() | int() | float() | decimal.Decimal() if not isinstance(
-            value, bool
-        ) and not is_absent(value):
+        case bool():
+            pass
+        case str() | int() | float() | decimal.Decimal() if not is_absent(value):
             return str(value)
     raise InputError(f"{name} must be a string, not {json.dumps(value, default=str)[:40]}")
 
 
 def is_absent(value: Any) -> bool:
-    """Whether a value is null, or the NaN that pandas writes for an empty cell."""
+    """Return whether a value is null, or the NaN that pandas writes for an empty cell."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_empty(value: Any) -> bool:
-    """Whether a value holds nothing, also as a table's cell spells that."""
+    """Return whether a value is empty, including the text "[]" or "{}" in a CSV cell."""
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
     if isinstance(value, dict):
@@ -140,6 +140,6 @@ def strings_in(value: Any) -> Iterator[str]:
             yield from strings_in(item)
 
 
-def field_name(written: str) -> str:
-    """Return a field's name in the form in which names are compared."""
-    return "_".join(written.replace("\ufeff", "").lower().split())
+def field_name(name: str) -> str:
+    """Normalize a field's name for comparison: lower case, with underscores for spaces."""
+    return "_".join(name.replace("\ufeff", "").lower().split())

@@ -1,0 +1,1 @@
+"""Packing of examples into micro-batches, with prefix sharing and load balancing."""

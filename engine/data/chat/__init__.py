@@ -1,0 +1,1 @@
+"""Chat templates: rendering them safely, editing them, and finding answers in their output."""

@@ -1,0 +1,1 @@
+"""Tokenization of parsed rows and plain text into token ids and loss masks."""

@@ -1,1 +1,1 @@
-"""The files that other tools read and write: Hugging Face models, PEFT adapters and GGUF."""
+"""File formats shared with other tools (Hugging Face, PEFT, GGUF), and safe file I/O."""

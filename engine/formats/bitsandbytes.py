@@ -1,4 +1,4 @@
-"""NF4 as bitsandbytes defines it, and as transformers saves it."""
+"""bitsandbytes' NF4 format, and the tensors in which transformers saves it."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from engine.graph.dtypes import DType, HostArray
 from engine.ops.nf4 import BLOCK, GROUP_SCALES, OFFSET, SCALE_LEVELS, Stored
 
 GROUP = 256  # blocks whose scales are quantized together
-STATE = ".quant_state.bitsandbytes__nf4"
+QUANT_STATE = ".quant_state.bitsandbytes__nf4"
 STATE_BYTES = 224  # its JSON is padded, as a file's layout is fixed before the offset is known
 # fmt: off
 LEVELS = np.array([
@@ -32,14 +32,14 @@ def midpoints(values: HostArray) -> HostArray:
 
 @cache
 def _scale_levels() -> HostArray:
-    """Seven decades, each divided twice as finely as the one below, with both signs."""
+    """Return bitsandbytes' dynamic map: 7 signed decades, each twice as fine as the one below."""
     decades = [midpoints(np.linspace(0.1, 1, 2**i + 1)) * 10.0 ** (i - 6) for i in range(7)]
     positive = np.concatenate(decades)
     return np.sort(np.concatenate([-positive, [0, 1], positive])).astype(np.float32)
 
 
 def quantize_scales(scales: HostArray) -> tuple[HostArray, HostArray]:
-    """The scale codes and the numbers of `engine.ops.nf4.Stored`."""
+    """Double-quantize block scales, into the `scale_codes` and `numbers` of an NF4 matrix."""
     offset = np.float32(scales.mean(dtype=np.float64))
     groups = np.pad(scales - offset, (0, -len(scales) % GROUP)).reshape(-1, GROUP)
     group_scales = np.abs(groups).max(axis=1)
@@ -49,19 +49,18 @@ def quantize_scales(scales: HostArray) -> tuple[HostArray, HostArray]:
 
 
 def dequantised(matrix: Stored[HostArray], start: int, stop: int) -> HostArray:
-    """Values `start` to `stop`, of which the first begins a block."""
+    """Decode the values from `start`, which must begin a block, to `stop`."""
     codes, numbers = matrix.codes[start // 2 : -(-stop // 2)], matrix.numbers
     blocks = np.arange(start // BLOCK, -(-stop // BLOCK))
     scales = numbers[SCALE_LEVELS:][matrix.scale_codes.ravel()[blocks]]
-    scales = (
-        scales * numbers[GROUP_SCALES + blocks // matrix.scale_codes.shape[1]] + numbers[OFFSET]
-    )
+    groups = blocks // matrix.scale_codes.shape[1]
+    scales = scales * numbers[GROUP_SCALES + groups] + numbers[OFFSET]
     levels = numbers[np.stack([codes >> 4, codes & 15], axis=1).ravel()]
     return np.asarray(levels[: stop - start] * scales.repeat(BLOCK)[: stop - start])
 
 
 def settings(compute: DType, skipped: Sequence[str]) -> dict[str, Any]:
-    """The quantization_config of a model that `saved_parts` describes."""
+    """Return the `quantization_config` in the config.json of a model saved in NF4."""
     return {
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,
@@ -74,7 +73,7 @@ def settings(compute: DType, skipped: Sequence[str]) -> dict[str, Any]:
 
 
 def saved_forms(matrix: Form) -> dict[str, Form]:
-    """The tensors that hold a weight, by what they add to its name."""
+    """Describe the tensors that store one NF4 weight, keyed by their suffix to its name."""
     blocks = -(-matrix.size // BLOCK)
     return {
         "": Form((-(-matrix.size // 2), 1), dtypes.uint8),
@@ -82,40 +81,40 @@ def saved_forms(matrix: Form) -> dict[str, Form]:
         ".quant_map": Form((16,), dtypes.float32),
         ".nested_absmax": Form((-(-blocks // GROUP),), dtypes.float32),
         ".nested_quant_map": Form((256,), dtypes.float32),
-        STATE: Form((STATE_BYTES,), dtypes.uint8),
+        QUANT_STATE: Form((STATE_BYTES,), dtypes.uint8),
     }
 
 
 def saved_parts(matrix: Form, scales: HostArray) -> tuple[dict[str, HostArray], HostArray]:
-    """All of those but the codes; and the blocks' scales as they will be read back."""
+    """Return a weight's quantization state by suffix, and its scales as they will be read back."""
     codes, numbers = quantize_scales(scales)
     codes, offset, group_scales = codes[: len(scales)], numbers[OFFSET], numbers[GROUP_SCALES:]
     state = {
-        **{
-            "quant_type": "nf4",
-            "blocksize": BLOCK,
-            "dtype": matrix.dtype.name,
-            "shape": matrix.shape,
-        },
-        **{"nested_blocksize": GROUP, "nested_dtype": "float32", "nested_offset": float(offset)},
+        "quant_type": "nf4",
+        "blocksize": BLOCK,
+        "dtype": matrix.dtype.name,
+        "shape": matrix.shape,
+        "nested_blocksize": GROUP,
+        "nested_dtype": "float32",
+        "nested_offset": float(offset),
     }
     parts = {
         ".absmax": codes,
         ".quant_map": LEVELS,
         ".nested_absmax": group_scales,
         ".nested_quant_map": _scale_levels(),
-        STATE: np.frombuffer(json.dumps(state).ljust(STATE_BYTES).encode(), np.uint8),
+        QUANT_STATE: np.frombuffer(json.dumps(state).ljust(STATE_BYTES).encode(), np.uint8),
     }
     return parts, _scale_levels()[codes] * group_scales.repeat(GROUP)[: len(codes)] + offset
 
 
 class SavedMatrix:
-    """A quantized weight of a checkpoint."""
+    """An NF4 weight in a pretrained model's files, whose tensors' sizes have been checked."""
 
     def __init__(self, tensors: Weights, name: str):
         self.tensors, self.name = tensors, name
         try:
-            state = json.loads(tensors.read(name + STATE).tobytes())
+            state = json.loads(tensors.read(name + QUANT_STATE).tobytes())
             self.shape = tuple(map(int, state["shape"]))
             self.offset = float(state.get("nested_offset", 0))
             self.group = int(state.get("nested_blocksize", 1))
@@ -123,29 +122,24 @@ class SavedMatrix:
         except (LookupError, TypeError, ValueError):
             raise self._error("has a damaged quant_state") from None
         if block != BLOCK or self.group not in (1, GROUP):
-            raise self._error(
-                f"has blocks of {block} in groups of {self.group}; expected 64 and 256"
-            )
-        forms = saved_forms(Form(self.shape, dtypes.float32))
-        sizes = {suffix: form.nbytes for suffix, form in forms.items() if suffix != STATE}
-        if self.group == 1:  # the scales are plain floats
-            sizes = {
-                "": sizes[""],
-                ".quant_map": sizes[".quant_map"],
-                ".absmax": 4 * sizes[".absmax"],
-            }
+            found = f"blocks of {block} in groups of {self.group}"
+            raise self._error(f"has {found}; expected 64 and 256")
+        infos = saved_forms(Form(self.shape, dtypes.float32))
+        sizes = {suffix: info.nbytes for suffix, info in infos.items() if suffix != QUANT_STATE}
+        if self.group == 1:  # no double quantization: the scales are float32
+            sizes = {x: sizes[x] for x in ("", ".quant_map")} | {".absmax": 4 * sizes[".absmax"]}
         for suffix, nbytes in sizes.items():
-            form = tensors.forms.get(name + suffix)
-            if form is None or form.nbytes != nbytes:
+            info = tensors.forms.get(name + suffix)
+            if info is None or info.nbytes != nbytes:
                 raise self._error(f"needs {nbytes:,} bytes in {name + suffix}")
-        self.parts = {name + suffix for suffix in (*sizes, STATE)}
+        self.parts = {name + suffix for suffix in (*sizes, QUANT_STATE)}
 
     def codes(self) -> Iterator[HostArray]:
-        # The bytes may be stored as pairs or fours, under a float's type.
-        return (piece.view(np.uint8) for piece in self.tensors.pieces(self.name))
+        # With bnb_4bit_quant_storage, the bytes may be stored as a 16- or 32-bit float type.
+        return (chunk.view(np.uint8) for chunk in self.tensors.pieces(self.name))
 
     def scales(self) -> tuple[HostArray, HostArray]:
-        """As `quantize_scales`. A plain scale is a group of its own, at the level 1."""
+        """Return the scales as `quantize_scales` does. A float scale is a group of one block."""
         levels, scales = self._read(".quant_map"), self._read(".absmax")
         if self.group == 1:
             return np.zeros(len(scales), np.uint8), np.r_[levels, np.ones(256), 0, scales]
@@ -160,5 +154,5 @@ class SavedMatrix:
 
 
 def saved_matrices(tensors: Weights) -> dict[str, SavedMatrix]:
-    names = [name.removesuffix(STATE) for name in tensors.forms if name.endswith(STATE)]
+    names = [name.removesuffix(QUANT_STATE) for name in tensors.forms if name.endswith(QUANT_STATE)]
     return {name: SavedMatrix(tensors, name) for name in names}

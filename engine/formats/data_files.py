@@ -1,4 +1,4 @@
-"""Which of a repository's files hold each split of a data set, by the rules of `datasets`."""
+"""The rules by which `datasets` assigns a repository's files to the splits of a data set."""
 
 import posixpath
 import re
@@ -14,27 +14,15 @@ READABLE = {  # extensions, each with its format
     **dict.fromkeys(("csv", "tsv"), "csv"),
     "txt": "text",
 }
-UNREADABLE = (
-    "arrow",
-    "zip",
-    "tar",
-    "xml",
-    "pdf",
-    "png",
-    "jpg",
-    "jpeg",
-    "webp",
-    "wav",
-    "mp3",
-    "mp4",
-)
-PRIORITY = {"parquet": 5, "arrow": 4, "jsonl": 3, "json": 2, "csv": 1}  # of those as frequent
+MEDIA = ("png", "jpg", "jpeg", "webp", "wav", "mp3", "mp4")
+UNREADABLE = ("arrow", "zip", "tar", "xml", "pdf", *MEDIA)
+PRIORITY = {"parquet": 5, "arrow": 4, "jsonl": 3, "json": 2, "csv": 1}  # breaks ties in frequency
 IGNORED = ("config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 # `datasets` would take these for data, if they were the most frequent or were named as a split.
 NEVER_DATA = re.compile(
     r"(requirements|LICEN[CS]E|README).*\.txt|dummy_data\.zip|.*\.(md|py|sh|ipynb)"
 )
-METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # of a folder of images or sounds
+METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")  # in image and audio data sets
 
 SHARD = re.compile(r"data/([^/]+)-[0-9]{5}-of-[0-9]{5}[^/]*\.[^/]*")
 KEYWORDS = {
@@ -42,13 +30,13 @@ KEYWORDS = {
     "validation": ("validation", "valid", "dev", "val"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
-GAP = "[-._ 0-9]"
-IN_FOLDER_NAME = ("**/{}/**", f"**/{{}}{GAP}*/**", f"**/*{GAP}{{}}/**", f"**/*{GAP}{{}}{GAP}*/**")
-IN_FILE_NAME = (f"**/{{}}{GAP}*", f"**/*{GAP}{{}}{GAP}*")
+SEP = "[-._ 0-9]"
+IN_FOLDER_NAME = ("**/{}/**", f"**/{{}}{SEP}*/**", f"**/*{SEP}{{}}/**", f"**/*{SEP}{{}}{SEP}*/**")
+IN_FILE_NAME = (f"**/{{}}{SEP}*", f"**/*{SEP}{{}}{SEP}*")
 
 
 def inferred_splits(files: Sequence[str]) -> Splits:
-    """The splits that shards' names give; or else folders' names; or files'; or else one of all."""
+    """Infer splits from the names of shards, else of folders, else of files; else all is train."""
     files = matching(files, "**")
     splits: Splits = {}
     for shard in filter(None, map(SHARD.fullmatch, files)):
@@ -68,19 +56,20 @@ def _by_keyword(files: Sequence[str], patterns: Sequence[str]) -> Splits:
 
 
 def matching(files: Iterable[str], glob: str) -> list[str]:
-    """The files that a glob matches, sorted. It must ask for any that are hidden or never data."""
+    """Return the files that a glob matches, sorted. Hidden and ignored ones must be named in it."""
     pattern = posixpath.normpath(glob).split("/")
     pattern += ["*"] * (pattern[-1] == "**")
 
-    def is_wanted(path: list[str]) -> bool:
-        is_other = path[-1] in IGNORED or NEVER_DATA.fullmatch(path[-1])
-        return _hidden(path) == _hidden(pattern) and (path[-1] == pattern[-1] or not is_other)
+    def is_allowed(path: list[str]) -> bool:
+        is_ignored = path[-1] in IGNORED or NEVER_DATA.fullmatch(path[-1])
+        is_visible = _count_hidden(path) == _count_hidden(pattern)
+        return is_visible and (path[-1] == pattern[-1] or not is_ignored)
 
-    return sorted(x for x in files if _matches(path := x.split("/"), pattern) and is_wanted(path))
+    return sorted(x for x in files if _matches(path := x.split("/"), pattern) and is_allowed(path))
 
 
 def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Whether a glob's parts match a path's: `*` within one part, and `**` any number of them."""
+    """Match a path to a glob, part by part: `*` stays within one part, and `**` spans any."""
     reached = [0]
     for word in pattern:
         if word == "**":
@@ -92,26 +81,26 @@ def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
     return len(path) in reached
 
 
-def _hidden(path: Sequence[str]) -> tuple[int, int]:
+def _count_hidden(path: Sequence[str]) -> tuple[int, int]:
     """Count a path's hidden parts, and its folders such as __MACOSX."""
     return sum(x.startswith(".") for x in path), sum(x.startswith("__") for x in path[:-1])
 
 
 def extensions(file: str) -> list[str]:
-    """A file's extensions that name a data format: `jsonl` of train.v2.jsonl.zst."""
+    """Return a file's extensions that name a data format: `jsonl` for train.v2.jsonl.zst."""
     return [x for x in posixpath.basename(file).split(".")[1:] if x in READABLE or x in UNREADABLE]
 
 
 def of_one_format(files: Sequence[str]) -> list[str]:
-    """The files of the most frequent format. Others are copies of the same rows, or no data."""
+    """Keep the files of the most frequent format. The rest are copies of the rows, or not data."""
     counts = Counter(
         (posixpath.basename(x) not in METADATA, y) for x in files for y in extensions(x)
     )
 
     def rank(key: tuple[bool, str]) -> tuple[bool, int, int, str]:
-        is_rows, extension = key
-        return is_rows, counts[key], PRIORITY.get(extension, 0), extension
+        is_data, extension = key
+        return is_data, counts[key], PRIORITY.get(extension, 0), extension
 
     _, best = max(counts, key=rank, default=(False, ""))
-    alike = {x for x, kind in READABLE.items() if kind == READABLE.get(best)} or {best}
-    return [x for x in dict.fromkeys(files) if alike & set(extensions(x))]
+    same_format = {x for x, kind in READABLE.items() if kind == READABLE.get(best)} or {best}
+    return [x for x in dict.fromkeys(files) if same_format & set(extensions(x))]

@@ -1,4 +1,4 @@
-"""Digests of a model's weights, which are remembered for files that have not changed."""
+"""SHA-256 digests of a model's weights, cached for files that have not changed."""
 
 import hashlib
 import time
@@ -13,13 +13,13 @@ from engine.formats.files import read_json, write_json
 from engine.formats.huggingface import ModelFiles
 from engine.formats.safetensors import TensorFiles
 
-THREADS, BYTES_AT_ONCE = 8, 1 << 19
-WORTH_REMEMBERING = 16 << 20  # bytes of a file
+THREADS, CHUNK_BYTES = 8, 1 << 19
+WORTH_REMEMBERING = 16 << 20  # a smaller file is hashed every time
 CLOCK_TICK_SECONDS = 2  # of the coarsest file system; a second write within it may go unseen
 
 
 def weights_digest(files: ModelFiles) -> str:
-    """A Hub model's commit, or a digest of all of a folder's tensors, however they are sharded."""
+    """Return a Hub model's commit, or a digest of a local model's tensors that ignores sharding."""
     if files.revision:
         return files.revision
     weights = files.weights(quantized=True)
@@ -28,7 +28,7 @@ def weights_digest(files: ModelFiles) -> str:
 
 
 def first_rows_digest(files: ModelFiles) -> str:
-    """A Hub model's commit, or a digest of each tensor's first row: all that format 1 stored."""
+    """Return a Hub model's commit, or a digest of each tensor's first row, as format 1 stored."""
     if files.revision:
         return files.revision
     weights, digest = files.weights(quantized=True), hashlib.sha256()
@@ -38,13 +38,13 @@ def first_rows_digest(files: ModelFiles) -> str:
 
 
 def _file_digests(weights: TensorFiles, path: Path) -> dict[str, str]:
-    """The digest of each tensor in one file. A large file is read once for each stamp it has."""
+    """Return the digest of each tensor in a file. Those of a large file are cached by its stamp."""
     stamp, status = weights.stamps[path], path.stat()
     if status.st_size < WORTH_REMEMBERING or time.time() - status.st_ctime < CLOCK_TICK_SECONDS:
         return _read_digests(weights, path)
     key = hashlib.sha256(repr((str(path.resolve()), stamp.version)).encode()).hexdigest()
     entry = cache_folder("digests") / f"{key}.json"
-    with suppress(InputError):  # it is absent or damaged
+    with suppress(InputError):  # the entry is missing or damaged
         return read_json(entry)
     digests = _read_digests(weights, path)
     with suppress(OSError):
@@ -53,15 +53,15 @@ def _file_digests(weights: TensorFiles, path: Path) -> dict[str, str]:
 
 
 def _read_digests(weights: TensorFiles, path: Path) -> dict[str, str]:
-    names = [name for name, place in weights.places.items() if place.file == path]
+    names = [name for name, location in weights.places.items() if location.file == path]
     with ThreadPoolExecutor(THREADS) as pool:
         return dict(zip(names, pool.map(partial(_tensor_digest, weights), names), strict=True))
 
 
 def _tensor_digest(weights: TensorFiles, name: str) -> str:
-    form = weights.forms[name]
-    height, digest = form.shape[0], hashlib.sha256(f"{form.dtype.name}{form.shape}".encode())
-    step = max(1, BYTES_AT_ONCE * height // max(form.nbytes, 1))
+    info = weights.forms[name]
+    height, digest = info.shape[0], hashlib.sha256(f"{info.dtype.name}{info.shape}".encode())
+    step = max(1, CHUNK_BYTES * height // max(info.nbytes, 1))
     for start in range(0, height, step):
         digest.update(weights.rows(name, start, min(start + step, height)).view("u1").data)
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Hidden folders in which outputs are written, and removing those that killed processes left."""
+"""Hidden staging folders for atomic writes, and the cleanup of those left by killed processes."""
 
 import fcntl
 import os
@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 LOCK = ".draft-lock"
-# Within the draft of a folder that exists: its old files, while they leave and once all have left.
+# The subfolder for a replaced folder's old files: while they are moved out, and once all are.
 LEAVING, LEFT = ".leaving", ".left"
-NAME = re.compile(r"\..+?(?:\.(?P<host>[0-9]+))?\.(?P<pid>[0-9]+)\.partial")
+STAGING_NAME = re.compile(r"\..+?(?:\.(?P<host>[0-9]+))?\.(?P<pid>[0-9]+)\.partial")
 
 
 def remove(path: Path) -> None:
@@ -23,17 +23,17 @@ def remove(path: Path) -> None:
 
 
 def is_draft(path: Path) -> bool:
-    return bool(NAME.fullmatch(path.name))
+    return bool(STAGING_NAME.fullmatch(path.name))
 
 
 def draft_name(name: str) -> str:
-    """This process's draft of `name`. On a shared disk, processes of two hosts may share an id."""
-    return f".{name}.{_host()}.{os.getpid()}.partial"
+    """Name this process's staging folder for `name`. Hosts that share a disk may share a PID."""
+    return f".{name}.{_host_id()}.{os.getpid()}.partial"
 
 
 @contextmanager
 def draft_folder(folder: Path) -> Iterator[None]:
-    """Make an empty folder, which is locked during the block and removed after it."""
+    """Create an empty staging folder, which is locked during the block and removed after it."""
     remove(folder)
     folder.mkdir()
     try:
@@ -47,32 +47,32 @@ def draft_folder(folder: Path) -> Iterator[None]:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Remove the drafts in `folder` whose processes have died, as far as that is permitted."""
-    for draft in filter(is_draft, folder.glob(".*")):
+    """Remove the staging folders of dead processes from `folder`, where permissions allow."""
+    for staging in filter(is_draft, folder.glob(".*")):
         with suppress(OSError, OverflowError):
-            if _is_abandoned(draft):
-                _settle_exchange(draft)
-                remove(draft)
+            if _is_abandoned(staging):
+                _recover_swap(staging)
+                remove(staging)
 
 
-def _settle_exchange(draft: Path) -> None:
-    """Give a folder all of its old files or all of the new, if it was killed between the two."""
-    folder = draft.resolve().parent
-    source = draft / (folder.name if (draft / LEFT).exists() else LEAVING)
+def _recover_swap(staging: Path) -> None:
+    """Finish or undo an interrupted swap, so that a folder's files are all new or all old."""
+    folder = staging.resolve().parent
+    source = staging / (folder.name if (staging / LEFT).exists() else LEAVING)
     for file in list(source.glob("*")):
         if not (folder / file.name).exists():
             file.rename(folder / file.name)
 
 
-def _is_abandoned(draft: Path) -> bool:
-    """Whether its lock is free or, if it has none, its process ran on this host and is gone."""
+def _is_abandoned(staging: Path) -> bool:
+    """Return whether a staging folder's lock is free or, with no lock, its local owner is dead."""
     try:
-        if (draft / LOCK).exists():
-            with (draft / LOCK).open("r+b") as lock:
+        if (staging / LOCK).exists():
+            with (staging / LOCK).open("r+b") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
-        if (owner := NAME.fullmatch(draft.name)) and owner["host"] == _host():
-            os.kill(int(owner["pid"]), 0)  # which sends nothing
+        if (owner := STAGING_NAME.fullmatch(staging.name)) and owner["host"] == _host_id():
+            os.kill(int(owner["pid"]), 0)  # signal 0 only checks that the process exists
     except ProcessLookupError:
         return True
     except BlockingIOError:
@@ -80,5 +80,5 @@ def _is_abandoned(draft: Path) -> bool:
     return False
 
 
-def _host() -> str:
+def _host_id() -> str:
     return str(zlib.crc32(os.uname().nodename.encode()))

@@ -1,4 +1,4 @@
-"""Reading with errors that name the place, and writing whole or not at all."""
+"""File helpers: JSON with errors that name the place, checks on outputs, and atomic writes."""
 
 import hashlib
 import json
@@ -36,8 +36,8 @@ def require_format(content: Mapping[str, Any], version: int, path: Path) -> None
 
 
 def write_text(path: Path, text: str) -> None:
-    with written_aside(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    with written_aside(path) as staged:
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, content: object) -> None:
@@ -50,29 +50,28 @@ def sha256(path: Path) -> str:
 
 
 def contents(folder: Path) -> list[Path]:
-    """A folder's entries in order, without drafts and the files that file managers leave."""
+    """List a folder in order, without staging folders and the files that file managers leave."""
     found = (x for x in folder.glob("*") if not is_draft(x))
     return sorted(x for x in found if x.name not in DESKTOP_FILES and not x.name.startswith("._"))
 
 
 def discard(path: Path) -> None:
-    """Remove it, leaving no part under its name if this process is killed meanwhile."""
+    """Remove a file or folder, leaving nothing partial under its name if the process is killed."""
     if os.path.lexists(path):
-        remove(draft := path.with_name(draft_name(path.name)))
-        remove(path.rename(draft))
+        remove(staged := path.with_name(draft_name(path.name)))
+        remove(path.rename(staged))
 
 
 def refuse_overlap(output: Path, inputs: Iterable[Path]) -> None:
-    """Stop if writing `output` would destroy something that it is made from."""
+    """Raise InputError if writing `output` would destroy one of its inputs."""
     for source in inputs:
         if source.resolve().is_relative_to(output.resolve()):
-            raise InputError(
-                f"writing here would destroy the input {source}; choose another output", output
-            )
+            message = f"writing here would destroy the input {source}; choose another output"
+            raise InputError(message, output)
 
 
 def require_writable(path: Path) -> None:
-    """Stop now, rather than after the work, if nothing can be written at `path`."""
+    """Raise InputError now, rather than after the work, if nothing can be written at `path`."""
     folder = next(parent for parent in (path, *path.resolve().parents) if parent.exists())
     if folder != path and not folder.is_dir():
         raise InputError(f"cannot be written: {folder} is a file", path)
@@ -90,7 +89,7 @@ def require_writable_folder(path: Path) -> None:
 
 @contextmanager
 def naming_failures(path: Path) -> Iterator[None]:
-    """Blame `path` for a failed write, which names no file, a draft, or the source of a copy."""
+    """Report an OSError against `path` if it names no file, or involves a staging path."""
     try:
         yield
     except OSError as error:
@@ -101,53 +100,53 @@ def naming_failures(path: Path) -> Iterator[None]:
 
 @contextmanager
 def written_aside(path: Path, keeps: Callable[[Path], bool] = lambda file: False) -> Iterator[Path]:
-    """Yield a path to write a file or folder at, which replaces `path` if the block succeeds.
+    """Yield a staging path for a file or folder, which replaces `path` if the block succeeds.
 
-    A folder that exists is filled instead, as it may be a mount point or someone's working folder.
-    An existing file that `keeps` is true of stays as it is.
+    An existing folder is refilled instead, as it may be a mount point or a working directory.
+    An existing file for which `keep` returns True stays as it is.
     """
     path = path.resolve()
     parent = path if path.is_dir() else path.parent
-    aside = parent / draft_name(path.name)
+    staging = parent / draft_name(path.name)
     with naming_failures(path):
         parent.mkdir(parents=True, exist_ok=True)
-        with draft_folder(aside):
-            yield (draft := aside / path.name)
-            for part in (*draft.rglob("*"), draft):
-                _sync(part)
+        with draft_folder(staging):
+            yield (staged := staging / path.name)
+            for part in (*staged.rglob("*"), staged):
+                _fsync(part)
             if parent == path:
-                _exchange(path, draft, keeps)
+                _swap_files(path, staged, keeps)
             elif not (path.exists() and keeps(path)):
-                draft.replace(path)
-            _sync(parent)
+                staged.replace(path)
+            _fsync(parent)
 
 
 class _CancelledError(Exception):
-    """Raised within `written_aside` to abandon its draft."""
+    """The exception that makes `atomic_write` discard what it has staged."""
 
 
 class Replacements(ExitStack):
-    """Outputs that are all written aside, and take their names together when the block ends."""
+    """A group of staged outputs, which are all moved into place when the block succeeds."""
 
     def __init__(self, keeps: Callable[[Path], bool] = lambda file: False):
         super().__init__()
-        self._keeps = keeps  # see `written_aside`
+        self._keep = keeps  # see `atomic_write`
 
     def draft_for(self, path: Path) -> Path:
-        return self.enter_context(written_aside(path, self._keeps))
+        return self.enter_context(written_aside(path, self._keep))
 
     def remove(self, path: Path) -> None:
-        """Have a file removed when the drafts take their names."""
+        """Schedule a file's removal for when the outputs are moved into place."""
         self.push(lambda error, *_: None if error else path.unlink(missing_ok=True))
 
     def cancel(self) -> None:
-        """Remove the drafts, and leave what they were to replace."""
+        """Discard the staged outputs, and keep the files that they were to replace."""
         with suppress(_CancelledError), self.pop_all():
             raise _CancelledError
 
 
-def _sync(path: Path) -> None:
-    """Or a machine that loses power could keep the new name without its content."""
+def _fsync(path: Path) -> None:
+    """Flush a file or folder to disk, so that a power cut cannot leave a name without content."""
     with suppress(*[OSError] * path.is_dir()):  # not every file system syncs folders
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -157,16 +156,19 @@ def _sync(path: Path) -> None:
 
 
 @uninterrupted()
-def _exchange(folder: Path, draft: Path, keeps: Callable[[Path], bool]) -> None:
-    """Descriptions leave first and come last, so that a half-filled folder never looks whole."""
-    kept, leaving = {x.name for x in contents(folder) if keeps(x)}, draft.with_name(LEAVING)
+def _swap_files(folder: Path, staged: Path, keep: Callable[[Path], bool]) -> None:
+    """Swap a folder's files for the staged ones, and roll back on an error.
 
-    def moving(of: Path) -> list[Path]:
-        files = (x for x in contents(of) if x.name not in kept)
+    JSON files go out first and come in last, so that a half-filled folder never looks complete.
+    """
+    kept, leaving = {x.name for x in contents(folder) if keep(x)}, staged.with_name(LEAVING)
+
+    def to_move(parent: Path) -> list[Path]:
+        files = (x for x in contents(parent) if x.name not in kept)
         return sorted(files, key=lambda x: x.suffix == ".json")
 
-    moves = [(x, leaving / x.name) for x in reversed(moving(folder))]
-    moves += [(leaving, draft.with_name(LEFT)), *((x, folder / x.name) for x in moving(draft))]
+    moves = [(x, leaving / x.name) for x in reversed(to_move(folder))]
+    moves += [(leaving, staged.with_name(LEFT)), *((x, folder / x.name) for x in to_move(staged))]
     leaving.mkdir()
     with ExitStack() as undo:
         for source, target in moves:

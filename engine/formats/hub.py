@@ -16,13 +16,13 @@ from engine.errors import InputError
 TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 RETRY_SECONDS = (1, 2, 4)  # between requests for a listing; the client retries downloads itself
 
-# It warns of a snapshot without files, which is how a listing is cached.
+# This logger warns of a snapshot without files, which is how a listing is cached.
 logging.getLogger("huggingface_hub._snapshot_download").setLevel(logging.ERROR)
 
 
 @dataclass(frozen=True)
 class HubRepo:
-    """A model's or a data set's files on the Hub, which are downloaded as they are asked for."""
+    """A model or data set repository on the Hub, whose files are downloaded on demand."""
 
     name: str
     kind: Literal["model", "dataset"]
@@ -34,9 +34,9 @@ class HubRepo:
     def open(name: str, kind: Literal["model", "dataset"], revision: str | None) -> HubRepo:
         from huggingface_hub import errors, get_cached_repo_tree  # slow, and often not needed
 
-        if TOKEN.search(f"{name} {revision}"):  # so it is never sent as part of an address
-            raise InputError("an access token is no name or revision; put it in HF_TOKEN", name)
-        with _explained(name, kind):
+        if TOKEN.search(f"{name} {revision}"):  # never send a token as part of a URL
+            raise InputError("an access token is not a name or revision; put it in HF_TOKEN", name)
+        with _translate_errors(name, kind):
             folder = _snapshot(name, kind, revision)
         try:
             tree = get_cached_repo_tree(name, repo_type=kind, revision=folder.name)
@@ -52,7 +52,7 @@ class HubRepo:
         return self.folder.name
 
     def download(self, files: Iterable[str]) -> None:
-        """Download those that are not cached, under one progress bar that leaves no line behind."""
+        """Download the files that are not cached, under one transient progress bar."""
         if not (missing := [x for x in files if not (self.folder / x).exists()]):
             return
         from huggingface_hub import hf_hub_download
@@ -61,27 +61,27 @@ class HubRepo:
         total = sum(self.sizes.get(file, 0) for file in missing)
         style = {"unit": "B", "unit_scale": True, "leave": False}
         with tqdm(desc=self.name, total=total, **style) as bar:  # type: ignore[no-untyped-call]
-            options = {"repo_type": self.kind, "revision": self.revision, "tqdm_class": _part(bar)}
+            child = _child_bar(bar)
+            options = {"repo_type": self.kind, "revision": self.revision, "tqdm_class": child}
             for file in missing:
-                with _explained(self.name, self.kind, file):
+                with _translate_errors(self.name, self.kind, file):
                     hf_hub_download(self.name, file, **options)
 
     def fetch(self, file: str) -> Path:
-        """The path of one file, which is downloaded if need be."""
+        """Return the local path of a file, downloading it if necessary."""
         self.download([file])
         return self.folder / file
 
 
 def _snapshot(name: str, kind: str, revision: str | None) -> Path:
-    """Resolve a revision to its folder in the cache, and have the commit's listing cached."""
+    """Resolve a revision to its snapshot folder in the cache, and cache its list of files."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     def attempt() -> Path:
         with disable_progress_bars():
-            return Path(
-                snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=[])
-            )
+            folder = snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=[])
+        return Path(folder)
 
     for seconds in RETRY_SECONDS:
         try:
@@ -93,10 +93,10 @@ def _snapshot(name: str, kind: str, revision: str | None) -> Path:
     return attempt()
 
 
-def _part(bar: Any) -> Any:
-    """A tqdm class for one download, which draws nothing and advances `bar` instead."""
+def _child_bar(bar: Any) -> Any:
+    """Return a tqdm class for one download, which draws nothing and advances `bar` instead."""
 
-    class Part(type(bar)):  # type: ignore[misc]
+    class ChildBar(type(bar)):  # type: ignore[misc]
         def __init__(self, **_: Any):
             super().__init__(disable=True)
 
@@ -108,11 +108,11 @@ def _part(bar: Any) -> Any:
 
         set_transfer_postfix_str = update_transfer
 
-    return Part
+    return ChildBar
 
 
 def _is_transient(error: BaseException) -> bool:
-    """Whether the Hub was busy or the connection dropped, so that a retry may succeed."""
+    """Return whether the Hub was busy or the connection dropped, so that a retry may succeed."""
     from huggingface_hub import errors
     from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
@@ -122,20 +122,20 @@ def _is_transient(error: BaseException) -> bool:
 
 
 @contextmanager
-def _explained(name: str, kind: str, file: str | None = None) -> Iterator[None]:
-    """Turn the client's errors into ones that give the cause and the remedy."""
+def _translate_errors(name: str, kind: str, file: str | None = None) -> Iterator[None]:
+    """Turn huggingface_hub's errors into InputErrors that give the cause and the remedy."""
     from huggingface_hub import errors
     from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
     try:
         yield
-    except errors.LocalEntryNotFoundError as error:  # it wraps whatever kept the Hub from answering
-        raise _failure(error.__cause__ or error, name, kind, file) from None
+    except errors.LocalEntryNotFoundError as error:  # it wraps the real network error
+        raise _input_error(error.__cause__ or error, name, kind, file) from None
     except (httpx.HTTPError, errors.HFValidationError, errors.XetDownloadError) as error:
-        raise _failure(error, name, kind, file) from None
+        raise _input_error(error, name, kind, file) from None
 
 
-def _failure(error: BaseException, name: str, kind: str, file: str | None) -> InputError:
+def _input_error(error: BaseException, name: str, kind: str, file: str | None) -> InputError:
     from huggingface_hub import errors
 
     kind = kind.replace("dataset", "data set")
@@ -154,8 +154,8 @@ def _failure(error: BaseException, name: str, kind: str, file: str | None) -> In
             message = f"{absent}, and HF_HUB_OFFLINE is set; unset it for one run, to download it"
         case errors.HfHubHTTPError():
             status = error.response.status_code
-            said = f" ({error.server_message})" if error.server_message else ""
-            message = f"{absent}, and the Hub answered {status}{said}; {_remedy(status, kind)}"
+            detail = f" ({error.server_message})" if error.server_message else ""
+            message = f"{absent}, and the Hub answered {status}{detail}; {_advice(status, kind)}"
         case _ if _is_transient(error):
             message = f"{absent}, and the connection to the Hub keeps dropping ({error}); try again"
         case _:
@@ -164,7 +164,7 @@ def _failure(error: BaseException, name: str, kind: str, file: str | None) -> In
     return InputError(message, name)
 
 
-def _remedy(status: int, kind: str) -> str:
+def _advice(status: int, kind: str) -> str:
     return {
         401: "HF_TOKEN is missing, wrong or expired",
         403: f"give the token in HF_TOKEN permission to read this {kind} (a fine-grained token "

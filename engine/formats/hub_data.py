@@ -36,7 +36,7 @@ class HubData(NamedTuple):
         return self.repo.fetch(file)
 
     def select(self, subset: str | None, split: str) -> list[str]:
-        """The files of one split, in the order in which they are read."""
+        """Return the files of one split, in reading order."""
         with placed(self.name):
             splits = {name: x for name, x in self._splits(subset).items() if x}
             if not splits:
@@ -67,7 +67,7 @@ class HubData(NamedTuple):
         return {name: [folder + x for x in found] for name, found in splits.items()}
 
     def _config(self, subset: str | None) -> dict[str, Any]:
-        """A subset's entry in the card's `configs`. Without those, a subset is a top folder."""
+        """Return a subset's entry in the card's `configs`, or else treat top folders as subsets."""
         configs = {str(x["config_name"]): x for x in self._metadata().get("configs") or []}
         if not configs:
             folders = sorted(x.partition("/")[0] for x in self.repo.sizes if "/" in x)
@@ -81,7 +81,7 @@ class HubData(NamedTuple):
         raise InputError(f"set subset to one of: {', '.join(configs)}")
 
     def _metadata(self) -> dict[str, Any]:
-        """The card's front matter, with what the settings file replaces of it."""
+        """Return the data set card's front matter, overridden by .huggingface.yaml."""
         from huggingface_hub import RepoCard
 
         metadata: dict[str, Any] = {}
@@ -92,13 +92,13 @@ class HubData(NamedTuple):
                 continue
             try:
                 metadata |= RepoCard(text).data.to_dict()  # type: ignore[no-untyped-call]
-            except Exception as error:  # YAML's own among them
+            except Exception as error:  # including YAML's errors
                 raise InputError(f"its {file} is damaged: {described(error)}") from None
         return metadata
 
 
 def _declared_splits(files: list[str], entries: Any) -> Splits:
-    """The splits that a card's `data_files` give: a glob, a list of globs, or a list of splits."""
+    """Resolve a card's `data_files`, which is a glob, a list of globs, or a list of splits."""
     if isinstance(entries, str) or isinstance(entries[0], str):
         entries = [{"split": "train", "path": entries}]
     splits = {}
@@ -110,14 +110,14 @@ def _declared_splits(files: list[str], entries: Any) -> Splits:
 
 
 def _declared_files(files: list[str], glob: str) -> list[str]:
-    """A file that is named outright is kept even if it is absent, so that fetching it fails."""
+    """Expand a glob. A literal name is kept even if the file is missing, so that fetching fails."""
     if set(glob) & set("*?["):
         return data_files.of_one_format(data_files.matching(files, glob))
     return [posixpath.normpath(glob)]
 
 
 def _require_every_shard(files: list[str]) -> None:
-    """Stop if the names of the cached files show that there are more."""
+    """Raise InputError if the names of the cached shards show that some are missing."""
     names = filter(None, (re.fullmatch(r"(.*)-[0-9]{5}-of-([0-9]{5}).*", x) for x in files))
     for (stem, total), count in Counter((x[1], int(x[2])) for x in names).items():
         if count < total:

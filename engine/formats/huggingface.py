@@ -33,7 +33,7 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a 
 STALE_MODEL = ".stale-model"  # marks a run whose model/ is left from the run that it replaced
 CANDIDATE = "candidate"  # holds the model/ of a full fine-tune until it has passed its gates
 VISION = ("vision_tower", "multi_modal_projector")
-BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # which follow from the configuration
+BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # recomputed from the config
 
 
 def is_vision(weight: str) -> bool:
@@ -41,14 +41,14 @@ def is_vision(weight: str) -> bool:
 
 
 def locate(name: str, base: Path) -> str:
-    """A folder as an absolute path, taken from `base`; or else the Hub id that `name` is."""
+    """Resolve `name` to an absolute path, relative to `base`, or return it if it is a Hub id."""
     path = base / os.path.expanduser(name)
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not path.exists()
     return name if is_hub_id and path.suffix != ".gguf" else str(path.resolve())
 
 
 def is_gguf(path: Path) -> bool:
-    """By its name, so that a damaged one is reported as such, or else by its first bytes."""
+    """Detect a GGUF file by its suffix (so a damaged one is reported as GGUF) or its magic."""
     if path.suffix == ".gguf" or not path.is_file():
         return path.suffix == ".gguf" and not path.is_dir()
     with path.open("rb") as file:
@@ -57,10 +57,10 @@ def is_gguf(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """The files of a model, an adapter or a run."""
+    """The files of a model, an adapter or a run, in a local folder or on the Hub."""
 
-    name: str  # as `locate` gives it
-    folder: Path  # holds everything but, until they are asked for, a Hub model's weights
+    name: str  # an absolute path or a Hub id
+    folder: Path  # a Hub model's weights are downloaded into it on demand
     repo: HubRepo | None = None
 
     @staticmethod
@@ -68,7 +68,7 @@ class ModelFiles:
         folder = Path(name)
         if not folder.is_absolute():
             repo = HubRepo.open(name, "model", revision)
-            repo.download(filter(_is_description, repo.sizes))
+            repo.download(filter(_is_metadata, repo.sizes))
             return ModelFiles(name, repo.folder, repo)
         if is_gguf(folder):
             message = "only eval, generate and inspect take a GGUF file; name what it was made from"
@@ -80,41 +80,41 @@ class ModelFiles:
 
     @property
     def revision(self) -> str | None:
-        """The commit, for a model on the Hub."""
+        """The commit's hash, for a model on the Hub."""
         return self.repo.revision if self.repo else None
 
     @property
     def subfolder(self) -> str:
-        """What precedes its files' names in a repository on the Hub: `model/` for a run's model."""
+        """The prefix of these files' paths in a Hub repository: `model/` for a run's model."""
         return f"{self.folder.name}/" if self.repo and self.folder != self.repo.folder else ""
 
-    def within(self, subfolder: str) -> ModelFiles:
-        """The files in one of its folders."""
+    def subdir(self, subfolder: str) -> ModelFiles:
+        """Return the files in a subfolder."""
         folder = self.folder / subfolder
         return replace(self, folder=folder) if self.repo else ModelFiles.open(str(folder))
 
     def whole_model(self) -> ModelFiles:
-        """These files or, if they are a run that holds a model, that model's."""
+        """Return the files of the full model that this run holds, if any, or else these files."""
         if (self.folder / CONFIG).exists():
             return self
         if (self.folder / CANDIDATE / "model" / CONFIG).exists():
-            return self.within(f"{CANDIDATE}/model")
+            return self.subdir(f"{CANDIDATE}/model")
         if (self.folder / "model" / CONFIG).exists():
             if (self.folder / STALE_MODEL).exists():
                 problem = "its model folder is left from an earlier run, which this one replaced"
                 advice = "merge this run there with --overwrite, or name that folder itself"
                 raise InputError(f"{problem}; {advice}", self.folder)
-            return self.within("model")
+            return self.subdir("model")
         return self
 
     def size(self, file: str) -> int | None:
-        """The size of a file, downloaded or not; None if there is no such file."""
+        """Return the size of a file, downloaded or not, or None if there is no such file."""
         if (path := self.folder / file).exists():
             return path.stat().st_size
         return self.repo.sizes.get(self.subfolder + file) if self.repo else None
 
     def require(self, file: str) -> int:
-        """The size of a file that it must have."""
+        """Return the size of a file, or raise InputError if it is missing."""
         if (size := self.size(file)) is not None:
             return size
         if self.repo and not self.repo.is_listed:
@@ -124,16 +124,16 @@ class ModelFiles:
             raise InputError(f"this checkpoint is of format 1, so {advice}", self.folder)
         if file == CONFIG and (self.folder / "metrics.jsonl").exists():
             diverged = (self.folder / "last-good").exists()
-            hint = "; its last-good folder holds one" if diverged else "; train --resume goes on"
+            hint = "; its last-good folder holds one" if diverged else "; train --resume continues"
             raise InputError(f"this run has no result, as it did not finish{hint}", self.folder)
         raise InputError(_missing(file), self.name if self.repo else self.folder)
 
     def fetch(self, file: str) -> Path:
-        """The path of one file, which is downloaded if need be."""
+        """Return the local path of a file, downloading it if necessary."""
         return self.fetch_all([file])[0]
 
     def fetch_all(self, files: Sequence[str]) -> list[Path]:
-        """The paths of some files, none of which is downloaded unless it has them all."""
+        """Return the local paths of files. Nothing is downloaded unless all of them exist."""
         for file in files:
             self.require(file)
         if self.repo:
@@ -141,20 +141,20 @@ class ModelFiles:
         return [self.folder / file for file in files]
 
     def weights(self, quantized: bool = False) -> TensorFiles:
-        return TensorFiles(self.fetch_all(self.shards()), quantized, unused=BUFFERS)
+        return TensorFiles(self.fetch_all(self.shards()), quantized, skip=BUFFERS)
 
     @property
     def has_weights(self) -> bool:
-        """Whether all of its weights are on this machine."""
+        """Whether all of the weight files are on this machine."""
         return all((self.folder / shard).exists() for shard in self.shards())
 
     def require_weights(self) -> None:
-        """Stop if a file of its weights is known to be missing. Nothing is downloaded."""
+        """Raise InputError if a weight file is known to be missing. Nothing is downloaded."""
         for shard in self.shards() if not self.repo or self.repo.is_listed else ():
             self.require(shard)
 
     def shards(self) -> list[str]:
-        """The names of the files that hold its weights."""
+        """Return the names of the weight files."""
         index = self.folder / WEIGHTS_INDEX
         if not index.exists() or self.size(WEIGHTS) is not None:
             return [WEIGHTS]
@@ -172,8 +172,8 @@ def _missing(file: str) -> str:
     return f"it has no {file}{reason if file.endswith('.safetensors') else ''}"
 
 
-def _is_description(path: str) -> bool:
-    """Whether a file on the Hub is one of the small ones that describe a model, adapter or run."""
+def _is_metadata(path: str) -> bool:
+    """Return whether a Hub file is a small config or tokenizer file, to be downloaded up front."""
     name = re.sub(r"^(adapter|model)/", "", path).partition("/")[0]
     others = ("adapter_config.json", "entrenar.json", "summary.json", PROCESSOR_TEMPLATE, OTHERS)
     return name in (*DESCRIPTIONS, *TOKENIZER_FILES, *PROCESSOR_FILES, *others)

@@ -1,4 +1,4 @@
-"""Mapping a file into memory without holding a descriptor, as Python's mmap does before 3.13."""
+"""A memory-mapped file that holds no descriptor open, which Python's mmap needs before 3.13."""
 
 import ctypes
 import mmap
@@ -14,7 +14,7 @@ _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class MappedFile:
-    """A file's bytes, which can still be read after the file is deleted."""
+    """A read-only mapping of a file, which stays readable after the file is deleted."""
 
     def __init__(self, path: Path):
         with path.open("rb") as file:
@@ -27,7 +27,7 @@ class MappedFile:
         weakref.finalize(self, _libc.munmap, self._address, self.size)
 
     def read(self, start: int, stop: int) -> bytes:
-        """Return a copy of some bytes, as a slice would. No page of them stays resident."""
+        """Return a copy of the bytes `[start:stop]`, and leave none of their pages resident."""
         start, stop, _ = slice(start, stop).indices(self.size)
         content = ctypes.string_at(self._address + start, stop - start) if start < stop else b""
         _libc.madvise(self._address, self.size, mmap.MADV_DONTNEED)

@@ -6,39 +6,38 @@ from pathlib import Path
 
 from engine.errors import InputError
 
-Render = Callable[[Sequence[dict[str, str]]], str]  # to the header of the assistant's next turn
-Joints = dict[tuple[str, str], str]  # the text between two roles' messages; "" is either end
+Render = Callable[[Sequence[dict[str, str]]], str]  # adds the generation prompt
+Separators = dict[tuple[str, str], str]  # the text between two roles; "" is the start or end
 
 SAMPLES = (("user",), ("user", "assistant", "user", "assistant", "user"))
-STAND_IN = '\ue000aA "<&>\n\ue000'  # which a template that changes a message does not keep
+PLACEHOLDER = '\ue000aA "<&>\n\ue000'  # mangled by any template that edits messages
 
 
 def go_template(render: Render) -> str | None:
-    """Found by rendering sample conversations. None unless only the roles decide the text."""
-    joints: Joints = {}
+    """Derive a Go template from sample renderings. Return None unless roles alone decide it."""
+    separators: Separators = {}
     for roles in (*SAMPLES, *(("system", *sample) for sample in SAMPLES)):
         try:
-            text = render([{"role": role, "content": STAND_IN} for role in roles])
+            text = render([{"role": role, "content": PLACEHOLDER} for role in roles])
         except InputError:
-            if roles[0] == "system":  # some templates refuse one
+            if roles[0] == "system":  # some templates reject a system message
                 break
             return None
-        parts = text.split(STAND_IN)
+        parts = text.split(PLACEHOLDER)
         if len(parts) != len(roles) + 1:
             return None
         for pair, part in zip(pairwise(("", *roles, "")), parts, strict=True):
-            if joints.setdefault(pair, part) != part:
+            if separators.setdefault(pair, part) != part:
                 return None
-    ending = joints.pop(("user", ""))
-    # Any other message gets the joint of a role that the samples had before it.
-    cases = [
-        f'and (eq $last "{a}") (eq .Role "{b}") }}}}{_literal(x)}' for (a, b), x in joints.items()
-    ]
-    cases.append(f'eq .Role "assistant" }}}}{_literal(joints["user", "assistant"])}')
+    ending = separators.pop(("user", ""))
+    # Any other message gets the separator that precedes a user or assistant turn in the samples.
+    pairs = separators.items()
+    cases = [f'and (eq $last "{a}") (eq .Role "{b}") }}}}{_literal(x)}' for (a, b), x in pairs]
+    cases.append(f'eq .Role "assistant" }}}}{_literal(separators["user", "assistant"])}')
     return (
         '{{- $last := "" }}{{ range .Messages }}\n{{- if '
         + "\n{{- else if ".join(cases)
-        + f"\n{{{{- else }}}}{_literal(joints['assistant', 'user'])}"
+        + f"\n{{{{- else }}}}{_literal(separators['assistant', 'user'])}"
         + "\n{{- end }}{{ .Content }}{{ $last = .Role }}{{ end }}\n"
         + f'{{{{- if ne $last "assistant" }}}}{_literal(ending)}{{{{ end }}}}'
     )
@@ -70,7 +69,7 @@ def _can_triple_quote(text: str) -> bool:
 
 
 def _literal(text: str) -> str:
-    """An action that prints `text`, whatever braces and quotes it has."""
+    """Return a Go template action that prints `text`, whatever braces and quotes it has."""
     escaped = "".join(x if can_quote(x) and x != "\\" else _escape(x) for x in text)
     return f'{{{{ "{escaped}" }}}}'
 

@@ -1,4 +1,4 @@
-"""PEFT's LoRA adapter folders."""
+"""Reading and writing PEFT's LoRA adapter folders."""
 
 from __future__ import annotations
 
@@ -21,25 +21,27 @@ from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, LoraSettings
 from engine.patterns import first_full_match
 
 CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
-NOTES = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
-ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, NOTES, *TOKENIZER_FILES)
+METADATA = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
+ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, METADATA, *TOKENIZER_FILES)
 PREFIX = "base_model.model."
 # The adapter's name, which PEFT's state dict has and its files usually lack.
-IN_MEMORY_ONLY = re.compile(r"(?<=magnitude_vector)\.default\.weight$|\.default(?=\.|$)")
+ADAPTER_NAME = re.compile(r"(?<=magnitude_vector)\.default\.weight$|\.default(?=\.|$)")
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
+    """A LoRA adapter on disk: its base model's name, its settings and its tensors."""
+
     path: Path  # its folder, or its GGUF file
     base: str | None
     revision: str | None
     settings: LoraSettings
-    tensors: Weights  # by the names of their slots; whole tables by the base's
-    selection: Mapping[str, Any] | None = None  # PEFT's configuration, for `selects`
+    tensors: Weights  # by parameter name; full embeddings and heads have the base model's names
+    peft_config: Mapping[str, Any] | None = None  # the contents of adapter_config.json
 
     @staticmethod
     def find(files: ModelFiles) -> SavedAdapter | None:
-        """The adapter that `files` are, or that they hold as a run."""
+        """Open the adapter in an adapter's folder or a run's, or return None if there is none."""
         if (files.folder / CONFIG).exists():
             return _read(files.folder, files.fetch(WEIGHTS))
         if (files.folder / "adapter" / CONFIG).exists():
@@ -48,35 +50,35 @@ class SavedAdapter:
 
     @property
     def trained_on_nf4(self) -> bool:
-        return bool(self.notes.get("quantize") == "nf4")
+        return bool(self.metadata.get("quantize") == "nf4")
 
     @property
     def base_fingerprint(self) -> Any:
-        """What was noted of its base model, if entrenar trained it."""
-        return self.notes.get("base_fingerprint")
+        """The recorded fingerprint of the base model, if entrenar trained this adapter."""
+        return self.metadata.get("base_fingerprint")
 
     @property
-    def notes(self) -> dict[str, Any]:
-        return read_json(self.path / NOTES) if (self.path / NOTES).exists() else {}
+    def metadata(self) -> dict[str, Any]:
+        return read_json(self.path / METADATA) if (self.path / METADATA).exists() else {}
 
     def selects(self, layer: str, is_linear: bool) -> bool:
-        """Whether PEFT would adapt the layer at this path, whatever the file holds."""
-        config = self.selection or {}
+        """Return whether PEFT's config targets a layer, whatever tensors the file holds."""
+        config = self.peft_config or {}
         if not (targets := config.get("target_modules")):
             return layer in self.settings.targets
         try:
-            if _names(config.get("exclude_modules") or [], layer):
+            if _matches(config.get("exclude_modules") or [], layer):
                 return False
             if isinstance(targets, str) or layer in targets:
-                return is_linear if targets == "all-linear" else _names(targets, layer)
-            chosen, numbers = config.get("layers_to_transform"), re.findall(r"\.(\d+)\.", layer)
-            chosen = [chosen] if isinstance(chosen, int) else chosen
-            return _names(targets, layer) and (not chosen or any(int(x) in chosen for x in numbers))
+                return is_linear if targets == "all-linear" else _matches(targets, layer)
+            only, numbers = config.get("layers_to_transform"), re.findall(r"\.(\d+)\.", layer)
+            only = [only] if isinstance(only, int) else only
+            return _matches(targets, layer) and (not only or any(int(x) in only for x in numbers))
         except TypeError as error:
             raise InputError(f"its target_modules cannot be read: {error}", self.path) from None
 
 
-def _names(modules: str | Collection[str], layer: str) -> bool:
+def _matches(modules: str | Collection[str], layer: str) -> bool:
     if isinstance(modules, str):
         return first_full_match((modules,), layer) is not None
     return any(f".{layer}".endswith(f".{name}") for name in modules)
@@ -84,7 +86,7 @@ def _names(modules: str | Collection[str], layer: str) -> bool:
 
 def _read(folder: Path, weights: Path) -> SavedAdapter:
     config, file = read_json(folder / CONFIG), TensorFiles([weights])
-    names = _our_names(file, weights)
+    names = _map_keys(file, weights)
     with placed(folder / CONFIG):
         settings = lora_settings(config, names)
     if not settings.targets:
@@ -95,25 +97,23 @@ def _read(folder: Path, weights: Path) -> SavedAdapter:
             logging.getLogger(__name__).warning(message, folder / CONFIG, key)
     tensors = Translated({name: Counterpart(file, key) for name, key in names.items()})
     base = config.get("base_model_name_or_path")
-    return SavedAdapter(
-        folder, str(base) if base else None, config.get("revision"), settings, tensors, config
-    )
+    base, revision = str(base) if base else None, config.get("revision")
+    return SavedAdapter(folder, base, revision, settings, tensors, config)
 
 
-def _our_names(file: TensorFiles, path: Path) -> dict[str, str]:
-    """Without the copies that PEFT's wrappers leave, and the untrained layers of a vision tower."""
+def _map_keys(file: TensorFiles, path: Path) -> dict[str, str]:
+    """Map our tensor names to the file's keys, without PEFT's copies and unused vision LoRAs."""
     names: dict[str, str] = {}
     for key in file.forms:
         name = re.sub(r"(\.token_adapter)?\.base_layer", "", key.removeprefix(PREFIX))
-        name = IN_MEMORY_ONLY.sub("", name)
+        name = ADAPTER_NAME.sub("", name)
         name = re.sub(
             r"^language_model\.(model\.)?", lambda x: "model.language_model." * bool(x[1]), name
         )
         if is_vision(name):
             if not name.endswith((A_SUFFIX, MAGNITUDE)) and file.read(key).any():
-                raise InputError(
-                    f"it changes the vision tower ({name}), which is not supported", path
-                )
+                message = f"it changes the vision tower ({name}), which is not supported"
+                raise InputError(message, path)
         elif ".modules_to_save." in name:  # the trained copy, for a state dict that has no other
             names.setdefault(name.replace(".modules_to_save.", "."), key)
         elif ".original_module." not in name:
@@ -122,18 +122,18 @@ def _our_names(file: TensorFiles, path: Path) -> dict[str, str]:
 
 
 class Base(NamedTuple):
-    """What an adapter is trained on."""
+    """The base model and task that an adapter is trained for, as its folder records them."""
 
     files: ModelFiles
     fingerprint: Mapping[str, str]
     tokenizer: TokenizerFolder
     quantize: str
-    transposed: bool  # its linear layers
-    resized_to: int | None  # its vocabulary
+    transposed: bool  # whether linear weights are stored as (in, out): PEFT's fan_in_fan_out
+    resized_to: int | None  # the vocabulary size, if it was changed
     stop_ids: Sequence[int]
     task: str
     labels: Mapping[str, Any]  # of a classifier, as a model's config.json has them
-    system: str | None  # the default of its chat template
+    system: str | None  # the chat template's default system prompt
 
 
 def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: Base) -> None:
@@ -166,16 +166,15 @@ def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: 
         is_wrapped = kind in ("weight", "bias") and _is_adapted(layer, tensors)
         return f"{PREFIX}{layer}.base_layer.{kind}" if is_wrapped else PREFIX + name
 
-    with written_aside(folder) as draft:
-        draft.mkdir()
-        write_json(draft / CONFIG, config)
-        notes = {"quantize": base.quantize, "base_fingerprint": base.fingerprint}
-        write_json(draft / NOTES, {**notes, **base.labels})
-        write_tensors(
-            draft / WEIGHTS, Translated({key(x): Counterpart(tensors, x) for x in tensors.forms})
-        )
-        base.tokenizer.copy_to(draft)
-        (draft / CARD).write_text(_model_card(settings, base), encoding="utf-8")
+    with written_aside(folder) as staged:
+        staged.mkdir()
+        write_json(staged / CONFIG, config)
+        metadata = {"quantize": base.quantize, "base_fingerprint": base.fingerprint}
+        write_json(staged / METADATA, {**metadata, **base.labels})
+        renamed = Translated({key(x): Counterpart(tensors, x) for x in tensors.forms})
+        write_tensors(staged / WEIGHTS, renamed)
+        base.tokenizer.copy_to(staged)
+        (staged / CARD).write_text(_model_card(settings, base), encoding="utf-8")
 
 
 def _is_adapted(layer: str, tensors: Weights) -> bool:

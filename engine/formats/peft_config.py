@@ -1,4 +1,4 @@
-"""The options of PEFT's adapter_config.json, as LoRA settings."""
+"""Parsing PEFT's adapter_config.json into LoRA settings."""
 
 import json
 import math
@@ -20,7 +20,7 @@ UNDERSTOOD = {
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices"),
     "fan_in_fan_out",
 }
-# PEFT's other keys, each a feature that would be lost. Like PEFT, we ignore any besides.
+# PEFT's other keys, each a feature that would be lost. Like PEFT, we ignore unknown keys.
 UNSUPPORTED = {
     *("lora_bias", "layer_replication", "target_parameters", "ensure_weight_tying"),
     *("use_qalora", "use_bdlora", "alora_invocation_tokens", "megatron_config", "loftq_config"),
@@ -31,13 +31,13 @@ ACCEPTED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", "SEQ_CLS", None),
     "bias": ("none", "all", "lora_only", None),
-    # The other ways to start alter the base model.
+    # The other initializations alter the base model.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", None),
 }
 
 
 def lora_settings(config: Mapping[str, Any], names: Collection[str]) -> LoraSettings:
-    """The settings of an adapter with this configuration and tensors of these names."""
+    """Build an adapter's LoRA settings from its PEFT config and its tensors' names."""
     for key, value in {"peft_type": None, **config}.items():
         if value not in ACCEPTED.get(key, (value,)) or (value and key in UNSUPPORTED):
             raise InputError(f"the adapter option {key}: {json.dumps(value)} is not supported")
@@ -63,7 +63,7 @@ def lora_settings(config: Mapping[str, Any], names: Collection[str]) -> LoraSett
         biases=tuple(
             x for x in names if x.endswith(".bias") and config.get("bias") in ("all", "lora_only")
         ),
-        token_rows={table: _token_ids(config, table) for table in layers(TOKEN_ROWS)},
+        token_rows={embedding: _token_ids(config, embedding) for embedding in layers(TOKEN_ROWS)},
     )
 
 
@@ -84,11 +84,11 @@ def _patterns(config: Mapping[str, Any], key: str, is_valid: Callable[[Any], boo
     return patterns
 
 
-def _token_ids(config: Mapping[str, Any], table: str) -> tuple[int, ...]:
+def _token_ids(config: Mapping[str, Any], embedding: str) -> tuple[int, ...]:
     ids: Any = config.get("trainable_token_indices")
     if isinstance(ids, dict):
-        ids = next((x for name, x in ids.items() if f".{table}".endswith(f".{name}")), None)
+        ids = next((x for name, x in ids.items() if f".{embedding}".endswith(f".{name}")), None)
     is_list = isinstance(ids, list) and all(type(x) is int and x >= 0 for x in ids)
     if not is_list or not 0 < len(ids) == len(set(ids)):
-        raise InputError(f"trainable_token_indices must list the tokens of {table}, each once")
+        raise InputError(f"trainable_token_indices must list the tokens of {embedding}, each once")
     return tuple(ids)

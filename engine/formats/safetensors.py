@@ -1,4 +1,4 @@
-"""Safetensors files, read and written a piece at a time."""
+"""Safetensors files, read and written a chunk at a time."""
 
 import json
 import math
@@ -19,12 +19,14 @@ CODES = {dtypes.float32: "F32", dtypes.float16: "F16", dtypes.bfloat16: "BF16", 
 
 
 class Place(NamedTuple):
+    """The position of a tensor's data in a file."""
+
     file: Path
     offset: int  # of a tensor's first byte
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """The tensors' descriptions, which the library has checked, and where their data starts."""
+    """Return a file's header, validated by the library, and the offset where its data starts."""
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -35,15 +37,13 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 class TensorFiles(Weights):
-    """The tensors of one or more files, of floats or, if `quantized`, also of bytes.
+    """The tensors in one or more safetensors files: floats and, if `quantized`, also uint8.
 
     They are read rather than mapped, as a mapped file's pages would count as this process's memory.
-    Those whose names end as `unused` says are left out, whatever their type.
+    Tensors whose names end in one of `skip` are left out, whatever their dtype.
     """
 
-    def __init__(
-        self, paths: Iterable[Path], quantized: bool = False, unused: tuple[str, ...] = ()
-    ):
+    def __init__(self, paths: Iterable[Path], quantized: bool = False, skip: tuple[str, ...] = ()):
         self.forms: dict[str, Form] = {}
         self.places: dict[str, Place] = {}
         types = {code: dtype for dtype, code in CODES.items() if quantized or code != "U8"}
@@ -51,7 +51,7 @@ class TensorFiles(Weights):
         for path in self.stamps:
             header, start = read_header(path)
             for name, tensor in header.items():
-                if name.endswith(unused):
+                if name.endswith(skip):
                     continue
                 if tensor["dtype"] not in types:
                     message = f"{name} is stored as {tensor['dtype']}; expected F32, F16 or BF16"
@@ -69,34 +69,34 @@ class TensorFiles(Weights):
 
 
 class TensorWriter:
-    """Fills files with tensors in any order. The library's writer would need them all at once."""
+    """A writer that takes tensors in chunks and in any order. The library's needs all at once."""
 
     def __init__(self, files: Mapping[Path, Mapping[str, Form]]):
-        self.forms = {name: form for forms in files.values() for name, form in forms.items()}
+        self.forms = {name: info for infos in files.values() for name, info in infos.items()}
         self.places: dict[str, Place] = {}
-        for path, forms in files.items():
-            self._begin(path, forms)
+        for path, infos in files.items():
+            self._write_header(path, infos)
 
-    def _begin(self, path: Path, forms: Mapping[str, Form]) -> None:
+    def _write_header(self, path: Path, infos: Mapping[str, Form]) -> None:
         header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         end = 0
-        for name in sorted(forms, key=lambda name: -forms[name].dtype.itemsize):  # keeps alignment
-            start, end = end, end + forms[name].nbytes
-            shape, dtype = forms[name]
+        for name in sorted(infos, key=lambda name: -infos[name].dtype.itemsize):  # keeps alignment
+            start, end = end, end + infos[name].nbytes
+            shape, dtype = infos[name]
             header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         start = path.write_bytes(len(text).to_bytes(8, "little") + text)
-        self.places |= {x: Place(path, start + header[x]["data_offsets"][0]) for x in forms}
+        self.places |= {x: Place(path, start + header[x]["data_offsets"][0]) for x in infos}
 
-    def write(self, name: str, pieces: Iterable[HostArray]) -> None:
-        (path, offset), form = self.places[name], self.forms[name]
+    def write(self, name: str, chunks: Iterable[HostArray]) -> None:
+        (path, offset), info = self.places[name], self.forms[name]
         with path.open("r+b") as file:
             file.seek(offset)
-            for piece in pieces:
-                assert form.dtype not in dtypes.HALVES or piece.dtype == form.dtype, "not narrowed"
-                file.write(np.ascontiguousarray(piece, form.dtype).view(np.uint8).data)
-            assert file.tell() == offset + form.nbytes, name
+            for chunk in chunks:
+                assert info.dtype not in dtypes.HALVES or chunk.dtype == info.dtype, "not rounded"
+                file.write(np.ascontiguousarray(chunk, info.dtype).view(np.uint8).data)
+            assert file.tell() == offset + info.nbytes, name
 
 
 def write_tensors(path: Path, tensors: Weights) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 SPECIAL_MAP = "special_tokens_map.json"
 # Any other class rebuilds the tokenizer by its own rules, and can give other ids than the file.
-AS_DEFINED = "PreTrainedTokenizerFast"
+GENERIC_CLASS = "PreTrainedTokenizerFast"
 END_OF_TEXT = "<|endoftext|>"
-# What a class assumes where the files are silent, by the start of its name or of the model's type.
+# Each tokenizer class's defaults, keyed by a prefix of its name or of the model_type.
 CLASS_DEFAULTS: dict[str, dict[str, str]] = {
     "llamatokenizer": {
         **{"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
@@ -23,26 +23,26 @@ CLASS_DEFAULTS: dict[str, dict[str, str]] = {
 
 
 def special_tokens(
-    settings: Mapping[str, Any], special_map: Mapping[str, Any], model_type: str
+    config: Mapping[str, Any], special_map: Mapping[str, Any], model_type: str
 ) -> dict[str, str]:
-    """The texts of eos_token and the like. The map wins, unless the settings list the tokens."""
-    files = [special_map, settings][:: 1 if "added_tokens_decoder" in settings else -1]
-    return token_texts({**_class_defaults(settings, model_type), **files[0], **files[1]})
+    """Return eos_token and the like. `special_map` wins, unless `config` lists added tokens."""
+    files = [special_map, config][:: 1 if "added_tokens_decoder" in config else -1]
+    return token_texts({**_class_defaults(config, model_type), **files[0], **files[1]})
 
 
-def token_texts(settings: Mapping[str, Any]) -> dict[str, str]:
-    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+def token_texts(config: Mapping[str, Any]) -> dict[str, str]:
+    named = {key: value for key, value in config.items() if key.endswith("_token")}
     texts = {key: x.get("content") if isinstance(x, dict) else x for key, x in named.items()}
     return {key: text for key, text in texts.items() if isinstance(text, str)}
 
 
-def class_settings(settings: Mapping[str, Any], model_type: str) -> dict[str, Any]:
-    """The settings under which transformers runs tokenizer.json as it is."""
+def class_settings(config: Mapping[str, Any], model_type: str) -> dict[str, Any]:
+    """Return a tokenizer_config.json with which transformers runs tokenizer.json unchanged."""
     inputs = {"model_input_names": ["input_ids", "attention_mask"]}  # version 4 adds token types
-    kept = {key: value for key, value in settings.items() if key != "auto_map"}
-    return _class_defaults(settings, model_type) | inputs | kept | {"tokenizer_class": AS_DEFINED}
+    kept = {key: value for key, value in config.items() if key != "auto_map"}
+    return _class_defaults(config, model_type) | inputs | kept | {"tokenizer_class": GENERIC_CLASS}
 
 
-def _class_defaults(settings: Mapping[str, Any], model_type: str) -> dict[str, Any]:
-    name = str(settings.get("tokenizer_class") or model_type).lower()
+def _class_defaults(config: Mapping[str, Any], model_type: str) -> dict[str, Any]:
+    name = str(config.get("tokenizer_class") or model_type).lower()
     return next((x for start, x in CLASS_DEFAULTS.items() if name.startswith(start)), {})

@@ -1,4 +1,4 @@
-"""Noticing that an input file has changed while it is in use."""
+"""File stamps, which detect that an input file has changed while it is in use."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from engine.graph.dtypes import DType, HostArray
 
 
 class Stamp(NamedTuple):
-    """A file as it was at one moment. Replacing it, or writing to it, gives it another stamp."""
+    """A file's inode, size and times at one moment. Replacing it or writing to it changes them."""
 
     path: Path
     version: tuple[int, ...]  # empty if there is no such file
@@ -28,7 +28,7 @@ class Stamp(NamedTuple):
         return Stamp(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
     def read(self, dtype: DType, count: int, offset: int) -> HostArray:
-        """Values from the file, provided that it was still the same once they had been read."""
+        """Read values from the file, and raise InputError if it has changed since this stamp."""
         try:
             return np.fromfile(self.path, dtype, count, offset=offset)
         finally:

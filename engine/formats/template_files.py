@@ -1,4 +1,4 @@
-"""The files in which a Hugging Face folder keeps its chat templates, by name."""
+"""The files in which a Hugging Face folder keeps its named chat templates."""
 
 import shutil
 from collections.abc import Mapping
@@ -10,24 +10,24 @@ from engine.formats.text import read_text
 
 DEFAULT, TOOL_USE = "default", "tool_use"
 TEMPLATE, OTHERS = "chat_template.jinja", "additional_chat_templates"
-SETTINGS, PROCESSOR_TEMPLATE = "tokenizer_config.json", "chat_template.json"
+TOKENIZER_CONFIG, PROCESSOR_TEMPLATE = "tokenizer_config.json", "chat_template.json"
 
 
 def read_templates(folder: Path) -> tuple[dict[str, str], Path] | None:
-    """The sources by name and the default one's file, in transformers' order of precedence."""
+    """Return the templates by name and the default's file, with transformers' precedence."""
     files = {path.stem: path for path in sorted((folder / OTHERS).glob("*.jinja"))}
     files |= {DEFAULT: folder / TEMPLATE} if (folder / TEMPLATE).exists() else {}
     sources = {name: read_text(path) for name, path in files.items()}
     if DEFAULT in files:
         return sources, files[DEFAULT]
-    for path in filter(Path.exists, (folder / SETTINGS, folder / PROCESSOR_TEMPLATE)):
-        if DEFAULT in (listed := _listed(path)):
+    for path in filter(Path.exists, (folder / TOKENIZER_CONFIG, folder / PROCESSOR_TEMPLATE)):
+        if DEFAULT in (listed := _json_templates(path)):
             return listed | sources, path
     return None
 
 
 def write_templates(folder: Path, sources: Mapping[str, str]) -> None:
-    """Replace the folder's template files. One for a processor is kept in step, if it has one."""
+    """Replace a folder's template files, including a processor's chat_template.json if any."""
     (folder / TEMPLATE).unlink(missing_ok=True)
     shutil.rmtree(folder / OTHERS, ignore_errors=True)
     for name, source in sources.items():
@@ -40,8 +40,8 @@ def write_templates(folder: Path, sources: Mapping[str, str]) -> None:
             write_json(legacy, {"chat_template": sources[DEFAULT]})
 
 
-def _listed(path: Path) -> dict[str, str]:
-    """The `chat_template` of a JSON file: one source, or several with their names."""
+def _json_templates(path: Path) -> dict[str, str]:
+    """Read the `chat_template` of a JSON file, which is one template or a list of named ones."""
     value = read_json(path).get("chat_template") or {}
     try:
         if isinstance(value, list):
@@ -51,4 +51,4 @@ def _listed(path: Path) -> dict[str, str]:
             return sources
     except (LookupError, TypeError, ValueError):
         pass
-    raise InputError("chat_template should be a text, or a list of plain names and texts", path)
+    raise InputError("chat_template must be a string, or a list of plainly named templates", path)

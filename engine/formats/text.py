@@ -61,9 +61,9 @@ def read_text(path: Path) -> str:
 def pieces_of(file: TextIO, size: int) -> Iterator[str]:
     """Yield a data file's text, `size` characters at a time."""
     line = 1
-    while piece := file.read(size):
-        yield without_nul(piece, line)
-        line += piece.count("\n")
+    while chunk := file.read(size):
+        yield without_nul(chunk, line)
+        line += chunk.count("\n")
 
 
 def without_nul(text: str, line: int) -> str:
@@ -90,14 +90,14 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _require_plausible_size(path: Path) -> None:
-    """Refuse a compressed file that unpacks to far more than real text does."""
+    """Reject a compressed file that expands far more than real text does."""
     if not path.is_file():  # a pipe can be read only once
         return
     with _open_bytes(path) as file:
-        most = max(SMALL_FILE, MAX_COMPRESSION_RATIO * path.stat().st_size)
-        if file.seek(most) == most and file.read(1):
+        limit = max(SMALL_FILE, MAX_COMPRESSION_RATIO * path.stat().st_size)
+        if file.seek(limit) == limit and file.read(1):
             problem = f"this file unpacks to more than {MAX_COMPRESSION_RATIO} times its size"
-            raise InputError(f"{problem}; if that is meant, unpack it first", path)
+            raise InputError(f"{problem}; if that is intended, unpack it first", path)
 
 
 def _undecodable_line(path: Path, codec: str) -> int | None:

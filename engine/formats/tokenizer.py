@@ -1,4 +1,4 @@
-"""What is saved of a tokenizer, and how a Hugging Face folder holds it."""
+"""Saved tokenizers and chat templates, and their files in a Hugging Face folder."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, TOKENIZER_FILE
 from engine.formats.special_tokens import SPECIAL_MAP, class_settings, special_tokens
 from engine.formats.template_files import (
     DEFAULT,
-    SETTINGS,
+    TOKENIZER_CONFIG,
     TOOL_USE,
     read_templates,
     write_templates,
@@ -31,13 +31,13 @@ DEFINITION = "tokenizer.json"
 class SavedTemplate(NamedTuple):
     """A model's chat template, which may be saved as several named ones."""
 
-    source: str  # to render any conversation with
+    source: str  # Jinja that renders any conversation
     file: Path
     named: Mapping[str, str] | None = None  # the sources as they are saved, if there are several
 
     @staticmethod
     def of(sources: Mapping[str, str], file: Path) -> SavedTemplate:
-        """As in transformers and llama.cpp, `tool_use` renders conversations that have tools."""
+        """Combine named templates. As in transformers and llama.cpp, tools select `tool_use`."""
         source = sources[DEFAULT]
         if TOOL_USE in sources:
             with_tools, without = as_block(sources[TOOL_USE]), as_block(source)
@@ -53,17 +53,19 @@ class SavedTemplate(NamedTuple):
 
 
 def as_block(source: str) -> str:
-    """A template's source, made to print between two tags just what it prints alone."""
+    """Wrap a template's source so that, between two Jinja tags, it prints what it does alone."""
     return "\n" + source.removesuffix("\n") + '{{ "" }}'
 
 
 class SavedTokenizer(Protocol):
+    """The interface of a tokenizer on disk, in a Hugging Face folder or a GGUF file."""
+
     @property
     def file(self) -> Path: ...
 
     @property
     def definition(self) -> str:
-        """In the JSON of the tokenizers library."""
+        """The tokenizer as the text of a tokenizer.json."""
 
     @property
     def special(self) -> Mapping[str, str]:
@@ -74,12 +76,14 @@ class SavedTokenizer(Protocol):
 
     @property
     def stop_ids(self) -> list[int]:
-        """Those that the model declares."""
+        """The ids of the stop tokens that the model declares."""
 
     def with_template(self, template: SavedTemplate | None) -> SavedTokenizer: ...
 
 
 class AddedToken(NamedTuple):
+    """An entry of `added_tokens` in tokenizer.json: a token that is matched before BPE."""
+
     id: int
     content: str
     special: bool
@@ -91,19 +95,19 @@ class AddedToken(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenizerFolder:
-    """A folder's tokenizer, perhaps with more tokens, other special tokens or another template."""
+    """A tokenizer in a folder, with optional new tokens, special tokens or chat template."""
 
     folder: Path
     model_folder: Path
     added: tuple[AddedToken, ...] = ()
-    other_template: SavedTemplate | Literal["own"] | None = "own"
-    other_special: Mapping[str, str] = field(default_factory=dict)
+    template_override: SavedTemplate | Literal["own"] | None = "own"
+    special_overrides: Mapping[str, str] = field(default_factory=dict)
 
     def with_template(self, template: SavedTemplate | None) -> TokenizerFolder:
-        return self if template == self.template else replace(self, other_template=template)
+        return self if template == self.template else replace(self, template_override=template)
 
     def with_special(self, **tokens: str) -> TokenizerFolder:
-        return replace(self, other_special={**self.other_special, **tokens})
+        return replace(self, special_overrides={**self.special_overrides, **tokens})
 
     @property
     def file(self) -> Path:
@@ -112,27 +116,28 @@ class TokenizerFolder:
     @property
     def definition(self) -> str:
         if not self.file.exists():
-            raise InputError(f"it has no {DEFINITION}, which text needs", self.folder)
+            raise InputError(f"it has no {DEFINITION}, which is needed to read text", self.folder)
         text = read_text(self.file)
-        further = self._further_tokens(text)
-        if not further:
+        extra = self._extra_tokens(text)
+        if not extra:
             return text
         definition = read_json(self.file)
-        definition["added_tokens"] = [*definition.get("added_tokens", []), *further]
+        definition["added_tokens"] = [*definition.get("added_tokens", []), *extra]
         return json.dumps(definition, ensure_ascii=False)
 
     @cached_property
     def added_tokens(self) -> list[AddedToken]:
-        """All tokens that are matched whole, found without parsing the vocabulary."""
+        """All of the added tokens, found without parsing the vocabulary."""
         text = read_text(self.file) if self.file.exists() else ""
         with _reading_added_tokens(self.folder):
-            entries = [*_listed_tokens(text), *self._further_tokens(text)]
+            entries = [*_listed_tokens(text), *self._extra_tokens(text)]
             return [AddedToken(x["id"], x["content"], x["special"]) for x in entries]
 
     @property
     def special(self) -> dict[str, str]:
         special_map = _optional_json(self._path(SPECIAL_MAP))
-        return special_tokens(self.settings, special_map, self._model_type) | {**self.other_special}
+        saved = special_tokens(self.config, special_map, self._model_type)
+        return {**saved, **self.special_overrides}
 
     @property
     def pad_id(self) -> int | None:
@@ -141,8 +146,8 @@ class TokenizerFolder:
 
     @cached_property
     def template(self) -> SavedTemplate | None:
-        if self.other_template != "own":
-            return self.other_template
+        if self.template_override != "own":
+            return self.template_override
         found = next(filter(None, map(read_templates, self._folders)), None)
         return SavedTemplate.of(*found) if found else None
 
@@ -155,33 +160,32 @@ class TokenizerFolder:
         return [token for token in ids if type(token) is int]
 
     def copy_to(self, target: Path) -> None:
-        """Save it so that transformers gives the ids and the special tokens that we do."""
+        """Save the tokenizer so that transformers gives the same ids and special tokens as ours."""
         for path in map(self._path, TOKENIZER_FILES):
             if path.is_file():
                 shutil.copyfile(path, target / path.name)
             elif path.is_dir():
                 shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
-        settings, special = dict(self.settings), self.special
-        is_pieced = self.file.parent != self.folder
-        if self.added or (is_pieced and self.file.exists()):
+        config, special = dict(self.config), self.special
+        is_inherited = self.file.parent != self.folder
+        if self.added or (is_inherited and self.file.exists()):
             (target / DEFINITION).write_text(self.definition, encoding="utf-8")
-            if listed := settings.get("added_tokens_decoder"):
-                settings["added_tokens_decoder"] = listed | {
-                    str(x.id): x.fields() for x in self.added
-                }
-        if self.other_template != "own" or is_pieced:
-            settings.pop("chat_template", None)
+            if listed := config.get("added_tokens_decoder"):
+                added = {str(x.id): x.fields() for x in self.added}
+                config["added_tokens_decoder"] = listed | added
+        if self.template_override != "own" or is_inherited:
+            config.pop("chat_template", None)
             write_templates(target, self.template.sources if self.template else {})
         if self.file.exists():
-            settings = class_settings(settings, self._model_type) | special
-        if self.other_special and (path := target / SPECIAL_MAP).exists():
+            config = class_settings(config, self._model_type) | special
+        if self.special_overrides and (path := target / SPECIAL_MAP).exists():
             write_json(path, read_json(path) | special)
-        if settings != self.settings:
-            write_json(target / SETTINGS, settings)
+        if config != self.config:
+            write_json(target / TOKENIZER_CONFIG, config)
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
-        return _optional_json(self._path(SETTINGS))
+    def config(self) -> dict[str, Any]:
+        return _optional_json(self._path(TOKENIZER_CONFIG))
 
     @property
     def _model_type(self) -> str:
@@ -189,33 +193,29 @@ class TokenizerFolder:
 
     @property
     def _folders(self) -> list[Path]:
-        """An adapter without a whole tokenizer has the rest from its base."""
-        return (
-            [self.folder]
-            if (self.folder / DEFINITION).exists()
-            else [self.folder, self.model_folder]
-        )
+        """The folders to search. An adapter without a tokenizer.json falls back to its base."""
+        is_complete = (self.folder / DEFINITION).exists()
+        return [self.folder] if is_complete else [self.folder, self.model_folder]
 
     def _path(self, name: str) -> Path:
         return next((x / name for x in self._folders if (x / name).exists()), self.folder / name)
 
-    def _further_tokens(self, definition: str) -> list[dict[str, Any]]:
-        """Added tokens that only the other files list, as transformers loads them; then ours."""
+    def _extra_tokens(self, definition: str) -> list[dict[str, Any]]:
+        """Return the added tokens listed only in other files, as transformers does, then ours."""
         with _reading_added_tokens(self.folder):
-            older = _optional_json(self._path("added_tokens.json"))
-            declared = {token: {"content": text} for text, token in older.items()}
-            declared |= {
-                int(k): x for k, x in self.settings.get("added_tokens_decoder", {}).items()
-            }
+            legacy = _optional_json(self._path("added_tokens.json"))
+            declared = {token: {"content": text} for text, token in legacy.items()}
+            decoder = self.config.get("added_tokens_decoder", {})
+            declared |= {int(token): x for token, x in decoder.items()}
             known = {x["content"] for x in _listed_tokens(definition)}
             missing = {token: x for token, x in declared.items() if x["content"] not in known}
             defaults = AddedToken(0, "", False).fields()
-            further = [{**defaults, **missing[token], "id": token} for token in sorted(missing)]
-        return [*further, *({"id": x.id, **x.fields()} for x in self.added)]
+            extra = [{**defaults, **missing[token], "id": token} for token in sorted(missing)]
+        return [*extra, *({"id": x.id, **x.fields()} for x in self.added)]
 
 
 def _listed_tokens(definition: str) -> Any:
-    """A definition's added tokens. Parsing all of a large one would slow every start."""
+    """Parse only `added_tokens` from a tokenizer.json, as parsing all would slow every start."""
     found = re.search(r'"added_tokens"\s*:\s*', definition)
     return json.JSONDecoder().raw_decode(definition, found.end())[0] if found else []
 

@@ -1,4 +1,4 @@
-"""Named tensors that are read a few rows at a time, wherever they come from."""
+"""Collections of named tensors that are read a few rows at a time, from any source."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,6 +18,8 @@ PIECE = 1 << 20  # values read at once, where a whole tensor need not be
 
 
 class Form(NamedTuple):
+    """A tensor's shape and dtype, without its data."""
+
     shape: tuple[int, ...]
     dtype: DType
 
@@ -31,24 +33,28 @@ class Form(NamedTuple):
 
 
 class Weights(ABC):
+    """A collection of named tensors that can be read in chunks of rows."""
+
     forms: Mapping[str, Form]  # as stored; values that have to be computed come in float32
 
     @abstractmethod
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        """Part of a tensor, along its first axis."""
+        """Read `tensor[start:stop]`."""
 
     def read(self, name: str) -> HostArray:
         return self.rows(name, 0, self.forms[name].shape[0])
 
     def pieces(self, name: str) -> Iterator[HostArray]:
-        return (self.rows(name, *span) for span in spans(self.forms[name].shape))
+        return (self.rows(name, *bounds) for bounds in spans(self.forms[name].shape))
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: form.shape for name, form in self.forms.items()}
+        return {name: info.shape for name, info in self.forms.items()}
 
 
 class InMemory(Weights):
+    """Weights held in NumPy arrays."""
+
     def __init__(self, tensors: Mapping[str, HostArray]):
         self.tensors = tensors
         self.forms = {name: Form(x.shape, x.dtype) for name, x in tensors.items()}
@@ -58,6 +64,8 @@ class InMemory(Weights):
 
 
 class OnDevice(Weights):
+    """Weights held in a device's memory."""
+
     def __init__(self, arrays: Mapping[str, Array]):
         self.arrays = arrays
         self.forms = {name: Form(x.shape, x.dtype) for name, x in arrays.items()}
@@ -68,17 +76,17 @@ class OnDevice(Weights):
 
 
 class Counterpart(NamedTuple):
-    """A tensor of some weights, and what makes it another."""
+    """A reference to a tensor in other weights, with the transforms to apply on reading it."""
 
     weights: Weights
     name: str
     transposed: bool = False
-    shuffle: tuple[int, int] | None = None  # each run of rows, seen as such a matrix, is transposed
-    offset: float = 0.0  # is added
+    shuffle: tuple[int, int] | None = None  # (a, b): reorder each a * b rows as (b, a)
+    offset: float = 0.0  # added to every value
 
 
 class Translated(Weights):
-    """Tensors under other names, or arranged otherwise."""
+    """A lazy view of other weights, with tensors renamed, transposed or permuted."""
 
     def __init__(self, counterparts: Mapping[str, Counterpart]):
         self.counterparts = counterparts
@@ -89,8 +97,8 @@ class Translated(Weights):
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         weights, original, transposed, shuffle, offset = self.counterparts[name]
-        run = math.prod(shuffle or ())
-        first, last = start - start % run, stop + -stop % run
+        period = math.prod(shuffle or ())
+        first, last = start - start % period, stop + -stop % period
         if transposed:
             values = np.ascontiguousarray(weights.read(original).T[first:last])
         else:
@@ -102,18 +110,18 @@ class Translated(Weights):
 
 
 def joined(*parts: Weights) -> Translated:
-    """Of tensors with one name, the last counts."""
+    """Combine several collections of weights. If a name repeats, the last tensor wins."""
     return Translated({name: Counterpart(part, name) for part in parts for name in part.forms})
 
 
 def reoriented(weights: Weights, slots: Mapping[str, Slot]) -> Translated:
-    """From a checkpoint's orientation to that of `slots`, or back."""
-    turned = {name for name, slot in slots.items() if slot.transposed}
-    return Translated({x: Counterpart(weights, x, x in turned) for x in weights.forms})
+    """Transpose the weights that `slots` mark as transposed, from the files' layout or back."""
+    transposed = {name for name, slot in slots.items() if slot.transposed}
+    return Translated({x: Counterpart(weights, x, x in transposed) for x in weights.forms})
 
 
 def spans(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    """Runs of rows of about PIECE values. None ends within one of NF4's blocks."""
+    """Split a tensor's rows into ranges of about CHUNK_VALUES values, at NF4 block boundaries."""
     height, width = shape[0], max(1, math.prod(shape[1:]))
     unit = BLOCK // math.gcd(width, BLOCK)
     step = max(1, PIECE // width // unit) * unit
@@ -121,34 +129,34 @@ def spans(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
 
 
 class NotFiniteError(RunError):
-    """A weight that is to be saved is infinite or not a number."""
+    """The error for a weight that is to be saved but holds an infinity or a NaN."""
 
 
 def finite(name: str, pieces: Iterable[HostArray]) -> Iterator[HostArray]:
-    """Passes the pieces on, or stops. NumPy's own test is many times slower on 16-bit floats."""
-    for piece in pieces:
-        bits = np.dtype(f"u{piece.itemsize}")
-        magnitudes = piece.view(bits) & bits.type(np.iinfo(bits).max >> 1)
-        if magnitudes.max(initial=0) >= np.array(np.inf, piece.dtype).view(bits):
+    """Yield the chunks, or raise NotFiniteError. np.isfinite is many times slower on 16 bits."""
+    for chunk in pieces:
+        bits = np.dtype(f"u{chunk.itemsize}")
+        magnitudes = chunk.view(bits) & bits.type(np.iinfo(bits).max >> 1)
+        if magnitudes.max(initial=0) >= np.array(np.inf, chunk.dtype).view(bits):
             raise NotFiniteError(
-                f"the weight {name} is not finite in {piece.dtype}: "
+                f"the weight {name} is not finite in {chunk.dtype}: "
                 "an input is damaged, or the result is too large for that type"
             )
-        yield piece
+        yield chunk
 
 
 def check_shapes(
-    found: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]], place: Path
+    found: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]], path: Path
 ) -> None:
-    """Stop unless a checkpoint has exactly the weights that its configuration describes."""
+    """Raise InputError unless the weights `found` have exactly the names and shapes `expected`."""
     for problem, names in (
         ("is missing", [name for name in expected if name not in found]),
         ("would not be used", [name for name in found if name not in expected]),
     ):
         if names:
             others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
-            raise InputError(f"the weight {names[0]} {problem}{others}", place)
+            raise InputError(f"the weight {names[0]} {problem}{others}", path)
     for name, shape in expected.items():
         if found[name] != shape:
             message = f"the weight {name} has the shape {list(found[name])}; expected {list(shape)}"
-            raise InputError(message, place)
+            raise InputError(message, path)

@@ -1,1 +1,1 @@
-"""Combining weights into a model that stands alone."""
+"""Merging an adapter into its base, and several models into one with mergekit's methods."""

@@ -1,4 +1,4 @@
-"""Which tensors of which models make up each tensor of a merge, and with what parameters."""
+"""The plan of a merge: which input tensors and parameters make each output tensor."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,23 +14,25 @@ from engine.models.config import HEAD, DecoderConfig, Layer
 
 
 class Rule(NamedTuple):
-    """A parameter's value in the tensors whose names hold `filter`."""
+    """A merge parameter's value for the tensors whose names contain `filter`."""
 
-    values: Sequence[float]  # spread evenly from a slice's first layer to its last
+    values: Sequence[float]  # mergekit's gradient: interpolated over a slice's layers
     filter: str = ""
 
 
-Parameters: TypeAlias = Mapping[str, Sequence[Rule]]  # the first rule that matches counts
+Parameters: TypeAlias = Mapping[str, Sequence[Rule]]  # the first rule that matches wins
 
 
 class Source(NamedTuple):
+    """An input model of a slice, with its own parameters."""
+
     model: Checkpoint
     parameters: Parameters
     first_layer: int = 0
 
 
 class Slice(NamedTuple):
-    """Consecutive layers of the result."""
+    """Consecutive layers of the merged model, and the sources that they come from."""
 
     sources: Sequence[Source]  # the base first, if the method has one
     layers: int
@@ -38,7 +40,7 @@ class Slice(NamedTuple):
 
 
 class Blend(NamedTuple):
-    """How one tensor is made; see `Operands`."""
+    """The inputs and resolved parameters of one output tensor; see `Operands`."""
 
     name: str
     tensors: Sequence[tuple[Checkpoint, str]]
@@ -48,6 +50,8 @@ class Blend(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """A merge method with its slices and parameters, as in a mergekit configuration."""
+
     method: str
     slices: Sequence[Slice]
     parameters: Parameters
@@ -59,12 +63,12 @@ class Layout:
 
     @property
     def reference(self) -> Checkpoint:
-        """The model whose configuration the result has: the base, where the inputs' disagree."""
+        """The model whose config the result takes: the base if inputs differ, else the first."""
         return self.base if self.base and disagreement(self.models) else self.models[0]
 
     @property
     def config(self) -> DecoderConfig:
-        """If any model has a head of its own, the others' embeddings stand for theirs."""
+        """The merged model's config. Its embeddings are tied only if every input's are."""
         reference, blocks = self.reference.config, list[Layer]()
         for part in self.slices:
             lead, _, first = part.sources[0]
@@ -74,25 +78,27 @@ class Layout:
         return replace(reference, blocks=tuple(blocks), tied=tied)
 
     def blends(self) -> Iterator[Blend]:
-        """The embeddings come from the first slice's models, and the head from the last's."""
+        """Plan each tensor. The embeddings come from the first slice, the head from the last."""
         names = list(self.models[0].shapes())
         layered = [name for name in names if LAYER.search(name)]
         before, after = names[: names.index(layered[0])], names[names.index(layered[-1]) + 1 :]
-        of_a_layer = dict.fromkeys(LAYER.sub("{}", name) for name in layered)
-        yield from (self._blend(name, self.slices[0]) for name in before)
-        done = 0
+        per_layer = dict.fromkeys(LAYER.sub("{}", name) for name in layered)
+        yield from (self._plan_tensor(name, self.slices[0]) for name in before)
+        offset = 0
         for part in self.slices:
             for layer in range(part.layers):
-                yield from (self._blend(name, part, layer, done) for name in of_a_layer)
-            done += part.layers
+                yield from (self._plan_tensor(name, part, layer, offset) for name in per_layer)
+            offset += part.layers
         after = list(dict.fromkeys([*after, HEAD] if self.config.has_own_head else after))
-        yield from (self._blend(name, self.slices[-1]) for name in after)
+        yield from (self._plan_tensor(name, self.slices[-1]) for name in after)
 
-    def _blend(self, pattern: str, part: Slice, layer: int | None = None, done: int = 0) -> Blend:
+    def _plan_tensor(
+        self, pattern: str, part: Slice, layer: int | None = None, offset: int = 0
+    ) -> Blend:
         method = METHODS[self.method]
         depth = 0 if layer is None else layer / (part.layers - 1) if part.layers > 1 else 1
 
-        def resolved(
+        def resolve(
             defaults: Mapping[str, float | None], tensor: str, source: Source | None = None
         ) -> dict[str, float]:
             scopes = [source.parameters if source else {}, part.parameters, self.parameters]
@@ -109,26 +115,24 @@ class Layout:
                     raise InputError(f"{self.method} needs the parameter {key} for {tensor}{owner}")
             return values
 
-        name = pattern.format(done + (layer or 0))
+        name = pattern.format(offset + (layer or 0))
         inputs = [(x, pattern.format(x.first_layer + (layer or 0))) for x in part.sources]
         return Blend(
             name,
-            [(x.model, _holder(tensor, x.model.config)) for x, tensor in inputs],
-            resolved(method.shared, name),
-            [resolved(method.own, tensor, x) for x, tensor in inputs[method.has_base :]],
+            [(x.model, _stored_name(tensor, x.model.config)) for x, tensor in inputs],
+            resolve(method.shared, name),
+            [resolve(method.own, tensor, x) for x, tensor in inputs[method.has_base :]],
         )
 
 
-def _holder(name: str, config: DecoderConfig) -> str:
+def _stored_name(name: str, config: DecoderConfig) -> str:
     return config.embeddings if name == HEAD and config.tied else name
 
 
-def check_count(name: str, models: int) -> None:
-    """`models` does not count the base."""
-    method = METHODS[name]
-    if not method.fewest <= models <= method.most:
-        wanted = f"{'exactly' if method.fewest == method.most else 'at least'} {method.fewest}"
+def check_count(name: str, count: int) -> None:
+    """Raise InputError unless the method accepts this many models, not counting the base."""
+    method, least = METHODS[name], METHODS[name].fewest
+    if not least <= count <= method.most:
+        expected = f"{'exactly' if least == method.most else 'at least'} {least}"
         besides = " besides the base" * method.has_base
-        raise InputError(
-            f"{name} takes {wanted} model{'s' * (method.fewest > 1)}{besides}, not {models}"
-        )
+        raise InputError(f"{name} takes {expected} model{'s' * (least > 1)}{besides}, not {count}")

@@ -1,4 +1,4 @@
-"""One tensor of several models, and the arithmetic that most methods need of it."""
+"""The inputs of one merged tensor, and the arithmetic that merge methods share."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,65 +16,67 @@ from engine.ops.views import split
 from engine.runtime.offload import Offload
 
 
-def entries(vector: Tensor) -> tuple[Tensor, ...]:
+def unbind(vector: Tensor) -> tuple[Tensor, ...]:
     return split(vector, [1] * static(vector.shape[0]))
 
 
-def total(terms: Sequence[Tensor]) -> Tensor:
+def add_all(terms: Sequence[Tensor]) -> Tensor:
     return sum(terms[1:], terms[0])
 
 
-def changes(base: Tensor, models: Sequence[Tensor]) -> list[Tensor]:
+def task_vectors(base: Tensor, models: Sequence[Tensor]) -> list[Tensor]:
     return [model.to(dtypes.float32) - base.to(dtypes.float32) for model in models]
 
 
 def _weighted_sum(*operands: Tensor) -> list[Tensor]:
-    """Of the second half of `operands`, with the first half for factors."""
+    """Sum the second half of `operands`, weighted by the first half."""
     count = len(operands) // 2
-    return [total([operands[i] * operands[count + i] for i in range(count)])]
+    return [add_all([operands[i] * operands[count + i] for i in range(count)])]
 
 
-def _inner_products(*pieces: Tensor, of_changes: bool) -> list[Tensor]:
-    rows = changes(pieces[0], pieces[1:]) if of_changes else [x.to(dtypes.float32) for x in pieces]
+def _inner_products(*chunks: Tensor, of_deltas: bool) -> list[Tensor]:
+    base, *models = chunks
+    rows = task_vectors(base, models) if of_deltas else [x.to(dtypes.float32) for x in chunks]
     return [(a * b).sum(-1) for a, b in combinations_with_replacement(rows, 2)]
 
 
 @dataclass(frozen=True)
 class Operands:
+    """One tensor from each input model, with the merge method's parameters for it."""
+
     tensors: Sequence[tuple[Weights, str]]  # the base first, if the method has one
     result: Form
-    shared: Mapping[str, float]  # the method's parameters, for this tensor
-    own: Sequence[Mapping[str, float]]  # those of each model but the base
-    random: np.random.Generator
-    offload: Offload
+    params: Mapping[str, float]  # the method's parameters, for this tensor
+    model_params: Sequence[Mapping[str, float]]  # those of each model but the base
+    rng: np.random.Generator
+    on_device: Offload
 
-    def each(self, parameter: str) -> HostArray:
-        return np.array([parameters[parameter] for parameters in self.own])
+    def per_model(self, parameter: str) -> HostArray:
+        return np.array([parameters[parameter] for parameters in self.model_params])
 
-    def pieces(self, *chosen: int) -> Iterator[list[HostArray]]:
-        """The same rows of each tensor, or of the chosen ones. A vector is a single row."""
-        tensors = [self.tensors[index] for index in chosen] or self.tensors
-        for span in spans(self.result.shape):
-            yield [np.atleast_2d(weights.rows(name, *span)) for weights, name in tensors]
+    def chunks(self, *indices: int) -> Iterator[list[HostArray]]:
+        """Yield matching rows of all tensors, or of those at `indices`. A vector is one row."""
+        tensors = [self.tensors[index] for index in indices] or self.tensors
+        for start, stop in spans(self.result.shape):
+            yield [np.atleast_2d(weights.rows(name, start, stop)) for weights, name in tensors]
 
     def weighted_sum(self, factors: ArrayLike) -> Iterator[HostArray]:
-        """Each tensor has one factor, or one for each of its rows."""
+        """Yield the weighted sum in chunks. Each tensor has one factor, or one for each row."""
         count, start = len(self.tensors), 0
         rows = self.result.size // self.result.shape[-1]
-        by_row = np.broadcast_to(
-            np.array(factors, np.float32).reshape(count, -1, 1), (count, rows, 1)
-        )
-        for pieces in self.pieces():
-            part, start = by_row[:, start : start + len(pieces[0])], start + len(pieces[0])
+        columns = np.array(factors, np.float32).reshape(count, -1, 1)
+        by_row = np.broadcast_to(columns, (count, rows, 1))
+        for chunks in self.chunks():
+            part, start = by_row[:, start : start + len(chunks[0])], start + len(chunks[0])
             if count == 1 and (part == 1).all():
-                yield pieces[0]
+                yield chunks[0]
             else:
-                yield from self.offload(_weighted_sum, *part, *pieces)
+                yield from self.on_device(_weighted_sum, *part, *chunks)
 
-    def inner_products(self, *, of_changes: bool) -> HostArray:
-        """(rows, n, n), of the n tensors or of the n changes from the base."""
-        count = len(self.tensors) - of_changes
-        parts = [self.offload(_inner_products, *x, of_changes=of_changes) for x in self.pieces()]
+    def inner_products(self, *, of_deltas: bool) -> HostArray:
+        """Return the (rows, n, n) Gram matrices of the n tensors, or of the n task vectors."""
+        count = len(self.tensors) - of_deltas
+        parts = [self.on_device(_inner_products, *x, of_deltas=of_deltas) for x in self.chunks()]
         upper: HostArray = np.concatenate(parts, axis=1).T
         products = np.empty((len(upper), count, count))
         first, second = np.triu_indices(count)

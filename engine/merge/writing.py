@@ -1,4 +1,4 @@
-"""Carrying out a merge, a piece of a tensor at a time."""
+"""Running a merge and saving its result, a chunk of a tensor at a time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -23,14 +23,17 @@ from engine.seeds import Purpose, stream
 
 @dataclass(frozen=True)
 class Merge:
+    """A merge plan together with the output's dtype, seed, tokenizer and chat template."""
+
     layout: Layout
     dtype: DType | None = None  # by default each tensor has its type in the first model
     seed: int = 0
     tokenizer_from: Checkpoint | None = None
-    template: SavedTemplate | None = None  # instead of that tokenizer's
+    template: SavedTemplate | None = None  # overrides the tokenizer's
 
     @staticmethod
     def folding(model: Checkpoint) -> "Merge":
+        """Build the merge that copies one model, with its adapter, if any, merged in."""
         whole = Slice([Source(model, {})], model.config.layers, {})
         return Merge(Layout("passthrough", [whole], {}))
 
@@ -40,62 +43,62 @@ class Merge:
 
     @property
     def size(self) -> int:
-        """The weights in the result."""
+        """The number of parameters in the merged model."""
         shapes = {model: model.shapes() for model in self.layout.models}
         return sum(math.prod(shapes[x][name]) for x, name in (b.tensors[0] for b in self.blends))
 
     @cached_property
     def rounding_seed(self) -> int | None:
-        is_copy = all(blend.own == [{"scale": 1}] for blend in self.blends)
+        is_copy = all(tensor.own == [{"scale": 1}] for tensor in self.blends)
         return rounding_seed(self.layout.models, self.seed, blended=not is_copy)
 
     @property
     def is_random(self) -> bool:
         """Whether the result depends on the seed."""
         stored = self.layout.models[0].base.weights(quantized=True).forms.values()
-        narrows = any((self.dtype or form.dtype) in HALVES for form in stored)
-        return self.layout.method.startswith("dare") or (narrows and self.rounding_seed is not None)
+        is_rounded = any((self.dtype or info.dtype) in HALVES for info in stored)
+        is_dare = self.layout.method.startswith("dare")
+        return is_dare or (is_rounded and self.rounding_seed is not None)
 
     @property
     def speaker(self) -> Checkpoint:
-        return self.tokenizer_from or (self._speakers() or self.layout.models)[0]
+        return self.tokenizer_from or (self._chat_models() or self.layout.models)[0]
 
     def doubts(self) -> Iterator[str]:
-        templates = {x.tokenizer.template.source for x in self._speakers() if x.tokenizer.template}
+        templates = {t.source for x in self._chat_models() if (t := x.tokenizer.template)}
         if len(templates) > 1 and not self.tokenizer_from and not self.template:
             yield f"the chat templates differ; that of {self.speaker.name} is kept"
 
-    def _speakers(self) -> list[Checkpoint]:
-        """The models with a chat template. Those that were tuned from a base come before it."""
+    def _chat_models(self) -> list[Checkpoint]:
+        """Return the models with a chat template, leaving out the base if a fine-tune has one."""
         models = self.layout.models
         tuned = models[1:] if METHODS[self.layout.method].measures_changes else models
-        return [x for x in tuned if x.tokenizer.template] or [
-            x for x in models if x.tokenizer.template
-        ]
+        preferred = [x for x in tuned if x.tokenizer.template]
+        return preferred or [x for x in models if x.tokenizer.template]
 
     def write(self, output: Path, backend: Backend, advance: Callable[[int], None]) -> list[Form]:
-        """Returns what it wrote, the embeddings first."""
-        layout, offload = self.layout, Offload(backend)
-        weights = {x: x.merged(offload) for x in layout.models}
+        """Save the merged model, and return each tensor's shape and dtype, the embeddings first."""
+        plan, on_device = self.layout, Offload(backend)
+        weights = {x: x.merged(on_device) for x in plan.models}
 
-        def form(blend: Blend) -> Form:
-            model, name = blend.tensors[0]
+        def info(tensor: Blend) -> Form:
+            model, name = tensor.tensors[0]
             stored = weights[model].forms[name]
             return Form(stored.shape, self.dtype or stored.dtype)
 
         def combined() -> Iterator[tuple[str, Iterator[HostArray]]]:
-            for number, (name, inputs, shared, own) in enumerate(self.blends):
-                tensors = [(weights[model], tensor) for model, tensor in inputs]
-                random = stream(self.seed, Purpose.MERGE, number)
-                operands = Operands(tensors, forms[name], shared, own, random, offload)
-                yield name, METHODS[layout.method].combine(operands)
+            for number, (name, inputs, params, model_params) in enumerate(self.blends):
+                tensors = [(weights[model], key) for model, key in inputs]
+                rng = stream(self.seed, Purpose.MERGE, number)
+                operands = Operands(tensors, infos[name], params, model_params, rng, on_device)
+                yield name, METHODS[plan.method].combine(operands)
 
-        forms = {blend.name: form(blend) for blend in self.blends}
+        infos = {tensor.name: info(tensor) for tensor in self.blends}
         tokenizer = self.speaker.tokenizer
         if self.template:
             tokenizer = with_turn_as_eos(tokenizer.with_template(self.template))
-        with saving(output, forms, layout.config, layout.reference.base, tokenizer) as write:
-            for name, pieces in narrowed(combined(), forms, self.rounding_seed):
-                write(name, pieces)
-                advance(forms[name].size)
-        return list(forms.values())
+        with saving(output, infos, plan.config, plan.reference.base, tokenizer) as write:
+            for name, chunks in narrowed(combined(), infos, self.rounding_seed):
+                write(name, chunks)
+                advance(infos[name].size)
+        return list(infos.values())

@@ -1,1 +1,1 @@
-"""Storing a model in fewer bits, and measuring what that costs."""
+"""Quantizing a model to GGUF or NF4, and measuring the loss in quality."""

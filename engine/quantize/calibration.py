@@ -1,4 +1,4 @@
-"""How large each linear layer's inputs are on real text, and so how much each column matters."""
+"""The importance matrix (imatrix): how large each linear layer's inputs are on calibration data."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,13 +18,13 @@ from engine.models.decoder import LanguageModel, Tokens
 from engine.nn.layers import Change, projections
 from engine.runtime.program import Program
 
-MOST_TOKENS = 1 << 16  # beyond which the statistics hardly change
+MAX_TOKENS = 1 << 16  # beyond which the statistics hardly change
 FLOOR = 0.01  # of the median: other text may use a column that this text never did
 
 
 def sample(examples: Sequence[Example]) -> Sequence[Example]:
-    """About MOST_TOKENS, from all over the data."""
-    count = -(-len(examples) * MOST_TOKENS // int(sizes_of(examples)["length"].sum()))
+    """Select examples evenly from the whole data set, to a total of about MAX_TOKENS."""
+    count = -(-len(examples) * MAX_TOKENS // int(sizes_of(examples)["length"].sum()))
     if count >= len(examples):
         return examples
     return [examples[i * len(examples) // count] for i in range(count)]
@@ -36,15 +36,18 @@ def importance(
     backend: Backend,
     advance: Callable[[int], None],
 ) -> dict[str, HostArray]:
-    """Each input's mean square, relative to its layer's mean, by weight. It uses up `model`."""
+    """Return the mean square of each weight's input columns, scaled to a mean of 1.
+
+    `model` is left with hooks on its layers, and cannot be used afterward.
+    """
     packer, layers = Packer.for_reading(examples, backend), projections(model)
 
-    def squares(ids: Tensor, positions: Tensor, spans: Tensor, real: Tensor) -> list[Tensor]:
+    def squares(ids: Tensor, positions: Tensor, spans: Tensor, mask: Tensor) -> list[Tensor]:
         sums = []
 
         def observe(x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
-            wide = x.to(dtypes.float32)
-            sums.append(real @ (wide * wide))
+            x32 = x.to(dtypes.float32)
+            sums.append(mask @ (x32 * x32))
             return {}
 
         for _, layer in layers:
@@ -57,8 +60,8 @@ def importance(
     program = Program.alone(graph, backend, packer.limits.sizes)
     totals = [np.zeros(layer.inputs) for _, layer in layers]
     for pack in packer.read(examples):
-        real = np.arange(len(pack.tokens[0])) < pack.computed
-        for total, part in zip(totals, program(*pack.tokens, real[None]), strict=True):
+        mask = np.arange(len(pack.tokens[0])) < pack.computed
+        for total, part in zip(totals, program(*pack.tokens, mask[None]), strict=True):
             total += part[0]
         advance(len(pack.examples))
     if not all(np.isfinite(total).all() for total in totals):

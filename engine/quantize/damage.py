@@ -1,4 +1,4 @@
-"""How far a quantized model's predictions are from its source's.
+"""KL divergence and perplexity of a quantized model against its source.
 
 Only one model is in memory at a time. The source leaves behind its head, and its last hidden
 states in a temporary file, from which its logits are computed again.
@@ -28,11 +28,11 @@ from engine.ops.elementwise import exp, log, where
 from engine.ops.indexing import take_rows
 from engine.runtime.program import Program
 
-ROWS = 128  # whose logits exist at once
+CHUNK_TOKENS = 128  # tokens whose logits are in memory at once
 
 
 class Damage(NamedTuple):
-    """Means over the trained tokens."""
+    """A quantized model's scores against its source, averaged over the tokens in the loss mask."""
 
     kl: float  # KL(source || quantized), in nats
     top1_agreement: float
@@ -48,7 +48,7 @@ def measure(
     backend: Backend,
     advance: Callable[[int], None],
 ) -> Damage:
-    """It advances over the examples twice."""
+    """Compare a quantized model with its source. `advance` counts each example twice."""
     totals, tokens = np.zeros(4), 0
     with tempfile.TemporaryFile() as spool:
         model = load_source()
@@ -64,9 +64,9 @@ def measure(
         comparison = _comparison(source_head, model.lm_head, backend)
         for pack, hidden in _hidden_states(model, examples, backend):
             source = np.frombuffer(spool.read(hidden.nbytes), hidden.dtype).reshape(hidden.shape)
-            for start in range(0, pack.scored, ROWS):
-                rows = np.arange(start, min(start + ROWS, pack.scored))
-                chosen = padded(rows, min(ROWS, backend.bucket(len(rows))))
+            for start in range(0, pack.scored, CHUNK_TOKENS):
+                rows = np.arange(start, min(start + CHUNK_TOKENS, pack.scored))
+                chosen = padded(rows, min(CHUNK_TOKENS, backend.bucket(len(rows))))
                 scores = comparison(source[chosen], hidden[chosen], pack.labels[chosen])
                 totals += [score[: len(rows)].sum(dtype=np.float64) for score in scores]
             tokens += pack.scored
@@ -74,9 +74,8 @@ def measure(
     kl, agreement, log_prob, source_log_prob = (totals / tokens).tolist()
     with np.errstate(over="ignore"):
         perplexity, source_perplexity = np.exp([-log_prob, -source_log_prob]).tolist()
-    return Damage(
-        kl if math.isnan(kl) else max(kl, 0.0), agreement, perplexity, source_perplexity, tokens
-    )
+    kl = kl if math.isnan(kl) else max(kl, 0.0)
+    return Damage(kl, agreement, perplexity, source_perplexity, tokens)
 
 
 def _hidden_states(
@@ -88,27 +87,27 @@ def _hidden_states(
         return [take_rows(model.model(Tokens(ids, positions, spans, packer.limits.longest)), rows)]
 
     with tape.no_grad():
-        program = Program.alone(
-            trace(trained_rows, [*TOKEN_SPECS, ROW_SPEC]), backend, packer.limits.sizes
-        )
+        graph = trace(trained_rows, [*TOKEN_SPECS, ROW_SPEC])
+        program = Program.alone(graph, backend, packer.limits.sizes)
     return ((pack, program(*pack.tokens, pack.rows)[0]) for pack in packer.read(examples))
 
 
 def _comparison(source_head: Head, head: Head, backend: Backend) -> Program:
-    """For each row: the KL, whether the likeliest tokens agree, and both log-probabilities."""
-    vocabulary, width = map(static, head.table.weight.shape)
+    """Compile each token's KL, top-1 agreement, and its label's log-probability in each model."""
+    vocab_size, hidden_size = map(static, head.table.weight.shape)
 
-    def predictions(hidden: Tensor, of: Head) -> tuple[Tensor, Tensor]:
-        logits = of.logits(hidden)
+    def log_softmax(hidden: Tensor, lm_head: Head) -> tuple[Tensor, Tensor]:
+        logits = lm_head.logits(hidden)
         below_top = logits - logits.amax(-1, keepdim=True)
         return below_top - log(exp(below_top).sum(-1, keepdim=True)), below_top == 0
 
     def compare(source: Tensor, quantized: Tensor, labels: Tensor) -> list[Tensor]:
-        (p, p_top), (q, q_top) = predictions(source, source_head), predictions(quantized, head)
-        chosen = labels.reshape("rows", 1) == arange(vocabulary)
+        (p, p_top), (q, q_top) = log_softmax(source, source_head), log_softmax(quantized, head)
+        chosen = labels.reshape("rows", 1) == arange(vocab_size)
         agree = (p_top & q_top).to(dtypes.float32).sum(-1) > 0
         return [(exp(p) * (p - q)).sum(-1), agree, *(where(chosen, x, 0).sum(-1) for x in (q, p))]
 
-    hidden = Spec(("rows", width), head.table.weight.dtype)
+    hidden = Spec(("rows", hidden_size), head.table.weight.dtype)
     with tape.no_grad():
-        return Program.alone(trace(compare, [hidden, hidden, ROW_SPEC]), backend, {"rows": ROWS})
+        graph = trace(compare, [hidden, hidden, ROW_SPEC])
+        return Program.alone(graph, backend, {"rows": CHUNK_TOKENS})

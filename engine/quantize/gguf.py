@@ -28,7 +28,7 @@ from engine.quantize.mixing import tensor_type
 from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.offload import Offload
 
-Importance = Mapping[str, HostArray]  # for some weights, how much each input column matters
+Importance = Mapping[str, HostArray]  # by weight name, the importance of each input column
 
 
 def write_model(
@@ -36,25 +36,25 @@ def write_model(
     model: Checkpoint,
     chat: GgufChatMetadata,
     file_type: str,
-    importance: Importance,
-    offload: Offload,
+    imatrix: Importance,
+    on_device: Offload,
     advance: Callable[[int], None],
 ) -> list[Written]:
     (sizes, derived), layout = describe(model.config), GgufLayout(model.config)
-    weights = joined(InMemory(derived), layout.to_gguf(model.merged(offload), model.shapes()))
+    weights = joined(InMemory(derived), layout.to_gguf(model.merged(on_device), model.shapes()))
     metadata = {"general.type": "model", **sizes, **chat.metadata}
-    importance = {layout.name(name): columns for name, columns in importance.items()}
-    # It is rearranged as the weights are, so that each is rounded as `merge` rounds it.
+    imatrix = {layout.name(name): columns for name, columns in imatrix.items()}
+    # The noise is permuted as the weights are, so that each is rounded as `merge` rounds it.
     seed, shapes = rounding_seed([model]), model.shapes()
     noise = None if seed is None else layout.to_gguf(Noise(shapes, seed), shapes)
     grid = grid_type(model) if noise else float32
-    return _write(path, model, metadata, weights, noise, grid, file_type, importance, advance)
+    return _write(path, model, metadata, weights, noise, grid, file_type, imatrix, advance)
 
 
 def lora_factors(model: Checkpoint) -> Weights:
-    """An adapter's tensors for llama.cpp, which multiplies each change by alpha / rank.
+    """Return an adapter's tensors for llama.cpp, which scales each layer's B A by alpha / rank.
 
-    Each layer's real multiplier is folded into its B, so that alpha can be the default rank.
+    Each layer's real scale is folded into its B, so that alpha can be the default rank.
     """
     assert model.adapter is not None
     settings, tensors, config = model.adapter.settings, model.adapter.tensors, model.config
@@ -70,10 +70,8 @@ def lora_factors(model: Checkpoint) -> Weights:
             raise InputError(message, model.name)
     factors = {}
     for name in tensors.forms.keys() - frozen_tables(model.adapter, config):
-        layer, factors[name] = (
-            name.removesuffix(B_SUFFIX).removesuffix(EMBEDDING_B),
-            tensors.read(name).astype(np.float32),
-        )
+        layer = name.removesuffix(B_SUFFIX).removesuffix(EMBEDDING_B)
+        factors[name] = tensors.read(name).astype(np.float32)
         if layer != name:
             factors[name] *= settings.scale_of(layer) * settings.rank_of(layer) / settings.rank
     return GgufLayout(config).to_gguf(InMemory(factors), sorted(factors))
@@ -93,7 +91,7 @@ def write_adapter(
 
 
 def _balanced(factors: Weights) -> Weights:
-    """The same products, of an A and a B that are about equally large.
+    """Rescale each A and B by powers of two to about equal magnitudes, keeping their product.
 
     Q8_0's scales are fp16, in which those of a briefly trained B would be zero.
     """
@@ -113,34 +111,35 @@ def _write(
     noise: Weights | None,
     grid: DType,
     file_type: str,
-    importance: Importance,
+    imatrix: Importance,
     advance: Callable[[int], None],
 ) -> list[Written]:
-    """`noise` rounds the 16-bit tensors, and the quantized ones to `grid` before they are encoded.
+    """Quantize `weights` into a GGUF file, and report each tensor's type and error.
 
-    Many weights of a 16-bit base lie exactly between two levels of Q8_0, Q5_0 or Q4_0. The
-    least change would decide each of those ties, and so be stored several times too large.
+    `noise` stochastically rounds 16-bit tensors, and rounds the others to `grid` before they are
+    quantized. Many weights of a 16-bit base lie exactly between two levels of Q8_0, Q5_0 or Q4_0:
+    the least update would decide each of those ties, and so be stored several times too large.
     """
     shapes = weights.shapes
     tensors = {
-        name: Stored(shape, tensor_type(file_type, name, shape, model.config, bool(importance)))
+        name: Stored(shape, tensor_type(file_type, name, shape, model.config, bool(imatrix)))
         for name, shape in shapes.items()
     }
     sums = {name: np.zeros(2) for name in tensors}  # of squared errors, and of squared values
-    owners: deque[str] = deque()  # of the pieces that are being encoded
+    pending: deque[str] = deque()  # the tensor of each chunk that is being quantized
 
-    def pieces() -> Iterator[Rows]:
+    def chunks() -> Iterator[Rows]:
         for name, tensor in tensors.items():
             kind, target = tensor.kind, FLOATS.get(tensor.kind, grid)
-            for span in spans(tensor.shape):
-                owners.append(name)
-                values = np.atleast_2d(weights.rows(name, *span))
-                draws = noise.rows(name, *span) if noise and target in HALVES else None
-                yield Rows(values, kind, tensor.row_bytes, importance.get(name), target, draws)
+            for bounds in spans(tensor.shape):
+                pending.append(name)
+                values = np.atleast_2d(weights.rows(name, *bounds))
+                draws = noise.rows(name, *bounds) if noise and target in HALVES else None
+                yield Rows(values, kind, tensor.row_bytes, imatrix.get(name), target, draws)
 
     def encoded() -> Iterator[HostArray]:
-        for data, *squares in encode(pieces()):
-            name = owners.popleft()
+        for data, *squares in encode(chunks()):
+            name = pending.popleft()
             require_finite(name, tensors[name].kind, *squares)
             sums[name] += squares
             advance(len(data) * shapes[name][-1] * (name not in ROPE_TENSORS))

@@ -16,13 +16,11 @@ from engine.models.config import DecoderConfig
 from engine.models.gguf_config import architecture, expressible
 
 GREETING: list[Message] = [{"role": "user", "content": "Hello"}]
-NO_MODELFILE = (
-    "Ollama's templates cannot say what this chat template does, so no Modelfile is written"
-)
+NO_MODELFILE = "Ollama's templates cannot express this chat template, so no Modelfile is written"
 
 
 class GgufChatMetadata:
-    """What llama.cpp and Ollama need to talk with a model, and where they will do so otherwise."""
+    """The metadata that llama.cpp and Ollama need to chat, with warnings of where they differ."""
 
     def __init__(self, config: DecoderConfig, encoder: Encoder, folder: Path, name: str):
         context = expressible(config, folder).context
@@ -47,20 +45,19 @@ class GgufChatMetadata:
                 lambda messages: jinja.render(messages, open_answer=True).removeprefix(bos)
             )
         self.has_modelfile = bool(self.go_template or not jinja)
-        self.doubts = vocabulary.doubts + [NO_MODELFILE] * (not self.has_modelfile)
+        self.doubts = vocabulary.warnings + [NO_MODELFILE] * (not self.has_modelfile)
         if self.go_template and prints_date(self.saved.template):
             self.doubts.append("the chat template prints the date, and the Modelfile keeps today's")
         if context < config.context:
-            self.doubts.append(
-                f"the context is capped at {context:,} tokens, as llama.cpp lacks its windows"
-            )
+            reason = "llama.cpp lacks this model's sliding window"
+            self.doubts.append(f"the context is capped at {context:,} tokens, as {reason}")
 
     def modelfile(self, gguf_file: Path) -> str:
         system = default_system(self.saved.template)
         return ollama.modelfile(gguf_file.name, self.go_template, system, self.stops)
 
     def _overridden(self, template: SavedTemplate) -> list[str]:
-        """The variables that llama-server passes unasked, and that would change the prompt."""
+        """Return the template variables that llama-server sets and that would change the prompt."""
         passed = {"enable_thinking": True, "date_string": f"{date.today():%d %b %Y}"}
         return [
             name

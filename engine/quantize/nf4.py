@@ -1,4 +1,4 @@
-"""Writing a model as transformers saves one that bitsandbytes has quantized to NF4."""
+"""Saving a model in NF4, in the format of transformers and bitsandbytes."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ from engine.ops.elementwise import where
 from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.offload import Offload
 
-TRIED = np.linspace(1.05, 0.8, 6, dtype=np.float32)  # scales, as shares of a block's largest value
+SCALE_CANDIDATES = np.linspace(1.05, 0.8, 6, dtype=np.float32)  # relative to a block's absmax
 
 
 def _levels(steps: list[Tensor]) -> Tensor:
@@ -30,12 +30,12 @@ def _levels(steps: list[Tensor]) -> Tensor:
     return levels
 
 
-def _largest(blocks: Tensor) -> list[Tensor]:
+def _absmax(blocks: Tensor) -> list[Tensor]:
     return [magnitudes(blocks)]
 
 
-def _rounded(blocks: Tensor, scales: Tensor, weights: Tensor) -> list[Tensor]:
-    """The codes, and for each block the sums from which its error at any scale follows."""
+def _quantize(blocks: Tensor, scales: Tensor, weights: Tensor) -> list[Tensor]:
+    """Return the NF4 codes, and per-block sums from which the error at any scale follows."""
     steps = steps_up(blocks, scales)
     levels = _levels(steps)
     pairs = ((blocks, blocks), (blocks, levels), (levels, levels))
@@ -43,77 +43,75 @@ def _rounded(blocks: Tensor, scales: Tensor, weights: Tensor) -> list[Tensor]:
 
 
 def _best_scales(
-    blocks: HostArray, largest: HostArray, weights: HostArray, offload: Offload
+    blocks: HostArray, absmax: HostArray, weights: HostArray, on_device: Offload
 ) -> HostArray:
-    """Each scale that is tried gives codes, for which the best scale is then solved."""
-    best, most = largest.ravel(), np.zeros(len(blocks))
-    for share in TRIED:
-        _, _, cross, square = offload(_rounded, blocks, share * largest, weights)
+    """Search for each block's scale: quantize with each candidate, then refit by least squares."""
+    best, gain = absmax.ravel(), np.zeros(len(blocks))
+    for ratio in SCALE_CANDIDATES:
+        _, _, cross, square = on_device(_quantize, blocks, ratio * absmax, weights)
         scales = cross / np.maximum(square, np.finfo(np.float32).tiny)
-        better = scales * cross > most  # what it takes off the error
-        best, most = np.where(better, scales, best), np.where(better, scales * cross, most)
+        better = scales * cross > gain  # the reduction in squared error
+        best, gain = np.where(better, scales, best), np.where(better, scales * cross, gain)
     return best[:, None]
 
 
 def _write_matrix(
     name: str,
     weights: Weights,
-    importance: HostArray | None,
+    imatrix: HostArray | None,
     write: Callable[[str, Iterable[HostArray]], None],
-    offload: Offload,
+    on_device: Offload,
 ) -> Written:
-    form, sums = weights.forms[name], []
+    info, sums = weights.forms[name], []
 
     def codes() -> Iterator[HostArray]:
-        for piece in weights.pieces(name):
-            blocks = in_blocks(piece)
-            (scales,) = offload(_largest, blocks)
-            if importance is not None:
-                tiled = in_blocks(np.broadcast_to(importance, piece.shape))
-                scales = _best_scales(blocks, scales, tiled, offload)
-            pairs, *parts = offload(_rounded, blocks, scales, np.ones(1, np.float32))
+        for chunk in weights.pieces(name):
+            blocks = in_blocks(chunk)
+            (scales,) = on_device(_absmax, blocks)
+            if imatrix is not None:
+                tiled = in_blocks(np.broadcast_to(imatrix, chunk.shape))
+                scales = _best_scales(blocks, scales, tiled, on_device)
+            pairs, *parts = on_device(_quantize, blocks, scales, np.ones(1, np.float32))
             sums.append(np.array([scales.ravel(), *parts]))
-            yield pairs.ravel()[: -(-piece.size // 2)]
+            yield pairs.ravel()[: -(-chunk.size // 2)]
 
     write(name, codes())
-    scales, length, cross, square = np.concatenate(sums, axis=1)
-    parts, stored = bitsandbytes.saved_parts(form, scales)
+    scales, norm2, cross, square = np.concatenate(sums, axis=1)
+    parts, stored = bitsandbytes.saved_parts(info, scales)
     for suffix, values in parts.items():
         write(name + suffix, [values])
-    errors = length - stored * (2 * cross - stored * square)
-    squares = [x.sum(dtype=np.float64) for x in (errors, length)]
+    errors = norm2 - stored * (2 * cross - stored * square)
+    squares = [x.sum(dtype=np.float64) for x in (errors, norm2)]
     require_finite(name, "NF4", *squares)
-    nbytes = sum(x.nbytes for x in bitsandbytes.saved_forms(form).values())
-    return Written(name, "NF4", form.size, nbytes, relative_error(*squares))
+    nbytes = sum(x.nbytes for x in bitsandbytes.saved_forms(info).values())
+    return Written(name, "NF4", info.size, nbytes, relative_error(*squares))
 
 
 def write_model(
     output: Path,
     model: Checkpoint,
-    importance: Mapping[str, HostArray],
-    offload: Offload,
+    imatrix: Mapping[str, HostArray],
+    on_device: Offload,
     advance: Callable[[int], None],
 ) -> list[Written]:
     target = skeleton(in_nf4(model.config))
-    weights, quantized = (
-        reoriented(model.merged(offload), target.slots()),
-        quantized_matrices(target),
-    )
-    forms: dict[str, Form] = {}
+    weights = reoriented(model.merged(on_device), target.slots())
+    quantized = quantized_matrices(target)
+    infos: dict[str, Form] = {}
     for name in model.shapes():
         parts = bitsandbytes.saved_forms(weights.forms[name]) if name in quantized else {}
-        forms |= {name + x: part for x, part in parts.items()} or {name: weights.forms[name]}
-    written, seed = [], rounding_seed([model])
+        infos |= {name + x: part for x, part in parts.items()} or {name: weights.forms[name]}
+    reports, seed = [], rounding_seed([model])
     with (
-        saving(output, forms, target.config, model.base, model.tokenizer) as write,
+        saving(output, infos, target.config, model.base, model.tokenizer) as write,
         np.errstate(invalid="ignore"),
     ):
         for name in model.shapes():
             if name in quantized:
-                written.append(_write_matrix(name, weights, importance.get(name), write, offload))
+                reports.append(_write_matrix(name, weights, imatrix.get(name), write, on_device))
             else:
-                write(*next(narrowed([(name, weights.pieces(name))], forms, seed)))
-                form = forms[name]
-                written.append(Written(name, CODES[form.dtype], form.size, form.nbytes, 0.0))
-            advance(written[-1].size)
-    return written
+                write(*next(narrowed([(name, weights.pieces(name))], infos, seed)))
+                info = infos[name]
+                reports.append(Written(name, CODES[info.dtype], info.size, info.nbytes, 0.0))
+            advance(reports[-1].size)
+    return reports

@@ -1,4 +1,4 @@
-"""A GGUF file's metadata and tensors."""
+"""A reader and a writer of the GGUF container: its metadata and tensors."""
 
 import math
 import mmap
@@ -18,7 +18,7 @@ from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 
 FLOATS = {"F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
-NUMBERS = {
+STRUCT_CODES = {
     **{ValueType.UINT8: "B", ValueType.UINT16: "H", ValueType.UINT32: "I", ValueType.UINT64: "Q"},
     **{ValueType.INT8: "b", ValueType.INT16: "h", ValueType.INT32: "i", ValueType.INT64: "q"},
     **{ValueType.FLOAT32: "f", ValueType.FLOAT64: "d", ValueType.BOOL: "?"},
@@ -26,11 +26,13 @@ NUMBERS = {
 
 
 def block_of(kind: str) -> tuple[int, int]:
-    """The values in a block of a tensor type, such as Q4_K, and its bytes."""
+    """Return the number of values and of bytes in one block of a ggml type, such as Q4_K."""
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
 
 
 class Stored(NamedTuple):
+    """The shape and ggml type of a tensor in a GGUF file."""
+
     shape: tuple[int, ...]  # in NumPy's order
     kind: str
 
@@ -48,14 +50,14 @@ class _Writer(gguf.GGUFWriter):
     def _pack_val(
         self, val: Any, vtype: ValueType, add_vtype: bool, sub_type: ValueType | None = None
     ) -> bytes:
-        """The library packs an array an item at a time: half a second, for a small vocabulary."""
+        """Pack arrays in bulk. The library's loop takes half a second on a small vocabulary."""
         if vtype != ValueType.ARRAY:
             return super()._pack_val(val, vtype, add_vtype, sub_type)
         item = ValueType.get_type(val[0])
         if item == ValueType.STRING:
             items = b"".join([len(x).to_bytes(8, "little") + x for x in map(str.encode, val)])
         else:
-            items = struct.pack(f"<{len(val)}{NUMBERS[item]}", *val)
+            items = struct.pack(f"<{len(val)}{STRUCT_CODES[item]}", *val)
         return struct.pack("<IIQ", vtype, item, len(val)) + items
 
 
@@ -63,25 +65,25 @@ def write_gguf(
     path: Path,
     metadata: Mapping[str, Any],
     tensors: Mapping[str, Stored],
-    pieces: Iterable[HostArray],
+    chunks: Iterable[HostArray],
 ) -> None:
-    """`pieces` are the tensors' bytes, in order. None spans two tensors."""
+    """Write a GGUF file. `chunks` are the tensors' bytes in order; none spans two tensors."""
     writer = _Writer(path, metadata["general.architecture"])
     for key, value in metadata.items():
         if key != "general.architecture":
             kind = ValueType.UINT32 if type(value) is int else ValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     for name, tensor in tensors.items():
-        raw = gguf.GGMLQuantizationType[tensor.kind]
-        writer.add_tensor_info(name, tensor.shape, dtypes.float32, tensor.nbytes, raw)
+        ggml_type = gguf.GGMLQuantizationType[tensor.kind]
+        writer.add_tensor_info(name, tensor.shape, dtypes.float32, tensor.nbytes, ggml_type)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
     finally:
         writer.close()
-    remaining = iter(pieces)
-    with path.open("ab") as file:  # the library would want each tensor whole
+    remaining = iter(chunks)
+    with path.open("ab") as file:  # the library needs each whole tensor in memory
         for tensor in tensors.values():
             writer.write_padding(file, file.tell())
             end = file.tell() + tensor.nbytes
@@ -91,7 +93,7 @@ def write_gguf(
 
 
 class _Cursor:
-    """Reads a header. The library's reader takes many seconds over a vocabulary."""
+    """A parser of a GGUF header. The library's reader takes many seconds on a vocabulary."""
 
     def __init__(self, content: mmap.mmap):
         self.content, self.position = content, 0
@@ -108,15 +110,15 @@ class _Cursor:
     def value(self) -> Any:
         (kind,) = self.numbers("I")
         if kind != ValueType.ARRAY:
-            return self.text() if kind == ValueType.STRING else self.numbers(NUMBERS[kind])[0]
+            return self.text() if kind == ValueType.STRING else self.numbers(STRUCT_CODES[kind])[0]
         (kind,), (count,) = self.numbers("I"), self.numbers("Q")
         if kind == ValueType.STRING:
             return [self.text() for _ in range(count)]
-        return list(self.numbers(NUMBERS[kind], count))
+        return list(self.numbers(STRUCT_CODES[kind], count))
 
 
 class GgufFile(Weights):
-    """Quantized tensors are read as float32."""
+    """The metadata and tensors of a GGUF file. Quantized tensors are read as float32."""
 
     def __init__(self, path: Path):
         self.path, self._stamp = path, Stamp.of(path)
@@ -140,7 +142,7 @@ class GgufFile(Weights):
     def _read_header(self, cursor: _Cursor) -> None:
         (_, version), (tensors, keys) = cursor.numbers("I", 2), cursor.numbers("Q", 2)
         if version not in (2, 3):
-            raise InputError(f"GGUF's version {version} is not supported", self.path)
+            raise InputError(f"GGUF version {version} is not supported", self.path)
         self.metadata: dict[str, Any] = {cursor.text(): cursor.value() for _ in range(keys)}
         alignment, end = self.metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT), 0
         for _ in range(tensors):
@@ -165,7 +167,6 @@ class GgufFile(Weights):
             with np.errstate(all="ignore"):  # damaged values are found when the model runs
                 values = gguf.dequantize(data.reshape(-1, width), gguf.GGMLQuantizationType[kind])
         except (NotImplementedError, ValueError):
-            raise InputError(
-                f"{name} is stored as {kind}, which cannot be read", self.path
-            ) from None
+            message = f"{name} is stored as {kind}, which cannot be read"
+            raise InputError(message, self.path) from None
         return values.reshape(stop - start, *row)

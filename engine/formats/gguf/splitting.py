@@ -1,4 +1,4 @@
-"""The ways that llama.cpp knows to split text before byte-level BPE, by its names for them."""
+"""The pre-tokenizers for byte-level BPE that llama.cpp knows, under its names for them."""
 
 from typing import Any, NamedTuple
 
@@ -10,51 +10,50 @@ UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 WORDS = (CONTRACTION, LEAD + r"\p{L}+")
 CASED_WORDS = (f"{LEAD}{UPPER}*{LOWER}+", f"{LEAD}{UPPER}+{LOWER}*")
 DIGIT, DIGITS = r"\p{N}", r"\p{N}{1,3}"
-MARKS, MARKS_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+PUNCT, PUNCT_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 SPACES = (r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
 
 
 class Splitting(NamedTuple):
+    """The steps that split text into words before BPE."""
+
     steps: list[Step]
-    ignore_merges: bool = False  # a word that is a token is taken whole
+    ignore_merges: bool = False  # whether a word that is in the vocabulary skips BPE
 
 
-def _bytes(use_regex: bool) -> Step:
-    return {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}
+def _byte_level(use_regex: bool, add_prefix_space: bool = False) -> Step:
+    return {"type": "ByteLevel", "add_prefix_space": add_prefix_space, "use_regex": use_regex}
 
 
-def _matching(*alternatives: str) -> list[Step]:
+def _regex_split(*alternatives: str) -> list[Step]:
     pattern = {"Regex": "|".join([*alternatives, *SPACES])}
-    return [
-        {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False},
-        _bytes(False),
-    ]
+    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+    return [split, _byte_level(False)]
 
 
 SPLITTINGS = {
-    "gpt-2": Splitting([_bytes(True)]),
-    "smollm": Splitting([{"type": "Digits", "individual_digits": True}, _bytes(True)]),
-    "llama-bpe": Splitting(_matching(*WORDS, DIGITS, MARKS), ignore_merges=True),
-    "dbrx": Splitting(_matching(*WORDS, DIGITS, MARKS)),
-    "qwen2": Splitting(_matching(*WORDS, DIGIT, MARKS)),
-    "tekken": Splitting(_matching(*CASED_WORDS, DIGIT, MARKS_AND_SLASHES), ignore_merges=True),
+    "gpt-2": Splitting([_byte_level(True)]),
+    "smollm": Splitting([{"type": "Digits", "individual_digits": True}, _byte_level(True)]),
+    "llama-bpe": Splitting(_regex_split(*WORDS, DIGITS, PUNCT), ignore_merges=True),
+    "dbrx": Splitting(_regex_split(*WORDS, DIGITS, PUNCT)),
+    "qwen2": Splitting(_regex_split(*WORDS, DIGIT, PUNCT)),
+    "tekken": Splitting(_regex_split(*CASED_WORDS, DIGIT, PUNCT_AND_SLASHES), ignore_merges=True),
     "gpt-4o": Splitting(
-        _matching(*(f"{word}{CONTRACTION}?" for word in CASED_WORDS), DIGITS, MARKS_AND_SLASHES)
+        _regex_split(*(f"{word}{CONTRACTION}?" for word in CASED_WORDS), DIGITS, PUNCT_AND_SLASHES)
     ),
 }
 
 
 def identify(steps: list[Step], ignore_merges: bool) -> str | None:
-    found = Splitting([_essence(step) for step in steps], ignore_merges)
+    """Return llama.cpp's name for a pre-tokenizer (`tokenizer.ggml.pre`), or None if unknown."""
+    found = Splitting([_canonical(step) for step in steps], ignore_merges)
     return next((name for name, known in SPLITTINGS.items() if known == found), None)
 
 
-def _essence(step: Step) -> Step:
+def _canonical(step: Step) -> Step:
     match step:
         case {"type": "ByteLevel"}:
-            return _bytes(step.get("use_regex", True)) | {
-                "add_prefix_space": step["add_prefix_space"]
-            }
+            return _byte_level(step.get("use_regex", True), step["add_prefix_space"])
         case {"type": "Split", "behavior": "Removed", "invert": True}:
             # These patterns match everything, so there is nothing between matches to remove.
             return step | {"behavior": "Isolated", "invert": False}

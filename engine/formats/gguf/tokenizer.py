@@ -1,4 +1,4 @@
-"""The tokenizer that a GGUF file's metadata describes, as llama.cpp would run it."""
+"""Reading a tokenizer from GGUF metadata."""
 
 import copy
 import json
@@ -12,37 +12,35 @@ from engine.errors import InputError
 from engine.formats.gguf.splitting import SPLITTINGS
 from engine.formats.gguf.templates import read_template
 from engine.formats.gguf.vocabulary import (
-    ADD_SPACE,
-    MARK_SPACES,
     NAME,
     PHI3_NAME,
     PREFIX,
+    PREPEND_SPACE,
+    REPLACE_SPACES,
     SPACE,
     SPECIAL_KEYS,
     STOP_KEYS,
-    halves,
-    takes_spaces,
+    has_rstrip,
+    merge_pairs,
 )
 from engine.formats.tokenizer import AddedToken, SavedTemplate
 
-MATCHED_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+ADDS_BOS = ("llama-bpe", "tekken")  # the pre-tokenizers for which add_bos_token defaults to true
 OFFSETS = {"trim_offsets": False}
 
 
 class GgufTokenizer:
+    """The tokenizer in a GGUF file, rebuilt for `tokenizers` to behave as it does in llama.cpp."""
+
     def __init__(self, metadata: Mapping[str, Any], file: Path):
         self.file = file
         self.fields = {k.removeprefix(PREFIX): v for k, v in metadata.items() if PREFIX in k}
         tokens = self.fields.get("tokens")
         self.tokens: list[str] = tokens if isinstance(tokens, list) else []
-        ids = {
-            key: x
-            for key, x in self.fields.items()
-            if type(x) is int and x in range(len(self.tokens))
-        }
-        self.special = {
-            name: self.tokens[ids[key]] for name, key in SPECIAL_KEYS.items() if key in ids
-        }
+        valid = range(len(self.tokens))
+        ids = {key: x for key, x in self.fields.items() if type(x) is int and x in valid}
+        self.special = {x: self.tokens[ids[key]] for x, key in SPECIAL_KEYS.items() if key in ids}
         self.stop_ids: list[int] = [ids[key] for key in STOP_KEYS if key in ids]
         self.template = read_template(metadata, file)
         self.is_phi3 = bool(PHI3_NAME.search(str(metadata.get(NAME))))
@@ -57,17 +55,16 @@ class GgufTokenizer:
         try:
             return json.dumps(self._definition())
         except (LookupError, TypeError, ValueError) as error:
-            raise InputError(
-                f"its tokenizer is damaged or incomplete: {error}", self.file
-            ) from None
+            message = f"its tokenizer is damaged or incomplete: {error}"
+            raise InputError(message, self.file) from None
 
     def _definition(self) -> dict[str, Any]:
         typed = list(enumerate(zip(self.tokens, self.fields["token_type"], strict=True)))
         added = [
             {"id": i, **AddedToken(i, text, special=kind != TokenType.USER_DEFINED).fields()}
-            | {"rstrip": takes_spaces(text, self.is_phi3)}
+            | {"rstrip": has_rstrip(text, self.is_phi3)}
             for i, (text, kind) in typed
-            if kind in MATCHED_WHOLE
+            if kind in ADDED_TYPES
         ]
         model = {
             "type": "BPE",
@@ -80,7 +77,8 @@ class GgufTokenizer:
                 parts = self._sentencepiece(model)
             case kind, name:
                 raise InputError(f"its tokenizer ({kind}, {name}) is not supported", self.file)
-        return {"version": "1.0", "added_tokens": added, "post_processor": self._opening(), **parts}
+        processor = self._post_processor()
+        return {"version": "1.0", "added_tokens": added, "post_processor": processor, **parts}
 
     def _byte_level(self, model: dict[str, Any], name: str) -> dict[str, Any]:
         steps, ignore_merges = SPLITTINGS[name]
@@ -94,7 +92,7 @@ class GgufTokenizer:
     def _sentencepiece(self, model: dict[str, Any]) -> dict[str, Any]:
         scored = zip(self.fields["scores"], self.fields["token_type"], self.tokens, strict=True)
         ranked = sorted((x for x in scored if x[1] == TokenType.NORMAL), key=lambda x: -x[0])
-        merges = [pair for _, _, text in ranked for pair in halves(text, model["vocab"])]
+        merges = [pair for _, _, text in ranked for pair in merge_pairs(text, model["vocab"])]
         adds_space = bool(self.fields.get("add_space_prefix", True))
         decoders = [
             {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
@@ -102,20 +100,15 @@ class GgufTokenizer:
             {"type": "Fuse"},
             {"type": "Strip", "content": " ", "start": int(adds_space), "stop": 0},
         ]
+        normalizers = [*[PREPEND_SPACE] * adds_space, REPLACE_SPACES]
         return {
-            "normalizer": {
-                "type": "Sequence",
-                "normalizers": [*[ADD_SPACE] * adds_space, MARK_SPACES],
-            },
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "model": model | {"merges": merges, "byte_fallback": True},
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
 
-    def _opening(self) -> dict[str, Any] | None:
-        by_default = self.fields["model"] == "llama" or self.fields.get("pre") in (
-            "llama-bpe",
-            "tekken",
-        )
+    def _post_processor(self) -> dict[str, Any] | None:
+        by_default = self.fields["model"] == "llama" or self.fields.get("pre") in ADDS_BOS
         if not self.fields.get("add_bos_token", by_default):
             return None
         bos, token = self.special["bos_token"], self.fields["bos_token_id"]
@@ -123,10 +116,9 @@ class GgufTokenizer:
             {"SpecialToken": {"id": bos, "type_id": 0}},
             {"Sequence": {"id": "A", "type_id": 0}},
         ]
-        special = {bos: {"id": bos, "ids": [token], "tokens": [bos]}}
         return {
             "type": "TemplateProcessing",
             "single": pieces,
             "pair": pieces,
-            "special_tokens": special,
+            "special_tokens": {bos: {"id": bos, "ids": [token], "tokens": [bos]}},
         }

@@ -1,1 +1,1 @@
-"""One decoder driven by a configuration, the families that map onto it, and generation."""
+"""One configurable decoder, the model families that map onto it, and loading and saving."""

@@ -1,4 +1,4 @@
-"""What a MODEL argument stands for: a base model, and perhaps an adapter on it."""
+"""Opening a pretrained model or an adapter, from a local folder or the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -15,46 +15,42 @@ from engine.formats.stamps import Stamp, require_unchanged
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Weights
 from engine.graph.dtypes import DType
+from engine.models import loading
 from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.families import read_config
 from engine.models.fingerprint import change_since
 from engine.models.folding import folded
-from engine.models.loading import (
-    checked_weights,
-    in_nf4,
-    load_model,
-    require_enough_bytes,
-    stored_config,
-    stored_shapes,
-)
 from engine.models.tailoring import config_under, with_tables_of
 from engine.runtime.offload import Offload
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
+    """A base model's files and config, perhaps with an adapter. Weights are read on demand."""
+
     name: str  # as the user gave it
     base: ModelFiles
     base_config: DecoderConfig
     adapter: SavedAdapter | None
-    stamps: tuple[Stamp, ...] = ()  # of a local base's files, from when it was opened
-    is_checked: bool = False  # its configuration, against its weights
+    stamps: tuple[Stamp, ...] = ()  # of a local base's files, taken when it was opened
+    is_checked: bool = False  # whether the config has been checked against the weights
 
     @staticmethod
     def whole(name: str, files: ModelFiles) -> Checkpoint:
-        """The model that these files hold, checked against any weights that are here."""
+        """Open a full model, and check its config against any weights that are on disk."""
         patterns = () if files.revision else (*DESCRIPTIONS, *TOKENIZER_FILES, "*.safetensors")
         stamps = tuple(Stamp.of(path) for x in patterns for path in files.folder.glob(x))
         config = read_config(files)
         if files.has_weights:
-            return Checkpoint(name, files, stored_config(config, files), None, stamps, True)
-        require_enough_bytes(config, files)
+            config = loading.stored_config(config, files)
+            return Checkpoint(name, files, config, None, stamps, is_checked=True)
+        loading.require_enough_bytes(config, files)
         return Checkpoint(name, files, config, None, stamps)
 
     @staticmethod
     def open(name: str, base: str | None = None, revision: str | None = None) -> Checkpoint:
-        """Open a model in order to read its weights. `base` replaces an adapter's own."""
+        """Open a model in order to read its weights. `base` overrides an adapter's own."""
         return Checkpoint.describe(name, base, revision).settled()
 
     @staticmethod
@@ -71,16 +67,16 @@ class Checkpoint:
         return Checkpoint.whole(name, files.whole_model())
 
     def settled(self) -> Checkpoint:
-        """This model, after downloading its weights if they can correct its configuration."""
+        """Return this model, after downloading its weights if they could correct its config."""
         config = self.base_config
         if self.is_checked or not (config.tied or config.saved_in_nf4):
             return self
-        return replace(self, base_config=stored_config(config, self.base), is_checked=True)
+        return replace(self, base_config=loading.stored_config(config, self.base), is_checked=True)
 
     def change_of_base(self) -> str | None:
-        """Say how its base differs from the one that the adapter was trained on, if it does."""
-        noted = self.adapter and self.adapter.base_fingerprint
-        part = change_since(noted, self.base, self.base_config)
+        """Describe how the base differs from the one the adapter was trained on, if it does."""
+        recorded = self.adapter and self.adapter.base_fingerprint
+        part = change_since(recorded, self.base, self.base_config)
         return part and f"its base model {self.base.name} has changed since it was trained ({part})"
 
     @cached_property
@@ -89,7 +85,7 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> TokenizerFolder:
-        """An adapter's own comes first: it has the template that the adapter was trained with."""
+        """The adapter's tokenizer, which has the template it was trained with, or the base's."""
         if self.adapter and any((self.adapter.path / x).exists() for x in TOKENIZER_FILES):
             return TokenizerFolder(self.adapter.path, self.base.folder)
         return TokenizerFolder(self.base.folder, self.base.folder)
@@ -99,28 +95,29 @@ class Checkpoint:
         return self.base == other.base and paths[0] == paths[1]
 
     def encoder(self) -> Encoder:
-        return Encoder(self.tokenizer, self.config.vocabulary, self.config.context)
+        config = self.config
+        return Encoder(self.tokenizer, config.vocabulary, config.context)
 
     def files(self) -> list[Path]:
-        """Its folders, and those files in them that a model, an adapter or a run is made of."""
-        places = [self.base.folder, *([self.adapter.path] if self.adapter else [])]
+        """Return the model's folders, and the model, adapter and run files in them."""
+        folders = [self.base.folder, *([self.adapter.path] if self.adapter else [])]
         patterns = (*DESCRIPTIONS, *ADAPTER_FILES, "*.safetensors")
         records = [Path(self.name, x) for x in ("recipe.yaml", "metrics.jsonl", "summary.json")]
-        found = [path for place in places for x in patterns for path in place.glob(x)]
-        return [*places, *found, *filter(Path.exists, records)]
+        found = [path for folder in folders for x in patterns for path in folder.glob(x)]
+        return [*folders, *found, *filter(Path.exists, records)]
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the weights that the model is made of, in its order."""
-        return dict(stored_shapes(self.config))
+        """Return the stored shape of each weight, in the model's order."""
+        return dict(loading.stored_shapes(self.config))
 
     def base_weights(self) -> Weights:
-        """Those that the adapter works on."""
-        config, weights = self.config, checked_weights(self.base_config, self.base)
+        """Return the weights that the adapter applies to, with any embeddings that it replaces."""
+        config, weights = self.config, loading.checked_weights(self.base_config, self.base)
         assert self.settled().base_config == self.base_config
         return with_tables_of(self.adapter, weights, config) if self.adapter else weights
 
     def merged(self, offload: Offload) -> Weights:
-        """The weights with the adapter folded in. A base that was quantized to train is not."""
+        """Return the weights with the adapter merged in, unquantized even if QLoRA trained it."""
         if self.config.saved_in_nf4:
             advice = "name its original with --base" if self.adapter else "use its original"
             raise InputError(f"this model is quantized already; {advice}", self.base.name)
@@ -129,24 +126,23 @@ class Checkpoint:
         return folded(weights, self.adapter, self.config, offload) if self.adapter else weights
 
     def load(self, backend: Backend, dtype: DType, as_trained: bool = True) -> LanguageModel:
-        """With `as_trained`, an adapter that was trained on a quantized base runs on one."""
+        """Load the model onto a device. With `as_trained`, a QLoRA adapter gets an NF4 base."""
         quantize = as_trained and self.adapter and self.adapter.trained_on_nf4
-        config = in_nf4(self.config) if quantize else self.config
-        weights = self.base_weights()
-        return load_model(config, weights, self.adapter, backend, dtype)
+        config = loading.in_nf4(self.config) if quantize else self.config
+        return loading.load_model(config, self.base_weights(), self.adapter, backend, dtype)
 
 
 def open_base(
-    adapter: Path, named: str | None, revision: str | None, instead: str | None
+    adapter: Path, base: str | None, revision: str | None, override: str | None
 ) -> Checkpoint:
-    """The model that an adapter has `named`, unless there is one to use `instead`."""
-    if instead:
-        files = ModelFiles.open(locate(instead, Path.cwd()))
-    elif not named:
+    """Open the `base` that an adapter names, or `override` if there is one."""
+    if override:
+        files = ModelFiles.open(locate(override, Path.cwd()))
+    elif not base:
         raise InputError("the adapter does not name its base model; pass --base", adapter)
     else:
         try:
-            files = ModelFiles.open(locate(named, Path.cwd()), revision)
+            files = ModelFiles.open(locate(base, Path.cwd()), revision)
         except InputError as error:
             message = f"its base model cannot be opened ({error}); if it has moved, pass --base"
             raise InputError(message, adapter) from None

@@ -1,6 +1,6 @@
-"""A decoder-only transformer over packed sequences. Activations are (tokens, width).
+"""A decoder-only transformer over packed sequences. Activations are (tokens, hidden_size).
 
-Attributes are named as Llama's weights; `DecoderConfig.spelt` gives another family's names.
+Attributes are named as Llama's weights; `DecoderConfig.hf_name` gives another family's names.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +13,8 @@ from engine.graph.dtypes import DType, HostArray
 from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig, Rotary
 from engine.nn.component import Component
-from engine.nn.layers import LayerNorm, Norm, Projections, Scorer, projections
+from engine.nn.layers import Projections, Scorer, projections
+from engine.nn.norm import LayerNorm, RMSNorm
 from engine.nn.tables import Embedding, Head
 from engine.ops import elementwise
 from engine.ops.activations import Geglu, Swiglu
@@ -25,153 +26,167 @@ ACTIVATIONS = {"silu": Swiglu(), "gelu": Geglu()}
 
 
 class Tokens(NamedTuple):
+    """The inputs of a forward pass: sequences packed end to end, and their offsets."""
+
     ids: Tensor
     positions: Tensor
     spans: Tensor  # see `engine.ops.attention`
     longest: int
-    dropout_keys: Tensor | None = None  # one for each token, when training
-    # From a layer's number and new keys and values, all that it may attend to, if that is more.
-    recall: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] = lambda layer, k, v: (k, v)
-    lengths: Tensor | None = None  # a column: of each span's sequence, if that goes on after it
+    dropout_keys: Tensor | None = None  # a random key for each token, when training
+    # Maps a layer's index and new keys and values to all that it attends to, as a KV cache does.
+    recall: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] = lambda _, k, v: (k, v)
+    lengths: Tensor | None = None  # (sequences, 1): their full lengths, in chunked prefill
 
 
-Angles = Mapping[Rotary, tuple[Tensor, Tensor]]
+CosSin = Mapping[Rotary, tuple[Tensor, Tensor]]
 
 
-def _norm(config: DecoderConfig, dtype: DType, width: int | None = None) -> Norm:
+def _norm(config: DecoderConfig, dtype: DType, dim: int | None = None) -> RMSNorm:
     if config.norm == "layer":
         return LayerNorm(dtype, config.width, config.norm_eps)
     offset = float(config.norm == "rms plus one")
-    return Norm(dtype, width or config.width, config.norm_eps, offset)
+    return RMSNorm(dtype, dim or config.width, config.norm_eps, offset)
 
 
 def _linear(
-    config: DecoderConfig, dtype: DType, inputs: int, bias: bool, fused: str = "", **outputs: int
+    config: DecoderConfig, dtype: DType, in_dim: int, bias: bool, fused: str = "", **outputs: int
 ) -> Projections:
     parts = {fused: sum(outputs.values())} if fused and config.fused else outputs
     named = {config.spelt(name): rows for name, rows in parts.items()}
-    return Projections(dtype, inputs, named, bias, config.transposed, tuple(outputs.values()))
+    return Projections(dtype, in_dim, named, bias, config.transposed, tuple(outputs.values()))
 
 
-class Rotation(Component):
-    def __init__(self, rotary: Rotary):
-        self.rotary = rotary
-        self.frequencies = Tensor((2, len(rotary.frequencies)), dtypes.float32)
+class RotaryEmbedding(Component):
+    """RoPE's cosines and sines for each token's position."""
 
-    def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        rows, rotary = tokens.ids.shape[0], self.rotary
-        frequencies, long = split(self.frequencies, [1, 1], axis=0)
-        if rotary.long_frequencies and tokens.longest > rotary.original_context:
-            lengths = fields(tokens.spans)[3] if tokens.lengths is None else tokens.lengths
-            is_long = for_each_query(lengths, tokens.spans, rows) > rotary.original_context
-            frequencies = elementwise.where(is_long, long, frequencies)
-        angles = tokens.positions.reshape(rows, 1) * frequencies
-        return elementwise.cos(angles) * rotary.gain, elementwise.sin(angles) * rotary.gain
+    def __init__(self, rope: Rotary):
+        self.rope = rope
+        self.inv_freq = Tensor((2, len(rope.frequencies)), dtypes.float32)  # short, then long
+
+    def __call__(self, inputs: Tokens) -> tuple[Tensor, Tensor]:
+        tokens, offsets, rope = inputs.ids.shape[0], inputs.spans, self.rope
+        inv_freq, long_inv_freq = split(self.inv_freq, [1, 1], axis=0)
+        if rope.long_frequencies and inputs.longest > rope.original_context:
+            seq_lens = fields(offsets)[3] if inputs.lengths is None else inputs.lengths
+            is_long = for_each_query(seq_lens, offsets, tokens) > rope.original_context
+            inv_freq = elementwise.where(is_long, long_inv_freq, inv_freq)
+        angles, scale = inputs.positions.reshape(tokens, 1) * inv_freq, rope.gain
+        return elementwise.cos(angles) * scale, elementwise.sin(angles) * scale
 
     def constants(self) -> dict[Tensor, HostArray]:
-        short, long = self.rotary.frequencies, self.rotary.long_frequencies
-        return {self.frequencies: np.array([short, long or short])}
+        short, long = self.rope.frequencies, self.rope.long_frequencies
+        return {self.inv_freq: np.array([short, long or short])}
 
 
-class SelfAttention(Component):
-    def __init__(self, config: DecoderConfig, dtype: DType, layer: int):
-        self.config, self.layer = config, layer
-        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self.qkv = _linear(config, dtype, config.width, config.qkv_bias, "qkv_proj", **outputs)
-        self.out = _linear(config, dtype, queries, config.output_bias, o_proj=config.width)
+class Attention(Component):
+    """Causal self-attention with grouped key and value heads."""
+
+    def __init__(self, config: DecoderConfig, dtype: DType, layer_idx: int):
+        self.config, self.layer_idx = config, layer_idx
+        dim, q_dim = config.width, config.heads * config.head_size
+        kv_dim = config.kv_heads * config.head_size
+        outputs = {"q_proj": q_dim, "k_proj": kv_dim, "v_proj": kv_dim}
+        self.qkv_proj = _linear(config, dtype, dim, config.qkv_bias, "qkv_proj", **outputs)
+        self.o_proj = _linear(config, dtype, q_dim, config.output_bias, o_proj=dim)
         if config.qk_norm:
             self.q_norm, self.k_norm = (_norm(config, dtype, config.head_size) for _ in "qk")
 
-    def __call__(self, x: Tensor, tokens: Tokens, angles: Angles) -> Tensor:
-        config, (rotary, window) = self.config, self.config.blocks[self.layer]
-        q, k, v = self.qkv(x, tokens.dropout_keys)
+    def __call__(self, x: Tensor, inputs: Tokens, cos_sin: CosSin) -> Tensor:
+        config, (rope, window) = self.config, self.config.blocks[self.layer_idx]
+        q, k, v = self.qkv_proj(x, inputs.dropout_keys)
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        if rotary:
-            q, k = (rotated(x, *angles[rotary], config.head_size) for x in (q, k))
-        mixed = attention(
+        if rope:
+            q, k = (rotated(x, *cos_sin[rope], config.head_size) for x in (q, k))
+        output = attention(
             q,
-            *tokens.recall(self.layer, k, v),
-            tokens.spans,
+            *inputs.recall(self.layer_idx, k, v),
+            inputs.spans,
             head_size=config.head_size,
-            longest=tokens.longest,
+            longest=inputs.longest,
             scale=config.attention_scale,
             window=window,
             cap=config.attention_cap,
         )
-        return self.out(mixed, tokens.dropout_keys)[0]
+        return self.o_proj(output, inputs.dropout_keys)[0]
 
 
-class Mlp(Component):
+class MLP(Component):
+    """The feed-forward network. If it is gated, `up_proj` computes the gate as well."""
+
     def __init__(self, config: DecoderConfig, dtype: DType):
-        parts, fused = ["gate_proj", "up_proj"], "gate_up_proj"
-        if not config.gated:
-            parts, fused = ["up_proj"], ""
-        outputs, bias = dict.fromkeys(parts, config.mlp_width), config.mlp_bias
-        self.up = _linear(config, dtype, config.width, bias, fused, **outputs)
-        self.down = _linear(config, dtype, config.mlp_width, bias, down_proj=config.width)
-        self.activation = ACTIVATIONS[config.activation]
+        parts = ["gate_proj", "up_proj"] if config.gated else ["up_proj"]
+        fused = "gate_up_proj" if config.gated else ""
+        dim, inner, bias = config.width, config.mlp_width, config.mlp_bias
+        self.up_proj = _linear(config, dtype, dim, bias, fused, **dict.fromkeys(parts, inner))
+        self.down_proj = _linear(config, dtype, inner, bias, down_proj=dim)
+        self.act_fn = ACTIVATIONS[config.activation]
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        (hidden,) = self.activation(*self.up(x, dropout_keys))
-        return self.down(hidden, dropout_keys)[0]
+        (hidden,) = self.act_fn(*self.up_proj(x, dropout_keys))
+        return self.down_proj(hidden, dropout_keys)[0]
 
 
-class Block(Component):
-    """Returns its last change to the residual stream unadded: the next norm adds it for free."""
+class DecoderLayer(Component):
+    """A transformer block. It returns the MLP's output unadded, for the next norm to add."""
 
-    def __init__(self, config: DecoderConfig, dtype: DType, layer: int):
+    def __init__(self, config: DecoderConfig, dtype: DType, layer_idx: int):
         def output_norm() -> Callable[[Tensor], Tensor]:
             return _norm(config, dtype) if config.output_norms else lambda x: x
 
         self.input_layernorm = _norm(config, dtype)
-        self.self_attn = SelfAttention(config, dtype, layer)
+        self.self_attn = Attention(config, dtype, layer_idx)
         self.attention_output_norm = output_norm()
         self.post_attention_layernorm = _norm(config, dtype)
-        self.mlp = Mlp(config, dtype)
+        self.mlp = MLP(config, dtype)
         self.mlp_output_norm = output_norm()
 
     def __call__(
-        self, stream: Tensor, change: Tensor | None, tokens: Tokens, angles: Angles
+        self, residual: Tensor, hidden: Tensor | None, inputs: Tokens, cos_sin: CosSin
     ) -> tuple[Tensor, Tensor]:
-        stream, x = self.input_layernorm.after_adding(stream, change)
-        change = self.attention_output_norm(self.self_attn(x, tokens, angles))
-        stream, x = self.post_attention_layernorm.after_adding(stream, change)
-        return stream, self.mlp_output_norm(self.mlp(x, tokens.dropout_keys))
+        residual, x = self.input_layernorm.add_norm(residual, hidden)
+        hidden = self.attention_output_norm(self.self_attn(x, inputs, cos_sin))
+        residual, x = self.post_attention_layernorm.add_norm(residual, hidden)
+        return residual, self.mlp_output_norm(self.mlp(x, inputs.dropout_keys))
 
 
 class Decoder(Component):
-    def __init__(self, config: DecoderConfig, dtype: DType):
-        self.config = config
-        self.embed_tokens = Embedding(dtype, config.vocabulary, config.width, config.padding_id)
-        if config.learned_positions:
-            self.embed_positions = Embedding(dtype, config.context, config.width)
-        self.layers = [Block(config, dtype, layer) for layer in range(config.layers)]
-        self.norm = _norm(config, dtype)
-        self.rotations = [Rotation(x) for x in dict.fromkeys(x for x, _ in config.blocks) if x]
+    """The embeddings, layers and final norm, which map token ids to hidden states."""
 
-    def __call__(self, tokens: Tokens) -> Tensor:
-        angles = {rotation.rotary: rotation(tokens) for rotation in self.rotations}
-        stream, change = self.embed_tokens(tokens.ids), None
+    def __init__(self, config: DecoderConfig, dtype: DType):
+        self.config, dim = config, config.width
+        self.embed_tokens = Embedding(dtype, config.vocabulary, dim, config.padding_id)
+        if config.learned_positions:
+            self.embed_positions = Embedding(dtype, config.context, dim)
+        self.layers = [DecoderLayer(config, dtype, i) for i in range(config.layers)]
+        self.norm = _norm(config, dtype)
+        ropes = dict.fromkeys(layer.rotary for layer in config.blocks)
+        self.rotary_embs = [RotaryEmbedding(rope) for rope in ropes if rope]
+
+    def __call__(self, inputs: Tokens) -> Tensor:
+        cos_sin = {emb.rope: emb(inputs) for emb in self.rotary_embs}
+        residual, hidden = self.embed_tokens(inputs.ids), None
         if self.config.embedding_scale != 1:
-            stream = stream * self.config.embedding_scale
+            residual = residual * self.config.embedding_scale
         if self.config.learned_positions:
-            change = self.embed_positions(tokens.positions)
-        for block in self.layers:
+            hidden = self.embed_positions(inputs.positions)
+        for layer in self.layers:
             with tape.block():
-                stream, change = block(stream, change, tokens, angles)
-        return self.norm.after_adding(stream, change)[1]
+                residual, hidden = layer(residual, hidden, inputs, cos_sin)
+        return self.norm.add_norm(residual, hidden)[1]
 
 
 class LanguageModel(Component):
+    """A decoder with an LM head or, if its config has labels, a score head."""
+
     def __init__(self, config: DecoderConfig, dtype: DType):
         self.config, self.dtype = config, dtype
         self.model = Decoder(config, dtype)
         if config.labels:
             self.score = Scorer(config.width, len(config.labels.names))
         else:
-            self.lm_head = Head(self.model.embed_tokens.table, config.tied, config.logit_cap)
+            table = self.model.embed_tokens.table
+            self.lm_head = Head(table, config.tied, config.logit_cap)
         if config.nf4_group:
             for path, layer in projections(self):
                 parts = [part for part in layer.outputs if config.is_in_nf4(path + part)]

@@ -1,4 +1,4 @@
-"""One step of a model over a KV cache. Planning it needs no weights and no device's memory."""
+"""The KV cache, and the compiled forward pass that fills it for prefill and decoding."""
 
 from collections.abc import Sequence
 
@@ -17,93 +17,93 @@ from engine.ops.indexing import put_rows, take_rows
 from engine.passes.memory import ALIGNMENT
 from engine.runtime.program import Arena, Blueprint, Program
 
-MOST_AT_ONCE = 32  # prompts
-CACHE_BYTES = 1 << 30  # fewer prompts run at once if theirs would be larger
-STEP_TOKENS = 512  # a longer prompt is read over several steps
+MAX_NUM_SEQS = 32  # that run at once
+MAX_CACHE_BYTES = 1 << 30  # fewer sequences run at once if the cache would be larger
+MAX_STEP_TOKENS = 512  # a longer prompt is prefilled over several steps
 
 
 class Decoding:
-    """A running sequence has a slot of `capacity` rows in the cache. Padding lies past them all."""
+    """The graph and memory plan of a generation step, made without weights or device memory.
+
+    Each running sequence has a slot of `capacity` rows in the cache. Padding lies after all slots.
+    """
 
     def __init__(
         self,
         model: LanguageModel,
         backend: Backend,
-        prompts: int,
+        num_seqs: int,
         capacity: int,
-        room: int = CACHE_BYTES,
+        max_bytes: int = MAX_CACHE_BYTES,
     ):
         config = model.config
         self.model, self.backend, self.capacity = model, backend, capacity
-        width = config.kv_heads * config.head_size
-        slot_bytes = 2 * config.layers * capacity * width * model.dtype.itemsize
-        self.slots = max(1, min(prompts, MOST_AT_ONCE, room // slot_bytes))
-        self.step_tokens = min(STEP_TOKENS, self.slots * capacity)
+        kv_dim = config.kv_heads * config.head_size
+        slot_bytes = 2 * config.layers * capacity * kv_dim * model.dtype.itemsize
+        self.slots = max(1, min(num_seqs, MAX_NUM_SEQS, max_bytes // slot_bytes))
+        self.step_tokens = min(MAX_STEP_TOKENS, self.slots * capacity)
         limits = limits_for(backend, self.step_tokens, self.slots, capacity)
-        self._longest = limits.longest
-        table = Spec((self.slots * capacity + limits.padding, width), model.dtype)
-        self.tables = [Tensor(*table) for _ in range(2 * config.layers)]  # keys and values in turn
-        self.table_bytes = round_up(table.nbytes({}), ALIGNMENT)
+        self._max_seqlen = limits.longest
+        spec = Spec((self.slots * capacity + limits.padding, kv_dim), model.dtype)
+        self.k_cache = [Tensor(*spec) for _ in config.blocks]
+        self.v_cache = [Tensor(*spec) for _ in config.blocks]
+        self.tensor_bytes = round_up(spec.nbytes({}), ALIGNMENT)
         specs = [*TOKEN_SPECS, Spec(("tokens",), dtypes.int32), Spec(("rows",), dtypes.int32)]
         specs.append(Spec(("spans", 1), dtypes.float32))
         sizes = {**limits.sizes, "rows": backend.bucket(self.slots)}
         self.blueprint = Blueprint.of(trace(self._logits, specs), backend, sizes)
-        self.nbytes = self.blueprint.plan.nbytes + self.table_bytes * len(self.tables)
+        self.nbytes = self.blueprint.plan.nbytes + 2 * len(self.k_cache) * self.tensor_bytes
 
-    def _logits(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        spans: Tensor,
-        cache_rows: Tensor,
-        rows: Tensor,
-        lengths: Tensor,
-    ) -> list[Tensor]:
-        def recall(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-            old_keys, old_values = self.tables[2 * layer : 2 * layer + 2]
-            keys, values = put_rows(old_keys, cache_rows, k), put_rows(old_values, cache_rows, v)
-            old_keys.assign(keys)
-            old_values.assign(values)
+    def _logits(self, *inputs: Tensor) -> list[Tensor]:
+        ids, positions, seq_offsets, cache_rows, rows, seq_lens = inputs
+
+        def update_kv(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+            k_cache, v_cache = self.k_cache[layer], self.v_cache[layer]
+            keys, values = put_rows(k_cache, cache_rows, k), put_rows(v_cache, cache_rows, v)
+            k_cache.assign(keys)
+            v_cache.assign(values)
             return keys, values
 
         with tape.no_grad():
-            tokens = Tokens(ids, positions, spans, self._longest, None, recall, lengths)
-            return [self.model.lm_head.logits(take_rows(self.model.model(tokens), rows))]
+            batch = Tokens(ids, positions, seq_offsets, self._max_seqlen, None, update_kv, seq_lens)
+            return [self.model.lm_head.logits(take_rows(self.model.model(batch), rows))]
 
 
 class Cache:
-    """It lies in its arena, behind the program's own values."""
+    """Keys and values of the sequences being decoded, placed after the program's activations.
 
-    def __init__(self, decoding: Decoding, arena: Arena | None = None):
-        """An `arena` that is given is shared with other programs, which overwrite the cache."""
-        self.decoding, self.backend, self._is_shared = decoding, decoding.backend, bool(arena)
+    An `arena` that is passed in is shared with other programs, which overwrite the cache.
+    """
+
+    def __init__(self, plan: Decoding, arena: Arena | None = None):
+        self.decoding, self.backend, self._is_shared = plan, plan.backend, bool(arena)
         arena = arena or Arena(self.backend)
-        arena.reserve(decoding.nbytes)
-        starts = range(decoding.blueprint.plan.nbytes, decoding.nbytes, decoding.table_bytes)
-        self._tables = {
-            table: Array.dense(arena.memory, start, fixed(table.shape), table.dtype)
-            for table, start in zip(decoding.tables, starts, strict=True)
+        arena.reserve(plan.nbytes)
+        starts = range(plan.blueprint.plan.nbytes, plan.nbytes, plan.tensor_bytes)
+        self._arrays = {
+            tensor: Array.dense(arena.memory, start, fixed(tensor.shape), tensor.dtype)
+            for tensor, start in zip(plan.k_cache + plan.v_cache, starts, strict=True)
         }
-        self._program = Program(decoding.blueprint, arena, self._tables)
+        self._program = Program(plan.blueprint, arena, self._arrays)
 
     def reclaim(self) -> None:
-        """Expanded attention multiplies even the unused rows, by 0, so they must be finite."""
-        for table in self._tables.values() if self._is_shared else ():
-            self.backend.write(table, np.zeros(table.shape, table.dtype))
+        """Zero a shared cache: expanded attention multiplies unused rows by 0, which keeps NaNs."""
+        for array in self._arrays.values() if self._is_shared else ():
+            self.backend.write(array, np.zeros(array.shape, array.dtype))
 
     def copy(self, target: int, source: int, tokens: int) -> None:
-        """The first rows of one slot to another."""
-        for table in self._tables.values():
-            slots = (table.narrow(0, x * self.decoding.capacity, tokens) for x in (target, source))
+        """Copy the keys and values of the first `tokens` from one slot to another."""
+        for array in self._arrays.values():
+            slots = (array.narrow(0, x * self.decoding.capacity, tokens) for x in (target, source))
             self.backend.copy(*slots)
 
-    def next_logits(self, runs: Sequence[Run]) -> HostArray:
-        """Add each run's tokens to the cache. Returns the logits that follow each run."""
-        ends = np.cumsum([len(run.ids) for run in runs])
-        spare = self.decoding.slots * self.decoding.capacity
-        layout = lay_out(runs, padding_lengths(self.backend, runs), spare)
-        rows = padded(ends - 1, self.backend.bucket(len(runs)))
-        lengths = [run.position + len(run.ids) + run.to_come for run in runs]
-        column = padded(lengths, len(layout.tokens[2]))[:, None]
+    def next_logits(self, segments: Sequence[Run]) -> HostArray:
+        """Add each segment's tokens to the cache, and return the logits that follow each."""
+        ends = np.cumsum([len(x.ids) for x in segments])
+        padding_row = self.decoding.slots * self.decoding.capacity
+        layout = lay_out(segments, padding_lengths(self.backend, segments), padding_row)
+        rows = padded(ends - 1, self.backend.bucket(len(segments)))
+        seq_lens = [x.position + len(x.ids) + x.to_come for x in segments]
+        column = padded(seq_lens, len(layout.tokens[2]))[:, None]
         (logits,) = self._program(*layout.tokens, layout.key_rows, rows, column)
-        return logits[: len(runs)]
+        return logits[: len(segments)]

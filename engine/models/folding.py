@@ -1,4 +1,4 @@
-"""A base model's weights with an adapter's changes made, as they are read."""
+"""Merging an adapter into its base model's weights, lazily as they are read."""
 
 import numpy as np
 
@@ -17,46 +17,42 @@ from engine.ops.products import add_matmul
 from engine.runtime.offload import Offload
 
 
-def _folded(weight: Tensor, b: Tensor, a: Tensor, magnitudes: Tensor | None = None) -> list[Tensor]:
-    total = add_matmul(weight.to(dtypes.float32), b, a)
+def _merge_rows(w: Tensor, b: Tensor, a: Tensor, magnitudes: Tensor | None = None) -> list[Tensor]:
+    total = add_matmul(w.to(dtypes.float32), b, a)
     if magnitudes is None:
         return [total]
-    return [total * (magnitudes / sqrt((total * total).sum(-1, keepdim=True) + lora.LEAST_SQUARE))]
+    return [total * (magnitudes / sqrt((total * total).sum(-1, keepdim=True) + lora.NORM_EPS))]
 
 
-class _Folded(Weights):
-    """Its linear layers, and those of `base` and `tensors`, are (outputs, inputs)."""
+class _MergedWeights(Weights):
+    """Merged weights. Here, in `base` and in `tensors`, matrices are (outputs, inputs)."""
 
-    def __init__(self, base: Weights, tensors: Weights, settings: LoraSettings, offload: Offload):
+    def __init__(self, base: Weights, tensors: Weights, config: LoraSettings, run: Offload):
         self.forms, self.base, self.tensors = base.forms, base, tensors
-        self.settings, self.offload = settings, offload
+        self.config, self.run = config, run
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        layer, held = name.removesuffix(".weight"), self.tensors.forms
+        layer, stored = name.removesuffix(".weight"), self.tensors.forms
 
         def factor(suffix: str) -> HostArray:
             return self.tensors.read(layer + suffix).astype(np.float32)
 
-        if layer + lora.A_SUFFIX in held:
+        if layer + lora.A_SUFFIX in stored:
             b, a = factor(lora.B_SUFFIX), factor(lora.A_SUFFIX)
-        elif layer + lora.EMBEDDING_A in held:
+        elif layer + lora.EMBEDDING_A in stored:
             b, a = factor(lora.EMBEDDING_A).T, factor(lora.EMBEDDING_B).T
         else:
-            return (self.tensors if is_saved(name, self.settings) else self.base).rows(
-                name, start, stop
-            )
-        operands = [
-            self.base.rows(name, start, stop),
-            self.settings.scale_of(layer) * b[start:stop],
-            a,
-        ]
-        operands += [factor(lora.MAGNITUDE)[start:stop, None]] if self.settings.dora else []
-        return self.offload(_folded, *operands)[0]
+            source = self.tensors if is_saved(name, self.config) else self.base
+            return source.rows(name, start, stop)
+        scale = self.config.scale_of(layer)
+        operands = [self.base.rows(name, start, stop), scale * b[start:stop], a]
+        operands += [factor(lora.MAGNITUDE)[start:stop, None]] if self.config.dora else []
+        return self.run(_merge_rows, *operands)[0]
 
 
 def folded(
     base: Weights, adapter: SavedAdapter, config: DecoderConfig, offload: Offload
 ) -> Weights:
-    slots = skeleton(config).slots()
-    base, tensors = reoriented(base, slots), reoriented(adapter.tensors, slots)
-    return reoriented(_Folded(base, tensors, adapter.settings, offload), slots)
+    params = skeleton(config).slots()
+    base, tensors = reoriented(base, params), reoriented(adapter.tensors, params)
+    return reoriented(_MergedWeights(base, tensors, adapter.settings, offload), params)

@@ -1,7 +1,7 @@
-"""Generating text for many prompts at once: which tokens each step reads, and what follows them."""
+"""Continuous batching for generation, with chunked prefill and prefix caching."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,141 +10,121 @@ import numpy as np
 from engine.backends.protocol import Backend
 from engine.data.examples import common_length
 from engine.data.layout import Run
-from engine.errors import RunError
+from engine.generation.sampling import Sampling as Sampling
+from engine.generation.sampling import sample_token
 from engine.graph.dtypes import HostArray
 from engine.models.decoder import LanguageModel
-from engine.models.decoding import CACHE_BYTES, Cache, Decoding
+from engine.models.decoding import MAX_CACHE_BYTES, Cache, Decoding
 from engine.runtime.program import Arena
 
-LEAST_SHARED = 8  # tokens of a prompt that are worth copying from another's, or waiting for
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: int
-    stop_ids: Collection[int]
-    temperature: float = 0.0
-    seed: int = 0
-    share_prefixes: bool = True
+MIN_SHARED_PREFIX = 8  # tokens; a shorter prefix is not worth copying, or waiting for
 
 
 class NewToken(NamedTuple):
-    prompt: int  # its number
+    """A generated token, and the prompt that it continues."""
+
+    prompt: int  # its index among the prompts
     token: int
-    stop: bool  # it ends the answer, and is no part of its text
+    stop: bool  # a stop token, which is not part of the completion's text
     last: bool
 
 
 @dataclass
 class _Sequence:
-    number: int
+    index: int
     prompt: HostArray
     ids: list[int]  # of which the first `cached` are in the cache
-    allowance: int  # of new tokens
-    random: np.random.Generator
+    tokens_left: int
+    rng: np.random.Generator
     cached: int = 0
 
 
 class _Scheduler:
-    def __init__(self, cache: Cache, sampling: Sampling):
-        self.cache, self.decoding, self.sampling = cache, cache.decoding, sampling
-        self.turning_points = self.decoding.model.config.turning_points
-        self.shares = sampling.share_prefixes and not any(
-            point < self.decoding.capacity for point in self.turning_points
-        )
+    def __init__(self, cache: Cache, params: Sampling):
+        self.cache, self.plan, self.params = cache, cache.decoding, params
+        self.thresholds = self.plan.model.config.turning_points
+        switches_rope = any(x < self.plan.capacity for x in self.thresholds)
+        self.share_prefixes = params.share_prefixes and not switches_rope
         self.running: dict[int, _Sequence] = {}  # by slot
-        self.holders: dict[int, _Sequence] = {}  # whose keys each slot has, finished or not
+        self.owners: dict[int, _Sequence] = {}  # whose keys each slot holds, finished or not
 
     def run(self, waiting: deque[_Sequence]) -> Iterator[NewToken]:
-        running, sampling = self.running, self.sampling
+        running, params = self.running, self.params
         while waiting or running:
-            for slot in range(self.decoding.slots):
+            for slot in range(self.plan.slots):
                 if waiting and slot not in running:
                     running[slot] = waiting.popleft()
-            runs = self._next_runs()
-            for slot, logits in zip(runs, self.cache.next_logits([*runs.values()]), strict=True):
-                sequence = running[slot]
-                sequence.cached += len(runs[slot].ids)
-                if sequence.cached < len(sequence.ids):
+            segments = self._schedule()
+            all_logits = self.cache.next_logits([*segments.values()])
+            for slot, logits in zip(segments, all_logits, strict=True):
+                seq = running[slot]
+                seq.cached += len(segments[slot].ids)
+                if seq.cached < len(seq.ids):
                     continue
-                token = _sample(logits, sampling.temperature, sequence.random)
-                if len(sequence.ids) in self.turning_points:
-                    sequence.cached = 0
-                sequence.ids.append(token)
-                sequence.allowance -= 1
-                stop = token in sampling.stop_ids
-                if last := stop or not sequence.allowance:
+                token = sample_token(logits, params.temperature, seq.rng)
+                if len(seq.ids) in self.thresholds:
+                    seq.cached = 0  # the frequencies change, so prefill again
+                seq.ids.append(token)
+                seq.tokens_left -= 1
+                stop = token in params.stop_ids
+                if last := stop or not seq.tokens_left:
                     del running[slot]
-                yield NewToken(sequence.number, token, stop, last)
+                yield NewToken(seq.index, token, stop, last)
 
-    def _next_runs(self) -> dict[int, Run]:
-        runs, room = {}, self.decoding.step_tokens
-        for slot, sequence in sorted(self.running.items()):
-            if room and (self.holders.get(slot) is sequence or self._begin(slot, sequence)):
-                unread = sequence.ids[sequence.cached :]
-                ids, first_key = unread[:room], slot * self.decoding.capacity
-                runs[slot] = Run(ids, sequence.cached, first_key, len(unread) - len(ids))
-                room -= len(ids)
-        return runs
+    def _schedule(self) -> dict[int, Run]:
+        segments, budget = {}, self.plan.step_tokens
+        for slot, seq in sorted(self.running.items()):
+            if budget and (self.owners.get(slot) is seq or self._try_start(slot, seq)):
+                pending = seq.ids[seq.cached :]
+                ids, first_key = pending[:budget], slot * self.plan.capacity
+                segments[slot] = Run(ids, seq.cached, first_key, len(pending) - len(ids))
+                budget -= len(ids)
+        return segments
 
-    def _begin(self, slot: int, sequence: _Sequence) -> bool:
-        """From the longest prefix that is in the cache, unless a longer one is on its way."""
-        holders = self.holders if self.shares else {}
-        alike = {x: common_length(sequence.prompt[:-1], y.prompt) for x, y in holders.items()}
-        held = {x: min(tokens, holders[x].cached) for x, tokens in alike.items()}
-        source = max(held, key=lambda x: (held[x], x == slot), default=slot)
-        if max(alike.values(), default=0) >= held.get(source, 0) + LEAST_SHARED:
+    def _try_start(self, slot: int, seq: _Sequence) -> bool:
+        """Start a sequence from its longest cached prefix, unless a longer one is in prefill."""
+        owners = self.owners if self.share_prefixes else {}
+        common = {x: common_length(seq.prompt[:-1], y.prompt) for x, y in owners.items()}
+        cached = {x: min(tokens, owners[x].cached) for x, tokens in common.items()}
+        source = max(cached, key=lambda x: (cached[x], x == slot), default=slot)
+        if max(common.values(), default=0) >= cached.get(source, 0) + MIN_SHARED_PREFIX:
             return False
-        if held.get(source, 0) >= LEAST_SHARED:
-            sequence.cached = held[source]
+        if cached.get(source, 0) >= MIN_SHARED_PREFIX:
+            seq.cached = cached[source]
             if source != slot:
-                self.cache.copy(slot, source, sequence.cached)
-        self.holders[slot] = sequence
+                self.cache.copy(slot, source, seq.cached)
+        self.owners[slot] = seq
         return True
 
 
 def generate_with(
-    cache: Cache, prompts: Sequence[Sequence[int]], sampling: Sampling, skipped: int = 0
+    cache: Cache, prompts: Sequence[Sequence[int]], params: Sampling, skipped: int = 0
 ) -> Iterator[NewToken]:
-    """Tokens as they come, sampled as if `skipped` prompts came first. Each must fit a slot."""
+    """Yield new tokens. Prompt i must fit a cache slot, and is seeded by `first_index` + i."""
     cache.reclaim()
     waiting = deque(
         _Sequence(
-            number,
+            index,
             np.array(ids, np.int32),
             list(ids),
-            min(sampling.max_new_tokens, cache.decoding.capacity - len(ids)),
-            np.random.default_rng([sampling.seed, skipped + number]),
+            min(params.max_new_tokens, cache.decoding.capacity - len(ids)),
+            np.random.default_rng([params.seed, skipped + index]),
         )
-        for number, ids in enumerate(prompts)
+        for index, ids in enumerate(prompts)
     )
-    return _Scheduler(cache, sampling).run(waiting)
+    return _Scheduler(cache, params).run(waiting)
 
 
 def generate(
     model: LanguageModel,
     backend: Backend,
     prompts: Sequence[Sequence[int]],
-    sampling: Sampling,
-    idle: Arena | None = None,
+    params: Sampling,
+    arena: Arena | None = None,
 ) -> Iterator[NewToken]:
-    """It works within an `idle` arena, cache and all, unless that is too small."""
-    capacity = min(max(map(len, prompts)) + sampling.max_new_tokens, model.config.context)
-    room = CACHE_BYTES if idle is None else idle.nbytes // 2
-    decoding = Decoding(model, backend, len(prompts), capacity, room)
-    cache = Cache(decoding, idle if idle and decoding.nbytes <= idle.nbytes else None)
-    return generate_with(cache, prompts, sampling)
-
-
-def _sample(logits: HostArray, temperature: float, random: np.random.Generator) -> int:
-    token = int(logits.argmax())
-    if not np.isfinite(logits[token]):
-        raise RunError(
-            "the model's output is not finite; its weights are damaged, or overflow fp16"
-        )
-    if not temperature:
-        return token
-    with np.errstate(over="ignore"):
-        scaled = (logits - logits[token]) / max(temperature, np.finfo(np.float32).tiny)
-    masses = np.cumsum(np.exp(scaled), dtype=np.float64)
-    return int(masses.searchsorted(random.random() * masses[-1], "right"))
+    """Yield new tokens, with the cache and activations in an idle `arena` if they fit there."""
+    capacity = min(max(map(len, prompts)) + params.max_new_tokens, model.config.context)
+    max_bytes = MAX_CACHE_BYTES if arena is None else arena.nbytes // 2
+    plan = Decoding(model, backend, len(prompts), capacity, max_bytes)
+    cache = Cache(plan, arena if arena and plan.nbytes <= arena.nbytes else None)
+    return generate_with(cache, prompts, params)

@@ -1,4 +1,4 @@
-"""GGUF files as models to run, so that what ships is what gets measured."""
+"""Running GGUF files as models, so that evaluation measures the file that ships."""
 
 from __future__ import annotations
 
@@ -27,15 +27,14 @@ from engine.models.tailoring import config_under, with_tables_of
 from engine.nn.adapting import attach
 from engine.nn.lora import LoraSettings
 
-ALPHA, BASE, REVISION = (
-    "adapter.lora.alpha",
-    "general.base_model.0.name",
-    "general.base_model.0.version",
-)
+ALPHA = "adapter.lora.alpha"
+BASE, REVISION = "general.base_model.0.name", "general.base_model.0.version"
 
 
 @dataclass(frozen=True)
 class GgufCheckpoint:
+    """A model read from a GGUF file, perhaps with an adapter."""
+
     file: GgufFile
     base_config: DecoderConfig
     adapter: SavedAdapter | None = None
@@ -45,12 +44,11 @@ class GgufCheckpoint:
         if is_adapter(file):
             raise InputError("a base must be a whole model, and this is an adapter", file.path)
         if file.metadata.get("split.count") not in (None, 0, 1):
-            raise InputError(
-                "this is one part of a model; join them with llama-gguf-split --merge", file.path
-            )
+            message = "this is one part of a model; join them with llama-gguf-split --merge"
+            raise InputError(message, file.path)
         config = config_from_gguf(file.metadata, file, file.path)
-        if config.layers > len(file.tensors):
-            raise InputError(f"it lacks the weights of its {config.layers:,} layers", file.path)
+        if (layers := config.layers) > len(file.tensors):
+            raise InputError(f"it lacks the weights of its {layers:,} layers", file.path)
         found = {name: x for name, x in file.shapes.items() if name not in ROPE_TENSORS}
         check_shapes(found, GgufLayout(config).shapes(skeleton(config).slots()), file.path)
         return GgufCheckpoint(file, config)
@@ -80,7 +78,7 @@ def is_adapter(file: GgufFile) -> bool:
 
 
 def open_with_gguf(name: str, base: str | None) -> Checkpoint | GgufCheckpoint:
-    """A model, or an adapter on a base, of which at least one is a GGUF file."""
+    """Open a model, or an adapter on a base, where at least one of them is a GGUF file."""
     if base and not is_gguf(Path(name)):
         adapter = SavedAdapter.find(ModelFiles.open(locate(name, Path.cwd())))
         return replace(GgufCheckpoint.of(GgufFile(Path(base))), adapter=adapter)
@@ -91,16 +89,16 @@ def open_with_gguf(name: str, base: str | None) -> Checkpoint | GgufCheckpoint:
     if base and is_gguf(Path(base)):
         model = GgufCheckpoint.of(GgufFile(Path(base)))
     else:
-        named, revision = (file.metadata.get(key) for key in (BASE, REVISION))
-        model = open_base(file.path, named and str(named), revision and str(revision), base)
+        base_name, revision = (file.metadata.get(key) for key in (BASE, REVISION))
+        model = open_base(file.path, base_name and str(base_name), revision and str(revision), base)
         model = model.settled()
-    return replace(model, adapter=_adapter(file, model.base_config))
+    return replace(model, adapter=_read_adapter(file, model.base_config))
 
 
-def _adapter(file: GgufFile, config: DecoderConfig) -> SavedAdapter:
-    """llama.cpp multiplies each layer's change by alpha over its own rank."""
+def _read_adapter(file: GgufFile, config: DecoderConfig) -> SavedAdapter:
+    """Read a GGUF LoRA adapter. llama.cpp scales each layer by alpha over that layer's rank."""
     layout, shapes, alpha = GgufLayout(config), file.shapes, file.metadata.get(ALPHA) or 0
-    found = {path: shapes.get(f"{stem}.weight.lora_b") for path, stem in layout.stems.items()}
+    found = {path: shapes.get(f"{x}.weight.lora_b") for path, x in layout.module_names.items()}
     ranks = {path: shape[-1] for path, shape in found.items() if shape and shape[-1]}
     if not ranks or not isinstance(alpha, int | float):
         raise InputError("it holds no LoRA weights of this model's layers", file.path)
@@ -113,6 +111,6 @@ def _adapter(file: GgufFile, config: DecoderConfig) -> SavedAdapter:
         alpha_pattern={} if alpha else by_path,
     )
     with placed(file.path):
-        slots = attach(skeleton(config), settings)
-    check_shapes(shapes, layout.shapes(slots), file.path)
-    return SavedAdapter(file.path, None, None, settings, layout.from_gguf(file, slots))
+        params = attach(skeleton(config), settings)
+    check_shapes(shapes, layout.shapes(params), file.path)
+    return SavedAdapter(file.path, None, None, settings, layout.from_gguf(file, params))

@@ -1,21 +1,21 @@
-"""A model's configuration as GGUF metadata, and the configuration that llama.cpp makes of that."""
+"""Converting a DecoderConfig to GGUF metadata, and back as llama.cpp would read it."""
 
 from collections.abc import Mapping
 from dataclasses import astuple, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from engine.errors import InputError
 from engine.formats.weights import InMemory, Weights
 from engine.graph.dtypes import HostArray
-from engine.models.config import ConfigFile, DecoderConfig, Layer, Rotary
-from engine.models.families import decoder_config
-from engine.models.rotary import ORIGINAL, unscaled_frequencies
+from engine.models.config import DecoderConfig, HFConfig, Layer, Rotary
+from engine.models.families import parse_config
+from engine.models.rotary import ORIGINAL_CONTEXT, default_inv_freq
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}  # where the family has another name
-# Each key, with its field of DecoderConfig and its names in config.json.
+# Each GGUF key, with its DecoderConfig field and its names in config.json.
 SIZES = {
     "vocab_size": ("vocabulary", "vocab_size"),
     "block_count": ("layers", "num_hidden_layers", "n_layer"),
@@ -31,56 +31,54 @@ SIZES = {
     "attn_logit_softcapping": ("attention_cap", "attn_logit_softcapping"),
     "final_logit_softcapping": ("logit_cap", "final_logit_softcapping"),
 }
-DIVISORS, SHORT, LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
-ROPE_TENSORS = (DIVISORS, SHORT, LONG)
+FREQ_FACTORS = "rope_freqs.weight"
+SHORT, LONG = "rope_factors_short.weight", "rope_factors_long.weight"
+ROPE_TENSORS = (FREQ_FACTORS, SHORT, LONG)
 WINDOW, ORIGINAL_KEY = "attention.sliding_window", "rope.scaling.original_context_length"
-# Gemma's 27B models scale their scores by width / heads, and llama.cpp knows them by their depth.
+# Gemma's 27B models scale their scores by hidden_size / heads; llama.cpp knows them by depth.
 GEMMA_27B = {"gemma2": 46, "gemma3": 62}
-NOT_COMPUTED = ("family", "names", "padding_id", "blocks", "nf4_group", "saved_in_nf4")
-
-
-class Described(NamedTuple):
-    metadata: dict[str, Any]
-    tensors: dict[str, HostArray]  # that stand for the rest
+NOT_COMPARED = ("family", "names", "padding_id", "blocks", "nf4_group", "saved_in_nf4")
 
 
 def architecture(config: DecoderConfig) -> str:
     return ARCHITECTURES.get(config.family, config.family)
 
 
-def describe(config: DecoderConfig) -> Described:
-    name, (rope, tensors) = architecture(config), _rope(config)
+def describe(config: DecoderConfig) -> tuple[dict[str, Any], dict[str, HostArray]]:
+    """Return a config's GGUF metadata, and the RoPE factors that GGUF stores as tensors."""
+    name, (rope, tensors) = architecture(config), _rope_metadata(config)
     keys = {key: getattr(config, field) for key, (field, *_) in SIZES.items()} | rope
     del keys[f"attention.layer_norm_{'rms_' * (config.norm == 'layer')}epsilon"]
     keys = {key: value for key, value in keys.items() if value}
     if name in GEMMA_27B:
-        keys[WINDOW] = max(layer.window or 0 for layer in config.blocks) or config.context
+        widest = max(layer.window or 0 for layer in config.blocks)
+        keys[WINDOW] = widest or config.context
     metadata = {f"{name}.{key}": value for key, value in keys.items()}
-    return Described({"general.architecture": name, **metadata}, tensors)
+    return {"general.architecture": name, **metadata}, tensors
 
 
-def _rope(config: DecoderConfig) -> tuple[dict[str, Any], dict[str, HostArray]]:
-    by_reach = sorted(config.blocks, key=lambda layer: layer.window is not None)
-    if not (rotaries := [layer.rotary for layer in by_reach if layer.rotary]):
+def _rope_metadata(config: DecoderConfig) -> tuple[dict[str, Any], dict[str, HostArray]]:
+    full_first = sorted(config.blocks, key=lambda layer: layer.window is not None)
+    if not (ropes := [layer.rotary for layer in full_first if layer.rotary]):
         return {}, {}
-    rotary, size = rotaries[0], 2 * len(rotaries[0].frequencies)
-    keys: dict[str, Any] = {"rope.freq_base": rotary.theta, "rope.dimension_count": size}
-    keys |= {"rope.freq_base_swa": rotaries[-1].theta} if config.family == "gemma3_text" else {}
-    plain, waves = unscaled_frequencies(rotary.theta, size), {}
-    if rotary.kind in ("linear", "yarn"):
-        keys |= {"rope.scaling.type": rotary.kind, "rope.scaling.factor": rotary.factor}
-        keys[ORIGINAL_KEY] = rotary.original_context
-    elif rotary.kind == "longrope" and architecture(config) in ("llama", "phi3"):
-        keys |= {ORIGINAL_KEY: rotary.original_context, "rope.scaling.attn_factor": rotary.gain}
-        waves = {SHORT: rotary.frequencies, LONG: rotary.long_frequencies}
-    elif rotary.kind == "llama3" and architecture(config) == "llama":
-        waves = {DIVISORS: rotary.frequencies}
-    return keys, {name: (plain / x).astype(np.float32) for name, x in waves.items()}
+    rope, dim = ropes[0], 2 * len(ropes[0].frequencies)
+    keys: dict[str, Any] = {"rope.freq_base": rope.theta, "rope.dimension_count": dim}
+    keys |= {"rope.freq_base_swa": ropes[-1].theta} if config.family == "gemma3_text" else {}
+    base, scaled = default_inv_freq(rope.theta, dim), {}
+    if rope.kind in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": rope.kind, "rope.scaling.factor": rope.factor}
+        keys[ORIGINAL_KEY] = rope.original_context
+    elif rope.kind == "longrope" and architecture(config) in ("llama", "phi3"):
+        keys |= {ORIGINAL_KEY: rope.original_context, "rope.scaling.attn_factor": rope.gain}
+        scaled = {SHORT: rope.frequencies, LONG: rope.long_frequencies}
+    elif rope.kind == "llama3" and architecture(config) == "llama":
+        scaled = {FREQ_FACTORS: rope.frequencies}
+    return keys, {name: (base / x).astype(np.float32) for name, x in scaled.items()}
 
 
 def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) -> DecoderConfig:
     name, shapes = str(metadata.get("general.architecture")), tensors.shapes
-    keys = ConfigFile({key.removeprefix(f"{name}."): x for key, x in metadata.items()}, path)
+    keys = HFConfig({key.removeprefix(f"{name}."): x for key, x in metadata.items()}, path)
     values = {x: keys.get(key) for key, (_, *names) in SIZES.items() for x in names}
     values |= {
         "model_type": "gemma3_text" if name == "gemma3" else name,
@@ -89,16 +87,16 @@ def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) 
         "attention_bias": name == "llama" and "blk.0.attn_output.bias" in shapes,
         "mlp_bias": name == "llama" and "blk.0.ffn_down.bias" in shapes,
     }
-    width, heads = keys.count("embedding_length"), keys.count("attention.head_count")
-    head_size = keys.count("attention.key_length", width // heads)
+    hidden_size, heads = keys.get_int("embedding_length"), keys.get_int("attention.head_count")
+    head_dim = keys.get_int("attention.key_length", hidden_size // heads)
     if name in GEMMA_27B:
         is_27b = keys.get("block_count") == GEMMA_27B[name]
-        values["query_pre_attn_scalar"] = width // heads if is_27b else head_size
+        values["query_pre_attn_scalar"] = hidden_size // heads if is_27b else head_dim
         values["sliding_window"] = keys.get(WINDOW)
         values["rope_local_base_freq"] = keys.get("rope.freq_base_swa")
-    size = keys.count("rope.dimension_count", head_size)
-    values["partial_rotary_factor"] = 1.0 if size == head_size else (size + 0.5) / head_size
-    values |= {"rope_theta": keys.get("rope.freq_base"), ORIGINAL: keys.get(ORIGINAL_KEY)}
+    rope_dim = keys.get_int("rope.dimension_count", head_dim)
+    values["partial_rotary_factor"] = 1.0 if rope_dim == head_dim else (rope_dim + 0.5) / head_dim
+    values |= {"rope_theta": keys.get("rope.freq_base"), ORIGINAL_CONTEXT: keys.get(ORIGINAL_KEY)}
     if (scaling := keys.get("rope.scaling.type", "none")) != "none":
         values["rope_scaling"] = {"rope_type": scaling, "factor": keys.get("rope.scaling.factor")}
     if {SHORT, LONG} <= shapes.keys():
@@ -108,21 +106,20 @@ def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) 
             "short_factor": tensors.read(SHORT).tolist(),
             "long_factor": tensors.read(LONG).tolist(),
         }
-    config = decoder_config(ConfigFile(values, path))
-    if DIVISORS not in shapes or (rotary := config.blocks[0].rotary) is None:
+    config = parse_config(HFConfig(values, path))
+    if FREQ_FACTORS not in shapes or (rope := config.blocks[0].rotary) is None:
         return config
-    if shapes[DIVISORS] != (len(rotary.frequencies),):
-        raise keys.error(f"{DIVISORS} must have {len(rotary.frequencies)} values")
-    frequencies = tuple(np.divide(rotary.frequencies, tensors.read(DIVISORS)).tolist())
-    return replace(
-        config, blocks=(Layer(replace(rotary, frequencies=frequencies)),) * config.layers
-    )
+    if shapes[FREQ_FACTORS] != (len(rope.frequencies),):
+        raise keys.error(f"{FREQ_FACTORS} must have {len(rope.frequencies)} values")
+    inv_freq = tuple(np.divide(rope.frequencies, tensors.read(FREQ_FACTORS)).tolist())
+    layer = Layer(replace(rope, frequencies=inv_freq))
+    return replace(config, blocks=(layer,) * config.layers)
 
 
 def expressible(config: DecoderConfig, path: Path) -> DecoderConfig:
-    """The model with its context capped where llama.cpp, for lack of its windows, would differ.
+    """Return the config, with its context capped where llama.cpp's windows would differ.
 
-    One that llama.cpp would compute otherwise from the start is refused.
+    Raise an InputError if llama.cpp would compute something else at any length.
     """
     if config.labels:
         raise InputError("GGUF cannot hold a classifier or a regressor; use nf4, or merge it", path)
@@ -132,21 +129,22 @@ def expressible(config: DecoderConfig, path: Path) -> DecoderConfig:
         "blk.0.attn_output.bias": config.output_bias,
         "blk.0.ffn_down.bias": config.mlp_bias,
     }
-    tensors |= {name: np.zeros(1) for name, is_there in present.items() if is_there}
-    read = config_from_gguf(metadata, InMemory(tensors), path)
-    names = [field.name for field in fields(config) if field.name not in NOT_COMPUTED]
-    lost = [x.replace("_", " ") for x in names if getattr(config, x) != getattr(read, x)]
+    tensors |= {name: np.zeros(1) for name, exists in present.items() if exists}
+    parsed = config_from_gguf(metadata, InMemory(tensors), path)
+    names = [field.name for field in fields(config) if field.name not in NOT_COMPARED]
+    lost = [x.replace("_", " ") for x in names if getattr(config, x) != getattr(parsed, x)]
     lost += ["head of its own"] * (config.family == "gemma2" and not config.tied)
-    pairs = list(zip(config.blocks, read.blocks, strict=True))
-    lost += ["RoPE settings" for a, b in pairs if not _alike(a.rotary, b.rotary)]
+    pairs = list(zip(config.blocks, parsed.blocks, strict=True))
+    lost += ["RoPE settings" for a, b in pairs if not _same_rope(a.rotary, b.rotary)]
     if lost:
         raise InputError(f"GGUF's {architecture(config)} cannot hold this model's {lost[0]}", path)
-    reach = [(a.window or config.context, b.window or config.context) for a, b in pairs]
-    lengths = [min(x) for x in reach if x[0] != x[1]]
-    return replace(config, context=min([config.context, *lengths]))
+    context = config.context
+    windows = [(a.window or context, b.window or context) for a, b in pairs]
+    limits = [min(a, b) for a, b in windows if a != b]
+    return replace(config, context=min([context, *limits]))
 
 
-def _alike(a: Rotary | None, b: Rotary | None) -> bool:
+def _same_rope(a: Rotary | None, b: Rotary | None) -> bool:
     if a is None or b is None:
         return a is b
     ours, theirs = (np.hstack(astuple(x)[:4]) for x in (a, b))

@@ -1,4 +1,4 @@
-"""How a model's weights, and an adapter's, correspond to a GGUF file's tensors."""
+"""The correspondence between a model's or an adapter's weights and a GGUF file's tensors."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -33,7 +33,7 @@ MODULES = {
     "down_proj": "ffn_down",
     "mlp_output_norm": "post_ffw_norm",
 }
-ENDINGS = {
+SUFFIXES = {
     **dict.fromkeys((A_SUFFIX, EMBEDDING_A), ".weight.lora_a"),
     **dict.fromkeys((B_SUFFIX, EMBEDDING_B), ".weight.lora_b"),
     **{".weight": ".weight", ".bias": ".bias"},
@@ -41,17 +41,19 @@ ENDINGS = {
 
 
 class GgufLayout:
+    """The GGUF name, orientation and row order of each of a model's weights."""
+
     def __init__(self, config: DecoderConfig):
-        self.config, self.stems = config, dict[str, str]()
+        self.config, self.module_names = config, dict[str, str]()
         for name in weight_names(skeleton(replace(config, names={}))):
             module = name.rpartition(".")[0]
             block = "".join(f"blk.{number}." for number in re.findall(r"\.(\d+)\.", name))
-            self.stems[config.spelt(module)] = block + MODULES[module.rpartition(".")[2]]
-        self.transposed = {x for x, slot in skeleton(config).slots().items() if slot.transposed}
+            self.module_names[config.spelt(module)] = block + MODULES[module.rpartition(".")[2]]
+        self.transposed = {x for x, param in skeleton(config).slots().items() if param.transposed}
 
-    def name(self, ours: str) -> str:
-        ending = next(filter(ours.endswith, ENDINGS))
-        return self.stems[ours.removesuffix(ending)] + ENDINGS[ending]
+    def name(self, hf_name: str) -> str:
+        suffix = next(filter(hf_name.endswith, SUFFIXES))
+        return self.module_names[hf_name.removesuffix(suffix)] + SUFFIXES[suffix]
 
     def to_gguf(self, weights: Weights, names: Iterable[str]) -> Translated:
         return Translated({self.name(x): self._counterpart(weights, x) for x in names})
@@ -59,28 +61,27 @@ class GgufLayout:
     def from_gguf(self, file: Weights, names: Iterable[str]) -> Translated:
         def inverse(name: str) -> Counterpart:
             _, _, transposed, shuffle, offset = self._counterpart(file, name)
-            return Counterpart(
-                file, self.name(name), transposed, shuffle and shuffle[::-1], -offset
-            )
+            unshuffle = shuffle and shuffle[::-1]
+            return Counterpart(file, self.name(name), transposed, unshuffle, -offset)
 
         return Translated({name: inverse(name) for name in names})
 
-    def shapes(self, slots: Mapping[str, Slot]) -> dict[str, tuple[int, ...]]:
-        """Of the tensors that those become."""
+    def shapes(self, params: Mapping[str, Slot]) -> dict[str, tuple[int, ...]]:
+        """Return the shapes of the GGUF tensors that these parameters become, by GGUF name."""
         return {
-            self.name(name): slot.stored_shape[:: -1 if self._is_turned(name) else 1]
-            for name, slot in slots.items()
+            self.name(name): param.stored_shape[:: -1 if self._is_transposed(name) else 1]
+            for name, param in params.items()
         }
 
-    def _is_turned(self, name: str) -> bool:
+    def _is_transposed(self, name: str) -> bool:
         return name in self.transposed or name.endswith(EMBEDDING_A)
 
     def _counterpart(self, weights: Weights, name: str) -> Counterpart:
-        config, theirs = self.config, self.name(name)
-        # For these, llama.cpp rotates neighbouring values, and transformers a head's halves.
-        is_rotated = architecture(config) in ("llama", "smollm3") and re.search(
-            r"attn_[qk]\.(weight|bias|weight\.lora_b)$", theirs
+        config, gguf_name = self.config, self.name(name)
+        # For these, llama.cpp's RoPE pairs adjacent values, and transformers' a head's halves.
+        is_permuted = architecture(config) in ("llama", "smollm3") and re.search(
+            r"attn_[qk]\.(weight|bias|weight\.lora_b)$", gguf_name
         )
-        is_gain = config.norm == "rms plus one" and theirs.endswith("norm.weight")
-        shuffle = (2, config.head_size // 2) if is_rotated else None
-        return Counterpart(weights, name, self._is_turned(name), shuffle, float(is_gain))
+        adds_one = config.norm == "rms plus one" and gguf_name.endswith("norm.weight")
+        shuffle = (2, config.head_size // 2) if is_permuted else None
+        return Counterpart(weights, name, self._is_transposed(name), shuffle, float(adds_one))

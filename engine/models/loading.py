@@ -1,6 +1,4 @@
-"""From a checkpoint's files to a model with its weights on a device."""
-
-from __future__ import annotations
+"""Checking a checkpoint's weights against its config, and loading them onto a device."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -35,19 +33,19 @@ from engine.nn.layers import SCORE, Projections, projections
 from engine.nn.storage import fill, fill_slot
 from engine.ops.nf4 import Stored
 
-# What older checkpoints have in place of the decoder's prefix.
-OLDER_PREFIXES = {"transformer.": "", "model.language_model.": "language_model.model."}
+# The prefixes that legacy checkpoints have in place of the decoder's.
+LEGACY_PREFIXES = {"transformer.": "", "model.language_model.": "language_model.model."}
 
 
 def skeleton(config: DecoderConfig) -> LanguageModel:
-    """For its names and shapes."""
+    """Build a model without data, for the names and shapes of its weights."""
     return LanguageModel(config, dtypes.float32)
 
 
 @lru_cache(8)
 def stored_shapes(config: DecoderConfig) -> Mapping[str, tuple[int, ...]]:
-    """The shapes of a model's weights in a checkpoint, by name and in the model's order."""
-    return {name: slot.stored_shape for name, slot in skeleton(config).slots().items()}
+    """Return the shapes of a model's weights in a checkpoint, by name and in the model's order."""
+    return {name: param.stored_shape for name, param in skeleton(config).slots().items()}
 
 
 def in_nf4(config: DecoderConfig) -> DecoderConfig:
@@ -63,75 +61,72 @@ def quantized_matrices(model: LanguageModel) -> dict[str, Stored[Tensor]]:
 
 
 def stored_name(name: str, config: DecoderConfig, stored: Weights) -> str:
-    """What a checkpoint like `stored` calls a tensor of the model's."""
+    """Return the name that a checkpoint laid out like `stored` gives to one of the weights."""
     prefix = config.spelt("model") + "."
-    if (
-        prefix not in OLDER_PREFIXES
-        or config.spelt("model.norm.weight") in stored.forms
-        or name == SCORE
-    ):
+    is_current = config.spelt("model.norm.weight") in stored.forms
+    if is_current or prefix not in LEGACY_PREFIXES or name == SCORE:
         return name
-    older = OLDER_PREFIXES[prefix]
+    legacy = LEGACY_PREFIXES[prefix]
     if name.startswith(prefix):
-        return older + name.removeprefix(prefix)
-    return older.removesuffix("model.") + name
+        return legacy + name.removeprefix(prefix)
+    return legacy.removesuffix("model.") + name
 
 
 def stored_config(config: DecoderConfig, files: ModelFiles) -> DecoderConfig:
-    """Correct a configuration where the weights know better, provided that they fit it.
+    """Correct a config from the stored weights, and check that they fit it.
 
-    As in transformers, a head that differs from the embeddings is not tied to them, whatever the
-    flag says. The linear layers that are in NF4 are those that are stored so.
+    As in transformers, an LM head that differs from the embeddings is not tied, whatever the flag
+    says. A linear layer is in NF4 only if it is stored that way.
     """
     weights = _renamed_weights(config, files)
     if config.tied and not config.labels and {HEAD, config.embeddings} <= weights.forms.keys():
-        pieces = zip_longest(weights.pieces(HEAD), weights.pieces(config.embeddings), fillvalue=())
-        config = replace(config, tied=all(np.array_equal(a, b) for a, b in pieces))
+        pairs = zip_longest(*map(weights.pieces, (HEAD, config.embeddings)), fillvalue=())
+        config = replace(config, tied=all(np.array_equal(a, b) for a, b in pairs))
     if config.saved_in_nf4:
         layers = linear_layers(skeleton(config))
-        plain = (x for x in layers if f"{x}.weight.absmax" not in weights.forms)
-        config = replace(config, nf4_skipped=tuple(plain))
+        unquantized = (x for x in layers if f"{x}.weight.absmax" not in weights.forms)
+        config = replace(config, nf4_skipped=tuple(unquantized))
     checked_weights(config, files)
     return config
 
 
 def require_enough_bytes(config: DecoderConfig, files: ModelFiles) -> None:
-    """Stop if files that are yet to be downloaded are too small for what `config` describes."""
+    """Raise an InputError if the weight files, not yet downloaded, are too small for `config`."""
     sizes = [files.size(shard) for shard in files.shards()]
     count = sum(map(math.prod, stored_shapes(config).values()))
-    held = sum(filter(None, sizes))
-    if None not in sizes and held < count * (0.5 if config.saved_in_nf4 else 2):
-        message = f"its config.json describes {count:,} weights, and its files have {held:,} bytes"
+    size = sum(filter(None, sizes))
+    if None not in sizes and size < count * (0.5 if config.saved_in_nf4 else 2):
+        message = f"its config.json describes {count:,} weights, and its files have {size:,} bytes"
         raise InputError(message, files.name)
 
 
 def _renamed_weights(config: DecoderConfig, files: ModelFiles) -> Translated:
-    """The checkpoint's tensors by the model's names, without any vision tower."""
+    """Return the checkpoint's tensors under the model's names, without any vision tower."""
     stored = files.weights(config.saved_in_nf4)
-    ours = {stored_name(name, config, stored): name for name in (*stored_shapes(config), HEAD)}
+    names = {stored_name(name, config, stored): name for name in (*stored_shapes(config), HEAD)}
 
     def renamed(name: str) -> str:
-        weight, dot, part = name.partition(".weight.")  # of a quantized one
-        return ours.get(f"{weight}.weight", name) + f".{part}" if dot else ours.get(name, name)
+        weight, dot, part = name.partition(".weight.")  # a part of a quantized weight
+        return names.get(f"{weight}.weight", name) + f".{part}" if dot else names.get(name, name)
 
-    return Translated(
-        {renamed(x): Counterpart(stored, x) for x in stored.forms if not is_vision(x)}
-    )
+    text_weights = (name for name in stored.forms if not is_vision(name))
+    return Translated({renamed(name): Counterpart(stored, name) for name in text_weights})
 
 
 def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
-    """The checkpoint's tensors by the model's names, provided that they are exactly its own."""
+    """Return the checkpoint's tensors under the model's names, which they must match exactly."""
     tensors = dict(_renamed_weights(config, files).counterparts)
-    if config.tied and HEAD in tensors:  # the one table may be stored under either name, or both
+    if config.tied and HEAD in tensors:  # a tied weight may be stored under either name, or both
         tensors.setdefault(config.embeddings, tensors.pop(HEAD))
     weights = Translated(tensors)
     found = weights.shapes
     if config.saved_in_nf4:
         with placed(files.folder):
             saved = bitsandbytes.saved_matrices(weights)
-        alike = {name for name, matrix in saved.items() if matrix.group == config.nf4_group}
-        if odd := (saved.keys() - alike) | (alike ^ quantized_matrices(skeleton(config)).keys()):
-            message = f"{min(odd)} is stored otherwise than expected: a quantized weight must be "
+        matching = {name for name, matrix in saved.items() if matrix.group == config.nf4_group}
+        expected = quantized_matrices(skeleton(config)).keys()
+        if wrong := (saved.keys() - matching) | (matching ^ expected):
+            message = f"{min(wrong)} has an unexpected format: a quantized weight must be "
             message += "in NF4 as config.json describes it, and belong to a block's linear layer"
             raise InputError(message, files.folder)
         parts = {part for matrix in saved.values() for part in matrix.parts}
@@ -142,9 +137,9 @@ def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
 
 
 def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> None:
-    """The frozen ones, a piece at a time, each straight into its final place and form."""
-    quantized, slots = quantized_matrices(model), model.slots()
-    oriented = reoriented(weights, slots)
+    """Load the frozen weights a chunk at a time, straight into their final place and format."""
+    quantized, params = quantized_matrices(model), model.slots()
+    oriented = reoriented(weights, params)
     if model.config.saved_in_nf4:
         for name, matrix in quantized.items():
             saved = bitsandbytes.SavedMatrix(weights, name)
@@ -155,26 +150,26 @@ def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> No
         quantizer = Quantizer(backend)
         for name, matrix in quantized.items():
             quantizer.load(matrix, oriented.pieces(name))
-    for name, slot in slots.items():
-        if name not in quantized and not slot.weight.requires_grad:
-            fill_slot(slot, oriented.pieces(name), backend)
+    for name, param in params.items():
+        if name not in quantized and not param.weight.requires_grad:
+            fill_slot(param, oriented.pieces(name), backend)
     for _, module in model.modules():
         for tensor, values in module.constants().items():
             fill(tensor, [values], backend)
     for _, layer in projections(model):
-        for name, lengths in layer.row_lengths.items():
+        for name, norms in layer.row_norms.items():
             rows = (x.astype(np.float32) for x in _loaded_rows(layer, name))
-            fill(lengths, (np.linalg.norm(x, axis=1) for x in rows), backend)
+            fill(norms, (np.linalg.norm(x, axis=1) for x in rows), backend)
 
 
 def _loaded_rows(layer: Projections, part: str) -> Iterator[HostArray]:
-    slot = layer.own_slots()[f"{part}.weight"]
-    if slot.weight.data is not None:
-        return OnDevice({part: slot.within(slot.weight.data)}).pieces(part)
+    param = layer.own_slots()[f"{part}.weight"]
+    if param.weight.data is not None:
+        return OnDevice({part: param.within(param.weight.data)}).pieces(part)
     matrix, width = Stored(*(x.numpy() for x in layer.quantized[part])), layer.inputs
     return (
         bitsandbytes.dequantised(matrix, start * width, stop * width).reshape(-1, width)
-        for start, stop in spans(slot.shape)
+        for start, stop in spans(param.shape)
     )
 
 
@@ -185,13 +180,13 @@ def load_model(
     backend: Backend,
     dtype: DType,
 ) -> LanguageModel:
-    """`weights` have any rows of their tables that the adapter trained; see `with_tables_of`."""
+    """Build a model on a device. `weights` must hold any embeddings that the adapter trained."""
     model = LanguageModel(config, dtype)
     if adapter:
-        slots = attach(model, replace(adapter.settings, token_rows={}))
-        values = reoriented(adapter.tensors, slots)
-        for name, slot in slots.items():
-            fill_slot(slot, values.pieces(name), backend)
+        params = attach(model, replace(adapter.settings, token_rows={}))
+        values = reoriented(adapter.tensors, params)
+        for name, param in params.items():
+            fill_slot(param, values.pieces(name), backend)
     if backend.joins_adapters:
         frame_weights(model)
     load_weights(model, weights, backend)

@@ -1,6 +1,6 @@
-"""Storing a model's weights in 16 bits without losing a small update.
+"""Rounding a model's weights to 16 bits without losing a small update.
 
-A 16-bit base lies exactly on its type's grid, so rounding to nearest undoes every change of less
+A 16-bit base lies exactly on its dtype's grid, so rounding to nearest undoes every change of less
 than half a step. Stochastic rounding keeps such changes on average.
 """
 
@@ -22,13 +22,13 @@ from engine.models.checkpoint import Checkpoint
 from engine.seeds import Purpose, stream
 
 SAMPLED_ROWS = 16  # of each stored tensor
-STRETCHES = 1 << 12  # that a row of noise can be
+NUM_OFFSETS = 1 << 12  # at which a row of noise can start in its table
 
 
 class Noise(Weights):
     """16 random bits for each weight, which depend only on the seed, its name and its position.
 
-    Each row is a random stretch of one table, XORed with a random mask. That is several times
+    Each row is a random window of one table, XORed with a random mask. That is several times
     faster than drawing every number, and any two are still uniform and independent.
     """
 
@@ -38,27 +38,27 @@ class Noise(Weights):
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         _, *row = self.forms[name].shape
-        random = stream(self.seed, Purpose.ROUNDING, zlib.crc32(name.encode()))
-        table = random.integers(1 << 16, size=STRETCHES + math.prod(row), dtype=np.uint16)
-        offsets, masks = random.integers(1 << 16, size=(stop, 2), dtype=np.uint16)[start:].T
-        noise: HostArray = sliding_window_view(table, math.prod(row))[offsets % STRETCHES]
+        rng = stream(self.seed, Purpose.ROUNDING, zlib.crc32(name.encode()))
+        table = rng.integers(1 << 16, size=NUM_OFFSETS + math.prod(row), dtype=np.uint16)
+        offsets, masks = rng.integers(1 << 16, size=(stop, 2), dtype=np.uint16)[start:].T
+        noise: HostArray = sliding_window_view(table, math.prod(row))[offsets % NUM_OFFSETS]
         noise ^= masks[:, None]
         return noise.reshape(stop - start, *row)
 
 
 def rounding_seed(models: Sequence[Checkpoint], seed: int = 0, blended: bool = False) -> int | None:
-    """The seed of the noise for weights that come from `models`, or None to round to nearest.
+    """Return the seed for rounding weights made from `models`, or None to round to nearest.
 
-    Only a plain conversion rounds to nearest, as other tools do: that of whole models which are
+    Only a plain conversion rounds to nearest, as other tools do: that of full models which are
     not `blended` and carry no small update.
 
     The seed depends on the inputs, since an earlier result may be one of them. The noise that
-    rounded its weights up would round them up again, whatever share of it is taken.
+    rounded its weights up would round them up again, however small its share of a merge.
     """
     if not blended and not any(model.adapter or _has_small_update(model) for model in models):
         return None
     digest = 0
-    for rows in chain.from_iterable(map(_sample, models)):
+    for rows in chain.from_iterable(map(_sample_rows, models)):
         digest = zlib.crc32(rows.view(np.uint8).data, digest)
     return seed << 32 | digest
 
@@ -66,7 +66,7 @@ def rounding_seed(models: Sequence[Checkpoint], seed: int = 0, blended: bool = F
 def narrowed(
     tensors: Iterable[tuple[str, Iterable[HostArray]]], forms: Mapping[str, Form], seed: int | None
 ) -> Iterator[tuple[str, Iterator[HostArray]]]:
-    """Each tensor's name, and its pieces in the type of its form, provided that they are finite."""
+    """Yield each tensor's name and its chunks, cast to the dtype in `forms` and checked finite."""
     noise = None if seed is None else Noise({x: form.shape for x, form in forms.items()}, seed)
 
     def stored(name: str, span: tuple[int, int], piece: HostArray) -> tuple[str, HostArray]:
@@ -83,37 +83,37 @@ def narrowed(
 
 
 def grid_type(model: Checkpoint) -> DType:
-    """The narrowest type on or near whose values most of a model's stored weights lie."""
+    """Return the narrowest dtype on or near whose values most of a model's stored weights lie."""
     for dtype in dtypes.HALVES:
-        on, near, far = _distances(_sample(model), dtype)
+        on, near, far = _grid_counts(_sample_rows(model), dtype)
         if on + near > 2 * far:
             return dtype
     return dtypes.float32
 
 
 def _has_small_update(model: Checkpoint) -> bool:
-    """Whether its float32 weights cluster around 16-bit values, as after a full fine-tune.
+    """Return whether float32 weights cluster around 16-bit values, as after a full fine-tune.
 
-    Other weights are as often near as far, here within five standard deviations.
+    Other weights are as often near such a value as far from it, within five standard deviations.
     """
-    sample = [rows for rows in _sample(model) if rows.dtype == dtypes.float32]
-    counts = (_distances(sample, dtype) for dtype in dtypes.HALVES)
+    sample = [rows for rows in _sample_rows(model) if rows.dtype == dtypes.float32]
+    counts = (_grid_counts(sample, dtype) for dtype in dtypes.HALVES)
     return any(near - far > 5 * math.sqrt(near + far) for _, near, far in counts)
 
 
-def _distances(sample: Iterable[HostArray], dtype: DType) -> tuple[int, int, int]:
-    """How many weights are on a type's grid, within a quarter of a step, and further."""
+def _grid_counts(sample: Iterable[HostArray], dtype: DType) -> tuple[int, int, int]:
+    """Count the weights on a dtype's grid, within a quarter of a step of it, and further away."""
     step = 1 << FloatFormat.of(dtype).dropped_bits
     on = near = total = 0
     for rows in sample:
-        rests = rows.astype(np.float32).view(np.uint32) & step - 1
-        on, total = on + int(np.count_nonzero(rests == 0)), total + rests.size
-        near += int(np.count_nonzero(np.minimum(rests, step - rests) < step // 4))
+        low_bits = rows.astype(np.float32).view(np.uint32) & step - 1
+        on, total = on + int(np.count_nonzero(low_bits == 0)), total + low_bits.size
+        near += int(np.count_nonzero(np.minimum(low_bits, step - low_bits) < step // 4))
     return on, near - on, total - near
 
 
-def _sample(model: Checkpoint) -> Iterator[HostArray]:
-    """The first rows of each tensor of a model's base, as they are stored."""
+def _sample_rows(model: Checkpoint) -> Iterator[HostArray]:
+    """Yield the first rows of each tensor of a model's base, as they are stored."""
     stored = model.base.weights(quantized=True)
     for name, form in sorted(stored.forms.items()):
         yield stored.rows(name, 0, min(SAMPLED_ROWS, form.shape[0]))

@@ -1,4 +1,4 @@
-"""Opening anything that can be run."""
+"""Opening a model for inference, whether it is a Hugging Face model, an adapter or GGUF."""
 
 from pathlib import Path
 from typing import Protocol
@@ -14,6 +14,8 @@ from engine.models.decoder import LanguageModel
 
 
 class Runnable(Protocol):
+    """A model that can be loaded for inference: a PretrainedModel or a GgufModel."""
+
     @property
     def config(self) -> DecoderConfig: ...
 
@@ -25,9 +27,9 @@ class Runnable(Protocol):
 
 
 def open_runnable(name: str, base: str | None = None) -> Runnable:
-    """`base` replaces the base model that an adapter names."""
+    """Open a model or an adapter. `base` overrides the base model that an adapter names."""
     if is_gguf(Path(name)) or (base and is_gguf(Path(base))):
-        from engine.models.gguf_checkpoint import open_with_gguf  # others need not import gguf
+        from engine.models.gguf_checkpoint import open_with_gguf  # imports gguf only if needed
 
         model = open_with_gguf(name, base)
     else:

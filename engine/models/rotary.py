@@ -1,16 +1,16 @@
-"""The rotary embedding that a config.json describes, in the layout of transformers 4 or 5."""
+"""Reading RoPE's parameters from a config.json, in the layout of transformers 4 or 5."""
 
 import math
 
 import numpy as np
 
 from engine.graph.dtypes import HostArray
-from engine.models.config import ConfigFile, Rotary
+from engine.models.config import HFConfig, Rotary
 
-ORIGINAL = "original_max_position_embeddings"
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
 
-def rope_section(config: ConfigFile) -> ConfigFile:
+def rope_section(config: HFConfig) -> HFConfig:
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     return section.with_defaults(
         rope_type=section.get("type", "default"),
@@ -19,64 +19,62 @@ def rope_section(config: ConfigFile) -> ConfigFile:
     )
 
 
-def unscaled_frequencies(theta: float, size: int) -> HostArray:
-    return theta ** -(np.arange(0, size, 2) / size)
+def default_inv_freq(theta: float, dim: int) -> HostArray:
+    return theta ** -(np.arange(0, dim, 2) / dim)
 
 
-def read_rotary(config: ConfigFile, rope: ConfigFile, size: int) -> Rotary:
-    """For the first `size` values of a head."""
-    if size % 2 or not size:
-        raise config.error(f"RoPE turns pairs of values, so the head size must be even, not {size}")
-    kind, theta = rope.get("rope_type", "default"), rope.number("rope_theta")
-    plain, context = unscaled_frequencies(theta, size), config.count("max_position_embeddings")
-    original = config.count(ORIGINAL, rope.count(ORIGINAL, context))
-    stretched = kind in ("yarn", "longrope")
-    factor = (
-        1.0
-        if kind == "default"
-        else rope.number("factor", context / original if stretched else None)
-    )
-    gain, long = 1.0, plain[:0]
+def read_rope(config: HFConfig, rope: HFConfig, dim: int) -> Rotary:
+    """Compute the RoPE frequencies for the first `dim` values of each head."""
+    if dim % 2 or not dim:
+        raise config.error(
+            f"RoPE rotates pairs of values, so the head size must be even, not {dim}"
+        )
+    kind, theta = rope.get("rope_type", "default"), rope.get_float("rope_theta")
+    base, context = default_inv_freq(theta, dim), config.get_int("max_position_embeddings")
+    original = config.get_int(ORIGINAL_CONTEXT, rope.get_int(ORIGINAL_CONTEXT, context))
+    default_factor = context / original if kind in ("yarn", "longrope") else None
+    factor = 1.0 if kind == "default" else rope.get_float("factor", default_factor)
+    scale, long = 1.0, base[:0]
     match kind:
         case "default" | "linear":
-            frequencies = plain / factor
+            inv_freq = base / factor
         case "llama3":
-            # Waves that turn often within the original context are kept; slow ones are stretched.
-            bounds = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-            frequencies = plain * np.interp(plain * original / math.tau, bounds, (1 / factor, 1))
+            # High frequencies are kept, low ones are divided by `factor`, and the rest blend.
+            bounds = rope.get_float("low_freq_factor"), rope.get_float("high_freq_factor")
+            inv_freq = base * np.interp(base * original / math.tau, bounds, (1 / factor, 1))
         case "yarn":
-            bounds = _yarn_bounds(rope, theta, size, original)
-            frequencies = plain * np.interp(np.arange(len(plain)), bounds, (1, 1 / factor))
-            gain = rope.number("attention_factor", _yarn_gain(rope, factor))
+            bounds = _yarn_bounds(rope, theta, dim, original)
+            inv_freq = base * np.interp(np.arange(len(base)), bounds, (1, 1 / factor))
+            scale = rope.get_float("attention_factor", _yarn_mscale(rope, factor))
         case "longrope":
-            frequencies, long = (
-                plain / [x.number(key) for x in rope.each(key, len(plain))]
+            inv_freq, long = (
+                base / [x.get_float(key) for x in rope.get_list(key, len(base))]
                 for key in ("short_factor", "long_factor")
             )
             growth = math.log(max(factor, 1)) / math.log(max(original, 2))
-            gain = rope.number("attention_factor", math.sqrt(1 + growth))
+            scale = rope.get_float("attention_factor", math.sqrt(1 + growth))
         case _:
             raise config.error(f"RoPE scaling of type '{kind}' is not supported")
-    return Rotary(
-        theta, tuple(frequencies.tolist()), gain, tuple(long.tolist()), kind, factor, original
-    )
+    short_freq, long_freq = tuple(inv_freq.tolist()), tuple(long.tolist())
+    return Rotary(theta, short_freq, scale, long_freq, kind, factor, original)
 
 
-def _yarn_bounds(rope: ConfigFile, theta: float, size: int, original: int) -> tuple[float, float]:
-    """The same idea, but by a pair's number: those that make `beta_fast` and `beta_slow` turns."""
+def _yarn_bounds(rope: HFConfig, theta: float, dim: int, original: int) -> tuple[float, float]:
+    """Return the pairs that rotate `beta_fast` and `beta_slow` times in the original context."""
     if theta <= 1:
         raise rope.error("rope_theta must be more than 1")
     fast, slow = (
-        size / 2 * math.log(original / (math.tau * rope.number(key, turns)), theta)
-        for key, turns in (("beta_fast", 32), ("beta_slow", 1))
+        dim / 2 * math.log(original / (math.tau * rope.get_float(key, rotations)), theta)
+        for key, rotations in (("beta_fast", 32), ("beta_slow", 1))
     )
     if rope.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
-    return max(fast, 0), max(min(slow, size - 1), max(fast, 0) + 1e-3)
+    return max(fast, 0), max(min(slow, dim - 1), max(fast, 0) + 1e-3)
 
 
-def _yarn_gain(rope: ConfigFile, factor: float) -> float:
+def _yarn_mscale(rope: HFConfig, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+        mscale, all_dim = rope.get_float("mscale"), rope.get_float("mscale_all_dim")
+        return (1 + growth * mscale) / (1 + growth * all_dim)
     return 1 + growth

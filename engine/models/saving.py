@@ -9,27 +9,16 @@ from typing import Any
 
 from engine.data.encoding import Encoder
 from engine.data.padding import with_pad_token
-from engine.formats import bitsandbytes
+from engine.formats import bitsandbytes, huggingface
 from engine.formats.files import read_json, write_json, written_aside
-from engine.formats.huggingface import (
-    CONFIG,
-    DESCRIPTIONS,
-    GENERATION_CONFIG,
-    PROCESSOR_FILES,
-    TOKENIZER_FILES,
-    VISION,
-    WEIGHTS,
-    WEIGHTS_INDEX,
-    ModelFiles,
-    is_vision,
-)
+from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, ModelFiles, is_vision
 from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.template_files import OTHERS
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Form
 from engine.graph.dtypes import DType, HostArray
-from engine.models.config import ConfigFile, DecoderConfig
-from engine.models.families import classifier_name, decoder_config
+from engine.models.config import DecoderConfig, HFConfig
+from engine.models.families import classifier_name, parse_config
 from engine.models.families.common import FULL, SLIDING
 from engine.models.loading import stored_name
 
@@ -37,8 +26,8 @@ SHARD_BYTES = 5 * 10**9
 
 
 def is_model_file(path: Path) -> bool:
-    """Whether `saving` writes files of this name, and so may replace this one."""
-    names = (*DESCRIPTIONS, *TOKENIZER_FILES, *PROCESSOR_FILES)
+    """Return whether `model_writer` writes files of this name, and so may replace this one."""
+    names = (*huggingface.DESCRIPTIONS, *huggingface.TOKENIZER_FILES, *huggingface.PROCESSOR_FILES)
     if path.name == OTHERS and path.is_dir():
         return all(x.suffix == ".jinja" for x in path.iterdir())
     return path.is_file() and (path.match("model*.safetensors") or path.name in names)
@@ -52,47 +41,48 @@ def saving(
     like: ModelFiles,
     tokenizer: TokenizerFolder,
 ) -> Iterator[Callable[[str, Iterable[HostArray]], None]]:
-    """Yields the function that writes each of `forms`. The folder appears once all are written.
+    """Yield a function that writes each weight of `forms`. The folder appears once all are done.
 
-    The model is laid out `like` another, and keeps any vision tower that that one has.
+    The model is laid out `like` another, and keeps that one's vision tower, if it has one.
     """
     stored, dtype = like.weights(), forms[config.embeddings].dtype
     names = {name: stored_name(name, config, stored) for name in forms}
     vision = {name: form for name, form in stored.forms.items() if is_vision(name)}
     forms = {names[name]: form for name, form in forms.items()} | vision
-    shards = _shards(forms, _shard_bytes(stored, dtype))
-    with written_aside(output) as draft:
-        draft.mkdir()
+    shards = _split_shards(forms, _shard_bytes(stored, dtype))
+    with written_aside(output) as staging:
+        staging.mkdir()
         values = _config_json(like.folder / CONFIG, config, dtype)
         if config.labels and (tokenizer := with_pad_token(tokenizer)).pad_id is not None:
             for section in (values, values.get("text_config", values)):
                 section["pad_token_id"] = tokenizer.pad_id
-        write_json(draft / CONFIG, values)
-        tokenizer.copy_to(draft)
+        write_json(staging / CONFIG, values)
+        tokenizer.copy_to(staging)
         if not config.labels:
-            _write_generation_config(draft, tokenizer.model_folder, config)
-        for file in filter(Path.exists, (like.folder / name for name in PROCESSOR_FILES)):
-            shutil.copyfile(file, draft / file.name)
+            _write_generation_config(staging, tokenizer.model_folder, config)
+        for file in filter(Path.exists, (like.folder / x for x in huggingface.PROCESSOR_FILES)):
+            shutil.copyfile(file, staging / file.name)
         if len(shards) > 1:
             index = {
                 "metadata": {"total_size": sum(form.nbytes for form in forms.values())},
                 "weight_map": {name: file for file, part in shards.items() for name in part},
             }
-            write_json(draft / WEIGHTS_INDEX, index)
-        writer = TensorWriter({draft / file: part for file, part in shards.items()})
+            write_json(staging / huggingface.WEIGHTS_INDEX, index)
+        writer = TensorWriter({staging / file: part for file, part in shards.items()})
         for name in vision:
             writer.write(name, stored.pieces(name))
         yield lambda name, pieces: writer.write(names[name], pieces)
 
 
 def _config_json(path: Path, config: DecoderConfig, dtype: DType) -> dict[str, Any]:
-    """That file, changed to describe `config`."""
+    """Return the config.json at `path`, updated to describe `config`."""
     values = read_json(path)
-    original, text = decoder_config(ConfigFile(values, path)), values.get("text_config", values)
+    original, text = parse_config(HFConfig(values, path)), values.get("text_config", values)
     for section in (values, text):
         section |= dict.fromkeys(["dtype", *section.keys() & {"torch_dtype"}], dtype.name)
         section["tie_word_embeddings"] = config.tied
-    text |= {"vocab_size": config.vocabulary, config.spelt("num_hidden_layers"): config.layers}
+    text["vocab_size"] = config.vocabulary
+    text[config.spelt("num_hidden_layers")] = config.layers
     if config.blocks != original.blocks:
         windows = [layer.window for layer in config.blocks]
         if "layer_types" in text or len({layer.window for layer in original.blocks}) > 1:
@@ -100,23 +90,21 @@ def _config_json(path: Path, config: DecoderConfig, dtype: DType) -> dict[str, A
         if config.family == "smollm3":
             text["no_rope_layers"] = [int(bool(layer.rotary)) for layer in config.blocks]
     if config.labels:
-        values |= {
-            "architectures": [classifier_name(values["model_type"])],
-            **config.labels.as_config(),
-        }
+        values["architectures"] = [classifier_name(values["model_type"])]
+        values |= config.labels.as_config()
     if config.nf4_group:
         head = "score" if config.labels else "lm_head"
         # transformers matches these from a module's start, and has moved the vision tower.
-        vision = [prefix + name for prefix in ("", "model.") for name in VISION]
+        vision = [prefix + name for prefix in ("", "model.") for name in huggingface.VISION]
         values["quantization_config"] = bitsandbytes.settings(dtype, [head, *vision])
     return values
 
 
-def _write_generation_config(folder: Path, origin: Path, config: DecoderConfig) -> None:
-    """transformers stops only at the tokens named here, so the template's own is added to them."""
-    path = origin / GENERATION_CONFIG
+def _write_generation_config(folder: Path, source: Path, config: DecoderConfig) -> None:
+    """Write generation_config.json, adding the template's stop token: transformers needs it."""
+    path = source / GENERATION_CONFIG
     settings = read_json(path) if path.exists() else {}
-    if (saved := TokenizerFolder(folder, origin)).file.exists():
+    if (saved := TokenizerFolder(folder, source)).file.exists():
         stops = Encoder(saved, config.vocabulary, config.context).stop_ids()
         settings |= {"eos_token_id": stops[0] if len(stops) == 1 else stops} if stops else {}
     if settings:
@@ -124,14 +112,14 @@ def _write_generation_config(folder: Path, origin: Path, config: DecoderConfig) 
 
 
 def _shard_bytes(weights: TensorFiles, dtype: DType) -> int:
-    """A model that came in smaller shards keeps them about as large."""
+    """Return the largest shard size. A model that came in smaller shards keeps their size."""
     sizes = Counter[Path]()
     for name, place in weights.places.items():
         sizes[place.file] += weights.forms[name].size * dtype.itemsize
     return min(SHARD_BYTES, max(sizes.values())) if len(sizes) > 1 else SHARD_BYTES
 
 
-def _shards(forms: Mapping[str, Form], limit: int) -> dict[str, dict[str, Form]]:
+def _split_shards(forms: Mapping[str, Form], limit: int) -> dict[str, dict[str, Form]]:
     parts: list[dict[str, Form]] = [{}]
     filled = 0
     for name, form in forms.items():
@@ -141,5 +129,5 @@ def _shards(forms: Mapping[str, Form], limit: int) -> dict[str, dict[str, Form]]
         parts[-1][name] = form
         filled += form.nbytes
     if len(parts) == 1:
-        return {WEIGHTS: parts[0]}
+        return {huggingface.WEIGHTS: parts[0]}
     return {f"model-{i:05}-of-{len(parts):05}.safetensors": x for i, x in enumerate(parts, 1)}

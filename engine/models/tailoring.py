@@ -1,4 +1,4 @@
-"""What an adapter changes about its base: its head, the tables' size and tie, and some rows."""
+"""What an adapter changes in its base: the head, and the embeddings' size, tying and rows."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,14 +21,17 @@ from engine.nn.tables import tables
 
 
 class Rows(NamedTuple):
+    """New values for some tokens' rows of the embeddings or the LM head."""
+
     ids: HostArray
     values: HostArray
 
 
-def tailored(config: DecoderConfig, settings: LoraSettings, vocabulary: int) -> DecoderConfig:
-    """As in PEFT, an adapter on one of two tied tables leaves the other as it was.
+def tailored(config: DecoderConfig, settings: LoraSettings, vocab_size: int) -> DecoderConfig:
+    """Return the config with a new vocabulary size, untied if the adapter requires it.
 
-    Only rows that are trained stay shared.
+    As in PEFT, an adapter on one of two tied weights leaves the other as it was. Only trainable
+    token rows stay shared.
     """
     model, rows = skeleton(config), settings.token_rows.keys()
     embeddings, head = (name.removesuffix(".weight") for name in (config.embeddings, HEAD))
@@ -40,25 +43,24 @@ def tailored(config: DecoderConfig, settings: LoraSettings, vocabulary: int) -> 
             "put both the embeddings and lm_head in modules_to_save instead"
         )
     tied = config.tied and not changed and head not in rows
-    return replace(config, vocabulary=vocabulary, tied=tied)
+    return replace(config, vocabulary=vocab_size, tied=tied)
 
 
 def config_under(adapter: SavedAdapter, config: DecoderConfig) -> DecoderConfig:
-    """Provided that the adapter fits. PEFT saves whole tables where it has resized them."""
-    shapes, wholes = adapter.tensors.shapes, (config.embeddings, HEAD)
+    """Return the config under an adapter, which must fit. PEFT saves resized embeddings whole."""
+    shapes, names = adapter.tensors.shapes, (config.embeddings, HEAD)
     trained = {token for ids in adapter.settings.token_rows.values() for token in ids}
-    grown = config.vocabulary + sum(token >= config.vocabulary for token in trained)
-    vocabulary = next((shapes[name][0] for name in wholes if name in shapes), grown)
+    extended = config.vocabulary + sum(token >= config.vocabulary for token in trained)
+    vocab_size = next((shapes[name][0] for name in names if name in shapes), extended)
     with placed(adapter.path):
-        if max(trained, default=0) >= vocabulary:
+        if max(trained, default=0) >= vocab_size:
             raise InputError(f"it trains token {max(trained):,}, which its base does not have")
-        config = tailored(
-            replace(config, labels=_labels(adapter, config)), adapter.settings, vocabulary
-        )
-        slots = attach(model := skeleton(config), adapter.settings)
-        _require_selected(adapter, model)
-    expected = {name: slot.stored_shape for name, slot in slots.items()}
-    expected |= {name: (vocabulary, config.width) for name in wholes if name in shapes}
+        config = replace(config, labels=_labels(adapter, config))
+        config = tailored(config, adapter.settings, vocab_size)
+        params = attach(model := skeleton(config), adapter.settings)
+        _check_targets(adapter, model)
+    expected = {name: param.stored_shape for name, param in params.items()}
+    expected |= {name: (vocab_size, config.width) for name in names if name in shapes}
     check_shapes(shapes, expected, adapter.path)
     return config
 
@@ -72,8 +74,8 @@ def _labels(adapter: SavedAdapter, base: DecoderConfig) -> Labels | None:
     return Labels.from_config(adapter.notes, count)
 
 
-def _require_selected(adapter: SavedAdapter, model: Component) -> None:
-    """Otherwise it is for a base of another depth, and PEFT would compute something else."""
+def _check_targets(adapter: SavedAdapter, model: Component) -> None:
+    """Check the adapter's layers against target_modules, which detects a base of another depth."""
     layers = dict.fromkeys(linear_layers(model), True) | dict.fromkeys(tables(model), False)
     selected = tuple(path for path, is_linear in layers.items() if adapter.selects(path, is_linear))
     expected = adapted_layers(model, replace(adapter.settings, targets=selected))
@@ -84,10 +86,10 @@ def _require_selected(adapter: SavedAdapter, model: Component) -> None:
 
 
 def frozen_tables(adapter: SavedAdapter, config: DecoderConfig) -> list[str]:
-    """Those that an adapter holds although it did not train them."""
+    """Return the embedding and LM head weights that an adapter stores but did not train."""
     saved = saved_weights(skeleton(config), adapter.settings)
-    wholes = [config.embeddings, *[HEAD] * (not config.labels)]
-    return [x for x in wholes if x in adapter.tensors.forms and x not in saved]
+    names = [config.embeddings, *[HEAD] * (not config.labels)]
+    return [x for x in names if x in adapter.tensors.forms and x not in saved]
 
 
 def with_tables_of(adapter: SavedAdapter, base: Weights, config: DecoderConfig) -> Weights:
@@ -95,21 +97,21 @@ def with_tables_of(adapter: SavedAdapter, base: Weights, config: DecoderConfig) 
         f"{table}.weight": Rows(np.array(ids), adapter.tensors.read(table + TOKEN_ROWS))
         for table, ids in adapter.settings.token_rows.items()
     }
-    wholes = dict.fromkeys(frozen_tables(adapter, config), adapter.tensors)
-    return Tailored(base, config, rows, wholes)
+    replacements = dict.fromkeys(frozen_tables(adapter, config), adapter.tensors)
+    return Tailored(base, config, rows, replacements)
 
 
 class Tailored(Weights):
-    """`base` with the tables that `config` has: `wholes` in place of its own, and then `rows`."""
+    """Base weights resized to `config`, with whole `replacements` and then `rows` applied."""
 
     def __init__(
         self,
         base: Weights,
         config: DecoderConfig,
         rows: Mapping[str, Rows],
-        wholes: Mapping[str, Weights],
+        replacements: Mapping[str, Weights],
     ):
-        self.base, self.replaced, self.wholes = base, rows, wholes
+        self.base, self.new_rows, self.replacements = base, rows, replacements
         self.origins = {config.embeddings: config.embeddings}
         if config.has_own_head:
             self.origins[HEAD] = HEAD if HEAD in base.forms else config.embeddings
@@ -122,21 +124,20 @@ class Tailored(Weights):
             self.forms[SCORE] = Form(outputs, tables[config.embeddings].dtype)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        if name == SCORE and name not in self.base.forms:  # a new head starts undecided
+        if name == SCORE and name not in self.base.forms:  # a new head starts at zero
             return np.zeros((stop - start, self.forms[name].shape[1]), np.float32)
         if name not in self.origins:
             return self.base.rows(name, start, stop)
-        origin = name if name in self.wholes else self.origins[name]
-        source = self.wholes.get(origin, self.base)
-        if source.forms[origin] == self.forms[name] and name not in self.replaced:
+        origin = name if name in self.replacements else self.origins[name]
+        source = self.replacements.get(origin, self.base)
+        if source.forms[origin] == self.forms[name] and name not in self.new_rows:
             return source.rows(origin, start, stop)
         height, width = source.forms[origin].shape
         values = np.zeros((stop - start, width), np.float32)
-        values[: max(height - start, 0)] = source.rows(
-            origin, min(start, height), min(stop, height)
-        )
-        if name in self.replaced:
-            ids, rows = self.replaced[name]
-            within = (start <= ids) & (ids < stop)
-            values[ids[within] - start] = rows[within]
+        existing = source.rows(origin, min(start, height), min(stop, height))
+        values[: max(height - start, 0)] = existing
+        if name in self.new_rows:
+            ids, rows = self.new_rows[name]
+            in_range = (start <= ids) & (ids < stop)
+            values[ids[in_range] - start] = rows[in_range]
         return values

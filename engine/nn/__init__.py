@@ -1,1 +1,1 @@
-"""Layers, adapters and the storage of their weights."""
+"""Layers of a language model, LoRA adapters, and the storage of their weights."""

@@ -1,4 +1,4 @@
-"""Which weights of a model an adapter's settings train, and the values that they start from."""
+"""Attaching adapters to a model: which weights are trained, and their initial values."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,7 @@ from engine.seeds import Purpose, stream
 
 
 def linear_layers(model: Component) -> list[str]:
-    """The paths of those in the blocks, which is what all-linear stands for."""
+    """Return the paths of the decoder layers' linear layers, which all-linear stands for."""
     return [path + part for path, layer in projections(model) for part in layer.outputs]
 
 
@@ -29,133 +29,132 @@ def last_names(paths: Collection[str]) -> tuple[str, ...]:
 
 
 def targeted(model: Component, targets: Sequence[str]) -> set[str]:
-    """The paths of the layers that `targets` name."""
+    """Return the paths of the layers that `targets` name."""
     paths = dict.fromkeys([*linear_layers(model), *tables(model)])
-    chosen: set[str] = set()
+    selected: set[str] = set()
     for target in targets:
         matches = [target] if target in paths else [x for x in paths if x.endswith(f".{target}")]
         if not matches:
             hint = suggestion(target.rpartition(".")[2], last_names(paths))
             raise InputError(f"'{target}' is not a layer that LoRA can adapt here; {hint}")
-        chosen.update(matches)
-    return chosen
+        selected.update(matches)
+    return selected
 
 
 def shortest_names(model: Component, paths: Collection[str]) -> tuple[str, ...]:
-    """Targets for exactly these layers: a last name alone wherever all that bear it are meant."""
-    whole = [name for name in last_names(paths) if targeted(model, [name]) <= set(paths)]
-    return (*whole, *(path for path in paths if path.rpartition(".")[2] not in whole))
+    """Return targets that select exactly `paths`, using a leaf name wherever that is enough."""
+    short = [name for name in last_names(paths) if targeted(model, [name]) <= set(paths)]
+    return (*short, *(path for path in paths if path.rpartition(".")[2] not in short))
 
 
 def lies_within(weight: str, module: str) -> bool:
-    """A module is named by its path or the end of it."""
+    """Return whether a weight belongs to a module, which is named by its path or the end of it."""
     return f".{module}." in f".{weight}"
 
 
 def weight_names(model: Component) -> list[str]:
-    """With the head's, even if it is tied."""
+    """Return the names of a model's weights, including the LM head's even if it is tied."""
     return list(dict.fromkeys([*model.slots(), *(f"{path}.weight" for path in tables(model))]))
 
 
-def saved_weights(model: Component, settings: LoraSettings) -> list[str]:
-    """Those that are trained whole, as a classifier's head always is."""
-    names = (
-        weight_names(model) if settings.saved or settings.biases or hasattr(model, "score") else []
-    )
-    return [name for name in names if is_saved(name, settings)]
+def saved_weights(model: Component, config: LoraSettings) -> list[str]:
+    """Return the names of the weights that are trained in full, as a score head always is."""
+    any_saved = config.saved or config.biases or hasattr(model, "score")
+    names = weight_names(model) if any_saved else []
+    return [name for name in names if is_saved(name, config)]
 
 
-def is_saved(weight: str, settings: LoraSettings) -> bool:
-    return weight in (SCORE, *settings.biases) or any(
-        lies_within(weight, module) for module in settings.saved
-    )
+def is_saved(weight: str, config: LoraSettings) -> bool:
+    in_saved_module = any(lies_within(weight, module) for module in config.saved)
+    return in_saved_module or weight in (SCORE, *config.biases)
 
 
-def adapted_layers(model: Component, settings: LoraSettings) -> set[str]:
-    """One that is trained whole gets no adapter."""
-    saved = {name.removesuffix(".weight") for name in saved_weights(model, settings)}
-    return targeted(model, settings.targets) - saved
+def adapted_layers(model: Component, config: LoraSettings) -> set[str]:
+    """Return the paths of the layers that get an adapter: targets not trained in full."""
+    saved = {name.removesuffix(".weight") for name in saved_weights(model, config)}
+    return targeted(model, config.targets) - saved
 
 
-def attach(model: Component, settings: LoraSettings) -> dict[str, Slot]:
-    """Give the model its adapters. Returns all that is to be trained, by the names PEFT has."""
-    chosen, slots, site = adapted_layers(model, settings), dict[str, Slot](), 0
+def attach(model: Component, config: LoraSettings) -> dict[str, Slot]:
+    """Add adapters to a model, and return the trainable parameters by their names in PEFT."""
+    selected, params, site = adapted_layers(model, config), dict[str, Slot](), 0
+    linear_adapter = lora.DoRALinear if config.dora else lora.LoRALinear
     for path, layer in projections(model):
-        for parts in _joinable([x for x in layer.outputs if path + x in chosen], path, settings):
-            adapter = (lora.Dora if settings.dora else lora.LowRank)(
-                layer, path, parts, settings, site
-            )
+        adapted = [part for part in layer.outputs if path + part in selected]
+        for parts in _fusable_groups(adapted, path, config):
+            adapter = linear_adapter(layer, path, parts, config, site)
             layer.adapters += (adapter,)
-            slots.update(adapter.slots())
+            params.update(adapter.slots())
             site += len(parts)
     for path, table in tables(model).items():
-        if path in chosen and settings.dora:
+        if path in selected and config.dora:
             raise InputError(f"DoRA is only supported on the blocks' linear layers, not on {path}")
-        if path in chosen and isinstance(table, Embedding):
-            table.adapter = looked_up = lora.EmbeddingLowRank(table, path, settings, site)
-            slots.update(looked_up.slots())
-        elif path in chosen and isinstance(table, Head):
-            table.adapter = widening = lora.HeadLowRank(table, path, settings, site)
-            slots.update(widening.slots())
-        if ids := settings.token_rows.get(path):
-            slots[path + lora.TOKEN_ROWS] = Slot.whole(table.table.train_rows(ids))
-    return slots | dict(_train_whole(model, saved_weights(model, settings)))
+        if path in selected and isinstance(table, Embedding):
+            table.adapter = embedding_lora = lora.LoRAEmbedding(table, path, config, site)
+            params.update(embedding_lora.slots())
+        elif path in selected and isinstance(table, Head):
+            table.adapter = head_lora = lora.LoRAHead(table, path, config, site)
+            params.update(head_lora.slots())
+        if ids := config.token_rows.get(path):
+            params[path + lora.TOKEN_ROWS] = Slot.whole(table.table.train_tokens(ids))
+    return params | dict(_train_in_full(model, saved_weights(model, config)))
 
 
 def frame_weights(model: Component) -> None:
-    """For a device that joins adapters' products to their weights'; see `ops.borders`."""
+    """Pad the weights for a device that fuses LoRA into the base matmul; see `ops.fused_lora`."""
     for _, layer in projections(model):
-        layer.frame(sum(x.rank * len(x.b) for x in layer.adapters if isinstance(x, lora.LowRank)))
+        adapters = (x for x in layer.adapters if isinstance(x, lora.LoRALinear))
+        layer.frame(sum(x.rank * len(x.b) for x in adapters))
 
 
-def _joinable(parts: Sequence[str], path: str, settings: LoraSettings) -> list[list[str]]:
+def _fusable_groups(parts: Sequence[str], path: str, config: LoraSettings) -> list[list[str]]:
     groups = defaultdict(list)
     for part in parts:
         # With dropout each part reads an input of its own.
-        alike = settings.rank_of(path + part), settings.scale_of(path + part)
-        groups[part if settings.dropout else alike].append(part)
+        key = config.rank_of(path + part), config.scale_of(path + part)
+        groups[part if config.dropout else key].append(part)
     return list(groups.values())
 
 
-def _train_whole(model: Component, names: Collection[str]) -> Iterator[tuple[str, Slot]]:
+def _train_in_full(model: Component, names: Collection[str]) -> Iterator[tuple[str, Slot]]:
     for path, module in model.modules():
-        for name, slot in module.own_slots().items():
+        for name, param in module.own_slots().items():
             if path + name not in names:
                 continue
-            if isinstance(module, Projections) and slot.weight is module.weight:
+            if isinstance(module, Projections) and param.weight is module.weight:
                 # Its frozen weight may be quantized, or shared with other parts.
-                slot = slot._replace(weight=Tensor(slot.shape, slot.weight.dtype), start=0)
-                module.adapters += (_Replacement(name.removesuffix(".weight"), slot.weight),)
-            slot.weight.requires_grad = True
-            yield path + name, slot
+                param = param._replace(weight=Tensor(param.shape, param.weight.dtype), start=0)
+                module.adapters += (_TrainableCopy(name.removesuffix(".weight"), param.weight),)
+            param.weight.requires_grad = True
+            yield path + name, param
 
 
-class _Replacement:
+class _TrainableCopy:
     def __init__(self, part: str, weight: Tensor):
         self.part, self.weight = part, weight
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
-        nothing = zeros((x.shape[0], self.weight.shape[0]), x.dtype)
-        return {self.part: Change(nothing, lambda _: linear(x, self.weight))}
+        no_delta = zeros((x.shape[0], self.weight.shape[0]), x.dtype)
+        return {self.part: Change(no_delta, lambda _: linear(x, self.weight))}
 
 
 def train_all(model: Component) -> dict[str, Slot]:
-    slots = model.slots()
-    for slot in slots.values():
-        slot.weight.requires_grad = True
-    return slots
+    params = model.slots()
+    for param in params.values():
+        param.weight.requires_grad = True
+    return params
 
 
-def first_factors(model: Component, slots: Mapping[str, Slot], seed: int) -> dict[str, HostArray]:
-    """As PEFT starts them, with one factor zero so that the model, once loaded, is unchanged."""
-    random, values = stream(seed, Purpose.WEIGHTS), dict[str, HostArray]()
-    for name, (_, _, shape, _) in slots.items():
+def first_factors(model: Component, params: Mapping[str, Slot], seed: int) -> dict[str, HostArray]:
+    """Initialize adapters as PEFT does: one factor is zero, so the loaded model is unchanged."""
+    rng, values = stream(seed, Purpose.WEIGHTS), dict[str, HostArray]()
+    for name, (_, _, shape, _) in params.items():
         if name.endswith(lora.A_SUFFIX):
-            values[name] = (random.uniform(-1, 1, shape) / math.sqrt(shape[1])).astype(np.float32)
+            values[name] = (rng.uniform(-1, 1, shape) / math.sqrt(shape[1])).astype(np.float32)
         elif name.endswith(lora.EMBEDDING_B):
-            values[name] = random.standard_normal(shape, np.float32)
+            values[name] = rng.standard_normal(shape, np.float32)
         elif name.endswith((lora.B_SUFFIX, lora.EMBEDDING_A)):
             values[name] = np.zeros(shape, np.float32)
     for path, layer in projections(model):
-        values |= {path + x + lora.MAGNITUDE: y.numpy() for x, y in layer.row_lengths.items()}
+        values |= {path + x + lora.MAGNITUDE: y.numpy() for x, y in layer.row_norms.items()}
     return values

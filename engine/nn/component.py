@@ -1,4 +1,4 @@
-"""Trees of weights, named as a checkpoint names them. They hold no data until loaded."""
+"""The base class of layers, whose weights have Hugging Face names and no data until loaded."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from engine.graph.tensor import Tensor
 
 
 class Slot(NamedTuple):
-    """Where one of a checkpoint's tensors lives: some rows of a weight, or of its frame."""
+    """The rows of a weight, perhaps fused or padded, that hold one tensor of a checkpoint."""
 
     weight: Tensor
     start: int
@@ -28,15 +28,15 @@ class Slot(NamedTuple):
         return Slot(weight, 0, concrete(weight.shape, {}))
 
     def within(self, array: Array) -> Array:
-        """This slot's part of an array that is shaped like the weight."""
+        """Return this slice of an array that is shaped like the weight."""
         return array.narrow(0, self.start, self.shape[0])._replace(shape=self.shape)
 
 
 class Component:
-    """Attributes that are tensors are its weights; components and their lists, its children."""
+    """A module of a model: tensor attributes are its weights, and layers or lists its children."""
 
     def modules(self, path: str = "") -> Iterator[tuple[str, Component]]:
-        """This module and all below it, each with the prefix of its weights' names."""
+        """Yield this layer and all below it, each with the prefix of its weights' names."""
         yield path, self
         for name, value in vars(self).items():
             if isinstance(value, Component):
@@ -46,7 +46,7 @@ class Component:
                     yield from item.modules(f"{path}{name}.{index}.")
 
     def prefix(self, attribute: str) -> str:
-        """What this module adds to its parent's prefix."""
+        """Return what this layer adds to its parent's name prefix."""
         return f"{attribute}."
 
     def own_slots(self) -> dict[str, Slot]:
@@ -54,13 +54,13 @@ class Component:
         return {name: Slot.whole(x) for name, x in tensors.items() if x not in self.constants()}
 
     def constants(self) -> dict[Tensor, HostArray]:
-        """Its tensors that are not weights, with their values."""
+        """Return this layer's tensors that are not weights, with their values."""
         return {}
 
     def slots(self) -> dict[str, Slot]:
-        """The base model's weights, by their names in a checkpoint."""
+        """Return the base model's weights, by their names in a checkpoint."""
         return {
-            path + name: slot
+            path + name: param
             for path, module in self.modules()
-            for name, slot in module.own_slots().items()
+            for name, param in module.own_slots().items()
         }

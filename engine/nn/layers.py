@@ -1,8 +1,8 @@
-"""Linear layers and norms."""
+"""Linear layers: the fused projections of a decoder layer, and a classifier's head."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, chain
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeAlias
 
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
@@ -10,27 +10,25 @@ from engine.graph.tensor import Tensor
 from engine.nn.component import Component, Slot
 from engine.ops import nf4
 from engine.ops.borders import WIDEST, Corner, frame_shape
-from engine.ops.norm import residual_layer_norm, residual_rms_norm
 from engine.ops.products import add_matmul, linear
 from engine.ops.views import concatenate, split, zeros
 
-SCORE = "score.weight"  # the name of a Scorer's
+SCORE = "score.weight"  # the name of a ScoreHead's weight
 
 
 class Change(NamedTuple):
-    """What an adapter does to a layer's output, before any bias."""
+    """An adapter's effect on a linear layer's output, before any bias: add, then transform."""
 
-    added: Tensor
-    then: Callable[[Tensor], Tensor] = lambda output: output
+    addend: Tensor
+    transform: Callable[[Tensor], Tensor] = lambda output: output
 
 
-class Adapter(Protocol):
-    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
-        """For some parts' outputs for `x`."""
+# Maps a FusedLinear's input and dropout keys to the deltas of some of its parts, by name.
+Adapter: TypeAlias = Callable[[Tensor, Tensor | None], dict[str, Change]]
 
 
 class Projections(Component):
-    """A checkpoint's linear layers that read the same input, joined into one matmul."""
+    """Linear layers (its parts, such as Q, K and V) that share an input and run as one matmul."""
 
     def __init__(
         self,
@@ -39,55 +37,46 @@ class Projections(Component):
         outputs: Mapping[str, int],
         bias: bool = False,
         transposed: bool = False,
-        results: Sequence[int] = (),  # their widths, which one fused part is cut into
+        split_sizes: Sequence[int] = (),  # of the results, if the checkpoint fuses them as one part
     ):
-        self.inputs, self.outputs, self.transposed, self.results = (
-            inputs,
-            outputs,
-            transposed,
-            results,
-        )
+        self.inputs, self.outputs = inputs, outputs
+        self.transposed, self.splits = transposed, split_sizes
         self.starts = dict(zip(outputs, accumulate(outputs.values(), initial=0), strict=False))
         self.weight = Tensor((sum(outputs.values()), inputs), dtype)
         self.biases = {part: Tensor((rows,), dtype) for part, rows in outputs.items() if bias}
         self.quantized: dict[str, nf4.Stored[Tensor]] = {}  # by part; if any, instead of `weight`
         self.unquantized: dict[str, Tensor] = {}  # the other parts, if only some are quantized
-        self.row_lengths: dict[str, Tensor] = {}  # of the parts whose adapters need them
+        self.row_norms: dict[str, Tensor] = {}  # of the frozen weight, for parts with DoRA
         self.adapters: tuple[Adapter, ...] = ()
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Sequence[Tensor]:
-        # The product is added to the adapters' changes, and not the reverse: in 16 bits, a small
-        # change would vanish when added to a product that is already rounded.
-        changes = {
-            part: Change(zeros((x.shape[0], n), x.dtype)) for part, n in self.outputs.items()
-        }
+        # The base matmul is added to the adapters' deltas, and not the reverse: in 16 bits, a small
+        # delta would vanish when added to a result that is already rounded.
+        sizes = self.outputs
+        deltas = {part: Change(zeros((x.shape[0], n), x.dtype)) for part, n in sizes.items()}
         for adapter in self.adapters:
-            changes |= adapter(x, dropout_keys)
+            deltas |= adapter(x, dropout_keys)
         if self.adapters or self.quantized:
-            joined = self.add_product(
-                concatenate([change.added for change in changes.values()], -1), x
-            )
+            fused = self.add_base(concatenate([delta.addend for delta in deltas.values()], -1), x)
         else:
-            joined = linear(x, self.weight)
+            fused = linear(x, self.weight)
         outputs = []
-        for part, output in zip(changes, split(joined, list(self.outputs.values())), strict=True):
-            output = changes[part].then(output)
+        for part, output in zip(deltas, split(fused, list(sizes.values())), strict=True):
+            output = deltas[part].transform(output)
             outputs.append(output + self.biases[part] if self.biases else output)
-        return split(outputs[0], self.results) if len(self.results) > len(outputs) else outputs
+        return split(outputs[0], self.splits) if len(self.splits) > len(outputs) else outputs
 
-    def add_product(self, total: Tensor, x: Tensor, part: str | None = None) -> Tensor:
-        """total + x @ W', for the frozen weight of all parts or of one."""
+    def add_base(self, total: Tensor, x: Tensor, part: str | None = None) -> Tensor:
+        """Return total + x @ W', where W is the frozen weight of all parts or of one."""
         parts = [part] if part else list(self.outputs)
         if part in self.unquantized:
             return add_matmul(total, x, self.unquantized[part].mT)
         if self.unquantized and not part:
             totals = zip(split(total, list(self.outputs.values())), parts, strict=True)
-            return concatenate([self.add_product(own, x, name) for own, name in totals], -1)
+            return concatenate([self.add_base(own, x, name) for own, name in totals], -1)
         if self.quantized:
-            rows, stored = (
-                tuple(self.outputs[x] for x in parts),
-                map(self.quantized.__getitem__, parts),
-            )
+            rows = tuple(self.outputs[name] for name in parts)
+            stored = (self.quantized[name] for name in parts)
             return nf4.Nf4Linear(rows, self.inputs)(total, x, *chain(*stored))[0]
         weight, shape = self.weight, (sum(self.outputs.values()), self.inputs)
         if weight.shape != shape:
@@ -98,13 +87,13 @@ class Projections(Component):
         return add_matmul(total, x, weight.mT)
 
     def frame(self, rank: int) -> None:
-        """Leave room around the weight for the factors of adapters with that rank in all."""
+        """Pad the weight to make room for LoRA factors whose ranks add up to `rank`."""
         if 0 < rank <= WIDEST:
             shape = frame_shape(sum(self.outputs.values()), self.inputs, rank)
             self.weight = Tensor(shape, self.weight.dtype)
 
     def quantize(self, group: int, parts: Sequence[str]) -> None:
-        """Hold some of its parts in NF4."""
+        """Store the given parts in NF4."""
         for part, rows in self.outputs.items():
             if part in parts:
                 specs = nf4.specs(rows * self.inputs, group)
@@ -116,48 +105,24 @@ class Projections(Component):
         return ""  # the parts have names of their own
 
     def own_slots(self) -> dict[str, Slot]:
-        slots = {}
+        params = {}
         for part, rows in self.outputs.items():
             weight = self.unquantized.get(part, self.weight)
             start = self.starts[part] if weight is self.weight else 0
-            slots[f"{part}.weight"] = Slot(weight, start, (rows, self.inputs), self.transposed)
-            slots |= {f"{part}.bias": Slot.whole(self.biases[part])} if self.biases else {}
-        return slots
+            params[f"{part}.weight"] = Slot(weight, start, (rows, self.inputs), self.transposed)
+            params |= {f"{part}.bias": Slot.whole(self.biases[part])} if self.biases else {}
+        return params
 
 
 def projections(model: Component) -> list[tuple[str, Projections]]:
     return [(path, layer) for path, layer in model.modules() if isinstance(layer, Projections)]
 
 
-class Norm(Component):
-    """An RMS norm, of each head if it is narrower than its input. The gain is weight + offset."""
-
-    def __init__(self, dtype: DType, width: int, eps: float, offset: float = 0.0):
-        self.weight = Tensor((width,), dtype)
-        self.eps, self.offset = eps, offset
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.after_adding(x, None)[1]
-
-    def after_adding(self, stream: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The residual stream with the previous sublayer's change, and its normalised form."""
-        return residual_rms_norm(stream, change, self.weight, self.eps, self.offset)
-
-
-class LayerNorm(Norm):
-    def __init__(self, dtype: DType, width: int, eps: float):
-        super().__init__(dtype, width, eps)
-        self.bias = Tensor((width,), dtype)
-
-    def after_adding(self, stream: Tensor, change: Tensor | None) -> tuple[Tensor, Tensor]:
-        return residual_layer_norm(stream, change, self.weight, self.bias, self.eps)
-
-
 class Scorer(Component):
-    """A classifier's or regressor's head. It is small, so it stays in float32."""
+    """A classifier's or regressor's head, which is small and so stays in float32."""
 
-    def __init__(self, width: int, outputs: int):
-        self.weight = Tensor((outputs, width), dtypes.float32)
+    def __init__(self, hidden_size: int, num_labels: int):
+        self.weight = Tensor((num_labels, hidden_size), dtypes.float32)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         return linear(hidden.to(dtypes.float32), self.weight)

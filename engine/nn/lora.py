@@ -1,6 +1,4 @@
-"""Low-rank adapters: a layer's weight W acts as W + scale B A."""
-
-from __future__ import annotations
+"""LoRA and DoRA adapters, with which a layer's weight W acts as W + scale B A."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from engine.graph import dtypes, tape
+from engine.graph.dtypes import DType
 from engine.graph.shapes import static
 from engine.graph.tensor import Tensor
 from engine.nn.component import Slot
@@ -20,168 +19,164 @@ from engine.ops.products import linear
 from engine.ops.views import split, zeros
 from engine.patterns import first_full_match
 
-# What PEFT adds to a layer's path, to name an adapter's weights.
+# The suffixes that PEFT adds to a layer's path to name an adapter's weights.
 A_SUFFIX, B_SUFFIX, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
 EMBEDDING_A, EMBEDDING_B = ".lora_embedding_A", ".lora_embedding_B"
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
-LEAST_SQUARE = 1e-30  # of a row's length, as a row may be all zeros
+NORM_EPS = 1e-30  # added to a row's squared norm, as a row may be all zeros
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class LoraSettings:
+    """An adapter's hyperparameters and the weights that it trains, like PEFT's LoraConfig."""
+
     rank: int
     alpha: float
     targets: tuple[str, ...]  # layers, each by its path or the end of it
     rslora: bool = False
     dropout: float = 0.0
     dora: bool = False
-    # For the layers whose paths end in a match of these regular expressions.
+    # Overrides for the layers whose paths end in a match of these regular expressions.
     rank_pattern: Mapping[str, int] = field(default_factory=dict)
     alpha_pattern: Mapping[str, float] = field(default_factory=dict)
-    saved: tuple[str, ...] = ()  # modules that are trained whole
-    token_rows: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # trained, by table
-    biases: tuple[str, ...] = ()  # of the base model, that are trained too, by their full names
+    saved: tuple[str, ...] = ()  # modules that are trained in full
+    # The token ids whose embeddings are trained, by the path of the embedding or LM head.
+    token_rows: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    biases: tuple[str, ...] = ()  # the full names of the base model's biases that are trained too
 
     def rank_of(self, path: str) -> int:
-        return _first_match(self.rank_pattern, path, self.rank)
+        return _pattern_value(self.rank_pattern, path, self.rank)
 
     def scale_of(self, path: str) -> float:
-        alpha, rank = _first_match(self.alpha_pattern, path, self.alpha), self.rank_of(path)
+        alpha, rank = _pattern_value(self.alpha_pattern, path, self.alpha), self.rank_of(path)
         return alpha / (math.sqrt(rank) if self.rslora else rank)
 
 
 def first_ending(patterns: Iterable[str], path: str) -> int | None:
-    """The index of the first pattern that matches the end of a layer's path, as in PEFT."""
+    """Return the index of the first pattern that matches the end of a layer's path, as in PEFT."""
     return first_full_match(tuple(rf"(.*\.)?({pattern})" for pattern in patterns), path)
 
 
-def _first_match(patterns: Mapping[str, T], path: str, default: T) -> T:
+def _pattern_value(patterns: Mapping[str, T], path: str, default: T) -> T:
     index = first_ending(patterns, path)
     return default if index is None else list(patterns.values())[index]
 
 
-class _Factors:
-    """The A and B of some layers that have one rank and one scale. Their As are joined."""
+class _LoRAFactors:
+    """The A and B matrices of layers with the same rank and scale. Their As are one tensor."""
+
+    suffixes = (A_SUFFIX, B_SUFFIX)
 
     def __init__(
-        self,
-        like: Tensor,
-        inputs: int,
-        outputs: Mapping[str, int],
-        settings: LoraSettings,
-        site: int,
+        self, dtype: DType, in_dim: int, out_dims: dict[str, int], config: LoraSettings, site: int
     ):
-        first = next(iter(outputs))
-        self.rank, self.scale = settings.rank_of(first), settings.scale_of(first)
-        self.dropout, self.site = settings.dropout, site
-        self.a = Tensor((self.rank * len(outputs), inputs), like.dtype, requires_grad=True)
+        first = next(iter(out_dims))
+        self.rank, self.scale = config.rank_of(first), config.scale_of(first)
+        self.dropout, self.site = config.dropout, site  # the site selects the dropout mask
+        self.a = Tensor((self.rank * len(out_dims), in_dim), dtype, requires_grad=True)
         self.b = {
-            path: Tensor((rows, self.rank), like.dtype, requires_grad=True)
-            for path, rows in outputs.items()
+            path: Tensor((rows, self.rank), dtype, requires_grad=True)
+            for path, rows in out_dims.items()
         }
 
-    def dropped(self, x: Tensor, keys: Tensor | None) -> Tensor:
-        return (
-            keyed_dropout(x, keys, self.dropout, self.site)
-            if self.dropout and keys is not None
-            else x
-        )
+    def apply_dropout(self, x: Tensor, keys: Tensor | None) -> Tensor:
+        if not self.dropout or keys is None:
+            return x
+        return keyed_dropout(x, keys, self.dropout, self.site)
 
-    def lows(self, x: Tensor) -> Sequence[Tensor]:
+    def lora_a_out(self, x: Tensor) -> Sequence[Tensor]:
         return split(linear(x, self.a) * self.scale, [self.rank] * len(self.b))
 
-    def slots(self, suffixes: Sequence[str] = (A_SUFFIX, B_SUFFIX)) -> Iterator[tuple[str, Slot]]:
+    def slots(self) -> Iterator[tuple[str, Slot]]:
         for index, (path, b) in enumerate(self.b.items()):
             shape = (self.rank, static(self.a.shape[1]))
-            yield path + suffixes[0], Slot(self.a, index * self.rank, shape)
-            yield path + suffixes[1], Slot.whole(b)
+            yield path + self.suffixes[0], Slot(self.a, index * self.rank, shape)
+            yield path + self.suffixes[1], Slot.whole(b)
 
 
-class LowRank(_Factors):
-    """For some `parts` of joined projections."""
+class LoRALinear(_LoRAFactors):
+    """A LoRA adapter on some `parts` of a FusedLinear."""
 
     def __init__(
-        self, layer: Projections, path: str, parts: Sequence[str], settings: LoraSettings, site: int
+        self, layer: Projections, path: str, parts: Sequence[str], config: LoraSettings, site: int
     ):
         outputs = {path + part: layer.outputs[part] for part in parts}
-        super().__init__(layer.weight, layer.inputs, outputs, settings, site)
+        super().__init__(layer.weight.dtype, layer.inputs, outputs, config, site)
         self.layer, self.parts = layer, parts
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
-        factors = zip(
-            self.parts, self.lows(self.dropped(x, dropout_keys)), self.b.values(), strict=True
-        )
-        return {part: Change(linear(low, b)) for part, low, b in factors}
+        a_outs = self.lora_a_out(self.apply_dropout(x, dropout_keys))
+        factors = zip(self.parts, a_outs, self.b.values(), strict=True)
+        return {part: Change(linear(a_out, b)) for part, a_out, b in factors}
 
 
-class Dora(LowRank):
-    """Also scales each row of W + scale B A to a length that is trained."""
+class DoRALinear(LoRALinear):
+    """A DoRA adapter: LoRA, with each row of W + scale B A rescaled to a trained magnitude."""
 
     def __init__(
-        self, layer: Projections, path: str, parts: Sequence[str], settings: LoraSettings, site: int
+        self, layer: Projections, path: str, parts: Sequence[str], config: LoraSettings, site: int
     ):
-        super().__init__(layer, path, parts, settings, site)
-        self.magnitudes = {}  # in float32, as their ratios to the lengths are close to 1
+        super().__init__(layer, path, parts, config, site)
+        self.magnitudes = {}  # in float32, as their ratios to the norms are close to 1
         for part in parts:
             shape = (layer.outputs[part],)
-            layer.row_lengths[part] = Tensor(shape, dtypes.float32)
+            layer.row_norms[part] = Tensor(shape, dtypes.float32)
             self.magnitudes[path + part] = Tensor(shape, dtypes.float32, requires_grad=True)
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
-        changes, seen = super().__call__(x, dropout_keys), self.dropped(x, dropout_keys)
-        a_of_each = split(self.a, [self.rank] * len(self.parts), axis=0)
+        deltas, dropped = super().__call__(x, dropout_keys), self.apply_dropout(x, dropout_keys)
+        a_parts = split(self.a, [self.rank] * len(self.parts), axis=0)
 
-        def rescale(part: str, growth: Tensor, output: Tensor) -> Tensor:
+        def rescale(part: str, gain: Tensor, output: Tensor) -> Tensor:
             # As in PEFT, only what dropout lets through is rescaled.
-            passed = output
-            if seen is not x:
-                passed = self.layer.add_product(changes[part].added, seen, part)
-            return (output + growth * passed).to(output.dtype)
+            kept = output
+            if dropped is not x:
+                kept = self.layer.add_base(deltas[part].addend, dropped, part)
+            return (output + gain * kept).to(output.dtype)
 
         rescaled = {}
-        for part, a, (path, b) in zip(self.parts, a_of_each, self.b.items(), strict=True):
-            growth = self.magnitudes[path] / self._lengths(part, a, b) - 1
-            rescaled[part] = Change(changes[part].added, partial(rescale, part, growth))
+        for part, a, (path, b) in zip(self.parts, a_parts, self.b.items(), strict=True):
+            gain = self.magnitudes[path] / self._merged_norms(part, a, b) - 1
+            rescaled[part] = Change(deltas[part].addend, partial(rescale, part, gain))
         return rescaled
 
-    def _lengths(self, part: str, a: Tensor, b: Tensor) -> Tensor:
-        """A constant to the backward pass. |w + s bA|² = |w|² + s b·(2 wA' + s bAA')."""
+    def _merged_norms(self, part: str, a: Tensor, b: Tensor) -> Tensor:
+        """Return row norms, without gradient: |w + s bA|² = |w|² + s b·(2 wA' + s bAA')."""
         with tape.no_grad():
-            along = self.layer.add_product(zeros((self.rank, b.shape[0]), a.dtype), a, part)
-            scaled, wide = self.scale * b.to(dtypes.float32), a.to(dtypes.float32)
-            growth = scaled * (2 * along.mT + scaled @ (wide @ wide.mT))
-            frozen = self.layer.row_lengths[part]
-            return sqrt(frozen * frozen + growth.sum(-1) + LEAST_SQUARE)
+            a_w = self.layer.add_base(zeros((self.rank, b.shape[0]), a.dtype), a, part)
+            scaled, a32 = self.scale * b.to(dtypes.float32), a.to(dtypes.float32)
+            extra = scaled * (2 * a_w.mT + scaled @ (a32 @ a32.mT))
+            base_norms = self.layer.row_norms[part]
+            return sqrt(base_norms * base_norms + extra.sum(-1) + NORM_EPS)
 
-    def slots(self, suffixes: Sequence[str] = (A_SUFFIX, B_SUFFIX)) -> Iterator[tuple[str, Slot]]:
-        yield from super().slots(suffixes)
+    def slots(self) -> Iterator[tuple[str, Slot]]:
+        yield from super().slots()
         yield from ((path + MAGNITUDE, Slot.whole(x)) for path, x in self.magnitudes.items())
 
 
-class EmbeddingLowRank(_Factors):
-    """A token picks a column of A, as if the table were a linear layer on one-hot rows."""
+class LoRAEmbedding(_LoRAFactors):
+    """A LoRA adapter on an embedding. Each token selects a column of A, as a one-hot row would."""
 
-    def __init__(self, layer: Embedding, path: str, settings: LoraSettings, site: int):
-        rows, width = map(static, layer.table.weight.shape)
-        super().__init__(layer.table.weight, rows, {path: width}, settings, site)
+    suffixes = (EMBEDDING_A, EMBEDDING_B)
+
+    def __init__(self, layer: Embedding, path: str, config: LoraSettings, site: int):
+        vocab_size, dim = map(static, layer.table.weight.shape)
+        super().__init__(layer.table.weight.dtype, vocab_size, {path: dim}, config, site)
         self.layer = layer
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return linear(self.layer.look_up(self.a.mT, ids) * self.scale, *self.b.values())
-
-    def slots(
-        self, suffixes: Sequence[str] = (EMBEDDING_A, EMBEDDING_B)
-    ) -> Iterator[tuple[str, Slot]]:
-        return super().slots(suffixes)
+        return linear(self.layer.lookup(self.a.mT, ids) * self.scale, *self.b.values())
 
 
-class HeadLowRank(_Factors):
-    def __init__(self, layer: Head, path: str, settings: LoraSettings, site: int):
-        rows, width = map(static, layer.table.weight.shape)
-        super().__init__(layer.table.weight, width, {path: rows}, settings, site)
+class LoRAHead(_LoRAFactors):
+    """A LoRA adapter on the LM head. It returns scale x A' and B, for the head to multiply."""
+
+    def __init__(self, layer: Head, path: str, config: LoraSettings, site: int):
+        vocab_size, dim = map(static, layer.table.weight.shape)
+        super().__init__(layer.table.weight.dtype, dim, {path: vocab_size}, config, site)
 
     def __call__(self, hidden: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor, Tensor]:
-        (low,), (b,) = self.lows(self.dropped(hidden, dropout_keys)), self.b.values()
-        return low, b
+        (a_out,), (b,) = self.lora_a_out(self.apply_dropout(hidden, dropout_keys)), self.b.values()
+        return a_out, b

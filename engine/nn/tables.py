@@ -1,4 +1,4 @@
-"""The layers that have a row for each token: the embeddings and the head."""
+"""The layers whose weight has a row for each token: the embeddings and the LM head."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -17,18 +17,18 @@ from engine.ops.products import add_matmul
 from engine.ops.selection import without_gradient_for
 from engine.ops.views import concatenate, zeros
 
-# From the rows' hidden states and dropout keys, more columns for those states and for the head.
-Widening: TypeAlias = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
+# Maps hidden states and dropout keys to extra columns for those states and for the head's weight.
+HeadAdapter: TypeAlias = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
 
 class Table:
-    """A matrix of which only some rows may be trained."""
+    """An embedding matrix, in which the rows of some tokens can be trained on their own."""
 
-    def __init__(self, dtype: DType, rows: int, width: int):
-        self.weight = Tensor((rows, width), dtype)
+    def __init__(self, dtype: DType, vocab_size: int, dim: int):
+        self.weight = Tensor((vocab_size, dim), dtype)
         self.ids: Sequence[int] = ()
 
-    def train_rows(self, ids: Sequence[int]) -> Tensor:
+    def train_tokens(self, ids: Sequence[int]) -> Tensor:
         self.ids, self.index = ids, Tensor((len(ids),), dtypes.int32)
         self.rows = Tensor((len(ids), self.weight.shape[1]), self.weight.dtype, requires_grad=True)
         return self.rows
@@ -38,6 +38,8 @@ class Table:
 
 
 class TableLayer(Component):
+    """The base class of layers whose weight is an EmbeddingTable."""
+
     table: Table
 
     def own_slots(self) -> dict[str, Slot]:
@@ -48,47 +50,48 @@ class TableLayer(Component):
 
 
 class Embedding(TableLayer):
-    def __init__(self, dtype: DType, rows: int, width: int, padding_id: int | None = None):
-        self.table, self.padding_id = Table(dtype, rows, width), padding_id
-        self.adapter: Callable[[Tensor], Tensor] | None = None  # what to add for some ids
+    """An embedding lookup. As in PyTorch, it gives the row `padding_idx` no gradient."""
+
+    def __init__(self, dtype: DType, vocab_size: int, dim: int, padding_idx: int | None = None):
+        self.table, self.padding_idx = Table(dtype, vocab_size, dim), padding_idx
+        self.adapter: Callable[[Tensor], Tensor] | None = None  # maps ids to their deltas
 
     def __call__(self, ids: Tensor) -> Tensor:
-        rows = self.look_up(self.table(), ids)
+        rows = self.lookup(self.table(), ids)
         return rows + self.adapter(ids) if self.adapter else rows
 
-    def look_up(self, table: Tensor, ids: Tensor) -> Tensor:
-        return without_gradient_for(self.padding_id, ids, take_rows(table, ids))
+    def lookup(self, table: Tensor, ids: Tensor) -> Tensor:
+        return without_gradient_for(self.padding_idx, ids, take_rows(table, ids))
 
 
 class Head(TableLayer):
-    def __init__(self, embeddings: Table, tied: bool, cap: float):
-        dtype, (rows, width) = embeddings.weight.dtype, map(static, embeddings.weight.shape)
-        self.table, self.tied, self.cap = (
-            embeddings if tied else Table(dtype, rows, width),
-            tied,
-            cap,
-        )
-        self.adapter: Widening | None = None
+    """The projection from hidden states to logits, which may be tied to the embeddings."""
+
+    def __init__(self, embeddings: Table, tied: bool, softcap: float):
+        dtype, shape = embeddings.weight.dtype, map(static, embeddings.weight.shape)
+        self.table = embeddings if tied else Table(dtype, *shape)
+        self.tied, self.softcap = tied, softcap
+        self.adapter: HeadAdapter | None = None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In float32."""
+        """Return the logits, in float32."""
         table = self.table()
         logits = zeros((hidden.shape[0], table.shape[0]), dtypes.float32)
         for x, weight in [(hidden, table), *([self.adapter(hidden, None)] if self.adapter else [])]:
             logits = add_matmul(logits, x, weight.mT)
-        return soft_cap(logits, self.cap)
+        return soft_cap(logits, self.softcap)
 
     def score(
         self, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None, temperature: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """Each label's log-probability, and the likeliest tokens."""
+        """Return each label's log-probability, and the argmax token at each position."""
         table = self.table()
-        if self.adapter:  # [x, low] @ [W, B]' is x W' + low B', in the one op that has no logits
-            low, b = self.adapter(hidden, dropout_keys)
-            hidden, table = concatenate([hidden, low], -1), concatenate([table, b], -1)
+        if self.adapter:  # [x, a_out] @ [W, B]' is x W' + a_out B', so the logits are never stored
+            a_out, b = self.adapter(hidden, dropout_keys)
+            hidden, table = concatenate([hidden, a_out], -1), concatenate([table, b], -1)
         if temperature != 1:
             hidden = hidden / temperature
-        return label_log_probs(hidden, table, labels, self.cap / temperature)
+        return label_log_probs(hidden, table, labels, self.softcap / temperature)
 
     def own_slots(self) -> dict[str, Slot]:
         return {} if self.tied else super().own_slots()

@@ -1,55 +1,58 @@
-"""The keys that most families share."""
+"""Reading the config.json keys that most families share."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.models.config import MOST_LAYERS, ConfigFile, DecoderConfig, Layer
-from engine.models.rotary import read_rotary, rope_section
+from engine.models.config import MAX_LAYERS, DecoderConfig, HFConfig, Layer
+from engine.models.rotary import read_rope, rope_section
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
-def read_common(config: ConfigFile, architecture: str, partial_rope: bool = False) -> DecoderConfig:
+def read_common(config: HFConfig, architecture: str, partial_rope: bool = False) -> DecoderConfig:
     config.require(architectures=[architecture], use_bidirectional_attention=False)
     config = config.with_defaults(hidden_act="silu", rms_norm_eps=1e-6)
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", heads)
+    hidden_size, heads = config.get_int("hidden_size"), config.get_int("num_attention_heads")
+    kv_heads = config.get_int("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.error("num_attention_heads must be a multiple of num_key_value_heads")
-    head_size, rope = config.count("head_dim", width // heads, most=1 << 16), rope_section(config)
-    if not partial_rope or rope.number("partial_rotary_factor", 1) > 1:
+    head_dim = config.get_int("head_dim", hidden_size // heads, limit=1 << 16)
+    rope = rope_section(config)
+    if not partial_rope or rope.get_float("partial_rotary_factor", 1) > 1:
         rope.require(partial_rotary_factor=1.0)
-    rotary = read_rotary(config, rope, int(head_size * rope.number("partial_rotary_factor", 1)))
-    vocabulary, padding = config.count("vocab_size"), config.get("pad_token_id")
+    rope_dim = int(head_dim * rope.get_float("partial_rotary_factor", 1))
+    layer = Layer(read_rope(config, rope, rope_dim))
+    vocab_size, pad_id = config.get_int("vocab_size"), config.get("pad_token_id")
     return DecoderConfig(
         family=config.get("model_type"),
-        vocabulary=vocabulary,
-        width=width,
-        mlp_width=config.count("intermediate_size"),
+        vocabulary=vocab_size,
+        width=hidden_size,
+        mlp_width=config.get_int("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
-        head_size=head_size,
-        context=config.count("max_position_embeddings"),
-        norm_eps=config.number("rms_norm_eps"),
-        tied=config.flag("tie_word_embeddings"),
-        blocks=(Layer(rotary),) * config.count("num_hidden_layers", most=MOST_LAYERS),
-        activation=config.choice("hidden_act", ACTIVATIONS),
-        padding_id=padding % vocabulary if type(padding) is int and padding < vocabulary else None,
+        head_size=head_dim,
+        context=config.get_int("max_position_embeddings"),
+        norm_eps=config.get_float("rms_norm_eps"),
+        tied=config.get_bool("tie_word_embeddings"),
+        blocks=(layer,) * config.get_int("num_hidden_layers", limit=MAX_LAYERS),
+        activation=config.get_choice("hidden_act", ACTIVATIONS),
+        padding_id=pad_id % vocab_size if type(pad_id) is int and pad_id < vocab_size else None,
     )
 
 
-def sliding_layers(config: ConfigFile, count: int, rule: Callable[[int], bool]) -> list[bool]:
-    """Those that layer_types marks or, without it, that the family's `rule` does."""
+def sliding_layers(config: HFConfig, num_layers: int, rule: Callable[[int], bool]) -> list[bool]:
+    """Return which layers use a sliding window, by layer_types or else by the family's `rule`."""
     if config.get("layer_types") is None:
-        return list(map(rule, range(count)))
-    meanings = {SLIDING: True, FULL: False}
-    return [x.choice("layer_types", meanings) for x in config.each("layer_types", count)]
+        return list(map(rule, range(num_layers)))
+    types = config.get_list("layer_types", num_layers)
+    return [x.get_choice("layer_types", {SLIDING: True, FULL: False}) for x in types]
 
 
-def with_windows(model: DecoderConfig, config: ConfigFile, sliding: list[bool]) -> DecoderConfig:
+def with_windows(model: DecoderConfig, config: HFConfig, sliding: list[bool]) -> DecoderConfig:
     if config.get("sliding_window") is None:
         return model
-    window = config.count("sliding_window")
-    blocks = zip(model.blocks, sliding, strict=True)
-    return replace(model, blocks=tuple(x._replace(window=window) if s else x for x, s in blocks))
+    window = config.get_int("sliding_window")
+    pairs = zip(model.blocks, sliding, strict=True)
+    layers = tuple(x._replace(window=window) if slides else x for x, slides in pairs)
+    return replace(model, blocks=layers)

@@ -1,8 +1,8 @@
-"""Gemma 2 and Gemma 3: norms on both sides of each sublayer, and windows in most layers."""
+"""Gemma 2 and 3, with norms on both sides of each sublayer and sliding windows in most layers."""
 
 from dataclasses import replace
 
-from engine.models.config import ConfigFile, DecoderConfig
+from engine.models.config import DecoderConfig, HFConfig
 from engine.models.families.common import FULL, SLIDING, read_common, sliding_layers, with_windows
 
 NAMES = {
@@ -18,7 +18,7 @@ DEFAULTS = {
 }
 
 
-def read_2(config: ConfigFile) -> DecoderConfig:
+def read_v2(config: HFConfig) -> DecoderConfig:
     config = config.with_defaults(
         **DEFAULTS,
         vocab_size=256_000,
@@ -28,60 +28,54 @@ def read_2(config: ConfigFile) -> DecoderConfig:
     )
     model = _read(config, "Gemma2ForCausalLM")
     sliding = sliding_layers(config, model.layers, lambda layer: layer % 2 == 0)
-    attention_cap = _cap(config, "attn_logit_softcapping")
-    return replace(with_windows(model, config, sliding), attention_cap=attention_cap)
+    softcap = _softcap(config, "attn_logit_softcapping")
+    return replace(with_windows(model, config, sliding), attention_cap=softcap)
 
 
-def read_3(config: ConfigFile) -> DecoderConfig:
-    """Layers with a window have a RoPE of their own."""
+def read_v3(config: HFConfig) -> DecoderConfig:
+    """Read Gemma 3, whose sliding-window layers have a RoPE of their own."""
     config = config.with_defaults(**DEFAULTS, vocab_size=262_208, max_position_embeddings=131_072)
     config.require(attn_logit_softcapping=None)
-    by_kind = config.section("rope_parameters")
-    full = {**by_kind.section(FULL).values, **config.section("rope_scaling").values}
-    far, near = (
-        _read(_with_rope(config, rope, theta), "Gemma3ForCausalLM")
-        for rope, theta in (
-            (full, config.get("rope_theta", 1e6)),
-            (by_kind.section(SLIDING).values, config.get("rope_local_base_freq", 1e4)),
-        )
-    )
-    period = config.count("sliding_window_pattern", 6)
-    sliding = sliding_layers(config, far.layers, lambda layer: (layer + 1) % period > 0)
-    blocks = tuple((near if slides else far).blocks[0] for slides in sliding)
-    return with_windows(replace(far, blocks=blocks, qk_norm=True), config, sliding)
+    by_type = config.section("rope_parameters")
+    full = {**by_type.section(FULL).values, **config.section("rope_scaling").values}
+
+    def with_rope(rope: object, theta: object) -> DecoderConfig:
+        changed = config.with_values(rope_parameters=rope, rope_scaling=None, rope_theta=theta)
+        return _read(changed, "Gemma3ForCausalLM")
+
+    model = with_rope(full, config.get("rope_theta", 1e6))
+    local = with_rope(by_type.section(SLIDING).values, config.get("rope_local_base_freq", 1e4))
+    period = config.get_int("sliding_window_pattern", 6)
+    sliding = sliding_layers(config, model.layers, lambda layer: (layer + 1) % period > 0)
+    layers = tuple((local if slides else model).blocks[0] for slides in sliding)
+    return with_windows(replace(model, blocks=layers, qk_norm=True), config, sliding)
 
 
-def read_multimodal(config: ConfigFile) -> DecoderConfig:
-    """Its language model. The vision tower is not loaded."""
+def read_multimodal(config: HFConfig) -> DecoderConfig:
+    """Read the language model of a multimodal Gemma 3. The vision tower is not loaded."""
     config.require(architectures=["Gemma3ForConditionalGeneration"])
     text = {**config.section("text_config").values, "model_type": "gemma3_text"}
     text |= {"architectures": None, "tie_word_embeddings": config.get("tie_word_embeddings", True)}
-    model = read_3(ConfigFile(text, config.path))
+    model = read_v3(HFConfig(text, config.path))
     return replace(model, names=NAMES | {"model": "model.language_model"})
 
 
-def _read(config: ConfigFile, architecture: str) -> DecoderConfig:
+def _read(config: HFConfig, architecture: str) -> DecoderConfig:
     activation = config.get("hidden_activation", "gelu_pytorch_tanh")
-    config = ConfigFile({**config.values, "hidden_act": activation}, config.path)
-    model = read_common(config, architecture)
+    model = read_common(config.with_values(hidden_act=activation), architecture)
     return replace(
         model,
         norm="rms plus one",
         output_norms=True,
         overflows_fp16=True,
-        qkv_bias=config.flag("attention_bias"),
-        output_bias=config.flag("attention_bias"),
-        attention_scale=config.number("query_pre_attn_scalar") ** -0.5,
-        logit_cap=_cap(config, "final_logit_softcapping"),
+        qkv_bias=config.get_bool("attention_bias"),
+        output_bias=config.get_bool("attention_bias"),
+        attention_scale=config.get_float("query_pre_attn_scalar") ** -0.5,
+        logit_cap=_softcap(config, "final_logit_softcapping"),
         embedding_scale=model.width**0.5,
         names=NAMES,
     )
 
 
-def _with_rope(config: ConfigFile, rope: object, theta: object) -> ConfigFile:
-    changes = {"rope_parameters": rope, "rope_scaling": None, "rope_theta": theta}
-    return ConfigFile({**config.values, **changes}, config.path)
-
-
-def _cap(config: ConfigFile, key: str) -> float:
-    return config.number(key) if config.get(key) else 0.0
+def _softcap(config: HFConfig, key: str) -> float:
+    return config.get_float(key) if config.get(key) else 0.0

@@ -1,6 +1,6 @@
 """GPT-2: learned positions, LayerNorm, biases, and an MLP without a gate."""
 
-from engine.models.config import MOST_LAYERS, ConfigFile, DecoderConfig, Layer
+from engine.models.config import MAX_LAYERS, DecoderConfig, HFConfig, Layer
 from engine.models.families.common import ACTIVATIONS
 
 NAMES = {
@@ -12,30 +12,30 @@ NAMES = {
 }
 
 
-def read(config: ConfigFile) -> DecoderConfig:
+def read(config: HFConfig) -> DecoderConfig:
     config = config.with_defaults(activation_function="gelu_new", tie_word_embeddings=True)
     config.require(
         architectures=["GPT2LMHeadModel"],
         add_cross_attention=False,
         scale_attn_by_inverse_layer_idx=False,
     )
-    width, heads = config.count("n_embd", 768), config.count("n_head", 12)
-    if width % heads:
+    n_embd, n_head = config.get_int("n_embd", 768), config.get_int("n_head", 12)
+    if n_embd % n_head:
         raise config.error("n_embd must be a multiple of n_head")
     return DecoderConfig(
         family="gpt2",
-        vocabulary=config.count("vocab_size", 50_257),
-        width=width,
-        mlp_width=config.count("n_inner", 4 * width),
-        heads=heads,
-        kv_heads=heads,
-        head_size=width // heads,
-        context=config.count("n_positions", 1024),
-        norm_eps=config.number("layer_norm_epsilon", 1e-5),
-        tied=config.flag("tie_word_embeddings"),
-        blocks=(Layer(None),) * config.count("n_layer", 12, most=MOST_LAYERS),
+        vocabulary=config.get_int("vocab_size", 50_257),
+        width=n_embd,
+        mlp_width=config.get_int("n_inner", 4 * n_embd),
+        heads=n_head,
+        kv_heads=n_head,
+        head_size=n_embd // n_head,
+        context=config.get_int("n_positions", 1024),
+        norm_eps=config.get_float("layer_norm_epsilon", 1e-5),
+        tied=config.get_bool("tie_word_embeddings"),
+        blocks=(Layer(None),) * config.get_int("n_layer", 12, limit=MAX_LAYERS),
         norm="layer",
-        activation=config.choice("activation_function", ACTIVATIONS),
+        activation=config.get_choice("activation_function", ACTIVATIONS),
         gated=False,
         qkv_bias=True,
         output_bias=True,

@@ -1,12 +1,13 @@
-"""Mistral: Llama, with a window in every layer."""
+"""Mistral: Llama, with a sliding window in every layer."""
 
-from engine.models.config import ConfigFile, DecoderConfig
+from engine.models.config import DecoderConfig, HFConfig
 from engine.models.families.common import read_common, sliding_layers, with_windows
 
 
-def read(config: ConfigFile) -> DecoderConfig:
+def read(config: HFConfig) -> DecoderConfig:
     config = config.with_defaults(
         num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096
     )
     model = read_common(config, "MistralForCausalLM")
-    return with_windows(model, config, sliding_layers(config, model.layers, lambda layer: True))
+    sliding = sliding_layers(config, model.layers, lambda layer: True)
+    return with_windows(model, config, sliding)

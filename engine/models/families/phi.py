@@ -1,13 +1,13 @@
-"""Phi-3 and Phi-4, whose checkpoints join Q, K and V, and gate and up."""
+"""Phi-3 and Phi-4, whose checkpoints fuse Q, K and V, and gate and up."""
 
 from dataclasses import replace
 
-from engine.models.config import ConfigFile, DecoderConfig
+from engine.models.config import DecoderConfig, HFConfig
 from engine.models.families.common import read_common, with_windows
 from engine.models.rotary import rope_section
 
 
-def read(config: ConfigFile) -> DecoderConfig:
+def read(config: HFConfig) -> DecoderConfig:
     config = config.with_defaults(
         max_position_embeddings=4096,
         original_max_position_embeddings=4096,
@@ -15,8 +15,7 @@ def read(config: ConfigFile) -> DecoderConfig:
         pad_token_id=32_000,
     )
     rope = rope_section(config)
-    if rope.get("rope_type") in ("su", "yarn"):  # what the first releases called it
-        longrope = {**rope.values, "rope_type": "longrope"}
-        config = ConfigFile({**config.values, "rope_scaling": longrope}, config.path)
+    if rope.get("rope_type") in ("su", "yarn"):  # the first releases' names for LongRoPE
+        config = config.with_values(rope_scaling={**rope.values, "rope_type": "longrope"})
     model = read_common(config, "Phi3ForCausalLM", partial_rope=True)
     return replace(with_windows(model, config, [True] * model.layers), fused=True)

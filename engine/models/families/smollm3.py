@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from engine.models.config import ConfigFile, DecoderConfig, Layer
+from engine.models.config import DecoderConfig, HFConfig, Layer
 from engine.models.families import llama
 from engine.models.families.common import sliding_layers, with_windows
 
 
-def read(config: ConfigFile) -> DecoderConfig:
+def read(config: HFConfig) -> DecoderConfig:
     config = config.with_defaults(
         num_key_value_heads=4,
         max_position_embeddings=32_768,
@@ -15,14 +15,12 @@ def read(config: ConfigFile) -> DecoderConfig:
         tie_word_embeddings=True,
         pad_token_id=128_004,
     )
-    model, interval = (
-        llama.read(config, "SmolLM3ForCausalLM"),
-        config.count("no_rope_layer_interval", 4),
-    )
-    turns = [(layer + 1) % interval > 0 for layer in range(model.layers)]
+    model = llama.read(config, "SmolLM3ForCausalLM")
+    depth, interval = model.layers, config.get_int("no_rope_layer_interval", 4)
+    has_rope = [(layer + 1) % interval > 0 for layer in range(depth)]
     if config.get("no_rope_layers") is not None:  # despite its name, 1 is for a layer with RoPE
-        turns = [x.flag("no_rope_layers") for x in config.each("no_rope_layers", model.layers)]
-    model = replace(model, blocks=tuple(model.blocks[0] if x else Layer(None) for x in turns))
-    slides = config.flag("use_sliding_window")
-    sliding = sliding_layers(config, model.layers, lambda layer: slides and not turns[layer])
-    return with_windows(model, config, sliding)
+        has_rope = [x.get_bool("no_rope_layers") for x in config.get_list("no_rope_layers", depth)]
+    layers = tuple(model.blocks[0] if x else Layer(None) for x in has_rope)
+    slides = config.get_bool("use_sliding_window")
+    sliding = sliding_layers(config, depth, lambda layer: slides and not has_rope[layer])
+    return with_windows(replace(model, blocks=layers), config, sliding)

@@ -1,0 +1,1 @@
+"""Text generation: the KV cache, the scheduler and sampling."""

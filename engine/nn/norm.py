@@ -1,0 +1,32 @@
+"""Normalization layers, each fused with the residual addition before it."""
+
+from engine.graph.dtypes import DType
+from engine.graph.tensor import Tensor
+from engine.nn.component import Component
+from engine.ops.norm import residual_layer_norm, residual_rms_norm
+
+
+class RMSNorm(Component):
+    """An RMS norm whose gain is weight + offset. If narrower than its input, it acts per head."""
+
+    def __init__(self, dtype: DType, dim: int, eps: float, offset: float = 0.0):
+        self.weight = Tensor((dim,), dtype)
+        self.eps, self.offset = eps, offset
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.add_norm(x, None)[1]
+
+    def add_norm(self, residual: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Add `hidden` to the residual stream, and return the sum and its normalized form."""
+        return residual_rms_norm(residual, hidden, self.weight, self.eps, self.offset)
+
+
+class LayerNorm(RMSNorm):
+    """A norm that also subtracts the mean and adds a bias."""
+
+    def __init__(self, dtype: DType, dim: int, eps: float):
+        super().__init__(dtype, dim, eps)
+        self.bias = Tensor((dim,), dtype)
+
+    def add_norm(self, residual: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
+        return residual_layer_norm(residual, hidden, self.weight, self.bias, self.eps)

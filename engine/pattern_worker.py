@@ -1,6 +1,6 @@
 """The process that runs regular expressions for `engine.patterns`, on lines of JSON.
 
-The system ends it when its time runs out, and it ends by itself when its input does.
+The operating system kills it when its time runs out, and it exits when its input ends.
 """
 
 import json
@@ -13,7 +13,7 @@ from functools import cache
 
 SECONDS = 1.0  # of processor time, for one request or a streak of slow ones
 SECONDS_REGAINED = 0.01  # with each request
-MOST_BYTES = 512 << 20
+MAX_BYTES = 512 << 20
 
 _compiled = cache(re.compile)
 
@@ -29,7 +29,7 @@ def _answer(method: str, patterns: list[str], text: str) -> object:
 
 def _serve(seconds: float) -> None:
     with suppress(ValueError):  # the limit may be lower already
-        resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+        resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     left = seconds
     reply: tuple[object, str | None]
     for line in sys.stdin:

@@ -1,7 +1,7 @@
 """Regular expressions that users and files supply, with a limit on their time and memory.
 
 Python's `re` can backtrack for ever, and only a signal in the main thread interrupts it. So these
-run in a process of their own, which any thread may ask.
+run in a worker process, which any thread may call.
 """
 
 import atexit
@@ -22,24 +22,24 @@ _lock = threading.Lock()
 
 
 def group_count(pattern: str) -> int:
-    """The number of a pattern's groups. It raises InputError for what is no pattern."""
-    return int(_ask("groups", [pattern], ""))
+    """Return the number of groups in a pattern, or raise InputError if it is invalid."""
+    return int(_request("groups", [pattern], ""))
 
 
 def search(pattern: str, text: str) -> list[str | None] | None:
-    """The groups of a pattern's first match anywhere in the text, or None without a match."""
-    found = _ask("search", [pattern], text)
+    """Return the groups of a pattern's first match anywhere in the text, or None."""
+    found = _request("search", [pattern], text)
     return None if found is None else list(found[1])
 
 
 @lru_cache(1 << 14)
 def first_full_match(patterns: tuple[str, ...], name: str) -> int | None:
-    """The index of the first of the patterns that matches the whole name, if one does."""
-    found = _ask("fullmatch", patterns, name) if patterns else None
+    """Return the index of the first pattern that matches the whole name, or None."""
+    found = _request("fullmatch", patterns, name) if patterns else None
     return None if found is None else int(found[0])
 
 
-def _ask(method: str, patterns: Sequence[str], text: str) -> Any:
+def _request(method: str, patterns: Sequence[str], text: str) -> Any:
     with _lock:
         worker, line = _worker(), b""
         assert worker.stdin
@@ -55,19 +55,19 @@ def _ask(method: str, patterns: Sequence[str], text: str) -> Any:
     answer, problem = json.loads(line) if line else (None, None)
     if line and not problem:
         return answer
-    named = " or ".join(f"'{pattern}'" for pattern in patterns)[:200]
+    quoted = " or ".join(f"'{pattern}'" for pattern in patterns)[:200]
     if problem:
-        raise InputError(f"{named} is not a regular expression: {problem}")
-    limit = f"{pattern_worker.SECONDS:g} s or {pattern_worker.MOST_BYTES >> 20} MiB"
+        raise InputError(f"{quoted} is not a regular expression: {problem}")
+    limit = f"{pattern_worker.SECONDS:g} s or {pattern_worker.MAX_BYTES >> 20} MiB"
     raise InputError(
-        f"the pattern {named} takes more than {limit}{f' on {text!r:.60}' * bool(text)}; "
+        f"the pattern {quoted} takes more than {limit}{f' on {text!r:.60}' * bool(text)}; "
         "avoid a repetition within a repetition, as in (a+)+"
     )
 
 
 @cache
 def _worker() -> subprocess.Popen[bytes]:
-    """The running worker. Its own session keeps it out of Ctrl-C's reach."""
+    """Start the worker once, in a session of its own so that Ctrl-C does not reach it."""
     command = [sys.executable, "-I", "-S", pattern_worker.__file__, str(pattern_worker.SECONDS)]
     return subprocess.Popen(
         command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True

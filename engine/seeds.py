@@ -6,16 +6,18 @@ import numpy as np
 
 
 class Purpose(IntEnum):
+    """The use of a random stream. The values enter the seeds, so they must never change."""
+
     WEIGHTS = 0
     ORDER = 1
     DROPOUT = 2
     MERGE = 3
     SPLIT = 4
-    SAMPLING = 5  # of answers
-    SAMPLE = 6  # of a source's rows
+    SAMPLING = 5  # of generated answers
+    SAMPLE = 6  # of a subset of a data source's rows
     ROUNDING = 16
 
 
 def stream(seed: int, purpose: Purpose, counter: int = 0) -> np.random.Generator:
-    """`counter` is the epoch, step or tensor, so that a stream does not depend on earlier ones."""
+    """Return an independent generator for a purpose and `counter`: an epoch, step or tensor."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, counter)))

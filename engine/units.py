@@ -1,4 +1,4 @@
-"""Amounts of memory and of time, as users write them."""
+"""Parsers for amounts of memory and durations, as users write them."""
 
 import re
 
@@ -11,7 +11,7 @@ SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def parse_bytes(amount: object) -> int:
-    """From a whole number of bytes, or a number with a unit: 512MiB, 1.5 GiB, 24GB."""
+    """Parse a whole number of bytes, or a number with a unit: 512MiB, 1.5 GiB, 24GB."""
     match = re.fullmatch(r"([0-9]{1,18})|([0-9]{1,18}(?:\.[0-9]+)?) ?([a-z]+)", str(amount).lower())
     if match and (unit := match[3] or "b") in UNITS:
         nbytes = int(match[1] or float(match[2]) * UNITS[unit])
@@ -21,7 +21,7 @@ def parse_bytes(amount: object) -> int:
 
 
 def parse_seconds(duration: object) -> float:
-    """From such as 5h30m, 90m, 1.5h or 45s."""
+    """Parse a duration such as 5h30m, 90m, 1.5h or 45s into seconds."""
     part = r"([0-9]{1,9}(?:\.[0-9]+)?) ?([dhms]) ?"
     if re.fullmatch(f"(?:{part})+", text := str(duration).lower()):
         seconds = sum(float(number) * SECONDS[unit] for number, unit in re.findall(part, text))

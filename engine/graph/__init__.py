@@ -1,1 +1,1 @@
-"""Tensors, the tape that links them, and reverse mode. Nothing here computes."""
+"""Tensors, the tape that links them, and reverse-mode autodiff. No code here runs a kernel."""

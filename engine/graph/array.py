@@ -1,4 +1,4 @@
-"""Where a value lies on a device: a strided window on a block of memory."""
+"""Device arrays: strided views of blocks of memory. A dense array is row-major without gaps."""
 
 from __future__ import annotations
 
@@ -10,35 +10,39 @@ from engine.graph.dtypes import DType, HostArray
 
 
 class Device(Protocol):
-    """The part of a back end that holds data."""
+    """The part of a back end that allocates and transfers data."""
 
     name: str
 
     def allocate(self, nbytes: int) -> Memory:
-        """A block of zeros."""
+        """Allocate a block of zeros."""
 
     def borrow(self, nbytes: int) -> Memory:
-        """A block that may hold anything, and that is used again once it is dropped."""
+        """Return an uninitialized block from a cache, to which it goes back when it is dropped."""
 
     def write(self, array: Array, values: HostArray) -> None:
-        """Fill a dense array from the host, converting to its dtype."""
+        """Copy host values into a dense array, converting them to its dtype."""
 
     def read(self, array: Array) -> HostArray:
         """Copy a dense array to the host."""
 
     def copy(self, array: Array, source: Array) -> None:
-        """Fill a dense array from another like it."""
+        """Copy `source` into a dense array of the same shape and dtype."""
 
 
 class Memory(NamedTuple):
+    """A block of a device's memory."""
+
     device: Device
     address: int
     nbytes: int
     owner: Any  # the device's own object, which frees the block when it is dropped
-    loan: Any = None  # for a borrowed block, what returns it then
+    loan: Any = None  # for a cached block, the object that returns it to the cache when dropped
 
 
 class Array(NamedTuple):
+    """A strided view of a block of device memory."""
+
     memory: Memory
     offset: int  # in bytes
     shape: tuple[int, ...]
@@ -76,14 +80,14 @@ class Array(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def copied(self) -> Array:
-        """A dense array, in memory of its own."""
+    def clone(self) -> Array:
+        """Return a dense copy in newly allocated memory."""
         array = Array.unwritten(self.device, self.shape, self.dtype)
         self.device.copy(array, self)
         return array
 
     def reshape(self, shape: tuple[int, ...]) -> Array:
-        """The same elements in another shape. Only a dense array allows it."""
+        """Return a view in another shape. The array must be dense."""
         return Array.dense(self.memory, self.offset, shape, self.dtype)
 
     def narrow(self, axis: int, start: int, length: int) -> Array:
@@ -99,7 +103,7 @@ class Array(NamedTuple):
         return parts
 
     def select(self, index: int) -> Array:
-        """One entry of the first axis."""
+        """Return a view of one entry of the first axis."""
         offset = self.narrow(0, index, 1).offset
         return Array(self.memory, offset, self.shape[1:], self.strides[1:], self.dtype)
 

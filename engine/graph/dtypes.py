@@ -27,23 +27,24 @@ ALL = (boolean, *INTEGERS, *FLOATS)
 
 
 def supported(name: DTypeLike) -> DType:
+    """Return the dtype that `name` denotes, or raise TypeError if a tensor cannot hold it."""
     if (dtype := np.dtype(name)) not in ALL:
         raise TypeError(f"a tensor cannot hold {dtype}, only {', '.join(map(str, ALL))}")
     return dtype
 
 
 def promote(*dtypes: DType) -> DType:
-    """The type of a result: the latest in `ALL`, except that the 16-bit floats meet in float32."""
+    """Return the result type: the latest in `ALL`, except that bf16 with fp16 gives float32."""
     if bfloat16 in dtypes and float16 in dtypes:
         dtypes = (*dtypes, float32)
     return max(dtypes, key=ALL.index)
 
 
 def widened(dtype: DType) -> DType:
-    """The type in which values of `dtype` are summed."""
+    """Return the type in which values of `dtype` are accumulated."""
     return float32 if dtype in HALVES else dtype
 
 
 def exact(dtype: DType) -> DType:
-    """The type in which the reference computes values of `dtype`."""
+    """Return the type in which the reference back end computes values of `dtype`."""
     return float64 if dtype in FLOATS else dtype

@@ -1,4 +1,4 @@
-"""A traced computation, and the means by which passes rewrite one."""
+"""The graph of a traced computation, and the rewriters with which passes transform one."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from engine.graph.shapes import Spec
 from engine.graph.tensor import Node, Tensor
 
 
-def history(tensors: Iterable[Tensor], source: Callable[[Tensor], Node | None]) -> list[Node]:
-    """The nodes that `tensors` come from, following `source`, in tape order."""
+def ancestors(tensors: Iterable[Tensor], source: Callable[[Tensor], Node | None]) -> list[Node]:
+    """Return the nodes that `tensors` depend on, in tape order. `source` gives a tensor's node."""
     found: set[Node] = set()
     stack = list(tensors)
     while stack:
@@ -41,8 +41,8 @@ class Graph:
         self.outputs = tuple(outputs)
         self.updates = dict(updates)
         self.results = (*self.outputs, *self.updates.values())
-        wanted = [*self.results, *(node.outputs[0] for node in recorded)]
-        self.nodes = history(wanted, attrgetter("producer"))
+        roots = [*self.results, *(node.outputs[0] for node in recorded)]
+        self.nodes = ancestors(roots, attrgetter("producer"))
 
     def state(self) -> list[Tensor]:
         read = [x for node in self.nodes for x in node.inputs]
@@ -51,7 +51,7 @@ class Graph:
         return [x for x in tensors if x.producer is None and x not in inputs]
 
     def readers(self) -> dict[Tensor, list[Node | None]]:
-        """Each tensor's readers in order. None stands for the caller, who reads the results."""
+        """Map each tensor to the nodes that read it, in order. None stands for the caller."""
         readers: dict[Tensor, list[Node | None]] = defaultdict(list)
         for node in self.nodes:
             for tensor in node.inputs:
@@ -62,14 +62,14 @@ class Graph:
 
 
 def trace(function: Callable[..., Sequence[Tensor]], specs: Iterable[Spec]) -> Graph:
-    """Record what `function` does to inputs of these shapes."""
+    """Record `function` as a graph, on inputs with these shapes and dtypes."""
     inputs = [Tensor(*spec) for spec in specs]
     with tape.tracing() as traced:
         return Graph(inputs, function(*inputs), traced.assignments, traced.nodes)
 
 
-class Rewrite:
-    """Builds a new graph from an old one, node by node. `self[old]` is a tensor's replacement."""
+class Rewriter:
+    """A builder of a new graph from an old one. `self[old]` is a tensor's replacement."""
 
     def __init__(self, graph: Graph):
         self.graph = graph
@@ -85,7 +85,7 @@ class Rewrite:
         self.replaced.update(zip(old, new, strict=True))
 
     def keep(self, node: Node, inputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
-        """Put `node` on the tape again, reading its inputs' replacements or else `inputs`."""
+        """Copy `node` into the new graph, reading `inputs` or else its inputs' replacements."""
         inputs = self.inputs(node) if inputs is None else inputs
         copy = Node(node.op, inputs, node.outputs, node.scope)
         self.replace(node.outputs, copy.outputs)
@@ -97,10 +97,10 @@ class Rewrite:
         return Graph(self.graph.inputs, outputs, updates)
 
 
-class Edit(Rewrite):
-    """A rewrite that moves nodes instead of copying them, which is far quicker.
+class InPlaceRewriter(Rewriter):
+    """A rewriter that moves nodes instead of copying them, which is far quicker.
 
-    The old graph can be read until `finish`, and is ruined by it.
+    The old graph can be read until `finish`, which invalidates it.
     """
 
     def __init__(self, graph: Graph):
@@ -108,9 +108,8 @@ class Edit(Rewrite):
         self._moves: list[tuple[Node, Sequence[Tensor], int]] = []
 
     def keep(self, node: Node, inputs: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
-        self._moves.append(
-            (node, self.inputs(node) if inputs is None else inputs, next(Node.clock))
-        )
+        inputs = self.inputs(node) if inputs is None else inputs
+        self._moves.append((node, inputs, next(Node.clock)))
         return node.outputs
 
     def move(self) -> None:

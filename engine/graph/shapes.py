@@ -1,4 +1,4 @@
-"""Shapes, whose dimensions may be named instead of known, so that one trace serves any batch."""
+"""Tensor shapes. A dimension may be a name (symbolic), so that one trace serves any batch."""
 
 import math
 import sys
@@ -14,19 +14,19 @@ Sizes: TypeAlias = Mapping[str, int]
 
 
 class ShapeError(ValueError):
-    """An op was given operands that do not fit together."""
+    """The error for operands whose shapes or dtypes do not suit an op."""
 
     def __init__(self, reason: str, call: str = ""):
-        super().__init__(f"{call}: {reason}, at {callers_line()}" if call else reason)
+        super().__init__(f"{call}: {reason}, at {caller_location()}" if call else reason)
         self.reason = reason
 
     def of(self, op: str, operands: Iterable["Spec"]) -> "ShapeError":
-        """The same fault, told of the op that was called."""
+        """Return the same error, reported for a call of `op` on these operands."""
         return ShapeError(self.reason, f"{op}({', '.join(map(str, operands))})")
 
 
-def callers_line() -> str:
-    """Where the engine was called from."""
+def caller_location() -> str:
+    """Return the file and line of the innermost caller outside the engine."""
     for frame, line in walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("engine", "contextlib"):
             return f"{frame.f_code.co_filename}:{line}"
@@ -34,7 +34,7 @@ def callers_line() -> str:
 
 
 class Spec(NamedTuple):
-    """What is known of a value before it is computed."""
+    """The shape and dtype of a value, which are known before it is computed."""
 
     shape: Shape
     dtype: DType
@@ -46,7 +46,7 @@ class Spec(NamedTuple):
         return math.prod(concrete(self.shape, sizes)) * self.dtype.itemsize
 
 
-# A kernel's working memory. A function is asked once, with the largest sizes.
+# A kernel's working memory. A function is called once, with the largest sizes.
 Scratch: TypeAlias = Spec | Callable[[Sizes], Spec]
 
 
@@ -55,7 +55,7 @@ def concrete(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
 
 
 def static(dim: Dim) -> int:
-    """A dimension that must be known while tracing."""
+    """Return a dimension as a number, or raise ShapeError if it is symbolic."""
     if isinstance(dim, str):
         raise ShapeError(f"the dimension '{dim}' must be a fixed number here")
     return dim
@@ -65,14 +65,14 @@ def fixed(shape: Shape) -> tuple[int, ...]:
     return tuple(map(static, shape))
 
 
-def axis_of(dim: int, rank: int) -> int:
-    """Counted from the front. As in PyTorch, a scalar has the axis 0."""
+def normalize_axis(dim: int, rank: int) -> int:
+    """Return `dim` as a non-negative axis. As in PyTorch, a scalar has the axis 0."""
     require(-max(rank, 1) <= dim < max(rank, 1), f"there is no axis {dim}")
     return dim % max(rank, 1)
 
 
 def volume(shape: Shape) -> tuple[int, list[str]]:
-    """The number of elements, as a factor and the names that multiply it."""
+    """Return the number of elements, as a constant factor and the names that multiply it."""
     factor = math.prod(dim for dim in shape if isinstance(dim, int))
     return factor, sorted(dim for dim in shape if isinstance(dim, str))
 
@@ -88,10 +88,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
-def fits_into(shape: Shape, whole: Shape) -> bool:
-    """Whether broadcasting would give it the shape `whole`."""
-    pairs = zip(reversed(shape), reversed(whole), strict=False)
-    return len(shape) <= len(whole) and all(dim in (1, wanted) for dim, wanted in pairs)
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    """Return whether `shape` can be broadcast to `target`."""
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(dim in (1, size) for dim, size in pairs)
 
 
 def with_dim(shape: Shape, axis: int, dim: Dim) -> Shape:

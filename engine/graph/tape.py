@@ -1,4 +1,4 @@
-"""The modes that decide what calling an op does: run it now or only record it."""
+"""The context that decides whether calling an op runs it (eager mode) or only records it."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class Phase(Enum):
+    """The part of a step in which a node runs."""
+
     OUTSIDE = auto()  # of any block, and of the backward pass
     BLOCK = auto()
     BACKWARD = auto()
@@ -24,26 +26,26 @@ class Phase(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Scope:
-    """The stretch of a step that a node belongs to."""
+    """A run of nodes in one phase. Scopes compare by identity, so each block has its own."""
 
     phase: Phase
 
 
 class Trace:
-    """What a function did while it was traced. A replay must have the same effects."""
+    """The nodes and side effects recorded while tracing a function, for each call to replay."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.assignments: dict[Tensor, Tensor] = {}  # what each tensor is to hold afterwards
-        self.grads_read: dict[Tensor, Tensor | None] = {}  # a stand-in for each earlier `.grad`
+        self.grads_read: dict[Tensor, Tensor | None] = {}  # a placeholder for each earlier `.grad`
         self.grads_set: dict[Tensor, Tensor | None] = {}
-        self.required_before: dict[Tensor, bool] = {}  # where `requires_grad` was set
-        self.made: set[Tensor] = set()  # by `engine.tensor`, which a replay does not repeat
+        self.old_requires_grad: dict[Tensor, bool] = {}  # for each tensor on which it was set
+        self.created: set[Tensor] = set()  # by `engine.tensor`, which a replay does not repeat
         # For the rest, see `engine.ops.host`.
-        self.assumptions: list[tuple[Callable[[], object], object]] = []
-        self.settings: dict[tuple[int, str], tuple[object, Any]] = {}  # by their owners' ids
-        self.fetches: dict[Tensor, Callable[[], float]] = {}
-        self.deliveries: list[tuple[Tensor, Callable[[Any], None]]] = []
+        self.guards: list[tuple[Callable[[], object], object]] = []
+        self.attr_writes: dict[tuple[int, str], tuple[object, Any]] = {}  # by their owners' ids
+        self.host_inputs: dict[Tensor, Callable[[], float]] = {}
+        self.callbacks: list[tuple[Tensor, Callable[[Any], None]]] = []
         self.checks: list[Tensor] = []
 
 
@@ -51,14 +53,14 @@ OUTSIDE, BACKWARD = Scope(Phase.OUTSIDE), Scope(Phase.BACKWARD)
 
 scope: ContextVar[Scope] = ContextVar("scope", default=OUTSIDE)
 trace: ContextVar[Trace | None] = ContextVar("trace", default=None)  # None when eager
-differentiating: ContextVar[bool] = ContextVar("differentiating", default=True)
-deferring: ContextVar[bool] = ContextVar("deferring", default=False)  # see `engine.ops.public`
+grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
+lazy: ContextVar[bool] = ContextVar("lazy", default=False)  # see `engine.ops.public`
 
 _executor: Callable[[Sequence[Tensor]], None]
 
 
 def install_executor(executor: Callable[[Sequence[Tensor]], None]) -> None:
-    """Set the function that gives recorded tensors their data."""
+    """Set the function that computes the data of recorded tensors."""
     global _executor
     _executor = executor
 
@@ -72,7 +74,7 @@ def is_tracing() -> bool:
 
 
 @contextmanager
-def setting(mode: ContextVar[Any], value: T) -> Iterator[T]:
+def set_mode(mode: ContextVar[Any], value: T) -> Iterator[T]:
     token = mode.set(value)
     try:
         yield value
@@ -81,21 +83,21 @@ def setting(mode: ContextVar[Any], value: T) -> Iterator[T]:
 
 
 def tracing() -> AbstractContextManager[Trace]:
-    """Record ops without running them."""
-    return setting(trace, Trace())
+    """Return a context in which ops are recorded without being run."""
+    return set_mode(trace, Trace())
 
 
-def within(stretch: Scope) -> AbstractContextManager[Scope]:
-    return setting(scope, stretch)
+def in_scope(new_scope: Scope) -> AbstractContextManager[Scope]:
+    return set_mode(scope, new_scope)
 
 
 def block() -> AbstractContextManager[Scope]:
-    """What is computed inside is a block, the unit of checkpoint policies. The outermost counts."""
-    return within(Scope(Phase.BLOCK) if scope.get() is OUTSIDE else scope.get())
+    """Mark the enclosed ops as a block, the unit of checkpoint policies. Nested blocks merge."""
+    return in_scope(Scope(Phase.BLOCK) if scope.get() is OUTSIDE else scope.get())
 
 
 @contextmanager
 def no_grad() -> Iterator[None]:
-    """Nothing computed inside requires a gradient. It can also decorate a function."""
-    with setting(differentiating, False):
+    """Disable gradient tracking, as a context manager or as a decorator."""
+    with set_mode(grad_enabled, False):
         yield

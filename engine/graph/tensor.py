@@ -6,10 +6,10 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cache
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
 from numpy.typing import DTypeLike
 
@@ -21,7 +21,7 @@ from engine.graph.tape import Scope
 
 Dims: TypeAlias = int | Sequence[int] | None  # None: all of them
 
-# What a tensor's operators and methods call. `engine.ops` fills it, as it is built on this module.
+# The functions behind a tensor's operators and methods. `engine.ops`, a layer above, fills it in.
 METHODS: dict[str, Callable[..., Tensor]] = {}
 
 
@@ -33,9 +33,9 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Operand],
 
 def _augmented(name: str) -> Callable[[Tensor, Operand], Tensor]:
     def operate(self: Tensor, other: Operand) -> Tensor:
-        """Under no_grad, `weight -= step` must change the weight and not only the name."""
+        """Apply the operator, in place for a weight under no_grad, as in `weight -= step`."""
         result = METHODS[name](self, other)
-        if self.node is None and self.requires_grad and not tape.differentiating.get():
+        if self.node is None and self.requires_grad and not tape.grad_enabled.get():
             return METHODS["assign"](self, result.to(self.dtype))
         return result
 
@@ -45,7 +45,7 @@ def _augmented(name: str) -> Callable[[Tensor, Operand], Tensor]:
 class Tensor:
     """A value in a graph: the output of `node`, or a leaf. Eager tensors and state hold `data`."""
 
-    __slots__ = ("_grad", "_requires_grad", "changed", "data", "dtype", "node", "shape")
+    __slots__ = ("_grad", "_requires_grad", "assigned_at", "data", "dtype", "node", "shape")
     __array_ufunc__ = None  # so that `numpy_scalar * tensor` comes here
 
     def __init__(
@@ -62,7 +62,7 @@ class Tensor:
         self.node = node
         self.data = data
         self._requires_grad = requires_grad
-        self.changed = -1  # when `assign` last took effect, by the nodes' clock
+        self.assigned_at = -1  # when `assign` last took effect, by the nodes' clock
         self._grad: Tensor | None = None
 
     @staticmethod
@@ -72,8 +72,8 @@ class Tensor:
     def __repr__(self) -> str:
         if self.data is None:
             return str(self.spec)
-        gap = "\n" if self.ndim > 1 else " "
-        return f"{self.spec}{gap}{self.data.device.read(self.data)}"
+        separator = "\n" if self.ndim > 1 else " "
+        return f"{self.spec}{separator}{self.data.device.read(self.data)}"
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no truth value; use ops.where, or .item() outside a trace")
@@ -88,7 +88,7 @@ class Tensor:
         return self.numpy().astype(dtype or self.dtype, copy=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a pickle is a leaf with memory of its own."""
+        """Copy or pickle the tensor as a leaf with memory of its own."""
         values = self.numpy()
         assert self.data is not None
         return METHODS["tensor"], (values, self.requires_grad, self.data.device.name)
@@ -102,13 +102,13 @@ class Tensor:
         if required and self.dtype not in dtypes.FLOATS:
             raise TypeError(f"only floats can require a gradient, not {self.dtype}")
         if self.data is not None and (trace := tape.trace.get()):
-            trace.required_before.setdefault(self, self._requires_grad)
+            trace.old_requires_grad.setdefault(self, self._requires_grad)
         self._requires_grad = required
 
     @property
     def is_leaf(self) -> bool:
-        """Whether a gradient stops here."""
-        return self.node is None or not self.node.tracked
+        """Whether the tensor is a leaf for autograd, so that backpropagation stops at it."""
+        return self.node is None or not self.node.needs_grad
 
     @property
     def spec(self) -> Spec:
@@ -120,12 +120,12 @@ class Tensor:
 
     @property
     def producer(self) -> Node | None:
-        """The node that has yet to run for this tensor to exist."""
+        """The node that will compute this tensor, or None if it has data or is an input."""
         return self.node if self.data is None else None
 
     @property
     def grad(self) -> Tensor | None:
-        """The sum of the gradients that `backward` has found for this leaf."""
+        """The gradient that `backward` has accumulated for this leaf."""
         if (trace := tape.trace.get()) is None:
             return self._grad
         if self in trace.grads_set:
@@ -135,33 +135,29 @@ class Tensor:
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
         if grad is not None and grad.spec != self.spec:
-            raise ShapeError("a gradient must be like its tensor").of(
-                "grad", [self.spec, grad.spec]
-            )
+            raise ShapeError("the shapes or types differ").of("grad", [self.spec, grad.spec])
         if trace := tape.trace.get():
             trace.grads_set[self] = grad
         else:
             self._grad = grad
 
     def numpy(self) -> HostArray:
-        """A copy of the values on the host."""
-        if self.data is None and tape.deferring.get():
+        """Copy the values to the host, as a NumPy array."""
+        if self.data is None and tape.lazy.get():
             tape.realize([self])
         if self.data is None or tape.is_tracing():
-            raise RuntimeError(
-                "a compiled function's tensors have values only once it returns them"
-            )
+            raise RuntimeError("a compiled function's tensors have values only once it returns")
         return self.data.device.read(self.data)
 
     def item(self) -> Any:
         return self.numpy().item()
 
     def assign(self, value: Tensor) -> None:
-        """Have this tensor hold `value` from now on, in place. No gradient flows through it."""
+        """Overwrite this tensor with `value`, in place. No gradient flows through the write."""
         METHODS["assign"](self, value)
 
     def backward(self, gradient: Tensor | None = None) -> None:
-        """Add to `.grad` of every leaf that requires one. A scalar's `gradient` may be left out."""
+        """Accumulate gradients into the leaves' `.grad`. A scalar may leave out `gradient`."""
         METHODS["backward"](self, gradient)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
@@ -197,7 +193,7 @@ class Tensor:
 
     @property
     def mT(self) -> Tensor:  # noqa: N802 (the array API's name)
-        """The last two axes swapped."""
+        """The tensor with its last two axes swapped."""
         return self.transpose(-2, -1)
 
     def detach(self) -> Tensor:
@@ -207,13 +203,13 @@ class Tensor:
         return METHODS["cast"](self, dtype)
 
     def reshape(self, *shape: Dim | Sequence[Dim]) -> Tensor:
-        return METHODS["reshape"](self, _spread(shape))
+        return METHODS["reshape"](self, _unpack_varargs(shape))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         return METHODS["flatten"](self, start_dim, end_dim)
 
     def permute(self, *dims: int | Sequence[int]) -> Tensor:
-        return METHODS["permute"](self, *_spread(dims))
+        return METHODS["permute"](self, *_unpack_varargs(dims))
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
         return METHODS["transpose"](self, dim0, dim1)
@@ -238,8 +234,8 @@ Gradients: TypeAlias = Sequence[Tensor | None]
 Operand: TypeAlias = Tensor | float
 
 
-def _spread(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """f(2, 3) and f((2, 3)) mean the same."""
+def _unpack_varargs(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return (2, 3) for the arguments of both f(2, 3) and f((2, 3))."""
     is_one = len(arguments) == 1 and isinstance(arguments[0], tuple | list)
     return tuple(arguments[0]) if is_one else arguments
 
@@ -262,7 +258,7 @@ class Node:
         self.outputs = tuple([Tensor(x.shape, x.dtype, node=self) for x in specs])
         self.order = next(self.clock)
         self.scope = scope or tape.scope.get()
-        self.tracked: Sequence[bool] = ()  # if any input required a gradient then, which did
+        self.needs_grad: Sequence[bool] = ()  # for each input; empty if none required a gradient
 
     @property
     def kind(self) -> str:
@@ -274,13 +270,13 @@ class Node:
 
     @property
     def overwritten(self) -> dict[Tensor, Tensor]:
-        """For each output that its kernel makes in place, the input that it replaces."""
+        """A map from each output that is computed in place to the input that it overwrites."""
         count = self.op.overwrites
         return dict(zip(self.outputs[:count], self.inputs, strict=False)) if count else {}
 
 
 class Layout(Enum):
-    """How an op needs its operands to lie in memory. Others are copied for it."""
+    """The memory layout that an op needs of its operands. Any that lacks it is copied first."""
 
     ANY = auto()
     MATRIX = auto()  # one of the last two axes is contiguous
@@ -288,48 +284,48 @@ class Layout(Enum):
     DENSE = auto()  # row-major without gaps
 
 
-def op_name(op: type) -> str:
-    """The name of an op's class, in snake case."""
-    return _snake_case(op.__name__)
-
-
 @cache
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+def op_name(op: type) -> str:
+    """Return the name by which users know an op: by default, its class's name in snake case."""
+    return getattr(op, "public_name", "") or re.sub(r"(?<!^)(?=[A-Z])", "_", op.__name__).lower()
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 @dataclass(frozen=True)
 class Op:
-    """An operation. A subclass's fields are its attributes, so equal ops compute the same."""
+    """A graph operation. Each subclass is a frozen dataclass, whose fields are its settings."""
 
     layout: ClassVar[Layout] = Layout.ROWS
-    in_place: ClassVar[bool] = False  # its kernel turns the first input into the output
+    in_place: ClassVar[bool] = False  # its kernel overwrites the first input with the output
+
+    def __init_subclass__(cls, eq: bool = True):
+        dataclass(frozen=True, eq=eq)(cls)
 
     @property
     def kind(self) -> str:
-        """Its name for users."""
+        """The op's name, as user passes, checkpoint policies and `engine.explain` see it."""
         return op_name(type(self))
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """Its settings, for users."""
+        """The op's settings by name, as user passes and `engine.explain` see them."""
         return {x.name: getattr(self, x.name) for x in fields(self) if x.repr}
 
     @property
     def overwrites(self) -> int:
-        """How many of its first inputs its kernel turns into its first outputs."""
+        """The number of leading inputs that the kernel overwrites with the leading outputs."""
         return int(self.in_place)
 
     def infer(self, *inputs: Any, **_: Any) -> Sequence[Spec]:
-        """The outputs' shapes and types, or a ShapeError."""
+        """Return the outputs' shapes and dtypes, or raise ShapeError."""
         raise NotImplementedError
 
     def gradient(self, node: Node, *grads: Any, **_: Any) -> Gradients:
-        """The inputs' gradients, written in ops, from the outputs' (None for an unused output)."""
+        """Return the inputs' gradients, built from ops, given the outputs' (None if unused)."""
         raise NotImplementedError(f"{type(self).__name__} has no gradient")
 
     def expand(self, *inputs: Any, **_: Any) -> Sequence[Tensor]:
-        """The outputs in simpler ops, for a back end with no kernel. A primitive has none."""
+        """Decompose the op into simpler ones, for a back end without its kernel."""
         operands = ", ".join(str(x.spec) for x in inputs)
         raise NotImplementedError(f"this device has no kernel for {self.kind}({operands})")
 
@@ -337,7 +333,7 @@ class Op:
         return sum(math.prod(concrete(x.shape, sizes)) for x in outputs)
 
     def shortcut(self, node: Node) -> tuple[Op, tuple[Tensor, ...]] | None:
-        """An op and its inputs that give the first output from the others, which need less kept."""
+        """Return an op and inputs that recompute the first output from the other outputs."""
         return None
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -349,13 +345,13 @@ class Op:
         except ShapeError as error:
             raise error.of(self.kind, (x.spec for x in inputs)) from None
         outputs = node.outputs
-        if tape.differentiating.get() and any(tracked := [x._requires_grad for x in inputs]):
-            node.tracked = tracked
+        if tape.grad_enabled.get() and any(needs_grad := [x._requires_grad for x in inputs]):
+            node.needs_grad = needs_grad
             for output in outputs:
                 output._requires_grad = output.dtype in dtypes.FLOATS
         if trace:
             trace.nodes.append(node)
         # Constants have no device, so they wait for the first op that joins them with data.
-        elif not tape.deferring.get() and any(x.data is not None for x in inputs):
+        elif not tape.lazy.get() and any(x.data is not None for x in inputs):
             tape.realize(outputs)
         return outputs

@@ -1,1 +1,1 @@
-"""What it takes to train a network of one's own: modules, optimizers and files."""
+"""The autograd library for users' own networks: modules, optimizers, `compile` and files."""

@@ -1,4 +1,4 @@
-"""Layers with the names, first values and stored form of PyTorch's."""
+"""Layers whose parameter names, initialization and shapes match `torch.nn`'s."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike, DTypeLike
 from engine import ops
 from engine.graph.tensor import Tensor
 from engine.library.module import Module
-from engine.ops.host import Setting
+from engine.ops.host import GuardedAttr
+from engine.ops.images import Pair, pair
 from engine.ops.noise import generator
-from engine.ops.windows import Pair, pair
 from engine.runtime.devices import Device
 from engine.runtime.eager import tensor
 
@@ -25,13 +25,15 @@ class _Affine(Module):
     def __init__(self, shape: tuple[int, ...], bias: bool, device: Device, dtype: DTypeLike):
         bound = 1 / math.sqrt(max(math.prod(shape[1:]), 1))
 
-        def drawn(size: tuple[int, ...]) -> Tensor:
+        def uniform(size: tuple[int, ...]) -> Tensor:
             return _parameter(generator.uniform(-bound, bound, size), device, dtype)
 
-        self.weight, self.bias = drawn(shape), drawn(shape[:1]) if bias else None
+        self.weight, self.bias = uniform(shape), uniform(shape[:1]) if bias else None
 
 
 class Linear(_Affine):
+    """An affine layer, like `torch.nn.Linear`."""
+
     def __init__(
         self,
         in_features: int,
@@ -48,6 +50,8 @@ class Linear(_Affine):
 
 
 class Conv2d(_Affine):
+    """A 2D convolution, like `torch.nn.Conv2d`."""
+
     def __init__(
         self,
         in_channels: int,
@@ -63,7 +67,7 @@ class Conv2d(_Affine):
         dtype: DTypeLike = np.float32,
     ):
         if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ValueError(f"{in_channels} and {out_channels} channels make no {groups} groups")
+            raise ValueError(f"groups={groups} must divide {in_channels} and {out_channels}")
         shape = (out_channels, in_channels // groups, *pair("kernel_size", kernel_size, 1))
         super().__init__(shape, bias, device, dtype)
         self._settings = stride, padding, dilation, groups
@@ -73,6 +77,8 @@ class Conv2d(_Affine):
 
 
 class Embedding(Module):
+    """A lookup table of vectors, like `torch.nn.Embedding`."""
+
     def __init__(
         self,
         num_embeddings: int,
@@ -92,6 +98,8 @@ class Embedding(Module):
 
 
 class RMSNorm(Module):
+    """Root-mean-square normalization, like `torch.nn.RMSNorm`."""
+
     def __init__(
         self,
         normalized_shape: int | tuple[int, ...],
@@ -108,6 +116,8 @@ class RMSNorm(Module):
 
 
 class LayerNorm(Module):
+    """Layer normalization, like `torch.nn.LayerNorm`."""
+
     def __init__(
         self,
         normalized_shape: int | tuple[int, ...],
@@ -116,9 +126,8 @@ class LayerNorm(Module):
         device: Device = "cpu",
         dtype: DTypeLike = np.float32,
     ):
-        self.weight, self.bias = (
-            _parameter(np.full(normalized_shape, value), device, dtype) for value in (1, 0)
-        )
+        self.weight = _parameter(np.ones(normalized_shape), device, dtype)
+        self.bias = _parameter(np.zeros(normalized_shape), device, dtype)
         self._shape, self._eps = normalized_shape, eps
 
     def forward(self, input: Tensor) -> Tensor:
@@ -126,7 +135,9 @@ class LayerNorm(Module):
 
 
 class Dropout(Module):
-    p = Setting(0.5)
+    """A layer that zeroes elements with probability `p` in training, like `torch.nn.Dropout`."""
+
+    p = GuardedAttr(0.5)
 
     def __init__(self, p: float = 0.5):
         self.p = p
@@ -136,15 +147,15 @@ class Dropout(Module):
 
 
 class Sequential(Module):
-    """Modules, or any functions of one value, applied in turn."""
+    """A chain of modules, or of any functions of one value, that are applied in turn."""
 
     def __init__(self, *layers: Callable[[Any], Any]):
         vars(self).update((str(number), layer) for number, layer in enumerate(layers))
         self._count = len(layers)
 
-    def __getitem__(self, which: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         layers = [getattr(self, str(number)) for number in range(self._count)]
-        return Sequential(*layers[which]) if isinstance(which, slice) else layers[which]
+        return Sequential(*layers[index]) if isinstance(index, slice) else layers[index]
 
     def forward(self, input: Any) -> Any:
         for number in range(self._count):

@@ -1,4 +1,4 @@
-"""Networks as trees of tensors."""
+"""`Module`, the base class of users' networks."""
 
 from __future__ import annotations
 
@@ -8,18 +8,21 @@ from typing import Any, Self
 from engine.graph import tape
 from engine.graph.tensor import Tensor
 from engine.library.saving import Stateful
-from engine.ops.host import Setting, assumed
+from engine.ops.host import GuardedAttr, guard
 
 
 class Module(Stateful):
-    """Define `forward`. Tensors and modules are found in attributes, lists, tuples and dicts."""
+    """The base class of networks, like `torch.nn.Module`. A subclass defines `forward`.
+
+    Tensors and submodules are found in attributes, lists, tuples and dicts.
+    """
 
     forward: Callable[..., Any]
-    training = Setting(True)
+    training = GuardedAttr(True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tape.is_tracing():
-            assumed(lambda: [id(x) for x in vars(self).values() if _is_trained(x)])
+            guard(lambda: [id(x) for x in vars(self).values() if _is_trainable(x)])
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -43,7 +46,7 @@ class Module(Stateful):
         }
 
     def parameters(self) -> list[Tensor]:
-        """Its tensors that require a gradient, each once."""
+        """Return the module's tensors that require a gradient, each once."""
         return [x for x in dict.fromkeys(self.state_dict().values()) if x.requires_grad]
 
     def zero_grad(self) -> None:
@@ -51,15 +54,15 @@ class Module(Stateful):
             x.grad = None
 
 
-def _is_trained(value: object) -> bool:
+def _is_trainable(value: object) -> bool:
     is_tensor = isinstance(value, Tensor) and value.is_leaf and value.requires_grad
     return is_tensor or isinstance(value, Module)
 
 
 def _members(
-    value: object, path: tuple[str, ...] = (), above: tuple[int, ...] = ()
+    value: object, path: tuple[str, ...] = (), parents: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Module | Tensor]]:
-    if id(value) in above:  # a child may know its parent
+    if id(value) in parents:  # a child may refer to its parent
         return
     if isinstance(value, Module | Tensor):
         yield ".".join(path), value
@@ -68,4 +71,4 @@ def _members(
         children = dict(enumerate(children))
     if isinstance(children, Mapping):
         for name, child in children.items():
-            yield from _members(child, (*path, str(name)), (*above, id(value)))
+            yield from _members(child, (*path, str(name)), (*parents, id(value)))

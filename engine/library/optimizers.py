@@ -12,19 +12,19 @@ from engine.graph.tensor import Tensor
 from engine.library.saving import Stateful
 from engine.nn.storage import allocate
 from engine.ops.elementwise import apply, clamp, sqrt, wide
-from engine.ops.host import Setting, fetched
+from engine.ops.host import GuardedAttr, host_scalar
 from engine.runtime.compiling import compile
 from engine.runtime.eager import device_of
 from engine.train.optimizers import CLIP_EPS, OptimizerSettings, make_optimizer
 
 
-def _zeros(beside: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
-    shape = fixed(beside.shape) if shape is None else shape
-    return allocate(device_of([beside]), shape, dtypes.widened(beside.dtype))
+def _zeros(like: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+    shape = fixed(like.shape) if shape is None else shape
+    return allocate(device_of([like]), shape, dtypes.widened(like.dtype))
 
 
 class _Updater:
-    """The state of one parameter, and its update."""
+    """The optimizer state of one parameter. Calling it applies one update."""
 
     def __init__(self, weight: Tensor, settings: OptimizerSettings):
         self.weight, self.settings = weight, settings
@@ -39,36 +39,35 @@ class _Updater:
         logs = (math.log(beta) if beta else -math.inf for beta in self.settings.betas)
         corrections = [-1 / apply("expm1", step * log) for log in logs]
         exact = self.weight if remainder is None else self.weight + remainder
-        exact = exact - lr.to(exact.dtype) * self.rule.direction(
-            exact, wide(gradient), *corrections
-        )
+        direction = self.rule.direction(exact, wide(gradient), *corrections)
+        exact = exact - lr.to(exact.dtype) * direction
         self.weight.assign(exact.to(self.weight.dtype))
         if remainder is not None:
             remainder.assign(exact - self.weight)
 
 
-_RATE = Setting(0.0)
+_LR = GuardedAttr(0.0)
 
 
 class Optimizer(Stateful):
-    """`lr` may be set between steps."""
+    """The base class of the optimizers. `lr` may be set between steps."""
 
-    lr = _RATE
+    lr = _LR
 
     def __init__(self, params: Iterable[Tensor], lr: float, settings: OptimizerSettings):
         self.parameters = _leaves(params)
         if not self.parameters:
-            raise ValueError("there are no parameters to optimise")
+            raise ValueError("there are no parameters to optimize")
         numbers = {x: getattr(settings, x) for x in ("eps", "momentum", "weight_decay")}
         for name, value in {"lr": lr, **numbers}.items():
             if not 0 <= value < math.inf:
-                raise ValueError(f"{name} must be a number from 0, not {value}")
+                raise ValueError(f"{name} must be finite and at least 0, not {value}")
         if len(settings.betas) != 2 or not all(0 <= beta < 1 for beta in settings.betas):
-            raise ValueError(f"betas must be two numbers from 0 and below 1, not {settings.betas}")
+            raise ValueError(f"betas must be two numbers in [0, 1), not {settings.betas}")
         self.lr, self._updaters = lr, [_Updater(x, settings) for x in self.parameters]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy compiles its own step."""
+        """Leave out the compiled step, so that a copy compiles its own."""
         return {name: x for name, x in vars(self).items() if name != "_step"}
 
     @cached_property
@@ -91,13 +90,15 @@ class Optimizer(Stateful):
     @tape.no_grad()
     def _update(self) -> None:
         dtype = dtypes.promote(dtypes.float32, *(x.dtype for x in self.parameters))
-        lr = fetched(_RATE.reader(self), dtype, self.parameters[0])
+        lr = host_scalar(_LR.reader(self), dtype, self.parameters[0])
         for updater in self._updaters:
             if updater.weight.grad is not None:
                 updater(updater.weight.grad, lr)
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent with momentum, like `torch.optim.SGD`."""
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -111,6 +112,8 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
+    """Adam with weight decay added to the gradient, like `torch.optim.Adam`."""
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -123,6 +126,8 @@ class Adam(Optimizer):
 
 
 class AdamW(Optimizer):
+    """Adam with decoupled weight decay, like `torch.optim.AdamW`."""
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -143,7 +148,7 @@ def _leaves(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 @tape.no_grad()
 def clip_grad_norm(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
-    """Scale the gradients down until their joint norm is `max_norm`. Gives the norm before."""
+    """Clip the gradients' total norm to `max_norm`, and return the norm before clipping."""
     if not max_norm > 0:
         raise ValueError(f"max_norm must be above 0, not {max_norm}")
     grads = {x: x.grad for x in _leaves(parameters) if x.grad is not None}

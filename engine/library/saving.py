@@ -1,4 +1,4 @@
-"""Tensors by name, in safetensors files and in the objects that own them."""
+"""Saving and loading state dicts, as safetensors files."""
 
 from collections.abc import Mapping
 from os import PathLike
@@ -17,27 +17,29 @@ from engine.runtime.eager import device_of, tensor
 
 
 class Stateful:
+    """The base class of objects that have a state dict."""
+
     def state_dict(self) -> dict[str, Tensor]:
-        """Its own tensors, not copies."""
+        """Return the object's own tensors by name, without copying them."""
         raise NotImplementedError
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Take these values, from any device and type. If any does not fit, none is taken."""
+        """Copy in tensors of any device and dtype. If a name or shape is wrong, copy none."""
         own = self.state_dict()
-        faults = [f"{name} is missing" for name in own if name not in state_dict]
+        problems = [f"{name} is missing" for name in own if name not in state_dict]
         for name, value in state_dict.items():
             if name not in own:
-                faults.append(f"{name} is not expected")
+                problems.append(f"{name} is not expected")
             elif value.shape != own[name].shape:
-                faults.append(f"{name} is {Spec(value.shape, value.dtype)}, not {own[name].spec}")
-        if faults:
-            raise ValueError(f"the tensors do not fit {type(self).__name__}: {'; '.join(faults)}")
+                problems.append(f"{name} is {Spec(value.shape, value.dtype)}, not {own[name].spec}")
+        if problems:
+            raise ValueError(f"the tensors do not fit {type(self).__name__}: {'; '.join(problems)}")
         for x, values in [(x, np.asarray(state_dict[name])) for name, x in own.items()]:
             x.assign(Tensor.of(Array.holding(device_of([x]), values.astype(x.dtype))))
 
 
 def save(tensors: Mapping[str, Tensor], path: str | PathLike[str]) -> None:
-    """Write a safetensors file. One that is there is replaced only once the new one is whole."""
+    """Write tensors to a safetensors file, replacing any existing file atomically."""
     if not isinstance(tensors, Mapping) or not all(isinstance(x, Tensor) for x in tensors.values()):
         raise TypeError("save() takes tensors by name, such as a module's state_dict()")
     if Path(path).is_dir():

@@ -11,12 +11,12 @@ from engine.library.optimizers import Optimizer
 from engine.ops import derivatives
 from engine.ops.assigning import undo_unless
 from engine.ops.elementwise import wide
-from engine.ops.host import deliver, everywhere, fetched
+from engine.ops.host import all_true, host_callback, host_scalar
 from engine.train import scaler
 
 
 class LossScaler(scaler.LossScaler):
-    """For float32 parameters that are cast to float16 where they are used."""
+    """A loss scaler for float32 parameters that are cast to float16 where they are used."""
 
     def __init__(self, *args: Any, **kwargs: Any):
         super().__init__(*args, **kwargs)
@@ -24,20 +24,20 @@ class LossScaler(scaler.LossScaler):
             raise ValueError("expected scale > 0, and growth_factor > 1 > backoff_factor > 0")
 
     def backward(self, loss: Tensor) -> None:
-        """`loss.backward()`, with gradients that are `scale` times as large on their way."""
+        """Backpropagate `loss` times `scale`, and accumulate the unscaled gradients."""
         loss = wide(loss)
-        scale = fetched(lambda: self.scale, loss.dtype, loss)
+        scale = host_scalar(lambda: self.scale, loss.dtype, loss)
         derivatives.backward(loss * scale, None, divisor=scale)
 
     @tape.no_grad()
     def step(self, *optimizers: Optimizer) -> None:
-        """Their steps, unless a gradient overflowed. Either way the scale adapts."""
+        """Step the optimizers unless a gradient overflowed, and update the scale either way."""
         grads = [x.grad for one in optimizers for x in one.parameters if x.grad is not None]
         if not grads:
             raise ValueError("no parameter has a gradient; call backward() first")
         if any(grad.dtype == dtypes.float16 for grad in grads):
             raise TypeError("a float16 parameter cannot hold its small gradients; make it float32")
-        finite = reduce(and_, (everywhere(abs(grad) < math.inf) for grad in grads))
+        finite = reduce(and_, (all_true(abs(grad) < math.inf) for grad in grads))
         trace = tape.trace.get()
         earlier = dict(trace.assignments) if trace else {}
         if trace or finite.item():
@@ -45,4 +45,4 @@ class LossScaler(scaler.LossScaler):
                 optimizer.step()
         if trace:
             undo_unless(finite, trace, earlier)
-        deliver(~finite, self.record)
+        host_callback(~finite, self.record)

@@ -1,6 +1,6 @@
-"""Each op is defined once: its shape rule, its gradient and, unless primitive, its expansion.
+"""The ops, each with a shape rule, a gradient and, unless primitive, an expansion into others.
 
-One that `torch.nn.functional` also has takes its name, argument order and defaults.
+An op that `torch.nn.functional` also has takes its name, argument order and defaults.
 """
 
 from functools import partial

@@ -1,22 +1,22 @@
-"""Activations. They always expand and fuse; being ops lets their gradients keep only the inputs."""
+"""Activation functions. They expand and fuse, but are ops so that gradients keep only inputs."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from engine.graph.dtypes import promote
 from engine.graph.shapes import Spec, broadcast_shapes, require
 from engine.graph.tensor import Gradients, Node, Op, Operand, Tensor
 from engine.ops.elementwise import apply, as_float, clamp, exp, log, where, wide
-from engine.ops.public import one_of, public
-from engine.ops.reduce import below_top
+from engine.ops.public import check_choice, public
+from engine.ops.reduce import subtract_max
 from engine.ops.views import broadcast, halves
 
 GELU_SCALE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
-@dataclass(frozen=True)
 class Sigmoid(Op):
+    """The logistic function, whose gradient is computed from its output."""
+
     def infer(self, x: Tensor) -> Sequence[Spec]:
         return [x.spec]
 
@@ -28,51 +28,53 @@ class Sigmoid(Op):
         return [1 / (1 + exp(-x))]
 
 
-@dataclass(frozen=True)
-class Curve(Op):
-    """A function of one value, which is computed, like its slope, in 32 bits or more."""
+class Activation(Op):
+    """An elementwise activation whose value and derivative are computed in 32 bits or more."""
 
     def value(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def slope(self, x: Tensor) -> Tensor:
+    def derivative(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
     def infer(self, x: Tensor) -> Sequence[Spec]:
         return [x.spec]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
-        return [(grad * self.slope(wide(*node.inputs))).to(grad.dtype)]
+        return [(grad * self.derivative(wide(*node.inputs))).to(grad.dtype)]
 
     def expand(self, x: Tensor) -> Sequence[Tensor]:
         return [self.value(wide(x)).to(x.dtype)]
 
 
-@dataclass(frozen=True)
-class Elu(Curve):
+class Elu(Activation):
+    """The exponential linear unit."""
+
     alpha: float
 
     def value(self, x: Tensor) -> Tensor:
         return where(x > 0, x, self.alpha * apply("expm1", x))
 
-    def slope(self, x: Tensor) -> Tensor:
+    def derivative(self, x: Tensor) -> Tensor:
         return where(x > 0, 1, self.alpha * exp(x))
 
 
-@dataclass(frozen=True)
-class Gelu(Curve):
-    def share(self, x: Tensor) -> Tensor:
+class Gelu(Activation):
+    """The exact GELU: x times the standard normal CDF of x."""
+
+    def cdf(self, x: Tensor) -> Tensor:
         return apply("erfc", x * -math.sqrt(0.5)) / 2
 
     def value(self, x: Tensor) -> Tensor:
-        return x * self.share(x)
+        return x * self.cdf(x)
 
-    def slope(self, x: Tensor) -> Tensor:
-        return self.share(x) + x * exp(-x * x / 2) / math.sqrt(2 * math.pi)
+    def derivative(self, x: Tensor) -> Tensor:
+        return self.cdf(x) + x * exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
-@dataclass(frozen=True)
-class Softplus(Curve):
+class Softplus(Activation):
+    """The function log(1 + exp(beta x)) / beta, which is taken as x above the threshold."""
+
     beta: float
     threshold: float
 
@@ -81,26 +83,26 @@ class Softplus(Curve):
         smooth = clamp(z, min=0) + apply("log1p", exp(-abs(z)))
         return where(z > self.threshold, x, smooth / self.beta)
 
-    def slope(self, x: Tensor) -> Tensor:
+    def derivative(self, x: Tensor) -> Tensor:
         return where(self.beta * x > self.threshold, 1, sigmoid(self.beta * x))
 
 
-@dataclass(frozen=True)
-class Mish(Curve):
+class Mish(Activation):
+    """The function x tanh(softplus(x))."""
+
     def value(self, x: Tensor) -> Tensor:
         return x * tanh(softplus(x))
 
-    def slope(self, x: Tensor) -> Tensor:
-        share = tanh(softplus(x))
-        return share + x * sigmoid(x) * (1 - share * share)
+    def derivative(self, x: Tensor) -> Tensor:
+        gate = tanh(softplus(x))
+        return gate + x * sigmoid(x) * (1 - gate * gate)
 
 
-@dataclass(frozen=True)
 class Swiglu(Op):
-    """x sigmoid(opening(x)), times `up` if there is one."""
+    """The gated activation x sigmoid(sigmoid_input(x)), times `up` if that is given."""
 
-    def opening(self, x: Tensor) -> tuple[Tensor, Operand]:
-        """With its derivative."""
+    def sigmoid_input(self, x: Tensor) -> tuple[Tensor, Operand]:
+        """Return the sigmoid's argument and its derivative with respect to x."""
         return x, 1
 
     def infer(self, x: Tensor, up: Tensor | None = None) -> Sequence[Spec]:
@@ -109,22 +111,21 @@ class Swiglu(Op):
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         x, *up = node.inputs
-        opening, slope = self.opening(x)
-        share = sigmoid(opening)
-        passed = grad * share
-        dx = passed * (1 + x * (1 - share) * slope)
-        return [dx * up[0], passed * x] if up else [dx]
+        z, dz = self.sigmoid_input(x)
+        gate = sigmoid(z)
+        gated = grad * gate
+        dx = gated * (1 + x * (1 - gate) * dz)
+        return [dx * up[0], gated * x] if up else [dx]
 
     def expand(self, x: Tensor, up: Tensor | None = None) -> Sequence[Tensor]:
-        passed = x * sigmoid(self.opening(x)[0])
-        return [passed if up is None else passed * up]
+        gated = x * sigmoid(self.sigmoid_input(x)[0])
+        return [gated if up is None else gated * up]
 
 
-@dataclass(frozen=True)
 class Geglu(Swiglu):
-    """The same with GELU's tanh form, as (1 + tanh(z)) / 2 is sigmoid(2 z)."""
+    """The gated activation with GELU's tanh form, using (1 + tanh(z)) / 2 = sigmoid(2 z)."""
 
-    def opening(self, x: Tensor) -> tuple[Tensor, Operand]:
+    def sigmoid_input(self, x: Tensor) -> tuple[Tensor, Operand]:
         cubic = GELU_CUBIC * x * x
         return GELU_SCALE * x * (1 + cubic), GELU_SCALE * (1 + 3 * cubic)
 
@@ -146,7 +147,7 @@ def elu(input: Tensor, alpha: float = 1.0) -> Tensor:
 
 @public
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
-    one_of("approximation", approximate, "none", "tanh")
+    check_choice("approximation", approximate, "none", "tanh")
     if approximate == "tanh":
         return Geglu()(wide(input))[0].to(as_float(input).dtype)
     return Gelu()(as_float(input))[0]
@@ -179,21 +180,21 @@ def silu(input: Tensor) -> Tensor:
 
 @public
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up."""
+    """Return silu(gate) * up."""
     shape, dtype = broadcast_shapes(gate.shape, up.shape), promote(as_float(gate).dtype, up.dtype)
     return Swiglu()(*(broadcast(x.to(dtype), shape) for x in (gate, up)))[0]
 
 
 @public
 def silu_mul(input: Tensor) -> Tensor:
-    """`swiglu` of the two halves of the last axis."""
+    """Return `swiglu` of the two halves of the last axis."""
     return swiglu(*halves(input))
 
 
 def _shifted(x: Tensor, dim: int | None) -> tuple[Tensor, int]:
     if dim is None:  # PyTorch's rule
         dim = 0 if x.ndim in (0, 1, 3) else 1
-    return below_top(wide(x), dim)[0], dim
+    return subtract_max(wide(x), dim)[0], dim
 
 
 @public
@@ -210,10 +211,10 @@ def log_softmax(input: Tensor, dim: int | None = None) -> Tensor:
 
 
 def soft_cap(x: Tensor, cap: float) -> Tensor:
-    """cap tanh(x / cap), or x where `cap` is 0."""
+    """Return cap * tanh(x / cap), or x itself if `cap` is 0."""
     return cap * (2 * sigmoid(x * (2 / cap)) - 1) if cap else x
 
 
-def through_cap(grad: Tensor, capped: Tensor, cap: float) -> Tensor:
-    """The gradient for `soft_cap`'s input."""
+def soft_cap_grad(grad: Tensor, capped: Tensor, cap: float) -> Tensor:
+    """Return the gradient of `soft_cap`'s input, given its output and the output's gradient."""
     return grad * (1 - capped * capped / cap**2) if cap else grad

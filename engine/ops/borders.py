@@ -1,14 +1,13 @@
-"""A frozen weight with its adapters' factors beside it, so that one product does for them all.
+"""Fused LoRA: the adapters' matrices concatenated along the inner dimension of the base matmul.
 
-    the frame: [[W, B],      forward:  [x, x A'] @ [W, B]'
-                [A,  ]]      backward: [dy, dy B] @ [W; A]
+    padded weight: [[W, B],      forward:  [x, x A'] @ [W, B]'
+                    [A,  ]]      backward: [dy, dy B] @ [W; A]
 
-Apart, an adapter costs two more passes over each product's output. Only `passes/borders.py` makes
-the ops after `Corner`, once gradients and recomputation are settled.
+Unfused, an adapter costs two more passes over each matmul's output. Only `passes/fused_lora.py`
+makes the ops after `BaseView`, once gradients and recomputation are settled.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 from engine.graph.array import Array
@@ -17,27 +16,27 @@ from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
 from engine.ops.products import Matmul
 from engine.ops.views import View
 
-# In elements. Tensor cores want an inner dimension of whole pieces, and rows that start on a line.
-PIECE, LINE = 8, 64
+# In elements. Tensor cores want the inner dimension (K) and the start of each row to be aligned.
+K_ALIGN, ROW_ALIGN = 8, 64
 WIDEST = 512  # beyond it, multiplying the zeros around each part's B costs more than is saved
 
 T = TypeVar("T")
 
 
 def frame_shape(rows: int, columns: int, rank: int) -> tuple[int, int]:
-    width = rank + -rank % PIECE
-    return rows + width, columns + width + -(columns + width) % LINE
+    """Return the shape of a buffer for a weight, with aligned room for adapters of this rank."""
+    width = rank + -rank % K_ALIGN
+    return rows + width, columns + width + -(columns + width) % ROW_ALIGN
 
 
-@dataclass(frozen=True)
 class Corner(View):
-    """A frozen weight within its frame. The rest of that holds no value: it is kernels' scratch."""
+    """A view of a frozen weight in its padded buffer, the rest of which is kernels' scratch."""
 
     rows: int
     columns: int
 
-    def infer(self, frame: Tensor) -> Sequence[Spec]:
-        return [Spec((self.rows, self.columns), frame.dtype)]
+    def infer(self, padded_weight: Tensor) -> Sequence[Spec]:
+        return [Spec((self.rows, self.columns), padded_weight.dtype)]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         return [None]
@@ -46,9 +45,8 @@ class Corner(View):
         return [array.narrow(0, 0, self.rows).narrow(1, 0, self.columns)]
 
 
-@dataclass(frozen=True)
 class Gap(Op):
-    """Columns that nothing reads or writes, which keep the next row aligned."""
+    """Columns that nothing reads or writes, which keep the start of the next row aligned."""
 
     shape: Shape
 
@@ -58,28 +56,31 @@ class Gap(Op):
         return [Spec(self.shape, like.dtype)]
 
 
-@dataclass(frozen=True)
 class ScaledMatmul(Matmul):
+    """A matmul whose result is multiplied by a constant."""
+
     scale: float
 
 
-@dataclass(frozen=True)
 class BorderedProduct(Op):
-    """Takes the joined input, the factors, and then the frame or else the weight's parts in NF4."""
+    """A base matmul and its adapters' matmuls as one op.
+
+    Its inputs are the padded input, the LoRA matrices, and the padded weight or its parts in NF4.
+    """
 
     rows: tuple[int, ...]  # of W's parts
     columns: int
-    width: int  # of the border
-    places: tuple[tuple[int, int], ...]  # each factor's first row and column in the border
+    width: int  # the adapters' total rank, rounded up to K_ALIGN
+    places: tuple[tuple[int, int], ...]  # each LoRA matrix's first row and column in the padding
     backward: bool
 
     @property
     def kind(self) -> str:
         return "matmul"
 
-    def infer(self, joined: Tensor, *others: Tensor) -> Sequence[Spec]:
+    def infer(self, padded_input: Tensor, *others: Tensor) -> Sequence[Spec]:
         outer = self.columns if self.backward else sum(self.rows)
-        return [Spec((joined.shape[0], outer), joined.dtype)]
+        return [Spec((padded_input.shape[0], outer), padded_input.dtype)]
 
     def operands(self, inputs: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T]]:
         count = 1 + len(self.places)

@@ -1,7 +1,7 @@
 """Values that come from no input, and so belong to no device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
@@ -11,9 +11,8 @@ from engine.graph.shapes import Dim, Spec
 from engine.graph.tensor import Op, Tensor
 
 
-@dataclass(frozen=True)
 class Constant(Op):
-    """A number. Fusion writes it into the kernels that use it."""
+    """A scalar constant. Fusion inlines it into the kernels that use it."""
 
     literal: str  # as text, so that 0.0 and -0.0 are different ops
     dtype: DType
@@ -30,15 +29,15 @@ class Constant(Op):
         return [Spec((), self.dtype)]
 
 
-@dataclass(frozen=True)
 class Arange(Op):
+    """The integers from 0 to `length` - 1, in int32."""
+
     length: Dim
 
     def infer(self) -> Sequence[Spec]:
         return [Spec((self.length,), dtypes.int32)]
 
 
-@dataclass(frozen=True)
 class Literal(Op):
     """An array that was computed while tracing. Each program has a copy on its device."""
 

@@ -1,20 +1,19 @@
-"""Ops whose gradient is given, instead of following from how they are computed."""
+"""Ops whose gradient is supplied as a function, instead of derived from how they are computed."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import wraps
 from typing import Any
 
-from engine.graph.shapes import ShapeError, Spec, fits_into
+from engine.graph.shapes import ShapeError, Spec, broadcasts_to
 from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
 from engine.ops.elementwise import detach
-from engine.ops.public import named
+from engine.ops.public import named_op
 from engine.ops.views import unbroadcast
 
 
-@dataclass(frozen=True)
-class Rerouted(Op):
-    """Its first input, whose gradient goes to the others by `rule(grad, output, *others)`."""
+class CustomGradient(Op):
+    """The identity on its first input. `rule(grad, output, *others)` gives the gradients."""
 
     rule: Callable[..., Gradients] = field(compare=False, repr=False)
 
@@ -33,27 +32,28 @@ class Rerouted(Op):
 def custom_op(
     forward: Callable[..., Tensor], gradient: Callable[..., Tensor | Gradients]
 ) -> Callable[..., Tensor]:
-    """An op that computes `forward(*inputs, **settings)`. Both functions are written in ops.
+    """Make an op that computes `forward(*inputs, **settings)` and has a custom gradient.
 
-    `gradient(grad, output, *inputs, **settings)` gives a gradient, or None, for each input.
+    `gradient(grad, output, *inputs, **settings)` returns a gradient, or None, for each input. Both
+    functions are written in ops.
     """
     name = getattr(forward, "__name__", "custom_op")
 
-    def fitted(grad: Tensor | None, x: Tensor) -> Tensor | None:
+    def conform(grad: Tensor | None, x: Tensor) -> Tensor | None:
         if not isinstance(grad, Tensor | None):
             raise TypeError(f"a gradient of {name} must be a tensor, not {type(grad).__name__}")
-        if grad is not None and not fits_into(x.shape, grad.shape):
-            raise ShapeError("this input got this gradient").of(name, [x.spec, grad.spec])
+        if grad is not None and not broadcasts_to(x.shape, grad.shape):
+            raise ShapeError("the gradient does not fit its input").of(name, [x.spec, grad.spec])
         return None if grad is None else unbroadcast(grad, x.shape).to(x.dtype)
 
     @wraps(forward)
     def op(*inputs: Tensor, **settings: Any) -> Tensor:
         def rule(*tensors: Tensor) -> Gradients:
-            found = gradient(*tensors, **settings)
-            grads = found if isinstance(found, Sequence) else [found]
+            returned = gradient(*tensors, **settings)
+            grads = returned if isinstance(returned, Sequence) else [returned]
             if len(grads) != len(inputs):
                 raise ValueError(f"{name} has {len(inputs)} inputs, and got {len(grads)} gradients")
-            return list(map(fitted, grads, inputs))
+            return list(map(conform, grads, inputs))
 
         if not all(isinstance(x, Tensor) for x in inputs):
             raise TypeError(f"{name}() takes tensors by position, and anything else by name")
@@ -62,7 +62,7 @@ def custom_op(
             raise TypeError(f"{name}() must return one tensor, not {type(output).__name__}")
         if output.requires_grad:
             raise ValueError(f"{name}() uses a tensor that requires a gradient; make it an input")
-        return Rerouted(rule)(output, *inputs)[0]
+        return CustomGradient(rule)(output, *inputs)[0]
 
     op.__name__ = name
-    return named(op)
+    return named_op(op)

@@ -1,10 +1,10 @@
-"""Functions of one element of each operand, with broadcasting, and the fused map they become."""
+"""Elementwise ops with broadcasting, and `Map`, the fused kernel that they are compiled into."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from engine.ops.views import unbroadcast
 
 
 class Function(NamedTuple):
-    """A scalar function: in NumPy, as source for the kernel printer, and differentiated."""
+    """A scalar function: its NumPy form, its source for the kernel printer, and its gradient."""
 
     numpy: Callable[..., Any]
     source: str
@@ -30,13 +30,13 @@ class Function(NamedTuple):
 
 NOISE_RANGE = 1 << 24
 ERFC_SLOPE = -2 / math.sqrt(math.pi)  # at 0
-MOST_FACTORS = 4  # a float to a whole power up to this one is a product
+MAX_UNROLLED_POWER = 4  # a float to an integer power up to this one is computed by multiplying
 
 _erfc = np.vectorize(math.erfc, [float])
 
 
 def _noise(*words: Any) -> Any:
-    """A hash of three integers, below NOISE_RANGE. Each round is MurmurHash3's finaliser."""
+    """Hash three integers to one below NOISE_RANGE. Each round is MurmurHash3's finalizer."""
     bits: Any = np.uint32(0)
     for word in words:
         bits = bits ^ np.asarray(word).astype(np.uint32) * np.uint32(0x9E3779B9)
@@ -90,7 +90,7 @@ FUNCTIONS = {
 
 
 def exactly(function: str, operands: Sequence[Any], dtype: DType) -> HostArray:
-    """A function's values on the host, floats in float64. Only a cast rounds."""
+    """Evaluate a scalar function on the host, with floats in float64. Only a cast rounds."""
     if function == "cast":
         value = np.asarray(operands[0]).astype(dtype)
     else:
@@ -98,8 +98,9 @@ def exactly(function: str, operands: Sequence[Any], dtype: DType) -> HostArray:
     return np.asarray(value).astype(dtypes.exact(dtype), copy=False)
 
 
-@dataclass(frozen=True)
 class Elementwise(Op):
+    """One of the scalar `FUNCTIONS`, applied to operands that are broadcast together."""
+
     function: str = field(repr=False)
     dtype: DType = field(repr=False)
 
@@ -122,7 +123,7 @@ class Elementwise(Op):
 
 
 class Step(NamedTuple):
-    """One line of a fused map. Values are numbered: the inputs first, then each step's result."""
+    """One instruction of a `Map`. Values are numbered: first the inputs, then steps' results."""
 
     function: str  # a key of FUNCTIONS, "constant" or "index"
     operands: tuple[int, ...]
@@ -130,7 +131,6 @@ class Step(NamedTuple):
     literal: str = ""
 
 
-@dataclass(frozen=True)
 class Map(Op):
     """Elementwise ops fused into one pass over memory. 16-bit values round when cast or stored."""
 
@@ -164,23 +164,23 @@ def as_float(x: Tensor) -> Tensor:
 
 
 def wide(x: Tensor) -> Tensor:
-    """In the type that it is best computed in: float32, unless it is float64."""
+    """Cast to the dtype to compute in: float32, unless `x` is float64."""
     return cast(x, dtypes.promote(x.dtype, dtypes.float32))
 
 
 def rounded(x: Tensor) -> Tensor:
-    """`x` as it would be read back from memory, even within a fused map."""
+    """Round `x` to its dtype as a store to memory would, even within a fused map."""
     return Elementwise("cast", x.dtype)(x)[0] if x.dtype in dtypes.HALVES else x
 
 
 def detach(x: Tensor) -> Tensor:
-    """The same values, through which no gradient flows."""
+    """Return a copy of `x` through which no gradient flows."""
     with tape.no_grad():
         return Elementwise("cast", x.dtype)(x)[0]
 
 
 def _unify(operands: Sequence[Operand], takes: str = "anything") -> list[Tensor]:
-    """The operands as tensors of one type. A Python number takes the tensors' type if it can."""
+    """Convert operands to tensors of one dtype. A Python number takes the tensors' if it can."""
     dtype = dtypes.promote(dtypes.boolean, *(x.dtype for x in operands if isinstance(x, Tensor)))
     numbers = [x for x in operands if not isinstance(x, Tensor)]
     if wrong := [x for x in numbers if not isinstance(x, int | float | np.number | np.bool_)]:
@@ -198,6 +198,7 @@ def _unify(operands: Sequence[Operand], takes: str = "anything") -> list[Tensor]
 
 
 def apply(name: str, *operands: Operand) -> Tensor:
+    """Apply the scalar function `FUNCTIONS[name]` elementwise."""
     function = FUNCTIONS[name]
     tensors = _unify(operands, function.takes)
     dtype = dtypes.boolean if function.gradient is None else tensors[0].dtype
@@ -210,7 +211,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
         is_real = base.dtype in dtypes.FLOATS
         if exponent == 0 and not is_real:
             return base * 0 + 1
-        if exponent > 0 and not (is_real and exponent > MOST_FACTORS):
+        if exponent > 0 and not (is_real and exponent > MAX_UNROLLED_POWER):
             if exponent == 1:
                 return base
             even = power(base * base, int(exponent) // 2)
@@ -220,7 +221,7 @@ def power(base: Operand, exponent: Operand) -> Tensor:
 
 @public
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
-    """`input` where `condition` holds, and `other` elsewhere."""
+    """Select `input` where `condition` holds, and `other` elsewhere."""
     a, b = _unify([input, other])
     return Elementwise("where", a.dtype)(cast(condition, dtypes.boolean), a, b)[0]
 

@@ -1,6 +1,6 @@
-"""What passes between tensors and Python.
+"""The exchange of values between tensors and Python.
 
-A compiled function's Python runs only while it is traced. These ask and tell at every call.
+A compiled function's Python runs only while it is traced, but these take effect at every call.
 """
 
 from collections.abc import Callable
@@ -11,22 +11,22 @@ import numpy as np
 from engine.graph import dtypes, tape
 from engine.graph.array import Array
 from engine.graph.dtypes import DType
-from engine.graph.shapes import callers_line
+from engine.graph.shapes import caller_location
 from engine.graph.tensor import Tensor
 
 T = TypeVar("T")
 
 
-def assumed(ask: Callable[[], T]) -> T:
-    """`ask()`, to branch on. A compiled function is traced again for each new answer."""
-    answer = ask()
+def guard(getter: Callable[[], T]) -> T:
+    """Return `getter()`, to branch on. A compiled function is retraced when the value changes."""
+    value = getter()
     if trace := tape.trace.get():
-        trace.assumptions.append((ask, answer))
-    return answer
+        trace.guards.append((getter, value))
+    return value
 
 
-class Setting(Generic[T]):
-    """An attribute that a compiled function may branch on, and that it sets at every call."""
+class GuardedAttr(Generic[T]):
+    """An attribute that a compiled function may branch on. Every call replays writes to it."""
 
     def __init__(self, default: T):
         self.default = default
@@ -35,19 +35,19 @@ class Setting(Generic[T]):
         self.name = name
 
     def __get__(self, owner: object, kind: type | None = None) -> T:
-        if (trace := tape.trace.get()) and (id(owner), self.name) in trace.settings:
-            return cast(T, trace.settings[id(owner), self.name][1])
-        return assumed(lambda: self._stored(owner))
+        if (trace := tape.trace.get()) and (id(owner), self.name) in trace.attr_writes:
+            return cast(T, trace.attr_writes[id(owner), self.name][1])
+        return guard(lambda: self._stored(owner))
 
     def __set__(self, owner: object, value: T) -> None:
         if trace := tape.trace.get():
-            trace.settings[id(owner), self.name] = owner, value
+            trace.attr_writes[id(owner), self.name] = owner, value
         else:
             vars(owner)[self.name] = value
 
     def reader(self, owner: object) -> Callable[[], T]:
-        """For `fetched`, so that a new value takes no new trace."""
-        if (trace := tape.trace.get()) and (id(owner), self.name) in trace.settings:
+        """Return a getter for `host_scalar`, with which a new value needs no new trace."""
+        if (trace := tape.trace.get()) and (id(owner), self.name) in trace.attr_writes:
             value = self.__get__(owner)
             return lambda: value
         return lambda: self._stored(owner)
@@ -56,36 +56,36 @@ class Setting(Generic[T]):
         return cast(T, getattr(owner, "__dict__", {}).get(self.name, self.default))
 
 
-def fetched(ask: Callable[[], float], dtype: DType, beside: Tensor) -> Tensor:
-    """`ask()`, as a scalar on the device of `beside`."""
+def host_scalar(getter: Callable[[], float], dtype: DType, like: Tensor) -> Tensor:
+    """Return `getter()` as a scalar on the device of `like`. It is read again at every call."""
     if trace := tape.trace.get():
-        trace.fetches[scalar := Tensor((), dtype)] = ask
+        trace.host_inputs[scalar := Tensor((), dtype)] = getter
         return scalar
-    tape.realize([beside])
-    assert beside.data is not None
-    return Tensor.of(Array.holding(beside.data.device, np.array(ask(), dtype)))
+    tape.realize([like])
+    assert like.data is not None
+    return Tensor.of(Array.holding(like.data.device, np.array(getter(), dtype)))
 
 
-def deliver(scalar: Tensor, receive: Callable[[Any], None]) -> None:
-    """Call `receive` with its value, once that is known."""
+def host_callback(scalar: Tensor, callback: Callable[[Any], None]) -> None:
+    """Call `callback` with the scalar's value, once that is known."""
     if trace := tape.trace.get():
-        trace.deliveries.append((scalar, receive))
+        trace.callbacks.append((scalar, callback))
     else:
-        receive(scalar.item())
+        callback(scalar.item())
 
 
-def ensure(condition: Tensor, error: type[Exception], message: str) -> None:
-    """Raise unless it holds everywhere. A compiled function that fails changes no tensor."""
-    holds, line = everywhere(condition), callers_line()
+def runtime_check(condition: Tensor, error: type[Exception], message: str) -> None:
+    """Raise unless `condition` holds everywhere. A compiled call that fails changes no tensor."""
+    all_hold, line = all_true(condition), caller_location()
 
-    def judge(passed: bool) -> None:
+    def check(passed: bool) -> None:
         if not passed:
             raise error(f"{message}, at {line}")
 
     if trace := tape.trace.get():
-        trace.checks.append(holds)
-    deliver(holds, judge)
+        trace.checks.append(all_hold)
+    host_callback(all_hold, check)
 
 
-def everywhere(condition: Tensor) -> Tensor:
+def all_true(condition: Tensor) -> Tensor:
     return (~condition).to(dtypes.float32).sum() <= 0

@@ -1,20 +1,89 @@
-"""Convolution, pooling and resizing, on (N, C, H, W)."""
+"""Convolution, pooling and resizing, on (N, C, H, W). Each gathers windows of pixels (im2col)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import fixed, require
 from engine.graph.tensor import Tensor
-from engine.ops.constants import arange, literal
+from engine.ops.constants import arange, constant, literal
 from engine.ops.elementwise import as_float, where, wide
-from engine.ops.public import one_of, public
+from engine.ops.indexing import take_rows
+from engine.ops.public import check_choice, public
 from engine.ops.reduce import first_largest
-from engine.ops.windows import Images, Pair, as_images, grid, pair, patches, sliding
+from engine.ops.views import broadcast, concatenate
 
-PIXELS = 3  # the axis of `patches`
+PIXELS = 3  # the axis of `patches` that runs over a window
+Pair: TypeAlias = int | Sequence[int]  # for the height and the width
+
+
+class Images(NamedTuple):
+    """The dimensions of a batch of images."""
+
+    number: int
+    channels: int
+    size: tuple[int, int]
+
+    @staticmethod
+    def of(x: Tensor) -> "Images":
+        require(x.ndim in (3, 4), "expected (N, C, H, W) or (C, H, W)")
+        *batch, channels, height, width = fixed(x.shape)
+        require(height > 0 and width > 0, "the images have no pixels")
+        return Images(math.prod(batch), channels, (height, width))
+
+
+def pair(name: str, value: Pair, least: int) -> list[int]:
+    values = np.ravel(value)
+    if values.dtype.kind not in "iu" or len(values) not in (1, 2) or values.min() < least:
+        raise ValueError(f"{name} must be one or two integers of at least {least}, not {value!r}")
+    return [int(values[0]), int(values[-1])]
+
+
+def sliding(
+    length: int,
+    size: int,
+    stride: int,
+    padding: tuple[int, int],
+    dilation: int = 1,
+    ceil_mode: bool = False,
+) -> HostArray:
+    """Return the positions that each window covers along one axis, as (windows, size)."""
+    room = length + sum(padding) - dilation * (size - 1) - 1
+    count = (room + (stride - 1) * ceil_mode) // stride + 1
+    if ceil_mode and (count - 1) * stride >= length + padding[0]:
+        count -= 1  # none may start in the far padding
+    require(count > 0, "the window is larger than the padded image")
+    return np.arange(count)[:, None] * stride + np.arange(size) * dilation - padding[0]
+
+
+def grid(rows: HostArray, columns: HostArray, combine: np.ufunc = np.multiply) -> HostArray:
+    """Combine values along each axis into a value for each pixel: (down, across, pixels)."""
+    combined = combine(rows[:, None, :, None], columns[None, :, None, :])
+    return np.reshape(combined, (len(rows), len(columns), -1))
+
+
+def patches(x: Tensor, windows: Iterable[HostArray], outside: float = 0) -> Tensor:
+    """Gather each window's pixels, as (images, windows down, windows across, pixels, channels)."""
+    (count, channels, (height, width)), (rows, columns) = Images.of(x), windows
+    pixels = count * height * width
+    require(pixels < 2**31, "there are too many pixels")
+    table = x.reshape(count, channels, height, width).permute(0, 2, 3, 1).reshape(pixels, channels)
+    inside = grid((rows >= 0) & (rows < height), (columns >= 0) & (columns < width))
+    offsets = literal(np.where(inside, grid(rows * width, columns, np.add), -1).astype(np.int32))
+    index = arange(count).reshape(count, 1, 1, 1) * (height * width) + offsets
+    if not inside.all():
+        table = concatenate([table, broadcast(constant(outside, x.dtype), (1, channels))])
+        index = where(offsets < 0, pixels, index)
+    return take_rows(table, index.flatten()).reshape(*index.shape, channels)
+
+
+def as_images(y: Tensor, like: Tensor) -> Tensor:
+    """Convert (images, height, width, channels) back to the axes of `like`."""
+    y = y.permute(0, 3, 1, 2)
+    return y.reshape(y.shape[-like.ndim :])
 
 
 @public
@@ -36,24 +105,24 @@ def conv2d(
     require(min(size) > 0, "the window is empty")
     strides, dilations = pair("stride", stride, 1), pair("dilation", dilation, 1)
     if isinstance(padding, str):
-        one_of("padding", padding, "same", "valid")
+        check_choice("padding", padding, "same", "valid")
         if padding == "same" and strides != [1, 1]:
             raise ValueError("padding 'same' needs a stride of 1")
         totals = [d * (n - 1) * (padding == "same") for n, d in zip(size, dilations, strict=True)]
     else:
         totals = [2 * n for n in pair("padding", padding, 0)]
     paddings = [(n // 2, n - n // 2) for n in totals]
-    found = patches(input, map(sliding, images.size, size, strides, paddings, dilations))
-    *windows, pixels, _ = fixed(found.shape)
+    gathered = patches(input, map(sliding, images.size, size, strides, paddings, dilations))
+    *windows, pixels, _ = fixed(gathered.shape)
     rows, depth = math.prod(windows), pixels * inputs
-    found = found.reshape(rows, pixels, groups, inputs).permute(2, 0, 1, 3)
+    gathered = gathered.reshape(rows, pixels, groups, inputs).permute(2, 0, 1, 3)
     filters = weight.permute(0, 2, 3, 1).reshape(groups, outputs // groups, depth)
-    output = found.reshape(groups, rows, depth) @ filters.mT
+    output = gathered.reshape(groups, rows, depth) @ filters.mT
     output = output.transpose(0, 1).reshape(*windows, outputs)
     return as_images(output if bias is None else output + bias, input)
 
 
-def _pooled(
+def _pool_windows(
     x: Tensor, size: Pair, stride: Pair | None, padding: Pair, dilation: Pair, ceil_mode: bool
 ) -> list[HostArray]:
     sizes, paddings = pair("kernel_size", size, 1), pair("padding", padding, 0)
@@ -81,7 +150,7 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    windows = _pooled(input, kernel_size, stride, padding, 1, ceil_mode)
+    windows = _pool_windows(input, kernel_size, stride, padding, 1, ceil_mode)
     margins = [n * count_include_pad for n in pair("padding", padding, 0)]
     rows, columns = (
         (positions >= -margin) & (positions < length + margin)
@@ -101,12 +170,12 @@ def max_pool2d(
     dilation: Pair = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """Among equal pixels, the first gets the gradient."""
-    windows = _pooled(input, kernel_size, stride, padding, dilation, ceil_mode)
-    found = patches(as_float(input), windows, outside=-math.inf)
-    positions = arange(found.shape[PIXELS]).reshape(-1, 1)
-    chosen = positions == first_largest(found, PIXELS, keepdim=True)
-    return as_images(where(chosen, found, 0).sum(PIXELS), input)
+    """Take the maximum of each window. Among equal pixels, the first gets the gradient."""
+    windows = _pool_windows(input, kernel_size, stride, padding, dilation, ceil_mode)
+    gathered = patches(as_float(input), windows, outside=-math.inf)
+    positions = arange(gathered.shape[PIXELS]).reshape(-1, 1)
+    chosen = positions == first_largest(gathered, PIXELS, keepdim=True)
+    return as_images(where(chosen, gathered, 0).sum(PIXELS), input)
 
 
 @public
@@ -118,9 +187,9 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
         return np.where(positions < ends, positions, -1)
 
     lengths = Images.of(input).size
-    wanted = output_size if isinstance(output_size, Sequence) else [output_size] * 2
-    require(len(wanted) == 2, "expected a height and a width")
-    counts = [length if n is None else n for n, length in zip(wanted, lengths, strict=True)]
+    requested = output_size if isinstance(output_size, Sequence) else [output_size] * 2
+    require(len(requested) == 2, "expected a height and a width")
+    counts = [length if n is None else n for n, length in zip(requested, lengths, strict=True)]
     rows, columns = map(along, lengths, pair("output_size", counts, 1))
     return _averages(input, [rows, columns], grid(rows >= 0, columns >= 0).sum(-1))
 
@@ -133,7 +202,7 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool | None = None,
 ) -> Tensor:
-    one_of("mode", mode, "nearest", "bilinear")
+    check_choice("mode", mode, "nearest", "bilinear")
     require(input.ndim == 4, "expected (N, C, H, W)")
     if mode == "nearest" and align_corners is not None:
         raise ValueError("align_corners is for the mode 'bilinear'")
@@ -147,16 +216,16 @@ def interpolate(
     else:
         raise ValueError("expected either size or scale_factor")
     if mode == "nearest":
-        found = patches(input, map(_nearest, lengths, counts, steps))
-        return as_images(found[:, :, :, 0], input)
+        gathered = patches(input, map(_nearest, lengths, counts, steps))
+        return as_images(gathered[:, :, :, 0], input)
     (rows, down), (columns, across) = map(_linear, lengths, counts, steps, [align_corners] * 2)
-    found = patches(wide(input), [rows, columns])
-    mixed = (found * literal(grid(down, across)[..., None].astype(found.dtype))).sum(PIXELS)
+    gathered = patches(wide(input), [rows, columns])
+    mixed = (gathered * literal(grid(down, across)[..., None].astype(gathered.dtype))).sum(PIXELS)
     return as_images(mixed.to(as_float(input).dtype), input)
 
 
 def _nearest(length: int, count: int, step: float) -> HostArray:
-    """In float32, as PyTorch's choice of a pixel depends on that rounding."""
+    """Return each output's nearest pixel, computed in float32 to round as PyTorch does."""
     positions = np.arange(count, dtype=np.float32) * np.float32(step)
     return positions.astype(int).clip(max=length - 1).reshape(-1, 1)
 
@@ -164,11 +233,11 @@ def _nearest(length: int, count: int, step: float) -> HostArray:
 def _linear(
     length: int, count: int, step: float, align_corners: bool | None
 ) -> tuple[HostArray, HostArray]:
-    """Each output's two neighbours, and their weights."""
+    """Return the two neighboring pixels of each output, and their weights."""
     if align_corners or count == length:
-        centres = np.linspace(0, length - 1, count)
+        centers = np.linspace(0, length - 1, count)
     else:
-        centres = np.clip((np.arange(count) + 0.5) * step - 0.5, 0, length - 1)
-    first = centres.astype(int)
-    neighbours = np.stack([first, np.minimum(first + 1, length - 1)], -1)
-    return neighbours, np.stack([1 - (centres - first), centres - first], -1)
+        centers = np.clip((np.arange(count) + 0.5) * step - 0.5, 0, length - 1)
+    first = centers.astype(int)
+    neighbors = np.stack([first, np.minimum(first + 1, length - 1)], -1)
+    return neighbors, np.stack([1 - (centers - first), centers - first], -1)

@@ -1,7 +1,6 @@
 """Reading and writing a matrix's rows by index. Kernels trust the indices to be in range."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from engine.graph import dtypes
 from engine.graph.shapes import Spec, require
@@ -10,8 +9,9 @@ from engine.ops.elementwise import wide
 from engine.ops.views import zeros, zeros_like
 
 
-@dataclass(frozen=True)
 class Gather(Op):
+    """The rows of `table` that `index` selects."""
+
     def infer(self, table: Tensor, index: Tensor) -> Sequence[Spec]:
         require(table.ndim == 2, "the table must be a matrix")
         require(index.ndim == 1 and index.dtype == dtypes.int32, "expected a vector of int32")
@@ -24,9 +24,8 @@ class Gather(Op):
         return [sums.to(table.dtype), None]
 
 
-@dataclass(frozen=True)
 class Scatter(Op):
-    """`table` with `rows` added to the indexed rows, or put in their place (no index twice)."""
+    """A write of `rows` to the indexed rows of `table`: added, or stored (no index twice)."""
 
     add: bool
 

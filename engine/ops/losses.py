@@ -1,32 +1,32 @@
-"""Losses. Those of 16-bit inputs are in float32, where a loss scale cannot overflow them."""
+"""Loss functions. With 16-bit inputs they are in float32, where a loss scale cannot overflow."""
 
 import math
 
 from engine.graph import dtypes
-from engine.graph.shapes import fits_into, require, static
+from engine.graph.shapes import broadcasts_to, require, static
 from engine.graph.tensor import Gradients, Tensor
 from engine.ops.activations import log_softmax, softplus
 from engine.ops.constants import arange
 from engine.ops.custom import custom_op
 from engine.ops.elementwise import apply, clamp, exp, log, where, wide
-from engine.ops.host import ensure
-from engine.ops.public import one_of, public
-from engine.ops.selection import checked
+from engine.ops.host import runtime_check
+from engine.ops.public import check_choice, public
+from engine.ops.selection import check_index
 
-LEAST_LOG, LEAST_VARIANCE = -100, 1e-12  # PyTorch's bounds in binary cross-entropy
+MIN_LOG, MIN_VARIANCE = -100, 1e-12  # PyTorch's bounds in binary cross-entropy
 LARGEST_LOG_RATIO = 50  # not far beyond it, a sum of ratios overflows float32
 
 
 def _reduced(losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
-    one_of("reduction", reduction, "mean", "sum", "none")
+    check_choice("reduction", reduction, "mean", "sum", "none")
     if reduction == "mean":
         return losses.mean() if count is None else losses.sum() / count
     return losses.sum() if reduction == "sum" else losses
 
 
 def _like(input: Tensor, other: Tensor, name: str = "target") -> Tensor:
-    """Broadcasting (n, 1) against (n,) would compare every input with every target."""
-    require(fits_into(other.shape, input.shape), f"the {name} must broadcast to the input's shape")
+    """Upcast `other`, refusing shapes like (n, 1) against (n,), which would compare all pairs."""
+    require(broadcasts_to(other.shape, input.shape), f"the {name} must broadcast to the input")
     return wide(other)
 
 
@@ -49,26 +49,26 @@ def smooth_l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
     if beta < 0:
-        raise ValueError(f"beta cannot be negative, and is {beta}")
+        raise ValueError(f"beta must be at least 0, not {beta}")
     distance = abs(wide(input) - _like(input, target))
     if beta:
         distance = where(distance < beta, 0.5 * distance**2 / beta, distance - 0.5 * beta)
     return _reduced(distance, reduction)
 
 
-def _floored_logs(p: Tensor) -> tuple[Tensor, Tensor]:
-    return clamp(log(p), LEAST_LOG), clamp(apply("log1p", -p), LEAST_LOG)
+def _clamped_logs(p: Tensor) -> tuple[Tensor, Tensor]:
+    return clamp(log(p), MIN_LOG), clamp(apply("log1p", -p), MIN_LOG)
 
 
-def _surprise(p: Tensor, target: Tensor) -> Tensor:
-    yes, no = _floored_logs(p)
-    return -(target * yes + (1 - target) * no)
+def _bce(p: Tensor, target: Tensor) -> Tensor:
+    log_p, log_not_p = _clamped_logs(p)
+    return -(target * log_p + (1 - target) * log_not_p)
 
 
-def _surprise_gradient(grad: Tensor, _: Tensor, p: Tensor, target: Tensor) -> Gradients:
-    """At 0 and 1, where the floor's slope would be 0 and a wrong answer would stay wrong."""
-    yes, no = _floored_logs(p)
-    return grad * (p - target) / clamp(p * (1 - p), LEAST_VARIANCE), grad * (no - yes)
+def _bce_gradient(grad: Tensor, _: Tensor, p: Tensor, target: Tensor) -> Gradients:
+    """Return gradients that stay nonzero at 0 and 1, where the clamped logarithm is flat."""
+    log_p, log_not_p = _clamped_logs(p)
+    return grad * (p - target) / clamp(p * (1 - p), MIN_VARIANCE), grad * (log_not_p - log_p)
 
 
 @public
@@ -77,10 +77,8 @@ def binary_cross_entropy(
 ) -> Tensor:
     p, target = wide(input), _like(input, target)
     outside = (p < 0) | (p > 1) | (target < 0) | (target > 1)
-    ensure(~outside, ValueError, "binary_cross_entropy takes probabilities, from 0 to 1")
-    return _reduced(
-        _weighted(custom_op(_surprise, _surprise_gradient)(p, target), weight), reduction
-    )
+    runtime_check(~outside, ValueError, "binary_cross_entropy takes probabilities, from 0 to 1")
+    return _reduced(_weighted(custom_op(_bce, _bce_gradient)(p, target), weight), reduction)
 
 
 @public
@@ -93,13 +91,13 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     x, target = wide(input), _like(input, target)
-    yes, no = (softplus(z, threshold=math.inf) for z in (-x, x))
-    losses = _weighted(target * yes, pos_weight) + (1 - target) * no
+    positive, negative = (softplus(z, threshold=math.inf) for z in (-x, x))
+    losses = _weighted(target * positive, pos_weight) + (1 - target) * negative
     return _reduced(_weighted(losses, weight), reduction)
 
 
-def _one_hot(labels: Tensor, counted: Tensor, classes: int) -> Tensor:
-    labels = checked(where(counted, labels, 0), classes, "a target")
+def _one_hot(labels: Tensor, valid: Tensor, classes: int) -> Tensor:
+    labels = check_index(where(valid, labels, 0), classes, "a target")
     return labels[..., None] == arange(classes)
 
 
@@ -113,43 +111,43 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The classes are on axis 1. A target is a class, or a probability for each."""
+    """Return the cross-entropy with classes on axis 1. A target is a class, or probabilities."""
     require(input.ndim > 0, "expected a score for each class")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     axes = [0, *range(2, input.ndim), 1] if input.ndim > 1 else [0]
-    costs = -log_softmax(wide(input).permute(axes), -1)
-    classes, count = static(costs.shape[-1]), None
+    nll = -log_softmax(wide(input).permute(axes), -1)
+    classes, count = static(nll.shape[-1]), None
     require(weight is None or weight.shape == (classes,), "expected a weight for each class")
-    costs = _weighted(costs, weight)
+    nll = _weighted(nll, weight)
 
     def smoothed(losses: Tensor) -> Tensor:
         if not label_smoothing:
             return losses
-        return (1 - label_smoothing) * losses + label_smoothing * costs.mean(-1)
+        return (1 - label_smoothing) * losses + label_smoothing * nll.mean(-1)
 
     if target.dtype in dtypes.FLOATS:
         require(target.shape == input.shape, "probabilities must have the input's shape")
-        return _reduced(smoothed((costs * target.permute(axes)).sum(-1)), reduction)
-    require(target.shape == costs.shape[:-1], "expected a target for each set of scores")
-    counted = target != ignore_index
-    chosen = _one_hot(target, counted, classes)
-    shares = 1.0 if weight is None else where(chosen, wide(weight), 0).sum(-1)
-    count = where(counted, shares, 0).sum()
-    return _reduced(where(counted, smoothed(where(chosen, costs, 0).sum(-1)), 0), reduction, count)
+        return _reduced(smoothed((nll * target.permute(axes)).sum(-1)), reduction)
+    require(target.shape == nll.shape[:-1], "expected a target for each set of scores")
+    valid = target != ignore_index
+    one_hot = _one_hot(target, valid, classes)
+    weights = 1.0 if weight is None else where(one_hot, wide(weight), 0).sum(-1)
+    count = where(valid, weights, 0).sum()
+    return _reduced(where(valid, smoothed(where(one_hot, nll, 0).sum(-1)), 0), reduction, count)
 
 
 @public
 def masked_cross_entropy(input: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """The mean, weighted by `mask`, with the classes on the last axis. 0 if all is masked out.
+    """Return the mean cross-entropy weighted by `mask`, with classes on the last axis.
 
-    Where the mask is 0, the scores and the target may hold anything.
+    Where the mask is 0, the scores and the target may hold anything. If it all is, the loss is 0.
     """
     require(input.ndim > 0, "expected a score for each class")
     require(target.shape == mask.shape == input.shape[:-1], "expected a target and mask per row")
-    counted = mask != 0
-    costs = -log_softmax(where(counted[..., None], wide(input), 0), -1)
-    losses = where(_one_hot(target, counted, static(input.shape[-1])), costs, 0).sum(-1)
+    valid = mask != 0
+    nll = -log_softmax(where(valid[..., None], wide(input), 0), -1)
+    losses = where(_one_hot(target, valid, static(input.shape[-1])), nll, 0).sum(-1)
     weights = mask.to(losses.dtype)
     total = weights.sum()
     return (losses * weights).sum() / where(total == 0, 1, total)
@@ -159,9 +157,9 @@ def masked_cross_entropy(input: Tensor, target: Tensor, mask: Tensor) -> Tensor:
 def ppo_clipped_policy(
     new_logp: Tensor, old_logp: Tensor, advantage: Tensor, epsilon: float = 0.2
 ) -> Tensor:
-    """-mean(min(r A, clip(r, 1 - epsilon, 1 + epsilon) A)), where r = exp(new_logp - old_logp)."""
+    """Return -mean(min(r A, clip(r, 1 - epsilon, 1 + epsilon) A)), r = exp(new - old logp)."""
     if epsilon < 0:
-        raise ValueError(f"epsilon cannot be negative, and is {epsilon}")
+        raise ValueError(f"epsilon must be at least 0, not {epsilon}")
     return -clipped_surrogate(new_logp, old_logp, advantage, epsilon).mean()
 
 
@@ -169,7 +167,7 @@ def clipped_surrogate(
     new_logp: Tensor, old_logp: Tensor, advantage: Tensor, epsilon: float
 ) -> Tensor:
     advantage = _like(new_logp, advantage, "advantage")
-    change = wide(new_logp) - _like(new_logp, old_logp, "old_logp")
-    ratio = exp(clamp(change, max=LARGEST_LOG_RATIO))
+    log_ratio = wide(new_logp) - _like(new_logp, old_logp, "old_logp")
+    ratio = exp(clamp(log_ratio, max=LARGEST_LOG_RATIO))
     clipped = where(advantage < 0, clamp(ratio, min=1 - epsilon), clamp(ratio, max=1 + epsilon))
     return clipped * advantage

@@ -1,4 +1,4 @@
-"""Multiplying by a frozen weight that is stored in 4 bits.
+"""Matmul with a frozen weight that is stored in NF4, with double quantization.
 
 The weight's values, row after row, form blocks of 64 with a scale each, and the blocks form groups.
 A value is a level times its block's scale; that scale is a scale level times its group's scale,
@@ -8,7 +8,7 @@ plus an offset.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 from engine.graph import dtypes
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Stored(NamedTuple, Generic[T]):
-    """A quantized matrix, padded to whole groups."""
+    """The three arrays of a matrix in NF4, padded to whole groups."""
 
     codes: T  # bytes: the first of two values is in the high half
     scale_codes: T  # bytes, (groups, blocks in a group)
@@ -33,6 +33,7 @@ class Stored(NamedTuple, Generic[T]):
 
 
 def specs(values: int, group: int) -> Stored[Spec]:
+    """Return the arrays' specs for a matrix of `values` elements, with `group` blocks a group."""
     groups = -(-values // (BLOCK * group))
     return Stored(
         Spec((groups * group * BLOCK // 2,), dtypes.uint8),
@@ -42,12 +43,12 @@ def specs(values: int, group: int) -> Stored[Spec]:
 
 
 def matrices(operands: Sequence[T]) -> list[Stored[T]]:
+    """Group an op's flat operands, three at a time, into NF4 matrices."""
     return [Stored(*operands[start : start + 3]) for start in range(0, len(operands), 3)]
 
 
-@dataclass(frozen=True)
 class Nf4Linear(Op):
-    """total + x @ W', or with `backward` total + x @ W. W is some stored matrices, stacked."""
+    """The op acc + x @ W', or with `backward` acc + x @ W, where W is NF4 matrices, stacked."""
 
     rows: tuple[int, ...]
     columns: int
@@ -59,15 +60,15 @@ class Nf4Linear(Op):
     def kind(self) -> str:
         return "matmul"
 
-    def infer(self, total: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Spec]:
+    def infer(self, acc: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Spec]:
         height = sum(self.rows)
         inner, outer = (height, self.columns) if self.backward else (self.columns, height)
         require(x.shape[1:] == (inner,), "the inner dimensions differ")
         for rows, matrix in zip(self.rows, matrices(stored), strict=True):
             expected = specs(rows * self.columns, static(matrix.scale_codes.shape[-1]))
             require(tuple(part.spec for part in matrix) == expected, "not a matrix in NF4")
-        require(total.spec == ((x.shape[0], outer), x.dtype), "the total differs from the product")
-        return [total.spec]
+        require(acc.spec == ((x.shape[0], outer), x.dtype), "the accumulator does not fit")
+        return [acc.spec]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         _, x, *stored = node.inputs
@@ -77,14 +78,14 @@ class Nf4Linear(Op):
     def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
         return 2 * concrete(inputs[0].shape, sizes)[0] * sum(self.rows) * self.columns
 
-    def expand(self, total: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Tensor]:
+    def expand(self, acc: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Tensor]:
         pairs = zip(matrices(stored), self.rows, strict=True)
-        parts = [_dequantised(matrix, rows, self.columns).to(x.dtype) for matrix, rows in pairs]
+        parts = [_dequantize(matrix, rows, self.columns).to(x.dtype) for matrix, rows in pairs]
         weight = concatenate(parts)
-        return [add_matmul(total, x, weight if self.backward else weight.mT)]
+        return [add_matmul(acc, x, weight if self.backward else weight.mT)]
 
 
-def _dequantised(matrix: Stored[Tensor], rows: int, columns: int) -> Tensor:
+def _dequantize(matrix: Stored[Tensor], rows: int, columns: int) -> Tensor:
     groups, group = map(static, matrix.scale_codes.shape)
     blocks, size = groups * group, rows * columns
     levels, scale_levels, offset, group_scales = split(

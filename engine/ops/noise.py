@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,20 +10,19 @@ from engine.graph.shapes import Spec, fixed, require
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.constants import arange
 from engine.ops.elementwise import NOISE_RANGE, apply, as_float, where
-from engine.ops.host import fetched
+from engine.ops.host import host_scalar
 from engine.ops.public import public
 
 generator = np.random.default_rng()  # for users' networks; a run has `engine.seeds`
 
 
 def manual_seed(seed: int) -> None:
-    """Make the first weights of layers, and the masks of dropout, repeatable from here on."""
+    """Seed the generator that initializes layers' weights and draws dropout masks."""
     generator.bit_generator.state = np.random.default_rng(seed).bit_generator.state
 
 
-@dataclass(frozen=True)
 class Dropout(Op):
-    """An element's fate depends on its row's key, its column and the `site` of this dropout."""
+    """Dropout whose mask is a hash of each row's key, the column and this dropout's `site`."""
 
     probability: float
     site: int
@@ -47,14 +45,13 @@ def keyed_dropout(x: Tensor, keys: Tensor, probability: float, site: int) -> Ten
 
 @public
 def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    """With a new mask at every call, also of a compiled function."""
+    """Zero elements with probability `p`. Every call draws a new mask, even when compiled."""
     if not 0 <= p <= 1:
         raise ValueError(f"the probability of dropout must be from 0 to 1, not {p}")
     if not training or p in (0, 1):
         return input * 0.0 if training and p else input
     *others, columns = fixed(input.shape) or (1,)
     rows = math.prod(others)
-    keys = fetched(lambda: int(generator.integers(2**31 - rows)), dtypes.int32, input) + arange(
-        rows
-    )
+    first_key = host_scalar(lambda: int(generator.integers(2**31 - rows)), dtypes.int32, input)
+    keys = first_key + arange(rows)
     return keyed_dropout(as_float(input).reshape(rows, columns), keys, p, 0).reshape(input.shape)

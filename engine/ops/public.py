@@ -1,4 +1,4 @@
-"""To its user, an op is one thing, however many others it is made from."""
+"""Decorators that make a function built from several ops appear to its caller as one op."""
 
 from collections.abc import Callable, Iterator
 from functools import wraps
@@ -15,8 +15,8 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-def named(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Errors are told of this op."""
+def named_op(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Decorate an op to refuse NumPy arrays, and to report shape errors under its own name."""
     name = function.__name__.rstrip("_")
 
     @wraps(function)
@@ -34,19 +34,22 @@ def named(function: Callable[Parameters, Result]) -> Callable[Parameters, Result
 
 
 def public(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Also, an eager call is one program. A gradient computes the values inside it again."""
+    """Decorate a public op: like `named_op`, but an eager call also runs as one program.
+
+    The op's intermediate values are not kept, so its gradient computes them again.
+    """
 
     @wraps(function)
     def op(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        if tape.is_tracing() or tape.deferring.get():
+        if tape.is_tracing() or tape.lazy.get():
             return function(*args, **kwargs)
-        with tape.setting(tape.deferring, True):
+        with tape.set_mode(tape.lazy, True):
             result = function(*args, **kwargs)
         if given := [x for x in _tensors([*args, *kwargs.values()]) if x.data is not None]:
             tape.realize([*_tensors([result]), *given])
         return result
 
-    return named(op)
+    return named_op(op)
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:
@@ -57,6 +60,6 @@ def _tensors(values: Any) -> Iterator[Tensor]:
             yield from _tensors(x)
 
 
-def one_of(name: str, value: object, *known: str) -> None:
+def check_choice(name: str, value: object, *known: str) -> None:
     if value not in known:
         raise ValueError(f"unknown {name} {value!r}; {suggestion(str(value), known)}")

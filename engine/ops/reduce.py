@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from engine.graph import dtypes
-from engine.graph.shapes import Spec, axis_of, require, static, with_dim
+from engine.graph.shapes import Spec, normalize_axis, require, static, with_dim
 from engine.graph.tensor import Dims, Gradients, Layout, Node, Op, Tensor
 from engine.ops.constants import arange
 from engine.ops.elementwise import as_float, detach, exp, log, where, wide
@@ -18,9 +17,8 @@ from engine.ops.views import broadcast
 EXACT_IN_FLOAT32 = 1 << 24
 
 
-@dataclass(frozen=True)
 class Reduce(Op):
-    """Leaves `axis` with length one."""
+    """A sum or maximum along one axis, which is kept with length one."""
 
     function: Literal["sum", "max"]
     axis: int
@@ -51,7 +49,7 @@ class Reduce(Op):
 def _axes(x: Tensor, dim: Dims) -> list[int]:
     if dim is None:
         return list(range(x.ndim))
-    axes = [axis_of(int(n), x.ndim) for n in np.atleast_1d(dim)]
+    axes = [normalize_axis(int(n), x.ndim) for n in np.atleast_1d(dim)]
     require(0 < len(axes) == len(set(axes)), "expected one axis or more, each once")
     return sorted(axes) if x.ndim else []
 
@@ -92,11 +90,11 @@ def amin(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     if dim is None or not x.ndim:
         return argmax(x.flatten(), dim or 0).reshape([1] * x.ndim * keepdim)
-    return first_largest(x, axis_of(dim, x.ndim), keepdim).to(dtypes.int64)
+    return first_largest(x, normalize_axis(dim, x.ndim), keepdim).to(dtypes.int64)
 
 
 def first_largest(x: Tensor, axis: int, keepdim: bool) -> Tensor:
-    """Its position, in the cheapest type that can hold it. NaN counts as the largest."""
+    """Return the first argmax, in the cheapest dtype that holds it. NaN counts as the largest."""
     length = static(x.shape[axis])
     positions = arange(length).reshape(length, *[1] * (x.ndim - axis - 1))
     positions = positions.to(dtypes.float32 if length <= EXACT_IN_FLOAT32 else dtypes.int64)
@@ -104,17 +102,17 @@ def first_largest(x: Tensor, axis: int, keepdim: bool) -> Tensor:
     return amin(where(is_largest, positions, length), axis, keepdim)
 
 
-def below_top(x: Tensor, dim: Dims) -> tuple[Tensor, Tensor]:
-    """x - top, whose exponentials cannot overflow, and top. To the gradient, top is a constant."""
+def subtract_max(x: Tensor, dim: Dims) -> tuple[Tensor, Tensor]:
+    """Return x - max, whose exponentials cannot overflow, and the max, which is detached."""
     if any(x.shape[axis] == 0 for axis in _axes(x, dim)):
         return x, sum_(x, dim, keepdim=True)
-    top = detach(amax(x, dim, keepdim=True))
-    top = where(abs(top) < math.inf, top, 0)
-    return x - top, top
+    largest = detach(amax(x, dim, keepdim=True))
+    largest = where(abs(largest) < math.inf, largest, 0)
+    return x - largest, largest
 
 
 @public
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    shifted, top = below_top(wide(input), dim)
+    shifted, largest = subtract_max(wide(input), dim)
     total = sum_(exp(shifted), dim, keepdim)
-    return (log(total) + top.reshape(total.shape)).to(as_float(input).dtype)
+    return (log(total) + largest.reshape(total.shape)).to(as_float(input).dtype)

@@ -1,12 +1,11 @@
 """Rotary position embedding, in the half-split form of Hugging Face checkpoints."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from engine.graph.dtypes import widened
-from engine.graph.shapes import Spec, fits_into, require, static
+from engine.graph.shapes import Spec, broadcasts_to, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops import elementwise
 from engine.ops.constants import literal
@@ -14,9 +13,8 @@ from engine.ops.public import public
 from engine.ops.views import concatenate, halves, split
 
 
-@dataclass(frozen=True)
 class Rope(Op):
-    """Turns the first 2 n values of each head of x (tokens, heads * size) by angles (tokens, n)."""
+    """RoPE on the first 2 n values of each head of x (tokens, heads * size), by n angles."""
 
     size: int
     inverse: bool = False
@@ -35,19 +33,19 @@ class Rope(Op):
     def expand(self, x: Tensor, cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
         tokens, half = cos.shape[0], static(cos.shape[1])
         heads = x.reshape(tokens, static(x.shape[1]) // self.size, self.size)
-        turning, *unturned = split(heads, [n for n in (2 * half, self.size - 2 * half) if n])
+        rotary, *passthrough = split(heads, [n for n in (2 * half, self.size - 2 * half) if n])
         cos, sin = cos.reshape(tokens, 1, half), sin.reshape(tokens, 1, half)
-        turned = _turned(turning, cos, -sin if self.inverse else sin)
-        return [concatenate([*turned, *unturned], -1).reshape(*x.shape)]
+        parts = _rotate(rotary, cos, -sin if self.inverse else sin)
+        return [concatenate([*parts, *passthrough], -1).reshape(*x.shape)]
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     a, b = halves(x)
     return [(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype)]
 
 
 def turns_whole_heads(node: Node) -> bool:
-    """The CPU's kernel leaves any other to its expansion."""
+    """Return whether a node is a RoPE of whole heads, the only kind that the CPU's kernel runs."""
     return isinstance(node.op, Rope) and node.op.size == 2 * node.inputs[1].shape[1]
 
 
@@ -57,12 +55,10 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, head_size: int | None = None) -
 
 @public
 def rope(input: Tensor, positions: Tensor, base: float = 10000.0) -> Tensor:
-    """Turns each head, the last axis, by its position. `positions` broadcasts to the other axes."""
-    require(
-        input.ndim > 0 and fits_into(positions.shape, input.shape[:-1]),
-        "expected a position per head",
-    )
+    """Rotate each head, the last axis, by `positions`, which broadcasts to the other axes."""
+    fits = input.ndim > 0 and broadcasts_to(positions.shape, input.shape[:-1])
+    require(fits, "expected a position per head")
     x, size = elementwise.as_float(input), static(input.shape[-1])
     frequencies = float(base) ** (-np.arange(0, size, 2) / max(size, 1))
     angles = positions[..., None] * literal(frequencies.astype(widened(x.dtype)))
-    return concatenate(_turned(x, elementwise.cos(angles), elementwise.sin(angles)), -1)
+    return concatenate(_rotate(x, elementwise.cos(angles), elementwise.sin(angles)), -1)

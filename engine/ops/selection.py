@@ -1,4 +1,4 @@
-"""Picking elements by slices and indices. Unlike the kernels, these check every index."""
+"""Indexing by slices and index tensors. Unlike the kernels, these ops check every index."""
 
 import math
 import operator
@@ -7,33 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from engine.graph import dtypes
-from engine.graph.shapes import Dim, axis_of, broadcast_shapes, callers_line, fixed, require, static
+from engine.graph import dtypes, shapes
+from engine.graph.shapes import Dim, caller_location, fixed, require, static
 from engine.graph.tensor import Tensor
 from engine.ops.constants import arange, literal
 from engine.ops.elementwise import detach, where
-from engine.ops.host import ensure
+from engine.ops.host import runtime_check
 from engine.ops.indexing import take_rows
 from engine.ops.public import public
 from engine.ops.views import narrow, permute
 
 
-def checked(index: Tensor, length: int, what: str = "an index", wrap: bool = False) -> Tensor:
-    """As int32, and safe to give to a kernel. With `wrap`, negative ones count from the end."""
+def check_index(index: Tensor, length: int, what: str = "an index", wrap: bool = False) -> Tensor:
+    """Check the bounds of indices and return them as int32. `wrap` allows negative ones."""
     require(index.dtype in dtypes.INTEGERS, f"{what} must be an integer")
     require(length > 0 or 0 in index.shape, "there is nothing to pick from")
     least = -length if wrap else 0
     inside = (least <= index) & (index < length)
-    ensure(inside, IndexError, f"{what} is not within {least} to {length - 1}")
+    runtime_check(inside, IndexError, f"{what} is not within {least} to {length - 1}")
     return where(inside, where(index < 0, index + length, index), 0).to(dtypes.int32)
 
 
 def take(x: Tensor, indices: Mapping[int, Tensor], position: int) -> Tensor:
-    """Index some axes together. The axes of the indices, broadcast, come at `position`."""
+    """Index several axes at once. The indices' broadcast axes go at `position` in the result."""
     shape, others = fixed(x.shape), [axis for axis in range(x.ndim) if axis not in indices]
     rows, rest = math.prod(shape[axis] for axis in indices), [shape[axis] for axis in others]
     require(rows < 2**31, "there are too many elements to pick from")
-    picked = fixed(broadcast_shapes(*(index.shape for index in indices.values())))
+    picked = fixed(shapes.broadcast_shapes(*(index.shape for index in indices.values())))
     (_, row), *later = indices.items()
     for axis, index in later:
         row = row * shape[axis] + index
@@ -45,11 +45,11 @@ def take(x: Tensor, indices: Mapping[int, Tensor], position: int) -> Tensor:
 
 @public
 def index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
-    """x[key], as PyTorch has it, without masks and with negative steps."""
+    """Return x[key] as PyTorch does, except that masks are refused and negative steps allowed."""
     shape: list[Dim] = []
     indices: dict[int, Tensor] = {}
     axis = 0
-    for part in _for_each_axis(key, x):
+    for part in _expand_key(key, x):
         if part is None:
             shape.append(1)
             continue
@@ -61,13 +61,13 @@ def index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
             continue
         length = static(x.shape[axis])
         if isinstance(part, Tensor):
-            indices[len(shape)] = checked(part, length, wrap=True)
+            indices[len(shape)] = check_index(part, length, wrap=True)
             shape.append(length)
         elif isinstance(part, list | tuple | np.ndarray):
-            indices[len(shape)] = literal(_within(np.asarray(part), length).astype(np.int32))
+            indices[len(shape)] = literal(_wrap_indices(np.asarray(part), length).astype(np.int32))
             shape.append(length)
         else:
-            x = narrow(x, axis, int(_within(np.array(operator.index(part)), length)), 1)
+            x = narrow(x, axis, int(_wrap_indices(np.array(operator.index(part)), length)), 1)
         axis += 1
     if not indices:
         return x.reshape(shape)
@@ -75,24 +75,24 @@ def index(x: Tensor, key: tuple[Any, ...]) -> Tensor:
     return take(x.reshape(shape), indices, min(indices) if are_adjacent else 0)
 
 
-def _for_each_axis(key: Sequence[Any], x: Tensor) -> list[Any]:
-    """With whole slices for the axes that it leaves out."""
+def _expand_key(key: Sequence[Any], x: Tensor) -> list[Any]:
+    """Expand the key's ellipsis, or its end, with a full slice for each axis that it leaves out."""
     for part in key:
         if isinstance(part, bool) or getattr(part, "dtype", None) == dtypes.boolean:
             raise TypeError("a mask would make the shape depend on the values; use ops.where")
-    gaps = [n for n, part in enumerate(key) if part is Ellipsis]
+    ellipses = [n for n, part in enumerate(key) if part is Ellipsis]
     missing = x.ndim - sum(part is not None and part is not Ellipsis for part in key)
-    if missing < 0 or len(gaps) > 1:
-        raise IndexError(f"too many indices for {x.spec}, at {callers_line()}")
-    gap = gaps[0] if gaps else len(key)
-    return [*key[:gap], *[slice(None)] * missing, *key[gap + 1 :]]
+    if missing < 0 or len(ellipses) > 1:
+        raise IndexError(f"too many indices for {x.spec}, at {caller_location()}")
+    at = ellipses[0] if ellipses else len(key)
+    return [*key[:at], *[slice(None)] * missing, *key[at + 1 :]]
 
 
-def _within(positions: dtypes.HostArray, length: int) -> dtypes.HostArray:
+def _wrap_indices(positions: dtypes.HostArray, length: int) -> dtypes.HostArray:
     if positions.size and positions.dtype.kind not in "iu":
         raise TypeError(f"an index must be an integer, not {positions.dtype}")
     if (outside := positions[(positions < -length) | (positions >= length)]).size:
-        raise IndexError(f"no index {outside[0]} on an axis of {length}, at {callers_line()}")
+        raise IndexError(f"no index {outside[0]} on an axis of {length}, at {caller_location()}")
     return np.where(positions < 0, positions.astype(np.int64) + length, positions)
 
 
@@ -104,15 +104,14 @@ def _sliced(x: Tensor, axis: int, positions: range) -> Tensor:
 
 @public
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """output[i][j] = input[i][index[i][j]], for `dim` 1."""
+    """Gather along an axis as PyTorch does: output[i][j] = input[i][index[i][j]] for `dim` 1."""
     require(0 < input.ndim == index.ndim, "the index must have as many axes as the input")
-    dim, indices = axis_of(dim, input.ndim), {}
-    for axis, (length, count) in enumerate(
-        zip(fixed(input.shape), fixed(index.shape), strict=True)
-    ):
+    dim, indices = shapes.normalize_axis(dim, input.ndim), {}
+    lengths = zip(fixed(input.shape), fixed(index.shape), strict=True)
+    for axis, (length, count) in enumerate(lengths):
         require(axis == dim or count <= length, f"the index is longer on axis {axis}")
         own = arange(count).reshape(count, *[1] * (index.ndim - axis - 1))
-        indices[axis] = checked(index, length) if axis == dim else own
+        indices[axis] = check_index(index, length) if axis == dim else own
     return take(input, indices, 0)
 
 
@@ -126,5 +125,6 @@ def without_gradient_for(padding: int | None, ids: Tensor, rows: Tensor) -> Tens
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
     require(weight.ndim == 2, "the weight must be a matrix")
     rows = static(weight.shape[0])
-    padding = None if padding_idx is None else int(_within(np.array(padding_idx), rows))
-    return without_gradient_for(padding, input, take(weight, {0: checked(input, rows, "an id")}, 0))
+    padding = None if padding_idx is None else int(_wrap_indices(np.array(padding_idx), rows))
+    embedded = take(weight, {0: check_index(input, rows, "an id")}, 0)
+    return without_gradient_for(padding, input, embedded)

@@ -1,33 +1,20 @@
-"""Ops that only rearrange. They run no kernel: the planner decides where their values lie."""
+"""Ops that only rearrange elements. They run no kernel: the planner places their values."""
 
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from engine.graph import shapes
 from engine.graph.array import Array
 from engine.graph.dtypes import DType, promote
-from engine.graph.shapes import (
-    Shape,
-    Sizes,
-    Spec,
-    axis_of,
-    broadcast_shapes,
-    concrete,
-    fixed,
-    require,
-    static,
-    volume,
-    with_dim,
-)
+from engine.graph.shapes import Shape, Sizes, Spec, normalize_axis, require, static, with_dim
 from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
 from engine.ops.constants import constant
 from engine.ops.public import public
 
 
-@dataclass(frozen=True)
 class View(Op):
-    """An op whose outputs are windows on its one input."""
+    """An op whose outputs are views of its one input."""
 
     layout = Layout.ANY
 
@@ -38,25 +25,28 @@ class View(Op):
         return 0
 
 
-@dataclass(frozen=True)
 class Reshape(View):
+    """A view of a dense tensor in another shape."""
+
     shape: Shape
 
     layout = Layout.DENSE
 
     def infer(self, x: Tensor) -> Sequence[Spec]:
-        require(volume(x.shape) == volume(self.shape), f"its elements do not make {self.shape}")
+        fits = shapes.volume(x.shape) == shapes.volume(self.shape)
+        require(fits, f"cannot reshape to {self.shape}")
         return [Spec(self.shape, x.dtype)]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         return [reshape(grad, node.inputs[0].shape)]
 
     def view(self, array: Array, sizes: Sizes) -> Sequence[Array]:
-        return [array.reshape(concrete(self.shape, sizes))]
+        return [array.reshape(shapes.concrete(self.shape, sizes))]
 
 
-@dataclass(frozen=True)
 class Permute(View):
+    """A view with the axes reordered."""
+
     axes: tuple[int, ...]
 
     def infer(self, x: Tensor) -> Sequence[Spec]:
@@ -70,23 +60,25 @@ class Permute(View):
         return [array.permute(self.axes)]
 
 
-@dataclass(frozen=True)
 class Broadcast(View):
+    """A view that repeats a tensor along new axes and those of length one."""
+
     shape: Shape
 
     def infer(self, x: Tensor) -> Sequence[Spec]:
-        require(broadcast_shapes(x.shape, self.shape) == self.shape, "the shape is too small")
+        require(shapes.broadcasts_to(x.shape, self.shape), f"cannot broadcast to {self.shape}")
         return [Spec(self.shape, x.dtype)]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         return [unbroadcast(grad, node.inputs[0].shape)]
 
     def view(self, array: Array, sizes: Sizes) -> Sequence[Array]:
-        return [array.broadcast(concrete(self.shape, sizes))]
+        return [array.broadcast(shapes.concrete(self.shape, sizes))]
 
 
-@dataclass(frozen=True)
 class Split(View):
+    """Views of consecutive parts of a tensor along one axis."""
+
     axis: int
     lengths: tuple[int, ...]
 
@@ -105,9 +97,8 @@ class Split(View):
         return array.split(self.axis, self.lengths)
 
 
-@dataclass(frozen=True)
 class Concatenate(Op):
-    """The reverse of a view: the parts' producers write straight into the whole."""
+    """A concatenation without a copy: the parts' producers write straight into the result."""
 
     axis: int
 
@@ -126,7 +117,7 @@ class Concatenate(Op):
 
 
 def base(x: Tensor) -> Tensor:
-    """The tensor that `x` is a view of, or itself."""
+    """Return the tensor that `x` is a view of, or `x` itself if it is not a view."""
     while (node := x.producer) and isinstance(node.op, View):
         (x,) = node.inputs
     return x
@@ -134,31 +125,32 @@ def base(x: Tensor) -> Tensor:
 
 @public
 def reshape(x: Tensor, shape: Shape) -> Tensor:
-    """One dimension may be -1, for whatever is left."""
+    """Return `x` in another shape. One dimension may be -1, to be inferred from the others."""
     shape = tuple([n if isinstance(n, str) else operator.index(n) for n in shape])
     if unknown := [axis for axis, n in enumerate(shape) if isinstance(n, int) and n < 0]:
-        known = -math.prod(fixed(shape))
+        known = -math.prod(shapes.fixed(shape))
         require(len(unknown) == 1 and -1 in shape and known > 0, f"{shape} is not a shape")
-        shape = with_dim(shape, unknown[0], math.prod(fixed(x.shape)) // known)
+        shape = with_dim(shape, unknown[0], math.prod(shapes.fixed(x.shape)) // known)
     return x if shape == x.shape else Reshape(shape)(x)[0]
 
 
 @public
 def flatten(x: Tensor, start_dim: int, end_dim: int) -> Tensor:
-    start, stop = axis_of(start_dim, x.ndim), axis_of(end_dim, x.ndim) + 1
+    start, stop = normalize_axis(start_dim, x.ndim), normalize_axis(end_dim, x.ndim) + 1
     require(start < stop, "start_dim comes after end_dim")
-    return reshape(x, (*x.shape[:start], math.prod(fixed(x.shape[start:stop])), *x.shape[stop:]))
+    length = math.prod(shapes.fixed(x.shape[start:stop]))
+    return reshape(x, (*x.shape[:start], length, *x.shape[stop:]))
 
 
 @public
 def permute(x: Tensor, *dims: int) -> Tensor:
-    axes = tuple([axis_of(dim, x.ndim) for dim in dims])
+    axes = tuple([normalize_axis(dim, x.ndim) for dim in dims])
     return x if axes == tuple(range(x.ndim)) else Permute(axes)(x)[0]
 
 
 @public
 def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
-    a, b = axis_of(dim0, x.ndim), axis_of(dim1, x.ndim)
+    a, b = normalize_axis(dim0, x.ndim), normalize_axis(dim1, x.ndim)
     return permute(x, *({a: b, b: a}.get(axis, axis) for axis in range(x.ndim)))
 
 
@@ -200,7 +192,6 @@ def halves(x: Tensor) -> tuple[Tensor, ...]:
 def concatenate(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     ranks = {x.ndim for x in tensors}
     require(len(ranks) == 1 and 0 not in ranks, "expected tensors with the same number of axes")
-    axis, dtype = axis_of(dim, ranks.pop()), promote(*(x.dtype for x in tensors))
-    return (
-        tensors[0] if len(tensors) == 1 else Concatenate(axis)(*(x.to(dtype) for x in tensors))[0]
-    )
+    axis, dtype = normalize_axis(dim, ranks.pop()), promote(*(x.dtype for x in tensors))
+    parts = [x.to(dtype) for x in tensors]
+    return parts[0] if len(parts) == 1 else Concatenate(axis)(*parts)[0]

@@ -1,17 +1,17 @@
-"""Griewank's schedule: reversing a chain of blocks with the fewest repeats, holding few inputs."""
+"""Griewank's binomial checkpointing: the least recomputation for a number of held block inputs."""
 
 import math
 
 
 def optimal_checkpoints(layers: int) -> int:
-    """The number of block inputs to hold that balances memory against recomputation."""
+    """Return the number of block inputs to hold that balances memory against recomputation."""
     if layers < 1:
         raise ValueError(f"expected at least one layer, not {layers}")
     return math.isqrt(layers - 1) + 1
 
 
 def advances(blocks: int, slots: int) -> int:
-    """The fewest forward runs of a block that it takes, besides each one's run for its gradient."""
+    """Return the fewest forward runs of blocks needed, besides each one's run for its gradient."""
     repeats = 0
     while math.comb(slots + repeats, slots) < blocks:
         repeats += 1
@@ -19,7 +19,7 @@ def advances(blocks: int, slots: int) -> int:
 
 
 def schedule(blocks: int, slots: int) -> dict[int, list[int]]:
-    """For each block, those whose inputs are computed, in order, just before it is reversed.
+    """Map each block to those whose inputs are computed, in order, just before its backward pass.
 
     The last block's are computed by the forward pass. The first block's input takes a slot.
     """
@@ -35,7 +35,7 @@ def schedule(blocks: int, slots: int) -> dict[int, list[int]]:
 
 
 def _stride(blocks: int, slots: int) -> int:
-    """How far to go from a held input before holding another."""
+    """Return how many blocks to advance from a held input before holding another."""
     if slots == 1:
         return blocks - 1
     return min(

@@ -1,9 +1,9 @@
-"""Replace each op that the back end has no kernel for by its expansion."""
+"""The pass that decomposes each op for which the back end has no kernel."""
 
 from collections.abc import Callable
 
 from engine.graph import tape
-from engine.graph.graph import Edit, Graph, history
+from engine.graph.graph import Graph, InPlaceRewriter, ancestors
 from engine.graph.tensor import Node
 from engine.ops.constants import Literal
 from engine.ops.elementwise import Elementwise, rounded
@@ -12,7 +12,7 @@ from engine.passes.fuse import FUSIBLE
 
 
 def expand(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
-    new = Edit(graph)
+    new = InPlaceRewriter(graph)
 
     def visit(node: Node) -> None:
         if isinstance(node.op, (*FUSIBLE, View, Concatenate, Literal)) or has_kernel(node):
@@ -20,7 +20,7 @@ def expand(graph: Graph, has_kernel: Callable[[Node], bool]) -> Graph:
             return
         outputs = node.op.expand(*node.inputs)
         boundary = set(node.inputs)
-        for inner in history(outputs, lambda x: None if x in boundary else x.producer):
+        for inner in ancestors(outputs, lambda x: None if x in boundary else x.producer):
             visit(inner)
         new.replace(node.outputs, [new[output] for output in outputs])
 

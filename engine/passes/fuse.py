@@ -1,10 +1,10 @@
-"""Join ops into fewer passes over memory."""
+"""The passes that fuse ops, to make fewer trips through memory."""
 
 import math
 from dataclasses import dataclass, field
 
 from engine.graph.dtypes import widened
-from engine.graph.graph import Edit, Graph
+from engine.graph.graph import Graph, InPlaceRewriter
 from engine.graph.tape import Phase
 from engine.graph.tensor import Node, Tensor
 from engine.ops.constants import Arange, Constant
@@ -12,12 +12,12 @@ from engine.ops.elementwise import Elementwise, Map, Step
 from engine.ops.products import AddMatmul, Matmul
 
 FUSIBLE = (Elementwise, Constant, Arange)
-LONGEST_MAP = 64  # nodes; a compiler's time grows faster than a kernel's length
+MAX_MAP_NODES = 64  # nodes; a compiler's time grows faster than a kernel's length
 
 
 def fuse_matmul_sums(graph: Graph) -> Graph:
-    """Turn total + a @ b into one accumulating product, where the product was computed."""
-    new, readers = Edit(graph), graph.readers()
+    """Turn acc + a @ b into one accumulating matmul, at the matmul's place in the graph."""
+    new, readers = InPlaceRewriter(graph), graph.readers()
 
     def only_reader(tensor: Tensor, function: str) -> Node | None:
         node, *others = readers[tensor]
@@ -27,21 +27,20 @@ def fuse_matmul_sums(graph: Graph) -> Graph:
 
     def accumulate(node: Node, op: Matmul) -> bool:
         (product,) = node.outputs
-        if (cast := only_reader(product, "cast")) and cast.outputs[0].dtype == widened(
-            product.dtype
-        ):
+        cast = only_reader(product, "cast")
+        if cast and cast.outputs[0].dtype == widened(product.dtype):
             (product,) = cast.outputs
         addition = only_reader(product, "add")
         if addition is None or product.ndim != 2:
             return False
-        (total,) = (x for x in addition.inputs if x is not product)
-        if total.spec != product.spec or (total.producer and total.producer.order > node.order):
+        (acc,) = (x for x in addition.inputs if x is not product)
+        if acc.spec != product.spec or (acc.producer and acc.producer.order > node.order):
             return False
         if node.scope.phase is Phase.BLOCK and addition.scope is not node.scope:
             return False
         fused = AddMatmul(transposed=op.transposed)
-        inputs = [new[total], *new.inputs(node)]
-        new.replace(addition.outputs, Node(fused, inputs, [total], node.scope).outputs)
+        inputs = [new[acc], *new.inputs(node)]
+        new.replace(addition.outputs, Node(fused, inputs, [acc], node.scope).outputs)
         return True
 
     for node in graph.nodes:
@@ -54,13 +53,13 @@ def fuse_matmul_sums(graph: Graph) -> Graph:
 @dataclass(eq=False)
 class _Group:
     nodes: list[Node] = field(default_factory=list)
-    open: bool = True  # nothing outside has read from it yet, so it can still wait for more
+    open: bool = True  # nothing outside has read from it yet, so more nodes can still join
 
 
 def fuse_elementwise(graph: Graph, most_operands: float = math.inf) -> Graph:
     """Turn every run of connected elementwise ops of one shape into a Map."""
     groups = _group(graph)
-    new, readers = Edit(graph), graph.readers()
+    new, readers = InPlaceRewriter(graph), graph.readers()
 
     def fuse(members: list[Node]) -> None:
         inside = set(members)
@@ -96,7 +95,7 @@ def _group(graph: Graph) -> dict[Node, _Group]:
             source = groups.get(tensor.producer) if tensor.producer else None
             if source is None or source is joined or _is_constant(tensor):
                 continue
-            has_room = len(joined.nodes) + len(source.nodes) < LONGEST_MAP
+            has_room = len(joined.nodes) + len(source.nodes) < MAX_MAP_NODES
             if fusible and has_room and source.open and tensor.shape == node.outputs[0].shape:
                 joined.nodes += source.nodes
                 groups.update(dict.fromkeys(source.nodes, joined))
@@ -118,9 +117,8 @@ def _as_map(members: list[Node], results: list[Tensor]) -> tuple[Map, list[Tenso
     for node in [*constants, *sorted(members, key=lambda member: member.order)]:
         (value,) = node.outputs
         if isinstance(node.op, Elementwise):
-            steps.append(
-                Step(node.op.function, tuple(numbers[x] for x in node.inputs), value.dtype)
-            )
+            operands = tuple(numbers[x] for x in node.inputs)
+            steps.append(Step(node.op.function, operands, value.dtype))
         elif isinstance(node.op, Constant):
             steps.append(Step("constant", (), value.dtype, node.op.literal))
         else:

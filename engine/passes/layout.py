@@ -1,4 +1,4 @@
-"""Insert the copies that make it safe for values to share memory.
+"""The pass that inserts the copies that make it safe for values to share memory.
 
 Afterwards, without exception: a view lies in its input; the parts of a concatenation lie in the
 whole; an in-place op's output lies in the input it replaces; a state's next value lies in that
@@ -8,18 +8,18 @@ state; and every operand has the layout that its op asks for.
 import math
 
 from engine.graph import tape
-from engine.graph.graph import Edit, Graph
+from engine.graph.graph import Graph, InPlaceRewriter
 from engine.graph.tensor import Layout, Node, Tensor
 from engine.ops.elementwise import Map
 from engine.ops.views import Broadcast, Concatenate, Permute, Reshape, View, base
 
 
 def insert_copies(graph: Graph) -> Graph:
-    sharing, new = _Sharing(graph), Edit(graph)
+    aliasing, new = _AliasAnalysis(graph), InPlaceRewriter(graph)
     for node in graph.nodes:
         tape.scope.set(node.scope)
         inputs = [
-            tensor if sharing.can_use(node, position) else _copy(tensor)
+            tensor if aliasing.can_use(node, position) else _copy(tensor)
             for position, tensor in enumerate(node.inputs)
         ]
         new.keep(node, inputs)
@@ -27,7 +27,7 @@ def insert_copies(graph: Graph) -> Graph:
     outputs = [x if _has_layout(x, Layout.DENSE) else _copy(x) for x in graph.outputs]
     outputs = [_copy(x) if base(x).producer is None else x for x in outputs]
     updates = dict(graph.updates)
-    late = [state for state in updates if not sharing.updates_in_place(state)]
+    late = [state for state in updates if not aliasing.updates_in_place(state)]
     # Old state is set aside before any is written, or swapping two would lose one.
     for state in late:
         if base(updates[state]) in updates:
@@ -43,7 +43,7 @@ def _copy(x: Tensor) -> Tensor:
 
 
 def _contiguous_axis(x: Tensor) -> int | None:
-    axes = list(range(x.ndim))  # what each of its axes is in the tensor that it looks into
+    axes = list(range(x.ndim))  # what each of its axes is in the tensor that it is a view of
     while (node := x.producer) and isinstance(node.op, View) and not isinstance(node.op, Reshape):
         if isinstance(node.op, Broadcast):
             return None
@@ -65,8 +65,8 @@ def _has_layout(x: Tensor, layout: Layout) -> bool:
             return base(x) is x or (x.producer is not None and isinstance(x.producer.op, Reshape))
 
 
-class _Sharing:
-    """Decides which values can take another's memory without a copy."""
+class _AliasAnalysis:
+    """The analysis of which values can take another's memory without a copy."""
 
     def __init__(self, graph: Graph):
         self.updates = graph.updates
@@ -80,7 +80,7 @@ class _Sharing:
         tensor = node.inputs[position]
         if isinstance(node.op, Concatenate):
             is_whole = tensor.producer is not None and isinstance(tensor.producer.op, Concatenate)
-            return (is_whole or self._movable(tensor)) and self._only_needs_rows(tensor, node)
+            return (is_whole or self._movable(tensor)) and self._allows_row_stride(tensor, node)
         if position < node.op.overwrites:
             return self._can_overwrite(node, position)
         return _has_layout(tensor, node.op.layout)
@@ -96,21 +96,20 @@ class _Sharing:
         if not self._movable(value):
             return False
         # A map reads each element before it writes it, so it alone may write what it reads.
-        aligned = isinstance(node.op, Map) and all(
-            x is state for x in node.inputs if base(x) is state
-        )
+        reads_whole = all(x is state for x in node.inputs if base(x) is state)
+        aligned = reads_whole and isinstance(node.op, Map)
         last_read = self.last_read.get(state, -1)
         return last_read < node.order or (last_read == node.order and aligned)
 
     def _movable(self, tensor: Tensor) -> bool:
-        """Whether a kernel writes `tensor` from scratch, wherever it is told to."""
+        """Return whether a kernel writes all of `tensor`, so that it can be placed anywhere."""
         node = tensor.producer
         if node is None or isinstance(node.op, View | Concatenate):
             return False
         return tensor not in node.overwritten
 
-    def _only_needs_rows(self, part: Tensor, concatenation: Node) -> bool:
-        """Whether everything that touches `part` copes with gaps between its rows."""
+    def _allows_row_stride(self, part: Tensor, concatenation: Node) -> bool:
+        """Return whether every op that reads or writes `part` allows gaps between its rows."""
         others = list(self.readers[part])
         others.remove(concatenation)
         if part.producer and not isinstance(part.producer.op, Concatenate):
@@ -131,9 +130,9 @@ class _Sharing:
             return False
         if tensor.producer is None:
             return self.updates.get(tensor) is output and self.readers[output].count(None) == 1
-        return self._has_parts_to_itself(tensor)
+        return self._owns_its_parts(tensor)
 
-    def _has_parts_to_itself(self, whole: Tensor) -> bool:
+    def _owns_its_parts(self, whole: Tensor) -> bool:
         node = whole.producer
         parts = node.inputs if node and isinstance(node.op, Concatenate) else ()
-        return all(len(self.readers[x]) == 1 and self._has_parts_to_itself(x) for x in parts)
+        return all(len(self.readers[x]) == 1 and self._owns_its_parts(x) for x in parts)

@@ -1,7 +1,8 @@
-"""Give every value an address in one arena, reusing the space of those no longer needed."""
+"""The memory planner, which gives every value an offset in one arena and reuses freed space."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import add
 
 import numpy as np
 
@@ -11,12 +12,12 @@ from engine.graph.tensor import Node, Tensor
 from engine.ops.views import Concatenate, View
 
 ALIGNMENT = 256  # bytes; what cuBLAS and cuDNN like best, and whole cache lines on a CPU
-WALL = 1 << 62
+INFINITY = 1 << 62
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Valid for any sizes up to those it was made for, as no value grows when they shrink."""
+    """The offsets of a graph's values in its arena, valid for sizes up to those planned for."""
 
     offsets: dict[Tensor, int]  # of the tensors that own their memory
     scratch: dict[Node, list[Tensor]]
@@ -31,54 +32,52 @@ def plan_memory(
         node: [Tensor(*(x(sizes) if callable(x) else x)) for x in scratch_of(node)]
         for node in graph.nodes
     }
-    hosts = _hosts(graph)
+    owners = _owners(graph)
     state = set(graph.state())
-    moments = [
+    timeline = [
         graph.inputs,
         *([*node.inputs, *node.outputs, *scratch[node]] for node in graph.nodes),
         graph.outputs,
     ]
     lifetimes: dict[Tensor, tuple[int, int]] = {}
-    for moment, tensors in enumerate(moments):
+    for time, tensors in enumerate(timeline):
         for tensor in tensors:
-            while tensor in hosts:
-                tensor = hosts[tensor]
+            while tensor in owners:
+                tensor = owners[tensor]
             if tensor not in state:
-                lifetimes[tensor] = (lifetimes.get(tensor, (moment,))[0], moment)
+                lifetimes[tensor] = (lifetimes.get(tensor, (time,))[0], time)
     lengths = [-(-x.spec.nbytes(sizes) // ALIGNMENT) * ALIGNMENT for x in lifetimes]
     offsets = _place(lengths, list(lifetimes.values()))
-    nbytes = max(
-        (start + length for start, length in zip(offsets, lengths, strict=True)), default=0
-    )
-    most = max((sum(x.spec.nbytes(sizes) for x in room) for room in scratch.values()), default=0)
+    nbytes = max(map(add, offsets, lengths), default=0)
+    most = max((sum(x.spec.nbytes(sizes) for x in each) for each in scratch.values()), default=0)
     return MemoryPlan(dict(zip(lifetimes, offsets, strict=True)), scratch, nbytes, most)
 
 
-def _hosts(graph: Graph) -> dict[Tensor, Tensor]:
-    """For each tensor that lies in another's memory, that other. See `layout` for the rules."""
-    hosts = {value: state for state, value in graph.updates.items()}
+def _owners(graph: Graph) -> dict[Tensor, Tensor]:
+    """Map each tensor that lies in another's memory to that owner. `layout.py` has the rules."""
+    owners = {value: state for state, value in graph.updates.items()}
     for node in graph.nodes:
         if isinstance(node.op, Concatenate):
-            hosts.update(dict.fromkeys(node.inputs, node.outputs[0]))
+            owners.update(dict.fromkeys(node.inputs, node.outputs[0]))
         elif isinstance(node.op, View):
-            hosts.update(dict.fromkeys(node.outputs, hosts.get(node.inputs[0], node.inputs[0])))
+            owners.update(dict.fromkeys(node.outputs, owners.get(node.inputs[0], node.inputs[0])))
         elif node.op.overwrites:
-            hosts.update((output, hosts.get(x, x)) for output, x in node.overwritten.items())
-    return hosts
+            owners.update((output, owners.get(x, x)) for output, x in node.overwritten.items())
+    return owners
 
 
 def _place(lengths: list[int], lifetimes: list[tuple[int, int]]) -> list[int]:
-    """Largest first, each block at the lowest offset that is free throughout its life."""
+    """Place the blocks, largest first, each at the lowest offset that is free for its lifetime."""
     offsets = [0] * len(lengths)
-    # Each placed block's start, end, birth and death, by start. The first and last are walls.
+    # Each placed block's start, end, birth and death, by start. The first and last are sentinels.
     placed = np.empty((4, len(lengths) + 2), np.int64)
-    placed[:, :2] = [[0, WALL], [0, WALL], [0, 0], [WALL, WALL]]
+    placed[:, :2] = [[0, INFINITY], [0, INFINITY], [0, 0], [INFINITY, INFINITY]]
     order = sorted(range(len(lengths)), key=lambda block: -lengths[block])
     for count, block in enumerate(order, start=2):
         (born, dies), (starts, ends, births, deaths) = lifetimes[block], placed[:, :count]
-        (rivals,) = ((births <= dies) & (deaths >= born)).nonzero()
-        gaps = np.maximum.accumulate(ends[rivals[:-1]])
-        offsets[block] = start = int(gaps[(starts[rivals[1:]] - gaps >= lengths[block]).argmax()])
+        (live,) = ((births <= dies) & (deaths >= born)).nonzero()
+        gaps = np.maximum.accumulate(ends[live[:-1]])
+        offsets[block] = start = int(gaps[(starts[live[1:]] - gaps >= lengths[block]).argmax()])
         at = starts.searchsorted(start, "right")
         placed[:, at + 1 : count + 1] = placed[:, at:count]
         placed[:, at] = start, start + lengths[block], born, dies

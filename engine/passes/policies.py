@@ -1,4 +1,4 @@
-"""Checkpoint policies. Each only chooses which values of the forward pass are kept."""
+"""Gradient checkpointing policies. Each only chooses which values of the forward pass are kept."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Policy: TypeAlias = Callable[[Activations, Sizes], Choice]
 
 
 class OpInfo(NamedTuple):
-    """What a predicate is told about a value of the forward pass, and the op that computes it."""
+    """A predicate's argument, which describes a value of the forward pass and the op behind it."""
 
     type: str  # such as matmul, attention, rms_norm, rope, swiglu, dropout or add
     output_bytes: int
@@ -25,7 +25,7 @@ class OpInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Keeping:
-    """Keeps block inputs, and the values of which `predicate` is true."""
+    """The policy that keeps block inputs, and the values for which `predicate` is true."""
 
     predicate: Callable[[OpInfo], object]
 
@@ -42,7 +42,7 @@ class Keeping:
 
 @dataclass(frozen=True)
 class Binomial:
-    """Holds the inputs of at most `slots` blocks, besides the one that is being reversed."""
+    """The policy that holds at most `slots` blocks' inputs, besides that of the current block."""
 
     slots: int | None = None
 
@@ -55,7 +55,7 @@ class Binomial:
 
 @dataclass(frozen=True)
 class Budget:
-    """Not a policy itself: `engine.passes.budget` searches for a choice that fits."""
+    """A memory limit in place of a policy. `engine.passes.budget` searches for a plan that fits."""
 
     nbytes: int
 

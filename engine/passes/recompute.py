@@ -1,21 +1,12 @@
-"""Drop values of the forward pass, and compute them again where they are first needed."""
+"""Gradient checkpointing: values of the forward pass are dropped, and recomputed when needed."""
 
-from collections import ChainMap
-from collections.abc import (
-    Collection,
-    Container,
-    Iterable,
-    Iterator,
-    Mapping,
-    MutableMapping,
-    Sequence,
-)
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from types import MappingProxyType
 from typing import NamedTuple
 
 from engine.graph import tape
-from engine.graph.graph import Graph, Rewrite
+from engine.graph.graph import Graph, Rewriter
 from engine.graph.shapes import Sizes
 from engine.graph.tape import Phase, Scope
 from engine.graph.tensor import Node, Op, Tensor
@@ -24,7 +15,7 @@ from engine.ops.views import base
 
 
 class Choice(NamedTuple):
-    """What a policy decides."""
+    """A policy's decision: which values to keep, and when to rebuild block inputs."""
 
     kept: Collection[Tensor]
     # Before a block's backward pass, the blocks whose inputs are to be rebuilt and held, in order.
@@ -32,13 +23,15 @@ class Choice(NamedTuple):
 
 
 class TradeOff(NamedTuple):
+    """The memory that a checkpoint policy keeps and drops, and the recomputation that it costs."""
+
     bytes_kept: int  # of the forward pass's values, when the backward pass begins
     bytes_dropped: int  # that the backward pass reads, and so must compute again
     recompute_flops: int
 
     @staticmethod
     def of(graph: Graph, sizes: Sizes) -> "TradeOff":
-        """Measured on a graph that `recompute` made."""
+        """Measure the trade-off of a graph that `recompute` made."""
         again = recomputed_nodes(graph)
         return TradeOff(
             sum(x.spec.nbytes(sizes) for x in kept_values(graph)),
@@ -50,7 +43,7 @@ class TradeOff(NamedTuple):
 class Activations:
     """The values that a policy decides about: those computed within the forward pass's blocks.
 
-    A view counts as the value it looks into. A graph without blocks is taken as one.
+    A view counts as its base tensor. A graph without blocks is taken as one.
     """
 
     def __init__(self, graph: Graph):
@@ -74,17 +67,17 @@ class Activations:
         self.pinned = {base(x) for x in graph.results}
         for node in graph.nodes:
             if node.scope is not tape.BACKWARD:
-                self._note_arrivals(node, layer_of.get(node))
+                self._record_inputs(node, layer_of.get(node))
         self.inputs = {x: layer for x, layer in self.inputs.items() if x not in self.pinned}
         self.layer |= self.inputs  # an input counts as its reader's, not its producer's
 
-    def _note_arrivals(self, node: Node, layer: int | None) -> None:
-        arrivals = [x for x in map(base, node.inputs) if self.layer.get(x, layer) != layer]
-        # A norm that adds the stream and its change first: their sum alone is the better input.
-        if arrivals and node.op.shortcut(node):
+    def _record_inputs(self, node: Node, layer: int | None) -> None:
+        external = [x for x in map(base, node.inputs) if self.layer.get(x, layer) != layer]
+        # For a norm fused with a residual addition, the sum alone is the better block input.
+        if external and node.op.shortcut(node):
             self.inputs |= {x: self.layer[x] for x in node.outputs[1:] if x in self.layer}
             return
-        for x in arrivals:
+        for x in external:
             if layer == self.layer[x] + 1:
                 self.inputs[x] = layer
             else:
@@ -95,15 +88,15 @@ class Activations:
         return x in self.layer and x not in kept and x not in self.pinned
 
     def steps_to(
-        self, wanted: Tensor, kept: Container[Tensor], rebuilt: Container[Tensor]
+        self, target: Tensor, kept: Container[Tensor], rebuilt: Container[Tensor]
     ) -> Iterator[tuple[Op, Sequence[Tensor], Sequence[Tensor]]]:
-        """The op, inputs and outputs of each node that must run again for `wanted` to exist."""
+        """Yield the op, inputs and outputs of each node that must run again to rebuild `target`."""
         made: set[Tensor] = set()
 
         def absent(x: Tensor) -> bool:
             return x not in made and x not in rebuilt and self.is_dropped(x, kept)
 
-        stack = [wanted]
+        stack = [target]
         while stack:
             if not absent(stack[-1]):
                 stack.pop()
@@ -134,7 +127,7 @@ def flops(nodes: Iterable[Node], sizes: Sizes) -> int:
 
 
 def kept_values(graph: Graph) -> list[Tensor]:
-    """What the forward pass computes and holds for the backward pass, recomputation included."""
+    """Return what the forward pass holds for the backward pass and its recomputation."""
     later = (Phase.BACKWARD, Phase.RECOMPUTED)
     read = (base(x) for node in graph.nodes if node.scope.phase in later for x in node.inputs)
     return [
@@ -145,12 +138,13 @@ def kept_values(graph: Graph) -> list[Tensor]:
 
 
 def recompute(activations: Activations, choice: Choice) -> Graph:
-    new, stops = Rewrite(activations.graph), dict(choice.stops)
+    """Return a graph that drops what `choice` does not keep, and recomputes it before its use."""
+    new, stops = Rewriter(activations.graph), dict(choice.stops)
     rebuilt: dict[Tensor, Tensor] = {}
 
-    def rebuild(wanted: Sequence[Tensor], copies: MutableMapping[Tensor, Tensor]) -> None:
-        with tape.within(Scope(Phase.RECOMPUTED)):
-            for tensor in wanted:
+    def rebuild(targets: Sequence[Tensor], copies: dict[Tensor, Tensor]) -> None:
+        with tape.in_scope(Scope(Phase.RECOMPUTED)):
+            for tensor in targets:
                 for op, inputs, outputs in activations.steps_to(tensor, choice.kept, copies):
                     operands = [copies.get(x, new[x]) for x in inputs]
                     results = Node(op, operands, outputs).outputs
@@ -159,11 +153,11 @@ def recompute(activations: Activations, choice: Choice) -> Graph:
                             copies.setdefault(old, result)
 
     def advance_to(layer: int) -> None:
-        """Hold a block's inputs, but none of the values on the way to them."""
+        """Rebuild and hold a block's inputs, but none of the values on the way to them."""
         inputs = [x for x, block in activations.inputs.items() if block == layer]
-        passing = ChainMap({}, rebuilt)
-        rebuild(inputs, passing)
-        rebuilt.update((x, passing[x]) for x in inputs if x in passing)
+        transient = dict(rebuilt)
+        rebuild(inputs, transient)
+        rebuilt.update((x, transient[x]) for x in inputs if x in transient)
 
     for node in activations.graph.nodes:
         if node.scope is not tape.BACKWARD:

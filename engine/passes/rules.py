@@ -1,20 +1,20 @@
-"""Passes that look at one node at a time."""
+"""Rewrite rules: passes that look at one node at a time."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 from engine.graph import tape
-from engine.graph.graph import Graph, Rewrite
+from engine.graph.graph import Graph, Rewriter
 from engine.graph.shapes import ShapeError
 from engine.graph.tensor import Node, Tensor
 
-# Gives what is to stand for the node's outputs, written in ops, or None to keep them.
+# Returns the replacements of the node's outputs, written in ops, or None to keep them.
 Rule: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor] | Literal[False] | None]
 
 
-def applying(rule: Rule, graph: Graph) -> Graph:
-    """The graph itself if the rule changes nothing, and otherwise a new one, which ruins it."""
-    new = Rewrite(graph)
+def apply_rule(rule: Rule, graph: Graph) -> Graph:
+    """Apply a rule to every node. If any changes, return a new graph and invalidate the old."""
+    new = Rewriter(graph)
     for node in graph.nodes:
         if new.replaced:
             node.inputs, node.order = tuple(new.inputs(node)), next(Node.clock)
@@ -25,11 +25,11 @@ def applying(rule: Rule, graph: Graph) -> Graph:
         for old, replacement in zip(node.outputs, outputs, strict=True):
             if replacement.spec != old.spec:
                 error = ShapeError(f"a pass must keep the shape and type of a {node.kind}")
-                raise error.of(name_of(rule), [old.spec, replacement.spec])
+                raise error.of(rule_name(rule), [old.spec, replacement.spec])
             if replacement is not old:
                 new.replaced[old] = replacement
     return new.finish() if new.replaced else graph
 
 
-def name_of(rule: Rule) -> str:
+def rule_name(rule: Rule) -> str:
     return str(getattr(rule, "__name__", rule))

@@ -1,4 +1,4 @@
-"""Doing less: constants are folded, and each distinct value is computed once.
+"""Constant folding, algebraic simplification, and elimination of dead and duplicate code.
 
 No rule may hide a NaN or an infinity, so x * 0, x - x and x / x stay.
 """
@@ -9,30 +9,30 @@ from dataclasses import replace
 import numpy as np
 
 from engine.graph import dtypes
-from engine.graph.graph import Graph, Rewrite
+from engine.graph.graph import Graph, Rewriter
 from engine.graph.tape import Phase, Scope
 from engine.graph.tensor import Node, Op, Tensor
 from engine.ops.constants import Constant, constant
-from engine.ops.custom import Rerouted
+from engine.ops.custom import CustomGradient
 from engine.ops.elementwise import Elementwise, exactly
 from engine.ops.products import Product
 from engine.ops.views import Broadcast, Permute, Reshape, View, broadcast, permute
-from engine.passes.rules import applying
+from engine.passes.rules import apply_rule
 
 # The operand that changes nothing, and the sides on which it may stand.
 NEUTRAL = {"add": (0, (0, 1)), "multiply": (1, (0, 1)), "subtract": (0, (1,)), "divide": (1, (1,))}
 
 
 def eliminate_dead_code(graph: Graph) -> Graph:
-    """Makes a copy, of the nodes that the results need."""
-    new = Rewrite(graph)
+    """Return a copy of the graph with only the nodes that its results need."""
+    new = Rewriter(graph)
     for node in Graph(graph.inputs, graph.outputs, graph.updates).nodes:
         new.keep(node)
     return new.finish()
 
 
 def uniform_value(x: Tensor) -> float | None:
-    """The value of all its elements, if it is a constant."""
+    """Return the value of all elements of `x` if it is a constant, and otherwise None."""
     node = x.producer
     if node and isinstance(node.op, Broadcast):
         node = node.inputs[0].producer
@@ -42,7 +42,7 @@ def uniform_value(x: Tensor) -> float | None:
 def fold_constants(node: Node) -> Tensor | Sequence[Tensor] | None:
     op = node.op
     if isinstance(op, View) and (number := uniform_value(node.inputs[0])) is not None:
-        is_folded = isinstance(op, Broadcast) and isinstance(_producing(node.inputs[0]), Constant)
+        is_folded = isinstance(op, Broadcast) and isinstance(_producer_op(node.inputs[0]), Constant)
         return None if is_folded else [_filled(number, x) for x in node.outputs]
     if not isinstance(op, Elementwise):
         return None
@@ -67,19 +67,18 @@ def _filled(number: float, like: Tensor) -> Tensor:
     return broadcast(constant(number, like.dtype), like.shape)
 
 
-def _producing(x: Tensor) -> Op | None:
+def _producer_op(x: Tensor) -> Op | None:
     return x.producer.op if x.producer else None
 
 
 def simplify(node: Node) -> Tensor | None:
-    """Drops the ops that change nothing, and joins two views or two negations."""
+    """Drop an op that changes nothing, or merge two views or two negations in a row."""
     op = node.op
-    if not isinstance(op, Rerouted | Permute | Reshape | Elementwise):
+    if not isinstance(op, CustomGradient | Permute | Reshape | Elementwise):
         return None
     x = node.inputs[0]
-    if isinstance(op, Rerouted) or (
-        op.kind == "cast" and x.dtype == node.outputs[0].dtype not in dtypes.HALVES
-    ):
+    is_noop_cast = op.kind == "cast" and x.dtype == node.outputs[0].dtype not in dtypes.HALVES
+    if isinstance(op, CustomGradient) or is_noop_cast:
         return x
     if (inner := x.producer) is None or inner.kind != op.kind:
         return None
@@ -99,17 +98,17 @@ def share_subexpressions(graph: Graph) -> Graph:
         first = seen.setdefault((node.op, node.inputs, scope), node)
         return None if first is node else first.outputs
 
-    return applying(earlier, graph)
+    return apply_rule(earlier, graph)
 
 
 def absorb_transposes(node: Node) -> Sequence[Tensor] | None:
-    """A product reads a transposed factor where it lies."""
+    """Fold a matmul's transposed operands into its `transposed` flags."""
     if not isinstance(node.op, Product):
         return None
     inputs, transposed = list(node.inputs), list(node.op.transposed)
-    for factor in (-2, -1):
-        if (inner := inputs[factor].producer) and _is_transpose(inner.op):
-            inputs[factor], transposed[factor] = inner.inputs[0], not transposed[factor]
+    for side in (-2, -1):
+        if (inner := inputs[side].producer) and _is_transpose(inner.op):
+            inputs[side], transposed[side] = inner.inputs[0], not transposed[side]
     if tuple(transposed) == node.op.transposed:
         return None
     op = replace(node.op, transposed=(transposed[0], transposed[1]))

@@ -1,11 +1,11 @@
-"""Group the thin products that read one matrix, with the map that computes it if there is one."""
+"""The pass that groups the skinny GEMMs that read one matrix, with any map that computes it."""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import NamedTuple, cast
 
 from engine.graph import dtypes, tape
-from engine.graph.graph import Edit, Graph, history
+from engine.graph.graph import Graph, InPlaceRewriter, ancestors
 from engine.graph.tape import Phase
 from engine.graph.tensor import Node, Tensor
 from engine.ops.elementwise import Map
@@ -13,7 +13,7 @@ from engine.ops.products import AddMatmul, Matmul
 from engine.ops.thin import Thin, ThinProducts
 from engine.ops.views import Concatenate, Split, View
 
-LARGEST_RANK, LEAST_COLUMNS, MOST_MATRICES = 32, 256, 2  # the sums must fit in registers
+MAX_RANK, MIN_COLUMNS, MAX_MATRICES = 32, 256, 2  # the sums must fit in registers
 
 
 class _Member(NamedTuple):
@@ -26,8 +26,8 @@ class _Member(NamedTuple):
         return self.node.inputs[-1 - self.side]
 
 
-def group_thin_products(graph: Graph) -> Graph:
-    new, done = Edit(graph), set[Node]()
+def group_skinny_gemms(graph: Graph) -> Graph:
+    new, done = InPlaceRewriter(graph), set[Node]()
     groups: dict[Node | Tensor, list[_Member]] = defaultdict(list)
     for member in filter(None, map(_as_member, graph.nodes)):
         groups[_map_of(member.matrix) or member.matrix].append(member)
@@ -38,17 +38,17 @@ def group_thin_products(graph: Graph) -> Graph:
         done.add(node)
 
     def join(first: Node, members: Sequence[_Member]) -> None:
-        """At the place of the first. What the others wait for moves ahead of it."""
+        """Emit the group in the place of `first`, after the nodes that its operands need."""
         members = sorted(members, key=lambda member: not member.node.op.in_place)
-        totals = [member.node.inputs[0] for member in members if member.node.op.in_place]
-        operands = [*totals, *(member.other for member in members)]
-        for node in history(operands, lambda x: None if x.producer in done else x.producer):
+        accumulators = [member.node.inputs[0] for member in members if member.node.op.in_place]
+        operands = [*accumulators, *(member.other for member in members)]
+        for node in ancestors(operands, lambda x: None if x.producer in done else x.producer):
             keep(node)
         map_op = first.op if isinstance(first.op, Map) else None
         sources, results = (first.inputs, first.outputs) if map_op else ([members[0].matrix], ())
         places = {matrix: place for place, matrix in enumerate(results or sources)}
-        products = (Thin(cast(Matmul, x.node.op), places[x.matrix], x.side) for x in members)
-        outputs = ThinProducts(tuple(products), map_op)(*(new[x] for x in (*operands, *sources)))
+        gemms = (Thin(cast(Matmul, x.node.op), places[x.matrix], x.side) for x in members)
+        outputs = ThinProducts(tuple(gemms), map_op)(*(new[x] for x in (*operands, *sources)))
         new.replace([*(member.node.outputs[0] for member in members), *results], outputs)
         done.update([first, *(member.node for member in members)])
 
@@ -67,22 +67,22 @@ def group_thin_products(graph: Graph) -> Graph:
 def _as_member(node: Node) -> _Member | None:
     if not isinstance(op := node.op, Matmul | AddMatmul) or node.outputs[0].ndim != 2:
         return None
-    (output,), factors = node.outputs, node.inputs[-2:]
+    (output,), operands = node.outputs, node.inputs[-2:]
     if op.in_place and (op.transposed != (True, False) or output.dtype != dtypes.float32):
         return None
     if not op.in_place and op.transposed[0]:
         return None
     for side in (0, 1) if op.in_place else (0,):
-        columns, rank = factors[side].shape[1], output.shape[1 - side]
+        columns, rank = operands[side].shape[1], output.shape[1 - side]
         is_static = isinstance(columns, int) and isinstance(rank, int)
-        is_thin = is_static and 0 < int(rank) <= LARGEST_RANK and int(columns) >= LEAST_COLUMNS
-        if is_thin and factors[side].dtype in dtypes.HALVES:
-            return _Member(node, _original(factors[side]), side)
+        is_skinny = is_static and 0 < int(rank) <= MAX_RANK and int(columns) >= MIN_COLUMNS
+        if is_skinny and operands[side].dtype in dtypes.HALVES:
+            return _Member(node, _original(operands[side]), side)
     return None
 
 
 def _original(x: Tensor) -> Tensor:
-    """The part of a concatenation that has been split off it again."""
+    """Return the part of a concatenation if `x` is that part split off again, and otherwise `x`."""
     split = x.producer
     if split and isinstance(split.op, Split) and (whole := split.inputs[0].producer):
         shapes = [[part.shape for part in parts] for parts in (whole.inputs, split.outputs)]
@@ -96,23 +96,23 @@ def _map_of(x: Tensor) -> Node | None:
         if any(step.function == "index" for step in node.op.steps):
             return None
         are_alike = all(operand.spec == x.spec for operand in (*node.inputs, *node.outputs))
-        return node if are_alike and len(node.outputs) <= MOST_MATRICES else None
+        return node if are_alike and len(node.outputs) <= MAX_MATRICES else None
     return None
 
 
 def _ready(first: Node, members: Sequence[_Member], done: Container[Node]) -> list[_Member]:
-    """Those that can run as early as `first`: at most one of each kind for a matrix."""
+    """Return the members that can run as early as `first`: at most one of each kind per matrix."""
     group = {first, *(member.node for member in members)}
     chosen: dict[tuple[Tensor, bool], _Member] = {}
 
-    def can_be_had(x: Tensor) -> bool:
+    def is_available(x: Tensor) -> bool:
         if (node := x.producer) is None or node in done:
             return True
         can_move = isinstance(node.op, View) or node.scope.phase is Phase.RECOMPUTED
-        return can_move and node not in group and all(map(can_be_had, node.inputs))
+        return can_move and node not in group and all(map(is_available, node.inputs))
 
     for member in members:
         operands = [*member.node.inputs[:-2], member.other]
-        if member.node not in done and all(map(can_be_had, operands)):
+        if member.node not in done and all(map(is_available, operands)):
             chosen.setdefault((member.matrix, member.node.op.in_place), member)
     return list(chosen.values())

@@ -1,4 +1,4 @@
-"""Compiling and checkpointing a user's functions of tensors."""
+"""`engine.compile` and `engine.checkpoint`, for a user's functions of tensors."""
 
 import warnings
 from collections import defaultdict
@@ -11,7 +11,7 @@ from engine.graph import tape
 from engine.graph.tensor import Tensor
 from engine.passes.policies import PolicySpec, parse_policy
 from engine.passes.rules import Rule
-from engine.runtime.nests import outline, tensors_in
+from engine.runtime.nests import tree_structure, tree_tensors
 from engine.runtime.replay import Replay
 from engine.runtime.traced_call import TracedCall
 
@@ -19,7 +19,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 MANY_TRACES = 32
-MOST_VARIANTS = 8  # that are kept for one kind of arguments
+MAX_VARIANTS = 8  # of traces that are cached for one signature of arguments
 
 
 def compile(
@@ -28,12 +28,12 @@ def compile(
     *,
     passes: Sequence[Rule] = (),
 ) -> Callable[Parameters, Result]:
-    """`function`, traced and planned once for each kind of arguments, and then replayed.
+    """Wrap `function` so that it is traced and planned once per signature, and then replayed.
 
     `backward()` may be called inside it or on what it returns. `policy` applies to the blocks that
-    it marks with `checkpoint`, or else to all of it. `passes` join the optimiser's own.
+    it marks with `checkpoint`, or else to all of it. `passes` join the built-in ones.
     """
-    chosen = None if policy is None else parse_policy(policy)
+    parsed = None if policy is None else parse_policy(policy)
     replays: dict[Hashable, list[Replay]] = defaultdict(list)
     traces = count(1)
 
@@ -41,15 +41,15 @@ def compile(
     def compiled(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if tape.is_tracing():
             return function(*args, **kwargs)
-        tensors = tensors_in((args, kwargs))
+        tensors = tree_tensors((args, kwargs))
         traits = ((x.spec, x.requires_grad, x.data and x.data.device) for x in tensors)
-        known = replays[outline((args, kwargs), tensors), *traits, tape.differentiating.get()]
-        replay = next((replay for replay in known if replay.call.holds(tensors)), None)
+        cached = replays[tree_structure((args, kwargs), tensors), *traits, tape.grad_enabled.get()]
+        replay = next((replay for replay in cached if replay.call.is_valid(tensors)), None)
         if replay is None:
-            known.append(replay := Replay(TracedCall(function, (args, kwargs), chosen, passes)))
-            del known[:-MOST_VARIANTS]
+            cached.append(replay := Replay(TracedCall(function, (args, kwargs), parsed, passes)))
+            del cached[:-MAX_VARIANTS]
             if next(traces) == MANY_TRACES:
-                advice = "each new shape, Python value, mode or parameter takes another"
+                advice = "each new shape, Python value, mode or parameter needs a new trace"
                 warnings.warn(f"{MANY_TRACES} traces of one function; {advice}", stacklevel=2)
         return cast(Result, replay(tensors))
 
@@ -57,16 +57,16 @@ def compile(
 
 
 def checkpoint(block: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-    """`block(*args)`, keeping only its arguments: the backward pass computes the rest again."""
+    """Call `block(*args)`, keeping only its arguments: the backward pass recomputes the rest."""
     if tape.is_tracing():
         with tape.block():
             return block(*args, **kwargs)
     call = TracedCall(block, (args, kwargs), parse_policy("save_nothing"))
-    return cast(Result, Replay(call)(tensors_in((args, kwargs))))
+    return cast(Result, Replay(call)(tree_tensors((args, kwargs))))
 
 
 def checkpoint_if(block: Callable[..., Result], *args: Any, flag: bool | None = None) -> Result:
-    """`checkpoint(block, *args)` if `flag` is true, and otherwise `block(*args)`.
+    """Return `checkpoint(block, *args)` if `flag` is true, and otherwise `block(*args)`.
 
     The flag may also be given last, without its name.
     """

@@ -1,4 +1,4 @@
-"""What self-checks have found of a device, kept in the cache."""
+"""The results of a device's self-checks, kept in the cache folder."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,7 +8,7 @@ from engine.cache import cache_folder, cache_key
 
 
 class DeviceRecord:
-    """The self-check's passes and wrong kernels for a device.
+    """The self-checks that a device has passed, and the kernels that have failed one.
 
     It is a folder with a file for each finding, so that processes can share it without a lock.
     It holds for one model of device, with one driver, set of libraries and version of the engine.
@@ -19,7 +19,7 @@ class DeviceRecord:
         self.folder = cache_folder("self-check", cache_key(backend.versions()))
 
     def wrong_kernels(self) -> dict[str, str]:
-        """The tuned kernels that have failed a check, each with the reason."""
+        """Return the tuned kernels that have failed a check, each with the reason."""
         wrong = {}
         for name in self._backend.tuned():
             with suppress(OSError):
@@ -31,7 +31,7 @@ class DeviceRecord:
             self._write(f"{name}.wrong", reason)
 
     def has_passed(self, trial: object) -> bool:
-        """Whether a trial with this repr has passed, under the back end's present settings."""
+        """Return whether a trial with this repr passed under the back end's present settings."""
         return (self.folder / self._name_of(trial)).exists()
 
     def add_pass(self, trial: object) -> None:

@@ -1,4 +1,4 @@
-"""From a device's name to its back end, which is imported only when chosen."""
+"""The choice of a back end by a device's name. A back end is imported only when it is chosen."""
 
 import os
 import re
@@ -26,16 +26,16 @@ class WgpuDevice(Protocol):
 Device: TypeAlias = str | WgpuDevice
 
 DISABLED_KERNELS = "ENTRENAR_DISABLED_KERNELS"
-CALLERS = "webgpu at 0x"  # begins the name of such a device
-_CALLERS_DEVICES = WeakValueDictionary[str, Backend]()
+_USER_PREFIX = "webgpu at 0x"  # begins the name of a `WgpuDevice`
+_USER_DEVICES = WeakValueDictionary[str, Backend]()
 
 
 def open_device(device: Device) -> Backend:
-    """The back end for auto, cpu, cuda, webgpu or reference. Each device has one."""
+    """Return the back end for auto, cpu, cuda, webgpu or reference. Each device has only one."""
     if not isinstance(device, str):
-        return _callers(device)
-    if device.startswith(CALLERS):  # from a tensor's copy, which may be in another process
-        return _CALLERS_DEVICES.get(device) or _webgpu(0)
+        return _user_device(device)
+    if device.startswith(_USER_PREFIX):  # from a tensor's copy, which may be in another process
+        return _USER_DEVICES.get(device) or _webgpu(0)
     check_name(device)
     kind, _, number = (best_device() if device == "auto" else device).partition(":")
     if kind in ("cuda", "webgpu"):
@@ -44,7 +44,10 @@ def open_device(device: Device) -> Backend:
 
 
 def device_for_rank(name: str, local_rank: int) -> Backend:
-    """A GPU without a number is the rank's own. A launcher may show each rank only that one."""
+    """Open a rank's device. Without a number, a GPU is chosen by the local rank.
+
+    The rank wraps around, since a launcher may show each rank only its own GPU.
+    """
     name = best_device() if name == "auto" else name
     if name in ("cuda", "webgpu") and local_rank:
         count = driver.device_count() if name == "cuda" else adapters.best_count()
@@ -53,13 +56,13 @@ def device_for_rank(name: str, local_rank: int) -> Backend:
 
 
 def best_device() -> str:
-    """What auto means: never a WebGPU adapter in software, which is far slower than the CPU."""
+    """Resolve `auto`: never to a software WebGPU adapter, which is far slower than the CPU."""
     return "cuda" if driver.device_count() else "webgpu" if adapters.has_hardware() else "cpu"
 
 
 @dataclass(frozen=True)
 class AbsentGpu:
-    """All that planning asks of a GPU. By default it and its cuDNN are taken to be recent."""
+    """A stand-in with all that planning reads from a GPU: by default, a recent card and cuDNN."""
 
     index: int = 0
     capability: int = 90
@@ -67,7 +70,7 @@ class AbsentGpu:
 
 
 def device_to_plan_for(name: str) -> Backend:
-    """A back end that can plan but not run. For CUDA, neither a GPU nor CuPy need be here."""
+    """Return a back end for planning only. For CUDA, neither a GPU nor CuPy need be present."""
     check_name(name)
     if name == "auto" and driver.device_count():
         name = "cuda"
@@ -123,11 +126,11 @@ def _webgpu(index: int) -> Backend:
     return _on_wgpu(adapters.request_device(index), f"webgpu:{index}" if index else "webgpu")
 
 
-def _callers(device: WgpuDevice) -> Backend:
+def _user_device(device: WgpuDevice) -> Backend:
     if not hasattr(device, "create_compute_pipeline"):
         raise TypeError(f"a device is a name or a wgpu.GPUDevice, not {device!r}")
-    name = f"{CALLERS}{id(device):x}"
-    backend = _CALLERS_DEVICES[name] = _CALLERS_DEVICES.get(name) or _on_wgpu(device, name)
+    name = f"{_USER_PREFIX}{id(device):x}"
+    backend = _USER_DEVICES[name] = _USER_DEVICES.get(name) or _on_wgpu(device, name)
     return backend
 
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from engine.backends.protocol import Backend
 from engine.graph import dtypes, tape
 from engine.graph.array import Array
-from engine.graph.graph import Graph, history
+from engine.graph.graph import Graph, ancestors
 from engine.graph.shapes import Spec, fixed
 from engine.graph.tensor import Node, Op, Tensor
 from engine.runtime.devices import Device, open_device
@@ -19,13 +19,13 @@ from engine.runtime.program import Arena, Blueprint, Program
 
 
 def tensor(array: ArrayLike, requires_grad: bool = False, device: Device = "cpu") -> Tensor:
-    """A tensor holding a copy of `array`, with its dtype."""
+    """Make a tensor from a copy of `array`, with the same dtype."""
     values = np.asarray(array)
     dtypes.supported(values.dtype)
     result = Tensor.of(Array.holding(open_device(device), values))
     result.requires_grad = requires_grad
     if trace := tape.trace.get():
-        trace.made.add(result)
+        trace.created.add(result)
     return result
 
 
@@ -36,44 +36,44 @@ def device_of(tensors: Sequence[Tensor]) -> Backend:
     return cast(Backend, devices.pop())
 
 
-class _Form(NamedTuple):
-    """A computation apart from its data. Values are numbered: the sources, then each op's."""
+class _Signature(NamedTuple):
+    """A computation's cache key. Values are numbered: the sources, then each op's outputs."""
 
     sources: tuple[Spec, ...]
-    steps: tuple[tuple[Op, tuple[int, ...], bool], ...]  # with whether it is of a backward pass
+    steps: tuple[tuple[Op, tuple[int, ...], bool], ...]  # op, operands, is in the backward pass
     results: tuple[int, ...]
 
 
 @lru_cache(maxsize=512)
-def _compiled(form: _Form, backend: Backend) -> tuple[Blueprint, list[Tensor]]:
-    """With its state: what stands for each source, and then for each result."""
-    values = [Tensor(*spec) for spec in form.sources]
-    for op, numbers, is_backward in form.steps:
+def _compile(key: _Signature, backend: Backend) -> tuple[Blueprint, list[Tensor]]:
+    """Compile a signature. Also return the placeholders of its sources and then its results."""
+    values = [Tensor(*spec) for spec in key.sources]
+    for op, numbers, is_backward in key.steps:
         inputs, scope = [values[n] for n in numbers], tape.BACKWARD if is_backward else tape.OUTSIDE
         values += Node(op, inputs, op.infer(*inputs), scope).outputs
-    homes = {Tensor(*values[n].spec): values[n] for n in form.results}
-    return Blueprint.of(Graph([], [], homes), backend), [*values[: len(form.sources)], *homes]
+    updates = {Tensor(*values[n].spec): values[n] for n in key.results}
+    return Blueprint.of(Graph([], [], updates), backend), [*values[: len(key.sources)], *updates]
 
 
 def realize(tensors: Sequence[Tensor]) -> None:
     """Compute those of `tensors` that have no data, on the device of the data they come from."""
-    nodes = history(tensors, attrgetter("producer"))
-    wanted = [x for x in dict.fromkeys(tensors) if x.data is None]
-    if not wanted:
+    nodes = ancestors(tensors, attrgetter("producer"))
+    pending = [x for x in dict.fromkeys(tensors) if x.data is None]
+    if not pending:
         return
     read = dict.fromkeys(x for node in nodes for x in node.inputs)
     sources = [x for x in read if x.producer is None]
     backend = device_of([*tensors, *sources])
     values = [*sources, *(x for node in nodes for x in node.outputs)]
     number = {x: n for n, x in enumerate(values)}.__getitem__
-    form = _Form(
+    key = _Signature(
         tuple([x.spec for x in sources]),
         tuple([(x.op, tuple(map(number, x.inputs)), x.scope is tape.BACKWARD) for x in nodes]),
-        tuple(map(number, wanted)),
+        tuple(map(number, pending)),
     )
-    blueprint, state = _compiled(form, backend)
-    homes = [Array.unwritten(backend, fixed(x.shape), x.dtype) for x in wanted]
-    arrays = [*(x.data for x in sources), *homes]
-    Program(blueprint, Arena(backend, brief=True), dict(zip(state, arrays, strict=True)))()
-    for x, home in zip(wanted, homes, strict=True):
-        x.data, x.node = home, x.node if x.requires_grad else None
+    compiled, state = _compile(key, backend)
+    buffers = [Array.unwritten(backend, fixed(x.shape), x.dtype) for x in pending]
+    arrays = [*(x.data for x in sources), *buffers]
+    Program(compiled, Arena(backend, temporary=True), dict(zip(state, arrays, strict=True)))()
+    for x, buffer in zip(pending, buffers, strict=True):
+        x.data, x.node = buffer, x.node if x.requires_grad else None

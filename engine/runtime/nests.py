@@ -1,4 +1,4 @@
-"""Tensors within tuples, lists, dictionaries and dataclasses."""
+"""Pytrees: tensors nested in tuples, lists, dictionaries and dataclasses."""
 
 from collections.abc import Callable, Hashable, Iterable
 from copy import copy
@@ -8,51 +8,51 @@ from typing import Any
 from engine.graph.tensor import Tensor
 
 
-def _mapped(function: Callable[[Tensor], Any], nest: Any) -> Any:
-    match nest:
+def _tree_map(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    match tree:
         case Tensor():
-            return function(nest)
+            return function(tree)
         case dict():
-            (mapped := copy(nest)).update((key, _mapped(function, x)) for key, x in nest.items())
+            (mapped := copy(tree)).update((key, _tree_map(function, x)) for key, x in tree.items())
             return mapped
         case tuple() | list():
-            return getattr(nest, "_make", type(nest))([_mapped(function, x) for x in nest])
-        case _ if _is_record(nest):
-            vars(mapped := copy(nest)).update(_mapped(function, vars(nest)))
+            return getattr(tree, "_make", type(tree))([_tree_map(function, x) for x in tree])
+        case _ if _is_record(tree):
+            vars(mapped := copy(tree)).update(_tree_map(function, vars(tree)))
             return mapped
-    return nest
+    return tree
 
 
-def _is_record(nest: Any) -> bool:
-    """A module may be a dataclass too, and is passed as it is."""
-    return is_dataclass(nest) and hasattr(nest, "__dict__") and not callable(nest)
+def _is_record(tree: Any) -> bool:
+    """Return whether to look inside a dataclass. A module may be one too, but is left whole."""
+    return is_dataclass(tree) and hasattr(tree, "__dict__") and not callable(tree)
 
 
-def tensors_in(nest: Any) -> list[Tensor]:
-    """Each once, in order."""
+def tree_tensors(tree: Any) -> list[Tensor]:
+    """Return a pytree's distinct tensors, in order."""
     found: dict[Tensor, None] = {}
-    _mapped(found.setdefault, nest)
+    _tree_map(found.setdefault, tree)
     return list(found)
 
 
-def with_tensors(nest: Any, tensors: Iterable[Tensor]) -> Any:
-    """With these in the place of `tensors_in(nest)`."""
-    return _mapped(dict(zip(tensors_in(nest), tensors, strict=True)).__getitem__, nest)
+def tree_replace(tree: Any, tensors: Iterable[Tensor]) -> Any:
+    """Return a copy of a pytree with `tensors` in the place of `tree_tensors(tree)`."""
+    return _tree_map(dict(zip(tree_tensors(tree), tensors, strict=True)).__getitem__, tree)
 
 
-def outline(nest: Any, tensors: list[Tensor]) -> Hashable:
-    """Equal for nests that differ only in their tensors."""
-    match nest:
+def tree_structure(tree: Any, tensors: list[Tensor]) -> Hashable:
+    """Return a key that is equal for pytrees that differ only in their tensors."""
+    match tree:
         case Tensor():
-            return Tensor, next(number for number, x in enumerate(tensors) if x is nest)
+            return Tensor, next(number for number, x in enumerate(tensors) if x is tree)
         case dict():
-            return dict, outline(list(nest.items()), tensors)
+            return dict, tree_structure(list(tree.items()), tensors)
         case tuple() | list():
-            return type(nest), *(outline(x, tensors) for x in nest)
+            return type(tree), *(tree_structure(x, tensors) for x in tree)
         case float():
-            return float, repr(nest)  # -0.0 is not 0.0, and NaN is NaN
-        case _ if _is_record(nest):
-            return outline([type(nest), vars(nest)], tensors)
+            return float, repr(tree)  # -0.0 is not 0.0, and NaN is NaN
+        case _ if _is_record(tree):
+            return tree_structure([type(tree), vars(tree)], tensors)
         case Hashable():
-            return type(nest), nest
-    raise TypeError(f"a compiled function takes tensors and constants, not {type(nest).__name__}")
+            return type(tree), tree
+    raise TypeError(f"a compiled function takes tensors and constants, not {type(tree).__name__}")

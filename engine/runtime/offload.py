@@ -1,4 +1,4 @@
-"""Arithmetic on arrays that stream through the host, such as the pieces of a checkpoint."""
+"""Device computation on arrays that stream through the host, such as chunks of model weights."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from engine.runtime.program import Arena, Blueprint, Program
 
 
 class Offload:
-    """Calls functions of tensors on a device. All of them share one arena, which grows to fit."""
+    """A runner of tensor functions on a device, for host arrays. All share one growing arena."""
 
     def __init__(self, backend: Backend):
         self.backend = backend
@@ -22,12 +22,12 @@ class Offload:
     def __call__(
         self, function: Callable[..., Sequence[Tensor]], *arrays: HostArray, **settings: Hashable
     ) -> list[HostArray]:
-        """`function` is traced once for each kind of `arrays` and each value of `settings`."""
+        """Run `function`, tracing it once for each signature of `arrays` and `settings`."""
         specs = [Spec(x.shape, x.dtype) for x in arrays]
         key = (function, *specs, *settings.items())
         if key not in self._programs:
-            blueprint = Blueprint.of(trace(partial(function, **settings), specs), self.backend)
-            if blueprint.plan.nbytes > self._arena.nbytes:
+            compiled = Blueprint.of(trace(partial(function, **settings), specs), self.backend)
+            if compiled.plan.nbytes > self._arena.nbytes:
                 self._arena, self._programs = Arena(self.backend), {}
-            self._programs[key] = Program(blueprint, self._arena)
+            self._programs[key] = Program(compiled, self._arena)
         return self._programs[key](*arrays)

@@ -19,14 +19,16 @@ from engine.ops.views import Concatenate, View
 from engine.passes import Pipeline
 from engine.passes.memory import MemoryPlan, plan_memory
 
-ESCAPED = "has no data on this device; compile and checkpoint let a tensor out only as a result"
+Bindings = Mapping[Tensor, Array | None]
+
+ESCAPED = "has no data on this device; a tensor can leave compile or checkpoint only as a result"
 
 
 class Arena:
     """Working memory for programs that never run at the same time, as large as the largest plan."""
 
-    def __init__(self, backend: Backend, brief: bool = False):
-        self.backend, self._obtain = backend, backend.borrow if brief else backend.allocate
+    def __init__(self, backend: Backend, temporary: bool = False):
+        self.backend, self._allocate = backend, backend.borrow if temporary else backend.allocate
         self.nbytes = 0
         self._memory: Memory | None = None
 
@@ -38,17 +40,17 @@ class Arena:
     @property
     def memory(self) -> Memory:
         if self._memory is None:
-            self._memory = self._obtain(self.nbytes)
+            self._memory = self._allocate(self.nbytes)
         return self._memory
 
     def poison(self) -> None:
-        """Fill it with bytes that are NaN in every float type, so that an unwritten value shows."""
+        """Fill the arena with bytes that are NaN in every float type, to expose stale reads."""
         everything = Array.dense(self.memory, 0, (self.nbytes,), uint8)
         self.backend.write(everything, np.full(self.nbytes, 0xFF, uint8))
 
 
 class Blueprint(NamedTuple):
-    """A lowered graph with its memory plan. Making one needs no data, and no device's memory."""
+    """A lowered graph with its memory plan. Making one needs no data and no device memory."""
 
     graph: Graph
     limits: Sizes  # the largest size of each named dimension
@@ -64,53 +66,53 @@ class Blueprint(NamedTuple):
         return Blueprint.planned(lowered, backend, limits or {})
 
 
-class _Binding(NamedTuple):
+class _BoundProgram(NamedTuple):
+    """A program's arrays and recorded launches, for one set of input shapes."""
+
     inputs: list[Array]
     outputs: list[Array]
     replay: Callable[[], None]
 
 
 class Program:
-    """Call it with a host array for each of the graph's inputs."""
+    """A compiled graph bound to memory. Call it with a host array for each graph input."""
 
-    def __init__(
-        self, blueprint: Blueprint, arena: Arena, homes: Mapping[Tensor, Array | None] | None = None
-    ):
-        """`homes` is where the state lies, if not in the tensors' own data."""
+    def __init__(self, compiled: Blueprint, arena: Arena, bindings: Bindings | None = None):
+        """Reserve the arena. `bindings` gives state tensors' arrays, in place of their data."""
         self.arena, self.backend = arena, arena.backend
-        self.graph, self.limits, self.plan = blueprint
-        self._state, self._homes = self.graph.state(), homes or {}
+        self.graph, self.limits, self.plan = compiled
+        self._state, self._bindings = self.graph.state(), bindings or {}
         self._literals: dict[Literal, Array] = {}
-        self._bindings: dict[tuple[tuple[int, ...], ...], _Binding] = {}
+        self._bound: dict[tuple[tuple[int, ...], ...], _BoundProgram] = {}
         arena.reserve(self.plan.nbytes)
 
     @staticmethod
     def alone(graph: Graph, backend: Backend, limits: Sizes | None = None) -> Program:
-        """Compiled, with an arena of its own."""
+        """Compile a graph into a program with an arena of its own."""
         return Program(Blueprint.of(graph, backend, limits), Arena(backend))
 
     def __call__(self, *inputs: HostArray) -> list[HostArray]:
         return [self.backend.read(array) for array in self.run(inputs)]
 
     def run(self, inputs: Sequence[HostArray | Array]) -> list[Array]:
-        """The outputs lie in the arena, until its next use."""
-        binding = self.bound_for(inputs)
-        for array, values in zip(binding.inputs, inputs, strict=True):
+        """Run the program and return its outputs, which are valid until the arena's next use."""
+        bound = self.bound_for(inputs)
+        for array, values in zip(bound.inputs, inputs, strict=True):
             if isinstance(values, Array):
                 self.backend.copy(array, values)
             else:
                 self.backend.write(array, values)
-        binding.replay()
-        return binding.outputs
+        bound.replay()
+        return bound.outputs
 
-    def bound_for(self, inputs: Sequence[HostArray | Array]) -> _Binding:
-        """It touches no values, so a caller can have it done while the device is busy."""
+    def bound_for(self, inputs: Sequence[HostArray | Array]) -> _BoundProgram:
+        """Bind the program for these inputs' shapes, which can be done while the device is busy."""
         shapes = tuple(values.shape for values in inputs)
-        binding = self._bindings.pop(shapes, None) or self._bind(self._sizes(shapes))
-        self._bindings[shapes] = binding  # the dictionary is in order of last use
-        if len(self._bindings) > self.backend.bindings_kept:
-            del self._bindings[next(iter(self._bindings))]
-        return binding
+        bound = self._bound.pop(shapes, None) or self._bind(self._sizes(shapes))
+        self._bound[shapes] = bound  # the dictionary is in order of last use
+        if len(self._bound) > self.backend.bindings_kept:
+            del self._bound[next(iter(self._bound))]
+        return bound
 
     def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         sizes: dict[str, int] = {}
@@ -122,7 +124,7 @@ class Program:
                 raise ShapeError(f"got {shape} for {tensor}, with the limits {self.limits}")
         return sizes
 
-    def _bind(self, sizes: Sizes) -> _Binding:
+    def _bind(self, sizes: Sizes) -> _BoundProgram:
         arrays = self._locate(sizes)
         launches: list[Any] = []
         for node in self.graph.nodes:
@@ -141,24 +143,24 @@ class Program:
                 if any(output.size for output in outputs):
                     kernel = cast(Kernel, self.backend.kernel(op))
                     launches += kernel.bind(op, Call(inputs, outputs, scratch))
-        return _Binding(
+        return _BoundProgram(
             [arrays[x] for x in self.graph.inputs],
             [arrays[x] for x in self.graph.outputs],
             self.backend.record(launches),
         )
 
     def _locate(self, sizes: Sizes) -> dict[Tensor, Array]:
-        """The arrays of the state and of every tensor that a kernel writes from scratch."""
+        """Return the arrays of the state, and of every tensor that is not a view or in-place."""
         memory = self.arena.memory
         arrays = {
             tensor: Array.dense(memory, offset, concrete(tensor.shape, sizes), tensor.dtype)
             for tensor, offset in self.plan.offsets.items()
         }
         for tensor in self._state:
-            home = self._homes.get(tensor, tensor.data)
-            if home is None or home.device is not self.backend:
+            array = self._bindings.get(tensor, tensor.data)
+            if array is None or array.device is not self.backend:
                 raise RuntimeError(f"{tensor.spec} {ESCAPED}")
-            arrays[tensor] = home
+            arrays[tensor] = array
         arrays.update((value, arrays[state]) for state, value in self.graph.updates.items())
         for node in reversed(self.graph.nodes):  # as a part may itself have parts
             if isinstance(node.op, Concatenate):

@@ -1,24 +1,22 @@
-"""Running a traced call among eager tensors."""
+"""The replay of a traced call on eager tensors."""
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from engine.graph.array import Array
-from engine.graph.graph import Rewrite, history
+from engine.graph.graph import Rewriter, ancestors
 from engine.graph.tensor import Gradients, Node, Op, Tensor
-from engine.runtime.nests import with_tensors
+from engine.runtime.nests import tree_replace
 from engine.runtime.program import ESCAPED, Program
 from engine.runtime.traced_call import TracedCall
 
 
-@dataclass(frozen=True, eq=False)
-class _Called(Op):
-    """A replayed call on the eager tape. Its gradient is the rest of the call's graph."""
+class _CompiledCall(Op, eq=False):
+    """A replayed call on the eager tape. Its gradient is the backward part of the call's graph."""
 
     call: TracedCall
     known: Mapping[Tensor, Tensor]  # the inputs and the kept values
@@ -28,68 +26,71 @@ class _Called(Op):
         used = {result: grad for result, grad in pairs if grad is not None}
         backward = call.backward
         if backward is None or len(used) < len(backward.seeds):
-            # Zeros would not do for an unused result, whose slope may be infinite.
-            backward = call.differentiated(list(used))
-        new, wanted = Rewrite(backward.graph), backward.graph.outputs[len(call.forward.outputs) :]
+            # Zeros would not do for an unused result, whose derivative may be infinite.
+            backward = call.backward_for(list(used))
+        new = Rewriter(backward.graph)
+        leaf_grads = backward.graph.outputs[len(call.forward.outputs) :]
         new.replaced |= {**self.known, **{backward.seeds[x]: grad for x, grad in used.items()}}
-        for step in history(wanted, lambda x: None if x in self.known else x.producer):
+        for step in ancestors(leaf_grads, lambda x: None if x in self.known else x.producer):
             new.keep(step)
-        found = dict(zip(backward.leaves, wanted, strict=True))
-        return [new[found[x]] if x in found else None for x in (*call.stand_ins, *call.state)]
+        found = dict(zip(backward.leaves, leaf_grads, strict=True))
+        return [new[found[x]] if x in found else None for x in (*call.placeholders, *call.state)]
 
 
 class Replay:
+    """A traced call's program, which runs on eager tensors and repeats the call's side effects."""
+
     def __init__(self, call: TracedCall):
-        self.call, self.graph = call, call.replayed_part(call.graph)
+        self.call, self.graph = call, call.forward_part(call.graph)
         self.program = Program.alone(self.graph, call.backend)
         self._lock = threading.Lock()  # it has one arena
 
     def __call__(self, arguments: Sequence[Tensor]) -> Any:
         with self._lock:
             results = self._run(arguments)
-        for x, required in self.call.required_after.items():
+        for x, required in self.call.new_requires_grad.items():
             x.requires_grad = required
-        for (_, name), (owner, value) in self.call.trace.settings.items():
+        for (_, name), (owner, value) in self.call.trace.attr_writes.items():
             setattr(owner, name, value)
         return results
 
     def _run(self, arguments: Sequence[Tensor]) -> Any:
         call, trace = self.call, self.call.trace
-        real = dict(zip(call.stand_ins, arguments, strict=True))
-        self._refuse_aliases(real)
-        grads = (real.get(x, x).grad for x in trace.grads_read)
+        actual = dict(zip(call.placeholders, arguments, strict=True))
+        self._check_aliases(actual)
+        grads = (actual.get(x, x).grad for x in trace.grads_read)
         inputs = [*arguments, *(grad for grad in grads if grad is not None)]
         inputs += [
-            Tensor.of(Array.holding(call.backend, np.array(ask(), x.dtype)))
-            for x, ask in trace.fetches.items()
+            Tensor.of(Array.holding(call.backend, np.array(getter(), x.dtype)))
+            for x, getter in trace.host_inputs.items()
         ]
         arrays = iter(self.program.run([_data(x) for x in inputs]))
-        for _, receive in trace.deliveries:
-            receive(call.backend.read(next(arrays)).item())
+        for _, callback in trace.callbacks:
+            callback(call.backend.read(next(arrays)).item())
 
-        outputs = (Tensor.of(array.copied()) for array in arrays)
+        outputs = (Tensor.of(array.clone()) for array in arrays)
         results = dict(zip(call.results, outputs, strict=False))
         for holder, grad in trace.grads_set.items():
-            real.get(holder, holder).grad = None if grad is None else next(outputs)
+            actual.get(holder, holder).grad = None if grad is None else next(outputs)
         if call.differentiable:
             kept = islice(self.graph.outputs, len(call.forward.outputs), None)
             known = dict(zip([*self.graph.inputs, *kept], [*inputs, *outputs], strict=True))
-            node = Node(_Called(call, known), [*arguments, *call.state], call.differentiable)
-            node.tracked = [True] * len(node.inputs)  # the call's own graph knows better
+            node = Node(_CompiledCall(call, known), [*arguments, *call.state], call.differentiable)
+            node.needs_grad = [True] * len(node.inputs)  # the call's graph drops unneeded ones
             for result, output in zip(call.differentiable, node.outputs, strict=True):
                 output.data, output.requires_grad = results[result].data, True
                 results[result] = output
         now = next(Node.clock)
         for state in trace.assignments:
-            state.changed = now
-        return with_tensors(call.returned, results.values())
+            state.assigned_at = now
+        return tree_replace(call.returned, results.values())
 
-    def _refuse_aliases(self, real: Mapping[Tensor, Tensor]) -> None:
+    def _check_aliases(self, actual: Mapping[Tensor, Tensor]) -> None:
         trace = self.call.trace
-        for stand_in, x in real.items():
+        for placeholder, x in actual.items():
             if x in trace.grads_set or x in trace.assignments:
                 raise ValueError("a tensor that is closed over and changed cannot be an argument")
-            if stand_in in trace.grads_set and not x.is_leaf:
+            if placeholder in trace.grads_set and not x.is_leaf:
                 raise RuntimeError("backward() stops at a compiled function's arguments")
 
 

@@ -88,7 +88,7 @@ class ModelFiles:
         """The prefix of these files' paths in a Hub repository: `model/` for a run's model."""
         return f"{self.folder.name}/" if self.repo and self.folder != self.repo.folder else ""
 
-    def subdir(self, subfolder: str) -> ModelFiles:
+    def within(self, subfolder: str) -> ModelFiles:
         """Return the files in a subfolder."""
         folder = self.folder / subfolder
         return replace(self, folder=folder) if self.repo else ModelFiles.open(str(folder))
@@ -98,13 +98,13 @@ class ModelFiles:
         if (self.folder / CONFIG).exists():
             return self
         if (self.folder / CANDIDATE / "model" / CONFIG).exists():
-            return self.subdir(f"{CANDIDATE}/model")
+            return self.within(f"{CANDIDATE}/model")
         if (self.folder / "model" / CONFIG).exists():
             if (self.folder / STALE_MODEL).exists():
                 problem = "its model folder is left from an earlier run, which this one replaced"
                 advice = "merge this run there with --overwrite, or name that folder itself"
                 raise InputError(f"{problem}; {advice}", self.folder)
-            return self.subdir("model")
+            return self.within("model")
         return self
 
     def size(self, file: str) -> int | None:

@@ -50,15 +50,15 @@ class SavedAdapter:
 
     @property
     def trained_on_nf4(self) -> bool:
-        return bool(self.metadata.get("quantize") == "nf4")
+        return bool(self.notes.get("quantize") == "nf4")
 
     @property
     def base_fingerprint(self) -> Any:
         """The recorded fingerprint of the base model, if entrenar trained this adapter."""
-        return self.metadata.get("base_fingerprint")
+        return self.notes.get("base_fingerprint")
 
     @property
-    def metadata(self) -> dict[str, Any]:
+    def notes(self) -> dict[str, Any]:
         return read_json(self.path / METADATA) if (self.path / METADATA).exists() else {}
 
     def selects(self, layer: str, is_linear: bool) -> bool:

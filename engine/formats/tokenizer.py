@@ -136,7 +136,7 @@ class TokenizerFolder:
     @property
     def special(self) -> dict[str, str]:
         special_map = _optional_json(self._path(SPECIAL_MAP))
-        saved = special_tokens(self.config, special_map, self._model_type)
+        saved = special_tokens(self.settings, special_map, self._model_type)
         return {**saved, **self.special_overrides}
 
     @property
@@ -166,7 +166,7 @@ class TokenizerFolder:
                 shutil.copyfile(path, target / path.name)
             elif path.is_dir():
                 shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
-        config, special = dict(self.config), self.special
+        config, special = dict(self.settings), self.special
         is_inherited = self.file.parent != self.folder
         if self.added or (is_inherited and self.file.exists()):
             (target / DEFINITION).write_text(self.definition, encoding="utf-8")
@@ -180,11 +180,11 @@ class TokenizerFolder:
             config = class_settings(config, self._model_type) | special
         if self.special_overrides and (path := target / SPECIAL_MAP).exists():
             write_json(path, read_json(path) | special)
-        if config != self.config:
+        if config != self.settings:
             write_json(target / TOKENIZER_CONFIG, config)
 
     @cached_property
-    def config(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return _optional_json(self._path(TOKENIZER_CONFIG))
 
     @property
@@ -205,7 +205,7 @@ class TokenizerFolder:
         with _reading_added_tokens(self.folder):
             legacy = _optional_json(self._path("added_tokens.json"))
             declared = {token: {"content": text} for text, token in legacy.items()}
-            decoder = self.config.get("added_tokens_decoder", {})
+            decoder = self.settings.get("added_tokens_decoder", {})
             declared |= {int(token): x for token, x in decoder.items()}
             known = {x["content"] for x in _listed_tokens(definition)}
             missing = {token: x for token, x in declared.items() if x["content"] not in known}

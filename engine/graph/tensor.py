@@ -243,7 +243,7 @@ def _unpack_varargs(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 class Node:
     """One application of an op. `order` is its place on the tape."""
 
-    __slots__ = ("inputs", "op", "order", "outputs", "scope", "tracked")
+    __slots__ = ("inputs", "needs_grad", "op", "order", "outputs", "scope")
     clock: ClassVar[itertools.count[int]] = itertools.count()
 
     def __init__(
@@ -284,10 +284,14 @@ class Layout(Enum):
     DENSE = auto()  # row-major without gaps
 
 
-@cache
 def op_name(op: type) -> str:
     """Return the name by which users know an op: by default, its class's name in snake case."""
-    return getattr(op, "public_name", "") or re.sub(r"(?<!^)(?=[A-Z])", "_", op.__name__).lower()
+    return getattr(op, "public_name", "") or _snake_case(op.__name__)
+
+
+@cache
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))

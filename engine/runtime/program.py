@@ -108,7 +108,7 @@ class Program:
     def bound_for(self, inputs: Sequence[HostArray | Array]) -> _BoundProgram:
         """Bind the program for these inputs' shapes, which can be done while the device is busy."""
         shapes = tuple(values.shape for values in inputs)
-        bound = self._bound.pop(shapes, None) or self._bind(self._sizes(shapes))
+        bound = self._bound.pop(shapes, None) or self._build(self._sizes(shapes))
         self._bound[shapes] = bound  # the dictionary is in order of last use
         if len(self._bound) > self.backend.bindings_kept:
             del self._bound[next(iter(self._bound))]
@@ -124,7 +124,7 @@ class Program:
                 raise ShapeError(f"got {shape} for {tensor}, with the limits {self.limits}")
         return sizes
 
-    def _bind(self, sizes: Sizes) -> _BoundProgram:
+    def _build(self, sizes: Sizes) -> _BoundProgram:
         arrays = self._locate(sizes)
         launches: list[Any] = []
         for node in self.graph.nodes:

@@ -116,7 +116,7 @@ class TokenizerFolder:
     @property
     def definition(self) -> str:
         if not self.file.exists():
-            raise InputError(f"it has no {DEFINITION}, which is needed to read text", self.folder)
+            raise InputError(f"it has no {DEFINITION}, which text input needs", self.folder)
         text = read_text(self.file)
         extra = self._extra_tokens(text)
         if not extra:

@@ -22,7 +22,7 @@ class Method(NamedTuple):
 
     combine: Callable[[Operands], Iterator[HostArray]]
     shared: Mapping[str, float | None]  # parameters with their defaults; None: required
-    own: Mapping[str, float | None]  # those that each model but the base may set for itself
+    own: Mapping[str, float | None]  # those that each non-base model may set
     has_base: bool = True
     fewest: int = 1  # models, besides the base
     most: float = math.inf

@@ -41,11 +41,12 @@ def write_model(
     advance: Callable[[int], None],
 ) -> list[Written]:
     (sizes, derived), layout = describe(model.config), GgufLayout(model.config)
-    weights = joined(InMemory(derived), layout.to_gguf(model.merged(on_device), model.shapes()))
+    shapes = model.shapes()
+    weights = joined(InMemory(derived), layout.to_gguf(model.merged(on_device), shapes))
     metadata = {"general.type": "model", **sizes, **chat.metadata}
     imatrix = {layout.name(name): columns for name, columns in imatrix.items()}
     # The noise is permuted as the weights are, so that each is rounded as `merge` rounds it.
-    seed, shapes = rounding_seed([model]), model.shapes()
+    seed = rounding_seed([model])
     noise = None if seed is None else layout.to_gguf(Noise(shapes, seed), shapes)
     grid = grid_type(model) if noise else float32
     return _write(path, model, metadata, weights, noise, grid, file_type, imatrix, advance)

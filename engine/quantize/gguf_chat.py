@@ -47,7 +47,7 @@ class GgufChatMetadata:
         self.has_modelfile = bool(self.go_template or not jinja)
         self.doubts = vocabulary.warnings + [NO_MODELFILE] * (not self.has_modelfile)
         if self.go_template and prints_date(self.saved.template):
-            self.doubts.append("the chat template prints the date, and the Modelfile keeps today's")
+            self.doubts.append("the chat template prints the date; the Modelfile keeps today's")
         if context < config.context:
             reason = "llama.cpp lacks this model's sliding window"
             self.doubts.append(f"the context is capped at {context:,} tokens, as {reason}")

@@ -10,7 +10,7 @@ UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 WORDS = (CONTRACTION, LEAD + r"\p{L}+")
 CASED_WORDS = (f"{LEAD}{UPPER}*{LOWER}+", f"{LEAD}{UPPER}+{LOWER}*")
 DIGIT, DIGITS = r"\p{N}", r"\p{N}{1,3}"
-PUNCT, PUNCT_AND_SLASHES = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+PUNCT, PUNCT_SLASH = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
 SPACES = (r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
 
 
@@ -37,9 +37,9 @@ SPLITTINGS = {
     "llama-bpe": Splitting(_regex_split(*WORDS, DIGITS, PUNCT), ignore_merges=True),
     "dbrx": Splitting(_regex_split(*WORDS, DIGITS, PUNCT)),
     "qwen2": Splitting(_regex_split(*WORDS, DIGIT, PUNCT)),
-    "tekken": Splitting(_regex_split(*CASED_WORDS, DIGIT, PUNCT_AND_SLASHES), ignore_merges=True),
+    "tekken": Splitting(_regex_split(*CASED_WORDS, DIGIT, PUNCT_SLASH), ignore_merges=True),
     "gpt-4o": Splitting(
-        _regex_split(*(f"{word}{CONTRACTION}?" for word in CASED_WORDS), DIGITS, PUNCT_AND_SLASHES)
+        _regex_split(*(f"{word}{CONTRACTION}?" for word in CASED_WORDS), DIGITS, PUNCT_SLASH)
     ),
 }
 

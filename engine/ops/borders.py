@@ -18,7 +18,7 @@ from engine.ops.views import View
 
 # In elements. Tensor cores want the inner dimension (K) and the start of each row to be aligned.
 K_ALIGN, ROW_ALIGN = 8, 64
-WIDEST = 512  # beyond it, multiplying the zeros around each part's B costs more than is saved
+WIDEST = 512  # beyond it, multiplying the zeros around each B costs more than is saved
 
 T = TypeVar("T")
 

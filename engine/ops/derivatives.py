@@ -58,6 +58,4 @@ def _check_not_stale(output: Tensor, grads: Mapping[Tensor, Tensor]) -> None:
     nodes = ancestors([output], lambda x: x.node)
     stale = {x for node in nodes for x in node.inputs if x.assigned_at > node.order}
     if stale and not stale.isdisjoint(Graph([], list(grads.values()), {}).state()):
-        raise RuntimeError(
-            "assign() or an optimizer has since changed a tensor that backward needs"
-        )
+        raise RuntimeError("backward needs a tensor that assign() or step() has since changed")

@@ -53,7 +53,8 @@ class LabelLogProbs(HeadOp):
         hidden, head, labels = node.inputs
         grad = grad.reshape(grad.shape[0], 1)
         dhidden = (grad * node.outputs[2]).to(hidden.dtype) if self.with_grad else None
-        (dhead,) = HeadGradient(self.cap)(hidden, head, labels, (grad * hidden).to(hidden.dtype))
+        scaled = (grad * hidden).to(hidden.dtype)
+        (dhead,) = HeadGradient(self.cap)(hidden, head, labels, scaled)
         return [dhidden, dhead, None]
 
     def expand(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Sequence[Tensor]:

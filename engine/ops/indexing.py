@@ -19,7 +19,7 @@ class Gather(Op):
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         table, index = node.inputs
-        grad = wide(grad)  # in bf16, the sum for a row that is read often would stall at 256 terms
+        grad = wide(grad)  # in bf16, a frequent row's sum would stall at 256 terms
         (sums,) = Scatter(add=True)(zeros(table.shape, grad.dtype), index, grad)
         return [sums.to(table.dtype), None]
 

@@ -149,10 +149,10 @@ def _match_base(node: Node) -> _BaseMatmul | None:
     if isinstance(op, Product) and not isinstance(op, ScaledMatmul):
         x, weight = node.inputs[-2:]
         view = weight.producer
-        if view and isinstance(view_op := view.op, Corner) and op.transposed in (FORWARD, BACKWARD):
+        if view and isinstance(part := view.op, Corner) and op.transposed in (FORWARD, BACKWARD):
             backward = op.transposed == BACKWARD
-            max_rank = static(view.inputs[0].shape[0]) - view_op.rows
-            return _BaseMatmul(x, view.inputs, (view_op.rows,), view_op.columns, backward, max_rank)
+            max_rank = static(view.inputs[0].shape[0]) - part.rows
+            return _BaseMatmul(x, view.inputs, (part.rows,), part.columns, backward, max_rank)
     return None
 
 

@@ -43,7 +43,7 @@ class _Levels:
     def choice(self, level: int) -> Choice:
         if level > len(self.drops):
             return Binomial(self.slots[level - len(self.drops) - 1])(self.activations, self.sizes)
-        return Choice({*self.activations.inputs, *(drop.value for drop in self.drops[level:])})
+        return Choice({*self.activations.inputs, *(x.value for x in self.drops[level:])})
 
     def next_level(self, level: int, nbytes: int) -> int:
         """Return the first level to save `nbytes` more, never skipping that of only inputs."""

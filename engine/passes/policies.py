@@ -50,7 +50,7 @@ class Binomial:
         blocks = activations.blocks
         stops = binomial.schedule(blocks, self.slots or binomial.optimal_checkpoints(blocks))
         first_sweep = stops.pop(blocks - 1)
-        return Choice({x for x, block in activations.inputs.items() if block in first_sweep}, stops)
+        return Choice({x for x, n in activations.inputs.items() if n in first_sweep}, stops)
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,8 @@ def fold_constants(node: Node) -> Tensor | Sequence[Tensor] | None:
             for number, x in zip(numbers, node.inputs, strict=True)
         ]
         with np.errstate(all="ignore"):
-            return _filled(exactly(op.function, operands, op.dtype).astype(op.dtype).item(), output)
+            value = exactly(op.function, operands, op.dtype).astype(op.dtype)
+        return _filled(value.item(), output)
     if op.function == "where" and numbers[0] is not None:
         return broadcast(node.inputs[1 if numbers[0] else 2], output.shape)
     neutral, sides = NEUTRAL.get(op.function, (0, ()))

@@ -52,7 +52,8 @@ def _compile(key: _Signature, backend: Backend) -> tuple[Blueprint, list[Tensor]
         inputs, scope = [values[n] for n in numbers], tape.BACKWARD if is_backward else tape.OUTSIDE
         values += Node(op, inputs, op.infer(*inputs), scope).outputs
     updates = {Tensor(*values[n].spec): values[n] for n in key.results}
-    return Blueprint.of(Graph([], [], updates), backend), [*values[: len(key.sources)], *updates]
+    state = [*values[: len(key.sources)], *updates]
+    return Blueprint.of(Graph([], [], updates), backend), state
 
 
 def realize(tensors: Sequence[Tensor]) -> None:

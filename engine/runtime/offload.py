@@ -26,7 +26,8 @@ class Offload:
         specs = [Spec(x.shape, x.dtype) for x in arrays]
         key = (function, *specs, *settings.items())
         if key not in self._programs:
-            compiled = Blueprint.of(trace(partial(function, **settings), specs), self.backend)
+            graph = trace(partial(function, **settings), specs)
+            compiled = Blueprint.of(graph, self.backend)
             if compiled.plan.nbytes > self._arena.nbytes:
                 self._arena, self._programs = Arena(self.backend), {}
             self._programs[key] = Program(compiled, self._arena)

@@ -60,7 +60,8 @@ class Array(NamedTuple):
 
     @staticmethod
     def unwritten(device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
-        return Array.dense(device.borrow(math.prod(shape) * dtype.itemsize), 0, shape, dtype)
+        memory = device.borrow(math.prod(shape) * dtype.itemsize)
+        return Array.dense(memory, 0, shape, dtype)
 
     @staticmethod
     def holding(device: Device, values: HostArray) -> Array:

@@ -28,8 +28,8 @@ class Arena:
     """Working memory for programs that never run at the same time, as large as the largest plan."""
 
     def __init__(self, backend: Backend, temporary: bool = False):
-        self.backend, self._allocate = backend, backend.borrow if temporary else backend.allocate
-        self.nbytes = 0
+        self.backend, self.nbytes = backend, 0
+        self._allocate = backend.borrow if temporary else backend.allocate
         self._memory: Memory | None = None
 
     def reserve(self, nbytes: int) -> None:

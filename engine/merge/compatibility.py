@@ -70,9 +70,9 @@ def disagreement(models: Sequence[Checkpoint]) -> str | None:
     for other in others:
         ours, theirs = first.config, other.config
         settings: list[tuple[str, object, object]] = []
-        for number, (a, b) in enumerate(zip(ours.blocks, theirs.blocks, strict=False)):
-            settings.append((f"RoPE of layer {number}", a.rotary, b.rotary))
-            settings.append((f"attention window of layer {number}", a.window, b.window))
+        for i, (a, b) in enumerate(zip(ours.blocks, theirs.blocks, strict=False)):
+            settings.append((f"RoPE of layer {i}", a.rotary, b.rotary))
+            settings.append((f"attention window of layer {i}", a.window, b.window))
         settings += [(label, get(ours), get(theirs)) for label, get in SETTINGS.items()]
         for label, *values in settings:
             if values[0] != values[1]:
@@ -85,8 +85,8 @@ def disagreement(models: Sequence[Checkpoint]) -> str | None:
 def _describe(setting: object) -> str:
     if not isinstance(setting, Rotary):
         return str(setting or "none")
-    scaling = f" with {setting.kind} scaling by {setting.factor:g}" * (setting.kind != "default")
-    return f"theta {setting.theta:.10g}{scaling}"
+    scaling = f" with {setting.kind} scaling by {setting.factor:g}"
+    return f"theta {setting.theta:.10g}" + scaling * (setting.kind != "default")
 
 
 def _tokens(model: Checkpoint) -> dict[int, str]:

@@ -71,8 +71,8 @@ class Layout:
         """The merged model's config. Its embeddings are tied only if every input's are."""
         reference, blocks = self.reference.config, list[Layer]()
         for part in self.slices:
-            lead, _, first = part.sources[0]
-            config = reference if reference.layers == lead.config.layers else lead.config
+            lead, first = part.sources[0].model.config, part.sources[0].first_layer
+            config = reference if reference.layers == lead.layers else lead
             blocks += config.blocks[first:][: part.layers]
         tied = all(model.config.tied for model in self.models)
         return replace(reference, blocks=tuple(blocks), tied=tied)

@@ -24,7 +24,7 @@ class Method(NamedTuple):
     shared: Mapping[str, float | None]  # parameters with their defaults; None: required
     own: Mapping[str, float | None]  # those that each non-base model may set
     has_base: bool = True
-    fewest: int = 1  # models, besides the base
+    fewest: int = 1  # not counting the base
     most: float = math.inf
 
     @property

@@ -42,7 +42,7 @@ def importance(
     """
     packer, layers = Packer.for_reading(examples, backend), projections(model)
 
-    def squares(ids: Tensor, positions: Tensor, spans: Tensor, mask: Tensor) -> list[Tensor]:
+    def squares(ids: Tensor, positions: Tensor, offsets: Tensor, mask: Tensor) -> list[Tensor]:
         sums = []
 
         def observe(x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
@@ -52,7 +52,7 @@ def importance(
 
         for _, layer in layers:
             layer.adapters += (observe,)
-        model.model(Tokens(ids, positions, spans, packer.limits.longest))
+        model.model(Tokens(ids, positions, offsets, packer.limits.longest))
         return sums
 
     with tape.no_grad():

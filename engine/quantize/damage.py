@@ -83,8 +83,9 @@ def _hidden_states(
 ) -> Iterator[tuple[Pack, HostArray]]:
     packer = Packer.for_reading(examples, backend)
 
-    def trained_rows(ids: Tensor, positions: Tensor, spans: Tensor, rows: Tensor) -> list[Tensor]:
-        return [take_rows(model.model(Tokens(ids, positions, spans, packer.limits.longest)), rows)]
+    def trained_rows(ids: Tensor, positions: Tensor, offsets: Tensor, rows: Tensor) -> list[Tensor]:
+        hidden = model.model(Tokens(ids, positions, offsets, packer.limits.longest))
+        return [take_rows(hidden, rows)]
 
     with tape.no_grad():
         graph = trace(trained_rows, [*TOKEN_SPECS, ROW_SPEC])

@@ -41,8 +41,8 @@ def write_model(
     advance: Callable[[int], None],
 ) -> list[Written]:
     (sizes, derived), layout = describe(model.config), GgufLayout(model.config)
-    shapes = model.shapes()
-    weights = joined(InMemory(derived), layout.to_gguf(model.merged(on_device), shapes))
+    merged, shapes = model.merged(on_device), model.shapes()
+    weights = joined(InMemory(derived), layout.to_gguf(merged, shapes))
     metadata = {"general.type": "model", **sizes, **chat.metadata}
     imatrix = {layout.name(name): columns for name, columns in imatrix.items()}
     # The noise is permuted as the weights are, so that each is rounded as `merge` rounds it.
@@ -59,12 +59,13 @@ def lora_factors(model: Checkpoint) -> Weights:
     """
     assert model.adapter is not None
     settings, tensors, config = model.adapter.settings, model.adapter.tensors, model.config
+    base = model.base_config
     for feature, is_used in {
         "a classifier's or regressor's head": config.labels,
         "DoRA": settings.dora,
         "modules_to_save": saved_weights(skeleton(config), settings),
-        "new tokens": settings.token_rows or config.vocabulary != model.base_config.vocabulary,
-        "an adapter on tied embeddings": config.tied != model.base_config.tied,
+        "new tokens": settings.token_rows or config.vocabulary != base.vocabulary,
+        "an adapter on tied embeddings": config.tied != base.tied,
     }.items():
         if is_used:
             message = f"a GGUF LoRA cannot hold {feature}; leave out --adapter-only"

@@ -42,7 +42,7 @@ class GgufChatMetadata:
         self.go_template = None
         if jinja:
             self.go_template = ollama.go_template(
-                lambda messages: jinja.render(messages, open_answer=True).removeprefix(bos)
+                lambda turns: jinja.render(turns, open_answer=True).removeprefix(bos)
             )
         self.has_modelfile = bool(self.go_template or not jinja)
         self.doubts = vocabulary.warnings + [NO_MODELFILE] * (not self.has_modelfile)

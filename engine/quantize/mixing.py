@@ -34,13 +34,12 @@ def _upgraded(file_type: str, name: str, config: DecoderConfig, has_imatrix: boo
         return None
     layer, part, eighth = int(found[1]), found[2].replace("qkv", "v"), config.layers // 8
     at_an_end = not eighth <= layer < 7 * config.layers // 8
+    is_70b = config.layers == 80 and config.kv_heads < config.heads
     match file_type, part:
         case "q4_k_m" | "q5_k_m", _ if at_an_end or (layer - eighth) % 3 == 2:
             return "Q6_K"
         # In the 70B models eight heads share each V head, so the extra bits cost little.
-        case "q4_k_m" | "q4_k_s", "attn_v" if (
-            config.layers == 80 and config.kv_heads < config.heads
-        ):
+        case "q4_k_m" | "q4_k_s", "attn_v" if is_70b:
             return "Q5_K"
         case "q4_k_s", _ if layer < (4 if part == "attn_v" else eighth):
             return "Q5_K"

@@ -24,12 +24,12 @@ from engine.errors import InputError
 
 TrainOn: TypeAlias = Literal["assistant", "last", "all"]
 # How a special token in a message is treated. "warn" is "token" with a warning, if no recipe says.
-SpecialTokenRule: TypeAlias = Literal["error", "text", "token", "warn"]
+SpecialRule: TypeAlias = Literal["error", "text", "token", "warn"]
 
 MAX_ENDING_TOKENS = 64  # tokens that a template writes between an answer and the end of its turn
 
 # Warnings. Each is formatted with a count of messages.
-NO_END_OF_TURN = "no end-of-turn token follows {}, so the model will not learn to stop there"
+NO_STOP = "no end-of-turn token follows {}, so the model will not learn to stop there"
 CALLS_ONLY = "the chat template prints only the tool calls of {}, without the text beside them"
 EMPTY_PROMPT = "the user says nothing in {}"
 TEMPLATED_TWICE = "the chat template's special tokens are in {}; it may have been applied twice"
@@ -44,7 +44,7 @@ class ChatTokenizer:
     template: ChatTemplate
     adapt: MessageAdapter
     special: SpecialTokens
-    rule: SpecialTokenRule
+    rule: SpecialRule
     warnings: Counter[str]
 
     def prompt(self, row: Conversation) -> list[int]:
@@ -86,7 +86,7 @@ class ChatTokenizer:
                 between = rendering.text[span.end : offsets[closer][0]] if closer else ""
                 if closer and (not between.strip() or between in self._endings):
                     stop = closer + 1
-                self.warnings[NO_END_OF_TURN] += not tokens.is_special(stop - 1)
+                self.warnings[NO_STOP] += not tokens.is_special(stop - 1)
             loss_mask[first:stop] = [message.get(TRAIN, True)] * (stop - first)
             for start, end in _masked_parts(message, turn, span, rendering.text):
                 for token in range(*tokens.within(start, end)):

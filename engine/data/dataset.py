@@ -64,7 +64,8 @@ class Dataset:
                 if not store or not len(store.rows):
                     message = f"every row is longer than {limit.tokens:,} tokens; {limit.advice}"
                     raise InputError(message, source.name)
-            datasets.append(Dataset._with_repeats(sources, Examples.of([x for x in found if x])))
+            examples = Examples.of([x for x in found if x])
+            datasets.append(Dataset._with_repeats(sources, examples))
         return datasets
 
     @staticmethod
@@ -124,7 +125,7 @@ class Dataset:
             for label, (_, file, line) in store.notes["labels"].items()
         ]
         counts = np.bincount(self._label_indices, minlength=len(found)).tolist()
-        return [LabelUse(x, rows, *place) for (x, *place), rows in zip(found, counts, strict=False)]
+        return [LabelUse(x, n, *place) for (x, *place), n in zip(found, counts, strict=False)]
 
     @property
     def _label_indices(self) -> HostArray:
@@ -161,7 +162,8 @@ class Dataset:
 
     def shared_with(self, other: Dataset) -> HostArray:
         """Return the indices in `unrepeated` of rows that are also in `other`."""
-        return np.flatnonzero(np.isin(self.distinct.rows["digest"], other.distinct.rows["digest"]))
+        digests = other.distinct.rows["digest"]
+        return np.flatnonzero(np.isin(self.distinct.rows["digest"], digests))
 
 
 def batches(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine.data import rows
-from engine.data.conversations import NO_END_OF_TURN, ChatTokenizer, SpecialTokenRule, TrainOn
+from engine.data.conversations import NO_STOP, ChatTokenizer, SpecialRule, TrainOn
 from engine.data.examples import Example
 from engine.data.message_forms import MessageAdapter
 from engine.data.messages import text_of
@@ -41,7 +41,7 @@ class Encoder:
     context: int
     train_on: TrainOn = "assistant"
     day: date | None = None  # for a template that prints it; by default today
-    special_tokens: SpecialTokenRule = "warn"
+    special_tokens: SpecialRule = "warn"
     doubts: Counter[str] = field(default_factory=Counter)  # each with its count of messages
 
     @cached_property
@@ -71,7 +71,8 @@ class Encoder:
                 return Example.untrained(self.checked(ids), label)
             case rows.Prompt(dialogue, columns):
                 ids, answer = self._question(dialogue)
-                return Example.untrained(self.checked(ids), {"answer": answer, "columns": columns})
+                metadata = {"answer": answer, "columns": columns}
+                return Example.untrained(self.checked(ids), metadata)
         return self._sequence(row)
 
     def _sequence(self, row: rows.Single) -> Example:
@@ -93,9 +94,7 @@ class Encoder:
         assert isinstance(row, rows.Single)
         question = self._question(row, raw)
         if (length := len(question.ids)) >= self.context:
-            raise InputError(
-                f"the prompt has {length:,} tokens; this model takes 1 to {self.context - 1:,}"
-            )
+            raise self._bad_prompt(length)
         self.checked(question.ids)
         return question
 
@@ -116,8 +115,12 @@ class Encoder:
                     raise InputError("a text row has no prompt to answer")
                 ids, answer = self._with_bos(self.encode(text[:start])[0]), text[start:]
         if not ids:
-            raise InputError(f"the prompt has 0 tokens; this model takes 1 to {self.context - 1:,}")
+            raise self._bad_prompt(0)
         return Question(ids, answer)
+
+    def _bad_prompt(self, length: int) -> InputError:
+        longest = self.context - 1
+        return InputError(f"the prompt has {length:,} tokens; this model takes 1 to {longest:,}")
 
     def as_taught(self, row: rows.Row) -> str | None:
         """Return a chat's last answer as it is trained, with the template's markup around it."""
@@ -183,7 +186,7 @@ class Encoder:
         answer = sum(end > len(prompt) or self.train_on == "all" for _, end in offsets)
         ids = self._with_bos(ids)
         if self.tokenizer.eos_id is None:
-            self.doubts[NO_END_OF_TURN] += 1
+            self.doubts[NO_STOP] += 1
         elif ids[-1:] != [self.tokenizer.eos_id]:
             ids, answer = [*ids, self.tokenizer.eos_id], answer + 1
         return ids, [False] * (len(ids) - answer) + [True] * answer

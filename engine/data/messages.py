@@ -101,7 +101,8 @@ class MessageReader:
     def _take_parts(self, message: Fields, place: str) -> Iterator[Fields]:
         """Leave only text in a message's content, and yield each tool's result as a message."""
         content, role = message["content"], message["role"]
-        if role == "tool" and isinstance(content, dict | list) and not parts.are_parts(content):
+        is_data = isinstance(content, dict | list) and not parts.are_parts(content)
+        if role == "tool" and is_data:
             return
         if not isinstance(content, list):
             message["content"] = checked_text(content, place)

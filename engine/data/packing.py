@@ -57,7 +57,8 @@ def pack_specs(limits: Limits) -> list[Spec]:
 
 def reading_groups(examples: Sequence[Example]) -> Iterator[list[Example]]:
     """Split examples into consecutive batches, for inference in their original order."""
-    return (list(examples[i : i + READING_GROUP]) for i in range(0, len(examples), READING_GROUP))
+    for start in range(0, len(examples), READING_GROUP):
+        yield list(examples[start : start + READING_GROUP])
 
 
 def divide(examples: Sequence[Example], tokens: int) -> list[list[Example]]:
@@ -129,7 +130,8 @@ class Packer:
     @staticmethod
     def for_reading(examples: Sequence[Example], backend: Backend) -> Packer:
         """Return a packer for inference on these examples, without prefix sharing."""
-        return Packer.meeting(Demand.of(examples, READING_GROUP), backend.micro_tokens, backend)
+        bounds = Demand.of(examples, READING_GROUP)
+        return Packer.meeting(bounds, backend.micro_tokens, backend)
 
     def read(self, examples: Sequence[Example]) -> Iterator[Pack]:
         return (pack for group in reading_groups(examples) for pack in self(group))

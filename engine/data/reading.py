@@ -6,8 +6,9 @@ from typing import TypeAlias, TypeVar
 
 from engine.data.parquet import parquet_records
 from engine.data.problems import Location, RowErrors
+from engine.data.readers.file_types import PLAIN_TEXT, require_readable, suffix_of
 from engine.data.recognising import Recogniser
-from engine.data.records import PLAIN_TEXT, Record, json_records, require_readable, suffix_of
+from engine.data.records import Record, json_records
 from engine.data.rows import Row
 from engine.data.tables import csv_records
 from engine.data.values import Fields

@@ -6,18 +6,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from engine.data import rows, unread
+from engine.data import rows, shapes, values
+from engine.data import unread as unused
 from engine.data.dialects import FIELD_NAMES, WRAPPERS
 from engine.data.messages import MessageReader, text_of
 from engine.data.rows import Completion, Conversation, Dialogue, Pair, Row, Single
-from engine.data.shapes import CHAT_FIELDS, CHATS, FIELDS, FORMATS, PAIR, SIDES, Shape, Wanted
+from engine.data.shapes import CHATS, PAIR, SIDES, Shape, Wanted
 from engine.data.tools import read_tools
-from engine.data.values import Fields, checked_text, field_name, is_absent, is_empty, unpack_json
+from engine.data.values import Fields, checked_text, field_name, is_absent, is_empty
 from engine.errors import InputError
 
-PROMPT_NAMES = ("question", "instruction", "input", "query", "problem", *CHAT_FIELDS)
+PROMPT_NAMES = ("question", "instruction", "input", "query", "problem", *shapes.CHAT_FIELDS)
 # Fields that matter only if the row is trained on.
-TRAINING_NAMES = unread.WEIGHTS | unread.ANSWERS | unread.REASONING | unread.LABELS
+TRAINING_NAMES = unused.WEIGHTS | unused.ANSWERS | unused.REASONING | unused.LABELS
 _field_name = lru_cache(maxsize=1024)(field_name)
 
 
@@ -56,7 +57,7 @@ class Recogniser:
 
     @property
     def known_names(self) -> set[str]:
-        return {*FIELDS, *(field_name(x or standard) for standard, x in self.columns.items())}
+        return {*shapes.FIELDS, *(field_name(x or key) for key, x in self.columns.items())}
 
     @property
     def used(self) -> set[str]:
@@ -87,7 +88,7 @@ class Recogniser:
             row = _with_answer(row, fields)
         if isinstance(row, Pair):
             return Pair(self._finish(row.chosen, fields), self._finish(row.rejected, fields))
-        return row if isinstance(row, rows.Labeled | rows.Prompt) else self._finish(row, fields)
+        return self._finish(row, fields) if isinstance(row, Dialogue) else row
 
     def _renamed(self, named: Fields) -> tuple[Fields, set[str]]:
         """Return the fields under their standard names, and the names that `columns` mapped."""
@@ -109,12 +110,12 @@ class Recogniser:
 
     def _detect_format(self, fields: Fields, mapped: set[str], record: Fields) -> Shape:
         """Detect a row's format, preferring one with a field that `columns` maps."""
-        name = FORMATS.get(self.format or "")
+        name = shapes.FORMATS.get(self.format or "")
         formats: list[Shape] = [x for x in self.wanted.value if name in (None, x.name)]
         if not formats:
             usable = ", ".join(x.name for x in self.wanted.value)
             raise InputError(f"the format {self.format} is of no use here; expected {usable}")
-        decisive = mapped.difference(CHAT_FIELDS)
+        decisive = mapped.difference(shapes.CHAT_FIELDS)
         formats = [x for x in formats if decisive & {*x.required, *x.optional}] or formats
         if not isinstance(fields.get("contents"), list):  # which is also a common name for a text
             formats = [x for x in formats if x.name != "contents"] or formats
@@ -142,21 +143,21 @@ class Recogniser:
         """Record the fields that the format does not read, and reject any that is not metadata."""
         names = format.content_fields
         if self.wanted is Wanted.PROMPTS:  # a reward function may read any field, even ignored
-            names -= TRAINING_NAMES | unread.QUESTIONS
+            names -= TRAINING_NAMES | unused.QUESTIONS
         elif len(self.ignored) < 16:
             self.ignored |= dict.fromkeys(others)
         if self.wanted in (Wanted.MEASURES, Wanted.QUESTIONS, Wanted.TEXTS):
             names -= TRAINING_NAMES
         if self.wanted.needs_answer and isinstance(row, Dialogue):
-            unread.require_good_answer(fields)
+            unused.require_good_answer(fields)
             if isinstance(row, Conversation) and not row.is_answered:
-                answers = sorted({*unread.ANSWERS, "chosen"} & {*others})
-                unread.require_redundant(fields, answers, ())
+                answers = sorted({*unused.ANSWERS, "chosen"} & {*others})
+                unused.require_redundant(fields, answers, ())
         if self.format != "text" and (needed := [x for x in others if x in names]):
             has_room = "input" in format.optional and is_empty(fields.get("input"))
             prompt = fields.get("prompt", fields.get("instruction"))
             takes_input = has_room and isinstance(prompt, str)
-            unread.require_redundant(fields, needed, rows.contents_of(row), takes_input)
+            unused.require_redundant(fields, needed, rows.contents_of(row), takes_input)
 
     def _require_no_prompt(self, fields: Fields) -> None:
         """Reject a pair of plain texts whose prompt is in a field that would not be read."""
@@ -192,10 +193,10 @@ class Recogniser:
             row = replace(row, tools=tools, variables=variables)
         if own := self._system_prompt(fields.get("system")):
             row = rows.with_system(row, own)
-            unread.require_redundant({"system": own}, ["system"], row.messages[0])
-        elif self.system is not None and (changed := rows.with_system(row, self.system)) is not row:
+            unused.require_redundant({"system": own}, ["system"], row.messages[0])
+        elif self.system is not None and (new := rows.with_system(row, self.system)) is not row:
             self._used.add("system prompt")
-            return changed
+            return new
         return row
 
     def _system_prompt(self, value: Any) -> str:
@@ -209,6 +210,6 @@ class Recogniser:
 def _variables(value: Any) -> Fields:
     if is_empty(value):
         return {}
-    if not isinstance(variables := unpack_json(value, "chat_template_kwargs"), dict):
+    if not isinstance(variables := values.unpack_json(value, "chat_template_kwargs"), dict):
         raise InputError("chat_template_kwargs must be an object")
     return {name: x for name, x in variables.items() if x is not None}

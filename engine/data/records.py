@@ -1,37 +1,22 @@
-"""The reader of JSON and JSON Lines files, with helpers that all readers share."""
+"""The reader of JSON and JSON Lines files."""
 
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
 from engine.data import values
 from engine.data.dialects import is_message
+from engine.data.readers.file_types import PLAIN_TEXT as PLAIN_TEXT
+from engine.data.readers.file_types import suffix_of as suffix_of
 from engine.data.values import DECODER, LONGEST_ROW, TOO_DEEP, TOO_LONG, Fields
 from engine.errors import InputError
 from engine.formats.text import CHUNK, pieces_of, without_nul
 
 Record: TypeAlias = tuple[int, Fields | InputError]  # a line number, and its row or error
 
-PLAIN_TEXT = (".txt", ".md", ".raw")
-UNSUPPORTED = {
-    **dict.fromkeys((".xlsx", ".xls", ".ods"), "save this spreadsheet as CSV"),
-    **dict.fromkeys((".zip", ".bz2", ".xz", ".tar"), "unpack it; only gzip and zstd are read"),
-    **dict.fromkeys((".pkl", ".pickle", ".pt", ".arrow"), "save it as JSON Lines or Parquet"),
-}
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-
-
-def suffix_of(path: Path) -> str:
-    """Return the suffix that gives a file's format, ignoring any compression suffix."""
-    return Path(re.sub(r"\.(gz|zstd?)$", "", path.name.lower())).suffix
-
-
-def require_readable(path: Path) -> None:
-    if advice := UNSUPPORTED.get(suffix_of(path)):
-        raise InputError(f"this kind of file is not read; {advice}", path)
 
 
 def json_records(file: TextIO, start: str, suffix: str) -> Iterator[Record]:

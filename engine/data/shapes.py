@@ -5,7 +5,8 @@ from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from engine.data import rows, unread
+from engine.data import rows
+from engine.data import unread as unused
 from engine.data.labels import read_classes, read_value
 from engine.data.literals import parse_messages
 from engine.data.messages import Message, MessageReader, text_of
@@ -43,10 +44,10 @@ def _prompt(fields: Fields) -> Any:
     if prompt is None or is_empty(more):
         return prompt
     if type(prompt) in (list, dict):
-        unread.require_redundant(fields, ["input"], prompt)
+        unused.require_redundant(fields, ["input"], prompt)
         return prompt
     prompt, more = checked_text(prompt, "prompt"), checked_text(more, "input")
-    is_within = len(more) > unread.SHORT_TEXT and more.strip() in prompt
+    is_within = len(more) > unused.SHORT_TEXT and more.strip() in prompt
     return prompt if is_within or more == prompt else f"{prompt}\n\n{more}"
 
 
@@ -96,7 +97,7 @@ def _pair(fields: Fields, read: MessageReader) -> Pair:
             raise InputError(NO_COMMON_PROMPT)
     others = {x: fields.get(x) for x in ("prompt", "input") if type(prompt) not in (list, dict)}
     others |= {context: list(map(text_of, earlier))} if context else {}
-    unread.require_redundant(others, others, [*before, *chosen])
+    unused.require_redundant(others, others, [*before, *chosen])
     return Pair(_continued(before, chosen), _continued(before, rejected))
 
 
@@ -186,12 +187,12 @@ PAIR_FIELDS = ("prompt", *CHATS, *PROMPT_FIELDS)
 TOKEN_FIELDS = ("labels", "attention_mask", *LOSS_MASKS)
 
 # The `content_fields` of each family of formats.
-OF_TOKENS = frozenset(unread.MEDIA | unread.WEIGHTS | unread.TOKEN_DATA)
-OF_MESSAGES = OF_TOKENS | unread.INSTRUCTIONS | unread.TOOLS | unread.CONTEXT | unread.REASONING
-OF_PROMPT = OF_MESSAGES | unread.QUESTIONS | unread.CHOICES
+OF_TOKENS = frozenset(unused.MEDIA | unused.WEIGHTS | unused.TOKEN_DATA)
+OF_MESSAGES = OF_TOKENS | unused.INSTRUCTIONS | unused.TOOLS | unused.CONTEXT | unused.REASONING
+OF_PROMPT = OF_MESSAGES | unused.QUESTIONS | unused.CHOICES
 OF_ALPACA = OF_PROMPT - {"prompt"}  # which is the instruction and the input in a template
-OF_TEXT = (OF_PROMPT | unread.ANSWERS | unread.TURNS | unread.LABELS) - unread.MEDIA_URLS
-OF_LABELED = frozenset(unread.WEIGHTS | unread.SECOND_TEXTS | unread.CONTEXT)
+OF_TEXT = (OF_PROMPT | unused.ANSWERS | unused.TURNS | unused.LABELS) - unused.MEDIA_URLS
+OF_LABELED = frozenset(unused.WEIGHTS | unused.SECOND_TEXTS | unused.CONTEXT)
 
 
 def _chat(name: str) -> Shape:

@@ -14,9 +14,9 @@ from engine.data.encoding import Encoder
 from engine.data.examples import Example
 from engine.data.parallel import tokenize_rows
 from engine.data.problems import Location, RowErrors
+from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
 from engine.data.reading import read_records, try_parse
 from engine.data.recognising import Recogniser
-from engine.data.records import PLAIN_TEXT, suffix_of
 from engine.data.rows import Labeled, Row
 from engine.data.shapes import Wanted
 from engine.data.sources import Source
@@ -160,7 +160,8 @@ class SourceReader:
     def _label_index(self, example: Example, file: int, line: int) -> int:
         if self.source.wanted is not Wanted.CLASSES:
             return 0
-        return self.labels.setdefault(json.dumps(example.note), [len(self.labels), file, line])[0]
+        label = json.dumps(example.note)
+        return self.labels.setdefault(label, [len(self.labels), file, line])[0]
 
     def _survey_classes(self) -> None:
         """Count the classes that the first file has, and that `limit` has left out."""
@@ -183,7 +184,7 @@ class SourceReader:
         cut, within = example.truncated(max_length), f"in its first {max_length:,} tokens; {advice}"
         if example.trained_count and not all(x.trained_count for x in cut.sequences):
             return InputError(f"the row has nothing to train {within}")
-        if cut.seam and np.array_equal(*np.split(cut.ids, [cut.seam])):
+        if cut.seam and np.array_equal(cut.sequences[0].ids, cut.sequences[1].ids):
             return InputError(f"the row's two answers are the same {within}")
         self.counts["truncated"] += 1
         self.counts["trained tokens cut"] += example.trained_count - cut.trained_count

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from engine.data.records import require_readable
+from engine.data.readers.file_types import require_readable
 from engine.data.shapes import Wanted
 from engine.errors import InputError
 from engine.formats.hub_data import HubData

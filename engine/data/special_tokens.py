@@ -33,7 +33,8 @@ class SpecialTokens:
             with suppress(InputError):
                 assert tokenizer.template is not None
                 ids = tokenizer.encode(tokenizer.template.render(SAMPLE[start:]))[0]
-                texts |= {tokenizer.decode([x], markers=True) for x in tokenizer.added_ids & {*ids}}
+                added = tokenizer.added_ids.intersection(ids)
+                texts |= {tokenizer.decode([x], markers=True) for x in added}
         texts = {x.strip() for x in texts if TAG.match(x) and not WITHIN_ANSWERS.search(x)}
         self._escaped = {x: chr(ESCAPE + ord(x[0])) + x[1:] for x in texts}
         self._swapped = self._escaped | {escaped: x for x, escaped in self._escaped.items()}

@@ -6,8 +6,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from engine.data import rows
 from engine.data.messages import text_of
-from engine.data.rows import Completion, Conversation, Labeled, Pair, Prompt, Row, Text, TokenRow
+from engine.data.rows import Row
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, stream
@@ -24,7 +25,7 @@ def prompt_keys(row: Row) -> PromptKeys:
     They hash its first question; all up to that; all up to its second; and its whole prompt.
     """
     match row:
-        case Conversation(messages):
+        case rows.Conversation(messages):
             last = max((i for i, x in enumerate(messages) if x["role"] == "assistant"), default=0)
             before = messages[: last if last >= row.first_trained and last else None]
             texts = list(map(text_of, before))
@@ -33,13 +34,13 @@ def prompt_keys(row: Row) -> PromptKeys:
             stretches = (texts[first : first + 1], texts[: first + 1], texts[: second + 1], texts)
             a, b, c, d = map(_key, map("".join, stretches))
             return a, b, c, d, len(questions)
-        case Pair(chosen) | Prompt(chosen):
+        case rows.Pair(chosen) | rows.Prompt(chosen):
             return prompt_keys(chosen)
-        case Completion(text) | Labeled(text):
+        case rows.Completion(text) | rows.Labeled(text):
             key = _key(text)
-        case Text(text, length):
+        case rows.Text(text, length):
             key = _key(text[:length])
-        case TokenRow(ids, trained):
+        case rows.TokenRow(ids, trained):
             length = [*trained[1:], True].index(True)
             key = _key(str(ids[: length + 1]) if length else "")
     return key, key, key, key, 1
@@ -51,7 +52,7 @@ def _key(text: str) -> int:
     return zlib.crc32("".join(text.lower().split()).encode())
 
 
-def by_prompt(rows: HostArray, fraction: float) -> HostArray:
+def by_prompt(index: HostArray, fraction: float) -> HostArray:
     """Return a group id for each row of an index, the same for rows that must stay together.
 
     Those are the rows with the same first question, which covers a conversation and its own
@@ -59,18 +60,18 @@ def by_prompt(rows: HostArray, fraction: float) -> HostArray:
     is divided by more of its prompts. Rows that have no prompt, or all the same one, stay with
     their duplicates.
     """
-    first, *longer, questions = rows["prompt_keys"].astype(np.int64).T
+    first, *longer, questions = index["prompt_keys"].astype(np.int64).T
     groups = first
     for level, keys in enumerate(longer, 1):
         _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-        is_large = sizes > max(SMALL_GROUP, fraction * len(rows) / 4)
+        is_large = sizes > max(SMALL_GROUP, fraction * len(index) / 4)
         if not is_large.any():
             break
         # One conversation's beginnings have as many prompts as lengths.
         branches = _distinct(group_of, keys) > 2 * _distinct(group_of, questions) + 1
         groups = np.where((is_large & branches)[group_of], keys + (level << 32), groups)
     is_alone = (first == 0) | (groups == groups[0]).all()
-    return np.where(is_alone, rows["digest"], groups.astype(np.uint64))
+    return np.where(is_alone, index["digest"], groups.astype(np.uint64))
 
 
 def _distinct(group_of: HostArray, values: HostArray) -> HostArray:

@@ -8,9 +8,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
+from engine.data import values
 from engine.data.literals import parse_messages
 from engine.data.records import Record, lines_of
-from engine.data.values import LONGEST_ROW, DecimalComma, ErrorCell, field_name, parse_json
+from engine.data.values import DecimalComma, ErrorCell, field_name
 from engine.errors import InputError
 
 DELIMITERS = ",;\t|"
@@ -55,7 +56,7 @@ def _find_header(start: str, default: str, known: Collection[str]) -> _Header | 
 
 def csv_records(file: TextIO, start: str, default: str, known: Collection[str]) -> Iterator[Record]:
     """Yield the rows of a table that begins with `start`, trying the `default` delimiter first."""
-    csv.field_size_limit(LONGEST_ROW)
+    csv.field_size_limit(values.LONGEST_ROW)
     if (header := _find_header(start, default, known)) is None:
         return
     names, line = [cell.strip() for cell in header.cells], header.line + 1
@@ -153,6 +154,6 @@ def _value(cell: str, has_decimal_commas: bool) -> Any:
 def looks_like_rows(first_line: str, known: Collection[str]) -> bool:
     """Return whether a plain text file's first line looks like JSON Lines or a CSV header."""
     with suppress(InputError):
-        if isinstance(fields := parse_json(first_line), dict):
+        if isinstance(fields := values.parse_json(first_line), dict):
             return any(field_name(name) in known for name in fields)
     return sum(field_name(cell) in known for cell in re.split("[\t,;]", first_line)) > 1

@@ -61,8 +61,8 @@ class ChatTemplate:
         """Render a conversation as text, optionally followed by the generation prompt."""
         if self._exceeded:  # or each later attempt would take as long
             raise self._exceeded
-        values = {"documents": None, **(variables or {})}
-        values |= {"messages": messages, "tools": tools, "add_generation_prompt": open_answer}
+        values = {"documents": None, **(variables or {}), "messages": messages, "tools": tools}
+        values["add_generation_prompt"] = open_answer
         try:
             return self._environment.render(self._template, values)
         except LimitError as error:

@@ -13,7 +13,7 @@ from engine import data
 from engine.cache import cache_folder
 from engine.data.encoding import Encoder
 from engine.data.problems import RowErrors
-from engine.data.records import suffix_of
+from engine.data.readers.file_types import suffix_of
 from engine.data.source_reader import BadRowsError, LengthLimit, Progress, SourceReader
 from engine.data.sources import Source
 from engine.data.store import Store, write_store

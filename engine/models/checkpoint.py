@@ -116,14 +116,14 @@ class Checkpoint:
         assert self.settled().base_config == self.base_config
         return with_tables_of(self.adapter, weights, config) if self.adapter else weights
 
-    def merged(self, offload: Offload) -> Weights:
+    def merged(self, run: Offload) -> Weights:
         """Return the weights with the adapter merged in, unquantized even if QLoRA trained it."""
         if self.config.saved_in_nf4:
             advice = "name its original with --base" if self.adapter else "use its original"
             raise InputError(f"this model is quantized already; {advice}", self.base.name)
         weights = self.base_weights()
         require_unchanged(self.stamps)  # from here on, each read checks its own file
-        return folded(weights, self.adapter, self.config, offload) if self.adapter else weights
+        return folded(weights, self.adapter, self.config, run) if self.adapter else weights
 
     def load(self, backend: Backend, dtype: DType, as_trained: bool = True) -> LanguageModel:
         """Load the model onto a device. With `as_trained`, a QLoRA adapter gets an NF4 base."""

@@ -55,7 +55,7 @@ class Decoding:
         self.nbytes = self.blueprint.plan.nbytes + 2 * len(self.k_cache) * self.tensor_bytes
 
     def _logits(self, *inputs: Tensor) -> list[Tensor]:
-        ids, positions, seq_offsets, cache_rows, rows, seq_lens = inputs
+        ids, positions, offsets, cache_rows, rows, seq_lens = inputs
 
         def update_kv(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
             k_cache, v_cache = self.k_cache[layer], self.v_cache[layer]
@@ -65,7 +65,7 @@ class Decoding:
             return keys, values
 
         with tape.no_grad():
-            batch = Tokens(ids, positions, seq_offsets, self._max_seqlen, None, update_kv, seq_lens)
+            batch = Tokens(ids, positions, offsets, self._max_seqlen, None, update_kv, seq_lens)
             return [self.model.lm_head.logits(take_rows(self.model.model(batch), rows))]
 
 

@@ -50,9 +50,7 @@ class _MergedWeights(Weights):
         return self.run(_merge_rows, *operands)[0]
 
 
-def folded(
-    base: Weights, adapter: SavedAdapter, config: DecoderConfig, offload: Offload
-) -> Weights:
+def folded(base: Weights, adapter: SavedAdapter, config: DecoderConfig, run: Offload) -> Weights:
     params = skeleton(config).slots()
     base, tensors = reoriented(base, params), reoriented(adapter.tensors, params)
-    return reoriented(_MergedWeights(base, tensors, adapter.settings, offload), params)
+    return reoriented(_MergedWeights(base, tensors, adapter.settings, run), params)

@@ -123,7 +123,8 @@ def generate(
     arena: Arena | None = None,
 ) -> Iterator[NewToken]:
     """Yield new tokens, with the cache and activations in an idle `arena` if they fit there."""
-    capacity = min(max(map(len, prompts)) + params.max_new_tokens, model.config.context)
+    max_length = max(map(len, prompts)) + params.max_new_tokens
+    capacity = min(max_length, model.config.context)
     max_bytes = MAX_CACHE_BYTES if arena is None else arena.nbytes // 2
     plan = Decoding(model, backend, len(prompts), capacity, max_bytes)
     cache = Cache(plan, arena if arena and plan.nbytes <= arena.nbytes else None)

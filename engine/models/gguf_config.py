@@ -37,7 +37,8 @@ ROPE_TENSORS = (FREQ_FACTORS, SHORT, LONG)
 WINDOW, ORIGINAL_KEY = "attention.sliding_window", "rope.scaling.original_context_length"
 # Gemma's 27B models scale their scores by hidden_size / heads; llama.cpp knows them by depth.
 GEMMA_27B = {"gemma2": 46, "gemma3": 62}
-NOT_COMPARED = ("family", "names", "padding_id", "blocks", "nf4_group", "saved_in_nf4")
+STORAGE_FIELDS = ("names", "nf4_group", "saved_in_nf4")
+NOT_COMPARED = ("family", "padding_id", "blocks", *STORAGE_FIELDS)
 
 
 def architecture(config: DecoderConfig) -> str:
@@ -69,7 +70,8 @@ def _rope_metadata(config: DecoderConfig) -> tuple[dict[str, Any], dict[str, Hos
         keys |= {"rope.scaling.type": rope.kind, "rope.scaling.factor": rope.factor}
         keys[ORIGINAL_KEY] = rope.original_context
     elif rope.kind == "longrope" and architecture(config) in ("llama", "phi3"):
-        keys |= {ORIGINAL_KEY: rope.original_context, "rope.scaling.attn_factor": rope.gain}
+        keys[ORIGINAL_KEY] = rope.original_context
+        keys["rope.scaling.attn_factor"] = rope.gain
         scaled = {SHORT: rope.frequencies, LONG: rope.long_frequencies}
     elif rope.kind == "llama3" and architecture(config) == "llama":
         scaled = {FREQ_FACTORS: rope.frequencies}

@@ -79,9 +79,8 @@ class GgufLayout:
     def _counterpart(self, weights: Weights, name: str) -> Counterpart:
         config, gguf_name = self.config, self.name(name)
         # For these, llama.cpp's RoPE pairs adjacent values, and transformers' a head's halves.
-        is_permuted = architecture(config) in ("llama", "smollm3") and re.search(
-            r"attn_[qk]\.(weight|bias|weight\.lora_b)$", gguf_name
-        )
+        is_qk = re.search(r"attn_[qk]\.(weight|bias|weight\.lora_b)$", gguf_name)
+        is_permuted = is_qk and architecture(config) in ("llama", "smollm3")
         adds_one = config.norm == "rms plus one" and gguf_name.endswith("norm.weight")
         shuffle = (2, config.head_size // 2) if is_permuted else None
         return Counterpart(weights, name, self._is_transposed(name), shuffle, float(adds_one))

@@ -79,9 +79,11 @@ def stored_config(config: DecoderConfig, files: ModelFiles) -> DecoderConfig:
     says. A linear layer is in NF4 only if it is stored that way.
     """
     weights = _renamed_weights(config, files)
-    if config.tied and not config.labels and {HEAD, config.embeddings} <= weights.forms.keys():
-        pairs = zip_longest(*map(weights.pieces, (HEAD, config.embeddings)), fillvalue=())
-        config = replace(config, tied=all(np.array_equal(a, b) for a, b in pairs))
+    has_both = {HEAD, config.embeddings} <= weights.forms.keys()
+    if config.tied and has_both and not config.labels:
+        head, embeddings = weights.pieces(HEAD), weights.pieces(config.embeddings)
+        is_same = all(np.array_equal(a, b) for a, b in zip_longest(head, embeddings, fillvalue=()))
+        config = replace(config, tied=is_same)
     if config.saved_in_nf4:
         layers = linear_layers(skeleton(config))
         unquantized = (x for x in layers if f"{x}.weight.absmax" not in weights.forms)
@@ -116,7 +118,7 @@ def _renamed_weights(config: DecoderConfig, files: ModelFiles) -> Translated:
 def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
     """Return the checkpoint's tensors under the model's names, which they must match exactly."""
     tensors = dict(_renamed_weights(config, files).counterparts)
-    if config.tied and HEAD in tensors:  # a tied weight may be stored under either name, or both
+    if config.tied and HEAD in tensors:  # stored under either name, or both
         tensors.setdefault(config.embeddings, tensors.pop(HEAD))
     weights = Translated(tensors)
     found = weights.shapes

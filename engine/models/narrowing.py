@@ -67,7 +67,8 @@ def narrowed(
     tensors: Iterable[tuple[str, Iterable[HostArray]]], forms: Mapping[str, Form], seed: int | None
 ) -> Iterator[tuple[str, Iterator[HostArray]]]:
     """Yield each tensor's name and its chunks, cast to the dtype in `forms` and checked finite."""
-    noise = None if seed is None else Noise({x: form.shape for x, form in forms.items()}, seed)
+    shapes = {name: form.shape for name, form in forms.items()}
+    noise = None if seed is None else Noise(shapes, seed)
 
     def stored(name: str, span: tuple[int, int], piece: HostArray) -> tuple[str, HostArray]:
         if (dtype := forms[name].dtype) not in (piece.dtype, dtypes.float32):

@@ -1,29 +1,16 @@
 """Opening a model for inference, whether it is a Hugging Face model, an adapter or GGUF."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, TypeAlias
 
-from engine.backends.protocol import Backend
-from engine.data.encoding import Encoder
 from engine.errors import InputError
 from engine.formats.huggingface import is_gguf
-from engine.graph.dtypes import DType
 from engine.models.checkpoint import Checkpoint
-from engine.models.config import DecoderConfig
-from engine.models.decoder import LanguageModel
 
+if TYPE_CHECKING:
+    from engine.models.gguf_checkpoint import GgufCheckpoint
 
-class Runnable(Protocol):
-    """A model that can be loaded for inference: a PretrainedModel or a GgufModel."""
-
-    @property
-    def config(self) -> DecoderConfig: ...
-
-    def encoder(self) -> Encoder: ...
-
-    def files(self) -> list[Path]: ...
-
-    def load(self, backend: Backend, dtype: DType) -> LanguageModel: ...
+Runnable: TypeAlias = "Checkpoint | GgufCheckpoint"  # a model that can be loaded for inference
 
 
 def open_runnable(name: str, base: str | None = None) -> Runnable:

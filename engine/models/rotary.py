@@ -26,9 +26,7 @@ def default_inv_freq(theta: float, dim: int) -> HostArray:
 def read_rope(config: HFConfig, rope: HFConfig, dim: int) -> Rotary:
     """Compute the RoPE frequencies for the first `dim` values of each head."""
     if dim % 2 or not dim:
-        raise config.error(
-            f"RoPE rotates pairs of values, so the head size must be even, not {dim}"
-        )
+        raise config.error(f"RoPE needs an even head size, not {dim}")
     kind, theta = rope.get("rope_type", "default"), rope.get_float("rope_theta")
     base, context = default_inv_freq(theta, dim), config.get_int("max_position_embeddings")
     original = config.get_int(ORIGINAL_CONTEXT, rope.get_int(ORIGINAL_CONTEXT, context))

@@ -27,16 +27,16 @@ class Rows(NamedTuple):
     values: HostArray
 
 
-def tailored(config: DecoderConfig, settings: LoraSettings, vocab_size: int) -> DecoderConfig:
+def tailored(config: DecoderConfig, lora: LoraSettings, vocab_size: int) -> DecoderConfig:
     """Return the config with a new vocabulary size, untied if the adapter requires it.
 
     As in PEFT, an adapter on one of two tied weights leaves the other as it was. Only trainable
     token rows stay shared.
     """
-    model, rows = skeleton(config), settings.token_rows.keys()
+    model, rows = skeleton(config), lora.token_rows.keys()
     embeddings, head = (name.removesuffix(".weight") for name in (config.embeddings, HEAD))
-    saved = {name.removesuffix(".weight") for name in saved_weights(model, settings)}
-    changed = {embeddings, head} & (adapted_layers(model, settings) | saved)
+    saved = {name.removesuffix(".weight") for name in saved_weights(model, lora)}
+    changed = {embeddings, head} & (adapted_layers(model, lora) | saved)
     if changed & rows or (config.tied and embeddings in rows and changed):
         raise InputError(
             f"the rows of new tokens cannot be trained beside an adapter on {min(changed)}; "

@@ -31,6 +31,5 @@ def untrained_tokens(
             matches += (rows @ chunk.T > DUPLICATE_COSINE * norms[-1]).sum(axis=1)
     all_norms = np.concatenate(norms)
     decayed = used[all_norms[used] < MIN_RELATIVE_NORM * np.median(all_norms)].tolist()
-    return sorted(
-        {*decayed, *(token for token, n in zip(candidates, matches, strict=True) if n > 1)}
-    )
+    duplicates = [token for token, n in zip(candidates, matches, strict=True) if n > 1]
+    return sorted({*decayed, *duplicates})

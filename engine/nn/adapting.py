@@ -54,7 +54,8 @@ def lies_within(weight: str, module: str) -> bool:
 
 def weight_names(model: Component) -> list[str]:
     """Return the names of a model's weights, including the LM head's even if it is tied."""
-    return list(dict.fromkeys([*model.slots(), *(f"{path}.weight" for path in tables(model))]))
+    table_weights = (f"{path}.weight" for path in tables(model))
+    return list(dict.fromkeys([*model.slots(), *table_weights]))
 
 
 def saved_weights(model: Component, config: LoraSettings) -> list[str]:

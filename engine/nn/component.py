@@ -50,8 +50,8 @@ class Component:
         return f"{attribute}."
 
     def own_slots(self) -> dict[str, Slot]:
-        tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return {name: Slot.whole(x) for name, x in tensors.items() if x not in self.constants()}
+        tensors = ((name, x) for name, x in vars(self).items() if isinstance(x, Tensor))
+        return {name: Slot.whole(x) for name, x in tensors if x not in self.constants()}
 
     def constants(self) -> dict[Tensor, HostArray]:
         """Return this layer's tensors that are not weights, with their values."""

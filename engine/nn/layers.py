@@ -33,17 +33,17 @@ class Projections(Component):
     def __init__(
         self,
         dtype: DType,
-        inputs: int,
-        outputs: Mapping[str, int],
+        in_features: int,
+        parts: Mapping[str, int],  # the output features of each, by name
         bias: bool = False,
         transposed: bool = False,
         split_sizes: Sequence[int] = (),  # of the results, if the checkpoint fuses them as one part
     ):
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs, self.outputs = in_features, parts
         self.transposed, self.splits = transposed, split_sizes
-        self.starts = dict(zip(outputs, accumulate(outputs.values(), initial=0), strict=False))
-        self.weight = Tensor((sum(outputs.values()), inputs), dtype)
-        self.biases = {part: Tensor((rows,), dtype) for part, rows in outputs.items() if bias}
+        self.starts = dict(zip(parts, accumulate(parts.values(), initial=0), strict=False))
+        self.weight = Tensor((sum(parts.values()), in_features), dtype)
+        self.biases = {part: Tensor((rows,), dtype) for part, rows in parts.items() if bias}
         self.quantized: dict[str, nf4.Stored[Tensor]] = {}  # by part; if any, instead of `weight`
         self.unquantized: dict[str, Tensor] = {}  # the other parts, if only some are quantized
         self.row_norms: dict[str, Tensor] = {}  # of the frozen weight, for parts with DoRA
@@ -109,13 +109,14 @@ class Projections(Component):
         for part, rows in self.outputs.items():
             weight = self.unquantized.get(part, self.weight)
             start = self.starts[part] if weight is self.weight else 0
-            params[f"{part}.weight"] = Slot(weight, start, (rows, self.inputs), self.transposed)
+            shape = (rows, self.inputs)
+            params[f"{part}.weight"] = Slot(weight, start, shape, self.transposed)
             params |= {f"{part}.bias": Slot.whole(self.biases[part])} if self.biases else {}
         return params
 
 
 def projections(model: Component) -> list[tuple[str, Projections]]:
-    return [(path, layer) for path, layer in model.modules() if isinstance(layer, Projections)]
+    return [(path, x) for path, x in model.modules() if isinstance(x, Projections)]
 
 
 class Scorer(Component):

@@ -98,4 +98,4 @@ class Head(TableLayer):
 
 
 def tables(model: Component) -> dict[str, TableLayer]:
-    return {path[:-1]: layer for path, layer in model.modules() if isinstance(layer, TableLayer)}
+    return {path[:-1]: x for path, x in model.modules() if isinstance(x, TableLayer)}

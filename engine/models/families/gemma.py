@@ -46,7 +46,7 @@ def read_v3(config: HFConfig) -> DecoderConfig:
     model = with_rope(full, config.get("rope_theta", 1e6))
     local = with_rope(by_type.section(SLIDING).values, config.get("rope_local_base_freq", 1e4))
     period = config.get_int("sliding_window_pattern", 6)
-    sliding = sliding_layers(config, model.layers, lambda layer: (layer + 1) % period > 0)
+    sliding = sliding_layers(config, model.layers, lambda i: (i + 1) % period > 0)
     layers = tuple((local if slides else model).blocks[0] for slides in sliding)
     return with_windows(replace(model, blocks=layers, qk_norm=True), config, sliding)
 

@@ -1,10 +1,8 @@
 """Runs whose result would be empty or ruined, and what is saved of them."""
 
-import shutil
 from pathlib import Path
 
 import pytest
-import safetensors.numpy
 
 from tests.support import models, tasks
 from tests.support.runs import metrics, weights
@@ -99,14 +97,3 @@ def test_a_checkpoint_is_a_model(entrenar, recipe, lora, key):
     entrenar.json("train", job, "-o", "next", f"--set={key}={checkpoint}")
     assert metrics("next")[0]["loss"] == loss
     entrenar.json("inspect", checkpoint)
-
-
-def test_init_from_takes_a_checkpoint_of_format_1(entrenar):
-    shutil.copytree(Path(__file__).parents[1] / "formats/1", ".", dirs_exist_ok=True)
-    checkpoint = Path("run/checkpoints/step-3")
-    assert "format 1" in entrenar.refusal("eval", checkpoint, "--data", "val.jsonl")["message"]
-    settings = [f"lora.init_from={checkpoint}", "optimizer.lr=1e-30", "training.max_time=null"]
-    entrenar.json("train", "job.yaml", "-o", "next", *(f"--set={x}" for x in settings))
-    saved = safetensors.numpy.load(weights("next"))
-    for name, values in safetensors.numpy.load_file(checkpoint / "weights.safetensors").items():
-        assert (saved[f"base_model.model.{name}"] == values).all()

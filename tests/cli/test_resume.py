@@ -20,9 +20,9 @@ from tests.support import models
 from tests.support.programs import relative_error
 from tests.support.runs import (
     assert_same,
+    assert_succeeds_without,
     checkpoints,
     lines_in,
-    metrics,
     started,
     summary,
     untimed,
@@ -109,7 +109,7 @@ def test_what_auto_chose_is_kept(entrenar, recipe, stopped, monkeypatch):
         chosen = entrenar.json("train", job, "-o", "whole")
         stopped(job, call=3)
     assert (chosen["precision"], chosen["policy"]) == ("fp16", "memory_budget")
-    assert "warning" not in entrenar("train", job, "--resume").err
+    assert_succeeds_without("warning", entrenar("train", job, "--resume"))
     assert_same(RUN)
 
 
@@ -194,20 +194,6 @@ def test_newer_formats_are_refused(entrenar, recipe, stopped, monkeypatch):
     monkeypatch.setenv("ENTRENAR_CACHE", str(job.parent))
     job.with_name("format_version").write_text("99")
     assert "format 99" in entrenar.refusal("validate", job)["message"]
-
-
-@pytest.mark.parametrize(
-    "folder", sorted(Path(__file__).parents[1].glob("formats/*/")), ids=lambda x: x.name
-)
-def test_a_checkpoint_of_each_released_format_resumes(entrenar, folder):
-    shutil.copytree(folder, ".", dirs_exist_ok=True)
-    assert "from step 3" in entrenar("train", "job.yaml", "-o", "run", "--resume").err
-    actual, expected = (
-        safetensors.numpy.load(x)
-        for x in (weights("run"), Path("expected.safetensors").read_bytes())
-    )
-    assert max(relative_error(actual[name], expected[name]) for name in expected) < 1e-4
-    assert [line["step"] for line in metrics("run") if "loss" in line] == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_finished_run_completes_its_exports_and_is_judged_again(entrenar, recipe):

@@ -37,6 +37,11 @@ def checkpoints(run):
     return sorted(int(x.name.removeprefix("step-")) for x in Path(run).glob("checkpoints/step-*"))
 
 
+def assert_succeeds_without(word, outcome):
+    """A command that failed would lack the word too."""
+    assert (outcome.status, word in outcome.err) == (0, False), outcome.err
+
+
 def lines_in(run):
     path = Path(run, "metrics.jsonl")
     return path.read_bytes().count(b"\n") if path.exists() else 0

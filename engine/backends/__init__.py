@@ -1,1 +1,1 @@
-"""The back ends: the NumPy reference, the tuned CPU path and CUDA."""
+"""The back ends: the NumPy reference, the tuned CPU path, CUDA and WebGPU."""

@@ -1,4 +1,4 @@
-"""Strided arrays in the forms that kernels take, shared by the back ends that use pointers."""
+"""Array layouts and GEMM decompositions that the CPU, CUDA and WebGPU back ends share."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,23 +15,23 @@ from engine.ops import nf4
 from engine.ops.head import HeadOp
 from engine.ops.products import AddMatmul, Matmul
 
-Access = Literal["contiguous", "repeated", "strided"]
+Access = Literal["contiguous", "broadcast", "strided"]
 
 
-class Sweep(NamedTuple):
+class LoopNest(NamedTuple):
     """The fewest nested loops that visit every element of some arrays together."""
 
     shape: list[int]
     strides: list[list[int]]  # for each array
 
     def accesses(self) -> tuple[Access, ...]:
-        """How each array moves in the innermost loop."""
-        kinds: dict[int, Access] = {0: "repeated", 1: "contiguous"}
+        """Return how each array is accessed in the innermost loop."""
+        kinds: dict[int, Access] = {0: "broadcast", 1: "contiguous"}
         return tuple(kinds.get(strides[-1], "strided") for strides in self.strides)
 
 
-def sweep(arrays: Sequence[Array], shape: tuple[int, ...]) -> Sweep:
-    """Always has two axes or more, so that one kernel serves dense arrays and rows with gaps."""
+def loop_nest(arrays: Sequence[Array], shape: tuple[int, ...]) -> LoopNest:
+    """Coalesce axes into loops, at least two, so one kernel serves dense and strided rows alike."""
     steps = zip(*(array.broadcast(shape).strides for array in arrays), strict=True)
     axes: list[tuple[int, Sequence[int]]] = []
     for length, step in zip(shape, steps, strict=True):
@@ -43,23 +43,23 @@ def sweep(arrays: Sequence[Array], shape: tuple[int, ...]) -> Sweep:
     while len(axes) < 2:
         axes.insert(0, (1, [1] * len(arrays)))
     strides = [[step[i] for _, step in axes] for i in range(len(arrays))]
-    return Sweep([length for length, _ in axes], strides)
+    return LoopNest([length for length, _ in axes], strides)
 
 
 def as_rows(array: Array) -> tuple[int, int, int, int]:
-    """A matrix, or a vector as one row: its address, row stride, rows and columns."""
+    """Return the address, row stride, rows and columns of a matrix, or of a vector as one row."""
     if len(array.shape) == 1:
         return array.address, 0, 1, array.shape[0]
     return array.address, array.strides[0], array.shape[0], array.shape[1]
 
 
-def around_axis(array: Array, axis: int) -> tuple[int, int, int]:
-    """The number of elements before, along and after an axis."""
+def sizes_around(array: Array, axis: int) -> tuple[int, int, int]:
+    """Return the number of elements before, along and after an axis."""
     return math.prod(array.shape[:axis]), array.shape[axis], math.prod(array.shape[axis + 1 :])
 
 
 def blas_layout(matrix: Array) -> tuple[bool, int]:
-    """Whether a matrix is stored transposed, and the distance between its stored rows."""
+    """Return whether a matrix is stored transposed, and its leading dimension."""
     (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.strides
     if column_stride == 1:
         return False, max(row_stride, columns, 1)
@@ -67,7 +67,7 @@ def blas_layout(matrix: Array) -> tuple[bool, int]:
 
 
 class Product(NamedTuple):
-    """output = a @ b, or output += a @ b, on matrices."""
+    """The operands of one GEMM: output = a @ b, or output += a @ b."""
 
     a: Array
     b: Array
@@ -75,24 +75,26 @@ class Product(NamedTuple):
     accumulate: bool = False
 
 
-def products(op: Matmul | AddMatmul, call: Call) -> Iterator[Product]:
-    """The matrix products that make up a matmul node."""
+def gemms(op: Matmul | AddMatmul, call: Call) -> Iterator[Product]:
+    """Yield the GEMMs that make up a matmul node, one for each matrix of a batch."""
     (a, b), (output,) = call.inputs[-2:], call.outputs
     if len(output.shape) > 2:
         for i in range(output.shape[0]):
-            yield from products(op, Call([a.select(i), b.select(i)], [output.select(i)], []))
+            yield from gemms(op, Call([a.select(i), b.select(i)], [output.select(i)], []))
         return
-    a, b = (x.permute((1, 0)) if turn else x for x, turn in zip((a, b), op.transposed, strict=True))
+    a, b = (x.permute((1, 0)) if t else x for x, t in zip((a, b), op.transposed, strict=True))
     yield Product(a, b, output, accumulate=op.in_place)
 
 
-class Dequantise(NamedTuple):
+class Dequantize(NamedTuple):
+    """The operands of a kernel that dequantizes an NF4 matrix."""
+
     matrix: nf4.Stored[Array]
     target: Array  # dense
 
 
-class CodeProduct(NamedTuple):
-    """output += x @ W', straight from W's codes. Its rows are whole blocks."""
+class Nf4Gemv(NamedTuple):
+    """The operands of output += x @ W', read from W's NF4 codes. W's rows are whole blocks."""
 
     matrix: nf4.Stored[Array]
     x: Array
@@ -105,48 +107,52 @@ def nf4_scratch(node: Node) -> list[Spec]:
 
 
 def nf4_work(
-    op: nf4.Nf4Linear, call: Call, few_rows: int
-) -> Iterator[Dequantise | Product | CodeProduct]:
-    """Dequantising costs a pass over the whole weight, which `few_rows` do not repay."""
+    op: nf4.Nf4Linear, call: Call, gemv_rows: int
+) -> Iterator[Dequantize | Product | Nf4Gemv]:
+    """Yield an NF4 matmul's steps. Up to `gemv_rows` rows, dequantizing the weight does not pay."""
     (_, x, *stored), (output,), (weight, *_) = call
     matrices = nf4.matrices(stored)
-    if x.shape[0] <= few_rows and not op.backward and op.columns % nf4.BLOCK == 0:
-        yield from map(CodeProduct, matrices, repeat(x), output.split(1, op.rows))
+    if x.shape[0] <= gemv_rows and not op.backward and op.columns % nf4.BLOCK == 0:
+        yield from map(Nf4Gemv, matrices, repeat(x), output.split(1, op.rows))
     else:
-        yield from map(Dequantise, matrices, weight.split(0, op.rows))
-        yield Product(x, weight if op.backward else weight.permute((1, 0)), output, accumulate=True)
+        yield from map(Dequantize, matrices, weight.split(0, op.rows))
+        b = weight if op.backward else weight.permute((1, 0))
+        yield Product(x, b, output, accumulate=True)
 
 
-class SoftmaxRows(NamedTuple):
-    """Fill `log_probs` and `likeliest`. With `slope`, turn `logits` into the former's gradient."""
+class CrossEntropyArgs(NamedTuple):
+    """The operands of a kernel that fills `log_probs` and `argmax` from rows of logits.
+
+    If `with_grad`, it overwrites `logits` with the gradient of `log_probs`.
+    """
 
     logits: Array
     labels: Array
     log_probs: Array
-    likeliest: Array
-    slope: bool
-    cap: float
+    argmax: Array
+    with_grad: bool
+    softcap: float
 
 
 def head_scratch(node: Node, rows: int, dtype: DType) -> list[Spec]:
-    """The logits of so many rows, and room for the results that HeadGradient has no use for."""
+    """Return scratch for `rows` rows of logits, and for outputs that the head's gradient drops."""
     vectors = [Spec((rows,), kind) for kind in (dtypes.float32, dtypes.int32)]
     return [Spec((rows, node.inputs[1].shape[0]), dtype), *vectors]
 
 
-def head_chunks(op: HeadOp, call: Call) -> Iterator[Product | SoftmaxRows]:
-    """The work of a head's op, as many rows at a time as its scratch has room for."""
-    (hidden, head, labels, *pulls), outputs, (room, *spare) = call
-    for start in range(0, hidden.shape[0], room.shape[0]):
-        count = min(room.shape[0], hidden.shape[0] - start)
-        rows, chosen = hidden.narrow(0, start, count), labels.narrow(0, start, count)
-        logits = room.narrow(0, 0, count)
+def head_chunks(op: HeadOp, call: Call) -> Iterator[Product | CrossEntropyArgs]:
+    """Yield the steps of a linear cross-entropy op, in chunks of rows that fit its scratch."""
+    (hidden, head, labels, *scaled_hidden), outputs, (buffer, *spare) = call
+    for start in range(0, hidden.shape[0], buffer.shape[0]):
+        count = min(buffer.shape[0], hidden.shape[0] - start)
+        rows, targets = hidden.narrow(0, start, count), labels.narrow(0, start, count)
+        logits = buffer.narrow(0, 0, count)
         yield Product(rows, head.permute((1, 0)), logits)
-        if pulls:
-            yield SoftmaxRows(logits, chosen, spare[0], spare[1], True, op.cap)
-            pull = pulls[0].narrow(0, start, count)
-            yield Product(logits.permute((1, 0)), pull, outputs[0], accumulate=start > 0)
+        if scaled_hidden:
+            yield CrossEntropyArgs(logits, targets, spare[0], spare[1], True, op.cap)
+            scaled = scaled_hidden[0].narrow(0, start, count)
+            yield Product(logits.permute((1, 0)), scaled, outputs[0], accumulate=start > 0)
         else:
-            log_probs, likeliest, *slope = (x.narrow(0, start, count) for x in outputs)
-            yield SoftmaxRows(logits, chosen, log_probs, likeliest, bool(slope), op.cap)
-            yield from (Product(logits, head, x) for x in slope)
+            log_probs, argmax, *grad = (x.narrow(0, start, count) for x in outputs)
+            yield CrossEntropyArgs(logits, targets, log_probs, argmax, bool(grad), op.cap)
+            yield from (Product(logits, head, x) for x in grad)

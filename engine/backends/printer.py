@@ -1,4 +1,4 @@
-"""Prints the arithmetic of a fused map, for any language that has `exp`, `choose` and the like."""
+"""The expression printer for fused elementwise ops, shared by Numba, CUDA and WGSL."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -12,9 +12,9 @@ from engine.ops.elementwise import FUNCTIONS, Step
 
 @cache
 def hoist_constants(steps: tuple[Step, ...]) -> tuple[tuple[Step, ...], list[int]]:
-    """The steps without their constants' values, and those as words, floats by their 32 bits.
+    """Strip the constants' values from the steps, and return them as integers, floats as bits.
 
-    They become arguments, so that maps which differ only in a number share one kernel.
+    They become kernel arguments, so that maps which differ only in a number share one kernel.
     """
 
     def word(step: Step) -> int:
@@ -32,27 +32,26 @@ def print_steps(
     steps: Sequence[Step],
     inputs: int,
     index: str,
-    spellings: Mapping[str, str] = MappingProxyType({}),
+    overrides: Mapping[str, str] = MappingProxyType({}),
 ) -> list[str]:
-    """Statements that define v<n> for each step, from the inputs v0, v1, ... and words c0, c1, ...
+    """Return statements that define v<n> for each step, from inputs v0, ... and constants c0, ...
 
-    `define` makes a statement of a name, a type and an expression. `spellings` are for the
-    functions that the language writes otherwise, and under "float" for a conversion that it needs.
+    `define` makes a statement of a name, a dtype and an expression. `overrides` has templates for
+    functions that the language writes differently; "float" is its conversion to float.
     """
     statements, constants = [], 0
     for number, step in enumerate(steps, start=inputs):
         if step.function == "constant":
-            expression = (
-                f"float_from_bits(c{constants})" if step.dtype in FLOATS else f"c{constants}"
-            )
+            template = "float_from_bits(c{})" if step.dtype in FLOATS else "c{}"
+            expression = template.format(constants)
             constants += 1
         elif step.function == "index":
             expression = index
         elif step.function == "cast" and step.dtype in HALVES:
-            value = spellings.get("float", "{0}").format(f"v{step.operands[0]}")
+            value = overrides.get("float", "{0}").format(f"v{step.operands[0]}")
             expression = f"round_to_{step.dtype.name}({value})"
         else:
-            source = spellings.get(step.function, FUNCTIONS[step.function].source)
+            source = overrides.get(step.function, FUNCTIONS[step.function].source)
             expression = source.format(*(f"v{i}" for i in step.operands))
         statements.append(define(f"v{number}", step.dtype, expression))
     return statements

@@ -1,4 +1,4 @@
-"""What a back end supplies."""
+"""The interface that every back end implements."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from engine.backends.lending import Lender
+from engine.backends.lending import CachingAllocator
 from engine.errors import InputError
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import BY_NAME, DType, HostArray, float16
@@ -23,20 +23,20 @@ FUSED_LORA = "fused_lora"
 
 
 class Call(NamedTuple):
-    """Where one node's operands lie. An in-place op's output is its first input."""
+    """The arrays that one node reads and writes. An in-place op's output is its first input."""
 
     inputs: Sequence[Array]
     outputs: Sequence[Array]
     scratch: Sequence[Array]
 
     def operands(self, inputs: int, outputs: int) -> list[Array | None]:
-        """That many inputs and then outputs, with None for optional ones that are absent."""
+        """Return that many inputs and then outputs, with None for absent optional ones."""
         absent = [None] * max(inputs, outputs)
         return [*self.inputs, *absent][:inputs] + [*self.outputs, *absent][:outputs]
 
 
 class Kernel(NamedTuple):
-    """How a back end runs one kind of op."""
+    """A back end's implementation of one kind of op."""
 
     bind: Callable[[Any, Call], Iterable[Any]]  # to launches, in the form that `record` takes
     accepts: Callable[[Node], bool] = lambda node: True
@@ -45,28 +45,29 @@ class Kernel(NamedTuple):
 
 
 class Backend(ABC):
-    """It must have kernels for Map, Reduce, Matmul, AddMatmul, Gather and Scatter.
+    """A device, with its memory and the kernels that run ops on it.
 
-    Any other op that it has no kernel for, or does not accept, is expanded into those.
-    A kernel is "tuned" if something plainer can replace it. It is named after its op.
+    It must have kernels for Map, Reduce, Matmul, AddMatmul, Gather and Scatter. Any other op that
+    it has no kernel for, or does not accept, is expanded into those. A kernel is named after its
+    op, and is "tuned" if a plain kernel or the op's expansion can replace it.
     """
 
     name: str
-    hardware = ""  # what that is, where the name does not tell
+    hardware = ""  # a description of the device, if the name does not identify it
     has_own_memory = False  # apart from the host's
-    reads_host_memory = False  # its kernels can, if slowly; see `allocate_on_host`
+    reads_host_memory = False  # kernels can read it, if slowly; see `allocate_on_host`
     kernels: Mapping[type[Op], Kernel]
     precisions: Sequence[DType]  # that models can compute in, the best first
-    micro_tokens: int  # at once: enough to run at full speed
+    micro_tokens: int  # in a micro-batch: enough to run at full speed
     least_micro_tokens: int  # with fewer, recomputing is the cheaper way to save memory
-    bindings_kept: int  # by each program: one for each size of its inputs
+    bindings_kept: int  # cached by each program, one for each size of its inputs
     most_operands: float = math.inf  # of a kernel
-    allows_empty_spans = True  # of attention; if not, each spare one is given a token of padding
+    allows_empty_spans = True  # in attention; if not, each unused slot gets a padding token
     needs_self_check = False  # its results depend on hardware and drivers that no test has met
     optimizations: Sequence[str] = ()  # what can be disabled besides the tuned kernels
     disabled: frozenset[str] = frozenset()  # see `disable`
-    deterministic = False  # set before planning, for the same bits in every run even at a cost
-    collectives_bytes = THROUGH_HOST_BYTES  # of its memory that `collectives` takes
+    deterministic = False  # set before planning, for bitwise reproducible runs, even if slower
+    collectives_bytes = THROUGH_HOST_BYTES  # device memory that `collectives` takes
 
     @property
     def title(self) -> str:
@@ -74,16 +75,16 @@ class Backend(ABC):
 
     @property
     def joins_adapters(self) -> bool:
-        """Whether graphs are to use `ops.borders` and `ops.thin`."""
+        """Whether LoRA is fused into the base GEMMs; see `ops.fused_lora`, `ops.skinny_gemm`."""
         return FUSED_LORA in self.optimizations and FUSED_LORA not in self.disabled
 
     @cached_property
     def fallbacks(self) -> dict[str, str]:
-        """Why each tuned kernel is replaced by a plain one, always or for some shapes."""
+        """The reason for each tuned kernel that a plain one replaces, always or for some shapes."""
         return {}
 
     def tuned(self) -> list[str]:
-        """The names that `disabled` can hold."""
+        """Return the names of the kernels and optimizations that can be disabled."""
         ops = (op for op, x in self.kernels.items() if x.plain or op.expand is not Op.expand)
         return [*self.optimizations, *map(op_name, ops)]
 
@@ -93,11 +94,11 @@ class Backend(ABC):
         self.fallbacks[name] = reason
 
     def versions(self) -> dict[str, str]:
-        """The hardware, driver and libraries that its results depend on."""
+        """Return the hardware, driver and library versions that the device's results depend on."""
         return {}
 
     def checking(self) -> AbstractContextManager[None]:
-        """A context for the self-check: nothing is timed, or counted in the peak."""
+        """Return a context for the self-check, in which nothing is timed or counted in the peak."""
         return nullcontext()
 
     def kernel(self, op: Op) -> Kernel | None:
@@ -109,7 +110,7 @@ class Backend(ABC):
         return kernel is not None and kernel.accepts(node)
 
     def precision(self, name: str, overflows_fp16: bool) -> DType:
-        """The type to compute a model in, for auto, fp32, bf16 or fp16."""
+        """Return the dtype to compute a model in, given "auto", "fp32", "bf16" or "fp16"."""
         safe = (x for x in self.precisions if not (overflows_fp16 and x == float16))
         dtype = next(safe) if name == "auto" else BY_NAME[name]
         if dtype not in self.precisions:
@@ -125,23 +126,23 @@ class Backend(ABC):
         return ThroughHost(team.network, team.rank)
 
     def allocate_on_host(self, nbytes: int) -> Memory:
-        """A block that may hold anything, and takes none of the device's own memory."""
+        """Allocate uninitialized host memory that the device's kernels can read."""
         raise NotImplementedError(f"{self.name} cannot read the host's memory")
 
     def borrow(self, nbytes: int) -> Memory:
-        return self._lender(nbytes)
+        return self._allocator(nbytes)
 
     @cached_property
-    def _lender(self) -> Lender:
-        return Lender(self)
+    def _allocator(self) -> CachingAllocator:
+        return CachingAllocator(self)
 
     @abstractmethod
     def bucket(self, size: int) -> int:
-        """The size to pad a batch to, so that bindings are reused. Larger sizes never get less."""
+        """Return the size to pad a batch to, so that bindings are reused. It is monotonic."""
 
     @abstractmethod
     def record(self, launches: Sequence[Any]) -> Callable[[], None]:
-        """A function that runs `launches` in order, as often as it is called."""
+        """Return a function that runs `launches` in order each time that it is called."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...
@@ -157,17 +158,17 @@ class Backend(ABC):
 
     @abstractmethod
     def peak_bytes(self) -> int:
-        """The most memory that this process has held on the device."""
+        """Return the most memory that this process has held on the device."""
 
     @abstractmethod
     def available_bytes(self) -> int | None:
-        """The most that it could hold there now, if that can be known."""
+        """Return the most memory that this process could hold on the device now, if known."""
 
     @abstractmethod
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
-        """What it holds there besides these programs' state and arena, at most.
+        """Return an upper bound on the device memory held besides the programs' state and arena.
 
-        `host_bytes` is what their caller keeps in the host's memory.
+        `host_bytes` is what the programs' caller keeps in host memory.
         """
 
 

@@ -1,4 +1,4 @@
-"""The primitives in plain NumPy, computed in float64: what every other kernel must agree with."""
+"""The reference back end: the primitive ops in NumPy and float64, which all kernels must match."""
 
 import ctypes
 import math
@@ -24,11 +24,11 @@ from engine.ops.reduce import Reduce
 
 CACHE_LINE = 64
 INTERPRETER_BYTES = 100 << 20  # with NumPy and the command's other libraries
-NODE_BYTES = 6 << 10  # its Python objects, and its launches in every binding
+NODE_BYTES = 6 << 10  # a node's Python objects, and its launches in every binding
 
 
 def as_numpy(array: Array) -> HostArray:
-    """A NumPy view of an array in host memory."""
+    """Return a NumPy view of an array in host memory."""
     if not array.size:
         return np.empty(array.shape, array.dtype)
     strides = [stride * array.dtype.itemsize for stride in array.strides]
@@ -44,7 +44,8 @@ def _map(op: Map, *arrays: HostArray) -> None:
     values = [_exact(x) for x in inputs]
     for step in op.steps:
         if step.function == "constant":
-            values.append(np.array(parsed(step.literal, step.dtype), dtypes.exact(step.dtype)))
+            value = parsed(step.literal, step.dtype)
+            values.append(np.array(value, dtypes.exact(step.dtype)))
         elif step.function == "index":
             values.append(np.arange(outputs[0].size, dtype=step.dtype))
         else:
@@ -60,17 +61,17 @@ def _reduce(op: Reduce, x: HostArray, output: HostArray) -> None:
         output[...] = _exact(x).max(op.axis, keepdims=True)
 
 
-def _product(op: Product, *factors: HostArray) -> HostArray:
-    a, b = (_exact(x.mT if turn else x) for x, turn in zip(factors, op.transposed, strict=True))
+def _exact_matmul(op: Product, *factors: HostArray) -> HostArray:
+    a, b = (_exact(x.mT if t else x) for x, t in zip(factors, op.transposed, strict=True))
     return np.asarray(a @ b)
 
 
 def _matmul(op: Matmul, a: HostArray, b: HostArray, output: HostArray) -> None:
-    output[...] = _product(op, a, b)
+    output[...] = _exact_matmul(op, a, b)
 
 
 def _add_matmul(op: AddMatmul, _: HostArray, a: HostArray, b: HostArray, total: HostArray) -> None:
-    total[...] = _exact(total) + _product(op, a, b)
+    total[...] = _exact(total) + _exact_matmul(op, a, b)
 
 
 def _gather(op: Gather, table: HostArray, index: HostArray, output: HostArray) -> None:
@@ -106,6 +107,8 @@ KERNELS: dict[type[Op], Kernel] = {
 
 
 class ReferenceBackend(Backend):
+    """The back end that runs only the primitive ops, in NumPy, and expands all others."""
+
     name = "reference"
     kernels = KERNELS
     precisions: Sequence[dtypes.DType] = (dtypes.float32, *dtypes.HALVES)
@@ -126,7 +129,7 @@ class ReferenceBackend(Backend):
 
     def allocate(self, nbytes: int) -> Memory:
         block = np.zeros(nbytes + CACHE_LINE, np.uint8)
-        block[:: mmap.PAGESIZE] = 0  # taken now, so that a run that starts cannot run short later
+        block[:: mmap.PAGESIZE] = 0  # commit the pages now, so a run cannot run out of them later
         aligned = block[-block.ctypes.data % CACHE_LINE :]
         return Memory(self, aligned.ctypes.data, nbytes, aligned)
 
@@ -146,13 +149,13 @@ class ReferenceBackend(Backend):
         return host.available_bytes()
 
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
-        def copies(node: Node) -> int:
-            """In float64, of its operands and of a map's steps."""
+        def copy_bytes(node: Node) -> int:
+            """Return the bytes of the float64 copies of a node's operands and of a map's steps."""
             tensors = [*node.inputs, *node.outputs]
             if isinstance(node.op, Map):
                 tensors += node.outputs[:1] * len(node.op.steps)
             return 8 * sum(math.prod(concrete(x.shape, sizes)) for x in tensors)
 
         nodes = [node for graph in programs for node in graph.nodes]
-        largest = max(copies(node) for node in nodes if type(node.op) in self.kernels)
+        largest = max(copy_bytes(node) for node in nodes if type(node.op) in self.kernels)
         return INTERPRETER_BYTES + host_bytes + largest + len(nodes) * NODE_BYTES

@@ -1,1 +1,1 @@
-"""The self-check: a device's results for a small copy of a run, against the CPU's."""
+"""The self-check, which compares a device with the CPU on a small copy of a run."""

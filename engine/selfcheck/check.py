@@ -1,4 +1,4 @@
-"""Comparing a device with the CPU, and finding the tuned kernels that disagree."""
+"""The comparison of a device with the CPU, and the search for tuned kernels that disagree."""
 
 from __future__ import annotations
 
@@ -19,62 +19,62 @@ from engine.runtime.device_record import DeviceRecord
 from engine.runtime.devices import open_device
 from engine.selfcheck.trial import Result, Trial
 
-BUCKETS = 1 << 16  # of a sketch
+BUCKETS = 1 << 16  # of a count sketch
 ROUNDING_MARGIN = 3  # times the error that the CPU has in the same 16-bit precision
-NARROW = 1024  # up to this width, NumPy has the results before Numba could compile its kernels
+SMALL_HIDDEN_SIZE = 1024  # up to which NumPy finishes before Numba could compile its kernels
 
 
-class Problem(NamedTuple):
-    """What went wrong in a trial."""
+class Failure(NamedTuple):
+    """The reason why a trial failed."""
 
     reason: str
-    raised: bool = False  # an exception, whose cause may pass; otherwise a result was wrong
+    raised: bool = False  # an exception, which may be transient; otherwise a result was wrong
 
 
 def reference_for(trial: Trial) -> Backend:
-    """The back end on the CPU that has a trial's results soonest."""
-    is_small = trial.config.width <= NARROW and not trial.config.nf4_group
+    """Return the CPU back end that computes a trial's expected results soonest."""
+    is_small = trial.config.width <= SMALL_HIDDEN_SIZE and not trial.config.nf4_group
     return open_device("reference" if is_small else "cpu")
 
 
 class SelfCheck:
-    """One trial on one back end. Making it computes the results that are expected."""
+    """A check of one back end on one trial. Creating it computes the expected results."""
 
     def __init__(self, trial: Trial, backend: Backend, reference: Backend):
         self.trial, self.backend, self._expected = trial, backend, _Expected(trial, reference)
-        self.largest_share = 0.0  # of its tolerance, that an error had in the last passed trial
+        self.largest_share = 0.0  # of an error to its tolerance, in the last passed trial
 
     def run(self) -> dict[str, str]:
-        """Returns the tuned kernels without which the trial passes, each with what it got wrong.
+        """Run the check, and return the tuned kernels that make it fail, each with the reason.
 
-        Those that gave a GPU a wrong result go into its record.
+        On a GPU, those that gave a wrong result are also saved in its `DeviceRecord`.
         """
         with self.backend.checking():
-            first = self._problem_without(set())
+            first = self._failure_without(set())
             wrong = self._wrong_kernels(first) if first else {}
         if self.backend.needs_self_check:
-            lasting = {name: x.reason for name, x in wrong.items() if not x.raised}
-            DeviceRecord(self.backend).add_wrong_kernels(lasting)
-        return {name: problem.reason for name, problem in wrong.items()}
+            persistent = {name: x.reason for name, x in wrong.items() if not x.raised}
+            DeviceRecord(self.backend).add_wrong_kernels(persistent)
+        return {name: failure.reason for name, failure in wrong.items()}
 
-    def _wrong_kernels(self, first: Problem) -> dict[str, Problem]:
+    def _wrong_kernels(self, first: Failure) -> dict[str, Failure]:
         tuned = [name for name in self.backend.tuned() if name not in self.backend.disabled]
-        plain, wrong = set(tuned), dict[str, Problem]()
+        plain, wrong = set(tuned), dict[str, Failure]()
 
         def require_pass() -> None:
-            """After a fault such as an illegal address, a CUDA context fails every call."""
-            if (problem := self._problem_without(plain)) is None:
+            """Raise unless the trial passes. After an illegal address, all CUDA calls fail."""
+            if (failure := self._failure_without(plain)) is None:
                 return
-            causes = [] if problem == first else [first.reason]
+            causes = [] if failure == first else [first.reason]
             causes += [f"with {name}, {x.reason}" for name, x in islice(wrong.items(), 1)]
-            raise SelfCheckError("; ".join([*causes, f"even with plain kernels, {problem.reason}"]))
+            raise SelfCheckError("; ".join([*causes, f"even with plain kernels, {failure.reason}"]))
 
         def enable(names: Sequence[str]) -> None:
-            """As many of them as the trial passes with, found by bisection."""
-            if (problem := self._problem_without(plain.difference(names))) is None:
+            """Enable as many of these kernels as the trial passes with, by bisection."""
+            if (failure := self._failure_without(plain.difference(names))) is None:
                 plain.difference_update(names)
             elif len(names) == 1:
-                wrong[names[0]] = problem
+                wrong[names[0]] = failure
             else:
                 enable(names[: len(names) // 2])
                 enable(names[len(names) // 2 :])
@@ -86,29 +86,29 @@ class SelfCheck:
         require_pass()
         return wrong
 
-    def _problem_without(self, disabled: Set[str]) -> Problem | None:
-        """The first thing that goes wrong when these kernels are disabled too, if anything does."""
+    def _failure_without(self, disabled: Set[str]) -> Failure | None:
+        """Run the trial with these kernels disabled too, and return its first failure, if any."""
         backend, expected, before = self.backend, self._expected, self.backend.disabled
-        backend.disabled, shares = before.union(disabled), []
+        backend.disabled, ratios = before.union(disabled), []
         try:
             for name, result in self.trial.results(backend):
                 error = expected.error(name, result)
                 if np.isnan(error):
-                    return Problem(f"{name} is not finite")
+                    return Failure(f"{name} is not finite")
                 if error > (tolerance := expected.tolerance(name, result, error)):
                     excess = f"a relative error of {error:.2g}, above {tolerance:.2g}"
-                    return Problem(f"{name} has {excess}")
-                shares.append(error / tolerance)
+                    return Failure(f"{name} has {excess}")
+                ratios.append(error / tolerance)
         except MemoryError:
             raise
         except SelfCheckError as error:
-            return Problem(error.message)
+            return Failure(error.message)
         except Exception as error:  # each library has exceptions of its own
-            return Problem(f"it raised {described(error)}", raised=True)
+            return Failure(f"it raised {described(error)}", raised=True)
         finally:
             backend.disabled = before
             gc.collect()  # graphs are cyclic, and they hold the device's memory
-        self.largest_share = max(shares)
+        self.largest_share = max(ratios)
         return None
 
 
@@ -121,14 +121,14 @@ class _Expected:
         self._values = {name: _sketch(result) for name, result in exact.results(cpu)}
 
     def error(self, name: str, result: Result) -> float:
-        """Relative, unless zeros are expected. NaN if the result is not finite."""
+        """Return the relative error; absolute if zeros are expected; NaN if it is not finite."""
         values, expected = _sketch(result), self._values[name]
         if not np.isfinite(values).all():
             return np.nan
         return float(np.linalg.norm(values - expected) / (np.linalg.norm(expected) or 1))
 
     def tolerance(self, name: str, result: Result, error: float) -> float:
-        """The result's own or, if the error is above that, one that allows for the CPU's error."""
+        """Return the result's tolerance, widened by the CPU's rounding error if it is exceeded."""
         if error <= result.tolerance or self._trial.dtype not in dtypes.HALVES:
             return result.tolerance
         return max(result.tolerance, ROUNDING_MARGIN * self._rounding_errors[name])
@@ -140,7 +140,7 @@ class _Expected:
 
 
 def _sketch(result: Result) -> HostArray:
-    """Its values or, if they are many, sums of them under fixed signs, which keep distances."""
+    """Return a result's values or, if there are many, a count sketch that preserves distances."""
     values = np.asarray(result.values, np.float32).ravel()
     rows = len(values) // BUCKETS
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), rows)

@@ -1,4 +1,4 @@
-"""The self-check's model: a few layers of a run's, at the real widths, with random weights."""
+"""The self-check's model: a few of a run's layers, at their real sizes, with random weights."""
 
 import math
 import zlib
@@ -18,18 +18,18 @@ from engine.nn import adapting
 from engine.nn.component import Slot
 from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE, LoraSettings
 
-LEAST_LAYERS, MOST_LAYERS = 2, 4
-VOCABULARY, ALIGNMENT = 8192, 256  # a larger vocabulary is cut to this, plus its remainder
+MIN_LAYERS, MAX_LAYERS = 2, 4
+VOCAB_SIZE, ALIGNMENT = 8192, 256  # a larger vocabulary is cut to this, plus its remainder
 WINDOW = 48  # so that a sliding window is shorter than the check's sequences
-GAIN = 0.75  # of a norm, on average
+GAIN = 0.75  # the mean of a norm's weight
 POOL = 262_139  # random values, which all weights share; a prime, so that no two rows are equal
 
 
 def reduced_model(
     config: DecoderConfig, lora: LoraSettings | None, dtype: DType, context: int
 ) -> tuple[LanguageModel, dict[str, Slot]]:
-    """A model with a layer of each kind that the run's has, and its trainable weights."""
-    vocabulary = min(config.vocabulary, VOCABULARY + config.vocabulary % ALIGNMENT)
+    """Return a model with one of each kind of layer in `config`, and its trainable weights."""
+    vocabulary = min(config.vocabulary, VOCAB_SIZE + config.vocabulary % ALIGNMENT)
     config = replace(
         config,
         vocabulary=vocabulary,
@@ -51,7 +51,7 @@ def reduced_model(
 
 
 def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, Slot]) -> tuple[str, ...]:
-    """Keeps one of the layers that are set up and trained alike. Returns the others' paths."""
+    """Keep one of each set of identically configured layers, and return the dropped ones' paths."""
     layers, prefixes = model.model.layers, {module: path for path, module in model.modules()}
     paths = [prefixes[layer] for layer in layers]
 
@@ -60,15 +60,15 @@ def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, Slot]) -> tu
         own = [(k.removeprefix(path), x.shape) for k, x in slots.items() if k.startswith(path)]
         return model.config.blocks[number], *own
 
-    kept = sorted({kind(number): number for number in range(len(layers))}.values())[-MOST_LAYERS:]
+    kept = sorted({kind(number): number for number in range(len(layers))}.values())[-MAX_LAYERS:]
     others = [number for number in range(len(layers)) if number not in kept]
-    kept += others[: max(LEAST_LAYERS - len(kept), 0)]
+    kept += others[: max(MIN_LAYERS - len(kept), 0)]
     model.model.layers = [layers[number] for number in sorted(kept)]
     return tuple(path for number, path in enumerate(paths) if number not in kept)
 
 
 class RandomWeights(Weights):
-    """Values for some slots, scaled so that each layer keeps the size of its input."""
+    """Random values for some parameters, scaled so that each layer keeps its input's magnitude."""
 
     def __init__(
         self, slots: Mapping[str, Slot], config: DecoderConfig, lora: LoraSettings | None, seed: int
@@ -83,11 +83,11 @@ class RandomWeights(Weights):
         values = np.resize(np.roll(_pool(), -offset % POOL), (stop - start, *row))
         if not row:
             return np.asarray(values / 8 + self._mean_of_vector(name))
-        spread = row[-1] ** -0.5
+        std = row[-1] ** -0.5
         if self._lora and name.endswith((B_SUFFIX, EMBEDDING_B)):
             path = name.removesuffix(B_SUFFIX).removesuffix(EMBEDDING_B)
-            spread /= 2 * self._lora.scale_of(path)
-        values *= 2.0 ** round(math.log2(spread))  # which keeps them exact in 16 bits
+            std /= 2 * self._lora.scale_of(path)
+        values *= 2.0 ** round(math.log2(std))  # which keeps them exact in 16 bits
         return values
 
     def _mean_of_vector(self, name: str) -> float:

@@ -29,7 +29,7 @@ LLAMA = DecoderConfig(
 
 
 def sample_trials(backend: Backend) -> dict[str, Trial]:
-    """The trials for a back end's precisions, by the names that `doctor` shows."""
+    """Return trials for each of a back end's precisions, by the names that `doctor` shows."""
     lora = LoraSettings(16, 32, last_names(linear_layers(skeleton(LLAMA))))
     half = next(x for x in backend.precisions if x in dtypes.HALVES)
     first = Trial(LLAMA, lora, half, Sft(), "sft", shares_prefixes=True, decodes=True)

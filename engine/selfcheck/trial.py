@@ -1,7 +1,7 @@
-"""What the self-check computes: each program of a run, three times, on known inputs.
+"""The self-check's workload: each program of a run, three times, on known inputs.
 
-On CUDA the first run is direct, the second is captured, and the third replays that on other inputs.
-The working memory starts as NaN, so that a read of anything unwritten shows.
+On CUDA the first run is eager, the second is captured, and the third replays that on other inputs.
+The arena starts as NaN, so that any read of unwritten memory shows.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ from engine.train.scaler import LossScaler
 from engine.train.step import Step
 from engine.train.trainer import Trainer
 
-# The lengths of each batch's sequences. The batches fill one size of pack, with spans to spare.
+# The lengths of each batch's sequences. All pack to one size, with unused sequence slots.
 BATCHES = ((133, 17, 8, 6, 6), (65, 64, 28, 7, 6), (90, 40, 20, 10, 10))
 PREFIX = 5  # tokens that a batch's sequences have in common
 DISTINCT_TOKENS = 48  # few, so that they repeat, as they do in a text
@@ -54,6 +54,8 @@ TOLERANCES = {dtypes.float32: 1e-3, dtypes.float16: 1e-2, dtypes.bfloat16: 6e-2}
 
 
 class Result(NamedTuple):
+    """One value that a trial computes, with the relative error that it may have."""
+
     values: HostArray | float
     tolerance: float
 
@@ -85,7 +87,7 @@ class Trial:
         yield from self._updates(trainer)
 
     def for_the_cpu(self) -> Trial:
-        """This trial without recomputation or embeddings on the host, which change no result."""
+        """Return this trial without recomputation or embedding offload, which change no result."""
         return replace(self, recomputes=False, embeddings_on_host=False)
 
     @property
@@ -125,7 +127,7 @@ class Trial:
         return RandomWeights(trainer.graphs.weights.slots, self.config, self.lora, seed)
 
     def _training(self, trainer: Trainer) -> Results:
-        """The losses, outputs and summed gradients of batches that each meet other weights."""
+        """Yield each batch's loss and outputs, under new weights, then the summed gradients."""
         weights = trainer.graphs.weights
         for number, batch in enumerate(self._batches(trainer.graphs.model.config.vocabulary), 1):
             trainer.load(self._trainable(trainer, seed=number))
@@ -158,7 +160,7 @@ class Trial:
             positions += counts
 
     def _task_loss(self, trainer: Trainer) -> Results:
-        """The loss, from outputs that are the same on each device, so that no comparison flips."""
+        """Yield the task's loss and gradient for fixed outputs, so no rounding flips a branch."""
         outputs = [x.spec for x in trainer.forward("val").program.graph.outputs]
         specs = [
             Spec(concrete(x.shape, {"rows": 32, "spans": 8}), x.dtype)
@@ -177,14 +179,13 @@ class Trial:
             else random.integers(8, size=fixed(x.shape))
             for x in specs
         )
-        loss, slopes = Program.alone(trace(loss_and_gradient, specs), trainer.backend)(
-            -first, *others
-        )
+        program = Program.alone(trace(loss_and_gradient, specs), trainer.backend)
+        loss, grad = program(-first, *others)
         yield "the task's loss", Result(loss, TOLERANCES[dtypes.float32])
-        yield "the task's gradient", Result(slopes, TOLERANCES[dtypes.float32])
+        yield "the task's gradient", Result(grad, TOLERANCES[dtypes.float32])
 
     def _updates(self, trainer: Trainer) -> Results:
-        """The optimizer's results for given gradients, as Adam would magnify rounding errors."""
+        """Yield the optimizer's results for fixed gradients; Adam would magnify their errors."""
         weights, backend = trainer.graphs.weights, trainer.backend
         exact, trainer.scaler = TOLERANCES[dtypes.float32], None
         for number, rate in enumerate(RATES, 1):
@@ -204,7 +205,7 @@ class Trial:
 
 
 class _SmoothLoss(Objective):
-    """A task's outputs under a loss with no steps or plateaus, which is close to SFT's."""
+    """A task's outputs under a smooth loss, close to SFT's, with no steps or plateaus."""
 
     def __init__(self, task: Objective, decodes: bool):
         self._task, self._decodes = task, decodes
@@ -215,8 +216,8 @@ class _SmoothLoss(Objective):
         return self._task.outputs(model, hidden, labels, dropout_keys)
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        costs, (shares,) = softplus(-outputs[0]), operands
-        return {"loss": ((costs.sum(1) if costs.ndim > 1 else costs) * shares).sum()}
+        losses, (weights,) = softplus(-outputs[0]), operands
+        return {"loss": ((losses.sum(1) if losses.ndim > 1 else losses) * weights).sum()}
 
     def needs(self, train: Demand, val: Demand | None) -> Needs:
         lengths = np.sum(DECODING_STEPS, 0).tolist()

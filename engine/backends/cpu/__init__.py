@@ -1,1 +1,1 @@
-"""The tuned CPU path: single-threaded BLAS and Numba kernels, shared out by one pool."""
+"""The tuned CPU back end: single-threaded BLAS and Numba kernels, run by one thread pool."""

@@ -1,4 +1,4 @@
-"""Which kernel runs each op on a CPU, and how its work is cut into tasks."""
+"""The CPU back end: the kernel for each op, and how its work is split into tasks."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
@@ -7,9 +7,9 @@ from typing import Any, cast
 from engine.backends import geometry, reference
 from engine.backends.cpu import blas, maps, products
 from engine.backends.cpu.machine_code import converts_float16
-from engine.backends.cpu.native import KernelModule, Launch, NativeKernel, over
-from engine.backends.cpu.pool import Schedule
-from engine.backends.geometry import CodeProduct, Dequantise, Product
+from engine.backends.cpu.native import KernelModule, Launch, NativeKernel, chunked
+from engine.backends.cpu.pool import CommandList
+from engine.backends.geometry import Dequantize, Nf4Gemv, Product
 from engine.backends.host import worker_count
 from engine.backends.protocol import Call, Kernel
 from engine.graph import dtypes
@@ -29,36 +29,36 @@ from engine.ops.rotary import Rope, turns_whole_heads
 
 attention, nf4, rows = map(KernelModule, ("attention", "nf4", "rows"))
 
-HEAD_ROWS = 256  # rows whose logits exist at once
+LOGIT_ROWS = 256  # rows whose logits exist at once
 FLOATS = (dtypes.float32, dtypes.bfloat16, *[dtypes.float16] * converts_float16())
 
-# What a run holds besides its arrays; `tests/benchmarks/memory.py` checks these.
+# Memory that a run holds besides its arrays; `tests/benchmarks/memory.py` checks these.
 COMPILER_BYTES = 125 << 20  # Numba and LLVM, if they have to compile a run's kernels
-HALVES_BYTES = 20 << 20  # for the further kernels of a 16-bit precision
+HALVES_BYTES = 20 << 20  # for the extra kernels of a 16-bit precision
 WORKER_BYTES = 3 << 20  # the BLAS's packing buffer
-NODE_BYTES = 5 << 10  # its Python objects, and its launches in every binding
+NODE_BYTES = 5 << 10  # a node's Python objects, and its launches in every binding
 
 
 def _per_row(kernel: NativeKernel, *arguments: Any) -> Launch:
-    """A launch with an item for each row of its first argument."""
+    """Return a launch with one work item for each row of its first argument."""
     height, width = arguments[0].shape
-    return over(kernel, height, width, *arguments)
+    return chunked(kernel, height, width, *arguments)
 
 
-def _matmul(op: Matmul | AddMatmul, call: Call) -> Iterator[Launch]:
-    return (products.multiply(product, call.scratch) for product in geometry.products(op, call))
+def _gemm(op: Matmul | AddMatmul, call: Call) -> Iterator[Launch]:
+    return (products.launch(gemm, call.scratch) for gemm in geometry.gemms(op, call))
 
 
 def _reduce(op: Reduce, call: Call) -> list[Launch]:
     (x,), (output,) = call.inputs, call.outputs
-    _, length, inner = geometry.around_axis(x, op.axis)
+    _, length, inner = geometry.sizes_around(x, op.axis)
     arguments = (x.reshape((x.size,)), output.reshape((output.size,)), length, inner)
-    return [over(rows.reduce, output.size, length, *arguments, op.kind == "max")]
+    return [chunked(rows.reduce, output.size, length, *arguments, op.kind == "max")]
 
 
 def _gather(op: Gather, call: Call) -> list[Launch]:
     (output,) = call.outputs
-    return [over(rows.gather, output.shape[0], output.shape[1], *call.inputs, output)]
+    return [chunked(rows.gather, output.shape[0], output.shape[1], *call.inputs, output)]
 
 
 def _scatter(op: Scatter, call: Call) -> list[Launch]:
@@ -80,8 +80,8 @@ def _rope(op: Rope, call: Call) -> list[Launch]:
 
 
 def _scores_scratch(node: Node) -> list[Spec]:
-    longest = cast(AttentionOp, node.op).longest
-    return [Spec((worker_count(), products.QUERY_BLOCK * longest), dtypes.float32)]
+    op = cast(AttentionOp, node.op)
+    return [Spec((worker_count(), products.QUERY_BLOCK * op.longest), dtypes.float32)]
 
 
 def _per_head(kernel: NativeKernel, op: AttentionOp, call: Call, *arguments: Any) -> Launch:
@@ -108,31 +108,31 @@ def _attention_backward(op: AttentionBackward, call: Call) -> Iterator[Launch]:
 
 
 def _logits_scratch(node: Node) -> list[Spec]:
-    return [*geometry.head_scratch(node, HEAD_ROWS, dtypes.float32), *products.panels(node)]
+    return [*geometry.head_scratch(node, LOGIT_ROWS, dtypes.float32), *products.scratch(node)]
 
 
 def _head(op: HeadOp, call: Call) -> Iterator[Launch]:
     for part in geometry.head_chunks(op, call):
         if isinstance(part, Product):
-            yield products.multiply(part, call.scratch[3:])
+            yield products.launch(part, call.scratch[3:])
         else:
-            yield _per_row(rows.softmax_rows, *part)
+            yield _per_row(rows.cross_entropy, *part)
 
 
 def _nf4_scratch(node: Node) -> list[Spec]:
-    return [*geometry.nf4_scratch(node), *products.panels(node)]
+    return [*geometry.nf4_scratch(node), *products.scratch(node)]
 
 
 def _nf4_linear(op: Nf4Linear, call: Call) -> Iterator[Launch]:
-    for part in geometry.nf4_work(op, call, products.FEW_ROWS):
+    for part in geometry.nf4_work(op, call, products.GEMV_ROWS):
         match part:
-            case Dequantise(matrix, target):
+            case Dequantize(matrix, target):
                 flat = target.reshape((target.size,))
-                yield over(nf4.dequantise, -(-flat.size // BLOCK), BLOCK, *matrix, flat)
-            case CodeProduct(matrix, x, output):
-                yield over(nf4.multiply, output.shape[1], x.size, *matrix, x, output)
+                yield chunked(nf4.dequantize, -(-flat.size // BLOCK), BLOCK, *matrix, flat)
+            case Nf4Gemv(matrix, x, output):
+                yield chunked(nf4.gemv, output.shape[1], x.size, *matrix, x, output)
             case Product():
-                yield products.multiply(part, call.scratch[1:])
+                yield products.launch(part, call.scratch[1:])
 
 
 def _is_native(node: Node) -> bool:
@@ -140,9 +140,9 @@ def _is_native(node: Node) -> bool:
 
 
 def _primitive(kind: type[Op], kernel: Kernel) -> Kernel:
-    """`kernel`, leaving the types that it was not written for to the reference."""
+    """Wrap `kernel` so that dtypes which it does not support fall back to the reference."""
 
-    def either(op: Op, call: Call) -> Iterable[Any]:
+    def bind(op: Op, call: Call) -> Iterable[Any]:
         if isinstance(op, Map):
             used = op.types_used(x.dtype for x in call.inputs)
             native = all(dtype in FLOATS for dtype in used if dtype in dtypes.FLOATS)
@@ -150,22 +150,22 @@ def _primitive(kind: type[Op], kernel: Kernel) -> Kernel:
             native = call.inputs[-1 if op.in_place else 0].dtype in FLOATS
         return (kernel if native else reference.KERNELS[kind]).bind(op, call)
 
-    return kernel._replace(bind=either)
+    return kernel._replace(bind=bind)
 
 
 def _in_float32(kernel: Kernel) -> Kernel:
-    """`kernel`, which hands its operands to the BLAS, run on float32 copies of 16-bit ones."""
+    """Wrap a kernel that calls the BLAS so that it runs on float32 copies of 16-bit operands."""
 
     def scratch(node: Node) -> list[Scratch]:
         halves = [x for x in (*node.inputs, *node.outputs) if x.dtype in dtypes.HALVES]
         return [*(Spec(x.shape, dtypes.float32) for x in halves), *kernel.scratch(node)]
 
     def bind(op: Op, call: Call) -> Iterator[Launch]:
-        room = iter(call.scratch)
-        inputs = [next(room) if x.dtype in dtypes.HALVES else x for x in call.inputs]
-        outputs = [next(room) if x.dtype in dtypes.HALVES else x for x in call.outputs]
+        buffers = iter(call.scratch)
+        inputs = [next(buffers) if x.dtype in dtypes.HALVES else x for x in call.inputs]
+        outputs = [next(buffers) if x.dtype in dtypes.HALVES else x for x in call.outputs]
         yield from convert(call.inputs, inputs)
-        yield from kernel.bind(op, Call(inputs, outputs, list(room)))
+        yield from kernel.bind(op, Call(inputs, outputs, list(buffers)))
         yield from convert(outputs, call.outputs)
 
     def convert(sources: Sequence[Array], targets: Sequence[Array]) -> Iterator[Launch]:
@@ -178,8 +178,8 @@ def _in_float32(kernel: Kernel) -> Kernel:
 KERNELS: dict[type[Op], Kernel] = {
     Map: _primitive(Map, Kernel(maps.bind_map)),
     Reduce: _primitive(Reduce, Kernel(_reduce)),
-    Matmul: _primitive(Matmul, Kernel(_matmul, scratch=products.panels)),
-    AddMatmul: _primitive(AddMatmul, Kernel(_matmul, scratch=products.panels)),
+    Matmul: _primitive(Matmul, Kernel(_gemm, scratch=products.scratch)),
+    AddMatmul: _primitive(AddMatmul, Kernel(_gemm, scratch=products.scratch)),
     Gather: _primitive(Gather, Kernel(_gather)),
     Scatter: _primitive(Scatter, Kernel(_scatter)),
     RmsNorm: Kernel(_rms_norm, _is_native),
@@ -196,6 +196,8 @@ KERNELS: dict[type[Op], Kernel] = {
 
 
 class CpuBackend(reference.ReferenceBackend):
+    """The back end that runs compiled kernels on a thread pool, in host memory."""
+
     name = "cpu"
     kernels = KERNELS
     precisions = FLOATS
@@ -206,7 +208,7 @@ class CpuBackend(reference.ReferenceBackend):
         parts: list[Callable[[], None]] = []
         for native, group in groupby(launches, key=lambda launch: isinstance(launch, Launch)):
             run = list(group)
-            parts += [Schedule(run)] if native else run
+            parts += [CommandList(run)] if native else run
         return super().record(parts)
 
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:

@@ -11,7 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 from engine.errors import InputError
 
-ROW_MAJOR, AS_STORED, TRANSPOSED = 101, 111, 112  # CBLAS's constants
+ROW_MAJOR, NO_TRANS, TRANS = 101, 111, 112  # CBLAS's constants
 
 # In NumPy's wheels, in Apple's Accelerate, then in system libraries. The last takes 32-bit
 # integers, which on Linux travel in the same registers and stack slots as our 64-bit ones.
@@ -39,15 +39,15 @@ def _libraries() -> list[Any]:
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """Keeps the BLAS's own threads from fighting with our pool.
+    """Limit the BLAS to one thread, so that its threads do not compete with our pool.
 
-    The controller's `limit` would do, but takes a tenth of a small network's step.
+    threadpoolctl's `limit` would do, but takes a tenth of a small network's step.
     """
-    earlier = [(library, library.get_num_threads()) for library in _libraries()]
-    for library, _ in earlier:
+    saved = [(library, library.get_num_threads()) for library in _libraries()]
+    for library, _ in saved:
         library.set_num_threads(1)
     try:
         yield
     finally:
-        for library, threads in earlier:
+        for library, threads in saved:
             library.set_num_threads(threads)

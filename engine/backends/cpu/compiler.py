@@ -1,4 +1,4 @@
-"""From Python functions to object code that needs nothing of Numba to run."""
+"""The compiler from Python functions to object code that runs without Numba."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -8,17 +8,17 @@ from llvmlite import binding
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Sums may be reordered, so that they vectorise. NaN and infinity keep their meaning.
+# Sums may be reordered, so that they vectorize. NaN and infinity keep their meaning.
 OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
 
 
 def kernel(function: Function) -> Function:
-    """Makes a function the body of a `native.NativeKernel`."""
+    """Mark a function as the body of a `native.NativeKernel`."""
     return cast(Function, numba.njit(inline="always")(function))
 
 
 def helper(function: Function) -> Function:
-    """Makes a function callable from kernels."""
+    """Mark a function as callable from kernels."""
     compiler = numba.njit(
         no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS
     )
@@ -26,9 +26,9 @@ def helper(function: Function) -> Function:
 
 
 def object_code(
-    name: str, imports: str, statements: Sequence[str], machine: Any, in_order: bool
+    name: str, imports: str, statements: Sequence[str], machine: Any, ordered_sums: bool
 ) -> bytes:
-    """An object file whose only symbol is `name`, a kernel with this body."""
+    """Compile a kernel with these statements to an object file whose only symbol is `name`."""
     body = "".join(f"    {line}\n" for line in ["words = int64_at(arguments, 0)", *statements])
     namespace: dict[str, Any] = {"__name__": __name__}
     exec(
@@ -37,7 +37,7 @@ def object_code(
         namespace,
     )
     signature = "void(int64, int64, int64, int64)"
-    options = OPTIONS | ({"fastmath": {"contract"}} if in_order else {})
+    options = OPTIONS | ({"fastmath": {"contract"}} if ordered_sums else {})
     function = numba.cfunc(signature, forceinline=True, **options)(namespace["entry"])
     module = binding.parse_assembly(function.inspect_llvm())
     for value in (*module.functions, *module.global_variables):

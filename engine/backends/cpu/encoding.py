@@ -1,4 +1,4 @@
-"""Encoding weights for storage: as 16-bit floats, and as ggml's tensor types on every core."""
+"""Weight conversion on all cores: rounding to 16-bit floats, and quantizing to ggml's types."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -20,11 +20,11 @@ ggml, rounding = map(KernelModule, ("ggml", "rounding"))
 Result = TypeVar("Result")
 
 FLOATS = {"F32": dtypes.float32, "F16": dtypes.float16, "BF16": dtypes.bfloat16}
-GROUP, K_BLOCK = 32, 256  # values
+GROUP, K_BLOCK = 32, 256  # values that share a scale; values in a K-quant's super-block
 
 
 class FloatFormat(NamedTuple):
-    """A type of float, as stochastic rounding from float32 needs to know it."""
+    """The limits of a floating-point type that stochastic rounding from float32 needs."""
 
     dropped_bits: int  # of float32's mantissa
     smallest_normal: float
@@ -38,41 +38,45 @@ class FloatFormat(NamedTuple):
 
 
 class Rows(NamedTuple):
+    """Consecutive rows of a weight, with the ggml type to convert them to."""
+
     values: HostArray  # a matrix
     kind: str  # such as Q4_K
     row_bytes: int
     importance: HostArray | None = None  # float32: how much an error in each column matters
-    grid: DType = dtypes.float32  # the type to which `noise` first rounds the values; see `narrow`
+    round_to: DType = dtypes.float32  # to which `noise` first rounds the values; see `downcast`
     noise: HostArray | None = None
 
 
 class Encoded(NamedTuple):
+    """A chunk's stored bytes, with the sums that give its relative quantization error."""
+
     data: HostArray  # bytes, in rows
     squared_error: float
     squared_length: float  # of the values
 
 
 def narrow(values: HostArray, dtype: DType, noise: HostArray | None) -> HostArray:
-    """`values` in a 16-bit type: rounded stochastically by a uint16 for each, or else to nearest.
+    """Round to a 16-bit dtype: stochastically if `noise` has a uint16 per value, else to nearest.
 
-    Either way, a value that the type holds keeps its bits, and the same ones overflow.
+    Either way, a representable value keeps its bits, and the same values overflow.
     """
-    matrix, held = values.reshape(-1, values.shape[-1]), dtype
+    matrix, storage = values.reshape(-1, values.shape[-1]), dtype
     if not converts_float16():
-        matrix, held = matrix.astype(np.float32), dtypes.float32
-    output, sums = np.empty(matrix.shape, held), np.empty((len(matrix), 2), np.float32)
+        matrix, storage = matrix.astype(np.float32), dtypes.float32
+    output, sums = np.empty(matrix.shape, storage), np.empty((len(matrix), 2), np.float32)
     _conversion(matrix, output, sums, dtype, noise).run()
     with np.errstate(over="ignore"):
         return output.astype(dtype, copy=False).reshape(values.shape)
 
 
-def encode(pieces: Iterable[Rows]) -> Iterator[Encoded]:
-    """Each piece as its tensor type's bytes."""
-    return pipelined(_Job(piece).run for piece in pieces)
+def encode(chunks: Iterable[Rows]) -> Iterator[Encoded]:
+    """Convert each chunk to the bytes of its ggml type, in parallel, and yield them in order."""
+    return pipelined(_Job(chunk).run for chunk in chunks)
 
 
 def pipelined(calls: Iterable[Callable[[], Result]]) -> Iterator[Result]:
-    """The calls' results, in order. Each takes one core, while the caller reads and writes."""
+    """Yield the calls' results in order. Each call takes one core, while the caller does I/O."""
     with ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar") as threads:
         pending: deque[Future[Result]] = deque()
         for call in calls:
@@ -83,14 +87,14 @@ def pipelined(calls: Iterable[Callable[[], Result]]) -> Iterator[Result]:
 
 
 class _Call(NamedTuple):
-    """A kernel's launch, with the arrays that it points into. Making it compiles the kernel."""
+    """A kernel launch that keeps its operands alive. Creating it compiles the kernel."""
 
     launch: Launch
     arguments: object
 
     @staticmethod
     def of(kernel: NativeKernel, items: int, *arguments: HostArray | float | None) -> "_Call":
-        operands = [_lent(x) if isinstance(x, np.ndarray) else x for x in arguments]
+        operands = [_as_operand(x) if isinstance(x, np.ndarray) else x for x in arguments]
         return _Call(kernel.launch(items, items, *operands), arguments)
 
     def run(self) -> None:
@@ -100,57 +104,56 @@ class _Call(NamedTuple):
 def _conversion(
     values: HostArray, output: HostArray, sums: HostArray, dtype: DType, noise: HostArray | None
 ) -> _Call:
-    """The call that rounds a matrix to `dtype`. Every weight that is narrowed passes through it."""
+    """Return the kernel call that rounds a matrix to `dtype`. Every downcast goes through it."""
     values = np.ascontiguousarray(values)
     noise = None if noise is None else np.ascontiguousarray(noise).reshape(values.shape)
-    return _Call.of(
-        rounding.convert, len(values), values, output, sums, noise, *FloatFormat.of(dtype)
-    )
+    limits = FloatFormat.of(dtype)
+    return _Call.of(rounding.convert, len(values), values, output, sums, noise, *limits)
 
 
 class _Job:
-    """The calls that encode one piece."""
+    """The kernel calls that quantize one chunk."""
 
-    def __init__(self, piece: Rows):
-        values, kind, row_bytes, self.importance, grid, noise = piece
+    def __init__(self, chunk: Rows):
+        values, kind, row_bytes, self.importance, round_to, noise = chunk
         self.data = np.empty((len(values), row_bytes), np.uint8)
         sums = np.empty((len(values), 2), np.float32)
-        self.errors, self.lengths = sums.T
+        self.errors, self.norms = sums.T
         floats = self.data.view(FLOATS[kind]) if kind in FLOATS else np.empty(values.shape, "f")
-        self.calls = [_conversion(values, floats, sums, grid, noise)]
+        self.calls = [_conversion(values, floats, sums, round_to, noise)]
         if kind not in FLOATS:
             self._quantize(floats, bits=int(kind[1]), variant=kind[3])
 
     def run(self) -> Encoded:
         while self.calls:
             self.calls.pop(0).run()
-        return Encoded(self.data, *(x.sum(dtype=np.float64) for x in (self.errors, self.lengths)))
+        return Encoded(self.data, *(x.sum(dtype=np.float64) for x in (self.errors, self.norms)))
 
     def _quantize(self, x: HostArray, bits: int, variant: str) -> None:
         blocks = x.size // (K_BLOCK if variant == "K" else GROUP)
         self.errors, levels = np.empty(blocks, np.float32), np.empty(K_BLOCK, np.int32)
         results = (self.data.reshape(blocks, -1), self.errors)
-        costs = np.ones(x.shape[1], np.float32) if self.importance is None else self.importance
+        importance = np.ones(x.shape[1], np.float32) if self.importance is None else self.importance
         if variant == "K" and bits == 6:
-            self._add(ggml.k_centred, blocks, x, costs, levels, *results, GROUP // 2)
+            self._add(ggml.quantize_q6_k, blocks, x, importance, levels, *results, GROUP // 2)
         elif variant == "K":
-            self._add(ggml.k_with_offsets, blocks, x, costs, levels, *results, GROUP, bits)
+            self._add(ggml.quantize_q4_q5_k, blocks, x, importance, levels, *results, GROUP, bits)
         else:
-            # Uncalibrated, these types have one right encoding, which is llama.cpp's.
+            # Without an importance matrix, these types must match llama.cpp bit for bit.
             grids, settings = np.empty((blocks, 2), np.float32), (GROUP, bits, int(variant))
-            self._add(ggml.span, blocks, x, grids, *settings)
+            self._add(ggml.init_grid, blocks, x, grids, *settings)
             if self.importance is not None:
-                self._add(ggml.refine, blocks, x, costs, grids, *settings)
+                self._add(ggml.refine, blocks, x, importance, grids, *settings)
             if bits == 8:
-                self._add(ggml.byte_blocks, blocks, x, grids, *results, GROUP)
+                self._add(ggml.quantize_q8_0, blocks, x, grids, *results, GROUP)
             else:
-                self._add(ggml.small_blocks, blocks, x, grids, levels, *results, *settings)
+                self._add(ggml.quantize_q4_q5, blocks, x, grids, levels, *results, *settings)
 
     def _add(self, kernel: NativeKernel, items: int, *arguments: HostArray | int) -> None:
         self.calls.append(_Call.of(kernel, items, *arguments))
 
 
-def _lent(values: HostArray) -> Array:
-    """A dense NumPy array as a kernel's operand. It belongs to no device."""
+def _as_operand(values: HostArray) -> Array:
+    """Wrap a dense NumPy array as a kernel operand that belongs to no device."""
     memory = Memory(None, values.ctypes.data, values.nbytes, values)  # type: ignore[arg-type]
     return Array.dense(memory, 0, values.shape, values.dtype)

@@ -1,4 +1,4 @@
-"""Pointers to 16-bit floats. To a kernel they point at float32: reads widen and writes round."""
+"""Numba pointers to 16-bit floats. Kernels see float32: loads upcast and stores round."""
 
 import operator
 from typing import Any
@@ -11,6 +11,8 @@ SHORT, INTEGER, HALF, FLOAT = ir.IntType(16), ir.IntType(32), ir.HalfType(), ir.
 
 
 class HalfPointer(types.CPointer):  # type: ignore[misc]
+    """The Numba type of a pointer to bfloat16 or float16 values."""
+
     def __init__(self, format: str):
         self.format = format
         super().__init__(types.float32)
@@ -24,13 +26,13 @@ class HalfPointer(types.CPointer):  # type: ignore[misc]
 BFLOAT16, FLOAT16 = HalfPointer("bfloat16"), HalfPointer("float16")
 
 
-def widen(builder: Any, format: HalfPointer, bits: Any) -> Any:
+def upcast(builder: Any, format: HalfPointer, bits: Any) -> Any:
     if format == FLOAT16:
         return builder.fpext(builder.bitcast(bits, HALF), FLOAT)
     return builder.bitcast(builder.shl(builder.zext(bits, INTEGER), INTEGER(16)), FLOAT)
 
 
-def narrow(builder: Any, format: HalfPointer, value: Any) -> Any:
+def downcast(builder: Any, format: HalfPointer, value: Any) -> Any:
     if format == FLOAT16:
         return builder.bitcast(builder.fptrunc(value, HALF), SHORT)
     wide = builder.bitcast(value, INTEGER)
@@ -46,13 +48,13 @@ def _model(manager: Any, pointer: HalfPointer) -> Any:
 
 def _read(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     pointer, index = arguments
-    return widen(builder, signature.args[0], builder.load(builder.gep(pointer, [index])))
+    return upcast(builder, signature.args[0], builder.load(builder.gep(pointer, [index])))
 
 
 def _write(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
     pointer, index, value = arguments
     value = context.cast(builder, value, signature.args[2], types.float32)
-    builder.store(narrow(builder, signature.args[0], value), builder.gep(pointer, [index]))
+    builder.store(downcast(builder, signature.args[0], value), builder.gep(pointer, [index]))
 
 
 register_model(HalfPointer)(_model)

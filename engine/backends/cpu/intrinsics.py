@@ -1,6 +1,6 @@
 """The few machine operations that Numba lacks: raw pointers, atomics and calls by address.
 
-Kernels use pointers rather than arrays because such loops vectorise whatever the row stride,
+Kernels use pointers rather than arrays because such loops vectorize whatever the row stride,
 and compile several times faster.
 """
 
@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from engine.backends.cpu.halves import BFLOAT16, FLOAT, FLOAT16, INTEGER, SHORT, narrow, widen
+from engine.backends.cpu.halves import BFLOAT16, FLOAT, FLOAT16, INTEGER, SHORT, downcast, upcast
 from engine.backends.cpu.native import Bfloat16Matrix, Float16Matrix
 
 Pointer: TypeAlias = Any
@@ -21,17 +21,17 @@ HALF_POINTERS = {Bfloat16Matrix: BFLOAT16, Float16Matrix: FLOAT16}
 
 
 def _primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Makes a function that emits LLVM code, given a builder and values, callable in kernels.
+    """Make a function that emits LLVM IR, given a builder and values, callable in kernels.
 
-    Arguments are converted to the types in `parameters`; None takes one as it is.
+    Arguments are converted to the types in `parameters`; None leaves one unconverted.
     """
 
     def define(emit: Callable[..., Any]) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             bundle = [builder.extract_value(arguments[0], i) for i in range(len(parameters))]
             values = [
-                value if wanted is None else context.cast(builder, value, given, wanted)
-                for value, given, wanted in zip(bundle, signature.args[0], parameters, strict=True)
+                value if to is None else context.cast(builder, value, given, to)
+                for value, given, to in zip(bundle, signature.args[0], parameters, strict=True)
             ]
             value = emit(builder, *values)
             return context.get_dummy_value() if result is types.void else value
@@ -64,7 +64,7 @@ uint8_at = bool_at = _pointer_to(types.CPointer(types.uint8), ir.IntType(8))
 
 @intrinsic  # type: ignore[untyped-decorator]
 def row(typing_context: Any, matrix: Any, index: Any) -> Any:
-    """Points at a row of a matrix of floats, whose class says how they are stored."""
+    """Return a pointer to a row of a matrix of floats, whose class gives the stored dtype."""
     pointer = HALF_POINTERS.get(matrix.instance_class, types.CPointer(types.float32))
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -77,12 +77,12 @@ def row(typing_context: Any, matrix: Any, index: Any) -> Any:
 
 @_primitive(types.float32, types.float32)
 def round_to_bfloat16(builder: Any, x: Any) -> Any:
-    return widen(builder, BFLOAT16, narrow(builder, BFLOAT16, x))
+    return upcast(builder, BFLOAT16, downcast(builder, BFLOAT16, x))
 
 
 @_primitive(types.float32, types.float32)
 def round_to_float16(builder: Any, x: Any) -> Any:
-    return widen(builder, FLOAT16, narrow(builder, FLOAT16, x))
+    return upcast(builder, FLOAT16, downcast(builder, FLOAT16, x))
 
 
 @_primitive(types.float32, types.int32)
@@ -95,25 +95,24 @@ def bits_of_float(builder: Any, x: Any) -> Any:
     return builder.bitcast(x, INTEGER)
 
 
-def _choice(name: str) -> Any:
+def _llvm_binary(name: str) -> Any:
     @_primitive(types.float32, types.float32, types.float32)
-    def choose(builder: Any, a: Any, b: Any) -> Any:
+    def apply(builder: Any, a: Any, b: Any) -> Any:
         signature = ir.FunctionType(FLOAT, [FLOAT] * 2)
         function = builder.module.declare_intrinsic(name, [FLOAT], signature)
         return builder.call(function, [a, b], fastmath=("nnan", "nsz"))
 
-    return choose
+    return apply
 
 
-# The maximum and the minimum, ignoring NaN, in the form that LLVM vectorises as a reduction.
-larger, smaller = _choice("llvm.maxnum"), _choice("llvm.minnum")
+# The maximum and the minimum, ignoring NaN, in the form that LLVM vectorizes as a reduction.
+fmax, fmin = _llvm_binary("llvm.maxnum"), _llvm_binary("llvm.minnum")
 
 
 @_primitive(types.int64, types.int64, types.int64)
 def fetch_add(builder: Any, address: Any, amount: Any) -> Any:
-    return builder.atomic_rmw(
-        "add", builder.inttoptr(address, WORD.as_pointer()), amount, "acq_rel"
-    )
+    pointer = builder.inttoptr(address, WORD.as_pointer())
+    return builder.atomic_rmw("add", pointer, amount, "acq_rel")
 
 
 @_primitive(types.int64, types.int64)

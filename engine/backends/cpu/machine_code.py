@@ -18,21 +18,21 @@ from llvmlite import binding
 from engine.cache import cache_folder
 
 DIGEST = 20  # characters
-_LINKING = threading.Lock()
+_LINK_LOCK = threading.Lock()
 
 
-def entry_address(imports: str, statements: tuple[str, ...], in_order: bool = False) -> int:
-    """The address of a kernel with this body, in which `words` points at the arguments.
+def entry_address(imports: str, statements: tuple[str, ...], ordered_sums: bool = False) -> int:
+    """Return the address of a kernel with these statements, where `words` points at the arguments.
 
-    Unless `in_order`, sums may be regrouped, without which a reduction does not vectorise.
+    Unless `ordered_sums`, sums may be reassociated, without which a reduction does not vectorize.
     """
-    with _LINKING:  # or a thread could run a kernel that another is linking a second time
-        return _linked(imports, statements, in_order)
+    with _LINK_LOCK:  # or a thread could run a kernel that another is linking a second time
+        return _linked(imports, statements, ordered_sums)
 
 
 @cache
-def _linked(imports: str, statements: tuple[str, ...], in_order: bool) -> int:
-    name = "kernel_" + _digest("\n".join([imports, *statements, str(in_order)]).encode())
+def _linked(imports: str, statements: tuple[str, ...], ordered_sums: bool) -> int:
+    name = "kernel_" + _digest("\n".join([imports, *statements, str(ordered_sums)]).encode())
     saved = b""
     with suppress(OSError):
         saved = (cache_folder("cpu", _toolchain_key()) / name).read_bytes()
@@ -40,18 +40,18 @@ def _linked(imports: str, statements: tuple[str, ...], in_order: bool) -> int:
     if saved[:DIGEST] != _digest(code).encode():
         from engine.backends.cpu.compiler import object_code
 
-        code = object_code(name, imports, statements, target_machine(), in_order)
+        code = object_code(name, imports, statements, target_machine(), ordered_sums)
         with suppress(OSError):  # it is then compiled again in the next run
-            draft = cache_folder("cpu", _toolchain_key()) / f"{name}.{uuid4().hex}"
-            draft.write_bytes(_digest(code).encode() + code)
-            draft.replace(draft.with_name(name))
+            temporary = cache_folder("cpu", _toolchain_key()) / f"{name}.{uuid4().hex}"
+            temporary.write_bytes(_digest(code).encode() + code)
+            temporary.replace(temporary.with_name(name))
     _linker().add_object_file(binding.ObjectFileRef.from_data(code))
     _linker().finalize_object()
     return int(_linker().get_function_address(name))
 
 
 def converts_float16() -> bool:
-    """x86 processors from before 2012 do not, and LLVM would call a library that is not there."""
+    """Return whether the CPU converts fp16. Without F16C, LLVM would call a missing library."""
     return bool(binding.get_host_cpu_features().get("f16c", True))
 
 

@@ -1,4 +1,4 @@
-"""Generates the kernel of a fused elementwise map."""
+"""Code generation for fused elementwise ops on the CPU."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from functools import cache
 
 from engine.backends.cpu.machine_code import entry_address
 from engine.backends.cpu.native import TASK_ELEMENTS, Launch
-from engine.backends.geometry import Access, sweep
+from engine.backends.geometry import Access, loop_nest
 from engine.backends.printer import hoist_constants, print_steps
 from engine.backends.protocol import Call
 from engine.graph import dtypes
@@ -21,18 +21,18 @@ IMPORTS = (
 
 
 def bind_map(op: Map, call: Call) -> list[Launch]:
-    # An output that is also an input must use the same pointer, or its loop is not vectorised.
+    # An output that is also an input must use the same pointer, or its loop is not vectorized.
     operands = [*call.inputs, *call.outputs]
-    places = [(x.address, x.shape, x.strides, x.dtype) for x in operands]
-    distinct = list(dict.fromkeys(places))
-    arrays = [operands[places.index(place)] for place in distinct]
-    loops = sweep(arrays, call.outputs[0].shape)
+    keys = [(x.address, x.shape, x.strides, x.dtype) for x in operands]
+    distinct = list(dict.fromkeys(keys))
+    arrays = [operands[keys.index(key)] for key in distinct]
+    loops = loop_nest(arrays, call.outputs[0].shape)
     steps, constants = hoist_constants(op.steps)
     entry = _compile(
         steps,
         len(constants),
         op.results,
-        tuple(distinct.index(place) for place in places),
+        tuple(distinct.index(key) for key in keys),
         tuple(zip((x.dtype for x in arrays), loops.accesses(), strict=True)),
         len(loops.shape),
     )
@@ -51,7 +51,7 @@ def _compile(
     arrays: tuple[tuple[DType, Access], ...],
     rank: int,
 ) -> int:
-    """The task's elements are taken a run at a time, each run within one innermost row."""
+    """Compile a map's kernel, which walks a task's elements one innermost row at a time."""
     run = ["rest = start"]
     for axis in reversed(range(rank)):
         run += [f"i{axis} = rest % words[{axis}]", f"rest //= words[{axis}]"]
@@ -61,7 +61,7 @@ def _compile(
         base = rank + number * (rank + 1)
         index = " + ".join(f"i{axis} * words[{base + 1 + axis}]" for axis in range(rank))
         run.append(f"p{number} = {dtype.name}_at(words[{base}], {index})")
-        if access == "repeated":
+        if access == "broadcast":
             run.append(f"x{number} = p{number}[0]")
             elements.append(f"x{number}")
         elif access == "strided":
@@ -78,7 +78,8 @@ def _compile(
     run += ["for i in range(count):", *_indent(element), "start += count"]
     first = rank + len(arrays) * (rank + 1)
     hoisted = [f"c{i} = words[{first + i}]" for i in range(constants)]
-    return entry_address(IMPORTS, (*hoisted, "while start < stop:", *_indent(run)), in_order=True)
+    body = (*hoisted, "while start < stop:", *_indent(run))
+    return entry_address(IMPORTS, body, ordered_sums=True)
 
 
 def _define(name: str, dtype: DType, expression: str) -> str:

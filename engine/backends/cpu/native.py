@@ -1,4 +1,4 @@
-"""Launching kernels, which are named here and imported only if they have to be compiled.
+"""Launches of native kernels, whose Python modules are imported only if they must be compiled.
 
 Every kernel has one C signature, `entry(arguments, start, stop, worker)`: it reads its arguments
 from 64-bit words at an address, and does items `start` to `stop` of its work.
@@ -20,7 +20,7 @@ _ENTRY_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
 
 
 class Matrix(NamedTuple):
-    """An array argument, as `geometry.as_rows` gives it. An absent one has the address 0."""
+    """An array argument, as `geometry.as_rows` gives it. An absent argument has the address 0."""
 
     address: int
     stride: int
@@ -29,24 +29,26 @@ class Matrix(NamedTuple):
 
 
 class Bfloat16Matrix(Matrix):
-    pass
+    """A matrix argument whose values are stored as bfloat16."""
 
 
 class Float16Matrix(Matrix):
-    pass
+    """A matrix argument whose values are stored as float16."""
 
 
 MATRICES = {dtypes.bfloat16: Bfloat16Matrix, dtypes.float16: Float16Matrix}
 
 
 class Task(NamedTuple):
+    """The range of work items that one kernel call computes, and the worker that runs it."""
+
     start: int
     stop: int
     worker: int
 
 
 class Launch(NamedTuple):
-    """A call of `entry` for `items` of work, in tasks of `chunk` items that may run in parallel."""
+    """A kernel call over `items` work items, in tasks of `chunk` that may run in parallel."""
 
     entry: int
     words: Sequence[int]
@@ -54,17 +56,17 @@ class Launch(NamedTuple):
     chunk: int
 
     def run(self, worker: int = 0) -> None:
-        """All the items, on this thread and without Python's lock."""
+        """Run all the work items on this thread, with the GIL released."""
         self.prepared(worker)()
 
     def prepared(self, worker: int = 0) -> Callable[[], None]:
-        """The same as a call that runs no Python, so that no signal can prevent it."""
+        """Return `run` as a callable that executes no Python, so that no signal can prevent it."""
         words = (ctypes.c_int64 * len(self.words))(*self.words)
         return partial(_ENTRY_TYPE(self.entry), words, 0, self.items, worker)
 
 
 class NativeKernel(NamedTuple):
-    """A function in `kernels`, of a Task and then of matrices, whole numbers and floats.
+    """A reference to a function in `kernels`, which takes a Task, then matrices, ints and floats.
 
     It is compiled for each combination of float types that its matrices come in.
     """
@@ -93,7 +95,7 @@ class NativeKernel(NamedTuple):
 
 
 class KernelModule:
-    """Stands for a module of `kernels`: its attributes are that module's kernels."""
+    """A lazy proxy for a module of `kernels`: each attribute is a `NativeKernel` of that module."""
 
     def __init__(self, name: str):
         self._name = name
@@ -117,6 +119,6 @@ def _entry(kernel: NativeKernel, kinds: tuple[type, ...]) -> int:
     )
 
 
-def over(kernel: NativeKernel, items: int, item_size: int, *arguments: Any) -> Launch:
-    """A launch whose tasks each touch about TASK_ELEMENTS."""
+def chunked(kernel: NativeKernel, items: int, item_size: int, *arguments: Any) -> Launch:
+    """Return a launch split into tasks that each touch about TASK_ELEMENTS elements."""
     return kernel.launch(items, max(1, TASK_ELEMENTS // max(item_size, 1)), *arguments)

@@ -1,7 +1,7 @@
-"""Replays launches on every core without returning to Python: the CPU's form of a CUDA graph.
+"""A thread pool that replays launches without returning to Python: the CPU's CUDA graph.
 
-The tasks of all launches are numbered in order. A worker draws the next number, waits until all
-tasks of earlier launches are done, and runs its own. How work is cut into tasks never depends on
+The tasks of all launches are numbered in order. A worker claims the next number, waits until all
+tasks of earlier launches are done, and runs its own. How work is split into tasks never depends on
 timing, so results are the same from run to run.
 """
 
@@ -21,42 +21,43 @@ from engine.backends.host import worker_count
 
 scheduling = KernelModule("scheduling")
 
-# Places of words. Those that change often have a cache line to themselves.
-TABLE, TASKS, DRAWN, DONE = 0, 1, 16, 32  # in a schedule's header
-POSTED, HELPING = 0, 16  # on the board: a header's address or 0, and the helpers that hold it
+# Indices of 64-bit words. Those that change often have a cache line to themselves.
+TABLE, TASKS, CLAIMED, DONE = 0, 1, 16, 32  # in a command list's header
+POSTED, BUSY = 0, 16  # in the pool's state: a header's address or 0; the workers using it
 TASKS_BETWEEN_SIGNALS = 64  # the calling thread then returns to Python, which handles Ctrl-C
-PATIENCE = 4000  # looks at an empty board, a few milliseconds, before a helper sleeps
+IDLE_POLLS = 4000  # polls that find no work, a few milliseconds in all, before a worker sleeps
 
-_board = np.zeros(HELPING + 1, np.int64)
+_board = np.zeros(BUSY + 1, np.int64)
 
 
-class _Crew:
-    """The calling thread's helpers. Waking one takes long, so they wait a little for more work."""
+class WorkerPool:
+    """The threads that work beside the caller. Waking one is slow, so they poll before sleeping."""
 
     def __init__(self) -> None:
         self.lock, _board[:] = threading.Lock(), 0
         self._threads = ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar")
         self._shifts: dict[int, Future[None]] = {}
-        self._help = scheduling.help_out.launch(PATIENCE, 1, _board.ctypes.data, _yielder())
-        self.dismiss = scheduling.dismiss.launch(1, 1, _board.ctypes.data, _yielder()).prepared()
+        addresses = _board.ctypes.data, _sched_yield()
+        self._loop = scheduling.worker_loop.launch(IDLE_POLLS, 1, *addresses)
+        self.drain = scheduling.drain.launch(1, 1, *addresses).prepared()
 
     def wake(self) -> None:
         for worker in range(1, worker_count()):
             if worker not in self._shifts or self._shifts[worker].done():
-                self._shifts[worker] = self._threads.submit(self._help.run, worker)
+                self._shifts[worker] = self._threads.submit(self._loop.run, worker)
 
 
-_crew = cache(_Crew)
+_crew = cache(WorkerPool)
 os.register_at_fork(after_in_child=_crew.cache_clear)
 
 
 @cache
-def _yielder() -> int | None:
+def _sched_yield() -> int | None:
     return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
 
 
-class Schedule:
-    """Launches laid out for the workers. Calling it runs them."""
+class CommandList:
+    """A sequence of launches, laid out as a table for the workers. Calling it runs them."""
 
     def __init__(self, launches: Sequence[Launch]):
         self.words = np.array([word for launch in launches for word in launch.words], np.int64)
@@ -69,17 +70,17 @@ class Schedule:
         self.header = np.zeros(DONE + 1, np.int64)
         self.header[TABLE], self.header[TASKS] = self.table.ctypes.data, first
         self.parallel = any(launch.items > launch.chunk for launch in launches)
-        addresses = (self.header.ctypes.data, _board.ctypes.data * self.parallel, _yielder())
-        self.work = scheduling.work.launch(TASKS_BETWEEN_SIGNALS, 1, *addresses)
+        addresses = (self.header.ctypes.data, _board.ctypes.data * self.parallel, _sched_yield())
+        self.caller_loop = scheduling.caller_loop.launch(TASKS_BETWEEN_SIGNALS, 1, *addresses)
 
     def __call__(self) -> None:
-        header, crew = self.header, _crew()
-        with crew.lock, blas.single_threaded():
-            header[DRAWN] = header[DONE] = 0
+        header, pool = self.header, _crew()
+        with pool.lock, blas.single_threaded():
+            header[CLAIMED] = header[DONE] = 0
             try:
-                while header[DRAWN] < header[TASKS]:
+                while header[CLAIMED] < header[TASKS]:
                     if self.parallel:
-                        crew.wake()
-                    self.work.run()
+                        pool.wake()
+                    self.caller_loop.run()
             finally:
-                crew.dismiss()  # a task that was drawn is still finished
+                pool.drain()  # a task that was claimed is still finished

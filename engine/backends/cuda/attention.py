@@ -1,8 +1,8 @@
-"""Which kernels compute attention, and the launches that describe our spans to cuDNN.
+"""The choice of CUDA attention kernels, and the launches that describe a batch to cuDNN.
 
-What cuDNN serves, the room that it asks for and its known faults are as its front end's source has
-them. Each cuDNN graph is compared with our plain kernel once, and replaced by that if it differs,
-is refused, or needs more room than was planned.
+cuDNN's supported cases, workspace sizes and known bugs are taken from its front end's source. Each
+cuDNN graph is compared with our plain kernel once, and replaced by that if it differs, is refused,
+or needs more workspace than was planned.
 """
 
 from __future__ import annotations
@@ -40,174 +40,173 @@ from engine.ops.elementwise import Map
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
 
-OPERANDS = ("q", "o", "dq", "k", "v", "dk", "dv")  # in the order that describe_spans expects
-TILE = 64  # cuDNN's kernels want the longest sequence and the most rows to be multiples of it
+OPERANDS = ("q", "o", "dq", "k", "v", "dk", "dv")  # in the order that build_seq_table expects
+TILE = 64  # cuDNN's kernels need max_seqlen and the total rows to be multiples of it
 THREADS = 256
-HOPPER, DATA_CENTRE = 9, (9, 10)  # the first digits of compute capabilities
-OLDEST_CUDNN = 91900
-EMPTY_SPANS_SINCE = 92600  # before it, an empty sequence may crash cuDNN or leave rows unwritten
-SPARE, SPARE_BYTES = 1.125, 8 << 20  # for what its kernels need besides
-MOST_SCORE_BYTES = 3 << 30  # to be deterministic it stores all scores; for more, our kernel runs
+HOPPER, DATA_CENTER = 9, (9, 10)  # the first digits of compute capabilities
+MIN_CUDNN = 91900
+EMPTY_SEQS_SINCE = 92600  # before it, an empty sequence may crash cuDNN or leave rows unwritten
+MARGIN, MARGIN_BYTES = 1.125, 8 << 20  # added to the estimate of cuDNN's workspace
+MOST_SCORE_BYTES = 3 << 30  # deterministic cuDNN stores all scores; above this, ours runs
 
 
 class AttentionKernels:
+    """The forward and backward attention kernels of one GPU: cuDNN where it can run, or ours."""
+
     def __init__(self, backend: Backend, gpu: Gpu):
         self.backend, self.capability = backend, gpu.capability
-        self.has_cudnn = gpu.capability >= AMPERE and gpu.cudnn_version >= OLDEST_CUDNN
-        self.allows_empty_spans = not self.has_cudnn or gpu.cudnn_version >= EMPTY_SPANS_SINCE
+        self.has_cudnn = gpu.capability >= AMPERE and gpu.cudnn_version >= MIN_CUDNN
+        self.allows_empty_spans = not self.has_cudnn or gpu.cudnn_version >= EMPTY_SEQS_SINCE
         if gpu.capability >= AMPERE and not self.has_cudnn:
             backend.fallbacks["attention"] = "cuDNN is older than 9.19"
-        accepts = own_attention.accepts
-        self.forward_kernel = Kernel(
-            self._forward, accepts, self._forward_scratch, own_attention.FORWARD
-        )
+        forward, backward = own_attention.FORWARD, own_attention.BACKWARD
+        self.forward_kernel = Kernel(self._forward, forward.accepts, self._forward_scratch, forward)
         self.backward_kernel = Kernel(
-            self._backward, accepts, self._backward_scratch, own_attention.BACKWARD
+            self._backward, backward.accepts, self._backward_scratch, backward
         )
 
     def _forward_scratch(self, node: Node) -> list[Spec]:
-        descriptions = self._descriptions(node)
-        return [*descriptions, Spec((SPARE_BYTES,), dtypes.uint8)] if descriptions else []
+        extra = self._cudnn_scratch(node)
+        return [*extra, Spec((MARGIN_BYTES,), dtypes.uint8)] if extra else []
 
-    def _descriptions(self, node: Node) -> list[Spec]:
-        """The table of spans and the statistics, in cuDNN's layouts, if it serves this node."""
-        op, spans = cast(AttentionOp, node.op), node.inputs[3].shape[0]
-        if not self._cudnn_serves(op, node.inputs[0].dtype):
+    def _cudnn_scratch(self, node: Node) -> list[Spec]:
+        """Return scratch for cuDNN's sequence table and softmax statistics, if it can run this."""
+        op, num_seqs = cast(AttentionOp, node.op), node.inputs[3].shape[0]
+        if not self._cudnn_supports(op, node.inputs[0].dtype):
             return []
-        # A row of the table needs one entry more than there are spans, and 16-byte alignment.
-        table = Spec((2 + len(OPERANDS), spans, 2), dtypes.int64)
-        return [table, Spec((spans, op.heads, round_up(op.longest, TILE)), dtypes.float32)]
+        # A row of the table needs one entry more than there are sequences, and 16-byte alignment.
+        table = Spec((2 + len(OPERANDS), num_seqs, 2), dtypes.int64)
+        return [table, Spec((num_seqs, op.heads, round_up(op.longest, TILE)), dtypes.float32)]
 
     def _forward(self, op: Attention, call: Call) -> Sequence[Work]:
-        (q, k, v, spans), (o, logsumexp), scratch = call
+        (q, k, v, offsets), (o, logsumexp), scratch = call
         plain = own_attention.forward(op, call)
-        if few := own_attention.for_few(op, call):
+        if decode := own_attention.decode(op, call):
             key = f"{q.shape} queries in {q.dtype}, {k.shape[1]} wide keys, heads of {op.head_size}"
-            return [_once_compared(op, key, plain, few, call)]
+            return [_verified(op, key, plain, decode, call)]
         if not scratch or aligned_width([q, k, v, o]) != WIDE:
             return plain
         table, statistics, workspace = scratch
         operands = {"q": q, "k": k, "v": v, "o": o}
-        describe, attend = _launches(op, spans, table, statistics, workspace, operands)
-        tuned = [describe, attend, _move_statistics(spans, logsumexp, statistics, to_padded=False)]
-        return [_once_compared(op, repr(attend.shape), plain, tuned, call)]
+        prepare, attend = _launches(op, offsets, table, statistics, workspace, operands)
+        tuned = [prepare, attend, _move_statistics(offsets, logsumexp, statistics, to_padded=False)]
+        return [_verified(op, repr(attend.shape), plain, tuned, call)]
 
     def _backward_scratch(self, node: Node) -> list[Scratch]:
-        """The plain kernel's, and for cuDNN dense copies of its operands and a workspace."""
-        op, (q, k, _, spans, o, *_) = cast(AttentionOp, node.op), node.inputs
+        """Return the plain kernel's scratch, and cuDNN's dense operand copies and workspace."""
+        op, (q, k, _, offsets, o, *_) = cast(AttentionOp, node.op), node.inputs
         plain = own_attention.backward_scratch(node)
-        if not (descriptions := self._descriptions(node)):
+        if not (extra := self._cudnn_scratch(node)):
             return [*plain]
 
-        def most_rows(sizes: Sizes) -> int:
+        def max_rows(sizes: Sizes) -> int:
             return round_up(max(concrete((q.shape[0], k.shape[0]), sizes)), TILE)
 
         def workspace(sizes: Sizes) -> Spec:
-            nbytes = self._workspace_bytes(op, most_rows(sizes), concrete(spans.shape, sizes)[0])
-            most = MOST_SCORE_BYTES if self.backend.deterministic else nbytes
-            return Spec((min(nbytes, most),), dtypes.uint8)
+            nbytes = self._workspace_bytes(op, max_rows(sizes), concrete(offsets.shape, sizes)[0])
+            limit = MOST_SCORE_BYTES if self.backend.deterministic else nbytes
+            return Spec((min(nbytes, limit),), dtypes.uint8)
 
-        def longest_dq(sizes: Sizes) -> Spec:
-            """As a graph takes seconds to build, each serves all sizes up to these rows."""
-            return Spec((most_rows(sizes), q.shape[1]), q.dtype)
+        def largest_dq(sizes: Sizes) -> Spec:
+            """Size dq for the most rows: a graph takes seconds to build, so it serves many."""
+            return Spec((max_rows(sizes), q.shape[1]), q.dtype)
 
-        return [*plain, *descriptions, o.spec, longest_dq, k.spec, k.spec, workspace]
+        return [*plain, *extra, o.spec, largest_dq, k.spec, k.spec, workspace]
 
     def _backward(self, op: AttentionBackward, call: Call) -> Sequence[Work]:
-        (q, k, v, spans, o, logsumexp, do), gradients, (_, *scratch) = call
+        (q, k, v, offsets, o, logsumexp, do), gradients, (_, *scratch) = call
         plain = own_attention.backward(op, call)
         if not scratch or aligned_width([q, k, v, o, do, *gradients]) != WIDE:
             return plain
-        table, statistics, copy, *rooms, workspace = scratch
-        most_rows, deterministic = rooms[0].shape[0], self.backend.deterministic
-        if workspace.size < self._workspace_bytes(op, most_rows, spans.shape[0]):
+        table, statistics, copy, *buffers, workspace = scratch
+        rows, deterministic = buffers[0].shape[0], self.backend.deterministic
+        if workspace.size < self._workspace_bytes(op, rows, offsets.shape[0]):
             return plain
-        # Its Ampere kernels, which any card may be given, silently compute wrong gradients unless
+        # cuDNN's Ampere kernels, which any GPU may get, silently compute wrong gradients unless
         # the output and its gradient have one row stride.
         before: list[Launch] = []
         if o.strides != do.strides == copy.strides:
-            before, o = _copying(o, copy), copy
+            before, o = _copy(o, copy), copy
         elif do.strides != o.strides == copy.strides:
-            before, do = _copying(do, copy), copy
+            before, do = _copy(do, copy), copy
         elif o.strides != do.strides:
             return plain
-        # Its sums take a multiple of the gradients' row strides, so those must have no gaps.
+        # cuDNN's accumulators grow with the gradients' row strides, so those must be dense.
         dq, dk, dv = dense = [
-            x if x.strides[0] == x.shape[1] else room.narrow(0, 0, x.shape[0])
-            for x, room in zip(gradients, rooms, strict=True)
+            x if x.strides[0] == x.shape[1] else buffer.narrow(0, 0, x.shape[0])
+            for x, buffer in zip(gradients, buffers, strict=True)
         ]
         operands = {"q": q, "k": k, "v": v, "o": o, "do": do, "dq": dq, "dk": dk, "dv": dv}
-        describe, attend = _launches(op, spans, table, statistics, workspace, operands)
-        shape = attend.shape._replace(most_rows=most_rows, deterministic=deterministic)
+        prepare, attend = _launches(op, offsets, table, statistics, workspace, operands)
+        shape = attend.shape._replace(most_rows=rows, deterministic=deterministic)
         tuned = [
             *before,
-            describe,
-            _move_statistics(spans, logsumexp, statistics, to_padded=True),
+            prepare,
+            _move_statistics(offsets, logsumexp, statistics, to_padded=True),
             attend._replace(shape=shape),
         ]
         for source, x in zip(dense, gradients, strict=True):
-            tuned += [] if source is x else _copying(source, x)
-        either = _once_compared(op, f"{shape} in {workspace.size} bytes", plain, tuned, call)
-        return [_on_random_inputs(either, op, call)]
+            tuned += [] if source is x else _copy(source, x)
+        alternatives = _verified(op, f"{shape} in {workspace.size} bytes", plain, tuned, call)
+        return [_on_random_inputs(alternatives, op, call)]
 
-    def _cudnn_serves(self, op: AttentionOp, dtype: DType) -> bool:
+    def _cudnn_supports(self, op: AttentionOp, dtype: DType) -> bool:
         generation = self.capability // 10
         fits = op.head_size % 8 == 0 and op.head_size <= (256 if generation == HOPPER else 128)
-        must_repeat = self.backend.deterministic and isinstance(op, AttentionBackward)
-        can = self.has_cudnn and (generation in DATA_CENTRE or not must_repeat)
-        return fits and can and not op.cap and dtype in dtypes.HALVES
+        deterministic = self.backend.deterministic and isinstance(op, AttentionBackward)
+        usable = self.has_cudnn and (generation in DATA_CENTER or not deterministic)
+        return fits and usable and not op.cap and dtype in dtypes.HALVES
 
-    def _workspace_bytes(self, op: AttentionOp, rows: int, spans: int) -> int:
-        """Sums for dq and, if heads share keys, each head's own dk and dv. All are float32.
+    def _workspace_bytes(self, op: AttentionOp, rows: int, num_seqs: int) -> int:
+        """Estimate cuDNN's backward workspace: float32 dq, and per-head dk and dv under GQA.
 
-        For the scores, the front end gives only a lower bound.
+        For the scores that determinism stores, the front end gives only a lower bound.
         """
-        padded = spans * round_up(op.longest, TILE)
-        is_data_centre = self.capability // 10 in DATA_CENTRE
-        is_packed = is_data_centre and op.head_size % 16 == 0
-        # Other cards ask for nearly twice dq's sums even where no keys are shared.
-        copies = 3 if op.heads > op.kv_heads else 1 if is_data_centre else 2
+        padded = num_seqs * round_up(op.longest, TILE)
+        is_data_center = self.capability // 10 in DATA_CENTER
+        is_packed = is_data_center and op.head_size % 16 == 0
+        # Other GPUs ask for nearly twice dq's sums even where no keys are shared.
+        copies = 3 if op.heads > op.kv_heads else 1 if is_data_center else 2
         sums = copies * (rows if is_packed else padded) * op.head_size
         scores = 2 * padded * round_up(op.longest, 2 * TILE) * self.backend.deterministic
-        return int(SPARE * op.heads * (4 * (sums + padded) + scores)) + SPARE_BYTES
+        return int(MARGIN * op.heads * (4 * (sums + padded) + scores)) + MARGIN_BYTES
 
 
-def _once_compared(
+def _verified(
     op: AttentionOp, key: str, plain: Sequence[Launch], tuned: Sequence[Launch], call: Call
 ) -> Alternatives:
     outputs, tolerance = list(map(Operand.of, call.outputs)), TOLERANCES[call.inputs[0].dtype]
     return Alternatives(op.kind, key, [plain, tuned], outputs, tolerance, is_timed=False)
 
 
-def _on_random_inputs(either: Alternatives, op: AttentionOp, call: Call) -> Alternatives:
-    """Have the backward kernels compared on random inputs, in place of the real ones.
+def _on_random_inputs(alternatives: Alternatives, op: AttentionOp, call: Call) -> Alternatives:
+    """Make the autotuner compare the backward kernels on random inputs instead of real ones.
 
     A trained model's keys have much in common, so rounding alone can move dq by over 10%.
     """
-    q, k, v, spans, o, logsumexp, do = call.inputs
-    forward = own_attention.forward(op, Call([q, k, v, spans], [o, logsumexp], []))
+    q, k, v, offsets, o, logsumexp, do = call.inputs
+    forward = own_attention.forward(op, Call([q, k, v, offsets], [o, logsumexp], []))
     randomized = [Operand.of(x) for x in (q, k, v, o, logsumexp, do)]
-    return either._replace(randomized=randomized, set_up=forward)
+    return alternatives._replace(randomized=randomized, setup=forward)
 
 
-def _copying(source: Array, target: Array) -> list[Launch]:
-    return [
-        *maps.bind_map(Map.copying(Spec(target.shape, target.dtype)), Call([source], [target], []))
-    ]
+def _copy(source: Array, target: Array) -> list[Launch]:
+    op = Map.copying(Spec(target.shape, target.dtype))
+    return [*maps.bind_map(op, Call([source], [target], []))]
 
 
 def _launches(
     op: AttentionOp,
-    spans: Array,
-    room: Array,
+    offsets: Array,
+    table: Array,
     statistics: Array,
     workspace: Array,
     operands: dict[str, Array],
 ) -> tuple[Launch, AttentionLaunch]:
-    table = room.reshape((room.shape[0], room.shape[1] * room.shape[2]))
+    table = table.reshape((table.shape[0], table.shape[1] * table.shape[2]))
     strides = {name: x.strides[0] for name, x in operands.items()}
-    values = (*arguments(spans, table), words([strides.get(name, 0) for name in OPERANDS]))
-    describe = KernelLaunch(_source(), "describe_spans", len(OPERANDS), THREADS, values)
+    values = (*arguments(offsets, table), words([strides.get(name, 0) for name in OPERANDS]))
+    prepare = KernelLaunch(_source(), "build_seq_table", len(OPERANDS), THREADS, values)
 
     rows = ("query lengths", "key lengths", *(f"{name} starts" for name in OPERANDS))
     addresses = {name: table.select(row).address for row, name in enumerate(rows)}
@@ -219,18 +218,18 @@ def _launches(
         op.head_size,
         float(op.scale),
         op.window if op.window < op.longest else None,
-        spans.shape[0],
+        offsets.shape[0],
         statistics.shape[2],
         tuple(strides.items()),
     )
-    return describe, AttentionLaunch(shape, addresses, workspace)
+    return prepare, AttentionLaunch(shape, addresses, workspace)
 
 
-def _move_statistics(spans: Array, packed: Array, padded: Array, *, to_padded: bool) -> Launch:
-    count, heads, longest = padded.shape
-    values = arguments(spans, packed, padded.address, longest, to_padded)
+def _move_statistics(offsets: Array, packed: Array, padded: Array, *, to_padded: bool) -> Launch:
+    count, heads, max_seqlen = padded.shape
+    values = arguments(offsets, packed, padded.address, max_seqlen, to_padded)
     return KernelLaunch(_source(), "move_statistics", count * heads, THREADS, values)
 
 
 def _source() -> str:
-    return program(kernel_file("spans.cu"), 1)
+    return program(kernel_file("cudnn_layout.cu"), 1)

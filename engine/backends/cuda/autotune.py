@@ -1,7 +1,7 @@
-"""The autotuner, which chooses among candidates for one result and remembers its choices.
+"""The autotuner, which chooses among candidate kernels for one result and caches its choices.
 
-The first candidate is the plain one. No other is used before its result has been compared with
-that one's, on this card and at the real sizes.
+The first candidate is the plain one. No other is used before its result has been compared with that
+one's, on this GPU and at the real sizes.
 """
 
 from __future__ import annotations
@@ -23,30 +23,32 @@ from engine.errors import described
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
 
-REPEATS, ROUNDS = 2, 3  # the candidates take turns, as the card's clock drifts
-# So many runs are timed at once. Others wait until timing is no more than this share of the time.
-FIRST_RUNS, SHARE = 3, 0.02
+REPEATS, ROUNDS = 2, 3  # the candidates take turns, as the GPU's clock drifts
+# The first runs are timed at once. Later ones wait until timing is under this share of the time.
+FIRST_RUNS, TIME_BUDGET = 3, 0.02
 
 
 class Choice(NamedTuple):
+    """The index of the candidate that the autotuner chose, and any rejection of another."""
+
     candidate: int
     rejection: str = ""  # why another was rejected, if one was
-    raised: bool = False  # which may pass, as when the card was full, so the choice is not stored
+    raised: bool = False  # perhaps transiently, as on a full GPU, so the choice is not stored
 
 
 class Autotuner:
-    """Chooses among each op's candidates, by comparing their results and then their times.
+    """A chooser among each op's candidates, which compares their results and then their times.
 
-    It keeps its choices as lines of `file`, to which several processes may append.
-    Unless it is `timed`, it takes the first of any candidates that would be timed, which gives the
-    same bits in every run. `report` is told of each choice with a rejection, and of its kernel.
+    It stores its choices as lines of `file`, to which several processes may append. Unless `timed`,
+    it takes the first of any candidates that would be timed, which gives the same bits in every
+    run. `report` is called with the kernel's name and each choice that has a rejection.
     """
 
     def __init__(
         self, gpu: Gpu, file: Path | None, timed: bool, report: Callable[[str, Choice], object]
     ):
         self.gpu, self._file, self._timed, self._report = gpu, file, timed, report
-        self._choices = dict(_stored(file)) if file else {}
+        self._choices = dict(_load_choices(file)) if file else {}
         self._comparison = Comparison(gpu)
         self._began, self._spent = time.monotonic(), list[float]()  # on each timed run
 
@@ -78,10 +80,10 @@ class Autotuner:
 
     def has_time(self) -> bool:
         elapsed = time.monotonic() - self._began
-        return len(self._spent) < FIRST_RUNS or sum(self._spent) < SHARE * elapsed
+        return len(self._spent) < FIRST_RUNS or sum(self._spent) < TIME_BUDGET * elapsed
 
     def run(self, work: Sequence[Work], timing: bool) -> None:
-        """Run the work once, and make each choice when its turn comes, which is on real inputs."""
+        """Run the work once, making each open choice as it is reached, and so on real inputs."""
         started = time.monotonic()
         self._run(work, timing)
         if timing:
@@ -115,15 +117,15 @@ class Autotuner:
     def _decide(self, item: Alternatives, timing: bool) -> None:
         """Choose a candidate, unless these inputs cannot tell a right one from a wrong one."""
         first, *others = (partial(self._run, x, timing) for x in item.candidates)
-        totals = (output for output in item.outputs if output.is_added_to)
+        totals = (output for output in item.outputs if output.accumulate)
         with self._comparison.preserving([*totals, *item.randomized]):
             self._comparison.randomize(item.randomized)
-            self._run(item.set_up, timing)
+            self._run(item.setup, timing)
             expected = self._comparison.sketch(first, item.outputs)
             if not expected.is_informative:
                 return
             agreeing, rejection, raised = [0], "", False
-            for number, run in enumerate(others, start=1):
+            for index, run in enumerate(others, start=1):
                 try:
                     error = self._comparison.sketch(run, item.outputs).error_from(expected)
                     problem = f"differs from the plain kernel by {error:.2g}"
@@ -132,28 +134,28 @@ class Autotuner:
                 except Exception as failure:  # each library has exceptions of its own
                     error, problem, raised = np.inf, f"raised {described(failure)}", True
                 if error <= item.tolerance:
-                    agreeing.append(number)
+                    agreeing.append(index)
                 else:
-                    which = f"autotuner candidate {number}" if item.is_timed else "the tuned kernel"
+                    which = f"autotuner candidate {index}" if item.is_timed else "the tuned kernel"
                     rejection = f"{which} {problem}"
             best = self._fastest(item, agreeing) if item.is_timed else agreeing[-1]
-            self._remember(item.key, Choice(best, rejection, raised))
+            self._store(item.key, Choice(best, rejection, raised))
 
-    def _fastest(self, item: Alternatives, numbers: Sequence[int]) -> int:
-        """The fastest of these candidates, timed as graphs to leave out Python's launch cost."""
-        graphs = [self.gpu.capture(self.prepared(item.candidates[n]) * REPEATS) for n in numbers]
+    def _fastest(self, item: Alternatives, indices: Sequence[int]) -> int:
+        """Return the fastest of these candidates, timed as graphs to exclude launch overhead."""
+        graphs = [self.gpu.capture(self.prepared(item.candidates[n]) * REPEATS) for n in indices]
         seconds = np.median([list(map(self.gpu.seconds, graphs)) for _ in range(ROUNDS)], 0)
-        return numbers[int(seconds.argmin())]
+        return indices[int(seconds.argmin())]
 
-    def _remember(self, key: str, choice: Choice) -> None:
+    def _store(self, key: str, choice: Choice) -> None:
         self._choices[key] = choice
         if self._file and not choice.raised:
             with suppress(OSError), self._file.open("a") as file:
                 file.write(json.dumps([key, choice.candidate, choice.rejection]) + "\n")
 
 
-def _stored(file: Path) -> Iterator[tuple[str, Choice]]:
-    """The choices on a file's intact lines."""
+def _load_choices(file: Path) -> Iterator[tuple[str, Choice]]:
+    """Yield the keys and choices in a cache file, skipping damaged lines."""
     with suppress(OSError):
         for line in file.read_bytes().splitlines():
             with suppress(ValueError):

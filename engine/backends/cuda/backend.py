@@ -1,4 +1,4 @@
-"""Which kernel runs each op on CUDA, and how a program becomes a CUDA graph."""
+"""The CUDA back end: the kernel for each op, and the recording of programs as CUDA graphs."""
 
 from __future__ import annotations
 
@@ -13,10 +13,9 @@ from engine.backends import geometry
 from engine.backends.cuda import maps, products, thin
 from engine.backends.cuda.attention import AttentionKernels
 from engine.backends.cuda.autotune import Autotuner, Choice
-from engine.backends.cuda.borders import Border, laid_first
+from engine.backends.cuda.borders import LoraCopy, laid_first
 from engine.backends.cuda.launches import (
     AMPERE,
-    BLAS_TYPES,
     BLAS_WORKSPACE,
     C_TYPES,
     CONTEXT_BYTES,
@@ -27,6 +26,7 @@ from engine.backends.cuda.launches import (
     Work,
     arguments,
     gemm,
+    is_float,
     kernel_file,
     per_row,
     program,
@@ -60,9 +60,9 @@ if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
 
 CUDA_GRAPH = "cuda_graph"
-HEAD_ROWS = 2048  # rows whose logits exist at once
-WIDE_MODEL = 4096  # from this width on, half as many rows have a tile for each multiprocessor
-# Estimates of what a run holds besides its arrays.
+LOGIT_ROWS = 2048  # rows whose logits exist at once
+WIDE_MODEL = 4096  # from this hidden size on, half as many rows still fill every SM
+# Estimates of the memory that a run holds besides its arrays.
 LIBRARY_BYTES = 300 << 20  # the kernels that cuBLAS and cuDNN load
 NODE_BYTES = 32 << 10  # in the captured graphs
 PAGE = 2 << 20  # a large allocation is rounded up to it
@@ -70,7 +70,7 @@ PAGE = 2 << 20  # a large allocation is rounded up to it
 
 def _reduce(op: Reduce, call: Call) -> list[Launch]:
     (x,), (output,), _ = call
-    _outer, length, inner = geometry.around_axis(x, op.axis)
+    _outer, length, inner = geometry.sizes_around(x, op.axis)
     values = arguments(x.address, output.address, length, inner)
     source, threads = program(kernel_file("reduce.cu"), 1, x.dtype), 256 if length > 256 else 32
     return [KernelLaunch(source, f"reduce_{op.kind}", output.size, threads, values)]
@@ -83,8 +83,8 @@ def _gather(op: Gather, call: Call) -> list[Launch]:
 
 def _scatter(backend: Backend, op: Scatter, call: Call) -> list[Launch]:
     table, index, rows = call.inputs
-    adding = "scatter_add_in_order" if backend.deterministic else "scatter_add"
-    name = adding if op.add else "scatter_put"
+    add_kernel = "scatter_add_in_order" if backend.deterministic else "scatter_add"
+    name = add_kernel if op.add else "scatter_put"
     return [per_row("scatter.cu", name, rows, table, unaligned=[index])] if rows.size else []
 
 
@@ -107,7 +107,7 @@ def _rope(op: Rope, call: Call) -> list[Launch]:
 
 def _logits_scratch(node: Node) -> list[Spec]:
     head = node.inputs[1]
-    rows = HEAD_ROWS // 2 if static(head.shape[1]) >= WIDE_MODEL else HEAD_ROWS
+    rows = LOGIT_ROWS // 2 if static(head.shape[1]) >= WIDE_MODEL else LOGIT_ROWS
     return geometry.head_scratch(node, rows, head.dtype)
 
 
@@ -116,40 +116,38 @@ def _head(op: HeadOp, call: Call) -> Iterator[Launch]:
         if isinstance(part, geometry.Product):
             yield gemm(part)
         else:
-            vectors = (x.address for x in (part.labels, part.log_probs, part.likeliest))
-            settings = part.slope, float(part.cap)
-            yield per_row("softmax.cu", "softmax_rows", part.logits, *vectors, *settings)
+            vectors = (x.address for x in (part.labels, part.log_probs, part.argmax))
+            settings = part.with_grad, float(part.softcap)
+            yield per_row("cross_entropy.cu", "cross_entropy", part.logits, *vectors, *settings)
 
 
 def _pitch(array: Array) -> int:
     return Operand.of(array).pitch if len(array.shape) == 2 and array.size else 0
 
 
-def _is_float(node: Node) -> bool:
-    return node.inputs[0].dtype in BLAS_TYPES
-
-
-def _is_stored(node: Node) -> bool:
+def _has_c_type(node: Node) -> bool:
     return node.inputs[0].dtype in C_TYPES
 
 
 KERNELS: dict[type[Op], Kernel] = {
     Map: Kernel(maps.bind_map),
-    Reduce: Kernel(_reduce, _is_stored),
-    Matmul: Kernel(products.matmul, _is_float),
-    AddMatmul: Kernel(products.matmul, _is_float),
-    ScaledMatmul: Kernel(products.matmul, _is_float),
+    Reduce: Kernel(_reduce, _has_c_type),
+    Matmul: Kernel(products.matmul, is_float),
+    AddMatmul: Kernel(products.matmul, is_float),
+    ScaledMatmul: Kernel(products.matmul, is_float),
     Gap: Kernel(lambda op, call: ()),
-    Gather: Kernel(_gather, _is_stored),
-    RmsNorm: Kernel(_rms_norm, _is_float),
-    RmsNormBackward: Kernel(_rms_norm_backward, _is_float),
-    Rope: Kernel(_rope, _is_float),
-    LabelLogProbs: Kernel(_head, _is_float, _logits_scratch),
-    HeadGradient: Kernel(_head, _is_float, _logits_scratch),
+    Gather: Kernel(_gather, _has_c_type),
+    RmsNorm: Kernel(_rms_norm, is_float),
+    RmsNormBackward: Kernel(_rms_norm_backward, is_float),
+    Rope: Kernel(_rope, is_float),
+    LabelLogProbs: Kernel(_head, is_float, _logits_scratch),
+    HeadGradient: Kernel(_head, is_float, _logits_scratch),
 }
 
 
 class CudaBackend(Backend):
+    """The back end for one NVIDIA GPU."""
+
     micro_tokens, least_micro_tokens = 8192, 2048
     bindings_kept = 64
     has_own_memory = reads_host_memory = needs_self_check = True
@@ -161,29 +159,29 @@ class CudaBackend(Backend):
         self.name = f"cuda:{gpu.index}"
         self._autotuners = cache(self._new_autotuner)
         self._is_checking = False
-        attending, is_recent = AttentionKernels(self, gpu), gpu.capability >= AMPERE
-        self.allows_empty_spans = attending.allows_empty_spans
+        attention, has_mma = AttentionKernels(self, gpu), gpu.capability >= AMPERE
+        self.allows_empty_spans = attention.allows_empty_spans
         self.kernels = KERNELS | {
             Nf4Linear: Kernel(
-                partial(products.nf4_linear, is_recent), _is_float, geometry.nf4_scratch
+                partial(products.nf4_linear, has_mma), is_float, geometry.nf4_scratch
             ),
             BorderedProduct: Kernel(
-                partial(products.bordered, is_recent), _is_float, products.bordered_scratch
+                partial(products.fused_lora, has_mma), is_float, products.lora_scratch
             ),
-            ThinProducts: Kernel(partial(thin.bind, is_recent), scratch=thin.scratch),
-            Attention: attending.forward_kernel,
-            AttentionBackward: attending.backward_kernel,
-            Scatter: Kernel(partial(_scatter, self), _is_float),
+            ThinProducts: Kernel(partial(thin.bind, has_mma), scratch=thin.scratch),
+            Attention: attention.forward_kernel,
+            AttentionBackward: attention.backward_kernel,
+            Scatter: Kernel(partial(_scatter, self), is_float),
         }
-        self.precisions = (dtypes.bfloat16,) * is_recent + (dtypes.float16, dtypes.float32)
+        self.precisions = (dtypes.bfloat16,) * has_mma + (dtypes.float16, dtypes.float32)
 
     def bucket(self, size: int) -> int:
-        """Sixteen sizes to each doubling, so that large batches are at most 6% padding."""
+        """Round up to one of 16 sizes per doubling, so large batches are at most 6% padding."""
         if size <= 16:
             return 1 << (size - 1).bit_length()
         return round_up(size, max(16, 1 << (size.bit_length() - 5)))
 
-    def record(self, launches: Sequence[Work | Border]) -> Callable[[], None]:
+    def record(self, launches: Sequence[Work | LoraCopy]) -> Callable[[], None]:
         work = laid_first(launches)
         work = without_cublas(work) if CUBLAS in self.disabled else work
         return Replay(self.autotuner, work, captures=CUDA_GRAPH not in self.disabled)
@@ -248,8 +246,7 @@ class CudaBackend(Backend):
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
         nodes = [node for graph in programs for node in graph.nodes]
         state = {x for graph in programs for x in graph.state()}
-        rounding = sum(
-            -n % PAGE if n > PAGE // 2 else n for n in (x.spec.nbytes({}) for x in state)
-        )
+        nbytes = (x.spec.nbytes({}) for x in state)
+        rounding = sum(-n % PAGE if n > PAGE // 2 else n for n in nbytes)
         libraries = CONTEXT_BYTES + LIBRARY_BYTES + BLAS_WORKSPACE
         return libraries + rounding + len(nodes) * NODE_BYTES

@@ -1,4 +1,4 @@
-"""Laying adapters' factors in the borders of their weights' frames."""
+"""Launches that copy LoRA factors into the padding of their base weights; see `ops.fused_lora`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from engine.backends import geometry
 from engine.backends.cuda.launches import (
-    MOST_PARTS,
+    MAX_PARTS,
     KernelLaunch,
     Work,
     aligned_width,
@@ -18,51 +18,50 @@ from engine.backends.cuda.launches import (
 )
 from engine.graph.array import Array
 
-AT_ONCE, THREADS = 22, 256  # borders in a launch
-MOST_BLOCKS = 1024
+MAX_COPIES, THREADS = 22, 256  # copies in a launch; threads in a block
+MAX_BLOCKS = 1024
 
 
-class Border(NamedTuple):
-    place: Array
+class LoraCopy(NamedTuple):
+    """A pending copy of LoRA factors into the padding of one weight, with zeros around them."""
+
+    target: Array
     factors: Sequence[Array]
-    corners: Sequence[tuple[int, int]]  # each factor's first row and column
+    origins: Sequence[tuple[int, int]]  # each factor's first row and column
 
     @property
-    def width(self) -> int:
-        return aligned_width([self.place, *self.factors])
+    def vec_width(self) -> int:
+        return aligned_width([self.target, *self.factors])
 
     @property
     def source(self) -> str:
-        return program(kernel_file("border.cu"), self.width, self.place.dtype)
+        return program(kernel_file("copy_lora.cu"), self.vec_width, self.target.dtype)
 
     @property
     def fields(self) -> list[int]:
-        pairs = zip(self.factors, self.corners, strict=True)
-        factors = chain(*((*geometry.as_rows(x), *corner) for x, corner in pairs))
-        return [
-            *geometry.as_rows(self.place),
-            *factors,
-            *[0] * 6 * (MOST_PARTS - len(self.factors)),
-        ]
+        pairs = zip(self.factors, self.origins, strict=True)
+        factors = chain(*((*geometry.as_rows(x), *origin) for x, origin in pairs))
+        absent = [0] * 6 * (MAX_PARTS - len(self.factors))
+        return [*geometry.as_rows(self.target), *factors, *absent]
 
 
-def lay(*borders: Border) -> KernelLaunch:
-    """They must have one source."""
-    fields = [border.fields for border in borders]
-    fields += fields[:1] * (AT_ONCE - len(borders))
-    pieces = max(x.place.size // x.width for x in borders)
-    share = min(-(-pieces // THREADS), MOST_BLOCKS // len(borders))
-    values = words([*chain(*fields)]), *arguments(share)
-    return KernelLaunch(borders[0].source, "lay_borders", share * len(borders), THREADS, values)
+def copy_launch(*copies: LoraCopy) -> KernelLaunch:
+    """Return one launch for all these copies, which must have the same kernel source."""
+    fields = [copy.fields for copy in copies]
+    fields += fields[:1] * (MAX_COPIES - len(copies))
+    vectors = max(x.target.size // x.vec_width for x in copies)
+    blocks = min(-(-vectors // THREADS), MAX_BLOCKS // len(copies))
+    values = words([*chain(*fields)]), *arguments(blocks)
+    return KernelLaunch(copies[0].source, "copy_lora", blocks * len(copies), THREADS, values)
 
 
-def laid_first(work: Sequence[Work | Border]) -> list[Work]:
-    """A border that is left among the work holds throughout it, so a few launches lay them all."""
-    alike: dict[str, dict[int, Border]] = defaultdict(dict)
-    for border in (item for item in work if isinstance(item, Border)):
-        alike[border.source][border.place.address] = border
-    groups = [list(borders.values()) for borders in alike.values()]
+def laid_first(work: Sequence[Work | LoraCopy]) -> list[Work]:
+    """Batch the LoRA copies into a few launches at the start. Each is valid throughout `work`."""
+    by_source: dict[str, dict[int, LoraCopy]] = defaultdict(dict)
+    for copy in (item for item in work if isinstance(item, LoraCopy)):
+        by_source[copy.source][copy.target.address] = copy
+    groups = [list(copies.values()) for copies in by_source.values()]
     first = [
-        lay(*x[start : start + AT_ONCE]) for x in groups for start in range(0, len(x), AT_ONCE)
+        copy_launch(*x[i : i + MAX_COPIES]) for x in groups for i in range(0, len(x), MAX_COPIES)
     ]
-    return [*first, *(item for item in work if not isinstance(item, Border))]
+    return [*first, *(item for item in work if not isinstance(item, LoraCopy))]

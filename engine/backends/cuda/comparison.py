@@ -1,4 +1,4 @@
-"""Comparing the results of two candidates on the GPU, without room there for a second copy.
+"""Comparison of two candidates' results on the GPU, without memory for a second copy.
 
 Each output is reduced to a count sketch: sums of its values under fixed random signs. The distance
 between two sketches estimates that between the outputs, and a NaN anywhere shows.
@@ -37,17 +37,17 @@ class Sketch(NamedTuple):
 
     @property
     def is_informative(self) -> bool:
-        """False for an overflow, and for zeros, such as any product with a new adapter's B."""
+        """Whether the outputs are finite and not all zeros, as a matmul with a new LoRA B is."""
         return all(np.isfinite(x).all() and x.any() for x in self.sums)
 
     def error_from(self, expected: Sketch) -> float:
-        """The largest relative error of an output."""
+        """Return the largest relative error among the outputs."""
         pairs = zip(self.sums, expected.sums, strict=True)
         return float(np.max([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs]))
 
 
 class Comparison:
-    """Runs candidates on a GPU, and reduces their outputs to sketches."""
+    """A helper that runs candidates on a GPU, and reduces their outputs to sketches."""
 
     def __init__(self, gpu: Gpu):
         self.gpu = gpu
@@ -55,12 +55,12 @@ class Comparison:
     def sketch(self, run: Callable[[], None], outputs: Sequence[Operand]) -> Sketch:
         """Run a candidate over outputs that are filled with NaN, and sketch them.
 
-        One that is added to starts as zeros instead. The candidate then runs twice,
-        so that overwriting cannot pass for adding.
+        An accumulated output starts as zeros instead. The candidate then runs twice, so that
+        overwriting cannot pass for adding.
         """
         for output in outputs:
-            self._launch("fill", output, 0.0 if output.is_added_to else math.nan)
-        for _ in range(1 + any(output.is_added_to for output in outputs)):
+            self._launch("fill", output, 0.0 if output.accumulate else math.nan)
+        for _ in range(1 + any(output.accumulate for output in outputs)):
             run()
         return Sketch([self._sums(output) for output in outputs])
 

@@ -19,6 +19,8 @@ def create_handle(stream: int) -> Any:
 
 
 class AttentionGraph:
+    """A cuDNN graph of scaled dot-product attention, forward or backward, for one shape."""
+
     def __init__(self, shape: AttentionShape, handle: Any):
         types = cudnn.data_type
         self.shape, self.handle, self.strides = shape, handle, dict(shape.row_strides)
@@ -58,7 +60,7 @@ class AttentionGraph:
             self._statistics(statistics)
 
     def build(self) -> int:
-        """Choose and compile the kernels. Returns the bytes of workspace that they need."""
+        """Choose and compile the kernels, and return the bytes of workspace that they need."""
         try:
             self.graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         except (cudnn.cudnnGraphNotSupportedError, RuntimeError) as error:
@@ -72,7 +74,7 @@ class AttentionGraph:
     def _tensor(
         self, name: str, dims: list[int], strides: list[int], dtype: Any, output: Any
     ) -> Any:
-        """Declare an input, or else describe `output`."""
+        """Declare an input tensor or, if `output` is given, set that output's layout."""
         if output is None:
             tensor = self.graph.tensor(dim=dims, stride=strides, data_type=dtype)
         else:
@@ -97,6 +99,6 @@ class AttentionGraph:
         return self._vector(f"{name} starts", self.shape.spans + 1, cudnn.data_type.INT64)
 
     def _statistics(self, output: Any = None) -> Any:
-        spans, heads, longest = self.shape.spans, self.shape.heads, self.shape.longest
-        dims, strides = [spans, heads, longest, 1], [heads * longest, longest, 1, 1]
+        heads, length = self.shape.heads, self.shape.longest
+        dims, strides = [self.shape.spans, heads, length, 1], [heads * length, length, 1, 1]
         return self._tensor("statistics", dims, strides, cudnn.data_type.FLOAT, output)

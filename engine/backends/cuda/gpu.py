@@ -1,4 +1,4 @@
-"""One GPU, through CuPy, cuBLAS, cuDNN and NCCL. All its work goes to one stream."""
+"""Access to one GPU through CuPy, cuBLAS, cuDNN and NCCL."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -29,6 +29,8 @@ OUT_OF_MEMORY = 2  # the runtime's status
 
 
 class Gpu:
+    """One CUDA device: its memory, compiled kernels and library handles, all on one stream."""
+
     def __init__(self, index: int):
         driver.require_suited(index, cuda=cupy.cuda.driver.get_build_version() // 1000)
         self.index, self.capability = index, driver.capability(index)
@@ -39,7 +41,7 @@ class Gpu:
         self.device.use()
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._free_at_start, self._total = runtime.memGetInfo()
-        self._least_free = self._free_at_start
+        self._min_free = self._free_at_start
         address, self._blas_workspace = self.allocate(BLAS_WORKSPACE)
         self._blas = Blas(self.stream.ptr, address)
         self._graphs: dict[AttentionShape, tuple[Any, int]] = {}  # each with its workspace's bytes
@@ -47,7 +49,7 @@ class Gpu:
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        """All that its results and its timings depend on."""
+        """The hardware and library versions that results and timings depend on."""
         name = runtime.getDeviceProperties(self.index)["name"].decode()
         versions = {
             "gpu": f"{name}, compute capability {self.capability / 10}",
@@ -66,22 +68,21 @@ class Gpu:
         return self._dnn.create_handle(self.stream.ptr)
 
     def allocate(self, nbytes: int) -> tuple[int, Any]:
-        """The address of new zeros, and the object that owns them. Nothing is pooled."""
+        """Allocate zeroed memory, unpooled, and return its address and the object that owns it."""
         self.device.use()
         try:
             block = cupy.cuda.Memory(max(nbytes, 1))
         except runtime.CUDARuntimeError as error:
             if error.status != OUT_OF_MEMORY:
                 raise
-            raise MemoryError(
-                f"cuda:{self.index} has no room for {nbytes / 2**30:.2f} GiB more"
-            ) from None
+            size = f"{nbytes / 2**30:.2f} GiB"
+            raise MemoryError(f"cuda:{self.index} cannot allocate {size} more") from None
         runtime.memsetAsync(block.ptr, 0, nbytes, self.stream.ptr)
         self.peak_bytes()
         return block.ptr, block
 
     def allocate_on_host(self, nbytes: int) -> tuple[int, Any]:
-        """Pinned, and at an address that kernels can read."""
+        """Allocate pinned host memory, mapped at an address that kernels can read."""
         self.device.use()
         try:
             block = cupy.cuda.PinnedMemory(nbytes, runtime.hostAllocMapped)
@@ -90,12 +91,12 @@ class Gpu:
         return block.ptr, block
 
     def peak_bytes(self) -> int:
-        """The driver's figure for the card, so it includes the libraries and other processes."""
-        self._least_free = min(self._least_free, runtime.memGetInfo()[0])
-        return int(self._total - self._least_free)
+        """Return the peak use that the driver reports, libraries and other processes included."""
+        self._min_free = min(self._min_free, runtime.memGetInfo()[0])
+        return int(self._total - self._min_free)
 
     def reset_peak(self) -> None:
-        self._least_free = self._free_at_start
+        self._min_free = self._free_at_start
 
     def available_bytes(self) -> int:
         return int(CONTEXT_BYTES + self._free_at_start)
@@ -104,7 +105,7 @@ class Gpu:
         return str(self.device.pci_bus_id)
 
     def nccl(self) -> Any:
-        """CuPy's bindings, which load the library. A communicator takes the current device."""
+        """Return CuPy's NCCL bindings, and select this device, which a new communicator takes."""
         from cupy.cuda import nccl
 
         if not nccl.available:
@@ -113,7 +114,7 @@ class Gpu:
         return nccl
 
     def upload(self, address: int, values: HostArray, pitch: int = 0) -> None:
-        """A `pitch` is the bytes from one row of a matrix to the next, if they have gaps."""
+        """Copy `values` to the device. `pitch` is the bytes between rows there, or 0 if dense."""
         # From pageable memory the call returns once the bytes are staged, so `values` may then go.
         self._transfer(address, pitch, values.ctypes.data, 0, values)
 
@@ -159,7 +160,7 @@ class Gpu:
         return self._blas.algorithms(gemm)
 
     def seconds(self, call: Callable[[], None]) -> float:
-        """That the work which `call` enqueues takes."""
+        """Return the GPU time of the work that `call` enqueues."""
         self.device.use()
         (started := cupy.cuda.Event()).record(self.stream)
         call()
@@ -184,5 +185,5 @@ class Gpu:
 
 
 def _dotted(version: int) -> str:
-    """cuBLAS and cuDNN give 9.19.0 as 91900."""
+    """Format a cuBLAS or cuDNN version number, such as 91900, as 9.19.0."""
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"

@@ -1,4 +1,4 @@
-"""What the CUDA back end asks of a GPU, as plain data. Nothing here needs one."""
+"""Descriptions of CUDA kernel launches and library calls, as plain data that needs no GPU."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from engine.errors import RunError
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.dtypes import DType
+from engine.graph.tensor import Node
 
 C_TYPES = {
     dtypes.float32: "float",
@@ -33,12 +34,12 @@ FROM_BLAS_TYPES = {number: dtype for dtype, number in BLAS_TYPES.items()}
 BLAS_WORKSPACE = 64 << 20
 ALIGNED = 256  # bytes; no kernel of cuBLAS asks for more
 CONTEXT_BYTES = 600 << 20  # the driver takes about this much before free memory can be asked for
-WIDE, WARP = 8, 32  # elements that a thread takes at once where it can; threads
+WIDE, WARP = 8, 32  # elements in a vector load, where alignment allows; threads
 AMPERE = 80  # the first compute capability with bf16
-MOST_PARTS = 3  # of a joined weight: Q, K and V
+MAX_PARTS = 3  # of a fused weight: Q, K and V
 LEAST_TIMED = 1 << 20  # elements; on fewer, any kernel takes as long as a launch
 
-# The relative error that rounding can put between two kernels for one product.
+# The relative error that rounding can put between two kernels for one matmul.
 TOLERANCES = {dtypes.float32: 1e-4, dtypes.float16: 5e-3, dtypes.bfloat16: 2e-2}
 CUBLAS = "cublas"  # its name among the tuned kernels
 
@@ -51,19 +52,21 @@ class Operand(NamedTuple):
     rows: int
     columns: int
     dtype: DType
-    is_added_to: bool
+    accumulate: bool
 
     @staticmethod
-    def of(matrix: Array, is_added_to: bool = False) -> Operand:
-        return Operand(*geometry.as_rows(matrix), matrix.dtype, is_added_to)
+    def of(matrix: Array, accumulate: bool = False) -> Operand:
+        return Operand(*geometry.as_rows(matrix), matrix.dtype, accumulate)
 
     @property
     def pitch(self) -> int:
-        """The bytes from one row to the next, or 0 if there are no gaps."""
+        """The distance in bytes from one row to the next, or 0 if there are no gaps."""
         return self.stride * self.dtype.itemsize * (self.stride > self.columns)
 
 
 class KernelLaunch(NamedTuple):
+    """A launch of one of our own kernels, with its source, grid and arguments."""
+
     source: str
     name: str
     blocks: int
@@ -72,7 +75,7 @@ class KernelLaunch(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """In column-major order."""
+    """A cuBLAS operand, in column-major order."""
 
     address: int
     type: int
@@ -80,7 +83,7 @@ class Matrix(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """c = scale a b, or c += scale a b, as cuBLAS describes it."""
+    """A cuBLAS call that computes c = scale a b, or c += scale a b."""
 
     transpose_a: bool
     transpose_b: bool
@@ -96,13 +99,13 @@ class Gemm(NamedTuple):
 
     @property
     def form(self) -> Gemm:
-        """Only what the choice of an algorithm depends on."""
+        """The canonical form of this GEMM, with only what the choice of an algorithm needs."""
         a, b, c = (Matrix(x[0] % ALIGNED, *x[1:]) for x in (self.a, self.b, self.c))
         return Gemm(*self[:5], a, b, c, self.accumulate, 1.0)
 
     @property
     def size(self) -> int:
-        """The elements of its largest matrix."""
+        """The number of elements in the largest of the three matrices."""
         return max(self.m * self.n, self.m * self.k, self.n * self.k)
 
     # The rest is as in `Alternatives`, whose candidates are here the algorithms.
@@ -130,7 +133,7 @@ class Gemm(NamedTuple):
 
 
 class AttentionShape(NamedTuple):
-    """All that a cuDNN graph is built for."""
+    """The sizes and options that a cuDNN attention graph is built for."""
 
     dtype: DType
     heads: int
@@ -147,6 +150,8 @@ class AttentionShape(NamedTuple):
 
 
 class AttentionLaunch(NamedTuple):
+    """An execution of a cuDNN attention graph, with its operands' addresses."""
+
     shape: AttentionShape
     addresses: Mapping[str, int]  # operands, "<operand> starts", both lengths and "statistics"
     workspace: Array
@@ -162,19 +167,23 @@ class Alternatives(NamedTuple):
     """Candidates for one result, among which the autotuner chooses. The first is the plain one."""
 
     kernel: str  # the name under which a rejected candidate is reported
-    key: str  # the same for all that would choose alike
+    key: str  # under which the choice is cached
     candidates: Sequence[Sequence[Work]]
     outputs: Sequence[Operand]
     tolerance: float  # for the relative error of each output
     is_timed: bool = True  # if not, the last that agrees is taken, from the first run on
     # Inputs whose real values could magnify rounding errors. For the comparison they are random,
-    # or what `set_up` then computes.
+    # or what `setup` then computes.
     randomized: Sequence[Operand] = ()
-    set_up: Sequence[Launch] = ()
+    setup: Sequence[Launch] = ()
 
 
 Launch: TypeAlias = KernelLaunch | Gemm | AttentionLaunch
 Work: TypeAlias = Launch | Alternatives
+
+
+def is_float(node: Node) -> bool:
+    return node.inputs[0].dtype in BLAS_TYPES
 
 
 @cache
@@ -185,12 +194,12 @@ def kernel_file(name: str) -> str:
 
 @cache
 def program(body: str, width: int, dtype: DType = dtypes.float32) -> str:
-    """A whole translation unit, with N and T defined."""
+    """Return a translation unit for `body`, with the vector width N and the type T defined."""
     return f"#define N {width}\n{kernel_file('common.cuh')}\ntypedef {C_TYPES[dtype]} T;\n\n{body}"
 
 
 def words(values: Sequence[int]) -> Any:
-    """A struct of 64-bit integers, which CuPy passes by value as it is an array of one element."""
+    """Pack 64-bit integers as a struct: an array of one element, which CuPy passes by value."""
     return np.array(values, np.int64).view(_struct_of(len(values)))
 
 
@@ -200,7 +209,7 @@ def _struct_of(count: int) -> DType:
 
 
 def arguments(*values: Array | float | None) -> tuple[Any, ...]:
-    """An array as Rows, an integer or an address as i64, and a float as float."""
+    """Convert kernel arguments: arrays to Rows, integers and addresses to i64, floats to float."""
     return tuple(map(_argument, values))
 
 
@@ -210,15 +219,15 @@ def _argument(value: Array | float | None) -> Any:
     return np.float32(value) if isinstance(value, float) else np.int64(operator.index(value))
 
 
-def piece_width(counts: Iterable[int]) -> int:
-    """How many elements a thread may take at once, given every offset and length in elements."""
+def vector_width(counts: Iterable[int]) -> int:
+    """Return how many elements a thread may load at once, given all offsets and lengths."""
     return WIDE if all(count % WIDE == 0 for count in counts) else 1
 
 
 def aligned_width(arrays: Iterable[Array], *counts: int) -> int:
-    """The same, for the rows of some arrays and any further counts."""
+    """Return the vector width that the rows of these arrays, and any further counts, allow."""
     own = ((x.address // x.dtype.itemsize, *x.strides[:-1], x.shape[-1]) for x in arrays)
-    return piece_width(chain(counts, *own))
+    return vector_width(chain(counts, *own))
 
 
 def per_row(
@@ -229,10 +238,10 @@ def per_row(
     columns: int = 0,
     head_size: int = 0,
 ) -> KernelLaunch:
-    """A kernel with a block for each row of its first argument, or for so many `columns` of it.
+    """Return a launch with a block for each row of the first array, or each `columns` of a row.
 
-    `unaligned` arrays follow `values`. The kernel does not move them a piece at a time.
-    No piece lies in two heads.
+    `unaligned` arrays follow `values` as arguments, and are not accessed by vector loads. No vector
+    crosses a multiple of `head_size`.
     """
     first, *_ = arrays = [value for value in values if isinstance(value, Array)]
     width = aligned_width(arrays, head_size)
@@ -242,9 +251,9 @@ def per_row(
     return KernelLaunch(source, name, blocks, threads, arguments(*values, *unaligned))
 
 
-def gemm(product: geometry.Product, scale: float = 1.0) -> Gemm:
-    """Our row-major a @ b is, to cuBLAS, the column-major product b' a'."""
-    a, b, output, accumulate = product
+def gemm(args: geometry.Product, scale: float = 1.0) -> Gemm:
+    """Return the cuBLAS call for a row-major a @ b, which to cuBLAS is the column-major b' a'."""
+    a, b, output, accumulate = args
     layouts = [geometry.blas_layout(x) for x in (b, a, output)]
     left, right, total = (
         Matrix(x.address, BLAS_TYPES[x.dtype], stride)

@@ -1,11 +1,11 @@
-"""Generates the kernel of a fused elementwise map."""
+"""Code generation for fused elementwise ops on CUDA."""
 
 import math
 from collections.abc import Sequence
 from functools import cache
 
-from engine.backends.cuda.launches import C_TYPES, KernelLaunch, piece_width, program, words
-from engine.backends.geometry import Access, sweep
+from engine.backends.cuda.launches import C_TYPES, KernelLaunch, program, vector_width, words
+from engine.backends.geometry import Access, loop_nest
 from engine.backends.printer import hoist_constants, print_steps
 from engine.backends.protocol import Call
 from engine.graph.dtypes import DType, widened
@@ -26,7 +26,7 @@ def bind_map(op: Map, call: Call) -> list[KernelLaunch]:
     arrays = [*call.inputs, *call.outputs]
     if unknown := op.types_used(x.dtype for x in call.inputs) - C_TYPES.keys():
         raise NotImplementedError(f"CUDA has no kernels for {unknown.pop()}")
-    loops = sweep(arrays, call.outputs[0].shape)
+    loops = loop_nest(arrays, call.outputs[0].shape)
     accesses, count = loops.accesses(), math.prod(loops.shape)
     layout, offsets = [count, *loops.shape], [loops.shape[-1]]
     for array, access, strides in zip(arrays, accesses, loops.strides, strict=True):
@@ -34,7 +34,7 @@ def bind_map(op: Map, call: Call) -> list[KernelLaunch]:
         if access == "contiguous":
             outer = (step for step, n in zip(strides[:-1], loops.shape, strict=False) if n > 1)
             offsets += [array.address // array.dtype.itemsize, *outer]
-    width = piece_width(offsets)
+    width = vector_width(offsets)
     kinds = tuple(zip((x.dtype for x in arrays), accesses, strict=True))
     steps, constants = hoist_constants(op.steps)
     layout += constants
@@ -50,7 +50,7 @@ def _source(
     arrays: tuple[tuple[DType, Access], ...],
     rank: int,
 ) -> str:
-    """A thread takes N neighbours in a row. `w` holds the count, shape, arrays and constants."""
+    """Generate a map kernel, N elements to a thread. `w` is the count, shape, arrays, constants."""
     inputs = len(arrays) - len(results)
     before = ["i64 first = ((i64)blockIdx.x * blockDim.x + threadIdx.x) * N, i0 = first;"]
     before.append("if (first >= layout.w[0]) return;")
@@ -62,14 +62,12 @@ def _source(
         index = " + ".join(f"i{axis} * layout.w[{base + 1 + axis}]" for axis in range(rank))
         before.append(f"{c_type}* p{number} = ({c_type}*)layout.w[{base}] + {index};")
         if access != "contiguous":
-            elements.append(
-                f"p{number}[e * layout.w[{base + rank}]]" if access == "strided" else f"*p{number}"
-            )
+            step = f"e * layout.w[{base + rank}]"
+            elements.append(f"p{number}[{step}]" if access == "strided" else f"*p{number}")
             continue
         elements.append(f"x{number}[e]")
-        before.append(
-            f"Piece<{c_type}> x{number}" + (f" = load(p{number});" if number < inputs else ";")
-        )
+        initial = f" = load(p{number})" if number < inputs else ""
+        before.append(f"Vec<{c_type}> x{number}{initial};")
         if number >= inputs:
             after.append(f"store(p{number}, x{number});")
     first = (len(arrays) + 1) * (rank + 1)
@@ -77,14 +75,10 @@ def _source(
     each = [
         *(_define(f"v{i}", arrays[i][0], elements[i]) for i in range(inputs)),
         *statements(steps, inputs),
-        *(
-            f"{element} = v{value};"
-            for element, value in zip(elements[inputs:], results, strict=True)
-        ),
+        *(f"{x} = v{value};" for x, value in zip(elements[inputs:], results, strict=True)),
     ]
-    body = "".join(
-        f"  {line}\n" for line in [*before, "EACH {", *(f"  {x}" for x in each), "}", *after]
-    )
+    lines = [*before, "EACH {", *(f"  {x}" for x in each), "}", *after]
+    body = "".join(f"  {line}\n" for line in lines)
     return (
         f"struct Layout {{ i64 w[{first + constants}]; }};\n\n"
         f'extern "C" __global__ void map(Layout layout) {{\n{body}}}\n'

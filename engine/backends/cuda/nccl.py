@@ -1,4 +1,4 @@
-"""Collectives between GPUs. They join the GPU's one stream."""
+"""Collectives between GPUs, through NCCL."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ NCCL_BYTES = 512 << 20  # an estimate of its kernels and its channels' buffers
 
 
 class Nccl:
+    """An NCCL communicator, whose collectives are enqueued on the GPU's one stream."""
+
     def __init__(self, gpu: Gpu, team: Team):
         self._gpu, self._rank, self._nccl = gpu, team.rank, (nccl := gpu.nccl())
         team.agree((team.machine, gpu.bus_id()), _require_distinct)

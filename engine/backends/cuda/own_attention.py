@@ -1,14 +1,14 @@
-"""Attention by our own kernels: one for decoding, and the plain ones, which serve any case."""
+"""Launches of our own attention kernels: one for decoding, and plain ones for every case."""
 
 from typing import cast
 
 from engine.backends.cuda.launches import (
-    BLAS_TYPES,
     WIDE,
     KernelLaunch,
     Launch,
     aligned_width,
     arguments,
+    is_float,
     kernel_file,
     program,
     words,
@@ -20,19 +20,17 @@ from engine.graph.tensor import Node
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 
 TILE, THREADS = 32, 256
-LARGEST_HEAD = 256  # a thread's share of two such tiles stays in registers
+MAX_HEAD_SIZE = 256  # a thread's share of two such tiles stays in registers
 
 
 def accepts(node: Node) -> bool:
-    return (
-        cast(AttentionOp, node.op).head_size <= LARGEST_HEAD and node.inputs[0].dtype in BLAS_TYPES
-    )
+    return cast(AttentionOp, node.op).head_size <= MAX_HEAD_SIZE and is_float(node)
 
 
-def for_few(op: Attention, call: Call) -> list[Launch]:
-    """Nothing, unless there is at most a query for each span."""
-    q, k, v, spans = call.inputs
-    if q.shape[0] > spans.shape[0] or aligned_width([q, k, v], op.head_size) != WIDE:
+def decode(op: Attention, call: Call) -> list[Launch]:
+    """Return the decode kernel's launch, or none if there are more queries than sequences."""
+    q, k, v, offsets = call.inputs
+    if q.shape[0] > offsets.shape[0] or aligned_width([q, k, v], op.head_size) != WIDE:
         return []
     lanes = 1 << (op.head_size // WIDE - 1).bit_length()
     layout = words([op.heads, op.heads // op.kv_heads, op.head_size, lanes, op.window])
@@ -43,30 +41,30 @@ def for_few(op: Attention, call: Call) -> list[Launch]:
 
 
 def forward(op: AttentionOp, call: Call) -> list[Launch]:
-    return [_launch("attend", op, op.heads, *call.inputs, *call.outputs)]
+    return [_launch("attention_forward", op, op.heads, *call.inputs, *call.outputs)]
 
 
 def backward_scratch(node: Node) -> list[Spec]:
-    """For each query's mean, which is shaped like its log-sum-exp."""
+    """Return scratch for each query's dot(o, do), which is shaped like the log-sum-exp."""
     return [node.inputs[5].spec]
 
 
 def backward(op: AttentionBackward, call: Call) -> list[Launch]:
-    (q, k, v, spans, _, logsumexp, grad), (dq, dk, dv), (means, *_) = call
+    (q, k, v, offsets, _, lse, grad), (dq, dk, dv), (delta, *_) = call
     return [
-        _launch("query_gradients", op, op.heads, *call.inputs, means, dq),
-        _launch("key_gradients", op, op.kv_heads, q, k, v, spans, logsumexp, grad, means, dk, dv),
+        _launch("attention_dq", op, op.heads, *call.inputs, delta, dq),
+        _launch("key_gradients", op, op.kv_heads, q, k, v, offsets, lse, grad, delta, dk, dv),
     ]
 
 
 def _launch(name: str, op: AttentionOp, heads: int, *operands: Array) -> Launch:
-    """A block for each tile that a head of a span could have. Those past its end return at once."""
-    q, _, _, spans, *_ = operands
+    """Return a launch with a block per possible tile of each head; surplus blocks exit at once."""
+    q, _, _, offsets, *_ = operands
     tiles, chunks = (-(-size // TILE) for size in (op.longest, op.head_size))
     layout = words([op.heads, op.heads // op.kv_heads, op.head_size, tiles, op.window])
     values = (*arguments(*operands), layout, *arguments(float(op.scale), float(op.cap)))
     source = program(kernel_file("attention.cu"), chunks, q.dtype)
-    return KernelLaunch(source, name, spans.shape[0] * heads * tiles, THREADS, values)
+    return KernelLaunch(source, name, offsets.shape[0] * heads * tiles, THREADS, values)
 
 
 FORWARD, BACKWARD = Kernel(forward, accepts), Kernel(backward, accepts, backward_scratch)

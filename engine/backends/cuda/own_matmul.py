@@ -1,4 +1,4 @@
-"""Matrix products by our own plain kernel, where cuBLAS is disabled."""
+"""Launches of our own plain matmul kernel, which replaces cuBLAS when that is disabled."""
 
 from collections.abc import Iterable
 from typing import Any

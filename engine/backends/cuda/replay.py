@@ -1,4 +1,4 @@
-"""Running a bound program again and again, as a CUDA graph once that can be captured."""
+"""Repeated execution of a bound program, as a CUDA graph once it can be captured."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,10 +7,10 @@ from engine.backends.cuda.launches import Work
 
 
 class Replay:
-    """A program's launches, for one size of its inputs.
+    """A program's launches for one size of its inputs. Calling it runs them.
 
-    The first run is direct, which spares a size seen only once any timing or capture, and lets the
-    libraries do the set-up that capture forbids. So is a run in which the autotuner chooses.
+    The first run is eager, which spares a size seen only once any timing or capture, and lets the
+    libraries do the setup that capture forbids. So is any run in which the autotuner chooses.
     """
 
     def __init__(self, autotuner: Autotuner, work: Sequence[Work], captures: bool):

@@ -1,4 +1,4 @@
-"""CuPy and cuDNN's front end, bound to NVIDIA's wheels, whatever toolkit is installed."""
+"""Imports of CuPy and cuDNN's front end that use NVIDIA's wheels, not an installed toolkit."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""Finding the machine's WebGPU adapters."""
+"""Discovery of the machine's WebGPU adapters."""
 
 import os
 import sys
@@ -12,14 +12,14 @@ from typing import Any
 from engine.errors import InputError
 
 HARDWARE = ("DiscreteGPU", "IntegratedGPU")  # the better first
-INTERFACES = ("Vulkan", "Metal", "D3D12")  # OpenGL would only list the same cards again
+APIS = ("Vulkan", "Metal", "D3D12")  # OpenGL would only list the same cards again
 DEVICE_FILES = ("dri/renderD*", "nvidia[0-9]*", "dxg")  # on Linux, a GPU has one of these
-WIDE_INTEGERS = "shader-int64"
+INT64_FEATURE = "shader-int64"
 
 
 @cache
 def adapters() -> list[Any]:
-    """Those in hardware come first."""
+    """Return the machine's adapters: discrete GPUs first, then integrated ones, then the rest."""
     os.environ.setdefault("NODEVICE_SELECT", "1")  # or Mesa complains that there is no display
     try:
         import wgpu
@@ -29,19 +29,19 @@ def adapters() -> list[Any]:
         raise InputError(f"the device webgpu needs wgpu ({error}); {advice}") from None
     with suppress(RuntimeError):  # the caller has started wgpu already
         set_instance_extras(backends=["Primary"])
-    found = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in INTERFACES]
+    found = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] in APIS]
     kinds = (*HARDWARE, *(x.info["adapter_type"] for x in found))
     return sorted(found, key=lambda adapter: kinds.index(adapter.info["adapter_type"]))
 
 
 def best_count() -> int:
-    """Those that are of the first one's kind, on its interface."""
+    """Count the adapters with the same type and graphics API as the preferred one."""
     kinds = [(x.info["adapter_type"], x.info["backend_type"]) for x in adapters()]
     return len(list(takewhile(lambda kind: kind == kinds[0], kinds)))
 
 
 def has_hardware() -> bool:
-    """Asking loads every driver, which takes time and memory, so it is spared where it can be."""
+    """Return whether there is a hardware adapter. Asking wgpu loads every driver, so it is last."""
     if find_spec("wgpu") is None or not _may_have_gpu():
         return False
     with suppress(InputError):
@@ -59,7 +59,7 @@ def request_device(index: int) -> Any:
         problem = listed or " no adapter with a Vulkan, Metal or DirectX 12 driver was found"
         raise InputError(f"the device webgpu:{index} is not there:{problem}")
     adapter = found[index]
-    return adapter.request_device_sync(required_features=list({WIDE_INTEGERS} & adapter.features))
+    return adapter.request_device_sync(required_features=list({INT64_FEATURE} & adapter.features))
 
 
 def described(adapter: Any) -> str:

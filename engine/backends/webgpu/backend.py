@@ -1,4 +1,4 @@
-"""Which kernel runs each op on a WebGPU device, and its memory."""
+"""The WebGPU back end: the kernel for each op, and access to the device's memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,8 +13,8 @@ from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.backends.webgpu import adapters, maps, operations
 from engine.backends.webgpu.gpu import Gpu
 from engine.backends.webgpu.shaders import TYPES
-from engine.backends.webgpu.widening import copying, rounding_once
-from engine.backends.webgpu.work import WORD, Work
+from engine.backends.webgpu.widening import copy_launches, with_float32_outputs
+from engine.backends.webgpu.work import WORD, Launch
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import DType, HostArray
@@ -29,11 +29,11 @@ from engine.ops.nf4 import Nf4Linear
 from engine.ops.products import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
 
-NODE_BYTES = 512  # of its dispatches' parameters, in each binding
+NODE_BYTES = 512  # of a node's dispatch parameters, in each binding
 
 
 def _kernels(backend: Backend, is_software: bool) -> dict[type[Op], Kernel]:
-    summing: dict[type[Op], Kernel] = {
+    accumulating: dict[type[Op], Kernel] = {
         Reduce: Kernel(operations.reduce),
         Matmul: Kernel(operations.matmul),
         AddMatmul: Kernel(operations.matmul),
@@ -50,11 +50,13 @@ def _kernels(backend: Backend, is_software: bool) -> dict[type[Op], Kernel]:
         Map: Kernel(maps.bind_map),
         Gather: Kernel(operations.gather),
         Scatter: Kernel(partial(operations.scatter, backend)),
-        **{op: rounding_once(kernel) for op, kernel in summing.items()},
+        **{op: with_float32_outputs(kernel) for op, kernel in accumulating.items()},
     }
 
 
 class WebGpuBackend(Backend):
+    """The back end for one wgpu device."""
+
     precisions = (dtypes.float32, *dtypes.HALVES)  # as stored; the arithmetic is in float32
     micro_tokens, least_micro_tokens = 1024, 256
     bindings_kept = 32
@@ -63,42 +65,39 @@ class WebGpuBackend(Backend):
     def __init__(self, device: Any, name: str):
         self.name, self.gpu = name, Gpu(device)
         self.hardware = adapters.described(device.adapter)
-        self.most_operands = self.gpu.most_bindings
+        self.most_operands = self.gpu.max_bindings
         self._types = {dtype for dtype in TYPES if self.gpu.has_int64 or dtype != dtypes.int64}
         kernels = _kernels(self, adapters.is_software(device.adapter))
         self.kernels = {op: x._replace(bind=partial(self._checked, x)) for op, x in kernels.items()}
 
-    def _checked(self, kernel: Kernel, op: Op, call: Call) -> Iterable[Work]:
+    def _checked(self, kernel: Kernel, op: Op, call: Call) -> Iterable[Launch]:
         used: set[DType] = {x.dtype for x in (*call.inputs, *call.outputs)}
         if unknown := (op.types_used(used) if isinstance(op, Map) else used) - self._types:
-            feature = f" without the feature {adapters.WIDE_INTEGERS}"
+            feature = f" without the feature {adapters.INT64_FEATURE}"
             reason = f"{(dtype := unknown.pop())}{feature * (dtype == dtypes.int64)}"
             raise NotImplementedError(f"WebGPU cannot compute in {reason}")
         return kernel.bind(op, call)
 
     def bucket(self, size: int) -> int:
-        """Eight sizes to each doubling, as each needs bind groups of its own."""
+        """Round up to one of only 8 sizes per doubling, as each size needs its own bind groups."""
         if size <= 16:
             return 1 << (size - 1).bit_length()
         return round_up(size, max(16, 1 << (size.bit_length() - 4)))
 
-    def record(self, launches: Sequence[Work]) -> Callable[[], None]:
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return self.gpu.record(launches)
 
     def versions(self) -> dict[str, str]:
         info = self.gpu.device.adapter.info
-        return {
-            "gpu": self.hardware,
-            "driver": info["description"],
-            "library": f"wgpu {version('wgpu')}",
-        }
+        library = f"wgpu {version('wgpu')}"
+        return {"gpu": self.hardware, "driver": info["description"], "library": library}
 
     @contextmanager
     def checking(self) -> Iterator[None]:
         try:
             yield
         finally:
-            self.gpu.peak = self.gpu.held
+            self.gpu.peak = self.gpu.allocated
 
     def allocate(self, nbytes: int) -> Memory:
         return Memory(self, 0, nbytes, self.gpu.allocate(nbytes))
@@ -109,32 +108,29 @@ class WebGpuBackend(Backend):
             self.gpu.upload(array.memory.owner, array.offset, dense.view(np.uint8).data)
 
     def read(self, array: Array) -> HostArray:
-        data = self.gpu.download(
-            array.memory.owner, array.offset, array.size * array.dtype.itemsize
-        )
+        nbytes = array.size * array.dtype.itemsize
+        data = self.gpu.download(array.memory.owner, array.offset, nbytes)
         return np.frombuffer(data, array.dtype).reshape(array.shape)
 
     def copy(self, array: Array, source: Array) -> None:
-        """WebGPU's own copy moves only whole words, and only from one buffer to another."""
+        """Copy an array, by a kernel unless it is whole words going from one buffer to another."""
         nbytes = array.size * array.dtype.itemsize
         unit = dtypes.uint8 if (nbytes | array.offset | source.offset) % WORD else dtypes.int32
-        if unit == dtypes.int32 and array.memory.owner is not source.memory.owner:
-            return self.gpu.copy(
-                array.memory.owner, array.offset, source.memory.owner, source.offset, nbytes
-            )
-        target, origin = (
-            x._replace(dtype=unit).reshape((nbytes // unit.itemsize,)) for x in (array, source)
-        )
-        self.record(copying(origin, target))()
+        to, start = array.memory.owner, array.offset
+        if unit == dtypes.int32 and to is not source.memory.owner:
+            return self.gpu.copy(to, start, source.memory.owner, source.offset, nbytes)
+        shape = (nbytes // unit.itemsize,)
+        target, origin = (x._replace(dtype=unit).reshape(shape) for x in (array, source))
+        self.record(copy_launches(origin, target))()
 
     def peak_bytes(self) -> int:
         return self.gpu.peak
 
     def available_bytes(self) -> int | None:
-        """WebGPU does not tell, but an adapter that is no card of its own uses the host's."""
-        is_card = self.gpu.device.adapter.info["adapter_type"] == "DiscreteGPU"
-        return None if is_card else host.available_bytes()
+        """Return the host's available memory, or None for a discrete GPU: WebGPU cannot tell."""
+        is_discrete = self.gpu.device.adapter.info["adapter_type"] == "DiscreteGPU"
+        return None if is_discrete else host.available_bytes()
 
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
         nodes = sum(len(graph.nodes) for graph in programs)
-        return nodes * NODE_BYTES * self.bindings_kept + 3 * self.gpu.staged
+        return nodes * NODE_BYTES * self.bindings_kept + 3 * self.gpu.staging_bytes

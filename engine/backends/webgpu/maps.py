@@ -1,20 +1,20 @@
-"""The work of a fused elementwise map, whose statements are generated."""
+"""Code generation for fused elementwise ops on WebGPU."""
 
 from functools import cache
 from string import ascii_lowercase
 
-from engine.backends.geometry import sweep
+from engine.backends.geometry import loop_nest
 from engine.backends.printer import hoist_constants, print_steps
 from engine.backends.protocol import Call
 from engine.backends.webgpu.shaders import TYPES
-from engine.backends.webgpu.work import Grid, Operand, Shader, Work
+from engine.backends.webgpu.work import Grid, Launch, Operand, Shader
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
 from engine.ops.elementwise import Map, Step
 
 THREADS = 256
 # WGSL has no overloading, and promises too little of its own functions; see math.wgsl.
-SPELLINGS = {
+OVERRIDES = {
     "float": "f32({0})",
     "where": "select({2}, {1}, {0} != 0)",
     "noise": "noise(u32({0}), u32({1}), u32({2}))",
@@ -40,25 +40,24 @@ def _statements(steps: tuple[Step, ...], inputs: int, index: str) -> tuple[str, 
         + (f"joined(u32(p.high{n}), u32(p.low{n}));" if dtype == dtypes.int64 else f"p.low{n};")
         for n, dtype in enumerate(constants)
     ]
-    return (*words, *print_steps(_define, steps, inputs, index, SPELLINGS))
+    return (*words, *print_steps(_define, steps, inputs, index, OVERRIDES))
 
 
-def bind_map(op: Map, call: Call) -> list[Work]:
+def bind_map(op: Map, call: Call) -> list[Launch]:
     arrays, inputs = [*call.inputs, *call.outputs], len(call.inputs)
-    loops = sweep(arrays, call.outputs[0].shape)
+    loops = loop_nest(arrays, call.outputs[0].shape)
     axes = ascii_lowercase.replace("p", "")[: len(loops.shape)]  # p is the parameters
-    operands = {
-        f"x{n}": Operand(
-            x._replace(shape=tuple(loops.shape), strides=tuple(strides)), axes, n >= inputs
-        )
-        for n, (x, strides) in enumerate(zip(arrays, loops.strides, strict=True))
-    }
+    views = (
+        x._replace(shape=tuple(loops.shape), strides=tuple(strides))
+        for x, strides in zip(arrays, loops.strides, strict=True)
+    )
+    operands = {f"x{n}": Operand(x, axes, n >= inputs) for n, x in enumerate(views)}
     steps, constants = hoist_constants(op.steps)
-    numbers: dict[str, int] = {}
+    scalars: dict[str, int] = {}
     for n, word in enumerate(constants):
-        numbers |= {f"low{n}": (word + 2**31) % 2**32 - 2**31, f"high{n}": word >> 32}
+        scalars |= {f"low{n}": (word + 2**31) % 2**32 - 2**31, f"high{n}": word >> 32}
     statements = _statements(steps, inputs, f"p.first_{axes[-1]} + {axes[-1]}")
     shader = Shader.of(
         "map", THREADS, axes=axes, inputs=inputs, statements=statements, results=op.results
     )
-    return [Work(shader, operands, Grid(axes), numbers)]
+    return [Launch(shader, operands, Grid(axes), scalars)]

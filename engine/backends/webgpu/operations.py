@@ -1,10 +1,11 @@
-"""The work of each op that has a kernel of its own, maps aside."""
+"""The WebGPU launches of every op that has its own kernel, apart from elementwise ops."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from engine.backends import geometry
 from engine.backends.protocol import Backend, Call
-from engine.backends.webgpu.work import Grid, Operand, Shader, Work
+from engine.backends.webgpu.work import Grid, Launch, Operand, Shader
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.shapes import Spec
@@ -17,55 +18,55 @@ from engine.ops.products import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
 
 THREADS = 256
-FEW_THREADS = 64  # for kernels whose threads hold much
-ROUNDS = 16384  # of a thread's loops in one dispatch; see `Work.most`
-LARGEST_PRODUCT = {"m": 2048, "n": 8192, "k": ROUNDS}
-FEW_ROWS = 4
+FEW_THREADS = 64  # for kernels that need many registers
+ROUNDS = 16384  # of a thread's loops in one dispatch; see `Launch.limits`
+GEMM_LIMITS = {"m": 2048, "n": 8192, "k": ROUNDS}
+GEMV_ROWS = 4
 DOTS, TILES = Grid("smn", 16), Grid("smn", FEW_THREADS, tiled="mn")
-NF4_PLACES = {
+NF4_LAYOUT = {
     "block": nf4.BLOCK,
     "offset": nf4.OFFSET,
     "scale_levels": nf4.SCALE_LEVELS,
     "group_scales": nf4.GROUP_SCALES,
 }
-HEAD_ROWS = 256  # whose logits exist at once
+LOGIT_ROWS = 256  # rows whose logits exist at once
 
 
 def _flat(x: Array) -> Array:
     return x.reshape((x.size,))
 
 
-def _stack(x: Array) -> Array:
+def _batched(x: Array) -> Array:
     return x.broadcast((1, *x.shape)[-3:])
 
 
-def _product(a: Array, b: Array, output: Array, accumulate: bool) -> Iterator[Work]:
-    """Of matrices, or of stacks of them. Transposes are only strides."""
+def _gemm(a: Array, b: Array, output: Array, accumulate: bool) -> Iterator[Launch]:
+    """Yield the launches of a matmul, which may be batched. Transposes are only strides."""
     if len(output.shape) > 3:
         for i in range(output.shape[0]):
-            yield from _product(a.select(i), b.select(i), output.select(i), accumulate)
+            yield from _gemm(a.select(i), b.select(i), output.select(i), accumulate)
         return
-    a, b, output = map(_stack, (a, b, output))
+    a, b, output = map(_batched, (a, b, output))
     operands = {"a": Operand(a, "smk"), "b": Operand(b, "skn"), "c": Operand(output, "smn", True)}
-    if min(output.shape[1:]) <= FEW_ROWS:
+    if min(output.shape[1:]) <= GEMV_ROWS:
         shader, grid = Shader.of("dots", FEW_THREADS, lanes=DOTS.threads), DOTS
     else:
         along_k = (a.strides[2] == 1, b.strides[1] == 1)
         shader, grid = Shader.of("matmul", FEW_THREADS, along_k=along_k), TILES
-    yield Work(shader, operands, grid, {"accumulate": int(accumulate)}, most=LARGEST_PRODUCT)
+    yield Launch(shader, operands, grid, {"accumulate": int(accumulate)}, limits=GEMM_LIMITS)
 
 
-def matmul(op: Matmul | AddMatmul, call: Call) -> Iterator[Work]:
+def matmul(op: Matmul | AddMatmul, call: Call) -> Iterator[Launch]:
     rank = len(call.outputs[0].shape)
     swapped = (*range(rank - 2), rank - 1, rank - 2)
     pairs = zip(call.inputs[-2:], op.transposed, strict=True)
-    a, b = (x.permute(swapped) if is_turned else x for x, is_turned in pairs)
-    return _product(a, b, call.outputs[0], op.in_place)
+    a, b = (x.permute(swapped) if is_transposed else x for x, is_transposed in pairs)
+    return _gemm(a, b, call.outputs[0], op.in_place)
 
 
-def reduce(op: Reduce, call: Call) -> list[Work]:
+def reduce(op: Reduce, call: Call) -> list[Launch]:
     (x,), (output,), _ = call
-    outer, length, inner = geometry.around_axis(x, op.axis)
+    outer, length, inner = geometry.sizes_around(x, op.axis)
     # Threads share a sum where its terms are neighbours, or where there are too few sums.
     lanes = THREADS if output.size * THREADS <= length else 16 if inner == 1 and length >= 64 else 1
     operands = {
@@ -73,20 +74,20 @@ def reduce(op: Reduce, call: Call) -> list[Work]:
         "y": Operand(output.reshape((outer, inner)), "oi", True),
     }
     shader = Shader.of("reduce", THREADS, lanes=lanes, function=op.function)
-    return [Work(shader, operands, Grid("oi", lanes), most={"k": lanes * ROUNDS})]
+    return [Launch(shader, operands, Grid("oi", lanes), limits={"k": lanes * ROUNDS})]
 
 
-def gather(op: Gather, call: Call) -> list[Work]:
+def gather(op: Gather, call: Call) -> list[Launch]:
     (table, index), (output,), _ = call
     operands = {
         "table": Operand(table, "tc"),
         "index": Operand(index, "r"),
         "rows": Operand(output, "rc", True),
     }
-    return [Work(Shader.of("gather", THREADS), operands, Grid("rc"))]
+    return [Launch(Shader.of("gather", THREADS), operands, Grid("rc"))]
 
 
-def scatter(backend: Backend, op: Scatter, call: Call) -> list[Work]:
+def scatter(backend: Backend, op: Scatter, call: Call) -> list[Launch]:
     table, index, rows = call.inputs
     operands = {
         "table": Operand(table, "tc", True),
@@ -95,114 +96,95 @@ def scatter(backend: Backend, op: Scatter, call: Call) -> list[Work]:
     }
     if op.add and backend.deterministic:
         shader = Shader.of("scatter_in_order", FEW_THREADS)
-        return [Work(shader, operands, Grid("c"), most={"r": ROUNDS})]
+        return [Launch(shader, operands, Grid("c"), limits={"r": ROUNDS})]
     shader = Shader.of("scatter", THREADS, summed="table" if op.add else None)
-    return [Work(shader, operands, Grid("rc"))]
+    return [Launch(shader, operands, Grid("rc"))]
 
 
-def _attending(
-    is_software: bool, name: str, op: AttentionOp, spans: Array, grid: Grid, **operands: Operand
-) -> Work:
-    """Queries have the letter i, and keys j. A thread has one of them, and loops over the other."""
-    sharing, capped = op.heads // op.kv_heads, bool(op.cap)
-    shader = Shader.of(
-        name,
-        FEW_THREADS,
-        size=op.head_size,
-        heads=op.heads,
-        sharing=sharing,
-        by=grid.letters,
-        capped=capped,
-    )
-    numbers = {
-        "spans": spans.shape[0],
-        "window": op.window,
-        "scale": float(op.scale),
-        "cap": float(op.cap),
-    }
-    rounds = ROUNDS // (op.head_size // 4 + 1 if is_software else 1)  # which counts inner loops too
-    other, rounds = ("j", rounds) if grid.letters == "i" else ("i", max(rounds // sharing, 1))
-    most = {other: rounds} if op.window > rounds else {}
-    return Work(shader, operands | {"spans": Operand(spans, "..")}, grid, numbers, most)
+def _attention(
+    is_software: bool, name: str, op: AttentionOp, offsets: Array, grid: Grid, **operands: Operand
+) -> Launch:
+    """Return an attention launch. A thread has a query (i) or key (j), and loops over the other."""
+    group = op.heads // op.kv_heads
+    sizes = {"size": op.head_size, "heads": op.heads, "kv_group": group}
+    shader = Shader.of(name, FEW_THREADS, by=grid.axes, capped=bool(op.cap), **sizes)
+    scalars = {"num_seqs": offsets.shape[0], "window": op.window}
+    floats = {"scale": float(op.scale), "cap": float(op.cap)}
+    steps = ROUNDS // (op.head_size // 4 + 1 if is_software else 1)  # inner loops count
+    other, steps = ("j", steps) if grid.axes == "i" else ("i", max(steps // group, 1))
+    limits = {other: steps} if op.window > steps else {}
+    operands["seq_offsets"] = Operand(offsets, "..")
+    return Launch(shader, operands, grid, scalars | floats, limits)
 
 
-def attention(is_software: bool, op: Attention, call: Call) -> list[Work]:
-    (q, k, v, spans), (output, totals), _ = call
+def attention(is_software: bool, op: Attention, call: Call) -> list[Launch]:
+    (q, k, v, offsets), (output, lse), _ = call
     reads = {"q": Operand(q, "i."), "k": Operand(k, "j."), "v": Operand(v, "j.")}
-    writes = {"output": Operand(output, "i.", True), "totals": Operand(totals, "i.", True)}
-    return [_attending(is_software, "attention", op, spans, Grid("i", op.heads), **reads, **writes)]
+    writes = {"output": Operand(output, "i.", True), "lse": Operand(lse, "i.", True)}
+    grid = Grid("i", op.heads)
+    return [_attention(is_software, "attention", op, offsets, grid, **reads, **writes)]
 
 
 def attention_scratch(node: Node) -> list[Spec]:
-    """For each query and head: its log-sum-exp, and its output's product with its gradient."""
+    """Return scratch for the log-sum-exp and dot(output, grad) of each query and head."""
     return [Spec((*node.inputs[5].shape, 2), dtypes.float32)]
 
 
-def attention_backward(is_software: bool, op: AttentionBackward, call: Call) -> list[Work]:
-    (q, k, v, spans, output, totals, grad), (dq, dk, dv), (notes,) = call
-    rows = {
-        name: Operand(x, "i.")
-        for name, x in (("output", output), ("totals", totals), ("grad", grad))
-    }
-    noting = Work(
-        Shader.of("attention_notes", THREADS, size=op.head_size, heads=op.heads),
-        rows | {"notes": Operand(notes, "i..", True)},
-        Grid("i", op.heads),
-    )
+def attention_backward(is_software: bool, op: AttentionBackward, call: Call) -> list[Launch]:
+    (q, k, v, offsets, output, lse, grad), (dq, dk, dv), (stats,) = call
+    rows = {"output": Operand(output, "i."), "lse": Operand(lse, "i.")}
+    rows |= {"grad": Operand(grad, "i."), "stats": Operand(stats, "i..", True)}
+    preprocess = Shader.of("attention_preprocess", THREADS, size=op.head_size, heads=op.heads)
     reads = {"q": Operand(q, "i."), "k": Operand(k, "j."), "v": Operand(v, "j.")}
-    reads |= {"grad": rows["grad"], "notes": Operand(notes, "i..")}
+    reads |= {"grad": rows["grad"], "stats": Operand(stats, "i..")}
     by_key = {"dk": Operand(dk, "j.", True), "dv": Operand(dv, "j.", True)}
+    backward = partial(_attention, is_software, "attention_backward", op, offsets)
     return [
-        noting,
-        _attending(
-            is_software,
-            "attention_backward",
-            op,
-            spans,
-            Grid("i", op.heads),
-            **reads,
-            dq=Operand(dq, "i.", True),
-        ),
-        _attending(
-            is_software, "attention_backward", op, spans, Grid("j", op.kv_heads), **reads, **by_key
-        ),
+        Launch(preprocess, rows, Grid("i", op.heads)),
+        backward(Grid("i", op.heads), **reads, dq=Operand(dq, "i.", True)),
+        backward(Grid("j", op.kv_heads), **reads, **by_key),
     ]
 
 
 def head_scratch(node: Node) -> list[Spec]:
-    return geometry.head_scratch(node, HEAD_ROWS, dtypes.float32)
+    return geometry.head_scratch(node, LOGIT_ROWS, dtypes.float32)
 
 
-def head(op: HeadOp, call: Call) -> Iterator[Work]:
+def head(op: HeadOp, call: Call) -> Iterator[Launch]:
     for part in geometry.head_chunks(op, call):
         if isinstance(part, geometry.Product):
-            yield from _product(*part)
+            yield from _gemm(*part)
             continue
-        rows, vocabulary = part.logits.shape
+        rows, vocab_size = part.logits.shape
         operands = {
             "logits": Operand(part.logits, "r.", True),
             "labels": Operand(part.labels, "r"),
             "log_probs": Operand(part.log_probs.narrow(0, 0, rows), "r", True),
-            "likeliest": Operand(part.likeliest.narrow(0, 0, rows), "r", True),
+            "argmax": Operand(part.argmax.narrow(0, 0, rows), "r", True),
         }
-        shader = Shader.of("softmax", FEW_THREADS, capped=bool(part.cap))
-        numbers = {"vocabulary": vocabulary, "slope": int(part.slope), "cap": float(part.cap)}
-        yield Work(shader, operands, Grid("r", FEW_THREADS), numbers)
+        shader = Shader.of("cross_entropy", FEW_THREADS, capped=bool(part.softcap))
+        scalars = {
+            "vocab": vocab_size,
+            "with_grad": int(part.with_grad),
+            "cap": float(part.softcap),
+        }
+        yield Launch(shader, operands, Grid("r", FEW_THREADS), scalars)
 
 
-def nf4_linear(op: nf4.Nf4Linear, call: Call) -> Iterator[Work]:
-    for part in geometry.nf4_work(op, call, FEW_ROWS):
+def nf4_linear(op: nf4.Nf4Linear, call: Call) -> Iterator[Launch]:
+    for part in geometry.nf4_work(op, call, GEMV_ROWS):
         if isinstance(part, geometry.Product):
-            yield from _product(*part)
+            yield from _gemm(*part)
             continue
-        stored = {name: Operand(_flat(x), ".") for name, x in part.matrix._asdict().items()}
-        numbers = {"blocks_in_group": part.matrix.scale_codes.shape[1]}
-        if isinstance(part, geometry.Dequantise):
+        arrays = zip(("codes", "scale_codes", "tables"), part.matrix, strict=True)
+        stored = {name: Operand(_flat(x), ".") for name, x in arrays}
+        scalars = {"blocks_in_group": part.matrix.scale_codes.shape[1]}
+        if isinstance(part, geometry.Dequantize):
             operands = stored | {"values": Operand(_flat(part.target), "e", True)}
-            shader = Shader.of("nf4", THREADS, **NF4_PLACES)
-            yield Work(shader, operands, Grid("e"), numbers)
+            shader = Shader.of("nf4", THREADS, **NF4_LAYOUT)
+            yield Launch(shader, operands, Grid("e"), scalars)
         else:
-            x, output = _stack(part.x), _stack(part.output)
+            x, output = _batched(part.x), _batched(part.output)
             operands = stored | {"a": Operand(x, "smk"), "c": Operand(output, "smn", True)}
-            shader = Shader.of("nf4", FEW_THREADS, lanes=DOTS.threads, **NF4_PLACES)
-            yield Work(shader, operands, DOTS, numbers | {"accumulate": 1, "columns": op.columns})
+            shader = Shader.of("nf4", FEW_THREADS, lanes=DOTS.threads, **NF4_LAYOUT)
+            yield Launch(shader, operands, DOTS, scalars | {"accumulate": 1, "columns": op.columns})

@@ -1,4 +1,4 @@
-"""From a part of some work to its WGSL, and to the words of its parameters."""
+"""Generation of a launch's WGSL source, and of the bytes of its uniform parameters."""
 
 import struct
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import jinja2
 
-from engine.backends.webgpu.work import WORD, Shader, Window, Work
+from engine.backends.webgpu.work import WORD, Binding, Launch, Shader
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
 
-# What a stored type is computed in. A boolean is 0 or 1.
+# The WGSL type in which each dtype is computed. A boolean is 0 or 1.
 TYPES = {
     **dict.fromkeys((dtypes.boolean, dtypes.uint8, dtypes.int32), "i32"),
     **dict.fromkeys((*dtypes.HALVES, dtypes.float32), "f32"),
@@ -21,17 +21,17 @@ TYPES = {
 
 
 class Access(NamedTuple):
-    """How a shader reaches an operand."""
+    """The part of an operand's description that is compiled into a shader."""
 
     name: str
     dtype: DType
     rank: int
-    binding: int | None  # None: it is empty
+    binding: int | None  # None if the operand is empty
     is_written: bool
 
 
 class Signature(NamedTuple):
-    """All that decides a pipeline. Sizes, strides and offsets are not among it."""
+    """The cache key of a compute pipeline. Sizes, strides and offsets are not part of it."""
 
     shader: Shader
     operands: tuple[Access, ...]
@@ -42,23 +42,22 @@ class Signature(NamedTuple):
         return len({x.binding for x in self.operands} - {None})
 
 
-def describe(work: Work, windows: Sequence[Window]) -> tuple[Signature, bytes]:
-    homes = {name: number for number, window in enumerate(windows) for name in window.names}
-    lengths, accesses = work.lengths, []
-    values = {"groups": work.groups, **lengths, **work.numbers}
-    values |= {f"first_{letter}": work.starts.get(letter, 0) for letter in lengths}
-    for name, (array, _, is_written) in work.operands.items():
-        home = homes.get(name)
-        accesses.append(Access(name, array.dtype, len(array.shape), home, is_written))
-        start = array.offset if home is None else windows[home].start
+def describe(launch: Launch, bindings: Sequence[Binding]) -> tuple[Signature, bytes]:
+    indices = {name: number for number, binding in enumerate(bindings) for name in binding.names}
+    lengths, accesses = launch.lengths, []
+    values = {"groups": launch.groups, **lengths, **launch.scalars}
+    values |= {f"first_{axis}": launch.starts.get(axis, 0) for axis in lengths}
+    for name, (array, _, is_written) in launch.operands.items():
+        index = indices.get(name)
+        accesses.append(Access(name, array.dtype, len(array.shape), index, is_written))
+        start = array.offset if index is None else bindings[index].start
         values[f"{name}_start"] = (array.offset - start) // array.dtype.itemsize
         for axis, (length, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
             values[f"{name}_stride{axis}"] = stride if length > 1 and array.size else 0
     parameters = tuple((name, isinstance(x, float)) for name, x in values.items())
     layout = "".join("f" if is_float else "i" for _, is_float in parameters)
-    return Signature(work.shader, tuple(accesses), parameters), struct.pack(
-        layout, *values.values()
-    )
+    packed = struct.pack(layout, *values.values())
+    return Signature(launch.shader, tuple(accesses), parameters), packed
 
 
 def source(signature: Signature, has_int64: bool) -> str:
@@ -67,21 +66,18 @@ def source(signature: Signature, has_int64: bool) -> str:
     atomic = {x.binding for x in operands if x.is_written and x.dtype.itemsize < WORD}
     values = dict(shader.values)
     atomic |= {x.binding for x in operands if x.name == values.get("summed")}
-    return (
-        _templates()
-        .get_template("main.wgsl")
-        .render(
-            values,
-            kernel=f"{shader.name}.wgsl",
-            threads=shader.threads,
-            operands=operands,
-            parameters=parameters,
-            bindings=signature.bindings,
-            atomic=atomic,
-            has_int64=has_int64,
-            types=TYPES,
-            type_of={x.name: TYPES[x.dtype] for x in operands},
-        )
+    template = _templates().get_template("main.wgsl")
+    return template.render(
+        values,
+        kernel=f"{shader.name}.wgsl",
+        threads=shader.threads,
+        operands=operands,
+        parameters=parameters,
+        bindings=signature.bindings,
+        atomic=atomic,
+        has_int64=has_int64,
+        types=TYPES,
+        type_of={x.name: TYPES[x.dtype] for x in operands},
     )
 
 

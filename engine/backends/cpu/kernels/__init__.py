@@ -1,1 +1,1 @@
-"""Numba kernels. Each does the share of the work that its task names, in float32."""
+"""Numba kernels. Each computes the work items from `task.start` to `task.stop`, in float32."""

@@ -1,18 +1,18 @@
-"""Rounding a group of weights to evenly spaced levels, and choosing those levels."""
+"""Helpers that round a group of weights to a quantization grid, and measure the error."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from engine.backends.cpu.compiler import helper
-from engine.backends.cpu.intrinsics import Pointer, larger, smaller
+from engine.backends.cpu.intrinsics import Pointer, fmax, fmin
 from engine.backends.cpu.kernels.scalar import HALF, INFINITY, ONE, ZERO, Float
 
 
 class Grid(NamedTuple):
-    """The values offset + step * n, for the whole numbers n from low to high."""
+    """A quantization grid: the values offset + scale * n, for the integers n from low to high."""
 
-    step: Float
+    scale: Float
     offset: Float
     low: Float
     high: Float
@@ -25,51 +25,51 @@ def reciprocal(x: Float) -> Float:
 
 
 @helper
-def clamped(x: Float, low: Float, high: Float) -> Float:
-    return smaller(larger(x, low), high)
+def clamp(x: Float, low: Float, high: Float) -> Float:
+    return fmin(fmax(x, low), high)
 
 
 @helper
-def bounds(x: Pointer, length: int) -> tuple[Float, Float]:
-    least, most = INFINITY, -INFINITY
+def min_max(x: Pointer, length: int) -> tuple[Float, Float]:
+    x_min, x_max = INFINITY, -INFINITY
     for i in range(length):
-        least, most = smaller(least, x[i]), larger(most, x[i])
-    return least, most
+        x_min, x_max = fmin(x_min, x[i]), fmax(x_max, x[i])
+    return x_min, x_max
 
 
 @helper
-def extreme(x: Pointer, length: int) -> Float:
-    """The first of the values that lie farthest from zero."""
-    least, most = bounds(x, length)
-    if most == -least:
+def absmax(x: Pointer, length: int) -> Float:
+    """Return the first value of the largest magnitude, with its sign."""
+    x_min, x_max = min_max(x, length)
+    if x_max == -x_min:
         for i in range(length):
-            if abs(x[i]) == most:
+            if abs(x[i]) == x_max:
                 return x[i]
-    return most if most > -least else least
+    return x_max if x_max > -x_min else x_min
 
 
 @helper
-def misfit(x: Pointer, weights: Pointer, length: int, grid: Grid) -> Float:
-    """The weighted squared error of rounding to `grid`."""
-    inverse, total = reciprocal(grid.step), ZERO
+def weighted_error(x: Pointer, weights: Pointer, length: int, grid: Grid) -> Float:
+    """Return the weighted squared error of rounding `x` to `grid`."""
+    inverse, total = reciprocal(grid.scale), ZERO
     for i in range(length):
         value = x[i] - grid.offset
-        error = value - grid.step * np.rint(clamped(value * inverse, grid.low, grid.high))
+        error = value - grid.scale * np.rint(clamp(value * inverse, grid.low, grid.high))
         total += weights[i] * error * error
     return total
 
 
 @helper
-def place(x: Pointer, length: int, grid: Grid, stored: Grid, levels: Pointer) -> Float:
-    """Each value's nearest level, counted from the lowest. Ties go up, as in llama.cpp.
+def quantize(x: Pointer, length: int, grid: Grid, stored: Grid, levels: Pointer) -> Float:
+    """Write each value's nearest level, counted from the lowest. Ties go up, as in llama.cpp.
 
-    Returns the squared error of those levels on the grid as it is `stored`.
+    Returns the squared error of those levels on `stored`, which is the grid after rounding to fp16.
     """
-    inverse, shift, total = reciprocal(grid.step), HALF - grid.low, ZERO
+    inverse, shift, total = reciprocal(grid.scale), HALF - grid.low, ZERO
     for i in range(length):
         value = x[i]
-        level = np.trunc(clamped((value - grid.offset) * inverse, grid.low, grid.high) + shift)
+        level = np.trunc(clamp((value - grid.offset) * inverse, grid.low, grid.high) + shift)
         levels[i] = np.int32(level)
-        error = value - stored.offset - stored.step * (level + grid.low)
+        error = value - stored.offset - stored.scale * (level + grid.low)
         total += error * error
     return total

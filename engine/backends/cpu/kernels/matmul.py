@@ -1,6 +1,6 @@
-"""Matrix products."""
+"""Matmul kernels: tiles for the BLAS, and direct loops for inputs with few rows."""
 
-from engine.backends.cpu.blas import ROW_MAJOR, TRANSPOSED
+from engine.backends.cpu.blas import ROW_MAJOR, TRANS
 from engine.backends.cpu.compiler import helper, kernel
 from engine.backends.cpu.intrinsics import call_sgemm, row
 from engine.backends.cpu.kernels.scalar import ONE, ZERO, Float, dot
@@ -17,19 +17,19 @@ def block(matrix: Matrix, top: int, rows: int, left: int, columns: int) -> Matri
 
 @helper
 def gemm(
-    sgemm: int, alpha: Float, a: Matrix, a_form: int, b: Matrix, b_form: int, beta: Float, c: Matrix
+    sgemm: int, alpha: Float, a: Matrix, a_op: int, b: Matrix, b_op: int, beta: Float, c: Matrix
 ) -> None:
-    """c = alpha a b + beta c. Matrices are given as stored; their forms say how to read them."""
-    inner = a.rows if a_form == TRANSPOSED else a.columns
+    """Compute c = alpha a b + beta c. Operands are given as stored, with CBLAS transpose flags."""
+    inner = a.rows if a_op == TRANS else a.columns
     call_sgemm(
-        sgemm, ROW_MAJOR, a_form, b_form, c.rows, c.columns, inner,
+        sgemm, ROW_MAJOR, a_op, b_op, c.rows, c.columns, inner,
         alpha, a.address, a.stride, b.address, b.stride, beta, c.address, c.stride,
     )  # fmt: skip
 
 
 @helper
 def tile(c: Matrix, number: int, height: int, width: int) -> tuple[int, int, int, int]:
-    """Its top, left, rows and columns. Those at the edges may be smaller."""
+    """Return the top, left, rows and columns of a tile of `c`. Edge tiles may be smaller."""
     across = (c.columns + width - 1) // width
     top, left = number // across * height, number % across * width
     return top, left, min(height, c.rows - top), min(width, c.columns - left)
@@ -40,33 +40,30 @@ def tiled_matmul(
     task: Task,
     sgemm: int,
     a: Matrix,
-    a_form: int,
+    a_op: int,
     b: Matrix,
-    b_form: int,
+    b_op: int,
     c: Matrix,
     accumulate: int,
     height: int,
     width: int,
 ) -> None:
-    """A task is one tile of c."""
+    """Compute one tile of c = a b, or of c += a b, with the BLAS."""
     top, left, rows, columns = tile(c, task.start, height, width)
-    if a_form == TRANSPOSED:
-        strip_a = block(a, 0, a.rows, top, rows)
+    a_part = block(a, 0, a.rows, top, rows) if a_op == TRANS else block(a, top, rows, 0, a.columns)
+    if b_op == TRANS:
+        b_part = block(b, left, columns, 0, b.columns)
     else:
-        strip_a = block(a, top, rows, 0, a.columns)
-    if b_form == TRANSPOSED:
-        strip_b = block(b, left, columns, 0, b.columns)
-    else:
-        strip_b = block(b, 0, b.rows, left, columns)
+        b_part = block(b, 0, b.rows, left, columns)
     beta = ONE if accumulate else ZERO
-    gemm(sgemm, ONE, strip_a, a_form, strip_b, b_form, beta, block(c, top, rows, left, columns))
+    gemm(sgemm, ONE, a_part, a_op, b_part, b_op, beta, block(c, top, rows, left, columns))
 
 
 @helper
-def widened(matrix: Matrix, form: int, corner: Pair, shape: Pair, address: int) -> Matrix:
-    """A float32 copy, at `address`, of part of the matrix that `form` reads. It keeps that form."""
-    top, left = (corner[1], corner[0]) if form == TRANSPOSED else corner
-    rows, columns = (shape[1], shape[0]) if form == TRANSPOSED else shape
+def upcast_block(matrix: Matrix, op: int, origin: Pair, shape: Pair, address: int) -> Matrix:
+    """Copy a block of a matrix to `address` as float32. It keeps its transpose flag, `op`."""
+    top, left = (origin[1], origin[0]) if op == TRANS else origin
+    rows, columns = (shape[1], shape[0]) if op == TRANS else shape
     copy = Matrix(address, columns, rows, columns)
     for r in range(rows):
         source, target = row(matrix, top + r), row(copy, r)
@@ -76,30 +73,30 @@ def widened(matrix: Matrix, form: int, corner: Pair, shape: Pair, address: int) 
 
 
 @kernel
-def widening_matmul(
+def upcast_matmul(
     task: Task,
     sgemm: int,
     a: Matrix,
-    a_form: int,
+    a_op: int,
     b: Matrix,
-    b_form: int,
+    b_op: int,
     c: Matrix,
     accumulate: int,
     height: int,
     width: int,
     scratch: Matrix,
 ) -> None:
-    """As `tiled_matmul`, for matrices of any type. A tile is summed in float32 and rounded once."""
+    """Compute one tile of c for operands of any dtype, summing in float32 and rounding once."""
     top, left, rows, columns = tile(c, task.start, height, width)
-    inner = a.rows if a_form == TRANSPOSED else a.columns
-    room, panel = scratch.address + 4 * task.worker * scratch.stride, 4 * PANEL * PANEL
-    total, passes = Matrix(room, columns, rows, columns), max(1, (inner + PANEL - 1) // PANEL)
+    inner = a.rows if a_op == TRANS else a.columns
+    buffer, panel = scratch.address + 4 * task.worker * scratch.stride, 4 * PANEL * PANEL
+    total, passes = Matrix(buffer, columns, rows, columns), max(1, (inner + PANEL - 1) // PANEL)
     for n in range(passes):
         start = inner * n // passes
         depth = inner * (n + 1) // passes - start
-        strip_a = widened(a, a_form, (top, start), (rows, depth), room + panel)
-        strip_b = widened(b, b_form, (start, left), (depth, columns), room + 2 * panel)
-        gemm(sgemm, ONE, strip_a, a_form, strip_b, b_form, ONE if n else ZERO, total)
+        strip_a = upcast_block(a, a_op, (top, start), (rows, depth), buffer + panel)
+        strip_b = upcast_block(b, b_op, (start, left), (depth, columns), buffer + 2 * panel)
+        gemm(sgemm, ONE, strip_a, a_op, strip_b, b_op, ONE if n else ZERO, total)
     for r in range(rows):
         sums, target = row(total, r), row(c, top + r)
         for i in range(columns):
@@ -107,8 +104,8 @@ def widening_matmul(
 
 
 @kernel
-def few_rows_matmul(task: Task, a: Matrix, weight: Matrix, c: Matrix, accumulate: int) -> None:
-    """c = a weight'. BLAS would repack the whole weight first, which a few rows do not repay."""
+def gemv(task: Task, a: Matrix, weight: Matrix, c: Matrix, accumulate: int) -> None:
+    """Compute c = a weight' by dot products. For a few rows, the BLAS's repacking would not pay."""
     for column in range(task.start, task.stop):
         for r in range(a.rows):
             value = dot(row(a, r), row(weight, column), a.columns)
@@ -116,7 +113,7 @@ def few_rows_matmul(task: Task, a: Matrix, weight: Matrix, c: Matrix, accumulate
 
 
 @helper
-def put(
+def store(
     c: Matrix, r: int, column: int, values: tuple[Float, Float, Float], accumulate: int
 ) -> None:
     for i in range(min(3, c.columns - column) if r < c.rows else 0):
@@ -125,9 +122,10 @@ def put(
 
 
 @kernel
-def some_rows_matmul(task: Task, a: Matrix, weight: Matrix, c: Matrix, accumulate: int) -> None:
-    """The same, four rows by three columns at a time: twelve sums and four operands fill AVX2's
-    registers. An item is three columns. Past an edge, the last row is read again and not stored.
+def small_matmul(task: Task, a: Matrix, weight: Matrix, c: Matrix, accumulate: int) -> None:
+    """Compute c = a weight' in 4 x 3 tiles: twelve sums and four operands fill AVX2's registers.
+
+    A work item is three columns. Past an edge, the last row is read again and not stored.
     """
     for column in range(3 * task.start, 3 * task.stop, 3):
         u, v = row(weight, column), row(weight, min(column + 1, c.columns - 1))
@@ -141,7 +139,7 @@ def some_rows_matmul(task: Task, a: Matrix, weight: Matrix, c: Matrix, accumulat
                 qu, qv, qw = qu + q[i] * u[i], qv + q[i] * v[i], qw + q[i] * w[i]
                 su, sv, sw = su + s[i] * u[i], sv + s[i] * v[i], sw + s[i] * w[i]
                 tu, tv, tw = tu + t[i] * u[i], tv + t[i] * v[i], tw + t[i] * w[i]
-            put(c, r, column, (pu, pv, pw), accumulate)
-            put(c, r + 1, column, (qu, qv, qw), accumulate)
-            put(c, r + 2, column, (su, sv, sw), accumulate)
-            put(c, r + 3, column, (tu, tv, tw), accumulate)
+            store(c, r, column, (pu, pv, pw), accumulate)
+            store(c, r + 1, column, (qu, qv, qw), accumulate)
+            store(c, r + 2, column, (su, sv, sw), accumulate)
+            store(c, r + 3, column, (tu, tv, tw), accumulate)

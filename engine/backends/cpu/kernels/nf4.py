@@ -1,4 +1,4 @@
-"""Weights in NF4; see `engine.ops.nf4`."""
+"""Kernels for NF4 weights; `engine.ops.nf4` describes the layout."""
 
 from engine.backends.cpu.compiler import helper, kernel
 from engine.backends.cpu.intrinsics import row, uint8_at
@@ -8,20 +8,20 @@ from engine.ops.nf4 import BLOCK, GROUP_SCALES, OFFSET, SCALE_LEVELS
 
 
 @helper
-def block_scale(scale_codes: Matrix, numbers: Matrix, block: int) -> Float:
-    table = row(numbers, 0)
+def block_scale(scale_codes: Matrix, tables: Matrix, block: int) -> Float:
+    table = row(tables, 0)
     level = table[SCALE_LEVELS + uint8_at(scale_codes.address, block)[0]]
     return level * table[GROUP_SCALES + block // scale_codes.columns] + table[OFFSET]
 
 
 @kernel
-def dequantise(
-    task: Task, codes: Matrix, scale_codes: Matrix, numbers: Matrix, flat: Matrix
+def dequantize(
+    task: Task, codes: Matrix, scale_codes: Matrix, tables: Matrix, flat: Matrix
 ) -> None:
-    """An item is a block."""
-    levels, values = row(numbers, 0), row(flat, 0)
+    """Dequantize an NF4 weight into `flat`. A work item is a block."""
+    levels, values = row(tables, 0), row(flat, 0)
     for block in range(task.start, task.stop):
-        first, scale = block * BLOCK, block_scale(scale_codes, numbers, block)
+        first, scale = block * BLOCK, block_scale(scale_codes, tables, block)
         pairs, count = uint8_at(codes.address, first // 2), min(BLOCK, flat.columns - first)
         for i in range(count // 2):
             pair = pairs[i]
@@ -32,11 +32,11 @@ def dequantise(
 
 
 @kernel
-def multiply(
-    task: Task, codes: Matrix, scale_codes: Matrix, numbers: Matrix, x: Matrix, output: Matrix
+def gemv(
+    task: Task, codes: Matrix, scale_codes: Matrix, tables: Matrix, x: Matrix, output: Matrix
 ) -> None:
-    """output += x W', straight from the codes. An item is a row of W, which has whole blocks."""
-    levels, blocks = row(numbers, 0), x.columns // BLOCK
+    """Add x W' to `output` without dequantizing. A work item is a row of W, in whole blocks."""
+    levels, blocks = row(tables, 0), x.columns // BLOCK
     for column in range(task.start, task.stop):
         for r in range(x.rows):
             values, total = row(x, r), ZERO
@@ -47,5 +47,5 @@ def multiply(
                     pair = pairs[i]
                     firsts += levels[pair >> 4] * values[left + 2 * i]
                     seconds += levels[pair & 15] * values[left + 2 * i + 1]
-                total += (firsts + seconds) * block_scale(scale_codes, numbers, block)
+                total += (firsts + seconds) * block_scale(scale_codes, tables, block)
             row(output, r)[column] += total

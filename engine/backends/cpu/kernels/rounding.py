@@ -1,4 +1,4 @@
-"""Converting weights from one type of float to another, to nearest or stochastically."""
+"""Kernels that convert between floating-point types, rounding to nearest or stochastically."""
 
 from typing import Any
 
@@ -9,24 +9,24 @@ from engine.backends.cpu.intrinsics import bits_of_float, float_from_bits, row, 
 from engine.backends.cpu.kernels.scalar import ZERO, Float
 from engine.backends.cpu.native import Matrix, Task
 
-# A value that is within this many float32 steps of a 16-bit one always becomes that one.
-# Arithmetic errs by as much: the mean of equal weights need not be quite that weight.
+# A value within this many float32 ulps of a 16-bit value always rounds to it. Arithmetic errs by
+# as much: the mean of equal weights need not be exactly that weight.
 TOLERANCE = np.int32(8)
 
 
 @helper
-def stochastic(value: Float, noise: Any, dropped: Any, least: Float, largest: Float) -> Float:
-    """One of the value's two neighbours in a 16-bit type, such that it is right on average.
+def stochastic(value: Float, noise: Any, dropped: Any, tiny: Float, largest: Float) -> Float:
+    """Round to one of the two neighbouring 16-bit values, at random and without bias.
 
-    The type has `dropped` bits less precision, and normal numbers from `least` to `largest`.
-    Zeros, NaNs and values beyond `largest` are left as they are.
+    The type has `dropped` fewer mantissa bits, and normal numbers from `tiny` to `largest`. Zeros,
+    NaNs and values beyond `largest` are left as they are.
     """
-    size, mask = abs(value), np.int32((1 << dropped) - 1)
-    lift = least if size < least else ZERO  # subnormals are as far apart as the first normals
+    magnitude, mask = abs(value), np.int32((1 << dropped) - 1)
+    lift = tiny if magnitude < tiny else ZERO  # subnormals are as far apart as the first normals
     carry = min(max(np.int32(np.int32(noise) & mask), TOLERANCE), np.int32(mask - TOLERANCE))
-    chosen = float_from_bits(np.int32(bits_of_float(size + lift) + carry) & ~mask) - lift
+    chosen = float_from_bits(np.int32(bits_of_float(magnitude + lift) + carry) & ~mask) - lift
     signed = chosen if value > ZERO else -chosen
-    return signed if (size > ZERO) & (size < largest) else value
+    return signed if (magnitude > ZERO) & (magnitude < largest) else value
 
 
 @kernel
@@ -37,21 +37,21 @@ def convert(
     sums: Matrix,
     noise: Matrix,
     dropped: int,
-    least: Float,
+    tiny: Float,
     largest: Float,
 ) -> None:
-    """Stores each row, and the sums of its squared errors and of its squared values.
+    """Convert each row, and record the sums of its squared errors and of its squared values.
 
-    Storing rounds to nearest. With `noise`, the values have been rounded by then.
+    The store rounds to nearest. With `noise`, the values have already been rounded stochastically.
     """
     for r in range(task.start, task.stop):
-        values, stored, error, length = row(x, r), row(output, r), ZERO, ZERO
+        values, stored, error, norm = row(x, r), row(output, r), ZERO, ZERO
         draws = uint16_at(noise.address, r * noise.stride)
         for i in range(x.columns):
             value = values[i]
             stored[i] = (
-                stochastic(value, draws[i], dropped, least, largest) if noise.address else value
+                stochastic(value, draws[i], dropped, tiny, largest) if noise.address else value
             )
-            change = stored[i] - value
-            error, length = error + change * change, length + value * value
-        row(sums, r)[0], row(sums, r)[1] = error, length
+            diff = stored[i] - value
+            error, norm = error + diff * diff, norm + value * value
+        row(sums, r)[0], row(sums, r)[1] = error, norm

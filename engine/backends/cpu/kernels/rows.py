@@ -1,4 +1,4 @@
-"""Kernels that go through a matrix a row at a time."""
+"""Row-wise kernels: reductions, gather and scatter, RMSNorm, RoPE and cross-entropy."""
 
 import math
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from engine.backends.cpu.compiler import kernel
 from engine.backends.cpu.intrinsics import int32_at, row
-from engine.backends.cpu.kernels.scalar import ONE, ZERO, exp, maximum, scale, soft_cap, through_cap
+from engine.backends.cpu.kernels.scalar import ONE, ZERO, exp, maximum, scale, softcap, softcap_grad
 from engine.backends.cpu.native import Matrix, Task
 
 
 @kernel
 def reduce(task: Task, x: Matrix, output: Matrix, length: int, inner: int, is_max: int) -> None:
-    """An item is one element of the output. `x` is (outer, length, inner)."""
+    """Reduce `x`, shaped (outer, length, inner), along `length`. A work item is one output."""
     for item in range(task.start, task.stop):
         values, first = row(x, 0), item // inner * length * inner + item % inner
         result = -math.inf if is_max else 0.0
@@ -44,7 +44,7 @@ def gather(task: Task, table: Matrix, index: Matrix, output: Matrix) -> None:
 
 @kernel
 def scatter(task: Task, table: Matrix, index: Matrix, rows: Matrix, add: int) -> None:
-    """An item is a column, so that repeated indices never race."""
+    """Write or add `rows` at `index`. A work item is a column, so repeated indices never race."""
     for r in range(rows.rows):
         source, target = row(rows, r), row(table, int32_at(index.address, r)[0])
         for i in range(task.start, task.stop):
@@ -85,7 +85,7 @@ def rms_norm_backward(
     grad: Matrix,
     x: Matrix,
     gain: Matrix,
-    carried: Matrix,
+    grad_residual: Matrix,
     dx: Matrix,
     eps: float,
     offset: float,
@@ -94,20 +94,20 @@ def rms_norm_backward(
     for r in range(task.start, task.stop):
         grads, values, target = row(grad, r), row(x, r), row(dx, r)
         for head in range(x.columns // width):
-            left, squares, along = head * width, ZERO, ZERO
+            left, squares, dot = head * width, ZERO, ZERO
             for i in range(width):
                 squares += values[left + i] * values[left + i]
-                along += grads[left + i] * (gains[i] + offset) * values[left + i]
+                dot += grads[left + i] * (gains[i] + offset) * values[left + i]
             mean_square = squares / width + eps
             factor = np.float32(1 / math.sqrt(mean_square))
-            pull = np.float32(along / width / mean_square)
+            projection = np.float32(dot / width / mean_square)
             for i in range(width):
-                passed = grads[left + i] * (gains[i] + offset)
-                target[left + i] = factor * (passed - values[left + i] * pull)
-        if carried.address:
-            earlier = row(carried, r)
+                weighted = grads[left + i] * (gains[i] + offset)
+                target[left + i] = factor * (weighted - values[left + i] * projection)
+        if grad_residual.address:
+            residual = row(grad_residual, r)
             for i in range(x.columns):
-                target[i] += earlier[i]
+                target[i] += residual[i]
 
 
 @kernel
@@ -125,27 +125,27 @@ def rope(task: Task, x: Matrix, cos: Matrix, sin: Matrix, output: Matrix, sign: 
 
 
 @kernel
-def softmax_rows(
+def cross_entropy(
     task: Task,
     logits: Matrix,
     labels: Matrix,
     log_probs: Matrix,
-    likeliest: Matrix,
-    slope: int,
+    argmax: Matrix,
+    with_grad: int,
     cap: float,
 ) -> None:
-    vocabulary = logits.columns
+    vocab_size = logits.columns
     for r in range(task.start, task.stop):
         values, label = row(logits, r), int32_at(labels.address, r)[0]
-        soft_cap(values, vocabulary, cap)
-        top, picked, best, total = maximum(values, vocabulary), values[label], 0, ZERO
-        while values[best] < top:
+        softcap(values, vocab_size, cap)
+        row_max, label_logit, best, total = maximum(values, vocab_size), values[label], 0, ZERO
+        while values[best] < row_max:
             best += 1
-        for i in range(vocabulary):
-            weight = exp(values[i] - top)
-            values[i], total = through_cap(weight, values[i], cap), total + weight
-        row(log_probs, 0)[r] = picked - top - math.log(total)
-        int32_at(likeliest.address, r)[0] = best
-        if slope:
-            scale(values, vocabulary, -ONE / total)
-            values[label] += through_cap(ONE, picked, cap)
+        for i in range(vocab_size):
+            weight = exp(values[i] - row_max)
+            values[i], total = softcap_grad(weight, values[i], cap), total + weight
+        row(log_probs, 0)[r] = label_logit - row_max - math.log(total)
+        int32_at(argmax.address, r)[0] = best
+        if with_grad:
+            scale(values, vocab_size, -ONE / total)
+            values[label] += softcap_grad(ONE, label_logit, cap)

@@ -1,11 +1,11 @@
-"""Scalar functions that vectorise, and loops over one row."""
+"""Scalar functions that vectorize, and loops over one row."""
 
 from typing import Any
 
 import numpy as np
 
 from engine.backends.cpu.compiler import helper
-from engine.backends.cpu.intrinsics import Pointer, float_from_bits, larger
+from engine.backends.cpu.intrinsics import Pointer, float_from_bits, fmax
 
 Float = Any  # a float32 inside a kernel; a Python literal would widen its loop to float64
 
@@ -22,9 +22,9 @@ def choose(condition: bool, a: Any, b: Any) -> Any:
 
 @helper
 def exp(x: Float) -> Float:
-    """2^n e^r with |r| <= ln(2) / 2, where Taylor's series to r^7 is exact in float32.
+    """Return e^x as 2^n e^r with |r| <= ln(2) / 2, where the series to r^7 is exact in float32.
 
-    The library's exp is a call, which no loop can be vectorised around.
+    libm's exp is a function call, which would keep a loop from being vectorized.
     """
     n = np.floor((x if x > LOWEST else LOWEST) * LOG2_E + HALF)
     n = n if n < np.float32(127) else np.float32(127)
@@ -36,7 +36,7 @@ def exp(x: Float) -> Float:
 
 
 @helper
-def scramble(bits: Any, word: int) -> Any:
+def hash_mix(bits: Any, word: int) -> Any:
     bits = np.uint32(bits ^ np.uint32(word) * np.uint32(0x9E3779B9))
     bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
     bits = np.uint32((bits ^ bits >> np.uint32(13)) * np.uint32(0xC2B2AE35))
@@ -45,7 +45,7 @@ def scramble(bits: Any, word: int) -> Any:
 
 @helper
 def noise(a: int, b: int, c: int) -> Any:
-    return scramble(scramble(scramble(np.uint32(0), a), b), c) >> np.uint32(8)
+    return hash_mix(hash_mix(hash_mix(np.uint32(0), a), b), c) >> np.uint32(8)
 
 
 @helper
@@ -60,13 +60,13 @@ def dot(a: Pointer, b: Pointer, length: int) -> Float:
 def maximum(x: Pointer, length: int) -> Float:
     top = -INFINITY
     for i in range(length):
-        top = larger(top, x[i])
+        top = fmax(top, x[i])
     return top
 
 
 @helper
 def exponentiate(x: Pointer, length: int, shift: Float) -> Float:
-    """Replaces x by exp(x - shift), and returns its sum."""
+    """Replace x by exp(x - shift), and return its sum."""
     total = ZERO
     for i in range(length):
         x[i] = exp(x[i] - shift)
@@ -81,14 +81,14 @@ def scale(x: Pointer, length: int, factor: Float) -> None:
 
 
 @helper
-def soft_cap(x: Pointer, length: int, cap: Float) -> None:
+def softcap(x: Pointer, length: int, cap: Float) -> None:
     if cap:
         for i in range(length):
             x[i] = cap - (cap + cap) / (ONE + exp((x[i] + x[i]) / cap))
 
 
 @helper
-def through_cap(grad: Float, capped: Float, cap: Float) -> Float:
+def softcap_grad(grad: Float, capped: Float, cap: Float) -> Float:
     return grad * (ONE - capped * capped / (cap * cap)) if cap else grad
 
 

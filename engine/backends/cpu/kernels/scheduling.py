@@ -1,4 +1,4 @@
-"""What each of the pool's workers runs; see `engine.backends.cpu.pool`."""
+"""The loops that the worker pool's threads run; see `engine.backends.cpu.pool`."""
 
 from engine.backends.cpu.compiler import helper, kernel
 from engine.backends.cpu.intrinsics import (
@@ -9,15 +9,15 @@ from engine.backends.cpu.intrinsics import (
     load_acquire,
 )
 from engine.backends.cpu.native import Task
-from engine.backends.cpu.pool import DONE, DRAWN, HELPING, POSTED, TABLE, TASKS
+from engine.backends.cpu.pool import BUSY, CLAIMED, DONE, POSTED, TABLE, TASKS
 
-ENTRY, ARGUMENTS, ITEMS, CHUNK, FIRST_TASK, END_TASK = range(6)  # the columns of a schedule
+ENTRY, ARGUMENTS, ITEMS, CHUNK, FIRST_TASK, END_TASK = range(6)  # a CommandList's table columns
 
 
 @helper
 def run_next(header: int, current: int, worker: int, sched_yield: int) -> int:
-    """Draws a task and runs it. Gives its launch, which is `current` or a later one; or -1."""
-    ticket, table = fetch_add(header + 8 * DRAWN, 1), int64_at(header, TABLE)[0]
+    """Claim and run the next task. Return its launch's index, `current` or later, or -1 if done."""
+    ticket, table = fetch_add(header + 8 * CLAIMED, 1), int64_at(header, TABLE)[0]
     if ticket >= int64_at(header, TASKS)[0]:
         return -1
     while ticket >= int64_at(table, current * (END_TASK + 1))[END_TASK]:
@@ -33,10 +33,10 @@ def run_next(header: int, current: int, worker: int, sched_yield: int) -> int:
 
 
 @kernel
-def work(task: Task, header: int, board: int, sched_yield: int) -> None:
-    """The calling thread's share. It posts the schedule, if there is a board."""
-    if board:
-        fetch_add(board + 8 * POSTED, header - load_acquire(board + 8 * POSTED))
+def caller_loop(task: Task, header: int, state: int, sched_yield: int) -> None:
+    """Run tasks on the calling thread. If `state` is not 0, first publish the command list."""
+    if state:
+        fetch_add(state + 8 * POSTED, header - load_acquire(state + 8 * POSTED))
     current = 0
     for _ in range(task.start, task.stop):
         if current >= 0:
@@ -44,24 +44,25 @@ def work(task: Task, header: int, board: int, sched_yield: int) -> None:
 
 
 @kernel
-def help_out(task: Task, board: int, sched_yield: int) -> None:
-    """Works on whatever is posted, until it has found nothing `task.stop` times in a row."""
+def worker_loop(task: Task, state: int, sched_yield: int) -> None:
+    """Run any published command list, until `task.stop` polls in a row have found none."""
     idle = 0
     while idle < task.stop:
         idle += 1
-        header = load_acquire(board + 8 * POSTED)
+        header = load_acquire(state + 8 * POSTED)
         if header:
-            fetch_add(board + 8 * HELPING, 1)
+            fetch_add(state + 8 * BUSY, 1)
             current, idle = 0, 0
-            # Read as `dismiss` writes, so that either it sees this helper or this helper stops.
-            while current >= 0 and fetch_add(board + 8 * POSTED, 0) == header:
+            # Read as `drain` writes, so that either it sees this worker or this worker stops.
+            while current >= 0 and fetch_add(state + 8 * POSTED, 0) == header:
                 current = run_next(header, current, task.worker, sched_yield)
-            fetch_add(board + 8 * HELPING, -1)
+            fetch_add(state + 8 * BUSY, -1)
         call_without_arguments(sched_yield)
 
 
 @kernel
-def dismiss(task: Task, board: int, sched_yield: int) -> None:
-    fetch_add(board + 8 * POSTED, -load_acquire(board + 8 * POSTED))
-    while fetch_add(board + 8 * HELPING, 0):
+def drain(task: Task, state: int, sched_yield: int) -> None:
+    """Withdraw the published command list, and wait until no worker is using it."""
+    fetch_add(state + 8 * POSTED, -load_acquire(state + 8 * POSTED))
+    while fetch_add(state + 8 * BUSY, 0):
         call_without_arguments(sched_yield)

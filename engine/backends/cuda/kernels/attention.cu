@@ -1,13 +1,13 @@
-// Attention where cuDNN cannot serve, 32 x 32 scores at a time, in float and without atomics.
+// Flash-style attention for cases that cuDNN cannot run: 32 x 32 scores at a time, in float, no atomics.
 // A block owns 32 rows: of queries or, for their gradients, of keys. Each of its 8 warps has 4 of
 // them, and a lane has one column of a tile. N is the number of 32-column chunks in a head.
 
 #define TILE 32
-#define OWN 4
-#define EACH_ROW EACH_OF(r, OWN)
-#define ACROSS_TILE _Pragma("unroll 4") for (int i = 0; i < TILE; ++i)  // whole, it compiles slowly
+#define WARP_ROWS 4
+#define EACH_ROW EACH_OF(r, WARP_ROWS)
+#define ACROSS_TILE _Pragma("unroll 4") for (int i = 0; i < TILE; ++i)  // a full unroll compiles slowly
 #define LANE ((int)threadIdx.x % TILE)
-#define ROW ((int)threadIdx.x / TILE * OWN + r)
+#define ROW ((int)threadIdx.x / TILE * WARP_ROWS + r)
 
 struct Layout { i64 heads, group, head_size, tiles, window; };
 
@@ -18,32 +18,32 @@ struct Tile {
   int rows, columns;
 };
 
-// What a block works on. Its rows are counted within the span.
+// The sequence, head and rows that a block computes. Rows are counted within the sequence.
 struct Work {
-  Span span;
+  Seq seq;
   Layout layout;
   int head, first;
   float scale, cap;
 
-  __device__ Work(Rows<int> spans, Layout layout, int heads, float scale, float cap)
-      : span(*(Span*)spans[blockIdx.x / layout.tiles / heads]), layout(layout),
+  __device__ Work(Rows<int> seq_offsets, Layout layout, int heads, float scale, float cap)
+      : seq(*(Seq*)seq_offsets[blockIdx.x / layout.tiles / heads]), layout(layout),
         head(blockIdx.x / layout.tiles % heads), first(blockIdx.x % layout.tiles * TILE),
         scale(scale), cap(cap) {}
 
   __device__ Tile queries(Rows<T> x, int h, int start) const {
-    return {x[span.first_query + start] + h * layout.head_size, x.stride, span.queries - start, (int)layout.head_size};
+    return {x[seq.first_query + start] + h * layout.head_size, x.stride, seq.queries - start, (int)layout.head_size};
   }
   __device__ Tile keys(Rows<T> x, int h, int start) const {
-    return {x[span.first_key + start] + h * layout.head_size, x.stride, span.keys - start, (int)layout.head_size};
+    return {x[seq.first_key + start] + h * layout.head_size, x.stride, seq.keys - start, (int)layout.head_size};
   }
-  __device__ int own_key(int query) const { return query + span.keys - span.queries; }
-  __device__ int first_key_seen() const { return max(0, own_key(first) - (int)layout.window + 1); }
-  __device__ int end_of_keys_seen() const { return min(span.keys, own_key(first + TILE)); }
-  __device__ bool sees(int query, int key) const {
-    return query < span.queries && key <= own_key(query) && key > own_key(query) - layout.window;
+  __device__ int diagonal(int query) const { return query + seq.keys - seq.queries; }
+  __device__ int keys_begin() const { return max(0, diagonal(first) - (int)layout.window + 1); }
+  __device__ int keys_end() const { return min(seq.keys, diagonal(first + TILE)); }
+  __device__ bool attends(int query, int key) const {
+    return query < seq.queries && key <= diagonal(query) && key > diagonal(query) - layout.window;
   }
   __device__ float score(float dot) const { return cap ? cap * tanhf(dot * scale / cap) : dot * scale; }
-  __device__ float slope(float score) const { return cap ? scale * (1 - score * score / (cap * cap)) : scale; }
+  __device__ float score_grad(float score) const { return cap ? scale * (1 - score * score / (cap * cap)) : scale; }
 };
 
 // The spare column puts the lanes on different banks when each reads a row of its own.
@@ -57,9 +57,9 @@ __device__ void stage(Staged into, Tile tile, int chunk) {
   }
 }
 
-// This thread's entries of a times b transposed. Like `add_product`, it ends on a barrier, so that
+// Computes this thread's entries of a b'. Like `add_matmul`, it ends on a barrier, so that
 // no thread stages anew while a slower one still reads.
-__device__ void dots(float (&out)[OWN], Tile a, Tile b) {
+__device__ void matmul_nt(float (&out)[WARP_ROWS], Tile a, Tile b) {
   __shared__ Staged left, right;
   EACH_ROW out[r] = 0;
   for (int chunk = 0; chunk < N; ++chunk) {
@@ -70,7 +70,7 @@ __device__ void dots(float (&out)[OWN], Tile a, Tile b) {
   }
 }
 
-__device__ void add_product(float (&total)[OWN][N], const float (&weights)[OWN], Tile b) {
+__device__ void add_matmul(float (&total)[WARP_ROWS][N], const float (&weights)[WARP_ROWS], Tile b) {
   __shared__ Staged left, right;
   EACH_ROW left[ROW][LANE] = weights[r];
   EACH {
@@ -81,94 +81,94 @@ __device__ void add_product(float (&total)[OWN][N], const float (&weights)[OWN],
   }
 }
 
-__device__ void put(Tile into, const float (&values)[OWN][N]) {
+__device__ void store_tile(Tile into, const float (&values)[WARP_ROWS][N]) {
   EACH_ROW EACH {
     int column = e * TILE + LANE;
     if (ROW < into.rows && column < into.columns) into.data[ROW * into.stride + column] = values[r][e];
   }
 }
 
-// The sums are rescaled whenever a row's maximum moves.
-extern "C" __global__ void attend(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> spans, Rows<T> o,
-                                  Rows<float> logsumexp, Layout layout, float scale, float cap) {
-  Work work(spans, layout, layout.heads, scale, cap);
-  if (work.first >= work.span.queries) return;
+// Online softmax: the sums are rescaled whenever a row's maximum moves.
+extern "C" __global__ void attention_forward(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> seq_offsets, Rows<T> o,
+                                             Rows<float> logsumexp, Layout layout, float scale, float cap) {
+  Work work(seq_offsets, layout, layout.heads, scale, cap);
+  if (work.first >= work.seq.queries) return;
   int kv_head = work.head / layout.group;
-  float total[OWN][N] = {}, sum[OWN] = {}, top[OWN], weights[OWN];
-  EACH_ROW top[r] = -3e38f;  // finite, so that a tile in which a row sees nothing adds 0 and not NaN
-  for (int key = work.first_key_seen(); key < work.end_of_keys_seen(); key += TILE) {
-    dots(weights, work.queries(q, work.head, work.first), work.keys(k, kv_head, key));
+  float total[WARP_ROWS][N] = {}, sum[WARP_ROWS] = {}, row_max[WARP_ROWS], weights[WARP_ROWS];
+  EACH_ROW row_max[r] = -3e38f;  // finite, so that a tile in which a row sees nothing adds 0 and not NaN
+  for (int key = work.keys_begin(); key < work.keys_end(); key += TILE) {
+    matmul_nt(weights, work.queries(q, work.head, work.first), work.keys(k, kv_head, key));
     EACH_ROW {
-      float score = work.sees(work.first + ROW, key + LANE) ? work.score(weights[r]) : -INF;
-      float highest = Max()(top[r], across_warp(score, Max())), kept = __expf(top[r] - highest);
-      top[r] = highest, weights[r] = __expf(score - highest), sum[r] = sum[r] * kept + weights[r];
-      EACH total[r][e] *= kept;
+      float score = work.attends(work.first + ROW, key + LANE) ? work.score(weights[r]) : -INF;
+      float new_max = Max()(row_max[r], across_warp(score, Max())), rescale = __expf(row_max[r] - new_max);
+      row_max[r] = new_max, weights[r] = __expf(score - new_max), sum[r] = sum[r] * rescale + weights[r];
+      EACH total[r][e] *= rescale;
     }
-    add_product(total, weights, work.keys(v, kv_head, key));
+    add_matmul(total, weights, work.keys(v, kv_head, key));
   }
   EACH_ROW {
-    float whole = across_warp(sum[r], Sum());
-    EACH total[r][e] /= whole;
-    if (LANE == 0 && work.first + ROW < work.span.queries)
-      logsumexp[work.span.first_query + work.first + ROW][work.head] = top[r] + logf(whole);
+    float row_sum = across_warp(sum[r], Sum());
+    EACH total[r][e] /= row_sum;
+    if (LANE == 0 && work.first + ROW < work.seq.queries)
+      logsumexp[work.seq.first_query + work.first + ROW][work.head] = row_max[r] + logf(row_sum);
   }
-  put(work.queries(o, work.head, work.first), total);
+  store_tile(work.queries(o, work.head, work.first), total);
 }
 
-// It also leaves each query's `means`, its output times that one's gradient, for the next kernel.
-extern "C" __global__ void query_gradients(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> spans, Rows<T> o,
-                                           Rows<float> logsumexp, Rows<T> grad, Rows<float> means,
-                                           Rows<T> dq, Layout layout, float scale, float cap) {
-  Work work(spans, layout, layout.heads, scale, cap);
-  if (work.first >= work.span.queries) return;
+// Computes dq. It also stores each query's dot(o, do) in `deltas`, for the next kernel.
+extern "C" __global__ void attention_dq(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> seq_offsets, Rows<T> o,
+                                        Rows<float> logsumexp, Rows<T> grad, Rows<float> deltas,
+                                        Rows<T> dq, Layout layout, float scale, float cap) {
+  Work work(seq_offsets, layout, layout.heads, scale, cap);
+  if (work.first >= work.seq.queries) return;
   int kv_head = work.head / layout.group;
   Tile outputs = work.queries(o, work.head, work.first), grads = work.queries(grad, work.head, work.first);
-  float total[OWN][N] = {}, mean[OWN] = {}, level[OWN] = {}, scores[OWN], slopes[OWN];
+  float total[WARP_ROWS][N] = {}, delta[WARP_ROWS] = {}, lse[WARP_ROWS] = {}, scores[WARP_ROWS], dscores[WARP_ROWS];
   EACH_ROW {
     bool exists = ROW < outputs.rows;
     for (int c = LANE; exists && c < outputs.columns; c += TILE)
-      mean[r] += (float)outputs.data[ROW * outputs.stride + c] * (float)grads.data[ROW * grads.stride + c];
-    mean[r] = across_warp(mean[r], Sum());
-    int query = work.span.first_query + work.first + ROW;
-    if (exists) level[r] = logsumexp[query][work.head];
-    if (exists && LANE == 0) means[query][work.head] = mean[r];
+      delta[r] += (float)outputs.data[ROW * outputs.stride + c] * (float)grads.data[ROW * grads.stride + c];
+    delta[r] = across_warp(delta[r], Sum());
+    int query = work.seq.first_query + work.first + ROW;
+    if (exists) lse[r] = logsumexp[query][work.head];
+    if (exists && LANE == 0) deltas[query][work.head] = delta[r];
   }
-  for (int key = work.first_key_seen(); key < work.end_of_keys_seen(); key += TILE) {
-    dots(scores, work.queries(q, work.head, work.first), work.keys(k, kv_head, key));
-    dots(slopes, grads, work.keys(v, kv_head, key));
+  for (int key = work.keys_begin(); key < work.keys_end(); key += TILE) {
+    matmul_nt(scores, work.queries(q, work.head, work.first), work.keys(k, kv_head, key));
+    matmul_nt(dscores, grads, work.keys(v, kv_head, key));
     EACH_ROW {
       float score = work.score(scores[r]);
-      float weight = work.sees(work.first + ROW, key + LANE) ? __expf(score - level[r]) : 0.0f;
-      slopes[r] = weight * (slopes[r] - mean[r]) * work.slope(score);
+      float weight = work.attends(work.first + ROW, key + LANE) ? __expf(score - lse[r]) : 0.0f;
+      dscores[r] = weight * (dscores[r] - delta[r]) * work.score_grad(score);
     }
-    add_product(total, slopes, work.keys(k, kv_head, key));
+    add_matmul(total, dscores, work.keys(k, kv_head, key));
   }
-  put(work.queries(dq, work.head, work.first), total);
+  store_tile(work.queries(dq, work.head, work.first), total);
 }
 
-// Here the rows are keys and the lanes are queries, of each head in the group in turn.
-extern "C" __global__ void key_gradients(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> spans,
-                                         Rows<float> logsumexp, Rows<T> grad, Rows<float> means,
+// Computes dk and dv. Rows are keys, and lanes are queries of each head in the group in turn.
+extern "C" __global__ void key_gradients(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> seq_offsets,
+                                         Rows<float> logsumexp, Rows<T> grad, Rows<float> deltas,
                                          Rows<T> dk, Rows<T> dv, Layout layout, float scale, float cap) {
-  Work work(spans, layout, layout.heads / layout.group, scale, cap);
-  if (work.first >= work.span.keys) return;
-  int earliest = work.first - work.own_key(0);  // the query that the first key belongs to
-  int end = min(work.span.queries, earliest + TILE + (int)layout.window - 1);
-  float of_keys[OWN][N] = {}, of_values[OWN][N] = {}, weights[OWN], slopes[OWN];
+  Work work(seq_offsets, layout, layout.heads / layout.group, scale, cap);
+  if (work.first >= work.seq.keys) return;
+  int earliest = work.first - work.diagonal(0);  // the query that the first key belongs to
+  int end = min(work.seq.queries, earliest + TILE + (int)layout.window - 1);
+  float key_sums[WARP_ROWS][N] = {}, value_sums[WARP_ROWS][N] = {}, weights[WARP_ROWS], dscores[WARP_ROWS];
   for (int head = work.head * layout.group; head < (work.head + 1) * layout.group; ++head)
     for (int start = max(0, earliest); start < end; start += TILE) {
-      dots(weights, work.keys(k, work.head, work.first), work.queries(q, head, start));
-      dots(slopes, work.keys(v, work.head, work.first), work.queries(grad, head, start));
-      int query = work.span.first_query + min(start + LANE, work.span.queries - 1);
-      float level = logsumexp[query][head], mean = means[query][head];
+      matmul_nt(weights, work.keys(k, work.head, work.first), work.queries(q, head, start));
+      matmul_nt(dscores, work.keys(v, work.head, work.first), work.queries(grad, head, start));
+      int query = work.seq.first_query + min(start + LANE, work.seq.queries - 1);
+      float lse = logsumexp[query][head], delta = deltas[query][head];
       EACH_ROW {
         float score = work.score(weights[r]);
-        weights[r] = work.sees(start + LANE, work.first + ROW) ? __expf(score - level) : 0.0f;
-        slopes[r] = weights[r] * (slopes[r] - mean) * work.slope(score);
+        weights[r] = work.attends(start + LANE, work.first + ROW) ? __expf(score - lse) : 0.0f;
+        dscores[r] = weights[r] * (dscores[r] - delta) * work.score_grad(score);
       }
-      add_product(of_values, weights, work.queries(grad, head, start));
-      add_product(of_keys, slopes, work.queries(q, head, start));
+      add_matmul(value_sums, weights, work.queries(grad, head, start));
+      add_matmul(key_sums, dscores, work.queries(q, head, start));
     }
-  put(work.keys(dk, work.head, work.first), of_keys);
-  put(work.keys(dv, work.head, work.first), of_values);
+  store_tile(work.keys(dk, work.head, work.first), key_sums);
+  store_tile(work.keys(dv, work.head, work.first), value_sums);
 }

@@ -1,4 +1,4 @@
-// What every kernel shares. Values are stored as T and computed as float, N at a time;
+// Definitions that all kernels share. Values are stored as T and computed as float, N at a time;
 // the back end defines T and N for each kernel from its operands' type and alignment.
 // No header is included, so NVRTC alone compiles everything.
 
@@ -48,17 +48,17 @@ __device__ inline float round_to_float16(float x) { return f16(x); }
 #define INF __uint_as_float(0x7f800000)
 #define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #define EACH EACH_OF(e, N)
-// The block's threads take turns at the N-wide pieces of a row.
-#define PIECES(c, width) for (i64 c = threadIdx.x * N; c < (width); c += blockDim.x * N)
+// The block's threads stride over the N-wide vectors of a row.
+#define EACH_VEC(c, width) for (i64 c = threadIdx.x * N; c < (width); c += blockDim.x * N)
 
-// N neighbours, aligned so that the compiler moves them 16 bytes at a time.
-template <typename E> struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16) Piece {
+// A vector of N consecutive elements, aligned so that the compiler moves them 16 bytes at a time.
+template <typename E> struct alignas(sizeof(E) * N < 16 ? sizeof(E) * N : 16) Vec {
   E v[N];
   __device__ E& operator[](int e) { return v[e]; }
 };
 
-template <typename E> __device__ Piece<E> load(const E* p) { return *(const Piece<E>*)p; }
-template <typename E> __device__ void store(E* p, Piece<E> x) { *(Piece<E>*)p = x; }
+template <typename E> __device__ Vec<E> load(const E* p) { return *(const Vec<E>*)p; }
+template <typename E> __device__ void store(E* p, Vec<E> x) { *(Vec<E>*)p = x; }
 
 // An array argument. A vector is one row; an absent argument has no data.
 template <typename E> struct Rows {
@@ -67,7 +67,7 @@ template <typename E> struct Rows {
   __device__ E* operator[](i64 row) const { return data + row * stride; }
 };
 
-struct Span { int first_query, queries, first_key, keys; };  // of attention
+struct Seq { int first_query, queries, first_key, keys; };  // a row of attention's seq_offsets
 
 struct Sum { template <typename E> __device__ E operator()(E a, E b) const { return a + b; } };
 struct Max { template <typename E> __device__ E operator()(E a, E b) const { return a > b || a != a ? a : b; } };
@@ -78,25 +78,25 @@ template <typename E, typename Combine> __device__ E across_warp(E x, Combine co
   return x;
 }
 
-// The same for a block, which must consist of whole warps.
+// Combines one value from each thread of a block, which must consist of whole warps.
 template <typename E, typename Combine> __device__ E across_block(E x, Combine combine) {
-  __shared__ E of_warp[32];
+  __shared__ E per_warp[32];
   x = across_warp(x, combine);
   __syncthreads();  // slower threads may still be reading an earlier call's values
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
+  if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = x;
   __syncthreads();
-  x = of_warp[0];
-  for (int warp = 1; warp < blockDim.x / 32; ++warp) x = combine(x, of_warp[warp]);
+  x = per_warp[0];
+  for (int warp = 1; warp < blockDim.x / 32; ++warp) x = combine(x, per_warp[warp]);
   return x;
 }
 
 template <typename E> __device__ E choose(bool condition, E a, E b) { return condition ? a : b; }
 
-__device__ inline unsigned scramble(unsigned bits, unsigned word) {
+__device__ inline unsigned hash_mix(unsigned bits, unsigned word) {
   bits ^= word * 0x9e3779b9;
   bits = (bits ^ bits >> 16) * 0x85ebca6b;
   bits = (bits ^ bits >> 13) * 0xc2b2ae35;
   return bits ^ bits >> 16;
 }
 
-__device__ inline int noise(int a, int b, int c) { return scramble(scramble(scramble(0, a), b), c) >> 8; }
+__device__ inline int noise(int a, int b, int c) { return hash_mix(hash_mix(hash_mix(0, a), b), c) >> 8; }

@@ -1,5 +1,5 @@
-// A block for each index.
+// Copies the table's rows at `index` to the output. There is a block for each index.
 extern "C" __global__ void gather(Rows<T> output, Rows<T> table, Rows<int> index) {
   const T* source = table[index.data[blockIdx.x]];
-  PIECES(c, output.columns) store(output[blockIdx.x] + c, load(source + c));
+  EACH_VEC(c, output.columns) store(output[blockIdx.x] + c, load(source + c));
 }

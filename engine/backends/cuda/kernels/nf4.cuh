@@ -7,34 +7,34 @@ struct alignas((N + 1) / 2) Pairs { u8 v[(N + 1) / 2]; };
 
 struct Matrix {
   const u8 *codes, *scale_codes;
-  const float* numbers;
-  i64 group, first_row;  // blocks in a group; where it starts in the stack
+  const float* tables;
+  i64 group, first_row;  // blocks in a group; where it starts in the fused weight
 
   // The N values from `first` on, without their scale.
-  __device__ Piece<float> levels(i64 first) const {
+  __device__ Vec<float> levels(i64 first) const {
     Pairs pairs = *(const Pairs*)(codes + first / 2);
-    Piece<float> values;
-    EACH values[e] = numbers[pairs.v[e / 2] >> ((N == 1 ? first : e) % 2 ? 0 : 4) & 15];
+    Vec<float> values;
+    EACH values[e] = tables[pairs.v[e / 2] >> ((N == 1 ? first : e) % 2 ? 0 : 4) & 15];
     return values;
   }
 
   __device__ float scale(i64 first) const {
     unsigned block = first / BLOCK;
-    float level = numbers[SCALE_LEVELS + scale_codes[block]];
-    return level * numbers[GROUP_SCALES + block / (unsigned)group] + numbers[OFFSET];
+    float level = tables[SCALE_LEVELS + scale_codes[block]];
+    return level * tables[GROUP_SCALES + block / (unsigned)group] + tables[OFFSET];
   }
 
-  __device__ Piece<T> values(i64 first) const {
-    Piece<float> unscaled = levels(first);
+  __device__ Vec<T> values(i64 first) const {
+    Vec<float> unscaled = levels(first);
     float factor = scale(first);
-    Piece<T> result;
+    Vec<T> result;
     EACH result[e] = unscaled[e] * factor;
     return result;
   }
 };
 
-// The parts of a joined weight, such as gate and up. The last is repeated if there are fewer.
-struct Stack {
+// The parts of a fused weight, such as gate and up. The last is repeated if there are fewer.
+struct Nf4Weight {
   Matrix of[3];
-  __device__ Matrix holding(i64 row) const { return row >= of[2].first_row ? of[2] : row >= of[1].first_row ? of[1] : of[0]; }
+  __device__ Matrix part_of(i64 row) const { return row >= of[2].first_row ? of[2] : row >= of[1].first_row ? of[1] : of[0]; }
 };

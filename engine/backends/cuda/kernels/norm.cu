@@ -1,5 +1,5 @@
-// A block for each head of each row; most norms have one head. The second pass over it finds it
-// in the cache, and each thread reads back only what it wrote itself.
+// RMSNorm, with a block for each head of each row; most norms have one head. The second pass finds
+// the row in the cache, and each thread reads back only what it wrote itself.
 
 template <typename E> __device__ E* head_of(Rows<E> x, i64 width) {
   i64 heads = x.columns / width;
@@ -9,44 +9,44 @@ template <typename E> __device__ E* head_of(Rows<E> x, i64 width) {
 extern "C" __global__ void rms_norm(Rows<T> x, Rows<T> gain, Rows<T> delta, Rows<T> output,
                                     Rows<T> total, float eps, float offset) {
   i64 width = gain.columns;
-  T *source = head_of(x, width), *changes = head_of(delta, width);
-  T *stream = changes ? head_of(total, width) : source, *target = head_of(output, width);
+  T *source = head_of(x, width), *deltas = head_of(delta, width);
+  T *residual = deltas ? head_of(total, width) : source, *target = head_of(output, width);
   float squares = 0;
-  PIECES(c, width) {
-    Piece<T> values = load(source + c);
-    if (changes) {
-      Piece<T> change = load(changes + c);
-      EACH values[e] = values[e] + change[e];
-      store(stream + c, values);
+  EACH_VEC(c, width) {
+    Vec<T> values = load(source + c);
+    if (deltas) {
+      Vec<T> addend = load(deltas + c);
+      EACH values[e] = values[e] + addend[e];
+      store(residual + c, values);
     }
     EACH squares += values[e] * values[e];
   }
   float factor = rsqrtf(across_block(squares, Sum()) / width + eps);
-  PIECES(c, width) {
-    Piece<T> values = load(stream + c), gains = load(gain.data + c);
+  EACH_VEC(c, width) {
+    Vec<T> values = load(residual + c), gains = load(gain.data + c);
     EACH values[e] = values[e] * factor * (gains[e] + offset);
     store(target + c, values);
   }
 }
 
 extern "C" __global__ void rms_norm_backward(Rows<T> grad, Rows<T> x, Rows<T> gain,
-                                             Rows<T> carried, Rows<T> dx, float eps, float offset) {
+                                             Rows<T> grad_residual, Rows<T> dx, float eps, float offset) {
   i64 width = gain.columns;
-  T *later = head_of(grad, width), *source = head_of(x, width);
-  T *earlier = head_of(carried, width), *target = head_of(dx, width);
-  float squares = 0, along = 0;
-  PIECES(c, width) {
-    Piece<T> grads = load(later + c), values = load(source + c), gains = load(gain.data + c);
+  T *grad_out = head_of(grad, width), *source = head_of(x, width);
+  T *grad_in = head_of(grad_residual, width), *target = head_of(dx, width);
+  float squares = 0, dot = 0;
+  EACH_VEC(c, width) {
+    Vec<T> grads = load(grad_out + c), values = load(source + c), gains = load(gain.data + c);
     EACH {
       squares += values[e] * values[e];
-      along += grads[e] * (gains[e] + offset) * values[e];
+      dot += grads[e] * (gains[e] + offset) * values[e];
     }
   }
   float mean_square = across_block(squares, Sum()) / width + eps;
-  float factor = rsqrtf(mean_square), pull = across_block(along, Sum()) / width / mean_square;
-  PIECES(c, width) {
-    Piece<T> grads = load(later + c), values = load(source + c), gains = load(gain.data + c);
-    Piece<T> result = earlier ? load(earlier + c) : Piece<T>{};
+  float factor = rsqrtf(mean_square), pull = across_block(dot, Sum()) / width / mean_square;
+  EACH_VEC(c, width) {
+    Vec<T> grads = load(grad_out + c), values = load(source + c), gains = load(gain.data + c);
+    Vec<T> result = grad_in ? load(grad_in + c) : Vec<T>{};
     EACH result[e] = result[e] + factor * (grads[e] * (gains[e] + offset) - values[e] * pull);
     store(target + c, result);
   }

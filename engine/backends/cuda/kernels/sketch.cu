@@ -1,4 +1,4 @@
-// For comparing two kernels' results. The grid's threads take turns at a matrix's elements.
+// Kernels that the autotuner uses to compare results. The grid's threads stride over a matrix's elements.
 
 #define THREAD ((i64)blockIdx.x * blockDim.x + threadIdx.x)
 #define ELEMENTS(i, x) for (i64 i = THREAD; i < x.rows * x.columns; i += (i64)gridDim.x * blockDim.x)
@@ -15,6 +15,6 @@ extern "C" __global__ void randomize(Rows<T> x, i64 seed) {
 // Each thread's sum, in which an element's sign depends on its index alone.
 extern "C" __global__ void sketch(Rows<T> x, float* sums) {
   float sum = 0;
-  ELEMENTS(i, x) sum += (scramble(0, i) & 1 ? 1.0f : -1.0f) * x[i / x.columns][i % x.columns];
+  ELEMENTS(i, x) sum += (hash_mix(0, i) & 1 ? 1.0f : -1.0f) * x[i / x.columns][i % x.columns];
   sums[THREAD] = sum;
 }

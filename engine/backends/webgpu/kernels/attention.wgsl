@@ -1,37 +1,37 @@
-// A query goes through its keys once, and rescales its sums whenever the highest score moves.
-// Where the keys come in parts, it goes on from the output and the log-sum-exp so far.
+// Online softmax: a query goes through its keys once, and rescales its sums when the maximum moves.
+// If the launch is split along the keys, it continues from the output and the log-sum-exp so far.
 
-# include "spans.wgsl"
+# include "attention_common.wgsl"
 
 fn run(group: i32, thread: i32) {
   let i = (group * THREADS + thread) % p.i;
   let head = (group * THREADS + thread) / p.i;
   if head >= HEADS { return; }
-  let goes_on = p.first_j > 0 && totals(i, head) != LOWEST;
-  var highest = select(LOWEST, totals(i, head), goes_on);
-  var total = f32(goes_on);
+  let continues = p.first_j > 0 && lse(i, head) != LOWEST;
+  var row_max = select(LOWEST, lse(i, head), continues);
+  var total = f32(continues);
   var query: Head;
   var sums: Head;
   for (var n = 0; n < QUADS; n++) {
     query[n] = q_quad(i, head, n);
-    if goes_on { sums[n] = output_quad(i, head, n); }
+    if continues { sums[n] = output_quad(i, head, n); }
   }
 
-  let keys = keys_seen(i);
+  let keys = key_range(i);
   for (var j = keys.start; j < keys.stop; j++) {
-    var product = 0.;
-    for (var n = 0; n < QUADS; n++) { product += dot(query[n], k_quad(j, head / SHARING, n)); }
-    let score = soft_cap(product * p.scale);
-    let top = max(highest, score);
-    let kept = exact_exp(highest - top);
-    let weight = exact_exp(score - top);
-    highest = top;
-    total = total * kept + weight;
-    for (var n = 0; n < QUADS; n++) { sums[n] = sums[n] * kept + weight * v_quad(j, head / SHARING, n); }
+    var qk = 0.;
+    for (var n = 0; n < QUADS; n++) { qk += dot(query[n], k_quad(j, head / KV_GROUP, n)); }
+    let score = softcap(qk * p.scale);
+    let new_max = max(row_max, score);
+    let rescale = exact_exp(row_max - new_max);
+    let weight = exact_exp(score - new_max);
+    row_max = new_max;
+    total = total * rescale + weight;
+    for (var n = 0; n < QUADS; n++) { sums[n] = sums[n] * rescale + weight * v_quad(j, head / KV_GROUP, n); }
   }
 
-  let has_none = magnitude(total) == 0u;
-  let share = select(1. / total, 0., has_none);
-  set_totals(i, head, select(highest + exact_log(total), LOWEST, has_none));
-  for (var n = 0; n < QUADS; n++) { set_output_quad(i, head, n, sums[n] * share); }
+  let is_empty = magnitude(total) == 0u;
+  let inverse = select(1. / total, 0., is_empty);
+  set_lse(i, head, select(row_max + exact_log(total), LOWEST, is_empty));
+  for (var n = 0; n < QUADS; n++) { set_output_quad(i, head, n, sums[n] * inverse); }
 }

@@ -1,21 +1,21 @@
-// Each score is computed again. A query sums its gradient over its keys. In a dispatch of its own, a
-// key sums its gradient and its value's over the queries that see it. So no threads race.
+// Attention's gradients, from recomputed scores. One dispatch sums dq over each query's keys;
+// another sums dk and dv over the queries that attend to each key. So no threads race.
 
-# include "spans.wgsl"
+# include "attention_common.wgsl"
 
-struct Link { weight: f32, dproduct: f32 }
+struct Pair { weight: f32, dqk: f32 }
 
-fn link(i: i32, head: i32, j: i32) -> Link {
-  var product = 0.;
+fn pair_terms(i: i32, head: i32, j: i32) -> Pair {
+  var qk = 0.;
   var dweight = 0.;
   for (var n = 0; n < QUADS; n++) {
-    product += dot(q_quad(i, head, n), k_quad(j, head / SHARING, n));
-    dweight += dot(grad_quad(i, head, n), v_quad(j, head / SHARING, n));
+    qk += dot(q_quad(i, head, n), k_quad(j, head / KV_GROUP, n));
+    dweight += dot(grad_quad(i, head, n), v_quad(j, head / KV_GROUP, n));
   }
-  let score = soft_cap(product * p.scale);
-  let lead = score - notes(i, head, 0);  // above 0 only by rounding
-  let weight = exact_exp(select(lead, 0., lead > 0.));
-  return Link(weight, weight * (dweight - notes(i, head, 1)) * cap_slope(score) * p.scale);
+  let score = softcap(qk * p.scale);
+  let log_weight = score - stats(i, head, 0);  // above 0 only by rounding
+  let weight = exact_exp(select(log_weight, 0., log_weight > 0.));
+  return Pair(weight, weight * (dweight - stats(i, head, 1)) * softcap_grad(score) * p.scale);
 }
 
 # if by == "i"
@@ -25,10 +25,10 @@ fn run(group: i32, thread: i32) {
   if head >= HEADS { return; }
   var sums: Head;
   for (var n = 0; n < QUADS && p.first_j > 0; n++) { sums[n] = dq_quad(i, head, n); }
-  let keys = keys_seen(i);
+  let keys = key_range(i);
   for (var j = keys.start; j < keys.stop; j++) {
-    let dproduct = link(i, head, j).dproduct;
-    for (var n = 0; n < QUADS; n++) { sums[n] += dproduct * k_quad(j, head / SHARING, n); }
+    let dqk = pair_terms(i, head, j).dqk;
+    for (var n = 0; n < QUADS; n++) { sums[n] += dqk * k_quad(j, head / KV_GROUP, n); }
   }
   for (var n = 0; n < QUADS; n++) { set_dq_quad(i, head, n, sums[n]); }
 }
@@ -36,21 +36,21 @@ fn run(group: i32, thread: i32) {
 fn run(group: i32, thread: i32) {
   let j = (group * THREADS + thread) % p.j;
   let key_head = (group * THREADS + thread) / p.j;
-  if key_head >= HEADS / SHARING { return; }
+  if key_head >= HEADS / KV_GROUP { return; }
   var key_sums: Head;
   var value_sums: Head;
   for (var n = 0; n < QUADS && p.first_i > 0; n++) {
     key_sums[n] = dk_quad(j, key_head, n);
     value_sums[n] = dv_quad(j, key_head, n);
   }
-  let queries = queries_seeing(j);
-  for (var turn = queries.start * SHARING; turn < queries.stop * SHARING; turn++) {
-    let i = turn / SHARING;
-    let head = key_head * SHARING + turn % SHARING;
-    let both = link(i, head, j);
+  let queries = query_range(j);
+  for (var step = queries.start * KV_GROUP; step < queries.stop * KV_GROUP; step++) {
+    let i = step / KV_GROUP;
+    let head = key_head * KV_GROUP + step % KV_GROUP;
+    let terms = pair_terms(i, head, j);
     for (var n = 0; n < QUADS; n++) {
-      key_sums[n] += both.dproduct * q_quad(i, head, n);
-      value_sums[n] += both.weight * grad_quad(i, head, n);
+      key_sums[n] += terms.dqk * q_quad(i, head, n);
+      value_sums[n] += terms.weight * grad_quad(i, head, n);
     }
   }
   for (var n = 0; n < QUADS; n++) {

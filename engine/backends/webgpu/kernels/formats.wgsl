@@ -1,4 +1,4 @@
-// Stored types, from and to the low bits of a word. Roundings go to the nearest, and ties to even.
+// Conversions of each dtype from and to the low bits of a word. They round to nearest, ties to even.
 
 fn shift(at: i32, size: i32) -> u32 { return u32((at * size) & 3) * 8u; }
 

@@ -1,4 +1,4 @@
-// A thread for each element. A row that lies in another part of the table is left to that part.
+// Gathers rows, with a thread for each element. If the table is split, each part copies its own rows.
 
 fn run(group: i32, thread: i32) {
   let r = (group * THREADS + thread) / p.c;

@@ -1,6 +1,6 @@
-// What every shader has around its kernel. Lines that start with # are Jinja's.
+// The template that wraps every kernel. Lines that start with # are Jinja's.
 //
-// `p` has the length of each letter and, as first_<letter>, where this part of it begins. An operand
+// `p` has the length of each axis and, as first_<axis>, where this part of it begins. An operand
 // x is read by x(i, j) and written by set_x(i, j, value), whatever its strides and its stored type.
 
 struct Parameters {

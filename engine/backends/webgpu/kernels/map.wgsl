@@ -1,8 +1,8 @@
-// A thread for each element. It reads all its inputs before it writes, as an output may be one.
+// A fused elementwise op. A thread reads all its inputs before it writes, as an output may alias one.
 
 # include "math.wgsl"
 
-// Which the compiler cannot know.
+// Always false, though the compiler cannot know it.
 fn never() -> bool { return p.groups == 0x7fffffff; }
 
 fn run(group: i32, thread: i32) {

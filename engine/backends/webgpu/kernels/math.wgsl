@@ -1,4 +1,4 @@
-// Functions that hold over their whole range, most to a few ulps. WGSL's own need not: its sine
+// Math functions that are accurate over their whole range, most to a few ulps. WGSL's own need not: its sine
 // may be off by 2^-11 even within a turn, and its logarithm of 0 is not defined.
 
 fn power_of_two(n: i32) -> f32 { return float_from_bits((n + 127) << 23u); }
@@ -42,7 +42,7 @@ fn exact_tanh(x: f32) -> f32 {
   return select(-fall, fall, x < 0.) / (2. + fall);
 }
 
-// A small whole exponent gives a product, which is exact where it can be.
+// A small whole exponent uses repeated multiplication, which is exact where it can be.
 fn power(x: f32, y: f32) -> f32 {
   if y == 0. || x == 1. || (x == -1. && !is_finite(y) && !is_nan(y)) { return 1.; }
   var size = exact_exp(y * exact_log(abs(x)));
@@ -75,8 +75,8 @@ fn turns(x: f32) -> u32 {
   return whole * high + carried;
 }
 
-// The sine, so many quarter turns further on.
-fn turned_sin(x: f32, quarters: u32) -> f32 {
+// sin(x + quarters * pi / 2).
+fn shifted_sin(x: f32, quarters: u32) -> f32 {
   let is_small = abs(x) < 0.75;
   let turn = select(turns(x), 0u - turns(x), x < 0.);
   let nearest = select((turn + 0x20000000u) >> 30u, 0u, is_small);
@@ -89,8 +89,8 @@ fn turned_sin(x: f32, quarters: u32) -> f32 {
   return select(nan(), select(size, -size, (quadrant & 2u) == 2u), is_finite(x));
 }
 
-fn exact_sin(x: f32) -> f32 { return turned_sin(x, 0u); }
-fn exact_cos(x: f32) -> f32 { return turned_sin(x, 1u); }
+fn exact_sin(x: f32) -> f32 { return shifted_sin(x, 0u); }
+fn exact_cos(x: f32) -> f32 { return shifted_sin(x, 1u); }
 
 // t e^(f - x^2) with t = 2 / (2 + |x|), where a least-squares fit gives f within 6e-8.
 fn erfc(x: f32) -> f32 {
@@ -103,11 +103,11 @@ fn erfc(x: f32) -> f32 {
   return select(tail, 2. - tail, x < 0.);
 }
 
-fn scramble(before: u32, word: u32) -> u32 {
+fn hash_mix(before: u32, word: u32) -> u32 {
   var bits = before ^ (word * 0x9e3779b9u);
   bits = (bits ^ (bits >> 16u)) * 0x85ebca6bu;
   bits = (bits ^ (bits >> 13u)) * 0xc2b2ae35u;
   return bits ^ (bits >> 16u);
 }
 
-fn noise(a: u32, b: u32, c: u32) -> i32 { return i32(scramble(scramble(scramble(0u, a), b), c) >> 8u); }
+fn noise(a: u32, b: u32, c: u32) -> i32 { return i32(hash_mix(hash_mix(hash_mix(0u, a), b), c) >> 8u); }

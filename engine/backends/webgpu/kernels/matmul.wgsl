@@ -1,4 +1,4 @@
-// c = a b, for stacks of matrices. A workgroup computes a tile of 64 x 64, and each of its threads
+// c = a b, for batches of matrices. A workgroup computes a tile of 64 x 64, and each of its threads
 // 8 x 8 of that in registers, from strips of both factors that are 16 deep.
 
 const SIDE = 64;

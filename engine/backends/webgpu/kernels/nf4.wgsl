@@ -1,11 +1,11 @@
-// A weight's values, row after row, from its codes; see `engine.ops.nf4`.
+// Dequantizes an NF4 weight, or multiplies straight from its codes; see `engine.ops.nf4`.
 
 fn weight(at: i32) -> f32 {
   let code = (codes(at / 2) >> select(0u, 4u, at % 2 == 0)) & 15;
   let block = at / {{ block }};
-  let level = numbers({{ scale_levels }} + scale_codes(block));
-  let scale = level * numbers({{ group_scales }} + block / p.blocks_in_group) + numbers({{ offset }});
-  return numbers(code) * scale;
+  let level = tables({{ scale_levels }} + scale_codes(block));
+  let scale = level * tables({{ group_scales }} + block / p.blocks_in_group) + tables({{ offset }});
+  return tables(code) * scale;
 }
 
 # if lanes is defined

@@ -1,4 +1,4 @@
-// A thread for each element of the rows.
+// Writes or adds rows to a table at `index`, with a thread for each element of the rows.
 
 fn run(group: i32, thread: i32) {
   let r = (group * THREADS + thread) / p.c;

@@ -1,4 +1,4 @@
-// A thread for each column, which adds the rows in their order, and so always alike.
+// The deterministic scatter-add: a thread for each column, which adds the rows in order.
 
 fn run(group: i32, thread: i32) {
   let c = group * THREADS + thread;

@@ -31,6 +31,7 @@ from tests.support.parity import (
 )
 from tests.support.programs import relative_error, run
 from tests.support.rows import turns
+from tests.support.runs import assert_succeeds_without
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of tied tables
 
@@ -401,7 +402,7 @@ def test_what_a_gguf_lora_cannot_hold(entrenar, tmp_path, kind, cause):
 @pytest.mark.parametrize("damage", ["shrunk", "twin"])
 def test_tokens_that_the_base_never_trained(entrenar, recipe, tmp_path, damage):
     file = models.save_model(tmp_path / "model") / "model.safetensors"
-    assert "warning" not in entrenar("validate", recipe(model="model")).err
+    assert_succeeds_without("warning", entrenar("validate", recipe(model="model")))
     weights = load_file(file)
     table = weights["model.embed_tokens.weight"]
     table[1] = 1e-6 * table[1] if damage == "shrunk" else table[327] + 0.01 * table[1]
@@ -416,7 +417,7 @@ def test_tokens_that_the_base_never_trained(entrenar, recipe, tmp_path, damage):
     as_it_is = recipe(model={"path": "model", "chat_setup": "none"})
     assert "warning: the data uses 1 token" in entrenar("validate", as_it_is).err
     job = recipe(model="model", lora={"modules_to_save": ["embed_tokens", "lm_head"]})
-    assert "warning" not in entrenar("validate", job).err
+    assert_succeeds_without("warning", entrenar("validate", job))
 
 
 @pytest.mark.parametrize("is_predicted", [True, False])

@@ -1,5 +1,7 @@
 """What is planned for each kind of card, and that such plans train as others do."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -47,9 +49,22 @@ def test_no_activation_is_copied_or_added_to_for_an_adapter(full_rows, nf4):
 
 
 def test_8b_in_nf4_fits_unsloths_memory_without_recomputing_a_block_twice(full_rows):
-    plan = full_rows("8b", card(), True, checkpoint_policy={"memory_budget": "8.1GiB"}).plan
-    assert plan.peak_bytes <= 8.1 * GIB
-    assert plan.extra_compute < 1 / 3
+    def planned(policy):
+        """Also how often each norm runs. A block has two, which their gains tell apart."""
+        plan = full_rows("8b", card(), True, checkpoint_policy=policy).plan
+        nodes = plan.accumulate.blueprint.graph.nodes
+        return plan, Counter(x.inputs[1] for x in nodes if x.kind == "rms_norm")
+
+    plan, norms = planned({"memory_budget": "8.1GiB"})
+    assert (len(norms), max(norms.values())) == (2 * 32 + 1, 2)
+    assert max(planned("binomial")[1].values()) > 2  # so a second recomputation would show
+    assert 1 / 4 < plan.extra_compute < 1 / 3
+    # The budget is not met by leaving something out. The least that each part can take:
+    layers, head, adapter = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 128256 * 4096, 41_943_040
+    assert plan.footprint.weights > layers / 2 + 2 * head
+    assert plan.footprint.optimizer >= 4 * 4 * adapter  # weights, gradients and two moments
+    assert plan.footprint.activations > 31 * 2 * 2048 * 4096  # the blocks' inputs, for one row
+    assert sum(plan.footprint) == plan.peak_bytes <= 8.1 * GIB
 
 
 @pytest.mark.parametrize(

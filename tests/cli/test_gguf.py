@@ -154,9 +154,7 @@ def test_llama_cpp_and_our_reader_give_the_tokenizers_ids(entrenar, tmp_path, ki
     text, read = tokenizers.TEXT + marked, open_runnable("model.gguf").encoder()
     ids = tokenizer(text).input_ids
     assert read.question(Completion(text, None), raw=True).ids == ids
-    assert (
-        read.tokenizer.decode(ids[1:], markers=True) == tokenizer.decode(ids[1:]) or kind == "gemma"
-    )
+    assert read.tokenizer.decode(ids[1:], markers=True) == tokenizer.decode(ids[1:])
     assert peers.token_ids("model.gguf", text) == ids
 
 

@@ -68,7 +68,7 @@ def as_in_peft(entrenar, recipe, tiny):
 
         weights = [x for x in peer.parameters() if x.requires_grad]
         optimizer = torch.optim.SGD(weights, tasks.LR)
-        for start, line in zip((0, 5, 10), metrics("runs/job"), strict=False):
+        for start, line in zip((0, 5, 10), metrics("runs/job")[:-1], strict=True):
             (loss := run(rows[start : start + 5])[0]).backward()
             norm = torch.nn.utils.clip_grad_norm_(weights, 1.0)
             assert (line["loss"], line["grad_norm"]) == pytest.approx(

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -186,13 +187,14 @@ def test_a_token_given_as_a_name_is_neither_shown_nor_sent(entrenar, server, rec
     for arguments in (
         ["eval", token, *EVAL],
         ["inspect", f"./{token}"],
-        ["init", "--model", token],
+        ["init", "--model", token, "--data", "rows.jsonl"],
         ["merge", token, "-o", "merged"],
-        ["generate", "org/model", "--data", token],
+        ["generate", "org/model", "--data", token, "-o", "out.jsonl"],
         ["train", recipe(), "--set", f"model={token}"],
         ["train", recipe(), "--set", f"data.train={{hub: {token}}}"],
         ["train", recipe(), "--set", f"model={{path: org/model, revision: {token}}}"],
     ):
         status, out, err = entrenar(*arguments, "--json")
         assert status == 2
+        assert re.search(r"\*\*\*|an access token", out), out  # and not a refusal of the flags
         assert token not in out + err + "".join(server.requests), arguments

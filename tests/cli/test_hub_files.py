@@ -82,7 +82,8 @@ def test_random_layouts_resolve_as_in_datasets(tmp_path, has_configs):
                 compared += 1
                 assert data.select(None, split) == splits[split], (seed, files)
             else:
-                with pytest.raises(InputError):
+                cause = "are not read" if splits.get(split) else f"no split '{split}'|no JSON, CSV"
+                with pytest.raises(InputError, match=cause):
                     data.select(None, split)
     assert compared > 50
 

@@ -51,7 +51,7 @@ def test_the_labels_unit_makes_no_difference(entrenar, job, tiny, scale, loss, o
     scaled = entrenar.json("train", job(scale, export=["merged"], **sections))
     assert scaled["mae"] / scale == pytest.approx(usual["mae"], 1e-4)
     power = 2 if loss == "mse" else 1
-    for ours, theirs in zip(metrics("runs/job")[:-1], metrics("usual"), strict=False):
+    for ours, theirs in zip(metrics("runs/job")[:-1], metrics("usual")[:-1], strict=True):
         assert ours["loss"] / scale**power == pytest.approx(theirs["loss"], 1e-4)
     for said in by_transformers(tiny, "runs/job"):
         assert abs(said / scale - VALUES).mean() == pytest.approx(usual["mae"], 1e-3)

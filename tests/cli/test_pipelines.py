@@ -229,11 +229,12 @@ def test_the_json_schema_agrees_with_the_recipes(entrenar, recipe):
         "lora: {rnk: 1}|precision: fp8|checkpoint_policy: all|export: [q3]|gates: {los: {max: 1}}|"
     )
     changes += "data: {}|training: {epochs: 0}|optimizer: {lr: fast}|log: [comet]|task: rl"
+    verdicts = []
     for change in changes.split("|"):
         Path("job.yaml").write_text(yaml.safe_dump(document := least | yaml.safe_load(change)))
-        assert validator.is_valid(document) == (entrenar("validate", "job.yaml").status == 0), (
-            change
-        )
+        verdicts.append(validator.is_valid(document))
+        assert verdicts[-1] == (entrenar("validate", "job.yaml").status == 0), change
+    assert verdicts == [True] * 9 + [False] * 10
 
 
 def test_the_manuals_workflow_passes_actionlint(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.support import models
+from tests.support.runs import assert_succeeds_without
 
 
 @pytest.mark.parametrize(
@@ -232,5 +233,5 @@ def test_answers_never_replace_a_file_of_the_model(entrenar, recipe, model):
     ],
 )
 def test_a_key_that_another_overrules_is_warned_of(entrenar, recipe, sections, warning):
-    assert "warning" not in entrenar("validate", recipe(task={"name": "sft"})).err
+    assert_succeeds_without("warning", entrenar("validate", recipe(task={"name": "sft"})))
     assert warning in entrenar("validate", recipe(**sections)).err

@@ -16,7 +16,7 @@ import yaml
 
 from engine.formats.drafts import draft_name, remove_abandoned
 from tests.support import models, tasks
-from tests.support.runs import checkpoints, started, summary, weights
+from tests.support.runs import assert_succeeds_without, checkpoints, started, summary, weights
 
 RUN = Path("runs/job")
 VAL = {"val": "rows.jsonl"}
@@ -75,7 +75,7 @@ def test_a_whole_model_ships_as_an_export_does(entrenar, recipe, first, second):
     assert files(RUN / "model") == model
     rejected = entrenar.json("eval", RUN, "--data", "rows.jsonl")["loss"]
     assert rejected != entrenar.json("eval", RUN / "model", "--data", "rows.jsonl")["loss"]
-    assert "damaged" not in entrenar("train", "job.yaml", "--resume", "--seed", 1).err
+    assert_succeeds_without("damaged", entrenar("train", "job.yaml", "--resume", "--seed", 1))
     assert entrenar.json("eval", RUN, "--data", "rows.jsonl")["loss"] == rejected
     assert not [*RUN.glob("candidate"), *RUN.glob(".replaced*")]
     assert [x.parent.name for x in RUN.glob("*/*.safetensors")] == [["model", "adapter"][second]]
@@ -161,7 +161,7 @@ def test_a_result_of_format_1_is_compared_with_its_checkpoint(entrenar, recipe, 
     whole, state = result.read_bytes(), json.loads((RUN / "state.json").read_text())
     state["written"]["result"] = {str(result.relative_to(RUN)): len(whole)}
     (RUN / "state.json").write_text(json.dumps(state))
-    assert "damaged" not in entrenar("train", job, "--resume").err
+    assert_succeeds_without("damaged", entrenar("train", job, "--resume"))
     zero_the_end(result)
     entrenar.json("train", job, "--resume")
     assert result.read_bytes() == whole

@@ -79,9 +79,10 @@ def test_the_report(entrenar, recipe, tiny, tmp_path):
         ]
         if key == "seconds":
             values = np.delete(values, [40, 80])  # those include an evaluation
-        np.testing.assert_allclose(
-            np.polyval(np.polyfit(values, heights, 1), values), heights, atol=0.1
-        )
+        if key != "eval_loss":  # which is drawn to the scale of the loss before it
+            fit = np.polyfit(values, heights, 1)
+            assert fit[0] * np.ptp(values) > 10, key  # a flat line, or one upside down, fits too
+        np.testing.assert_allclose(np.polyval(fit, values), heights, atol=0.1)
 
 
 @pytest.mark.parametrize("values", [[0.0], [1e-9, 1e-9], [-3.0, 1e30], list(range(5000))])

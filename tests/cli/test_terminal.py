@@ -23,8 +23,17 @@ def test_a_label_forges_no_line(entrenar, recipe, line_break):
         entrenar("train", recipe(rows, task="classify")),
         entrenar("inspect", "runs/job"),
         entrenar("validate", recipe(rows, task={"name": "classify", "labels": ["b", "c"]})),
-        entrenar("validate", recipe(rows[:2] * 2, task="classify", data={"train": label})),
     ]
+    assert [x.status for x in outcomes] == [0, 0, 2]
     for _, out, err in outcomes:
-        assert "made up" in out + err or "should be a path" in err
+        assert "made up" in out + err
         assert not any(x.strip().startswith("error: made") for x in (out + err).splitlines())
+
+
+@pytest.mark.parametrize(
+    ("line_break", "cause"), [("\n  ", "should be a path"), ("\u2028", "made up")]
+)
+def test_a_path_forges_no_line(entrenar, recipe, line_break, cause):
+    status, _, err = entrenar("validate", recipe(data={"train": f"a{line_break}error: made up"}))
+    assert (status, cause in err) == (2, True), err
+    assert not any(x.strip().startswith("error: made") for x in err.splitlines())

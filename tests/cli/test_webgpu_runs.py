@@ -31,8 +31,10 @@ def as_on_the_cpu(entrenar):
             )
             results.append(([x["loss"] for x in metrics(device)], scores["loss"], answer["text"]))
         (losses, loss, text), (their_losses, their_loss, their_text) = results
-        print(losses, their_losses)
         assert len(losses) == 3
+        entrenar.json("train", job, "-o", "still", "--device", "cpu", "--lr", 1e-30)
+        still = entrenar.json("eval", "still", "--data", "rows.jsonl", "--device", "cpu")["loss"]
+        assert abs(still - their_loss) > 10 * tolerance  # so weights that stood still would fail
         assert [*losses, loss] == pytest.approx([*their_losses, their_loss], abs=tolerance)
         assert text == their_text
 

@@ -1,6 +1,7 @@
 """Checkpoint policies from Python."""
 
 import gc
+import re
 import weakref
 from functools import cache, partial
 
@@ -219,9 +220,17 @@ def test_a_budget_drops_the_cheapest_first_and_can_be_too_small():
     assert flops[0] == 0 < min(filter(None, flops)) < PRODUCT < flops[-1]
 
 
-@pytest.mark.parametrize("policy", ["save_some", {"binomial": 0}, {"memory_budget": "lots"}, 3])
-def test_a_wrong_policy(policy):
-    with pytest.raises(ValueError, match=r"policy|memory"):
+@pytest.mark.parametrize(
+    ("policy", "cause"),
+    [
+        ("save_some", "unknown policy 'save_some'"),
+        ({"binomial": 0}, "not {'binomial': 0}"),
+        ({"memory_budget": "lots"}, "such as 8GiB"),
+        (3, "not 3"),
+    ],
+)
+def test_a_wrong_policy(policy, cause):
+    with pytest.raises(ValueError, match=re.escape(cause)):
         engine.compile(layer, policy)
 
 

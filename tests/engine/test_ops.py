@@ -1,6 +1,5 @@
 """One table of ops: values and gradients against PyTorch in float64, on every back end."""
 
-import inspect
 from functools import partial
 
 import numpy as np
@@ -14,6 +13,8 @@ import engine
 from engine import ops
 from engine.backends.cpu import maps
 from engine.graph.dtypes import FLOATS, HALVES, bfloat16, float16, widened
+from engine.graph.graph import trace
+from engine.graph.shapes import Spec
 from engine.ops.head import label_log_probs
 from engine.ops.indexing import take_rows
 from engine.ops.noise import keyed_dropout
@@ -72,9 +73,23 @@ def check(case, backend, dtype, tolerance, **draws):
 
 
 def test_the_table_has_every_public_op():
-    source = inspect.getsource(op_table)
-    missing = {x for x in ops.__all__ if f'"{x}"' not in source and f".{x}" not in source}
-    assert missing == {"dropout"}  # whose mask is not PyTorch's
+    """An op counts if a case calls it, and not if only PyTorch's side or another op does."""
+    public = {getattr(ops, name): name for name in ops.__all__}
+    called = {public.get(getattr(case.ours, "func", case.ours)) for case in CASES.values()}
+
+    def noting(name, op):
+        def noted(*arguments, **options):
+            called.add(name)
+            return op(*arguments, **options)
+
+        return noted
+
+    with pytest.MonkeyPatch.context() as patch:
+        for op, name in public.items():
+            patch.setattr(ops, name, noting(name, op))
+        for case in CASES.values():
+            trace(listed(case.ours), [Spec(x.shape, x.dtype) for x in drawn(case, np.float32)])
+    assert set(ops.__all__) - called == {"dropout"}  # whose mask is not PyTorch's
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -161,7 +176,8 @@ def test_finite_differences(name):
         shifted = [x + step if n == number else x for n, x in enumerate(operands)]
         return sum(map(np.vdot, compute(listed(case.ours), *map(np.asarray, shifted)), seeds))
 
-    for number, gradient in zip(floats, found[len(seeds) :], strict=False):
+    assert floats
+    for number, gradient in zip(floats, found[len(seeds) :][: len(floats)], strict=True):
         direction = random.normal(size=gradient.shape)
         slope = (moved(number, 1e-6 * direction) - moved(number, -1e-6 * direction)) / 2e-6
         assert np.vdot(gradient, direction) == pytest.approx(slope, rel=1e-6, abs=1e-7)

@@ -35,6 +35,7 @@ def test_before_cudnn_9_26_no_span_is_empty(seed):
     random = np.random.default_rng(seed)
     lengths = random.integers(1, random.choice([3, 17, 600]), random.integers(1, 70))
     limits, packs = packed_for_old_cudnn(lengths, int(random.choice([16, 256, 8192])))
+    assert sum(len(pack.examples) for pack in packs) == len(lengths)
     for pack in packs:
         ids, _, spans = pack.tokens
         assert (spans[:, 0] == np.cumsum(spans[:, 1]) - spans[:, 1]).all()

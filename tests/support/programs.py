@@ -32,6 +32,8 @@ def with_gradients(function, count):
 
 
 def relative_error(actual, expected):
+    """Infinite where a value is NaN, which `max` would pass over unless it came first."""
     actual, expected = (np.asarray(x).astype(np.float64) for x in (actual, expected))
     assert actual.shape == expected.shape
-    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30)
+    error = np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30)
+    return np.inf if np.isnan(error) else error

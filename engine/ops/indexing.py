@@ -1,7 +1,6 @@
 """Reading and writing a matrix's rows by index. Kernels trust the indices to be in range."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from engine.graph import dtypes
 from engine.graph.shapes import Spec, require
@@ -10,8 +9,9 @@ from engine.ops.elementwise import wide
 from engine.ops.views import zeros, zeros_like
 
 
-@dataclass(frozen=True)
 class Gather(Op):
+    """The rows of `table` that `index` selects."""
+
     def infer(self, table: Tensor, index: Tensor) -> Sequence[Spec]:
         require(table.ndim == 2, "the table must be a matrix")
         require(index.ndim == 1 and index.dtype == dtypes.int32, "expected a vector of int32")
@@ -19,14 +19,13 @@ class Gather(Op):
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         table, index = node.inputs
-        grad = wide(grad)  # in bf16, the sum for a row that is read often would stall at 256 terms
+        grad = wide(grad)  # in bf16, a frequent row's sum would stall at 256 terms
         (sums,) = Scatter(add=True)(zeros(table.shape, grad.dtype), index, grad)
         return [sums.to(table.dtype), None]
 
 
-@dataclass(frozen=True)
 class Scatter(Op):
-    """`table` with `rows` added to the indexed rows, or put in their place (no index twice)."""
+    """A write of `rows` to the indexed rows of `table`: added, or stored (no index twice)."""
 
     add: bool
 

@@ -8,8 +8,9 @@ RUN python3 -c "import ensurepip" 2>/dev/null || { \
       rm -rf /var/lib/apt/lists/*; }
 
 FROM base AS source
-COPY pyproject.toml README.md constraints.txt /source/
+COPY pyproject.toml README.md LICENSE constraints.txt /source/
 COPY engine /source/engine
+COPY entrenar /source/entrenar
 COPY entrenar_cli /source/entrenar_cli
 RUN python3 -m venv /opt/entrenar
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/source/constraints.txt

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from engine.graph.tape import setting
+from engine.graph.tape import set_mode
 from engine.host import interrupts
 
 
@@ -80,13 +80,18 @@ def listening(listener: Listener) -> AbstractContextManager[object]:
             seen.add(event)
         listener(event)
 
-    return setting(_listeners, [*_listeners.get(), without_repeats])
+    return set_mode(_listeners, [*_listeners.get(), without_repeats])
 
 
 def only_warnings() -> AbstractContextManager[object]:
     """Drop all events but warnings for the length of a block."""
     listeners = _listeners.get()
-    return setting(_listeners, [lambda x: isinstance(x, WarningEvent) and _send(x, listeners)])
+
+    def forward(event: Event) -> None:
+        if isinstance(event, WarningEvent):
+            _send(event, listeners)
+
+    return set_mode(_listeners, [forward])
 
 
 def emit(event: Event) -> None:
@@ -125,6 +130,6 @@ def progress(unit: str | None, total: int, initial: int = 0) -> Iterator[Callabl
 
 
 def _send(event: Event, listeners: Sequence[Listener]) -> None:
-    with setting(_listeners, ()):  # a listener may call entrenar, and must not hear its own call
+    with set_mode(_listeners, ()):  # a listener may call entrenar, and must not hear its own call
         for listener in listeners:
             listener(event)

@@ -26,7 +26,7 @@ def reporting_errors(command: Callable[[], int], terminal: Terminal) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt as interrupt:
         summary = interrupt.summary if isinstance(interrupt, RunInterrupt) else None
-        terminal.fail(summary and summary.failure or "interrupted", result=summary)
+        terminal.fail(str(summary.failure) if summary else "interrupted", result=summary)
         return 128 + signal_of(interrupt)
     except Exception as exception:
         status = report_error((error := as_user_error(exception)) or as_bug(exception), terminal)

@@ -54,8 +54,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, raise_interrupt)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, raise_interrupt)
-    if "--quiet" in sys.argv or "-q" in sys.argv or not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we have our own, and its are slow to start
     try:

@@ -39,6 +39,7 @@ def no_self_check(monkeypatch, data_cache):
         return data_cache.joinpath(*parts)
 
     monkeypatch.setattr("engine.runtime.device_record.cache_folder", folder)
+    monkeypatch.setattr("entrenar.data.in_memory.cache_folder", folder)
 
 
 @cache

@@ -1,16 +1,15 @@
 """Tokenization of many rows in worker processes, since templates render in Python."""
 
-import multiprocessing
-import os
 import pickle
-import signal
-import threading
+import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import TypeAlias, TypeVar
+from subprocess import DEVNULL, PIPE, Popen
+from typing import IO, Any, TypeAlias, TypeVar, cast
 
 from engine.data.encoding import Encoder
 from engine.data.examples import Example
@@ -25,8 +24,7 @@ ChunkResult: TypeAlias = tuple[list[Outcome], Counter[str]]  # with the warnings
 ALONE = 2000  # rows tokenized here first, in about the time that workers take to start
 MAX_PROCESSES = 4  # each holds a tokenizer, and one reader cannot feed more
 CHUNK_BYTES = 1 << 17
-
-_tokenizer: Encoder  # in a worker
+SERVE = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 def tokenize_rows(
@@ -36,7 +34,7 @@ def tokenize_rows(
     rows, processes = iter(rows), min(worker_count(), MAX_PROCESSES)
     for key, row in islice(rows, ALONE if processes > 1 else None):
         yield key, _outcome(row, tokenizer)
-    pool, pending = None, deque[tuple[list[K], Future[ChunkResult]]]()
+    workers, pending = list[_Worker](), deque[tuple[list[K], Future[ChunkResult]]]()
 
     def finished(left: int) -> Iterator[tuple[K, Outcome]]:
         while len(pending) > left:
@@ -46,17 +44,40 @@ def tokenize_rows(
             yield from zip(keys, outcomes, strict=True)
 
     try:
-        for keys, chunk in _chunks(rows):
-            context = multiprocessing.get_context("spawn")
-            pool = pool or ProcessPoolExecutor(processes, context, _init, (replace(tokenizer),))
-            pending.append((keys, pool.submit(_tokenize_chunk, chunk)))
+        for number, (keys, chunk) in enumerate(_chunks(rows)):
+            if number < processes:
+                workers.append(_Worker(replace(tokenizer)))
+            pending.append((keys, workers[number % processes].submit(chunk)))
             yield from finished(left=3 * processes)
         yield from finished(left=0)
-    except BrokenExecutor:
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
         raise RunError("a tokenizer worker died; ENTRENAR_THREADS=1 uses no workers") from None
     finally:
-        if pool:
-            pool.shutdown(cancel_futures=True)
+        for worker in workers:
+            worker.close()
+
+
+class _Worker:
+    """A process that runs `serve`. Unlike multiprocessing's, it imports no script of the user's."""
+
+    def __init__(self, tokenizer: Encoder):
+        command = [sys.executable, "-c", SERVE, *map(str, sys.path)]
+        pipes: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": DEVNULL}
+        self._process = Popen(command, start_new_session=True, **pipes)  # out of Ctrl-C's reach
+        self._thread = ThreadPoolExecutor(1)
+        self.submit(tokenizer)
+
+    def submit(self, request: object) -> Future[ChunkResult]:
+        return self._thread.submit(self._exchange, request)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._thread.shutdown(cancel_futures=True)
+        self._process.communicate()
+
+    def _exchange(self, request: object) -> Any:
+        _send(request, cast(IO[bytes], self._process.stdin))
+        return pickle.load(cast(IO[bytes], self._process.stdout))
 
 
 def _outcome(row: Row | InputError, tokenizer: Encoder) -> Outcome:
@@ -78,19 +99,16 @@ def _chunks(rows: Iterable[tuple[K, Row | InputError]]) -> Iterator[tuple[list[K
         yield keys, chunk
 
 
-def _init(tokenizer: Encoder) -> None:
-    global _tokenizer
-    _tokenizer = tokenizer
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles interrupts
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def serve() -> None:
+    """In a worker, read a tokenizer, and then tokenize chunks of rows until the input ends."""
+    tokenizer, outcomes = pickle.load(sys.stdin.buffer), list[Outcome]()
+    with suppress(EOFError):
+        while True:
+            _send((outcomes, tokenizer.doubts), sys.stdout.buffer)
+            tokenizer.doubts.clear()
+            outcomes = [_outcome(pickle.loads(x), tokenizer) for x in pickle.load(sys.stdin.buffer)]
 
 
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _tokenize_chunk(chunk: list[bytes]) -> ChunkResult:
-    _tokenizer.doubts.clear()
-    return [_outcome(pickle.loads(row), _tokenizer) for row in chunk], _tokenizer.doubts
+def _send(value: object, pipe: IO[bytes]) -> None:
+    pickle.dump(value, pipe)
+    pipe.flush()

@@ -5,15 +5,17 @@ from __future__ import annotations
 import logging
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from engine.errors import InputError
+from engine.events import only_warnings, progress
 
 TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+SILENT_BYTES = 16 << 20  # a smaller download reports no progress
 RETRY_SECONDS = (1, 2, 4)  # between requests for a listing; the client retries downloads itself
 
 # This logger warns of a snapshot without files, which is how a listing is cached.
@@ -52,17 +54,18 @@ class HubRepo:
         return self.folder.name
 
     def download(self, files: Iterable[str]) -> None:
-        """Download the files that are not cached, under one transient progress bar."""
+        """Download the files that are not cached, as one piece of progress."""
         if not (missing := [x for x in files if not (self.folder / x).exists()]):
             return
         from huggingface_hub import hf_hub_download
-        from huggingface_hub.utils.tqdm import tqdm
 
         total = sum(self.sizes.get(file, 0) for file in missing)
-        style = {"unit": "B", "unit_scale": True, "leave": False}
-        with tqdm(desc=self.name, total=total, **style) as bar:  # type: ignore[no-untyped-call]
-            child = _child_bar(bar)
-            options = {"repo_type": self.kind, "revision": self.revision, "tqdm_class": child}
+        with (
+            only_warnings() if total < SILENT_BYTES else nullcontext(),
+            progress(None, total) as advance,
+        ):
+            bar = _progress_bar(lambda nbytes: advance(nbytes, f"of {self.name}"))
+            options = {"repo_type": self.kind, "revision": self.revision, "tqdm_class": bar}
             for file in missing:
                 with _translate_errors(self.name, self.kind, file):
                     hf_hub_download(self.name, file, **options)
@@ -93,22 +96,25 @@ def _snapshot(name: str, kind: str, revision: str | None) -> Path:
     return attempt()
 
 
-def _child_bar(bar: Any) -> Any:
-    """Return a tqdm class for one download, which draws nothing and advances `bar` instead."""
+def _progress_bar(advance: Callable[[int], None]) -> Any:
+    """Return a tqdm class for one download, which draws nothing and calls `advance` instead."""
+    from huggingface_hub.utils.tqdm import tqdm
 
-    class ChildBar(type(bar)):  # type: ignore[misc]
-        def __init__(self, **_: Any):
-            super().__init__(disable=True)
+    class Bar(tqdm):
+        def __init__(self, initial: int = 0, **_: Any):
+            super().__init__(disable=True)  # type: ignore[no-untyped-call]
+            self.update(initial)
 
         def update(self, n: int = 1) -> None:
-            bar.update(n)
+            if n:
+                advance(n)
 
         def update_transfer(self, *_: Any, **__: Any) -> None:
             """Ignore Xet's second count of the same bytes, which would get a bar of its own."""
 
         set_transfer_postfix_str = update_transfer
 
-    return ChildBar
+    return Bar
 
 
 def _is_transient(error: BaseException) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.errors import InputError, placed
+from engine.events import warn
 from engine.formats.files import read_json, write_json, written_aside
 from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, is_vision
 from engine.formats.peft_config import HEAD_MODULES, UNDERSTOOD, lora_settings
@@ -93,8 +93,7 @@ def _read(folder: Path, weights: Path) -> SavedAdapter:
         raise InputError("it holds no LoRA weights", weights)
     for key in config:
         if config[key] and key not in UNDERSTOOD:
-            message = "%s: PEFT has no option %s, so it is ignored"
-            logging.getLogger(__name__).warning(message, folder / CONFIG, key)
+            warn(f"{folder / CONFIG}: PEFT has no option {key}, so it is ignored")
     tensors = Translated({name: Counterpart(file, key) for name, key in names.items()})
     base = config.get("base_model_name_or_path")
     base, revision = str(base) if base else None, config.get("revision")

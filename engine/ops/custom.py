@@ -43,7 +43,7 @@ def custom_op(
         if not isinstance(grad, Tensor | None):
             raise TypeError(f"a gradient of {name} must be a tensor, not {type(grad).__name__}")
         if grad is not None and not broadcasts_to(x.shape, grad.shape):
-            raise ShapeError("the gradient does not fit its input").of(name, [x.spec, grad.spec])
+            raise ShapeError(f"{name}'s gradient is {grad.spec}, which does not fit its {x.spec}")
         return None if grad is None else unbroadcast(grad, x.shape).to(x.dtype)
 
     @wraps(forward)

@@ -68,7 +68,7 @@ def lora_factors(model: Checkpoint) -> Weights:
         "an adapter on tied embeddings": config.tied != base.tied,
     }.items():
         if is_used:
-            message = f"a GGUF LoRA cannot hold {feature}; leave out --adapter-only"
+            message = f"a GGUF LoRA cannot hold {feature}; leave out `adapter_only`"
             raise InputError(message, model.name)
     factors = {}
     for name in tensors.forms.keys() - frozen_tables(model.adapter, config):

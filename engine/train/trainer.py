@@ -103,7 +103,8 @@ class Trainer:
         group: ProcessGroup,
         start: ResumePoint | None = None,
     ):
-        self.setup, self.args, self.group = setup, args, group
+        self.setup, self.args, self.group, self.state = setup, args, group, TrainerState()
+        self._next: tuple[list[Example], PackedBatch] | None = None  # the step that is prefetched
         self.model, self.objective = planner.step.model, planner.step.objective
         self.slots, self.backend = planner.step.weights.slots, planner.backend
         self.executor = Executor(planner, planner.plan, None, args.seed, group)
@@ -233,7 +234,7 @@ class Trainer:
 
     def _prefetch(self, step: int, rows: Iterator[list[Example]]) -> None:
         if step <= self.args.schedule.steps and not self.objective.is_online:
-            self._next: tuple[list[Example], PackedBatch] | None = self._pack(step, rows)
+            self._next = self._pack(step, rows)
 
     def _step(self, rows: Iterator[list[Example]], log: Log) -> StepEvent:
         executor, state, started = self.executor, self.state, time.perf_counter()

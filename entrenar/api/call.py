@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TypeAlias
 
@@ -65,7 +65,7 @@ def refuse_given(reason: str, **arguments: object) -> None:
             raise InputError(f"`{name}` has no effect {reason}")
 
 
-def require_choice(name: str, value: str, choices: Collection[str]) -> str:
+def require_choice(name: str, value: str, choices: Iterable[str]) -> str:
     """Return an argument in lower case, if it is one of the choices."""
     if (choice := str(value).lower()) not in list(choices):
         raise InputError(f"`{name}` cannot be '{value}'; {suggestion(choice, map(str, choices))}")

@@ -29,7 +29,7 @@ from entrenar.api.call import StrPath, api_call, refuse_given, require_choice, r
 from entrenar.choices import ComputeType
 from entrenar.data.in_memory import Data, as_file
 from entrenar.data.labels import classification, described, first_by_place
-from entrenar.data.reader import Columns, DataReader
+from entrenar.data_reader import Columns, DataReader
 from entrenar.generation import answer_all, report_cut_answers
 from entrenar.out_of_memory import SHORTER_ANSWERS, advising, argument_remedies
 from entrenar.results import Result

@@ -21,7 +21,7 @@ from engine.errors import InputError
 from engine.formats.files import written_aside
 from engine.formats.tokenizer import SavedTemplate
 from engine.models.checkpoint import Checkpoint
-from entrenar.data.reader import Columns, DataReader
+from entrenar.data_reader import Columns, DataReader
 from entrenar.outputs import check_file
 from entrenar.recipe import yaml_text
 from entrenar.results import Result

@@ -38,8 +38,8 @@ from entrenar.api.call import (
 )
 from entrenar.choices import ComputeType
 from entrenar.data.in_memory import Data, as_file, as_json_line
-from entrenar.data.reader import Columns, DataReader
 from entrenar.data.writers import check_suffix, write_rows
+from entrenar.data_reader import Columns, DataReader
 from entrenar.generation import answer_all, predict_all, report_cut_answers, stream_answer
 from entrenar.out_of_memory import SHORTER_ANSWERS, advising, argument_remedies
 from entrenar.outputs import check_file

@@ -14,7 +14,7 @@ from engine.runtime.devices import open_device
 from entrenar.api.call import StrPath, api_call, refuse_given, require_choice, require_number
 from entrenar.choices import UNCALIBRATED, ComputeType, FileType
 from entrenar.data.in_memory import Data, as_file
-from entrenar.data.reader import Columns, DataReader
+from entrenar.data_reader import Columns, DataReader
 from entrenar.export.quantize import Quantization, describe
 from entrenar.gates import Gate, all_passed, with_gates
 from entrenar.out_of_memory import advising, argument_remedies

@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, time
 from decimal import Decimal
 from pathlib import Path
@@ -54,18 +54,18 @@ def as_json_line(row: Any, name: str, number: int | None = None) -> str:
         raise InputError(f"this row cannot be read as JSON: {error}", name, number) from None
 
 
-def _rows(table: Any, name: str) -> Iterator[Any]:
+def _rows(table: Any, name: str) -> Any:
     if hasattr(table, "notna"):  # pandas, whose missing values are NaN, NA or NaT
         if len(repeated := table.columns[table.columns.duplicated()]):
             raise InputError(f"there are two columns called '{repeated[0]}'", name)
-        return iter(table.astype(object).where(table.notna(), None).to_dict("records"))
+        return table.astype(object).where(table.notna(), None).to_dict("records")
     for method in ("to_dicts", "to_pylist"):  # of Polars and of Arrow
         if hasattr(table, method):
-            return iter(getattr(table, method)())
+            return getattr(table, method)()
     if isinstance(table, Mapping | bytes) or not hasattr(table, "__iter__"):
         expected = "a file, a list of dicts, a DataFrame or one split of a datasets.Dataset"
         raise InputError(f"expected {expected}, not {type(table).__name__}", name)
-    return iter(table)
+    return table
 
 
 def _json_value(value: Any) -> Any:

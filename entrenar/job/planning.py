@@ -45,7 +45,7 @@ def gc_paused() -> Iterator[None]:
 def make_planner(
     job: Job, backend: Backend, memory: int | None, ranks: int = 1, micro_tokens: int | None = None
 ) -> Planner:
-    """Trace a job's `Step`, and return its `Planner`. The recipe's own `micro_tokens` comes first."""
+    """Trace a job's `Step`, and return its `Planner`. The recipe's `micro_tokens` comes first."""
     training, step = job.recipe.training, _step(job, backend, ranks)
     batch = Demand.of(job.train.examples, training.batch_size)
     samples = (

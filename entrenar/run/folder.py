@@ -144,7 +144,7 @@ class RunFolder:
     def start(
         self, snapshot: Snapshot | None, recipe: Mapping[str, Any], rows: Mapping[Path, Path]
     ) -> None:
-        """Make way for a new run, or go back to a checkpoint, whose result stays until rewritten."""
+        """Make way for a new run, or go back to a checkpoint, whose result stays for now."""
         if snapshot is None:
             if self.has_weights:
                 self._set_aside([*self._saved(), *self._reports()], [self.metrics, self.recipe])

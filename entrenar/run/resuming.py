@@ -51,9 +51,8 @@ class Earlier(NamedTuple):
 
     @property
     def start(self) -> ResumePoint | None:
-        return self.snapshot and ResumePoint(
-            self.snapshot, self.state.progress, self.state.loss_scale
-        )
+        saved, state = self.snapshot, self.state
+        return ResumePoint(saved, state.progress, state.loss_scale) if saved else None
 
 
 def find(folder: RunFolder) -> Earlier | None:
@@ -78,7 +77,7 @@ def find(folder: RunFolder) -> Earlier | None:
 def newest_checkpoint(folder: RunFolder, until: float = math.inf) -> Earlier | None:
     """Return the newest undamaged checkpoint up to a step, with its state."""
     snapshot = folder.checkpoints.newest_whole(until)
-    return snapshot and Earlier(RunState.read(snapshot.folder / STATE), snapshot)
+    return Earlier(RunState.read(snapshot.folder / STATE), snapshot) if snapshot else None
 
 
 def _has_intact_result(folder: RunFolder, final: RunState) -> bool:

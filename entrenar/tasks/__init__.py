@@ -20,16 +20,15 @@ TASKS: dict[str, type[Task]] = {
 VALIDATION_METRICS = tuple(dict.fromkeys(x for task in TASKS.values() for x in task.metrics))
 STEP_METRICS = tuple(dict.fromkeys(x for task in TASKS.values() for x in task.step_metrics))
 
-_Name = create_model("Name", __base__=Section, name=(Literal[*TASKS], SftTask().name))
+_NAME: Any = Literal[*TASKS], SftTask().name
+_Name: Any = create_model("Name", __base__=Section, name=_NAME)
 
 
 def parse_task(section: Any) -> Any:
     """Return the `Task` that a recipe's section names. Other tasks' keys may restate a default."""
     if not isinstance(section, dict):
         return section
-    name = _Name.model_validate({k: x for k, x in section.items() if k == "name"}).model_dump()[
-        "name"
-    ]
+    name = _Name.model_validate({k: x for k, x in section.items() if k == "name"}).name
     own = {key: x for key, x in section.items() if (key, x) != ("beta", None)}
     for key in [x for x in own if x not in TASKS[name].model_fields]:
         if owners := [task for task in TASKS.values() if key in task.model_fields]:

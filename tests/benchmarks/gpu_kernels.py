@@ -5,36 +5,38 @@ python -m tests.benchmarks.gpu_kernels RECIPE
 
 import sys
 from collections import Counter
-from pathlib import Path
 
 from engine.backends.cuda.borders import laid_first
 from engine.backends.cuda.launches import Gemm, KernelLaunch
+from engine.distributed.process_group import SINGLE
 from engine.ops.attention import AttentionOp
 from engine.ops.head import HeadOp
 from engine.ops.nf4 import Nf4Linear
 from engine.ops.norm import RmsOp
 from engine.ops.rotary import Rope
-from engine.distributed.process_group import SINGLE
 from engine.runtime.devices import open_device
-from entrenar.job.planning import Fitting
+from engine.train.trainer import Trainer
 from entrenar.job.job import Job
+from entrenar.job.planning import make_planner
 from entrenar.recipe.loading import load_recipe
-from entrenar.run.learning import load_trainer
-from entrenar_cli.terminal import Terminal
 
 HOT = (AttentionOp, HeadOp, Nf4Linear, RmsOp, Rope)
 THIN = 64  # a product with so short a side is an adapter's
-QUIET = Terminal(quiet=True)
 
 
-def fitted(recipe, backend, memory):
-    return Fitting(Job.prepare(load_recipe(Path(recipe), []), QUIET), backend, memory, 1)
+def planned(recipe, backend, memory):
+    job = Job.prepare(load_recipe(recipe))
+    return job, make_planner(job, backend, memory)
 
 
-def fallbacks(fitting):
+def load_trainer(job, planner):
+    return Trainer(planner, job.setup, job.training_arguments, SINGLE)
+
+
+def fallbacks(planner):
     """The hot ops that are expanded."""
-    nodes = (x for x in fitting.planner.activations.graph.nodes if isinstance(x.op, HOT))
-    return {type(x.op).__name__ for x in nodes if not fitting.backend.has_kernel(x)}
+    nodes = (x for x in planner.activations.graph.nodes if isinstance(x.op, HOT))
+    return {type(x.op).__name__ for x in nodes if not planner.backend.has_kernel(x)}
 
 
 def label(launch):
@@ -46,9 +48,9 @@ def label(launch):
     return "attention backward" if "do" in launch.addresses else "attention"
 
 
-def breakdown(fitting, mark, milliseconds):
+def breakdown(job, planner, mark, milliseconds):
     """Each label's launches and time in a third step, by a `mark` on the stream around each."""
-    backend, spans, step = fitting.backend, [], 0
+    backend, spans, step = planner.backend, [], 0
     record = backend.record
 
     def marked(work):
@@ -63,11 +65,11 @@ def breakdown(fitting, mark, milliseconds):
         return lambda: marked(work) if step == 3 else replay()
 
     backend.record = recording
-    trainer, job = load_trainer(fitting, None, SINGLE), fitting.job
+    executor = load_trainer(job, planner).executor
     rows = list(job.train.examples[: job.recipe.training.batch_size])
     for step in (1, 2, 3):
-        prepared = trainer.prepare(step, job.objective.make_batch(trainer, step, rows))
-        trainer.update(step, 0.0, trainer.accumulate(prepared).norm)
+        prepared = executor.prepare(step, job.objective.make_batch(executor, step, rows))
+        executor.update(step, 0.0, executor.accumulate(prepared).norm)
     times = Counter()
     for name, started, ended in spans:
         times[name] += milliseconds(started, ended)
@@ -88,10 +90,10 @@ def main():
         ended.synchronize()
         return cupy.cuda.get_elapsed_time(started, ended)
 
-    fitting = fitted(sys.argv[1], backend, backend.available_bytes())
-    if expanded := fallbacks(fitting):
+    job, planner = planned(sys.argv[1], backend, backend.available_bytes())
+    if expanded := fallbacks(planner):
         sys.exit(f"these fall back to their expansions: {', '.join(sorted(expanded))}")
-    rows = breakdown(fitting, mark, milliseconds)
+    rows = breakdown(job, planner, mark, milliseconds)
     total = sum(time for *_, time in rows)
     print("  Without the CUDA graph, so a kernel under 10 microseconds includes its launch:")
     for name, count, time in [*rows, ("all", sum(count for _, count, _ in rows), total)]:

@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from engine.host import resources
 from engine.formats.huggingface import ModelFiles
 from engine.graph import dtypes
+from engine.host import resources
 from engine.models.families import read_config
 from engine.models.loading import in_nf4, skeleton
 from engine.nn.adapting import last_names, linear_layers

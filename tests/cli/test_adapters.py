@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 from engine.data.examples import Example
 from engine.ops.noise import keyed_dropout
 from engine.runtime.devices import open_device
-from engine.train.trainer import dropout_keys
+from engine.train.executor import dropout_keys
 from tests.support import families, models, peers
 from tests.support.cuda import on_cpu_and_cuda
 from tests.support.parity import (

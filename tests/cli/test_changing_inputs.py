@@ -9,7 +9,7 @@ import pytest
 from engine.errors import InputError
 from engine.formats.gguf.container import GgufFile
 from engine.formats.safetensors import TensorFiles
-from entrenar_cli.commands import merge, quantize
+from entrenar.export import merge, quantize
 
 COMMANDS = {
     "merge": (merge, "merge adapter --base model -o out"),

@@ -22,22 +22,22 @@ def card(capability=90):
     return CudaBackend(AbsentGpu(capability=capability))
 
 
-def attention_room(fitting):
-    scratch = fitting.plan.accumulate.blueprint.plan.scratch
+def attention_room(planner):
+    scratch = planner.plan.accumulate.blueprint.plan.scratch
     room = next(x[-1] for node, x in scratch.items() if node.kind == "attention_backward")
     return room.spec.nbytes({"tokens": 8192})
 
 
 @pytest.fixture
 def full_rows(recipe, tmp_path):
-    def fitted(shape, backend, nf4=False, **sections):
+    def planner_for(shape, backend, nf4=False, **sections):
         if not (folder := tmp_path / shape).exists():
             shapes.save_config(folder, shape)
         rows = [{"input_ids": [i] * 2048} for i in range(4)]
         model = {"path": str(folder), "quantize": "nf4" if nf4 else "none"}
-        return gpu_kernels.fitted(recipe(rows, model=model, **sections), backend, None)
+        return gpu_kernels.planned(recipe(rows, model=model, **sections), backend, None)[1]
 
-    return fitted
+    return planner_for
 
 
 @pytest.mark.parametrize("nf4", [False, True])
@@ -78,16 +78,16 @@ def test_8b_in_nf4_fits_unsloths_memory_without_recomputing_a_block_twice(full_r
     ],
 )
 def test_the_room_for_attentions_backward_pass(full_rows, capability, deterministic, least, most):
-    fitting = full_rows("1b", card(capability), training={"deterministic": deterministic})
-    assert least * GIB < attention_room(fitting) <= most * GIB
+    planner = full_rows("1b", card(capability), training={"deterministic": deterministic})
+    assert least * GIB < attention_room(planner) <= most * GIB
 
 
 @pytest.mark.parametrize("capability", [80, 89, 120])
 def test_the_room_where_heads_share_no_keys(full_rows, monkeypatch, capability):
     monkeypatch.setitem(shapes.SHAPES, "unshared", (2048, 8192, 2, 32, 32, 512, True))
-    fitting = full_rows("unshared", card(capability))
+    planner = full_rows("unshared", card(capability))
     spans = 8  # planned for, where there are four
-    assert attention_room(fitting) > 1.8 * 4 * spans * 2048 * 2048  # as cuDNN 9.29 asks
+    assert attention_room(planner) > 1.8 * 4 * spans * 2048 * 2048  # as cuDNN 9.29 asks
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_the_room_where_heads_share_no_keys(full_rows, monkeypatch, capability):
 )
 def test_the_precision_that_auto_chooses(recipe, tmp_path, capability, family, dtype):
     job = recipe([{"input_ids": [5, 6]}], model=str(families.save(tmp_path / "model", family)))
-    assert gpu_kernels.fitted(job, card(capability), None).model.dtype == dtype
+    assert gpu_kernels.planned(job, card(capability), None)[1].step.model.dtype == dtype
 
 
 @on_emulator_and_cuda
@@ -111,7 +111,7 @@ def test_embeddings_on_the_host_train_alike(entrenar, recipe, tmp_path, device):
     roomy = entrenar.json("train", job, "-o", "roomy")
     budget = f"checkpoint_policy={{memory_budget: {roomy['planned_bytes'] - 1}}}"
     outcome = entrenar("train", job, "-o", "tight", "--set", budget)
-    assert "no recomputation, the embeddings in the host's memory" in outcome.err
+    assert "off (memory_budget); embeddings offloaded to the host" in outcome.err
     assert worst(adapter_weights("tight/adapter"), adapter_weights("roomy/adapter")) < 1e-6
 
 

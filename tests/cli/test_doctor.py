@@ -33,7 +33,7 @@ def one_trial(monkeypatch):
     def first(backend):
         return dict([next(iter(samples.sample_trials(backend).items()))])
 
-    monkeypatch.setattr("entrenar_cli.commands.doctor.sample_trials", first)
+    monkeypatch.setattr("entrenar_cli.doctor.sample_trials", first)
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_each_back_end_passes(entrenar, device):
 def test_a_missing_card_is_skipped_unless_it_is_asked_for(
     entrenar, no_card, one_trial, monkeypatch
 ):
-    monkeypatch.setattr("entrenar_cli.commands.doctor.find_spec", lambda name: None)
+    monkeypatch.setattr("entrenar_cli.doctor.find_spec", lambda name: None)
     statuses = {x["name"]: x["status"] for x in entrenar.json("doctor")["checks"]}
     assert [statuses[x] for x in ("cpu", "cuda", "webgpu")] == ["passed", "skipped", "skipped"]
     outcome = entrenar("doctor", "--device=cuda")
@@ -73,7 +73,7 @@ def test_a_missing_card_is_skipped_unless_it_is_asked_for(
 
 
 def test_a_driver_that_cannot_start_fails(entrenar, no_card, one_trial, monkeypatch):
-    monkeypatch.setattr("entrenar_cli.commands.doctor.find_spec", lambda name: None)
+    monkeypatch.setattr("entrenar_cli.doctor.find_spec", lambda name: None)
     monkeypatch.setattr(driver, "_driver", lambda: (object(), 803))
     assert "cuInit gave error 803); see that nvidia-smi works" in failures(entrenar)["cuda"]
 

@@ -17,7 +17,7 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.decoding import Cache, Decoding
 from engine.ops.noise import keyed_dropout
 from engine.runtime.devices import open_device
-from engine.train.trainer import dropout_keys
+from engine.train.executor import dropout_keys
 from tests.support import models
 from tests.support.cuda import on_cpu_and_cuda
 from tests.support.parity import (

@@ -16,8 +16,7 @@ from engine.formats import weights as streaming
 from engine.graph import dtypes
 from engine.models.checkpoint import Checkpoint
 from engine.quantize import calibration
-from entrenar.data.reader import Reading
-from entrenar_cli.terminal import Terminal
+from entrenar.data_reader import DataReader
 from tests.support import models
 
 
@@ -96,7 +95,7 @@ def test_calibrating_lowers_the_kl_on_other_rows(entrenar, uneven, rows, kind):
 
 def test_the_statistics_are_those_of_pytorchs_activations(tiny, backend, rows):
     model, peer, expected = Checkpoint.open(str(tiny)), models.load(tiny), {}
-    examples = Reading(model.encoder()).dataset(rows, Terminal()).examples[:7]
+    examples = DataReader(model.encoder()).dataset(rows).examples[:7]
     for name, layer in peer.model.named_modules(prefix="model"):
         if name.endswith("_proj"):
             seen = expected[f"{name}.weight"] = []

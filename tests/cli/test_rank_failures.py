@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from entrenar_cli.ranks import launchers
+from entrenar_cli.launcher import environment
 from tests.support import ranks, tasks
 from tests.support.runs import (
     assert_same,
@@ -27,19 +27,20 @@ from tests.support.signals import hear_signals
 from tests.support.uneven import ADAMW, assert_alike
 
 RUN = Path("runs/job")
-TRAINER = "engine.train.trainer:Trainer"
+ALL_REDUCE = "engine.distributed.mpi:MpiCollectives.all_reduce"
+EXECUTOR = "engine.train.executor:Executor"
 ENDLESS = {"max_steps": 10**6, "eval_every": None}
 
 
 def at(rank, method, call, action):
-    """The change by which a rank evaluates `action` before that call of the trainer's method."""
+    """The change by which a rank evaluates `action` before that call of the executor's method."""
     return f"""
 import signal, time
 from engine.errors import RunError
 def fail(error):
     raise error
 if rank == {rank}:
-    on_call("{TRAINER}.{method}", {call}, lambda *_: {action})
+    on_call("{EXECUTOR}.{method}", {call}, lambda *_: {action})
 """
 
 
@@ -74,9 +75,12 @@ def test_one_ranks_checkpoint_resumes_on_several_that_cannot_see_it(stopped, alo
     start = alone(job := uneven("grpo", ADAMW[0], lora=False))
     stopped(job, call=4)  # between the two steps that share their answers
     blind = """
+import sys
+def refuse(event, arguments):
+    if event in ("open", "os.listdir", "os.scandir") and "runs/job" in str(arguments[0]):
+        os._exit(99)
 if rank:
-    from engine.train import snapshots
-    snapshots.TensorFiles = snapshots.read_json = snapshots.np = None
+    sys.addaudithook(refuse)
 """
     ranks.trained(3, job, "--resume", change=blind)
     assert_alike(RUN, "one", start, ADAMW[1])
@@ -153,7 +157,7 @@ def test_a_rank_that_falls_silent_ends_the_job(entrenar, uneven, silent):
 
 
 def test_so_does_one_that_leaves_the_others_within_a_collective(entrenar, uneven):
-    change = 'if rank: on_call("engine.distributed.collectives:ThroughHost.all_reduce", 2, lambda *_: 1 / 0)'
+    change = f'if rank: on_call("{ALL_REDUCE}", 2, lambda *_: 1 / 0)'
     status, result, err = ranks.outcome(
         2, "train", uneven(), change=change, ENTRENAR_RANK_TIMEOUT="8"
     )
@@ -177,7 +181,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_shards(entrenar, uneven)
         ("rows.write_text(''.join(lines[::-1]))", "the tokens of data.train differ between rank 1"),
         ("rows.write_text(''.join(lines[1:]))", "the tokens of data.train differ between rank 1"),
         ("sys.argv += ['--seed', '3']", "training.seed is 3 for rank 1"),
-        ("sys.argv += ['--dry-run']", "the command is train --dry-run for rank 1"),
+        ("sys.argv += ['--dry-run']", "the command is a dry run for rank 1"),
         ("sys.argv += ['--help']", "it has ended before the others"),
         ("rows.unlink()", "rank 1, on "),
     ],
@@ -251,7 +255,7 @@ def test_and_one_whose_launcher_mpi_does_not_know(entrenar, uneven, variables):
 )
 def test_launchers_are_told_by_their_variables(monkeypatch, variables, expected):
     monkeypatch.setattr(os, "environ", dict(x.split("=") for x in variables.split()))
-    assert ((found := launchers.launch()) and found[:3]) == expected
+    assert ((found := environment.launch()) and found[:3]) == expected
 
 
 def test_the_ranks_flag_starts_them(entrenar, uneven):
@@ -297,7 +301,7 @@ def test_it_says_in_one_json_object_that_a_rank_was_killed(entrenar, uneven):
 
 
 def test_the_flag_needs_the_extra(entrenar, uneven, monkeypatch):
-    monkeypatch.setattr("entrenar_cli.ranks.starting.find_spec", lambda name: None)
+    monkeypatch.setattr("entrenar_cli.launcher.mpiexec.find_spec", lambda name: None)
     assert ".[mpi]" in entrenar.refusal("train", uneven(), "--ranks", 2)["message"]
     assert entrenar.json("train", uneven(), "--ranks", 1)["ranks"] == 1
 
@@ -314,20 +318,22 @@ def test_a_rank_ends_even_if_its_launcher_does_not_answer(entrenar, uneven):
 
 
 def test_a_collective_that_stalls_ends_the_job(entrenar, uneven):
-    change = """
+    change = f"""
 import time
 if rank:
-    on_call("engine.distributed.collectives:ThroughHost.all_reduce", 2, lambda *_: time.sleep(10**6))
+    on_call("{ALL_REDUCE}", 2, lambda *_: time.sleep(10**6))
 """
     options = {"change": change, "ENTRENAR_RANK_TIMEOUT": "8"}
     status, result, _ = ranks.outcome(2, "train", uneven(), **options)
     assert (status != 0, "has stalled" in result["error"]["message"]) == (True, True)
 
 
-def test_a_rank_that_is_deaf_does_not_keep_the_leader_from_saving(entrenar, uneven):
+def test_a_rank_that_is_deaf_does_not_keep_rank_0_from_saving(entrenar, uneven):
     deaf = "(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG]), time.sleep(10**6))"
-    change = at(1, "accumulate", 3, deaf) + at(0, "accumulate", 3, "signal.alarm(1)")
-    job = uneven(training={"max_time": "9h"})
+    alarm = "threading.Timer(1, interrupts.current().request, [interrupts.TimeLimitInterrupt()])"
+    change = "import threading; from engine.host import interrupts"
+    change += at(1, "accumulate", 3, deaf) + at(0, "accumulate", 3, f"{alarm}.start()")
+    job = uneven()
     status, result, err = ranks.outcome(2, "train", job, change=change, ENTRENAR_RANK_TIMEOUT="8")
     assert (status, result["steps"], checkpoints(RUN)) == (75, 2, [2]), err
 
@@ -342,7 +348,7 @@ def test_a_failure_does_not_cut_a_slow_checkpoint_short(entrenar, uneven):
 
 def test_a_hang_up_while_mpi_starts_is_not_lost(entrenar, uneven):
     hang_up = "lambda *_: os.kill(os.getpid(), 1)"
-    change = f'on_call("entrenar_cli.ranks.joining:_within", 1, {hang_up})'
+    change = f'on_call("entrenar_cli.launcher.rank:_join_timeout", 1, {hang_up})'
     assert failure(2, uneven(), change=change, status=129)["message"] == "interrupted"
 
 

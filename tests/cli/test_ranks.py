@@ -64,7 +64,7 @@ def note(trainer, *_):
     slots, read = trainer.graphs.weights.slots, trainer.backend.read
     values = {k: read(x.within(x.weight.data)).astype("f4") for k, x in slots.items()}
     numpy.savez(f"rank-{rank}", **values)
-on_call("engine.train.trainer:Trainer.forward", None, note)
+on_call("engine.train.executor:Executor.forward", None, note)
 """
     ranks.trained(3, path, "-o", "three", change=change)
     saved = load(weights("three"))
@@ -132,7 +132,8 @@ if rank:
 tokenising.cache_folder = lambda name: Path("{tmp_path}/tokens")
 on_call("engine.data.tokenising:write_store", None, lambda *_: note("tokenised 1"))
 on_call("engine.data.packing:Packer.__call__", None, lambda _, rows: note(f"rows {{len(rows)}}"))
-on_call("engine.train.trainer:Trainer.load", 1, lambda *_: note(f"threads {{resources.worker_count()}}"))
+note_threads = lambda *_: note(f"threads {{resources.worker_count()}}")
+on_call("engine.train.executor:Executor.load", 1, note_threads)
 """
     (tmp_path / "tokens").mkdir()
     status, _, err = ranks.outcome(2, "train", path, change=change)

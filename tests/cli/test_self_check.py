@@ -16,7 +16,7 @@ from engine.selfcheck.check import SelfCheck
 from engine.selfcheck.model import reduced_model
 from entrenar.job.self_check import trial_of
 from tests.benchmarks import shapes
-from tests.benchmarks.gpu_kernels import fitted, label
+from tests.benchmarks.gpu_kernels import label, planned
 from tests.cli.test_adapters import KINDS
 from tests.cli.test_ranks import EMULATED
 from tests.support import families, faults, ranks, tasks
@@ -296,7 +296,7 @@ def test_ranks_share_what_any_of_them_finds_and_check_their_collectives(alone, u
 def assert_passes(job, backend):
     """A false alarm would slow a run, or stop it."""
     check = SelfCheck(
-        trial_of(fitted(job, backend, None)), backend, devices.open_device("reference")
+        trial_of(*planned(job, backend, None)), backend, devices.open_device("reference")
     )
     assert check.run() == {}
     assert check.largest_share > 0
@@ -328,8 +328,8 @@ class TestRightKernels:
 def test_the_model_has_the_real_widths_and_a_layer_of_each_kind(recipe, tmp_path):
     folder = shapes.save_config(tmp_path / "8b", "8b")
     lora = {"target_modules": ["q_proj"], "rank_pattern": {r"layers\.7\..*": 4}}
-    job = fitted(recipe([{"input_ids": [1, 2]}], model=str(folder), lora=lora), CpuBackend(), None)
-    trial = trial_of(job)
+    job = planned(recipe([{"input_ids": [1, 2]}], model=str(folder), lora=lora), CpuBackend(), None)
+    trial = trial_of(*job)
     model, slots = reduced_model(trial.config, trial.lora, trial.dtype, 1)
     assert {name: x.shape for name, x in slots.items() if "lora_A" in name} == {
         "model.layers.7.self_attn.q_proj.lora_A.weight": (4, 4096),

@@ -15,7 +15,6 @@ from engine.data.tokenizer import Tokenizer
 from engine.models.opening import open_runnable
 from entrenar.job.job import Job
 from entrenar.recipe.loading import load_recipe
-from entrenar_cli.terminal import Terminal
 from tests.support import llama_server, models, peers, tokenizers
 from tests.support.models import CHATML
 from tests.support.rows import turns
@@ -195,7 +194,7 @@ def test_a_prompt_with_another_header_than_its_answers_is_refused(entrenar, reci
 )
 def test_a_run_that_trains_no_rendered_answer_keeps_the_prompt(recipe, model, rows, task):
     (model / "chat_template.jinja").write_text(THINK_PROMPT)
-    job = Job.prepare(load_recipe(recipe(rows, model="model", task=task)), Terminal(quiet=True))
+    job = Job.prepare(load_recipe(recipe(rows, model="model", task=task)))
     assert job.tuning.tokenizer.template.source == THINK_PROMPT
 
 

@@ -17,7 +17,6 @@ from pyarrow import parquet
 from engine.data import parallel, records, tokenising, windows
 from entrenar.job.job import Job
 from entrenar.recipe.loading import load_recipe
-from entrenar_cli.terminal import Terminal
 from tests.support import models
 from tests.support.rows import turns
 
@@ -169,7 +168,7 @@ def test_many_sources_hold_no_descriptors(entrenar, recipe):
         models.write_rows(Path(f"{number}.jsonl"), [turns("a", str(number))])
     job = recipe(data={"train": [f"{number}.jsonl" for number in range(20)]})
     before = psutil.Process().num_fds()
-    prepared = Job.prepare(load_recipe(job), Terminal(quiet=True))
+    prepared = Job.prepare(load_recipe(job))
     assert psutil.Process().num_fds() - before < len(prepared.train.examples) / 2
 
 

@@ -52,9 +52,10 @@ def test_buckets_cover_their_sizes_in_order_with_little_padding():
 def test_the_benchmarks_hot_ops_have_kernels(recipe, tmp_path, shape):
     model, backend = shapes.save_config(tmp_path / shape, shape), device_to_plan_for("cuda")
     job = recipe([{"input_ids": list(range(2048))}], model=str(model))
-    assert not gpu_kernels.fallbacks(fitting := gpu_kernels.fitted(job, backend, None))
+    _, planner = gpu_kernels.planned(job, backend, None)
+    assert not gpu_kernels.fallbacks(planner)
     del backend.kernels[Rope]
-    assert gpu_kernels.fallbacks(fitting) == {"Rope"}
+    assert gpu_kernels.fallbacks(planner) == {"Rope"}
 
 
 @pytest.mark.parametrize(("capability", "precision"), [(90, "fp32"), (75, "fp16")])
@@ -71,7 +72,7 @@ def test_attention_without_cudnn_takes_memory_in_step_with_the_tokens(
             data={"max_length": tokens},
         )
         backend = CudaBackend(AbsentGpu(capability=capability))
-        return gpu_kernels.fitted(job, backend, None).plan.footprint.activations
+        return gpu_kernels.planned(job, backend, None)[1].plan.footprint.activations
 
     assert activations(8192) < 4.1 * activations(2048)
 
@@ -80,6 +81,6 @@ def test_attention_without_cudnn_takes_memory_in_step_with_the_tokens(
 def test_its_breakdown_counts_each_launch_of_one_step(recipe, backend, monkeypatch):
     monkeypatch.setattr(backend, "record", backend.record)  # so that it is put back
     job = recipe([{"input_ids": list(range(12))}], precision="bf16")
-    fitting, clock = gpu_kernels.fitted(job, backend, None), itertools.count().__next__
-    rows = gpu_kernels.breakdown(fitting, clock, lambda started, ended: ended - started)
+    planned, clock = gpu_kernels.planned(job, backend, None), itertools.count().__next__
+    rows = gpu_kernels.breakdown(*planned, clock, lambda started, ended: ended - started)
     assert {("attention", 2, 2), ("attention backward", 2, 2)} <= set(rows)

@@ -283,7 +283,7 @@ def test_a_wrong_custom_op_is_refused():
         engine.custom_op(lambda x: x * weight, lambda grad, *_: grad)(x)
     with pytest.raises(ValueError, match="1 inputs, and got 2"):
         engine.custom_op(ops.exp, lambda grad, *_: (grad, grad))(x).sum().backward()
-    with pytest.raises(engine.ShapeError, match="this input got this gradient"):
+    with pytest.raises(engine.ShapeError, match=r"exp's gradient is .*, which does not fit"):
         engine.custom_op(ops.exp, lambda grad, *_: grad.sum())(x).sum().backward()
 
 

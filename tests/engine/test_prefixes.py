@@ -17,13 +17,13 @@ from engine.models.loading import load_weights
 from engine.nn.adapting import train_all
 from engine.nn.storage import TrainableWeights
 from engine.runtime.devices import AbsentGpu, device_to_plan_for
+from engine.train.executor import Executor
 from engine.train.objectives.base import Batch
 from engine.train.objectives.orpo import Orpo
 from engine.train.objectives.sft import Sft
 from engine.train.optimizers import OptimizerSettings
 from engine.train.planner import Planner, Workload
 from engine.train.step import Step
-from engine.train.trainer import Trainer
 from tests.support.cuda import on_cpu_and_cuda
 from tests.support.programs import relative_error
 
@@ -89,7 +89,7 @@ def test_sharing_gives_the_plain_loss_and_gradients(tiny, backend, objective):
         planner = Planner(
             step, backend, Workload(Demand(1200, 20, 120, 60, 120, sharing), None, 90, 0)
         )
-        made = Trainer(planner, planner.saving_all, None, 0)
+        made = Executor(planner, planner.saving_all, None, 0)
         load_weights(model, base, backend)
         made.load(InMemory({name: base.read(name) for name in base.forms}))
         return made

@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
-from engine.host import resources
 from engine.data.examples import Example
 from engine.data.prefixes import branches
 from engine.data.shares import Prices, shares
-from engine.graph.array import Array
 from engine.distributed.process_group import SINGLE
+from engine.graph.array import Array
+from engine.host import resources
 from engine.runtime import devices
 
 PLAIN = Prices(pair=0.001, scored=0.3, shares_prefixes=False)
@@ -68,7 +68,7 @@ def test_a_rank_takes_its_share_of_the_cores(monkeypatch, neighbours, threads):
     monkeypatch.setattr(resources, "cores", lambda: set(range(6)))
     monkeypatch.setattr(resources, "_neighbours", list(map(set, neighbours)))
     monkeypatch.setattr(resources, "CPU_QUOTA", resources.CPU_QUOTA.with_name("absent"))
-    assert host.worker_count.__wrapped__() == threads
+    assert resources.worker_count.__wrapped__() == threads
 
 
 @pytest.mark.parametrize(

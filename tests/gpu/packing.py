@@ -42,7 +42,7 @@ PACKAGES = {
     ],
 }
 UNUSED = [
-    r"(engine|entrenar_cli)/",  # the checkout's code is what runs
+    r"(engine|entrenar|entrenar_cli)/",  # the checkout's code is what runs
     r"bitsandbytes/libbitsandbytes_(?!cpu|cuda130)",
     r"studio/",  # Unsloth's web application
     r"mpich-.*/libmpi_abi",

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.train.trainer import Trainer
+from engine.train.executor import Executor
 from tests.support.signals import hear_signals
 
 COMMAND = [sys.executable, "-m", "entrenar_cli"]
@@ -72,10 +72,10 @@ def wait_for(condition, process):
 
 @pytest.fixture
 def stopped(entrenar, monkeypatch):
-    """Trains until Ctrl-C comes at the end of the given call of one of the trainer's methods."""
+    """Trains until Ctrl-C comes at the end of the given call of one of the executor's methods."""
 
     def train(*arguments, call, method="accumulate"):
-        original, calls = getattr(Trainer, method), iter(range(1, 10**6))
+        original, calls = getattr(Executor, method), iter(range(1, 10**6))
 
         def interrupting(*args):
             result = original(*args)
@@ -85,7 +85,7 @@ def stopped(entrenar, monkeypatch):
 
         earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
         with monkeypatch.context() as patch:
-            patch.setattr(Trainer, method, interrupting)
+            patch.setattr(Executor, method, interrupting)
             outcome = entrenar("train", *arguments, "--json")
         signal.signal(signal.SIGINT, earlier)
         assert outcome.status == 130, outcome.err

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.backends import geometry, host
+from engine.backends import geometry
 from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.backends.webgpu import adapters, maps, operations
 from engine.backends.webgpu.gpu import Gpu
@@ -21,6 +21,7 @@ from engine.graph.dtypes import DType, HostArray
 from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes
 from engine.graph.tensor import Op
+from engine.host import resources
 from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.elementwise import Map
 from engine.ops.head import HeadGradient, LabelLogProbs
@@ -129,7 +130,7 @@ class WebGpuBackend(Backend):
     def available_bytes(self) -> int | None:
         """Return the host's available memory, or None for a discrete GPU: WebGPU cannot tell."""
         is_discrete = self.gpu.device.adapter.info["adapter_type"] == "DiscreteGPU"
-        return None if is_discrete else host.available_bytes()
+        return None if is_discrete else resources.available_bytes()
 
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
         nodes = sum(len(graph.nodes) for graph in programs)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.host.cache import cache_folder
 from engine.formats.files import written_aside
+from engine.host.cache import cache_folder
 from tests.support import nvrtc
 
 HEADER = Path(__file__).with_name("cuda_on_cpu.h")

@@ -46,7 +46,7 @@ class DataReader:
         return reader
 
     def with_options(self, column: Columns, encoding: str | None) -> DataReader:
-        """Apply the caller's options. Mapped columns replace a run's own; ignored ones add to them."""
+        """Apply the caller's options. Mapped columns replace a run's; ignored ones are added."""
         columns = _columns(column)
         try:
             encoding = checked_encoding(encoding or self.encoding)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from engine import cache
 from engine.backends.cpu import compiler, machine_code
 from engine.data import tokenising
+from engine.host import cache
 
 DIGEST = "0123456789abcdef0123"
 

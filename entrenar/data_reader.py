@@ -88,10 +88,10 @@ class DataReader:
     def dataset(
         self,
         path: Path,
-        wanted: Wanted = Wanted.MEASURES,
+        wanted: Wanted = Wanted.EVALUATION,
         limit: LengthLimit | None = None,
     ) -> Dataset:
-        limit = limit or LengthLimit.of_model(self.encoder.context)
+        limit = limit or LengthLimit.of_model(self.encoder.max_length)
         keys = self.columns, self.format, self.system
         source = Source(
             str(path), local_files(str(path)), *keys, wanted=wanted, encoding=self.encoding
@@ -105,7 +105,7 @@ class DataReader:
         return dataset
 
     def rows(
-        self, path: Path, convert: Callable[[Fields, Row], T], wanted: Wanted = Wanted.QUESTIONS
+        self, path: Path, convert: Callable[[Fields, Row], T], wanted: Wanted = Wanted.GENERATION
     ) -> list[T]:
         recognise = Recogniser(self.columns, self.format, self.system, wanted)
         files = [file.fetch() for file in local_files(str(path))]

@@ -143,7 +143,7 @@ def _check_trial(trial: Trial, backend: Backend) -> str:
         remedy = REMEDY if is_gpu else "Reinstall numpy and numba, delete entrenar's cache"
         raise RunError(f"{error}. {remedy}, and {REPORT}") from None
     if not wrong:
-        return f"the largest error is {check.largest_share:.1%} of its tolerance"
+        return f"the largest error is {check.max_error_ratio:.1%} of its tolerance"
     remedy = "Runs fall back to plain kernels, which may be slower. Try a newer driver"
     remedy = remedy if is_gpu else "Use --device reference, which is slow"
     raise RunError(f"{_listed(wrong)}. {remedy}, and {REPORT}")

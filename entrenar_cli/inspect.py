@@ -78,7 +78,7 @@ def _model(files: ModelFiles) -> Fields:
         fields |= {"type": "nf4"} if model.config.saved_in_nf4 else {}
         fields |= _sizes(model.config) | _predictions(model)
         if here:  # which may correct the configuration, or not fit it
-            fields |= _sizes(Checkpoint.whole(files.name, files).config)
+            fields |= _sizes(Checkpoint.from_files(files.name, files).config)
     return _with_bits(fields)
 
 
@@ -101,7 +101,7 @@ def _adapter(files: ModelFiles) -> Fields:
     with _noting_refusal(fields):
         adapter = peft.SavedAdapter.find(files)
         fields["trained_on_nf4"] = adapter and adapter.trained_on_nf4
-        fields |= _predictions(Checkpoint.describe(files.name))
+        fields |= _predictions(Checkpoint.peek(files.name))
     return _with_bits(fields)
 
 
@@ -124,7 +124,7 @@ def _gguf(file: GgufFile) -> Fields:
     else:
         with _noting_refusal(fields):
             model = GgufCheckpoint.of(file)
-            fields |= _sizes(model.config) | _speech(model.encoder())
+            fields |= _sizes(model.config) | _speech(model.example_tokenizer())
     return _with_bits(fields)
 
 
@@ -154,27 +154,27 @@ def _with_bits(fields: Fields) -> Fields:
 
 def _sizes(config: DecoderConfig) -> Fields:
     return {
-        "layers": config.layers,
-        "hidden_size": config.width,
-        "heads": config.heads,
-        "kv_heads": config.kv_heads,
-        "vocab_size": config.vocabulary,
-        "context": config.context,
-        "tied_embeddings": config.tied,
+        "layers": config.num_layers,
+        "hidden_size": config.hidden_size,
+        "heads": config.num_heads,
+        "kv_heads": config.num_kv_heads,
+        "vocab_size": config.vocab_size,
+        "context": config.max_position_embeddings,
+        "tied_embeddings": config.tie_embeddings,
     }
 
 
 def _predictions(model: Checkpoint) -> Fields:
     if (labels := model.config.labels) is None:
-        return _speech(model.encoder())
+        return _speech(model.example_tokenizer())
     return {"problem_type": labels.problem.value, "labels": list(labels.names)}
 
 
 def _speech(encoder: Encoder) -> Fields:
     if not encoder.has_tokenizer:
         return {}
-    stops = [encoder.tokenizer.decode([token], markers=True) for token in encoder.stop_ids()]
-    return {"chat_template": encoder.tokenizer.template is not None, "stop_tokens": stops}
+    stops = [encoder.raw.decode([token], markers=True) for token in encoder.stop_ids()]
+    return {"chat_template": encoder.raw.template is not None, "stop_tokens": stops}
 
 
 def _lines(fields: Mapping[str, Any], indent: str = "") -> Iterator[str]:

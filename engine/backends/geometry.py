@@ -149,10 +149,10 @@ def head_chunks(op: HeadOp, call: Call) -> Iterator[Product | CrossEntropyArgs]:
         logits = buffer.narrow(0, 0, count)
         yield Product(rows, head.permute((1, 0)), logits)
         if scaled_hidden:
-            yield CrossEntropyArgs(logits, targets, spare[0], spare[1], True, op.cap)
+            yield CrossEntropyArgs(logits, targets, spare[0], spare[1], True, op.softcap)
             scaled = scaled_hidden[0].narrow(0, start, count)
             yield Product(logits.permute((1, 0)), scaled, outputs[0], accumulate=start > 0)
         else:
             log_probs, argmax, *grad = (x.narrow(0, start, count) for x in outputs)
-            yield CrossEntropyArgs(logits, targets, log_probs, argmax, bool(grad), op.cap)
+            yield CrossEntropyArgs(logits, targets, log_probs, argmax, bool(grad), op.softcap)
             yield from (Product(logits, head, x) for x in grad)

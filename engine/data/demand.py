@@ -42,7 +42,7 @@ class Demand(NamedTuple):
     tokens: int  # in a batch
     sequences: int  # in a batch
     length: int  # this and the next two are an example's; see `examples.SIZES`
-    longest: int
+    max_seqlen: int
     distinct: int
     sharing: Sharing | None = None
 

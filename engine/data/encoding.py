@@ -37,15 +37,15 @@ class Encoder:
     """
 
     saved: SavedTokenizer
-    vocabulary: int
-    context: int
+    vocab_size: int
+    max_length: int
     train_on: TrainOn = "assistant"
     day: date | None = None  # for a template that prints it; by default today
     special_tokens: SpecialRule = "warn"
-    doubts: Counter[str] = field(default_factory=Counter)  # each with its count of messages
+    warnings: Counter[str] = field(default_factory=Counter)  # each with its count of messages
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
+    def raw(self) -> Tokenizer:
         return Tokenizer(self.saved, self.day)
 
     @property
@@ -57,17 +57,17 @@ class Encoder:
         saved, template = self.saved, self.saved.template
         day = str(self.day or date.today()) if prints_date(template) else None
         texts = [self.has_tokenizer and saved.definition, template and template.source]
-        settings = [self.vocabulary, self.train_on, self.special_tokens, day]
+        settings = [self.vocab_size, self.train_on, self.special_tokens, day]
         return [*settings, dict(saved.special), *texts]
 
     def example(self, row: rows.Row) -> Example:
         match row:
             case rows.Pair(chosen, rejected):
                 first, second = self._sequence(chosen), self._sequence(rejected)
-                self.doubts[NO_PREFERENCE] += np.array_equal(first.ids, second.ids)
+                self.warnings[NO_PREFERENCE] += np.array_equal(first.ids, second.ids)
                 return Example.pair(first, second)
             case rows.Labeled(text, label):
-                ids = self._with_bos(self.encode(text)[0]) + self.tokenizer.closing_ids
+                ids = self._with_bos(self.encode(text)[0]) + self.raw.closing_ids
                 return Example.untrained(self.checked(ids), label)
             case rows.Prompt(dialogue, columns):
                 ids, answer = self._question(dialogue)
@@ -93,7 +93,7 @@ class Encoder:
         """Tokenize all that precedes a row's last answer. `raw` skips the template for a prompt."""
         assert isinstance(row, rows.Single)
         question = self._question(row, raw)
-        if (length := len(question.ids)) >= self.context:
+        if (length := len(question.ids)) >= self.max_length:
             raise self._bad_prompt(length)
         self.checked(question.ids)
         return question
@@ -103,7 +103,7 @@ class Encoder:
             case rows.TokenRow(ids, trained):
                 end = max((i + 1 for i, flag in enumerate(trained) if flag), default=0)
                 start = max((i + 1 for i in range(end) if not trained[i]), default=0)
-                answer = self.tokenizer.decode(self.checked(ids[start:end])) if start else None
+                answer = self.raw.decode(self.checked(ids[start:end])) if start else None
                 ids = ids[: start or None]
             case rows.Conversation() as conversation:
                 ids = self._conversations.prompt(conversation)
@@ -119,55 +119,55 @@ class Encoder:
         return Question(ids, answer)
 
     def _bad_prompt(self, length: int) -> InputError:
-        longest = self.context - 1
+        longest = self.max_length - 1
         return InputError(f"the prompt has {length:,} tokens; this model takes 1 to {longest:,}")
 
-    def as_taught(self, row: rows.Row) -> str | None:
+    def trained_answer(self, row: rows.Row) -> str | None:
         """Return a chat's last answer as it is trained, with the template's markup around it."""
         chat = self._as_chat(row) if isinstance(row, rows.Single) else None
         if not isinstance(chat, rows.Conversation):
             return None
         example = self._last_answer_only.example(row)
-        return self.tokenizer.decode(example.ids[example.trained].tolist())
+        return self.raw.decode(example.ids[example.loss_mask].tolist())
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
         """Decode `new` as the continuation of `prompt`; alone, it could lose its leading space."""
-        before = self.tokenizer.decode(prompt[-1:])
-        text = self.tokenizer.decode(prompt[-1:] + new)
-        return text[len(before) :] if text.startswith(before) else self.tokenizer.decode(new)
+        before = self.raw.decode(prompt[-1:])
+        text = self.raw.decode(prompt[-1:] + new)
+        return text[len(before) :] if text.startswith(before) else self.raw.decode(new)
 
     def stop_ids(self) -> list[int]:
         """Return the stop tokens: EOS, the template's end of turn, and the model's own."""
-        stops = [self.tokenizer.eos_id]
-        if self.tokenizer.template:
+        stops = [self.raw.eos_id]
+        if self.raw.template:
             sample = self._last_answer_only.example(rows.Completion("1", "2"))
-            stops += {int(sample.ids[sample.trained][-1])} & self.tokenizer.marker_ids
-        stops += [token for token in self.saved.stop_ids if 0 <= token < self.vocabulary]
+            stops += {int(sample.ids[sample.loss_mask][-1])} & self.raw.marker_ids
+        stops += [token for token in self.saved.stop_ids if 0 <= token < self.vocab_size]
         return [token for token in dict.fromkeys(stops) if token is not None]
 
     @cached_property
     def _last_answer_only(self) -> "Encoder":
         """A copy that trains only on the last answer, and whose warnings are discarded."""
-        other = replace(self, train_on="last", doubts=Counter())
-        other.tokenizer = self.tokenizer
+        other = replace(self, train_on="last", warnings=Counter())
+        other.raw = self.raw
         return other
 
     @cached_property
     def _special(self) -> SpecialTokens:
-        return SpecialTokens(self.tokenizer, self.saved)
+        return SpecialTokens(self.raw, self.saved)
 
     @cached_property
     def _conversations(self) -> ChatTokenizer:
-        if (template := self.tokenizer.template) is None:
+        if (template := self.raw.template) is None:
             raise InputError(
                 "messages, tools and system prompts need a chat template, and there is none; "
                 "set data.chat_template, or use prompt and completion rows"
             )
         adapt, rule = MessageAdapter(template), self.special_tokens
-        return ChatTokenizer(self.tokenizer, template, adapt, self._special, rule, self.doubts)
+        return ChatTokenizer(self.raw, template, adapt, self._special, rule, self.warnings)
 
     def _as_chat(self, row: rows.Single) -> rows.Single:
-        if isinstance(row, rows.Completion) and self.tokenizer.template:
+        if isinstance(row, rows.Completion) and self.raw.template:
             return row.as_conversation()
         return row
 
@@ -175,7 +175,7 @@ class Encoder:
         """Tokenize a text without a template, returning its ids and their character offsets."""
         if self.special_tokens == "text":
             return self._special.encode(self._special.escaped(text))
-        return self.tokenizer.encode(text)
+        return self.raw.encode(text)
 
     def _plain_completion(self, row: rows.Completion) -> tuple[list[int], list[bool]]:
         """Tokenize a prompt, its completion and one EOS together, without a chat template."""
@@ -185,23 +185,23 @@ class Encoder:
         ids, offsets = self.encode(prompt + row.completion)
         answer = sum(end > len(prompt) or self.train_on == "all" for _, end in offsets)
         ids = self._with_bos(ids)
-        if self.tokenizer.eos_id is None:
-            self.doubts[NO_STOP] += 1
-        elif ids[-1:] != [self.tokenizer.eos_id]:
-            ids, answer = [*ids, self.tokenizer.eos_id], answer + 1
+        if self.raw.eos_id is None:
+            self.warnings[NO_STOP] += 1
+        elif ids[-1:] != [self.raw.eos_id]:
+            ids, answer = [*ids, self.raw.eos_id], answer + 1
         return ids, [False] * (len(ids) - answer) + [True] * answer
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         """Prepend the tokenizer's BOS, unless the ids already start with it."""
-        bos = self.tokenizer.opening_ids
+        bos = self.raw.opening_ids
         return ids if ids[: len(bos)] == bos else bos + ids
 
     def checked(self, ids: list[int]) -> list[int]:
         if not ids:
             raise InputError("the text has no tokens")
         for token in (min(ids), max(ids)):
-            if not 0 <= token < self.vocabulary:
+            if not 0 <= token < self.vocab_size:
                 raise InputError(
-                    f"the token id {token} is outside the model's vocabulary of {self.vocabulary:,}"
+                    f"the token id {token} is outside the model's vocabulary of {self.vocab_size:,}"
                 )
         return ids

@@ -39,7 +39,7 @@ class Limits(NamedTuple):
     """Upper bounds on the sizes of any pack."""
 
     sizes: Sizes
-    longest: int  # keys in a span
+    max_seqlen: int  # keys in a span
     padding: int
 
 

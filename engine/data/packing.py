@@ -41,7 +41,7 @@ class Pack(NamedTuple):
         return [self.rows, self.labels, *self.tokens]
 
     @property
-    def spans(self) -> int:
+    def seq_offsets(self) -> int:
         """The number of attention spans, which is at least the number of sequences."""
         return len(self.tokens[2])
 
@@ -114,24 +114,24 @@ class Packer:
     max_keys: int | None = None  # a pack's tokens before prefixes are shared; None if they are not
 
     @staticmethod
-    def meeting(bounds: Demand, micro_tokens: int, backend: Backend) -> Packer:
+    def for_bounds(bounds: Demand, micro_tokens: int, backend: Backend) -> Packer:
         tokens = max(bounds.indivisible, min(micro_tokens, bounds.tokens))
         if bounds.sharing is None:
-            limits = layout.limits_for(backend, tokens, bounds.sequences, bounds.longest)
+            limits = layout.limits_for(backend, tokens, bounds.sequences, bounds.max_seqlen)
             return Packer(backend, micro_tokens, limits)
-        limits = layout.limits_for(backend, tokens + 1, bounds.sequences, bounds.longest)
+        limits = layout.limits_for(backend, tokens + 1, bounds.sequences, bounds.max_seqlen)
         keys = min(bounds.tokens, math.ceil(REUSE_MARGIN * bounds.sharing.reuse * tokens))
         keys = max(keys, bounds.length)
         bucket = backend.bucket(keys + limits.padding + 1)
-        longest = max(bounds.longest, limits.padding + 1 + layout.max_padding(backend, bucket))
+        longest = max(bounds.max_seqlen, limits.padding + 1 + layout.max_padding(backend, bucket))
         sizes = {**limits.sizes, "keys": bucket, "rows": bucket}
         return Packer(backend, micro_tokens, Limits(sizes, longest, limits.padding), keys)
 
     @staticmethod
-    def for_reading(examples: Sequence[Example], backend: Backend) -> Packer:
+    def for_inference(examples: Sequence[Example], backend: Backend) -> Packer:
         """Return a packer for inference on these examples, without prefix sharing."""
         bounds = Demand.of(examples, READING_GROUP)
-        return Packer.meeting(bounds, backend.micro_tokens, backend)
+        return Packer.for_bounds(bounds, backend.micro_tokens, backend)
 
     def read(self, examples: Sequence[Example]) -> Iterator[Pack]:
         return (pack for group in reading_groups(examples) for pack in self(group))

@@ -40,7 +40,7 @@ def tokenize_rows(
         while len(pending) > left:
             keys, future = pending.popleft()
             outcomes, counts = future.result()
-            tokenizer.doubts.update(counts)
+            tokenizer.warnings.update(counts)
             yield from zip(keys, outcomes, strict=True)
 
     try:

@@ -84,7 +84,7 @@ class Recogniser:
             self._check_unused(others, fields, format, row)
         if self.wanted is Wanted.PROMPTS:
             return self._prompt(row, fields, {**record, **{x: named[x] for x in mapped}})
-        if self.wanted is Wanted.QUESTIONS and isinstance(row, Dialogue):
+        if self.wanted is Wanted.GENERATION and isinstance(row, Dialogue):
             row = _with_answer(row, fields)
         if isinstance(row, Pair):
             return Pair(self._finish(row.chosen, fields), self._finish(row.rejected, fields))
@@ -146,7 +146,7 @@ class Recogniser:
             names -= TRAINING_NAMES | unused.QUESTIONS
         elif len(self.ignored) < 16:
             self.ignored |= dict.fromkeys(others)
-        if self.wanted in (Wanted.MEASURES, Wanted.QUESTIONS, Wanted.TEXTS):
+        if self.wanted in (Wanted.EVALUATION, Wanted.GENERATION, Wanted.TEXTS):
             names -= TRAINING_NAMES
         if self.wanted.needs_answer and isinstance(row, Dialogue):
             unused.require_good_answer(fields)

@@ -44,7 +44,7 @@ class TokenRow:
     """A row that comes already tokenized, with its loss mask."""
 
     ids: list[int]
-    trained: list[bool]
+    loss_mask: list[bool]
 
 
 @dataclass(frozen=True)

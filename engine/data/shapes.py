@@ -232,8 +232,8 @@ class Wanted(Enum):
     """The purpose for which rows are read. Each lists its formats, and the first match is used."""
 
     EXAMPLES = (*ANSWERED, *NO_TEMPLATE)
-    MEASURES = (*ANSWERED, *NO_TEMPLATE, CHOSEN, PROMPT_ANSWER)
-    QUESTIONS = (*ANSWERED, *NO_TEMPLATE, CHOSEN, *UNANSWERED)
+    EVALUATION = (*ANSWERED, *NO_TEMPLATE, CHOSEN, PROMPT_ANSWER)
+    GENERATION = (*ANSWERED, *NO_TEMPLATE, CHOSEN, *UNANSWERED)
     PROMPTS = (*ANSWERED, *UNANSWERED)
     PAIRS = (PAIR, SWIFT_PAIR)
     CLASSES = (_with_label(read_classes),)
@@ -242,7 +242,7 @@ class Wanted(Enum):
 
     @property
     def needs_answer(self) -> bool:
-        return self not in (Wanted.QUESTIONS, Wanted.PROMPTS, Wanted.TEXTS)
+        return self not in (Wanted.GENERATION, Wanted.PROMPTS, Wanted.TEXTS)
 
 
 _ALL = [format for kind in Wanted for format in kind.value]

@@ -63,10 +63,10 @@ class SourceReader:
         self.parser = self._new_parser()
         self.labels: dict[str, list[int]] = {}  # each label's index, first file and first line
         self.counts = Counter[str]()
-        self.tokens_used = np.zeros(tokenizer.vocabulary, bool)
+        self.tokens_used = np.zeros(tokenizer.vocab_size, bool)
         self.seen = 0  # rows, whether or not they are in the sample
         self.sampled: set[int] | None = None
-        tokenizer.doubts.clear()
+        tokenizer.warnings.clear()
 
     def entries(self, progress: Progress) -> Iterator[Entry]:
         before = self.errors.count
@@ -88,7 +88,7 @@ class SourceReader:
             "used": sorted(self.parser.used),
             "ignored": list(self.parser.ignored),
             "variables": self.parser.variables,
-            "doubts": +self.tokenizer.doubts,
+            "doubts": +self.tokenizer.warnings,
             "counts": self.counts,
             "labels": self.labels,
             "tokens": np.flatnonzero(self.tokens_used).tolist(),
@@ -146,7 +146,7 @@ class SourceReader:
 
     def _windows(self, path: Path) -> Iterator[tuple[Any, Any]]:
         with placed(path), open_text(path, self.source.encoding) as file:
-            if self.source.wanted not in (Wanted.EXAMPLES, Wanted.MEASURES):
+            if self.source.wanted not in (Wanted.EXAMPLES, Wanted.EVALUATION):
                 raise InputError("this task needs rows, and not plain text; use JSON Lines or CSV")
             if self.source.format not in (None, "text"):
                 raise InputError(f"plain text cannot have the format {self.source.format}")
@@ -160,7 +160,7 @@ class SourceReader:
     def _label_index(self, example: Example, file: int, line: int) -> int:
         if self.source.wanted is not Wanted.CLASSES:
             return 0
-        label = json.dumps(example.note)
+        label = json.dumps(example.metadata)
         return self.labels.setdefault(label, [len(self.labels), file, line])[0]
 
     def _survey_classes(self) -> None:
@@ -184,7 +184,7 @@ class SourceReader:
         cut, within = example.truncated(max_length), f"in its first {max_length:,} tokens; {advice}"
         if example.trained_count and not all(x.trained_count for x in cut.sequences):
             return InputError(f"the row has nothing to train {within}")
-        if cut.seam and np.array_equal(cut.sequences[0].ids, cut.sequences[1].ids):
+        if cut.rejected_start and np.array_equal(cut.sequences[0].ids, cut.sequences[1].ids):
             return InputError(f"the row's two answers are the same {within}")
         self.counts["truncated"] += 1
         self.counts["trained tokens cut"] += example.trained_count - cut.trained_count

@@ -49,10 +49,10 @@ class Entry(NamedTuple):
 
 
 def _serialized(example: Example) -> bytes:
-    tokens: HostArray = example.ids.astype("<u4") | example.trained * LOSS_BIT
-    if example.seam:
-        tokens[example.seam] |= PAIR_BIT
-    metadata = "" if example.note is None else json.dumps(example.note, default=str)
+    tokens: HostArray = example.ids.astype("<u4") | example.loss_mask * LOSS_BIT
+    if example.rejected_start:
+        tokens[example.rejected_start] |= PAIR_BIT
+    metadata = "" if example.metadata is None else json.dumps(example.metadata, default=str)
     return tokens.tobytes() + metadata.encode()
 
 

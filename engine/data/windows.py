@@ -46,7 +46,7 @@ def windows(file: TextIO, example_tokenizer: Encoder, length: int) -> Iterator[t
 
     Without a BOS, a window repeats the token before it, so that every token is predicted.
     """
-    bos, eos = example_tokenizer.tokenizer.opening_ids, example_tokenizer.tokenizer.eos_id
+    bos, eos = example_tokenizer.raw.opening_ids, example_tokenizer.raw.eos_id
     lead = len(bos) or 1
     if length <= lead:
         raise InputError(f"a window of {length} tokens leaves nothing to train")

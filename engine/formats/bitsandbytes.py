@@ -129,14 +129,14 @@ class SavedMatrix:
         if self.group == 1:  # no double quantization: the scales are float32
             sizes = {x: sizes[x] for x in ("", ".quant_map")} | {".absmax": 4 * sizes[".absmax"]}
         for suffix, nbytes in sizes.items():
-            info = tensors.forms.get(name + suffix)
+            info = tensors.infos.get(name + suffix)
             if info is None or info.nbytes != nbytes:
                 raise self._error(f"needs {nbytes:,} bytes in {name + suffix}")
         self.parts = {name + suffix for suffix in (*sizes, QUANT_STATE)}
 
     def codes(self) -> Iterator[HostArray]:
         # With bnb_4bit_quant_storage, the bytes may be stored as a 16- or 32-bit float type.
-        return (chunk.view(np.uint8) for chunk in self.tensors.pieces(self.name))
+        return (chunk.view(np.uint8) for chunk in self.tensors.chunks(self.name))
 
     def scales(self) -> tuple[HostArray, HostArray]:
         """Return the scales as `quantize_scales` does. A float scale is a group of one block."""
@@ -154,5 +154,5 @@ class SavedMatrix:
 
 
 def saved_matrices(tensors: Weights) -> dict[str, SavedMatrix]:
-    names = [name.removesuffix(QUANT_STATE) for name in tensors.forms if name.endswith(QUANT_STATE)]
+    names = [name.removesuffix(QUANT_STATE) for name in tensors.infos if name.endswith(QUANT_STATE)]
     return {name: SavedMatrix(tensors, name) for name in names}

@@ -32,8 +32,8 @@ def first_rows_digest(files: ModelFiles) -> str:
     if files.revision:
         return files.revision
     weights, digest = files.weights(quantized=True), hashlib.sha256()
-    for name in sorted(weights.forms):
-        digest.update(weights.rows(name, 0, min(1, weights.forms[name].shape[0])).tobytes())
+    for name in sorted(weights.infos):
+        digest.update(weights.rows(name, 0, min(1, weights.infos[name].shape[0])).tobytes())
     return digest.hexdigest()
 
 
@@ -59,7 +59,7 @@ def _read_digests(weights: TensorFiles, path: Path) -> dict[str, str]:
 
 
 def _tensor_digest(weights: TensorFiles, name: str) -> str:
-    info = weights.forms[name]
+    info = weights.infos[name]
     height, digest = info.shape[0], hashlib.sha256(f"{info.dtype.name}{info.shape}".encode())
     step = max(1, CHUNK_BYTES * height // max(info.nbytes, 1))
     for start in range(0, height, step):

@@ -132,7 +132,7 @@ class Replacements(ExitStack):
         super().__init__()
         self._keep = keeps  # see `atomic_write`
 
-    def draft_for(self, path: Path) -> Path:
+    def stage(self, path: Path) -> Path:
         return self.enter_context(written_aside(path, self._keep))
 
     def remove(self, path: Path) -> None:

@@ -103,7 +103,7 @@ def _read(folder: Path, weights: Path) -> SavedAdapter:
 def _map_keys(file: TensorFiles, path: Path) -> dict[str, str]:
     """Map our tensor names to the file's keys, without PEFT's copies and unused vision LoRAs."""
     names: dict[str, str] = {}
-    for key in file.forms:
+    for key in file.infos:
         name = re.sub(r"(\.token_adapter)?\.base_layer", "", key.removeprefix(PREFIX))
         name = ADAPTER_NAME.sub("", name)
         name = re.sub(
@@ -170,14 +170,14 @@ def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: 
         write_json(staged / CONFIG, config)
         metadata = {"quantize": base.quantize, "base_fingerprint": base.fingerprint}
         write_json(staged / METADATA, {**metadata, **base.labels})
-        renamed = Translated({key(x): Counterpart(tensors, x) for x in tensors.forms})
+        renamed = Translated({key(x): Counterpart(tensors, x) for x in tensors.infos})
         write_tensors(staged / WEIGHTS, renamed)
         base.tokenizer.copy_to(staged)
         (staged / CARD).write_text(_model_card(settings, base), encoding="utf-8")
 
 
 def _is_adapted(layer: str, tensors: Weights) -> bool:
-    return any(layer + suffix in tensors.forms for suffix in (A_SUFFIX, EMBEDDING_A))
+    return any(layer + suffix in tensors.infos for suffix in (A_SUFFIX, EMBEDDING_A))
 
 
 def _bias_mode(settings: LoraSettings, tensors: Weights) -> str:

@@ -44,7 +44,7 @@ class TensorFiles(Weights):
     """
 
     def __init__(self, paths: Iterable[Path], quantized: bool = False, skip: tuple[str, ...] = ()):
-        self.forms: dict[str, Form] = {}
+        self.infos: dict[str, Form] = {}
         self.places: dict[str, Place] = {}
         types = {code: dtype for dtype, code in CODES.items() if quantized or code != "U8"}
         self.stamps = {path: Stamp.of(path) for path in paths}
@@ -58,11 +58,11 @@ class TensorFiles(Weights):
                     raise InputError(message, path)
                 if name in self.places:
                     raise InputError(f"{name} is also in {self.places[name].file.name}", path)
-                self.forms[name] = Form((*tensor["shape"],) or (1,), types[tensor["dtype"]])
+                self.infos[name] = Form((*tensor["shape"],) or (1,), types[tensor["dtype"]])
                 self.places[name] = Place(path, start + tensor["data_offsets"][0])
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        (file, offset), ((_, *row), dtype) = self.places[name], self.forms[name]
+        (file, offset), ((_, *row), dtype) = self.places[name], self.infos[name]
         offset += start * math.prod(row) * dtype.itemsize
         values = self.stamps[file].read(dtype, (stop - start) * math.prod(row), offset)
         return values.reshape(stop - start, *row)
@@ -72,7 +72,7 @@ class TensorWriter:
     """A writer that takes tensors in chunks and in any order. The library's needs all at once."""
 
     def __init__(self, files: Mapping[Path, Mapping[str, Form]]):
-        self.forms = {name: info for infos in files.values() for name, info in infos.items()}
+        self.infos = {name: info for infos in files.values() for name, info in infos.items()}
         self.places: dict[str, Place] = {}
         for path, infos in files.items():
             self._write_header(path, infos)
@@ -90,7 +90,7 @@ class TensorWriter:
         self.places |= {x: Place(path, start + header[x]["data_offsets"][0]) for x in infos}
 
     def write(self, name: str, chunks: Iterable[HostArray]) -> None:
-        (path, offset), info = self.places[name], self.forms[name]
+        (path, offset), info = self.places[name], self.infos[name]
         with path.open("r+b") as file:
             file.seek(offset)
             for chunk in chunks:
@@ -100,6 +100,6 @@ class TensorWriter:
 
 
 def write_tensors(path: Path, tensors: Weights) -> None:
-    writer = TensorWriter({path: tensors.forms})
-    for name in tensors.forms:
-        writer.write(name, finite(name, tensors.pieces(name)))
+    writer = TensorWriter({path: tensors.infos})
+    for name in tensors.infos:
+        writer.write(name, finite(name, tensors.chunks(name)))

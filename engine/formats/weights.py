@@ -35,21 +35,21 @@ class Form(NamedTuple):
 class Weights(ABC):
     """A collection of named tensors that can be read in chunks of rows."""
 
-    forms: Mapping[str, Form]  # as stored; values that have to be computed come in float32
+    infos: Mapping[str, Form]  # as stored; values that have to be computed come in float32
 
     @abstractmethod
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         """Read `tensor[start:stop]`."""
 
     def read(self, name: str) -> HostArray:
-        return self.rows(name, 0, self.forms[name].shape[0])
+        return self.rows(name, 0, self.infos[name].shape[0])
 
-    def pieces(self, name: str) -> Iterator[HostArray]:
-        return (self.rows(name, *bounds) for bounds in spans(self.forms[name].shape))
+    def chunks(self, name: str) -> Iterator[HostArray]:
+        return (self.rows(name, *bounds) for bounds in spans(self.infos[name].shape))
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: info.shape for name, info in self.forms.items()}
+        return {name: info.shape for name, info in self.infos.items()}
 
 
 class InMemory(Weights):
@@ -57,7 +57,7 @@ class InMemory(Weights):
 
     def __init__(self, tensors: Mapping[str, HostArray]):
         self.tensors = tensors
-        self.forms = {name: Form(x.shape, x.dtype) for name, x in tensors.items()}
+        self.infos = {name: Form(x.shape, x.dtype) for name, x in tensors.items()}
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         return self.tensors[name][start:stop]
@@ -68,7 +68,7 @@ class OnDevice(Weights):
 
     def __init__(self, arrays: Mapping[str, Array]):
         self.arrays = arrays
-        self.forms = {name: Form(x.shape, x.dtype) for name, x in arrays.items()}
+        self.infos = {name: Form(x.shape, x.dtype) for name, x in arrays.items()}
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         array = self.arrays[name]
@@ -90,10 +90,10 @@ class Translated(Weights):
 
     def __init__(self, counterparts: Mapping[str, Counterpart]):
         self.counterparts = counterparts
-        self.forms: dict[str, Form] = {}
+        self.infos: dict[str, Form] = {}
         for name, (weights, original, transposed, *_) in counterparts.items():
-            shape, dtype = weights.forms[original]
-            self.forms[name] = Form(shape[::-1] if transposed else shape, dtype)
+            shape, dtype = weights.infos[original]
+            self.infos[name] = Form(shape[::-1] if transposed else shape, dtype)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         weights, original, transposed, shuffle, offset = self.counterparts[name]
@@ -111,13 +111,13 @@ class Translated(Weights):
 
 def joined(*parts: Weights) -> Translated:
     """Combine several collections of weights. If a name repeats, the last tensor wins."""
-    return Translated({name: Counterpart(part, name) for part in parts for name in part.forms})
+    return Translated({name: Counterpart(part, name) for part in parts for name in part.infos})
 
 
 def reoriented(weights: Weights, slots: Mapping[str, Slot]) -> Translated:
     """Transpose the weights that `slots` mark as transposed, from the files' layout or back."""
     transposed = {name for name, slot in slots.items() if slot.transposed}
-    return Translated({x: Counterpart(weights, x, x in transposed) for x in weights.forms})
+    return Translated({x: Counterpart(weights, x, x in transposed) for x in weights.infos})
 
 
 def spans(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:

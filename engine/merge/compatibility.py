@@ -24,9 +24,9 @@ SETTINGS: dict[str, Callable[[DecoderConfig], object]] = {
     "norm epsilon": lambda config: config.norm_eps,
     "activation function": lambda config: config.activation,
     "attention scale": lambda config: config.attention_scale,
-    "attention softcap": lambda config: config.attention_cap,
-    "logit softcap": lambda config: config.logit_cap,
-    "LongRoPE threshold": lambda config: max(config.turning_points, default=None),
+    "attention softcap": lambda config: config.attention_softcap,
+    "logit softcap": lambda config: config.logit_softcap,
+    "LongRoPE threshold": lambda config: max(config.longrope_thresholds, default=None),
 }
 
 
@@ -70,7 +70,7 @@ def disagreement(models: Sequence[Checkpoint]) -> str | None:
     for other in others:
         ours, theirs = first.config, other.config
         settings: list[tuple[str, object, object]] = []
-        for i, (a, b) in enumerate(zip(ours.blocks, theirs.blocks, strict=False)):
+        for i, (a, b) in enumerate(zip(ours.layers, theirs.layers, strict=False)):
             settings.append((f"RoPE of layer {i}", a.rotary, b.rotary))
             settings.append((f"attention window of layer {i}", a.window, b.window))
         settings += [(label, get(ours), get(theirs)) for label, get in SETTINGS.items()]
@@ -90,4 +90,4 @@ def _describe(setting: object) -> str:
 
 
 def _tokens(model: Checkpoint) -> dict[int, str]:
-    return model.encoder().tokenizer.texts()
+    return model.example_tokenizer().raw.texts()

@@ -72,10 +72,10 @@ class Layout:
         reference, blocks = self.reference.config, list[Layer]()
         for part in self.slices:
             lead, first = part.sources[0].model.config, part.sources[0].first_layer
-            config = reference if reference.layers == lead.layers else lead
-            blocks += config.blocks[first:][: part.layers]
-        tied = all(model.config.tied for model in self.models)
-        return replace(reference, blocks=tuple(blocks), tied=tied)
+            config = reference if reference.num_layers == lead.num_layers else lead
+            blocks += config.layers[first:][: part.layers]
+        tied = all(model.config.tie_embeddings for model in self.models)
+        return replace(reference, layers=tuple(blocks), tie_embeddings=tied)
 
     def blends(self) -> Iterator[Blend]:
         """Plan each tensor. The embeddings come from the first slice, the head from the last."""
@@ -126,7 +126,7 @@ class Layout:
 
 
 def _stored_name(name: str, config: DecoderConfig) -> str:
-    return config.embeddings if name == HEAD and config.tied else name
+    return config.embeddings if name == HEAD and config.tie_embeddings else name
 
 
 def check_count(name: str, count: int) -> None:

@@ -25,65 +25,65 @@ from engine.seeds import Purpose, stream
 class Merge:
     """A merge plan together with the output's dtype, seed, tokenizer and chat template."""
 
-    layout: Layout
+    plan: Layout
     dtype: DType | None = None  # by default each tensor has its type in the first model
     seed: int = 0
     tokenizer_from: Checkpoint | None = None
     template: SavedTemplate | None = None  # overrides the tokenizer's
 
     @staticmethod
-    def folding(model: Checkpoint) -> "Merge":
+    def of_adapter(model: Checkpoint) -> "Merge":
         """Build the merge that copies one model, with its adapter, if any, merged in."""
-        whole = Slice([Source(model, {})], model.config.layers, {})
+        whole = Slice([Source(model, {})], model.config.num_layers, {})
         return Merge(Layout("passthrough", [whole], {}))
 
     @cached_property
     def blends(self) -> list[Blend]:
-        return list(self.layout.blends())
+        return list(self.plan.blends())
 
     @property
     def size(self) -> int:
         """The number of parameters in the merged model."""
-        shapes = {model: model.shapes() for model in self.layout.models}
+        shapes = {model: model.shapes() for model in self.plan.models}
         return sum(math.prod(shapes[x][name]) for x, name in (b.tensors[0] for b in self.blends))
 
     @cached_property
     def rounding_seed(self) -> int | None:
         is_copy = all(tensor.own == [{"scale": 1}] for tensor in self.blends)
-        return rounding_seed(self.layout.models, self.seed, blended=not is_copy)
+        return rounding_seed(self.plan.models, self.seed, blended=not is_copy)
 
     @property
     def is_random(self) -> bool:
         """Whether the result depends on the seed."""
-        stored = self.layout.models[0].base.weights(quantized=True).forms.values()
+        stored = self.plan.models[0].base.weights(quantized=True).infos.values()
         is_rounded = any((self.dtype or info.dtype) in HALVES for info in stored)
-        is_dare = self.layout.method.startswith("dare")
+        is_dare = self.plan.method.startswith("dare")
         return is_dare or (is_rounded and self.rounding_seed is not None)
 
     @property
-    def speaker(self) -> Checkpoint:
-        return self.tokenizer_from or (self._chat_models() or self.layout.models)[0]
+    def tokenizer_source(self) -> Checkpoint:
+        return self.tokenizer_from or (self._chat_models() or self.plan.models)[0]
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         templates = {t.source for x in self._chat_models() if (t := x.tokenizer.template)}
         if len(templates) > 1 and not self.tokenizer_from and not self.template:
-            yield f"the chat templates differ; that of {self.speaker.name} is kept"
+            yield f"the chat templates differ; that of {self.tokenizer_source.name} is kept"
 
     def _chat_models(self) -> list[Checkpoint]:
         """Return the models with a chat template, leaving out the base if a fine-tune has one."""
-        models = self.layout.models
-        tuned = models[1:] if METHODS[self.layout.method].measures_changes else models
+        models = self.plan.models
+        tuned = models[1:] if METHODS[self.plan.method].measures_changes else models
         preferred = [x for x in tuned if x.tokenizer.template]
         return preferred or [x for x in models if x.tokenizer.template]
 
     def write(self, output: Path, backend: Backend, advance: Callable[[int], None]) -> list[Form]:
         """Save the merged model, and return each tensor's shape and dtype, the embeddings first."""
-        plan, on_device = self.layout, Offload(backend)
-        weights = {x: x.merged(on_device) for x in plan.models}
+        plan, on_device = self.plan, Offload(backend)
+        weights = {x: x.merged_weights(on_device) for x in plan.models}
 
         def info(tensor: Blend) -> Form:
             model, name = tensor.tensors[0]
-            stored = weights[model].forms[name]
+            stored = weights[model].infos[name]
             return Form(stored.shape, self.dtype or stored.dtype)
 
         def combined() -> Iterator[tuple[str, Iterator[HostArray]]]:
@@ -94,7 +94,7 @@ class Merge:
                 yield name, METHODS[plan.method].combine(operands)
 
         infos = {tensor.name: info(tensor) for tensor in self.blends}
-        tokenizer = self.speaker.tokenizer
+        tokenizer = self.tokenizer_source.tokenizer
         if self.template:
             tokenizer = with_turn_as_eos(tokenizer.with_template(self.template))
         with saving(output, infos, plan.config, plan.reference.base, tokenizer) as write:

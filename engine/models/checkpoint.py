@@ -37,7 +37,7 @@ class Checkpoint:
     is_checked: bool = False  # whether the config has been checked against the weights
 
     @staticmethod
-    def whole(name: str, files: ModelFiles) -> Checkpoint:
+    def from_files(name: str, files: ModelFiles) -> Checkpoint:
         """Open a full model, and check its config against any weights that are on disk."""
         patterns = () if files.revision else (*DESCRIPTIONS, *TOKENIZER_FILES, "*.safetensors")
         stamps = tuple(Stamp.of(path) for x in patterns for path in files.folder.glob(x))
@@ -51,10 +51,10 @@ class Checkpoint:
     @staticmethod
     def open(name: str, base: str | None = None, revision: str | None = None) -> Checkpoint:
         """Open a model in order to read its weights. `base` overrides an adapter's own."""
-        return Checkpoint.describe(name, base, revision).settled()
+        return Checkpoint.peek(name, base, revision).resolved()
 
     @staticmethod
-    def describe(name: str, base: str | None = None, revision: str | None = None) -> Checkpoint:
+    def peek(name: str, base: str | None = None, revision: str | None = None) -> Checkpoint:
         """Open a model without downloading its weights."""
         files = ModelFiles.open(locate(name, Path.cwd()), revision)
         if adapter := SavedAdapter.find(files):
@@ -64,12 +64,12 @@ class Checkpoint:
                 message = f"{change}; name the original, or this one, with `base`"
                 raise InputError(message, adapter.path)
             return model
-        return Checkpoint.whole(name, files.whole_model())
+        return Checkpoint.from_files(name, files.whole_model())
 
-    def settled(self) -> Checkpoint:
+    def resolved(self) -> Checkpoint:
         """Return this model, after downloading its weights if they could correct its config."""
         config = self.base_config
-        if self.is_checked or not (config.tied or config.saved_in_nf4):
+        if self.is_checked or not (config.tie_embeddings or config.saved_in_nf4):
             return self
         return replace(self, base_config=loading.stored_config(config, self.base), is_checked=True)
 
@@ -94,9 +94,9 @@ class Checkpoint:
         paths = [x.adapter and x.adapter.path for x in (self, other)]
         return self.base == other.base and paths[0] == paths[1]
 
-    def encoder(self) -> Encoder:
+    def example_tokenizer(self) -> Encoder:
         config = self.config
-        return Encoder(self.tokenizer, config.vocabulary, config.context)
+        return Encoder(self.tokenizer, config.vocab_size, config.max_position_embeddings)
 
     def files(self) -> list[Path]:
         """Return the model's folders, and the model, adapter and run files in them."""
@@ -113,10 +113,10 @@ class Checkpoint:
     def base_weights(self) -> Weights:
         """Return the weights that the adapter applies to, with any embeddings that it replaces."""
         config, weights = self.config, loading.checked_weights(self.base_config, self.base)
-        assert self.settled().base_config == self.base_config
+        assert self.resolved().base_config == self.base_config
         return with_tables_of(self.adapter, weights, config) if self.adapter else weights
 
-    def merged(self, run: Offload) -> Weights:
+    def merged_weights(self, run: Offload) -> Weights:
         """Return the weights with the adapter merged in, unquantized even if QLoRA trained it."""
         if self.config.saved_in_nf4:
             advice = "name its original with `base`" if self.adapter else "use its original"
@@ -148,4 +148,4 @@ def open_base(
             raise InputError(message, adapter) from None
     if SavedAdapter.find(files := files.whole_model()):
         raise InputError("a base must be a whole model, and this is an adapter", files.name)
-    return Checkpoint.whole(files.name, files)
+    return Checkpoint.from_files(files.name, files)

@@ -22,7 +22,7 @@ class Rotary:
 
     theta: float
     frequencies: tuple[float, ...]  # one for each rotated pair of a head's values
-    gain: float = 1.0  # scales the cosines and sines
+    attention_factor: float = 1.0  # scales the cosines and sines
     long_frequencies: tuple[float, ...] = ()  # LongRoPE's, beyond `original_context`
     # The scaling that the frequencies were derived with.
     kind: str = field(default="default", compare=False)
@@ -42,16 +42,16 @@ class DecoderConfig:
     """A decoder's architecture, named as in config.json where possible, with Llama's defaults."""
 
     family: str
-    vocabulary: int
-    width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    context: int
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_position_embeddings: int
     norm_eps: float  # also LayerNorm's
-    tied: bool
-    blocks: tuple[Layer, ...]
+    tie_embeddings: bool
+    layers: tuple[Layer, ...]
     norm: Literal["rms", "rms plus one", "layer"] = "rms"
     qk_norm: bool = False
     output_norms: bool = False  # on the outputs of attention and the MLP, as in Gemma
@@ -62,11 +62,11 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     attention_scale: float | None = None  # by default 1 / sqrt(head_dim)
-    attention_cap: float = 0.0
-    logit_cap: float = 0.0
+    attention_softcap: float = 0.0
+    logit_softcap: float = 0.0
     embedding_scale: float = 1.0
     learned_positions: bool = False
-    padding_id: int | None = None  # its embedding gets no gradient from lookups
+    pad_token_id: int | None = None  # its embedding gets no gradient from lookups
     labels: Labels | None = None  # of a classifier or regressor, which has no LM head
     # How a checkpoint stores the weights.
     names: Mapping[str, str] = field(default_factory=dict, hash=False)  # Llama's name: its own
@@ -77,29 +77,29 @@ class DecoderConfig:
     saved_in_nf4: bool = False
 
     @property
-    def layers(self) -> int:
-        return len(self.blocks)
+    def num_layers(self) -> int:
+        return len(self.layers)
 
     @property
     def has_own_head(self) -> bool:
         """Whether the model has an LM head that is not tied to its embeddings."""
-        return not self.tied and not self.labels
+        return not self.tie_embeddings and not self.labels
 
     @property
-    def turning_points(self) -> set[int]:
+    def longrope_thresholds(self) -> set[int]:
         """The sequence lengths beyond which LongRoPE gives every position its long frequencies."""
-        return {x.original_context for x, _ in self.blocks if x and x.long_frequencies}
+        return {x.original_context for x, _ in self.layers if x and x.long_frequencies}
 
     @property
     def embeddings(self) -> str:
         """The name of the token embeddings' weight."""
-        return self.spelt("model.embed_tokens.weight")
+        return self.hf_name("model.embed_tokens.weight")
 
     def is_in_nf4(self, layer: str) -> bool:
         """Return whether the linear layer at this path is quantized to NF4."""
         return bool(self.nf4_group) and not any(f".{x}." in f".{layer}." for x in self.nf4_skipped)
 
-    def spelt(self, name: str) -> str:
+    def hf_name(self, name: str) -> str:
         """Translate a Llama weight name or config key into this family's Hugging Face name."""
         return ".".join(self.names.get(word, word) for word in name.split("."))
 

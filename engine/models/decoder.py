@@ -30,12 +30,12 @@ class Tokens(NamedTuple):
 
     ids: Tensor
     positions: Tensor
-    spans: Tensor  # see `engine.ops.attention`
-    longest: int
+    seq_offsets: Tensor  # see `engine.ops.attention`
+    max_seqlen: int
     dropout_keys: Tensor | None = None  # a random key for each token, when training
     # Maps a layer's index and new keys and values to all that it attends to, as a KV cache does.
-    recall: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] = lambda _, k, v: (k, v)
-    lengths: Tensor | None = None  # (sequences, 1): their full lengths, in chunked prefill
+    update_kv: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] = lambda _, k, v: (k, v)
+    seq_lens: Tensor | None = None  # (sequences, 1): their full lengths, in chunked prefill
 
 
 CosSin = Mapping[Rotary, tuple[Tensor, Tensor]]
@@ -43,16 +43,16 @@ CosSin = Mapping[Rotary, tuple[Tensor, Tensor]]
 
 def _norm(config: DecoderConfig, dtype: DType, dim: int | None = None) -> RMSNorm:
     if config.norm == "layer":
-        return LayerNorm(dtype, config.width, config.norm_eps)
+        return LayerNorm(dtype, config.hidden_size, config.norm_eps)
     offset = float(config.norm == "rms plus one")
-    return RMSNorm(dtype, dim or config.width, config.norm_eps, offset)
+    return RMSNorm(dtype, dim or config.hidden_size, config.norm_eps, offset)
 
 
 def _linear(
     config: DecoderConfig, dtype: DType, in_dim: int, bias: bool, fused: str = "", **outputs: int
 ) -> Projections:
     parts = {fused: sum(outputs.values())} if fused and config.fused else outputs
-    named = {config.spelt(name): rows for name, rows in parts.items()}
+    named = {config.hf_name(name): rows for name, rows in parts.items()}
     return Projections(dtype, in_dim, named, bias, config.transposed, tuple(outputs.values()))
 
 
@@ -64,13 +64,13 @@ class RotaryEmbedding(Component):
         self.inv_freq = Tensor((2, len(rope.frequencies)), dtypes.float32)  # short, then long
 
     def __call__(self, inputs: Tokens) -> tuple[Tensor, Tensor]:
-        tokens, offsets, rope = inputs.ids.shape[0], inputs.spans, self.rope
+        tokens, offsets, rope = inputs.ids.shape[0], inputs.seq_offsets, self.rope
         inv_freq, long_inv_freq = split(self.inv_freq, [1, 1], axis=0)
-        if rope.long_frequencies and inputs.longest > rope.original_context:
-            seq_lens = fields(offsets)[3] if inputs.lengths is None else inputs.lengths
+        if rope.long_frequencies and inputs.max_seqlen > rope.original_context:
+            seq_lens = fields(offsets)[3] if inputs.seq_lens is None else inputs.seq_lens
             is_long = for_each_query(seq_lens, offsets, tokens) > rope.original_context
             inv_freq = elementwise.where(is_long, long_inv_freq, inv_freq)
-        angles, scale = inputs.positions.reshape(tokens, 1) * inv_freq, rope.gain
+        angles, scale = inputs.positions.reshape(tokens, 1) * inv_freq, rope.attention_factor
         return elementwise.cos(angles) * scale, elementwise.sin(angles) * scale
 
     def constants(self) -> dict[Tensor, HostArray]:
@@ -83,30 +83,30 @@ class Attention(Component):
 
     def __init__(self, config: DecoderConfig, dtype: DType, layer_idx: int):
         self.config, self.layer_idx = config, layer_idx
-        dim, q_dim = config.width, config.heads * config.head_size
-        kv_dim = config.kv_heads * config.head_size
+        dim, q_dim = config.hidden_size, config.num_heads * config.head_dim
+        kv_dim = config.num_kv_heads * config.head_dim
         outputs = {"q_proj": q_dim, "k_proj": kv_dim, "v_proj": kv_dim}
         self.qkv_proj = _linear(config, dtype, dim, config.qkv_bias, "qkv_proj", **outputs)
         self.o_proj = _linear(config, dtype, q_dim, config.output_bias, o_proj=dim)
         if config.qk_norm:
-            self.q_norm, self.k_norm = (_norm(config, dtype, config.head_size) for _ in "qk")
+            self.q_norm, self.k_norm = (_norm(config, dtype, config.head_dim) for _ in "qk")
 
     def __call__(self, x: Tensor, inputs: Tokens, cos_sin: CosSin) -> Tensor:
-        config, (rope, window) = self.config, self.config.blocks[self.layer_idx]
+        config, (rope, window) = self.config, self.config.layers[self.layer_idx]
         q, k, v = self.qkv_proj(x, inputs.dropout_keys)
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if rope:
-            q, k = (rotated(x, *cos_sin[rope], config.head_size) for x in (q, k))
+            q, k = (rotated(x, *cos_sin[rope], config.head_dim) for x in (q, k))
         output = attention(
             q,
-            *inputs.recall(self.layer_idx, k, v),
-            inputs.spans,
-            head_size=config.head_size,
-            longest=inputs.longest,
+            *inputs.update_kv(self.layer_idx, k, v),
+            inputs.seq_offsets,
+            head_size=config.head_dim,
+            longest=inputs.max_seqlen,
             scale=config.attention_scale,
             window=window,
-            cap=config.attention_cap,
+            cap=config.attention_softcap,
         )
         return self.o_proj(output, inputs.dropout_keys)[0]
 
@@ -117,7 +117,7 @@ class MLP(Component):
     def __init__(self, config: DecoderConfig, dtype: DType):
         parts = ["gate_proj", "up_proj"] if config.gated else ["up_proj"]
         fused = "gate_up_proj" if config.gated else ""
-        dim, inner, bias = config.width, config.mlp_width, config.mlp_bias
+        dim, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
         self.up_proj = _linear(config, dtype, dim, bias, fused, **dict.fromkeys(parts, inner))
         self.down_proj = _linear(config, dtype, inner, bias, down_proj=dim)
         self.act_fn = ACTIVATIONS[config.activation]
@@ -154,13 +154,13 @@ class Decoder(Component):
     """The embeddings, layers and final norm, which map token ids to hidden states."""
 
     def __init__(self, config: DecoderConfig, dtype: DType):
-        self.config, dim = config, config.width
-        self.embed_tokens = Embedding(dtype, config.vocabulary, dim, config.padding_id)
+        self.config, dim = config, config.hidden_size
+        self.embed_tokens = Embedding(dtype, config.vocab_size, dim, config.pad_token_id)
         if config.learned_positions:
-            self.embed_positions = Embedding(dtype, config.context, dim)
-        self.layers = [DecoderLayer(config, dtype, i) for i in range(config.layers)]
+            self.embed_positions = Embedding(dtype, config.max_position_embeddings, dim)
+        self.layers = [DecoderLayer(config, dtype, i) for i in range(config.num_layers)]
         self.norm = _norm(config, dtype)
-        ropes = dict.fromkeys(layer.rotary for layer in config.blocks)
+        ropes = dict.fromkeys(layer.rotary for layer in config.layers)
         self.rotary_embs = [RotaryEmbedding(rope) for rope in ropes if rope]
 
     def __call__(self, inputs: Tokens) -> Tensor:
@@ -183,14 +183,14 @@ class LanguageModel(Component):
         self.config, self.dtype = config, dtype
         self.model = Decoder(config, dtype)
         if config.labels:
-            self.score = Scorer(config.width, len(config.labels.names))
+            self.score = Scorer(config.hidden_size, len(config.labels.names))
         else:
             table = self.model.embed_tokens.table
-            self.lm_head = Head(table, config.tied, config.logit_cap)
+            self.lm_head = Head(table, config.tie_embeddings, config.logit_softcap)
         if config.nf4_group:
             for path, layer in projections(self):
-                parts = [part for part in layer.outputs if config.is_in_nf4(path + part)]
+                parts = [part for part in layer.parts if config.is_in_nf4(path + part)]
                 layer.quantize(config.nf4_group, parts)
 
     def modules(self, path: str = "") -> Iterator[tuple[str, Component]]:
-        return ((self.config.spelt(name), module) for name, module in super().modules(path))
+        return ((self.config.hf_name(name), module) for name, module in super().modules(path))

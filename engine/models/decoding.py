@@ -38,15 +38,15 @@ class Decoding:
     ):
         config = model.config
         self.model, self.backend, self.capacity = model, backend, capacity
-        kv_dim = config.kv_heads * config.head_size
-        slot_bytes = 2 * config.layers * capacity * kv_dim * model.dtype.itemsize
+        kv_dim = config.num_kv_heads * config.head_dim
+        slot_bytes = 2 * config.num_layers * capacity * kv_dim * model.dtype.itemsize
         self.slots = max(1, min(num_seqs, MAX_NUM_SEQS, max_bytes // slot_bytes))
         self.step_tokens = min(MAX_STEP_TOKENS, self.slots * capacity)
         limits = limits_for(backend, self.step_tokens, self.slots, capacity)
-        self._max_seqlen = limits.longest
+        self._max_seqlen = limits.max_seqlen
         spec = Spec((self.slots * capacity + limits.padding, kv_dim), model.dtype)
-        self.k_cache = [Tensor(*spec) for _ in config.blocks]
-        self.v_cache = [Tensor(*spec) for _ in config.blocks]
+        self.k_cache = [Tensor(*spec) for _ in config.layers]
+        self.v_cache = [Tensor(*spec) for _ in config.layers]
         self.tensor_bytes = round_up(spec.nbytes({}), ALIGNMENT)
         specs = [*TOKEN_SPECS, Spec(("tokens",), dtypes.int32), Spec(("rows",), dtypes.int32)]
         specs.append(Spec(("spans", 1), dtypes.float32))
@@ -76,7 +76,7 @@ class Cache:
     """
 
     def __init__(self, plan: Decoding, arena: Arena | None = None):
-        self.decoding, self.backend, self._is_shared = plan, plan.backend, bool(arena)
+        self.plan, self.backend, self._is_shared = plan, plan.backend, bool(arena)
         arena = arena or Arena(self.backend)
         arena.reserve(plan.nbytes)
         starts = range(plan.blueprint.plan.nbytes, plan.nbytes, plan.tensor_bytes)
@@ -94,13 +94,13 @@ class Cache:
     def copy(self, target: int, source: int, tokens: int) -> None:
         """Copy the keys and values of the first `tokens` from one slot to another."""
         for array in self._arrays.values():
-            slots = (array.narrow(0, x * self.decoding.capacity, tokens) for x in (target, source))
+            slots = (array.narrow(0, x * self.plan.capacity, tokens) for x in (target, source))
             self.backend.copy(*slots)
 
     def next_logits(self, segments: Sequence[Run]) -> HostArray:
         """Add each segment's tokens to the cache, and return the logits that follow each."""
         ends = np.cumsum([len(x.ids) for x in segments])
-        padding_row = self.decoding.slots * self.decoding.capacity
+        padding_row = self.plan.slots * self.plan.capacity
         layout = lay_out(segments, padding_lengths(self.backend, segments), padding_row)
         rows = padded(ends - 1, self.backend.bucket(len(segments)))
         seq_lens = [x.position + len(x.ids) + x.to_come for x in segments]

@@ -30,15 +30,15 @@ def _config_digest(config: DecoderConfig) -> str:
     Adapters store the digest, so these values and their order must stay as they are.
     """
     numbers = [
-        *(config.heads, config.kv_heads, config.norm_eps),
+        *(config.num_heads, config.num_kv_heads, config.norm_eps),
         *(config.embedding_scale, config.attention_scale or 0),
-        *(config.attention_cap, config.logit_cap),
+        *(config.attention_softcap, config.logit_softcap),
     ]
-    for rope, window in config.blocks:
+    for rope, window in config.layers:
         numbers += [window or 0]
         if rope:
-            numbers += [rope.gain, *rope.frequencies, *rope.long_frequencies]
-    numbers += sorted(config.turning_points)
+            numbers += [rope.attention_factor, *rope.frequencies, *rope.long_frequencies]
+    numbers += sorted(config.longrope_thresholds)
     # To six digits, as a power's last bits differ between machines.
     words = [config.norm, config.activation, *(f"{number:.6g}" for number in numbers)]
     return hashlib.sha256(" ".join(words).encode()).hexdigest()

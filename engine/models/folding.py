@@ -28,11 +28,11 @@ class _MergedWeights(Weights):
     """Merged weights. Here, in `base` and in `tensors`, matrices are (outputs, inputs)."""
 
     def __init__(self, base: Weights, tensors: Weights, config: LoraSettings, run: Offload):
-        self.forms, self.base, self.tensors = base.forms, base, tensors
+        self.infos, self.base, self.tensors = base.infos, base, tensors
         self.config, self.run = config, run
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        layer, stored = name.removesuffix(".weight"), self.tensors.forms
+        layer, stored = name.removesuffix(".weight"), self.tensors.infos
 
         def factor(suffix: str) -> HostArray:
             return self.tensors.read(layer + suffix).astype(np.float32)

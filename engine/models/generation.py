@@ -41,8 +41,8 @@ class _Sequence:
 
 class _Scheduler:
     def __init__(self, cache: Cache, params: Sampling):
-        self.cache, self.plan, self.params = cache, cache.decoding, params
-        self.thresholds = self.plan.model.config.turning_points
+        self.cache, self.plan, self.params = cache, cache.plan, params
+        self.thresholds = self.plan.model.config.longrope_thresholds
         switches_rope = any(x < self.plan.capacity for x in self.thresholds)
         self.share_prefixes = params.share_prefixes and not switches_rope
         self.running: dict[int, _Sequence] = {}  # by slot
@@ -107,7 +107,7 @@ def generate_with(
             index,
             np.array(ids, np.int32),
             list(ids),
-            min(params.max_new_tokens, cache.decoding.capacity - len(ids)),
+            min(params.max_new_tokens, cache.plan.capacity - len(ids)),
             np.random.default_rng([params.seed, skipped + index]),
         )
         for index, ids in enumerate(prompts)
@@ -124,7 +124,7 @@ def generate(
 ) -> Iterator[NewToken]:
     """Yield new tokens, with the cache and activations in an idle `arena` if they fit there."""
     max_length = max(map(len, prompts)) + params.max_new_tokens
-    capacity = min(max_length, model.config.context)
+    capacity = min(max_length, model.config.max_position_embeddings)
     max_bytes = MAX_CACHE_BYTES if arena is None else arena.nbytes // 2
     plan = Decoding(model, backend, len(prompts), capacity, max_bytes)
     cache = Cache(plan, arena if arena and plan.nbytes <= arena.nbytes else None)

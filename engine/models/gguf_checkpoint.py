@@ -47,7 +47,7 @@ class GgufCheckpoint:
             message = "this is one part of a model; join them with llama-gguf-split --merge"
             raise InputError(message, file.path)
         config = config_from_gguf(file.metadata, file, file.path)
-        if (layers := config.layers) > len(file.tensors):
+        if (layers := config.num_layers) > len(file.tensors):
             raise InputError(f"it lacks the weights of its {layers:,} layers", file.path)
         found = {name: x for name, x in file.shapes.items() if name not in ROPE_TENSORS}
         check_shapes(found, GgufLayout(config).shapes(skeleton(config).slots()), file.path)
@@ -57,11 +57,11 @@ class GgufCheckpoint:
     def config(self) -> DecoderConfig:
         return config_under(self.adapter, self.base_config) if self.adapter else self.base_config
 
-    def encoder(self) -> Encoder:
+    def example_tokenizer(self) -> Encoder:
         tokenizer: SavedTokenizer = GgufTokenizer(self.file.metadata, self.file.path)
         if self.adapter and (self.adapter.path / DEFINITION).exists():
             tokenizer = TokenizerFolder(self.adapter.path, self.adapter.path)
-        return Encoder(tokenizer, self.config.vocabulary, self.config.context)
+        return Encoder(tokenizer, self.config.vocab_size, self.config.max_position_embeddings)
 
     def files(self) -> list[Path]:
         return [self.file.path, *([self.adapter.path] if self.adapter else [])]
@@ -91,7 +91,7 @@ def open_with_gguf(name: str, base: str | None) -> Checkpoint | GgufCheckpoint:
     else:
         base_name, revision = (file.metadata.get(key) for key in (BASE, REVISION))
         model = open_base(file.path, base_name and str(base_name), revision and str(revision), base)
-        model = model.settled()
+        model = model.resolved()
     return replace(model, adapter=_read_adapter(file, model.base_config))
 
 

@@ -52,14 +52,14 @@ def describe(config: DecoderConfig) -> tuple[dict[str, Any], dict[str, HostArray
     del keys[f"attention.layer_norm_{'rms_' * (config.norm == 'layer')}epsilon"]
     keys = {key: value for key, value in keys.items() if value}
     if name in GEMMA_27B:
-        widest = max(layer.window or 0 for layer in config.blocks)
-        keys[WINDOW] = widest or config.context
+        widest = max(layer.window or 0 for layer in config.layers)
+        keys[WINDOW] = widest or config.max_position_embeddings
     metadata = {f"{name}.{key}": value for key, value in keys.items()}
     return {"general.architecture": name, **metadata}, tensors
 
 
 def _rope_metadata(config: DecoderConfig) -> tuple[dict[str, Any], dict[str, HostArray]]:
-    full_first = sorted(config.blocks, key=lambda layer: layer.window is not None)
+    full_first = sorted(config.layers, key=lambda layer: layer.window is not None)
     if not (ropes := [layer.rotary for layer in full_first if layer.rotary]):
         return {}, {}
     rope, dim = ropes[0], 2 * len(ropes[0].frequencies)
@@ -71,7 +71,7 @@ def _rope_metadata(config: DecoderConfig) -> tuple[dict[str, Any], dict[str, Hos
         keys[ORIGINAL_KEY] = rope.original_context
     elif rope.kind == "longrope" and architecture(config) in ("llama", "phi3"):
         keys[ORIGINAL_KEY] = rope.original_context
-        keys["rope.scaling.attn_factor"] = rope.gain
+        keys["rope.scaling.attn_factor"] = rope.attention_factor
         scaled = {SHORT: rope.frequencies, LONG: rope.long_frequencies}
     elif rope.kind == "llama3" and architecture(config) == "llama":
         scaled = {FREQ_FACTORS: rope.frequencies}
@@ -109,13 +109,13 @@ def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) 
             "long_factor": tensors.read(LONG).tolist(),
         }
     config = parse_config(HFConfig(values, path))
-    if FREQ_FACTORS not in shapes or (rope := config.blocks[0].rotary) is None:
+    if FREQ_FACTORS not in shapes or (rope := config.layers[0].rotary) is None:
         return config
     if shapes[FREQ_FACTORS] != (len(rope.frequencies),):
         raise keys.error(f"{FREQ_FACTORS} must have {len(rope.frequencies)} values")
     inv_freq = tuple(np.divide(rope.frequencies, tensors.read(FREQ_FACTORS)).tolist())
     layer = Layer(replace(rope, frequencies=inv_freq))
-    return replace(config, blocks=(layer,) * config.layers)
+    return replace(config, layers=(layer,) * config.num_layers)
 
 
 def expressible(config: DecoderConfig, path: Path) -> DecoderConfig:
@@ -127,7 +127,7 @@ def expressible(config: DecoderConfig, path: Path) -> DecoderConfig:
         raise InputError("GGUF cannot hold a classifier or a regressor; use nf4, or merge it", path)
     metadata, tensors = describe(config)
     present = {
-        "output.weight": not config.tied,
+        "output.weight": not config.tie_embeddings,
         "blk.0.attn_output.bias": config.output_bias,
         "blk.0.ffn_down.bias": config.mlp_bias,
     }
@@ -135,15 +135,15 @@ def expressible(config: DecoderConfig, path: Path) -> DecoderConfig:
     parsed = config_from_gguf(metadata, InMemory(tensors), path)
     names = [field.name for field in fields(config) if field.name not in NOT_COMPARED]
     lost = [x.replace("_", " ") for x in names if getattr(config, x) != getattr(parsed, x)]
-    lost += ["head of its own"] * (config.family == "gemma2" and not config.tied)
-    pairs = list(zip(config.blocks, parsed.blocks, strict=True))
+    lost += ["head of its own"] * (config.family == "gemma2" and not config.tie_embeddings)
+    pairs = list(zip(config.layers, parsed.layers, strict=True))
     lost += ["RoPE settings" for a, b in pairs if not _same_rope(a.rotary, b.rotary)]
     if lost:
         raise InputError(f"GGUF's {architecture(config)} cannot hold this model's {lost[0]}", path)
-    context = config.context
+    context = config.max_position_embeddings
     windows = [(a.window or context, b.window or context) for a, b in pairs]
     limits = [min(a, b) for a, b in windows if a != b]
-    return replace(config, context=min([context, *limits]))
+    return replace(config, max_position_embeddings=min([context, *limits]))
 
 
 def _same_rope(a: Rotary | None, b: Rotary | None) -> bool:

@@ -48,7 +48,7 @@ class GgufLayout:
         for name in weight_names(skeleton(replace(config, names={}))):
             module = name.rpartition(".")[0]
             block = "".join(f"blk.{number}." for number in re.findall(r"\.(\d+)\.", name))
-            self.module_names[config.spelt(module)] = block + MODULES[module.rpartition(".")[2]]
+            self.module_names[config.hf_name(module)] = block + MODULES[module.rpartition(".")[2]]
         self.transposed = {x for x, param in skeleton(config).slots().items() if param.transposed}
 
     def name(self, hf_name: str) -> str:
@@ -82,5 +82,5 @@ class GgufLayout:
         is_qk = re.search(r"attn_[qk]\.(weight|bias|weight\.lora_b)$", gguf_name)
         is_permuted = is_qk and architecture(config) in ("llama", "smollm3")
         adds_one = config.norm == "rms plus one" and gguf_name.endswith("norm.weight")
-        shuffle = (2, config.head_size // 2) if is_permuted else None
+        shuffle = (2, config.head_dim // 2) if is_permuted else None
         return Counterpart(weights, name, self._is_transposed(name), shuffle, float(adds_one))

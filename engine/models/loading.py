@@ -62,8 +62,8 @@ def quantized_matrices(model: LanguageModel) -> dict[str, Stored[Tensor]]:
 
 def stored_name(name: str, config: DecoderConfig, stored: Weights) -> str:
     """Return the name that a checkpoint laid out like `stored` gives to one of the weights."""
-    prefix = config.spelt("model") + "."
-    is_current = config.spelt("model.norm.weight") in stored.forms
+    prefix = config.hf_name("model") + "."
+    is_current = config.hf_name("model.norm.weight") in stored.infos
     if is_current or prefix not in LEGACY_PREFIXES or name == SCORE:
         return name
     legacy = LEGACY_PREFIXES[prefix]
@@ -79,14 +79,14 @@ def stored_config(config: DecoderConfig, files: ModelFiles) -> DecoderConfig:
     says. A linear layer is in NF4 only if it is stored that way.
     """
     weights = _renamed_weights(config, files)
-    has_both = {HEAD, config.embeddings} <= weights.forms.keys()
-    if config.tied and has_both and not config.labels:
-        head, embeddings = weights.pieces(HEAD), weights.pieces(config.embeddings)
+    has_both = {HEAD, config.embeddings} <= weights.infos.keys()
+    if config.tie_embeddings and has_both and not config.labels:
+        head, embeddings = weights.chunks(HEAD), weights.chunks(config.embeddings)
         is_same = all(np.array_equal(a, b) for a, b in zip_longest(head, embeddings, fillvalue=()))
-        config = replace(config, tied=is_same)
+        config = replace(config, tie_embeddings=is_same)
     if config.saved_in_nf4:
         layers = linear_layers(skeleton(config))
-        unquantized = (x for x in layers if f"{x}.weight.absmax" not in weights.forms)
+        unquantized = (x for x in layers if f"{x}.weight.absmax" not in weights.infos)
         config = replace(config, nf4_skipped=tuple(unquantized))
     checked_weights(config, files)
     return config
@@ -111,14 +111,14 @@ def _renamed_weights(config: DecoderConfig, files: ModelFiles) -> Translated:
         weight, dot, part = name.partition(".weight.")  # a part of a quantized weight
         return names.get(f"{weight}.weight", name) + f".{part}" if dot else names.get(name, name)
 
-    text_weights = (name for name in stored.forms if not is_vision(name))
+    text_weights = (name for name in stored.infos if not is_vision(name))
     return Translated({renamed(name): Counterpart(stored, name) for name in text_weights})
 
 
 def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
     """Return the checkpoint's tensors under the model's names, which they must match exactly."""
     tensors = dict(_renamed_weights(config, files).counterparts)
-    if config.tied and HEAD in tensors:  # stored under either name, or both
+    if config.tie_embeddings and HEAD in tensors:  # stored under either name, or both
         tensors.setdefault(config.embeddings, tensors.pop(HEAD))
     weights = Translated(tensors)
     found = weights.shapes
@@ -151,10 +151,10 @@ def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> No
     elif quantized:
         quantizer = Quantizer(backend)
         for name, matrix in quantized.items():
-            quantizer.load(matrix, oriented.pieces(name))
+            quantizer.load(matrix, oriented.chunks(name))
     for name, param in params.items():
         if name not in quantized and not param.weight.requires_grad:
-            fill_slot(param, oriented.pieces(name), backend)
+            fill_slot(param, oriented.chunks(name), backend)
     for _, module in model.modules():
         for tensor, values in module.constants().items():
             fill(tensor, [values], backend)
@@ -167,8 +167,8 @@ def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> No
 def _loaded_rows(layer: Projections, part: str) -> Iterator[HostArray]:
     param = layer.own_slots()[f"{part}.weight"]
     if param.weight.data is not None:
-        return OnDevice({part: param.within(param.weight.data)}).pieces(part)
-    matrix, width = Stored(*(x.numpy() for x in layer.quantized[part])), layer.inputs
+        return OnDevice({part: param.within(param.weight.data)}).chunks(part)
+    matrix, width = Stored(*(x.numpy() for x in layer.quantized[part])), layer.in_features
     return (
         bitsandbytes.dequantised(matrix, start * width, stop * width).reshape(-1, width)
         for start, stop in spans(param.shape)
@@ -188,7 +188,7 @@ def load_model(
         params = attach(model, replace(adapter.settings, token_rows={}))
         values = reoriented(adapter.tensors, params)
         for name, param in params.items():
-            fill_slot(param, values.pieces(name), backend)
+            fill_slot(param, values.chunks(name), backend)
     if backend.joins_adapters:
         frame_weights(model)
     load_weights(model, weights, backend)

@@ -33,11 +33,11 @@ class Noise(Weights):
     """
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], seed: int):
-        self.forms = {name: Form(shape, np.dtype(np.uint16)) for name, shape in shapes.items()}
+        self.infos = {name: Form(shape, np.dtype(np.uint16)) for name, shape in shapes.items()}
         self.seed = seed
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        _, *row = self.forms[name].shape
+        _, *row = self.infos[name].shape
         rng = stream(self.seed, Purpose.ROUNDING, zlib.crc32(name.encode()))
         table = rng.integers(1 << 16, size=NUM_OFFSETS + math.prod(row), dtype=np.uint16)
         offsets, masks = rng.integers(1 << 16, size=(stop, 2), dtype=np.uint16)[start:].T
@@ -116,5 +116,5 @@ def _grid_counts(sample: Iterable[HostArray], dtype: DType) -> tuple[int, int, i
 def _sample_rows(model: Checkpoint) -> Iterator[HostArray]:
     """Yield the first rows of each tensor of a model's base, as they are stored."""
     stored = model.base.weights(quantized=True)
-    for name, form in sorted(stored.forms.items()):
+    for name, form in sorted(stored.infos.items()):
         yield stored.rows(name, 0, min(SAMPLED_ROWS, form.shape[0]))

@@ -47,7 +47,7 @@ def saving(
     """
     stored, dtype = like.weights(), forms[config.embeddings].dtype
     names = {name: stored_name(name, config, stored) for name in forms}
-    vision = {name: form for name, form in stored.forms.items() if is_vision(name)}
+    vision = {name: form for name, form in stored.infos.items() if is_vision(name)}
     forms = {names[name]: form for name, form in forms.items()} | vision
     shards = _split_shards(forms, _shard_bytes(stored, dtype))
     with written_aside(output) as staging:
@@ -70,7 +70,7 @@ def saving(
             write_json(staging / huggingface.WEIGHTS_INDEX, index)
         writer = TensorWriter({staging / file: part for file, part in shards.items()})
         for name in vision:
-            writer.write(name, stored.pieces(name))
+            writer.write(name, stored.chunks(name))
         yield lambda name, pieces: writer.write(names[name], pieces)
 
 
@@ -80,15 +80,15 @@ def _config_json(path: Path, config: DecoderConfig, dtype: DType) -> dict[str, A
     original, text = parse_config(HFConfig(values, path)), values.get("text_config", values)
     for section in (values, text):
         section |= dict.fromkeys(["dtype", *section.keys() & {"torch_dtype"}], dtype.name)
-        section["tie_word_embeddings"] = config.tied
-    text["vocab_size"] = config.vocabulary
-    text[config.spelt("num_hidden_layers")] = config.layers
-    if config.blocks != original.blocks:
-        windows = [layer.window for layer in config.blocks]
-        if "layer_types" in text or len({layer.window for layer in original.blocks}) > 1:
+        section["tie_word_embeddings"] = config.tie_embeddings
+    text["vocab_size"] = config.vocab_size
+    text[config.hf_name("num_hidden_layers")] = config.num_layers
+    if config.layers != original.layers:
+        windows = [layer.window for layer in config.layers]
+        if "layer_types" in text or len({layer.window for layer in original.layers}) > 1:
             text["layer_types"] = [SLIDING if window else FULL for window in windows]
         if config.family == "smollm3":
-            text["no_rope_layers"] = [int(bool(layer.rotary)) for layer in config.blocks]
+            text["no_rope_layers"] = [int(bool(layer.rotary)) for layer in config.layers]
     if config.labels:
         values["architectures"] = [classifier_name(values["model_type"])]
         values |= config.labels.as_config()
@@ -105,7 +105,7 @@ def _write_generation_config(folder: Path, source: Path, config: DecoderConfig) 
     path = source / GENERATION_CONFIG
     settings = read_json(path) if path.exists() else {}
     if (saved := TokenizerFolder(folder, source)).file.exists():
-        stops = Encoder(saved, config.vocabulary, config.context).stop_ids()
+        stops = Encoder(saved, config.vocab_size, config.max_position_embeddings).stop_ids()
         settings |= {"eos_token_id": stops[0] if len(stops) == 1 else stops} if stops else {}
     if settings:
         write_json(folder / GENERATION_CONFIG, settings)
@@ -115,7 +115,7 @@ def _shard_bytes(weights: TensorFiles, dtype: DType) -> int:
     """Return the largest shard size. A model that came in smaller shards keeps their size."""
     sizes = Counter[Path]()
     for name, place in weights.places.items():
-        sizes[place.file] += weights.forms[name].size * dtype.itemsize
+        sizes[place.file] += weights.infos[name].size * dtype.itemsize
     return min(SHARD_BYTES, max(sizes.values())) if len(sizes) > 1 else SHARD_BYTES
 
 

@@ -37,20 +37,20 @@ def tailored(config: DecoderConfig, lora: LoraSettings, vocab_size: int) -> Deco
     embeddings, head = (name.removesuffix(".weight") for name in (config.embeddings, HEAD))
     saved = {name.removesuffix(".weight") for name in saved_weights(model, lora)}
     changed = {embeddings, head} & (adapted_layers(model, lora) | saved)
-    if changed & rows or (config.tied and embeddings in rows and changed):
+    if changed & rows or (config.tie_embeddings and embeddings in rows and changed):
         raise InputError(
             f"the rows of new tokens cannot be trained beside an adapter on {min(changed)}; "
             "put both the embeddings and lm_head in modules_to_save instead"
         )
-    tied = config.tied and not changed and head not in rows
-    return replace(config, vocabulary=vocab_size, tied=tied)
+    tied = config.tie_embeddings and not changed and head not in rows
+    return replace(config, vocab_size=vocab_size, tie_embeddings=tied)
 
 
 def config_under(adapter: SavedAdapter, config: DecoderConfig) -> DecoderConfig:
     """Return the config under an adapter, which must fit. PEFT saves resized embeddings whole."""
     shapes, names = adapter.tensors.shapes, (config.embeddings, HEAD)
     trained = {token for ids in adapter.settings.token_rows.values() for token in ids}
-    extended = config.vocabulary + sum(token >= config.vocabulary for token in trained)
+    extended = config.vocab_size + sum(token >= config.vocab_size for token in trained)
     vocab_size = next((shapes[name][0] for name in names if name in shapes), extended)
     with placed(adapter.path):
         if max(trained, default=0) >= vocab_size:
@@ -60,13 +60,13 @@ def config_under(adapter: SavedAdapter, config: DecoderConfig) -> DecoderConfig:
         params = attach(model := skeleton(config), adapter.settings)
         _check_targets(adapter, model)
     expected = {name: param.stored_shape for name, param in params.items()}
-    expected |= {name: (vocab_size, config.width) for name in names if name in shapes}
+    expected |= {name: (vocab_size, config.hidden_size) for name in names if name in shapes}
     check_shapes(shapes, expected, adapter.path)
     return config
 
 
 def _labels(adapter: SavedAdapter, base: DecoderConfig) -> Labels | None:
-    if SCORE not in adapter.tensors.forms:
+    if SCORE not in adapter.tensors.infos:
         return base.labels
     count = adapter.tensors.shapes[SCORE][0]
     if base.labels and len(base.labels.names) == count and not adapter.notes.get("id2label"):
@@ -89,7 +89,7 @@ def frozen_tables(adapter: SavedAdapter, config: DecoderConfig) -> list[str]:
     """Return the embedding and LM head weights that an adapter stores but did not train."""
     saved = saved_weights(skeleton(config), adapter.settings)
     names = [config.embeddings, *[HEAD] * (not config.labels)]
-    return [x for x in names if x in adapter.tensors.forms and x not in saved]
+    return [x for x in names if x in adapter.tensors.infos and x not in saved]
 
 
 def with_tables_of(adapter: SavedAdapter, base: Weights, config: DecoderConfig) -> Weights:
@@ -114,25 +114,25 @@ class Tailored(Weights):
         self.base, self.new_rows, self.replacements = base, rows, replacements
         self.origins = {config.embeddings: config.embeddings}
         if config.has_own_head:
-            self.origins[HEAD] = HEAD if HEAD in base.forms else config.embeddings
-        shape = (config.vocabulary, config.width)
-        tables = {name: Form(shape, base.forms[x].dtype) for name, x in self.origins.items()}
-        self.forms = {**base.forms, **tables}
+            self.origins[HEAD] = HEAD if HEAD in base.infos else config.embeddings
+        shape = (config.vocab_size, config.hidden_size)
+        tables = {name: Form(shape, base.infos[x].dtype) for name, x in self.origins.items()}
+        self.infos = {**base.infos, **tables}
         if config.labels:
-            self.forms.pop(HEAD, None)
-            outputs = (len(config.labels.names), config.width)
-            self.forms[SCORE] = Form(outputs, tables[config.embeddings].dtype)
+            self.infos.pop(HEAD, None)
+            outputs = (len(config.labels.names), config.hidden_size)
+            self.infos[SCORE] = Form(outputs, tables[config.embeddings].dtype)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        if name == SCORE and name not in self.base.forms:  # a new head starts at zero
-            return np.zeros((stop - start, self.forms[name].shape[1]), np.float32)
+        if name == SCORE and name not in self.base.infos:  # a new head starts at zero
+            return np.zeros((stop - start, self.infos[name].shape[1]), np.float32)
         if name not in self.origins:
             return self.base.rows(name, start, stop)
         origin = name if name in self.replacements else self.origins[name]
         source = self.replacements.get(origin, self.base)
-        if source.forms[origin] == self.forms[name] and name not in self.new_rows:
+        if source.infos[origin] == self.infos[name] and name not in self.new_rows:
             return source.rows(origin, start, stop)
-        height, width = source.forms[origin].shape
+        height, width = source.infos[origin].shape
         values = np.zeros((stop - start, width), np.float32)
         existing = source.rows(origin, min(start, height), min(stop, height))
         values[: max(height - start, 0)] = existing

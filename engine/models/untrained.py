@@ -19,13 +19,13 @@ def untrained_tokens(
 ) -> list[int]:
     """Return the `used` ids whose rows have decayed or, for `added` tokens, duplicate another."""
     candidates = [token for token in used.tolist() if token in added][:MAX_COMPARED]
-    rows = np.zeros((len(candidates), weights.forms[table].shape[1]), np.float32)
+    rows = np.zeros((len(candidates), weights.infos[table].shape[1]), np.float32)
     for row, token in zip(rows, candidates, strict=True):
         row[:] = weights.rows(table, token, token + 1)[0]
     norms, matches = [], np.zeros(len(candidates), int)
     with np.errstate(all="ignore"):
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
-        for stored in weights.pieces(table):
+        for stored in weights.chunks(table):
             chunk = stored.astype(np.float32)
             norms.append(np.sqrt(np.einsum("ij,ij->i", chunk, chunk)))
             matches += (rows @ chunk.T > DUPLICATE_COSINE * norms[-1]).sum(axis=1)

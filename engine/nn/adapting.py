@@ -21,7 +21,7 @@ from engine.seeds import Purpose, stream
 
 def linear_layers(model: Component) -> list[str]:
     """Return the paths of the decoder layers' linear layers, which all-linear stands for."""
-    return [path + part for path, layer in projections(model) for part in layer.outputs]
+    return [path + part for path, layer in projections(model) for part in layer.parts]
 
 
 def last_names(paths: Collection[str]) -> tuple[str, ...]:
@@ -81,7 +81,7 @@ def attach(model: Component, config: LoraSettings) -> dict[str, Slot]:
     selected, params, site = adapted_layers(model, config), dict[str, Slot](), 0
     linear_adapter = lora.DoRALinear if config.dora else lora.LoRALinear
     for path, layer in projections(model):
-        adapted = [part for part in layer.outputs if path + part in selected]
+        adapted = [part for part in layer.parts if path + part in selected]
         for parts in _fusable_groups(adapted, path, config):
             adapter = linear_adapter(layer, path, parts, config, site)
             layer.adapters += (adapter,)
@@ -105,7 +105,7 @@ def frame_weights(model: Component) -> None:
     """Pad the weights for a device that fuses LoRA into the base matmul; see `ops.fused_lora`."""
     for _, layer in projections(model):
         adapters = (x for x in layer.adapters if isinstance(x, lora.LoRALinear))
-        layer.frame(sum(x.rank * len(x.b) for x in adapters))
+        layer.pad_for_lora(sum(x.rank * len(x.b) for x in adapters))
 
 
 def _fusable_groups(parts: Sequence[str], path: str, config: LoraSettings) -> list[list[str]]:

@@ -39,8 +39,8 @@ class Projections(Component):
         transposed: bool = False,
         split_sizes: Sequence[int] = (),  # of the results, if the checkpoint fuses them as one part
     ):
-        self.inputs, self.outputs = in_features, parts
-        self.transposed, self.splits = transposed, split_sizes
+        self.in_features, self.parts = in_features, parts
+        self.transposed, self.split_sizes = transposed, split_sizes
         self.starts = dict(zip(parts, accumulate(parts.values(), initial=0), strict=False))
         self.weight = Tensor((sum(parts.values()), in_features), dtype)
         self.biases = {part: Tensor((rows,), dtype) for part, rows in parts.items() if bias}
@@ -52,7 +52,7 @@ class Projections(Component):
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Sequence[Tensor]:
         # The base matmul is added to the adapters' deltas, and not the reverse: in 16 bits, a small
         # delta would vanish when added to a result that is already rounded.
-        sizes = self.outputs
+        sizes = self.parts
         deltas = {part: Change(zeros((x.shape[0], n), x.dtype)) for part, n in sizes.items()}
         for adapter in self.adapters:
             deltas |= adapter(x, dropout_keys)
@@ -64,52 +64,52 @@ class Projections(Component):
         for part, output in zip(deltas, split(fused, list(sizes.values())), strict=True):
             output = deltas[part].transform(output)
             outputs.append(output + self.biases[part] if self.biases else output)
-        return split(outputs[0], self.splits) if len(self.splits) > len(outputs) else outputs
+        return split(outputs[0], self.split_sizes) if len(self.split_sizes) > len(outputs) else outputs
 
     def add_base(self, total: Tensor, x: Tensor, part: str | None = None) -> Tensor:
         """Return total + x @ W', where W is the frozen weight of all parts or of one."""
-        parts = [part] if part else list(self.outputs)
+        parts = [part] if part else list(self.parts)
         if part in self.unquantized:
             return add_matmul(total, x, self.unquantized[part].mT)
         if self.unquantized and not part:
-            totals = zip(split(total, list(self.outputs.values())), parts, strict=True)
+            totals = zip(split(total, list(self.parts.values())), parts, strict=True)
             return concatenate([self.add_base(own, x, name) for own, name in totals], -1)
         if self.quantized:
-            rows = tuple(self.outputs[name] for name in parts)
+            rows = tuple(self.parts[name] for name in parts)
             stored = (self.quantized[name] for name in parts)
-            return nf4.Nf4Linear(rows, self.inputs)(total, x, *chain(*stored))[0]
-        weight, shape = self.weight, (sum(self.outputs.values()), self.inputs)
+            return nf4.Nf4Linear(rows, self.in_features)(total, x, *chain(*stored))[0]
+        weight, shape = self.weight, (sum(self.parts.values()), self.in_features)
         if weight.shape != shape:
             (weight,) = Corner(*shape)(weight)
         if part:
-            weights = split(weight, list(self.outputs.values()), axis=0)
-            weight = weights[list(self.outputs).index(part)]
+            weights = split(weight, list(self.parts.values()), axis=0)
+            weight = weights[list(self.parts).index(part)]
         return add_matmul(total, x, weight.mT)
 
-    def frame(self, rank: int) -> None:
+    def pad_for_lora(self, rank: int) -> None:
         """Pad the weight to make room for LoRA factors whose ranks add up to `rank`."""
         if 0 < rank <= WIDEST:
-            shape = frame_shape(sum(self.outputs.values()), self.inputs, rank)
+            shape = frame_shape(sum(self.parts.values()), self.in_features, rank)
             self.weight = Tensor(shape, self.weight.dtype)
 
     def quantize(self, group: int, parts: Sequence[str]) -> None:
         """Store the given parts in NF4."""
-        for part, rows in self.outputs.items():
+        for part, rows in self.parts.items():
             if part in parts:
-                specs = nf4.specs(rows * self.inputs, group)
+                specs = nf4.specs(rows * self.in_features, group)
                 self.quantized[part] = nf4.Stored(*(Tensor(*spec) for spec in specs))
             elif parts:
-                self.unquantized[part] = Tensor((rows, self.inputs), self.weight.dtype)
+                self.unquantized[part] = Tensor((rows, self.in_features), self.weight.dtype)
 
     def prefix(self, attribute: str) -> str:
         return ""  # the parts have names of their own
 
     def own_slots(self) -> dict[str, Slot]:
         params = {}
-        for part, rows in self.outputs.items():
+        for part, rows in self.parts.items():
             weight = self.unquantized.get(part, self.weight)
             start = self.starts[part] if weight is self.weight else 0
-            shape = (rows, self.inputs)
+            shape = (rows, self.in_features)
             params[f"{part}.weight"] = Slot(weight, start, shape, self.transposed)
             params |= {f"{part}.bias": Slot.whole(self.biases[part])} if self.biases else {}
         return params

@@ -102,8 +102,8 @@ class LoRALinear(_LoRAFactors):
     def __init__(
         self, layer: Projections, path: str, parts: Sequence[str], config: LoraSettings, site: int
     ):
-        outputs = {path + part: layer.outputs[part] for part in parts}
-        super().__init__(layer.weight.dtype, layer.inputs, outputs, config, site)
+        outputs = {path + part: layer.parts[part] for part in parts}
+        super().__init__(layer.weight.dtype, layer.in_features, outputs, config, site)
         self.layer, self.parts = layer, parts
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
@@ -121,7 +121,7 @@ class DoRALinear(LoRALinear):
         super().__init__(layer, path, parts, config, site)
         self.magnitudes = {}  # in float32, as their ratios to the norms are close to 1
         for part in parts:
-            shape = (layer.outputs[part],)
+            shape = (layer.parts[part],)
             layer.row_norms[part] = Tensor(shape, dtypes.float32)
             self.magnitudes[path + part] = Tensor(shape, dtypes.float32, requires_grad=True)
 

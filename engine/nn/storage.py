@@ -109,11 +109,11 @@ class TrainableWeights:
             view.data = _data(flat).narrow(0, first_row, self._own_rows)
         for column, values in self._columns.items():
             fill(column, [values[first_row : first_row + self._own_rows]], device)
-        for weight, array in self.homes(self.exact, self.working).items():
+        for weight, array in self.bindings(self.exact, self.working).items():
             weight.data, self.gradients[weight].data = array, self._view_of(self.gradient, weight)
         self.write({self.master, self.exact, self.working} - self._views.keys(), read, device)
 
-    def homes(self, *buffers: Tensor) -> dict[Tensor, Array]:
+    def bindings(self, *buffers: Tensor) -> dict[Tensor, Array]:
         """Return each weight's view into the last of the buffers that has its dtype."""
         by_type = {flat.dtype: flat for flat in buffers}
         return {weight: self._view_of(by_type[weight.dtype], weight) for weight in self._first_rows}

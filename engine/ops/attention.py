@@ -25,27 +25,27 @@ from engine.ops.views import permute, split
 class AttentionOp(Op):
     """The settings and helpers that attention's forward and backward ops share."""
 
-    heads: int
-    kv_heads: int
-    head_size: int
-    longest: int  # no sequence has more keys; kernels size their scratch by it
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_seqlen: int  # no sequence has more keys; kernels size their scratch by it
     scale: float  # of the scores
     window: int  # how many keys a query sees, including its own; at most `max_seqlen`
-    cap: float  # on the scores, if not 0; see `soft_cap`
+    softcap: float  # on the scores, if not 0; see `soft_cap`
 
     num_matmuls: ClassVar[int]  # for each head
 
     def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
         """Count the FLOPs as if every sequence had `max_seqlen` keys."""
-        length = self.longest
+        length = self.max_seqlen
         twice_mean_keys = length - (length - self.window) ** 2 // length
         return self.num_matmuls * math.prod(concrete(inputs[0].shape, sizes)) * twice_mean_keys
 
     def split_heads(self, x: Tensor, size: int | None = None) -> Tensor:
         """Reshape (rows, heads * size) to (kv heads, group size, rows, size), and upcast."""
-        size = size or self.head_size
-        group = static(x.shape[1]) // (size * self.kv_heads)
-        x = wide(x).reshape(x.shape[0], self.kv_heads, group, size)
+        size = size or self.head_dim
+        group = static(x.shape[1]) // (size * self.num_kv_heads)
+        x = wide(x).reshape(x.shape[0], self.num_kv_heads, group, size)
         return permute(x, 1, 2, 0, 3)
 
     def merge_heads(self, x: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class AttentionOp(Op):
 
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
         """Return the scaled and soft-capped scores of every query against every key."""
-        return soft_cap(self.split_heads(q) @ self.split_heads(k).mT * self.scale, self.cap)
+        return soft_cap(self.split_heads(q) @ self.split_heads(k).mT * self.scale, self.softcap)
 
     def apply_mask(self, scores: Tensor, seq_offsets: Tensor) -> Tensor:
         """Set the scores to minus infinity for the keys that a query may not see."""
@@ -82,12 +82,12 @@ class Attention(AttentionOp):
     num_matmuls = 2
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor) -> Sequence[Spec]:
-        require(self.heads % self.kv_heads == 0, "the heads do not form whole groups")
-        require(q.shape[1:] == (self.heads * self.head_size,), "wrong width of queries")
-        require(k.shape[1:] == (self.kv_heads * self.head_size,), "wrong width of keys")
+        require(self.num_heads % self.num_kv_heads == 0, "the heads do not form whole groups")
+        require(q.shape[1:] == (self.num_heads * self.head_dim,), "wrong width of queries")
+        require(k.shape[1:] == (self.num_kv_heads * self.head_dim,), "wrong width of keys")
         require(k.spec == v.spec and k.dtype == q.dtype, "keys and values differ")
         require((seq_offsets.shape[1:], seq_offsets.dtype) == ((4,), dtypes.int32), "wrong offsets")
-        return [q.spec, Spec((q.shape[0], self.heads), dtypes.widened(q.dtype))]
+        return [q.spec, Spec((q.shape[0], self.num_heads), dtypes.widened(q.dtype))]
 
     def gradient(self, node: Node, grad: Tensor, _: None) -> Gradients:
         backward = AttentionBackward(*astuple(self))
@@ -115,7 +115,7 @@ class AttentionBackward(AttentionOp):
         grad = self.split_heads(grad)
         mean = (grad * self.split_heads(output)).sum(-1, keepdim=True)
         dscores = weights * (grad @ self.split_heads(v).mT - mean) * self.scale
-        dscores = soft_cap_grad(dscores, scores, self.cap)
+        dscores = soft_cap_grad(dscores, scores, self.softcap)
         dq = dscores @ self.split_heads(k)
         dk = (dscores.mT @ self.split_heads(q)).sum(1, keepdim=True)
         dv = (weights.mT @ grad).sum(1, keepdim=True)

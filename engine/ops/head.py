@@ -15,14 +15,14 @@ from engine.ops.reduce import first_largest, logsumexp
 class HeadOp(Op):
     """The setting and helpers that the head's forward and backward ops share."""
 
-    cap: float  # on the logits, if not 0; see `soft_cap`
+    softcap: float  # on the logits, if not 0; see `soft_cap`
 
     def distribution(self, hidden: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
         """Return the logits, the labels' log-probabilities and d/dlogits, each (rows, vocab)."""
-        logits = soft_cap(wide(hidden @ head.mT), self.cap)
+        logits = soft_cap(wide(hidden @ head.mT), self.softcap)
         one_hot = labels.reshape(labels.shape[0], 1) == arange(head.shape[0])
         log_probs = logits - logsumexp(logits, -1, keepdim=True)
-        grad_logits = soft_cap_grad(one_hot - exp(log_probs), logits, self.cap)
+        grad_logits = soft_cap_grad(one_hot - exp(log_probs), logits, self.softcap)
         return logits, where(one_hot, log_probs, 0), grad_logits.to(head.dtype)
 
     def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
@@ -54,7 +54,7 @@ class LabelLogProbs(HeadOp):
         grad = grad.reshape(grad.shape[0], 1)
         dhidden = (grad * node.outputs[2]).to(hidden.dtype) if self.with_grad else None
         scaled = (grad * hidden).to(hidden.dtype)
-        (dhead,) = HeadGradient(self.cap)(hidden, head, labels, scaled)
+        (dhead,) = HeadGradient(self.softcap)(hidden, head, labels, scaled)
         return [dhidden, dhead, None]
 
     def expand(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Sequence[Tensor]:

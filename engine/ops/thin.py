@@ -37,7 +37,7 @@ class ThinProducts(Op):
     map's. Only `passes/skinny_gemm.py` makes it.
     """
 
-    products: tuple[Thin, ...]
+    gemms: tuple[Thin, ...]
     map: Map | None
 
     @property
@@ -46,16 +46,16 @@ class ThinProducts(Op):
 
     @property
     def overwrites(self) -> int:
-        return sum(gemm.op.in_place for gemm in self.products)
+        return sum(gemm.op.in_place for gemm in self.gemms)
 
     def operands(self, inputs: Sequence[T]) -> Operands[T]:
-        first, last = self.overwrites, self.overwrites + len(self.products)
+        first, last = self.overwrites, self.overwrites + len(self.gemms)
         return Operands(inputs[:first], inputs[first:last], inputs[last:])
 
     def infer(self, *inputs: Tensor) -> Sequence[Spec]:
         accumulators, others, sources = self.operands(inputs)
         results = self.map.infer(*sources) if self.map else []
         matrices = [Tensor(*spec) for spec in results] or sources
-        pairs = list(zip(self.products, others, strict=True))[len(accumulators) :]
+        pairs = list(zip(self.gemms, others, strict=True))[len(accumulators) :]
         gemms = [x.op.output_spec(*x.factors(matrices, other)) for x, other in pairs]
         return [*(acc.spec for acc in accumulators), *gemms, *results]

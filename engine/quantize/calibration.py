@@ -40,7 +40,7 @@ def importance(
 
     `model` is left with hooks on its layers, and cannot be used afterward.
     """
-    packer, layers = Packer.for_reading(examples, backend), projections(model)
+    packer, layers = Packer.for_inference(examples, backend), projections(model)
 
     def squares(ids: Tensor, positions: Tensor, offsets: Tensor, mask: Tensor) -> list[Tensor]:
         sums = []
@@ -52,13 +52,13 @@ def importance(
 
         for _, layer in layers:
             layer.adapters += (observe,)
-        model.model(Tokens(ids, positions, offsets, packer.limits.longest))
+        model.model(Tokens(ids, positions, offsets, packer.limits.max_seqlen))
         return sums
 
     with tape.no_grad():
         graph = trace(squares, [*TOKEN_SPECS, Spec((1, "tokens"), dtypes.float32)])
-    program = Program.alone(graph, backend, packer.limits.sizes)
-    totals = [np.zeros(layer.inputs) for _, layer in layers]
+    program = Program.standalone(graph, backend, packer.limits.sizes)
+    totals = [np.zeros(layer.in_features) for _, layer in layers]
     for pack in packer.read(examples):
         mask = np.arange(len(pack.tokens[0])) < pack.computed
         for total, part in zip(totals, program(*pack.tokens, mask[None]), strict=True):
@@ -69,7 +69,7 @@ def importance(
     return {
         f"{path}{part}.weight": _relative(total)
         for (path, layer), total in zip(layers, totals, strict=True)
-        for part in layer.outputs
+        for part in layer.parts
     }
 
 

@@ -81,15 +81,15 @@ def measure(
 def _hidden_states(
     model: LanguageModel, examples: Sequence[Example], backend: Backend
 ) -> Iterator[tuple[Pack, HostArray]]:
-    packer = Packer.for_reading(examples, backend)
+    packer = Packer.for_inference(examples, backend)
 
     def trained_rows(ids: Tensor, positions: Tensor, offsets: Tensor, rows: Tensor) -> list[Tensor]:
-        hidden = model.model(Tokens(ids, positions, offsets, packer.limits.longest))
+        hidden = model.model(Tokens(ids, positions, offsets, packer.limits.max_seqlen))
         return [take_rows(hidden, rows)]
 
     with tape.no_grad():
         graph = trace(trained_rows, [*TOKEN_SPECS, ROW_SPEC])
-        program = Program.alone(graph, backend, packer.limits.sizes)
+        program = Program.standalone(graph, backend, packer.limits.sizes)
     return ((pack, program(*pack.tokens, pack.rows)[0]) for pack in packer.read(examples))
 
 
@@ -111,4 +111,4 @@ def _comparison(source_head: Head, head: Head, backend: Backend) -> Program:
     hidden = Spec(("rows", hidden_size), head.table.weight.dtype)
     with tape.no_grad():
         graph = trace(compare, [hidden, hidden, ROW_SPEC])
-        return Program.alone(graph, backend, {"rows": CHUNK_TOKENS})
+        return Program.standalone(graph, backend, {"rows": CHUNK_TOKENS})

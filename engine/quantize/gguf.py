@@ -41,7 +41,7 @@ def write_model(
     advance: Callable[[int], None],
 ) -> list[Written]:
     (sizes, derived), layout = describe(model.config), GgufLayout(model.config)
-    merged, shapes = model.merged(on_device), model.shapes()
+    merged, shapes = model.merged_weights(on_device), model.shapes()
     weights = joined(InMemory(derived), layout.to_gguf(merged, shapes))
     metadata = {"general.type": "model", **sizes, **chat.metadata}
     imatrix = {layout.name(name): columns for name, columns in imatrix.items()}
@@ -64,14 +64,14 @@ def lora_factors(model: Checkpoint) -> Weights:
         "a classifier's or regressor's head": config.labels,
         "DoRA": settings.dora,
         "modules_to_save": saved_weights(skeleton(config), settings),
-        "new tokens": settings.token_rows or config.vocabulary != base.vocabulary,
-        "an adapter on tied embeddings": config.tied != base.tied,
+        "new tokens": settings.token_rows or config.vocab_size != base.vocab_size,
+        "an adapter on tied embeddings": config.tie_embeddings != base.tie_embeddings,
     }.items():
         if is_used:
             message = f"a GGUF LoRA cannot hold {feature}; leave out `adapter_only`"
             raise InputError(message, model.name)
     factors = {}
-    for name in tensors.forms.keys() - frozen_tables(model.adapter, config):
+    for name in tensors.infos.keys() - frozen_tables(model.adapter, config):
         layer = name.removesuffix(B_SUFFIX).removesuffix(EMBEDDING_B)
         factors[name] = tensors.read(name).astype(np.float32)
         if layer != name:
@@ -98,7 +98,7 @@ def _balanced(factors: Weights) -> Weights:
     Q8_0's scales are fp16, in which those of a briefly trained B would be zero.
     """
     balanced: dict[str, HostArray] = {}
-    for layer in dict.fromkeys(name.rpartition(".")[0] for name in factors.forms):
+    for layer in dict.fromkeys(name.rpartition(".")[0] for name in factors.infos):
         a, b = (factors.read(f"{layer}.lora_{factor}") for factor in "ab")
         shift = (math.frexp(abs(a).max())[1] - math.frexp(abs(b).max())[1]) // 2
         balanced |= {f"{layer}.lora_a": np.ldexp(a, -shift), f"{layer}.lora_b": np.ldexp(b, shift)}

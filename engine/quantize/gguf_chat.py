@@ -23,13 +23,13 @@ class GgufChatMetadata:
     """The metadata that llama.cpp and Ollama need to chat, with warnings of where they differ."""
 
     def __init__(self, config: DecoderConfig, encoder: Encoder, folder: Path, name: str):
-        context = expressible(config, folder).context
-        self.saved, tokenizer, stop_ids = encoder.saved, encoder.tokenizer, encoder.stop_ids()
+        context = expressible(config, folder).max_position_embeddings
+        self.saved, tokenizer, stop_ids = encoder.saved, encoder.raw, encoder.stop_ids()
         jinja, bos_ids = tokenizer.template, tokenizer.opening_ids
         greeting = tokenizer.encode(jinja.render(GREETING))[0] if jinja else bos_ids
         if greeting[: len(bos_ids)] != bos_ids:
             bos_ids = []
-        vocabulary = Vocabulary(self.saved, encoder.vocabulary, bos_ids, stop_ids)
+        vocabulary = Vocabulary(self.saved, encoder.vocab_size, bos_ids, stop_ids)
         self.metadata: dict[str, Any] = vocabulary.metadata | {
             NAME: vocabulary.model_name(Path(name).resolve().name or "model"),
             f"{architecture(config)}.context_length": context,
@@ -45,12 +45,12 @@ class GgufChatMetadata:
                 lambda turns: jinja.render(turns, open_answer=True).removeprefix(bos)
             )
         self.has_modelfile = bool(self.go_template or not jinja)
-        self.doubts = vocabulary.warnings + [NO_MODELFILE] * (not self.has_modelfile)
+        self.warnings = vocabulary.warnings + [NO_MODELFILE] * (not self.has_modelfile)
         if self.go_template and prints_date(self.saved.template):
-            self.doubts.append("the chat template prints the date; the Modelfile keeps today's")
-        if context < config.context:
+            self.warnings.append("the chat template prints the date; the Modelfile keeps today's")
+        if context < config.max_position_embeddings:
             reason = "llama.cpp lacks this model's sliding window"
-            self.doubts.append(f"the context is capped at {context:,} tokens, as {reason}")
+            self.warnings.append(f"the context is capped at {context:,} tokens, as {reason}")
 
     def modelfile(self, gguf_file: Path) -> str:
         system = default_system(self.saved.template)

@@ -28,13 +28,13 @@ def tensor_type(
 
 def _upgraded(file_type: str, name: str, config: DecoderConfig, has_imatrix: bool) -> str | None:
     """Return a type with more bits if the tensor is sensitive to quantization, or else None."""
-    if name == ("token_embd.weight" if config.tied else "output.weight"):
+    if name == ("token_embd.weight" if config.tie_embeddings else "output.weight"):
         return None if file_type == "q8_0" else "Q6_K"
     if not (found := re.fullmatch(r"blk\.(\d+)\.(attn_v|attn_qkv|ffn_down)\.weight", name)):
         return None
-    layer, part, eighth = int(found[1]), found[2].replace("qkv", "v"), config.layers // 8
-    at_an_end = not eighth <= layer < 7 * config.layers // 8
-    is_70b = config.layers == 80 and config.kv_heads < config.heads
+    layer, part, eighth = int(found[1]), found[2].replace("qkv", "v"), config.num_layers // 8
+    at_an_end = not eighth <= layer < 7 * config.num_layers // 8
+    is_70b = config.num_layers == 80 and config.num_kv_heads < config.num_heads
     match file_type, part:
         case "q4_k_m" | "q5_k_m", _ if at_an_end or (layer - eighth) % 3 == 2:
             return "Q6_K"

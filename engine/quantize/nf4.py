@@ -62,10 +62,10 @@ def _write_matrix(
     write: Callable[[str, Iterable[HostArray]], None],
     on_device: Offload,
 ) -> Written:
-    info, sums = weights.forms[name], []
+    info, sums = weights.infos[name], []
 
     def codes() -> Iterator[HostArray]:
-        for chunk in weights.pieces(name):
+        for chunk in weights.chunks(name):
             blocks = in_blocks(chunk)
             (scales,) = on_device(_absmax, blocks)
             if imatrix is not None:
@@ -95,12 +95,12 @@ def write_model(
     advance: Callable[[int], None],
 ) -> list[Written]:
     target = skeleton(in_nf4(model.config))
-    weights = reoriented(model.merged(on_device), target.slots())
+    weights = reoriented(model.merged_weights(on_device), target.slots())
     quantized = quantized_matrices(target)
     infos: dict[str, Form] = {}
     for name in model.shapes():
-        parts = bitsandbytes.saved_forms(weights.forms[name]) if name in quantized else {}
-        infos |= {name + x: part for x, part in parts.items()} or {name: weights.forms[name]}
+        parts = bitsandbytes.saved_forms(weights.infos[name]) if name in quantized else {}
+        infos |= {name + x: part for x, part in parts.items()} or {name: weights.infos[name]}
     reports, seed = [], rounding_seed([model])
     with (
         saving(output, infos, target.config, model.base, model.tokenizer) as write,
@@ -110,7 +110,7 @@ def write_model(
             if name in quantized:
                 reports.append(_write_matrix(name, weights, imatrix.get(name), write, on_device))
             else:
-                write(*next(narrowed([(name, weights.pieces(name))], infos, seed)))
+                write(*next(narrowed([(name, weights.chunks(name))], infos, seed)))
                 info = infos[name]
                 reports.append(Written(name, CODES[info.dtype], info.size, info.nbytes, 0.0))
             advance(reports[-1].size)

@@ -87,7 +87,7 @@ class Program:
         arena.reserve(self.plan.nbytes)
 
     @staticmethod
-    def alone(graph: Graph, backend: Backend, limits: Sizes | None = None) -> Program:
+    def standalone(graph: Graph, backend: Backend, limits: Sizes | None = None) -> Program:
         """Compile a graph into a program with an arena of its own."""
         return Program(Blueprint.of(graph, backend, limits), Arena(backend))
 

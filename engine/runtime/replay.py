@@ -42,7 +42,7 @@ class Replay:
 
     def __init__(self, call: TracedCall):
         self.call, self.graph = call, call.forward_part(call.graph)
-        self.program = Program.alone(self.graph, call.backend)
+        self.program = Program.standalone(self.graph, call.backend)
         self._lock = threading.Lock()  # it has one arena
 
     def __call__(self, arguments: Sequence[Tensor]) -> Any:

@@ -33,7 +33,7 @@ class Failure(NamedTuple):
 
 def reference_for(trial: Trial) -> Backend:
     """Return the CPU back end that computes a trial's expected results soonest."""
-    is_small = trial.config.width <= SMALL_HIDDEN_SIZE and not trial.config.nf4_group
+    is_small = trial.config.hidden_size <= SMALL_HIDDEN_SIZE and not trial.config.nf4_group
     return open_device("reference" if is_small else "cpu")
 
 
@@ -42,7 +42,7 @@ class SelfCheck:
 
     def __init__(self, trial: Trial, backend: Backend, reference: Backend):
         self.trial, self.backend, self._expected = trial, backend, _Expected(trial, reference)
-        self.largest_share = 0.0  # of an error to its tolerance, in the last passed trial
+        self.max_error_ratio = 0.0  # of an error to its tolerance, in the last passed trial
 
     def run(self) -> dict[str, str]:
         """Run the check, and return the tuned kernels that make it fail, each with the reason.
@@ -108,7 +108,7 @@ class SelfCheck:
         finally:
             backend.disabled = before
             gc.collect()  # graphs are cyclic, and they hold the device's memory
-        self.largest_share = max(ratios)
+        self.max_error_ratio = max(ratios)
         return None
 
 

@@ -29,13 +29,13 @@ def reduced_model(
     config: DecoderConfig, lora: LoraSettings | None, dtype: DType, context: int
 ) -> tuple[LanguageModel, dict[str, Slot]]:
     """Return a model with one of each kind of layer in `config`, and its trainable weights."""
-    vocabulary = min(config.vocabulary, VOCAB_SIZE + config.vocabulary % ALIGNMENT)
+    vocabulary = min(config.vocab_size, VOCAB_SIZE + config.vocab_size % ALIGNMENT)
     config = replace(
         config,
-        vocabulary=vocabulary,
-        padding_id=config.padding_id and config.padding_id % vocabulary,
-        context=max(config.context, context),
-        blocks=tuple(x._replace(window=x.window and min(x.window, WINDOW)) for x in config.blocks),
+        vocab_size=vocabulary,
+        pad_token_id=config.pad_token_id and config.pad_token_id % vocabulary,
+        max_position_embeddings=max(config.max_position_embeddings, context),
+        layers=tuple(x._replace(window=x.window and min(x.window, WINDOW)) for x in config.layers),
         nf4_group=config.nf4_group and bitsandbytes.GROUP,
         transposed=False,
         saved_in_nf4=False,
@@ -58,7 +58,7 @@ def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, Slot]) -> tu
     def kind(number: int) -> object:
         path = paths[number]
         own = [(k.removeprefix(path), x.shape) for k, x in slots.items() if k.startswith(path)]
-        return model.config.blocks[number], *own
+        return model.config.layers[number], *own
 
     kept = sorted({kind(number): number for number in range(len(layers))}.values())[-MAX_LAYERS:]
     others = [number for number in range(len(layers)) if number not in kept]
@@ -73,12 +73,12 @@ class RandomWeights(Weights):
     def __init__(
         self, slots: Mapping[str, Slot], config: DecoderConfig, lora: LoraSettings | None, seed: int
     ):
-        self.forms = {name: Form(slot.shape, dtypes.float32) for name, slot in slots.items()}
+        self.infos = {name: Form(slot.shape, dtypes.float32) for name, slot in slots.items()}
         self._lora, self._seed = lora, seed
         self._norm_weight = GAIN - (config.norm == "rms plus one")
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        _, *row = self.forms[name].shape
+        _, *row = self.infos[name].shape
         offset = zlib.crc32(name.encode(), self._seed) + start * math.prod(row)
         values = np.resize(np.roll(_pool(), -offset % POOL), (stop - start, *row))
         if not row:

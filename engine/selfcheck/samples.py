@@ -15,16 +15,16 @@ HEAD_SIZE, THETA = 64, 10_000.0
 ROTARY = Rotary(THETA, tuple(THETA ** (-i / HEAD_SIZE) for i in range(0, HEAD_SIZE, 2)))
 LLAMA = DecoderConfig(
     family="llama",
-    vocabulary=1000,
-    width=128,
-    mlp_width=320,
-    heads=4,
-    kv_heads=2,
-    head_size=HEAD_SIZE,
-    context=256,
+    vocab_size=1000,
+    hidden_size=128,
+    intermediate_size=320,
+    num_heads=4,
+    num_kv_heads=2,
+    head_dim=HEAD_SIZE,
+    max_position_embeddings=256,
     norm_eps=1e-5,
-    tied=False,
-    blocks=(Layer(ROTARY), Layer(ROTARY, window=32)),
+    tie_embeddings=False,
+    layers=(Layer(ROTARY), Layer(ROTARY, window=32)),
 )
 
 

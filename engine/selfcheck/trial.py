@@ -110,13 +110,13 @@ class Trial:
         model, slots = reduced_model(self.config, self.lora, self.dtype, context=tokens)
         if backend.joins_adapters:
             frame_weights(model)
-        batches = self._batches(model.config.vocabulary)
+        batches = self._batches(model.config.vocab_size)
         demand = Demand.of([x for batch in batches for x in batch], len(BATCHES[0]))
         demand = demand._replace(sharing=Sharing.among(batches) if self.shares_prefixes else None)
         objective = _SmoothLoss(self.objective, self.decodes)
         step = Step(objective, model, TrainableWeights(slots), self.optimizer)
         planner = Planner(step, backend, Workload(demand, demand, tokens, host_bytes=0))
-        plan = planner.following(NAMED["save_nothing" if self.recomputes else "save_all"])
+        plan = planner.plan_with(NAMED["save_nothing" if self.recomputes else "save_all"])
         if self.embeddings_on_host:
             plan = replace(plan, on_host=[model.model.embed_tokens.table.weight])
         executor = Executor(planner, plan, LossScaler(LOSS_SCALE, dynamic=False), seed=0)
@@ -124,12 +124,12 @@ class Trial:
         return executor
 
     def _trainable(self, executor: Executor, seed: int) -> Weights:
-        return RandomWeights(executor.graphs.weights.slots, self.config, self.lora, seed)
+        return RandomWeights(executor.step.weights.slots, self.config, self.lora, seed)
 
     def _training(self, executor: Executor) -> Results:
         """Yield each batch's loss and outputs, under new weights, then the summed gradients."""
-        weights = executor.graphs.weights
-        for number, batch in enumerate(self._batches(executor.graphs.model.config.vocabulary), 1):
+        weights = executor.step.weights
+        for number, batch in enumerate(self._batches(executor.step.model.config.vocab_size), 1):
             executor.load(self._trainable(executor, seed=number))
             executor.arena.poison()
             gradient = executor.accumulate(executor.prepare(number, Batch(batch)))
@@ -143,8 +143,8 @@ class Trial:
             yield f"the gradient of {name}", Result(executor.backend.read(total), self._tolerance)
 
     def _decoding(self, executor: Executor) -> Results:
-        cache, random = executor.cache, np.random.default_rng(0)
-        vocabulary, capacity = executor.graphs.model.config.vocabulary, cache.decoding.capacity
+        cache, random = executor.kv_cache, np.random.default_rng(0)
+        vocabulary, capacity = executor.step.model.config.vocab_size, cache.plan.capacity
         executor.arena.poison()
         cache.reclaim()
         positions = np.zeros(len(DECODING_STEPS[0]), int)
@@ -179,18 +179,18 @@ class Trial:
             else random.integers(8, size=fixed(x.shape))
             for x in specs
         )
-        program = Program.alone(trace(loss_and_gradient, specs), executor.backend)
+        program = Program.standalone(trace(loss_and_gradient, specs), executor.backend)
         loss, grad = program(-first, *others)
         yield "the task's loss", Result(loss, TOLERANCES[dtypes.float32])
         yield "the task's gradient", Result(grad, TOLERANCES[dtypes.float32])
 
     def _updates(self, executor: Executor) -> Results:
         """Yield the optimizer's results for fixed gradients; Adam would magnify their errors."""
-        weights, backend = executor.graphs.weights, executor.backend
+        weights, backend = executor.step.weights, executor.backend
         exact, executor.scaler = TOLERANCES[dtypes.float32], None
         for number, rate in enumerate(RATES, 1):
             gradient = self._trainable(executor, seed=len(BATCHES) + number)
-            weights.write([weights.gradient], gradient.pieces, backend)
+            weights.write([weights.gradient], gradient.chunks, backend)
             executor.arena.poison()
             norm = executor.accumulate(executor.prepare(number, Batch([]))).norm
             yield f"the gradient's norm in update {number}", Result(norm, exact)
@@ -221,7 +221,7 @@ class _SmoothLoss(Objective):
 
     def requirements(self, train: Demand, val: Demand | None) -> Requirements:
         lengths = np.sum(DECODING_STEPS, 0).tolist()
-        return Requirements(cache=(len(lengths), max(lengths)) if self._decodes else None)
+        return Requirements(kv_cache=(len(lengths), max(lengths)) if self._decodes else None)
 
 
 def _data(tensor: Tensor) -> Array:

@@ -130,10 +130,10 @@ class DataParallel:
 class _Assembled(Weights):
     def __init__(self, weights: TrainableWeights, read: Callable[[int, int, int], HostArray]):
         self._weights, self._read = weights, read
-        self.forms = {name: Form(x.shape, dtypes.float32) for name, x in weights.slots.items()}
+        self.infos = {name: Form(x.shape, dtypes.float32) for name, x in weights.slots.items()}
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        row, size = self.forms[name].shape[1:], self._weights.shard_size
+        row, size = self.infos[name].shape[1:], self._weights.shard_size
         first, end = (self._weights.start_of(name) + x * math.prod(row) for x in (start, stop))
         parts = []
         while first < end:
@@ -146,10 +146,10 @@ class _Assembled(Weights):
 class _Relayed(Weights):
     def __init__(self, source: Callable[[], Weights], group: ProcessGroup):
         self._group, self._source = group, source() if group.is_main else None
-        self.forms = group.broadcast_object(lambda: cast(Weights, self._source).forms)
+        self.infos = group.broadcast_object(lambda: cast(Weights, self._source).infos)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        (_, *row), dtype = self.forms[name]
+        (_, *row), dtype = self.infos[name]
         values = np.empty((stop - start, *row), dtype)
         if self._source:
             values[...] = self._source.rows(name, start, stop)

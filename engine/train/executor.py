@@ -63,10 +63,10 @@ class Executor:
         seed: int,
         group: ProcessGroup = SINGLE,
     ):
-        self.graphs, self.backend = planner.step, planner.backend
+        self.step, self.backend = planner.step, planner.backend
         self.scaler, self.seed, self.group = scaler, seed, group
         self._data_parallel = DataParallel(
-            group, self.backend, self.graphs.weights, self.graphs.state
+            group, self.backend, self.step.weights, self.step.state
         )
         for table in plan.on_host:
             memory = self.backend.allocate_on_host(table.spec.nbytes({}))
@@ -88,61 +88,61 @@ class Executor:
             data: ForwardPass(packer, Program(blueprint, arena))
             for data, (packer, blueprint) in plan.forward.items()
         }
-        arena.reserve(planner.decoding.nbytes if planner.decoding else 0)
+        arena.reserve(planner.decode_plan.nbytes if planner.decode_plan else 0)
 
     def forward(self, data: str) -> ForwardPass:
         return self._forward[data]
 
     @cached_property
-    def cache(self) -> Cache:
-        assert self._planner.decoding is not None
-        return Cache(self._planner.decoding, self.arena)
+    def kv_cache(self) -> Cache:
+        assert self._planner.decode_plan is not None
+        return Cache(self._planner.decode_plan, self.arena)
 
-    def share(self, examples: Sequence[Example]) -> list[Example]:
-        return shares(examples, self.group.size, self._planner.prices)[self.group.rank]
+    def shard(self, examples: Sequence[Example]) -> list[Example]:
+        return shares(examples, self.group.size, self._planner.cost_model)[self.group.rank]
 
     def load(self, values: Weights) -> None:
         """Start from these values of the trained weights."""
-        self.graphs.weights.load(values.pieces, self.backend, self.group.rank)
-        for total in self.graphs.sums.values():
+        self.step.weights.load(values.chunks, self.backend, self.group.rank)
+        for total in self.step.sums.values():
             fill(total, [], self.backend)
 
     def restart(self, values: Weights) -> None:
         """Start again from these values, with the optimizer's state at zero."""
-        weights, moments = self.graphs.weights, list(self.graphs.optimizer.state.values())
+        weights, moments = self.step.weights, list(self.step.optimizer.state.values())
         self.load(values)
         self._discard()
-        weights.write(moments, lambda name: map(np.zeros_like, values.pieces(name)), self.backend)
+        weights.write(moments, lambda name: map(np.zeros_like, values.chunks(name)), self.backend)
 
     def weight(self, name: str) -> HostArray:
-        return self.graphs.weights.slots[name].weight.numpy()
+        return self.step.weights.slots[name].weight.numpy()
 
     def set_weight(self, name: str, values: HostArray) -> None:
-        self.graphs.weights.load(lambda x: [values] * (x == name), self.backend, self.group.rank)
+        self.step.weights.load(lambda x: [values] * (x == name), self.backend, self.group.rank)
 
     def keep_reference(self, values: Callable[[], Weights]) -> None:
         """Once it is loaded: the weights that the run began with, if the objective needs them."""
         if flats := self._planner.start:
-            weights, (packer, blueprint) = self.graphs.weights, self._plan.forward["train"]
-            weights.write(flats, values().pieces, self.backend)
-            program = Program(blueprint, self.arena, weights.homes(*flats))
+            weights, (packer, blueprint) = self.step.weights, self._plan.forward["train"]
+            weights.write(flats, values().chunks, self.backend)
+            program = Program(blueprint, self.arena, weights.bindings(*flats))
             self._forward["start"] = ForwardPass(packer, program)
 
     def state(self) -> dict[str, Weights]:
         """On rank 0: each of `Step.state`, by the weights' names."""
-        return {kind: self._data_parallel.whole(kind) for kind in self.graphs.state}
+        return {kind: self._data_parallel.whole(kind) for kind in self.step.state}
 
     def load_state(self, saved: Callable[[str], Weights]) -> None:
         """From what `state` gave, which only rank 0 reads."""
-        for kind, flat in self.graphs.state.items():
+        for kind, flat in self.step.state.items():
             values = self._data_parallel.relayed(partial(saved, kind))
             if kind == "weights":
                 self.load(values)
             else:
-                self.graphs.weights.write([flat], values.pieces, self.backend)
+                self.step.weights.write([flat], values.chunks, self.backend)
 
     def save_best(self) -> None:
-        best, master = (self.graphs.state[kind].data for kind in ("best", "weights"))
+        best, master = (self.step.state[kind].data for kind in ("best", "weights"))
         self.backend.copy(cast(Array, best), cast(Array, master))
 
     def load_best(self) -> None:
@@ -159,7 +159,7 @@ class Executor:
     def _packs(self, number: int, batch: Batch) -> Iterator[tuple[list[HostArray], int]]:
         totals = Totals.of([*batch.examples, *batch.idle])
         keys = dropout_keys(batch.examples, self.seed, number) if self._drops_out else None
-        for pack in self._plan.accumulate.packer(self.share(batch.examples)):
+        for pack in self._plan.accumulate.packer(self.shard(batch.examples)):
             own = np.concatenate([keys[x] for x in pack.examples]) if keys else np.zeros(0, int)
             operands = self.objective.operands(pack, totals)
             yield [padded(own, len(pack.tokens[0])), *operands, *pack.inputs], pack.computed
@@ -187,17 +187,17 @@ class Executor:
 
     def _combined(self, measures: Sequence[Sequence[float]]) -> Gradient:
         norms, *terms, computed = zip(*measures, strict=True)
-        norm = math.hypot(*norms[: self.graphs.weights.shards]) / self._scale
-        sums = {name: sum(x) for name, x in zip(self.graphs.sums, terms, strict=True)}
+        norm = math.hypot(*norms[: self.step.weights.shards]) / self._scale
+        sums = {name: sum(x) for name, x in zip(self.step.sums, terms, strict=True)}
         return Gradient(norm, sums, sum(computed))
 
     def update(self, number: int, lr: float, norm: float) -> None:
         """Apply that gradient, as the update with this number, or discard it if it overflowed."""
         if finite := math.isfinite(norm):
-            factor = clip_factor(norm, self.graphs.settings.clip) / self._scale
-            self._apply(*map(np.array, [lr, factor, *self.graphs.optimizer.scalars(number)]))
+            factor = clip_factor(norm, self.step.settings.clip) / self._scale
+            self._apply(*map(np.array, [lr, factor, *self.step.optimizer.scalars(number)]))
             self._data_parallel.all_gather_params()
-        if not finite or self.graphs.weights.is_sharded:
+        if not finite or self.step.weights.is_sharded:
             self._discard()
         if self.scaler:
             self.scaler.record(overflowed=not finite)

@@ -34,8 +34,8 @@ def outputs_of(
     def gathered(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return take_rows(k, *key_rows), take_rows(v, *key_rows)
 
-    tokens = Tokens(ids, positions, spans, limits.longest, dropout_keys)
-    hidden = model.model(tokens._replace(recall=gathered) if key_rows else tokens)
+    tokens = Tokens(ids, positions, spans, limits.max_seqlen, dropout_keys)
+    hidden = model.model(tokens._replace(update_kv=gathered) if key_rows else tokens)
     if dropout_keys is not None:
         dropout_keys = take_rows(dropout_keys[:, None], rows).reshape(*rows.shape)
     return objective.outputs(model, take_rows(hidden, rows), labels, dropout_keys)
@@ -48,7 +48,7 @@ def forward_graph(objective: Objective, model: LanguageModel, limits: Limits) ->
 
 def can_share(config: DecoderConfig, demand: Demand) -> bool:
     """Beyond a turning point, a prefix is computed otherwise in a long sequence than in a short."""
-    return all(demand.longest <= point for point in config.turning_points)
+    return all(demand.max_seqlen <= point for point in config.longrope_thresholds)
 
 
 def reading_demand(examples: Sequence[Example], config: DecoderConfig, shares: bool) -> Demand:
@@ -65,14 +65,14 @@ class ForwardPass:
     program: Program
 
     @staticmethod
-    def alone(
+    def standalone(
         objective: Objective, model: LanguageModel, examples: Sequence[Example], backend: Backend
     ) -> ForwardPass:
         """For the `reading_groups` of those examples."""
         demand = reading_demand(examples, model.config, shares=True)
-        packer = Packer.meeting(demand, backend.micro_tokens + demand.prefix, backend)
+        packer = Packer.for_bounds(demand, backend.micro_tokens + demand.prefix, backend)
         graph = forward_graph(objective, model, packer.limits)
-        return ForwardPass(packer, Program.alone(graph, backend, packer.limits.sizes))
+        return ForwardPass(packer, Program.standalone(graph, backend, packer.limits.sizes))
 
     def __call__(self, examples: Sequence[Example]) -> Iterator[tuple[Pack, list[HostArray]]]:
         return ((pack, self.program(*pack.inputs)) for pack in self.packer(examples))

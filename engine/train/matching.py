@@ -32,7 +32,7 @@ def extracted(text: str, pattern: str | None) -> str | None:
 
 def enough_new_tokens(questions: Sequence[Question], encoder: Encoder) -> int:
     """The default `max_new_tokens`: the usual, or half as much again as the longest reference."""
-    longest = max(len(encoder.tokenizer.encode(x.answer or "")[0]) for x in questions)
+    longest = max(len(encoder.raw.encode(x.answer or "")[0]) for x in questions)
     return max(USUAL_NEW_TOKENS, longest * 3 // 2)
 
 

@@ -46,34 +46,34 @@ class ModelSetup:
     known_to_head: Collection[int] = ()  # new tokens whose rows of lm_head were trained, and stay
 
     @cached_property
-    def vocabulary(self) -> int:
-        return max(self.start.config.vocabulary, max(self.new_tokens, default=0) + 1)
+    def vocab_size(self) -> int:
+        return max(self.start.config.vocab_size, max(self.new_tokens, default=0) + 1)
 
     @cached_property
-    def settings(self) -> LoraSettings | None:
+    def lora(self) -> LoraSettings | None:
         """With the rows of new tokens, in the tables that are not trained whole."""
         if self.asked is None or not self.new_tokens:
             return self.asked
         config = replace(self.start.config, labels=self.labels)
         saved = adapting.saved_weights(skeleton(config), self.asked)
-        ids = tuple(sorted({*self.new_tokens, *range(config.vocabulary, self.vocabulary)}))
+        ids = tuple(sorted({*self.new_tokens, *range(config.vocab_size, self.vocab_size)}))
         tables = [x for x in (config.embeddings, HEAD) if x not in saved]
         tables = tables if config.has_own_head else [x for x in tables if x != HEAD]
         return replace(self.asked, token_rows={x.removesuffix(".weight"): ids for x in tables})
 
     @cached_property
     def config(self) -> DecoderConfig:
-        config = replace(self.start.base_config, vocabulary=self.vocabulary, labels=self.labels)
-        if self.settings is None:
+        config = replace(self.start.base_config, vocab_size=self.vocab_size, labels=self.labels)
+        if self.lora is None:
             return config
-        config = tailored(config, self.settings, self.vocabulary)
-        saved = adapting.saved_weights(model := skeleton(config), self.settings)
+        config = tailored(config, self.lora, self.vocab_size)
+        saved = adapting.saved_weights(model := skeleton(config), self.lora)
         if config.saved_in_nf4 and (lost := quantized_matrices(model).keys() & saved):
             raise InputError(f"{min(lost)} is saved in NF4, so it cannot be trained whole")
         return in_nf4(config) if self.quantize else config
 
     def attach(self, model: LanguageModel) -> dict[str, Slot]:
-        return adapting.attach(model, self.settings) if self.settings else adapting.train_all(model)
+        return adapting.attach(model, self.lora) if self.lora else adapting.train_all(model)
 
     def base_weights(self) -> Weights:
         """A new token's rows start as the mean of those that spelt it."""
@@ -90,14 +90,14 @@ class ModelSetup:
                 rows[table] = Rows(np.array(tokens), np.array(means))
         return Tailored(base, self.config, rows, {})
 
-    def first_values(
+    def initial_weights(
         self, model: LanguageModel, slots: Mapping[str, Slot], base: Weights, seed: int
     ) -> Weights:
         """For `slots`, once the frozen weights are loaded."""
         if self.start.adapter:
             return reoriented(joined(base, self.start.adapter.tensors), slots)
         fresh = adapting.first_factors(model, slots, seed)
-        for table, ids in self.settings.token_rows.items() if self.settings else ():
+        for table, ids in self.lora.token_rows.items() if self.lora else ():
             rows = [base.rows(f"{table}.weight", token, token + 1) for token in ids]
             fresh[table + TOKEN_ROWS] = np.concatenate(rows)
         return joined(reoriented(base, slots), InMemory(fresh))
@@ -105,14 +105,14 @@ class ModelSetup:
     def origin(self, stop_ids: Sequence[int], task: str) -> peft.Base:
         """To be taken as the run starts, since the base's folder may change before it ends."""
         files, config = self.start.base, self.config
-        is_resized = config.vocabulary != self.start.base_config.vocabulary
+        is_resized = config.vocab_size != self.start.base_config.vocab_size
         return peft.Base(
             files,
             fingerprint(files, self.start.base_config),
             self.tokenizer,
             "nf4" if config.nf4_group else "none",
             config.transposed,
-            config.vocabulary if is_resized else None,
+            config.vocab_size if is_resized else None,
             stop_ids,
             task,
             self.labels.as_config() if self.labels else {},
@@ -123,11 +123,11 @@ class ModelSetup:
         self, folder: Path, values: Weights, slots: Mapping[str, Slot], base: peft.Base
     ) -> None:
         """In float32, as 16 bits would round much of the training away."""
-        values, config, settings = reoriented(values, slots), self.config, self.settings
+        values, config, settings = reoriented(values, slots), self.config, self.lora
         if settings is None:
-            with saving(folder, values.forms, config, base.files, self.tokenizer) as write:
-                for name in values.forms:
-                    write(name, finite(name, values.pieces(name)))
+            with saving(folder, values.infos, config, base.files, self.tokenizer) as write:
+                for name in values.infos:
+                    write(name, finite(name, values.chunks(name)))
             return
         if earlier := self.start.adapter:
             kept = {x: Counterpart(earlier.tensors, x) for x in frozen_tables(earlier, config)}

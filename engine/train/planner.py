@@ -74,10 +74,10 @@ def _usual_micro_tokens(backend: Backend, work: Workload) -> int:
 
 def _prices(config: DecoderConfig, shares_prefixes: bool) -> Prices:
     """From the multiplications of a forward pass."""
-    queries, keys = (heads * config.head_size for heads in (config.heads, config.kv_heads))
-    block = config.width * (2 * (queries + keys) + (2 + config.gated) * config.mlp_width)
-    head = 0 if config.labels else config.width * config.vocabulary
-    return Prices(2 * queries / block, head / (config.layers * block), shares_prefixes)
+    queries, keys = (heads * config.head_dim for heads in (config.num_heads, config.num_kv_heads))
+    block = config.hidden_size * (2 * (queries + keys) + (2 + config.gated) * config.intermediate_size)
+    head = 0 if config.labels else config.hidden_size * config.vocab_size
+    return Prices(2 * queries / block, head / (config.num_layers * block), shares_prefixes)
 
 
 class Planner:
@@ -98,7 +98,7 @@ class Planner:
         self.policy, self.memory = policy, memory
         self.budget = policy.nbytes if isinstance(policy, Budget) else memory
         self.micro_tokens = work.micro_tokens or _usual_micro_tokens(backend, work)
-        self.prices = _prices(step.model.config, shares_prefixes=bool(work.train.sharing))
+        self.cost_model = _prices(step.model.config, shares_prefixes=bool(work.train.sharing))
         self._packers = cache(self._plan_packers)
         packers = self._packers(self.micro_tokens)
         needs = step.objective.requirements(work.train, work.val)
@@ -109,10 +109,10 @@ class Planner:
             Blueprint.of(graph, backend) for graph in (step.measure(), step.apply(), step.discard())
         )
         self.start = step.weights.new_copy() if "start" in needs.forward else []
-        self.decoding = None
-        if needs.cache:
-            prompts, capacity = needs.cache
-            self.decoding = Decoding(step.model, backend, -(-prompts // work.ranks), capacity)
+        self.decode_plan = None
+        if needs.kv_cache:
+            prompts, capacity = needs.kv_cache
+            self.decode_plan = Decoding(step.model, backend, -(-prompts // work.ranks), capacity)
         self._forward = {
             data: Blueprint.of(
                 forward_graph(step.objective, step.model, x.limits), backend, x.limits.sizes
@@ -125,14 +125,14 @@ class Planner:
     def plan(self) -> Plan:
         """The plan that the policy asks for, whether it fits or not."""
         if self.policy is not None and not isinstance(self.policy, Budget):
-            return self.following(self.policy)
+            return self.plan_with(self.policy)
         return self.saving_all if self.budget is None else self.within(self.budget)
 
     @cached_property
     def saving_all(self) -> Plan:
         return self._plan(save_all(self.activations, self.sizes), self.micro_tokens)
 
-    def following(self, policy: Policy) -> Plan:
+    def plan_with(self, policy: Policy) -> Plan:
         if policy is save_all:
             return self.saving_all
         return self._plan(policy(self.activations, self.sizes), self.micro_tokens)
@@ -196,7 +196,7 @@ class Planner:
     def _plan_packers(self, micro_tokens: int) -> dict[str, Packer]:
         demands = {"train": self.work.train, "val": self.work.val}
         return {
-            data: Packer.meeting(x, micro_tokens, self.backend) for data, x in demands.items() if x
+            data: Packer.for_bounds(x, micro_tokens, self.backend) for data, x in demands.items() if x
         }
 
     def _plan(self, choice: Choice, micro_tokens: int) -> Plan:
@@ -221,7 +221,7 @@ class Planner:
         return Plan(choice, Routine(packers["train"], main), forward, footprint)
 
     def _footprint(self, main: Blueprint, others: list[Blueprint]) -> Footprint:
-        weights, decoding = self.step.weights, self.decoding
+        weights, decoding = self.step.weights, self.decode_plan
         programs = [main, self.measure, self.apply, self.discard, *others]
         programs += [decoding.blueprint] if decoding else []
         arena = max((program.plan for program in programs), key=lambda plan: plan.nbytes)

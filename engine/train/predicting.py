@@ -22,7 +22,7 @@ def predict(
     """For each, in order: its label, and from a classifier every class's probability."""
     labels = model.config.labels
     assert labels is not None
-    forward = ForwardPass.alone(
+    forward = ForwardPass.standalone(
         Classify(labels), model, texts, backend
     )  # any head's outputs are alike
     for group in reading_groups(texts):

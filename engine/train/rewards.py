@@ -55,7 +55,7 @@ def each(rule: Callable[[Answer], bool]) -> Scoring:
 
 
 def matches_exactly(pattern: str | None, answer: Answer) -> bool:
-    return extracted(answer.text, pattern) == extracted(answer.row.note["answer"], pattern)
+    return extracted(answer.text, pattern) == extracted(answer.row.metadata["answer"], pattern)
 
 
 def has_match(pattern: str, answer: Answer) -> bool:
@@ -114,7 +114,7 @@ class UserFunction:
         return rewards
 
     def _arguments(self, answers: Sequence[Answer], context: RewardContext) -> dict[str, Any]:
-        rows = [deepcopy(answer.row.note["columns"]) for answer in answers]
+        rows = [deepcopy(answer.row.metadata["columns"]) for answer in answers]
         names = dict.fromkeys([*self.fields_needed, *(name for row in rows for name in row)])
         columns = {name: [row.get(name) for row in rows] for name in names}
         prompts = columns.pop("prompt")

@@ -99,9 +99,9 @@ class Snapshots:
         with written_aside(self.folder / f"step-{step}") as draft:
             draft.mkdir()
             for name, weights in tensors.items():
-                writer = TensorWriter({draft / f"{name}.safetensors": weights.forms})
-                for key in weights.forms:
-                    writer.write(key, weights.pieces(key))
+                writer = TensorWriter({draft / f"{name}.safetensors": weights.infos})
+                for key in weights.infos:
+                    writer.write(key, weights.chunks(key))
             if objective_state:
                 np.savez(draft / OBJECTIVE_STATE, **objective_state)
             for file in copies:

@@ -157,7 +157,7 @@ class Trainer:
     def initial_weights(self) -> Weights:
         """Return the values that the trainable weights have before step 1."""
         base = self.setup.base_weights()
-        return self.setup.first_values(self.model, self.slots, base, self.args.seed)
+        return self.setup.initial_weights(self.model, self.slots, base, self.args.seed)
 
     def loss_at(self, step: int) -> float:
         """Return the loss of the present weights on the rows of an earlier step."""

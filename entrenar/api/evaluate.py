@@ -65,7 +65,7 @@ def evaluate(
         precision, pattern = require_choice("precision", precision, ComputeType), _pattern(extract)
         name, file, backend = os.fspath(model), as_file(data, "data"), open_device(device.lower())
         pretrained = open_runnable(name, os.fspath(base) if base else None)
-        reader = DataReader.of(name, pretrained.encoder(), file).with_options(column, encoding)
+        reader = DataReader.of(name, pretrained.example_tokenizer(), file).with_options(column, encoding)
         encoder, labels = reader.encoder, pretrained.config.labels
         if labels and generate:
             raise InputError("`generate` has no effect, as this model predicts labels", name)
@@ -118,12 +118,12 @@ def _measure(
     objective: Objective, model: LanguageModel, rows: Sequence[Example], backend: Backend
 ) -> dict[str, float]:
     with events.progress("row", len(rows)) as advance:
-        return objective.measure(ForwardPass.alone(objective, model, rows, backend), rows, advance)
+        return objective.measure(ForwardPass.standalone(objective, model, rows, backend), rows, advance)
 
 
 def _wanted(labels: Labels | None) -> Wanted:
     if labels is None:
-        return Wanted.MEASURES
+        return Wanted.EVALUATION
     return Wanted.VALUES if labels.problem is Problem.VALUE else Wanted.CLASSES
 
 
@@ -139,7 +139,7 @@ def _questions(data: Path, reader: DataReader, pattern: str | None) -> list[Ques
         question = reader.encoder.question(row)
         if question.answer is None:
             raise InputError("`generate` needs rows that end in an answer to a prompt")
-        answer = reader.encoder.as_taught(row) or question.answer
+        answer = reader.encoder.trained_answer(row) or question.answer
         with placed(data):  # so that a pattern that is too slow is not tried on every row
             compared = extracted(answer, pattern)
         if compared is None:

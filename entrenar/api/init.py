@@ -88,14 +88,14 @@ def init(
 ) -> Result:
     """Write a commented recipe for a model and a data file. `kind` is a `Starter`."""
     task = TASKS.get(kind, SftTask)
-    model = Checkpoint.describe(name)
+    model = Checkpoint.peek(name)
     if model.adapter:
         raise InputError("`model` is an adapter; name its base, and then set lora.init_from", name)
     if kind == "full" and model.config.saved_in_nf4:
         raise InputError("this model is saved in NF4, so it cannot be trained whole", name)
     files = [file.fetch() for file in local_files(str(data))]
     check_file(output, [*files, *model.files()], overwrite)
-    encoder = replace(model.encoder(), special_tokens="error")
+    encoder = replace(model.example_tokenizer(), special_tokens="error")
     reader = DataReader(encoder).with_options(column, encoding)
     ignored = {field_name(name) for name, theirs in reader.columns.items() if not theirs}
     sample = _sample(files[0], reader.encoding, ignored)
@@ -115,7 +115,7 @@ def init(
         keys["chat_template"] = (template.file.name, "as the model has none; or {from: HUB_ID}")
 
     advice = "that is the model's context; shorten the row, or choose another model"
-    limit = LengthLimit.of_model(encoder.context)._replace(advice=advice)
+    limit = LengthLimit.of_model(encoder.max_length)._replace(advice=advice)
     dataset = replace(reader, encoder=encoder, columns=columns).dataset(data, wanted, limit)
     text = RECIPE.format(
         model=_yaml(model.base.name if model.base.revision else _from(output, model.base.folder)),
@@ -186,7 +186,7 @@ def _needs_template(sample: list[dict[str, Any]], recognise: Recogniser) -> bool
 
 
 def _plain_template(encoder: Encoder) -> str:
-    return "{{- bos_token -}}\n" * bool(encoder.tokenizer.opening_ids) + PLAIN_TEMPLATE
+    return "{{- bos_token -}}\n" * bool(encoder.raw.opening_ids) + PLAIN_TEMPLATE
 
 
 def _sizes(dataset: Dataset, limit: LengthLimit) -> dict[str, tuple[Any, str]]:

@@ -97,15 +97,15 @@ def _checked_merge(
         merge = _from_options(inputs, options, bool(dtype) and not options.base)
     merge = replace(merge, dtype=dtypes.BY_NAME[dtype] if dtype else merge.dtype, seed=seed or 0)
 
-    models = list(dict.fromkeys([*merge.layout.models, merge.layout.reference, merge.speaker]))
+    models = list(dict.fromkeys([*merge.plan.models, merge.plan.reference, merge.tokenizer_source]))
     compatibility.require_alike(models)
-    if difference := compatibility.disagreement(merge.layout.models):
-        if merge.layout.base is None:
+    if difference := compatibility.disagreement(merge.plan.models):
+        if merge.plan.base is None:
             key = "base_model" if files else "`base`"
             message = f"{difference}; give the model whose settings the result should have as {key}"
             raise InputError(message, files[0] if files else None)
-        warn(f"{difference}; the result has the settings of {merge.layout.base.name}")
-    for doubt in merge.doubts():
+        warn(f"{difference}; the result has the settings of {merge.plan.base.name}")
+    for doubt in merge.warnings():
         warn(doubt)
     check_model_folder(output, [*files, *(x for model in models for x in model.files())], overwrite)
     if seed is not None and not merge.is_random:
@@ -141,7 +141,7 @@ def _from_options(inputs: Sequence[str], options: Options, converting: bool) -> 
         if models[0].adapter is None and not converting:
             message = "expected an adapter; this is a whole model, which only `dtype` would change"
             raise InputError(message, inputs[0])
-        return Merge.folding(models[0])
+        return Merge.of_adapter(models[0])
 
     name = options.method or "linear"
     method, base = METHODS[name], _base(name, models, options)
@@ -174,7 +174,7 @@ def _from_options(inputs: Sequence[str], options: Options, converting: bool) -> 
         sources.append(Source(model, {key: [Rule([own[key][number]])] for key in own}))
     for source in sources:
         compatibility.require_equal("number of layers", sources[0].model, source.model, "layers")
-    whole = Slice(sources, sources[0].model.config.layers, {})
+    whole = Slice(sources, sources[0].model.config.num_layers, {})
     return Merge(
         Layout(name, [whole], shared, Checkpoint.open(options.base) if options.base else None)
     )

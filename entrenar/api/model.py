@@ -98,7 +98,7 @@ class Model:
             self._precision = require_choice("precision", precision, ComputeType)
             self._backend = open_device(device.lower())
             self._pretrained = open_runnable(self.name, os.fspath(base) if base else None)
-            self._encoder, self._labels = self._pretrained.encoder(), self._pretrained.config.labels
+            self._encoder, self._labels = self._pretrained.example_tokenizer(), self._pretrained.config.labels
 
     @property
     def predicts_labels(self) -> bool:
@@ -118,7 +118,7 @@ class Model:
             key = (
                 "messages" if not isinstance(prompt, str) else "text" if self._labels else "prompt"
             )
-            kind = Wanted.TEXTS if self._labels else Wanted.QUESTIONS
+            kind = Wanted.TEXTS if self._labels else Wanted.GENERATION
             fields = {key: prompt if key != "messages" else parse_json(as_json_line(prompt, key))}
             row = Recogniser(system=None if self._labels else reader.system, wanted=kind)(fields)
             if self._labels:
@@ -150,7 +150,7 @@ class Model:
             file = as_file(data, "data")
             check_file(output, [*matching_paths(str(file)), *self._pretrained.files()], overwrite)
             reader = self._reader(file, options).with_options(column, encoding)
-            encoder, kind = reader.encoder, Wanted.TEXTS if self._labels else Wanted.QUESTIONS
+            encoder, kind = reader.encoder, Wanted.TEXTS if self._labels else Wanted.GENERATION
             rows, prompts = zip(*reader.rows(file, convert, kind), strict=True)
             answers: Sequence[tuple[Any, ...]]
             if self._labels:
@@ -195,7 +195,7 @@ class Model:
         return reader
 
     def _text(self, row: Row) -> Example:
-        if len(example := self._encoder.example(row)) > (context := self._encoder.context):
+        if len(example := self._encoder.example(row)) > (context := self._encoder.max_length):
             raise InputError(f"the text has {len(example):,} tokens; this model takes {context:,}")
         return example
 

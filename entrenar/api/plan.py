@@ -63,7 +63,7 @@ def plan_report(
     planner = planning.make_planner(job, backend, memory, ranks)
     chosen, name = planner.plan, planning.policy_name(job, planner)
     plans = {
-        key: chosen if key == name else planner.following(policy) for key, policy in NAMED.items()
+        key: chosen if key == name else planner.plan_with(policy) for key, policy in NAMED.items()
     } | {name: chosen}
     fields: dict[str, Any] = {
         "policy": name,

@@ -100,5 +100,5 @@ def _open(name: str, base: str | None, kind: str, adapter_only: bool) -> Checkpo
 def _examples(
     model: Checkpoint, file: Path, column: Columns, encoding: str | None
 ) -> Sequence[Example]:
-    reader = DataReader.of(model.name, model.encoder(), file).with_options(column, encoding)
-    return reader.dataset(file, Wanted.TEXTS if model.config.labels else Wanted.MEASURES).examples
+    reader = DataReader.of(model.name, model.example_tokenizer(), file).with_options(column, encoding)
+    return reader.dataset(file, Wanted.TEXTS if model.config.labels else Wanted.EVALUATION).examples

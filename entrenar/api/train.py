@@ -195,7 +195,7 @@ def _announce(job: Job, planner: Planner) -> None:
         settings = [f"{key} {x}" for key, x in keys.items() if not isinstance(x, list | bool)]
         info(f"task   {', '.join([recipe.task.name, *settings])}")
     kind, size = "full  ", recipe.training.batch_size
-    if lora := job.setup.settings:
+    if lora := job.setup.lora:
         kind = f"{'dora' if lora.dora else 'lora'}   rank {lora.rank}, alpha {lora.alpha:g},"
     if sharing := planner.work.train.sharing:
         prefixes = f"shared prefixes save {sharing.saving:.0%} of the tokens"

@@ -65,7 +65,7 @@ def _report(job: Job, show: int) -> Result:
     if show:
         fields["examples"] = [
             {"input_ids": x.ids.tolist(), "labels": x.labels.tolist()}
-            | ({"label": x.note} if job.setup.labels else {})
+            | ({"label": x.metadata} if job.setup.labels else {})
             for example in shown
             for x in example.sequences
         ]
@@ -100,11 +100,11 @@ def _bars(bins: list[dict[str, int]]) -> Iterator[str]:
 
 def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
     for side, x in zip(
-        (", chosen", ", rejected") if row.seam else ("",), row.sequences, strict=True
+        (", chosen", ", rejected") if row.rejected_start else ("",), row.sequences, strict=True
     ):
         about = f"{x.trained_count} of {len(x)} tokens {OPEN}trained{CLOSE}"
         if not x.trained_count:
-            name, value = ("label", x.note) if job.setup.labels else ("answer", x.note["answer"])
+            name, value = ("label", x.metadata) if job.setup.labels else ("answer", x.metadata["answer"])
             about = f"{len(x)} tokens; {name} {json.dumps(value, ensure_ascii=False)}"
         yield f"--- {number}{side}: {about}\n{_marked(x, job.encoder)}"
 
@@ -112,9 +112,9 @@ def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
 def _marked(example: Example, encoder: Encoder) -> str:
     pieces = []
     for trained, run in groupby(
-        zip(example.trained, example.ids.tolist(), strict=True), lambda x: x[0]
+        zip(example.loss_mask, example.ids.tolist(), strict=True), lambda x: x[0]
     ):
         ids = [token for _, token in run]
-        text = encoder.tokenizer.decode(ids, markers=True) if encoder.has_tokenizer else str(ids)
+        text = encoder.raw.decode(ids, markers=True) if encoder.has_tokenizer else str(ids)
         pieces.append(f"{OPEN}{text}{CLOSE}" if trained else text)
     return "".join(pieces)

@@ -11,10 +11,10 @@ from entrenar.text import counted, size
 
 def write_merge(merge: Merge, output: Path, backend: Backend) -> Result:
     """Write a merge into a folder, and return the result of `entrenar merge`."""
-    layout, base = merge.layout, merge.layout.models[0].base.name
+    layout, base = merge.plan, merge.plan.models[0].base.name
     info(f"base   {base}")
     if len(layout.models) > 1:
-        info(f"merge  {layout.method}, with the tokenizer of {merge.speaker.name}")
+        info(f"merge  {layout.method}, with the tokenizer of {merge.tokenizer_source.name}")
     with progress(None, merge.size) as advance:
         forms = merge.write(output, backend, advance)
     dtype, nbytes = forms[0].dtype.name, sum(form.nbytes for form in forms)

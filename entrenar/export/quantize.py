@@ -46,7 +46,7 @@ class Quantization:
         if self.adapter_only or self.type == "nf4":
             return None
         model = self.model
-        return GgufChatMetadata(model.config, model.encoder(), model.base.folder, model.name)
+        return GgufChatMetadata(model.config, model.example_tokenizer(), model.base.folder, model.name)
 
     def check(self, inputs: Sequence[Path], overwrite: bool) -> None:
         if self.type == "nf4":
@@ -62,7 +62,7 @@ class Quantization:
             check_file(ollama.path_beside(self.output), inputs, overwrite)
 
     def warn(self) -> None:
-        for doubt in self.chat.doubts if self.chat else ():
+        for doubt in self.chat.warnings if self.chat else ():
             warn(doubt)
 
     def run(
@@ -75,7 +75,7 @@ class Quantization:
         importance = self._calibrate(calibrating) if calibrating else {}
         if self.chat:
             self._write_modelfile(self.chat, drafts)
-        draft = drafts.draft_for(self.output)
+        draft = drafts.stage(self.output)
         fields = self._fields(draft, self._write(draft, importance))
         if measuring:
             written = open_runnable(str(draft))
@@ -90,7 +90,7 @@ class Quantization:
         """The weights that are quantized, whatever base an adapter was trained on."""
         if self.adapter_only:
             return self.model.load(self.backend, self.dtype, as_trained=False)
-        weights = self.model.merged(Offload(self.backend))
+        weights = self.model.merged_weights(Offload(self.backend))
         return load_model(self.model.config, weights, None, self.backend, self.dtype)
 
     def _calibrate(self, examples: Sequence[Example]) -> gguf.Importance:
@@ -116,7 +116,7 @@ class Quantization:
     def _write_modelfile(self, chat: GgufChatMetadata, drafts: Replacements) -> None:
         path = ollama.path_beside(self.output)
         if chat.has_modelfile:
-            drafts.draft_for(path).write_text(chat.modelfile(self.output), encoding="utf-8")
+            drafts.stage(path).write_text(chat.modelfile(self.output), encoding="utf-8")
         else:  # and an earlier one would prompt this model wrongly
             drafts.remove(path)
 

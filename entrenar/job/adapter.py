@@ -50,7 +50,7 @@ def _adapter_of_format_1(checkpoint: Path) -> SavedAdapter | None:
     config |= {"use_rslora": lora["rslora"], "use_dora": lora["dora"]}
     tensors = TensorFiles([weights])
     with placed(checkpoint):
-        return SavedAdapter(checkpoint, None, None, lora_settings(config, tensors.forms), tensors)
+        return SavedAdapter(checkpoint, None, None, lora_settings(config, tensors.infos), tensors)
 
 
 def leave_head_alone(section: Lora, origins: Origins) -> None:

@@ -21,13 +21,13 @@ def load_data(
     recipe: schema.Recipe, encoder: Encoder, origins: Origins
 ) -> tuple[Dataset, Dataset | None]:
     data, wanted = recipe.data, recipe.task.dataset_kind
-    if data.max_length > encoder.context and "max_length" in data.model_fields_set:
-        message = f"data.max_length is more than the model's context of {encoder.context:,} tokens"
+    if data.max_length > encoder.max_length and "max_length" in data.model_fields_set:
+        message = f"data.max_length is more than the model's context of {encoder.max_length:,} tokens"
         hint = "; with RoPE scaling, raise max_position_embeddings in its config.json"
         raise origins.error("data.max_length", message + hint)
-    data.max_length = length = min(data.max_length, encoder.context)
+    data.max_length = length = min(data.max_length, encoder.max_length)
     if wanted is Wanted.PROMPTS:  # which need room for an answer
-        length = min(length, encoder.context - 1)
+        length = min(length, encoder.max_length - 1)
     limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
     groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]
     sources = [[_source(section, recipe) for section in group.values()] for group in groups]

@@ -74,7 +74,7 @@ class Job:
 
     @property
     def host_bytes(self) -> int:
-        tokenizer = self.config.vocabulary * TOKENIZER_ENTRY_BYTES * self.encoder.has_tokenizer
+        tokenizer = self.config.vocab_size * TOKENIZER_ENTRY_BYTES * self.encoder.has_tokenizer
         tokenizer *= 1 if self.recipe.lora else 2  # saving a model opens its tokenizer again
         files = [x.name for data in self.datasets.values() for y in data.sources for x in y.files]
         parquet = PYARROW_BYTES * any(name.lower().endswith(".parquet") for name in files)
@@ -105,10 +105,10 @@ class Job:
             _require_trackers(recipe.log)
         policy = _policy(recipe.checkpoint_policy)
         setup, tokenizers = _model_setup(recipe, origins)
-        files, data, context = setup.start.base, recipe.data, setup.start.config.context
+        files, data, context = setup.start.base, recipe.data, setup.start.config.max_position_embeddings
         day = date.fromisoformat(data.date) if data.date else None
         encoder = Encoder(
-            setup.tokenizer, setup.vocabulary, context, data.train_on, day, data.special_tokens
+            setup.tokenizer, setup.vocab_size, context, data.train_on, day, data.special_tokens
         )
         info(f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else ""))
         train, val = load_data(recipe, encoder, origins)
@@ -152,7 +152,7 @@ class Job:
     def with_untrained_tokens(self) -> Job:
         """The job that also trains the tokens that the base never learnt. It reads the weights."""
         may_train, used = self.recipe.model.chat_setup == "auto", self.train.token_ids
-        setup = replace(self.setup, start=self.setup.start.settled())
+        setup = replace(self.setup, start=self.setup.start.resolved())
         setup = with_untrained_tokens(setup, self.encoder, used, may_train)
         return replace(self, setup=setup, has_read_weights=True)
 
@@ -172,7 +172,7 @@ def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, Tokenize
     if SavedAdapter.find(files):
         message = "model is an adapter: name its base model there, and it in lora.init_from"
         raise origins.error("model.path", message)
-    start = replace(Checkpoint.whole(files.name, files), adapter=earlier)
+    start = replace(Checkpoint.from_files(files.name, files), adapter=earlier)
     model.revision, config = files.revision or model.revision, start.base_config
     if config.saved_in_nf4 and section is False:
         raise origins.error("lora", "this model is saved in NF4, so it cannot be trained whole")
@@ -205,7 +205,7 @@ def _check_exports(recipe: Recipe, setup: ModelSetup, encoder: Encoder, origins:
 
         start = setup.start
         encoder = replace(encoder, saved=setup.tokenizer)
-        for doubt in GgufChatMetadata(setup.config, encoder, start.base.folder, start.name).doubts:
+        for doubt in GgufChatMetadata(setup.config, encoder, start.base.folder, start.name).warnings:
             warn(doubt)
 
 

@@ -57,7 +57,7 @@ def make_planner(
     slots = step.weights.slots
     new_values = sum(math.prod(slots[x].shape) for x in slots.keys() - step.model.slots().keys())
     work = Workload(
-        job.objective.demand(batch, samples),
+        job.objective.bounds(batch, samples),
         reading_demand(job.val.examples, job.config, training.share_prefixes) if job.val else None,
         micro_tokens if training.micro_tokens == "auto" else training.micro_tokens,
         job.host_bytes + job.objective.host_bytes + 4 * new_values,
@@ -92,7 +92,7 @@ def why_unshared(job: Job, batch: Demand) -> str | None:
         return "training.share_prefixes is false"
     if job.recipe.lora and job.recipe.lora.dropout:
         return "under lora.dropout, each row computes them differently"
-    if not can_share(job.config, job.objective.demand(batch, [])):
+    if not can_share(job.config, job.objective.bounds(batch, [])):
         return "this model's RoPE depends on a row's length"
     return None
 
@@ -152,14 +152,14 @@ def _ways_to_save_memory(job: Job, planner: Planner) -> Iterator[str]:
     model, footprint = planner.step.model, planner.plan.footprint
     if job.policy is not None and not isinstance(job.policy, Budget):
         yield "checkpoint_policy: auto"
-    if planner.decoding:
+    if planner.decode_plan:
         yield "a lower task.max_new_tokens, or fewer answers in a step"
     longest = max(int(data.examples.rows["longest"].max()) for data in job.datasets.values())
     if planner.work.micro_tokens and planner.plan.micro_tokens > longest:
         yield "training.micro_tokens: auto"
     if job.recipe.lora and not job.config.nf4_group:
         saved = sum(
-            x.weight.spec.nbytes({}) - NF4_BYTES * x.inputs * sum(x.outputs.values())
+            x.weight.spec.nbytes({}) - NF4_BYTES * x.in_features * sum(x.parts.values())
             for _, x in projections(model)
         )
         yield f"model.quantize: nf4, which takes about {size(saved)} off the weights"

@@ -37,7 +37,7 @@ def _questions(val: Dataset, encoder: Encoder, recipe: Recipe, count: int | None
         return Question(prompt, answer)
 
     def asked(example: Example) -> Question:
-        return Question(example.ids.tolist(), example.note["answer"])
+        return Question(example.ids.tolist(), example.metadata["answer"])
 
     def told(example: Example, row: str) -> Question:
         span = example.last_answer

@@ -57,7 +57,7 @@ def trial_of(job: Job, planner: Planner) -> Trial:
     plan = planner.plan
     return Trial(
         job.config,
-        job.setup.settings,
+        job.setup.lora,
         planner.step.model.dtype,
         job.objective,
         repr(job.recipe.task),
@@ -65,7 +65,7 @@ def trial_of(job: Job, planner: Planner) -> Trial:
         shares_prefixes=bool(planner.work.train.sharing),
         recomputes=bool(plan.recompute_flops),
         embeddings_on_host=bool(plan.on_host),
-        decodes=bool(planner.decoding or job.questions),
+        decodes=bool(planner.decode_plan or job.questions),
     )
 
 

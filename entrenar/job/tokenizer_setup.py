@@ -153,6 +153,6 @@ def _with_tokens(
         # A special token can end a turn, and is left out of an answer's text.
         is_marker = ending.startswith(text) or bool(re.fullmatch(r"<\|.+\|>", text))
         added.append(AddedToken(first + len(added), text, is_marker))
-        pieces = [x for x in tokenizer.encode(text)[0] if x < start.config.vocabulary]
+        pieces = [x for x in tokenizer.encode(text)[0] if x < start.config.vocab_size]
         spellings[added[-1].id] = pieces or [0]
     return replace(saved, added=tuple(added)), spellings

@@ -24,13 +24,13 @@ def with_untrained_tokens(
     setup: ModelSetup, encoder: Encoder, used: HostArray, may_train: bool
 ) -> ModelSetup:
     """Treat them as new tokens. Where the adapter cannot have such rows, warn of them instead."""
-    config, settings = setup.config, setup.settings
+    config, settings = setup.config, setup.lora
     layer, slots = config.embeddings.removesuffix(".weight"), setup.attach(skeleton(config))
     used = np.setdiff1d(used, settings.token_rows.get(layer, []) if settings else []).astype(int)
     problem = "adapters on its blocks cannot learn them; set lora.modules_to_save to "
     problem += f"[{layer.rpartition('.')[2]}{', lm_head' * (not config.labels)}]"
     if config.embeddings in slots or layer + EMBEDDING_A in slots:
-        used = used[used == config.padding_id] if not config.tied or config.labels else used[:0]
+        used = used[used == config.pad_token_id] if not config.tie_embeddings or config.labels else used[:0]
         problem = "its row gets no gradient, as it is the pad_token_id of the model's config.json"
         may_train = False
     added = {token.id for token in setup.tokenizer.added_tokens}
@@ -38,7 +38,7 @@ def with_untrained_tokens(
     if not found:
         return setup
     texts = {
-        x: encoder.tokenizer.decode([x], markers=True) if encoder.has_tokenizer else str(x)
+        x: encoder.raw.decode([x], markers=True) if encoder.has_tokenizer else str(x)
         for x in found
     }
     tokens = f"{counted(len(found), 'token')} that the base model seems never to have trained"
@@ -68,5 +68,5 @@ def _known_to_head(setup: ModelSetup, tokens: list[int]) -> set[int]:
 def _spelling(text: str, encoder: Encoder, untrained: Collection[int]) -> list[int]:
     """The trained tokens that make up the text, which is cut so as not to be matched whole."""
     parts = (text[:1], text[1:]) if encoder.has_tokenizer else ()
-    ids = (token for part in parts for token in encoder.tokenizer.encode(part)[0])
-    return [token for token in ids if token not in untrained and token < encoder.vocabulary]
+    ids = (token for part in parts for token in encoder.raw.encode(part)[0])
+    return [token for token in ids if token not in untrained and token < encoder.vocab_size]

@@ -72,7 +72,7 @@ class MergekitFile:
         sources = []
         for entry in self.root["models"].items():
             sources.append(self._source(entry))
-            if entry["layer_range"].value not in (None, [0, sources[-1].model.config.layers]):
+            if entry["layer_range"].value not in (None, [0, sources[-1].model.config.num_layers]):
                 raise entry["layer_range"].error("models are merged whole; for a part, use slices")
         base = self._base()
         if base and base not in [source.model for source in sources]:
@@ -80,7 +80,7 @@ class MergekitFile:
         first, *others = sources = self._arranged(sources, base, self.root["models"])
         for other in others:
             require_equal("number of layers", first.model, other.model, "layers")
-        return Slice(sources, first.model.config.layers, {})
+        return Slice(sources, first.model.config.num_layers, {})
 
     def _slice(self, entry: Entry) -> Slice:
         entry.section(("sources", "base_model", "parameters", "residual_weight"))
@@ -89,11 +89,11 @@ class MergekitFile:
         for item in entry["sources"].items():
             source = self._source(item)
             match item["layer_range"].value:
-                case [int(start), int(stop)] if 0 <= start <= stop <= source.model.config.layers:
+                case [int(start), int(stop)] if 0 <= start <= stop <= source.model.config.num_layers:
                     sources.append(source._replace(first_layer=start))
                     lengths.add(stop - start)
                 case _:
-                    layers = source.model.config.layers
+                    layers = source.model.config.num_layers
                     raise item["layer_range"].expected(f"[first, end] within its {layers} layers")
         if len(lengths) > 1:
             raise entry.error("the sources of a slice must have as many layers as each other")

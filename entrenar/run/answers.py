@@ -40,7 +40,7 @@ def samples(job: Job, trainer: Trainer) -> list[Sample]:
 
     Those from before are generated last, so that they do not delay the first step.
     """
-    questions, tokenizer = job.questions[:SAMPLES], job.encoder.tokenizer
+    questions, tokenizer = job.questions[:SAMPLES], job.encoder.raw
     expected = max(len(tokenizer.encode(x.answer or "")[0]) for x in questions)
     tokens = min(max(2 * expected, SAMPLE_TOKENS.start), SAMPLE_TOKENS.stop)
     model, backend, arena = trainer.model, trainer.backend, trainer.executor.arena

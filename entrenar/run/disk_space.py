@@ -25,7 +25,7 @@ def require_room(job: Job, planner: Planner, folder: RunFolder, done: int) -> No
     result = trained + besides
     checkpoint = result + trained * (len(planner.step.state) - (not job.recipe.lora))
     kinds = [x.type for x in job.recipe.export if not folder.is_result(x.type)]
-    base = job.setup.base_weights().forms.values() if kinds else ()
+    base = job.setup.base_weights().infos.values() if kinds else ()
     rest = result + SMALL_FILES + sum(_least_bytes(base, kind) + besides for kind in kinds)
     here = len(folder.checkpoints.all()) if done else 0  # those of a run that is replaced all stay
 

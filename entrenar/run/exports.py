@@ -64,7 +64,7 @@ def _draft(
     if output.is_dir():
         check_model_folder(output, [], overwrite=True)
     if export.type == "merged":
-        merged = write_merge(Merge.folding(model), draft := drafts.draft_for(output), backend)
+        merged = write_merge(Merge.of_adapter(model), draft := drafts.stage(output), backend)
         return {**merged, "output": str(output)}, merged.text.replace(str(draft), str(output))
     calibration = job.train.examples if export.calibrate else []
     evaluation = job.val.examples if job.val and export.max_kl is not None else []

@@ -49,5 +49,5 @@ def holds_weights_of(result: Path, last: Snapshot) -> bool:
 
 def _includes(found: Weights, saved: Weights) -> bool:
     return saved.shapes.items() <= found.shapes.items() and all(
-        all(map(np.array_equal, found.pieces(name), saved.pieces(name))) for name in saved.forms
+        all(map(np.array_equal, found.chunks(name), saved.chunks(name))) for name in saved.infos
     )

@@ -191,8 +191,8 @@ def fingerprints(job: Job, of_weights: bool = True) -> dict[str, str]:
     found |= {"weights": weights_digest(job.files)} if of_weights else {}
     if adapter := job.setup.start.adapter:
         digest = hashlib.sha256()
-        for name in sorted(adapter.tensors.forms):
-            for piece in adapter.tensors.pieces(name):
+        for name in sorted(adapter.tensors.infos):
+            for piece in adapter.tensors.chunks(name):
                 digest.update(piece.tobytes())
         found["init_from"] = digest.hexdigest()
     if paths := job.recipe.task.code_files:

@@ -118,7 +118,7 @@ class GrpoTask(Task):
         return Grpo(
             rewards.RewardScorer(list(_rewards(self.rewards, inputs)), encoder, stops),
             Sampling(self.max_new_tokens, stops, self.temperature, seed, share_prefixes),
-            encoder.context,
+            encoder.max_length,
             self.num_generations,
             self.beta,
             self.epsilon,
@@ -138,10 +138,10 @@ def _rewards(sections: Sequence[Reward], inputs: TaskInputs) -> Iterator[rewards
             file = open_file(Path(path))
             function = rewards.UserFunction(file.function(name), steps)
             for field in sorted(function.fields_needed):
-                if field == "prompt" or not any(field in x.note["columns"] for x in train.distinct):
+                if field == "prompt" or not any(field in x.metadata["columns"] for x in train.distinct):
                     known = [
                         *rewards.ARGUMENTS,
-                        *train.distinct[0].note["columns"].keys() - {"prompt"},
+                        *train.distinct[0].metadata["columns"].keys() - {"prompt"},
                     ]
                     problem = (
                         f"{name} takes '{field}', which no row has; {suggestion(field, known)}"
@@ -161,9 +161,9 @@ def _rewards(sections: Sequence[Reward], inputs: TaskInputs) -> Iterator[rewards
 
 def _require_answers(recipe: Recipe, datasets: Sequence[Dataset]) -> None:
     for row in (row for dataset in datasets for row in dataset.distinct):
-        if not (row.note["answer"] or "").strip():
+        if not (row.metadata["answer"] or "").strip():
             advice = "give it a completion, perhaps with data.columns, or choose other task.rewards"
             problem = f"the reward exact_match needs an answer, and this row has none; {advice}"
             raise InputError(problem, row.file, row.line)
-        if extracted(row.note["answer"], recipe.eval.extract) is None:
+        if extracted(row.metadata["answer"], recipe.eval.extract) is None:
             raise InputError("eval.extract finds nothing in this row's answer", row.file, row.line)

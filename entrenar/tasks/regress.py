@@ -45,7 +45,7 @@ def _standardized(loss: str, inputs: TaskInputs) -> Regress:
     """Return an objective that suits the scale and the mean of the training labels."""
     rows = inputs.datasets[0].distinct
     rows = rows[stream(0, Purpose.ORDER).permutation(len(rows))[:ROWS_SAMPLED]]
-    values = np.array([row.note for row in rows], np.float64)
+    values = np.array([row.metadata for row in rows], np.float64)
     mean = float(values.mean())
     deviation = float(values.std()) if np.ptp(values) else abs(mean)
     unit = label_unit(deviation)
@@ -66,4 +66,4 @@ def _standardized(loss: str, inputs: TaskInputs) -> Regress:
 
     size = inputs.recipe.training.batch_size
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
-    return CenteredRegress(LABELS, loss, unit, mean, batches, inputs.config.width, report)
+    return CenteredRegress(LABELS, loss, unit, mean, batches, inputs.config.hidden_size, report)

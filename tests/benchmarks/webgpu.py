@@ -42,7 +42,7 @@ def rate(multiply, wait, size):
 def products(device, size):
     backend, values = open_device(device), np.ones((size, size), np.float32)
     a, b, marker = (engine.tensor(x, device=device) for x in (values, values, values[0, :1]))
-    program = Program.alone(trace(lambda: [a @ b.mT], []), backend)
+    program = Program.standalone(trace(lambda: [a @ b.mT], []), backend)
     program()
     ours = rate(lambda: program.run([]), marker.numpy, size)
     peer = torch.tensor(values, device="cuda" if torch.cuda.is_available() else "cpu")

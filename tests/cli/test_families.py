@@ -218,7 +218,7 @@ def test_stacked_layers_keep_their_windows_and_their_rope(entrenar, tmp_path, na
     slices = [{"sources": [{"model": "model", "layer_range": x}]} for x in ([1, 4], [2, 4])]
     Path("m.yaml").write_text(json.dumps({"merge_method": "passthrough", "slices": slices}))
     entrenar.json("merge", "m.yaml", "-o", "stacked")
-    before, after = (open_runnable(str(x)).config.blocks for x in (model, "stacked"))
+    before, after = (open_runnable(str(x)).config.layers for x in (model, "stacked"))
     assert after == before[1:] + before[2:]
     assert (
         relative_error(our_logits("stacked", IDS), their_logits(models.load("stacked"), IDS)) < 1e-5

@@ -151,10 +151,10 @@ def test_llama_cpp_and_our_reader_give_the_tokenizers_ids(entrenar, tmp_path, ki
     assert outcome.err.count("warning") == (kind == "metaspace")
 
     marked = "<|im_start|>user\nhi <think> there<|im_end|>\n" * (kind != "metaspace")
-    text, read = tokenizers.TEXT + marked, open_runnable("model.gguf").encoder()
+    text, read = tokenizers.TEXT + marked, open_runnable("model.gguf").example_tokenizer()
     ids = tokenizer(text).input_ids
     assert read.question(Completion(text, None), raw=True).ids == ids
-    assert read.tokenizer.decode(ids[1:], markers=True) == tokenizer.decode(ids[1:])
+    assert read.raw.decode(ids[1:], markers=True) == tokenizer.decode(ids[1:])
     assert peers.token_ids("model.gguf", text) == ids
 
 
@@ -289,7 +289,7 @@ def test_a_damaged_file_is_refused_and_never_crashes(entrenar, tiny):
         damaged[position] ^= random.choice([1, 8, 0x80, 0xFF])
         Path("bad.gguf").write_bytes(damaged)
         with suppress(InputError):
-            open_runnable("bad.gguf").encoder().stop_ids()
+            open_runnable("bad.gguf").example_tokenizer().stop_ids()
     assert (
         "only eval, generate and inspect"
         in entrenar.refusal("quantize", "good.gguf", "-o", "x")["message"]

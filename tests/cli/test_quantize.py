@@ -95,7 +95,7 @@ def test_calibrating_lowers_the_kl_on_other_rows(entrenar, uneven, rows, kind):
 
 def test_the_statistics_are_those_of_pytorchs_activations(tiny, backend, rows):
     model, peer, expected = Checkpoint.open(str(tiny)), models.load(tiny), {}
-    examples = DataReader(model.encoder()).dataset(rows).examples[:7]
+    examples = DataReader(model.example_tokenizer()).dataset(rows).examples[:7]
     for name, layer in peer.model.named_modules(prefix="model"):
         if name.endswith("_proj"):
             seen = expected[f"{name}.weight"] = []

@@ -299,7 +299,7 @@ def assert_passes(job, backend):
         trial_of(*planned(job, backend, None)), backend, devices.open_device("reference")
     )
     assert check.run() == {}
-    assert check.largest_share > 0
+    assert check.max_error_ratio > 0
 
 
 @on_cpu_and_cuda

@@ -139,7 +139,7 @@ def test_training_transformers_and_llama_cpp_give_the_same_ids(entrenar, example
                 )
             request = {"tools": tools} if tools else {}
             assert llama_server.prompt_ids(server, messages[:-1], **request) == prompt
-    read = open_runnable("run/model-f16.gguf").encoder().tokenizer
+    read = open_runnable("run/model-f16.gguf").example_tokenizer().raw
     assert read.encode(read.template.render(messages, tools))[0] == ids
 
 

@@ -63,7 +63,7 @@ def check(backend, dtype, tokens, width, inner, settings, nf4=False, runs=1):
     """Returns the kinds of op that ran."""
     model, random = Mlp(dtype, width, inner), np.random.default_rng(0)
     for _, layer in projections(model) if nf4 else ():
-        layer.quantize(256, list(layer.outputs))
+        layer.quantize(256, list(layer.parts))
     trained = attach(model, settings)
     frame_weights(model)
     values, quantized = {}, model.first.quantized | model.second.quantized
@@ -88,7 +88,7 @@ def check(backend, dtype, tokens, width, inner, settings, nf4=False, runs=1):
         return [y, found[x]]
 
     graph = trace(step, [Spec(("tokens", width), dtype)] * 2)
-    program = Program.alone(graph, backend, {"tokens": tokens + 3})
+    program = Program.standalone(graph, backend, {"tokens": tokens + 3})
     x, seed = random.normal(size=(2, tokens, width)).astype(dtype)
     *expected, slopes = in_torch(values, settings, x, seed)
     program.arena.poison()
@@ -168,7 +168,7 @@ def test_only_what_fits_a_frame_and_is_not_scaled_is_joined(backend, rank, scale
     def product(dy, low):
         return [add_matmul(dy @ Corner(16, 64)(stored)[0] * scale, low, a)]
 
-    program = Program.alone(trace(product, [Spec(x.shape, float32) for x in inputs]), backend)
+    program = Program.standalone(trace(product, [Spec(x.shape, float32) for x in inputs]), backend)
     assert sum(isinstance(x.op, BorderedProduct) for x in program.graph.nodes) == joined
     expected = inputs[0] @ frame[:16, :64] * scale + inputs[1] @ factor
     assert relative_error(*program(*inputs), expected) < TOLERANCES[float32]
@@ -178,5 +178,5 @@ def test_products_that_are_also_read_unscaled_are_computed_once(backend):
     def both(x, a, b):
         return [whole := concatenate([x @ a, x @ b], 1), whole * 2]
 
-    program = Program.alone(trace(both, [Spec((4, 4), float32)] * 3), backend)
+    program = Program.standalone(trace(both, [Spec((4, 4), float32)] * 3), backend)
     assert sum(node.kind == "matmul" for node in program.graph.nodes) == 2

@@ -66,7 +66,7 @@ def test_decoding_never_dequantises(backend, monkeypatch, tokens, dequantises):
         pytest.skip("the reference expands everything")
     layer = quantized_layer(backend, dtypes.float32, w=weight(64, 64))
     graph = trace(lambda x: layer(x, None), [Spec((tokens, 64), dtypes.float32)])
-    program = Program.alone(graph, backend)
+    program = Program.standalone(graph, backend)
     program(np.ones((tokens, 64)))  # in which CUDA compares its kernel with dequantising
     program.arena.poison()
     program(np.ones((tokens, 64)))

@@ -17,7 +17,7 @@ def test_cuda_pads_rows_of_50_to_2000_tokens_by_under_5_percent(size):
     backend = device_to_plan_for("cuda")
     lengths = np.random.default_rng(0).integers(50, 2001, ROWS * STEPS)
     rows = [Example(np.ones(n, np.int32), np.arange(n) >= 2 * n // 3) for n in lengths]
-    packer = Packer.meeting(Demand.of(rows, ROWS), getattr(backend, size), backend)
+    packer = Packer.for_bounds(Demand.of(rows, ROWS), getattr(backend, size), backend)
     packs = [pack for i in range(0, len(rows), ROWS) for pack in packer(rows[i : i + ROWS])]
     assert 0.95 < lengths.sum() / sum(len(pack.tokens[0]) for pack in packs) <= 1
     assert 0.95 < sum(len(row.scored) for row in rows) / sum(len(pack.rows) for pack in packs) <= 1
@@ -26,7 +26,7 @@ def test_cuda_pads_rows_of_50_to_2000_tokens_by_under_5_percent(size):
 def packed_for_old_cudnn(lengths, micro_tokens):
     rows = [Example(np.ones(n, np.int32), np.arange(n) > 0) for n in lengths]
     backend = CudaBackend(AbsentGpu(cudnn_version=91900))
-    packer = Packer.meeting(Demand.of(rows, len(rows)), micro_tokens, backend)
+    packer = Packer.for_bounds(Demand.of(rows, len(rows)), micro_tokens, backend)
     return packer.limits, list(packer(rows))
 
 

@@ -309,7 +309,7 @@ def test_memory_is_reused_and_one_trace_serves_every_size():
             x = x @ weight
         return [x]
 
-    program = Program.alone(
+    program = Program.standalone(
         trace(layers, [Spec(("rows", 64), dtypes.float32)]), backend, {"rows": 100}
     )
     assert program.plan.nbytes == 2 * 100 * 64 * 4
@@ -330,7 +330,7 @@ def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, b
     step = Step(Sft(), model, weights, OptimizerSettings())
     planner = Planner(step, backend, Workload(Demand(40, 1, 40, 40, 40), None, 64, 0))
 
-    ops = [node.op for node in planner.following(save_all).accumulate.blueprint.graph.nodes]
+    ops = [node.op for node in planner.plan_with(save_all).accumulate.blueprint.graph.nodes]
     tuned = {
         "Attention",
         "AttentionBackward",

@@ -60,7 +60,7 @@ def test_packs_keep_to_their_limits_and_compute_each_prefix_once(seed, device):
     random, backend = np.random.default_rng(seed), backend_for(device)
     batch = examples(random, random.integers(1, 30), paired=seed % 3 == 0)
     demand = Demand.of(batch, len(batch))._replace(sharing=Sharing(0.5, random.uniform(1, 4), 0))
-    packer = Packer.meeting(demand, int(random.choice([1, 32, 64, 200, 5000])), backend)
+    packer = Packer.for_bounds(demand, int(random.choice([1, 32, 64, 200, 5000])), backend)
     packs = list(packer(batch))
     assert sorted(id(x) for pack in packs for x in pack.examples) == sorted(map(id, batch))
     for pack in packs:
@@ -73,7 +73,7 @@ def test_packs_keep_to_their_limits_and_compute_each_prefix_once(seed, device):
             assert len(values) <= packer.limits.sizes[spec.shape[0]]
         ids, _, spans, keys = pack.tokens
         assert (spans[:, 1].sum(), spans[:, 3].sum()) == (len(ids), len(keys))
-        assert spans[:, 3].max() <= packer.limits.longest
+        assert spans[:, 3].max() <= packer.limits.max_seqlen
         assert ((spans[:, 1] > 0) == (spans[:, 3] > 0)).all()
         assert backend.allows_empty_spans or spans[:, 1].all()
 
@@ -91,13 +91,13 @@ def test_sharing_gives_the_plain_loss_and_gradients(tiny, backend, objective):
         )
         made = Executor(planner, planner.saving_all, None, 0)
         load_weights(model, base, backend)
-        made.load(InMemory({name: base.read(name) for name in base.forms}))
+        made.load(InMemory({name: base.read(name) for name in base.infos}))
         return made
 
     def outcome(trainer, batch):
         lesson = Batch(list(map(objective.preprocess, batch)))
         sums = trainer.accumulate(trainer.prepare(1, lesson)).sums
-        gradient = trainer.graphs.weights.gradient.numpy()
+        gradient = trainer.step.weights.gradient.numpy()
         trainer.update(1, 0, np.inf)
         return sums["loss"], gradient
 

@@ -11,7 +11,7 @@ from engine.runtime.program import Program
 
 
 def run(backend, function, *arrays):
-    program = Program.alone(trace(function, [Spec(x.shape, x.dtype) for x in arrays]), backend)
+    program = Program.standalone(trace(function, [Spec(x.shape, x.dtype) for x in arrays]), backend)
     program.arena.poison()
     return program(*arrays)
 

@@ -81,12 +81,12 @@ def _rope(op: Rope, call: Call) -> list[Launch]:
 
 def _scores_scratch(node: Node) -> list[Spec]:
     op = cast(AttentionOp, node.op)
-    return [Spec((worker_count(), products.QUERY_BLOCK * op.longest), dtypes.float32)]
+    return [Spec((worker_count(), products.QUERY_BLOCK * op.max_seqlen), dtypes.float32)]
 
 
 def _per_head(kernel: NativeKernel, op: AttentionOp, call: Call, *arguments: Any) -> Launch:
-    items = call.inputs[3].shape[0] * op.heads
-    return kernel.launch(items, 1, *arguments, op.scale, op.window, op.cap)
+    items = call.inputs[3].shape[0] * op.num_heads
+    return kernel.launch(items, 1, *arguments, op.scale, op.window, op.softcap)
 
 
 def _attention(op: Attention, call: Call) -> list[Launch]:
@@ -104,7 +104,7 @@ def _attention_backward(op: AttentionBackward, call: Call) -> Iterator[Launch]:
     arguments = (blas.sgemm_address(), *call.inputs, dq, *call.scratch)
     yield _per_head(attention.backward, op, call, *arguments)
     for by_head, output in zip(call.scratch[:2], grouped, strict=True):
-        yield _per_row(attention.sum_groups, by_head, output, op.head_size)
+        yield _per_row(attention.sum_groups, by_head, output, op.head_dim)
 
 
 def _logits_scratch(node: Node) -> list[Spec]:

@@ -76,13 +76,13 @@ class AttentionKernels:
             return []
         # A row of the table needs one entry more than there are sequences, and 16-byte alignment.
         table = Spec((2 + len(OPERANDS), num_seqs, 2), dtypes.int64)
-        return [table, Spec((num_seqs, op.heads, round_up(op.longest, TILE)), dtypes.float32)]
+        return [table, Spec((num_seqs, op.num_heads, round_up(op.max_seqlen, TILE)), dtypes.float32)]
 
     def _forward(self, op: Attention, call: Call) -> Sequence[Work]:
         (q, k, v, offsets), (o, logsumexp), scratch = call
         plain = own_attention.forward(op, call)
         if decode := own_attention.decode(op, call):
-            key = f"{q.shape} queries in {q.dtype}, {k.shape[1]} wide keys, heads of {op.head_size}"
+            key = f"{q.shape} queries in {q.dtype}, {k.shape[1]} wide keys, heads of {op.head_dim}"
             return [_verified(op, key, plain, decode, call)]
         if not scratch or aligned_width([q, k, v, o]) != WIDE:
             return plain
@@ -138,7 +138,7 @@ class AttentionKernels:
         ]
         operands = {"q": q, "k": k, "v": v, "o": o, "do": do, "dq": dq, "dk": dk, "dv": dv}
         prepare, attend = _launches(op, offsets, table, statistics, workspace, operands)
-        shape = attend.shape._replace(most_rows=rows, deterministic=deterministic)
+        shape = attend.shape._replace(max_rows=rows, deterministic=deterministic)
         tuned = [
             *before,
             prepare,
@@ -152,24 +152,24 @@ class AttentionKernels:
 
     def _cudnn_supports(self, op: AttentionOp, dtype: DType) -> bool:
         generation = self.capability // 10
-        fits = op.head_size % 8 == 0 and op.head_size <= (256 if generation == HOPPER else 128)
+        fits = op.head_dim % 8 == 0 and op.head_dim <= (256 if generation == HOPPER else 128)
         deterministic = self.backend.deterministic and isinstance(op, AttentionBackward)
         usable = self.has_cudnn and (generation in DATA_CENTER or not deterministic)
-        return fits and usable and not op.cap and dtype in dtypes.HALVES
+        return fits and usable and not op.softcap and dtype in dtypes.HALVES
 
     def _workspace_bytes(self, op: AttentionOp, rows: int, num_seqs: int) -> int:
         """Estimate cuDNN's backward workspace: float32 dq, and per-head dk and dv under GQA.
 
         For the scores that determinism stores, the front end gives only a lower bound.
         """
-        padded = num_seqs * round_up(op.longest, TILE)
+        padded = num_seqs * round_up(op.max_seqlen, TILE)
         is_data_center = self.capability // 10 in DATA_CENTER
-        is_packed = is_data_center and op.head_size % 16 == 0
+        is_packed = is_data_center and op.head_dim % 16 == 0
         # Other GPUs ask for nearly twice dq's sums even where no keys are shared.
-        copies = 3 if op.heads > op.kv_heads else 1 if is_data_center else 2
-        sums = copies * (rows if is_packed else padded) * op.head_size
-        scores = 2 * padded * round_up(op.longest, 2 * TILE) * self.backend.deterministic
-        return int(MARGIN * op.heads * (4 * (sums + padded) + scores)) + MARGIN_BYTES
+        copies = 3 if op.num_heads > op.num_kv_heads else 1 if is_data_center else 2
+        sums = copies * (rows if is_packed else padded) * op.head_dim
+        scores = 2 * padded * round_up(op.max_seqlen, 2 * TILE) * self.backend.deterministic
+        return int(MARGIN * op.num_heads * (4 * (sums + padded) + scores)) + MARGIN_BYTES
 
 
 def _verified(
@@ -213,11 +213,11 @@ def _launches(
     addresses |= {name: x.address for name, x in {**operands, "statistics": statistics}.items()}
     shape = AttentionShape(
         operands["q"].dtype,
-        op.heads,
-        op.kv_heads,
-        op.head_size,
+        op.num_heads,
+        op.num_kv_heads,
+        op.head_dim,
         float(op.scale),
-        op.window if op.window < op.longest else None,
+        op.window if op.window < op.max_seqlen else None,
         offsets.shape[0],
         statistics.shape[2],
         tuple(strides.items()),

@@ -39,16 +39,16 @@ class AttentionGraph:
             "use_causal_mask_bottom_right": True,
             "sliding_window_length": shape.window,
             "use_padding_mask": True,
-            "seq_len_q": self._vector("query lengths", shape.spans, types.INT32),
-            "seq_len_kv": self._vector("key lengths", shape.spans, types.INT32),
+            "seq_len_q": self._vector("query lengths", shape.num_seqs, types.INT32),
+            "seq_len_kv": self._vector("key lengths", shape.num_seqs, types.INT32),
         }
         if "do" in self.strides:
             gradients = self.graph.sdpa_backward(
                 o=self._rows("o"),
                 dO=self._rows("do"),
                 stats=self._statistics(),
-                max_total_seq_len_q=shape.most_rows,
-                max_total_seq_len_kv=shape.most_rows,
+                max_total_seq_len_q=shape.max_rows,
+                max_total_seq_len_kv=shape.max_rows,
                 use_deterministic_algorithm=shape.deterministic,
                 **common,
             )
@@ -88,17 +88,17 @@ class AttentionGraph:
 
     def _rows(self, name: str, output: Any = None) -> Any:
         shape, row = self.shape, self.strides[name]
-        heads = shape.kv_heads if name[-1] in "kv" else shape.heads
-        dims = [shape.spans, heads, shape.longest, shape.head_size]
-        strides = [shape.longest * row, shape.head_size, row, 1]
+        heads = shape.num_kv_heads if name[-1] in "kv" else shape.num_heads
+        dims = [shape.num_seqs, heads, shape.max_seqlen, shape.head_dim]
+        strides = [shape.max_seqlen * row, shape.head_dim, row, 1]
         tensor = self._tensor(name, dims, strides, self.dtype, output)
         tensor.set_ragged_offset(self._starts("o" if name == "do" else name))
         return tensor
 
     def _declare_starts(self, name: str) -> Any:
-        return self._vector(f"{name} starts", self.shape.spans + 1, cudnn.data_type.INT64)
+        return self._vector(f"{name} starts", self.shape.num_seqs + 1, cudnn.data_type.INT64)
 
     def _statistics(self, output: Any = None) -> Any:
-        heads, length = self.shape.heads, self.shape.longest
-        dims, strides = [self.shape.spans, heads, length, 1], [heads * length, length, 1, 1]
+        heads, length = self.shape.num_heads, self.shape.max_seqlen
+        dims, strides = [self.shape.num_seqs, heads, length, 1], [heads * length, length, 1, 1]
         return self._tensor("statistics", dims, strides, cudnn.data_type.FLOAT, output)

@@ -136,16 +136,16 @@ class AttentionShape(NamedTuple):
     """The sizes and options that a cuDNN attention graph is built for."""
 
     dtype: DType
-    heads: int
-    kv_heads: int
-    head_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     scale: float
     window: int | None
-    spans: int
-    longest: int
+    num_seqs: int
+    max_seqlen: int
     row_strides: tuple[tuple[str, int], ...]  # of q, k, v and o, and of any gradients
     # For the backward pass:
-    most_rows: int = 0
+    max_rows: int = 0
     deterministic: bool = False
 
 

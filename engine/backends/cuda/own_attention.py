@@ -24,24 +24,24 @@ MAX_HEAD_SIZE = 256  # a thread's share of two such tiles stays in registers
 
 
 def accepts(node: Node) -> bool:
-    return cast(AttentionOp, node.op).head_size <= MAX_HEAD_SIZE and is_float(node)
+    return cast(AttentionOp, node.op).head_dim <= MAX_HEAD_SIZE and is_float(node)
 
 
 def decode(op: Attention, call: Call) -> list[Launch]:
     """Return the decode kernel's launch, or none if there are more queries than sequences."""
     q, k, v, offsets = call.inputs
-    if q.shape[0] > offsets.shape[0] or aligned_width([q, k, v], op.head_size) != WIDE:
+    if q.shape[0] > offsets.shape[0] or aligned_width([q, k, v], op.head_dim) != WIDE:
         return []
-    lanes = 1 << (op.head_size // WIDE - 1).bit_length()
-    layout = words([op.heads, op.heads // op.kv_heads, op.head_size, lanes, op.window])
-    settings = arguments(float(op.scale), float(op.cap))
+    lanes = 1 << (op.head_dim // WIDE - 1).bit_length()
+    layout = words([op.num_heads, op.num_heads // op.num_kv_heads, op.head_dim, lanes, op.window])
+    settings = arguments(float(op.scale), float(op.softcap))
     values = (*arguments(*call.inputs, *call.outputs), layout, *settings)
     source = program(kernel_file("decode.cu"), WIDE, q.dtype)
-    return [KernelLaunch(source, "attend_few", q.shape[0] * op.heads, THREADS, values)]
+    return [KernelLaunch(source, "attend_few", q.shape[0] * op.num_heads, THREADS, values)]
 
 
 def forward(op: AttentionOp, call: Call) -> list[Launch]:
-    return [_launch("attention_forward", op, op.heads, *call.inputs, *call.outputs)]
+    return [_launch("attention_forward", op, op.num_heads, *call.inputs, *call.outputs)]
 
 
 def backward_scratch(node: Node) -> list[Spec]:
@@ -52,17 +52,17 @@ def backward_scratch(node: Node) -> list[Spec]:
 def backward(op: AttentionBackward, call: Call) -> list[Launch]:
     (q, k, v, offsets, _, lse, grad), (dq, dk, dv), (delta, *_) = call
     return [
-        _launch("attention_dq", op, op.heads, *call.inputs, delta, dq),
-        _launch("key_gradients", op, op.kv_heads, q, k, v, offsets, lse, grad, delta, dk, dv),
+        _launch("attention_dq", op, op.num_heads, *call.inputs, delta, dq),
+        _launch("key_gradients", op, op.num_kv_heads, q, k, v, offsets, lse, grad, delta, dk, dv),
     ]
 
 
 def _launch(name: str, op: AttentionOp, heads: int, *operands: Array) -> Launch:
     """Return a launch with a block per possible tile of each head; surplus blocks exit at once."""
     q, _, _, offsets, *_ = operands
-    tiles, chunks = (-(-size // TILE) for size in (op.longest, op.head_size))
-    layout = words([op.heads, op.heads // op.kv_heads, op.head_size, tiles, op.window])
-    values = (*arguments(*operands), layout, *arguments(float(op.scale), float(op.cap)))
+    tiles, chunks = (-(-size // TILE) for size in (op.max_seqlen, op.head_dim))
+    layout = words([op.num_heads, op.num_heads // op.num_kv_heads, op.head_dim, tiles, op.window])
+    values = (*arguments(*operands), layout, *arguments(float(op.scale), float(op.softcap)))
     source = program(kernel_file("attention.cu"), chunks, q.dtype)
     return KernelLaunch(source, name, offsets.shape[0] * heads * tiles, THREADS, values)
 

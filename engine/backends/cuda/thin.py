@@ -69,11 +69,11 @@ def scratch(node: Node) -> list[Spec]:
     """Return scratch for partial sums: along rows in each strip, and down columns in each band."""
     op = cast(ThinProducts, node.op)
     rows, columns = node.inputs[-1].shape
-    pairs = zip(op.products, node.outputs, strict=False)
+    pairs = zip(op.gemms, node.outputs, strict=False)
     rank = max(static(output.shape[1 - gemm.side]) for gemm, output in pairs)
     sums = (len(op.map.results) if op.map else 1) * round_up(rank, TILE)
     strips = -(-static(columns) // STRIP)
-    row_sums = strips * (op.overwrites < len(op.products)), sums, rows
+    row_sums = strips * (op.overwrites < len(op.gemms)), sums, rows
     col_sums = max(GRIDS[-1][0] // strips, 1) * bool(op.overwrites), sums, columns
     return [Spec(shape, dtypes.float32) for shape in (row_sums, col_sums)]
 
@@ -81,7 +81,7 @@ def scratch(node: Node) -> list[Spec]:
 def bind(has_mma: bool, op: ThinProducts, call: Call) -> Sequence[Work]:
     _, others, sources = op.operands(call.inputs)
     outputs, results = call.outputs[: len(others)], call.outputs[len(others) :]
-    matrices, triples = results or sources, list(zip(op.products, others, outputs, strict=True))
+    matrices, triples = results or sources, list(zip(op.gemms, others, outputs, strict=True))
     separate: list[Work] = []
     if op.map and results[0].size:
         separate += maps.bind_map(op.map, Call(sources, results, []))

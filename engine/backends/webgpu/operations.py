@@ -105,12 +105,12 @@ def _attention(
     is_software: bool, name: str, op: AttentionOp, offsets: Array, grid: Grid, **operands: Operand
 ) -> Launch:
     """Return an attention launch. A thread has a query (i) or key (j), and loops over the other."""
-    group = op.heads // op.kv_heads
-    sizes = {"size": op.head_size, "heads": op.heads, "kv_group": group}
-    shader = Shader.of(name, FEW_THREADS, by=grid.axes, capped=bool(op.cap), **sizes)
+    group = op.num_heads // op.num_kv_heads
+    sizes = {"size": op.head_dim, "heads": op.num_heads, "kv_group": group}
+    shader = Shader.of(name, FEW_THREADS, by=grid.axes, capped=bool(op.softcap), **sizes)
     scalars = {"num_seqs": offsets.shape[0], "window": op.window}
-    floats = {"scale": float(op.scale), "cap": float(op.cap)}
-    steps = ROUNDS // (op.head_size // 4 + 1 if is_software else 1)  # inner loops count
+    floats = {"scale": float(op.scale), "cap": float(op.softcap)}
+    steps = ROUNDS // (op.head_dim // 4 + 1 if is_software else 1)  # inner loops count
     other, steps = ("j", steps) if grid.axes == "i" else ("i", max(steps // group, 1))
     limits = {other: steps} if op.window > steps else {}
     operands["seq_offsets"] = Operand(offsets, "..")
@@ -121,7 +121,7 @@ def attention(is_software: bool, op: Attention, call: Call) -> list[Launch]:
     (q, k, v, offsets), (output, lse), _ = call
     reads = {"q": Operand(q, "i."), "k": Operand(k, "j."), "v": Operand(v, "j.")}
     writes = {"output": Operand(output, "i.", True), "lse": Operand(lse, "i.", True)}
-    grid = Grid("i", op.heads)
+    grid = Grid("i", op.num_heads)
     return [_attention(is_software, "attention", op, offsets, grid, **reads, **writes)]
 
 
@@ -134,15 +134,15 @@ def attention_backward(is_software: bool, op: AttentionBackward, call: Call) -> 
     (q, k, v, offsets, output, lse, grad), (dq, dk, dv), (stats,) = call
     rows = {"output": Operand(output, "i."), "lse": Operand(lse, "i.")}
     rows |= {"grad": Operand(grad, "i."), "stats": Operand(stats, "i..", True)}
-    preprocess = Shader.of("attention_preprocess", THREADS, size=op.head_size, heads=op.heads)
+    preprocess = Shader.of("attention_preprocess", THREADS, size=op.head_dim, heads=op.num_heads)
     reads = {"q": Operand(q, "i."), "k": Operand(k, "j."), "v": Operand(v, "j.")}
     reads |= {"grad": rows["grad"], "stats": Operand(stats, "i..")}
     by_key = {"dk": Operand(dk, "j.", True), "dv": Operand(dv, "j.", True)}
     backward = partial(_attention, is_software, "attention_backward", op, offsets)
     return [
-        Launch(preprocess, rows, Grid("i", op.heads)),
-        backward(Grid("i", op.heads), **reads, dq=Operand(dq, "i.", True)),
-        backward(Grid("j", op.kv_heads), **reads, **by_key),
+        Launch(preprocess, rows, Grid("i", op.num_heads)),
+        backward(Grid("i", op.num_heads), **reads, dq=Operand(dq, "i.", True)),
+        backward(Grid("j", op.num_kv_heads), **reads, **by_key),
     ]
 
 

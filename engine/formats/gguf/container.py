@@ -134,7 +134,7 @@ class GgufFile(Weights):
             raise InputError(f"cannot be read: {error.strerror}", path) from None
         except (struct.error, ArithmeticError, LookupError, TypeError, ValueError):
             raise InputError("this GGUF file's header is damaged or cut short", path) from None
-        self.forms = {
+        self.infos = {
             name: Form(shape, FLOATS.get(kind, dtypes.float32))
             for name, (shape, kind) in self.tensors.items()
         }

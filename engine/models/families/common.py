@@ -26,18 +26,18 @@ def read_common(config: HFConfig, architecture: str, partial_rope: bool = False)
     vocab_size, pad_id = config.get_int("vocab_size"), config.get("pad_token_id")
     return DecoderConfig(
         family=config.get("model_type"),
-        vocabulary=vocab_size,
-        width=hidden_size,
-        mlp_width=config.get_int("intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_dim,
-        context=config.get_int("max_position_embeddings"),
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        intermediate_size=config.get_int("intermediate_size"),
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+        max_position_embeddings=config.get_int("max_position_embeddings"),
         norm_eps=config.get_float("rms_norm_eps"),
-        tied=config.get_bool("tie_word_embeddings"),
-        blocks=(layer,) * config.get_int("num_hidden_layers", limit=MAX_LAYERS),
+        tie_embeddings=config.get_bool("tie_word_embeddings"),
+        layers=(layer,) * config.get_int("num_hidden_layers", limit=MAX_LAYERS),
         activation=config.get_choice("hidden_act", ACTIVATIONS),
-        padding_id=pad_id % vocab_size if type(pad_id) is int and pad_id < vocab_size else None,
+        pad_token_id=pad_id % vocab_size if type(pad_id) is int and pad_id < vocab_size else None,
     )
 
 
@@ -53,6 +53,6 @@ def with_windows(model: DecoderConfig, config: HFConfig, sliding: list[bool]) ->
     if config.get("sliding_window") is None:
         return model
     window = config.get_int("sliding_window")
-    pairs = zip(model.blocks, sliding, strict=True)
+    pairs = zip(model.layers, sliding, strict=True)
     layers = tuple(x._replace(window=window) if slides else x for x, slides in pairs)
-    return replace(model, blocks=layers)
+    return replace(model, layers=layers)

@@ -27,9 +27,9 @@ def read_v2(config: HFConfig) -> DecoderConfig:
         final_logit_softcapping=30.0,
     )
     model = _read(config, "Gemma2ForCausalLM")
-    sliding = sliding_layers(config, model.layers, lambda layer: layer % 2 == 0)
+    sliding = sliding_layers(config, model.num_layers, lambda layer: layer % 2 == 0)
     softcap = _softcap(config, "attn_logit_softcapping")
-    return replace(with_windows(model, config, sliding), attention_cap=softcap)
+    return replace(with_windows(model, config, sliding), attention_softcap=softcap)
 
 
 def read_v3(config: HFConfig) -> DecoderConfig:
@@ -46,9 +46,9 @@ def read_v3(config: HFConfig) -> DecoderConfig:
     model = with_rope(full, config.get("rope_theta", 1e6))
     local = with_rope(by_type.section(SLIDING).values, config.get("rope_local_base_freq", 1e4))
     period = config.get_int("sliding_window_pattern", 6)
-    sliding = sliding_layers(config, model.layers, lambda i: (i + 1) % period > 0)
-    layers = tuple((local if slides else model).blocks[0] for slides in sliding)
-    return with_windows(replace(model, blocks=layers, qk_norm=True), config, sliding)
+    sliding = sliding_layers(config, model.num_layers, lambda i: (i + 1) % period > 0)
+    layers = tuple((local if slides else model).layers[0] for slides in sliding)
+    return with_windows(replace(model, layers=layers, qk_norm=True), config, sliding)
 
 
 def read_multimodal(config: HFConfig) -> DecoderConfig:
@@ -71,8 +71,8 @@ def _read(config: HFConfig, architecture: str) -> DecoderConfig:
         qkv_bias=config.get_bool("attention_bias"),
         output_bias=config.get_bool("attention_bias"),
         attention_scale=config.get_float("query_pre_attn_scalar") ** -0.5,
-        logit_cap=_softcap(config, "final_logit_softcapping"),
-        embedding_scale=model.width**0.5,
+        logit_softcap=_softcap(config, "final_logit_softcapping"),
+        embedding_scale=model.hidden_size**0.5,
         names=NAMES,
     )
 

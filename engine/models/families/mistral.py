@@ -9,5 +9,5 @@ def read(config: HFConfig) -> DecoderConfig:
         num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096
     )
     model = read_common(config, "MistralForCausalLM")
-    sliding = sliding_layers(config, model.layers, lambda layer: True)
+    sliding = sliding_layers(config, model.num_layers, lambda layer: True)
     return with_windows(model, config, sliding)

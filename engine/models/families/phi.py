@@ -18,5 +18,5 @@ def read(config: HFConfig) -> DecoderConfig:
     if rope.get("rope_type") in ("su", "yarn"):  # the first releases' names for LongRoPE
         config = config.with_values(rope_scaling={**rope.values, "rope_type": "longrope"})
     model = read_common(config, "Phi3ForCausalLM", partial_rope=True)
-    model = with_windows(model, config, [True] * model.layers)
+    model = with_windows(model, config, [True] * model.num_layers)
     return replace(model, fused=True)

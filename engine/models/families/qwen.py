@@ -24,5 +24,5 @@ def _read(config: HFConfig, architecture: str) -> DecoderConfig:
     if not config.get_bool("use_sliding_window"):
         return model
     first = config.get("max_window_layers", 28) and config.get_int("max_window_layers", 28)
-    sliding = sliding_layers(config, model.layers, lambda layer: layer >= first)
+    sliding = sliding_layers(config, model.num_layers, lambda layer: layer >= first)
     return with_windows(model, config, sliding)

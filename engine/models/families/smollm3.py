@@ -16,11 +16,11 @@ def read(config: HFConfig) -> DecoderConfig:
         pad_token_id=128_004,
     )
     model = llama.read(config, "SmolLM3ForCausalLM")
-    depth, interval = model.layers, config.get_int("no_rope_layer_interval", 4)
+    depth, interval = model.num_layers, config.get_int("no_rope_layer_interval", 4)
     has_rope = [(layer + 1) % interval > 0 for layer in range(depth)]
     if config.get("no_rope_layers") is not None:  # despite its name, 1 is for a layer with RoPE
         has_rope = [x.get_bool("no_rope_layers") for x in config.get_list("no_rope_layers", depth)]
-    layers = tuple(model.blocks[0] if x else Layer(None) for x in has_rope)
+    layers = tuple(model.layers[0] if x else Layer(None) for x in has_rope)
     slides = config.get_bool("use_sliding_window")
     sliding = sliding_layers(config, depth, lambda layer: slides and not has_rope[layer])
-    return with_windows(replace(model, blocks=layers), config, sliding)
+    return with_windows(replace(model, layers=layers), config, sliding)

@@ -72,21 +72,21 @@ class TrainerContext(Protocol):
     def set_weight(self, name: str, values: HostArray) -> None:
         """Replace the value of a trained weight."""
 
-    def share(self, examples: Sequence[Example]) -> list[Example]:
+    def shard(self, examples: Sequence[Example]) -> list[Example]:
         """Those of a step's examples that this rank computes."""
 
     def forward(self, data: str) -> Forward:
         """For the groups of "train" or "val", or for those of "train" as at the "start"."""
 
     @property
-    def cache(self) -> Cache: ...
+    def kv_cache(self) -> Cache: ...
 
 
 class Requirements(NamedTuple):
     """What an objective will ask of its trainer, so that the plan can include it."""
 
     forward: tuple[str, ...] = ("val",)
-    cache: tuple[int, int] | None = None  # its prompts, and the tokens of each with its answer
+    kv_cache: tuple[int, int] | None = None  # its prompts, and the tokens of each with its answer
 
 
 class Objective(ABC):
@@ -122,7 +122,7 @@ class Objective(ABC):
     def requirements(self, train: Demand, val: Demand | None) -> Requirements:
         return Requirements()
 
-    def demand(self, rows: Demand, samples: Sequence[Sequence[Example]]) -> Demand:
+    def bounds(self, rows: Demand, samples: Sequence[Sequence[Example]]) -> Demand:
         """Of its batches, given that of the rows. It shares prefixes if `samples` of those do."""
         return rows._replace(sharing=Sharing.among(samples) if samples else None)
 

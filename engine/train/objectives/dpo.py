@@ -41,7 +41,7 @@ class Dpo(Preference):
         leads, group = np.full(len(self.digests), np.nan), trainer.group
         self.state_dict = {"leads": leads}
         for batch in batches:
-            self._note_leads(trainer.forward("train"), trainer.share(batch))
+            self._note_leads(trainer.forward("train"), trainer.shard(batch))
             yield len(batch)
         for start in range(0, len(val), size := group.size * READING_GROUP):
             chunk = val[start : start + size]

@@ -38,7 +38,7 @@ ADVANTAGE, OLD, START = range(3)  # the columns of an answer's note, which has a
 
 def _answered(row: Example, answer: Sequence[int] | HostArray, note: object = None) -> Example:
     ids = np.append(row.ids, answer).astype(np.int32)
-    return replace(row, ids=ids, trained=np.arange(len(ids)) >= len(row), note=note)
+    return replace(row, ids=ids, loss_mask=np.arange(len(ids)) >= len(row), metadata=note)
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Grpo(Objective):
         return model.lm_head.score(hidden, labels, dropout_keys, self.sampling.temperature)
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
-        notes = padded(np.concatenate([x.note for x in pack.examples]), len(pack.rows))
+        notes = padded(np.concatenate([x.metadata for x in pack.examples]), len(pack.rows))
         return [totals.row_shares(pack), *notes.T]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -78,18 +78,18 @@ class Grpo(Objective):
         kl = ((exp(gap) - gap - 1) * exp(drift) * shares).sum()
         return {"loss": loss + self.beta * kl, "kl": kl}
 
-    def demand(self, rows: Demand, samples: Sequence[Sequence[Example]]) -> Demand:
+    def bounds(self, rows: Demand, samples: Sequence[Sequence[Example]]) -> Demand:
         new, count = self.sampling.max_new_tokens, rows.sequences * self.generations
-        longest = min(rows.longest + new, self.context)
+        longest = min(rows.max_seqlen + new, self.context)
         tokens = min(rows.tokens * self.generations + count * new, count * longest)
         answers = [[token] * min(new, SHORT_ANSWER) for token in range(self.generations)]
         batches = [[_answered(row, x) for row in batch for x in answers] for batch in samples]
         return super().demand(Demand(tokens, count, longest, longest, longest), batches)
 
     def requirements(self, train: Demand, val: Demand | None) -> Requirements:
-        capacity = max(train.longest, val.longest + self.sampling.max_new_tokens if val else 0)
+        capacity = max(train.max_seqlen, val.max_seqlen + self.sampling.max_new_tokens if val else 0)
         forward = ("train",) * (self.repeats > 1) + ("start",) * bool(self.beta)
-        return Requirements(forward, cache=(train.sequences, min(capacity, self.context)))
+        return Requirements(forward, kv_cache=(train.sequences, min(capacity, self.context)))
 
     def make_batch(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Batch:
         prompts = [row for row in rows for _ in range(self.generations)]
@@ -109,7 +109,7 @@ class Grpo(Objective):
         return trainer.group.broadcast_object(lambda: self.scorer(prompts, answers, step).scores)
 
     def _has_effect(self, answer: Example) -> bool:
-        return bool(self.beta or answer.note[0, ADVANTAGE])
+        return bool(self.beta or answer.metadata[0, ADVANTAGE])
 
     def _roll_out(
         self, trainer: TrainerContext, turn: int, prompts: list[Example]
@@ -141,11 +141,11 @@ def _note_log_probs(
     numbers = {answer: number for number, answer in enumerate(answers)}
     own = [
         (numbers[answer], values)
-        for pack, (log_probs, _) in trainer.forward(data)(trainer.share(answers))
+        for pack, (log_probs, _) in trainer.forward(data)(trainer.shard(answers))
         for answer, values in zip(pack.examples, pack.by_example(log_probs), strict=True)
     ]
     for number, values in chain(*trainer.group.all_gather_object(own)):
-        answers[number].note[:, column] = values
+        answers[number].metadata[:, column] = values
 
 
 def _answers(
@@ -155,6 +155,6 @@ def _answers(
     part = trainer.group.local_slice(len(prompts))
     own = [row.ids.tolist() for row in prompts[part]]
     answers: list[list[int]] = [[] for _ in own]
-    for event in generate_with(trainer.cache, own, sampling, skipped=part.start):
+    for event in generate_with(trainer.kv_cache, own, sampling, skipped=part.start):
         answers[event.prompt].append(event.token)
     return list(chain(*trainer.group.all_gather_object(answers)))

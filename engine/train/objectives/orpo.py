@@ -30,15 +30,15 @@ class Orpo(Preference):
     operand_specs = (*OPERANDS, PER_ROW)
 
     def preprocess(self, row: Example) -> Example:
-        trained = row.trained.copy()
-        trained[1 : row.seam] = True
-        return replace(row, trained=trained, note=row.trained[trained])
+        trained = row.loss_mask.copy()
+        trained[1 : row.rejected_start] = True
+        return replace(row, loss_mask=trained, metadata=row.loss_mask[trained])
 
     def answers(self, pair: Example) -> HostArray:
-        return np.asarray(pair.note)
+        return np.asarray(pair.metadata)
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
-        is_chosen = np.concatenate([pair.scored < pair.seam for pair in pack.examples])
+        is_chosen = np.concatenate([pair.scored < pair.rejected_start for pair in pack.examples])
         return [*super().operands(pack, totals), padded(is_chosen / totals.leading, len(pack.rows))]
 
     def losses(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:

@@ -28,5 +28,5 @@ class Prediction(Objective):
         return [model.score(hidden)]
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
-        targets = [self.labels.target(row.note, self.as_flags) for row in pack.examples]
+        targets = [self.labels.target(row.metadata, self.as_flags) for row in pack.examples]
         return [totals.row_shares(pack), padded(targets, len(pack.rows))]

@@ -48,7 +48,7 @@ class Preference(Objective):
     def owners(self, pack: Pack) -> HostArray:
         """For each row, 2 * its pair's number, plus 1 if it is rejected; -1 outside the answers."""
         parts = [
-            np.where(self.answers(pair), 2 * number + (pair.scored >= pair.seam), -1)
+            np.where(self.answers(pair), 2 * number + (pair.scored >= pair.rejected_start), -1)
             for number, pair in enumerate(pack.examples)
         ]
         return padded(np.concatenate(parts), len(pack.rows), -1)
@@ -58,7 +58,7 @@ class Preference(Objective):
         weights = 1 / np.bincount(owners + 1)[owners + 1] if self.averages else np.ones(len(owners))
         shares = np.full(len(pack.examples), 1 / totals.examples)
         baselines = list(map(self.baseline, pack.examples))
-        return [owners, weights, padded(shares, pack.spans), padded(baselines, pack.spans)]
+        return [owners, weights, padded(shares, pack.seq_offsets), padded(baselines, pack.seq_offsets)]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
         owners, weights, shares, baselines, *_ = operands

@@ -18,6 +18,6 @@ class Purpose(IntEnum):
     ROUNDING = 16
 
 
-def stream(seed: int, purpose: Purpose, counter: int = 0) -> np.random.Generator:
+def make_rng(seed: int, purpose: Purpose, counter: int = 0) -> np.random.Generator:
     """Return an independent generator for a purpose and `counter`: an epoch, step or tensor."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(purpose, counter)))

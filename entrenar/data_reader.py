@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from engine.data.dataset import Dataset
-from engine.data.encoding import Encoder
-from engine.data.reading import read_rows
-from engine.data.recognising import Recogniser
+from engine.data.formats.row_formats import FIELDS, DatasetKind
+from engine.data.formats.row_parser import RowParser
+from engine.data.readers.files import read_rows
 from engine.data.rows import Row
-from engine.data.shapes import FIELDS, Wanted
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import Source, local_files, matching_paths
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.data.values import Fields
 from engine.errors import InputError, suggestion
 from engine.events import info, warn
@@ -30,7 +30,7 @@ T = TypeVar("T")
 class DataReader:
     """The settings with which data is read and tokenized for one model."""
 
-    encoder: Encoder
+    encoder: ExampleTokenizer
     columns: dict[str, str | None] = field(default_factory=dict)
     format: str | None = None
     system: str | None = None
@@ -39,7 +39,7 @@ class DataReader:
     loss: str = "mse"  # of a regressor
 
     @staticmethod
-    def of(model: str, encoder: Encoder, data: Path | None) -> DataReader:
+    def of(model: str, encoder: ExampleTokenizer, data: Path | None) -> DataReader:
         reader, recipe = DataReader(encoder), Path(model, "recipe.yaml")
         if recipe.is_file() and Path(model, "metrics.jsonl").exists():
             reader = DataReader._of_run(recipe, encoder, data)
@@ -58,7 +58,7 @@ class DataReader:
         )
 
     @staticmethod
-    def _of_run(recipe: Path, encoder: Encoder, data: Path | None) -> DataReader:
+    def _of_run(recipe: Path, encoder: ExampleTokenizer, data: Path | None) -> DataReader:
         """As the source that has that file; failing one, by what all sources agree on."""
         from entrenar.recipe.loading import load_recipe  # others need not import pydantic
 
@@ -79,7 +79,9 @@ class DataReader:
         return DataReader(
             replace(encoder, train_on=section.train_on, day=day, special_tokens=special_tokens),
             section.columns if agreed("columns") is None else agreed("columns"),
-            agreed("format") if own and settings.task.dataset_kind is Wanted.EXAMPLES else None,
+            agreed("format")
+            if own and settings.task.dataset_kind is DatasetKind.EXAMPLES
+            else None,
             agreed("system") or section.system,
             (agreed("encoding") or section.encoding) if own else "utf-8",
             loss=getattr(settings.task, "loss", DataReader.loss),
@@ -88,7 +90,7 @@ class DataReader:
     def dataset(
         self,
         path: Path,
-        wanted: Wanted = Wanted.EVALUATION,
+        wanted: DatasetKind = DatasetKind.EVALUATION,
         limit: LengthLimit | None = None,
     ) -> Dataset:
         limit = limit or LengthLimit.of_model(self.encoder.max_length)
@@ -105,9 +107,12 @@ class DataReader:
         return dataset
 
     def rows(
-        self, path: Path, convert: Callable[[Fields, Row], T], wanted: Wanted = Wanted.GENERATION
+        self,
+        path: Path,
+        convert: Callable[[Fields, Row], T],
+        wanted: DatasetKind = DatasetKind.GENERATION,
     ) -> list[T]:
-        recognise = Recogniser(self.columns, self.format, self.system, wanted)
+        recognise = RowParser(self.columns, self.format, self.system, wanted)
         files = [file.fetch() for file in local_files(str(path))]
         rows = [row for file in files for row in read_rows(file, self.encoding, recognise, convert)]
         self._require_used(recognise.used, path)

@@ -5,11 +5,12 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from engine.backends.protocol import Backend
-from engine.data.encoding import Encoder, Question
 from engine.data.examples import Example
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
 from engine.events import info, progress
+from engine.generation.sampling import SamplingParams
+from engine.generation.scheduler import NewToken, generate
 from engine.models.decoder import LanguageModel
-from engine.models.generation import NewToken, Sampling, generate
 from engine.runtime.program import Arena
 from engine.train.predicting import predict
 from entrenar.text import counted
@@ -27,9 +28,9 @@ class Answer(NamedTuple):
 def answer_all(
     model: LanguageModel,
     backend: Backend,
-    encoder: Encoder,
+    encoder: ExampleTokenizer,
     questions: Sequence[Question],
-    sampling: Sampling,
+    sampling: SamplingParams,
     arena: Arena | None = None,
 ) -> tuple[list[Answer], float]:
     """Return each prompt's answer, and the tokens generated a second. It may use an idle arena."""
@@ -52,7 +53,7 @@ def answer_all(
 
 
 def stream_answer(
-    tokens: Iterable[NewToken], question: Question, encoder: Encoder
+    tokens: Iterable[NewToken], question: Question, encoder: ExampleTokenizer
 ) -> Generator[str, None, tuple[Answer, int]]:
     """Yield the text of one answer as it comes, and return it with its number of tokens."""
     ids, text, has_stopped = list[int](), "", False

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from engine.errors import InputError
-from engine.formats.drafts import remove_abandoned
 from engine.formats.files import contents, refuse_overlap, require_writable, require_writable_folder
+from engine.formats.staging import remove_abandoned
 from engine.models.saving import is_model_file
 
 

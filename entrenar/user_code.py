@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from engine.errors import EntrenarError, InputError, suggestion
-from engine.passes.policies import Keeping, OpInfo, Policy
+from engine.passes.policies import OpInfo, Policy, PredicatePolicy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -80,4 +80,4 @@ def load_policy(reference: str) -> Policy:
             raise InputError(f"{name} must return True or False, not {keep!r}, for {op}", path)
         return bool(keep)
 
-    return Keeping(predicate)
+    return PredicatePolicy(predicate)

@@ -86,7 +86,7 @@ def _checks(device: str | None, versions: dict[str, str]) -> Iterator[Check]:
 def _all_devices() -> dict[str, str | None]:
     """Each device's name, with the reason if it is not here."""
     gpus = dict.fromkeys(f"cuda:{index}" for index in range(driver.device_count()))
-    cuda = gpus or {"cuda": None if driver.is_broken() else driver.why_none()}
+    cuda = gpus or {"cuda": None if driver.is_broken() else driver.why_no_device()}
     webgpu = 'wgpu is not installed; for an AMD, Intel or Apple GPU, pip install ".[webgpu]"'
     with suppress(EntrenarError):
         if find_spec("wgpu"):

@@ -9,17 +9,17 @@ from typing import Any
 
 import gguf
 
-from engine.data.encoding import Encoder
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError
 from engine.formats import peft
 from engine.formats.files import read_json
 from engine.formats.gguf.container import GgufFile
 from engine.formats.huggingface import CONFIG, ModelFiles, is_gguf, locate
 from engine.formats.safetensors import read_header
-from engine.models.checkpoint import Checkpoint
 from engine.models.config import DecoderConfig
 from engine.models.families import read_config
-from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION, GgufCheckpoint, is_adapter
+from engine.models.gguf_model import ALPHA, BASE, REVISION, GgufModel, is_adapter
+from engine.models.pretrained import PretrainedModel
 from entrenar.results import Result
 from entrenar.run.folder import RunFolder
 from entrenar.tasks import VALIDATION_METRICS
@@ -73,12 +73,12 @@ def _model(files: ModelFiles) -> Fields:
     here = files.has_weights or not files.repo
     fields |= _safetensors([files.fetch(shard) for shard in files.shards()]) if here else {}
     with _noting_refusal(fields):
-        model = Checkpoint(files.name, files, read_config(files), None)
+        model = PretrainedModel(files.name, files, read_config(files), None)
         fields["parameters"] = sum(map(math.prod, model.shapes().values()))
         fields |= {"type": "nf4"} if model.config.saved_in_nf4 else {}
         fields |= _sizes(model.config) | _predictions(model)
         if here:  # which may correct the configuration, or not fit it
-            fields |= _sizes(Checkpoint.from_files(files.name, files).config)
+            fields |= _sizes(PretrainedModel.from_files(files.name, files).config)
     return _with_bits(fields)
 
 
@@ -101,7 +101,7 @@ def _adapter(files: ModelFiles) -> Fields:
     with _noting_refusal(fields):
         adapter = peft.SavedAdapter.find(files)
         fields["trained_on_nf4"] = adapter and adapter.trained_on_nf4
-        fields |= _predictions(Checkpoint.peek(files.name))
+        fields |= _predictions(PretrainedModel.peek(files.name))
     return _with_bits(fields)
 
 
@@ -123,7 +123,7 @@ def _gguf(file: GgufFile) -> Fields:
         fields |= {"rank": max(ranks, default=None), "alpha": metadata.get(ALPHA)}
     else:
         with _noting_refusal(fields):
-            model = GgufCheckpoint.of(file)
+            model = GgufModel.of(file)
             fields |= _sizes(model.config) | _speech(model.example_tokenizer())
     return _with_bits(fields)
 
@@ -164,13 +164,13 @@ def _sizes(config: DecoderConfig) -> Fields:
     }
 
 
-def _predictions(model: Checkpoint) -> Fields:
+def _predictions(model: PretrainedModel) -> Fields:
     if (labels := model.config.labels) is None:
         return _speech(model.example_tokenizer())
     return {"problem_type": labels.problem.value, "labels": list(labels.names)}
 
 
-def _speech(encoder: Encoder) -> Fields:
+def _speech(encoder: ExampleTokenizer) -> Fields:
     if not encoder.has_tokenizer:
         return {}
     stops = [encoder.raw.decode([token], markers=True) for token in encoder.stop_ids()]

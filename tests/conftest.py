@@ -25,7 +25,7 @@ def pytest_runtest_setup(item):
 def data_cache(tmp_path_factory, monkeypatch):
     """Empty for each test. Compiled kernels stay in the user's cache."""
     folder = tmp_path_factory.mktemp("cache")
-    monkeypatch.setattr("engine.data.tokenising.cache_folder", lambda name: folder)
+    monkeypatch.setattr("engine.data.cache.token_cache.cache_folder", lambda name: folder)
     return folder
 
 

@@ -12,8 +12,8 @@ from engine.graph.dtypes import DType
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Node
 from engine.ops import nf4
-from engine.ops.head import HeadOp
-from engine.ops.products import AddMatmul, Matmul
+from engine.ops.linear_cross_entropy import LinearCrossEntropyOp
+from engine.ops.matmul import AddMatmul, Matmul
 
 Access = Literal["contiguous", "broadcast", "strided"]
 
@@ -66,7 +66,7 @@ def blas_layout(matrix: Array) -> tuple[bool, int]:
     return True, max(column_stride, rows, 1)
 
 
-class Product(NamedTuple):
+class GemmArgs(NamedTuple):
     """The operands of one GEMM: output = a @ b, or output += a @ b."""
 
     a: Array
@@ -75,7 +75,7 @@ class Product(NamedTuple):
     accumulate: bool = False
 
 
-def gemms(op: Matmul | AddMatmul, call: Call) -> Iterator[Product]:
+def gemms(op: Matmul | AddMatmul, call: Call) -> Iterator[GemmArgs]:
     """Yield the GEMMs that make up a matmul node, one for each matrix of a batch."""
     (a, b), (output,) = call.inputs[-2:], call.outputs
     if len(output.shape) > 2:
@@ -83,7 +83,7 @@ def gemms(op: Matmul | AddMatmul, call: Call) -> Iterator[Product]:
             yield from gemms(op, Call([a.select(i), b.select(i)], [output.select(i)], []))
         return
     a, b = (x.permute((1, 0)) if t else x for x, t in zip((a, b), op.transposed, strict=True))
-    yield Product(a, b, output, accumulate=op.in_place)
+    yield GemmArgs(a, b, output, accumulate=op.in_place)
 
 
 class Dequantize(NamedTuple):
@@ -108,7 +108,7 @@ def nf4_scratch(node: Node) -> list[Spec]:
 
 def nf4_work(
     op: nf4.Nf4Linear, call: Call, gemv_rows: int
-) -> Iterator[Dequantize | Product | Nf4Gemv]:
+) -> Iterator[Dequantize | GemmArgs | Nf4Gemv]:
     """Yield an NF4 matmul's steps. Up to `gemv_rows` rows, dequantizing the weight does not pay."""
     (_, x, *stored), (output,), (weight, *_) = call
     matrices = nf4.matrices(stored)
@@ -117,7 +117,7 @@ def nf4_work(
     else:
         yield from map(Dequantize, matrices, weight.split(0, op.rows))
         b = weight if op.backward else weight.permute((1, 0))
-        yield Product(x, b, output, accumulate=True)
+        yield GemmArgs(x, b, output, accumulate=True)
 
 
 class CrossEntropyArgs(NamedTuple):
@@ -140,19 +140,19 @@ def head_scratch(node: Node, rows: int, dtype: DType) -> list[Spec]:
     return [Spec((rows, node.inputs[1].shape[0]), dtype), *vectors]
 
 
-def head_chunks(op: HeadOp, call: Call) -> Iterator[Product | CrossEntropyArgs]:
+def head_chunks(op: LinearCrossEntropyOp, call: Call) -> Iterator[GemmArgs | CrossEntropyArgs]:
     """Yield the steps of a linear cross-entropy op, in chunks of rows that fit its scratch."""
     (hidden, head, labels, *scaled_hidden), outputs, (buffer, *spare) = call
     for start in range(0, hidden.shape[0], buffer.shape[0]):
         count = min(buffer.shape[0], hidden.shape[0] - start)
         rows, targets = hidden.narrow(0, start, count), labels.narrow(0, start, count)
         logits = buffer.narrow(0, 0, count)
-        yield Product(rows, head.permute((1, 0)), logits)
+        yield GemmArgs(rows, head.permute((1, 0)), logits)
         if scaled_hidden:
             yield CrossEntropyArgs(logits, targets, spare[0], spare[1], True, op.softcap)
             scaled = scaled_hidden[0].narrow(0, start, count)
-            yield Product(logits.permute((1, 0)), scaled, outputs[0], accumulate=start > 0)
+            yield GemmArgs(logits.permute((1, 0)), scaled, outputs[0], accumulate=start > 0)
         else:
             log_probs, argmax, *grad = (x.narrow(0, start, count) for x in outputs)
             yield CrossEntropyArgs(logits, targets, log_probs, argmax, bool(grad), op.softcap)
-            yield from (Product(logits, head, x) for x in grad)
+            yield from (GemmArgs(logits, head, x) for x in grad)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from engine.backends.lending import CachingAllocator
+from engine.backends.allocator import CachingAllocator
 from engine.distributed.process_group import HOST_COLLECTIVES_BYTES, Collectives, ProcessGroup
 from engine.errors import InputError
 from engine.graph.array import Array, Memory
@@ -58,10 +58,10 @@ class Backend(ABC):
     kernels: Mapping[type[Op], Kernel]
     precisions: Sequence[DType]  # that models can compute in, the best first
     micro_tokens: int  # in a micro-batch: enough to run at full speed
-    least_micro_tokens: int  # with fewer, recomputing is the cheaper way to save memory
+    min_micro_tokens: int  # with fewer, recomputing is the cheaper way to save memory
     bindings_kept: int  # cached by each program, one for each size of its inputs
-    most_operands: float = math.inf  # of a kernel
-    allows_empty_spans = True  # in attention; if not, each unused slot gets a padding token
+    max_operands: float = math.inf  # of a kernel
+    allows_empty_seqs = True  # in attention; if not, each unused slot gets a padding token
     needs_self_check = False  # its results depend on hardware and drivers that no test has met
     optimizations: Sequence[str] = ()  # what can be disabled besides the tuned kernels
     disabled: frozenset[str] = frozenset()  # see `disable`
@@ -73,7 +73,7 @@ class Backend(ABC):
         return f"{self.name} ({self.hardware})" if self.hardware else self.name
 
     @property
-    def joins_adapters(self) -> bool:
+    def fuses_lora(self) -> bool:
         """Whether LoRA is fused into the base GEMMs; see `ops.fused_lora`, `ops.skinny_gemm`."""
         return FUSED_LORA in self.optimizations and FUSED_LORA not in self.disabled
 

@@ -19,7 +19,7 @@ from engine.host import resources
 from engine.ops.constants import parsed
 from engine.ops.elementwise import Map, exactly
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.products import AddMatmul, Matmul, Product
+from engine.ops.matmul import AddMatmul, Matmul, MatmulOp
 from engine.ops.reduce import Reduce
 
 CACHE_LINE = 64
@@ -61,7 +61,7 @@ def _reduce(op: Reduce, x: HostArray, output: HostArray) -> None:
         output[...] = _exact(x).max(op.axis, keepdims=True)
 
 
-def _exact_matmul(op: Product, *factors: HostArray) -> HostArray:
+def _exact_matmul(op: MatmulOp, *factors: HostArray) -> HostArray:
     a, b = (_exact(x.mT if t else x) for x, t in zip(factors, op.transposed, strict=True))
     return np.asarray(a @ b)
 
@@ -113,7 +113,7 @@ class ReferenceBackend(Backend):
     kernels = KERNELS
     precisions: Sequence[dtypes.DType] = (dtypes.float32, *dtypes.HALVES)
     micro_tokens = 256  # expanded attention holds tokens x tokens scores for every head
-    least_micro_tokens = 128
+    min_micro_tokens = 128
     bindings_kept = 4
 
     def bucket(self, size: int) -> int:

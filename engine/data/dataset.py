@@ -13,17 +13,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from engine.data import splitting
-from engine.data.encoding import Encoder
+from engine.data.cache.store import Examples
+from engine.data.cache.token_cache import TokenCache
 from engine.data.examples import Example
 from engine.data.labels import spelling_key
-from engine.data.problems import RowErrors
+from engine.data.row_errors import RowErrors
 from engine.data.source_reader import LengthLimit, Progress
 from engine.data.sources import Source
-from engine.data.store import Examples
-from engine.data.tokenising import TokenCache
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
-from engine.seeds import Purpose, stream
+from engine.seeds import Purpose, make_rng
 
 MAX_ROWS = 10**8
 ROW_BYTES = 175  # its entry in the index before and after repeating, and its place in the order
@@ -49,7 +49,7 @@ class Dataset:
     @staticmethod
     def load_all(
         groups: Sequence[Sequence[Source]],
-        tokenizer: Encoder,
+        tokenizer: ExampleTokenizer,
         limit: LengthLimit,
         progress: Progress,
     ) -> list[Dataset]:
@@ -182,6 +182,6 @@ def _batches(
     for epoch in count(first_epoch):
         order = np.arange(len(examples))
         if seed is not None:
-            stream(seed, Purpose.ORDER, epoch).shuffle(order)
+            make_rng(seed, Purpose.ORDER, epoch).shuffle(order)
         for start in range(done * size if epoch == first_epoch else 0, len(order), size):
             yield [examples[index] for index in order[start : start + size]]

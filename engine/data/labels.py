@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.literals import parse_literal
+from engine.data.formats.literals import parse_literal
 from engine.data.values import DecimalComma, checked_text
 from engine.errors import InputError, suggestion
 from engine.graph.dtypes import HostArray

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from engine.data.masks import TRAIN
-from engine.data.messages import Message
+from engine.data.formats.masks import TRAIN
+from engine.data.formats.messages import Message
 from engine.errors import InputError
 
 IGNORED_LABEL = -100

@@ -10,23 +10,23 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from engine.data.encoding import Encoder
+from engine.data.cache.store import Entry
 from engine.data.examples import Example
-from engine.data.parallel import tokenize_rows
-from engine.data.problems import Location, RowErrors
+from engine.data.formats.row_formats import DatasetKind
+from engine.data.formats.row_parser import RowParser
+from engine.data.readers.csv_records import looks_like_rows
 from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
-from engine.data.reading import read_records, try_parse
-from engine.data.recognising import Recogniser
+from engine.data.readers.files import read_records, try_parse
+from engine.data.row_errors import Location, RowErrors
 from engine.data.rows import Labeled, Row
-from engine.data.shapes import Wanted
 from engine.data.sources import Source
 from engine.data.splitting import NO_PROMPT_KEYS, PromptKeys, prompt_keys
-from engine.data.store import Entry
-from engine.data.tables import looks_like_rows
-from engine.data.windows import windows
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
+from engine.data.tokenization.windows import windows
+from engine.data.tokenization.workers import tokenize_rows
 from engine.errors import InputError, placed
 from engine.formats.text import open_text
-from engine.seeds import Purpose, stream
+from engine.seeds import Purpose, make_rng
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[str, int], None]  # takes a source's name and its rows so far
@@ -58,7 +58,9 @@ class BadRowsError(Exception):
 class SourceReader:
     """One pass over a source, which yields the entries of its token store."""
 
-    def __init__(self, source: Source, tokenizer: Encoder, limit: LengthLimit, errors: RowErrors):
+    def __init__(
+        self, source: Source, tokenizer: ExampleTokenizer, limit: LengthLimit, errors: RowErrors
+    ):
         self.source, self.tokenizer, self.limit, self.errors = source, tokenizer, limit, errors
         self.parser = self._new_parser()
         self.labels: dict[str, list[int]] = {}  # each label's index, first file and first line
@@ -94,9 +96,9 @@ class SourceReader:
             "tokens": np.flatnonzero(self.tokens_used).tolist(),
         }
 
-    def _new_parser(self) -> Recogniser:
+    def _new_parser(self) -> RowParser:
         source = self.source
-        return Recogniser(source.columns, source.format, source.system, source.wanted)
+        return RowParser(source.columns, source.format, source.system, source.wanted)
 
     def _files(self) -> Iterator[tuple[int, Path]]:
         """Yield the files, fetching each only when it is reached, as `limit` may stop earlier."""
@@ -119,7 +121,7 @@ class SourceReader:
             items = self._windows(path) if suffix_of(path) in PLAIN_TEXT else self._records(path)
             sum(1 for _ in self._selected(items))
         rows, self.seen = self.seen, 0
-        sampled = stream(sample.seed, Purpose.SAMPLE).choice(rows, min(sample.rows, rows), False)
+        sampled = make_rng(sample.seed, Purpose.SAMPLE).choice(rows, min(sample.rows, rows), False)
         self.sampled = set((sampled + 1).tolist())
 
     def _records(self, path: Path) -> Iterator[tuple[Any, Any]]:
@@ -146,7 +148,7 @@ class SourceReader:
 
     def _windows(self, path: Path) -> Iterator[tuple[Any, Any]]:
         with placed(path), open_text(path, self.source.encoding) as file:
-            if self.source.wanted not in (Wanted.EXAMPLES, Wanted.EVALUATION):
+            if self.source.wanted not in (DatasetKind.EXAMPLES, DatasetKind.EVALUATION):
                 raise InputError("this task needs rows, and not plain text; use JSON Lines or CSV")
             if self.source.format not in (None, "text"):
                 raise InputError(f"plain text cannot have the format {self.source.format}")
@@ -158,7 +160,7 @@ class SourceReader:
             yield from windows(file, self.tokenizer, self.limit.window)
 
     def _label_index(self, example: Example, file: int, line: int) -> int:
-        if self.source.wanted is not Wanted.CLASSES:
+        if self.source.wanted is not DatasetKind.CLASSES:
             return 0
         label = json.dumps(example.metadata)
         return self.labels.setdefault(label, [len(self.labels), file, line])[0]

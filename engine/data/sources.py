@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from engine.data.formats.row_formats import DatasetKind
 from engine.data.readers.file_types import require_readable
-from engine.data.shapes import Wanted
 from engine.errors import InputError
 from engine.formats.hub_data import HubData
 
@@ -40,7 +40,7 @@ class Source:
     system: str | None = None
     limit: int | None = None  # read only this many rows, from the start
     repeat: int = 1
-    wanted: Wanted = Wanted.EXAMPLES
+    wanted: DatasetKind = DatasetKind.EXAMPLES
     encoding: str = "utf-8"
     sample: Sample | None = None
 

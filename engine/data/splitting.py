@@ -7,11 +7,11 @@ from typing import TypeAlias
 import numpy as np
 
 from engine.data import rows
-from engine.data.messages import text_of
+from engine.data.formats.messages import text_of
 from engine.data.rows import Row
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
-from engine.seeds import Purpose, stream
+from engine.seeds import Purpose, make_rng
 
 # Four hashes of ever longer parts of a row's prompt, and then the number of its questions.
 PromptKeys: TypeAlias = tuple[int, int, int, int, int]
@@ -89,7 +89,7 @@ def held_out(groups: HostArray, classes: HostArray, fraction: float) -> HostArra
     if len(sizes) < 2:
         raise InputError("one distinct row cannot be split into training and validation data")
     target = np.clip(round(fraction * len(groups)), 1, len(groups) - 1)
-    tiebreak, classes = stream(0, Purpose.SPLIT).permutation(len(groups))[first], classes[first]
+    tiebreak, classes = make_rng(0, Purpose.SPLIT).permutation(len(groups))[first], classes[first]
     order = np.lexsort((tiebreak, classes))
     totals = np.bincount(classes, sizes)
     place = np.empty(len(sizes))

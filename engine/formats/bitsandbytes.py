@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from engine.errors import InputError
-from engine.formats.weights import Form, Weights
+from engine.formats.weights import TensorInfo, Weights
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
 from engine.ops.nf4 import BLOCK, GROUP_SCALES, OFFSET, SCALE_LEVELS, Stored
@@ -48,7 +48,7 @@ def quantize_scales(scales: HostArray) -> tuple[HostArray, HostArray]:
     return codes.ravel(), np.concatenate([LEVELS, _scale_levels(), [offset], group_scales])
 
 
-def dequantised(matrix: Stored[HostArray], start: int, stop: int) -> HostArray:
+def dequantized(matrix: Stored[HostArray], start: int, stop: int) -> HostArray:
     """Decode the values from `start`, which must begin a block, to `stop`."""
     codes, numbers = matrix.codes[start // 2 : -(-stop // 2)], matrix.numbers
     blocks = np.arange(start // BLOCK, -(-stop // BLOCK))
@@ -72,20 +72,20 @@ def settings(compute: DType, skipped: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def saved_forms(matrix: Form) -> dict[str, Form]:
+def saved_infos(matrix: TensorInfo) -> dict[str, TensorInfo]:
     """Describe the tensors that store one NF4 weight, keyed by their suffix to its name."""
     blocks = -(-matrix.size // BLOCK)
     return {
-        "": Form((-(-matrix.size // 2), 1), dtypes.uint8),
-        ".absmax": Form((blocks,), dtypes.uint8),
-        ".quant_map": Form((16,), dtypes.float32),
-        ".nested_absmax": Form((-(-blocks // GROUP),), dtypes.float32),
-        ".nested_quant_map": Form((256,), dtypes.float32),
-        QUANT_STATE: Form((STATE_BYTES,), dtypes.uint8),
+        "": TensorInfo((-(-matrix.size // 2), 1), dtypes.uint8),
+        ".absmax": TensorInfo((blocks,), dtypes.uint8),
+        ".quant_map": TensorInfo((16,), dtypes.float32),
+        ".nested_absmax": TensorInfo((-(-blocks // GROUP),), dtypes.float32),
+        ".nested_quant_map": TensorInfo((256,), dtypes.float32),
+        QUANT_STATE: TensorInfo((STATE_BYTES,), dtypes.uint8),
     }
 
 
-def saved_parts(matrix: Form, scales: HostArray) -> tuple[dict[str, HostArray], HostArray]:
+def saved_parts(matrix: TensorInfo, scales: HostArray) -> tuple[dict[str, HostArray], HostArray]:
     """Return a weight's quantization state by suffix, and its scales as they will be read back."""
     codes, numbers = quantize_scales(scales)
     codes, offset, group_scales = codes[: len(scales)], numbers[OFFSET], numbers[GROUP_SCALES:]
@@ -124,7 +124,7 @@ class SavedMatrix:
         if block != BLOCK or self.group not in (1, GROUP):
             found = f"blocks of {block} in groups of {self.group}"
             raise self._error(f"has {found}; expected 64 and 256")
-        infos = saved_forms(Form(self.shape, dtypes.float32))
+        infos = saved_infos(TensorInfo(self.shape, dtypes.float32))
         sizes = {suffix: info.nbytes for suffix, info in infos.items() if suffix != QUANT_STATE}
         if self.group == 1:  # no double quantization: the scales are float32
             sizes = {x: sizes[x] for x in ("", ".quant_map")} | {".absmax": 4 * sizes[".absmax"]}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError, NewerFormatError
-from engine.formats.drafts import LEAVING, LEFT, draft_folder, draft_name, is_draft, remove
+from engine.formats.staging import LEAVING, LEFT, is_staged, remove, staging_folder, staging_name
 from engine.formats.text import read_text
 from engine.host.interrupts import uninterrupted
 
@@ -36,7 +36,7 @@ def require_format(content: Mapping[str, Any], version: int, path: Path) -> None
 
 
 def write_text(path: Path, text: str) -> None:
-    with written_aside(path) as staged:
+    with atomic_write(path) as staged:
         staged.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
@@ -51,14 +51,14 @@ def sha256(path: Path) -> str:
 
 def contents(folder: Path) -> list[Path]:
     """List a folder in order, without staging folders and the files that file managers leave."""
-    found = (x for x in folder.glob("*") if not is_draft(x))
+    found = (x for x in folder.glob("*") if not is_staged(x))
     return sorted(x for x in found if x.name not in DESKTOP_FILES and not x.name.startswith("._"))
 
 
 def discard(path: Path) -> None:
     """Remove a file or folder, leaving nothing partial under its name if the process is killed."""
     if os.path.lexists(path):
-        remove(staged := path.with_name(draft_name(path.name)))
+        remove(staged := path.with_name(staging_name(path.name)))
         remove(path.rename(staged))
 
 
@@ -99,7 +99,7 @@ def naming_failures(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def written_aside(path: Path, keeps: Callable[[Path], bool] = lambda file: False) -> Iterator[Path]:
+def atomic_write(path: Path, keeps: Callable[[Path], bool] = lambda file: False) -> Iterator[Path]:
     """Yield a staging path for a file or folder, which replaces `path` if the block succeeds.
 
     An existing folder is refilled instead, as it may be a mount point or a working directory.
@@ -107,10 +107,10 @@ def written_aside(path: Path, keeps: Callable[[Path], bool] = lambda file: False
     """
     path = path.resolve()
     parent = path if path.is_dir() else path.parent
-    staging = parent / draft_name(path.name)
+    staging = parent / staging_name(path.name)
     with naming_failures(path):
         parent.mkdir(parents=True, exist_ok=True)
-        with draft_folder(staging):
+        with staging_folder(staging):
             yield (staged := staging / path.name)
             for part in (*staged.rglob("*"), staged):
                 _fsync(part)
@@ -125,7 +125,7 @@ class _CancelledError(Exception):
     """The exception that makes `atomic_write` discard what it has staged."""
 
 
-class Replacements(ExitStack):
+class StagedOutputs(ExitStack):
     """A group of staged outputs, which are all moved into place when the block succeeds."""
 
     def __init__(self, keeps: Callable[[Path], bool] = lambda file: False):
@@ -133,7 +133,7 @@ class Replacements(ExitStack):
         self._keep = keeps  # see `atomic_write`
 
     def stage(self, path: Path) -> Path:
-        return self.enter_context(written_aside(path, self._keep))
+        return self.enter_context(atomic_write(path, self._keep))
 
     def remove(self, path: Path) -> None:
         """Schedule a file's removal for when the outputs are moved into place."""

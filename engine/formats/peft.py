@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from engine.errors import InputError, placed
 from engine.events import warn
-from engine.formats.files import read_json, write_json, written_aside
+from engine.formats.files import atomic_write, read_json, write_json
 from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, is_vision
-from engine.formats.peft_config import HEAD_MODULES, UNDERSTOOD, lora_settings
+from engine.formats.peft_config import HEAD_MODULES, UNDERSTOOD, lora_config
 from engine.formats.safetensors import TensorFiles, write_tensors
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Counterpart, Translated, Weights
-from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, LoraSettings
+from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, LoraConfig
 from engine.patterns import first_full_match
 
 CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
@@ -35,7 +35,7 @@ class SavedAdapter:
     path: Path  # its folder, or its GGUF file
     base: str | None
     revision: str | None
-    settings: LoraSettings
+    settings: LoraConfig
     tensors: Weights  # by parameter name; full embeddings and heads have the base model's names
     peft_config: Mapping[str, Any] | None = None  # the contents of adapter_config.json
 
@@ -88,7 +88,7 @@ def _read(folder: Path, weights: Path) -> SavedAdapter:
     config, file = read_json(folder / CONFIG), TensorFiles([weights])
     names = _map_keys(file, weights)
     with placed(folder / CONFIG):
-        settings = lora_settings(config, names)
+        settings = lora_config(config, names)
     if not settings.targets:
         raise InputError("it holds no LoRA weights", weights)
     for key in config:
@@ -135,7 +135,7 @@ class Base(NamedTuple):
     system: str | None  # the chat template's default system prompt
 
 
-def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: Base) -> None:
+def write_adapter(folder: Path, settings: LoraConfig, tensors: Weights, base: Base) -> None:
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if base.labels else "CAUSAL_LM",
@@ -165,7 +165,7 @@ def write_adapter(folder: Path, settings: LoraSettings, tensors: Weights, base: 
         is_wrapped = kind in ("weight", "bias") and _is_adapted(layer, tensors)
         return f"{PREFIX}{layer}.base_layer.{kind}" if is_wrapped else PREFIX + name
 
-    with written_aside(folder) as staged:
+    with atomic_write(folder) as staged:
         staged.mkdir()
         write_json(staged / CONFIG, config)
         metadata = {"quantize": base.quantize, "base_fingerprint": base.fingerprint}
@@ -180,12 +180,12 @@ def _is_adapted(layer: str, tensors: Weights) -> bool:
     return any(layer + suffix in tensors.infos for suffix in (A_SUFFIX, EMBEDDING_A))
 
 
-def _bias_mode(settings: LoraSettings, tensors: Weights) -> str:
+def _bias_mode(settings: LoraConfig, tensors: Weights) -> str:
     adapted = [_is_adapted(name.removesuffix(".bias"), tensors) for name in settings.biases]
     return "none" if not adapted else "lora_only" if all(adapted) else "all"
 
 
-def _model_card(settings: LoraSettings, base: Base) -> str:
+def _model_card(settings: LoraConfig, base: Base) -> str:
     files, revision = base.files, base.files.revision
     # A card is published, and a local folder's path is private.
     source = f"{files.name!r}, revision={revision!r}" if revision else repr(files.folder.name)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from engine.errors import InputError
-from engine.nn.lora import A_SUFFIX, EMBEDDING_A, TOKEN_ROWS, LoraSettings
+from engine.nn.lora import A_SUFFIX, EMBEDDING_A, TOKEN_ROWS, LoraConfig
 from engine.patterns import group_count
 
 HEAD_MODULES = ("classifier", "score")  # which PEFT adds to a classifier's modules_to_save
@@ -36,7 +36,7 @@ ACCEPTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def lora_settings(config: Mapping[str, Any], names: Collection[str]) -> LoraSettings:
+def lora_config(config: Mapping[str, Any], names: Collection[str]) -> LoraConfig:
     """Build an adapter's LoRA settings from its PEFT config and its tensors' names."""
     for key, value in {"peft_type": None, **config}.items():
         if value not in ACCEPTED.get(key, (value,)) or (value and key in UNSUPPORTED):
@@ -51,7 +51,7 @@ def lora_settings(config: Mapping[str, Any], names: Collection[str]) -> LoraSett
     def layers(*suffixes: str) -> tuple[str, ...]:
         return tuple(x.removesuffix(end) for x in names for end in suffixes if x.endswith(end))
 
-    return LoraSettings(
+    return LoraConfig(
         rank,
         alpha,
         layers(A_SUFFIX, EMBEDDING_A),

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from engine.errors import InputError
 from engine.formats.stamps import Stamp
-from engine.formats.weights import Form, Weights, finite
+from engine.formats.weights import TensorInfo, Weights, finite
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 
@@ -44,7 +44,7 @@ class TensorFiles(Weights):
     """
 
     def __init__(self, paths: Iterable[Path], quantized: bool = False, skip: tuple[str, ...] = ()):
-        self.infos: dict[str, Form] = {}
+        self.infos: dict[str, TensorInfo] = {}
         self.places: dict[str, Place] = {}
         types = {code: dtype for dtype, code in CODES.items() if quantized or code != "U8"}
         self.stamps = {path: Stamp.of(path) for path in paths}
@@ -58,7 +58,7 @@ class TensorFiles(Weights):
                     raise InputError(message, path)
                 if name in self.places:
                     raise InputError(f"{name} is also in {self.places[name].file.name}", path)
-                self.infos[name] = Form((*tensor["shape"],) or (1,), types[tensor["dtype"]])
+                self.infos[name] = TensorInfo((*tensor["shape"],) or (1,), types[tensor["dtype"]])
                 self.places[name] = Place(path, start + tensor["data_offsets"][0])
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
@@ -71,13 +71,13 @@ class TensorFiles(Weights):
 class TensorWriter:
     """A writer that takes tensors in chunks and in any order. The library's needs all at once."""
 
-    def __init__(self, files: Mapping[Path, Mapping[str, Form]]):
+    def __init__(self, files: Mapping[Path, Mapping[str, TensorInfo]]):
         self.infos = {name: info for infos in files.values() for name, info in infos.items()}
         self.places: dict[str, Place] = {}
         for path, infos in files.items():
             self._write_header(path, infos)
 
-    def _write_header(self, path: Path, infos: Mapping[str, Form]) -> None:
+    def _write_header(self, path: Path, infos: Mapping[str, TensorInfo]) -> None:
         header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         end = 0
         for name in sorted(infos, key=lambda name: -infos[name].dtype.itemsize):  # keeps alignment

@@ -11,13 +11,13 @@ import numpy as np
 from engine.errors import InputError, RunError
 from engine.graph.array import Array
 from engine.graph.dtypes import DType, HostArray
-from engine.nn.component import Slot
+from engine.nn.layer import ParamSlice
 from engine.ops.nf4 import BLOCK
 
-PIECE = 1 << 20  # values read at once, where a whole tensor need not be
+CHUNK_SIZE = 1 << 20  # values read at once, where a whole tensor need not be
 
 
-class Form(NamedTuple):
+class TensorInfo(NamedTuple):
     """A tensor's shape and dtype, without its data."""
 
     shape: tuple[int, ...]
@@ -35,7 +35,7 @@ class Form(NamedTuple):
 class Weights(ABC):
     """A collection of named tensors that can be read in chunks of rows."""
 
-    infos: Mapping[str, Form]  # as stored; values that have to be computed come in float32
+    infos: Mapping[str, TensorInfo]  # as stored; values that have to be computed come in float32
 
     @abstractmethod
     def rows(self, name: str, start: int, stop: int) -> HostArray:
@@ -57,7 +57,7 @@ class InMemory(Weights):
 
     def __init__(self, tensors: Mapping[str, HostArray]):
         self.tensors = tensors
-        self.infos = {name: Form(x.shape, x.dtype) for name, x in tensors.items()}
+        self.infos = {name: TensorInfo(x.shape, x.dtype) for name, x in tensors.items()}
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         return self.tensors[name][start:stop]
@@ -68,7 +68,7 @@ class OnDevice(Weights):
 
     def __init__(self, arrays: Mapping[str, Array]):
         self.arrays = arrays
-        self.infos = {name: Form(x.shape, x.dtype) for name, x in arrays.items()}
+        self.infos = {name: TensorInfo(x.shape, x.dtype) for name, x in arrays.items()}
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         array = self.arrays[name]
@@ -90,10 +90,10 @@ class Translated(Weights):
 
     def __init__(self, counterparts: Mapping[str, Counterpart]):
         self.counterparts = counterparts
-        self.infos: dict[str, Form] = {}
+        self.infos: dict[str, TensorInfo] = {}
         for name, (weights, original, transposed, *_) in counterparts.items():
             shape, dtype = weights.infos[original]
-            self.infos[name] = Form(shape[::-1] if transposed else shape, dtype)
+            self.infos[name] = TensorInfo(shape[::-1] if transposed else shape, dtype)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         weights, original, transposed, shuffle, offset = self.counterparts[name]
@@ -114,7 +114,7 @@ def joined(*parts: Weights) -> Translated:
     return Translated({name: Counterpart(part, name) for part in parts for name in part.infos})
 
 
-def reoriented(weights: Weights, slots: Mapping[str, Slot]) -> Translated:
+def reoriented(weights: Weights, slots: Mapping[str, ParamSlice]) -> Translated:
     """Transpose the weights that `slots` mark as transposed, from the files' layout or back."""
     transposed = {name for name, slot in slots.items() if slot.transposed}
     return Translated({x: Counterpart(weights, x, x in transposed) for x in weights.infos})
@@ -124,7 +124,7 @@ def spans(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     """Split a tensor's rows into ranges of about CHUNK_VALUES values, at NF4 block boundaries."""
     height, width = shape[0], max(1, math.prod(shape[1:]))
     unit = BLOCK // math.gcd(width, BLOCK)
-    step = max(1, PIECE // width // unit) * unit
+    step = max(1, CHUNK_SIZE // width // unit) * unit
     return ((start, min(start + step, height)) for start in range(0, height, step))
 
 

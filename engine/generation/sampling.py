@@ -10,7 +10,7 @@ from engine.graph.dtypes import HostArray
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The options of a generation request. A temperature of 0 means greedy decoding."""
 
     max_new_tokens: int

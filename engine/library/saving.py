@@ -8,7 +8,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from engine.formats.files import written_aside
+from engine.formats.files import atomic_write
 from engine.graph.array import Array
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
@@ -44,7 +44,7 @@ def save(tensors: Mapping[str, Tensor], path: str | PathLike[str]) -> None:
         raise TypeError("save() takes tensors by name, such as a module's state_dict()")
     if Path(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder")
-    with written_aside(Path(path)) as draft:
+    with atomic_write(Path(path)) as draft:
         save_file({name: x.numpy() for name, x in tensors.items()}, draft, {"format": "pt"})
 
 

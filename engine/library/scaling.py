@@ -8,7 +8,7 @@ from typing import Any
 from engine.graph import dtypes, tape
 from engine.graph.tensor import Tensor
 from engine.library.optimizers import Optimizer
-from engine.ops import derivatives
+from engine.ops import autograd
 from engine.ops.assigning import undo_unless
 from engine.ops.elementwise import wide
 from engine.ops.host import all_true, host_callback, host_scalar
@@ -27,7 +27,7 @@ class LossScaler(scaler.LossScaler):
         """Backpropagate `loss` times `scale`, and accumulate the unscaled gradients."""
         loss = wide(loss)
         scale = host_scalar(lambda: self.scale, loss.dtype, loss)
-        derivatives.backward(loss * scale, None, divisor=scale)
+        autograd.backward(loss * scale, None, divisor=scale)
 
     @tape.no_grad()
     def step(self, *optimizers: Optimizer) -> None:

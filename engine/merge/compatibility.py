@@ -5,19 +5,19 @@ import re
 from collections.abc import Callable, Sequence
 
 from engine.errors import InputError
-from engine.models.checkpoint import Checkpoint
-from engine.models.config import HEAD, DecoderConfig, Rotary
+from engine.models.config import HEAD, DecoderConfig, RopeConfig
+from engine.models.pretrained import PretrainedModel
 
 LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # the layer index in a tensor's name
 
 SHAPE_FIELDS = {
     "family": "architecture",
-    "vocabulary": "vocabulary size",
-    "width": "hidden size",
-    "mlp_width": "intermediate size",
-    "heads": "number of attention heads",
-    "kv_heads": "number of key and value heads",
-    "head_size": "head size",
+    "vocab_size": "vocabulary size",
+    "hidden_size": "hidden size",
+    "intermediate_size": "intermediate size",
+    "num_heads": "number of attention heads",
+    "num_kv_heads": "number of key and value heads",
+    "head_dim": "head size",
 }
 # Model-wide settings that change what the weights compute without changing their shapes.
 SETTINGS: dict[str, Callable[[DecoderConfig], object]] = {
@@ -30,7 +30,7 @@ SETTINGS: dict[str, Callable[[DecoderConfig], object]] = {
 }
 
 
-def require_alike(models: Sequence[Checkpoint]) -> None:
+def require_alike(models: Sequence[PretrainedModel]) -> None:
     """Raise InputError unless the models have the same shapes, labels and vocabulary."""
     first, *others = models
     for other in others:
@@ -39,7 +39,7 @@ def require_alike(models: Sequence[Checkpoint]) -> None:
         if first.config.labels != other.config.labels:
             raise InputError(f"{first.name} and {other.name} do not predict the same labels")
         if first.config.learned_positions:
-            require_equal("number of positions", first, other, "context")
+            require_equal("number of positions", first, other, "max_position_embeddings")
         names = [{LAYER.sub("0", name) for name in x.shapes()} - {HEAD} for x in (first, other)]
         if xor := names[0] ^ names[1]:
             raise InputError(f"only one of {first.name} and {other.name} has the weight {min(xor)}")
@@ -57,14 +57,14 @@ def require_alike(models: Sequence[Checkpoint]) -> None:
             )
 
 
-def require_equal(label: str, first: Checkpoint, other: Checkpoint, field: str) -> None:
+def require_equal(label: str, first: PretrainedModel, other: PretrainedModel, field: str) -> None:
     a, b = getattr(first.config, field), getattr(other.config, field)
     if a != b:
         values = f"{a} in {first.name} and {b} in {other.name}"
         raise InputError(f"the shapes differ: the {label} is {values}")
 
 
-def disagreement(models: Sequence[Checkpoint]) -> str | None:
+def disagreement(models: Sequence[PretrainedModel]) -> str | None:
     """Describe the first config setting on which models of equal shapes differ, if any."""
     first, *others = models
     for other in others:
@@ -83,11 +83,11 @@ def disagreement(models: Sequence[Checkpoint]) -> str | None:
 
 
 def _describe(setting: object) -> str:
-    if not isinstance(setting, Rotary):
+    if not isinstance(setting, RopeConfig):
         return str(setting or "none")
     scaling = f" with {setting.kind} scaling by {setting.factor:g}"
     return f"theta {setting.theta:.10g}" + scaling * (setting.kind != "default")
 
 
-def _tokens(model: Checkpoint) -> dict[int, str]:
+def _tokens(model: PretrainedModel) -> dict[int, str]:
     return model.example_tokenizer().raw.texts()

@@ -7,13 +7,13 @@ from itertools import combinations_with_replacement
 import numpy as np
 from numpy.typing import ArrayLike
 
-from engine.formats.weights import Form, Weights, spans
+from engine.formats.weights import TensorInfo, Weights, spans
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import static
 from engine.graph.tensor import Tensor
 from engine.ops.views import split
-from engine.runtime.offload import Offload
+from engine.runtime.device_runner import DeviceRunner
 
 
 def unbind(vector: Tensor) -> tuple[Tensor, ...]:
@@ -45,11 +45,11 @@ class Operands:
     """One tensor from each input model, with the merge method's parameters for it."""
 
     tensors: Sequence[tuple[Weights, str]]  # the base first, if the method has one
-    result: Form
+    result: TensorInfo
     params: Mapping[str, float]  # the method's parameters, for this tensor
     model_params: Sequence[Mapping[str, float]]  # those of each model but the base
     rng: np.random.Generator
-    on_device: Offload
+    on_device: DeviceRunner
 
     def per_model(self, parameter: str) -> HostArray:
         return np.array([parameters[parameter] for parameters in self.model_params])

@@ -7,35 +7,35 @@ from functools import cached_property
 from pathlib import Path
 
 from engine.backends.protocol import Backend
-from engine.data.chat_setup import with_turn_as_eos
+from engine.data.chat.setup import with_turn_as_eos
 from engine.formats.tokenizer import SavedTemplate
-from engine.formats.weights import Form
+from engine.formats.weights import TensorInfo
 from engine.graph.dtypes import HALVES, DType, HostArray
-from engine.merge.layout import Blend, Layout, Slice, Source
 from engine.merge.methods import METHODS
 from engine.merge.operands import Operands
-from engine.models.checkpoint import Checkpoint
-from engine.models.narrowing import narrowed, rounding_seed
-from engine.models.saving import saving
-from engine.runtime.offload import Offload
-from engine.seeds import Purpose, stream
+from engine.merge.plan import Blend, MergePlan, Slice, Source
+from engine.models.pretrained import PretrainedModel
+from engine.models.rounding import rounded_weights, rounding_seed
+from engine.models.saving import model_writer
+from engine.runtime.device_runner import DeviceRunner
+from engine.seeds import Purpose, make_rng
 
 
 @dataclass(frozen=True)
 class Merge:
     """A merge plan together with the output's dtype, seed, tokenizer and chat template."""
 
-    plan: Layout
+    plan: MergePlan
     dtype: DType | None = None  # by default each tensor has its type in the first model
     seed: int = 0
-    tokenizer_from: Checkpoint | None = None
+    tokenizer_from: PretrainedModel | None = None
     template: SavedTemplate | None = None  # overrides the tokenizer's
 
     @staticmethod
-    def of_adapter(model: Checkpoint) -> "Merge":
+    def of_adapter(model: PretrainedModel) -> "Merge":
         """Build the merge that copies one model, with its adapter, if any, merged in."""
         whole = Slice([Source(model, {})], model.config.num_layers, {})
-        return Merge(Layout("passthrough", [whole], {}))
+        return Merge(MergePlan("passthrough", [whole], {}))
 
     @cached_property
     def blends(self) -> list[Blend]:
@@ -61,7 +61,7 @@ class Merge:
         return is_dare or (is_rounded and self.rounding_seed is not None)
 
     @property
-    def tokenizer_source(self) -> Checkpoint:
+    def tokenizer_source(self) -> PretrainedModel:
         return self.tokenizer_from or (self._chat_models() or self.plan.models)[0]
 
     def warnings(self) -> Iterator[str]:
@@ -69,27 +69,29 @@ class Merge:
         if len(templates) > 1 and not self.tokenizer_from and not self.template:
             yield f"the chat templates differ; that of {self.tokenizer_source.name} is kept"
 
-    def _chat_models(self) -> list[Checkpoint]:
+    def _chat_models(self) -> list[PretrainedModel]:
         """Return the models with a chat template, leaving out the base if a fine-tune has one."""
         models = self.plan.models
         tuned = models[1:] if METHODS[self.plan.method].measures_changes else models
         preferred = [x for x in tuned if x.tokenizer.template]
         return preferred or [x for x in models if x.tokenizer.template]
 
-    def write(self, output: Path, backend: Backend, advance: Callable[[int], None]) -> list[Form]:
+    def write(
+        self, output: Path, backend: Backend, advance: Callable[[int], None]
+    ) -> list[TensorInfo]:
         """Save the merged model, and return each tensor's shape and dtype, the embeddings first."""
-        plan, on_device = self.plan, Offload(backend)
+        plan, on_device = self.plan, DeviceRunner(backend)
         weights = {x: x.merged_weights(on_device) for x in plan.models}
 
-        def info(tensor: Blend) -> Form:
+        def info(tensor: Blend) -> TensorInfo:
             model, name = tensor.tensors[0]
             stored = weights[model].infos[name]
-            return Form(stored.shape, self.dtype or stored.dtype)
+            return TensorInfo(stored.shape, self.dtype or stored.dtype)
 
         def combined() -> Iterator[tuple[str, Iterator[HostArray]]]:
             for number, (name, inputs, params, model_params) in enumerate(self.blends):
                 tensors = [(weights[model], key) for model, key in inputs]
-                rng = stream(self.seed, Purpose.MERGE, number)
+                rng = make_rng(self.seed, Purpose.MERGE, number)
                 operands = Operands(tensors, infos[name], params, model_params, rng, on_device)
                 yield name, METHODS[plan.method].combine(operands)
 
@@ -97,8 +99,8 @@ class Merge:
         tokenizer = self.tokenizer_source.tokenizer
         if self.template:
             tokenizer = with_turn_as_eos(tokenizer.with_template(self.template))
-        with saving(output, infos, plan.config, plan.reference.base, tokenizer) as write:
-            for name, chunks in narrowed(combined(), infos, self.rounding_seed):
+        with model_writer(output, infos, plan.config, plan.reference.base, tokenizer) as write:
+            for name, chunks in rounded_weights(combined(), infos, self.rounding_seed):
                 write(name, chunks)
                 advance(infos[name].size)
         return list(infos.values())

@@ -17,7 +17,7 @@ HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class Rotary:
+class RopeConfig:
     """The parameters of a rotary position embedding (RoPE)."""
 
     theta: float
@@ -30,10 +30,10 @@ class Rotary:
     original_context: int = field(default=0, compare=False)
 
 
-class Layer(NamedTuple):
+class LayerConfig(NamedTuple):
     """The attention settings that can differ from one decoder layer to the next."""
 
-    rotary: Rotary | None
+    rotary: RopeConfig | None
     window: int | None = None
 
 
@@ -51,7 +51,7 @@ class DecoderConfig:
     max_position_embeddings: int
     norm_eps: float  # also LayerNorm's
     tie_embeddings: bool
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerConfig, ...]
     norm: Literal["rms", "rms plus one", "layer"] = "rms"
     qk_norm: bool = False
     output_norms: bool = False  # on the outputs of attention and the MLP, as in Gemma

@@ -11,11 +11,11 @@ import numpy as np
 from engine.graph import dtypes, tape
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig, Rotary
-from engine.nn.component import Component
-from engine.nn.layers import Projections, Scorer, projections
+from engine.models.config import DecoderConfig, RopeConfig
+from engine.nn.embedding import Embedding, LMHead
+from engine.nn.layer import Layer
+from engine.nn.linear import FusedLinear, ScoreHead, fused_linears
 from engine.nn.norm import LayerNorm, RMSNorm
-from engine.nn.tables import Embedding, Head
 from engine.ops import elementwise
 from engine.ops.activations import Geglu, Swiglu
 from engine.ops.attention import attention, fields, for_each_query
@@ -25,7 +25,7 @@ from engine.ops.views import split
 ACTIVATIONS = {"silu": Swiglu(), "gelu": Geglu()}
 
 
-class Tokens(NamedTuple):
+class ModelInputs(NamedTuple):
     """The inputs of a forward pass: sequences packed end to end, and their offsets."""
 
     ids: Tensor
@@ -38,7 +38,7 @@ class Tokens(NamedTuple):
     seq_lens: Tensor | None = None  # (sequences, 1): their full lengths, in chunked prefill
 
 
-CosSin = Mapping[Rotary, tuple[Tensor, Tensor]]
+CosSin = Mapping[RopeConfig, tuple[Tensor, Tensor]]
 
 
 def _norm(config: DecoderConfig, dtype: DType, dim: int | None = None) -> RMSNorm:
@@ -50,20 +50,20 @@ def _norm(config: DecoderConfig, dtype: DType, dim: int | None = None) -> RMSNor
 
 def _linear(
     config: DecoderConfig, dtype: DType, in_dim: int, bias: bool, fused: str = "", **outputs: int
-) -> Projections:
+) -> FusedLinear:
     parts = {fused: sum(outputs.values())} if fused and config.fused else outputs
     named = {config.hf_name(name): rows for name, rows in parts.items()}
-    return Projections(dtype, in_dim, named, bias, config.transposed, tuple(outputs.values()))
+    return FusedLinear(dtype, in_dim, named, bias, config.transposed, tuple(outputs.values()))
 
 
-class RotaryEmbedding(Component):
+class RotaryEmbedding(Layer):
     """RoPE's cosines and sines for each token's position."""
 
-    def __init__(self, rope: Rotary):
+    def __init__(self, rope: RopeConfig):
         self.rope = rope
         self.inv_freq = Tensor((2, len(rope.frequencies)), dtypes.float32)  # short, then long
 
-    def __call__(self, inputs: Tokens) -> tuple[Tensor, Tensor]:
+    def __call__(self, inputs: ModelInputs) -> tuple[Tensor, Tensor]:
         tokens, offsets, rope = inputs.ids.shape[0], inputs.seq_offsets, self.rope
         inv_freq, long_inv_freq = split(self.inv_freq, [1, 1], axis=0)
         if rope.long_frequencies and inputs.max_seqlen > rope.original_context:
@@ -78,7 +78,7 @@ class RotaryEmbedding(Component):
         return {self.inv_freq: np.array([short, long or short])}
 
 
-class Attention(Component):
+class Attention(Layer):
     """Causal self-attention with grouped key and value heads."""
 
     def __init__(self, config: DecoderConfig, dtype: DType, layer_idx: int):
@@ -91,7 +91,7 @@ class Attention(Component):
         if config.qk_norm:
             self.q_norm, self.k_norm = (_norm(config, dtype, config.head_dim) for _ in "qk")
 
-    def __call__(self, x: Tensor, inputs: Tokens, cos_sin: CosSin) -> Tensor:
+    def __call__(self, x: Tensor, inputs: ModelInputs, cos_sin: CosSin) -> Tensor:
         config, (rope, window) = self.config, self.config.layers[self.layer_idx]
         q, k, v = self.qkv_proj(x, inputs.dropout_keys)
         if config.qk_norm:
@@ -111,7 +111,7 @@ class Attention(Component):
         return self.o_proj(output, inputs.dropout_keys)[0]
 
 
-class MLP(Component):
+class MLP(Layer):
     """The feed-forward network. If it is gated, `up_proj` computes the gate as well."""
 
     def __init__(self, config: DecoderConfig, dtype: DType):
@@ -127,7 +127,7 @@ class MLP(Component):
         return self.down_proj(hidden, dropout_keys)[0]
 
 
-class DecoderLayer(Component):
+class DecoderLayer(Layer):
     """A transformer block. It returns the MLP's output unadded, for the next norm to add."""
 
     def __init__(self, config: DecoderConfig, dtype: DType, layer_idx: int):
@@ -142,7 +142,7 @@ class DecoderLayer(Component):
         self.mlp_output_norm = output_norm()
 
     def __call__(
-        self, residual: Tensor, hidden: Tensor | None, inputs: Tokens, cos_sin: CosSin
+        self, residual: Tensor, hidden: Tensor | None, inputs: ModelInputs, cos_sin: CosSin
     ) -> tuple[Tensor, Tensor]:
         residual, x = self.input_layernorm.add_norm(residual, hidden)
         hidden = self.attention_output_norm(self.self_attn(x, inputs, cos_sin))
@@ -150,7 +150,7 @@ class DecoderLayer(Component):
         return residual, self.mlp_output_norm(self.mlp(x, inputs.dropout_keys))
 
 
-class Decoder(Component):
+class Decoder(Layer):
     """The embeddings, layers and final norm, which map token ids to hidden states."""
 
     def __init__(self, config: DecoderConfig, dtype: DType):
@@ -163,7 +163,7 @@ class Decoder(Component):
         ropes = dict.fromkeys(layer.rotary for layer in config.layers)
         self.rotary_embs = [RotaryEmbedding(rope) for rope in ropes if rope]
 
-    def __call__(self, inputs: Tokens) -> Tensor:
+    def __call__(self, inputs: ModelInputs) -> Tensor:
         cos_sin = {emb.rope: emb(inputs) for emb in self.rotary_embs}
         residual, hidden = self.embed_tokens(inputs.ids), None
         if self.config.embedding_scale != 1:
@@ -176,21 +176,21 @@ class Decoder(Component):
         return self.norm.add_norm(residual, hidden)[1]
 
 
-class LanguageModel(Component):
+class LanguageModel(Layer):
     """A decoder with an LM head or, if its config has labels, a score head."""
 
     def __init__(self, config: DecoderConfig, dtype: DType):
         self.config, self.dtype = config, dtype
         self.model = Decoder(config, dtype)
         if config.labels:
-            self.score = Scorer(config.hidden_size, len(config.labels.names))
+            self.score = ScoreHead(config.hidden_size, len(config.labels.names))
         else:
             table = self.model.embed_tokens.table
-            self.lm_head = Head(table, config.tie_embeddings, config.logit_softcap)
+            self.lm_head = LMHead(table, config.tie_embeddings, config.logit_softcap)
         if config.nf4_group:
-            for path, layer in projections(self):
+            for path, layer in fused_linears(self):
                 parts = [part for part in layer.parts if config.is_in_nf4(path + part)]
                 layer.quantize(config.nf4_group, parts)
 
-    def modules(self, path: str = "") -> Iterator[tuple[str, Component]]:
+    def modules(self, path: str = "") -> Iterator[tuple[str, Layer]]:
         return ((self.config.hf_name(name), module) for name, module in super().modules(path))

@@ -10,26 +10,26 @@ import numpy as np
 from engine.errors import InputError
 from engine.formats.weights import InMemory, Weights
 from engine.graph.dtypes import HostArray
-from engine.models.config import DecoderConfig, HFConfig, Layer, Rotary
+from engine.models.config import DecoderConfig, HFConfig, LayerConfig, RopeConfig
 from engine.models.families import parse_config
 from engine.models.rotary import ORIGINAL_CONTEXT, default_inv_freq
 
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}  # where the family has another name
 # Each GGUF key, with its DecoderConfig field and its names in config.json.
 SIZES = {
-    "vocab_size": ("vocabulary", "vocab_size"),
-    "block_count": ("layers", "num_hidden_layers", "n_layer"),
-    "context_length": ("context", "max_position_embeddings", "n_positions"),
-    "embedding_length": ("width", "hidden_size", "n_embd"),
-    "feed_forward_length": ("mlp_width", "intermediate_size", "n_inner"),
-    "attention.head_count": ("heads", "num_attention_heads", "n_head"),
-    "attention.head_count_kv": ("kv_heads", "num_key_value_heads"),
-    "attention.key_length": ("head_size", "head_dim"),
-    "attention.value_length": ("head_size", "head_dim"),
+    "vocab_size": ("vocab_size", "vocab_size"),
+    "block_count": ("num_layers", "num_hidden_layers", "n_layer"),
+    "context_length": ("max_position_embeddings", "max_position_embeddings", "n_positions"),
+    "embedding_length": ("hidden_size", "hidden_size", "n_embd"),
+    "feed_forward_length": ("intermediate_size", "intermediate_size", "n_inner"),
+    "attention.head_count": ("num_heads", "num_attention_heads", "n_head"),
+    "attention.head_count_kv": ("num_kv_heads", "num_key_value_heads"),
+    "attention.key_length": ("head_dim", "head_dim"),
+    "attention.value_length": ("head_dim", "head_dim"),
     "attention.layer_norm_rms_epsilon": ("norm_eps", "rms_norm_eps"),
     "attention.layer_norm_epsilon": ("norm_eps", "layer_norm_epsilon"),
-    "attn_logit_softcapping": ("attention_cap", "attn_logit_softcapping"),
-    "final_logit_softcapping": ("logit_cap", "final_logit_softcapping"),
+    "attn_logit_softcapping": ("attention_softcap", "attn_logit_softcapping"),
+    "final_logit_softcapping": ("logit_softcap", "final_logit_softcapping"),
 }
 FREQ_FACTORS = "rope_freqs.weight"
 SHORT, LONG = "rope_factors_short.weight", "rope_factors_long.weight"
@@ -38,7 +38,7 @@ WINDOW, ORIGINAL_KEY = "attention.sliding_window", "rope.scaling.original_contex
 # Gemma's 27B models scale their scores by hidden_size / heads; llama.cpp knows them by depth.
 GEMMA_27B = {"gemma2": 46, "gemma3": 62}
 STORAGE_FIELDS = ("names", "nf4_group", "saved_in_nf4")
-NOT_COMPARED = ("family", "padding_id", "blocks", *STORAGE_FIELDS)
+NOT_COMPARED = ("family", "pad_token_id", "layers", *STORAGE_FIELDS)
 
 
 def architecture(config: DecoderConfig) -> str:
@@ -114,7 +114,7 @@ def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) 
     if shapes[FREQ_FACTORS] != (len(rope.frequencies),):
         raise keys.error(f"{FREQ_FACTORS} must have {len(rope.frequencies)} values")
     inv_freq = tuple(np.divide(rope.frequencies, tensors.read(FREQ_FACTORS)).tolist())
-    layer = Layer(replace(rope, frequencies=inv_freq))
+    layer = LayerConfig(replace(rope, frequencies=inv_freq))
     return replace(config, layers=(layer,) * config.num_layers)
 
 
@@ -146,7 +146,7 @@ def expressible(config: DecoderConfig, path: Path) -> DecoderConfig:
     return replace(config, max_position_embeddings=min([context, *limits]))
 
 
-def _same_rope(a: Rotary | None, b: Rotary | None) -> bool:
+def _same_rope(a: RopeConfig | None, b: RopeConfig | None) -> bool:
     if a is None or b is None:
         return a is b
     ours, theirs = (np.hstack(astuple(x)[:4]) for x in (a, b))

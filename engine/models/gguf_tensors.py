@@ -7,9 +7,9 @@ from dataclasses import replace
 from engine.formats.weights import Counterpart, Translated, Weights
 from engine.models.config import DecoderConfig
 from engine.models.gguf_config import architecture
-from engine.models.loading import skeleton
-from engine.nn.adapting import weight_names
-from engine.nn.component import Slot
+from engine.models.loading import meta_model
+from engine.nn.adapters import weight_names
+from engine.nn.layer import ParamSlice
 from engine.nn.lora import A_SUFFIX, B_SUFFIX, EMBEDDING_A, EMBEDDING_B
 
 MODULES = {
@@ -45,11 +45,11 @@ class GgufLayout:
 
     def __init__(self, config: DecoderConfig):
         self.config, self.module_names = config, dict[str, str]()
-        for name in weight_names(skeleton(replace(config, names={}))):
+        for name in weight_names(meta_model(replace(config, names={}))):
             module = name.rpartition(".")[0]
             block = "".join(f"blk.{number}." for number in re.findall(r"\.(\d+)\.", name))
             self.module_names[config.hf_name(module)] = block + MODULES[module.rpartition(".")[2]]
-        self.transposed = {x for x, param in skeleton(config).slots().items() if param.transposed}
+        self.transposed = {x for x, param in meta_model(config).slots().items() if param.transposed}
 
     def name(self, hf_name: str) -> str:
         suffix = next(filter(hf_name.endswith, SUFFIXES))
@@ -66,7 +66,7 @@ class GgufLayout:
 
         return Translated({name: inverse(name) for name in names})
 
-    def shapes(self, params: Mapping[str, Slot]) -> dict[str, tuple[int, ...]]:
+    def shapes(self, params: Mapping[str, ParamSlice]) -> dict[str, tuple[int, ...]]:
         """Return the shapes of the GGUF tensors that these parameters become, by GGUF name."""
         return {
             self.name(name): param.stored_shape[:: -1 if self._is_transposed(name) else 1]

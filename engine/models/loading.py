@@ -27,9 +27,9 @@ from engine.graph.dtypes import DType, HostArray
 from engine.graph.tensor import Tensor
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
-from engine.models.quantizing import Quantizer
-from engine.nn.adapting import attach, frame_weights, linear_layers
-from engine.nn.layers import SCORE, Projections, projections
+from engine.models.nf4_quantizer import Quantizer
+from engine.nn.adapters import attach, linear_layers, pad_weights_for_lora
+from engine.nn.linear import SCORE, FusedLinear, fused_linears
 from engine.nn.storage import fill, fill_slot
 from engine.ops.nf4 import Stored
 
@@ -37,7 +37,7 @@ from engine.ops.nf4 import Stored
 LEGACY_PREFIXES = {"transformer.": "", "model.language_model.": "language_model.model."}
 
 
-def skeleton(config: DecoderConfig) -> LanguageModel:
+def meta_model(config: DecoderConfig) -> LanguageModel:
     """Build a model without data, for the names and shapes of its weights."""
     return LanguageModel(config, dtypes.float32)
 
@@ -45,7 +45,7 @@ def skeleton(config: DecoderConfig) -> LanguageModel:
 @lru_cache(8)
 def stored_shapes(config: DecoderConfig) -> Mapping[str, tuple[int, ...]]:
     """Return the shapes of a model's weights in a checkpoint, by name and in the model's order."""
-    return {name: param.stored_shape for name, param in skeleton(config).slots().items()}
+    return {name: param.stored_shape for name, param in meta_model(config).slots().items()}
 
 
 def in_nf4(config: DecoderConfig) -> DecoderConfig:
@@ -55,7 +55,7 @@ def in_nf4(config: DecoderConfig) -> DecoderConfig:
 def quantized_matrices(model: LanguageModel) -> dict[str, Stored[Tensor]]:
     return {
         f"{path}{part}.weight": matrix
-        for path, layer in projections(model)
+        for path, layer in fused_linears(model)
         for part, matrix in layer.quantized.items()
     }
 
@@ -85,7 +85,7 @@ def stored_config(config: DecoderConfig, files: ModelFiles) -> DecoderConfig:
         is_same = all(np.array_equal(a, b) for a, b in zip_longest(head, embeddings, fillvalue=()))
         config = replace(config, tie_embeddings=is_same)
     if config.saved_in_nf4:
-        layers = linear_layers(skeleton(config))
+        layers = linear_layers(meta_model(config))
         unquantized = (x for x in layers if f"{x}.weight.absmax" not in weights.infos)
         config = replace(config, nf4_skipped=tuple(unquantized))
     checked_weights(config, files)
@@ -126,7 +126,7 @@ def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
         with placed(files.folder):
             saved = bitsandbytes.saved_matrices(weights)
         matching = {name for name, matrix in saved.items() if matrix.group == config.nf4_group}
-        expected = quantized_matrices(skeleton(config)).keys()
+        expected = quantized_matrices(meta_model(config)).keys()
         if wrong := (saved.keys() - matching) | (matching ^ expected):
             message = f"{min(wrong)} has an unexpected format: a quantized weight must be "
             message += "in NF4 as config.json describes it, and belong to a block's linear layer"
@@ -158,19 +158,19 @@ def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> No
     for _, module in model.modules():
         for tensor, values in module.constants().items():
             fill(tensor, [values], backend)
-    for _, layer in projections(model):
+    for _, layer in fused_linears(model):
         for name, norms in layer.row_norms.items():
             rows = (x.astype(np.float32) for x in _loaded_rows(layer, name))
             fill(norms, (np.linalg.norm(x, axis=1) for x in rows), backend)
 
 
-def _loaded_rows(layer: Projections, part: str) -> Iterator[HostArray]:
+def _loaded_rows(layer: FusedLinear, part: str) -> Iterator[HostArray]:
     param = layer.own_slots()[f"{part}.weight"]
     if param.weight.data is not None:
         return OnDevice({part: param.within(param.weight.data)}).chunks(part)
     matrix, width = Stored(*(x.numpy() for x in layer.quantized[part])), layer.in_features
     return (
-        bitsandbytes.dequantised(matrix, start * width, stop * width).reshape(-1, width)
+        bitsandbytes.dequantized(matrix, start * width, stop * width).reshape(-1, width)
         for start, stop in spans(param.shape)
     )
 
@@ -189,7 +189,7 @@ def load_model(
         values = reoriented(adapter.tensors, params)
         for name, param in params.items():
             fill_slot(param, values.chunks(name), backend)
-    if backend.joins_adapters:
-        frame_weights(model)
+    if backend.fuses_lora:
+        pad_weights_for_lora(model)
     load_weights(model, weights, backend)
     return model

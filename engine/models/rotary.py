@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from engine.graph.dtypes import HostArray
-from engine.models.config import HFConfig, Rotary
+from engine.models.config import HFConfig, RopeConfig
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
@@ -23,7 +23,7 @@ def default_inv_freq(theta: float, dim: int) -> HostArray:
     return theta ** -(np.arange(0, dim, 2) / dim)
 
 
-def read_rope(config: HFConfig, rope: HFConfig, dim: int) -> Rotary:
+def read_rope(config: HFConfig, rope: HFConfig, dim: int) -> RopeConfig:
     """Compute the RoPE frequencies for the first `dim` values of each head."""
     if dim % 2 or not dim:
         raise config.error(f"RoPE needs an even head size, not {dim}")
@@ -54,7 +54,7 @@ def read_rope(config: HFConfig, rope: HFConfig, dim: int) -> Rotary:
         case _:
             raise config.error(f"RoPE scaling of type '{kind}' is not supported")
     short_freq, long_freq = tuple(inv_freq.tolist()), tuple(long.tolist())
-    return Rotary(theta, short_freq, scale, long_freq, kind, factor, original)
+    return RopeConfig(theta, short_freq, scale, long_freq, kind, factor, original)
 
 
 def _yarn_bounds(rope: HFConfig, theta: float, dim: int, original: int) -> tuple[float, float]:

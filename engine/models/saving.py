@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from engine.data.encoding import Encoder
-from engine.data.padding import with_pad_token
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
+from engine.data.tokenization.pad_token import with_pad_token
 from engine.formats import bitsandbytes, huggingface
-from engine.formats.files import read_json, write_json, written_aside
+from engine.formats.files import atomic_write, read_json, write_json
 from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, ModelFiles, is_vision
 from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.template_files import OTHERS
 from engine.formats.tokenizer import TokenizerFolder
-from engine.formats.weights import Form
+from engine.formats.weights import TensorInfo
 from engine.graph.dtypes import DType, HostArray
 from engine.models.config import DecoderConfig, HFConfig
 from engine.models.families import classifier_name, parse_config
@@ -34,9 +34,9 @@ def is_model_file(path: Path) -> bool:
 
 
 @contextmanager
-def saving(
+def model_writer(
     output: Path,
-    forms: Mapping[str, Form],
+    forms: Mapping[str, TensorInfo],
     config: DecoderConfig,
     like: ModelFiles,
     tokenizer: TokenizerFolder,
@@ -50,7 +50,7 @@ def saving(
     vision = {name: form for name, form in stored.infos.items() if is_vision(name)}
     forms = {names[name]: form for name, form in forms.items()} | vision
     shards = _split_shards(forms, _shard_bytes(stored, dtype))
-    with written_aside(output) as staging:
+    with atomic_write(output) as staging:
         staging.mkdir()
         values = _config_json(like.folder / CONFIG, config, dtype)
         if config.labels and (tokenizer := with_pad_token(tokenizer)).pad_id is not None:
@@ -105,7 +105,9 @@ def _write_generation_config(folder: Path, source: Path, config: DecoderConfig) 
     path = source / GENERATION_CONFIG
     settings = read_json(path) if path.exists() else {}
     if (saved := TokenizerFolder(folder, source)).file.exists():
-        stops = Encoder(saved, config.vocab_size, config.max_position_embeddings).stop_ids()
+        stops = ExampleTokenizer(
+            saved, config.vocab_size, config.max_position_embeddings
+        ).stop_ids()
         settings |= {"eos_token_id": stops[0] if len(stops) == 1 else stops} if stops else {}
     if settings:
         write_json(folder / GENERATION_CONFIG, settings)
@@ -119,8 +121,8 @@ def _shard_bytes(weights: TensorFiles, dtype: DType) -> int:
     return min(SHARD_BYTES, max(sizes.values())) if len(sizes) > 1 else SHARD_BYTES
 
 
-def _split_shards(forms: Mapping[str, Form], limit: int) -> dict[str, dict[str, Form]]:
-    parts: list[dict[str, Form]] = [{}]
+def _split_shards(forms: Mapping[str, TensorInfo], limit: int) -> dict[str, dict[str, TensorInfo]]:
+    parts: list[dict[str, TensorInfo]] = [{}]
     filled = 0
     for name, form in forms.items():
         # The scales of a quantized weight follow it, and stay in its file.

@@ -10,12 +10,12 @@ from engine.graph import dtypes, tape
 from engine.graph.dtypes import DType
 from engine.graph.shapes import static
 from engine.graph.tensor import Tensor
-from engine.nn.component import Slot
-from engine.nn.layers import Change, Projections
-from engine.nn.tables import Embedding, Head
+from engine.nn.embedding import Embedding, LMHead
+from engine.nn.layer import ParamSlice
+from engine.nn.linear import Delta, FusedLinear
 from engine.ops.elementwise import sqrt
+from engine.ops.matmul import linear
 from engine.ops.noise import keyed_dropout
-from engine.ops.products import linear
 from engine.ops.views import split, zeros
 from engine.patterns import first_full_match
 
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class LoraSettings:
+class LoraConfig:
     """An adapter's hyperparameters and the weights that it trains, like PEFT's LoraConfig."""
 
     rank: int
@@ -70,7 +70,7 @@ class _LoRAFactors:
     suffixes = (A_SUFFIX, B_SUFFIX)
 
     def __init__(
-        self, dtype: DType, in_dim: int, out_dims: dict[str, int], config: LoraSettings, site: int
+        self, dtype: DType, in_dim: int, out_dims: dict[str, int], config: LoraConfig, site: int
     ):
         first = next(iter(out_dims))
         self.rank, self.scale = config.rank_of(first), config.scale_of(first)
@@ -89,34 +89,34 @@ class _LoRAFactors:
     def lora_a_out(self, x: Tensor) -> Sequence[Tensor]:
         return split(linear(x, self.a) * self.scale, [self.rank] * len(self.b))
 
-    def slots(self) -> Iterator[tuple[str, Slot]]:
+    def slots(self) -> Iterator[tuple[str, ParamSlice]]:
         for index, (path, b) in enumerate(self.b.items()):
             shape = (self.rank, static(self.a.shape[1]))
-            yield path + self.suffixes[0], Slot(self.a, index * self.rank, shape)
-            yield path + self.suffixes[1], Slot.whole(b)
+            yield path + self.suffixes[0], ParamSlice(self.a, index * self.rank, shape)
+            yield path + self.suffixes[1], ParamSlice.whole(b)
 
 
 class LoRALinear(_LoRAFactors):
     """A LoRA adapter on some `parts` of a FusedLinear."""
 
     def __init__(
-        self, layer: Projections, path: str, parts: Sequence[str], config: LoraSettings, site: int
+        self, layer: FusedLinear, path: str, parts: Sequence[str], config: LoraConfig, site: int
     ):
         outputs = {path + part: layer.parts[part] for part in parts}
         super().__init__(layer.weight.dtype, layer.in_features, outputs, config, site)
         self.layer, self.parts = layer, parts
 
-    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
+    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Delta]:
         a_outs = self.lora_a_out(self.apply_dropout(x, dropout_keys))
         factors = zip(self.parts, a_outs, self.b.values(), strict=True)
-        return {part: Change(linear(a_out, b)) for part, a_out, b in factors}
+        return {part: Delta(linear(a_out, b)) for part, a_out, b in factors}
 
 
 class DoRALinear(LoRALinear):
     """A DoRA adapter: LoRA, with each row of W + scale B A rescaled to a trained magnitude."""
 
     def __init__(
-        self, layer: Projections, path: str, parts: Sequence[str], config: LoraSettings, site: int
+        self, layer: FusedLinear, path: str, parts: Sequence[str], config: LoraConfig, site: int
     ):
         super().__init__(layer, path, parts, config, site)
         self.magnitudes = {}  # in float32, as their ratios to the norms are close to 1
@@ -125,7 +125,7 @@ class DoRALinear(LoRALinear):
             layer.row_norms[part] = Tensor(shape, dtypes.float32)
             self.magnitudes[path + part] = Tensor(shape, dtypes.float32, requires_grad=True)
 
-    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Change]:
+    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Delta]:
         deltas, dropped = super().__call__(x, dropout_keys), self.apply_dropout(x, dropout_keys)
         a_parts = split(self.a, [self.rank] * len(self.parts), axis=0)
 
@@ -139,7 +139,7 @@ class DoRALinear(LoRALinear):
         rescaled = {}
         for part, a, (path, b) in zip(self.parts, a_parts, self.b.items(), strict=True):
             gain = self.magnitudes[path] / self._merged_norms(part, a, b) - 1
-            rescaled[part] = Change(deltas[part].addend, partial(rescale, part, gain))
+            rescaled[part] = Delta(deltas[part].addend, partial(rescale, part, gain))
         return rescaled
 
     def _merged_norms(self, part: str, a: Tensor, b: Tensor) -> Tensor:
@@ -151,9 +151,9 @@ class DoRALinear(LoRALinear):
             base_norms = self.layer.row_norms[part]
             return sqrt(base_norms * base_norms + extra.sum(-1) + NORM_EPS)
 
-    def slots(self) -> Iterator[tuple[str, Slot]]:
+    def slots(self) -> Iterator[tuple[str, ParamSlice]]:
         yield from super().slots()
-        yield from ((path + MAGNITUDE, Slot.whole(x)) for path, x in self.magnitudes.items())
+        yield from ((path + MAGNITUDE, ParamSlice.whole(x)) for path, x in self.magnitudes.items())
 
 
 class LoRAEmbedding(_LoRAFactors):
@@ -161,7 +161,7 @@ class LoRAEmbedding(_LoRAFactors):
 
     suffixes = (EMBEDDING_A, EMBEDDING_B)
 
-    def __init__(self, layer: Embedding, path: str, config: LoraSettings, site: int):
+    def __init__(self, layer: Embedding, path: str, config: LoraConfig, site: int):
         vocab_size, dim = map(static, layer.table.weight.shape)
         super().__init__(layer.table.weight.dtype, vocab_size, {path: dim}, config, site)
         self.layer = layer
@@ -173,7 +173,7 @@ class LoRAEmbedding(_LoRAFactors):
 class LoRAHead(_LoRAFactors):
     """A LoRA adapter on the LM head. It returns scale x A' and B, for the head to multiply."""
 
-    def __init__(self, layer: Head, path: str, config: LoraSettings, site: int):
+    def __init__(self, layer: LMHead, path: str, config: LoraConfig, site: int):
         vocab_size, dim = map(static, layer.table.weight.shape)
         super().__init__(layer.table.weight.dtype, dim, {path: vocab_size}, config, site)
 

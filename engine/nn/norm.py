@@ -2,11 +2,11 @@
 
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.nn.component import Component
+from engine.nn.layer import Layer
 from engine.ops.norm import residual_layer_norm, residual_rms_norm
 
 
-class RMSNorm(Component):
+class RMSNorm(Layer):
     """An RMS norm whose gain is weight + offset. If narrower than its input, it acts per head."""
 
     def __init__(self, dtype: DType, dim: int, eps: float, offset: float = 0.0):

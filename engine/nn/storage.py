@@ -12,7 +12,7 @@ from engine.graph.array import Array, Device
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.shapes import concrete
 from engine.graph.tensor import Operand, Tensor
-from engine.nn.component import Slot
+from engine.nn.layer import ParamSlice
 
 ROW_SIZE = 1024  # elements in a row of a flat buffer; each weight starts a row, for alignment
 
@@ -34,7 +34,7 @@ def fill(tensor: Tensor, chunks: Iterable[HostArray], device: Device, start: int
         start += chunk.size
 
 
-def fill_slot(param: Slot, chunks: Iterable[HostArray], device: Device) -> None:
+def fill_slot(param: ParamSlice, chunks: Iterable[HostArray], device: Device) -> None:
     """Write consecutive chunks of rows into a parameter's slice, allocating it if necessary."""
     fill(param.weight, [], device)
     target, start = param.within(_data(param.weight)), 0
@@ -56,7 +56,7 @@ class TrainableWeights:
     must use only one name for a value. Nothing is allocated until `load`.
     """
 
-    def __init__(self, params: Mapping[str, Slot], shards: int = 1):
+    def __init__(self, params: Mapping[str, ParamSlice], shards: int = 1):
         self.slots, self.shards, self.is_sharded = params, shards, shards > 1
         weights = list(dict.fromkeys(param.weight for param in params.values()))
         weights.sort(key=lambda x: -x.dtype.itemsize)

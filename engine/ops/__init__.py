@@ -6,7 +6,7 @@ An op that `torch.nn.functional` also has takes its name, argument order and def
 from functools import partial
 
 from engine.graph.tensor import METHODS
-from engine.ops import assigning, derivatives, elementwise, reduce, selection, views
+from engine.ops import assigning, autograd, elementwise, reduce, selection, views
 from engine.ops.activations import (
     elu,
     gelu,
@@ -35,9 +35,9 @@ from engine.ops.losses import (
     ppo_clipped_policy,
     smooth_l1_loss,
 )
+from engine.ops.matmul import linear, matmul
 from engine.ops.noise import dropout
 from engine.ops.norm import add_rms_norm, layer_norm, rms_norm
-from engine.ops.products import linear, matmul
 from engine.ops.reduce import logsumexp
 from engine.ops.rotary import rope
 from engine.ops.selection import embedding, gather
@@ -49,7 +49,7 @@ METHODS.update(
     amin=reduce.amin,
     argmax=reduce.argmax,
     assign=assigning.assign,
-    backward=derivatives.backward,
+    backward=autograd.backward,
     cast=elementwise.cast,
     detach=elementwise.detach,
     flatten=views.flatten,

@@ -15,7 +15,7 @@ from engine.graph import dtypes
 from engine.graph.shapes import Sizes, Spec, concrete, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.indexing import take_rows
-from engine.ops.products import add_matmul
+from engine.ops.matmul import add_matmul
 from engine.ops.views import concatenate, split, zeros_like
 
 BLOCK = 64

@@ -15,12 +15,12 @@ from engine.graph import tape
 from engine.graph.graph import Graph
 from engine.graph.tensor import Node
 from engine.passes import simplify
-from engine.passes.borders import fold_scales, fuse_adapters
 from engine.passes.expand import expand
 from engine.passes.fuse import fuse_elementwise, fuse_matmul_sums
+from engine.passes.fused_lora import fold_scales, fuse_adapters
 from engine.passes.layout import insert_copies
 from engine.passes.rules import Rule, apply_rule, rule_name
-from engine.passes.thin import group_skinny_gemms
+from engine.passes.skinny_gemm import group_skinny_gemms
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 
@@ -31,10 +31,10 @@ CHANGES_SHOWN = 5
 class Target(Protocol):
     """The properties of a back end that lowering depends on."""
 
-    most_operands: float
+    max_operands: float
 
     @property
-    def joins_adapters(self) -> bool: ...
+    def fuses_lora(self) -> bool: ...
 
     def has_kernel(self, node: Node) -> bool: ...
 
@@ -75,7 +75,7 @@ class Pipeline:
             self.stages.append(Stage(name, before.total(), after.total(), dict(changes)))
         return self.graph is not old
 
-    def optimise(self, rules: Sequence[Rule] = ()) -> "Pipeline":
+    def optimize(self, rules: Sequence[Rule] = ()) -> "Pipeline":
         """Run the device-independent passes on a copy, leaving the original graph intact."""
         self.run("eliminate dead code", simplify.eliminate_dead_code)
         self._run_to_fixpoint(
@@ -88,19 +88,19 @@ class Pipeline:
         self.run("fuse matmul sums", fuse_matmul_sums)
         return self
 
-    def specialise(self, target: Target) -> "Pipeline":
+    def specialize(self, target: Target) -> "Pipeline":
         """Run the part of `lower` that may precede recomputation, and so serves all plans."""
-        if target.joins_adapters:
+        if target.fuses_lora:
             self.run("fold scales", fold_scales)
         return self
 
     def lower(self, target: Target) -> "Pipeline":
-        self.specialise(target)
-        if target.joins_adapters:
+        self.specialize(target)
+        if target.fuses_lora:
             self.run("join adapters", fuse_adapters)
         self.run("expand", partial(expand, has_kernel=target.has_kernel))
-        self.run("fuse elementwise", partial(fuse_elementwise, most_operands=target.most_operands))
-        if target.joins_adapters:
+        self.run("fuse elementwise", partial(fuse_elementwise, max_operands=target.max_operands))
+        if target.fuses_lora:
             self.run("group thin products", group_skinny_gemms)
         self.run("insert copies", insert_copies)
         return self

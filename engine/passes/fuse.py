@@ -9,7 +9,7 @@ from engine.graph.tape import Phase
 from engine.graph.tensor import Node, Tensor
 from engine.ops.constants import Arange, Constant
 from engine.ops.elementwise import Elementwise, Map, Step
-from engine.ops.products import AddMatmul, Matmul
+from engine.ops.matmul import AddMatmul, Matmul
 
 FUSIBLE = (Elementwise, Constant, Arange)
 MAX_MAP_NODES = 64  # nodes; a compiler's time grows faster than a kernel's length
@@ -56,7 +56,7 @@ class _Group:
     open: bool = True  # nothing outside has read from it yet, so more nodes can still join
 
 
-def fuse_elementwise(graph: Graph, most_operands: float = math.inf) -> Graph:
+def fuse_elementwise(graph: Graph, max_operands: float = math.inf) -> Graph:
     """Turn every run of connected elementwise ops of one shape into a Map."""
     groups = _group(graph)
     new, readers = InPlaceRewriter(graph), graph.readers()
@@ -66,7 +66,7 @@ def fuse_elementwise(graph: Graph, most_operands: float = math.inf) -> Graph:
         values = [member.outputs[0] for member in members]
         results = [x for x in values if not inside.issuperset(readers[x])]
         op, inputs = _as_map(members, results)
-        if len(inputs) + len(results) <= most_operands:
+        if len(inputs) + len(results) <= max_operands:
             scope = members[-1].scope
             new.replace(results, Node(op, [new[x] for x in inputs], results, scope).outputs)
         else:

@@ -24,7 +24,7 @@ class OpInfo(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Keeping:
+class PredicatePolicy:
     """The policy that keeps block inputs, and the values for which `predicate` is true."""
 
     predicate: Callable[[OpInfo], object]
@@ -64,11 +64,11 @@ def save_all(activations: Activations, sizes: Sizes) -> Choice:
     return Choice(activations.layer.keys())
 
 
-NAMED: dict[str, Policy] = {
+NAMED_POLICIES: dict[str, Policy] = {
     "save_all": save_all,
-    "save_matmuls": Keeping(lambda op: op.type in ("matmul", "attention")),
-    "save_unbatched_matmuls": Keeping(lambda op: op.type == "matmul" and not op.batched),
-    "save_nothing": Keeping(lambda op: False),
+    "save_matmuls": PredicatePolicy(lambda op: op.type in ("matmul", "attention")),
+    "save_unbatched_matmuls": PredicatePolicy(lambda op: op.type == "matmul" and not op.batched),
+    "save_nothing": PredicatePolicy(lambda op: False),
     "binomial": Binomial(),
 }
 
@@ -77,15 +77,15 @@ PolicySpec: TypeAlias = str | Mapping[str, Any] | Callable[[OpInfo], object]
 
 def parse_policy(spec: PolicySpec) -> Policy | Budget:
     match spec:
-        case str() if spec in NAMED:
-            return NAMED[spec]
+        case str() if spec in NAMED_POLICIES:
+            return NAMED_POLICIES[spec]
         case str():
-            raise ValueError(f"unknown policy '{spec}'; {suggestion(spec, NAMED)}")
+            raise ValueError(f"unknown policy '{spec}'; {suggestion(spec, NAMED_POLICIES)}")
         case {"binomial": int(slots), **rest} if slots > 0 and not rest:
             return Binomial(slots)
         case {"memory_budget": amount, **rest} if not rest:
             return Budget(parse_bytes(amount))
         case _ if callable(spec):
-            return Keeping(spec)
+            return PredicatePolicy(spec)
     forms = "a name, a predicate, {'binomial': slots} or {'memory_budget': amount}"
     raise ValueError(f"a policy is {forms}, not {spec!r}")

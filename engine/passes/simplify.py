@@ -15,7 +15,7 @@ from engine.graph.tensor import Node, Op, Tensor
 from engine.ops.constants import Constant, constant
 from engine.ops.custom import CustomGradient
 from engine.ops.elementwise import Elementwise, exactly
-from engine.ops.products import Product
+from engine.ops.matmul import MatmulOp
 from engine.ops.views import Broadcast, Permute, Reshape, View, broadcast, permute
 from engine.passes.rules import apply_rule
 
@@ -104,7 +104,7 @@ def share_subexpressions(graph: Graph) -> Graph:
 
 def absorb_transposes(node: Node) -> Sequence[Tensor] | None:
     """Fold a matmul's transposed operands into its `transposed` flags."""
-    if not isinstance(node.op, Product):
+    if not isinstance(node.op, MatmulOp):
         return None
     inputs, transposed = list(node.inputs), list(node.op.transposed)
     for side in (-2, -1):

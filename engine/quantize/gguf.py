@@ -9,35 +9,35 @@ from typing import Any
 import gguf
 import numpy as np
 
-from engine.backends.cpu.encoding import Rows, encode
+from engine.backends.cpu.quantization import Rows, encode
 from engine.errors import InputError
 from engine.formats.gguf.container import FLOATS, Stored, write_gguf
 from engine.formats.weights import InMemory, Weights, joined, spans
 from engine.graph.dtypes import HALVES, DType, HostArray, float32
-from engine.models.checkpoint import Checkpoint
-from engine.models.gguf_checkpoint import ALPHA, BASE, REVISION
 from engine.models.gguf_config import ROPE_TENSORS, architecture, describe
+from engine.models.gguf_model import ALPHA, BASE, REVISION
 from engine.models.gguf_tensors import GgufLayout
-from engine.models.loading import skeleton
-from engine.models.narrowing import Noise, grid_type, rounding_seed
-from engine.models.tailoring import frozen_tables
-from engine.nn.adapting import saved_weights
+from engine.models.loading import meta_model
+from engine.models.patched_weights import frozen_embeddings
+from engine.models.pretrained import PretrainedModel
+from engine.models.rounding import Noise, grid_type, rounding_seed
+from engine.nn.adapters import saved_weights
 from engine.nn.lora import B_SUFFIX, EMBEDDING_B
 from engine.quantize.gguf_chat import GgufChatMetadata
 from engine.quantize.mixing import tensor_type
 from engine.quantize.report import Written, relative_error, require_finite
-from engine.runtime.offload import Offload
+from engine.runtime.device_runner import DeviceRunner
 
-Importance = Mapping[str, HostArray]  # by weight name, the importance of each input column
+Imatrix = Mapping[str, HostArray]  # by weight name, the importance of each input column
 
 
 def write_model(
     path: Path,
-    model: Checkpoint,
+    model: PretrainedModel,
     chat: GgufChatMetadata,
     file_type: str,
-    imatrix: Importance,
-    on_device: Offload,
+    imatrix: Imatrix,
+    on_device: DeviceRunner,
     advance: Callable[[int], None],
 ) -> list[Written]:
     (sizes, derived), layout = describe(model.config), GgufLayout(model.config)
@@ -52,7 +52,7 @@ def write_model(
     return _write(path, model, metadata, weights, noise, grid, file_type, imatrix, advance)
 
 
-def lora_factors(model: Checkpoint) -> Weights:
+def lora_factors(model: PretrainedModel) -> Weights:
     """Return an adapter's tensors for llama.cpp, which scales each layer's B A by alpha / rank.
 
     Each layer's real scale is folded into its B, so that alpha can be the default rank.
@@ -63,7 +63,7 @@ def lora_factors(model: Checkpoint) -> Weights:
     for feature, is_used in {
         "a classifier's or regressor's head": config.labels,
         "DoRA": settings.dora,
-        "modules_to_save": saved_weights(skeleton(config), settings),
+        "modules_to_save": saved_weights(meta_model(config), settings),
         "new tokens": settings.token_rows or config.vocab_size != base.vocab_size,
         "an adapter on tied embeddings": config.tie_embeddings != base.tie_embeddings,
     }.items():
@@ -71,7 +71,7 @@ def lora_factors(model: Checkpoint) -> Weights:
             message = f"a GGUF LoRA cannot hold {feature}; leave out `adapter_only`"
             raise InputError(message, model.name)
     factors = {}
-    for name in tensors.infos.keys() - frozen_tables(model.adapter, config):
+    for name in tensors.infos.keys() - frozen_embeddings(model.adapter, config):
         layer = name.removesuffix(B_SUFFIX).removesuffix(EMBEDDING_B)
         factors[name] = tensors.read(name).astype(np.float32)
         if layer != name:
@@ -80,7 +80,7 @@ def lora_factors(model: Checkpoint) -> Weights:
 
 
 def write_adapter(
-    path: Path, model: Checkpoint, file_type: str, advance: Callable[[int], None]
+    path: Path, model: PretrainedModel, file_type: str, advance: Callable[[int], None]
 ) -> list[Written]:
     assert model.adapter is not None
     alpha = float(model.adapter.settings.rank)
@@ -107,13 +107,13 @@ def _balanced(factors: Weights) -> Weights:
 
 def _write(
     path: Path,
-    model: Checkpoint,
+    model: PretrainedModel,
     metadata: Mapping[str, Any],
     weights: Weights,
     noise: Weights | None,
     grid: DType,
     file_type: str,
-    imatrix: Importance,
+    imatrix: Imatrix,
     advance: Callable[[int], None],
 ) -> list[Written]:
     """Quantize `weights` into a GGUF file, and report each tensor's type and error.

@@ -4,10 +4,10 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from engine.data.encoding import Encoder
-from engine.data.messages import Message
-from engine.data.template import ChatTemplate, prints_date
-from engine.data.template_edits import default_system, with_values
+from engine.data.chat.template import ChatTemplate, prints_date
+from engine.data.chat.template_edits import default_system, with_values
+from engine.data.formats.messages import Message
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.formats import ollama
 from engine.formats.gguf.templates import template_metadata
 from engine.formats.gguf.vocabulary import NAME, PREFIX, Vocabulary
@@ -22,7 +22,7 @@ NO_MODELFILE = "Ollama's templates cannot express this chat template, so no Mode
 class GgufChatMetadata:
     """The metadata that llama.cpp and Ollama need to chat, with warnings of where they differ."""
 
-    def __init__(self, config: DecoderConfig, encoder: Encoder, folder: Path, name: str):
+    def __init__(self, config: DecoderConfig, encoder: ExampleTokenizer, folder: Path, name: str):
         context = expressible(config, folder).max_position_embeddings
         self.saved, tokenizer, stop_ids = encoder.saved, encoder.raw, encoder.stop_ids()
         jinja, bos_ids = tokenizer.template, tokenizer.opening_ids

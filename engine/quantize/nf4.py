@@ -7,17 +7,17 @@ import numpy as np
 
 from engine.formats import bitsandbytes
 from engine.formats.safetensors import CODES
-from engine.formats.weights import Form, Weights, reoriented
+from engine.formats.weights import TensorInfo, Weights, reoriented
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
-from engine.models.checkpoint import Checkpoint
-from engine.models.loading import in_nf4, quantized_matrices, skeleton
-from engine.models.narrowing import narrowed, rounding_seed
-from engine.models.quantizing import in_blocks, magnitudes, paired_codes, steps_up
-from engine.models.saving import saving
+from engine.models.loading import in_nf4, meta_model, quantized_matrices
+from engine.models.nf4_quantizer import in_blocks, magnitudes, paired_codes, steps_up
+from engine.models.pretrained import PretrainedModel
+from engine.models.rounding import rounded_weights, rounding_seed
+from engine.models.saving import model_writer
 from engine.ops.elementwise import where
 from engine.quantize.report import Written, relative_error, require_finite
-from engine.runtime.offload import Offload
+from engine.runtime.device_runner import DeviceRunner
 
 SCALE_CANDIDATES = np.linspace(1.05, 0.8, 6, dtype=np.float32)  # relative to a block's absmax
 
@@ -43,7 +43,7 @@ def _quantize(blocks: Tensor, scales: Tensor, weights: Tensor) -> list[Tensor]:
 
 
 def _best_scales(
-    blocks: HostArray, absmax: HostArray, weights: HostArray, on_device: Offload
+    blocks: HostArray, absmax: HostArray, weights: HostArray, on_device: DeviceRunner
 ) -> HostArray:
     """Search for each block's scale: quantize with each candidate, then refit by least squares."""
     best, gain = absmax.ravel(), np.zeros(len(blocks))
@@ -60,7 +60,7 @@ def _write_matrix(
     weights: Weights,
     imatrix: HostArray | None,
     write: Callable[[str, Iterable[HostArray]], None],
-    on_device: Offload,
+    on_device: DeviceRunner,
 ) -> Written:
     info, sums = weights.infos[name], []
 
@@ -83,34 +83,34 @@ def _write_matrix(
     errors = norm2 - stored * (2 * cross - stored * square)
     squares = [x.sum(dtype=np.float64) for x in (errors, norm2)]
     require_finite(name, "NF4", *squares)
-    nbytes = sum(x.nbytes for x in bitsandbytes.saved_forms(info).values())
+    nbytes = sum(x.nbytes for x in bitsandbytes.saved_infos(info).values())
     return Written(name, "NF4", info.size, nbytes, relative_error(*squares))
 
 
 def write_model(
     output: Path,
-    model: Checkpoint,
+    model: PretrainedModel,
     imatrix: Mapping[str, HostArray],
-    on_device: Offload,
+    on_device: DeviceRunner,
     advance: Callable[[int], None],
 ) -> list[Written]:
-    target = skeleton(in_nf4(model.config))
+    target = meta_model(in_nf4(model.config))
     weights = reoriented(model.merged_weights(on_device), target.slots())
     quantized = quantized_matrices(target)
-    infos: dict[str, Form] = {}
+    infos: dict[str, TensorInfo] = {}
     for name in model.shapes():
-        parts = bitsandbytes.saved_forms(weights.infos[name]) if name in quantized else {}
+        parts = bitsandbytes.saved_infos(weights.infos[name]) if name in quantized else {}
         infos |= {name + x: part for x, part in parts.items()} or {name: weights.infos[name]}
     reports, seed = [], rounding_seed([model])
     with (
-        saving(output, infos, target.config, model.base, model.tokenizer) as write,
+        model_writer(output, infos, target.config, model.base, model.tokenizer) as write,
         np.errstate(invalid="ignore"),
     ):
         for name in model.shapes():
             if name in quantized:
                 reports.append(_write_matrix(name, weights, imatrix.get(name), write, on_device))
             else:
-                write(*next(narrowed([(name, weights.chunks(name))], infos, seed)))
+                write(*next(rounded_weights([(name, weights.chunks(name))], infos, seed)))
                 info = infos[name]
                 reports.append(Written(name, CODES[info.dtype], info.size, info.nbytes, 0.0))
             advance(reports[-1].size)

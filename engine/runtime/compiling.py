@@ -11,7 +11,7 @@ from engine.graph import tape
 from engine.graph.tensor import Tensor
 from engine.passes.policies import PolicySpec, parse_policy
 from engine.passes.rules import Rule
-from engine.runtime.nests import tree_structure, tree_tensors
+from engine.runtime.pytree import tree_structure, tree_tensors
 from engine.runtime.replay import Replay
 from engine.runtime.traced_call import TracedCall
 

@@ -69,7 +69,7 @@ class AbsentGpu:
     cudnn_version: int = 92600
 
 
-def device_to_plan_for(name: str) -> Backend:
+def planning_device(name: str) -> Backend:
     """Return a back end for planning only. For CUDA, neither a GPU nor CuPy need be present."""
     check_name(name)
     if name == "auto" and driver.device_count():
@@ -106,7 +106,7 @@ def _cpu() -> Backend:
 def _cuda(index: int) -> Backend:
     count = driver.device_count()
     if index >= count:
-        found = f"this machine has {count}" if count else driver.why_none()
+        found = f"this machine has {count}" if count else driver.why_no_device()
         raise InputError(f"the device cuda:{index} is not there: {found}")
     extra = driver.extra_for(index)
     try:

@@ -15,7 +15,7 @@ from engine.graph.graph import Graph, ancestors
 from engine.graph.shapes import Spec, fixed
 from engine.graph.tensor import Node, Op, Tensor
 from engine.runtime.devices import Device, open_device
-from engine.runtime.program import Arena, Blueprint, Program
+from engine.runtime.program import Arena, CompiledGraph, Program
 
 
 def tensor(array: ArrayLike, requires_grad: bool = False, device: Device = "cpu") -> Tensor:
@@ -45,7 +45,7 @@ class _Signature(NamedTuple):
 
 
 @lru_cache(maxsize=512)
-def _compile(key: _Signature, backend: Backend) -> tuple[Blueprint, list[Tensor]]:
+def _compile(key: _Signature, backend: Backend) -> tuple[CompiledGraph, list[Tensor]]:
     """Compile a signature. Also return the placeholders of its sources and then its results."""
     values = [Tensor(*spec) for spec in key.sources]
     for op, numbers, is_backward in key.steps:
@@ -53,7 +53,7 @@ def _compile(key: _Signature, backend: Backend) -> tuple[Blueprint, list[Tensor]
         values += Node(op, inputs, op.infer(*inputs), scope).outputs
     updates = {Tensor(*values[n].spec): values[n] for n in key.results}
     state = [*values[: len(key.sources)], *updates]
-    return Blueprint.of(Graph([], [], updates), backend), state
+    return CompiledGraph.of(Graph([], [], updates), backend), state
 
 
 def realize(tensors: Sequence[Tensor]) -> None:

@@ -34,7 +34,7 @@ def explain(
     """Report what each pass does to `function(*args)` and its backward pass."""
     parsed = None if policy is None else parse_policy(policy)
     call = TracedCall(function, (args, {}), parsed, passes)
-    pipeline = Pipeline(call.traced, reporting=True).optimise(passes)
+    pipeline = Pipeline(call.traced, reporting=True).optimize(passes)
     pipeline.run("recompute", lambda graph: call.graph)
     pipeline.lower(call.backend)
     return Explanation(pipeline.stages, _as_text(call.traced), _as_text(pipeline.graph))

@@ -49,7 +49,7 @@ class Arena:
         self.backend.write(everything, np.full(self.nbytes, 0xFF, uint8))
 
 
-class Blueprint(NamedTuple):
+class CompiledGraph(NamedTuple):
     """A lowered graph with its memory plan. Making one needs no data and no device memory."""
 
     graph: Graph
@@ -57,13 +57,13 @@ class Blueprint(NamedTuple):
     plan: MemoryPlan
 
     @staticmethod
-    def planned(lowered: Graph, backend: Backend, limits: Sizes) -> Blueprint:
-        return Blueprint(lowered, limits, plan_memory(lowered, limits, backend.scratch))
+    def planned(lowered: Graph, backend: Backend, limits: Sizes) -> CompiledGraph:
+        return CompiledGraph(lowered, limits, plan_memory(lowered, limits, backend.scratch))
 
     @staticmethod
-    def of(graph: Graph, backend: Backend, limits: Sizes | None = None) -> Blueprint:
-        lowered = Pipeline(graph).optimise().lower(backend).graph
-        return Blueprint.planned(lowered, backend, limits or {})
+    def of(graph: Graph, backend: Backend, limits: Sizes | None = None) -> CompiledGraph:
+        lowered = Pipeline(graph).optimize().lower(backend).graph
+        return CompiledGraph.planned(lowered, backend, limits or {})
 
 
 class _BoundProgram(NamedTuple):
@@ -77,7 +77,7 @@ class _BoundProgram(NamedTuple):
 class Program:
     """A compiled graph bound to memory. Call it with a host array for each graph input."""
 
-    def __init__(self, compiled: Blueprint, arena: Arena, bindings: Bindings | None = None):
+    def __init__(self, compiled: CompiledGraph, arena: Arena, bindings: Bindings | None = None):
         """Reserve the arena. `bindings` gives state tensors' arrays, in place of their data."""
         self.arena, self.backend = arena, arena.backend
         self.graph, self.limits, self.plan = compiled
@@ -89,7 +89,7 @@ class Program:
     @staticmethod
     def standalone(graph: Graph, backend: Backend, limits: Sizes | None = None) -> Program:
         """Compile a graph into a program with an arena of its own."""
-        return Program(Blueprint.of(graph, backend, limits), Arena(backend))
+        return Program(CompiledGraph.of(graph, backend, limits), Arena(backend))
 
     def __call__(self, *inputs: HostArray) -> list[HostArray]:
         return [self.backend.read(array) for array in self.run(inputs)]

@@ -10,8 +10,8 @@ import numpy as np
 from engine.graph.array import Array
 from engine.graph.graph import Rewriter, ancestors
 from engine.graph.tensor import Gradients, Node, Op, Tensor
-from engine.runtime.nests import tree_replace
 from engine.runtime.program import ESCAPED, Program
+from engine.runtime.pytree import tree_replace
 from engine.runtime.traced_call import TracedCall
 
 

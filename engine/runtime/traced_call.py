@@ -15,12 +15,12 @@ from engine.graph.tensor import Tensor
 from engine.ops.assigning import undo_unless
 from engine.passes import Pipeline
 from engine.passes.budget import least_recomputation
-from engine.passes.policies import NAMED, Budget, Policy, save_all
+from engine.passes.policies import NAMED_POLICIES, Budget, Policy, save_all
 from engine.passes.recompute import Activations, Choice, kept_values, recompute
 from engine.passes.rules import Rule
 from engine.runtime.eager import device_of
-from engine.runtime.nests import tree_replace, tree_tensors
-from engine.runtime.program import Blueprint
+from engine.runtime.program import CompiledGraph
+from engine.runtime.pytree import tree_replace, tree_tensors
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
@@ -114,7 +114,9 @@ class TracedCall:
     def backward_for(self, results: Sequence[Tensor]) -> Backward:
         """Build the backward pass for only some results, recomputing all that it needs."""
         backward = self._with_backward(results)
-        return backward._replace(graph=self._apply_policy(NAMED["save_nothing"], backward.graph))
+        return backward._replace(
+            graph=self._apply_policy(NAMED_POLICIES["save_nothing"], backward.graph)
+        )
 
     def forward_part(self, graph: Graph) -> Graph:
         """Return the part that a call runs at once, which also outputs what backward needs."""
@@ -123,11 +125,11 @@ class TracedCall:
         return Graph(self.forward.inputs, [*graph.outputs[:count], *kept], graph.updates)
 
     def _apply_policy(self, policy: Policy | Budget | None, graph: Graph) -> Graph:
-        optimized = Pipeline(graph).optimise(self.rules).graph
+        optimized = Pipeline(graph).optimize(self.rules).graph
         activations = Activations(optimized)
         if policy is None:
             marked = any(node.scope.phase is Phase.BLOCK for node in optimized.nodes)
-            policy = NAMED["save_nothing" if marked else "save_all"]
+            policy = NAMED_POLICIES["save_nothing" if marked else "save_all"]
         if not isinstance(policy, Budget):
             return recompute(activations, policy(activations, {}))
 
@@ -156,5 +158,5 @@ class TracedCall:
         now = self.forward_part(graph)
         parts = [now, graph] if len(graph.inputs) > len(now.inputs) else [now]
         tensors = {*graph.state(), *(x for part in parts for x in part.outputs)}
-        arenas = (Blueprint.of(part, self.backend).plan.nbytes for part in parts)
+        arenas = (CompiledGraph.of(part, self.backend).plan.nbytes for part in parts)
         return sum(x.spec.nbytes({}) for x in tensors) + sum(arenas)

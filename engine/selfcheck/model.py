@@ -9,14 +9,14 @@ from functools import cache
 import numpy as np
 
 from engine.formats import bitsandbytes
-from engine.formats.weights import Form, Weights
+from engine.formats.weights import TensorInfo, Weights
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
 from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
-from engine.nn import adapting
-from engine.nn.component import Slot
-from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE, LoraSettings
+from engine.nn import adapters
+from engine.nn.layer import ParamSlice
+from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE, LoraConfig
 
 MIN_LAYERS, MAX_LAYERS = 2, 4
 VOCAB_SIZE, ALIGNMENT = 8192, 256  # a larger vocabulary is cut to this, plus its remainder
@@ -26,8 +26,8 @@ POOL = 262_139  # random values, which all weights share; a prime, so that no tw
 
 
 def reduced_model(
-    config: DecoderConfig, lora: LoraSettings | None, dtype: DType, context: int
-) -> tuple[LanguageModel, dict[str, Slot]]:
+    config: DecoderConfig, lora: LoraConfig | None, dtype: DType, context: int
+) -> tuple[LanguageModel, dict[str, ParamSlice]]:
     """Return a model with one of each kind of layer in `config`, and its trainable weights."""
     vocabulary = min(config.vocab_size, VOCAB_SIZE + config.vocab_size % ALIGNMENT)
     config = replace(
@@ -43,14 +43,14 @@ def reduced_model(
     model = LanguageModel(config, dtype)
     if lora:
         rows = {k: tuple(range(min(len(ids), vocabulary))) for k, ids in lora.token_rows.items()}
-        slots = adapting.attach(model, replace(lora, token_rows=rows))
+        slots = adapters.attach(model, replace(lora, token_rows=rows))
     else:
-        slots = adapting.train_all(model)
+        slots = adapters.train_all(model)
     dropped = _drop_repeated_layers(model, slots)
     return model, {name: slot for name, slot in slots.items() if not name.startswith(dropped)}
 
 
-def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, Slot]) -> tuple[str, ...]:
+def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, ParamSlice]) -> tuple[str, ...]:
     """Keep one of each set of identically configured layers, and return the dropped ones' paths."""
     layers, prefixes = model.model.layers, {module: path for path, module in model.modules()}
     paths = [prefixes[layer] for layer in layers]
@@ -71,9 +71,13 @@ class RandomWeights(Weights):
     """Random values for some parameters, scaled so that each layer keeps its input's magnitude."""
 
     def __init__(
-        self, slots: Mapping[str, Slot], config: DecoderConfig, lora: LoraSettings | None, seed: int
+        self,
+        slots: Mapping[str, ParamSlice],
+        config: DecoderConfig,
+        lora: LoraConfig | None,
+        seed: int,
     ):
-        self.infos = {name: Form(slot.shape, dtypes.float32) for name, slot in slots.items()}
+        self.infos = {name: TensorInfo(slot.shape, dtypes.float32) for name, slot in slots.items()}
         self._lora, self._seed = lora, seed
         self._norm_weight = GAIN - (config.norm == "rms plus one")
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from engine.backends.protocol import Backend
 from engine.graph import dtypes
-from engine.models.config import DecoderConfig, Layer, Rotary
-from engine.models.loading import in_nf4, skeleton
-from engine.nn.adapting import last_names, linear_layers
-from engine.nn.lora import LoraSettings
+from engine.models.config import DecoderConfig, LayerConfig, RopeConfig
+from engine.models.loading import in_nf4, meta_model
+from engine.nn.adapters import last_names, linear_layers
+from engine.nn.lora import LoraConfig
 from engine.selfcheck.trial import Trial
 from engine.train.objectives.sft import Sft
 
 HEAD_SIZE, THETA = 64, 10_000.0
-ROTARY = Rotary(THETA, tuple(THETA ** (-i / HEAD_SIZE) for i in range(0, HEAD_SIZE, 2)))
+ROTARY = RopeConfig(THETA, tuple(THETA ** (-i / HEAD_SIZE) for i in range(0, HEAD_SIZE, 2)))
 LLAMA = DecoderConfig(
     family="llama",
     vocab_size=1000,
@@ -24,13 +24,13 @@ LLAMA = DecoderConfig(
     max_position_embeddings=256,
     norm_eps=1e-5,
     tie_embeddings=False,
-    layers=(Layer(ROTARY), Layer(ROTARY, window=32)),
+    layers=(LayerConfig(ROTARY), LayerConfig(ROTARY, window=32)),
 )
 
 
 def sample_trials(backend: Backend) -> dict[str, Trial]:
     """Return trials for each of a back end's precisions, by the names that `doctor` shows."""
-    lora = LoraSettings(16, 32, last_names(linear_layers(skeleton(LLAMA))))
+    lora = LoraConfig(16, 32, last_names(linear_layers(meta_model(LLAMA))))
     half = next(x for x in backend.precisions if x in dtypes.HALVES)
     first = Trial(LLAMA, lora, half, Sft(), "sft", shares_prefixes=True, decodes=True)
     trials = {f"LoRA in {dtypes.NAMES[x]}": replace(first, dtype=x) for x in backend.precisions}

@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeAlias, cast
 import numpy as np
 
 from engine.backends.protocol import Backend
-from engine.data.demand import Demand, Sharing
+from engine.data.batching.bounds import BatchBounds, Sharing
+from engine.data.batching.layout import Segment
 from engine.data.examples import Example
-from engine.data.layout import Run
 from engine.formats.weights import Weights
 from engine.graph import dtypes
 from engine.graph.array import Array
@@ -26,12 +26,12 @@ from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.loading import load_weights
-from engine.nn.adapting import frame_weights
-from engine.nn.lora import LoraSettings
+from engine.nn.adapters import pad_weights_for_lora
+from engine.nn.lora import LoraConfig
 from engine.nn.storage import TrainableWeights
 from engine.ops.activations import softplus
-from engine.ops.derivatives import gradients
-from engine.passes.policies import NAMED
+from engine.ops.autograd import gradients
+from engine.passes.policies import NAMED_POLICIES
 from engine.runtime.program import Program
 from engine.selfcheck.model import RandomWeights, reduced_model
 from engine.train.executor import Executor
@@ -68,7 +68,7 @@ class Trial:
     """The settings of a run that decide which kernels it launches. Its repr identifies them."""
 
     config: DecoderConfig
-    lora: LoraSettings | None
+    lora: LoraConfig | None
     dtype: DType
     objective: Objective = field(repr=False)
     task: str  # all that the objective's graph depends on
@@ -108,15 +108,15 @@ class Trial:
     def _executor(self, backend: Backend) -> Executor:
         tokens = sum(BATCHES[0])
         model, slots = reduced_model(self.config, self.lora, self.dtype, context=tokens)
-        if backend.joins_adapters:
-            frame_weights(model)
+        if backend.fuses_lora:
+            pad_weights_for_lora(model)
         batches = self._batches(model.config.vocab_size)
-        demand = Demand.of([x for batch in batches for x in batch], len(BATCHES[0]))
+        demand = BatchBounds.of([x for batch in batches for x in batch], len(BATCHES[0]))
         demand = demand._replace(sharing=Sharing.among(batches) if self.shares_prefixes else None)
         objective = _SmoothLoss(self.objective, self.decodes)
         step = Step(objective, model, TrainableWeights(slots), self.optimizer)
         planner = Planner(step, backend, Workload(demand, demand, tokens, host_bytes=0))
-        plan = planner.plan_with(NAMED["save_nothing" if self.recomputes else "save_all"])
+        plan = planner.plan_with(NAMED_POLICIES["save_nothing" if self.recomputes else "save_all"])
         if self.embeddings_on_host:
             plan = replace(plan, on_host=[model.model.embed_tokens.table.weight])
         executor = Executor(planner, plan, LossScaler(LOSS_SCALE, dynamic=False), seed=0)
@@ -150,7 +150,7 @@ class Trial:
         positions = np.zeros(len(DECODING_STEPS[0]), int)
         for number, counts in enumerate(DECODING_STEPS, 1):
             runs = [
-                Run(random.integers(vocabulary, size=count), positions[slot], slot * capacity)
+                Segment(random.integers(vocabulary, size=count), positions[slot], slot * capacity)
                 for slot, count in enumerate(counts)
             ]
             logits = cache.next_logits(runs)
@@ -219,7 +219,7 @@ class _SmoothLoss(Objective):
         losses, (weights,) = softplus(-outputs[0]), operands
         return {"loss": ((losses.sum(1) if losses.ndim > 1 else losses) * weights).sum()}
 
-    def requirements(self, train: Demand, val: Demand | None) -> Requirements:
+    def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
         lengths = np.sum(DECODING_STEPS, 0).tolist()
         return Requirements(kv_cache=(len(lengths), max(lengths)) if self._decodes else None)
 

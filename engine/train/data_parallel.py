@@ -11,7 +11,7 @@ import numpy as np
 from engine.backends.protocol import Backend
 from engine.distributed.process_group import Collectives, ProcessGroup
 from engine.errors import RunError
-from engine.formats.weights import Form, Weights
+from engine.formats.weights import TensorInfo, Weights
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
@@ -130,7 +130,9 @@ class DataParallel:
 class _Assembled(Weights):
     def __init__(self, weights: TrainableWeights, read: Callable[[int, int, int], HostArray]):
         self._weights, self._read = weights, read
-        self.infos = {name: Form(x.shape, dtypes.float32) for name, x in weights.slots.items()}
+        self.infos = {
+            name: TensorInfo(x.shape, dtypes.float32) for name, x in weights.slots.items()
+        }
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         row, size = self.infos[name].shape[1:], self._weights.shard_size

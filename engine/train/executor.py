@@ -8,18 +8,18 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from engine.data.batching.layout import padded
+from engine.data.batching.load_balancing import balance_ranks
 from engine.data.examples import Example
-from engine.data.layout import padded
-from engine.data.shares import shares
 from engine.distributed.process_group import SINGLE, ProcessGroup
 from engine.formats.weights import Weights
+from engine.generation.kv_cache import KVCache
 from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import fixed
-from engine.models.decoding import Cache
 from engine.nn.storage import fill
 from engine.runtime.program import Arena, Program
-from engine.seeds import Purpose, stream
+from engine.seeds import Purpose, make_rng
 from engine.train.data_parallel import DataParallel
 from engine.train.forward import ForwardPass
 from engine.train.objectives.base import Batch, Totals
@@ -30,7 +30,7 @@ from engine.train.scaler import LossScaler
 
 def dropout_keys(examples: Sequence[Example], seed: int, step: int) -> dict[Example, HostArray]:
     """A key for each token, which does not depend on how the examples are packed."""
-    random = stream(seed, Purpose.DROPOUT, step)
+    random = make_rng(seed, Purpose.DROPOUT, step)
     return {x: random.integers(2**31, size=len(x), dtype=np.int32) for x in examples}
 
 
@@ -65,28 +65,26 @@ class Executor:
     ):
         self.step, self.backend = planner.step, planner.backend
         self.scaler, self.seed, self.group = scaler, seed, group
-        self._data_parallel = DataParallel(
-            group, self.backend, self.step.weights, self.step.state
-        )
+        self._data_parallel = DataParallel(group, self.backend, self.step.weights, self.step.state)
         for table in plan.on_host:
             memory = self.backend.allocate_on_host(table.spec.nbytes({}))
             table.data = Array.dense(memory, 0, fixed(table.shape), table.dtype)
         self.arena = arena = Arena(self.backend)
         self.objective, self._planner, self._plan = planner.step.objective, planner, plan
         self._accumulate, self._measure, self._apply, self._discard = (
-            Program(blueprint, arena)
-            for blueprint in (
-                plan.accumulate.blueprint,
+            Program(compiled, arena)
+            for compiled in (
+                plan.accumulate.compiled,
                 planner.measure,
                 planner.apply,
                 planner.discard,
             )
         )
-        graph = plan.accumulate.blueprint.graph
+        graph = plan.accumulate.compiled.graph
         self._drops_out = any(x is graph.inputs[1] for node in graph.nodes for x in node.inputs)
         self._forward = {
-            data: ForwardPass(packer, Program(blueprint, arena))
-            for data, (packer, blueprint) in plan.forward.items()
+            data: ForwardPass(packer, Program(compiled, arena))
+            for data, (packer, compiled) in plan.forward.items()
         }
         arena.reserve(planner.decode_plan.nbytes if planner.decode_plan else 0)
 
@@ -94,12 +92,12 @@ class Executor:
         return self._forward[data]
 
     @cached_property
-    def kv_cache(self) -> Cache:
+    def kv_cache(self) -> KVCache:
         assert self._planner.decode_plan is not None
-        return Cache(self._planner.decode_plan, self.arena)
+        return KVCache(self._planner.decode_plan, self.arena)
 
     def shard(self, examples: Sequence[Example]) -> list[Example]:
-        return shares(examples, self.group.size, self._planner.cost_model)[self.group.rank]
+        return balance_ranks(examples, self.group.size, self._planner.cost_model)[self.group.rank]
 
     def load(self, values: Weights) -> None:
         """Start from these values of the trained weights."""
@@ -123,9 +121,9 @@ class Executor:
     def keep_reference(self, values: Callable[[], Weights]) -> None:
         """Once it is loaded: the weights that the run began with, if the objective needs them."""
         if flats := self._planner.start:
-            weights, (packer, blueprint) = self.step.weights, self._plan.forward["train"]
+            weights, (packer, compiled) = self.step.weights, self._plan.forward["train"]
             weights.write(flats, values().chunks, self.backend)
-            program = Program(blueprint, self.arena, weights.bindings(*flats))
+            program = Program(compiled, self.arena, weights.bindings(*flats))
             self._forward["start"] = ForwardPass(packer, program)
 
     def state(self) -> dict[str, Weights]:

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from engine.backends.protocol import Backend
-from engine.data.demand import Demand, Sharing, sample_groups
+from engine.data.batching.bounds import BatchBounds, Sharing, sample_groups
+from engine.data.batching.layout import Limits
+from engine.data.batching.packing import INFERENCE_GROUP, Pack, Packer, pack_specs
 from engine.data.examples import Example
-from engine.data.layout import Limits
-from engine.data.packing import READING_GROUP, Pack, Packer, pack_specs
 from engine.graph import tape
 from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph, trace
 from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig
-from engine.models.decoder import LanguageModel, Tokens
+from engine.models.decoder import LanguageModel, ModelInputs
 from engine.ops.indexing import take_rows
 from engine.runtime.program import Program
 from engine.train.objectives.base import Objective
@@ -34,7 +34,7 @@ def outputs_of(
     def gathered(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return take_rows(k, *key_rows), take_rows(v, *key_rows)
 
-    tokens = Tokens(ids, positions, spans, limits.max_seqlen, dropout_keys)
+    tokens = ModelInputs(ids, positions, spans, limits.max_seqlen, dropout_keys)
     hidden = model.model(tokens._replace(update_kv=gathered) if key_rows else tokens)
     if dropout_keys is not None:
         dropout_keys = take_rows(dropout_keys[:, None], rows).reshape(*rows.shape)
@@ -46,16 +46,18 @@ def forward_graph(objective: Objective, model: LanguageModel, limits: Limits) ->
         return trace(lambda *pack: outputs_of(objective, model, limits, pack), pack_specs(limits))
 
 
-def can_share(config: DecoderConfig, demand: Demand) -> bool:
+def can_share(config: DecoderConfig, demand: BatchBounds) -> bool:
     """Beyond a turning point, a prefix is computed otherwise in a long sequence than in a short."""
     return all(demand.max_seqlen <= point for point in config.longrope_thresholds)
 
 
-def reading_demand(examples: Sequence[Example], config: DecoderConfig, shares: bool) -> Demand:
-    demand = Demand.of(examples, READING_GROUP)
+def inference_bounds(
+    examples: Sequence[Example], config: DecoderConfig, shares: bool
+) -> BatchBounds:
+    demand = BatchBounds.of(examples, INFERENCE_GROUP)
     if not shares or not can_share(config, demand):
         return demand
-    samples = sample_groups(examples, READING_GROUP, shuffled=False)
+    samples = sample_groups(examples, INFERENCE_GROUP, shuffled=False)
     return demand._replace(sharing=Sharing.among(samples))
 
 
@@ -69,7 +71,7 @@ class ForwardPass:
         objective: Objective, model: LanguageModel, examples: Sequence[Example], backend: Backend
     ) -> ForwardPass:
         """For the `reading_groups` of those examples."""
-        demand = reading_demand(examples, model.config, shares=True)
+        demand = inference_bounds(examples, model.config, shares=True)
         packer = Packer.for_bounds(demand, backend.micro_tokens + demand.prefix, backend)
         graph = forward_graph(objective, model, packer.limits)
         return ForwardPass(packer, Program.standalone(graph, backend, packer.limits.sizes))

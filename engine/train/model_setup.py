@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from engine.data.chat.template_edits import default_system
 from engine.data.labels import Labels
-from engine.data.template_edits import default_system
 from engine.errors import InputError
 from engine.formats import peft
 from engine.formats.tokenizer import TokenizerFolder
@@ -23,22 +23,22 @@ from engine.formats.weights import (
     joined,
     reoriented,
 )
-from engine.models.checkpoint import Checkpoint
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.fingerprint import fingerprint
-from engine.models.loading import in_nf4, quantized_matrices, skeleton
-from engine.models.saving import saving
-from engine.models.tailoring import Rows, Tailored, frozen_tables, tailored
-from engine.nn import adapting
-from engine.nn.component import Slot
-from engine.nn.lora import TOKEN_ROWS, LoraSettings
+from engine.models.loading import in_nf4, meta_model, quantized_matrices
+from engine.models.patched_weights import PatchedWeights, Rows, frozen_embeddings, patched_weights
+from engine.models.pretrained import PretrainedModel
+from engine.models.saving import model_writer
+from engine.nn import adapters
+from engine.nn.layer import ParamSlice
+from engine.nn.lora import TOKEN_ROWS, LoraConfig
 
 
 @dataclass(frozen=True)
 class ModelSetup:
-    start: Checkpoint  # with the adapter that is continued, if any
-    asked: LoraSettings | None  # None: every weight is trained
+    start: PretrainedModel  # with the adapter that is continued, if any
+    asked: LoraConfig | None  # None: every weight is trained
     tokenizer: TokenizerFolder
     new_tokens: Mapping[int, Sequence[int]]  # each with the tokens that it was spelt with before
     quantize: bool
@@ -50,12 +50,12 @@ class ModelSetup:
         return max(self.start.config.vocab_size, max(self.new_tokens, default=0) + 1)
 
     @cached_property
-    def lora(self) -> LoraSettings | None:
+    def lora(self) -> LoraConfig | None:
         """With the rows of new tokens, in the tables that are not trained whole."""
         if self.asked is None or not self.new_tokens:
             return self.asked
         config = replace(self.start.config, labels=self.labels)
-        saved = adapting.saved_weights(skeleton(config), self.asked)
+        saved = adapters.saved_weights(meta_model(config), self.asked)
         ids = tuple(sorted({*self.new_tokens, *range(config.vocab_size, self.vocab_size)}))
         tables = [x for x in (config.embeddings, HEAD) if x not in saved]
         tables = tables if config.has_own_head else [x for x in tables if x != HEAD]
@@ -66,18 +66,18 @@ class ModelSetup:
         config = replace(self.start.base_config, vocab_size=self.vocab_size, labels=self.labels)
         if self.lora is None:
             return config
-        config = tailored(config, self.lora, self.vocab_size)
-        saved = adapting.saved_weights(model := skeleton(config), self.lora)
+        config = patched_weights(config, self.lora, self.vocab_size)
+        saved = adapters.saved_weights(model := meta_model(config), self.lora)
         if config.saved_in_nf4 and (lost := quantized_matrices(model).keys() & saved):
             raise InputError(f"{min(lost)} is saved in NF4, so it cannot be trained whole")
         return in_nf4(config) if self.quantize else config
 
-    def attach(self, model: LanguageModel) -> dict[str, Slot]:
-        return adapting.attach(model, self.lora) if self.lora else adapting.train_all(model)
+    def attach(self, model: LanguageModel) -> dict[str, ParamSlice]:
+        return adapters.attach(model, self.lora) if self.lora else adapters.train_all(model)
 
     def base_weights(self) -> Weights:
         """A new token's rows start as the mean of those that spelt it."""
-        base = Tailored(self.start.base_weights(), self.config, {}, {})
+        base = PatchedWeights(self.start.base_weights(), self.config, {}, {})
         rows = {}
         for table in base.origins:
             kept = self.known_to_head if table == HEAD else ()
@@ -88,15 +88,15 @@ class ModelSetup:
                 ]
                 means = [np.array(x, np.float32).mean(axis=0) for x in pieces]
                 rows[table] = Rows(np.array(tokens), np.array(means))
-        return Tailored(base, self.config, rows, {})
+        return PatchedWeights(base, self.config, rows, {})
 
     def initial_weights(
-        self, model: LanguageModel, slots: Mapping[str, Slot], base: Weights, seed: int
+        self, model: LanguageModel, slots: Mapping[str, ParamSlice], base: Weights, seed: int
     ) -> Weights:
         """For `slots`, once the frozen weights are loaded."""
         if self.start.adapter:
             return reoriented(joined(base, self.start.adapter.tensors), slots)
-        fresh = adapting.first_factors(model, slots, seed)
+        fresh = adapters.initial_factors(model, slots, seed)
         for table, ids in self.lora.token_rows.items() if self.lora else ():
             rows = [base.rows(f"{table}.weight", token, token + 1) for token in ids]
             fresh[table + TOKEN_ROWS] = np.concatenate(rows)
@@ -120,24 +120,24 @@ class ModelSetup:
         )
 
     def save(
-        self, folder: Path, values: Weights, slots: Mapping[str, Slot], base: peft.Base
+        self, folder: Path, values: Weights, slots: Mapping[str, ParamSlice], base: peft.Base
     ) -> None:
         """In float32, as 16 bits would round much of the training away."""
         values, config, settings = reoriented(values, slots), self.config, self.lora
         if settings is None:
-            with saving(folder, values.infos, config, base.files, self.tokenizer) as write:
+            with model_writer(folder, values.infos, config, base.files, self.tokenizer) as write:
                 for name in values.infos:
                     write(name, finite(name, values.chunks(name)))
             return
         if earlier := self.start.adapter:
-            kept = {x: Counterpart(earlier.tensors, x) for x in frozen_tables(earlier, config)}
+            kept = {x: Counterpart(earlier.tensors, x) for x in frozen_embeddings(earlier, config)}
             values = joined(values, Translated(kept))
         if "language_model" in config.embeddings:  # or PEFT would find them in the vision tower too
-            model = skeleton(config)
+            model = meta_model(config)
             saved = {
                 x.rpartition(".")[0]
-                for x in adapting.saved_weights(model, replace(settings, biases=()))
+                for x in adapters.saved_weights(model, replace(settings, biases=()))
             }
-            targets = adapting.adapted_layers(model, settings)
+            targets = adapters.adapted_layers(model, settings)
             settings = replace(settings, targets=tuple(sorted(targets)), saved=tuple(sorted(saved)))
         peft.write_adapter(folder, settings, values, base)

@@ -7,26 +7,26 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from engine.backends.protocol import Backend
-from engine.data.demand import Demand
-from engine.data.packing import Packer
-from engine.data.shares import Prices
+from engine.data.batching.bounds import BatchBounds
+from engine.data.batching.load_balancing import CostModel
+from engine.data.batching.packing import Packer
+from engine.generation.kv_cache import DecodePlan
 from engine.graph.graph import Graph
 from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig
-from engine.models.decoding import Decoding
 from engine.ops.indexing import Gather
 from engine.passes import Pipeline
 from engine.passes.budget import least_recomputation
 from engine.passes.policies import Budget, Policy, save_all
 from engine.passes.recompute import Activations, Choice, flops, recompute, recomputed_nodes
-from engine.runtime.program import Blueprint
+from engine.runtime.program import CompiledGraph
 from engine.train.forward import forward_graph
 from engine.train.step import Step
 
 
 class Workload(NamedTuple):
-    train: Demand
-    val: Demand | None
+    train: BatchBounds
+    val: BatchBounds | None
     micro_tokens: int | None  # None: the planner chooses
     host_bytes: int  # that the data, the tokenizer and an adapter's first values take
     ranks: int = 1
@@ -42,16 +42,16 @@ class Footprint(NamedTuple):
     runtime: int  # all that is not an array
 
 
-class Routine(NamedTuple):
+class PackedGraph(NamedTuple):
     packer: Packer
-    blueprint: Blueprint
+    compiled: CompiledGraph
 
 
 @dataclass(frozen=True)
 class Plan:
     choice: Choice
-    accumulate: Routine
-    forward: Mapping[str, Routine]  # for "train" and "val", as far as they are needed
+    accumulate: PackedGraph
+    forward: Mapping[str, PackedGraph]  # for "train" and "val", as far as they are needed
     footprint: Footprint
     recompute_flops: int = 0  # for the largest pack
     extra_compute: float = 0.0  # the same, as a share of the arithmetic without it
@@ -72,12 +72,14 @@ def _usual_micro_tokens(backend: Backend, work: Workload) -> int:
     return efficient if work.ranks == 1 else min(efficient, share)
 
 
-def _prices(config: DecoderConfig, shares_prefixes: bool) -> Prices:
+def _prices(config: DecoderConfig, shares_prefixes: bool) -> CostModel:
     """From the multiplications of a forward pass."""
     queries, keys = (heads * config.head_dim for heads in (config.num_heads, config.num_kv_heads))
-    block = config.hidden_size * (2 * (queries + keys) + (2 + config.gated) * config.intermediate_size)
+    block = config.hidden_size * (
+        2 * (queries + keys) + (2 + config.gated) * config.intermediate_size
+    )
     head = 0 if config.labels else config.hidden_size * config.vocab_size
-    return Prices(2 * queries / block, head / (config.num_layers * block), shares_prefixes)
+    return CostModel(2 * queries / block, head / (config.num_layers * block), shares_prefixes)
 
 
 class Planner:
@@ -104,17 +106,18 @@ class Planner:
         needs = step.objective.requirements(work.train, work.val)
         self.sizes = packers["train"].limits.sizes
         self.traced = step.accumulate(packers["train"].limits)
-        self.activations = Activations(Pipeline(self.traced).optimise().specialise(backend).graph)
+        self.activations = Activations(Pipeline(self.traced).optimize().specialize(backend).graph)
         self.measure, self.apply, self.discard = (
-            Blueprint.of(graph, backend) for graph in (step.measure(), step.apply(), step.discard())
+            CompiledGraph.of(graph, backend)
+            for graph in (step.measure(), step.apply(), step.discard())
         )
         self.start = step.weights.new_copy() if "start" in needs.forward else []
         self.decode_plan = None
         if needs.kv_cache:
             prompts, capacity = needs.kv_cache
-            self.decode_plan = Decoding(step.model, backend, -(-prompts // work.ranks), capacity)
+            self.decode_plan = DecodePlan(step.model, backend, -(-prompts // work.ranks), capacity)
         self._forward = {
-            data: Blueprint.of(
+            data: CompiledGraph.of(
                 forward_graph(step.objective, step.model, x.limits), backend, x.limits.sizes
             )
             for data, x in packers.items()
@@ -150,7 +153,7 @@ class Planner:
         def resized(size: int) -> Plan:
             if size == self.micro_tokens:
                 return whole
-            return self._sized(whole.choice, whole.accumulate.blueprint.graph, size)
+            return self._sized(whole.choice, whole.accumulate.compiled.graph, size)
 
         def fits(size: int) -> bool:
             return resized(size).peak_bytes <= budget
@@ -158,7 +161,7 @@ class Planner:
         def dropping(size: int) -> Plan:
             return least_recomputation(
                 self.activations,
-                resized(size).accumulate.blueprint.limits,
+                resized(size).accumulate.compiled.limits,
                 self._with_table_on_host(resized(size)),
                 lambda choice: self._with_table_on_host(self._plan(choice, size)),
                 lambda plan: plan.peak_bytes - budget,
@@ -187,7 +190,7 @@ class Planner:
         if self.work.micro_tokens:
             return [self.micro_tokens], self.micro_tokens
         longest = min(self.work.train.indivisible, self.micro_tokens)
-        floor = max(longest, self.backend.least_micro_tokens + self.work.train.prefix)
+        floor = max(longest, self.backend.min_micro_tokens + self.work.train.prefix)
         sizes = [self.micro_tokens]
         while sizes[-1] > floor:
             sizes.append(max(floor, self.backend.bucket(sizes[-1] * 3 // 4)))
@@ -196,7 +199,9 @@ class Planner:
     def _plan_packers(self, micro_tokens: int) -> dict[str, Packer]:
         demands = {"train": self.work.train, "val": self.work.val}
         return {
-            data: Packer.for_bounds(x, micro_tokens, self.backend) for data, x in demands.items() if x
+            data: Packer.for_bounds(x, micro_tokens, self.backend)
+            for data, x in demands.items()
+            if x
         }
 
     def _plan(self, choice: Choice, micro_tokens: int) -> Plan:
@@ -210,20 +215,20 @@ class Planner:
 
     def _sized(self, choice: Choice, lowered: Graph, micro_tokens: int) -> Plan:
         packers, forward = self._packers(micro_tokens), {}
-        main = Blueprint.planned(lowered, self.backend, packers["train"].limits.sizes)
-        for data, blueprint in self._forward.items():
+        main = CompiledGraph.planned(lowered, self.backend, packers["train"].limits.sizes)
+        for data, compiled in self._forward.items():
             # A plan for larger packs serves as well, unless it would enlarge the arena.
-            if blueprint.plan.nbytes > main.plan.nbytes:
+            if compiled.plan.nbytes > main.plan.nbytes:
                 sizes = packers[data].limits.sizes
-                blueprint = Blueprint.planned(blueprint.graph, self.backend, sizes)
-            forward[data] = Routine(packers[data], blueprint)
-        footprint = self._footprint(main, [task.blueprint for task in forward.values()])
-        return Plan(choice, Routine(packers["train"], main), forward, footprint)
+                compiled = CompiledGraph.planned(compiled.graph, self.backend, sizes)
+            forward[data] = PackedGraph(packers[data], compiled)
+        footprint = self._footprint(main, [task.compiled for task in forward.values()])
+        return Plan(choice, PackedGraph(packers["train"], main), forward, footprint)
 
-    def _footprint(self, main: Blueprint, others: list[Blueprint]) -> Footprint:
+    def _footprint(self, main: CompiledGraph, others: list[CompiledGraph]) -> Footprint:
         weights, decoding = self.step.weights, self.decode_plan
         programs = [main, self.measure, self.apply, self.discard, *others]
-        programs += [decoding.blueprint] if decoding else []
+        programs += [decoding.compiled] if decoding else []
         arena = max((program.plan for program in programs), key=lambda plan: plan.nbytes)
         sizes = dict(sorted(size for x in programs for size in x.limits.items()))  # the largest
         frozen = set(main.graph.state()) - {*weights.gradients, *weights.gradients.values()}

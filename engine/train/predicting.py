@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from engine.backends.protocol import Backend
+from engine.data.batching.packing import inference_groups
 from engine.data.examples import Example
 from engine.data.labels import Labels, Problem
-from engine.data.packing import reading_groups
 from engine.errors import RunError
 from engine.graph.dtypes import HostArray
 from engine.models.decoder import LanguageModel
@@ -25,7 +25,7 @@ def predict(
     forward = ForwardPass.standalone(
         Classify(labels), model, texts, backend
     )  # any head's outputs are alike
-    for group in reading_groups(texts):
+    for group in inference_groups(texts):
         outputs = {
             text: row
             for pack, (rows,) in forward(group)

@@ -15,14 +15,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from engine.data.encoding import Encoder
 from engine.data.examples import Example
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import EntrenarError, RunError
 from engine.graph.dtypes import HostArray
 from engine.patterns import search
-from engine.train.matching import extracted
+from engine.train.exact_match import extracted
 
-LEAST_DEVIATION = 1e-4  # is added to a group's, as in TRL
+MIN_STD = 1e-4  # is added to a group's, as in TRL
 ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -146,7 +146,7 @@ class Rewards(NamedTuple):
 @dataclass
 class RewardScorer:
     rewards: Sequence[Reward]
-    encoder: Encoder
+    encoder: ExampleTokenizer
     stop_ids: Collection[int]
 
     def __call__(
@@ -187,14 +187,14 @@ def _scored(reward: Reward, answers: Sequence[Answer], context: RewardContext) -
     raise RewardError(f"on lines {lines} together, {failure}", rows[0].file)
 
 
-def normalised(rewards: HostArray, group: int) -> tuple[HostArray, float]:
+def normalized(rewards: HostArray, group: int) -> tuple[HostArray, float]:
     """The advantages, which are 0 for NaN, and the mean of the groups' standard deviations."""
     groups = rewards.reshape(-1, group)
     groups = groups - np.fmax.reduce(groups, 1, keepdims=True)  # so that equal ones give exactly 0
     counts = (~np.isnan(groups)).sum(1, keepdims=True)
     centred = np.nan_to_num(groups - np.nansum(groups, 1, keepdims=True) / counts.clip(1))
     deviations = np.sqrt((centred**2).sum(1, keepdims=True) / (counts - 1).clip(1))
-    return (centred / (deviations + LEAST_DEVIATION)).ravel(), float(deviations.mean())
+    return (centred / (deviations + MIN_STD)).ravel(), float(deviations.mean())
 
 
 def _mean(values: HostArray) -> float:

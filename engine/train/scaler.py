@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-LEAST_SCALE = 1.0
+MIN_SCALE = 1.0
 
 
 @dataclass
@@ -19,6 +19,6 @@ class LossScaler:
             return
         self.streak = 0 if overflowed else self.streak + 1
         if overflowed:
-            self.scale = max(self.scale * self.backoff_factor, LEAST_SCALE)
+            self.scale = max(self.scale * self.backoff_factor, MIN_SCALE)
         elif self.streak == self.growth_interval:
             self.scale, self.streak = self.scale * self.growth_factor, 0

@@ -3,15 +3,15 @@
 The gradient is accumulated pack by pack, measured, and then either applied or discarded.
 """
 
-from engine.data.layout import Limits
-from engine.data.packing import pack_specs
+from engine.data.batching.layout import Limits
+from engine.data.batching.packing import pack_specs
 from engine.graph import dtypes
 from engine.graph.graph import Graph, trace
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel
 from engine.nn.storage import TrainableWeights
-from engine.ops.derivatives import gradients
+from engine.ops.autograd import gradients
 from engine.ops.elementwise import sqrt
 from engine.ops.views import zeros_like
 from engine.train.forward import outputs_of

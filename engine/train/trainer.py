@@ -16,12 +16,12 @@ from engine.events import EvalEvent, StepEvent, progress
 from engine.formats.weights import Weights, check_shapes, reoriented
 from engine.graph import dtypes
 from engine.models.loading import load_weights
+from engine.train.checkpoints import Checkpoint
 from engine.train.executor import Executor, PackedBatch
 from engine.train.model_setup import ModelSetup
 from engine.train.planner import Planner
 from engine.train.scaler import LossScaler
 from engine.train.schedule import Schedule
-from engine.train.snapshots import Snapshot
 
 LOWER_IS_BETTER = ("eval_loss", "mae")
 
@@ -79,7 +79,7 @@ class TrainerState:
 class ResumePoint(NamedTuple):
     """A checkpoint, whose files only rank 0 reads, with the state that it was saved in."""
 
-    checkpoint: Snapshot
+    checkpoint: Checkpoint
     state: TrainerState
     loss_scale: tuple[float, int] | None  # with the steps since it changed
 

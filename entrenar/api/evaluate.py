@@ -8,19 +8,19 @@ from pathlib import Path
 from engine import events
 from engine.backends.protocol import Backend
 from engine.data.dataset import Dataset
-from engine.data.encoding import Question
 from engine.data.examples import Example
+from engine.data.formats.row_formats import PAIR, DatasetKind
 from engine.data.labels import Labels, Problem
 from engine.data.rows import Row
-from engine.data.shapes import PAIR, Wanted
+from engine.data.tokenization.example_tokenizer import Question
 from engine.data.values import Fields
 from engine.errors import InputError, RunError, placed
+from engine.generation.sampling import SamplingParams
 from engine.models.decoder import LanguageModel
-from engine.models.generation import Sampling
-from engine.models.opening import open_runnable
+from engine.models.runnable import open_runnable
 from engine.runtime.devices import open_device
+from engine.train.exact_match import enough_new_tokens, extracted, share_matching, with_group
 from engine.train.forward import ForwardPass
-from engine.train.matching import enough_new_tokens, extracted, share_matching, with_group
 from engine.train.objectives.base import Objective
 from engine.train.objectives.regress import Regress
 from engine.train.objectives.sft import Sft
@@ -65,7 +65,9 @@ def evaluate(
         precision, pattern = require_choice("precision", precision, ComputeType), _pattern(extract)
         name, file, backend = os.fspath(model), as_file(data, "data"), open_device(device.lower())
         pretrained = open_runnable(name, os.fspath(base) if base else None)
-        reader = DataReader.of(name, pretrained.example_tokenizer(), file).with_options(column, encoding)
+        reader = DataReader.of(name, pretrained.example_tokenizer(), file).with_options(
+            column, encoding
+        )
         encoder, labels = reader.encoder, pretrained.config.labels
         if labels and generate:
             raise InputError("`generate` has no effect, as this model predicts labels", name)
@@ -87,12 +89,12 @@ def evaluate(
                 } | fields
             if dataset.total("shapes").keys() == {PAIR.name}:
                 with events.only_warnings():
-                    pairs = reader.dataset(file, Wanted.PAIRS).examples
+                    pairs = reader.dataset(file, DatasetKind.PAIRS).examples
                 scores = _measure(Simpo(1, 0), network, pairs, backend)
                 fields["preference_accuracy"] = scores["reward_accuracy"]
             if generate:
                 tokens = max_new_tokens or enough_new_tokens(questions, encoder)
-                sampling = Sampling(tokens, encoder.stop_ids())
+                sampling = SamplingParams(tokens, encoder.stop_ids())
                 answers, _ = answer_all(network, backend, encoder, questions, sampling)
                 report_cut_answers(answers)
                 fields["exact_match"] = share_matching(
@@ -118,13 +120,15 @@ def _measure(
     objective: Objective, model: LanguageModel, rows: Sequence[Example], backend: Backend
 ) -> dict[str, float]:
     with events.progress("row", len(rows)) as advance:
-        return objective.measure(ForwardPass.standalone(objective, model, rows, backend), rows, advance)
+        return objective.measure(
+            ForwardPass.standalone(objective, model, rows, backend), rows, advance
+        )
 
 
-def _wanted(labels: Labels | None) -> Wanted:
+def _wanted(labels: Labels | None) -> DatasetKind:
     if labels is None:
-        return Wanted.EVALUATION
-    return Wanted.VALUES if labels.problem is Problem.VALUE else Wanted.CLASSES
+        return DatasetKind.EVALUATION
+    return DatasetKind.VALUES if labels.problem is Problem.VALUE else DatasetKind.CLASSES
 
 
 def _pattern(text: str | None) -> str | None:

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from engine.data.dataset import Dataset
-from engine.data.encoding import Encoder
-from engine.data.reading import read_records
-from engine.data.recognising import Recogniser
-from engine.data.records import PLAIN_TEXT, suffix_of
+from engine.data.formats.row_formats import FIELDS, DatasetKind
+from engine.data.formats.row_parser import RowParser
+from engine.data.readers.files import read_records
+from engine.data.readers.json_records import PLAIN_TEXT, suffix_of
 from engine.data.rows import Conversation, Pair
-from engine.data.shapes import FIELDS, Wanted
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import local_files
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.data.values import field_name
 from engine.errors import InputError
-from engine.formats.files import written_aside
+from engine.formats.files import atomic_write
 from engine.formats.tokenizer import SavedTemplate
-from engine.models.checkpoint import Checkpoint
+from engine.models.pretrained import PretrainedModel
 from entrenar.data_reader import Columns, DataReader
 from entrenar.outputs import check_file
 from entrenar.recipe import yaml_text
@@ -88,7 +88,7 @@ def init(
 ) -> Result:
     """Write a commented recipe for a model and a data file. `kind` is a `Starter`."""
     task = TASKS.get(kind, SftTask)
-    model = Checkpoint.peek(name)
+    model = PretrainedModel.peek(name)
     if model.adapter:
         raise InputError("`model` is an adapter; name its base, and then set lora.init_from", name)
     if kind == "full" and model.config.saved_in_nf4:
@@ -100,7 +100,7 @@ def init(
     ignored = {field_name(name) for name, theirs in reader.columns.items() if not theirs}
     sample = _sample(files[0], reader.encoding, ignored)
     wanted = task.dataset_kind
-    guess = _guess_pair if wanted is Wanted.PAIRS else _guess_columns
+    guess = _guess_pair if wanted is DatasetKind.PAIRS else _guess_columns
     columns = reader.columns if any(reader.columns.values()) else guess(sample) | reader.columns
     keys: dict[str, tuple[Any, str]] = {
         "train": (_from(output, data), "a file or a glob, or a list of sources")
@@ -108,7 +108,7 @@ def init(
     keys |= {"columns": (columns, "our names, and the file's")} if columns else {}
     keys |= {"encoding": (encoding, "of the file")} if encoding else {}
     template = None
-    if not model.tokenizer.template and _needs_template(sample, Recogniser(columns, wanted=wanted)):
+    if not model.tokenizer.template and _needs_template(sample, RowParser(columns, wanted=wanted)):
         template = SavedTemplate(_plain_template(encoder), output.with_suffix(".jinja"))
         check_file(template.file, [output, *files], overwrite)
         encoder = replace(encoder, saved=model.tokenizer.with_template(template))
@@ -134,7 +134,7 @@ def init(
             (text, output),
             *([(template.source, template.file)] if template else []),
         ]:
-            drafts.enter_context(written_aside(path)).write_text(content, encoding="utf-8")
+            drafts.enter_context(atomic_write(path)).write_text(content, encoding="utf-8")
     fields = {"output": str(output), "rows": len(dataset.examples), "columns": columns}
     mapping = "".join(f", {theirs} as the {ours}" for ours, theirs in columns.items() if theirs)
     return Result(fields, f"Wrote {output}, for {counted(len(dataset.examples), 'row')}{mapping}")
@@ -178,14 +178,14 @@ def _guess_columns(sample: list[dict[str, Any]]) -> dict[str, str]:
     return {ours: theirs for ours, theirs in columns.items() if ours != field_name(theirs)}
 
 
-def _needs_template(sample: list[dict[str, Any]], recognise: Recogniser) -> bool:
+def _needs_template(sample: list[dict[str, Any]], recognise: RowParser) -> bool:
     with suppress(InputError):
         rows = (x.chosen if isinstance(x, Pair) else x for x in map(recognise, sample))
         return any(isinstance(row, Conversation) for row in rows)
     return False
 
 
-def _plain_template(encoder: Encoder) -> str:
+def _plain_template(encoder: ExampleTokenizer) -> str:
     return "{{- bos_token -}}\n" * bool(encoder.raw.opening_ids) + PLAIN_TEMPLATE
 
 

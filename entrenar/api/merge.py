@@ -15,10 +15,10 @@ from engine.events import Listener, warn
 from engine.formats.huggingface import STALE_MODEL
 from engine.graph import dtypes
 from engine.merge import compatibility
-from engine.merge.layout import Layout, Rule, Slice, Source, check_count
 from engine.merge.methods import LARGEST, METHODS
+from engine.merge.plan import MergePlan, Rule, Slice, Source, check_count
 from engine.merge.writing import Merge
-from engine.models.checkpoint import Checkpoint
+from engine.models.pretrained import PretrainedModel
 from engine.runtime.devices import open_device
 from entrenar.api.call import (
     StrPath,
@@ -113,15 +113,15 @@ def _checked_merge(
     return merge
 
 
-def _opened(inputs: Sequence[str], options: Options) -> list[Checkpoint]:
+def _opened(inputs: Sequence[str], options: Options) -> list[PretrainedModel]:
     """Where changes are measured from `base`, inputs on several bases each keep their own."""
-    models = [Checkpoint.open(name, options.base) for name in inputs]
+    models = [PretrainedModel.open(name, options.base) for name in inputs]
     if options.base is None or len(models) == 1:
         return models
     own = list(models)
     for number, name in enumerate(inputs):
         with suppress(InputError):
-            if not (model := Checkpoint.open(name)).config.saved_in_nf4:
+            if not (model := PretrainedModel.open(name)).config.saved_in_nf4:
                 own[number] = model
     method = METHODS[options.method or "linear"]
     if method.measures_changes and len({model.base for model in own}) > 1:
@@ -173,14 +173,20 @@ def _from_options(inputs: Sequence[str], options: Options, converting: bool) -> 
     for number, model in enumerate(models):
         sources.append(Source(model, {key: [Rule([own[key][number]])] for key in own}))
     for source in sources:
-        compatibility.require_equal("number of layers", sources[0].model, source.model, "layers")
+        compatibility.require_equal(
+            "number of layers", sources[0].model, source.model, "num_layers"
+        )
     whole = Slice(sources, sources[0].model.config.num_layers, {})
     return Merge(
-        Layout(name, [whole], shared, Checkpoint.open(options.base) if options.base else None)
+        MergePlan(
+            name, [whole], shared, PretrainedModel.open(options.base) if options.base else None
+        )
     )
 
 
-def _base(method: str, models: Sequence[Checkpoint], options: Options) -> Checkpoint | None:
+def _base(
+    method: str, models: Sequence[PretrainedModel], options: Options
+) -> PretrainedModel | None:
     """What the method starts from. `base` is also what adapters are applied to.
 
     With any method, it settles whose configuration the result has.
@@ -190,7 +196,7 @@ def _base(method: str, models: Sequence[Checkpoint], options: Options) -> Checkp
             refuse_given(f"with {method} of these whole models", base=options.base)
         return models[0] if method == "slerp" else None
     if options.base:
-        base = Checkpoint.open(options.base)
+        base = PretrainedModel.open(options.base)
         if base.adapter is None or not any(model.adapter for model in models):
             return base
     bases = {model.base for model in models}

@@ -13,19 +13,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack
 
-from engine.data.encoding import Encoder, Question
+from engine.data.chat.template_edits import with_system
 from engine.data.examples import Example
-from engine.data.recognising import Recogniser
+from engine.data.formats.row_formats import DatasetKind
+from engine.data.formats.row_parser import RowParser
 from engine.data.rows import Completion, Row
-from engine.data.shapes import Wanted
 from engine.data.sources import matching_paths
-from engine.data.template_edits import with_system
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
 from engine.data.values import Fields, checked_text, parse_json
 from engine.errors import InputError, suggestion
 from engine.events import Listener, info, only_warnings
+from engine.generation.sampling import SamplingParams
+from engine.generation.scheduler import generate
 from engine.models.decoder import LanguageModel
-from engine.models.generation import Sampling, generate
-from engine.models.opening import open_runnable
+from engine.models.runnable import open_runnable
 from engine.runtime.devices import open_device
 from entrenar.api.call import (
     StrPath,
@@ -98,7 +99,10 @@ class Model:
             self._precision = require_choice("precision", precision, ComputeType)
             self._backend = open_device(device.lower())
             self._pretrained = open_runnable(self.name, os.fspath(base) if base else None)
-            self._encoder, self._labels = self._pretrained.example_tokenizer(), self._pretrained.config.labels
+            self._encoder, self._labels = (
+                self._pretrained.example_tokenizer(),
+                self._pretrained.config.labels,
+            )
 
     @property
     def predicts_labels(self) -> bool:
@@ -118,9 +122,9 @@ class Model:
             key = (
                 "messages" if not isinstance(prompt, str) else "text" if self._labels else "prompt"
             )
-            kind = Wanted.TEXTS if self._labels else Wanted.GENERATION
+            kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
             fields = {key: prompt if key != "messages" else parse_json(as_json_line(prompt, key))}
-            row = Recogniser(system=None if self._labels else reader.system, wanted=kind)(fields)
+            row = RowParser(system=None if self._labels else reader.system, wanted=kind)(fields)
             if self._labels:
                 return self._predict(self._text(row))
             question = _question(row, reader.encoder, options)
@@ -150,7 +154,10 @@ class Model:
             file = as_file(data, "data")
             check_file(output, [*matching_paths(str(file)), *self._pretrained.files()], overwrite)
             reader = self._reader(file, options).with_options(column, encoding)
-            encoder, kind = reader.encoder, Wanted.TEXTS if self._labels else Wanted.GENERATION
+            encoder, kind = (
+                reader.encoder,
+                DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION,
+            )
             rows, prompts = zip(*reader.rows(file, convert, kind), strict=True)
             answers: Sequence[tuple[Any, ...]]
             if self._labels:
@@ -213,7 +220,7 @@ class Model:
         return Result({"text": label, **fields, "tokens_per_second": rate}, one_line(label))
 
     def _answer(
-        self, question: Question, encoder: Encoder, options: GenerationOptions
+        self, question: Question, encoder: ExampleTokenizer, options: GenerationOptions
     ) -> Generator[str, None, Result]:
         """Yield an answer's text. It keeps no listener installed while it is suspended."""
         with self._call():
@@ -241,13 +248,13 @@ def _check(options: GenerationOptions) -> None:
         refuse_given("without `temperature`", seed=options.get("seed"))
 
 
-def _question(row: Row, encoder: Encoder, options: GenerationOptions) -> Question:
+def _question(row: Row, encoder: ExampleTokenizer, options: GenerationOptions) -> Question:
     if (raw := options.get("raw", False)) and not isinstance(row, Completion):
         raise InputError("`raw` needs rows whose prompt is a string")
     return encoder.question(row, raw=raw)
 
 
-def _sampling(encoder: Encoder, options: GenerationOptions) -> Sampling:
+def _sampling(encoder: ExampleTokenizer, options: GenerationOptions) -> SamplingParams:
     seed = secrets.randbits(64) if (seed := options.get("seed")) is None else seed
     tokens = options.get("max_new_tokens") or DEFAULT_NEW_TOKENS
-    return Sampling(tokens, encoder.stop_ids(), options.get("temperature") or 0.0, seed)
+    return SamplingParams(tokens, encoder.stop_ids(), options.get("temperature") or 0.0, seed)

@@ -10,9 +10,9 @@ from engine.errors import InputError
 from engine.events import Listener, info, warn
 from engine.graph import dtypes
 from engine.passes import Pipeline, Stage
-from engine.passes.policies import NAMED
+from engine.passes.policies import NAMED_POLICIES
 from engine.passes.recompute import recompute
-from engine.runtime.devices import device_to_plan_for, open_device
+from engine.runtime.devices import open_device, planning_device
 from engine.train.data_parallel import bytes_sent
 from engine.train.planner import Footprint, Plan, Planner
 from engine.units import parse_bytes
@@ -50,7 +50,7 @@ def plan(
         require_integers(1, ranks=ranks)
         loaded = load_recipe(recipe, overrides, device=device)
         with loaded.origins.blaming("device"):
-            backend = device_to_plan_for(loaded.recipe.device)
+            backend = planning_device(loaded.recipe.device)
         available = _available(backend.name, ranks) if memory is None else _amount(memory)
         return plan_report(Job.prepare(loaded), backend, available, ranks, graph)
 
@@ -63,7 +63,8 @@ def plan_report(
     planner = planning.make_planner(job, backend, memory, ranks)
     chosen, name = planner.plan, planning.policy_name(job, planner)
     plans = {
-        key: chosen if key == name else planner.plan_with(policy) for key, policy in NAMED.items()
+        key: chosen if key == name else planner.plan_with(policy)
+        for key, policy in NAMED_POLICIES.items()
     } | {name: chosen}
     fields: dict[str, Any] = {
         "policy": name,
@@ -137,6 +138,6 @@ def _bars(plans: Mapping[str, Plan], limit: int | None) -> Iterator[str]:
 
 def _stages(planner: Planner) -> list[Stage]:
     """What each pass did to the graph that accumulates a gradient."""
-    pipeline = Pipeline(planner.traced, reporting=True).optimise().specialise(planner.backend)
+    pipeline = Pipeline(planner.traced, reporting=True).optimize().specialize(planner.backend)
     pipeline.run("recompute", lambda _: recompute(planner.activations, planner.plan.choice))
     return pipeline.lower(planner.backend).stages

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engine.data.examples import Example
-from engine.data.shapes import Wanted
+from engine.data.formats.row_formats import DatasetKind
 from engine.errors import InputError
 from engine.events import Listener
-from engine.formats.files import Replacements
-from engine.models.checkpoint import Checkpoint
+from engine.formats.files import StagedOutputs
+from engine.models.pretrained import PretrainedModel
 from engine.runtime.devices import open_device
 from entrenar.api.call import StrPath, api_call, refuse_given, require_choice, require_number
 from entrenar.choices import UNCALIBRATED, ComputeType, FileType
@@ -78,7 +78,7 @@ def quantize(
         rows = {name: _examples(source, file, column, encoding) for name, file in files.items()}
         without = (f"no `{name}`, which loads the whole model" for name in files)
         remedies = argument_remedies(backend, precision if files else None, *without)
-        with advising(remedies), Replacements() as drafts:
+        with advising(remedies), StagedOutputs() as drafts:
             fields = quantization.run(rows.get("calibrate", []), rows.get("eval", []), drafts)
             gates = {} if max_kl is None else {"kl": Gate(fields["kl"], max=max_kl)}
             if not all_passed(gates):
@@ -87,8 +87,8 @@ def quantize(
     return with_gates(fields, describe(fields), gates)
 
 
-def _open(name: str, base: str | None, kind: str, adapter_only: bool) -> Checkpoint:
-    model = Checkpoint.open(name, base)
+def _open(name: str, base: str | None, kind: str, adapter_only: bool) -> PretrainedModel:
+    model = PretrainedModel.open(name, base)
     if model.adapter is None and (base or adapter_only):
         argument = "`adapter_only`" if adapter_only else "`base`"
         raise InputError(f"{argument} needs an adapter, and this is a whole model", name)
@@ -98,7 +98,11 @@ def _open(name: str, base: str | None, kind: str, adapter_only: bool) -> Checkpo
 
 
 def _examples(
-    model: Checkpoint, file: Path, column: Columns, encoding: str | None
+    model: PretrainedModel, file: Path, column: Columns, encoding: str | None
 ) -> Sequence[Example]:
-    reader = DataReader.of(model.name, model.example_tokenizer(), file).with_options(column, encoding)
-    return reader.dataset(file, Wanted.TEXTS if model.config.labels else Wanted.EVALUATION).examples
+    reader = DataReader.of(model.name, model.example_tokenizer(), file).with_options(
+        column, encoding
+    )
+    return reader.dataset(
+        file, DatasetKind.TEXTS if model.config.labels else DatasetKind.EVALUATION
+    ).examples

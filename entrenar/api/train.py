@@ -5,7 +5,7 @@ import math
 import time
 
 from engine.backends.protocol import Backend
-from engine.data.demand import Demand
+from engine.data.batching.bounds import BatchBounds
 from engine.distributed.process_group import default_group, rank_zero_only
 from engine.errors import InputError
 from engine.events import Listener, info, warn
@@ -200,7 +200,7 @@ def _announce(job: Job, planner: Planner) -> None:
     if sharing := planner.work.train.sharing:
         prefixes = f"shared prefixes save {sharing.saving:.0%} of the tokens"
     else:
-        reason = planning.why_unshared(job, Demand.of(job.train.examples, size))
+        reason = planning.why_unshared(job, BatchBounds.of(job.train.examples, size))
         prefixes = f"not shared: {reason or 'the rows have too little in common'}"
     trainable = sum(math.prod(slot.shape) for slot in planner.step.weights.slots.values())
     base = ", on a base in nf4" if job.config.nf4_group else ""

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.data.encoding import Encoder
 from engine.data.examples import Example
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.events import Listener
 from engine.graph.dtypes import HostArray
 from engine.runtime.devices import check_name
@@ -104,12 +104,14 @@ def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
     ):
         about = f"{x.trained_count} of {len(x)} tokens {OPEN}trained{CLOSE}"
         if not x.trained_count:
-            name, value = ("label", x.metadata) if job.setup.labels else ("answer", x.metadata["answer"])
+            name, value = (
+                ("label", x.metadata) if job.setup.labels else ("answer", x.metadata["answer"])
+            )
             about = f"{len(x)} tokens; {name} {json.dumps(value, ensure_ascii=False)}"
         yield f"--- {number}{side}: {about}\n{_marked(x, job.encoder)}"
 
 
-def _marked(example: Example, encoder: Encoder) -> str:
+def _marked(example: Example, encoder: ExampleTokenizer) -> str:
     pieces = []
     for trained, run in groupby(
         zip(example.loss_mask, example.ids.tolist(), strict=True), lambda x: x[0]

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from engine.errors import InputError
-from engine.formats.files import written_aside
+from engine.formats.files import atomic_write
 from engine.host.cache import cache_folder
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]  # a file, or rows
@@ -35,7 +35,7 @@ def as_file(data: Data, name: str) -> Path:
     for line in lines:
         digest.update(line)
     path = cache_folder("data", digest.hexdigest()[:32]) / f"{name}.jsonl"
-    with written_aside(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as draft, draft.open("wb") as file:
         file.writelines(lines)
     return path
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from engine.data.values import Decimal, Fields
 from engine.errors import InputError
-from engine.formats.files import written_aside
+from engine.formats.files import atomic_write
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 NOT_WRITTEN = (
@@ -30,7 +30,7 @@ def check_suffix(path: Path) -> None:
 def write_rows(path: Path, rows: Sequence[Fields]) -> None:
     """Write a table, a JSON array or JSON Lines. Half a surrogate pair comes out as its escape."""
     with (
-        written_aside(path) as draft,
+        atomic_write(path) as draft,
         draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         if delimiter := DELIMITERS.get(path.suffix.lower()):

@@ -14,16 +14,16 @@ from engine.data.examples import Example
 from engine.errors import InputError
 from engine.events import info, progress, warn
 from engine.formats import ollama
-from engine.formats.files import Replacements
+from engine.formats.files import StagedOutputs
 from engine.graph.dtypes import DType
-from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import LanguageModel
 from engine.models.loading import load_model
-from engine.models.opening import open_runnable
-from engine.quantize import calibration, damage, gguf, nf4
+from engine.models.pretrained import PretrainedModel
+from engine.models.runnable import open_runnable
+from engine.quantize import evaluation, gguf, imatrix, nf4
 from engine.quantize.gguf_chat import GgufChatMetadata
 from engine.quantize.report import Written
-from engine.runtime.offload import Offload
+from engine.runtime.device_runner import DeviceRunner
 from entrenar.outputs import check_file, check_model_folder
 from entrenar.text import counted, size
 
@@ -34,7 +34,7 @@ WORST_SHOWN = 5
 class Quantization:
     """A model, and the type and the place of its quantized copy."""
 
-    model: Checkpoint
+    model: PretrainedModel
     type: str
     output: Path
     backend: Backend
@@ -46,7 +46,9 @@ class Quantization:
         if self.adapter_only or self.type == "nf4":
             return None
         model = self.model
-        return GgufChatMetadata(model.config, model.example_tokenizer(), model.base.folder, model.name)
+        return GgufChatMetadata(
+            model.config, model.example_tokenizer(), model.base.folder, model.name
+        )
 
     def check(self, inputs: Sequence[Path], overwrite: bool) -> None:
         if self.type == "nf4":
@@ -69,7 +71,7 @@ class Quantization:
         self,
         calibrating: Sequence[Example],
         measuring: Sequence[Example],
-        drafts: Replacements,
+        drafts: StagedOutputs,
     ) -> dict[str, Any]:
         """Add its files to `drafts`, measure the draft, and return the result's fields."""
         importance = self._calibrate(calibrating) if calibrating else {}
@@ -82,7 +84,9 @@ class Quantization:
             load = partial(written.load, self.backend, self.dtype)
             info(f"measuring on {counted(len(measuring), 'row')}, with each model")
             with progress("row", 2 * len(measuring)) as advance:
-                scores = damage.measure(self._load_source, load, measuring, self.backend, advance)
+                scores = evaluation.measure(
+                    self._load_source, load, measuring, self.backend, advance
+                )
             fields |= scores._asdict()
         return fields
 
@@ -90,19 +94,19 @@ class Quantization:
         """The weights that are quantized, whatever base an adapter was trained on."""
         if self.adapter_only:
             return self.model.load(self.backend, self.dtype, as_trained=False)
-        weights = self.model.merged_weights(Offload(self.backend))
+        weights = self.model.merged_weights(DeviceRunner(self.backend))
         return load_model(self.model.config, weights, None, self.backend, self.dtype)
 
-    def _calibrate(self, examples: Sequence[Example]) -> gguf.Importance:
-        used = calibration.sample(examples)
+    def _calibrate(self, examples: Sequence[Example]) -> gguf.Imatrix:
+        used = imatrix.sample(examples)
         info(f"calibrating on {len(used):,} of {counted(len(examples), 'row')}")
         with progress("row", len(used)) as advance:
-            importance = calibration.importance(self._load_source(), used, self.backend, advance)
+            importance = imatrix.importance_matrix(self._load_source(), used, self.backend, advance)
         gc.collect()  # the model
         return importance
 
-    def _write(self, draft: Path, importance: gguf.Importance) -> list[Written]:
-        model, offload = self.model, Offload(self.backend)
+    def _write(self, draft: Path, importance: gguf.Imatrix) -> list[Written]:
+        model, offload = self.model, DeviceRunner(self.backend)
         shapes = gguf.lora_factors(model).shapes if self.adapter_only else model.shapes()
         with progress(None, sum(map(math.prod, shapes.values()))) as advance:
             if self.type == "nf4":
@@ -113,7 +117,7 @@ class Quantization:
                 draft, model, self.chat, self.type, importance, offload, advance
             )
 
-    def _write_modelfile(self, chat: GgufChatMetadata, drafts: Replacements) -> None:
+    def _write_modelfile(self, chat: GgufChatMetadata, drafts: StagedOutputs) -> None:
         path = ollama.path_beside(self.output)
         if chat.has_modelfile:
             drafts.stage(path).write_text(chat.modelfile(self.output), encoding="utf-8")

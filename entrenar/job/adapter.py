@@ -8,15 +8,15 @@ from engine.events import warn
 from engine.formats.files import read_json
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
-from engine.formats.peft_config import HEAD_MODULES, lora_settings
+from engine.formats.peft_config import HEAD_MODULES, lora_config
 from engine.formats.safetensors import TensorFiles
-from engine.models.checkpoint import Checkpoint
-from engine.models.loading import skeleton
-from engine.nn import adapting
-from engine.nn.component import Component
-from engine.nn.lora import LoraSettings, first_ending
-from engine.nn.tables import Embedding, tables
-from engine.train.snapshots import STATE
+from engine.models.loading import meta_model
+from engine.models.pretrained import PretrainedModel
+from engine.nn import adapters
+from engine.nn.embedding import Embedding, table_layers
+from engine.nn.layer import Layer
+from engine.nn.lora import LoraConfig, first_ending
+from engine.train.checkpoints import STATE
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.schema import Lora
 
@@ -50,7 +50,7 @@ def _adapter_of_format_1(checkpoint: Path) -> SavedAdapter | None:
     config |= {"use_rslora": lora["rslora"], "use_dora": lora["dora"]}
     tensors = TensorFiles([weights])
     with placed(checkpoint):
-        return SavedAdapter(checkpoint, None, None, lora_settings(config, tensors.infos), tensors)
+        return SavedAdapter(checkpoint, None, None, lora_config(config, tensors.infos), tensors)
 
 
 def leave_head_alone(section: Lora, origins: Origins) -> None:
@@ -61,14 +61,14 @@ def leave_head_alone(section: Lora, origins: Origins) -> None:
             raise origins.error(f"lora.{key}", f"lora.{key}: this task's model has no lm_head")
 
 
-def settle(section: Lora, start: Checkpoint, origins: Origins) -> LoraSettings:
+def settle(section: Lora, start: PretrainedModel, origins: Origins) -> LoraConfig:
     """Also fills in the section's values that were left to the model or to `init_from`."""
-    model = skeleton(start.config)
+    model = meta_model(start.config)
     settings = _asked(section, model, origins)
     if earlier := start.adapter:
         _require_agreement(section, settings, earlier.settings, model, origins)
         saved = [x for x in earlier.settings.saved if _names_weights(model, x)]
-        targets = adapting.shortest_names(model, earlier.settings.targets)
+        targets = adapters.shortest_names(model, earlier.settings.targets)
         settings = replace(
             earlier.settings, targets=targets, saved=tuple(saved), dropout=section.dropout
         )
@@ -86,23 +86,23 @@ def settle(section: Lora, start: Checkpoint, origins: Origins) -> LoraSettings:
     return settings
 
 
-def _asked(section: Lora, model: Component, origins: Origins) -> LoraSettings:
-    targets = adapting.last_names(adapting.linear_layers(model))
+def _asked(section: Lora, model: Layer, origins: Origins) -> LoraConfig:
+    targets = adapters.last_names(adapters.linear_layers(model))
     if isinstance(section.target_modules, list):
         named = section.target_modules
         targets = tuple(x for name in named for x in (targets if name == "all-linear" else [name]))
     with origins.blaming("lora.target_modules"):
-        adapting.targeted(model, targets)
+        adapters.targeted(model, targets)
     for name in section.modules_to_save:
         if not _names_weights(model, name):
-            modules = adapting.last_names(
-                [x.rpartition(".")[0] for x in adapting.weight_names(model)]
+            modules = adapters.last_names(
+                [x.rpartition(".")[0] for x in adapters.weight_names(model)]
             )
             message = (
                 f"lora.modules_to_save: the model has no '{name}'; {suggestion(name, modules)}"
             )
             raise origins.error("lora.modules_to_save", message)
-    return LoraSettings(
+    return LoraConfig(
         section.rank,
         section.alpha or 2 * section.rank,
         targets,
@@ -115,17 +115,19 @@ def _asked(section: Lora, model: Component, origins: Origins) -> LoraSettings:
     )
 
 
-def _names_weights(model: Component, module: str) -> bool:
-    return any(adapting.lies_within(name, module) for name in adapting.weight_names(model))
+def _names_weights(model: Layer, module: str) -> bool:
+    return any(adapters.lies_within(name, module) for name in adapters.weight_names(model))
 
 
-def _require_effect(settings: LoraSettings, model: Component, origins: Origins) -> None:
-    if not (layers := adapting.adapted_layers(model, settings)):
+def _require_effect(settings: LoraConfig, model: Layer, origins: Origins) -> None:
+    if not (layers := adapters.adapted_layers(model, settings)):
         message = (
             "lora.modules_to_save leaves no layer to adapt; to train them all, set lora: false"
         )
         raise origins.error("lora.modules_to_save", message)
-    embeddings = {path for path, table in tables(model).items() if isinstance(table, Embedding)}
+    embeddings = {
+        path for path, table in table_layers(model).items() if isinstance(table, Embedding)
+    }
     if settings.dropout and layers <= embeddings:
         raise origins.error("lora.dropout", "lora.dropout has no effect on embeddings alone")
     for key in ("rank_pattern", "alpha_pattern"):
@@ -143,13 +145,13 @@ def _require_effect(settings: LoraSettings, model: Component, origins: Origins) 
 
 
 def _require_agreement(
-    section: Lora, asked: LoraSettings, earlier: LoraSettings, model: Component, origins: Origins
+    section: Lora, asked: LoraConfig, earlier: LoraConfig, model: Layer, origins: Origins
 ) -> None:
-    def essence(settings: LoraSettings, name: str) -> object:
+    def essence(settings: LoraConfig, name: str) -> object:
         if name == "targets":
-            return adapting.adapted_layers(model, replace(settings, saved=earlier.saved))
+            return adapters.adapted_layers(model, replace(settings, saved=earlier.saved))
         return (
-            adapting.saved_weights(model, settings) if name == "saved" else getattr(settings, name)
+            adapters.saved_weights(model, settings) if name == "saved" else getattr(settings, name)
         )
 
     for key, name in SHAPING.items():
@@ -157,6 +159,6 @@ def _require_agreement(
         if is_set and essence(asked, name) != essence(earlier, name):
             theirs = getattr(earlier, name)
             if name == "targets":
-                theirs = ", ".join(adapting.shortest_names(model, theirs))
+                theirs = ", ".join(adapters.shortest_names(model, theirs))
             message = f"lora.{key} differs from that of lora.init_from ({theirs}); leave it out"
             raise origins.error(f"lora.{key}", message)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from engine.data.dataset import Dataset
-from engine.data.encoding import Encoder
-from engine.data.shapes import Wanted
+from engine.data.formats.row_formats import DatasetKind
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import Sample, Source, hub_files, local_files
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.events import info, warn
 from engine.formats.hub_data import HubData
 from entrenar.data.messages import dataset_warnings, places, row_counter, unused_column
@@ -18,15 +18,17 @@ FILES_NAMED = 8  # of a source on the Hub
 
 
 def load_data(
-    recipe: schema.Recipe, encoder: Encoder, origins: Origins
+    recipe: schema.Recipe, encoder: ExampleTokenizer, origins: Origins
 ) -> tuple[Dataset, Dataset | None]:
     data, wanted = recipe.data, recipe.task.dataset_kind
     if data.max_length > encoder.max_length and "max_length" in data.model_fields_set:
-        message = f"data.max_length is more than the model's context of {encoder.max_length:,} tokens"
+        message = (
+            f"data.max_length is more than the model's context of {encoder.max_length:,} tokens"
+        )
         hint = "; with RoPE scaling, raise max_position_embeddings in its config.json"
         raise origins.error("data.max_length", message + hint)
     data.max_length = length = min(data.max_length, encoder.max_length)
-    if wanted is Wanted.PROMPTS:  # which need room for an answer
+    if wanted is DatasetKind.PROMPTS:  # which need room for an answer
         length = min(length, encoder.max_length - 1)
     limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
     groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]

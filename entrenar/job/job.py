@@ -11,17 +11,17 @@ from pathlib import Path
 
 from engine.backends.protocol import Backend
 from engine.data.dataset import Dataset
-from engine.data.encoding import Encoder, Question
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
 from engine.errors import InputError
 from engine.events import info, warn
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
 from engine.graph import dtypes
-from engine.models.checkpoint import Checkpoint
 from engine.models.config import DecoderConfig
-from engine.models.loading import skeleton
+from engine.models.loading import meta_model
+from engine.models.pretrained import PretrainedModel
 from engine.passes.policies import Budget, Policy, parse_policy
-from engine.train.matching import enough_new_tokens
+from engine.train.exact_match import enough_new_tokens
 from engine.train.model_setup import ModelSetup
 from engine.train.objectives.base import Objective
 from engine.train.scaler import LossScaler
@@ -51,7 +51,7 @@ class Job:
     recipe: Recipe  # with the values that the model and the data decide filled in
     setup: ModelSetup
     objective: Objective
-    encoder: Encoder
+    encoder: ExampleTokenizer
     train: Dataset
     val: Dataset | None
     questions: Sequence[Question]  # of the validation rows: for exact match, or else a few
@@ -105,9 +105,13 @@ class Job:
             _require_trackers(recipe.log)
         policy = _policy(recipe.checkpoint_policy)
         setup, tokenizers = _model_setup(recipe, origins)
-        files, data, context = setup.start.base, recipe.data, setup.start.config.max_position_embeddings
+        files, data, context = (
+            setup.start.base,
+            recipe.data,
+            setup.start.config.max_position_embeddings,
+        )
         day = date.fromisoformat(data.date) if data.date else None
-        encoder = Encoder(
+        encoder = ExampleTokenizer(
             setup.tokenizer, setup.vocab_size, context, data.train_on, day, data.special_tokens
         )
         info(f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else ""))
@@ -119,7 +123,7 @@ class Job:
             require_same_head(labels, setup.start.config.labels)
             setup = replace(setup, labels=labels)
         with origins.blaming("lora"):
-            setup.attach(skeleton(setup.config))
+            setup.attach(meta_model(setup.config))
         _check_exports(recipe, setup, encoder, origins)
         used = set(train.token_ids.tolist())
         if unused := [x.content for x in setup.tokenizer.added if x.id not in used]:
@@ -156,11 +160,11 @@ class Job:
         setup = with_untrained_tokens(setup, self.encoder, used, may_train)
         return replace(self, setup=setup, has_read_weights=True)
 
-    def open_result(self, folder: Path) -> Checkpoint:
+    def open_result(self, folder: Path) -> PretrainedModel:
         """An adapter is put on this job's base, which may have moved since it was saved."""
         saved = SavedAdapter.find(ModelFiles.open(str(folder)))
         has_moved = saved and saved.base != self.files.name
-        return Checkpoint.open(str(folder), self.files.name if has_moved else None)
+        return PretrainedModel.open(str(folder), self.files.name if has_moved else None)
 
 
 def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, TokenizerSetup]:
@@ -172,7 +176,7 @@ def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, Tokenize
     if SavedAdapter.find(files):
         message = "model is an adapter: name its base model there, and it in lora.init_from"
         raise origins.error("model.path", message)
-    start = replace(Checkpoint.from_files(files.name, files), adapter=earlier)
+    start = replace(PretrainedModel.from_files(files.name, files), adapter=earlier)
     model.revision, config = files.revision or model.revision, start.base_config
     if config.saved_in_nf4 and section is False:
         raise origins.error("lora", "this model is saved in NF4, so it cannot be trained whole")
@@ -195,7 +199,9 @@ def _require_trackers(names: Sequence[str]) -> None:
             raise InputError(f'{name} is not installed; in a clone, pip install ".[{name}]"')
 
 
-def _check_exports(recipe: Recipe, setup: ModelSetup, encoder: Encoder, origins: Origins) -> None:
+def _check_exports(
+    recipe: Recipe, setup: ModelSetup, encoder: ExampleTokenizer, origins: Origins
+) -> None:
     """So that no export is refused after the training."""
     if recipe.export and setup.config.saved_in_nf4:
         advice = "train on its original with model.quantize: nf4, or use merge `base` afterwards"
@@ -205,7 +211,9 @@ def _check_exports(recipe: Recipe, setup: ModelSetup, encoder: Encoder, origins:
 
         start = setup.start
         encoder = replace(encoder, saved=setup.tokenizer)
-        for doubt in GgufChatMetadata(setup.config, encoder, start.base.folder, start.name).warnings:
+        for doubt in GgufChatMetadata(
+            setup.config, encoder, start.base.folder, start.name
+        ).warnings:
             warn(doubt)
 
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from engine.backends.protocol import Backend
-from engine.data.demand import Demand, sample_groups
+from engine.data.batching.bounds import BatchBounds, sample_groups
 from engine.events import warn
 from engine.graph import dtypes
 from engine.models.decoder import LanguageModel
-from engine.nn.adapting import frame_weights
-from engine.nn.layers import projections
+from engine.nn.adapters import pad_weights_for_lora
+from engine.nn.linear import fused_linears
 from engine.nn.storage import TrainableWeights
 from engine.passes.policies import Budget
 from engine.train.data_parallel import bytes_sent
-from engine.train.forward import can_share, reading_demand
+from engine.train.forward import can_share, inference_bounds
 from engine.train.optimizers import OptimizerSettings
 from engine.train.planner import Planner, Workload
 from engine.train.step import Step
@@ -47,7 +47,7 @@ def make_planner(
 ) -> Planner:
     """Trace a job's `Step`, and return its `Planner`. The recipe's `micro_tokens` comes first."""
     training, step = job.recipe.training, _step(job, backend, ranks)
-    batch = Demand.of(job.train.examples, training.batch_size)
+    batch = BatchBounds.of(job.train.examples, training.batch_size)
     samples = (
         []
         if why_unshared(job, batch)
@@ -58,7 +58,9 @@ def make_planner(
     new_values = sum(math.prod(slots[x].shape) for x in slots.keys() - step.model.slots().keys())
     work = Workload(
         job.objective.bounds(batch, samples),
-        reading_demand(job.val.examples, job.config, training.share_prefixes) if job.val else None,
+        inference_bounds(job.val.examples, job.config, training.share_prefixes)
+        if job.val
+        else None,
         micro_tokens if training.micro_tokens == "auto" else training.micro_tokens,
         job.host_bytes + job.objective.host_bytes + 4 * new_values,
         ranks,
@@ -71,8 +73,8 @@ def _step(job: Job, backend: Backend, ranks: int) -> Step:
     recipe, optimizer = job.recipe, job.recipe.optimizer
     model = LanguageModel(job.config, job.dtype(backend))
     slots = job.setup.attach(model)
-    if backend.joins_adapters:
-        frame_weights(model)
+    if backend.fuses_lora:
+        pad_weights_for_lora(model)
     settings = OptimizerSettings(
         name=optimizer.name,
         betas=(optimizer.betas[0], optimizer.betas[1]),
@@ -86,7 +88,7 @@ def _step(job: Job, backend: Backend, ranks: int) -> Step:
     return Step(job.objective, model, weights, settings, keeps_best=bool(recipe.training.patience))
 
 
-def why_unshared(job: Job, batch: Demand) -> str | None:
+def why_unshared(job: Job, batch: BatchBounds) -> str | None:
     """Return the reason why the rows of a batch may not share their prefixes, if there is one."""
     if not job.recipe.training.share_prefixes:
         return "training.share_prefixes is false"
@@ -160,7 +162,7 @@ def _ways_to_save_memory(job: Job, planner: Planner) -> Iterator[str]:
     if job.recipe.lora and not job.config.nf4_group:
         saved = sum(
             x.weight.spec.nbytes({}) - NF4_BYTES * x.in_features * sum(x.parts.values())
-            for _, x in projections(model)
+            for _, x in fused_linears(model)
         )
         yield f"model.quantize: nf4, which takes about {size(saved)} off the weights"
     half = next(x for x in planner.backend.precisions if x in dtypes.HALVES)

@@ -1,17 +1,17 @@
 """The validation rows as prompts to answer: each up to its last trained tokens."""
 
 from engine.data.dataset import Dataset
-from engine.data.encoding import Encoder, Question
 from engine.data.examples import Example
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
 from engine.errors import InputError
-from engine.train.matching import extracted
+from engine.train.exact_match import extracted
 from entrenar.data.messages import places
 from entrenar.recipe.schema import Recipe
 
 SAMPLES = 4  # answers in the report
 
 
-def ask(val: Dataset, encoder: Encoder, recipe: Recipe) -> list[Question]:
+def ask(val: Dataset, encoder: ExampleTokenizer, recipe: Recipe) -> list[Question]:
     """All that exact match is measured on. Without that, a few for the report, if there are any."""
     try:
         count = recipe.eval.limit if recipe.asks_exact_match else SAMPLES
@@ -22,7 +22,9 @@ def ask(val: Dataset, encoder: Encoder, recipe: Recipe) -> list[Question]:
         return []
 
 
-def _questions(val: Dataset, encoder: Encoder, recipe: Recipe, count: int | None) -> list[Question]:
+def _questions(
+    val: Dataset, encoder: ExampleTokenizer, recipe: Recipe, count: int | None
+) -> list[Question]:
     if recipe.data.train_on == "all":
         raise InputError("exact_match needs answers, which data.train_on: all does not tell apart")
     has_texts = bool(val.total("shapes").keys() & {"text", "input_ids"})

@@ -8,20 +8,20 @@ from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from engine.data import chat_setup
-from engine.data.builtin_templates import BUILTIN_TEMPLATES
+from engine.data.chat import setup
+from engine.data.chat.builtin_templates import BUILTIN_TEMPLATES
+from engine.data.chat.template import ChatTemplate, prints_date
+from engine.data.chat.template_edits import with_defaults, with_system
 from engine.data.dataset import Dataset
-from engine.data.padding import with_pad_token
-from engine.data.shapes import Wanted
-from engine.data.template import ChatTemplate, prints_date
-from engine.data.template_edits import with_defaults, with_system
-from engine.data.tokenizer import Tokenizer
+from engine.data.formats.row_formats import DatasetKind
+from engine.data.tokenization.pad_token import with_pad_token
+from engine.data.tokenization.tokenizer import Tokenizer
 from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles
 from engine.formats.special_tokens import token_texts
 from engine.formats.text import read_text
 from engine.formats.tokenizer import AddedToken, SavedTemplate, TokenizerFolder
-from engine.models.checkpoint import Checkpoint
+from engine.models.pretrained import PretrainedModel
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.schema import Data, Recipe, TemplateFrom
 
@@ -37,7 +37,7 @@ class TokenizerSetup(NamedTuple):
     as_asked: TokenizerFolder  # without what only conversations need
 
     @staticmethod
-    def of(recipe: Recipe, start: Checkpoint, origins: Origins) -> "TokenizerSetup":
+    def of(recipe: Recipe, start: PretrainedModel, origins: Origins) -> "TokenizerSetup":
         model, data, saved = recipe.model, recipe.data, start.tokenizer
         saved, texts = _with_template(saved, data, origins), model.add_tokens
         if model.chat_setup == "none":
@@ -49,10 +49,10 @@ class TokenizerSetup(NamedTuple):
         if recipe.task.has_head:
             return TokenizerSetup(saved := with_pad_token(saved), new_tokens, saved)
         if model.chat_setup == "auto" and data.chat_template:
-            saved = chat_setup.with_turn_as_eos(saved)
+            saved = setup.with_turn_as_eos(saved)
         as_asked = saved
-        if model.chat_setup == "auto" and recipe.task.dataset_kind is not Wanted.PROMPTS:
-            saved = chat_setup.with_stop_token(chat_setup.with_trained_prompt(saved))
+        if model.chat_setup == "auto" and recipe.task.dataset_kind is not DatasetKind.PROMPTS:
+            saved = setup.with_stop_token(setup.with_trained_prompt(saved))
         return TokenizerSetup(saved, new_tokens, as_asked)
 
     def to_save(self, recipe: Recipe, datasets: Sequence[Dataset]) -> TokenizerFolder:
@@ -66,8 +66,8 @@ class TokenizerSetup(NamedTuple):
         # A base model's own template can end a turn with a token that it does not stop at.
         if recipe.model.chat_setup == "auto" and "text" not in formats:
             stops = [x.content for x in saved.added_tokens if x.id in saved.stop_ids]
-            if chat_setup.end_of_turn(saved) not in stops:
-                return chat_setup.with_turn_as_eos(saved)
+            if setup.end_of_turn(saved) not in stops:
+                return setup.with_turn_as_eos(saved)
         return saved
 
 
@@ -131,7 +131,7 @@ def _missing_markers(saved: TokenizerFolder, listed: Collection[str]) -> list[st
 
 
 def _with_tokens(
-    saved: TokenizerFolder, texts: list[str], start: Checkpoint
+    saved: TokenizerFolder, texts: list[str], start: PretrainedModel
 ) -> tuple[TokenizerFolder, dict[int, list[int]]]:
     """Also gives each new id, with the ids that spelt its text before."""
     if not texts:
@@ -139,7 +139,7 @@ def _with_tokens(
     tokenizer, added, spellings = Tokenizer(saved), list[AddedToken](), {}
     first, ending = (
         max(tokenizer.texts()) + 1,
-        (chat_setup.answer_endings(saved) or [""])[-1].lstrip(),
+        (setup.answer_endings(saved) or [""])[-1].lstrip(),
     )
     for text, count in Counter(texts).items():
         if count > 1 or text != text.strip():

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.data.encoding import Encoder
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError
 from engine.events import info, warn
 from engine.graph.dtypes import HostArray
 from engine.models.config import HEAD
-from engine.models.loading import skeleton
+from engine.models.loading import meta_model
 from engine.models.untrained import untrained_tokens
 from engine.nn.lora import EMBEDDING_A
 from engine.train.model_setup import ModelSetup
@@ -21,16 +21,20 @@ TOKENS_NAMED = 8
 
 
 def with_untrained_tokens(
-    setup: ModelSetup, encoder: Encoder, used: HostArray, may_train: bool
+    setup: ModelSetup, encoder: ExampleTokenizer, used: HostArray, may_train: bool
 ) -> ModelSetup:
     """Treat them as new tokens. Where the adapter cannot have such rows, warn of them instead."""
     config, settings = setup.config, setup.lora
-    layer, slots = config.embeddings.removesuffix(".weight"), setup.attach(skeleton(config))
+    layer, slots = config.embeddings.removesuffix(".weight"), setup.attach(meta_model(config))
     used = np.setdiff1d(used, settings.token_rows.get(layer, []) if settings else []).astype(int)
     problem = "adapters on its blocks cannot learn them; set lora.modules_to_save to "
     problem += f"[{layer.rpartition('.')[2]}{', lm_head' * (not config.labels)}]"
     if config.embeddings in slots or layer + EMBEDDING_A in slots:
-        used = used[used == config.pad_token_id] if not config.tie_embeddings or config.labels else used[:0]
+        used = (
+            used[used == config.pad_token_id]
+            if not config.tie_embeddings or config.labels
+            else used[:0]
+        )
         problem = "its row gets no gradient, as it is the pad_token_id of the model's config.json"
         may_train = False
     added = {token.id for token in setup.tokenizer.added_tokens}
@@ -38,8 +42,7 @@ def with_untrained_tokens(
     if not found:
         return setup
     texts = {
-        x: encoder.raw.decode([x], markers=True) if encoder.has_tokenizer else str(x)
-        for x in found
+        x: encoder.raw.decode([x], markers=True) if encoder.has_tokenizer else str(x) for x in found
     }
     tokens = f"{counted(len(found), 'token')} that the base model seems never to have trained"
     tokens += f" ({', '.join(list(texts.values())[:TOKENS_NAMED])})"
@@ -51,7 +54,7 @@ def with_untrained_tokens(
                 new_tokens={**setup.new_tokens, **spellings},
                 known_to_head=_known_to_head(setup, found),
             )
-            extended.attach(skeleton(extended.config))
+            extended.attach(meta_model(extended.config))
             info(f"tokens training the rows of {tokens}")
             return extended
     warn(f"the data uses {tokens}, and {problem}")
@@ -65,7 +68,7 @@ def _known_to_head(setup: ModelSetup, tokens: list[int]) -> set[int]:
     return {*tokens} - {*untrained_tokens(setup.base_weights(), HEAD, np.array(tokens), tokens)}
 
 
-def _spelling(text: str, encoder: Encoder, untrained: Collection[int]) -> list[int]:
+def _spelling(text: str, encoder: ExampleTokenizer, untrained: Collection[int]) -> list[int]:
     """The trained tokens that make up the text, which is cut so as not to be matched whole."""
     parts = (text[:1], text[1:]) if encoder.has_tokenizer else ()
     ids = (token for part in parts for token in encoder.raw.encode(part)[0])

@@ -3,8 +3,8 @@
 import re
 from typing import Any, cast
 
-from engine.data.shapes import FIELDS, FORMATS
-from engine.passes.policies import NAMED
+from engine.data.formats.row_formats import FIELDS, FORMATS
+from engine.passes.policies import NAMED_POLICIES
 from entrenar.recipe.schema import EXPORT_TYPES, METRICS, SHORT_FORMS, Recipe
 from entrenar.recipe.spellings import NUMBER, WHOLE
 from entrenar.tasks import TASKS, VALIDATION_METRICS
@@ -29,7 +29,7 @@ def json_schema() -> dict[str, Any]:
     task_keys["name"] = {"type": "string", "enum": list(TASKS), "default": next(iter(TASKS))}
 
     # What our own validators check, pydantic cannot see.
-    key("CheckpointPolicy", "name")["enum"] = ["auto", *NAMED]
+    key("CheckpointPolicy", "name")["enum"] = ["auto", *NAMED_POLICIES]
     key("Export", "type")["enum"] = list(EXPORT_TYPES)
     key("Source", "format")["enum"] = [*FORMATS, None]
     key("Training", "best_metric")["enum"] = list(VALIDATION_METRICS)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from engine.data.builtin_templates import BUILTIN_TEMPLATES
+from engine.data.chat.builtin_templates import BUILTIN_TEMPLATES
 from engine.errors import InputError
 from engine.formats.huggingface import locate
 from entrenar.data.in_memory import is_cached_rows

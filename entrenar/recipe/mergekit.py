@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from engine.data.builtin_templates import BUILTIN_TEMPLATES
-from engine.data.template import ChatTemplate
+from engine.data.chat.builtin_templates import BUILTIN_TEMPLATES
+from engine.data.chat.template import ChatTemplate
 from engine.errors import InputError
 from engine.events import warn
 from engine.formats.huggingface import ModelFiles, locate
@@ -14,10 +14,10 @@ from engine.formats.peft import SavedAdapter
 from engine.formats.tokenizer import SavedTemplate
 from engine.graph import dtypes
 from engine.merge.compatibility import require_equal
-from engine.merge.layout import Layout, Slice, Source, check_count
 from engine.merge.methods import METHODS
+from engine.merge.plan import MergePlan, Slice, Source, check_count
 from engine.merge.writing import Merge
-from engine.models.checkpoint import Checkpoint
+from engine.models.pretrained import PretrainedModel
 from entrenar.recipe.mergekit_parameters import PARAMETERS, ParameterReader
 from entrenar.recipe.yaml_entry import Entry
 
@@ -34,7 +34,7 @@ class MergekitFile:
         self.root = Entry.read(file).section((*KEYS, *IGNORED))
         self.name = self.root["merge_method"].choice(METHODS)
         self.method = METHODS[self.name]
-        self._opened: dict[tuple[str, ...], Checkpoint] = {}
+        self._opened: dict[tuple[str, ...], PretrainedModel] = {}
         self.parameters = ParameterReader(self.name)
         for name in self.parameters.taken:
             if self.root[name]:
@@ -51,7 +51,7 @@ class MergekitFile:
         if not any(part.layers for part in slices):
             raise root["slices"].error("the slices hold no layer")
         parameters = self.parameters.read(root["parameters"], shared=True)
-        layout = Layout(self.name, slices, parameters, self._base())
+        layout = MergePlan(self.name, slices, parameters, self._base())
         named = [DTYPES[root[key].choice(DTYPES)] for key in ("out_dtype", "dtype") if root[key]]
         dtype = named[0] if named else None
         merge = Merge(layout, dtype, 0, self._speaker(layout), self._template(layout))
@@ -60,7 +60,7 @@ class MergekitFile:
         self.parameters.check_filters(names)
         return merge
 
-    def _base(self) -> Checkpoint | None:
+    def _base(self) -> PretrainedModel | None:
         """The base_model of the whole merge, or the one that every slice names."""
         if self.root["base_model"] or not self.root["slices"]:
             return self._model(self.root["base_model"]) if self.root["base_model"] else None
@@ -79,7 +79,7 @@ class MergekitFile:
             sources.append(Source(base, {}))
         first, *others = sources = self._arranged(sources, base, self.root["models"])
         for other in others:
-            require_equal("number of layers", first.model, other.model, "layers")
+            require_equal("number of layers", first.model, other.model, "num_layers")
         return Slice(sources, first.model.config.num_layers, {})
 
     def _slice(self, entry: Entry) -> Slice:
@@ -89,7 +89,9 @@ class MergekitFile:
         for item in entry["sources"].items():
             source = self._source(item)
             match item["layer_range"].value:
-                case [int(start), int(stop)] if 0 <= start <= stop <= source.model.config.num_layers:
+                case [int(start), int(stop)] if (
+                    0 <= start <= stop <= source.model.config.num_layers
+                ):
                     sources.append(source._replace(first_layer=start))
                     lengths.add(stop - start)
                 case _:
@@ -105,7 +107,9 @@ class MergekitFile:
         entry.section(("model", "layer_range", "parameters"))
         return Source(self._model(entry["model"]), self.parameters.read(entry["parameters"], False))
 
-    def _arranged(self, sources: list[Source], base: Checkpoint | None, at: Entry) -> list[Source]:
+    def _arranged(
+        self, sources: list[Source], base: PretrainedModel | None, at: Entry
+    ) -> list[Source]:
         """With the base first."""
         models = [source.model for source in sources]
         if twice := [model for model, count in Counter(models).items() if count > 1]:
@@ -122,7 +126,7 @@ class MergekitFile:
             check_count(self.name, len(sources) - self.method.has_base)
         return sources
 
-    def _model(self, entry: Entry) -> Checkpoint:
+    def _model(self, entry: Entry) -> PretrainedModel:
         """`model@revision+adapter`. A folder is sought from here, as mergekit does, or the file."""
         text = _reference(entry)
         model, _, adapter = (text, "", "") if self._folder(text) else text.partition("+")
@@ -130,7 +134,7 @@ class MergekitFile:
         key = (self._located(model), revision, adapter and self._located(adapter))
         if key not in self._opened:
             with entry.blamed():
-                opened = Checkpoint.open(key[0], revision=revision or None)
+                opened = PretrainedModel.open(key[0], revision=revision or None)
                 if revision and not opened.base.revision:
                     raise InputError("only a model on the Hub has a revision")
                 if adapter:
@@ -148,7 +152,7 @@ class MergekitFile:
     def _located(self, name: str) -> str:
         return locate(str(self._folder(name) or name), Path.cwd())
 
-    def _speaker(self, layout: Layout) -> Checkpoint | None:
+    def _speaker(self, layout: MergePlan) -> PretrainedModel | None:
         """Vocabularies must be equal, so their union is any of them."""
         entry = self.root["tokenizer_source"]
         if self.root["tokenizer"]:
@@ -165,7 +169,7 @@ class MergekitFile:
             )
         return self._model(entry)
 
-    def _template(self, layout: Layout) -> SavedTemplate | None:
+    def _template(self, layout: MergePlan) -> SavedTemplate | None:
         if not (entry := self.root["chat_template"]):
             return None
         if entry.value == "auto":

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 
 from engine.errors import suggestion
 from engine.events import warn
-from engine.merge.layout import Parameters, Rule
 from engine.merge.methods import LARGEST, METHODS, SWITCHES
+from engine.merge.plan import Parameters, Rule
 from entrenar.recipe.yaml_entry import Entry
 
 # Published configurations often hold these where they do nothing, and mergekit ignores them there.

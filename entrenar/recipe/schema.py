@@ -17,12 +17,12 @@ from pydantic import (
     model_validator,
 )
 
-from engine.data.shapes import FIELDS, FORMATS
+from engine.data.formats.row_formats import FIELDS, FORMATS
 from engine.data.sources import matching_paths
 from engine.formats.huggingface import CANDIDATE
 from engine.formats.text import checked_encoding
-from engine.passes.policies import NAMED
-from engine.train.matching import USUAL_NEW_TOKENS, with_group
+from engine.passes.policies import NAMED_POLICIES
+from engine.train.exact_match import USUAL_NEW_TOKENS, with_group
 from engine.units import parse_bytes, parse_seconds
 from entrenar.choices import FileType
 from entrenar.recipe.sections import (
@@ -261,9 +261,9 @@ def _amount(amount: Any) -> Any:
 
 
 def _policy_name(name: Any) -> Any:
-    if name not in (*NAMED, "auto"):
+    if name not in (*NAMED_POLICIES, "auto"):
         forms = "{memory_budget: 8GiB}, {binomial: SLOTS} or {custom: file.py:function}"
-        raise ValueError(f"should be auto, {', '.join(NAMED)}, {forms}")
+        raise ValueError(f"should be auto, {', '.join(NAMED_POLICIES)}, {forms}")
     return name
 
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import chain
 
 from engine.backends.protocol import Backend
-from engine.data.encoding import Question
+from engine.data.tokenization.example_tokenizer import Question
 from engine.events import only_warnings
+from engine.generation.sampling import SamplingParams
 from engine.models.decoder import LanguageModel
-from engine.models.generation import Sampling
 from engine.runtime.program import Arena
-from engine.train.matching import share_matching
+from engine.train.exact_match import share_matching
 from engine.train.trainer import Trainer
 from entrenar.generation import answer_all
 from entrenar.job.job import Job
@@ -64,7 +64,7 @@ def _answers(
 ) -> list[str]:
     recipe = job.recipe
     tokens = min(filter(None, (recipe.eval.max_new_tokens, most_tokens)))
-    sampling = Sampling(
+    sampling = SamplingParams(
         tokens, job.encoder.stop_ids(), share_prefixes=recipe.training.share_prefixes
     )
     answers, _ = answer_all(model, backend, job.encoder, questions, sampling, arena)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from engine.errors import RunError
 from engine.events import warn
 from engine.formats.huggingface import TOKENIZER_FILES
-from engine.formats.weights import Form
+from engine.formats.weights import TensorInfo
 from engine.train.planner import Planner
 from entrenar.job.job import Job
 from entrenar.run.folder import RunFolder
@@ -46,7 +46,7 @@ def require_room(job: Job, planner: Planner, folder: RunFolder, done: int) -> No
         warn(f"the disk has {size(free)} free; keeping {kept} may take {size(most)}")
 
 
-def _least_bytes(base: Iterable[Form], kind: str) -> int:
+def _least_bytes(base: Iterable[TensorInfo], kind: str) -> int:
     """Of an export. A quantized type has its bits in its name."""
     if kind == "merged":
         return sum(form.nbytes for form in base)

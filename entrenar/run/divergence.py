@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.errors import RunError
 from engine.formats.weights import Weights
-from engine.nn.layers import SCORE
+from engine.nn.linear import SCORE
 from engine.train.trainer import DivergedError, Trainer
 from entrenar.data.messages import places
 from entrenar.job.job import Job

@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.backends.protocol import Backend
 from engine.events import info
-from engine.formats.files import Replacements
+from engine.formats.files import StagedOutputs
 from entrenar.gates import Gate, all_passed
 from entrenar.job.job import Job
 from entrenar.outputs import check_model_folder
@@ -31,7 +31,7 @@ def write_exports(
     texts, gates = [], state.gates(job.recipe, drafted)
     redone = (x for kind, x in state.written.items() if kind not in (RESULT, *state.exports))
     kept = {file for files in redone for file in kept_in_repair(folder.path, files)}
-    with Replacements(keeps=kept.__contains__) as drafts:
+    with StagedOutputs(keeps=kept.__contains__) as drafts:
         for export in job.recipe.export:
             if export.type not in state.exports and all_passed(gates):
                 drafted[export.type], text = _draft(export, job, backend, folder, drafts)
@@ -49,7 +49,7 @@ def write_exports(
 
 
 def _draft(
-    export: Export, job: Job, backend: Backend, folder: RunFolder, drafts: Replacements
+    export: Export, job: Job, backend: Backend, folder: RunFolder, drafts: StagedOutputs
 ) -> tuple[dict[str, Any], str]:
     """Add an export's files to `drafts`, and return its JSON fields and its description."""
     from engine.merge.writing import Merge  # other runs need not import these, and gguf

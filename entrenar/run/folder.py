@@ -19,8 +19,8 @@ from filelock import FileLock, Timeout
 from engine.errors import InputError
 from engine.events import EvalEvent, StepEvent, warn
 from engine.formats import ollama
-from engine.formats.drafts import remove, remove_abandoned
 from engine.formats.files import (
+    atomic_write,
     contents,
     discard,
     naming_failures,
@@ -28,13 +28,13 @@ from engine.formats.files import (
     refuse_overlap,
     require_writable_folder,
     write_text,
-    written_aside,
 )
 from engine.formats.huggingface import CANDIDATE, STALE_MODEL
 from engine.formats.peft import ADAPTER_FILES
+from engine.formats.staging import remove, remove_abandoned
 from engine.host.interrupts import uninterrupted
 from engine.models.saving import is_model_file
-from engine.train.snapshots import STATE, Snapshot, Snapshots, is_snapshot_file
+from engine.train.checkpoints import STATE, Checkpoint, Checkpoints, is_checkpoint_file
 from entrenar.data.in_memory import DIGEST
 from entrenar.recipe import yaml_text
 from entrenar.recipe.loading import ROWS_FOLDER, LoadedRecipe
@@ -53,7 +53,7 @@ class RunFolder:
         self.path, self.whole = path, whole
         self.adapter, self.model = path / "adapter", path / "model"
         self.candidate = path / CANDIDATE / self.model.name
-        self.checkpoints = Snapshots(path / "checkpoints")
+        self.checkpoints = Checkpoints(path / "checkpoints")
         self.metrics, self.recipe = path / "metrics.jsonl", path / "recipe.yaml"
         self.summary, self.report = path / "summary.json", path / "report.html"
         self.state = path / STATE  # once the training is over
@@ -142,7 +142,7 @@ class RunFolder:
 
     @uninterrupted()
     def start(
-        self, snapshot: Snapshot | None, recipe: Mapping[str, Any], rows: Mapping[Path, Path]
+        self, snapshot: Checkpoint | None, recipe: Mapping[str, Any], rows: Mapping[Path, Path]
     ) -> None:
         """Make way for a new run, or go back to a checkpoint, whose result stays for now."""
         if snapshot is None:
@@ -164,7 +164,7 @@ class RunFolder:
         self.metrics.touch()
         write_text(self.recipe, HEADER + yaml_text.dump(recipe))
         for source, place in rows.items():
-            with written_aside(self.path / place) as draft:
+            with atomic_write(self.path / place) as draft:
                 shutil.copyfile(source, draft)
 
     def sweep(self) -> None:
@@ -278,7 +278,7 @@ class RunFolder:
                 yield path
         yield from (x for x in contents(self.candidate.parent) if x != self.candidate)
         later = (x.folder for x in self.checkpoints.all() if x.step > reached)
-        yield from (x for folder in later for x in contents(folder) if not is_snapshot_file(x))
+        yield from (x for folder in later for x in contents(folder) if not is_checkpoint_file(x))
 
 
 def _loosely(state: Path) -> dict[str, Any]:

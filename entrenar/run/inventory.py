@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from jinja2 import TemplateSyntaxError
 
-from engine.data.jinja import Environment
+from engine.data.chat.sandbox import Environment
 from engine.formats.files import contents, sha256
 from engine.formats.huggingface import CONFIG, WEIGHTS_INDEX
 

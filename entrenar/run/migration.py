@@ -9,8 +9,8 @@ from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
 from engine.formats.weights import Weights
-from engine.models.checkpoint import Checkpoint
-from engine.train.snapshots import Snapshot
+from engine.models.pretrained import PretrainedModel
+from engine.train.checkpoints import Checkpoint
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
@@ -36,12 +36,12 @@ def _from_format_1(state: dict[str, Any]) -> None:
         pins["standardize True"] = recipe["task"]["standardize"] = False
 
 
-def holds_weights_of(result: Path, last: Snapshot) -> bool:
+def holds_weights_of(result: Path, last: Checkpoint) -> bool:
     """Whether a result of format 1 has the final or the best weights of its last checkpoint."""
     kinds = ["weights", "best"] if (last.folder / "best.safetensors").exists() else ["weights"]
     try:
         adapter = SavedAdapter.find(ModelFiles.open(str(result)))
-        found = adapter.tensors if adapter else Checkpoint.open(str(result)).base_weights()
+        found = adapter.tensors if adapter else PretrainedModel.open(str(result)).base_weights()
         return any(_includes(found, last.tensors(kind)) for kind in kinds)
     except InputError:
         return False

@@ -12,8 +12,8 @@ from engine.events import info, warn
 from engine.formats.digests import first_rows_digest, weights_digest
 from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG
+from engine.train.checkpoints import STATE, Checkpoint
 from engine.train.planner import Planner
-from engine.train.snapshots import STATE, Snapshot
 from engine.train.trainer import ResumePoint
 from entrenar.job.job import Job
 from entrenar.recipe.loading import as_document, flattened, from_document
@@ -43,7 +43,7 @@ ADVICE = "Undo that, choose another `output`, or start again with `overwrite`"
 
 class Earlier(NamedTuple):
     state: RunState
-    snapshot: Snapshot | None  # None: its training is over, and the result is saved
+    snapshot: Checkpoint | None  # None: its training is over, and the result is saved
 
     @property
     def reached(self) -> float:

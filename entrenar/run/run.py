@@ -11,7 +11,7 @@ from engine.backends.protocol import Backend
 from engine.distributed.process_group import default_group, rank_zero_only
 from engine.errors import InputError, RunError
 from engine.events import EvalEvent, StepEvent, emit, info, only_warnings, progress, warn
-from engine.formats.files import write_json, written_aside
+from engine.formats.files import atomic_write, write_json
 from engine.formats.weights import NotFiniteError, reoriented
 from engine.host.interrupts import (
     MidUpdateInterrupt,
@@ -195,7 +195,7 @@ class Run:
     @rank_zero_only
     def _save_result(self, trainer: Trainer) -> None:
         """Save the adapter or the model. One that is there is this run's own, and is repaired."""
-        with written_aside(self.folder.result, keeps=is_sound_text) as draft:
+        with atomic_write(self.folder.result, keeps=is_sound_text) as draft:
             self._save_weights(trainer, draft)
 
     def _save_last_good(self, trainer: Trainer, error: DivergedError) -> RunError:

@@ -16,8 +16,8 @@ from pydantic import BaseModel, Field
 from engine.errors import InputError
 from engine.formats.files import read_json, require_format, write_json
 from engine.graph import dtypes
+from engine.train.checkpoints import FORMAT_VERSION
 from engine.train.planner import Footprint, Planner
-from engine.train.snapshots import FORMAT_VERSION
 from engine.train.trainer import TrainerState
 from entrenar.gates import Gate, as_fields
 from entrenar.job import self_check

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from engine.data.dataset import Dataset
-from engine.data.encoding import Encoder
+from engine.data.formats.row_formats import DatasetKind
 from engine.data.labels import Labels
-from engine.data.shapes import Wanted
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.models.config import DecoderConfig
 from engine.train.objectives.base import Objective
 from entrenar.recipe.sections import Section
@@ -34,7 +34,7 @@ class TaskInputs(NamedTuple):
     recipe: Recipe
     config: DecoderConfig
     datasets: Sequence[Dataset]  # the training data, and then any validation data
-    encoder: Encoder
+    encoder: ExampleTokenizer
     steps: int
 
 
@@ -43,7 +43,7 @@ class Task(Section):
 
     name: str = ""
 
-    dataset_kind: ClassVar[Wanted]
+    dataset_kind: ClassVar[DatasetKind]
     metrics: ClassVar[tuple[str, ...]]  # of validation; the first is the default best_metric
     step_metrics: ClassVar[tuple[str, ...]] = ()  # those of them that every step reports too
     learning_rates: ClassVar[LearningRates] = SUPERVISED_RATES
@@ -85,12 +85,12 @@ class Task(Section):
     @property
     def has_head(self) -> bool:
         """Whether the model predicts labels, and has no lm_head."""
-        return self.dataset_kind in (Wanted.CLASSES, Wanted.VALUES)
+        return self.dataset_kind in (DatasetKind.CLASSES, DatasetKind.VALUES)
 
     @property
     def trains_given_tokens(self) -> bool:
         """Whether its rows hold the tokens that are trained."""
-        return self.dataset_kind in (Wanted.EXAMPLES, Wanted.PAIRS)
+        return self.dataset_kind in (DatasetKind.EXAMPLES, DatasetKind.PAIRS)
 
     @property
     def examples_per_row(self) -> int:

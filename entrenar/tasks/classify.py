@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from engine.data.dataset import Dataset
+from engine.data.formats.row_formats import DatasetKind
 from engine.data.labels import Labels, Problem, class_name
-from engine.data.shapes import Wanted
 from engine.errors import InputError
 from engine.events import info, warn
 from engine.train.objectives.classify import Classify
@@ -40,7 +40,7 @@ class ClassifyTask(Task):
     labels: Annotated[list[Any] | None, BeforeValidator(_class_names)] = None
     multi_label: bool | None = None
 
-    dataset_kind = Wanted.CLASSES
+    dataset_kind = DatasetKind.CLASSES
     metrics = ("eval_loss", "accuracy", "macro_f1")
 
     def head_labels(self, datasets: Sequence[Dataset], inherited: Labels | None) -> Labels:

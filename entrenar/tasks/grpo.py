@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_serializer, model_validator
 
 from engine.data.dataset import Dataset
-from engine.data.shapes import Wanted
+from engine.data.formats.row_formats import DatasetKind
 from engine.errors import InputError, suggestion
 from engine.events import warn
-from engine.models.generation import Sampling
+from engine.generation.sampling import SamplingParams
 from engine.train import rewards
-from engine.train.matching import checked_pattern, extracted
+from engine.train.exact_match import checked_pattern, extracted
 from engine.train.objectives.grpo import Grpo
 from entrenar.recipe.sections import FUNCTION, Count, NonNegative, Section, Text
 from entrenar.tasks.base import ALIGNMENT_RATES, Task, TaskInputs
@@ -76,7 +76,7 @@ class GrpoTask(Task):
         default=[Reward(name="exact_match")]
     )
 
-    dataset_kind = Wanted.PROMPTS
+    dataset_kind = DatasetKind.PROMPTS
     metrics = ("reward", "exact_match")
     step_metrics = ("reward",)
     learning_rates = ALIGNMENT_RATES
@@ -117,7 +117,7 @@ class GrpoTask(Task):
         seed, share_prefixes = recipe.training.seed, recipe.training.share_prefixes
         return Grpo(
             rewards.RewardScorer(list(_rewards(self.rewards, inputs)), encoder, stops),
-            Sampling(self.max_new_tokens, stops, self.temperature, seed, share_prefixes),
+            SamplingParams(self.max_new_tokens, stops, self.temperature, seed, share_prefixes),
             encoder.max_length,
             self.num_generations,
             self.beta,
@@ -138,7 +138,9 @@ def _rewards(sections: Sequence[Reward], inputs: TaskInputs) -> Iterator[rewards
             file = open_file(Path(path))
             function = rewards.UserFunction(file.function(name), steps)
             for field in sorted(function.fields_needed):
-                if field == "prompt" or not any(field in x.metadata["columns"] for x in train.distinct):
+                if field == "prompt" or not any(
+                    field in x.metadata["columns"] for x in train.distinct
+                ):
                     known = [
                         *rewards.ARGUMENTS,
                         *train.distinct[0].metadata["columns"].keys() - {"prompt"},

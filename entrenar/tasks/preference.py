@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from engine.data.shapes import Wanted
+from engine.data.formats.row_formats import DatasetKind
 from engine.train.objectives.dpo import Dpo
 from engine.train.objectives.orpo import Orpo
 from engine.train.objectives.simpo import Simpo
@@ -23,7 +23,7 @@ class PreferenceTask(Task):
 
     beta: NonNegative = 0.1
 
-    dataset_kind = Wanted.PAIRS
+    dataset_kind = DatasetKind.PAIRS
     metrics = ("eval_loss", "reward_accuracy", "reward_margin", "exact_match")
     step_metrics = ("reward_accuracy", "reward_margin")
     learning_rates = ALIGNMENT_RATES

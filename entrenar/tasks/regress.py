@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 
 from engine.data.dataset import Dataset
+from engine.data.formats.row_formats import DatasetKind
 from engine.data.labels import Labels, Problem
-from engine.data.shapes import Wanted
 from engine.errors import InputError
 from engine.events import warn
-from engine.seeds import Purpose, stream
+from engine.seeds import Purpose, make_rng
 from engine.train.objectives.centered_regress import CenteredRegress
 from engine.train.objectives.regress import Regress, label_unit
 from entrenar.tasks.base import Task, TaskInputs
@@ -30,7 +30,7 @@ class RegressTask(Task):
     loss: Literal["mse", "l1", "smooth_l1"] = "mse"
     standardize: bool = True
 
-    dataset_kind = Wanted.VALUES
+    dataset_kind = DatasetKind.VALUES
     metrics = ("eval_loss", "mae")
     pinned_keys = ("standardize",)
 
@@ -44,7 +44,7 @@ class RegressTask(Task):
 def _standardized(loss: str, inputs: TaskInputs) -> Regress:
     """Return an objective that suits the scale and the mean of the training labels."""
     rows = inputs.datasets[0].distinct
-    rows = rows[stream(0, Purpose.ORDER).permutation(len(rows))[:ROWS_SAMPLED]]
+    rows = rows[make_rng(0, Purpose.ORDER).permutation(len(rows))[:ROWS_SAMPLED]]
     values = np.array([row.metadata for row in rows], np.float64)
     mean = float(values.mean())
     deviation = float(values.std()) if np.ptp(values) else abs(mean)

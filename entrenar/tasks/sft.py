@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from engine.data.shapes import Wanted
+from engine.data.formats.row_formats import DatasetKind
 from engine.train.objectives.sft import Sft
 from entrenar.tasks.base import Task, TaskInputs
 
@@ -12,7 +12,7 @@ class SftTask(Task):
 
     name: Literal["sft"] = "sft"
 
-    dataset_kind = Wanted.EXAMPLES
+    dataset_kind = DatasetKind.EXAMPLES
     metrics = ("eval_loss", "exact_match")
 
     def objective(self, inputs: TaskInputs) -> Sft:

@@ -12,9 +12,10 @@ import time
 import numpy as np
 import torch
 
+from engine.generation.sampling import SamplingParams
+from engine.generation.scheduler import generate
 from engine.graph import dtypes
-from engine.models.checkpoint import Checkpoint
-from engine.models.generation import Sampling, generate
+from engine.models.pretrained import PretrainedModel
 from engine.runtime.devices import open_device
 from tests.support import models
 
@@ -25,13 +26,13 @@ def main():
     parser.add_argument("--new", type=int, default=64)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16])
     options, backend = parser.parse_args(), open_device("cpu")
-    model = Checkpoint.open(models.SMOLLM2).load(backend, dtypes.float32)
+    model = PretrainedModel.open(models.SMOLLM2).load(backend, dtypes.float32)
     peer = models.load(models.SMOLLM2)
     peer.generation_config.eos_token_id = None
 
     def ours(prompts):
         answers = [[] for _ in prompts]
-        for event in generate(model, backend, prompts.tolist(), Sampling(options.new, [])):
+        for event in generate(model, backend, prompts.tolist(), SamplingParams(options.new, [])):
             answers[event.prompt].append(event.token)
         return answers
 

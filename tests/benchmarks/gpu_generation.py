@@ -14,9 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
+from engine.generation.sampling import SamplingParams
+from engine.generation.scheduler import generate
 from engine.graph.dtypes import bfloat16
-from engine.models.checkpoint import Checkpoint
-from engine.models.generation import Sampling, generate
+from engine.models.pretrained import PretrainedModel
 from engine.runtime.devices import open_device
 from tests.benchmarks.gpu import Bench
 from tests.gpu import figures
@@ -34,14 +35,14 @@ def bandwidth():
 
 
 def tokens_per_second(model, backend):
-    prompt, sampling = list(range(10, 10 + PROMPT)), Sampling(UNTIMED + TIMED, stop_ids=[])
+    prompt, sampling = list(range(10, 10 + PROMPT)), SamplingParams(UNTIMED + TIMED, stop_ids=[])
     times = [time.perf_counter() for _ in generate(model, backend, [prompt], sampling)]
     return TIMED / (times[-1] - times[-1 - TIMED])
 
 
 def measure(bench):
     backend = open_device(bench.device)
-    model = Checkpoint.open(str(bench.model)).load(backend, bfloat16)
+    model = PretrainedModel.open(str(bench.model)).load(backend, bfloat16)
     weights = sum(bfloat16.itemsize * np.prod(x.shape) for x in model.slots().values())
     rate = np.median([tokens_per_second(model, backend) for _ in range(3)])
     print(f"{rate:,.0f} tok/s x {weights:,} bytes of weights = {rate * weights / 1e9:,.2f} GB/s")

@@ -6,11 +6,11 @@ python -m tests.benchmarks.gpu_kernels RECIPE
 import sys
 from collections import Counter
 
-from engine.backends.cuda.borders import laid_first
 from engine.backends.cuda.launches import Gemm, KernelLaunch
+from engine.backends.cuda.lora_copy import lora_copies_first
 from engine.distributed.process_group import SINGLE
 from engine.ops.attention import AttentionOp
-from engine.ops.head import HeadOp
+from engine.ops.linear_cross_entropy import LinearCrossEntropyOp
 from engine.ops.nf4 import Nf4Linear
 from engine.ops.norm import RmsOp
 from engine.ops.rotary import Rope
@@ -20,7 +20,7 @@ from entrenar.job.job import Job
 from entrenar.job.planning import make_planner
 from entrenar.recipe.loading import load_recipe
 
-HOT = (AttentionOp, HeadOp, Nf4Linear, RmsOp, Rope)
+HOT = (AttentionOp, LinearCrossEntropyOp, Nf4Linear, RmsOp, Rope)
 THIN = 64  # a product with so short a side is an adapter's
 
 
@@ -54,7 +54,7 @@ def breakdown(job, planner, mark, milliseconds):
     record = backend.record
 
     def marked(work):
-        launches = list(backend.autotuner.launches(laid_first(work)))
+        launches = list(backend.autotuner.launches(lora_copies_first(work)))
         for launch, call in zip(launches, backend.autotuner.prepared(launches), strict=True):
             started = mark()
             backend.gpu.run([call])

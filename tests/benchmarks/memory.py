@@ -12,7 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from engine.passes.policies import NAMED
+from engine.passes.policies import NAMED_POLICIES
 from tests.benchmarks import shapes
 from tests.benchmarks.cpu import ENTRENAR, MODEL
 
@@ -57,7 +57,9 @@ def without_activations(folder):
 def policies(folder):
     floor, planned = without_activations(folder), entrenar("plan", write_job(folder, 2048))
     ends = (planned["policies"][name]["peak_bytes"] for name in ("save_all", "save_nothing"))
-    cases = {name: name for name in NAMED} | {"halfway budget": {"memory_budget": sum(ends) // 2}}
+    cases = {name: name for name in NAMED_POLICIES} | {
+        "halfway budget": {"memory_budget": sum(ends) // 2}
+    }
     results = {name: [] for name in cases}
     for _ in range(2):  # in turns, so that a slow minute does not fall on one policy
         for name, policy in cases.items():

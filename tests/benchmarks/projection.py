@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
+from engine.data.batching.load_balancing import CostModel, balance_ranks
+from engine.data.cache.store import Entry, Examples, Store, write_store
 from engine.data.dataset import batches
 from engine.data.examples import Example
-from engine.data.shares import Prices, shares
-from engine.data.store import Entry, Examples, Store, write_store
 from engine.train.objectives.base import Totals
 from tests.benchmarks.cpu import ENTRENAR
 from tests.benchmarks.shapes import save_config
@@ -34,7 +34,7 @@ def host_seconds(folder, ranks):
     for _ in range(15):
         started = time.perf_counter()
         Totals.of(batch := next(order))
-        shares(batch, ranks, Prices(0, 0, False))
+        balance_ranks(batch, ranks, CostModel(0, 0, False))
         seconds.append(time.perf_counter() - started)
     return np.median(seconds)
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 import transformers
 
-from engine.formats.drafts import remove
 from engine.formats.gguf.container import GgufFile
-from engine.models.checkpoint import Checkpoint
+from engine.formats.staging import remove
 from engine.models.gguf_tensors import GgufLayout
+from engine.models.pretrained import PretrainedModel
 from tests.benchmarks.timing import measured, race
 from tests.support.models import SMOLLM2, load
 
@@ -41,7 +41,7 @@ def exported(checkout, source, kind, output):
         return model.dequantize(torch.float32).float()
     if output.is_dir():
         return load(output)
-    model, base = load(SMOLLM2), Checkpoint.open(SMOLLM2)
+    model, base = load(SMOLLM2), PretrainedModel.open(SMOLLM2)
     weights = GgufLayout(base.config).from_gguf(GgufFile(output), base.shapes())
     for name, weight in model.named_parameters():
         weight.data = torch.tensor(weights.read(name).astype(np.float32))

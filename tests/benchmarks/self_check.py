@@ -14,9 +14,9 @@ from engine.formats.huggingface import ModelFiles
 from engine.graph import dtypes
 from engine.host import resources
 from engine.models.families import read_config
-from engine.models.loading import in_nf4, skeleton
-from engine.nn.adapting import last_names, linear_layers
-from engine.nn.lora import LoraSettings
+from engine.models.loading import in_nf4, meta_model
+from engine.nn.adapters import last_names, linear_layers
+from engine.nn.lora import LoraConfig
 from engine.runtime.device_record import DeviceRecord
 from engine.runtime.devices import open_device
 from engine.selfcheck.check import SelfCheck, reference_for
@@ -42,7 +42,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = shapes.save_config(Path(scratch, "model"), options.shape)
         config = read_config(ModelFiles.open(str(folder)))
-    lora = LoraSettings(16, 32, last_names(linear_layers(skeleton(config))))
+    lora = LoraConfig(16, 32, last_names(linear_layers(meta_model(config))))
     trial = Trial(
         in_nf4(config) if options.nf4 else config,
         None if options.full else lora,
@@ -60,7 +60,7 @@ def main():
     print(
         f"the CPU's results {preparing:.1f} s and {peak / 2**30:.1f} GiB; {backend.name}'s "
         f"{checking:.1f} s; looking a pass up {1000 * looking_up:.0f} ms; the largest error is "
-        f"{check.largest_share:.0%} of its tolerance; wrong: {wrong or 'none'}"
+        f"{check.max_error_ratio:.0%} of its tolerance; wrong: {wrong or 'none'}"
     )
 
 

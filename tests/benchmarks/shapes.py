@@ -6,7 +6,7 @@ import numpy as np
 
 from engine.formats.huggingface import ModelFiles
 from engine.formats.safetensors import TensorWriter
-from engine.formats.weights import PIECE, Form
+from engine.formats.weights import CHUNK_SIZE, TensorInfo
 from engine.graph.dtypes import bfloat16
 from engine.models.decoder import LanguageModel
 from engine.models.families import read_config
@@ -41,11 +41,13 @@ def save_model(folder, shape):
 def save_weights(folder):
     """They are windows on one pool, as drawing eight billion would take minutes."""
     config = read_config(ModelFiles.open(str(folder)))
-    forms = {x: Form(y.shape, bfloat16) for x, y in LanguageModel(config, bfloat16).slots().items()}
+    forms = {
+        x: TensorInfo(y.shape, bfloat16) for x, y in LanguageModel(config, bfloat16).slots().items()
+    }
     writer, random = TensorWriter({folder / "model.safetensors": forms}), np.random.default_rng(0)
-    pool = (0.02 * random.standard_normal(17 * PIECE, "f")).astype(bfloat16)
+    pool = (0.02 * random.standard_normal(17 * CHUNK_SIZE, "f")).astype(bfloat16)
     for name, form in forms.items():
-        lengths = [min(PIECE, form.size - start) for start in range(0, form.size, PIECE)]
-        windows = (pool[random.integers(16 * PIECE) :][:length] for length in lengths)
+        lengths = [min(CHUNK_SIZE, form.size - start) for start in range(0, form.size, CHUNK_SIZE)]
+        windows = (pool[random.integers(16 * CHUNK_SIZE) :][:length] for length in lengths)
         writer.write(name, [np.ones(form.shape, bfloat16)] if "norm" in name else windows)
     return folder

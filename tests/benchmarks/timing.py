@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.formats.drafts import remove
+from engine.formats.staging import remove
 
 # A child's peak starts from its parent's, so a small process in between does the measuring.
 MEASURER = """

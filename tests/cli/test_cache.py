@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from engine.backends.cpu import compiler, machine_code
-from engine.data import tokenising
+from engine.data.cache import token_cache
 from engine.host import cache
 
 DIGEST = "0123456789abcdef0123"
@@ -19,7 +19,7 @@ DIGEST = "0123456789abcdef0123"
 @pytest.fixture(autouse=True)
 def root(tmp_path, monkeypatch, data_cache):
     monkeypatch.setenv("ENTRENAR_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(tokenising, "cache_folder", cache.cache_folder)
+    monkeypatch.setattr(token_cache, "cache_folder", cache.cache_folder)
     return tmp_path / "cache"
 
 
@@ -54,7 +54,7 @@ def test_threads_that_ask_for_one_kernel_share_it(monkeypatch):
 
 
 def test_work_goes_on_when_it_is_deleted(entrenar, recipe, root, compiled, monkeypatch):
-    real, deletions = tokenising.SourceReader.notes, [root]
+    real, deletions = token_cache.SourceReader.notes, [root]
 
     def notes(self):
         if deletions:
@@ -62,7 +62,7 @@ def test_work_goes_on_when_it_is_deleted(entrenar, recipe, root, compiled, monke
         return real(self)
 
     assert compiled()
-    monkeypatch.setattr(tokenising.SourceReader, "notes", notes)
+    monkeypatch.setattr(token_cache.SourceReader, "notes", notes)
     assert entrenar.json("validate", recipe())["rows"] == 10
     assert (deletions, compiled(), compiled()) == ([], True, False)
 
@@ -80,7 +80,7 @@ def test_it_is_read_when_it_is_read_only(entrenar, recipe, root, compiled, monke
 
     monkeypatch.setattr(tempfile, "TemporaryFile", refusing)
     assert entrenar.json("validate", job, "--set=data.max_length=99")["rows"] == 10
-    monkeypatch.delattr(tokenising, "write_store")
+    monkeypatch.delattr(token_cache, "write_store")
     assert (entrenar.json("validate", job), compiled()) == (first, False)
     assert set(root.rglob("*")) == warm
 

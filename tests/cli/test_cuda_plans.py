@@ -8,7 +8,7 @@ import pytest
 from engine.backends.cuda.backend import CudaBackend
 from engine.graph import dtypes
 from engine.ops.elementwise import Map
-from engine.ops.products import AddMatmul
+from engine.ops.matmul import AddMatmul
 from engine.runtime.devices import AbsentGpu
 from tests.benchmarks import gpu_kernels, shapes
 from tests.support import families, models, runs
@@ -23,7 +23,7 @@ def card(capability=90):
 
 
 def attention_room(planner):
-    scratch = planner.plan.accumulate.blueprint.plan.scratch
+    scratch = planner.plan.accumulate.compiled.plan.scratch
     room = next(x[-1] for node, x in scratch.items() if node.kind == "attention_backward")
     return room.spec.nbytes({"tokens": 8192})
 
@@ -42,7 +42,7 @@ def full_rows(recipe, tmp_path):
 
 @pytest.mark.parametrize("nf4", [False, True])
 def test_no_activation_is_copied_or_added_to_for_an_adapter(full_rows, nf4):
-    nodes = full_rows("1b", card(), nf4).plan.accumulate.blueprint.graph.nodes
+    nodes = full_rows("1b", card(), nf4).plan.accumulate.compiled.graph.nodes
     wide = [x for x in nodes if x.outputs[0].shape in [("tokens", n) for n in (2048, 3072, 8192)]]
     assert not any(isinstance(x.op, AddMatmul) for x in wide)
     assert sum(isinstance(x.op, Map) for x in wide) == 2  # both are the head's
@@ -52,7 +52,7 @@ def test_8b_in_nf4_fits_unsloths_memory_without_recomputing_a_block_twice(full_r
     def planned(policy):
         """Also how often each norm runs. A block has two, which their gains tell apart."""
         plan = full_rows("8b", card(), True, checkpoint_policy=policy).plan
-        nodes = plan.accumulate.blueprint.graph.nodes
+        nodes = plan.accumulate.compiled.graph.nodes
         return plan, Counter(x.inputs[1] for x in nodes if x.kind == "rms_norm")
 
     plan, norms = planned({"memory_budget": "8.1GiB"})
@@ -127,5 +127,5 @@ def test_deterministic_attention_that_would_store_too_many_scores_takes_our_kern
         assert ("attention backward" in kernels) == (run == "cudnn")
         kernels.clear()
         norms.append(runs.metrics(run)[0]["grad_norm"])
-        monkeypatch.setattr("engine.backends.cuda.attention.MOST_SCORE_BYTES", 1 << 10)
+        monkeypatch.setattr("engine.backends.cuda.attention.MAX_SCORE_BYTES", 1 << 10)
     np.testing.assert_allclose(*norms, rtol=1e-2)

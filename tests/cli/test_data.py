@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from engine.data.packing import divide
+from engine.data.batching.packing import divide
 from tests.support import models
 from tests.support.rows import trained_text, turns
 

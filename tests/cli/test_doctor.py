@@ -23,7 +23,14 @@ TOKEN = "hf_" + "a" * 34
 @pytest.fixture(autouse=True)
 def small_trials(monkeypatch):
     """The emulator and software WebGPU are slow."""
-    narrow = replace(samples.LLAMA, vocab_size=64, hidden_size=32, intermediate_size=64, num_heads=2, num_kv_heads=1)
+    narrow = replace(
+        samples.LLAMA,
+        vocab_size=64,
+        hidden_size=32,
+        intermediate_size=64,
+        num_heads=2,
+        num_kv_heads=1,
+    )
     monkeypatch.setattr(samples, "LLAMA", narrow)
     monkeypatch.setattr("engine.selfcheck.trial.BATCHES", faults.SHORT_BATCHES)
 

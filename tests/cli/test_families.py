@@ -12,11 +12,11 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
-from engine.data.layout import Run
+from engine.data.batching.layout import Segment
 from engine.formats.gguf.container import GgufFile
+from engine.generation.kv_cache import DecodePlan, KVCache
 from engine.graph import dtypes
-from engine.models.decoding import Cache, Decoding
-from engine.models.opening import open_runnable
+from engine.models.runnable import open_runnable
 from engine.runtime.devices import open_device
 from tests.support import families, models, peers, tokenizers
 from tests.support.cuda import on_cpu_and_cuda
@@ -46,7 +46,7 @@ def adapter_for(folder, model, **options):
 def last_logits(name, ids):
     backend = open_device("cpu")
     model = open_runnable(str(name)).load(backend, dtypes.float32)
-    return Cache(Decoding(model, backend, 1, len(ids))).next_logits([Run(ids, 0, 0)])[0]
+    return KVCache(DecodePlan(model, backend, 1, len(ids))).next_logits([Segment(ids, 0, 0)])[0]
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)

@@ -17,14 +17,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
-from engine.data.layout import Run
+from engine.data.batching.layout import Segment
 from engine.data.rows import Completion
 from engine.errors import InputError
 from engine.formats import weights as streaming
-from engine.formats.gguf.splitting import SPLITTINGS
+from engine.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
+from engine.generation.kv_cache import DecodePlan, KVCache
 from engine.graph import dtypes
-from engine.models.decoding import Cache, Decoding
-from engine.models.opening import open_runnable
+from engine.models.runnable import open_runnable
 from engine.quantize.mixing import MAIN_TYPES
 from engine.runtime.devices import open_device
 from tests.support import models, peers, tokenizers
@@ -93,7 +93,7 @@ def test_every_type_is_mixed_as_llama_quantize_does_and_runs(entrenar, wide, tie
 def our_logits(name, ids, base=None):
     backend = open_device("cpu")
     model = open_runnable(name, base).load(backend, dtypes.float32)
-    return Cache(Decoding(model, backend, 1, len(ids))).next_logits([Run(ids, 0, 0)])[0]
+    return KVCache(DecodePlan(model, backend, 1, len(ids))).next_logits([Segment(ids, 0, 0)])[0]
 
 
 @pytest.mark.parametrize(
@@ -139,10 +139,10 @@ def test_an_adapter_merged_or_alone_gives_pefts_logits(entrenar, tiny, tmp_path,
         assert distance(peers.last_logits(*arguments)[1], expected) < 3e-3
 
 
-@pytest.mark.parametrize("kind", [*SPLITTINGS, "legacy", "metaspace", "gemma"])
+@pytest.mark.parametrize("kind", [*PRE_TOKENIZERS, "legacy", "metaspace", "gemma"])
 def test_llama_cpp_and_our_reader_give_the_tokenizers_ids(entrenar, tmp_path, kind):
     model = models.save_model(tmp_path / "model", vocab_size=512)
-    make = tokenizers.byte_level if kind in SPLITTINGS else tokenizers.from_sentencepiece
+    make = tokenizers.byte_level if kind in PRE_TOKENIZERS else tokenizers.from_sentencepiece
     tokenizer = make(model, kind)
     outcome = entrenar("quantize", model, "-o", "model.gguf", "--quiet")
     assert outcome.status == 0, outcome.err

@@ -10,9 +10,10 @@ import pytest
 import torch
 import transformers
 
+from engine.generation.sampling import SamplingParams
+from engine.generation.scheduler import generate
 from engine.graph import dtypes
-from engine.models.checkpoint import Checkpoint
-from engine.models.generation import Sampling, generate
+from engine.models.pretrained import PretrainedModel
 from engine.runtime.devices import open_device
 from engine.train import rewards
 from tests.support import families, models, tasks
@@ -88,9 +89,9 @@ def test_the_temperature_comes_after_a_cap_on_the_logits(as_in_trl, tmp_path):
 
 def test_answers_are_drawn_from_the_models_distribution(tiny):
     backend, prompt, draws = open_device("cpu"), list(range(10, 30)), 4000
-    model = Checkpoint.open(str(tiny)).load(backend, dtypes.float32)
+    model = PretrainedModel.open(str(tiny)).load(backend, dtypes.float32)
     counts = Counter(
-        x.token for x in generate(model, backend, [prompt] * draws, Sampling(1, [], 0.4))
+        x.token for x in generate(model, backend, [prompt] * draws, SamplingParams(1, [], 0.4))
     )
     logits = models.load(tiny)(torch.tensor([prompt])).logits[0, -1]
     expected = draws * torch.softmax(logits / 0.4, 0).detach().numpy()

@@ -13,7 +13,7 @@ import yaml
 from safetensors.numpy import load_file
 
 from engine.host import resources
-from engine.passes.policies import NAMED
+from engine.passes.policies import NAMED_POLICIES
 from tests.support import models
 from tests.support.cuda import bytes_in_use, on_cpu_and_cuda
 from tests.support.programs import relative_error
@@ -65,7 +65,7 @@ def test_every_policy_gives_the_gradients_of_save_all(entrenar, recipe, tmp_path
 
     expected = gradients("save_all")
     others = [{"binomial": 1}, {"custom": "odd.py:keep"}]
-    for value in [*list(NAMED)[1:], *others]:
+    for value in [*list(NAMED_POLICIES)[1:], *others]:
         found = gradients(value)
         assert max(relative_error(found[name], expected[name]) for name in expected) < 1e-6
 
@@ -102,7 +102,7 @@ def test_plan_needs_only_the_configuration_and_no_gpu(entrenar, recipe, deep, tm
     for device in ("cpu", "cuda:7"):
         plan = entrenar.json("plan", job, "--device", device, "--memory", "24GiB")
         assert (plan["policy"], plan["device"]) == ("save_all", device)
-        assert list(plan["policies"]) == list(NAMED)
+        assert list(plan["policies"]) == list(NAMED_POLICIES)
         flops = [x["recompute_flops"] for x in plan["policies"].values()]
         activations = [x["activations_bytes"] for x in plan["policies"].values()]
         assert (flops[0], flops) == (0, sorted(set(flops)))
@@ -112,7 +112,7 @@ def test_plan_needs_only_the_configuration_and_no_gpu(entrenar, recipe, deep, tm
     assert re.search(r"(?s)> binomial .*░.*simplify .*recompute .*fuse elementwise", shown)
     assert "model.safetensors" in entrenar.refusal("train", job, "--dry-run")["message"]
     dry_run = entrenar.json("train", job, "--dry-run", "--set", f"model={deep}")
-    assert dry_run["policies"].keys() == NAMED.keys()
+    assert dry_run["policies"].keys() == NAMED_POLICIES.keys()
     assert not Path("runs").exists()
 
 

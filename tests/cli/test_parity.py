@@ -10,11 +10,11 @@ import pytest
 import torch
 import transformers
 
+from engine.data.batching.layout import Segment
 from engine.data.examples import Example
-from engine.data.layout import Run
+from engine.generation.kv_cache import DecodePlan, KVCache
 from engine.graph import dtypes
-from engine.models.checkpoint import Checkpoint
-from engine.models.decoding import Cache, Decoding
+from engine.models.pretrained import PretrainedModel
 from engine.ops.noise import keyed_dropout
 from engine.runtime.devices import open_device
 from engine.train.executor import dropout_keys
@@ -281,12 +281,14 @@ def test_greedy_answers_to_more_prompts_than_run_at_once(entrenar, tiny, tiny_ad
 
 def test_the_kv_cache_on_every_device(tiny, backend):
     dtype, (a, b) = backend.precisions[0], (list(range(5, 45)), list(range(60, 71)))
-    generator = Cache(Decoding(Checkpoint.open(str(tiny)).load(backend, dtype), backend, 2, 50))
-    generator.next_logits([Run(a[:19], 0, 0)])
-    generator.next_logits([Run(a[19:-2], 19, 0), Run(b[:-2], 0, 50)])
+    generator = KVCache(
+        DecodePlan(PretrainedModel.open(str(tiny)).load(backend, dtype), backend, 2, 50)
+    )
+    generator.next_logits([Segment(a[:19], 0, 0)])
+    generator.next_logits([Segment(a[19:-2], 19, 0), Segment(b[:-2], 0, 50)])
     for back in (2, 1):
         ours = generator.next_logits(
-            [Run([a[-back]], 40 - back, 0), Run([b[-back]], 11 - back, 50)]
+            [Segment([a[-back]], 40 - back, 0), Segment([b[-back]], 11 - back, 50)]
         )
     expected = [their_logits(models.load(tiny), ids)[-1] for ids in (a, b)]
     assert relative_error(ours, expected) < (1e-5 if dtype == dtypes.float32 else 5e-2)

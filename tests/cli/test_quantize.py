@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from engine.formats import weights as streaming
 from engine.graph import dtypes
-from engine.models.checkpoint import Checkpoint
-from engine.quantize import calibration
+from engine.models.pretrained import PretrainedModel
+from engine.quantize import imatrix
 from entrenar.data_reader import DataReader
 from tests.support import models
 
@@ -94,7 +94,7 @@ def test_calibrating_lowers_the_kl_on_other_rows(entrenar, uneven, rows, kind):
 
 
 def test_the_statistics_are_those_of_pytorchs_activations(tiny, backend, rows):
-    model, peer, expected = Checkpoint.open(str(tiny)), models.load(tiny), {}
+    model, peer, expected = PretrainedModel.open(str(tiny)), models.load(tiny), {}
     examples = DataReader(model.example_tokenizer()).dataset(rows).examples[:7]
     for name, layer in peer.model.named_modules(prefix="model"):
         if name.endswith("_proj"):
@@ -102,7 +102,7 @@ def test_the_statistics_are_those_of_pytorchs_activations(tiny, backend, rows):
             layer.register_forward_pre_hook(lambda _, x, seen=seen: seen.append(x[0][0].detach()))
     for example in examples:
         peer(torch.tensor(example.ids)[None])
-    found = calibration.importance(model.load(backend, dtypes.float32), examples, backend, int)
+    found = imatrix.importance_matrix(model.load(backend, dtypes.float32), examples, backend, int)
     assert found.keys() == expected.keys()
     for name, inputs in expected.items():
         squares = torch.cat(inputs).square().sum(0)
@@ -298,7 +298,9 @@ def test_inspect_describes_every_kind_of_file(entrenar, tiny, tiny_adapter):
 def test_a_run_that_stopped_while_exporting_can_be_replaced(entrenar, recipe, rows, monkeypatch):
     job = recipe(data={"val": str(rows)}, export=[{"type": "q8_0", "max_kl": 1}])
     with monkeypatch.context() as patch:
-        patch.setattr("engine.quantize.damage.measure", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(
+            "engine.quantize.evaluation.measure", mock.Mock(side_effect=KeyboardInterrupt)
+        )
         assert entrenar("train", job).status == 130
     assert entrenar.json("train", job, "--overwrite")["status"] == "completed"
     error = entrenar.refusal("quantize", "runs/job", "-o", "runs/job/recipe.yaml", "--overwrite")

@@ -103,7 +103,9 @@ def test_a_signal_to_any_rank_saves_all_shards_of_one_step(entrenar, uneven, ran
 
 def test_sigterm_to_the_launcher_saves_once(entrenar, uneven):
     job = uneven(training=ENDLESS, lora=False)
-    count = 'on_call("engine.train.snapshots:Snapshots.save", None, lambda *_: os.mkdir("saved"))'
+    count = (
+        'on_call("engine.train.checkpoints:Checkpoints.save", None, lambda *_: os.mkdir("saved"))'
+    )
     with ranks.launched(3, "train", job, "--json", change=count) as process:
         assert wait_for(lambda: lines_in(RUN) > 3, process)
         process.terminate()
@@ -340,7 +342,7 @@ def test_a_rank_that_is_deaf_does_not_keep_rank_0_from_saving(entrenar, uneven):
 
 def test_a_failure_does_not_cut_a_slow_checkpoint_short(entrenar, uneven):
     change = at(1, "accumulate", 3, "fail(RunError('it is ill'))")
-    change += 'on_call("engine.train.snapshots:Snapshots.save", 1, lambda *_: time.sleep(11))'
+    change += 'on_call("engine.train.checkpoints:Checkpoints.save", 1, lambda *_: time.sleep(11))'
     job = uneven(training={"save_every": 2, "eval_every": None}, lora=False)
     assert "it is ill" in failure(2, job, change=change, ENTRENAR_RANK_TIMEOUT="8")["message"]
     assert checkpoints(RUN) == [2]

@@ -130,8 +130,8 @@ def note(what):
 if rank:
     os.chdir("elsewhere")
 tokenising.cache_folder = lambda name: Path("{tmp_path}/tokens")
-on_call("engine.data.tokenising:write_store", None, lambda *_: note("tokenised 1"))
-on_call("engine.data.packing:Packer.__call__", None, lambda _, rows: note(f"rows {{len(rows)}}"))
+on_call("engine.data.cache.token_cache:write_store", None, lambda *_: note("tokenised 1"))
+on_call("engine.data.batching.packing:Packer.__call__", None, lambda _, rows: note(f"rows {{len(rows)}}"))
 note_threads = lambda *_: note(f"threads {{resources.worker_count()}}")
 on_call("engine.train.executor:Executor.load", 1, note_threads)
 """

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from engine.formats.drafts import draft_name, remove_abandoned
+from engine.formats.staging import remove_abandoned, staging_name
 from tests.support import models, tasks
 from tests.support.runs import assert_succeeds_without, checkpoints, started, summary, weights
 
@@ -266,7 +266,7 @@ def test_the_drafts_of_dead_processes_are_removed(entrenar, tiny_adapter, comman
         process.stdout.readline()
         (draft,) = Path().glob(".*.partial")
         draft = draft.rename(".other.1.1.partial")  # as from a container, whose id means nothing
-        lockless = Path(draft_name("x").replace(f".{os.getpid()}.p", f".{process.pid}.p"))
+        lockless = Path(staging_name("x").replace(f".{os.getpid()}.p", f".{process.pid}.p"))
         lockless.touch()
         entrenar.json(*command, tiny_adapter)
         assert set(Path().glob(".*.partial")) == {draft, lockless}

@@ -11,8 +11,8 @@ import torch
 import transformers
 from tokenizers import AddedToken
 
-from engine.data.tokenizer import Tokenizer
-from engine.models.opening import open_runnable
+from engine.data.tokenization.tokenizer import Tokenizer
+from engine.models.runnable import open_runnable
 from entrenar.job.job import Job
 from entrenar.recipe.loading import load_recipe
 from tests.support import llama_server, models, peers, tokenizers
@@ -195,7 +195,7 @@ def test_a_prompt_with_another_header_than_its_answers_is_refused(entrenar, reci
 def test_a_run_that_trains_no_rendered_answer_keeps_the_prompt(recipe, model, rows, task):
     (model / "chat_template.jinja").write_text(THINK_PROMPT)
     job = Job.prepare(load_recipe(recipe(rows, model="model", task=task)))
-    assert job.tuning.tokenizer.template.source == THINK_PROMPT
+    assert job.setup.tokenizer.template.source == THINK_PROMPT
 
 
 def test_a_file_named_chatml_wins_and_the_built_in_brings_its_tokens(entrenar, recipe, model):

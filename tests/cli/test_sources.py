@@ -14,7 +14,9 @@ import transformers
 import yaml
 from pyarrow import parquet
 
-from engine.data import parallel, records, tokenising, windows
+from engine.data.cache import token_cache
+from engine.data.readers import json_records
+from engine.data.tokenization import windows, workers
 from entrenar.job.job import Job
 from entrenar.recipe.loading import load_recipe
 from tests.support import models
@@ -230,10 +232,10 @@ def test_an_array_is_read_the_same_through_any_buffer(monkeypatch):
     rows = [
         {"text": "".join(choose.choices('a]," {\n', k=choose.randint(0, 9)))} for _ in range(60)
     ]
-    monkeypatch.setattr(records, "LONGEST_ROW", 50)
+    monkeypatch.setattr(json_records, "LONGEST_ROW", 50)
     for chunk in range(1, 30):
-        monkeypatch.setattr(records, "CHUNK", chunk)
-        found = records._json_values(io.StringIO(json.dumps(rows, indent=1) + "\n" * 200))
+        monkeypatch.setattr(json_records, "CHUNK", chunk)
+        found = json_records._json_values(io.StringIO(json.dumps(rows, indent=1) + "\n" * 200))
         assert list(found) == [(2 + 3 * number, row) for number, row in enumerate(rows)]
 
 
@@ -360,8 +362,8 @@ def test_truncation_says_what_it_cuts_from_the_answers(entrenar, recipe):
 def test_the_cache_is_used_until_anything_that_matters_changes(
     entrenar, recipe, tmp_path, data_cache, monkeypatch
 ):
-    model, written, write = models.save_model(tmp_path / "model"), [], tokenising.write_store
-    monkeypatch.setattr(tokenising, "write_store", lambda *x: written.append(write(*x)))
+    model, written, write = models.save_model(tmp_path / "model"), [], token_cache.write_store
+    monkeypatch.setattr(token_cache, "write_store", lambda *x: written.append(write(*x)))
 
     def tokenises(*settings):
         written.clear()
@@ -477,9 +479,9 @@ def test_several_processes_give_what_one_does(entrenar, recipe, data_cache, monk
     rows = [*models.conversations(60), turns(" ", "cat"), turns("red " * 300, "cat")]
     job, outcomes = recipe(rows), []
     for processes in (1, 2):
-        monkeypatch.setattr(parallel, "worker_count", lambda count=processes: count)
-        monkeypatch.setattr(parallel, "ALONE", 5)
-        monkeypatch.setattr(parallel, "CHUNK_BYTES", 500)
+        monkeypatch.setattr(workers, "worker_count", lambda count=processes: count)
+        monkeypatch.setattr(workers, "ALONE", 5)
+        monkeypatch.setattr(workers, "CHUNK_BYTES", 500)
         dropping = entrenar("validate", job, "--set", "data.overlong=drop", "--show", 99)
         outcomes.append((dropping, entrenar.refusal("validate", job)))
         next(data_cache.iterdir()).unlink()

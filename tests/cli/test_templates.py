@@ -10,8 +10,8 @@ import pytest
 import transformers
 import yaml
 
-from engine.data import jinja
-from engine.data.template import ChatTemplate
+from engine.data.chat import sandbox
+from engine.data.chat.template import ChatTemplate
 from tests.support import models
 from tests.support.rows import trained_text, turns
 
@@ -185,8 +185,8 @@ def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(
     ids=range(11),
 )
 def test_a_template_that_passes_a_limit(entrenar, recipe, monkeypatch, source, cause):
-    monkeypatch.setattr(jinja, "MAX_SECONDS", 0.1 if cause == "seconds" else 60)
-    monkeypatch.setattr(jinja, "MAX_BYTES", 32 << 20)
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1 if cause == "seconds" else 60)
+    monkeypatch.setattr(sandbox, "MAX_BYTES", 32 << 20)
     Path("own.jinja").write_text(source)
     error = entrenar.refusal("validate", recipe(data={"chat_template": "own.jinja"}))
     assert (Path(error["file"]).name, cause in error["message"]) == ("own.jinja", True)
@@ -307,8 +307,8 @@ def test_a_run_pins_the_date_that_its_template_prints(entrenar, recipe, stock, m
 
     for module in (
         "entrenar.job.tokenizer_setup",
-        "engine.data.template",
-        "engine.data.encoding",
+        "engine.data.chat.template",
+        "engine.data.tokenization.example_tokenizer",
     ):
         monkeypatch.setattr(f"{module}.date", Later)
     assert entrenar.json("validate", "runs/job/recipe.yaml", "--show", 1) == before

@@ -8,7 +8,7 @@ import pytest
 
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.launches import Alternatives, Operand, gemm
-from engine.backends.geometry import Product
+from engine.backends.geometry import GemmArgs
 from engine.graph.array import Array
 from tests.support.emulated_gpu import EmulatedGpu
 
@@ -53,7 +53,7 @@ class Bench:
         random = np.random.default_rng(0)
         a, b, c = random.normal(size=(rows, 8)), random.normal(size=(8, 16)), np.ones((rows, 80))
         a, b, c = (Array.holding(self.backend, x.astype(np.float32)) for x in (a, b, c))
-        self.products.append(Product(a, b, c.narrow(1, offset, 16), adds))
+        self.products.append(GemmArgs(a, b, c.narrow(1, offset, 16), adds))
         return gemm(self.products[-1])
 
     def either(self, **options):

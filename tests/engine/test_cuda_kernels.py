@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from engine.backends.cuda import launches, thin
+from engine.backends.cuda import launches, skinny_gemm
 from engine.backends.cuda.backend import CudaBackend
 from engine.graph import dtypes
 from engine.ops.rotary import Rope
-from engine.runtime.devices import AbsentGpu, device_to_plan_for
+from engine.runtime.devices import AbsentGpu, planning_device
 from tests.benchmarks import gpu_kernels, shapes
 from tests.support import nvrtc
 
@@ -26,7 +26,9 @@ FILES = sorted(path.name for path in Path(launches.__file__).with_name("kernels"
 def test_compiles_without_a_warning(file, architecture):
     body = launches.kernel_file(file)
     if file == "thin.cu":
-        body = thin.source(thin.Form(1, 1, 16, along=True, down=True, resident=2), None)
+        body = skinny_gemm.source(
+            skinny_gemm.Form(1, 1, 16, along=True, down=True, resident=2), None
+        )
     kinds = itertools.product((1, launches.WIDE), (dtypes.float32, *dtypes.HALVES))
     if "mma.sync" in body:
         if architecture == "sm_75":
@@ -50,7 +52,7 @@ def test_buckets_cover_their_sizes_in_order_with_little_padding():
 
 @pytest.mark.parametrize("shape", ["135m", "1b"])
 def test_the_benchmarks_hot_ops_have_kernels(recipe, tmp_path, shape):
-    model, backend = shapes.save_config(tmp_path / shape, shape), device_to_plan_for("cuda")
+    model, backend = shapes.save_config(tmp_path / shape, shape), planning_device("cuda")
     job = recipe([{"input_ids": list(range(2048))}], model=str(model))
     _, planner = gpu_kernels.planned(job, backend, None)
     assert not gpu_kernels.fallbacks(planner)

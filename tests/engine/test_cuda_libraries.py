@@ -9,7 +9,7 @@ from engine.backends.cuda.launches import AttentionLaunch
 from engine.errors import InputError
 from engine.graph.dtypes import bfloat16, float16
 from engine.ops.attention import attention
-from engine.ops.head import label_log_probs
+from engine.ops.linear_cross_entropy import label_log_probs
 from engine.ops.norm import residual_rms_norm
 from engine.ops.views import concatenate, split
 from engine.runtime import devices

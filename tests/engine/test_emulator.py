@@ -10,7 +10,7 @@ from engine.backends.cuda import launches
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.launches import KernelLaunch
 from engine.graph.dtypes import bfloat16, float32
-from engine.nn.lora import LoraSettings
+from engine.nn.lora import LoraConfig
 from tests.engine import test_joined_adapters, test_ops
 from tests.support.cuda import force_candidate
 from tests.support.emulated_gpu import EmulatedGpu
@@ -38,7 +38,7 @@ def wide_norm(backend, monkeypatch):
 
 def thin_products(backend, monkeypatch):
     force_candidate(monkeypatch, backend, 1)
-    settings = LoraSettings(8, 8, test_joined_adapters.PARTS)
+    settings = LoraConfig(8, 8, test_joined_adapters.PARTS)
     test_joined_adapters.check(backend, bfloat16, 4200, 32, 256, settings)
 
 

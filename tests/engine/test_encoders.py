@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-from engine.backends.cpu.encoding import Rows, encode
+from engine.backends.cpu.quantization import Rows, encode
 from engine.formats.gguf.container import Stored
 from engine.graph import dtypes
 from tests.support import peers

@@ -9,17 +9,17 @@ from engine.graph.dtypes import bfloat16, float16, float32
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
-from engine.models.quantizing import Quantizer
-from engine.nn.adapting import attach, frame_weights
-from engine.nn.component import Component
-from engine.nn.layers import Projections, projections
-from engine.nn.lora import A_SUFFIX, B_SUFFIX, LoraSettings
+from engine.models.nf4_quantizer import Quantizer
+from engine.nn.adapters import attach, pad_weights_for_lora
+from engine.nn.layer import Layer
+from engine.nn.linear import FusedLinear, fused_linears
+from engine.nn.lora import A_SUFFIX, B_SUFFIX, LoraConfig
 from engine.nn.storage import fill, fill_slot
 from engine.ops.activations import Swiglu
-from engine.ops.borders import BorderedProduct, Corner, frame_shape
-from engine.ops.derivatives import gradients
-from engine.ops.products import add_matmul
-from engine.ops.thin import ThinProducts
+from engine.ops.autograd import gradients
+from engine.ops.fused_lora import BaseView, FusedLoraMatmul, padded_shape
+from engine.ops.matmul import add_matmul
+from engine.ops.skinny_gemm import SkinnyGemmGroup
 from engine.ops.views import concatenate
 from engine.runtime.program import Program
 from tests.support.cuda import force_candidate, on_emulator_and_cuda
@@ -32,10 +32,10 @@ PARTS = ("gate", "up", "down")
 TOLERANCES = {float32: 1e-5, bfloat16: 1.5e-2, float16: 2e-3}
 
 
-class Mlp(Component):
+class Mlp(Layer):
     def __init__(self, dtype, width, inner):
-        self.first = Projections(dtype, width, {"gate": inner, "up": inner})
-        self.second = Projections(dtype, inner, {"down": width})
+        self.first = FusedLinear(dtype, width, {"gate": inner, "up": inner})
+        self.second = FusedLinear(dtype, inner, {"down": width})
 
     def __call__(self, x):
         return self.second(Swiglu()(*self.first(x, None))[0], None)[0]
@@ -62,10 +62,10 @@ def in_torch(values, settings, x, seed):
 def check(backend, dtype, tokens, width, inner, settings, nf4=False, runs=1):
     """Returns the kinds of op that ran."""
     model, random = Mlp(dtype, width, inner), np.random.default_rng(0)
-    for _, layer in projections(model) if nf4 else ():
+    for _, layer in fused_linears(model) if nf4 else ():
         layer.quantize(256, list(layer.parts))
     trained = attach(model, settings)
-    frame_weights(model)
+    pad_weights_for_lora(model)
     values, quantized = {}, model.first.quantized | model.second.quantized
     for name, slot in (model.slots() | trained).items():
         values[name] = (random.normal(size=slot.shape) / slot.shape[1] ** 0.5).astype(dtype)
@@ -105,16 +105,16 @@ def check(backend, dtype, tokens, width, inner, settings, nf4=False, runs=1):
 @pytest.mark.parametrize(
     ("settings", "joined"),
     [
-        (LoraSettings(8, 24, PARTS), 4),
-        (LoraSettings(3, 5, PARTS), 4),
-        (LoraSettings(8, 8, ("up",)), 2),
-        (LoraSettings(4, 8, PARTS, rank_pattern={"up": 10}), 4),
+        (LoraConfig(8, 24, PARTS), 4),
+        (LoraConfig(3, 5, PARTS), 4),
+        (LoraConfig(8, 8, ("up",)), 2),
+        (LoraConfig(4, 8, PARTS, rank_pattern={"up": 10}), 4),
     ],
     ids=["aligned", "odd rank", "one part", "two ranks"],
 )
 @pytest.mark.parametrize(("width", "inner"), [(64, 80), (37, 51)])
 def test_borders(backend, width, inner, settings, joined, dtype, nf4):
-    assert check(backend, dtype, 9, width, inner, settings, nf4).count(BorderedProduct) == joined
+    assert check(backend, dtype, 9, width, inner, settings, nf4).count(FusedLoraMatmul) == joined
 
 
 @pytest.mark.parametrize(
@@ -130,8 +130,8 @@ def test_borders(backend, width, inner, settings, joined, dtype, nf4):
 def test_thin_products_in_one_pass(backend, monkeypatch, way, dtype, tokens, rank):
     kernels = force_candidate(monkeypatch, backend, way)
     width, inner = (32, 264) if tokens > 100 else (256, 328)
-    ops = check(backend, dtype, tokens, width, inner, LoraSettings(rank, 3 * rank, PARTS), runs=2)
-    assert ops.count(ThinProducts) == 2 + (width >= 256)
+    ops = check(backend, dtype, tokens, width, inner, LoraConfig(rank, 3 * rank, PARTS), runs=2)
+    assert ops.count(SkinnyGemmGroup) == 2 + (width >= 256)
     assert ("thin_products" in kernels) == bool(way)
 
 
@@ -143,7 +143,7 @@ def test_thin_products_in_one_pass(backend, monkeypatch, way, dtype, tokens, ran
 @pytest.mark.parametrize("targets", [PARTS, ("up",)])
 def test_each_way_to_multiply_by_nf4(backend, monkeypatch, targets, tokens, way, kernel, dtype):
     kernels = force_candidate(monkeypatch, backend, way)
-    check(backend, dtype, tokens, 64, 320, LoraSettings(8, 16, targets), nf4=True)
+    check(backend, dtype, tokens, 64, 320, LoraConfig(8, 16, targets), nf4=True)
     assert kernels & {"multiply", "multiply_tiles"} == ({kernel} if kernel else set())
 
 
@@ -151,7 +151,7 @@ def test_autotuning_changes_no_result_and_adds_nothing_twice(backend, monkeypatc
     monkeypatch.setattr("engine.backends.cuda.backend.cache_folder", lambda name: tmp_path)
     for module in ("thin", "autotune"):
         monkeypatch.setattr(f"engine.backends.cuda.{module}.LEAST_TIMED", 1)
-    settings, fresh = LoraSettings(8, 16, ("gate", "up")), type(backend)(backend.gpu)
+    settings, fresh = LoraConfig(8, 16, ("gate", "up")), type(backend)(backend.gpu)
     check(fresh, bfloat16, 5, 64, 256, settings, nf4=True, runs=4)
     (choices,) = (path.read_text() for path in tmp_path.iterdir())
     assert all(kind in choices for kind in ("Gemm", "Nf4Linear", "BorderedProduct", "ThinProducts"))
@@ -161,15 +161,15 @@ def test_autotuning_changes_no_result_and_adds_nothing_twice(backend, monkeypatc
 @pytest.mark.parametrize(("rank", "scale", "joined"), [(8, 1, 1), (32, 1, 0), (8, 3, 0)])
 def test_only_what_fits_a_frame_and_is_not_scaled_is_joined(backend, rank, scale, joined):
     random = np.random.default_rng(0)
-    shapes = frame_shape(16, 64, 8), (rank, 64), (5, 16), (5, rank)
+    shapes = padded_shape(16, 64, 8), (rank, 64), (5, 16), (5, rank)
     frame, factor, *inputs = (random.normal(size=x).astype(float32) for x in shapes)
     stored, a = (Tensor.of(Array.holding(backend, x)) for x in (frame, factor))
 
     def product(dy, low):
-        return [add_matmul(dy @ Corner(16, 64)(stored)[0] * scale, low, a)]
+        return [add_matmul(dy @ BaseView(16, 64)(stored)[0] * scale, low, a)]
 
     program = Program.standalone(trace(product, [Spec(x.shape, float32) for x in inputs]), backend)
-    assert sum(isinstance(x.op, BorderedProduct) for x in program.graph.nodes) == joined
+    assert sum(isinstance(x.op, FusedLoraMatmul) for x in program.graph.nodes) == joined
     expected = inputs[0] @ frame[:16, :64] * scale + inputs[1] @ factor
     assert relative_error(*program(*inputs), expected) < TOLERANCES[float32]
 

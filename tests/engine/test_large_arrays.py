@@ -49,7 +49,9 @@ def last_rows(backend, zero_rows):
             return [function(*large, *operands[len(lengthened) :])]
 
         inputs = [picks, *(np.concatenate([np.zeros_like(x[:1]), x]) for x in lengthened), *others]
-        program = Program.standalone(trace(on_device, [Spec(x.shape, x.dtype) for x in inputs]), backend)
+        program = Program.standalone(
+            trace(on_device, [Spec(x.shape, x.dtype) for x in inputs]), backend
+        )
         if program.plan.nbytes > 0.85 * backend.available_bytes():
             pytest.skip(f"needs a card with room for {program.plan.nbytes >> 30} GiB and a runtime")
         (result,) = program.run(inputs)

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from engine.backends.cpu import encoding
-from engine.backends.cpu.encoding import narrow
+from engine.backends.cpu import quantization
+from engine.backends.cpu.quantization import narrow
 from engine.graph import dtypes
 
 pytestmark = pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
@@ -14,7 +14,7 @@ EVERY = np.arange(1 << 16, dtype=np.uint16)
 
 @pytest.fixture(autouse=True, params=[True, False], ids=["f16c", "no f16c"])
 def processor(request, monkeypatch):
-    monkeypatch.setattr(encoding, "converts_float16", lambda: request.param)
+    monkeypatch.setattr(quantization, "converts_float16", lambda: request.param)
 
 
 def test_a_value_that_the_type_holds_keeps_its_bits(dtype):

@@ -9,8 +9,8 @@ from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
-from engine.models.quantizing import Quantizer
-from engine.nn.layers import Projections
+from engine.models.nf4_quantizer import Quantizer
+from engine.nn.linear import FusedLinear
 from engine.runtime.devices import open_device
 from engine.runtime.program import Program
 from tests.support.models import through_nf4
@@ -19,7 +19,7 @@ from tests.support.programs import relative_error, run, with_gradients
 
 def quantized_layer(backend, dtype, **weights):
     columns = next(iter(weights.values())).shape[1]
-    layer = Projections(dtype, columns, {name: len(x) for name, x in weights.items()})
+    layer = FusedLinear(dtype, columns, {name: len(x) for name, x in weights.items()})
     layer.quantize(256, list(weights))
     quantizer = Quantizer(backend)
     for name, weight in weights.items():

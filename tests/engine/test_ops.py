@@ -15,8 +15,8 @@ from engine.backends.cpu import maps
 from engine.graph.dtypes import FLOATS, HALVES, bfloat16, float16, widened
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
-from engine.ops.head import label_log_probs
 from engine.ops.indexing import take_rows
+from engine.ops.linear_cross_entropy import label_log_probs
 from engine.ops.noise import keyed_dropout
 from engine.runtime.devices import open_device
 from tests.support import op_table

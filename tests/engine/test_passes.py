@@ -13,21 +13,21 @@ from torch.nn import functional
 
 import engine
 from engine import ops
-from engine.data.demand import Demand
+from engine.data.batching.bounds import BatchBounds
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.graph import trace
 from engine.graph.shapes import ShapeError, Spec
-from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import LanguageModel
-from engine.nn.adapting import attach, frame_weights, linear_layers
-from engine.nn.lora import LoraSettings
+from engine.models.pretrained import PretrainedModel
+from engine.nn.adapters import attach, linear_layers, pad_weights_for_lora
+from engine.nn.lora import LoraConfig
 from engine.nn.storage import TrainableWeights, allocate
 from engine.ops import views
 from engine.ops.elementwise import Map, sin
-from engine.ops.products import add_matmul
+from engine.ops.matmul import add_matmul
 from engine.passes import Pipeline
-from engine.passes.policies import NAMED, save_all
+from engine.passes.policies import NAMED_POLICIES, save_all
 from engine.runtime.devices import open_device
 from engine.runtime.program import Program
 from engine.train.objectives.sft import Sft
@@ -109,7 +109,7 @@ STEPS = [
     lambda f, a, b: f.avg_pool2d(a[None], 3, 1, 1)[0],
     lambda f, a, b: f.scaled_dot_product_attention(a[None], b[None], a[None], is_causal=True)[0],
 ]
-POLICIES = [*NAMED, {"binomial": 1}, {"memory_budget": "1GiB"}, lambda op: op.layer % 2]
+POLICIES = [*NAMED_POLICIES, {"binomial": 1}, {"memory_budget": "1GiB"}, lambda op: op.layer % 2]
 blocks = st.lists(
     st.lists(st.tuples(st.sampled_from(STEPS), picks, picks), min_size=1, max_size=4),
     min_size=1,
@@ -246,7 +246,7 @@ def test_constants_are_folded_but_no_nan_is_hidden(backend):
             run(backend, function, x), [x * 0, x - x, x / x, 0 / x, x * 6]
         )
     kinds = {
-        x.kind for x in Pipeline(trace(function, [Spec((3,), x.dtype)])).optimise().graph.nodes
+        x.kind for x in Pipeline(trace(function, [Spec((3,), x.dtype)])).optimize().graph.nodes
     }
     assert not kinds & {"exp", "less", "where"}
 
@@ -322,15 +322,15 @@ def test_memory_is_reused_and_one_trace_serves_every_size():
 def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, backend):
     if backend.name in ("reference", "webgpu"):
         pytest.skip("it expands the norm and RoPE")
-    model = LanguageModel(Checkpoint.open(str(tiny)).config, backend.precisions[0])
-    slots = attach(model, LoraSettings(8, 16, tuple(linear_layers(model))))
-    if backend.joins_adapters:
-        frame_weights(model)
+    model = LanguageModel(PretrainedModel.open(str(tiny)).config, backend.precisions[0])
+    slots = attach(model, LoraConfig(8, 16, tuple(linear_layers(model))))
+    if backend.fuses_lora:
+        pad_weights_for_lora(model)
     weights = TrainableWeights(slots)
     step = Step(Sft(), model, weights, OptimizerSettings())
-    planner = Planner(step, backend, Workload(Demand(40, 1, 40, 40, 40), None, 64, 0))
+    planner = Planner(step, backend, Workload(BatchBounds(40, 1, 40, 40, 40), None, 64, 0))
 
-    ops = [node.op for node in planner.plan_with(save_all).accumulate.blueprint.graph.nodes]
+    ops = [node.op for node in planner.plan_with(save_all).accumulate.compiled.graph.nodes]
     tuned = {
         "Attention",
         "AttentionBackward",

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from engine.graph.dtypes import bfloat16, float16, float32
-from engine.nn.layers import Change, Projections
+from engine.nn.linear import Delta, FusedLinear
 from engine.nn.storage import fill
 from engine.ops.indexing import take_rows
-from engine.ops.products import add_matmul
+from engine.ops.matmul import add_matmul
 from engine.ops.views import zeros
 from engine.train.scaler import LossScaler
 from tests.support import bf16
@@ -48,11 +48,11 @@ def test_an_adapters_small_change_is_not_rounded_away(backend):
     random = np.random.default_rng(0)
     x, weight = (random.random((n, 64)).astype(bfloat16) for n in (100, 80))
     layer, small = (
-        Projections(bfloat16, 64, {"out": 80}),
+        FusedLinear(bfloat16, 64, {"out": 80}),
         2**-7,
     )  # an eighth of the outputs' spacing
     fill(layer.weight, [weight], backend)
-    layer.adapters = (lambda x, keys: {"out": Change(zeros((100, 80), bfloat16) + small)},)
+    layer.adapters = (lambda x, keys: {"out": Delta(zeros((100, 80), bfloat16) + small)},)
     (output,) = run(backend, lambda x: layer(x, None), x)
     change = output.astype(float) - x.astype(float) @ weight.astype(float).T
     assert change.mean() == pytest.approx(small, rel=0.2)

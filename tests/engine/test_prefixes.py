@@ -4,19 +4,20 @@ import numpy as np
 import pytest
 
 from engine.backends.cuda.backend import CudaBackend
-from engine.data.demand import Demand, Sharing
+from engine.data.batching.bounds import BatchBounds, Sharing
+from engine.data.batching.packing import Packer, pack_specs
 from engine.data.examples import Example
-from engine.data.packing import Packer, pack_specs
 from engine.formats.weights import InMemory
+from engine.generation.kv_cache import DecodePlan, KVCache
+from engine.generation.sampling import SamplingParams
+from engine.generation.scheduler import generate_with
 from engine.graph import dtypes
-from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import LanguageModel
-from engine.models.decoding import Cache, Decoding
-from engine.models.generation import Sampling, generate_with
 from engine.models.loading import load_weights
-from engine.nn.adapting import train_all
+from engine.models.pretrained import PretrainedModel
+from engine.nn.adapters import train_all
 from engine.nn.storage import TrainableWeights
-from engine.runtime.devices import AbsentGpu, device_to_plan_for
+from engine.runtime.devices import AbsentGpu, planning_device
 from engine.train.executor import Executor
 from engine.train.objectives.base import Batch
 from engine.train.objectives.orpo import Orpo
@@ -51,7 +52,7 @@ def examples(random, count, paired):
 def backend_for(device):
     if device == "cuda with cuDNN 9.19":
         return CudaBackend(AbsentGpu(cudnn_version=91900))
-    return device_to_plan_for(device)
+    return planning_device(device)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda", "cuda with cuDNN 9.19"])
@@ -59,7 +60,9 @@ def backend_for(device):
 def test_packs_keep_to_their_limits_and_compute_each_prefix_once(seed, device):
     random, backend = np.random.default_rng(seed), backend_for(device)
     batch = examples(random, random.integers(1, 30), paired=seed % 3 == 0)
-    demand = Demand.of(batch, len(batch))._replace(sharing=Sharing(0.5, random.uniform(1, 4), 0))
+    demand = BatchBounds.of(batch, len(batch))._replace(
+        sharing=Sharing(0.5, random.uniform(1, 4), 0)
+    )
     packer = Packer.for_bounds(demand, int(random.choice([1, 32, 64, 200, 5000])), backend)
     packs = list(packer(batch))
     assert sorted(id(x) for pack in packs for x in pack.examples) == sorted(map(id, batch))
@@ -75,19 +78,19 @@ def test_packs_keep_to_their_limits_and_compute_each_prefix_once(seed, device):
         assert (spans[:, 1].sum(), spans[:, 3].sum()) == (len(ids), len(keys))
         assert spans[:, 3].max() <= packer.limits.max_seqlen
         assert ((spans[:, 1] > 0) == (spans[:, 3] > 0)).all()
-        assert backend.allows_empty_spans or spans[:, 1].all()
+        assert backend.allows_empty_seqs or spans[:, 1].all()
 
 
 @pytest.mark.parametrize("objective", [Sft(), Orpo(0.5)], ids=["singles", "pairs"])
 def test_sharing_gives_the_plain_loss_and_gradients(tiny, backend, objective):
-    checkpoint, paired = Checkpoint.open(str(tiny)), isinstance(objective, Orpo)
+    checkpoint, paired = PretrainedModel.open(str(tiny)), isinstance(objective, Orpo)
     base = checkpoint.base_weights()
 
     def trainer(sharing):
         model = LanguageModel(checkpoint.config, dtypes.float32)
         step = Step(objective, model, TrainableWeights(train_all(model)), OptimizerSettings())
         planner = Planner(
-            step, backend, Workload(Demand(1200, 20, 120, 60, 120, sharing), None, 90, 0)
+            step, backend, Workload(BatchBounds(1200, 20, 120, 60, 120, sharing), None, 90, 0)
         )
         made = Executor(planner, planner.saving_all, None, 0)
         load_weights(model, base, backend)
@@ -114,8 +117,10 @@ def test_sharing_gives_the_plain_loss_and_gradients(tiny, backend, objective):
 @pytest.mark.parametrize("slots", [1, 3, 32])
 def test_generation_reads_a_shared_prefix_once_and_says_the_same(tiny, backend, monkeypatch, slots):
     random, read = np.random.default_rng(slots), []
-    cache = Cache(
-        Decoding(Checkpoint.open(str(tiny)).load(backend, dtypes.float32), backend, slots, 70)
+    cache = KVCache(
+        DecodePlan(
+            PretrainedModel.open(str(tiny)).load(backend, dtypes.float32), backend, slots, 70
+        )
     )
     original = cache.next_logits
     monkeypatch.setattr(
@@ -124,7 +129,9 @@ def test_generation_reads_a_shared_prefix_once_and_says_the_same(tiny, backend, 
 
     def answers(prompts, share):
         read.clear()
-        events = generate_with(cache, prompts, Sampling(5, range(40), 1.0, share_prefixes=share))
+        events = generate_with(
+            cache, prompts, SamplingParams(5, range(40), 1.0, share_prefixes=share)
+        )
         return sorted(events, key=lambda event: event.prompt), sum(map(len, read))
 
     for _ in range(5):

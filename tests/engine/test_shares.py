@@ -5,15 +5,15 @@ import itertools
 import numpy as np
 import pytest
 
+from engine.data.batching.load_balancing import CostModel, balance_ranks
+from engine.data.batching.prefixes import branches
 from engine.data.examples import Example
-from engine.data.prefixes import branches
-from engine.data.shares import Prices, shares
 from engine.distributed.process_group import SINGLE
 from engine.graph.array import Array
 from engine.host import resources
 from engine.runtime import devices
 
-PLAIN = Prices(pair=0.001, scored=0.3, shares_prefixes=False)
+PLAIN = CostModel(pair=0.001, scored=0.3, shares_prefixes=False)
 
 
 def example(random, length, prefix=(), trained=0.3):
@@ -30,7 +30,7 @@ def test_every_example_goes_to_one_rank_and_the_busiest_is_near_the_best(seed):
     random = np.random.default_rng(seed)
     ranks, lengths = random.integers(1, 4), random.integers(2, 400, random.integers(0, 9))
     examples = [example(random, n) for n in lengths]
-    found = shares(examples, ranks, PLAIN)
+    found = balance_ranks(examples, ranks, PLAIN)
     assert len(found) == ranks
     assert sorted(map(id, itertools.chain(*found))) == sorted(map(id, examples))
     costs = list(map(PLAIN.of, examples))
@@ -45,16 +45,19 @@ def test_a_long_row_and_a_trained_token_cost_more():
         example(random, 1000, trained=0),
         [example(random, 100, trained=0) for _ in range(14)],
     )
-    assert sorted(map(len, shares([*shorts, long], 2, PLAIN))) == [1, 14]
+    assert sorted(map(len, balance_ranks([*shorts, long], 2, PLAIN))) == [1, 14]
     dear = [example(random, 100, trained=1) for _ in range(2)]
-    assert sorted(map(len, shares([*dear, *shorts[:8]], 2, PLAIN._replace(scored=7)))) == [5, 5]
+    assert sorted(map(len, balance_ranks([*dear, *shorts[:8]], 2, PLAIN._replace(scored=7)))) == [
+        5,
+        5,
+    ]
 
 
 def test_answers_to_one_prompt_stay_together():
     random = np.random.default_rng(0)
     prompts = [random.integers(1000, size=200) for _ in range(4)]
     answers = [example(random, random.integers(15, 25), x, 0.1) for _ in range(8) for x in prompts]
-    found = shares(answers, 4, PLAIN._replace(shares_prefixes=True))
+    found = balance_ranks(answers, 4, PLAIN._replace(shares_prefixes=True))
     computed = [branches([x.ids for x in own])[-1].rows.max() + 1 for own in found]
     assert max(computed) < 400  # one prompt, and not four
 

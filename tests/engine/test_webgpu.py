@@ -17,8 +17,8 @@ from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.ops.attention import attention
 from engine.ops.elementwise import apply
-from engine.ops.head import label_log_probs
 from engine.ops.indexing import put_rows, take_rows
+from engine.ops.linear_cross_entropy import label_log_probs
 from engine.runtime import devices
 from engine.runtime.devices import open_device
 from tests.support.programs import relative_error, run, with_gradients

@@ -42,5 +42,5 @@ def force_candidate(monkeypatch, backend, candidate):
 
     monkeypatch.setattr(backend.gpu, "prepare", noting)
     monkeypatch.setattr(CudaBackend, "autotuner", Forced(backend, candidate))
-    monkeypatch.setattr("engine.backends.cuda.thin.LEAST_TIMED", 1)
+    monkeypatch.setattr("engine.backends.cuda.skinny_gemm.LEAST_TIMED", 1)
     return kernels

@@ -11,10 +11,10 @@ from engine import ops
 from engine.ops import views
 from engine.ops.activations import Geglu
 from engine.ops.attention import attention
-from engine.ops.head import label_log_probs
 from engine.ops.indexing import put_rows, take_rows
+from engine.ops.linear_cross_entropy import label_log_probs
+from engine.ops.matmul import add_matmul
 from engine.ops.norm import residual_layer_norm, residual_rms_norm
-from engine.ops.products import add_matmul
 from engine.ops.rotary import rotated
 
 N = "n"  # a dimension that is tried as 3, 1 and 0

@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from engine.data.layout import Run
+from engine.data.batching.layout import Segment
+from engine.generation.kv_cache import DecodePlan, KVCache
 from engine.graph import dtypes
-from engine.models.decoding import Cache, Decoding
-from engine.models.opening import open_runnable
+from engine.models.runnable import open_runnable
 from engine.runtime.devices import open_device
 from tests.support import models
 from tests.support.programs import relative_error
@@ -102,10 +102,10 @@ def assert_agree(errors, change):
 def our_logits(name, ids, device="cpu"):
     """After the prompt's first half, and then after each further token, through the KV cache."""
     backend, half = open_device(device), len(ids) // 2
-    generator = Cache(
-        Decoding(open_runnable(str(name)).load(backend, dtypes.float32), backend, 1, len(ids))
+    generator = KVCache(
+        DecodePlan(open_runnable(str(name)).load(backend, dtypes.float32), backend, 1, len(ids))
     )
-    runs = [Run(ids[:half], 0, 0), *(Run([ids[i]], i, 0) for i in range(half, len(ids)))]
+    runs = [Segment(ids[:half], 0, 0), *(Segment([ids[i]], i, 0) for i in range(half, len(ids)))]
     return np.concatenate([generator.next_logits([run]) for run in runs])
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from engine.graph import dtypes
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
-from engine.ops.derivatives import gradients
+from engine.ops.autograd import gradients
 from engine.ops.views import zeros_like
 from engine.runtime.program import Program
 

@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers import pre_tokenizers as splitting
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from engine.formats.gguf.splitting import SPLITTINGS
+from engine.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from tests.support.models import CHATML
 
 TEXT = (
@@ -37,7 +37,7 @@ def _pre_tokenizer(name):
             return _split(TikTokenConverter().pattern)
         case "qwen2":
             return transformers.Qwen2Tokenizer().backend_tokenizer.pre_tokenizer
-    return _split("|".join(SPLITTINGS[name].steps[0]["pattern"].values()))
+    return _split("|".join(PRE_TOKENIZERS[name].steps[0]["pattern"].values()))
 
 
 def byte_level(folder, name):

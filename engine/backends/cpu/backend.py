@@ -5,11 +5,11 @@ from itertools import groupby
 from typing import Any, cast
 
 from engine.backends import geometry, reference
-from engine.backends.cpu import blas, maps, products
+from engine.backends.cpu import blas, maps, matmul
 from engine.backends.cpu.machine_code import converts_float16
 from engine.backends.cpu.native import KernelModule, Launch, NativeKernel, chunked
 from engine.backends.cpu.pool import CommandList
-from engine.backends.geometry import Dequantize, Nf4Gemv, Product
+from engine.backends.geometry import Dequantize, GemmArgs, Nf4Gemv
 from engine.backends.protocol import Call, Kernel
 from engine.graph import dtypes
 from engine.graph.array import Array
@@ -19,11 +19,15 @@ from engine.graph.tensor import Node, Op
 from engine.host.resources import worker_count
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 from engine.ops.elementwise import Map
-from engine.ops.head import HeadGradient, HeadOp, LabelLogProbs
 from engine.ops.indexing import Gather, Scatter
+from engine.ops.linear_cross_entropy import (
+    LinearCrossEntropy,
+    LinearCrossEntropyGrad,
+    LinearCrossEntropyOp,
+)
+from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import BLOCK, Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward
-from engine.ops.products import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
 from engine.ops.rotary import Rope, turns_whole_heads
 
@@ -46,7 +50,7 @@ def _per_row(kernel: NativeKernel, *arguments: Any) -> Launch:
 
 
 def _gemm(op: Matmul | AddMatmul, call: Call) -> Iterator[Launch]:
-    return (products.launch(gemm, call.scratch) for gemm in geometry.gemms(op, call))
+    return (matmul.launch(gemm, call.scratch) for gemm in geometry.gemms(op, call))
 
 
 def _reduce(op: Reduce, call: Call) -> list[Launch]:
@@ -81,7 +85,7 @@ def _rope(op: Rope, call: Call) -> list[Launch]:
 
 def _scores_scratch(node: Node) -> list[Spec]:
     op = cast(AttentionOp, node.op)
-    return [Spec((worker_count(), products.QUERY_BLOCK * op.max_seqlen), dtypes.float32)]
+    return [Spec((worker_count(), matmul.QUERY_BLOCK * op.max_seqlen), dtypes.float32)]
 
 
 def _per_head(kernel: NativeKernel, op: AttentionOp, call: Call, *arguments: Any) -> Launch:
@@ -108,31 +112,31 @@ def _attention_backward(op: AttentionBackward, call: Call) -> Iterator[Launch]:
 
 
 def _logits_scratch(node: Node) -> list[Spec]:
-    return [*geometry.head_scratch(node, LOGIT_ROWS, dtypes.float32), *products.scratch(node)]
+    return [*geometry.head_scratch(node, LOGIT_ROWS, dtypes.float32), *matmul.scratch(node)]
 
 
-def _head(op: HeadOp, call: Call) -> Iterator[Launch]:
+def _head(op: LinearCrossEntropyOp, call: Call) -> Iterator[Launch]:
     for part in geometry.head_chunks(op, call):
-        if isinstance(part, Product):
-            yield products.launch(part, call.scratch[3:])
+        if isinstance(part, GemmArgs):
+            yield matmul.launch(part, call.scratch[3:])
         else:
             yield _per_row(rows.cross_entropy, *part)
 
 
 def _nf4_scratch(node: Node) -> list[Spec]:
-    return [*geometry.nf4_scratch(node), *products.scratch(node)]
+    return [*geometry.nf4_scratch(node), *matmul.scratch(node)]
 
 
 def _nf4_linear(op: Nf4Linear, call: Call) -> Iterator[Launch]:
-    for part in geometry.nf4_work(op, call, products.GEMV_ROWS):
+    for part in geometry.nf4_work(op, call, matmul.GEMV_ROWS):
         match part:
             case Dequantize(matrix, target):
                 flat = target.reshape((target.size,))
                 yield chunked(nf4.dequantize, -(-flat.size // BLOCK), BLOCK, *matrix, flat)
             case Nf4Gemv(matrix, x, output):
                 yield chunked(nf4.gemv, output.shape[1], x.size, *matrix, x, output)
-            case Product():
-                yield products.launch(part, call.scratch[1:])
+            case GemmArgs():
+                yield matmul.launch(part, call.scratch[1:])
 
 
 def _is_native(node: Node) -> bool:
@@ -178,8 +182,8 @@ def _in_float32(kernel: Kernel) -> Kernel:
 KERNELS: dict[type[Op], Kernel] = {
     Map: _primitive(Map, Kernel(maps.bind_map)),
     Reduce: _primitive(Reduce, Kernel(_reduce)),
-    Matmul: _primitive(Matmul, Kernel(_gemm, scratch=products.scratch)),
-    AddMatmul: _primitive(AddMatmul, Kernel(_gemm, scratch=products.scratch)),
+    Matmul: _primitive(Matmul, Kernel(_gemm, scratch=matmul.scratch)),
+    AddMatmul: _primitive(AddMatmul, Kernel(_gemm, scratch=matmul.scratch)),
     Gather: _primitive(Gather, Kernel(_gather)),
     Scatter: _primitive(Scatter, Kernel(_scatter)),
     RmsNorm: Kernel(_rms_norm, _is_native),
@@ -189,8 +193,8 @@ KERNELS: dict[type[Op], Kernel] = {
     AttentionBackward: _in_float32(
         Kernel(_attention_backward, scratch=_attention_backward_scratch)
     ),
-    LabelLogProbs: Kernel(_head, _is_native, _logits_scratch),
-    HeadGradient: Kernel(_head, _is_native, _logits_scratch),
+    LinearCrossEntropy: Kernel(_head, _is_native, _logits_scratch),
+    LinearCrossEntropyGrad: Kernel(_head, _is_native, _logits_scratch),
     Nf4Linear: Kernel(_nf4_linear, _is_native, _nf4_scratch),
 }
 

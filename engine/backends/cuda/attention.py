@@ -47,7 +47,7 @@ HOPPER, DATA_CENTER = 9, (9, 10)  # the first digits of compute capabilities
 MIN_CUDNN = 91900
 EMPTY_SEQS_SINCE = 92600  # before it, an empty sequence may crash cuDNN or leave rows unwritten
 MARGIN, MARGIN_BYTES = 1.125, 8 << 20  # added to the estimate of cuDNN's workspace
-MOST_SCORE_BYTES = 3 << 30  # deterministic cuDNN stores all scores; above this, ours runs
+MAX_SCORE_BYTES = 3 << 30  # deterministic cuDNN stores all scores; above this, ours runs
 
 
 class AttentionKernels:
@@ -56,7 +56,7 @@ class AttentionKernels:
     def __init__(self, backend: Backend, gpu: Gpu):
         self.backend, self.capability = backend, gpu.capability
         self.has_cudnn = gpu.capability >= AMPERE and gpu.cudnn_version >= MIN_CUDNN
-        self.allows_empty_spans = not self.has_cudnn or gpu.cudnn_version >= EMPTY_SEQS_SINCE
+        self.allows_empty_seqs = not self.has_cudnn or gpu.cudnn_version >= EMPTY_SEQS_SINCE
         if gpu.capability >= AMPERE and not self.has_cudnn:
             backend.fallbacks["attention"] = "cuDNN is older than 9.19"
         forward, backward = own_attention.FORWARD, own_attention.BACKWARD
@@ -76,7 +76,10 @@ class AttentionKernels:
             return []
         # A row of the table needs one entry more than there are sequences, and 16-byte alignment.
         table = Spec((2 + len(OPERANDS), num_seqs, 2), dtypes.int64)
-        return [table, Spec((num_seqs, op.num_heads, round_up(op.max_seqlen, TILE)), dtypes.float32)]
+        return [
+            table,
+            Spec((num_seqs, op.num_heads, round_up(op.max_seqlen, TILE)), dtypes.float32),
+        ]
 
     def _forward(self, op: Attention, call: Call) -> Sequence[Work]:
         (q, k, v, offsets), (o, logsumexp), scratch = call
@@ -104,7 +107,7 @@ class AttentionKernels:
 
         def workspace(sizes: Sizes) -> Spec:
             nbytes = self._workspace_bytes(op, max_rows(sizes), concrete(offsets.shape, sizes)[0])
-            limit = MOST_SCORE_BYTES if self.backend.deterministic else nbytes
+            limit = MAX_SCORE_BYTES if self.backend.deterministic else nbytes
             return Spec((min(nbytes, limit),), dtypes.uint8)
 
         def largest_dq(sizes: Sizes) -> Spec:

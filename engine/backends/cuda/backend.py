@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from engine.backends import geometry
-from engine.backends.cuda import maps, products, thin
+from engine.backends.cuda import maps, matmul, skinny_gemm
 from engine.backends.cuda.attention import AttentionKernels
 from engine.backends.cuda.autotune import Autotuner, Choice
-from engine.backends.cuda.borders import LoraCopy, laid_first
 from engine.backends.cuda.launches import (
     AMPERE,
     BLAS_WORKSPACE,
@@ -31,6 +30,7 @@ from engine.backends.cuda.launches import (
     per_row,
     program,
 )
+from engine.backends.cuda.lora_copy import LoraCopy, lora_copies_first
 from engine.backends.cuda.nccl import NCCL_BYTES, Nccl
 from engine.backends.cuda.own_matmul import without_cublas
 from engine.backends.cuda.replay import Replay
@@ -45,16 +45,20 @@ from engine.graph.shapes import Sizes, Spec, static
 from engine.graph.tensor import Node, Op
 from engine.host.cache import cache_folder, cache_key
 from engine.ops.attention import Attention, AttentionBackward
-from engine.ops.borders import BorderedProduct, Gap, ScaledMatmul
 from engine.ops.elementwise import Map
-from engine.ops.head import HeadGradient, HeadOp, LabelLogProbs
+from engine.ops.fused_lora import FusedLoraMatmul, Padding, ScaledMatmul
 from engine.ops.indexing import Gather, Scatter
+from engine.ops.linear_cross_entropy import (
+    LinearCrossEntropy,
+    LinearCrossEntropyGrad,
+    LinearCrossEntropyOp,
+)
+from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward, RmsOp
-from engine.ops.products import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
 from engine.ops.rotary import Rope
-from engine.ops.thin import ThinProducts
+from engine.ops.skinny_gemm import SkinnyGemmGroup
 
 if TYPE_CHECKING:
     from engine.backends.cuda.gpu import Gpu
@@ -111,9 +115,9 @@ def _logits_scratch(node: Node) -> list[Spec]:
     return geometry.head_scratch(node, rows, head.dtype)
 
 
-def _head(op: HeadOp, call: Call) -> Iterator[Launch]:
+def _head(op: LinearCrossEntropyOp, call: Call) -> Iterator[Launch]:
     for part in geometry.head_chunks(op, call):
-        if isinstance(part, geometry.Product):
+        if isinstance(part, geometry.GemmArgs):
             yield gemm(part)
         else:
             vectors = (x.address for x in (part.labels, part.log_probs, part.argmax))
@@ -132,23 +136,23 @@ def _has_c_type(node: Node) -> bool:
 KERNELS: dict[type[Op], Kernel] = {
     Map: Kernel(maps.bind_map),
     Reduce: Kernel(_reduce, _has_c_type),
-    Matmul: Kernel(products.matmul, is_float),
-    AddMatmul: Kernel(products.matmul, is_float),
-    ScaledMatmul: Kernel(products.matmul, is_float),
-    Gap: Kernel(lambda op, call: ()),
+    Matmul: Kernel(matmul.matmul, is_float),
+    AddMatmul: Kernel(matmul.matmul, is_float),
+    ScaledMatmul: Kernel(matmul.matmul, is_float),
+    Padding: Kernel(lambda op, call: ()),
     Gather: Kernel(_gather, _has_c_type),
     RmsNorm: Kernel(_rms_norm, is_float),
     RmsNormBackward: Kernel(_rms_norm_backward, is_float),
     Rope: Kernel(_rope, is_float),
-    LabelLogProbs: Kernel(_head, is_float, _logits_scratch),
-    HeadGradient: Kernel(_head, is_float, _logits_scratch),
+    LinearCrossEntropy: Kernel(_head, is_float, _logits_scratch),
+    LinearCrossEntropyGrad: Kernel(_head, is_float, _logits_scratch),
 }
 
 
 class CudaBackend(Backend):
     """The back end for one NVIDIA GPU."""
 
-    micro_tokens, least_micro_tokens = 8192, 2048
+    micro_tokens, min_micro_tokens = 8192, 2048
     bindings_kept = 64
     has_own_memory = reads_host_memory = needs_self_check = True
     optimizations = (CUBLAS, FUSED_LORA, CUDA_GRAPH)
@@ -160,15 +164,15 @@ class CudaBackend(Backend):
         self._autotuners = cache(self._new_autotuner)
         self._is_checking = False
         attention, has_mma = AttentionKernels(self, gpu), gpu.capability >= AMPERE
-        self.allows_empty_spans = attention.allows_empty_spans
+        self.allows_empty_seqs = attention.allows_empty_seqs
         self.kernels = KERNELS | {
-            Nf4Linear: Kernel(
-                partial(products.nf4_linear, has_mma), is_float, geometry.nf4_scratch
+            Nf4Linear: Kernel(partial(matmul.nf4_linear, has_mma), is_float, geometry.nf4_scratch),
+            FusedLoraMatmul: Kernel(
+                partial(matmul.fused_lora, has_mma), is_float, matmul.lora_scratch
             ),
-            BorderedProduct: Kernel(
-                partial(products.fused_lora, has_mma), is_float, products.lora_scratch
+            SkinnyGemmGroup: Kernel(
+                partial(skinny_gemm.bind, has_mma), scratch=skinny_gemm.scratch
             ),
-            ThinProducts: Kernel(partial(thin.bind, has_mma), scratch=thin.scratch),
             Attention: attention.forward_kernel,
             AttentionBackward: attention.backward_kernel,
             Scatter: Kernel(partial(_scatter, self), is_float),
@@ -182,7 +186,7 @@ class CudaBackend(Backend):
         return round_up(size, max(16, 1 << (size.bit_length() - 5)))
 
     def record(self, launches: Sequence[Work | LoraCopy]) -> Callable[[], None]:
-        work = laid_first(launches)
+        work = lora_copies_first(launches)
         work = without_cublas(work) if CUBLAS in self.disabled else work
         return Replay(self.autotuner, work, captures=CUDA_GRAPH not in self.disabled)
 

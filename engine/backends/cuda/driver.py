@@ -38,7 +38,7 @@ def is_broken() -> bool:
     return _driver()[1] not in (0, NO_DEVICE)
 
 
-def why_none() -> str:
+def why_no_device() -> str:
     """Return a message that explains why no GPU was found."""
     if is_broken():
         advice = "see that nvidia-smi works, which after an upgrade may take a restart"

@@ -251,7 +251,7 @@ def per_row(
     return KernelLaunch(source, name, blocks, threads, arguments(*values, *unaligned))
 
 
-def gemm(args: geometry.Product, scale: float = 1.0) -> Gemm:
+def gemm(args: geometry.GemmArgs, scale: float = 1.0) -> Gemm:
     """Return the cuBLAS call for a row-major a @ b, which to cuBLAS is the column-major b' a'."""
     a, b, output, accumulate = args
     layouts = [geometry.blas_layout(x) for x in (b, a, output)]

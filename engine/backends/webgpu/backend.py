@@ -24,10 +24,10 @@ from engine.graph.tensor import Op
 from engine.host import resources
 from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.elementwise import Map
-from engine.ops.head import HeadGradient, LabelLogProbs
 from engine.ops.indexing import Gather, Scatter
+from engine.ops.linear_cross_entropy import LinearCrossEntropy, LinearCrossEntropyGrad
+from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import Nf4Linear
-from engine.ops.products import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
 
 NODE_BYTES = 512  # of a node's dispatch parameters, in each binding
@@ -43,8 +43,8 @@ def _kernels(backend: Backend, is_software: bool) -> dict[type[Op], Kernel]:
             partial(operations.attention_backward, is_software),
             scratch=operations.attention_scratch,
         ),
-        LabelLogProbs: Kernel(operations.head, scratch=operations.head_scratch),
-        HeadGradient: Kernel(operations.head, scratch=operations.head_scratch),
+        LinearCrossEntropy: Kernel(operations.head, scratch=operations.head_scratch),
+        LinearCrossEntropyGrad: Kernel(operations.head, scratch=operations.head_scratch),
         Nf4Linear: Kernel(operations.nf4_linear, scratch=geometry.nf4_scratch),
     }
     return {
@@ -59,14 +59,14 @@ class WebGpuBackend(Backend):
     """The back end for one wgpu device."""
 
     precisions = (dtypes.float32, *dtypes.HALVES)  # as stored; the arithmetic is in float32
-    micro_tokens, least_micro_tokens = 1024, 256
+    micro_tokens, min_micro_tokens = 1024, 256
     bindings_kept = 32
     needs_self_check = True
 
     def __init__(self, device: Any, name: str):
         self.name, self.gpu = name, Gpu(device)
         self.hardware = adapters.described(device.adapter)
-        self.most_operands = self.gpu.max_bindings
+        self.max_operands = self.gpu.max_bindings
         self._types = {dtype for dtype in TYPES if self.gpu.has_int64 or dtype != dtypes.int64}
         kernels = _kernels(self, adapters.is_software(device.adapter))
         self.kernels = {op: x._replace(bind=partial(self._checked, x)) for op, x in kernels.items()}

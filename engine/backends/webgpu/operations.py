@@ -12,9 +12,9 @@ from engine.graph.shapes import Spec
 from engine.graph.tensor import Node
 from engine.ops import nf4
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
-from engine.ops.head import HeadOp
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.products import AddMatmul, Matmul
+from engine.ops.linear_cross_entropy import LinearCrossEntropyOp
+from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
 
 THREADS = 256
@@ -150,9 +150,9 @@ def head_scratch(node: Node) -> list[Spec]:
     return geometry.head_scratch(node, LOGIT_ROWS, dtypes.float32)
 
 
-def head(op: HeadOp, call: Call) -> Iterator[Launch]:
+def head(op: LinearCrossEntropyOp, call: Call) -> Iterator[Launch]:
     for part in geometry.head_chunks(op, call):
-        if isinstance(part, geometry.Product):
+        if isinstance(part, geometry.GemmArgs):
             yield from _gemm(*part)
             continue
         rows, vocab_size = part.logits.shape
@@ -173,7 +173,7 @@ def head(op: HeadOp, call: Call) -> Iterator[Launch]:
 
 def nf4_linear(op: nf4.Nf4Linear, call: Call) -> Iterator[Launch]:
     for part in geometry.nf4_work(op, call, GEMV_ROWS):
-        if isinstance(part, geometry.Product):
+        if isinstance(part, geometry.GemmArgs):
             yield from _gemm(*part)
             continue
         arrays = zip(("codes", "scale_codes", "tables"), part.matrix, strict=True)

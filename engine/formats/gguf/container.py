@@ -13,7 +13,7 @@ from gguf import GGUFValueType as ValueType
 
 from engine.errors import InputError
 from engine.formats.stamps import Stamp
-from engine.formats.weights import Form, Weights
+from engine.formats.weights import TensorInfo, Weights
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 
@@ -135,7 +135,7 @@ class GgufFile(Weights):
         except (struct.error, ArithmeticError, LookupError, TypeError, ValueError):
             raise InputError("this GGUF file's header is damaged or cut short", path) from None
         self.infos = {
-            name: Form(shape, FLOATS.get(kind, dtypes.float32))
+            name: TensorInfo(shape, FLOATS.get(kind, dtypes.float32))
             for name, (shape, kind) in self.tensors.items()
         }
 

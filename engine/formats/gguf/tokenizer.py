@@ -9,7 +9,7 @@ from typing import Any
 from gguf import TokenType
 
 from engine.errors import InputError
-from engine.formats.gguf.splitting import SPLITTINGS
+from engine.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from engine.formats.gguf.templates import read_template
 from engine.formats.gguf.vocabulary import (
     NAME,
@@ -71,7 +71,7 @@ class GgufTokenizer:
             "vocab": {text: i for i, (text, kind) in typed if kind != TokenType.UNUSED},
         }
         match self.fields["model"], self.fields.get("pre"):
-            case "gpt2", name if name in SPLITTINGS:
+            case "gpt2", name if name in PRE_TOKENIZERS:
                 parts = self._byte_level(model, name)
             case "llama", _:
                 parts = self._sentencepiece(model)
@@ -81,7 +81,7 @@ class GgufTokenizer:
         return {"version": "1.0", "added_tokens": added, "post_processor": processor, **parts}
 
     def _byte_level(self, model: dict[str, Any], name: str) -> dict[str, Any]:
-        steps, ignore_merges = SPLITTINGS[name]
+        steps, ignore_merges = PRE_TOKENIZERS[name]
         merges = [merge.split(" ") for merge in self.fields["merges"]]
         return {
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [x | OFFSETS for x in steps]},

@@ -8,7 +8,7 @@ from typing import Any
 from gguf import TokenType
 
 from engine.errors import InputError
-from engine.formats.gguf.splitting import Step, identify
+from engine.formats.gguf.pre_tokenizers import Step, identify
 from engine.formats.tokenizer import SavedTokenizer
 
 PREFIX, NAME = "tokenizer.ggml.", "general.name"

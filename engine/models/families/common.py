@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.models.config import MAX_LAYERS, DecoderConfig, HFConfig, Layer
+from engine.models.config import MAX_LAYERS, DecoderConfig, HFConfig, LayerConfig
 from engine.models.rotary import read_rope, rope_section
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
@@ -22,7 +22,7 @@ def read_common(config: HFConfig, architecture: str, partial_rope: bool = False)
     if not partial_rope or rope.get_float("partial_rotary_factor", 1) > 1:
         rope.require(partial_rotary_factor=1.0)
     rope_dim = int(head_dim * rope.get_float("partial_rotary_factor", 1))
-    layer = Layer(read_rope(config, rope, rope_dim))
+    layer = LayerConfig(read_rope(config, rope, rope_dim))
     vocab_size, pad_id = config.get_int("vocab_size"), config.get("pad_token_id")
     return DecoderConfig(
         family=config.get("model_type"),

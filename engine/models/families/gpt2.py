@@ -1,6 +1,6 @@
 """GPT-2: learned positions, LayerNorm, biases, and an MLP without a gate."""
 
-from engine.models.config import MAX_LAYERS, DecoderConfig, HFConfig, Layer
+from engine.models.config import MAX_LAYERS, DecoderConfig, HFConfig, LayerConfig
 from engine.models.families.common import ACTIVATIONS
 
 NAMES = {
@@ -33,7 +33,7 @@ def read(config: HFConfig) -> DecoderConfig:
         max_position_embeddings=config.get_int("n_positions", 1024),
         norm_eps=config.get_float("layer_norm_epsilon", 1e-5),
         tie_embeddings=config.get_bool("tie_word_embeddings"),
-        layers=(Layer(None),) * config.get_int("n_layer", 12, limit=MAX_LAYERS),
+        layers=(LayerConfig(None),) * config.get_int("n_layer", 12, limit=MAX_LAYERS),
         norm="layer",
         activation=config.get_choice("activation_function", ACTIVATIONS),
         gated=False,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from engine.models.config import DecoderConfig, HFConfig, Layer
+from engine.models.config import DecoderConfig, HFConfig, LayerConfig
 from engine.models.families import llama
 from engine.models.families.common import sliding_layers, with_windows
 
@@ -20,7 +20,7 @@ def read(config: HFConfig) -> DecoderConfig:
     has_rope = [(layer + 1) % interval > 0 for layer in range(depth)]
     if config.get("no_rope_layers") is not None:  # despite its name, 1 is for a layer with RoPE
         has_rope = [x.get_bool("no_rope_layers") for x in config.get_list("no_rope_layers", depth)]
-    layers = tuple(model.layers[0] if x else Layer(None) for x in has_rope)
+    layers = tuple(model.layers[0] if x else LayerConfig(None) for x in has_rope)
     slides = config.get_bool("use_sliding_window")
     sliding = sliding_layers(config, depth, lambda layer: slides and not has_rope[layer])
     return with_windows(replace(model, layers=layers), config, sliding)

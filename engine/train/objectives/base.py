@@ -10,17 +10,17 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from engine.data.demand import Demand, Sharing
+from engine.data.batching.bounds import BatchBounds, Sharing
+from engine.data.batching.layout import padded
+from engine.data.batching.packing import Pack, inference_groups
 from engine.data.examples import Example
-from engine.data.layout import padded
-from engine.data.packing import Pack, reading_groups
 from engine.distributed.process_group import SINGLE, ProcessGroup
+from engine.generation.kv_cache import KVCache
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel
-from engine.models.decoding import Cache
 from engine.runtime.eager import tensor
 
 # Runs a model on a group of examples, and gives each pack with the objective's `outputs` for it.
@@ -79,7 +79,7 @@ class TrainerContext(Protocol):
         """For the groups of "train" or "val", or for those of "train" as at the "start"."""
 
     @property
-    def kv_cache(self) -> Cache: ...
+    def kv_cache(self) -> KVCache: ...
 
 
 class Requirements(NamedTuple):
@@ -119,10 +119,10 @@ class Objective(ABC):
         """The `state_dict` that belongs with the weights that the run began with."""
         return self.state_dict
 
-    def requirements(self, train: Demand, val: Demand | None) -> Requirements:
+    def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
         return Requirements()
 
-    def bounds(self, rows: Demand, samples: Sequence[Sequence[Example]]) -> Demand:
+    def bounds(self, rows: BatchBounds, samples: Sequence[Sequence[Example]]) -> BatchBounds:
         """Of its batches, given that of the rows. It shares prefixes if `samples` of those do."""
         return rows._replace(sharing=Sharing.among(samples) if samples else None)
 
@@ -155,7 +155,7 @@ class Objective(ABC):
         """The terms are little work, so NumPy computes them, in float64."""
         own, sums = rows[group.rank :: group.size], dict[str, HostArray]()
         totals = group.all_reduce_object(Totals.of(map(self.preprocess, own)), Totals.sum)
-        for chunk in reading_groups(own):
+        for chunk in inference_groups(own):
             for pack, outputs in forward(list(map(self.preprocess, chunk))):
                 for name, term in self._host_terms(outputs, self.operands(pack, totals)).items():
                     sums[name] = sums.get(name, 0) + term

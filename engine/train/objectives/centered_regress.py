@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from engine.data.demand import Demand
+from engine.data.batching.bounds import BatchBounds
+from engine.data.batching.packing import Pack
 from engine.data.examples import Example
 from engine.data.labels import Labels
-from engine.data.packing import Pack
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel
-from engine.nn.layers import SCORE
+from engine.nn.linear import SCORE
 from engine.ops.views import zeros_like
 from engine.train.objectives.base import Requirements, Scores, Totals, TrainerContext
 from engine.train.objectives.regress import Regress
@@ -71,7 +71,7 @@ class CenteredRegress(Regress):
         straying = super().terms([first_bias - mean], [shares, zeros_like(targets)])["loss"]
         return terms | {"loss": terms["loss"] + PENALTY * straying}
 
-    def requirements(self, train: Demand, val: Demand | None) -> Requirements:
+    def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
         return Requirements(forward=("train", "val"))
 
     def precompute(

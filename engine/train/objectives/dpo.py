@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.data.demand import Demand
+from engine.data.batching.bounds import BatchBounds
+from engine.data.batching.packing import INFERENCE_GROUP
+from engine.data.cache.store import digest_of
 from engine.data.examples import Example
-from engine.data.packing import READING_GROUP
-from engine.data.store import digest_of
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.ops.activations import softplus
@@ -31,7 +31,7 @@ class Dpo(Preference):
     def baseline(self, pair: Example) -> float:
         return float(self.state_dict["leads"][self._place(pair)])
 
-    def requirements(self, train: Demand, val: Demand | None) -> Requirements:
+    def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
         return Requirements(forward=("train", "val"))
 
     def precompute(
@@ -43,7 +43,7 @@ class Dpo(Preference):
         for batch in batches:
             self._note_leads(trainer.forward("train"), trainer.shard(batch))
             yield len(batch)
-        for start in range(0, len(val), size := group.size * READING_GROUP):
+        for start in range(0, len(val), size := group.size * INFERENCE_GROUP):
             chunk = val[start : start + size]
             self._note_leads(trainer.forward("val"), chunk[group.rank :: group.size])
             yield len(chunk)

@@ -10,17 +10,18 @@ from itertools import chain
 
 import numpy as np
 
-from engine.data.demand import Demand
+from engine.data.batching.bounds import BatchBounds
+from engine.data.batching.layout import padded
+from engine.data.batching.packing import Pack
 from engine.data.examples import Example
-from engine.data.layout import padded
-from engine.data.packing import Pack
+from engine.generation.sampling import SamplingParams
+from engine.generation.scheduler import generate_with
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel
-from engine.models.generation import Sampling, generate_with
 from engine.ops.elementwise import clamp, exp, where
 from engine.ops.losses import LARGEST_LOG_RATIO, clipped_surrogate
-from engine.seeds import Purpose, stream
+from engine.seeds import Purpose, make_rng
 from engine.train.objectives.base import (
     PER_ROW,
     Batch,
@@ -30,7 +31,7 @@ from engine.train.objectives.base import (
     Totals,
     TrainerContext,
 )
-from engine.train.rewards import RewardScorer, normalised
+from engine.train.rewards import RewardScorer, normalized
 
 SHORT_ANSWER = 16  # tokens; with such answers, a group shares about as much as it ever does
 ADVANTAGE, OLD, START = range(3)  # the columns of an answer's note, which has a row for each token
@@ -44,7 +45,7 @@ def _answered(row: Example, answer: Sequence[int] | HostArray, note: object = No
 @dataclass
 class Grpo(Objective):
     scorer: RewardScorer
-    sampling: Sampling
+    sampling: SamplingParams
     context: int
     generations: int
     beta: float
@@ -78,16 +79,18 @@ class Grpo(Objective):
         kl = ((exp(gap) - gap - 1) * exp(drift) * shares).sum()
         return {"loss": loss + self.beta * kl, "kl": kl}
 
-    def bounds(self, rows: Demand, samples: Sequence[Sequence[Example]]) -> Demand:
+    def bounds(self, rows: BatchBounds, samples: Sequence[Sequence[Example]]) -> BatchBounds:
         new, count = self.sampling.max_new_tokens, rows.sequences * self.generations
         longest = min(rows.max_seqlen + new, self.context)
         tokens = min(rows.tokens * self.generations + count * new, count * longest)
         answers = [[token] * min(new, SHORT_ANSWER) for token in range(self.generations)]
         batches = [[_answered(row, x) for row in batch for x in answers] for batch in samples]
-        return super().demand(Demand(tokens, count, longest, longest, longest), batches)
+        return super().bounds(BatchBounds(tokens, count, longest, longest, longest), batches)
 
-    def requirements(self, train: Demand, val: Demand | None) -> Requirements:
-        capacity = max(train.max_seqlen, val.max_seqlen + self.sampling.max_new_tokens if val else 0)
+    def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
+        capacity = max(
+            train.max_seqlen, val.max_seqlen + self.sampling.max_new_tokens if val else 0
+        )
         forward = ("train",) * (self.repeats > 1) + ("start",) * bool(self.beta)
         return Requirements(forward, kv_cache=(train.sequences, min(capacity, self.context)))
 
@@ -115,12 +118,12 @@ class Grpo(Objective):
         self, trainer: TrainerContext, turn: int, prompts: list[Example]
     ) -> dict[str, HostArray]:
         """The answers end to end, with their notes."""
-        seed = int(stream(self.sampling.seed, Purpose.SAMPLING, turn).integers(2**63))
+        seed = int(make_rng(self.sampling.seed, Purpose.SAMPLING, turn).integers(2**63))
         answers = _answers(trainer, prompts, replace(self.sampling, seed=seed))
         rewards, scores = trainer.group.broadcast_object(
             lambda: self.scorer(prompts, answers, turn * self.repeats)
         )
-        advantages, deviation = normalised(rewards, self.generations)
+        advantages, deviation = normalized(rewards, self.generations)
         lengths = list(map(len, answers))
         scores |= {"reward_std": deviation, "answer_tokens": float(np.mean(lengths))}
 
@@ -149,7 +152,7 @@ def _note_log_probs(
 
 
 def _answers(
-    trainer: TrainerContext, prompts: Sequence[Example], sampling: Sampling
+    trainer: TrainerContext, prompts: Sequence[Example], sampling: SamplingParams
 ) -> list[list[int]]:
     """Each with the token that ended it, if one did."""
     part = trainer.group.local_slice(len(prompts))

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from engine.data.batching.layout import padded
+from engine.data.batching.packing import Pack
 from engine.data.examples import Example
-from engine.data.layout import padded
-from engine.data.packing import Pack
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.ops.activations import softplus

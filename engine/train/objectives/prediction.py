@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from engine.data.batching.layout import padded
+from engine.data.batching.packing import INFERENCE_GROUP, Pack
 from engine.data.labels import Labels
-from engine.data.layout import padded
-from engine.data.packing import READING_GROUP, Pack
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
@@ -20,7 +20,7 @@ class Prediction(Objective):
         """For `as_flags`, see `Labels.target`."""
         self.labels, self.as_flags = labels, as_flags
         self.operand_specs = (PER_ROW, Spec(("rows", len(labels.names)), dtypes.float32))
-        self.host_bytes = TENSORS_IN_TERMS * 8 * (READING_GROUP + 1) * len(labels.names)
+        self.host_bytes = TENSORS_IN_TERMS * 8 * (INFERENCE_GROUP + 1) * len(labels.names)
 
     def outputs(
         self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None

@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from engine.data.batching.layout import padded
+from engine.data.batching.packing import ROW_SPEC, Pack
 from engine.data.examples import Example
-from engine.data.layout import padded
-from engine.data.packing import ROW_SPEC, Pack
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
@@ -58,7 +58,12 @@ class Preference(Objective):
         weights = 1 / np.bincount(owners + 1)[owners + 1] if self.averages else np.ones(len(owners))
         shares = np.full(len(pack.examples), 1 / totals.examples)
         baselines = list(map(self.baseline, pack.examples))
-        return [owners, weights, padded(shares, pack.seq_offsets), padded(baselines, pack.seq_offsets)]
+        return [
+            owners,
+            weights,
+            padded(shares, pack.seq_offsets),
+            padded(baselines, pack.seq_offsets),
+        ]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
         owners, weights, shares, baselines, *_ = operands

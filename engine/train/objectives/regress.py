@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from engine.data.labels import Labels
 from engine.graph.tensor import Tensor
-from engine.nn.layers import SCORE
+from engine.nn.linear import SCORE
 from engine.ops import losses
 from engine.train.objectives.prediction import Prediction
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from engine.data.batching.packing import ROW_SPEC, Pack
 from engine.data.examples import Example
-from engine.data.packing import ROW_SPEC, Pack
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.train.objectives.base import PER_ROW, Objective, Scores, Totals, TrainerContext

@@ -18,23 +18,26 @@ def build(card, shape):
     strides, generation = dict(shape.row_strides), card.capability // 10
     assert generation >= 8
     assert shape.dtype in HALVES
-    assert shape.head_size in range(8, (256 if generation == 9 else 128) + 1, 8)
-    assert shape.heads % shape.kv_heads == 0
+    assert shape.head_dim in range(8, (256 if generation == 9 else 128) + 1, 8)
+    assert shape.num_heads % shape.num_kv_heads == 0
     assert type(shape.scale) is float, "anything else is taken for a tensor"
     assert shape.window is None or shape.window > 0
-    assert shape.longest > 1
+    assert shape.max_seqlen > 1
     assert all(2 * stride % 16 == 0 for stride in strides.values())
     if "do" not in strides:
         return 0
     assert strides["o"] == strides["do"], "the SM80 engine would give wrong gradients"
-    assert shape.most_rows % 64 == 0, "as the statistics are padded"
+    assert shape.max_rows % 64 == 0, "as the statistics are padded"
     assert not shape.deterministic or generation in (9, 10)
 
-    group, queries = shape.heads // shape.kv_heads, shape.spans * shape.heads * shape.longest
-    sums = shape.most_rows * (strides["dq"] + (group > 1) * group * (strides["dk"] + strides["dv"]))
-    if shape.head_size % 16 or generation in (8, 12):  # it then ignores `most_rows`
-        sums = queries * shape.head_size * (1 + 2 * (group > 1))
-    scores = queries * (shape.longest + -shape.longest % 128) * shape.deterministic
+    group, queries = (
+        shape.num_heads // shape.num_kv_heads,
+        shape.num_seqs * shape.num_heads * shape.max_seqlen,
+    )
+    sums = shape.max_rows * (strides["dq"] + (group > 1) * group * (strides["dk"] + strides["dv"]))
+    if shape.head_dim % 16 or generation in (8, 12):  # it then ignores `most_rows`
+        sums = queries * shape.head_dim * (1 + 2 * (group > 1))
+    scores = queries * (shape.max_seqlen + -shape.max_seqlen % 128) * shape.deterministic
     return 4 * (sums + queries) + 2 * scores
 
 
@@ -43,28 +46,28 @@ def run_attention(card, launch):
     strides = dict(shape.row_strides)
     assert all(address % 16 == 0 for address in (*addresses.values(), workspace.address))
     ctypes.memset(workspace.address, 0xFF, build(card, shape))
-    layout = (shape.spans, shape.heads, shape.longest)
+    layout = (shape.num_seqs, shape.num_heads, shape.max_seqlen)
     statistics = at(
         addresses["statistics"], np.float32, layout, (layout[1] * layout[2], layout[2], 1)
     )
     queries, keys = (
-        at(addresses[f"{x} lengths"], np.int32, [shape.spans], [1]) for x in ("query", "key")
+        at(addresses[f"{x} lengths"], np.int32, [shape.num_seqs], [1]) for x in ("query", "key")
     )
     assert (queries <= keys).all(), "aligned at the bottom right, a query would see no key"
-    assert keys.max() <= shape.longest
+    assert keys.max() <= shape.max_seqlen
     assert card.cudnn_version >= 92600 or queries.all(), "an empty sequence may crash it"
 
     def operand(name, span):
         is_key = name[-1] in "kv"
         length = int((keys if is_key else queries)[span])
         starts = at(
-            addresses[f"{name.replace('do', 'o')} starts"], np.int64, [shape.spans + 1], [1]
+            addresses[f"{name.replace('do', 'o')} starts"], np.int64, [shape.num_seqs + 1], [1]
         )
         assert 0 <= starts[span] <= starts[span + 1] - length * strides[name]
-        assert "do" not in strides or starts[-1] <= shape.most_rows * strides[name]
-        dims = (shape.kv_heads if is_key else shape.heads, length, shape.head_size)
+        assert "do" not in strides or starts[-1] <= shape.max_rows * strides[name]
+        dims = (shape.num_kv_heads if is_key else shape.num_heads, length, shape.head_dim)
         address = addresses[name] + 2 * int(starts[span])
-        return at(address, shape.dtype, dims, (shape.head_size, strides[name], 1))
+        return at(address, shape.dtype, dims, (shape.head_dim, strides[name], 1))
 
     for span in np.flatnonzero(queries):
         arrays = {name: operand(name, span) for name in strides}
@@ -74,7 +77,7 @@ def run_attention(card, launch):
 def _attend(shape, arrays, statistics):
     """One sequence, forward or backward."""
     q, k, v = (torch.tensor(arrays[x].astype(np.float32), requires_grad=True) for x in "qkv")
-    keys, values = (x.repeat_interleave(shape.heads // shape.kv_heads, 0) for x in (k, v))
+    keys, values = (x.repeat_interleave(shape.num_heads // shape.num_kv_heads, 0) for x in (k, v))
     visible = torch.ones(q.shape[1], k.shape[1], dtype=bool).tril(k.shape[1] - q.shape[1])
     if shape.window:
         visible = visible.triu(k.shape[1] - q.shape[1] - shape.window + 1)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.formats.files import written_aside
+from engine.formats.files import atomic_write
 from engine.host.cache import cache_folder
 from tests.support import nvrtc
 
@@ -34,7 +34,7 @@ def precompiled_header():
     """The name to include. Parsing the header would take most of each kernel's compile time."""
     version = subprocess.check_output(["g++", "--version"], text=True)
     if not (compiled := _cached(version, ".h.gch")).exists():
-        with written_aside(compiled) as draft:
+        with atomic_write(compiled) as draft:
             subprocess.run([*COMPILER, "-xc++-header", HEADER, "-o", draft], check=True)
     return compiled.with_suffix("")
 
@@ -49,7 +49,7 @@ def compile_both_ways(source):
             for name in re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)", source)
         )
         command = [*COMPILER, "-shared", "-include", precompiled_header(), "-xc++"]
-        with written_aside(library) as draft:
+        with atomic_write(library) as draft:
             subprocess.run(
                 [*command, "-", "-o", draft], input=source + entries, text=True, check=True
             )

@@ -22,8 +22,8 @@ from engine.backends.cpu.kernels.scalar import (
     softcap,
     softcap_grad,
 )
+from engine.backends.cpu.matmul import QUERY_BLOCK
 from engine.backends.cpu.native import Matrix, Task
-from engine.backends.cpu.products import QUERY_BLOCK
 
 
 @helper

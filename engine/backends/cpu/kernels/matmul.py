@@ -4,8 +4,8 @@ from engine.backends.cpu.blas import ROW_MAJOR, TRANS
 from engine.backends.cpu.compiler import helper, kernel
 from engine.backends.cpu.intrinsics import call_sgemm, row
 from engine.backends.cpu.kernels.scalar import ONE, ZERO, Float, dot
+from engine.backends.cpu.matmul import PANEL
 from engine.backends.cpu.native import Matrix, Task
-from engine.backends.cpu.products import PANEL
 
 Pair = tuple[int, int]
 

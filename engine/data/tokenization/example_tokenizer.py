@@ -1,0 +1,207 @@
+"""Tokenization of parsed rows into training examples and generation prompts."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from engine.data import rows
+from engine.data.chat.message_adapter import MessageAdapter
+from engine.data.chat.template import prints_date
+from engine.data.examples import Example
+from engine.data.formats.messages import text_of
+from engine.data.tokenization.conversations import NO_STOP, ChatTokenizer, SpecialRule, TrainOn
+from engine.data.tokenization.special_tokens import SpecialTokens
+from engine.data.tokenization.tokenizer import Tokenizer
+from engine.errors import InputError
+from engine.formats.tokenizer import SavedTokenizer
+
+NO_PREFERENCE = "the rejected answer is the chosen one in {}, which teaches no preference"
+
+
+class Question(NamedTuple):
+    """A tokenized prompt for generation, with its reference answer."""
+
+    ids: list[int]
+    answer: str | None  # None if the row has none
+
+
+@dataclass
+class ExampleTokenizer:
+    """A converter of rows to token ids, which applies the chat template and builds the loss mask.
+
+    The tokenizer is loaded only once there is text, so a model without one can train on input_ids.
+    """
+
+    saved: SavedTokenizer
+    vocab_size: int
+    max_length: int
+    train_on: TrainOn = "assistant"
+    day: date | None = None  # for a template that prints it; by default today
+    special_tokens: SpecialRule = "warn"
+    warnings: Counter[str] = field(default_factory=Counter)  # each with its count of messages
+
+    @cached_property
+    def raw(self) -> Tokenizer:
+        return Tokenizer(self.saved, self.day)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.saved.file.exists()
+
+    def identity(self) -> list[Any]:
+        """Return every setting that affects how a row is tokenized, for use in a cache key."""
+        saved, template = self.saved, self.saved.template
+        day = str(self.day or date.today()) if prints_date(template) else None
+        texts = [self.has_tokenizer and saved.definition, template and template.source]
+        settings = [self.vocab_size, self.train_on, self.special_tokens, day]
+        return [*settings, dict(saved.special), *texts]
+
+    def example(self, row: rows.Row) -> Example:
+        match row:
+            case rows.Pair(chosen, rejected):
+                first, second = self._sequence(chosen), self._sequence(rejected)
+                self.warnings[NO_PREFERENCE] += np.array_equal(first.ids, second.ids)
+                return Example.pair(first, second)
+            case rows.Labeled(text, label):
+                ids = self._with_bos(self.encode(text)[0]) + self.raw.closing_ids
+                return Example.untrained(self.checked(ids), label)
+            case rows.Prompt(dialogue, columns):
+                ids, answer = self._question(dialogue)
+                metadata = {"answer": answer, "columns": columns}
+                return Example.untrained(self.checked(ids), metadata)
+        return self._sequence(row)
+
+    def _sequence(self, row: rows.Single) -> Example:
+        match self._as_chat(row):
+            case rows.TokenRow(ids, mask):
+                pass
+            case rows.Conversation() as conversation:
+                ids, mask = self._conversations.example(conversation, self.train_on)
+            case rows.Completion() as completion:
+                ids, mask = self._plain_completion(completion)
+            case rows.Text(text, start):
+                ids, mask = self._plain_completion(rows.Completion(text[:start], text[start:]))
+        if not any(mask[1:]):
+            raise InputError("the row has nothing to train: no token after the first has a label")
+        return Example(np.array(self.checked(ids), np.int32), np.array([False, *mask[1:]]))
+
+    def question(self, row: rows.Row, *, raw: bool = False) -> Question:
+        """Tokenize all that precedes a row's last answer. `raw` skips the template for a prompt."""
+        assert isinstance(row, rows.Single)
+        question = self._question(row, raw)
+        if (length := len(question.ids)) >= self.max_length:
+            raise self._bad_prompt(length)
+        self.checked(question.ids)
+        return question
+
+    def _question(self, row: rows.Single, raw: bool = False) -> Question:
+        match row if raw else self._as_chat(row):
+            case rows.TokenRow(ids, trained):
+                end = max((i + 1 for i, flag in enumerate(trained) if flag), default=0)
+                start = max((i + 1 for i in range(end) if not trained[i]), default=0)
+                answer = self.raw.decode(self.checked(ids[start:end])) if start else None
+                ids = ids[: start or None]
+            case rows.Conversation() as conversation:
+                ids = self._conversations.prompt(conversation)
+                answer = text_of(conversation.messages[-1]) if conversation.is_answered else None
+            case rows.Completion(prompt, answer, separator):
+                ids = self._with_bos(self.encode(prompt + separator)[0])
+            case rows.Text(text, start):
+                if not start:
+                    raise InputError("a text row has no prompt to answer")
+                ids, answer = self._with_bos(self.encode(text[:start])[0]), text[start:]
+        if not ids:
+            raise self._bad_prompt(0)
+        return Question(ids, answer)
+
+    def _bad_prompt(self, length: int) -> InputError:
+        longest = self.max_length - 1
+        return InputError(f"the prompt has {length:,} tokens; this model takes 1 to {longest:,}")
+
+    def trained_answer(self, row: rows.Row) -> str | None:
+        """Return a chat's last answer as it is trained, with the template's markup around it."""
+        chat = self._as_chat(row) if isinstance(row, rows.Single) else None
+        if not isinstance(chat, rows.Conversation):
+            return None
+        example = self._last_answer_only.example(row)
+        return self.raw.decode(example.ids[example.loss_mask].tolist())
+
+    def continuation(self, prompt: list[int], new: list[int]) -> str:
+        """Decode `new` as the continuation of `prompt`; alone, it could lose its leading space."""
+        before = self.raw.decode(prompt[-1:])
+        text = self.raw.decode(prompt[-1:] + new)
+        return text[len(before) :] if text.startswith(before) else self.raw.decode(new)
+
+    def stop_ids(self) -> list[int]:
+        """Return the stop tokens: EOS, the template's end of turn, and the model's own."""
+        stops = [self.raw.eos_id]
+        if self.raw.template:
+            sample = self._last_answer_only.example(rows.Completion("1", "2"))
+            stops += {int(sample.ids[sample.loss_mask][-1])} & self.raw.marker_ids
+        stops += [token for token in self.saved.stop_ids if 0 <= token < self.vocab_size]
+        return [token for token in dict.fromkeys(stops) if token is not None]
+
+    @cached_property
+    def _last_answer_only(self) -> "ExampleTokenizer":
+        """A copy that trains only on the last answer, and whose warnings are discarded."""
+        other = replace(self, train_on="last", warnings=Counter())
+        other.raw = self.raw
+        return other
+
+    @cached_property
+    def _special(self) -> SpecialTokens:
+        return SpecialTokens(self.raw, self.saved)
+
+    @cached_property
+    def _conversations(self) -> ChatTokenizer:
+        if (template := self.raw.template) is None:
+            raise InputError(
+                "messages, tools and system prompts need a chat template, and there is none; "
+                "set data.chat_template, or use prompt and completion rows"
+            )
+        adapt, rule = MessageAdapter(template), self.special_tokens
+        return ChatTokenizer(self.raw, template, adapt, self._special, rule, self.warnings)
+
+    def _as_chat(self, row: rows.Single) -> rows.Single:
+        if isinstance(row, rows.Completion) and self.raw.template:
+            return row.as_conversation()
+        return row
+
+    def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Tokenize a text without a template, returning its ids and their character offsets."""
+        if self.special_tokens == "text":
+            return self._special.encode(self._special.escaped(text))
+        return self.raw.encode(text)
+
+    def _plain_completion(self, row: rows.Completion) -> tuple[list[int], list[bool]]:
+        """Tokenize a prompt, its completion and one EOS together, without a chat template."""
+        if not row.completion or not row.completion.strip():
+            raise InputError("the row has nothing to train: its completion is missing or empty")
+        prompt = row.prompt + row.separator
+        ids, offsets = self.encode(prompt + row.completion)
+        answer = sum(end > len(prompt) or self.train_on == "all" for _, end in offsets)
+        ids = self._with_bos(ids)
+        if self.raw.eos_id is None:
+            self.warnings[NO_STOP] += 1
+        elif ids[-1:] != [self.raw.eos_id]:
+            ids, answer = [*ids, self.raw.eos_id], answer + 1
+        return ids, [False] * (len(ids) - answer) + [True] * answer
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        """Prepend the tokenizer's BOS, unless the ids already start with it."""
+        bos = self.raw.opening_ids
+        return ids if ids[: len(bos)] == bos else bos + ids
+
+    def checked(self, ids: list[int]) -> list[int]:
+        if not ids:
+            raise InputError("the text has no tokens")
+        for token in (min(ids), max(ids)):
+            if not 0 <= token < self.vocab_size:
+                raise InputError(
+                    f"the token id {token} is outside the model's vocabulary of {self.vocab_size:,}"
+                )
+        return ids

@@ -1,0 +1,62 @@
+"""A model's tokenizer, with its chat template and special tokens."""
+
+from collections.abc import Sequence
+from datetime import date
+
+import tokenizers
+
+from engine.data.chat.template import ChatTemplate
+from engine.errors import InputError
+from engine.formats.tokenizer import SavedTokenizer
+
+
+class Tokenizer:
+    """A wrapper of a `tokenizers` tokenizer, with its compiled chat template and special ids."""
+
+    def __init__(self, saved: SavedTokenizer, day: date | None = None):
+        definition, self._file = saved.definition, saved.file
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"not a readable tokenizer: {error}", saved.file) from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        sample = self._tokenizer.encode("a")
+        self.opening_ids: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+        last = max((i for i, x in enumerate(sample.special_tokens_mask) if not x), default=0)
+        self.closing_ids: list[int] = sample.ids[last + 1 :]
+        # Post-processing only adds those tokens, and trims the offsets that spans are matched by.
+        self._tokenizer.post_processor = None
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.added_ids = set(added)
+        self.marker_ids = {token for token, details in added.items() if details.special}
+
+        special, chat = saved.special, saved.template
+        self.eos_id: int | None = self._tokenizer.token_to_id(special.get("eos_token", ""))
+        if self.eos_id is not None:
+            self.marker_ids.add(self.eos_id)
+        self.template = ChatTemplate(chat.source, special, chat.file, day) if chat else None
+
+    def encode(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Return a text's token ids, without added special tokens, and their character offsets."""
+        try:
+            encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        except Exception as error:
+            raise InputError(f"the text cannot be tokenized: {error}") from None
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # which cannot be imported
+                raise
+            # Such as when one of its patterns reaches the library's limit on backtracking.
+            raise InputError(f"this tokenizer fails on a text: {error}", self._file) from None
+        return encoding.ids, encoding.offsets
+
+    def id_of(self, text: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(text)
+        return token
+
+    def texts(self) -> dict[int, str]:
+        """Return the vocabulary as a map from id to token."""
+        return {token: text for text, token in self._tokenizer.get_vocab().items()}
+
+    def decode(self, ids: Sequence[int], *, markers: bool = False) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=not markers))

@@ -1,0 +1,130 @@
+"""Continuous batching for generation, with chunked prefill and prefix caching."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.backends.protocol import Backend
+from engine.data.batching.layout import Segment
+from engine.data.examples import common_length
+from engine.generation.kv_cache import MAX_CACHE_BYTES, DecodePlan, KVCache
+from engine.generation.sampling import SamplingParams, sample_token
+from engine.graph.dtypes import HostArray
+from engine.models.decoder import LanguageModel
+from engine.runtime.program import Arena
+
+MIN_SHARED_PREFIX = 8  # tokens; a shorter prefix is not worth copying, or waiting for
+
+
+class NewToken(NamedTuple):
+    """A generated token, and the prompt that it continues."""
+
+    prompt: int  # its index among the prompts
+    token: int
+    stop: bool  # a stop token, which is not part of the completion's text
+    last: bool
+
+
+@dataclass
+class _Sequence:
+    index: int
+    prompt: HostArray
+    ids: list[int]  # of which the first `cached` are in the cache
+    tokens_left: int
+    rng: np.random.Generator
+    cached: int = 0
+
+
+class _Scheduler:
+    def __init__(self, cache: KVCache, params: SamplingParams):
+        self.cache, self.plan, self.params = cache, cache.plan, params
+        self.thresholds = self.plan.model.config.longrope_thresholds
+        switches_rope = any(x < self.plan.capacity for x in self.thresholds)
+        self.share_prefixes = params.share_prefixes and not switches_rope
+        self.running: dict[int, _Sequence] = {}  # by slot
+        self.owners: dict[int, _Sequence] = {}  # whose keys each slot holds, finished or not
+
+    def run(self, waiting: deque[_Sequence]) -> Iterator[NewToken]:
+        running, params = self.running, self.params
+        while waiting or running:
+            for slot in range(self.plan.slots):
+                if waiting and slot not in running:
+                    running[slot] = waiting.popleft()
+            segments = self._schedule()
+            all_logits = self.cache.next_logits([*segments.values()])
+            for slot, logits in zip(segments, all_logits, strict=True):
+                seq = running[slot]
+                seq.cached += len(segments[slot].ids)
+                if seq.cached < len(seq.ids):
+                    continue
+                token = sample_token(logits, params.temperature, seq.rng)
+                if len(seq.ids) in self.thresholds:
+                    seq.cached = 0  # the frequencies change, so prefill again
+                seq.ids.append(token)
+                seq.tokens_left -= 1
+                stop = token in params.stop_ids
+                if last := stop or not seq.tokens_left:
+                    del running[slot]
+                yield NewToken(seq.index, token, stop, last)
+
+    def _schedule(self) -> dict[int, Segment]:
+        segments, budget = {}, self.plan.step_tokens
+        for slot, seq in sorted(self.running.items()):
+            if budget and (self.owners.get(slot) is seq or self._try_start(slot, seq)):
+                pending = seq.ids[seq.cached :]
+                ids, first_key = pending[:budget], slot * self.plan.capacity
+                segments[slot] = Segment(ids, seq.cached, first_key, len(pending) - len(ids))
+                budget -= len(ids)
+        return segments
+
+    def _try_start(self, slot: int, seq: _Sequence) -> bool:
+        """Start a sequence from its longest cached prefix, unless a longer one is in prefill."""
+        owners = self.owners if self.share_prefixes else {}
+        common = {x: common_length(seq.prompt[:-1], y.prompt) for x, y in owners.items()}
+        cached = {x: min(tokens, owners[x].cached) for x, tokens in common.items()}
+        source = max(cached, key=lambda x: (cached[x], x == slot), default=slot)
+        if max(common.values(), default=0) >= cached.get(source, 0) + MIN_SHARED_PREFIX:
+            return False
+        if cached.get(source, 0) >= MIN_SHARED_PREFIX:
+            seq.cached = cached[source]
+            if source != slot:
+                self.cache.copy(slot, source, seq.cached)
+        self.owners[slot] = seq
+        return True
+
+
+def generate_with(
+    cache: KVCache, prompts: Sequence[Sequence[int]], params: SamplingParams, skipped: int = 0
+) -> Iterator[NewToken]:
+    """Yield new tokens. Prompt i must fit a cache slot, and is seeded by `first_index` + i."""
+    cache.reclaim()
+    waiting = deque(
+        _Sequence(
+            index,
+            np.array(ids, np.int32),
+            list(ids),
+            min(params.max_new_tokens, cache.plan.capacity - len(ids)),
+            np.random.default_rng([params.seed, skipped + index]),
+        )
+        for index, ids in enumerate(prompts)
+    )
+    return _Scheduler(cache, params).run(waiting)
+
+
+def generate(
+    model: LanguageModel,
+    backend: Backend,
+    prompts: Sequence[Sequence[int]],
+    params: SamplingParams,
+    arena: Arena | None = None,
+) -> Iterator[NewToken]:
+    """Yield new tokens, with the cache and activations in an idle `arena` if they fit there."""
+    max_length = max(map(len, prompts)) + params.max_new_tokens
+    capacity = min(max_length, model.config.max_position_embeddings)
+    max_bytes = MAX_CACHE_BYTES if arena is None else arena.nbytes // 2
+    plan = DecodePlan(model, backend, len(prompts), capacity, max_bytes)
+    cache = KVCache(plan, arena if arena and plan.nbytes <= arena.nbytes else None)
+    return generate_with(cache, prompts, params)

@@ -1,0 +1,124 @@
+"""Running GGUF files as models, so that evaluation measures the file that ships."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from engine.backends.protocol import Backend
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
+from engine.errors import InputError, placed
+from engine.formats.gguf.container import GgufFile
+from engine.formats.gguf.tokenizer import GgufTokenizer
+from engine.formats.huggingface import ModelFiles, is_gguf, locate
+from engine.formats.peft import SavedAdapter
+from engine.formats.tokenizer import DEFINITION, SavedTokenizer, TokenizerFolder
+from engine.formats.weights import Weights, check_shapes
+from engine.graph.dtypes import DType
+from engine.models.config import DecoderConfig
+from engine.models.decoder import LanguageModel
+from engine.models.gguf_config import ROPE_TENSORS, config_from_gguf
+from engine.models.gguf_tensors import GgufLayout
+from engine.models.loading import load_model, meta_model
+from engine.models.patched_weights import config_with_adapter, with_saved_embeddings
+from engine.models.pretrained import PretrainedModel, open_base
+from engine.nn.adapters import attach
+from engine.nn.lora import LoraConfig
+
+ALPHA = "adapter.lora.alpha"
+BASE, REVISION = "general.base_model.0.name", "general.base_model.0.version"
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    """A model read from a GGUF file, perhaps with an adapter."""
+
+    file: GgufFile
+    base_config: DecoderConfig
+    adapter: SavedAdapter | None = None
+
+    @staticmethod
+    def of(file: GgufFile) -> GgufModel:
+        if is_adapter(file):
+            raise InputError("a base must be a whole model, and this is an adapter", file.path)
+        if file.metadata.get("split.count") not in (None, 0, 1):
+            message = "this is one part of a model; join them with llama-gguf-split --merge"
+            raise InputError(message, file.path)
+        config = config_from_gguf(file.metadata, file, file.path)
+        if (layers := config.num_layers) > len(file.tensors):
+            raise InputError(f"it lacks the weights of its {layers:,} layers", file.path)
+        found = {name: x for name, x in file.shapes.items() if name not in ROPE_TENSORS}
+        check_shapes(found, GgufLayout(config).shapes(meta_model(config).slots()), file.path)
+        return GgufModel(file, config)
+
+    @cached_property
+    def config(self) -> DecoderConfig:
+        return (
+            config_with_adapter(self.adapter, self.base_config)
+            if self.adapter
+            else self.base_config
+        )
+
+    def example_tokenizer(self) -> ExampleTokenizer:
+        tokenizer: SavedTokenizer = GgufTokenizer(self.file.metadata, self.file.path)
+        if self.adapter and (self.adapter.path / DEFINITION).exists():
+            tokenizer = TokenizerFolder(self.adapter.path, self.adapter.path)
+        return ExampleTokenizer(
+            tokenizer, self.config.vocab_size, self.config.max_position_embeddings
+        )
+
+    def files(self) -> list[Path]:
+        return [self.file.path, *([self.adapter.path] if self.adapter else [])]
+
+    def load(self, backend: Backend, dtype: DType) -> LanguageModel:
+        names = meta_model(self.base_config).slots()
+        weights: Weights = GgufLayout(self.base_config).from_gguf(self.file, names)
+        weights = (
+            with_saved_embeddings(self.adapter, weights, self.config) if self.adapter else weights
+        )
+        return load_model(self.config, weights, self.adapter, backend, dtype)
+
+
+def is_adapter(file: GgufFile) -> bool:
+    return bool(file.metadata.get("general.type") == "adapter")
+
+
+def open_with_gguf(name: str, base: str | None) -> PretrainedModel | GgufModel:
+    """Open a model, or an adapter on a base, where at least one of them is a GGUF file."""
+    if base and not is_gguf(Path(name)):
+        adapter = SavedAdapter.find(ModelFiles.open(locate(name, Path.cwd())))
+        return replace(GgufModel.of(GgufFile(Path(base))), adapter=adapter)
+    file = GgufFile(Path(name))
+    if not is_adapter(file):
+        return GgufModel.of(file)
+    model: PretrainedModel | GgufModel
+    if base and is_gguf(Path(base)):
+        model = GgufModel.of(GgufFile(Path(base)))
+    else:
+        base_name, revision = (file.metadata.get(key) for key in (BASE, REVISION))
+        model = open_base(file.path, base_name and str(base_name), revision and str(revision), base)
+        model = model.resolved()
+    return replace(model, adapter=_read_adapter(file, model.base_config))
+
+
+def _read_adapter(file: GgufFile, config: DecoderConfig) -> SavedAdapter:
+    """Read a GGUF LoRA adapter. llama.cpp scales each layer by alpha over that layer's rank."""
+    layout, shapes, alpha = GgufLayout(config), file.shapes, file.metadata.get(ALPHA) or 0
+    found = {path: shapes.get(f"{x}.weight.lora_b") for path, x in layout.module_names.items()}
+    ranks = {path: shape[-1] for path, shape in found.items() if shape and shape[-1]}
+    if not ranks or not isinstance(alpha, int | float):
+        raise InputError("it holds no LoRA weights of this model's layers", file.path)
+    by_path = {re.escape(path): rank for path, rank in ranks.items()}
+    settings = LoraConfig(
+        max(ranks.values()),
+        alpha,
+        tuple(ranks),
+        rank_pattern=by_path,
+        alpha_pattern={} if alpha else by_path,
+    )
+    with placed(file.path):
+        params = attach(meta_model(config), settings)
+    check_shapes(shapes, layout.shapes(params), file.path)
+    return SavedAdapter(file.path, None, None, settings, layout.from_gguf(file, params))

@@ -1,0 +1,145 @@
+"""What an adapter changes in its base: the head, and the embeddings' size, tying and rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.data.labels import Labels
+from engine.errors import InputError, placed
+from engine.formats.peft import SavedAdapter
+from engine.formats.weights import TensorInfo, Weights, check_shapes
+from engine.graph.dtypes import HostArray
+from engine.models.config import HEAD, DecoderConfig
+from engine.models.loading import meta_model
+from engine.nn.adapters import adapted_layers, attach, linear_layers, saved_weights
+from engine.nn.embedding import table_layers
+from engine.nn.layer import Layer
+from engine.nn.linear import SCORE
+from engine.nn.lora import TOKEN_ROWS, LoraConfig
+
+
+class Rows(NamedTuple):
+    """New values for some tokens' rows of the embeddings or the LM head."""
+
+    ids: HostArray
+    values: HostArray
+
+
+def patched_weights(config: DecoderConfig, lora: LoraConfig, vocab_size: int) -> DecoderConfig:
+    """Return the config with a new vocabulary size, untied if the adapter requires it.
+
+    As in PEFT, an adapter on one of two tied weights leaves the other as it was. Only trainable
+    token rows stay shared.
+    """
+    model, rows = meta_model(config), lora.token_rows.keys()
+    embeddings, head = (name.removesuffix(".weight") for name in (config.embeddings, HEAD))
+    saved = {name.removesuffix(".weight") for name in saved_weights(model, lora)}
+    changed = {embeddings, head} & (adapted_layers(model, lora) | saved)
+    if changed & rows or (config.tie_embeddings and embeddings in rows and changed):
+        raise InputError(
+            f"the rows of new tokens cannot be trained beside an adapter on {min(changed)}; "
+            "put both the embeddings and lm_head in modules_to_save instead"
+        )
+    tied = config.tie_embeddings and not changed and head not in rows
+    return replace(config, vocab_size=vocab_size, tie_embeddings=tied)
+
+
+def config_with_adapter(adapter: SavedAdapter, config: DecoderConfig) -> DecoderConfig:
+    """Return the config under an adapter, which must fit. PEFT saves resized embeddings whole."""
+    shapes, names = adapter.tensors.shapes, (config.embeddings, HEAD)
+    trained = {token for ids in adapter.settings.token_rows.values() for token in ids}
+    extended = config.vocab_size + sum(token >= config.vocab_size for token in trained)
+    vocab_size = next((shapes[name][0] for name in names if name in shapes), extended)
+    with placed(adapter.path):
+        if max(trained, default=0) >= vocab_size:
+            raise InputError(f"it trains token {max(trained):,}, which its base does not have")
+        config = replace(config, labels=_labels(adapter, config))
+        config = patched_weights(config, adapter.settings, vocab_size)
+        params = attach(model := meta_model(config), adapter.settings)
+        _check_targets(adapter, model)
+    expected = {name: param.stored_shape for name, param in params.items()}
+    expected |= {name: (vocab_size, config.hidden_size) for name in names if name in shapes}
+    check_shapes(shapes, expected, adapter.path)
+    return config
+
+
+def _labels(adapter: SavedAdapter, base: DecoderConfig) -> Labels | None:
+    if SCORE not in adapter.tensors.infos:
+        return base.labels
+    count = adapter.tensors.shapes[SCORE][0]
+    if base.labels and len(base.labels.names) == count and not adapter.notes.get("id2label"):
+        return base.labels
+    return Labels.from_config(adapter.notes, count)
+
+
+def _check_targets(adapter: SavedAdapter, model: Layer) -> None:
+    """Check the adapter's layers against target_modules, which detects a base of another depth."""
+    layers = dict.fromkeys(linear_layers(model), True) | dict.fromkeys(table_layers(model), False)
+    selected = tuple(path for path, is_linear in layers.items() if adapter.selects(path, is_linear))
+    expected = adapted_layers(model, replace(adapter.settings, targets=selected))
+    if missing := expected - set(adapter.settings.targets):
+        raise InputError(f"it has no weights for {min(missing)}; is it for this base model?")
+    if unselected := set(adapter.settings.targets) - expected:
+        raise InputError(f"it has weights for {min(unselected)}, which target_modules leaves out")
+
+
+def frozen_embeddings(adapter: SavedAdapter, config: DecoderConfig) -> list[str]:
+    """Return the embedding and LM head weights that an adapter stores but did not train."""
+    saved = saved_weights(meta_model(config), adapter.settings)
+    names = [config.embeddings, *[HEAD] * (not config.labels)]
+    return [x for x in names if x in adapter.tensors.infos and x not in saved]
+
+
+def with_saved_embeddings(adapter: SavedAdapter, base: Weights, config: DecoderConfig) -> Weights:
+    rows = {
+        f"{table}.weight": Rows(np.array(ids), adapter.tensors.read(table + TOKEN_ROWS))
+        for table, ids in adapter.settings.token_rows.items()
+    }
+    replacements = dict.fromkeys(frozen_embeddings(adapter, config), adapter.tensors)
+    return PatchedWeights(base, config, rows, replacements)
+
+
+class PatchedWeights(Weights):
+    """Base weights resized to `config`, with whole `replacements` and then `rows` applied."""
+
+    def __init__(
+        self,
+        base: Weights,
+        config: DecoderConfig,
+        rows: Mapping[str, Rows],
+        replacements: Mapping[str, Weights],
+    ):
+        self.base, self.new_rows, self.replacements = base, rows, replacements
+        self.origins = {config.embeddings: config.embeddings}
+        if config.has_own_head:
+            self.origins[HEAD] = HEAD if HEAD in base.infos else config.embeddings
+        shape = (config.vocab_size, config.hidden_size)
+        table_layers = {
+            name: TensorInfo(shape, base.infos[x].dtype) for name, x in self.origins.items()
+        }
+        self.infos = {**base.infos, **table_layers}
+        if config.labels:
+            self.infos.pop(HEAD, None)
+            outputs = (len(config.labels.names), config.hidden_size)
+            self.infos[SCORE] = TensorInfo(outputs, table_layers[config.embeddings].dtype)
+
+    def rows(self, name: str, start: int, stop: int) -> HostArray:
+        if name == SCORE and name not in self.base.infos:  # a new head starts at zero
+            return np.zeros((stop - start, self.infos[name].shape[1]), np.float32)
+        if name not in self.origins:
+            return self.base.rows(name, start, stop)
+        origin = name if name in self.replacements else self.origins[name]
+        source = self.replacements.get(origin, self.base)
+        if source.infos[origin] == self.infos[name] and name not in self.new_rows:
+            return source.rows(origin, start, stop)
+        height, width = source.infos[origin].shape
+        values = np.zeros((stop - start, width), np.float32)
+        existing = source.rows(origin, min(start, height), min(stop, height))
+        values[: max(height - start, 0)] = existing
+        if name in self.new_rows:
+            ids, rows = self.new_rows[name]
+            in_range = (start <= ids) & (ids < stop)
+            values[ids[in_range] - start] = rows[in_range]
+        return values

@@ -1,0 +1,78 @@
+"""The importance matrix (imatrix): how large each linear layer's inputs are on calibration data."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from engine.backends.protocol import Backend
+from engine.data.batching.layout import TOKEN_SPECS
+from engine.data.batching.packing import Packer
+from engine.data.examples import Example, sizes_of
+from engine.errors import RunError
+from engine.graph import dtypes, tape
+from engine.graph.dtypes import HostArray
+from engine.graph.graph import trace
+from engine.graph.shapes import Spec
+from engine.graph.tensor import Tensor
+from engine.models.decoder import LanguageModel, ModelInputs
+from engine.nn.linear import Delta, fused_linears
+from engine.runtime.program import Program
+
+MAX_TOKENS = 1 << 16  # beyond which the statistics hardly change
+FLOOR = 0.01  # of the median: other text may use a column that this text never did
+
+
+def sample(examples: Sequence[Example]) -> Sequence[Example]:
+    """Select examples evenly from the whole data set, to a total of about MAX_TOKENS."""
+    count = -(-len(examples) * MAX_TOKENS // int(sizes_of(examples)["length"].sum()))
+    if count >= len(examples):
+        return examples
+    return [examples[i * len(examples) // count] for i in range(count)]
+
+
+def importance_matrix(
+    model: LanguageModel,
+    examples: Sequence[Example],
+    backend: Backend,
+    advance: Callable[[int], None],
+) -> dict[str, HostArray]:
+    """Return the mean square of each weight's input columns, scaled to a mean of 1.
+
+    `model` is left with hooks on its layers, and cannot be used afterward.
+    """
+    packer, layers = Packer.for_inference(examples, backend), fused_linears(model)
+
+    def squares(ids: Tensor, positions: Tensor, offsets: Tensor, mask: Tensor) -> list[Tensor]:
+        sums = []
+
+        def observe(x: Tensor, dropout_keys: Tensor | None) -> dict[str, Delta]:
+            x32 = x.to(dtypes.float32)
+            sums.append(mask @ (x32 * x32))
+            return {}
+
+        for _, layer in layers:
+            layer.adapters += (observe,)
+        model.model(ModelInputs(ids, positions, offsets, packer.limits.max_seqlen))
+        return sums
+
+    with tape.no_grad():
+        graph = trace(squares, [*TOKEN_SPECS, Spec((1, "tokens"), dtypes.float32)])
+    program = Program.standalone(graph, backend, packer.limits.sizes)
+    totals = [np.zeros(layer.in_features) for _, layer in layers]
+    for pack in packer.read(examples):
+        mask = np.arange(len(pack.tokens[0])) < pack.computed
+        for total, part in zip(totals, program(*pack.tokens, mask[None]), strict=True):
+            total += part[0]
+        advance(len(pack.examples))
+    if not all(np.isfinite(total).all() for total in totals):
+        raise RunError("the activations are not finite: the weights are damaged, or overflow fp16")
+    return {
+        f"{path}{part}.weight": _relative(total)
+        for (path, layer), total in zip(layers, totals, strict=True)
+        for part in layer.parts
+    }
+
+
+def _relative(squares: HostArray) -> HostArray:
+    floored = squares + FLOOR * np.median(squares) + np.finfo(np.float64).tiny
+    return np.asarray(floored / floored.mean(), np.float32)

@@ -1,0 +1,129 @@
+"""The checkpoints of a run: folders of tensors and notes, with a checksum for each file."""
+
+import math
+import re
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine.errors import InputError
+from engine.events import warn
+from engine.formats.files import (
+    atomic_write,
+    contents,
+    discard,
+    read_json,
+    require_format,
+    sha256,
+    write_json,
+)
+from engine.formats.safetensors import TensorFiles, TensorWriter
+from engine.formats.weights import Weights
+from engine.graph.dtypes import HostArray
+from engine.models.pretrained import PretrainedModel
+
+FORMAT_VERSION = 2
+STATE, SUMS, OBJECTIVE_STATE = "state.json", "SHA256SUMS", "objective.npz"
+
+
+class Checkpoint:
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.step = int(folder.name.removeprefix("step-"))
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return read_json(self.folder / STATE)
+
+    def tensors(self, name: str) -> Weights:
+        path = self.folder / f"{name}.safetensors"
+        if name == "weights" and not path.exists():  # a whole model's are not saved twice
+            return PretrainedModel.open(str(self.folder)).base_weights()
+        return TensorFiles([path])
+
+    def objective_state(self) -> dict[str, HostArray]:
+        if not (path := self.folder / OBJECTIVE_STATE).exists():
+            return {}
+        with np.load(path) as arrays:
+            return dict(arrays)
+
+    def damage(self) -> str | None:
+        """What is wrong with it. One that is too new to judge is refused."""
+        try:
+            state, lines = self.state, (self.folder / SUMS).read_text("ascii").splitlines()
+        except (InputError, OSError, ValueError):
+            return f"its {STATE} or {SUMS} cannot be read"
+        require_format(state, FORMAT_VERSION, self.folder / STATE)
+        listed = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+        if list(listed)[-1:] != [STATE]:
+            return f"its {SUMS} is cut short"
+        for name, digest in listed.items():
+            if not (self.folder / name).is_file() or sha256(self.folder / name) != digest:
+                return f"{name} is missing or does not match its checksum"
+        return None
+
+
+class Checkpoints:
+    def __init__(self, folder: Path):
+        self.folder = folder
+
+    def all(self) -> list[Checkpoint]:
+        """The newest first."""
+        found = (x for x in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", x.name))
+        return sorted(map(Checkpoint, found), key=lambda snapshot: -snapshot.step)
+
+    def newest_whole(self, until: float = math.inf) -> Checkpoint | None:
+        for snapshot in (x for x in self.all() if x.step <= until):
+            if (damage := snapshot.damage()) is None:
+                return snapshot
+            warn(f"{snapshot.folder} is damaged, and is passed over: {damage}")
+        return None
+
+    def save(
+        self,
+        step: int,
+        state: Mapping[str, Any],
+        tensors: Mapping[str, Weights],
+        objective_state: Mapping[str, Any],
+        copies: Iterable[Path],
+        write_result: Callable[[Path], None],
+        keep: int,
+    ) -> None:
+        """Save a checkpoint, and only then remove the older ones beyond `keep`.
+
+        `write_result` adds the adapter or model that makes the folder usable as a finished run is.
+        """
+        with atomic_write(self.folder / f"step-{step}") as draft:
+            draft.mkdir()
+            for name, weights in tensors.items():
+                writer = TensorWriter({draft / f"{name}.safetensors": weights.infos})
+                for key in weights.infos:
+                    writer.write(key, weights.chunks(key))
+            if objective_state:
+                np.savez(draft / OBJECTIVE_STATE, **objective_state)
+            for file in copies:
+                shutil.copyfile(file, draft / file.name)
+            write_result(draft)
+            files = (x.relative_to(draft) for x in draft.rglob("*") if x.is_file())
+            names = [*sorted(files), Path(STATE)]  # last, so that a cut list shows
+            write_json(draft / STATE, {"format_version": FORMAT_VERSION, **state})
+            (draft / SUMS).write_text("".join(f"{sha256(draft / x)}  {x}\n" for x in names))
+        for old in self.all()[keep:]:
+            if all(map(is_checkpoint_file, contents(old.folder))):
+                discard(old.folder)
+
+
+def is_checkpoint_file(path: Path) -> bool:
+    tensors = ("weights", "mean", "square", "velocity", "best")
+    return path.name in (
+        STATE,
+        SUMS,
+        OBJECTIVE_STATE,
+        "metrics.jsonl",
+        "adapter",
+        "model",
+        *(f"{x}.safetensors" for x in tensors),
+    )

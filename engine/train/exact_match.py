@@ -1,0 +1,43 @@
+"""Exact match: comparing a model's answers with those in the data."""
+
+from collections.abc import Sequence
+
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
+from engine.errors import InputError
+from engine.patterns import group_count, search
+
+USUAL_NEW_TOKENS = 256
+
+
+def checked_pattern(pattern: str, groups: int = 0) -> str:
+    """Return a regular expression that has at least that many groups, or raise ValueError."""
+    try:
+        found = group_count(pattern)
+    except InputError as error:
+        raise ValueError(f"should be a regular expression ({error.message})") from None
+    if found < groups:
+        raise ValueError("needs a group, in parentheses, around what is to be compared")
+    return pattern
+
+
+def with_group(pattern: str) -> str:
+    return checked_pattern(pattern, groups=1)
+
+
+def extracted(text: str, pattern: str | None) -> str | None:
+    """What exact match compares: the text, or the pattern's first group in it, stripped."""
+    first, *_ = [text] if pattern is None else search(pattern, text) or [None]
+    return None if first is None else first.strip()
+
+
+def enough_new_tokens(questions: Sequence[Question], encoder: ExampleTokenizer) -> int:
+    """The default `max_new_tokens`: the usual, or half as much again as the longest reference."""
+    longest = max(len(encoder.raw.encode(x.answer or "")[0]) for x in questions)
+    return max(USUAL_NEW_TOKENS, longest * 3 // 2)
+
+
+def share_matching(
+    answers: Sequence[str], questions: Sequence[Question], pattern: str | None
+) -> float:
+    pairs = zip(answers, (question.answer or "" for question in questions), strict=True)
+    return sum(extracted(a, pattern) == extracted(b, pattern) for a, b in pairs) / len(questions)

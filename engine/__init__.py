@@ -1,4 +1,4 @@
-"""An autograd engine that compiles its tape: trace, differentiate, optimise, plan, replay."""
+"""An autograd engine that compiles its tape: trace, differentiate, optimize, plan, replay."""
 
 from engine import ops
 from engine.graph import tape

@@ -30,7 +30,7 @@ T = TypeVar("T")
 class DataReader:
     """The settings with which data is read and tokenized for one model."""
 
-    encoder: ExampleTokenizer
+    tokenizer: ExampleTokenizer
     columns: dict[str, str | None] = field(default_factory=dict)
     format: str | None = None
     system: str | None = None
@@ -39,10 +39,10 @@ class DataReader:
     loss: str = "mse"  # of a regressor
 
     @staticmethod
-    def of(model: str, encoder: ExampleTokenizer, data: Path | None) -> DataReader:
-        reader, recipe = DataReader(encoder), Path(model, "recipe.yaml")
+    def of(model: str, tokenizer: ExampleTokenizer, data: Path | None) -> DataReader:
+        reader, recipe = DataReader(tokenizer), Path(model, "recipe.yaml")
         if recipe.is_file() and Path(model, "metrics.jsonl").exists():
-            reader = DataReader._of_run(recipe, encoder, data)
+            reader = DataReader._of_run(recipe, tokenizer, data)
         return reader
 
     def with_options(self, column: Columns, encoding: str | None) -> DataReader:
@@ -58,7 +58,7 @@ class DataReader:
         )
 
     @staticmethod
-    def _of_run(recipe: Path, encoder: ExampleTokenizer, data: Path | None) -> DataReader:
+    def _of_run(recipe: Path, tokenizer: ExampleTokenizer, data: Path | None) -> DataReader:
         """As the source that has that file; failing one, by what all sources agree on."""
         from entrenar.recipe.loading import load_recipe  # others need not import pydantic
 
@@ -77,7 +77,7 @@ class DataReader:
         day = date.fromisoformat(section.date) if section.date else None
         special_tokens = "warn" if section.special_tokens == "error" else section.special_tokens
         return DataReader(
-            replace(encoder, train_on=section.train_on, day=day, special_tokens=special_tokens),
+            replace(tokenizer, train_on=section.train_on, day=day, special_tokens=special_tokens),
             section.columns if agreed("columns") is None else agreed("columns"),
             agreed("format")
             if own and settings.task.dataset_kind is DatasetKind.EXAMPLES
@@ -90,15 +90,13 @@ class DataReader:
     def dataset(
         self,
         path: Path,
-        wanted: DatasetKind = DatasetKind.EVALUATION,
+        kind: DatasetKind = DatasetKind.EVALUATION,
         limit: LengthLimit | None = None,
     ) -> Dataset:
-        limit = limit or LengthLimit.of_model(self.encoder.max_length)
+        limit = limit or LengthLimit.of_model(self.tokenizer.max_length)
         keys = self.columns, self.format, self.system
-        source = Source(
-            str(path), local_files(str(path)), *keys, wanted=wanted, encoding=self.encoding
-        )
-        (dataset,) = Dataset.load_all([[source]], self.encoder, limit, row_counter())
+        source = Source(str(path), local_files(str(path)), *keys, kind=kind, encoding=self.encoding)
+        (dataset,) = Dataset.load_all([[source]], self.tokenizer, limit, row_counter())
         self._require_used(dataset.total("used"), path)
         if ignored := ", ".join(dataset.total("ignored")):
             info(f"fields not used: {ignored}")
@@ -110,12 +108,12 @@ class DataReader:
         self,
         path: Path,
         convert: Callable[[Fields, Row], T],
-        wanted: DatasetKind = DatasetKind.GENERATION,
+        kind: DatasetKind = DatasetKind.GENERATION,
     ) -> list[T]:
-        recognise = RowParser(self.columns, self.format, self.system, wanted)
+        parse_row = RowParser(self.columns, self.format, self.system, kind)
         files = [file.fetch() for file in local_files(str(path))]
-        rows = [row for file in files for row in read_rows(file, self.encoding, recognise, convert)]
-        self._require_used(recognise.used, path)
+        rows = [row for file in files for row in read_rows(file, self.encoding, parse_row, convert)]
+        self._require_used(parse_row.used, path)
         return rows
 
     def _require_used(self, used: Collection[str], path: Path) -> None:

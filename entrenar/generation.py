@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 def answer_all(
     model: LanguageModel,
     backend: Backend,
-    encoder: ExampleTokenizer,
+    tokenizer: ExampleTokenizer,
     questions: Sequence[Question],
     sampling: SamplingParams,
     arena: Arena | None = None,
@@ -46,20 +46,20 @@ def answer_all(
             if token.last:
                 advance(1)
     finished = [
-        Answer(encoder.continuation(question.ids, ids), "stop" if number in stopped else "length")
+        Answer(tokenizer.continuation(question.ids, ids), "stop" if number in stopped else "length")
         for number, (question, ids) in enumerate(zip(questions, answers, strict=True))
     ]
     return finished, (sum(map(len, answers)) + len(stopped)) / (time.perf_counter() - started)
 
 
 def stream_answer(
-    tokens: Iterable[NewToken], question: Question, encoder: ExampleTokenizer
+    tokens: Iterable[NewToken], question: Question, tokenizer: ExampleTokenizer
 ) -> Generator[str, None, tuple[Answer, int]]:
     """Yield the text of one answer as it comes, and return it with its number of tokens."""
     ids, text, has_stopped = list[int](), "", False
     for token in tokens:
         ids += [] if (has_stopped := token.stop) else [token.token]
-        shown, text = text, encoder.continuation(question.ids, ids)
+        shown, text = text, tokenizer.continuation(question.ids, ids)
         text = text if token.last else text.rstrip(INCOMPLETE)
         if piece := text[len(shown) :]:
             yield piece

@@ -415,7 +415,7 @@ def cache(
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
-    """Show or empty the cache of kernels and tokenised data. The Hub's downloads are not in it."""
+    """Show or empty the cache of kernels and tokenized data. The Hub's downloads are not in it."""
     from engine.host.cache import cache_bytes, cache_root, clear_cache
 
     if clear:

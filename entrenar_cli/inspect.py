@@ -170,11 +170,11 @@ def _predictions(model: PretrainedModel) -> Fields:
     return {"problem_type": labels.problem.value, "labels": list(labels.names)}
 
 
-def _speech(encoder: ExampleTokenizer) -> Fields:
-    if not encoder.has_tokenizer:
+def _speech(tokenizer: ExampleTokenizer) -> Fields:
+    if not tokenizer.has_tokenizer:
         return {}
-    stops = [encoder.raw.decode([token], markers=True) for token in encoder.stop_ids()]
-    return {"chat_template": encoder.raw.template is not None, "stop_tokens": stops}
+    stops = [tokenizer.raw.decode([token], markers=True) for token in tokenizer.stop_ids()]
+    return {"chat_template": tokenizer.raw.template is not None, "stop_tokens": stops}
 
 
 def _lines(fields: Mapping[str, Any], indent: str = "") -> Iterator[str]:

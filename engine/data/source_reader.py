@@ -86,11 +86,11 @@ class SourceReader:
 
     def notes(self) -> dict[str, Any]:
         return {
-            "shapes": self.parser.formats,
+            "formats": self.parser.formats,
             "used": sorted(self.parser.used),
             "ignored": list(self.parser.ignored),
             "variables": self.parser.variables,
-            "doubts": +self.tokenizer.warnings,
+            "warnings": +self.tokenizer.warnings,
             "counts": self.counts,
             "labels": self.labels,
             "tokens": np.flatnonzero(self.tokens_used).tolist(),
@@ -98,7 +98,7 @@ class SourceReader:
 
     def _new_parser(self) -> RowParser:
         source = self.source
-        return RowParser(source.columns, source.format, source.system, source.wanted)
+        return RowParser(source.columns, source.format, source.system, source.kind)
 
     def _files(self) -> Iterator[tuple[int, Path]]:
         """Yield the files, fetching each only when it is reached, as `limit` may stop earlier."""
@@ -148,7 +148,7 @@ class SourceReader:
 
     def _windows(self, path: Path) -> Iterator[tuple[Any, Any]]:
         with placed(path), open_text(path, self.source.encoding) as file:
-            if self.source.wanted not in (DatasetKind.EXAMPLES, DatasetKind.EVALUATION):
+            if self.source.kind not in (DatasetKind.EXAMPLES, DatasetKind.EVALUATION):
                 raise InputError("this task needs rows, and not plain text; use JSON Lines or CSV")
             if self.source.format not in (None, "text"):
                 raise InputError(f"plain text cannot have the format {self.source.format}")
@@ -160,7 +160,7 @@ class SourceReader:
             yield from windows(file, self.tokenizer, self.limit.window)
 
     def _label_index(self, example: Example, file: int, line: int) -> int:
-        if self.source.wanted is not DatasetKind.CLASSES:
+        if self.source.kind is not DatasetKind.CLASSES:
             return 0
         label = json.dumps(example.metadata)
         return self.labels.setdefault(label, [len(self.labels), file, line])[0]

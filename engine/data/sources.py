@@ -40,7 +40,7 @@ class Source:
     system: str | None = None
     limit: int | None = None  # read only this many rows, from the start
     repeat: int = 1
-    wanted: DatasetKind = DatasetKind.EXAMPLES
+    kind: DatasetKind = DatasetKind.EXAMPLES
     encoding: str = "utf-8"
     sample: Sample | None = None
 

@@ -45,7 +45,7 @@ class Weights(ABC):
         return self.rows(name, 0, self.infos[name].shape[0])
 
     def chunks(self, name: str) -> Iterator[HostArray]:
-        return (self.rows(name, *bounds) for bounds in spans(self.infos[name].shape))
+        return (self.rows(name, *bounds) for bounds in chunk_bounds(self.infos[name].shape))
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -120,7 +120,7 @@ def reoriented(weights: Weights, slots: Mapping[str, ParamSlice]) -> Translated:
     return Translated({x: Counterpart(weights, x, x in transposed) for x in weights.infos})
 
 
-def spans(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+def chunk_bounds(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     """Split a tensor's rows into ranges of about CHUNK_VALUES values, at NF4 block boundaries."""
     height, width = shape[0], max(1, math.prod(shape[1:]))
     unit = BLOCK // math.gcd(width, BLOCK)
@@ -132,9 +132,9 @@ class NotFiniteError(RunError):
     """The error for a weight that is to be saved but holds an infinity or a NaN."""
 
 
-def finite(name: str, pieces: Iterable[HostArray]) -> Iterator[HostArray]:
+def finite(name: str, chunks: Iterable[HostArray]) -> Iterator[HostArray]:
     """Yield the chunks, or raise NotFiniteError. np.isfinite is many times slower on 16 bits."""
-    for chunk in pieces:
+    for chunk in chunks:
         bits = np.dtype(f"u{chunk.itemsize}")
         magnitudes = chunk.view(bits) & bits.type(np.iinfo(bits).max >> 1)
         if magnitudes.max(initial=0) >= np.array(np.inf, chunk.dtype).view(bits):

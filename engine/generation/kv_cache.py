@@ -56,7 +56,7 @@ class DecodePlan:
         self.v_cache = [Tensor(*spec) for _ in config.layers]
         self.tensor_bytes = round_up(spec.nbytes({}), ALIGNMENT)
         specs = [*TOKEN_SPECS, Spec(("tokens",), dtypes.int32), Spec(("rows",), dtypes.int32)]
-        specs.append(Spec(("spans", 1), dtypes.float32))
+        specs.append(Spec(("seqs", 1), dtypes.float32))
         sizes = {**limits.sizes, "rows": backend.bucket(self.slots)}
         self.compiled = CompiledGraph.of(trace(self._logits, specs), backend, sizes)
         self.nbytes = self.compiled.plan.nbytes + 2 * len(self.k_cache) * self.tensor_bytes

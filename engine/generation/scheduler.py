@@ -97,7 +97,7 @@ class _Scheduler:
 
 
 def generate_with(
-    cache: KVCache, prompts: Sequence[Sequence[int]], params: SamplingParams, skipped: int = 0
+    cache: KVCache, prompts: Sequence[Sequence[int]], params: SamplingParams, first_index: int = 0
 ) -> Iterator[NewToken]:
     """Yield new tokens. Prompt i must fit a cache slot, and is seeded by `first_index` + i."""
     cache.reclaim()
@@ -107,7 +107,7 @@ def generate_with(
             np.array(ids, np.int32),
             list(ids),
             min(params.max_new_tokens, cache.plan.capacity - len(ids)),
-            np.random.default_rng([params.seed, skipped + index]),
+            np.random.default_rng([params.seed, first_index + index]),
         )
         for index, ids in enumerate(prompts)
     )

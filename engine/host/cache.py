@@ -1,4 +1,4 @@
-"""Where compiled kernels, passed checks and tokenised data are kept between runs."""
+"""Where compiled kernels, passed checks and tokenized data are kept between runs."""
 
 import atexit
 import hashlib

@@ -7,7 +7,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 from numpy.typing import ArrayLike
 
-from engine.formats.weights import TensorInfo, Weights, spans
+from engine.formats.weights import TensorInfo, Weights, chunk_bounds
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import static
@@ -57,7 +57,7 @@ class Operands:
     def chunks(self, *indices: int) -> Iterator[list[HostArray]]:
         """Yield matching rows of all tensors, or of those at `indices`. A vector is one row."""
         tensors = [self.tensors[index] for index in indices] or self.tensors
-        for start, stop in spans(self.result.shape):
+        for start, stop in chunk_bounds(self.result.shape):
             yield [np.atleast_2d(weights.rows(name, start, stop)) for weights, name in tensors]
 
     def weighted_sum(self, factors: ArrayLike) -> Iterator[HostArray]:

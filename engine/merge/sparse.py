@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.formats.weights import spans
+from engine.formats.weights import chunk_bounds
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import volume
 from engine.graph.tensor import Tensor
@@ -50,7 +50,7 @@ def by_magnitude(operands: Operands) -> Sparsifier:
     width = operands.result.size // operands.result.shape[0]
     keys = [
         np.clip(ends, start * width, stop * width) - start * width
-        for start, stop in spans(operands.result.shape)
+        for start, stop in chunk_bounds(operands.result.shape)
     ]
     return Sparsifier(_magnitude_mask, thresholds, np.array(keys))
 
@@ -81,7 +81,7 @@ def _cutoff(operands: Operands, model: int, density: float) -> tuple[float, int]
 
 def at_random(operands: Operands) -> Sparsifier:
     """Keep entries with probability `density`, as DARE does, by a hash that all devices share."""
-    shape = (len(list(spans(operands.result.shape))), len(operands.model_params))
+    shape = (len(list(chunk_bounds(operands.result.shape))), len(operands.model_params))
     keys = operands.rng.integers(2**31, size=shape)
     return Sparsifier(_bernoulli_mask, operands.per_model("density"), keys)
 
@@ -144,7 +144,7 @@ def task_arithmetic(
     With `elect_sign`, an entry takes only the deltas whose sign is that of their weighted sum.
     """
     params, weights = operands.params, operands.per_model("weight").astype(np.float32)
-    unused = np.zeros((len(list(spans(operands.result.shape))), len(weights)))
+    unused = np.zeros((len(list(chunk_bounds(operands.result.shape))), len(weights)))
     mask, thresholds, keys = sparsify(operands) if sparsify else (None, unused[0], unused)
     thresholds, keys, factors = thresholds.astype(np.float32), keys.astype(np.int32), weights
     if params.get("rescale"):  # as mergekit does: back to the task vector's L1 norm

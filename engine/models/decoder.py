@@ -102,11 +102,11 @@ class Attention(Layer):
             q,
             *inputs.update_kv(self.layer_idx, k, v),
             inputs.seq_offsets,
-            head_size=config.head_dim,
-            longest=inputs.max_seqlen,
+            head_dim=config.head_dim,
+            max_seqlen=inputs.max_seqlen,
             scale=config.attention_scale,
             window=window,
-            cap=config.attention_softcap,
+            softcap=config.attention_softcap,
         )
         return self.o_proj(output, inputs.dropout_keys)[0]
 

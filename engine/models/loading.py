@@ -19,8 +19,8 @@ from engine.formats.weights import (
     Translated,
     Weights,
     check_shapes,
+    chunk_bounds,
     reoriented,
-    spans,
 )
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
@@ -146,8 +146,8 @@ def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> No
         for name, matrix in quantized.items():
             saved = bitsandbytes.SavedMatrix(weights, name)
             scale_codes, numbers = saved.scales()
-            for part, pieces in zip(matrix, (saved.codes(), [scale_codes], [numbers]), strict=True):
-                fill(part, pieces, backend)
+            for part, chunks in zip(matrix, (saved.codes(), [scale_codes], [numbers]), strict=True):
+                fill(part, chunks, backend)
     elif quantized:
         quantizer = Quantizer(backend)
         for name, matrix in quantized.items():
@@ -171,7 +171,7 @@ def _loaded_rows(layer: FusedLinear, part: str) -> Iterator[HostArray]:
     matrix, width = Stored(*(x.numpy() for x in layer.quantized[part])), layer.in_features
     return (
         bitsandbytes.dequantized(matrix, start * width, stop * width).reshape(-1, width)
-        for start, stop in spans(param.shape)
+        for start, stop in chunk_bounds(param.shape)
     )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from engine.backends.cpu.quantization import FloatFormat, narrow, pipelined
-from engine.formats.weights import TensorInfo, Weights, finite, spans
+from engine.formats.weights import TensorInfo, Weights, chunk_bounds, finite
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
 from engine.models.pretrained import PretrainedModel
@@ -69,22 +69,22 @@ def rounding_seed(
 
 def rounded_weights(
     tensors: Iterable[tuple[str, Iterable[HostArray]]],
-    forms: Mapping[str, TensorInfo],
+    infos: Mapping[str, TensorInfo],
     seed: int | None,
 ) -> Iterator[tuple[str, Iterator[HostArray]]]:
-    """Yield each tensor's name and its chunks, cast to the dtype in `forms` and checked finite."""
-    shapes = {name: form.shape for name, form in forms.items()}
+    """Yield each tensor's name and its chunks, cast to the dtype in `infos` and checked finite."""
+    shapes = {name: info.shape for name, info in infos.items()}
     noise = None if seed is None else Noise(shapes, seed)
 
-    def stored(name: str, span: tuple[int, int], piece: HostArray) -> tuple[str, HostArray]:
-        if (dtype := forms[name].dtype) not in (piece.dtype, dtypes.float32):
-            piece = narrow(piece, dtype, noise.rows(name, *span) if noise else None)
-        return name, next(finite(name, [piece.astype(dtype, copy=False)]))
+    def stored(name: str, bounds: tuple[int, int], chunk: HostArray) -> tuple[str, HostArray]:
+        if (dtype := infos[name].dtype) not in (chunk.dtype, dtypes.float32):
+            chunk = narrow(chunk, dtype, noise.rows(name, *bounds) if noise else None)
+        return name, next(finite(name, [chunk.astype(dtype, copy=False)]))
 
     results = pipelined(
-        partial(stored, name, span, piece)
-        for name, pieces in tensors
-        for span, piece in zip(spans(forms[name].shape), pieces, strict=True)
+        partial(stored, name, bounds, chunk)
+        for name, chunks in tensors
+        for bounds, chunk in zip(chunk_bounds(infos[name].shape), chunks, strict=True)
     )
     return ((name, map(itemgetter(1), group)) for name, group in groupby(results, itemgetter(0)))
 
@@ -122,5 +122,5 @@ def _grid_counts(sample: Iterable[HostArray], dtype: DType) -> tuple[int, int, i
 def _sample_rows(model: PretrainedModel) -> Iterator[HostArray]:
     """Yield the first rows of each tensor of a model's base, as they are stored."""
     stored = model.base.weights(quantized=True)
-    for name, form in sorted(stored.infos.items()):
-        yield stored.rows(name, 0, min(SAMPLED_ROWS, form.shape[0]))
+    for name, info in sorted(stored.infos.items()):
+        yield stored.rows(name, 0, min(SAMPLED_ROWS, info.shape[0]))

@@ -36,20 +36,20 @@ def is_model_file(path: Path) -> bool:
 @contextmanager
 def model_writer(
     output: Path,
-    forms: Mapping[str, TensorInfo],
+    infos: Mapping[str, TensorInfo],
     config: DecoderConfig,
     like: ModelFiles,
     tokenizer: TokenizerFolder,
 ) -> Iterator[Callable[[str, Iterable[HostArray]], None]]:
-    """Yield a function that writes each weight of `forms`. The folder appears once all are done.
+    """Yield a function that writes each weight of `infos`. The folder appears once all are done.
 
     The model is laid out `like` another, and keeps that one's vision tower, if it has one.
     """
-    stored, dtype = like.weights(), forms[config.embeddings].dtype
-    names = {name: stored_name(name, config, stored) for name in forms}
-    vision = {name: form for name, form in stored.infos.items() if is_vision(name)}
-    forms = {names[name]: form for name, form in forms.items()} | vision
-    shards = _split_shards(forms, _shard_bytes(stored, dtype))
+    stored, dtype = like.weights(), infos[config.embeddings].dtype
+    names = {name: stored_name(name, config, stored) for name in infos}
+    vision = {name: info for name, info in stored.infos.items() if is_vision(name)}
+    infos = {names[name]: info for name, info in infos.items()} | vision
+    shards = _split_shards(infos, _shard_bytes(stored, dtype))
     with atomic_write(output) as staging:
         staging.mkdir()
         values = _config_json(like.folder / CONFIG, config, dtype)
@@ -64,14 +64,14 @@ def model_writer(
             shutil.copyfile(file, staging / file.name)
         if len(shards) > 1:
             index = {
-                "metadata": {"total_size": sum(form.nbytes for form in forms.values())},
+                "metadata": {"total_size": sum(info.nbytes for info in infos.values())},
                 "weight_map": {name: file for file, part in shards.items() for name in part},
             }
             write_json(staging / huggingface.WEIGHTS_INDEX, index)
         writer = TensorWriter({staging / file: part for file, part in shards.items()})
         for name in vision:
             writer.write(name, stored.chunks(name))
-        yield lambda name, pieces: writer.write(names[name], pieces)
+        yield lambda name, chunks: writer.write(names[name], chunks)
 
 
 def _config_json(path: Path, config: DecoderConfig, dtype: DType) -> dict[str, Any]:
@@ -121,15 +121,15 @@ def _shard_bytes(weights: TensorFiles, dtype: DType) -> int:
     return min(SHARD_BYTES, max(sizes.values())) if len(sizes) > 1 else SHARD_BYTES
 
 
-def _split_shards(forms: Mapping[str, TensorInfo], limit: int) -> dict[str, dict[str, TensorInfo]]:
+def _split_shards(infos: Mapping[str, TensorInfo], limit: int) -> dict[str, dict[str, TensorInfo]]:
     parts: list[dict[str, TensorInfo]] = [{}]
     filled = 0
-    for name, form in forms.items():
+    for name, info in infos.items():
         # The scales of a quantized weight follow it, and stay in its file.
-        if filled and filled + form.nbytes > limit and name.endswith(".weight"):
+        if filled and filled + info.nbytes > limit and name.endswith(".weight"):
             parts, filled = [*parts, {}], 0
-        parts[-1][name] = form
-        filled += form.nbytes
+        parts[-1][name] = info
+        filled += info.nbytes
     if len(parts) == 1:
         return {huggingface.WEIGHTS: parts[0]}
     return {f"model-{i:05}-of-{len(parts):05}.safetensors": x for i, x in enumerate(parts, 1)}

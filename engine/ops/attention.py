@@ -49,8 +49,10 @@ class AttentionOp(Op):
         return permute(x, 1, 2, 0, 3)
 
     def merge_heads(self, x: Tensor) -> Tensor:
-        kv_heads, group, rows, size = x.shape
-        return permute(x, 2, 0, 1, 3).reshape(rows, static(kv_heads) * static(group) * static(size))
+        num_kv_heads, group, rows, size = x.shape
+        return permute(x, 2, 0, 1, 3).reshape(
+            rows, static(num_kv_heads) * static(group) * static(size)
+        )
 
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
         """Return the scaled and soft-capped scores of every query against every key."""
@@ -128,13 +130,13 @@ def attention(
     v: Tensor,
     seq_offsets: Tensor,
     *,
-    head_size: int,
-    longest: int,
+    head_dim: int,
+    max_seqlen: int,
     scale: float | None = None,
     window: int | None = None,
-    cap: float = 0.0,
+    softcap: float = 0.0,
 ) -> Tensor:
-    heads, kv_heads = (static(x.shape[1]) // head_size for x in (q, k))
-    scale, window = scale or head_size**-0.5, min(window or longest, longest)
-    op = Attention(heads, kv_heads, head_size, longest, scale, window, cap)
+    num_heads, num_kv_heads = (static(x.shape[1]) // head_dim for x in (q, k))
+    scale, window = scale or head_dim**-0.5, min(window or max_seqlen, max_seqlen)
+    op = Attention(num_heads, num_kv_heads, head_dim, max_seqlen, scale, window, softcap)
     return op(q, k, v, seq_offsets)[0]

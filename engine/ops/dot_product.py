@@ -57,7 +57,7 @@ def _causal(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     tokens, size = fixed(query.shape[-2:])
     q, k, v = (x.reshape(-1, tokens, size).transpose(0, 1).flatten(1) for x in (query, key, value))
     seq_offsets = literal(np.array([[0, tokens, 0, tokens]], np.int32))
-    output = attention(q, k, v, seq_offsets, head_size=size, longest=tokens, scale=scale)
+    output = attention(q, k, v, seq_offsets, head_dim=size, max_seqlen=tokens, scale=scale)
     return output.reshape(tokens, -1, size).transpose(0, 1).reshape(query.shape)
 
 

@@ -49,8 +49,8 @@ def turns_whole_heads(node: Node) -> bool:
     return isinstance(node.op, Rope) and node.op.size == 2 * node.inputs[1].shape[1]
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, head_size: int | None = None) -> Tensor:
-    return Rope(head_size or 2 * static(cos.shape[1]))(x, cos, sin)[0]
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, head_dim: int | None = None) -> Tensor:
+    return Rope(head_dim or 2 * static(cos.shape[1]))(x, cos, sin)[0]
 
 
 @public

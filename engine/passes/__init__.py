@@ -97,11 +97,11 @@ class Pipeline:
     def lower(self, target: Target) -> "Pipeline":
         self.specialize(target)
         if target.fuses_lora:
-            self.run("join adapters", fuse_adapters)
+            self.run("fuse LoRA", fuse_adapters)
         self.run("expand", partial(expand, has_kernel=target.has_kernel))
         self.run("fuse elementwise", partial(fuse_elementwise, max_operands=target.max_operands))
         if target.fuses_lora:
-            self.run("group thin products", group_skinny_gemms)
+            self.run("group skinny GEMMs", group_skinny_gemms)
         self.run("insert copies", insert_copies)
         return self
 

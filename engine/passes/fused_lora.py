@@ -35,7 +35,7 @@ class _BaseMatmul(NamedTuple):
 class _LoraTerm(NamedTuple):
     """An adapter's matmul that is added to the base matmul's output."""
 
-    low: Tensor  # the low-rank activation: x A', or dy B
+    lora_a_out: Tensor  # the low-rank activation: x A', or dy B
     factor: Tensor  # B, or A
     start: int  # among the output's columns
 
@@ -78,19 +78,21 @@ def fuse_adapters(graph: Graph) -> Graph:
 
     def has_room(frozen: _BaseMatmul, terms: Sequence[_LoraTerm]) -> bool:
         """Check that the adapters fit, and are the same throughout: they may be copied in once."""
-        if not 0 < sum(static(term.low.shape[1]) for term in terms) <= frozen.max_rank:
+        if not 0 < sum(static(term.lora_a_out.shape[1]) for term in terms) <= frozen.max_rank:
             return False
         factors = {term.factor: term.start for term in terms}
         first = layouts.setdefault((frozen.weight[0], frozen.backward), factors)
         return first == factors and read_only.issuperset(factors)
 
-    def padded_input(x: Tensor, lows: Sequence[Tensor], width: int) -> Tensor:
+    def padded_input(x: Tensor, lora_a_outs: Sequence[Tensor], width: int) -> Tensor:
         parts, tokens = [new[x]], x.shape[0]
-        for low in _unsplit(lows):
+        for lora_a_out in _unsplit(lora_a_outs):
             # A kept value in one buffer with a dropped x would keep the memory of both alive.
-            must_copy = base(low) in kept and base(x) not in kept
-            parts += Map.copying(low.spec)(new[low]) if must_copy else [new[low]]
-        if missing := width - sum(static(low.shape[1]) for low in lows):
+            must_copy = base(lora_a_out) in kept and base(x) not in kept
+            parts += (
+                Map.copying(lora_a_out.spec)(new[lora_a_out]) if must_copy else [new[lora_a_out]]
+            )
+        if missing := width - sum(static(lora_a_out.shape[1]) for lora_a_out in lora_a_outs):
             parts.append(zeros((tokens, missing), x.dtype))
         if padding := -(static(x.shape[1]) + width) % fused_lora.ROW_ALIGN:
             parts += Padding((tokens, padding))(new[x])
@@ -103,11 +105,14 @@ def fuse_adapters(graph: Graph) -> Graph:
             continue
         tape.scope.set(node.scope)
         frozen, terms = found
-        *offsets, rank = accumulate((static(term.low.shape[1]) for term in terms), initial=0)
-        (lows, factors, starts), width = zip(*terms, strict=True), rank + -rank % fused_lora.K_ALIGN
+        *offsets, rank = accumulate((static(term.lora_a_out.shape[1]) for term in terms), initial=0)
+        (lora_a_outs, factors, starts), width = (
+            zip(*terms, strict=True),
+            rank + -rank % fused_lora.K_ALIGN,
+        )
         # A recomputed matmul reuses the padded input of the forward pass, if that was kept.
         if (key := (frozen.x, *factors)) not in padded or node.scope.phase is not Phase.RECOMPUTED:
-            padded[key] = padded_input(frozen.x, lows, width)
+            padded[key] = padded_input(frozen.x, lora_a_outs, width)
         places = tuple(zip(starts, offsets, strict=True))
         op = FusedLoraMatmul(frozen.rows, frozen.columns, width, places, frozen.backward)
         new.replace(node.outputs, op(padded[key], *(new[x] for x in (*factors, *frozen.weight))))
@@ -134,13 +139,13 @@ def _match_backward(
     """Match the backward pattern: (dy B) A, added to dy W."""
     if node.op != AddMatmul(transposed=BACKWARD):
         return None
-    acc, low, factor = node.inputs
-    if (first := acc.producer) is None or len(readers[acc]) > 1 or acc.dtype != low.dtype:
+    acc, lora_a_out, factor = node.inputs
+    if (first := acc.producer) is None or len(readers[acc]) > 1 or acc.dtype != lora_a_out.dtype:
         return None
     if first.op.in_place and uniform_value(first.inputs[0]) != 0:
         return None
     frozen = _match_base(first)
-    return (frozen, [_LoraTerm(low, factor, 0)]) if frozen and frozen.backward else None
+    return (frozen, [_LoraTerm(lora_a_out, factor, 0)]) if frozen and frozen.backward else None
 
 
 def _match_base(node: Node) -> _BaseMatmul | None:

@@ -12,7 +12,7 @@ import numpy as np
 from engine.backends.cpu.quantization import Rows, encode
 from engine.errors import InputError
 from engine.formats.gguf.container import FLOATS, Stored, write_gguf
-from engine.formats.weights import InMemory, Weights, joined, spans
+from engine.formats.weights import InMemory, Weights, chunk_bounds, joined
 from engine.graph.dtypes import HALVES, DType, HostArray, float32
 from engine.models.gguf_config import ROPE_TENSORS, architecture, describe
 from engine.models.gguf_model import ALPHA, BASE, REVISION
@@ -133,7 +133,7 @@ def _write(
     def chunks() -> Iterator[Rows]:
         for name, tensor in tensors.items():
             kind, target = tensor.kind, FLOATS.get(tensor.kind, grid)
-            for bounds in spans(tensor.shape):
+            for bounds in chunk_bounds(tensor.shape):
                 pending.append(name)
                 values = np.atleast_2d(weights.rows(name, *bounds))
                 draws = noise.rows(name, *bounds) if noise and target in HALVES else None

@@ -22,14 +22,14 @@ NO_MODELFILE = "Ollama's templates cannot express this chat template, so no Mode
 class GgufChatMetadata:
     """The metadata that llama.cpp and Ollama need to chat, with warnings of where they differ."""
 
-    def __init__(self, config: DecoderConfig, encoder: ExampleTokenizer, folder: Path, name: str):
+    def __init__(self, config: DecoderConfig, tokenizer: ExampleTokenizer, folder: Path, name: str):
         context = expressible(config, folder).max_position_embeddings
-        self.saved, tokenizer, stop_ids = encoder.saved, encoder.raw, encoder.stop_ids()
-        jinja, bos_ids = tokenizer.template, tokenizer.opening_ids
-        greeting = tokenizer.encode(jinja.render(GREETING))[0] if jinja else bos_ids
+        self.saved, raw, stop_ids = tokenizer.saved, tokenizer.raw, tokenizer.stop_ids()
+        jinja, bos_ids = raw.template, raw.opening_ids
+        greeting = raw.encode(jinja.render(GREETING))[0] if jinja else bos_ids
         if greeting[: len(bos_ids)] != bos_ids:
             bos_ids = []
-        vocabulary = Vocabulary(self.saved, encoder.vocab_size, bos_ids, stop_ids)
+        vocabulary = Vocabulary(self.saved, tokenizer.vocab_size, bos_ids, stop_ids)
         self.metadata: dict[str, Any] = vocabulary.metadata | {
             NAME: vocabulary.model_name(Path(name).resolve().name or "model"),
             f"{architecture(config)}.context_length": context,

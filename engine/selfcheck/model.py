@@ -29,11 +29,11 @@ def reduced_model(
     config: DecoderConfig, lora: LoraConfig | None, dtype: DType, context: int
 ) -> tuple[LanguageModel, dict[str, ParamSlice]]:
     """Return a model with one of each kind of layer in `config`, and its trainable weights."""
-    vocabulary = min(config.vocab_size, VOCAB_SIZE + config.vocab_size % ALIGNMENT)
+    vocab_size = min(config.vocab_size, VOCAB_SIZE + config.vocab_size % ALIGNMENT)
     config = replace(
         config,
-        vocab_size=vocabulary,
-        pad_token_id=config.pad_token_id and config.pad_token_id % vocabulary,
+        vocab_size=vocab_size,
+        pad_token_id=config.pad_token_id and config.pad_token_id % vocab_size,
         max_position_embeddings=max(config.max_position_embeddings, context),
         layers=tuple(x._replace(window=x.window and min(x.window, WINDOW)) for x in config.layers),
         nf4_group=config.nf4_group and bitsandbytes.GROUP,
@@ -42,7 +42,7 @@ def reduced_model(
     )
     model = LanguageModel(config, dtype)
     if lora:
-        rows = {k: tuple(range(min(len(ids), vocabulary))) for k, ids in lora.token_rows.items()}
+        rows = {k: tuple(range(min(len(ids), vocab_size))) for k, ids in lora.token_rows.items()}
         slots = adapters.attach(model, replace(lora, token_rows=rows))
     else:
         slots = adapters.train_all(model)

@@ -94,9 +94,9 @@ class Trial:
     def _tolerance(self) -> float:
         return TOLERANCES[self.dtype]
 
-    def _batches(self, vocabulary: int) -> list[list[Example]]:
+    def _batches(self, vocab_size: int) -> list[list[Example]]:
         random = np.random.default_rng(0)
-        tokens = [0, vocabulary - 1, *random.integers(vocabulary, size=DISTINCT_TOKENS - 2)]
+        tokens = [0, vocab_size - 1, *random.integers(vocab_size, size=DISTINCT_TOKENS - 2)]
 
         def example(prefix: HostArray, length: int) -> Example:
             ids = np.append(prefix, random.choice(tokens, length - PREFIX))
@@ -111,11 +111,11 @@ class Trial:
         if backend.fuses_lora:
             pad_weights_for_lora(model)
         batches = self._batches(model.config.vocab_size)
-        demand = BatchBounds.of([x for batch in batches for x in batch], len(BATCHES[0]))
-        demand = demand._replace(sharing=Sharing.among(batches) if self.shares_prefixes else None)
+        bounds = BatchBounds.of([x for batch in batches for x in batch], len(BATCHES[0]))
+        bounds = bounds._replace(sharing=Sharing.among(batches) if self.shares_prefixes else None)
         objective = _SmoothLoss(self.objective, self.decodes)
         step = Step(objective, model, TrainableWeights(slots), self.optimizer)
-        planner = Planner(step, backend, Workload(demand, demand, tokens, host_bytes=0))
+        planner = Planner(step, backend, Workload(bounds, bounds, tokens, host_bytes=0))
         plan = planner.plan_with(NAMED_POLICIES["save_nothing" if self.recomputes else "save_all"])
         if self.embeddings_on_host:
             plan = replace(plan, on_host=[model.model.embed_tokens.table.weight])
@@ -144,13 +144,13 @@ class Trial:
 
     def _decoding(self, executor: Executor) -> Results:
         cache, random = executor.kv_cache, np.random.default_rng(0)
-        vocabulary, capacity = executor.step.model.config.vocab_size, cache.plan.capacity
+        vocab_size, capacity = executor.step.model.config.vocab_size, cache.plan.capacity
         executor.arena.poison()
         cache.reclaim()
         positions = np.zeros(len(DECODING_STEPS[0]), int)
         for number, counts in enumerate(DECODING_STEPS, 1):
             runs = [
-                Segment(random.integers(vocabulary, size=count), positions[slot], slot * capacity)
+                Segment(random.integers(vocab_size, size=count), positions[slot], slot * capacity)
                 for slot, count in enumerate(counts)
             ]
             logits = cache.next_logits(runs)
@@ -163,7 +163,7 @@ class Trial:
         """Yield the task's loss and gradient for fixed outputs, so no rounding flips a branch."""
         outputs = [x.spec for x in executor.forward("val").program.graph.outputs]
         specs = [
-            Spec(concrete(x.shape, {"rows": 32, "spans": 8}), x.dtype)
+            Spec(concrete(x.shape, {"rows": 32, "seqs": 8}), x.dtype)
             for x in (*outputs, *self.objective.operand_specs)
         ]
 

@@ -73,13 +73,13 @@ class Checkpoints:
     def all(self) -> list[Checkpoint]:
         """The newest first."""
         found = (x for x in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", x.name))
-        return sorted(map(Checkpoint, found), key=lambda snapshot: -snapshot.step)
+        return sorted(map(Checkpoint, found), key=lambda checkpoint: -checkpoint.step)
 
     def newest_whole(self, until: float = math.inf) -> Checkpoint | None:
-        for snapshot in (x for x in self.all() if x.step <= until):
-            if (damage := snapshot.damage()) is None:
-                return snapshot
-            warn(f"{snapshot.folder} is damaged, and is passed over: {damage}")
+        for checkpoint in (x for x in self.all() if x.step <= until):
+            if (damage := checkpoint.damage()) is None:
+                return checkpoint
+            warn(f"{checkpoint.folder} is damaged, and is passed over: {damage}")
         return None
 
     def save(
@@ -96,21 +96,21 @@ class Checkpoints:
 
         `write_result` adds the adapter or model that makes the folder usable as a finished run is.
         """
-        with atomic_write(self.folder / f"step-{step}") as draft:
-            draft.mkdir()
+        with atomic_write(self.folder / f"step-{step}") as staged:
+            staged.mkdir()
             for name, weights in tensors.items():
-                writer = TensorWriter({draft / f"{name}.safetensors": weights.infos})
+                writer = TensorWriter({staged / f"{name}.safetensors": weights.infos})
                 for key in weights.infos:
                     writer.write(key, weights.chunks(key))
             if objective_state:
-                np.savez(draft / OBJECTIVE_STATE, **objective_state)
+                np.savez(staged / OBJECTIVE_STATE, **objective_state)
             for file in copies:
-                shutil.copyfile(file, draft / file.name)
-            write_result(draft)
-            files = (x.relative_to(draft) for x in draft.rglob("*") if x.is_file())
+                shutil.copyfile(file, staged / file.name)
+            write_result(staged)
+            files = (x.relative_to(staged) for x in staged.rglob("*") if x.is_file())
             names = [*sorted(files), Path(STATE)]  # last, so that a cut list shows
-            write_json(draft / STATE, {"format_version": FORMAT_VERSION, **state})
-            (draft / SUMS).write_text("".join(f"{sha256(draft / x)}  {x}\n" for x in names))
+            write_json(staged / STATE, {"format_version": FORMAT_VERSION, **state})
+            (staged / SUMS).write_text("".join(f"{sha256(staged / x)}  {x}\n" for x in names))
         for old in self.all()[keep:]:
             if all(map(is_checkpoint_file, contents(old.folder))):
                 discard(old.folder)

@@ -30,9 +30,9 @@ def extracted(text: str, pattern: str | None) -> str | None:
     return None if first is None else first.strip()
 
 
-def enough_new_tokens(questions: Sequence[Question], encoder: ExampleTokenizer) -> int:
+def enough_new_tokens(questions: Sequence[Question], tokenizer: ExampleTokenizer) -> int:
     """The default `max_new_tokens`: the usual, or half as much again as the longest reference."""
-    longest = max(len(encoder.raw.encode(x.answer or "")[0]) for x in questions)
+    longest = max(len(tokenizer.raw.encode(x.answer or "")[0]) for x in questions)
     return max(USUAL_NEW_TOKENS, longest * 3 // 2)
 
 

@@ -29,12 +29,12 @@ def outputs_of(
     dropout_keys: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """In a trace. `pack` is as `Pack.inputs`."""
-    rows, labels, ids, positions, spans, *key_rows = pack
+    rows, labels, ids, positions, seq_offsets, *key_rows = pack
 
     def gathered(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return take_rows(k, *key_rows), take_rows(v, *key_rows)
 
-    tokens = ModelInputs(ids, positions, spans, limits.max_seqlen, dropout_keys)
+    tokens = ModelInputs(ids, positions, seq_offsets, limits.max_seqlen, dropout_keys)
     hidden = model.model(tokens._replace(update_kv=gathered) if key_rows else tokens)
     if dropout_keys is not None:
         dropout_keys = take_rows(dropout_keys[:, None], rows).reshape(*rows.shape)
@@ -46,19 +46,19 @@ def forward_graph(objective: Objective, model: LanguageModel, limits: Limits) ->
         return trace(lambda *pack: outputs_of(objective, model, limits, pack), pack_specs(limits))
 
 
-def can_share(config: DecoderConfig, demand: BatchBounds) -> bool:
+def can_share(config: DecoderConfig, bounds: BatchBounds) -> bool:
     """Beyond a turning point, a prefix is computed otherwise in a long sequence than in a short."""
-    return all(demand.max_seqlen <= point for point in config.longrope_thresholds)
+    return all(bounds.max_seqlen <= point for point in config.longrope_thresholds)
 
 
 def inference_bounds(
     examples: Sequence[Example], config: DecoderConfig, shares: bool
 ) -> BatchBounds:
-    demand = BatchBounds.of(examples, INFERENCE_GROUP)
-    if not shares or not can_share(config, demand):
-        return demand
+    bounds = BatchBounds.of(examples, INFERENCE_GROUP)
+    if not shares or not can_share(config, bounds):
+        return bounds
     samples = sample_groups(examples, INFERENCE_GROUP, shuffled=False)
-    return demand._replace(sharing=Sharing.among(samples))
+    return bounds._replace(sharing=Sharing.among(samples))
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class ForwardPass:
         objective: Objective, model: LanguageModel, examples: Sequence[Example], backend: Backend
     ) -> ForwardPass:
         """For the `reading_groups` of those examples."""
-        demand = inference_bounds(examples, model.config, shares=True)
-        packer = Packer.for_bounds(demand, backend.micro_tokens + demand.prefix, backend)
+        bounds = inference_bounds(examples, model.config, shares=True)
+        packer = Packer.for_bounds(bounds, backend.micro_tokens + bounds.prefix, backend)
         graph = forward_graph(objective, model, packer.limits)
         return ForwardPass(packer, Program.standalone(graph, backend, packer.limits.sizes))
 

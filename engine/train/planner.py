@@ -197,10 +197,10 @@ class Planner:
         return sizes, longest
 
     def _plan_packers(self, micro_tokens: int) -> dict[str, Packer]:
-        demands = {"train": self.work.train, "val": self.work.val}
+        all_bounds = {"train": self.work.train, "val": self.work.val}
         return {
             data: Packer.for_bounds(x, micro_tokens, self.backend)
-            for data, x in demands.items()
+            for data, x in all_bounds.items()
             if x
         }
 

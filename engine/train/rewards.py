@@ -146,7 +146,7 @@ class Rewards(NamedTuple):
 @dataclass
 class RewardScorer:
     rewards: Sequence[Reward]
-    encoder: ExampleTokenizer
+    tokenizer: ExampleTokenizer
     stop_ids: Collection[int]
 
     def __call__(
@@ -166,8 +166,8 @@ class RewardScorer:
         return Rewards(totals, {"reward": _mean(totals), **scores})
 
     def _answer(self, row: Example, ids: list[int]) -> Answer:
-        spoken = ids[:-1] if ids[-1] in self.stop_ids else ids
-        return Answer(row, ids, self.encoder.continuation(row.ids[-1:].tolist(), spoken))
+        text_ids = ids[:-1] if ids[-1] in self.stop_ids else ids
+        return Answer(row, ids, self.tokenizer.continuation(row.ids[-1:].tolist(), text_ids))
 
 
 def _scored(reward: Reward, answers: Sequence[Answer], context: RewardContext) -> Sequence[float]:

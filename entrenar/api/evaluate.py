@@ -68,7 +68,7 @@ def evaluate(
         reader = DataReader.of(name, pretrained.example_tokenizer(), file).with_options(
             column, encoding
         )
-        encoder, labels = reader.encoder, pretrained.config.labels
+        tokenizer, labels = reader.tokenizer, pretrained.config.labels
         if labels and generate:
             raise InputError("`generate` has no effect, as this model predicts labels", name)
         dataset = reader.dataset(file, _wanted(labels))
@@ -87,15 +87,15 @@ def evaluate(
                     "loss": loss,
                     "perplexity": math.inf if loss > 700 else math.exp(loss),
                 } | fields
-            if dataset.total("shapes").keys() == {PAIR.name}:
+            if dataset.total("formats").keys() == {PAIR.name}:
                 with events.only_warnings():
                     pairs = reader.dataset(file, DatasetKind.PAIRS).examples
                 scores = _measure(Simpo(1, 0), network, pairs, backend)
                 fields["preference_accuracy"] = scores["reward_accuracy"]
             if generate:
-                tokens = max_new_tokens or enough_new_tokens(questions, encoder)
-                sampling = SamplingParams(tokens, encoder.stop_ids())
-                answers, _ = answer_all(network, backend, encoder, questions, sampling)
+                tokens = max_new_tokens or enough_new_tokens(questions, tokenizer)
+                sampling = SamplingParams(tokens, tokenizer.stop_ids())
+                answers, _ = answer_all(network, backend, tokenizer, questions, sampling)
                 report_cut_answers(answers)
                 fields["exact_match"] = share_matching(
                     [x.text for x in answers], questions, pattern
@@ -140,10 +140,10 @@ def _pattern(text: str | None) -> str | None:
 
 def _questions(data: Path, reader: DataReader, pattern: str | None) -> list[Question]:
     def convert(fields: Fields, row: Row) -> Question:
-        question = reader.encoder.question(row)
+        question = reader.tokenizer.question(row)
         if question.answer is None:
             raise InputError("`generate` needs rows that end in an answer to a prompt")
-        answer = reader.encoder.trained_answer(row) or question.answer
+        answer = reader.tokenizer.trained_answer(row) or question.answer
         with placed(data):  # so that a pattern that is too slow is not tried on every row
             compared = extracted(answer, pattern)
         if compared is None:

@@ -80,27 +80,27 @@ FULL = "lora: false  # every weight is trained"
 def init(
     name: str,
     data: Path,
-    kind: str,
+    starter: str,
     column: Columns,
     encoding: str | None,
     output: Path,
     overwrite: bool,
 ) -> Result:
-    """Write a commented recipe for a model and a data file. `kind` is a `Starter`."""
-    task = TASKS.get(kind, SftTask)
+    """Write a commented recipe for a model and a data file."""
+    task = TASKS.get(starter, SftTask)
     model = PretrainedModel.peek(name)
     if model.adapter:
         raise InputError("`model` is an adapter; name its base, and then set lora.init_from", name)
-    if kind == "full" and model.config.saved_in_nf4:
+    if starter == "full" and model.config.saved_in_nf4:
         raise InputError("this model is saved in NF4, so it cannot be trained whole", name)
     files = [file.fetch() for file in local_files(str(data))]
     check_file(output, [*files, *model.files()], overwrite)
-    encoder = replace(model.example_tokenizer(), special_tokens="error")
-    reader = DataReader(encoder).with_options(column, encoding)
+    tokenizer = replace(model.example_tokenizer(), special_tokens="error")
+    reader = DataReader(tokenizer).with_options(column, encoding)
     ignored = {field_name(name) for name, theirs in reader.columns.items() if not theirs}
     sample = _sample(files[0], reader.encoding, ignored)
-    wanted = task.dataset_kind
-    guess = _guess_pair if wanted is DatasetKind.PAIRS else _guess_columns
+    kind = task.dataset_kind
+    guess = _guess_pair if kind is DatasetKind.PAIRS else _guess_columns
     columns = reader.columns if any(reader.columns.values()) else guess(sample) | reader.columns
     keys: dict[str, tuple[Any, str]] = {
         "train": (_from(output, data), "a file or a glob, or a list of sources")
@@ -108,18 +108,18 @@ def init(
     keys |= {"columns": (columns, "our names, and the file's")} if columns else {}
     keys |= {"encoding": (encoding, "of the file")} if encoding else {}
     template = None
-    if not model.tokenizer.template and _needs_template(sample, RowParser(columns, wanted=wanted)):
-        template = SavedTemplate(_plain_template(encoder), output.with_suffix(".jinja"))
+    if not model.tokenizer.template and _needs_template(sample, RowParser(columns, kind=kind)):
+        template = SavedTemplate(_plain_template(tokenizer), output.with_suffix(".jinja"))
         check_file(template.file, [output, *files], overwrite)
-        encoder = replace(encoder, saved=model.tokenizer.with_template(template))
+        tokenizer = replace(tokenizer, saved=model.tokenizer.with_template(template))
         keys["chat_template"] = (template.file.name, "as the model has none; or {from: HUB_ID}")
 
     advice = "that is the model's context; shorten the row, or choose another model"
-    limit = LengthLimit.of_model(encoder.max_length)._replace(advice=advice)
-    dataset = replace(reader, encoder=encoder, columns=columns).dataset(data, wanted, limit)
+    limit = LengthLimit.of_model(tokenizer.max_length)._replace(advice=advice)
+    dataset = replace(reader, tokenizer=tokenizer, columns=columns).dataset(data, kind, limit)
     text = RECIPE.format(
         model=_yaml(model.base.name if model.base.revision else _from(output, model.base.folder)),
-        quantize="nf4" if kind == "qlora" or model.config.saved_in_nf4 else "none",
+        quantize="nf4" if starter == "qlora" or model.config.saved_in_nf4 else "none",
         data="\n".join(
             f"  {k}: {_yaml(x)}  # {why}" for k, (x, why) in (keys | _sizes(dataset, limit)).items()
         ),
@@ -127,14 +127,14 @@ def init(
         rates="{:.0e} for LoRA, {:.0e} for all weights".format(*task.learning_rates).replace(
             "e-0", "e-"
         ),
-        lora=FULL if kind == "full" else LORA,
+        lora=FULL if starter == "full" else LORA,
     )
-    with ExitStack() as drafts:
+    with ExitStack() as staging:
         for content, path in [
             (text, output),
             *([(template.source, template.file)] if template else []),
         ]:
-            drafts.enter_context(atomic_write(path)).write_text(content, encoding="utf-8")
+            staging.enter_context(atomic_write(path)).write_text(content, encoding="utf-8")
     fields = {"output": str(output), "rows": len(dataset.examples), "columns": columns}
     mapping = "".join(f", {theirs} as the {ours}" for ours, theirs in columns.items() if theirs)
     return Result(fields, f"Wrote {output}, for {counted(len(dataset.examples), 'row')}{mapping}")
@@ -178,15 +178,15 @@ def _guess_columns(sample: list[dict[str, Any]]) -> dict[str, str]:
     return {ours: theirs for ours, theirs in columns.items() if ours != field_name(theirs)}
 
 
-def _needs_template(sample: list[dict[str, Any]], recognise: RowParser) -> bool:
+def _needs_template(sample: list[dict[str, Any]], parse_row: RowParser) -> bool:
     with suppress(InputError):
-        rows = (x.chosen if isinstance(x, Pair) else x for x in map(recognise, sample))
+        rows = (x.chosen if isinstance(x, Pair) else x for x in map(parse_row, sample))
         return any(isinstance(row, Conversation) for row in rows)
     return False
 
 
-def _plain_template(encoder: ExampleTokenizer) -> str:
-    return "{{- bos_token -}}\n" * bool(encoder.raw.opening_ids) + PLAIN_TEMPLATE
+def _plain_template(tokenizer: ExampleTokenizer) -> str:
+    return "{{- bos_token -}}\n" * bool(tokenizer.raw.opening_ids) + PLAIN_TEMPLATE
 
 
 def _sizes(dataset: Dataset, limit: LengthLimit) -> dict[str, tuple[Any, str]]:

@@ -99,7 +99,7 @@ class Model:
             self._precision = require_choice("precision", precision, ComputeType)
             self._backend = open_device(device.lower())
             self._pretrained = open_runnable(self.name, os.fspath(base) if base else None)
-            self._encoder, self._labels = (
+            self._tokenizer, self._labels = (
                 self._pretrained.example_tokenizer(),
                 self._pretrained.config.labels,
             )
@@ -124,11 +124,11 @@ class Model:
             )
             kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
             fields = {key: prompt if key != "messages" else parse_json(as_json_line(prompt, key))}
-            row = RowParser(system=None if self._labels else reader.system, wanted=kind)(fields)
+            row = RowParser(system=None if self._labels else reader.system, kind=kind)(fields)
             if self._labels:
                 return self._predict(self._text(row))
-            question = _question(row, reader.encoder, options)
-        return self._answer(question, reader.encoder, options)
+            question = _question(row, reader.tokenizer, options)
+        return self._answer(question, reader.tokenizer, options)
 
     def generate_file(
         self,
@@ -147,15 +147,15 @@ class Model:
             if taken := next((name for name in added if name in fields), None):
                 problem = f"the row already has the field '{taken}', where its answer would go"
                 raise InputError(problem)
-            return fields, self._text(row) if self._labels else _question(row, encoder, options)
+            return fields, self._text(row) if self._labels else _question(row, tokenizer, options)
 
         with self._call():
             check_suffix(output := Path(output))
             file = as_file(data, "data")
             check_file(output, [*matching_paths(str(file)), *self._pretrained.files()], overwrite)
             reader = self._reader(file, options).with_options(column, encoding)
-            encoder, kind = (
-                reader.encoder,
+            tokenizer, kind = (
+                reader.tokenizer,
                 DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION,
             )
             rows, prompts = zip(*reader.rows(file, convert, kind), strict=True)
@@ -164,8 +164,10 @@ class Model:
                 predictions, rate = predict_all(self._network, self._backend, prompts)
                 answers = [(prediction["label"],) for prediction in predictions]
             else:
-                sampling = _sampling(encoder, options)
-                answers, rate = answer_all(self._network, self._backend, encoder, prompts, sampling)
+                sampling = _sampling(tokenizer, options)
+                answers, rate = answer_all(
+                    self._network, self._backend, tokenizer, prompts, sampling
+                )
                 report_cut_answers(answers)
             pairs = zip(rows, answers, strict=True)
             write_rows(output, [row | dict(zip(added, x, strict=True)) for row, x in pairs])
@@ -187,14 +189,14 @@ class Model:
     def _reader(self, data: Path | None, options: GenerationOptions) -> DataReader:
         """Check the options, and return the reader of prompts that they and the run call for."""
         _check(options)
-        encoder, system = self._encoder, options.get("system")
+        tokenizer, system = self._tokenizer, options.get("system")
         if self._labels:
             refuse_given("here, as this model predicts labels", **options)
-        if system == "" and (template := encoder.saved.template):
-            encoder = replace(
-                encoder, saved=encoder.saved.with_template(with_system(template, None))
+        if system == "" and (template := tokenizer.saved.template):
+            tokenizer = replace(
+                tokenizer, saved=tokenizer.saved.with_template(with_system(template, None))
             )
-        reader = DataReader.of(self.name, encoder, data)
+        reader = DataReader.of(self.name, tokenizer, data)
         if system is not None or options.get("raw"):
             return replace(reader, system=checked_text(system or "", "`system`") or None)
         if reader.system:
@@ -202,7 +204,7 @@ class Model:
         return reader
 
     def _text(self, row: Row) -> Example:
-        if len(example := self._encoder.example(row)) > (context := self._encoder.max_length):
+        if len(example := self._tokenizer.example(row)) > (context := self._tokenizer.max_length):
             raise InputError(f"the text has {len(example):,} tokens; this model takes {context:,}")
         return example
 
@@ -220,16 +222,16 @@ class Model:
         return Result({"text": label, **fields, "tokens_per_second": rate}, one_line(label))
 
     def _answer(
-        self, question: Question, encoder: ExampleTokenizer, options: GenerationOptions
+        self, question: Question, tokenizer: ExampleTokenizer, options: GenerationOptions
     ) -> Generator[str, None, Result]:
         """Yield an answer's text. It keeps no listener installed while it is suspended."""
         with self._call():
             tokens = generate(
-                self._network, self._backend, [question.ids], _sampling(encoder, options)
+                self._network, self._backend, [question.ids], _sampling(tokenizer, options)
             )
         started = time.perf_counter()
         with run_errors():
-            answer, count = yield from stream_answer(tokens, question, encoder)
+            answer, count = yield from stream_answer(tokens, question, tokenizer)
         rate = count / (time.perf_counter() - started)
         speed = f"{counted(count, 'token')}, {rate:.1f} a second"
         return Result({**answer._asdict(), "tokens_per_second": rate}, speed)
@@ -248,13 +250,13 @@ def _check(options: GenerationOptions) -> None:
         refuse_given("without `temperature`", seed=options.get("seed"))
 
 
-def _question(row: Row, encoder: ExampleTokenizer, options: GenerationOptions) -> Question:
+def _question(row: Row, tokenizer: ExampleTokenizer, options: GenerationOptions) -> Question:
     if (raw := options.get("raw", False)) and not isinstance(row, Completion):
         raise InputError("`raw` needs rows whose prompt is a string")
-    return encoder.question(row, raw=raw)
+    return tokenizer.question(row, raw=raw)
 
 
-def _sampling(encoder: ExampleTokenizer, options: GenerationOptions) -> SamplingParams:
+def _sampling(tokenizer: ExampleTokenizer, options: GenerationOptions) -> SamplingParams:
     seed = secrets.randbits(64) if (seed := options.get("seed")) is None else seed
     tokens = options.get("max_new_tokens") or DEFAULT_NEW_TOKENS
-    return SamplingParams(tokens, encoder.stop_ids(), options.get("temperature") or 0.0, seed)
+    return SamplingParams(tokens, tokenizer.stop_ids(), options.get("temperature") or 0.0, seed)

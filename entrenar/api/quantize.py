@@ -78,11 +78,11 @@ def quantize(
         rows = {name: _examples(source, file, column, encoding) for name, file in files.items()}
         without = (f"no `{name}`, which loads the whole model" for name in files)
         remedies = argument_remedies(backend, precision if files else None, *without)
-        with advising(remedies), StagedOutputs() as drafts:
-            fields = quantization.run(rows.get("calibrate", []), rows.get("eval", []), drafts)
+        with advising(remedies), StagedOutputs() as staging:
+            fields = quantization.run(rows.get("calibrate", []), rows.get("eval", []), staging)
             gates = {} if max_kl is None else {"kl": Gate(fields["kl"], max=max_kl)}
             if not all_passed(gates):
-                drafts.cancel()
+                staging.cancel()
                 fields |= dict.fromkeys(fields.keys() & {"output", "modelfile"})
     return with_gates(fields, describe(fields), gates)
 

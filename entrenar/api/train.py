@@ -102,7 +102,7 @@ def _start_run(
     identity = group.broadcast_object(
         lambda: resuming.identify(job, loaded.recipe, earlier, folder)
     )
-    if earlier and not earlier.snapshot:
+    if earlier and not earlier.checkpoint:
         state = resuming.state_of_finished(earlier.state, identity)
         if group.is_main:
             state.write(folder.state)
@@ -118,7 +118,7 @@ def _start_run(
         had_run = folder.is_locked
         folder.lock()
         folder.check([], had_run, earlier.reached if earlier else -1)
-        folder.start(earlier and earlier.snapshot, identity.recipe, cached_rows(job.recipe))
+        folder.start(earlier and earlier.checkpoint, identity.recipe, cached_rows(job.recipe))
     return run
 
 

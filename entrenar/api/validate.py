@@ -73,13 +73,13 @@ def _report(job: Job, show: int) -> Result:
     parts += ["   tokens       rows", *_bars(fields["lengths"])]
     if len(repeats):
         parts.append(f"{counted(len(repeats), 'duplicate')}: {places(data.distinct[repeats])}")
-    verdict = (
+    conclusion = (
         f"The recipe is valid: {counted(len(data.examples), 'row')}, {data.tokens:,} tokens, "
         + f"{data.trained_tokens:,} of them trained ({data.trained_tokens / data.tokens:.0%}), "
         * bool(data.trained_tokens)
         + f"in {counted(job.schedule.steps, 'step')}."
     )
-    return Result(fields, "\n".join([*parts, verdict]))
+    return Result(fields, "\n".join([*parts, conclusion]))
 
 
 def _histogram(lengths: HostArray) -> list[dict[str, int]]:
@@ -108,15 +108,15 @@ def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
                 ("label", x.metadata) if job.setup.labels else ("answer", x.metadata["answer"])
             )
             about = f"{len(x)} tokens; {name} {json.dumps(value, ensure_ascii=False)}"
-        yield f"--- {number}{side}: {about}\n{_marked(x, job.encoder)}"
+        yield f"--- {number}{side}: {about}\n{_marked(x, job.tokenizer)}"
 
 
-def _marked(example: Example, encoder: ExampleTokenizer) -> str:
+def _marked(example: Example, tokenizer: ExampleTokenizer) -> str:
     pieces = []
     for trained, run in groupby(
         zip(example.loss_mask, example.ids.tolist(), strict=True), lambda x: x[0]
     ):
         ids = [token for _, token in run]
-        text = encoder.raw.decode(ids, markers=True) if encoder.has_tokenizer else str(ids)
+        text = tokenizer.raw.decode(ids, markers=True) if tokenizer.has_tokenizer else str(ids)
         pieces.append(f"{OPEN}{text}{CLOSE}" if trained else text)
     return "".join(pieces)

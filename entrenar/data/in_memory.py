@@ -35,7 +35,7 @@ def as_file(data: Data, name: str) -> Path:
     for line in lines:
         digest.update(line)
     path = cache_folder("data", digest.hexdigest()[:32]) / f"{name}.jsonl"
-    with atomic_write(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as staged, staged.open("wb") as file:
         file.writelines(lines)
     return path
 

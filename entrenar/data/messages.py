@@ -14,8 +14,8 @@ PLACES_NAMED = 32
 
 
 def dataset_warnings(dataset: Dataset, length: int) -> Iterator[str]:
-    for doubt, messages in dataset.total("doubts").items():
-        yield doubt.format(counted(messages, "message"))
+    for warning, messages in dataset.total("warnings").items():
+        yield warning.format(counted(messages, "message"))
     for source, store in zip(dataset.sources, dataset.examples.stores, strict=True):
         name, notes = Path(source.name).name, store.notes
         for verb in ("dropped", "truncated"):

@@ -30,8 +30,8 @@ def check_suffix(path: Path) -> None:
 def write_rows(path: Path, rows: Sequence[Fields]) -> None:
     """Write a table, a JSON array or JSON Lines. Half a surrogate pair comes out as its escape."""
     with (
-        atomic_write(path) as draft,
-        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        atomic_write(path) as staged,
+        staged.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         if delimiter := DELIMITERS.get(path.suffix.lower()):
             names = list(dict.fromkeys(name for row in rows for name in row))

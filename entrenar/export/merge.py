@@ -11,16 +11,16 @@ from entrenar.text import counted, size
 
 def write_merge(merge: Merge, output: Path, backend: Backend) -> Result:
     """Write a merge into a folder, and return the result of `entrenar merge`."""
-    layout, base = merge.plan, merge.plan.models[0].base.name
+    plan, base = merge.plan, merge.plan.models[0].base.name
     info(f"base   {base}")
-    if len(layout.models) > 1:
-        info(f"merge  {layout.method}, with the tokenizer of {merge.tokenizer_source.name}")
+    if len(plan.models) > 1:
+        info(f"merge  {plan.method}, with the tokenizer of {merge.tokenizer_source.name}")
     with progress(None, merge.size) as advance:
-        forms = merge.write(output, backend, advance)
-    dtype, nbytes = forms[0].dtype.name, sum(form.nbytes for form in forms)
-    fields = {"output": str(output), "method": layout.method, "base": base, "dtype": dtype}
-    is_adapter = len(layout.models) == 1 and layout.models[0].adapter
-    subject = "the adapter into its base" if is_adapter else counted(len(layout.models), "model")
+        infos = merge.write(output, backend, advance)
+    dtype, nbytes = infos[0].dtype.name, sum(x.nbytes for x in infos)
+    fields = {"output": str(output), "method": plan.method, "base": base, "dtype": dtype}
+    is_adapter = len(plan.models) == 1 and plan.models[0].adapter
+    subject = "the adapter into its base" if is_adapter else counted(len(plan.models), "model")
     return Result(
         fields | {"bytes": nbytes}, f"Merged {subject}, in {output}: {size(nbytes)} of {dtype}"
     )

@@ -64,23 +64,23 @@ class Quantization:
             check_file(ollama.path_beside(self.output), inputs, overwrite)
 
     def warn(self) -> None:
-        for doubt in self.chat.warnings if self.chat else ():
-            warn(doubt)
+        for warning in self.chat.warnings if self.chat else ():
+            warn(warning)
 
     def run(
         self,
         calibrating: Sequence[Example],
         measuring: Sequence[Example],
-        drafts: StagedOutputs,
+        staging: StagedOutputs,
     ) -> dict[str, Any]:
-        """Add its files to `drafts`, measure the draft, and return the result's fields."""
+        """Add its files to `staging`, measure the draft, and return the result's fields."""
         importance = self._calibrate(calibrating) if calibrating else {}
         if self.chat:
-            self._write_modelfile(self.chat, drafts)
-        draft = drafts.stage(self.output)
-        fields = self._fields(draft, self._write(draft, importance))
+            self._write_modelfile(self.chat, staging)
+        staged = staging.stage(self.output)
+        fields = self._fields(staged, self._write(staged, importance))
         if measuring:
-            written = open_runnable(str(draft))
+            written = open_runnable(str(staged))
             load = partial(written.load, self.backend, self.dtype)
             info(f"measuring on {counted(len(measuring), 'row')}, with each model")
             with progress("row", 2 * len(measuring)) as advance:
@@ -105,27 +105,27 @@ class Quantization:
         gc.collect()  # the model
         return importance
 
-    def _write(self, draft: Path, importance: gguf.Imatrix) -> list[Written]:
-        model, offload = self.model, DeviceRunner(self.backend)
+    def _write(self, staged: Path, importance: gguf.Imatrix) -> list[Written]:
+        model, on_device = self.model, DeviceRunner(self.backend)
         shapes = gguf.lora_factors(model).shapes if self.adapter_only else model.shapes()
         with progress(None, sum(map(math.prod, shapes.values()))) as advance:
             if self.type == "nf4":
-                return nf4.write_model(draft, model, importance, offload, advance)
+                return nf4.write_model(staged, model, importance, on_device, advance)
             if self.chat is None:
-                return gguf.write_adapter(draft, model, self.type, advance)
+                return gguf.write_adapter(staged, model, self.type, advance)
             return gguf.write_model(
-                draft, model, self.chat, self.type, importance, offload, advance
+                staged, model, self.chat, self.type, importance, on_device, advance
             )
 
-    def _write_modelfile(self, chat: GgufChatMetadata, drafts: StagedOutputs) -> None:
+    def _write_modelfile(self, chat: GgufChatMetadata, staging: StagedOutputs) -> None:
         path = ollama.path_beside(self.output)
         if chat.has_modelfile:
-            drafts.stage(path).write_text(chat.modelfile(self.output), encoding="utf-8")
+            staging.stage(path).write_text(chat.modelfile(self.output), encoding="utf-8")
         else:  # and an earlier one would prompt this model wrongly
-            drafts.remove(path)
+            staging.remove(path)
 
-    def _fields(self, draft: Path, tensors: Sequence[Written]) -> dict[str, Any]:
-        files = list(draft.iterdir()) if draft.is_dir() else [draft]
+    def _fields(self, staged: Path, tensors: Sequence[Written]) -> dict[str, Any]:
+        files = list(staged.iterdir()) if staged.is_dir() else [staged]
         worst = sorted((x for x in tensors if x.error), key=lambda x: -x.error)[:WORST_SHOWN]
         has_modelfile = self.chat and self.chat.has_modelfile
         return {

@@ -18,23 +18,23 @@ FILES_NAMED = 8  # of a source on the Hub
 
 
 def load_data(
-    recipe: schema.Recipe, encoder: ExampleTokenizer, origins: Origins
+    recipe: schema.Recipe, tokenizer: ExampleTokenizer, origins: Origins
 ) -> tuple[Dataset, Dataset | None]:
-    data, wanted = recipe.data, recipe.task.dataset_kind
-    if data.max_length > encoder.max_length and "max_length" in data.model_fields_set:
+    data, kind = recipe.data, recipe.task.dataset_kind
+    if data.max_length > tokenizer.max_length and "max_length" in data.model_fields_set:
         message = (
-            f"data.max_length is more than the model's context of {encoder.max_length:,} tokens"
+            f"data.max_length is more than the model's context of {tokenizer.max_length:,} tokens"
         )
         hint = "; with RoPE scaling, raise max_position_embeddings in its config.json"
         raise origins.error("data.max_length", message + hint)
-    data.max_length = length = min(data.max_length, encoder.max_length)
-    if wanted is DatasetKind.PROMPTS:  # which need room for an answer
-        length = min(length, encoder.max_length - 1)
+    data.max_length = length = min(data.max_length, tokenizer.max_length)
+    if kind is DatasetKind.PROMPTS:  # which need room for an answer
+        length = min(length, tokenizer.max_length - 1)
     limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
     groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]
     sources = [[_source(section, recipe) for section in group.values()] for group in groups]
     with origins.blaming("data.train"):
-        datasets = Dataset.load_all(sources, encoder, limit, row_counter())
+        datasets = Dataset.load_all(sources, tokenizer, limit, row_counter())
     _require_effect(data, groups, datasets, origins)
     train, val = (*datasets, None)[:2]
     assert train is not None

@@ -51,7 +51,7 @@ class Job:
     recipe: Recipe  # with the values that the model and the data decide filled in
     setup: ModelSetup
     objective: Objective
-    encoder: ExampleTokenizer
+    tokenizer: ExampleTokenizer
     train: Dataset
     val: Dataset | None
     questions: Sequence[Question]  # of the validation rows: for exact match, or else a few
@@ -74,7 +74,7 @@ class Job:
 
     @property
     def host_bytes(self) -> int:
-        tokenizer = self.config.vocab_size * TOKENIZER_ENTRY_BYTES * self.encoder.has_tokenizer
+        tokenizer = self.config.vocab_size * TOKENIZER_ENTRY_BYTES * self.tokenizer.has_tokenizer
         tokenizer *= 1 if self.recipe.lora else 2  # saving a model opens its tokenizer again
         files = [x.name for data in self.datasets.values() for y in data.sources for x in y.files]
         parquet = PYARROW_BYTES * any(name.lower().endswith(".parquet") for name in files)
@@ -111,11 +111,11 @@ class Job:
             setup.start.config.max_position_embeddings,
         )
         day = date.fromisoformat(data.date) if data.date else None
-        encoder = ExampleTokenizer(
+        tokenizer = ExampleTokenizer(
             setup.tokenizer, setup.vocab_size, context, data.train_on, day, data.special_tokens
         )
         info(f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else ""))
-        train, val = load_data(recipe, encoder, origins)
+        train, val = load_data(recipe, tokenizer, origins)
         datasets = [train, val] if val else [train]
         setup = replace(setup, tokenizer=tokenizers.to_save(recipe, datasets))
         with origins.blaming("task"):
@@ -124,21 +124,21 @@ class Job:
             setup = replace(setup, labels=labels)
         with origins.blaming("lora"):
             setup.attach(meta_model(setup.config))
-        _check_exports(recipe, setup, encoder, origins)
+        _check_exports(recipe, setup, tokenizer, origins)
         used = set(train.token_ids.tolist())
         if unused := [x.content for x in setup.tokenizer.added if x.id not in used]:
             count = counted(len(unused), "new token")
             warn(f"the training data never uses {count}, such as {unused[0]}")
         schedule = _schedule(recipe, len(train.examples), origins)
         recipe.optimizer.lr = schedule.peak
-        inputs = TaskInputs(recipe, setup.config, datasets, encoder, schedule.steps)
+        inputs = TaskInputs(recipe, setup.config, datasets, tokenizer, schedule.steps)
         objective = recipe.task.objective(inputs)
         with origins.blaming(recipe.asks_exact_match or "data.val"):
-            questions = ask(val, encoder, recipe) if val and not setup.labels else []
+            questions = ask(val, tokenizer, recipe) if val and not setup.labels else []
         if recipe.asks_exact_match and "max_new_tokens" not in recipe.eval.model_fields_set:
-            recipe.eval.max_new_tokens = enough_new_tokens(questions, encoder)
+            recipe.eval.max_new_tokens = enough_new_tokens(questions, tokenizer)
         job = Job(
-            recipe, setup, objective, encoder, train, val, questions, schedule, policy, origins
+            recipe, setup, objective, tokenizer, train, val, questions, schedule, policy, origins
         )
         return job.with_untrained_tokens() if files.has_weights else job
 
@@ -157,7 +157,7 @@ class Job:
         """The job that also trains the tokens that the base never learnt. It reads the weights."""
         may_train, used = self.recipe.model.chat_setup == "auto", self.train.token_ids
         setup = replace(self.setup, start=self.setup.start.resolved())
-        setup = with_untrained_tokens(setup, self.encoder, used, may_train)
+        setup = with_untrained_tokens(setup, self.tokenizer, used, may_train)
         return replace(self, setup=setup, has_read_weights=True)
 
     def open_result(self, folder: Path) -> PretrainedModel:
@@ -200,7 +200,7 @@ def _require_trackers(names: Sequence[str]) -> None:
 
 
 def _check_exports(
-    recipe: Recipe, setup: ModelSetup, encoder: ExampleTokenizer, origins: Origins
+    recipe: Recipe, setup: ModelSetup, tokenizer: ExampleTokenizer, origins: Origins
 ) -> None:
     """So that no export is refused after the training."""
     if recipe.export and setup.config.saved_in_nf4:
@@ -210,11 +210,11 @@ def _check_exports(
         from engine.quantize.gguf_chat import GgufChatMetadata  # other runs need not import gguf
 
         start = setup.start
-        encoder = replace(encoder, saved=setup.tokenizer)
-        for doubt in GgufChatMetadata(
-            setup.config, encoder, start.base.folder, start.name
+        tokenizer = replace(tokenizer, saved=setup.tokenizer)
+        for warning in GgufChatMetadata(
+            setup.config, tokenizer, start.base.folder, start.name
         ).warnings:
-            warn(doubt)
+            warn(warning)
 
 
 def _policy(section: CheckpointPolicy) -> Policy | Budget | None:

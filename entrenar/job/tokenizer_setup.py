@@ -30,7 +30,7 @@ PLAIN_FORMATS = {"text", "input_ids"}  # which no template renders
 
 
 class TokenizerSetup(NamedTuple):
-    """A recipe's tokenizer, as the rows are tokenised with it."""
+    """A recipe's tokenizer, as the rows are tokenized with it."""
 
     tokenizer: TokenizerFolder
     new_tokens: dict[int, list[int]]  # each with the ids that spelt its text before
@@ -57,7 +57,7 @@ class TokenizerSetup(NamedTuple):
 
     def to_save(self, recipe: Recipe, datasets: Sequence[Dataset]) -> TokenizerFolder:
         """The tokenizer for a model that is trained on the first of these data sets."""
-        formats = {name for dataset in datasets for name in dataset.total("shapes")}
+        formats = {name for dataset in datasets for name in dataset.total("formats")}
         if formats <= PLAIN_FORMATS or recipe.task.has_head:
             return self.as_asked
         saved = _with_rows_variables(self.tokenizer, datasets[0].template_variables)

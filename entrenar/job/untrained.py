@@ -21,7 +21,7 @@ TOKENS_NAMED = 8
 
 
 def with_untrained_tokens(
-    setup: ModelSetup, encoder: ExampleTokenizer, used: HostArray, may_train: bool
+    setup: ModelSetup, tokenizer: ExampleTokenizer, used: HostArray, may_train: bool
 ) -> ModelSetup:
     """Treat them as new tokens. Where the adapter cannot have such rows, warn of them instead."""
     config, settings = setup.config, setup.lora
@@ -42,12 +42,13 @@ def with_untrained_tokens(
     if not found:
         return setup
     texts = {
-        x: encoder.raw.decode([x], markers=True) if encoder.has_tokenizer else str(x) for x in found
+        x: tokenizer.raw.decode([x], markers=True) if tokenizer.has_tokenizer else str(x)
+        for x in found
     }
     tokens = f"{counted(len(found), 'token')} that the base model seems never to have trained"
     tokens += f" ({', '.join(list(texts.values())[:TOKENS_NAMED])})"
     if may_train and not setup.start.adapter:
-        spellings = {x: _spelling(text, encoder, found) or [x] for x, text in texts.items()}
+        spellings = {x: _spelling(text, tokenizer, found) or [x] for x, text in texts.items()}
         with suppress(InputError):  # beside an adapter on lm_head
             extended = replace(
                 setup,
@@ -68,8 +69,8 @@ def _known_to_head(setup: ModelSetup, tokens: list[int]) -> set[int]:
     return {*tokens} - {*untrained_tokens(setup.base_weights(), HEAD, np.array(tokens), tokens)}
 
 
-def _spelling(text: str, encoder: ExampleTokenizer, untrained: Collection[int]) -> list[int]:
+def _spelling(text: str, tokenizer: ExampleTokenizer, untrained: Collection[int]) -> list[int]:
     """The trained tokens that make up the text, which is cut so as not to be matched whole."""
-    parts = (text[:1], text[1:]) if encoder.has_tokenizer else ()
-    ids = (token for part in parts for token in encoder.raw.encode(part)[0])
-    return [token for token in ids if token not in untrained and token < encoder.vocab_size]
+    parts = (text[:1], text[1:]) if tokenizer.has_tokenizer else ()
+    ids = (token for part in parts for token in tokenizer.raw.encode(part)[0])
+    return [token for token in ids if token not in untrained and token < tokenizer.vocab_size]

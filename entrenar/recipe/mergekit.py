@@ -54,7 +54,7 @@ class MergekitFile:
         layout = MergePlan(self.name, slices, parameters, self._base())
         named = [DTYPES[root[key].choice(DTYPES)] for key in ("out_dtype", "dtype") if root[key]]
         dtype = named[0] if named else None
-        merge = Merge(layout, dtype, 0, self._speaker(layout), self._template(layout))
+        merge = Merge(layout, dtype, 0, self._tokenizer_source(layout), self._template(layout))
         with root["parameters"].blamed():
             names = {x for b in merge.blends for x in (b.name, *(name for _, name in b.tensors))}
         self.parameters.check_filters(names)
@@ -152,7 +152,7 @@ class MergekitFile:
     def _located(self, name: str) -> str:
         return locate(str(self._folder(name) or name), Path.cwd())
 
-    def _speaker(self, layout: MergePlan) -> PretrainedModel | None:
+    def _tokenizer_source(self, layout: MergePlan) -> PretrainedModel | None:
         """Vocabularies must be equal, so their union is any of them."""
         entry = self.root["tokenizer_source"]
         if self.root["tokenizer"]:

@@ -40,7 +40,7 @@ def samples(job: Job, trainer: Trainer) -> list[Sample]:
 
     Those from before are generated last, so that they do not delay the first step.
     """
-    questions, tokenizer = job.questions[:SAMPLES], job.encoder.raw
+    questions, tokenizer = job.questions[:SAMPLES], job.tokenizer.raw
     expected = max(len(tokenizer.encode(x.answer or "")[0]) for x in questions)
     tokens = min(max(2 * expected, SAMPLE_TOKENS.start), SAMPLE_TOKENS.stop)
     model, backend, arena = trainer.model, trainer.backend, trainer.executor.arena
@@ -65,7 +65,7 @@ def _answers(
     recipe = job.recipe
     tokens = min(filter(None, (recipe.eval.max_new_tokens, most_tokens)))
     sampling = SamplingParams(
-        tokens, job.encoder.stop_ids(), share_prefixes=recipe.training.share_prefixes
+        tokens, job.tokenizer.stop_ids(), share_prefixes=recipe.training.share_prefixes
     )
-    answers, _ = answer_all(model, backend, job.encoder, questions, sampling, arena)
+    answers, _ = answer_all(model, backend, job.tokenizer, questions, sampling, arena)
     return [answer.text for answer in answers]

@@ -49,6 +49,6 @@ def require_room(job: Job, planner: Planner, folder: RunFolder, done: int) -> No
 def _least_bytes(base: Iterable[TensorInfo], kind: str) -> int:
     """Of an export. A quantized type has its bits in its name."""
     if kind == "merged":
-        return sum(form.nbytes for form in base)
+        return sum(info.nbytes for info in base)
     bits = int(kind[1]) if kind[0] == "q" else 4 if kind == "nf4" else 16
-    return sum(form.size for form in base) * bits // 8
+    return sum(info.size for info in base) * bits // 8

@@ -134,8 +134,8 @@ def _rms(trainer: Trainer) -> float:
 def _rms_of_matrices(weights: Weights) -> float:
     """Without norms and biases, which may be in the hundreds, or a head in its labels' unit."""
     sizes = {
-        x: form.size for x, form in weights.infos.items() if len(form.shape) > 1 and x != SCORE
+        x: info.size for x, info in weights.infos.items() if len(info.shape) > 1 and x != SCORE
     }
-    pieces = (x.ravel() for name in sizes for x in weights.chunks(name))
-    squares = sum(np.einsum("i,i", x, x, dtype=np.float64) for x in pieces)
+    chunks = (x.ravel() for name in sizes for x in weights.chunks(name))
+    squares = sum(np.einsum("i,i", x, x, dtype=np.float64) for x in chunks)
     return math.sqrt(squares / max(sum(sizes.values()), 1))

@@ -31,14 +31,14 @@ def write_exports(
     texts, gates = [], state.gates(job.recipe, drafted)
     redone = (x for kind, x in state.written.items() if kind not in (RESULT, *state.exports))
     kept = {file for files in redone for file in kept_in_repair(folder.path, files)}
-    with StagedOutputs(keeps=kept.__contains__) as drafts:
+    with StagedOutputs(keeps=kept.__contains__) as staging:
         for export in job.recipe.export:
             if export.type not in state.exports and all_passed(gates):
-                drafted[export.type], text = _draft(export, job, backend, folder, drafts)
+                drafted[export.type], text = _draft(export, job, backend, folder, staging)
                 texts.append(text)
                 gates = state.gates(job.recipe, drafted)
         if not all_passed(gates):
-            drafts.cancel()
+            staging.cancel()
             return gates, ["Nothing was exported."] * bool(job.recipe.export and not state.exports)
     folder.promote()
     for kind in drafted:
@@ -49,9 +49,9 @@ def write_exports(
 
 
 def _draft(
-    export: Export, job: Job, backend: Backend, folder: RunFolder, drafts: StagedOutputs
+    export: Export, job: Job, backend: Backend, folder: RunFolder, staging: StagedOutputs
 ) -> tuple[dict[str, Any], str]:
-    """Add an export's files to `drafts`, and return its JSON fields and its description."""
+    """Add an export's files to `staging`, and return its JSON fields and its description."""
     from engine.merge.writing import Merge  # other runs need not import these, and gguf
     from entrenar.export.merge import write_merge
     from entrenar.export.quantize import Quantization, describe
@@ -64,10 +64,10 @@ def _draft(
     if output.is_dir():
         check_model_folder(output, [], overwrite=True)
     if export.type == "merged":
-        merged = write_merge(Merge.of_adapter(model), draft := drafts.stage(output), backend)
-        return {**merged, "output": str(output)}, merged.text.replace(str(draft), str(output))
+        merged = write_merge(Merge.of_adapter(model), staged := staging.stage(output), backend)
+        return {**merged, "output": str(output)}, merged.text.replace(str(staged), str(output))
     calibration = job.train.examples if export.calibrate else []
     evaluation = job.val.examples if job.val and export.max_kl is not None else []
     quantization = Quantization(model, export.type, output, backend, job.dtype(backend))
-    fields = quantization.run(calibration, evaluation, drafts)
+    fields = quantization.run(calibration, evaluation, staging)
     return fields, describe(fields)

@@ -131,9 +131,9 @@ class RunFolder:
         for source in inputs:
             for output in outputs:
                 refuse_overlap(output, [source])
-        if stranger := next(self._strangers(reached), None):
+        if foreign_file := next(self._foreign_files(reached), None):
             message = "a run would replace this, which no run wrote; choose another `output`"
-            raise InputError(message, stranger)
+            raise InputError(message, foreign_file)
         if self.recipe.exists() and not may_exist:
             message = (
                 "a run is already here; pass `resume` or `overwrite`, or choose another `output`"
@@ -142,20 +142,20 @@ class RunFolder:
 
     @uninterrupted()
     def start(
-        self, snapshot: Checkpoint | None, recipe: Mapping[str, Any], rows: Mapping[Path, Path]
+        self, checkpoint: Checkpoint | None, recipe: Mapping[str, Any], rows: Mapping[Path, Path]
     ) -> None:
         """Make way for a new run, or go back to a checkpoint, whose result stays for now."""
-        if snapshot is None:
+        if checkpoint is None:
             if self.has_weights:
                 self._set_aside([*self._saved(), *self._reports()], [self.metrics, self.recipe])
             remove(self._stale_model)
             if self.is_run and self.model.exists():
                 self._stale_model.touch()
-        elif damaged := [x.folder for x in self.checkpoints.all() if x.step > snapshot.step]:
+        elif damaged := [x.folder for x in self.checkpoints.all() if x.step > checkpoint.step]:
             self._set_aside(damaged)
-        for report in (self.summary, self.report) if snapshot else self._reports():
+        for report in (self.summary, self.report) if checkpoint else self._reports():
             discard(report)
-        lines = (snapshot.folder / self.metrics.name).read_text("utf-8") if snapshot else ""
+        lines = (checkpoint.folder / self.metrics.name).read_text("utf-8") if checkpoint else ""
         write_text(self.metrics, lines)
         self.write_recipe(recipe, rows)
 
@@ -164,8 +164,8 @@ class RunFolder:
         self.metrics.touch()
         write_text(self.recipe, HEADER + yaml_text.dump(recipe))
         for source, place in rows.items():
-            with atomic_write(self.path / place) as draft:
-                shutil.copyfile(source, draft)
+            with atomic_write(self.path / place) as staged:
+                shutil.copyfile(source, staged)
 
     def sweep(self) -> None:
         """Remove what a killed process was writing."""
@@ -230,8 +230,8 @@ class RunFolder:
 
     def _saved(self) -> list[Path]:
         """The adapter, checkpoints and the like. The state, which vouches for them, is first."""
-        snapshots = (x.folder for x in self.checkpoints.all())
-        return [self.state, self.adapter, self.candidate.parent, self.last_good, *snapshots]
+        checkpoints = (x.folder for x in self.checkpoints.all())
+        return [self.state, self.adapter, self.candidate.parent, self.last_good, *checkpoints]
 
     def _reports(self) -> list[Path]:
         events = self.path.glob("tensorboard/events.out.tfevents.*.entrenar")
@@ -264,7 +264,7 @@ class RunFolder:
         """Of the exports that earlier runs have left here."""
         return {kind for run in self._replaced() for kind in RunFolder(run)._export_types()}
 
-    def _strangers(self, reached: float) -> Iterator[Path]:
+    def _foreign_files(self, reached: float) -> Iterator[Path]:
         outputs = self._outputs()
         if not self.is_run:  # but one that was killed as it began leaves an empty log
             is_empty = self.metrics.is_file() and not self.metrics.stat().st_size

@@ -43,15 +43,15 @@ ADVICE = "Undo that, choose another `output`, or start again with `overwrite`"
 
 class Earlier(NamedTuple):
     state: RunState
-    snapshot: Checkpoint | None  # None: its training is over, and the result is saved
+    checkpoint: Checkpoint | None  # None: its training is over, and the result is saved
 
     @property
     def reached(self) -> float:
-        return self.snapshot.step if self.snapshot else math.inf
+        return self.checkpoint.step if self.checkpoint else math.inf
 
     @property
     def start(self) -> ResumePoint | None:
-        saved, state = self.snapshot, self.state
+        saved, state = self.checkpoint, self.state
         return ResumePoint(saved, state.progress, state.loss_scale) if saved else None
 
 
@@ -76,8 +76,8 @@ def find(folder: RunFolder) -> Earlier | None:
 
 def newest_checkpoint(folder: RunFolder, until: float = math.inf) -> Earlier | None:
     """Return the newest undamaged checkpoint up to a step, with its state."""
-    snapshot = folder.checkpoints.newest_whole(until)
-    return Earlier(RunState.read(snapshot.folder / STATE), snapshot) if snapshot else None
+    checkpoint = folder.checkpoints.newest_whole(until)
+    return Earlier(RunState.read(checkpoint.folder / STATE), checkpoint) if checkpoint else None
 
 
 def _has_intact_result(folder: RunFolder, final: RunState) -> bool:
@@ -192,8 +192,8 @@ def fingerprints(job: Job, of_weights: bool = True) -> dict[str, str]:
     if adapter := job.setup.start.adapter:
         digest = hashlib.sha256()
         for name in sorted(adapter.tensors.infos):
-            for piece in adapter.tensors.chunks(name):
-                digest.update(piece.tobytes())
+            for chunk in adapter.tensors.chunks(name):
+                digest.update(chunk.tobytes())
         found["init_from"] = digest.hexdigest()
     if paths := job.recipe.task.code_files:
         code = b"".join(Path(path).read_bytes() for path in paths)

@@ -61,7 +61,7 @@ class Run:
         if trainer:
             stop_ids = []
             with suppress(InputError):  # there may be no tokenizer
-                stop_ids = job.encoder.stop_ids()
+                stop_ids = job.tokenizer.stop_ids()
             self._base = job.setup.origin(stop_ids, job.recipe.task.name)
 
     def execute(self, deadline: float | None) -> Result:
@@ -184,7 +184,7 @@ class Run:
                 tensors,
                 self.job.objective.state_dict,
                 [self.folder.metrics],
-                lambda draft: self._save_weights(trainer, draft / self.folder.result.name),
+                lambda staged: self._save_weights(trainer, staged / self.folder.result.name),
                 self.job.recipe.training.keep,
             )
         self._saved_step, self._saved_at = step, time.monotonic()
@@ -195,8 +195,8 @@ class Run:
     @rank_zero_only
     def _save_result(self, trainer: Trainer) -> None:
         """Save the adapter or the model. One that is there is this run's own, and is repaired."""
-        with atomic_write(self.folder.result, keeps=is_sound_text) as draft:
-            self._save_weights(trainer, draft)
+        with atomic_write(self.folder.result, keeps=is_sound_text) as staged:
+            self._save_weights(trainer, staged)
 
     def _save_last_good(self, trainer: Trainer, error: DivergedError) -> RunError:
         """Save the best or the last good weights, and return an error that says where they are."""

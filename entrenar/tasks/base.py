@@ -34,7 +34,7 @@ class TaskInputs(NamedTuple):
     recipe: Recipe
     config: DecoderConfig
     datasets: Sequence[Dataset]  # the training data, and then any validation data
-    encoder: ExampleTokenizer
+    tokenizer: ExampleTokenizer
     steps: int
 
 

@@ -109,16 +109,16 @@ class GrpoTask(Task):
         return bool(recipe.data.val and (is_set or recipe.eval.extract or self.uses_extract))
 
     def objective(self, inputs: TaskInputs) -> Grpo:
-        recipe, encoder, stops = inputs.recipe, inputs.encoder, inputs.encoder.stop_ids()
+        recipe, tokenizer, stops = inputs.recipe, inputs.tokenizer, inputs.tokenizer.stop_ids()
         if self.uses_extract:
             _require_answers(recipe, inputs.datasets)
         if self.num_iterations == 1 and self.epsilon != GrpoTask().epsilon:
             warn("task.epsilon has no effect, as nothing is clipped while task.num_iterations is 1")
         seed, share_prefixes = recipe.training.seed, recipe.training.share_prefixes
         return Grpo(
-            rewards.RewardScorer(list(_rewards(self.rewards, inputs)), encoder, stops),
+            rewards.RewardScorer(list(_rewards(self.rewards, inputs)), tokenizer, stops),
             SamplingParams(self.max_new_tokens, stops, self.temperature, seed, share_prefixes),
-            encoder.max_length,
+            tokenizer.max_length,
             self.num_generations,
             self.beta,
             self.epsilon,

@@ -28,9 +28,9 @@ def start(ranks: int, arguments: Sequence[str], terminal: Terminal) -> int:
     """Returns their exit status. It and their result come in files, as mpiexec adds to both."""
     with tempfile.TemporaryDirectory(prefix="entrenar-") as name:
         launcher = _Launcher(ranks, arguments, Path(name))
-        code, told = launcher.wait(), Path(name, STATUS)
-        if told.exists():
-            status = int(told.read_text())
+        code, status_file = launcher.wait(), Path(name, STATUS)
+        if status_file.exists():
+            status = int(status_file.read_text())
             with suppress(*[OSError] * bool(status)):
                 sys.stdout.buffer.write(Path(name, STDOUT).read_bytes())
                 sys.stdout.flush()

@@ -23,8 +23,8 @@ def rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def peft_on_dequantised_weights(folder, start, train, valid):
-    base = models.save_through_nf4(folder / "dequantised", models.SMOLLM2)
+def peft_on_dequantized_weights(folder, start, train, valid):
+    base = models.save_through_nf4(folder / "dequantized", models.SMOLLM2)
     batches = [rows(train)[step * BATCH :][:BATCH] for step in range(STEPS)]
     optimizer = partial(torch.optim.AdamW, lr=LR, weight_decay=0)
     *_, weights = models.train_with_peft(base, start, batches, optimizer)
@@ -67,7 +67,7 @@ def main(folder, train, valid):
         report(precision, f"precision={precision}")
     start = models.save_adapter(folder / "start", models.SMOLLM2, spread=0, r=16, lora_alpha=32)
     report("NF4", "model.quantize=nf4", f"lora.init_from={start}", "data.shuffle=false")
-    print(f"  PEFT: loss {peft_on_dequantised_weights(folder, start, train, valid):.4f}")
+    print(f"  PEFT: loss {peft_on_dequantized_weights(folder, start, train, valid):.4f}")
     for seed in (1, 2):
         by_seed(seed)
 

@@ -145,10 +145,10 @@ def test_dora_and_saved_weights_with_recomputation(compare, tiny, tmp_path, poli
 
 @on_cpu_and_cuda
 def test_dora_on_a_base_in_nf4(compare, tiny, tmp_path, device):
-    dequantised = models.save_through_nf4(tmp_path / "dequantised", tiny)
-    adapter = models.save_adapter(tmp_path / "start", dequantised, use_dora=True)
+    dequantized = models.save_through_nf4(tmp_path / "dequantized", tiny)
+    adapter = models.save_adapter(tmp_path / "start", dequantized, use_dora=True)
     ours = {"ours": {"path": str(tiny), "quantize": "nf4"}, "device": device, "precision": "fp32"}
-    assert_agree(compare(dequantised, adapter, *SGD[:2], models.conversations(10), **ours), 1e-4)
+    assert_agree(compare(dequantized, adapter, *SGD[:2], models.conversations(10), **ours), 1e-4)
 
 
 def test_dora_in_bf16(compare, tmp_path):

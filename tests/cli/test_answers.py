@@ -21,7 +21,7 @@ def saying(tiny, monkeypatch):
         tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
         ids = tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False)
         tokens = cycle(ids)
-        monkeypatch.setattr("engine.generation.scheduler._sample", lambda *_: next(tokens))
+        monkeypatch.setattr("engine.generation.scheduler.sample_token", lambda *_: next(tokens))
         return len(ids)
 
     return script

@@ -108,7 +108,7 @@ def our_logits(name, ids, base=None):
     ids=str,
 )
 def test_f16_gives_transformers_logits(entrenar, tmp_path, monkeypatch, options):
-    monkeypatch.setattr(streaming, "PIECE", 200)  # so that pieces end within a head
+    monkeypatch.setattr(streaming, "CHUNK_SIZE", 200)  # so that pieces end within a head
     model = models.save_model(tmp_path / "model", torch.float16, **options)
     entrenar.json("quantize", model, "-o", "f16.gguf", "--type", "f16")
     ids = transformers.AutoTokenizer.from_pretrained(model).encode(PROMPT, add_special_tokens=False)

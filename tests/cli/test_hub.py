@@ -75,7 +75,7 @@ def test_a_machines_ranks_download_each_file_once(online, server, recipe, tmp_pa
 def test_a_subset_and_its_splits_are_read_pinned_and_kept_for_offline(online, recipe, tmp_path):
     source = {"hub": "org/rows", "subset": "main"}
     job = recipe(data={"train": source, "val": source | {"split": "test"}})
-    # In a cache of its own, as rows that are already tokenised would not be downloaded.
+    # In a cache of its own, as rows that are already tokenized would not be downloaded.
     summary = online("train", job, ENTRENAR_CACHE=str(tmp_path / "first"))
     assert (summary["steps"], summary["revisions"]) == (2, {"org/rows": hub.COMMIT})
     pinned = yaml.safe_load(Path(tmp_path, "runs/job/recipe.yaml").read_text())["data"]["train"]

@@ -57,7 +57,7 @@ def here(entrenar, family, monkeypatch):
     """The family, in the working directory; and every matrix is read in several pieces."""
     for member in family.iterdir():
         Path(member.name).symlink_to(member)
-    monkeypatch.setattr(streaming, "PIECE", 500)
+    monkeypatch.setattr(streaming, "CHUNK_SIZE", 500)
 
 
 def assert_same(ours, theirs):

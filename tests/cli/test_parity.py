@@ -68,7 +68,7 @@ def test_training_on_every_device(compare, tiny, tiny_adapter, device):
 
 def test_training_on_a_base_in_nf4(compare, tiny, tiny_adapter, tmp_path, device):
     errors = compare(
-        models.save_through_nf4(tmp_path / "dequantised", tiny),
+        models.save_through_nf4(tmp_path / "dequantized", tiny),
         tiny_adapter,
         *SGD[:2],
         models.conversations(10),

@@ -115,7 +115,7 @@ def test_the_statistics_are_those_of_pytorchs_activations(tiny, backend, rows):
 def test_transformers_loads_nf4_as_bitsandbytes_would_make_it(
     entrenar, tmp_path, monkeypatch, device, tie
 ):
-    monkeypatch.setattr(streaming, "PIECE", 5000)
+    monkeypatch.setattr(streaming, "CHUNK_SIZE", 5000)
     options = {"hidden_size": 64, "intermediate_size": 320, "tie_word_embeddings": tie}
     base = models.save_model(tmp_path / "base", shard="100KB", **options)
     adapter = models.save_adapter(tmp_path / "adapter", base)

@@ -60,8 +60,8 @@ def test_every_rank_computes_with_the_rounded_master_weights(alone, uneven, prec
     start = alone(path := uneven("classify", lora=False, precision=precision))
     change = """
 import numpy
-def note(trainer, *_):
-    slots, read = trainer.graphs.weights.slots, trainer.backend.read
+def note(executor, *_):
+    slots, read = executor.step.weights.slots, executor.backend.read
     values = {k: read(x.within(x.weight.data)).astype("f4") for k, x in slots.items()}
     numpy.savez(f"rank-{rank}", **values)
 on_call("engine.train.executor:Executor.forward", None, note)
@@ -123,15 +123,16 @@ def test_the_work_is_divided_and_only_the_leader_writes(entrenar, uneven, tmp_pa
     change = f"""
 from pathlib import Path
 from engine.host import resources
-from engine.data import tokenising
+from engine.data.cache import token_cache
 def note(what):
     with open("{tmp_path}/notes", "a") as file:
         print(rank, what, file=file)
 if rank:
     os.chdir("elsewhere")
-tokenising.cache_folder = lambda name: Path("{tmp_path}/tokens")
-on_call("engine.data.cache.token_cache:write_store", None, lambda *_: note("tokenised 1"))
-on_call("engine.data.batching.packing:Packer.__call__", None, lambda _, rows: note(f"rows {{len(rows)}}"))
+token_cache.cache_folder = lambda name: Path("{tmp_path}/tokens")
+on_call("engine.data.cache.token_cache:write_store", None, lambda *_: note("tokenized 1"))
+note_rows = lambda _, rows: note(f"rows {{len(rows)}}")
+on_call("engine.data.batching.packing:Packer.__call__", None, note_rows)
 note_threads = lambda *_: note(f"threads {{resources.worker_count()}}")
 on_call("engine.train.executor:Executor.load", 1, note_threads)
 """
@@ -143,7 +144,7 @@ on_call("engine.train.executor:Executor.load", 1, note_threads)
     def totals(what):
         return [sum(int(n) for *key, n in notes if key == [rank, what]) for rank in "01"]
 
-    assert totals("tokenised") == [2, 0]
+    assert totals("tokenized") == [2, 0]
     assert totals("threads") == [max(1, len(os.sched_getaffinity(0)) // 2)] * 2
     assert sum(totals("rows")) == 21 + 3 * 5 + 5  # steps, validations, and the final loss
     assert min(totals("rows")) > 12

@@ -103,7 +103,7 @@ def test_the_result_depends_on_the_seed_but_not_on_the_pieces(entrenar, monkeypa
 
     first = merged()
     assert merged("--seed", 1) != first
-    monkeypatch.setattr(streaming, "PIECE", 3000)
+    monkeypatch.setattr(streaming, "CHUNK_SIZE", 3000)
     assert merged("--device", "reference") == first
 
 

@@ -365,20 +365,20 @@ def test_the_cache_is_used_until_anything_that_matters_changes(
     model, written, write = models.save_model(tmp_path / "model"), [], token_cache.write_store
     monkeypatch.setattr(token_cache, "write_store", lambda *x: written.append(write(*x)))
 
-    def tokenises(*settings):
+    def tokenizes(*settings):
         written.clear()
         entrenar.json("validate", job, *(x for setting in settings for x in ("--set", setting)))
         return bool(written)
 
     job = recipe(model="model")
-    assert [tokenises(), tokenises(), tokenises("optimizer.lr=1", "data.train.repeat=2")] == [
+    assert [tokenizes(), tokenizes(), tokenizes("optimizer.lr=1", "data.train.repeat=2")] == [
         True,
         False,
         False,
     ]
     for setting in ("system=a", "train_on=last", "max_length=99", "overlong=drop", "train.limit=2"):
-        assert tokenises(f"data.{setting}"), setting
-    assert tokenises("model.add_tokens=[<a>]")
+        assert tokenizes(f"data.{setting}"), setting
+    assert tokenizes("model.add_tokens=[<a>]")
     for file, old, new in [
         (Path("rows.jsonl"), "cat", "dog"),
         (model / "chat_template.jinja", "\n", " "),
@@ -386,7 +386,7 @@ def test_the_cache_is_used_until_anything_that_matters_changes(
         (model / "tokenizer_config.json", '"eos_token": "<|im_end|>"', '"eos_token": "<s>"'),
     ]:
         file.write_text(file.read_text().replace(old, new))
-        assert tokenises(), file
+        assert tokenizes(), file
 
 
 @pytest.mark.parametrize("place", [0, -200, -3, None])
@@ -480,7 +480,7 @@ def test_several_processes_give_what_one_does(entrenar, recipe, data_cache, monk
     job, outcomes = recipe(rows), []
     for processes in (1, 2):
         monkeypatch.setattr(workers, "worker_count", lambda count=processes: count)
-        monkeypatch.setattr(workers, "ALONE", 5)
+        monkeypatch.setattr(workers, "SERIAL_ROWS", 5)
         monkeypatch.setattr(workers, "CHUNK_BYTES", 500)
         dropping = entrenar("validate", job, "--set", "data.overlong=drop", "--show", 99)
         outcomes.append((dropping, entrenar.refusal("validate", job)))

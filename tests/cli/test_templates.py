@@ -378,7 +378,7 @@ def test_a_foreign_templates_end_of_turn_can_be_added(entrenar, recipe, tiny):
 )
 def test_a_doubtful_conversation_is_warned_of(entrenar, recipe, tmp_path, start, row, warning):
     models.save_model(tmp_path / "model", template=start + models.CHATML)
-    for _ in ("tokenised", "cached"):
+    for _ in ("tokenized", "cached"):
         assert warning in entrenar("validate", recipe([row], model="model")).err
 
 

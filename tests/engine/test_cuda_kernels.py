@@ -25,7 +25,7 @@ FILES = sorted(path.name for path in Path(launches.__file__).with_name("kernels"
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_120"])
 def test_compiles_without_a_warning(file, architecture):
     body = launches.kernel_file(file)
-    if file == "thin.cu":
+    if file == "skinny_gemm.cu":
         body = skinny_gemm.source(
             skinny_gemm.Form(1, 1, 16, along=True, down=True, resident=2), None
         )

@@ -49,9 +49,9 @@ def assert_as_reference(backend, function, *arrays):
 def assert_attends(backend, extra=0, gap=0, **options):
     """With `extra` columns beside the output, and a `gap` after each row of the inputs."""
 
-    def attend(qkv, beside, spans):
+    def attend(qkv, beside, seq_offsets):
         q, k, v = split(qkv, [32, 16, 16, gap])[:3]
-        mixed = attention(q, k, v, spans, head_size=16, longest=30, **options)
+        mixed = attention(q, k, v, seq_offsets, head_dim=16, max_seqlen=30, **options)
         return [concatenate([mixed, beside * 2], 1) if extra else mixed]
 
     random = np.random.default_rng(0)

@@ -149,7 +149,7 @@ def test_each_way_to_multiply_by_nf4(backend, monkeypatch, targets, tokens, way,
 
 def test_autotuning_changes_no_result_and_adds_nothing_twice(backend, monkeypatch, tmp_path):
     monkeypatch.setattr("engine.backends.cuda.backend.cache_folder", lambda name: tmp_path)
-    for module in ("thin", "autotune"):
+    for module in ("skinny_gemm", "autotune"):
         monkeypatch.setattr(f"engine.backends.cuda.{module}.LEAST_TIMED", 1)
     settings, fresh = LoraConfig(8, 16, ("gate", "up")), type(backend)(backend.gpu)
     check(fresh, bfloat16, 5, 64, 256, settings, nf4=True, runs=4)

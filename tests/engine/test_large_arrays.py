@@ -104,7 +104,7 @@ def test_scatter(last_rows, backend, monkeypatch, width, places, way):
     np.testing.assert_array_equal(found, rows[::-1] if way == "put" else table + rows[::-1])
 
 
-def normalised(x):
+def normalized(x):
     scale = ((x * x).mean(1, keepdims=True) + EPS) ** -0.5
     return x * scale, scale
 
@@ -113,21 +113,21 @@ def test_rms_norm(last_rows, width):
     x, gain = drawn((FEW, width), width)
     found = last_rows(lambda *operands: RmsNorm(EPS, 0.0)(*operands)[0], [x], gain)
     x, gain = exact(x, gain)
-    assert relative_error(found, normalised(x)[0] * gain) < ROUNDED_ONCE
+    assert relative_error(found, normalized(x)[0] * gain) < ROUNDED_ONCE
 
 
 def test_the_gradient_of_rms_norm(last_rows, width):
     grad, x, gain = drawn((FEW, width), (FEW, width), width)
     found = last_rows(lambda *operands: RmsNormBackward(EPS, 0.0)(*operands)[0], [grad, x], gain)
     grad, x, gain = exact(grad, x, gain)
-    (unit, scale), pull = normalised(x), grad * gain
+    (unit, scale), pull = normalized(x), grad * gain
     expected = scale * (pull - unit * (pull * unit).mean(1, keepdims=True))
     assert relative_error(found, expected) < ROUNDED_ONCE
 
 
 def test_rope(last_rows, width):
     (x,), (angles,) = drawn((FEW, width)), drawn((FEW, HEAD // 2), dtype=np.float32)
-    found = last_rows(partial(rotated, head_size=HEAD), [x, np.cos(angles), np.sin(angles)])
+    found = last_rows(partial(rotated, head_dim=HEAD), [x, np.cos(angles), np.sin(angles)])
     real, imaginary = np.split(x.astype(float).reshape(FEW, -1, HEAD), 2, axis=2)
     turned = (real + 1j * imaginary) * np.exp(1j * angles[:, None])
     expected = np.concatenate([turned.real, turned.imag], axis=2).reshape(FEW, width)

@@ -59,17 +59,17 @@ def test_products_and_gradients(backend, dtype, tolerance, tokens, columns):
     assert max(map(relative_error, ours, expected)) < tolerance
 
 
-@pytest.mark.parametrize(("tokens", "dequantises"), [(1, False), (9, True)])
-def test_decoding_never_dequantises(backend, monkeypatch, tokens, dequantises):
+@pytest.mark.parametrize(("tokens", "dequantizes"), [(1, False), (9, True)])
+def test_decoding_never_dequantizes(backend, monkeypatch, tokens, dequantizes):
     monkeypatch.setattr(backend, "deterministic", True)  # so that nothing is timed
     if backend is open_device("reference"):
         pytest.skip("the reference expands everything")
     layer = quantized_layer(backend, dtypes.float32, w=weight(64, 64))
     graph = trace(lambda x: layer(x, None), [Spec((tokens, 64), dtypes.float32)])
     program = Program.standalone(graph, backend)
-    program(np.ones((tokens, 64)))  # in which CUDA compares its kernel with dequantising
+    program(np.ones((tokens, 64)))  # in which CUDA compares its kernel with dequantizing
     program.arena.poison()
     program(np.ones((tokens, 64)))
     (scratch,) = (x for room in program.plan.scratch.values() for x in room)
     array = Array.dense(program.arena.memory, program.plan.offsets[scratch], *scratch.spec)
-    assert np.isfinite(backend.read(array)).all() == dequantises
+    assert np.isfinite(backend.read(array)).all() == dequantizes

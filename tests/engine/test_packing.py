@@ -12,7 +12,7 @@ from engine.runtime.devices import AbsentGpu, planning_device
 ROWS, STEPS = 8, 200
 
 
-@pytest.mark.parametrize("size", ["micro_tokens", "least_micro_tokens"])
+@pytest.mark.parametrize("size", ["micro_tokens", "min_micro_tokens"])
 def test_cuda_pads_rows_of_50_to_2000_tokens_by_under_5_percent(size):
     backend = planning_device("cuda")
     lengths = np.random.default_rng(0).integers(50, 2001, ROWS * STEPS)
@@ -37,10 +37,10 @@ def test_before_cudnn_9_26_no_span_is_empty(seed):
     limits, packs = packed_for_old_cudnn(lengths, int(random.choice([16, 256, 8192])))
     assert sum(len(pack.examples) for pack in packs) == len(lengths)
     for pack in packs:
-        ids, _, spans = pack.tokens
-        assert (spans[:, 0] == np.cumsum(spans[:, 1]) - spans[:, 1]).all()
-        assert (spans[:, 1].sum(), spans[:, 1].all()) == (len(ids), True)
-        assert spans[:, 3].max() <= limits.max_seqlen
+        ids, _, seq_offsets = pack.tokens
+        assert (seq_offsets[:, 0] == np.cumsum(seq_offsets[:, 1]) - seq_offsets[:, 1]).all()
+        assert (seq_offsets[:, 1].sum(), seq_offsets[:, 1].all()) == (len(ids), True)
+        assert seq_offsets[:, 3].max() <= limits.max_seqlen
         for values, spec in zip(pack.inputs, pack_specs(limits), strict=True):
             assert len(values) <= limits.sizes[spec.shape[0]]
 

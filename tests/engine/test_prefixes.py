@@ -74,11 +74,11 @@ def test_packs_keep_to_their_limits_and_compute_each_prefix_once(seed, device):
         assert pack.computed <= packer.micro_tokens or len(pack.examples) == 1
         for values, spec in zip(pack.inputs, pack_specs(packer.limits), strict=True):
             assert len(values) <= packer.limits.sizes[spec.shape[0]]
-        ids, _, spans, keys = pack.tokens
-        assert (spans[:, 1].sum(), spans[:, 3].sum()) == (len(ids), len(keys))
-        assert spans[:, 3].max() <= packer.limits.max_seqlen
-        assert ((spans[:, 1] > 0) == (spans[:, 3] > 0)).all()
-        assert backend.allows_empty_seqs or spans[:, 1].all()
+        ids, _, seq_offsets, keys = pack.tokens
+        assert (seq_offsets[:, 1].sum(), seq_offsets[:, 3].sum()) == (len(ids), len(keys))
+        assert seq_offsets[:, 3].max() <= packer.limits.max_seqlen
+        assert ((seq_offsets[:, 1] > 0) == (seq_offsets[:, 3] > 0)).all()
+        assert backend.allows_empty_seqs or seq_offsets[:, 1].all()
 
 
 @pytest.mark.parametrize("objective", [Sft(), Orpo(0.5)], ids=["singles", "pairs"])

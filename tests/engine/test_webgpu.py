@@ -94,7 +94,7 @@ INDEX = RANDOM.integers(0, 900, 700).astype(np.int32)
 
 
 def attending(**options):
-    return lambda *x: [attention(*x, head_size=8, longest=150, **options)]
+    return lambda *x: [attention(*x, head_dim=8, max_seqlen=150, **options)]
 
 
 LARGE = {
@@ -104,7 +104,7 @@ LARGE = {
     "rows": (lambda table, index: [take_rows(table, index)], (900, 40), INDEX),
     "put": (lambda *x: [put_rows(*x)], (900, 40), np.unique(INDEX)[:300], (300, 40)),
     "attention": (attending(), (200, 64), (350, 32), (350, 32), SPANS),
-    "window": (attending(window=20, cap=2.0), (200, 64), (350, 32), (350, 32), SPANS),
+    "window": (attending(window=20, softcap=2.0), (200, 64), (350, 32), (350, 32), SPANS),
     "head": (lambda *x: label_log_probs(*x)[:1], (300, 40), (900, 40), INDEX[:300]),
 }
 
@@ -151,15 +151,15 @@ def test_powers_and_logarithms_at_their_edges():
 
 @pytest.mark.parametrize("size", [6, 256])
 def test_heads_of_other_sizes(size):
-    spans, shapes = (
+    seq_offsets, shapes = (
         np.array([[0, 200, 0, 200]], np.int32),
         [(200, 2 * size), (200, size), (200, size)],
     )
     assert_as_reference(
         "webgpu",
-        lambda *x: [attention(*x, head_size=size, longest=200)],
+        lambda *x: [attention(*x, head_dim=size, max_seqlen=200)],
         *(normal(*x) for x in shapes),
-        spans,
+        seq_offsets,
     )
 
 

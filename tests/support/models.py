@@ -89,7 +89,7 @@ def load(model, adapter=None, **options):
 
 
 def through_nf4(weight):
-    """As bitsandbytes quantizes and dequantises it, with double quantization.
+    """As bitsandbytes quantizes and dequantizes it, with double quantization.
 
     Its CPU kernel for the scales rounds them to 16 bits first, which its others do not. So they are
     quantized by the kernel that it has for any device.

@@ -66,18 +66,18 @@ def ints(*values):
     return np.array(values, np.int32)
 
 
-def torch_attention(size, scale=None, window=10**6, cap=0):
-    def attend(q, k, v, spans):
+def torch_attention(size, scale=None, window=10**6, softcap=0):
+    def attend(q, k, v, seq_offsets):
         def heads(x, start, length):
             x = x[start : start + length].unflatten(1, (-1, size)).transpose(0, 1)
             return x.repeat_interleave(q.shape[1] // size // len(x), 0)
 
         outputs = []
-        for first_query, queries, first_key, keys in spans.tolist():
+        for first_query, queries, first_key, keys in seq_offsets.tolist():
             mask = torch.ones(queries, keys, dtype=bool).tril(keys - queries)
             mask = mask.triu(keys - queries - window + 1)
             scores = heads(q, first_query, queries) @ heads(k, first_key, keys).mT
-            scores = capped(scores * (scale or size**-0.5), cap).masked_fill(~mask, -torch.inf)
+            scores = capped(scores * (scale or size**-0.5), softcap).masked_fill(~mask, -torch.inf)
             output = scores.softmax(-1) @ heads(v, first_key, keys)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
@@ -89,18 +89,18 @@ def gelu(x):
     return functional.gelu(x, approximate="tanh")
 
 
-def capped(x, cap):
-    return cap * torch.tanh(x / cap) if cap else x
+def capped(x, softcap):
+    return softcap * torch.tanh(x / softcap) if softcap else x
 
 
 def attention_case(heads, kv_heads, size, *lengths, **options):
     """Each length is (queries, keys)."""
     queries, keys = np.cumsum([(0, 0), *lengths], axis=0).T
-    spans = ints(*zip(queries, np.diff(queries), keys, np.diff(keys), strict=False))
+    seq_offsets = ints(*zip(queries, np.diff(queries), keys, np.diff(keys), strict=False))
     kv, longest = (int(keys[-1]), kv_heads * size), max(n for _, n in lengths)
     return Case(
-        [(int(queries[-1]), heads * size), kv, kv, spans],
-        lambda *x: attention(*x, head_size=size, longest=longest, **options),
+        [(int(queries[-1]), heads * size), kv, kv, seq_offsets],
+        lambda *x: attention(*x, head_dim=size, max_seqlen=longest, **options),
         torch_attention(size, **options),
     )
 
@@ -127,12 +127,12 @@ def norm_case(rows, width):
     )
 
 
-def head_case(rows, width, vocabulary, cap=0.0):
+def head_case(rows, width, vocabulary, softcap=0.0):
     return Case(
         [(rows, width), (vocabulary, width), ints(*np.arange(rows) * 7 % vocabulary)],
-        lambda x, head, labels: label_log_probs(x * 0.25, head, labels, cap)[0],
+        lambda x, head, labels: label_log_probs(x * 0.25, head, labels, softcap)[0],
         lambda x, head, labels: (
-            -functional.cross_entropy(capped(x * 0.25 @ head.T, cap), labels, reduction="none")
+            -functional.cross_entropy(capped(x * 0.25 @ head.T, softcap), labels, reduction="none")
         ),
     )
 
@@ -212,14 +212,16 @@ INTERNAL = {
     "rope, of whole pieces of a head": rope_case(3, 2, 40, 8),
     "rope, of whole pieces of an odd head": rope_case(3, 2, 20, 8),
     "attention, decoding": attention_case(4, 2, 64, (1, 300), (0, 0), (1, 1), (2, 7)),
-    "attention, decoding in a window": attention_case(2, 1, 80, (1, 150), window=70, cap=2.0),
+    "attention, decoding in a window": attention_case(2, 1, 80, (1, 150), window=70, softcap=2.0),
     "attention": attention_case(6, 2, 16, (101, 101), (1, 1), (0, 0), (49, 49)),
     "attention, after a prefix": attention_case(2, 2, 8, (1, 9), (50, 60)),
     "attention, odd heads": attention_case(3, 1, 6, (4, 4), (3, 3)),
     "attention, in a window": attention_case(2, 1, 8, (150, 150), (3, 3), (2, 30), window=7),
     "attention, wide heads": attention_case(2, 1, 80, (33, 70), (32, 32), window=40),
-    "attention, capped": attention_case(2, 1, 8, (70, 70), (5, 9), scale=0.5, window=66, cap=2.0),
-    "head, capped": head_case(260, 8, 40, cap=1.5),
+    "attention, capped": attention_case(
+        2, 1, 8, (70, 70), (5, 9), scale=0.5, window=66, softcap=2.0
+    ),
+    "head, capped": head_case(260, 8, 40, softcap=1.5),
     "head": head_case(5, 16, 1000),
     "head, in chunks": head_case(300, 8, 37),
 }

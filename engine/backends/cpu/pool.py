@@ -27,17 +27,17 @@ POSTED, BUSY = 0, 16  # in the pool's state: a header's address or 0; the worker
 TASKS_BETWEEN_SIGNALS = 64  # the calling thread then returns to Python, which handles Ctrl-C
 IDLE_POLLS = 4000  # polls that find no work, a few milliseconds in all, before a worker sleeps
 
-_board = np.zeros(BUSY + 1, np.int64)
+_shared_state = np.zeros(BUSY + 1, np.int64)
 
 
 class WorkerPool:
     """The threads that work beside the caller. Waking one is slow, so they poll before sleeping."""
 
     def __init__(self) -> None:
-        self.lock, _board[:] = threading.Lock(), 0
+        self.lock, _shared_state[:] = threading.Lock(), 0
         self._threads = ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar")
         self._shifts: dict[int, Future[None]] = {}
-        addresses = _board.ctypes.data, _sched_yield()
+        addresses = _shared_state.ctypes.data, _sched_yield()
         self._loop = scheduling.worker_loop.launch(IDLE_POLLS, 1, *addresses)
         self.drain = scheduling.drain.launch(1, 1, *addresses).prepared()
 
@@ -70,7 +70,11 @@ class CommandList:
         self.header = np.zeros(DONE + 1, np.int64)
         self.header[TABLE], self.header[TASKS] = self.table.ctypes.data, first
         self.parallel = any(launch.items > launch.chunk for launch in launches)
-        addresses = (self.header.ctypes.data, _board.ctypes.data * self.parallel, _sched_yield())
+        addresses = (
+            self.header.ctypes.data,
+            _shared_state.ctypes.data * self.parallel,
+            _sched_yield(),
+        )
         self.caller_loop = scheduling.caller_loop.launch(TASKS_BETWEEN_SIGNALS, 1, *addresses)
 
     def __call__(self) -> None:

@@ -106,7 +106,7 @@ def _per_head(name: str, op: RmsOp, operands: Sequence[Array | None], gain: Arra
 
 def _rope(op: Rope, call: Call) -> list[Launch]:
     arrays, sign = (*call.inputs, *call.outputs), -1.0 if op.inverse else 1.0
-    return [per_row("rope.cu", "rope", *arrays, op.size, sign, head_size=op.size)]
+    return [per_row("rope.cu", "rope", *arrays, op.size, sign, head_dim=op.size)]
 
 
 def _logits_scratch(node: Node) -> list[Spec]:

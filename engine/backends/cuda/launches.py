@@ -236,15 +236,15 @@ def per_row(
     *values: Array | float | None,
     unaligned: Sequence[Array] = (),
     columns: int = 0,
-    head_size: int = 0,
+    head_dim: int = 0,
 ) -> KernelLaunch:
     """Return a launch with a block for each row of the first array, or each `columns` of a row.
 
     `unaligned` arrays follow `values` as arguments, and are not accessed by vector loads. No vector
-    crosses a multiple of `head_size`.
+    crosses a multiple of `head_dim`.
     """
     first, *_ = arrays = [value for value in values if isinstance(value, Array)]
-    width = aligned_width(arrays, head_size)
+    width = aligned_width(arrays, head_dim)
     columns = columns or first.shape[1]
     blocks, threads = first.size // columns, min(round_up(-(-columns // width), WARP), 512)
     source = program(kernel_file(file), width, first.dtype)

@@ -162,6 +162,6 @@ def source(config: Form, op: Map | None) -> str:
             "\n__device__ void compute(const i64* constants, Vec<T>* x, Vec<T>* y) {",
             *(f"  {line}" for line in lines),
             "}\n",
-            kernel_file("thin.cu"),
+            kernel_file("skinny_gemm.cu"),
         ]
     )

@@ -11,11 +11,11 @@ from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Sizes, Spec
 
-# A model's inputs: token ids, their positions, and attention's spans.
+# A model's inputs: token ids, their positions, and attention's `seq_offsets`.
 TOKEN_SPECS = (
     Spec(("tokens",), dtypes.int32),
     Spec(("tokens",), dtypes.int32),
-    Spec(("spans", 4), dtypes.int32),
+    Spec(("seqs", 4), dtypes.int32),
 )
 
 
@@ -39,7 +39,7 @@ class Limits(NamedTuple):
     """Upper bounds on the sizes of any pack."""
 
     sizes: Sizes
-    max_seqlen: int  # keys in a span
+    max_seqlen: int  # keys in a sequence
     padding: int
 
 
@@ -53,30 +53,30 @@ def max_padding(backend: Backend, size: int) -> int:
     return max(backend.bucket(x) - x for x in range(1, size + 1))
 
 
-def _span_count(sequences: int) -> int:
-    """Return the next power of two above `sequences`, which leaves a span for the padding."""
+def _seq_slots(sequences: int) -> int:
+    """Return the next power of two above `sequences`, which leaves a sequence for the padding."""
     return 1 << sequences.bit_length()
 
 
-def limits_for(backend: Backend, tokens: int, sequences: int, longest: int) -> Limits:
-    spans = _span_count(sequences)
-    fillers = 0 if backend.allows_empty_seqs else spans - 1  # tokens, one for each spare span
+def limits_for(backend: Backend, tokens: int, sequences: int, max_seqlen: int) -> Limits:
+    seqs = _seq_slots(sequences)
+    fillers = 0 if backend.allows_empty_seqs else seqs - 1  # tokens, one for each spare sequence
     padding = max_padding(backend, tokens + fillers) + fillers
     bucket = backend.bucket(tokens + fillers)
-    sizes = {"tokens": bucket, "rows": bucket, "spans": spans}
-    return Limits(sizes, max(longest, padding), padding)
+    sizes = {"tokens": bucket, "rows": bucket, "seqs": seqs}
+    return Limits(sizes, max(max_seqlen, padding), padding)
 
 
 def padding_lengths(
     backend: Backend, segments: Sequence[Segment], sequences: int = 0, min_padding: int = 0
 ) -> list[int]:
-    """Return the length of each padding span. They fill a bucket, so no row goes unwritten.
+    """Return the length of each sequence of padding. They fill a bucket, so no row goes unwritten.
 
     Spans are counted for `sequences`, if that is more than the segments. The padding has at least
     `min_padding` tokens.
     """
     tokens = sum(len(segment.ids) for segment in segments)
-    spare = _span_count(max(sequences, len(segments))) - len(segments)
+    spare = _seq_slots(max(sequences, len(segments))) - len(segments)
     shortest = 0 if backend.allows_empty_seqs else 1
     if shortest and not min_padding and spare == len(segments) and backend.bucket(tokens) == tokens:
         return []  # the segments are a power of two, and padding would cost a further bucket
@@ -87,20 +87,20 @@ def padding_lengths(
 def lay_out(
     segments: Sequence[Segment], padding: Sequence[int], first_key: int, extra_keys: int = 0
 ) -> TokenLayout:
-    """Lay segments end to end, followed by a span of padding for each of the `padding_lengths`.
+    """Lay segments end to end, followed by a sequence of padding for each of the `padding_lengths`.
 
-    The padding's keys start at the row `first_key`, and its first span has `extra_keys` more.
+    The padding's keys start at the row `first_key`, and its first sequence has `extra_keys` more.
     """
     real, segments = sum(len(segment.ids) for segment in segments), list(segments)
     for length in padding:
         segments.append(Segment(np.zeros(length, np.int32), extra_keys, first_key))
         first_key, extra_keys = first_key + extra_keys + length, 0
-    first_query, spans = 0, []
+    first_query, seqs = 0, []
     for x in segments:
-        spans.append((first_query, len(x.ids), x.first_key, x.position + len(x.ids)))
+        seqs.append((first_query, len(x.ids), x.first_key, x.position + len(x.ids)))
         first_query += len(x.ids)
     ranges = [x.position + np.arange(len(x.ids)) for x in segments]
     key_rows = np.concatenate([x.first_key + at for x, at in zip(segments, ranges, strict=True)])
     ids, positions = np.concatenate([x.ids for x in segments]), np.concatenate(ranges)
     positions[real:] = 0  # a position that every position table has
-    return TokenLayout((ids, positions, np.array(spans)), key_rows)
+    return TokenLayout((ids, positions, np.array(seqs)), key_rows)

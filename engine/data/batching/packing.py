@@ -21,7 +21,7 @@ from engine.graph.shapes import Spec
 
 ROW_SPEC = Spec(("rows",), dtypes.int32)
 KEY_SPEC = Spec(("keys",), dtypes.int32)  # for each sequence in turn, the rows that it attends to
-INFERENCE_GROUP = 31  # examples packed at a time; with the padding's span, a power of two
+INFERENCE_GROUP = 31  # examples packed at a time; with the padding's sequence, a power of two
 REUSE_MARGIN = 1.5  # headroom for batches that share more than the sampled ones
 _Layout = tuple[list[HostArray], HostArray]
 
@@ -42,7 +42,7 @@ class Pack(NamedTuple):
 
     @property
     def seq_offsets(self) -> int:
-        """The number of attention spans, which is at least the number of sequences."""
+        """The number of rows in `seq_offsets`: the sequences, and those of the padding."""
         return len(self.tokens[2])
 
     def by_example(self, values: HostArray) -> list[HostArray]:

@@ -49,7 +49,7 @@ class RowParser:
     columns: Mapping[str, str | None] = field(default_factory=dict)
     format: str | None = None
     system: str | None = None  # for conversations without their own
-    wanted: DatasetKind = DatasetKind.EXAMPLES
+    kind: DatasetKind = DatasetKind.EXAMPLES
     formats: Counter[str] = field(default_factory=Counter)
     ignored: dict[str, None] = field(default_factory=dict)  # fields, in order
     variables: Fields | None = None  # the chat template's variables on which all rows agree
@@ -83,9 +83,9 @@ class RowParser:
             self._require_no_prompt(named)
         if others := [name for name in fields if name not in read]:
             self._check_unused(others, fields, format, row)
-        if self.wanted is DatasetKind.PROMPTS:
+        if self.kind is DatasetKind.PROMPTS:
             return self._prompt(row, fields, {**record, **{x: named[x] for x in mapped}})
-        if self.wanted is DatasetKind.GENERATION and isinstance(row, Dialogue):
+        if self.kind is DatasetKind.GENERATION and isinstance(row, Dialogue):
             row = _with_answer(row, fields)
         if isinstance(row, Pair):
             return Pair(self._finish(row.chosen, fields), self._finish(row.rejected, fields))
@@ -112,9 +112,9 @@ class RowParser:
     def _detect_format(self, fields: Fields, mapped: set[str], record: Fields) -> RowFormat:
         """Detect a row's format, preferring one with a field that `columns` maps."""
         name = row_formats.FORMATS.get(self.format or "")
-        formats: list[RowFormat] = [x for x in self.wanted.value if name in (None, x.name)]
+        formats: list[RowFormat] = [x for x in self.kind.value if name in (None, x.name)]
         if not formats:
-            usable = ", ".join(x.name for x in self.wanted.value)
+            usable = ", ".join(x.name for x in self.kind.value)
             raise InputError(f"the format {self.format} is of no use here; expected {usable}")
         decisive = mapped.difference(row_formats.CHAT_FIELDS)
         formats = [x for x in formats if decisive & {*x.required, *x.optional}] or formats
@@ -128,12 +128,12 @@ class RowParser:
             if not nulls:
                 return format
             is_partial = len(nulls) < len(required) and fields.keys() >= set(required)
-            if is_partial and self.wanted.needs_answer:
+            if is_partial and self.kind.needs_answer:
                 raise InputError(f"the row has nothing to train: {nulls[0]} is null")
         expected = ", or ".join(" and ".join(x.required) for x in formats)
         found = ", ".join(key + " (null)" * is_absent(value) for key, value in record.items())
         advice = "data.columns gives a file's names for them"
-        if "chosen" in fields and self.wanted is DatasetKind.EXAMPLES:
+        if "chosen" in fields and self.kind is DatasetKind.EXAMPLES:
             advice = "set task: dpo; or, to train on the preferred answers alone, "
             advice += "set data.columns to {completion: chosen}"
         elif record and all(isinstance(value, dict | list) for value in record.values()):
@@ -143,13 +143,13 @@ class RowParser:
     def _check_unused(self, others: list[str], fields: Fields, format: RowFormat, row: Row) -> None:
         """Record the fields that the format does not read, and reject any that is not metadata."""
         names = format.content_fields
-        if self.wanted is DatasetKind.PROMPTS:  # a reward function may read any field, even ignored
+        if self.kind is DatasetKind.PROMPTS:  # a reward function may read any field, even ignored
             names -= TRAINING_NAMES | unused.QUESTIONS
         elif len(self.ignored) < 16:
             self.ignored |= dict.fromkeys(others)
-        if self.wanted in (DatasetKind.EVALUATION, DatasetKind.GENERATION, DatasetKind.TEXTS):
+        if self.kind in (DatasetKind.EVALUATION, DatasetKind.GENERATION, DatasetKind.TEXTS):
             names -= TRAINING_NAMES
-        if self.wanted.needs_answer and isinstance(row, Dialogue):
+        if self.kind.needs_answer and isinstance(row, Dialogue):
             unused.require_good_answer(fields)
             if isinstance(row, Conversation) and not row.is_answered:
                 answers = sorted({*unused.ANSWERS, "chosen"} & {*others})

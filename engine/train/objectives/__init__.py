@@ -1,1 +1,1 @@
-"""What training minimises, a file for each task."""
+"""What training minimizes, a file for each task."""

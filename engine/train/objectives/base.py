@@ -104,7 +104,7 @@ class Objective(ABC):
     def outputs(
         self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
     ) -> Sequence[Tensor]:
-        """For each scored row: its label's log-probability, and the likeliest token."""
+        """For each scored row: its label's log-probability, and the argmax token."""
         return model.lm_head.score(hidden, labels, dropout_keys)
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:

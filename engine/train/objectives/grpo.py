@@ -158,6 +158,6 @@ def _answers(
     part = trainer.group.local_slice(len(prompts))
     own = [row.ids.tolist() for row in prompts[part]]
     answers: list[list[int]] = [[] for _ in own]
-    for event in generate_with(trainer.kv_cache, own, sampling, skipped=part.start):
+    for event in generate_with(trainer.kv_cache, own, sampling, first_index=part.start):
         answers[event.prompt].append(event.token)
     return list(chain(*trainer.group.all_gather_object(answers)))

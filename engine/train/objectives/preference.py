@@ -18,7 +18,7 @@ from engine.ops.constants import arange
 from engine.ops.elementwise import where
 from engine.train.objectives.base import PER_ROW, Objective, Totals
 
-PER_PAIR = Spec(("spans",), dtypes.float32)
+PER_PAIR = Spec(("seqs",), dtypes.float32)
 OPERANDS: Sequence[Spec] = (ROW_SPEC, PER_ROW, PER_PAIR, PER_PAIR)
 ROUNDING = 1e-6  # of a sum in float32; a margin within it is a tie
 

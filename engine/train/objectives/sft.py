@@ -16,10 +16,10 @@ class Sft(Objective):
         return [totals.row_shares(pack), pack.labels]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        (log_probs, likeliest), (shares, labels) = outputs, operands
+        (log_probs, argmax), (shares, labels) = outputs, operands
         return {
             "loss": -(log_probs * shares).sum(),
-            "token_accuracy": ((likeliest == labels) * shares).sum(),
+            "token_accuracy": ((argmax == labels) * shares).sum(),
         }
 
     def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:

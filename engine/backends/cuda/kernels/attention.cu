@@ -9,7 +9,7 @@
 #define LANE ((int)threadIdx.x % TILE)
 #define ROW ((int)threadIdx.x / TILE * WARP_ROWS + r)
 
-struct Layout { i64 heads, group, head_size, tiles, window; };
+struct Layout { i64 heads, group, head_dim, tiles, window; };
 
 // One head's columns, in up to TILE rows.
 struct Tile {
@@ -31,10 +31,10 @@ struct Work {
         scale(scale), cap(cap) {}
 
   __device__ Tile queries(Rows<T> x, int h, int start) const {
-    return {x[seq.first_query + start] + h * layout.head_size, x.stride, seq.queries - start, (int)layout.head_size};
+    return {x[seq.first_query + start] + h * layout.head_dim, x.stride, seq.queries - start, (int)layout.head_dim};
   }
   __device__ Tile keys(Rows<T> x, int h, int start) const {
-    return {x[seq.first_key + start] + h * layout.head_size, x.stride, seq.keys - start, (int)layout.head_size};
+    return {x[seq.first_key + start] + h * layout.head_dim, x.stride, seq.keys - start, (int)layout.head_dim};
   }
   __device__ int diagonal(int query) const { return query + seq.keys - seq.queries; }
   __device__ int keys_begin() const { return max(0, diagonal(first) - (int)layout.window + 1); }

@@ -1,9 +1,9 @@
 // RoPE, with a block for each token. A thread rotates N pairs: a vector from the first half of a head's
 // rotary dimensions with one from the second. A sign of -1 inverts it. The other dimensions are copied.
 extern "C" __global__ void rope(Rows<T> x, Rows<float> cosines, Rows<float> sines, Rows<T> output,
-                                i64 head_size, float sign) {
+                                i64 head_dim, float sign) {
   i64 row = blockIdx.x;
-  int half = cosines.columns, size = head_size, rest = size - 2 * half, heads = (int)x.columns / size;
+  int half = cosines.columns, size = head_dim, rest = size - 2 * half, heads = (int)x.columns / size;
   EACH_VEC(pair, heads * half) {
     int angle = (int)pair % half, first = (int)pair / half * size + angle;
     Vec<float> c = load(cosines[row] + angle), s = load(sines[row] + angle);

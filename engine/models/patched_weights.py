@@ -27,7 +27,7 @@ class Rows(NamedTuple):
     values: HostArray
 
 
-def patched_weights(config: DecoderConfig, lora: LoraConfig, vocab_size: int) -> DecoderConfig:
+def resized_config(config: DecoderConfig, lora: LoraConfig, vocab_size: int) -> DecoderConfig:
     """Return the config with a new vocabulary size, untied if the adapter requires it.
 
     As in PEFT, an adapter on one of two tied weights leaves the other as it was. Only trainable
@@ -56,7 +56,7 @@ def config_with_adapter(adapter: SavedAdapter, config: DecoderConfig) -> Decoder
         if max(trained, default=0) >= vocab_size:
             raise InputError(f"it trains token {max(trained):,}, which its base does not have")
         config = replace(config, labels=_labels(adapter, config))
-        config = patched_weights(config, adapter.settings, vocab_size)
+        config = resized_config(config, adapter.settings, vocab_size)
         params = attach(model := meta_model(config), adapter.settings)
         _check_targets(adapter, model)
     expected = {name: param.stored_shape for name, param in params.items()}

@@ -27,7 +27,7 @@ from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.fingerprint import fingerprint
 from engine.models.loading import in_nf4, meta_model, quantized_matrices
-from engine.models.patched_weights import PatchedWeights, Rows, frozen_embeddings, patched_weights
+from engine.models.patched_weights import PatchedWeights, Rows, frozen_embeddings, resized_config
 from engine.models.pretrained import PretrainedModel
 from engine.models.saving import model_writer
 from engine.nn import adapters
@@ -66,7 +66,7 @@ class ModelSetup:
         config = replace(self.start.base_config, vocab_size=self.vocab_size, labels=self.labels)
         if self.lora is None:
             return config
-        config = patched_weights(config, self.lora, self.vocab_size)
+        config = resized_config(config, self.lora, self.vocab_size)
         saved = adapters.saved_weights(model := meta_model(config), self.lora)
         if config.saved_in_nf4 and (lost := quantized_matrices(model).keys() & saved):
             raise InputError(f"{min(lost)} is saved in NF4, so it cannot be trained whole")

@@ -108,7 +108,7 @@ def _require_used(
 def _summary(dataset: Dataset) -> str:
     ignored = ", ".join(dataset.total("ignored"))
     return (
-        f"{counted(len(dataset.examples), 'row')} ({', '.join(dataset.total('shapes'))}), "
+        f"{counted(len(dataset.examples), 'row')} ({', '.join(dataset.total('formats'))}), "
         f"{dataset.tokens:,} tokens"
         + f", {dataset.trained_tokens / dataset.tokens:.0%} of them trained"
         * bool(dataset.trained_tokens)

@@ -47,4 +47,4 @@ def test_before_cudnn_9_26_no_span_is_empty(seed):
 
 def test_full_rows_then_need_no_padding():
     _, (pack,) = packed_for_old_cudnn([2048] * 4, 8192)
-    assert (len(pack.tokens[0]), pack.seq_offsets) == (8192, 4)
+    assert (len(pack.tokens[0]), pack.num_seqs) == (8192, 4)

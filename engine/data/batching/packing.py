@@ -41,7 +41,7 @@ class Pack(NamedTuple):
         return [self.rows, self.labels, *self.tokens]
 
     @property
-    def seq_offsets(self) -> int:
+    def num_seqs(self) -> int:
         """The number of rows in `seq_offsets`: the sequences, and those of the padding."""
         return len(self.tokens[2])
 

@@ -61,8 +61,8 @@ class Preference(Objective):
         return [
             owners,
             weights,
-            padded(shares, pack.seq_offsets),
-            padded(baselines, pack.seq_offsets),
+            padded(shares, pack.num_seqs),
+            padded(baselines, pack.num_seqs),
         ]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Data that an argument names. For a run, they are read as its recipe read its own."""
+"""Reading the data that an argument names. For a run, it is read as its recipe read its own."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class DataReader:
 
     @staticmethod
     def _of_run(recipe: Path, tokenizer: ExampleTokenizer, data: Path | None) -> DataReader:
-        """As the source that has that file; failing one, by what all sources agree on."""
+        """Use the settings of the run's source that has this file, or those that all share."""
         from entrenar.recipe.loading import load_recipe  # others need not import pydantic
 
         settings = load_recipe(recipe).recipe

@@ -1,4 +1,4 @@
-"""Bounds on what was measured, which decide whether a result passes."""
+"""Gates: bounds on metrics, which decide whether a result passes."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ from entrenar.text import counted, figure
 
 
 class Gate(NamedTuple):
+    """A metric's value, and its bounds."""
+
     value: float
     min: float | None = None
     max: float | None = None

@@ -1,4 +1,4 @@
-"""What a user can change when an allocation fails."""
+"""Advice on what to change when an allocation fails."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ SHORTER_ANSWERS = "a lower `max_new_tokens`"
 
 
 @contextmanager
-def advising(remedies: Sequence[str]) -> Iterator[None]:
+def suggesting_on_oom(remedies: Sequence[str]) -> Iterator[None]:
+    """Add the remedies, as notes, to a `MemoryError` that the block raises."""
     try:
         yield
     except MemoryError as error:
@@ -35,7 +36,7 @@ def argument_remedies(backend: Backend, precision: str | None, *own: str) -> lis
 
 
 def recipe_remedies(recipe: Recipe, backend: Backend) -> list[str]:
-    """For a run whose plan was taken to fit. A budget that is too low brings further advice."""
+    """Return the keys that would help a run that ran out of memory although its plan fitted."""
     if recipe.checkpoint_policy.chosen == "memory_budget":
         remedies = ["a lower checkpoint_policy.memory_budget"]
     else:

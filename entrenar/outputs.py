@@ -1,6 +1,6 @@
-"""Checking, before the work, that its result can be written and will destroy nothing.
+"""Checks, before the work, that its result can be written and will destroy nothing.
 
-Each check also frees the room that killed commands' drafts take up beside the output.
+Each check also removes the temporary files that killed commands have left beside the output.
 """
 
 from collections.abc import Iterable

@@ -12,7 +12,7 @@ _SECRET = re.compile(r"(?<=://)[^/@\s]+(?=@)|\bhf_[A-Za-z0-9]{30,}")  # in a URL
 
 
 def plain(text: str) -> str:
-    """Text from a file or a model, with its control characters spelled out instead of obeyed."""
+    """Return text from a file or a model, with its control characters escaped."""
     return _CONTROL.sub(lambda match: _escape(ord(match[0])), text)
 
 
@@ -21,12 +21,12 @@ def _escape(code: int) -> str:
 
 
 def one_line(text: str) -> str:
-    """Text with its line breaks spelled out, so that no quotation passes for our own line."""
+    """Escape line breaks, so that no quoted text passes for a line of our own."""
     return text.replace("\n", "\\n")
 
 
 def without_secrets(text: str) -> str:
-    """Another library's error may quote a header or an address."""
+    """Mask tokens and passwords, which another library's error may quote."""
     for name, value in os.environ.items():
         if _SECRET_NAME.fullmatch(name):
             for word in (word for word in value.split() if len(word) >= 6):
@@ -53,7 +53,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def as_json(value: Any) -> Any:
-    """With null for NaN and infinity, which JSON does not have."""
+    """Return a value with None for NaN and infinity, which JSON does not have."""
     if isinstance(value, Mapping):
         return {key: as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

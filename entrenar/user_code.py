@@ -18,16 +18,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _module_name(path: Path) -> str:
-    """Its own, by which a pool of processes finds its functions, unless that is taken."""
+    """Return the file's own module name, which a process pool needs, unless that is taken."""
     with suppress(ImportError, ValueError):
         if (found := find_spec(path.stem)) and found.origin == str(path):
             return path.stem
     return f"_users_{len(sys.modules)}"
 
 
-class UsersFile:
+class UserModule:
+    """A Python file of the user's, whose exceptions are reported at their line in it."""
+
     def __init__(self, path: Path, key: str, subject: str):
-        """Runs it. `key` is the recipe's that names it, and `subject` what its errors call it."""
+        """Run the file. `key` is the recipe's that names it, and `subject` its name in errors."""
         self.path, self.subject = path, subject
         if not path.is_file():
             raise InputError(f"there is no such file for {key}", path)
@@ -48,7 +50,7 @@ class UsersFile:
         return self._functions[name]
 
     def guarded(self, function: Function) -> Function:
-        """With every call inside `running`."""
+        """Wrap a function so that every call is inside `running`."""
         return self.running()(function)
 
     @contextmanager
@@ -68,9 +70,9 @@ class UsersFile:
 
 
 def load_policy(reference: str) -> Policy:
-    """From file.py:function."""
+    """Load a checkpoint policy from file.py:function."""
     path, _, name = reference.rpartition(":")
-    file = UsersFile(Path(path), "checkpoint_policy.custom", "the checkpoint policy")
+    file = UserModule(Path(path), "checkpoint_policy.custom", "the checkpoint policy")
     function = file.function(name)
 
     def predicate(op: OpInfo) -> bool:

@@ -1,4 +1,4 @@
-"""entrenar doctor."""
+"""`entrenar doctor`: checking this machine's devices, and listing what a bug report needs."""
 
 import os
 import platform
@@ -84,7 +84,7 @@ def _checks(device: str | None, versions: dict[str, str]) -> Iterator[Check]:
 
 
 def _all_devices() -> dict[str, str | None]:
-    """Each device's name, with the reason if it is not here."""
+    """Return each device's name, with the reason if it is not here."""
     gpus = dict.fromkeys(f"cuda:{index}" for index in range(driver.device_count()))
     cuda = gpus or {"cuda": None if driver.is_broken() else driver.why_no_device()}
     webgpu = 'wgpu is not installed; for an AMD, Intel or Apple GPU, pip install ".[webgpu]"'
@@ -175,6 +175,6 @@ def _packages() -> dict[str, str]:
 
 
 def _shareable(text: str) -> str:
-    """The text without tokens, and with ~ for the home folder."""
+    """Return the text without tokens, and with ~ for the home folder."""
     home = os.path.expanduser("~").rstrip(os.sep)
     return re.sub(rf"{re.escape(home)}(?![\w.-])" if home else r"(?!)", "~", without_secrets(text))

@@ -1,4 +1,4 @@
-"""entrenar inspect."""
+"""`entrenar inspect`: describing a model, an adapter, a run or a GGUF file."""
 
 import math
 from collections import Counter
@@ -130,7 +130,7 @@ def _gguf(file: GgufFile) -> Fields:
 
 @contextmanager
 def _noting_refusal(fields: Fields) -> Iterator[None]:
-    """What cannot be run can still be described."""
+    """Record an error in the fields, since what cannot be run can still be described."""
     try:
         yield
     except InputError as error:

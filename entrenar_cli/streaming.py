@@ -15,7 +15,7 @@ from entrenar_cli.terminal import Terminal, write
 def stream(
     model: Model, prompt: str, terminal: Terminal, **options: Unpack[GenerationOptions]
 ) -> None:
-    """Print a model's answer. A pipe gets its exact text, and a terminal must not obey that."""
+    """Print a model's answer: exactly to a pipe, and with control codes escaped to a terminal."""
     output, is_streamed = sys.stdout, not terminal.as_json and not model.predicts_labels
 
     def show(piece: str) -> None:

@@ -1,4 +1,4 @@
-"""Where compiled kernels, passed checks and tokenized data are kept between runs."""
+"""The cache folder, which keeps compiled kernels, passed self-checks and tokenized data."""
 
 import atexit
 import hashlib
@@ -54,7 +54,7 @@ def cache_folder(*parts: str) -> Path:
 
 
 def cache_bytes() -> int:
-    """The total size of the cache's entries."""
+    """Return the total size of the cache's entries."""
     total = 0
     for entry in _entries(cache_root()):
         with suppress(FileNotFoundError):
@@ -69,7 +69,7 @@ def clear_cache() -> None:
 
 
 def _entries(root: Path) -> list[Path]:
-    """The files and folders that we made. `ENTRENAR_CACHE` may name a folder that has others."""
+    """Return the files and folders that we made. `ENTRENAR_CACHE` may hold others too."""
     return [x for kind in KINDS for x in root.glob(f"{kind}/*") if _ENTRY.fullmatch(x.name)]
 
 
@@ -90,7 +90,7 @@ def _expire(root: Path) -> None:
 
 @cache
 def _stand_in(folder: Path, with_links: bool) -> Path:
-    """A folder that lasts as long as this process, in the place of one that cannot be written."""
+    """Return a temporary folder that stands in for one that cannot be written."""
     own = Path(tempfile.mkdtemp(prefix="entrenar-"))
     atexit.register(shutil.rmtree, own, ignore_errors=True)
     with suppress(OSError):
@@ -100,7 +100,7 @@ def _stand_in(folder: Path, with_links: bool) -> Path:
 
 
 def cache_key(*parts: object) -> str:
-    """A name for what holds only for these parts, and only for the engine's present source."""
+    """Return a digest of these parts and of the engine's source code."""
     return hashlib.sha256(repr((_source_digest(), parts)).encode()).hexdigest()[:32]
 
 

@@ -28,14 +28,14 @@ def cores() -> set[int]:
 
 
 def share_with(neighbours: Iterable[set[int]]) -> None:
-    """From now on, this process counts on only its share of the cores and the memory."""
+    """Divide the cores and the memory between this process and other ranks on the machine."""
     _neighbours[:] = neighbours
     worker_count.cache_clear()
 
 
 @cache
 def worker_count() -> int:
-    """ENTRENAR_THREADS, or else its share of the cores that it and its container may use."""
+    """Return ENTRENAR_THREADS, or else this process's share of the cores that it may use."""
     if chosen := os.environ.get("ENTRENAR_THREADS"):
         if not chosen.isdecimal() or int(chosen) < 1:
             raise InputError(f"ENTRENAR_THREADS must be a positive whole number, not '{chosen}'")
@@ -55,7 +55,7 @@ def peak_bytes() -> int:
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """What this process could hold in all, without swapping or being killed."""
+    """Return the memory that this process could hold, without swapping or being killed."""
     import psutil
 
     free = min([psutil.virtual_memory().available, *_room_in_control_groups(root)])

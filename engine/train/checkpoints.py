@@ -1,4 +1,4 @@
-"""The checkpoints of a run: folders of tensors and notes, with a checksum for each file."""
+"""The checkpoints of a run: folders of tensors and state, with a checksum for each file."""
 
 import math
 import re
@@ -30,6 +30,8 @@ STATE, SUMS, OBJECTIVE_STATE = "state.json", "SHA256SUMS", "objective.npz"
 
 
 class Checkpoint:
+    """A step-N folder, with the weights and the state from which a run resumes."""
+
     def __init__(self, folder: Path):
         self.folder = folder
         self.step = int(folder.name.removeprefix("step-"))
@@ -51,7 +53,7 @@ class Checkpoint:
             return dict(arrays)
 
     def damage(self) -> str | None:
-        """What is wrong with it. One that is too new to judge is refused."""
+        """Describe what is wrong with the folder, if anything. A newer format is an error."""
         try:
             state, lines = self.state, (self.folder / SUMS).read_text("ascii").splitlines()
         except (InputError, OSError, ValueError):
@@ -67,11 +69,13 @@ class Checkpoint:
 
 
 class Checkpoints:
+    """A run's folder of checkpoints."""
+
     def __init__(self, folder: Path):
         self.folder = folder
 
     def all(self) -> list[Checkpoint]:
-        """The newest first."""
+        """Return the checkpoints, the newest first."""
         found = (x for x in self.folder.glob("step-*") if re.fullmatch(r"step-[0-9]+", x.name))
         return sorted(map(Checkpoint, found), key=lambda checkpoint: -checkpoint.step)
 
@@ -79,7 +83,7 @@ class Checkpoints:
         for checkpoint in (x for x in self.all() if x.step <= until):
             if (damage := checkpoint.damage()) is None:
                 return checkpoint
-            warn(f"{checkpoint.folder} is damaged, and is passed over: {damage}")
+            warn(f"{checkpoint.folder} is damaged, and is skipped: {damage}")
         return None
 
     def save(
@@ -118,12 +122,5 @@ class Checkpoints:
 
 def is_checkpoint_file(path: Path) -> bool:
     tensors = ("weights", "mean", "square", "velocity", "best")
-    return path.name in (
-        STATE,
-        SUMS,
-        OBJECTIVE_STATE,
-        "metrics.jsonl",
-        "adapter",
-        "model",
-        *(f"{x}.safetensors" for x in tensors),
-    )
+    others = (STATE, SUMS, OBJECTIVE_STATE, "metrics.jsonl", "adapter", "model")
+    return path.name in (*others, *(f"{x}.safetensors" for x in tensors))

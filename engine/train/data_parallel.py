@@ -22,7 +22,7 @@ CHECKED = 1 << 10  # values for each rank, in the self-check
 
 
 def bytes_sent(weights: TrainableWeights, ranks: int) -> int:
-    """By each rank in a step, around a ring. It receives as many."""
+    """Return the bytes that each rank sends, and receives, in a step's ring collectives."""
     returned = weights.working if weights.is_sharded else weights.gradient
     return sum(x.spec.nbytes({}) for x in (weights.gradient, returned)) * (ranks - 1) // ranks
 
@@ -33,7 +33,7 @@ def _flat(tensor: Tensor, rows: int = 1) -> Array:
 
 
 def _checked_collectives(backend: Backend, group: ProcessGroup) -> Collectives:
-    """The back end's own or, if those fail the self-check, the ones that go through the host."""
+    """Return the back end's collectives or, if they fail the self-check, the host's."""
     own = backend.collectives(group)
     if not backend.needs_self_check or not (wrong := _first_wrong(own, backend, group)):
         return own
@@ -83,7 +83,7 @@ class DataParallel:
         group.serve(read)
 
     def sum_gradient(self) -> None:
-        """Into each rank's shard of it."""
+        """Sum the gradient over the ranks: an all-reduce or, if it is sharded, a reduce-scatter."""
         if not self._collectives:
             return
         rows = _flat(self._weights.gradient, self._weights.shards)
@@ -94,7 +94,7 @@ class DataParallel:
                 self._collectives.all_reduce(rows)
 
     def all_gather_params(self) -> None:
-        """Once each rank has updated its shard."""
+        """Gather sharded weights, once each rank has updated its shard."""
         weights = self._weights
         if not self._collectives or not weights.is_sharded:
             return
@@ -105,7 +105,7 @@ class DataParallel:
 
     @contextmanager
     def _transfer(self, rows: Array) -> Iterator[None]:
-        """Reading a value waits for a GPU's queue, so that the transfer is timed, and it alone."""
+        """Time a collective alone. Reading a value waits for the GPU's queue, before and after."""
         first = rows.select(0).narrow(0, 0, 1)
         rows.device.read(first)
         with self._group.transfer(rows.size * rows.dtype.itemsize):
@@ -113,7 +113,7 @@ class DataParallel:
             rows.device.read(first)
 
     def whole(self, kind: str) -> Weights:
-        """On rank 0: one of `Step.state`, as it will be whenever it is read."""
+        """On rank 0, return one of `Step.state`, whose shards are fetched as it is read."""
 
         def read(shard: int, start: int, count: int) -> HostArray:
             if shard:
@@ -123,16 +123,14 @@ class DataParallel:
         return _Assembled(self._weights, read)
 
     def relayed(self, source: Callable[[], Weights]) -> Weights:
-        """What only rank 0 can read. All ranks must read the same rows in the same order."""
+        """Broadcast weights that only rank 0 can read. All ranks must read the same rows alike."""
         return _Relayed(source, self._group) if self._group.size > 1 else source()
 
 
 class _Assembled(Weights):
     def __init__(self, weights: TrainableWeights, read: Callable[[int, int, int], HostArray]):
         self._weights, self._read = weights, read
-        self.infos = {
-            name: TensorInfo(x.shape, dtypes.float32) for name, x in weights.slots.items()
-        }
+        self.infos = {k: TensorInfo(x.shape, dtypes.float32) for k, x in weights.slots.items()}
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         row, size = self.infos[name].shape[1:], self._weights.shard_size

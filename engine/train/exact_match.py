@@ -25,13 +25,13 @@ def with_group(pattern: str) -> str:
 
 
 def extracted(text: str, pattern: str | None) -> str | None:
-    """What exact match compares: the text, or the pattern's first group in it, stripped."""
+    """Return what exact match compares: the text or the pattern's first group, stripped."""
     first, *_ = [text] if pattern is None else search(pattern, text) or [None]
     return None if first is None else first.strip()
 
 
 def enough_new_tokens(questions: Sequence[Question], tokenizer: ExampleTokenizer) -> int:
-    """The default `max_new_tokens`: the usual, or half as much again as the longest reference."""
+    """Return the default `max_new_tokens`: 256, or 1.5 times the longest reference if more."""
     longest = max(len(tokenizer.raw.encode(x.answer or "")[0]) for x in questions)
     return max(USUAL_NEW_TOKENS, longest * 3 // 2)
 

@@ -29,7 +29,7 @@ from engine.train.scaler import LossScaler
 
 
 def dropout_keys(examples: Sequence[Example], seed: int, step: int) -> dict[Example, HostArray]:
-    """A key for each token, which does not depend on how the examples are packed."""
+    """Return a random key for each token, which does not depend on how examples are packed."""
     random = make_rng(seed, Purpose.DROPOUT, step)
     return {x: random.integers(2**31, size=len(x), dtype=np.int32) for x in examples}
 
@@ -42,7 +42,7 @@ class PackedBatch(NamedTuple):
 
 
 class Gradient(NamedTuple):
-    """What is known of a step's, once it is accumulated."""
+    """The norm of a step's accumulated gradient, with the sums of its loss terms."""
 
     norm: float
     sums: dict[str, float]  # the loss, and the objective's other terms
@@ -100,7 +100,7 @@ class Executor:
         return balance_ranks(examples, self.group.size, self._planner.cost_model)[self.group.rank]
 
     def load(self, values: Weights) -> None:
-        """Start from these values of the trained weights."""
+        """Set the trainable weights to these values."""
         self.step.weights.load(values.chunks, self.backend, self.group.rank)
         for total in self.step.sums.values():
             fill(total, [], self.backend)
@@ -119,7 +119,7 @@ class Executor:
         self.step.weights.load(lambda x: [values] * (x == name), self.backend, self.group.rank)
 
     def keep_reference(self, values: Callable[[], Weights]) -> None:
-        """Once it is loaded: the weights that the run began with, if the objective needs them."""
+        """Keep a copy of the initial weights, if the objective needs them as its reference."""
         if flats := self._planner.start:
             weights, (packer, compiled) = self.step.weights, self._plan.forward["train"]
             weights.write(flats, values().chunks, self.backend)
@@ -127,11 +127,11 @@ class Executor:
             self._forward["start"] = ForwardPass(packer, program)
 
     def state(self) -> dict[str, Weights]:
-        """On rank 0: each of `Step.state`, by the weights' names."""
+        """On rank 0, return the weights and the optimizer's state, each by the weights' names."""
         return {kind: self._data_parallel.whole(kind) for kind in self.step.state}
 
     def load_state(self, saved: Callable[[str], Weights]) -> None:
-        """From what `state` gave, which only rank 0 reads."""
+        """Load what `state` returned. Only rank 0 calls `saved`."""
         for kind, flat in self.step.state.items():
             values = self._data_parallel.relayed(partial(saved, kind))
             if kind == "weights":
@@ -147,7 +147,7 @@ class Executor:
         self.load(self._data_parallel.relayed(lambda: self.state()["best"]))
 
     def prepare(self, number: int, batch: Batch) -> PackedBatch:
-        """The host's work up to a step's first pack. Each later one is made while another runs."""
+        """Pack a step's first micro-batch. Each later one is packed while another runs."""
         packs = self._packs(number, batch)
         first = list(islice(packs, 1))
         for inputs, _ in first:
@@ -165,7 +165,7 @@ class Executor:
     def accumulate(
         self, step: PackedBatch, meanwhile: Callable[[], None] = lambda: None
     ) -> Gradient:
-        """Only after `meanwhile` does it wait for the device."""
+        """Accumulate a step's gradient, and call `meanwhile` before waiting for the device."""
         computed = 0
         for inputs, tokens in step.packs:
             self._accumulate(np.array(self._scale), *inputs)
@@ -177,7 +177,7 @@ class Executor:
         )
 
     def loss(self, number: int, batch: Batch) -> float:
-        """The loss that the step with this number would have now. Nothing is updated."""
+        """Return the loss that the step with this number would have now, and update nothing."""
         self._discard()
         loss = self.accumulate(self.prepare(number, batch)).sums["loss"]
         self._discard()
@@ -190,7 +190,7 @@ class Executor:
         return Gradient(norm, sums, sum(computed))
 
     def update(self, number: int, lr: float, norm: float) -> None:
-        """Apply that gradient, as the update with this number, or discard it if it overflowed."""
+        """Apply the gradient as the update with this number, or discard it if it overflowed."""
         if finite := math.isfinite(norm):
             factor = clip_factor(norm, self.step.settings.clip) / self._scale
             self._apply(*map(np.array, [lr, factor, *self.step.optimizer.scalars(number)]))

@@ -1,4 +1,4 @@
-"""A model's forward pass over packs, as far as an objective's outputs."""
+"""A model's forward pass over micro-batches, for validation, reference passes and prediction."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ def outputs_of(
     pack: Sequence[Tensor],
     dropout_keys: Tensor | None = None,
 ) -> Sequence[Tensor]:
-    """In a trace. `pack` is as `Pack.inputs`."""
+    """Trace the model up to an objective's outputs. `pack` has the tensors of `Pack.inputs`."""
     rows, labels, ids, positions, seq_offsets, *key_rows = pack
 
     def gathered(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return take_rows(k, *key_rows), take_rows(v, *key_rows)
 
-    tokens = ModelInputs(ids, positions, seq_offsets, limits.max_seqlen, dropout_keys)
-    hidden = model.model(tokens._replace(update_kv=gathered) if key_rows else tokens)
+    inputs = ModelInputs(ids, positions, seq_offsets, limits.max_seqlen, dropout_keys)
+    hidden = model.model(inputs._replace(update_kv=gathered) if key_rows else inputs)
     if dropout_keys is not None:
         dropout_keys = take_rows(dropout_keys[:, None], rows).reshape(*rows.shape)
     return objective.outputs(model, take_rows(hidden, rows), labels, dropout_keys)
@@ -47,15 +47,15 @@ def forward_graph(objective: Objective, model: LanguageModel, limits: Limits) ->
 
 
 def can_share(config: DecoderConfig, bounds: BatchBounds) -> bool:
-    """Beyond a turning point, a prefix is computed otherwise in a long sequence than in a short."""
-    return all(bounds.max_seqlen <= point for point in config.longrope_thresholds)
+    """Whether prefixes may be shared: under LongRoPE, they depend on their sequence's length."""
+    return all(bounds.max_seqlen <= length for length in config.longrope_thresholds)
 
 
 def inference_bounds(
-    examples: Sequence[Example], config: DecoderConfig, shares: bool
+    examples: Sequence[Example], config: DecoderConfig, share_prefixes: bool
 ) -> BatchBounds:
     bounds = BatchBounds.of(examples, INFERENCE_GROUP)
-    if not shares or not can_share(config, bounds):
+    if not share_prefixes or not can_share(config, bounds):
         return bounds
     samples = sample_groups(examples, INFERENCE_GROUP, shuffled=False)
     return bounds._replace(sharing=Sharing.among(samples))
@@ -63,6 +63,8 @@ def inference_bounds(
 
 @dataclass(frozen=True)
 class ForwardPass:
+    """A compiled forward pass. A call packs some examples, and yields each pack's outputs."""
+
     packer: Packer
     program: Program
 
@@ -70,8 +72,8 @@ class ForwardPass:
     def standalone(
         objective: Objective, model: LanguageModel, examples: Sequence[Example], backend: Backend
     ) -> ForwardPass:
-        """For the `reading_groups` of those examples."""
-        bounds = inference_bounds(examples, model.config, shares=True)
+        """Compile a forward pass, in its own arena, for the `inference_groups` of the examples."""
+        bounds = inference_bounds(examples, model.config, share_prefixes=True)
         packer = Packer.for_bounds(bounds, backend.micro_tokens + bounds.prefix, backend)
         graph = forward_graph(objective, model, packer.limits)
         return ForwardPass(packer, Program.standalone(graph, backend, packer.limits.sizes))

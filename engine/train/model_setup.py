@@ -1,4 +1,4 @@
-"""What a run trains: where its weights start from, and the files that they end as."""
+"""The model that a run trains: its initial weights, and the files that it is saved as."""
 
 from __future__ import annotations
 
@@ -37,10 +37,12 @@ from engine.nn.lora import TOKEN_ROWS, LoraConfig
 
 @dataclass(frozen=True)
 class ModelSetup:
+    """The base model, adapter and tokenizer to train, with any new tokens and any new head."""
+
     start: PretrainedModel  # with the adapter that is continued, if any
-    asked: LoraConfig | None  # None: every weight is trained
+    requested_lora: LoraConfig | None  # None: every weight is trained
     tokenizer: TokenizerFolder
-    new_tokens: Mapping[int, Sequence[int]]  # each with the tokens that it was spelt with before
+    new_tokens: Mapping[int, Sequence[int]]  # each with the ids of its former pieces
     quantize: bool
     labels: Labels | None = None  # for a head that predicts them
     known_to_head: Collection[int] = ()  # new tokens whose rows of lm_head were trained, and stay
@@ -51,15 +53,17 @@ class ModelSetup:
 
     @cached_property
     def lora(self) -> LoraConfig | None:
-        """With the rows of new tokens, in the tables that are not trained whole."""
-        if self.asked is None or not self.new_tokens:
-            return self.asked
+        """The adapter's config, which also trains new tokens' rows of any frozen embeddings."""
+        if self.requested_lora is None or not self.new_tokens:
+            return self.requested_lora
         config = replace(self.start.config, labels=self.labels)
-        saved = adapters.saved_weights(meta_model(config), self.asked)
+        saved = adapters.saved_weights(meta_model(config), self.requested_lora)
         ids = tuple(sorted({*self.new_tokens, *range(config.vocab_size, self.vocab_size)}))
         tables = [x for x in (config.embeddings, HEAD) if x not in saved]
         tables = tables if config.has_own_head else [x for x in tables if x != HEAD]
-        return replace(self.asked, token_rows={x.removesuffix(".weight"): ids for x in tables})
+        return replace(
+            self.requested_lora, token_rows={x.removesuffix(".weight"): ids for x in tables}
+        )
 
     @cached_property
     def config(self) -> DecoderConfig:
@@ -76,7 +80,7 @@ class ModelSetup:
         return adapters.attach(model, self.lora) if self.lora else adapters.train_all(model)
 
     def base_weights(self) -> Weights:
-        """A new token's rows start as the mean of those that spelt it."""
+        """Return the base's weights. A new token's row is the mean of its former pieces' rows."""
         base = PatchedWeights(self.start.base_weights(), self.config, {}, {})
         rows = {}
         for table in base.origins:
@@ -93,7 +97,7 @@ class ModelSetup:
     def initial_weights(
         self, model: LanguageModel, slots: Mapping[str, ParamSlice], base: Weights, seed: int
     ) -> Weights:
-        """For `slots`, once the frozen weights are loaded."""
+        """Return the initial values of the trainable weights, once the frozen ones are loaded."""
         if self.start.adapter:
             return reoriented(joined(base, self.start.adapter.tensors), slots)
         fresh = adapters.initial_factors(model, slots, seed)
@@ -103,7 +107,7 @@ class ModelSetup:
         return joined(reoriented(base, slots), InMemory(fresh))
 
     def origin(self, stop_ids: Sequence[int], task: str) -> peft.Base:
-        """To be taken as the run starts, since the base's folder may change before it ends."""
+        """Describe the base for `save`. Call it as a run starts, since the base may change."""
         files, config = self.start.base, self.config
         is_resized = config.vocab_size != self.start.base_config.vocab_size
         return peft.Base(
@@ -122,7 +126,7 @@ class ModelSetup:
     def save(
         self, folder: Path, values: Weights, slots: Mapping[str, ParamSlice], base: peft.Base
     ) -> None:
-        """In float32, as 16 bits would round much of the training away."""
+        """Save the adapter or the model in float32, as 16 bits would round much training away."""
         values, config, settings = reoriented(values, slots), self.config, self.lora
         if settings is None:
             with model_writer(folder, values.infos, config, base.files, self.tokenizer) as write:

@@ -1,8 +1,9 @@
 """Optimizers, written in ops on flat buffers, so that each update fuses into one kernel."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 from engine.graph.tensor import Operand, Tensor
 from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE
@@ -14,6 +15,8 @@ CLIP_EPS = 1e-6
 
 @dataclass(frozen=True)
 class OptimizerSettings:
+    """The optimizer's name and hyperparameters, apart from the learning rate."""
+
     name: Literal["adamw", "adam", "sgd"] = "adamw"
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -23,18 +26,23 @@ class OptimizerSettings:
     lr_ratio: float = 1.0  # LoRA+
 
 
-class Optimizer(Protocol):
-    state: dict[str, Tensor]
+class Optimizer(ABC):
+    """An update rule, with its state in flat buffers that are shaped like the weights'."""
+
+    def __init__(self, settings: OptimizerSettings, state: dict[str, Tensor], decay: Operand):
+        self.settings, self.state, self.decay = settings, state, decay
 
     def scalars(self, step: int) -> list[float]:
-        """What `direction` needs to know at this step, counted from 1."""
+        """Return the inputs of `direction` that depend on the step, which counts from 1."""
+        return []
 
+    @abstractmethod
     def direction(self, weights: Tensor, gradient: Tensor, *scalars: Tensor) -> Tensor:
-        """In a trace: what to subtract from the weights, per unit of learning rate."""
+        """Trace the update to subtract from the weights, per unit of learning rate."""
 
 
 def rate_ratios(settings: OptimizerSettings, weights: TrainableWeights) -> Operand:
-    """LoRA+ hastens B and, as PEFT has it, any vector."""
+    """Return each weight's factor on the rate. LoRA+ raises B's and, as in PEFT, any vector's."""
 
     def ratio(name: str) -> float:
         is_vector = len(weights.slots[name].shape) == 1
@@ -44,7 +52,7 @@ def rate_ratios(settings: OptimizerSettings, weights: TrainableWeights) -> Opera
 
 
 def decays(settings: OptimizerSettings, weights: TrainableWeights) -> Operand:
-    """As in transformers, norms and biases have none."""
+    """Return each weight's decay. As in transformers, norms and biases have none."""
 
     def decay(name: str) -> float:
         is_exempt = len(weights.slots[name].shape) == 1 and not name.endswith(MAGNITUDE)
@@ -53,37 +61,26 @@ def decays(settings: OptimizerSettings, weights: TrainableWeights) -> Operand:
     return weights.for_each_weight(decay)
 
 
-class Adam:
-    def __init__(
-        self, settings: OptimizerSettings, new_buffer: Callable[[], Tensor], decay: Operand
-    ):
-        self.settings, self.decay = settings, decay
-        self.mean, self.square = new_buffer(), new_buffer()
-        self.state = {"mean": self.mean, "square": self.square}
+class Adam(Optimizer):
+    """Adam or AdamW, as in PyTorch."""
 
     def scalars(self, step: int) -> list[float]:
         return [1 / (1 - beta**step) for beta in self.settings.betas]
 
     def direction(self, weights: Tensor, gradient: Tensor, *scalars: Tensor) -> Tensor:
         (beta1, beta2), decaying = self.settings.betas, self.settings.weight_decay > 0
+        mean, square = self.state["mean"], self.state["square"]
         decoupled = self.settings.name == "adamw"
         if decaying and not decoupled:
             gradient = gradient + self.decay * weights
-        self.mean.assign(beta1 * self.mean + (1 - beta1) * gradient)
-        self.square.assign(beta2 * self.square + (1 - beta2) * gradient * gradient)
-        direction = self.mean * scalars[0] / (sqrt(self.square * scalars[1]) + self.settings.eps)
+        mean.assign(beta1 * mean + (1 - beta1) * gradient)
+        square.assign(beta2 * square + (1 - beta2) * gradient * gradient)
+        direction = mean * scalars[0] / (sqrt(square * scalars[1]) + self.settings.eps)
         return direction + self.decay * weights if decaying and decoupled else direction
 
 
-class Sgd:
-    def __init__(
-        self, settings: OptimizerSettings, new_buffer: Callable[[], Tensor], decay: Operand
-    ):
-        self.settings, self.decay = settings, decay
-        self.state = {"velocity": new_buffer()} if settings.momentum else {}
-
-    def scalars(self, step: int) -> list[float]:
-        return []
+class Sgd(Optimizer):
+    """Stochastic gradient descent with momentum, as in PyTorch."""
 
     def direction(self, weights: Tensor, gradient: Tensor, *scalars: Tensor) -> Tensor:
         if self.settings.weight_decay:
@@ -97,9 +94,11 @@ class Sgd:
 def make_optimizer(
     settings: OptimizerSettings, new_buffer: Callable[[], Tensor], decay: Operand
 ) -> Optimizer:
-    return (Sgd if settings.name == "sgd" else Adam)(settings, new_buffer, decay)
+    if settings.name == "sgd":
+        return Sgd(settings, {"velocity": new_buffer()} if settings.momentum else {}, decay)
+    return Adam(settings, {"mean": new_buffer(), "square": new_buffer()}, decay)
 
 
 def clip_factor(norm: float, limit: float) -> float:
-    """What scales a gradient down to the norm `limit`, as PyTorch does it."""
+    """Return the factor that clips a gradient's norm to `limit`, as PyTorch does."""
     return min(1.0, limit / (norm + CLIP_EPS)) if limit else 1.0

@@ -25,6 +25,8 @@ from engine.train.step import Step
 
 
 class Workload(NamedTuple):
+    """The batches and the host memory that a plan must allow for."""
+
     train: BatchBounds
     val: BatchBounds | None
     micro_tokens: int | None  # None: the planner chooses
@@ -33,7 +35,7 @@ class Workload(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """In bytes. The peak is their sum."""
+    """The parts of a run's peak memory, in bytes."""
 
     weights: int  # frozen
     optimizer: int  # the trained weights, their gradients and their moments
@@ -43,19 +45,23 @@ class Footprint(NamedTuple):
 
 
 class PackedGraph(NamedTuple):
+    """A compiled graph, with the packer that makes its micro-batches."""
+
     packer: Packer
     compiled: CompiledGraph
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A step's compiled graphs under one choice of values to recompute, and their memory."""
+
     choice: Choice
     accumulate: PackedGraph
     forward: Mapping[str, PackedGraph]  # for "train" and "val", as far as they are needed
     footprint: Footprint
     recompute_flops: int = 0  # for the largest pack
     extra_compute: float = 0.0  # the same, as a share of the arithmetic without it
-    on_host: Sequence[Tensor] = ()  # frozen tables that the device reads from there
+    on_host: Sequence[Tensor] = ()  # frozen embeddings that are offloaded
 
     @property
     def peak_bytes(self) -> int:
@@ -66,18 +72,17 @@ class Plan:
         return self.accumulate.packer.micro_tokens
 
 
-def _usual_micro_tokens(backend: Backend, work: Workload) -> int:
+def _default_micro_tokens(backend: Backend, work: Workload) -> int:
     efficient, train = backend.micro_tokens + work.train.prefix, work.train
     share = train.tokens // work.ranks + train.length
     return efficient if work.ranks == 1 else min(efficient, share)
 
 
-def _prices(config: DecoderConfig, shares_prefixes: bool) -> CostModel:
-    """From the multiplications of a forward pass."""
+def _cost_model(config: DecoderConfig, shares_prefixes: bool) -> CostModel:
+    """Return the cost model for load balancing, from the FLOPs of a forward pass."""
     queries, keys = (heads * config.head_dim for heads in (config.num_heads, config.num_kv_heads))
-    block = config.hidden_size * (
-        2 * (queries + keys) + (2 + config.gated) * config.intermediate_size
-    )
+    mlp = (2 + config.gated) * config.intermediate_size
+    block = config.hidden_size * (2 * (queries + keys) + mlp)
     head = 0 if config.labels else config.hidden_size * config.vocab_size
     return CostModel(2 * queries / block, head / (config.num_layers * block), shares_prefixes)
 
@@ -99,8 +104,8 @@ class Planner:
         self.step, self.backend, self.work = step, backend, work
         self.policy, self.memory = policy, memory
         self.budget = policy.nbytes if isinstance(policy, Budget) else memory
-        self.micro_tokens = work.micro_tokens or _usual_micro_tokens(backend, work)
-        self.cost_model = _prices(step.model.config, shares_prefixes=bool(work.train.sharing))
+        self.micro_tokens = work.micro_tokens or _default_micro_tokens(backend, work)
+        self.cost_model = _cost_model(step.model.config, shares_prefixes=bool(work.train.sharing))
         self._packers = cache(self._plan_packers)
         packers = self._packers(self.micro_tokens)
         needs = step.objective.requirements(work.train, work.val)
@@ -141,10 +146,10 @@ class Planner:
         return self._plan(policy(self.activations, self.sizes), self.micro_tokens)
 
     def within(self, budget: int) -> Plan:
-        """The plan with the least recomputation that fits; failing that, the smallest.
+        """Return the plan with the least recomputation that fits or, failing that, the smallest.
 
-        Packs shrink first, as far as they stay efficient. Then the embeddings move to the host,
-        then values are recomputed, and as a last resort packs shrink further.
+        Micro-batches shrink first, as far as they stay efficient. Then the embeddings are offloaded
+        to the host, then values are recomputed, and as a last resort micro-batches shrink further.
         """
         whole = self.saving_all
         efficient, last_resort = self._pack_sizes()
@@ -177,7 +182,7 @@ class Planner:
         return plan
 
     def _with_table_on_host(self, plan: Plan) -> Plan:
-        """If it is frozen and only looked up, a pack reads no more of it than a row a token."""
+        """Offload the embeddings if they are frozen and only looked up, a row for each token."""
         table = self.step.model.model.embed_tokens.table.weight
         readers = {type(node.op) for node in self.activations.graph.readers()[table] if node}
         if not self.backend.reads_host_memory or table.requires_grad or readers != {Gather}:
@@ -186,7 +191,7 @@ class Planner:
         return replace(plan, on_host=[table], footprint=plan.footprint._replace(weights=weights))
 
     def _pack_sizes(self) -> tuple[list[int], int]:
-        """The efficient values of `micro_tokens`, downwards, and the least that helps."""
+        """Return the efficient values of `micro_tokens`, downwards, and the least that helps."""
         if self.work.micro_tokens:
             return [self.micro_tokens], self.micro_tokens
         longest = min(self.work.train.indivisible, self.micro_tokens)
@@ -197,12 +202,8 @@ class Planner:
         return sizes, longest
 
     def _plan_packers(self, micro_tokens: int) -> dict[str, Packer]:
-        all_bounds = {"train": self.work.train, "val": self.work.val}
-        return {
-            data: Packer.for_bounds(x, micro_tokens, self.backend)
-            for data, x in all_bounds.items()
-            if x
-        }
+        bounds = {"train": self.work.train, "val": self.work.val}
+        return {k: Packer.for_bounds(x, micro_tokens, self.backend) for k, x in bounds.items() if x}
 
     def _plan(self, choice: Choice, micro_tokens: int) -> Plan:
         graph = recompute(self.activations, choice)
@@ -222,21 +223,22 @@ class Planner:
                 sizes = packers[data].limits.sizes
                 compiled = CompiledGraph.planned(compiled.graph, self.backend, sizes)
             forward[data] = PackedGraph(packers[data], compiled)
-        footprint = self._footprint(main, [task.compiled for task in forward.values()])
+        footprint = self._footprint(main, [x.compiled for x in forward.values()])
         return Plan(choice, PackedGraph(packers["train"], main), forward, footprint)
 
     def _footprint(self, main: CompiledGraph, others: list[CompiledGraph]) -> Footprint:
-        weights, decoding = self.step.weights, self.decode_plan
+        weights, decode_plan = self.step.weights, self.decode_plan
         programs = [main, self.measure, self.apply, self.discard, *others]
-        programs += [decoding.compiled] if decoding else []
+        programs += [decode_plan.compiled] if decode_plan else []
         arena = max((program.plan for program in programs), key=lambda plan: plan.nbytes)
+        arena_bytes = max(arena.nbytes, decode_plan.nbytes if decode_plan else 0)
         sizes = dict(sorted(size for x in programs for size in x.limits.items()))  # the largest
         frozen = set(main.graph.state()) - {*weights.gradients, *weights.gradients.values()}
         runtime = self.backend.overhead([x.graph for x in programs], sizes, self.work.host_bytes)
         return Footprint(
             weights=sum(x.spec.nbytes({}) for x in frozen),
             optimizer=sum(x.spec.nbytes({}) for x in weights.buffers),
-            activations=max(arena.nbytes, decoding.nbytes if decoding else 0) - arena.scratch_bytes,
+            activations=arena_bytes - arena.scratch_bytes,
             workspace=arena.scratch_bytes,
             runtime=runtime + self.backend.collectives_bytes * (self.work.ranks > 1),
         )

@@ -1,4 +1,4 @@
-"""What a classifier or a regressor makes of some texts."""
+"""Prediction with a classifier or a regressor."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,22 +19,21 @@ from engine.train.objectives.classify import Classify
 def predict(
     model: LanguageModel, backend: Backend, texts: Sequence[Example]
 ) -> Iterator[dict[str, Any]]:
-    """For each, in order: its label, and from a classifier every class's probability."""
+    """Yield each text's label and, from a classifier, every class's probability."""
     labels = model.config.labels
     assert labels is not None
-    forward = ForwardPass.standalone(
-        Classify(labels), model, texts, backend
-    )  # any head's outputs are alike
+    objective = Classify(labels)  # a regressor's outputs are the same
+    forward = ForwardPass.standalone(objective, model, texts, backend)
     for group in inference_groups(texts):
         outputs = {
             text: row
             for pack, (rows,) in forward(group)
             for text, row in zip(pack.examples, rows, strict=False)
         }
-        yield from (_meaning(outputs[text], labels) for text in group)
+        yield from (_prediction(outputs[text], labels) for text in group)
 
 
-def _meaning(outputs: HostArray, labels: Labels) -> dict[str, Any]:
+def _prediction(outputs: HostArray, labels: Labels) -> dict[str, Any]:
     if not np.isfinite(outputs).all():
         raise RunError(
             "the model's output is not finite; its weights are damaged, or overflow fp16"
@@ -48,7 +47,5 @@ def _meaning(outputs: HostArray, labels: Labels) -> dict[str, Any]:
     else:
         label = [labels.names[i] for i in np.flatnonzero(logits > 0)]
         total = np.logaddexp(logits, 0)
-    return {
-        "label": label,
-        "probabilities": dict(zip(labels.names, np.exp(logits - total).tolist(), strict=True)),
-    }
+    probabilities = dict(zip(labels.names, np.exp(logits - total).tolist(), strict=True))
+    return {"label": label, "probabilities": probabilities}

@@ -27,12 +27,16 @@ ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_m
 
 
 class Answer(NamedTuple):
+    """A sampled completion, with the row of its prompt."""
+
     row: Example
     ids: list[int]
     text: str
 
 
 class RewardContext(NamedTuple):
+    """The state of the run that a reward function may read, and the metrics that it logs."""
+
     steps: int  # that are done
     logged: dict[str, list[float]]  # by the functions themselves
 
@@ -41,13 +45,15 @@ Scoring: TypeAlias = Callable[[Sequence[Answer], RewardContext], Sequence[float]
 
 
 class Reward(NamedTuple):
+    """A reward function, with its weight in the sum."""
+
     name: str
     weight: float
     score: Scoring
 
 
 class RewardError(RunError):
-    """The trainer is as the step before left it."""
+    """The failure of a reward function. The trainer is still as the last step left it."""
 
 
 def each(rule: Callable[[Answer], bool]) -> Scoring:
@@ -63,7 +69,7 @@ def has_match(pattern: str, answer: Answer) -> bool:
 
 
 def is_json(answer: Answer) -> bool:
-    """An object or an array, as a bare number would be too easy. int refuses NaN and Infinity."""
+    """Whether it is a JSON object or array. A bare number is too easy; int refuses NaN."""
     try:
         return isinstance(json.loads(answer.text, parse_constant=int), dict | list)
     except (ValueError, RecursionError):
@@ -86,10 +92,10 @@ def _coroutine_runner() -> Callable[[Any], Any]:
 
 @dataclass(frozen=True)
 class UserFunction:
-    """It is given, by keyword, those of TRL's arguments and of the rows' fields that it takes."""
+    """A user's reward function, called with those of TRL's keyword arguments that it takes."""
 
     function: Callable[..., Any]
-    most_steps: int
+    max_steps: int
 
     @property
     def fields_needed(self) -> set[str]:
@@ -125,7 +131,7 @@ class UserFunction:
                 for prompt, x in zip(prompts, answers, strict=True)
             ],
             "completion_ids": [list(answer.ids) for answer in answers],
-            "trainer_state": SimpleNamespace(global_step=context.steps, max_steps=self.most_steps),
+            "trainer_state": SimpleNamespace(global_step=context.steps, max_steps=self.max_steps),
             "log_metric": lambda name, value: context.logged[str(name)].append(float(value)),
             "log_extra": lambda column, values: None,  # it is for a table that only TRL keeps
         }
@@ -139,12 +145,16 @@ def _numbers(values: Any) -> list[float]:
 
 
 class Rewards(NamedTuple):
-    rewards: HostArray  # each answer's weighted sum, or NaN where no function has an opinion
+    """The rewards of some answers, with their means as metrics."""
+
+    rewards: HostArray  # each answer's weighted sum, or NaN where no function gives a reward
     scores: dict[str, float]
 
 
 @dataclass
 class RewardScorer:
+    """The weighted sum of some reward functions, applied to token ids."""
+
     rewards: Sequence[Reward]
     tokenizer: ExampleTokenizer
     stop_ids: Collection[int]
@@ -152,10 +162,8 @@ class RewardScorer:
     def __call__(
         self, rows: Sequence[Example], answers: Sequence[list[int]], steps: int
     ) -> Rewards:
-        decoded, context = (
-            list(map(self._answer, rows, answers)),
-            RewardContext(steps, defaultdict(list)),
-        )
+        decoded = list(map(self._answer, rows, answers))
+        context = RewardContext(steps, defaultdict(list))
         table = np.array([_scored(reward, decoded, context) for reward in self.rewards])
         sums = np.nansum(table.T * [reward.weight for reward in self.rewards], axis=1)
         totals = np.where(np.isnan(table).all(axis=0), np.nan, sums)
@@ -171,30 +179,30 @@ class RewardScorer:
 
 
 def _scored(reward: Reward, answers: Sequence[Answer], context: RewardContext) -> Sequence[float]:
-    """A function that fails is called again, on one row's answers at a time, to find the row."""
+    """Return a function's rewards. If it fails, call it row by row to find the row to blame."""
     try:
         return reward.score(answers, context)
     except EntrenarError as error:
-        failure = f"the reward {reward.name} {_told(error)}"
+        failure = f"the reward {reward.name} {_describe(error)}"
     rows = list(dict.fromkeys(answer.row for answer in answers))
     for row in rows:
         try:
             reward.score([answer for answer in answers if answer.row is row], context)
         except EntrenarError as error:
-            message = f"on this row, the reward {reward.name} {_told(error)}"
+            message = f"on this row, the reward {reward.name} {_describe(error)}"
             raise RewardError(message, row.file, row.line) from None
     lines = ", ".join(str(row.line) for row in rows)
     raise RewardError(f"on lines {lines} together, {failure}", rows[0].file)
 
 
 def normalized(rewards: HostArray, group: int) -> tuple[HostArray, float]:
-    """The advantages, which are 0 for NaN, and the mean of the groups' standard deviations."""
+    """Return the advantages, which are 0 for NaN, and the groups' mean standard deviation."""
     groups = rewards.reshape(-1, group)
     groups = groups - np.fmax.reduce(groups, 1, keepdims=True)  # so that equal ones give exactly 0
     counts = (~np.isnan(groups)).sum(1, keepdims=True)
-    centred = np.nan_to_num(groups - np.nansum(groups, 1, keepdims=True) / counts.clip(1))
-    deviations = np.sqrt((centred**2).sum(1, keepdims=True) / (counts - 1).clip(1))
-    return (centred / (deviations + MIN_STD)).ravel(), float(deviations.mean())
+    centered = np.nan_to_num(groups - np.nansum(groups, 1, keepdims=True) / counts.clip(1))
+    deviations = np.sqrt((centered**2).sum(1, keepdims=True) / (counts - 1).clip(1))
+    return (centered / (deviations + MIN_STD)).ravel(), float(deviations.mean())
 
 
 def _mean(values: HostArray) -> float:
@@ -202,5 +210,5 @@ def _mean(values: HostArray) -> float:
     return float(known.mean()) if len(known) else 0.0
 
 
-def _told(error: EntrenarError) -> str:
+def _describe(error: EntrenarError) -> str:
     return error.message + (f" (at {error.file}:{error.line})" if error.line else "")

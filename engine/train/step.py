@@ -1,7 +1,4 @@
-"""One optimizer step, as graphs. They need no device and no weights.
-
-The gradient is accumulated pack by pack, measured, and then either applied or discarded.
-"""
+"""One optimizer step, as graphs."""
 
 from engine.data.batching.layout import Limits
 from engine.data.batching.packing import pack_specs
@@ -22,6 +19,11 @@ SCALAR = Spec((), dtypes.float32)
 
 
 class Step:
+    """The graphs of an optimizer step, which are traced without a device or any weights.
+
+    The gradient is accumulated over micro-batches, measured, and then applied or discarded.
+    """
+
     def __init__(
         self,
         objective: Objective,
@@ -30,12 +32,8 @@ class Step:
         settings: OptimizerSettings,
         keeps_best: bool = False,
     ):
-        self.objective, self.model, self.weights, self.settings = (
-            objective,
-            model,
-            weights,
-            settings,
-        )
+        self.objective, self.model = objective, model
+        self.weights, self.settings = weights, settings
         self.optimizer = make_optimizer(settings, weights.new_buffer, decays(settings, weights))
         self.rate_ratios = rate_ratios(settings, weights)
         self.units = weights.for_each_weight(lambda name: objective.weight_units.get(name, 1.0))
@@ -45,7 +43,10 @@ class Step:
         self.state |= {"best": weights.new_buffer()} if keeps_best else {}
 
     def accumulate(self, limits: Limits) -> Graph:
-        """Takes the loss scale, dropout's keys, the objective's operands and a pack."""
+        """Trace a micro-batch's forward and backward pass, which add to the gradient.
+
+        Its inputs are the loss scale, dropout's keys, the objective's operands and a pack.
+        """
         objective, count = self.objective, len(self.objective.operand_specs)
         units = {self.weights.slots[name].weight: x for name, x in objective.weight_units.items()}
 
@@ -64,14 +65,14 @@ class Step:
         return trace(accumulate, [SCALAR, keys, *objective.operand_specs, *pack_specs(limits)])
 
     def measure(self) -> Graph:
-        """Gives the norm of this rank's shard of the gradient, and the sums."""
+        """Trace the norm of this rank's shard of the gradient, and the sums of the loss terms."""
         gradient = self.weights.own_gradient
         return trace(lambda: [sqrt((gradient * gradient).sum()), *self.sums.values()], [])
 
     def apply(self) -> Graph:
-        """Takes the learning rate, a factor for the gradient, and the optimizer's scalars.
+        """Trace the weight update, which also zeroes the gradient unless that is sharded.
 
-        It also discards the gradient, unless it reads only a shard of that.
+        Its inputs are the learning rate, a factor for the gradient, and the optimizer's scalars.
         """
         weights = self.weights
 

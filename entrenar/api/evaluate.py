@@ -28,10 +28,10 @@ from engine.train.objectives.simpo import Simpo
 from entrenar.api.call import StrPath, api_call, refuse_given, require_choice, require_integers
 from entrenar.choices import ComputeType
 from entrenar.data.in_memory import Data, as_file
-from entrenar.data.labels import classification, described, first_by_place
+from entrenar.data.labels import classification, describe_labels, first_index_label
 from entrenar.data_reader import Columns, DataReader
 from entrenar.generation import answer_all, report_cut_answers
-from entrenar.out_of_memory import SHORTER_ANSWERS, advising, argument_remedies
+from entrenar.out_of_memory import SHORTER_ANSWERS, argument_remedies, suggesting_on_oom
 from entrenar.results import Result
 
 
@@ -71,11 +71,11 @@ def evaluate(
         tokenizer, labels = reader.tokenizer, pretrained.config.labels
         if labels and generate:
             raise InputError("`generate` has no effect, as this model predicts labels", name)
-        dataset = reader.dataset(file, _wanted(labels))
+        dataset = reader.dataset(file, _dataset_kind(labels))
         objective = _objective(labels, dataset, reader.loss)
         questions = _questions(file, reader, pattern)[:limit] if generate else []
         own = [*[SHORTER_ANSWERS] * generate, "shorter rows in `data`"]
-        with advising(argument_remedies(backend, precision, *own)):
+        with suggesting_on_oom(argument_remedies(backend, precision, *own)):
             dtype = backend.precision(precision, pretrained.config.overflows_fp16)
             network = pretrained.load(backend, dtype)
             fields = _measure(objective, network, dataset.examples, backend)
@@ -83,10 +83,8 @@ def evaluate(
                 causes = "the model's weights are damaged, or it overflows fp16"
                 raise RunError(f"the loss is {loss}; {causes}", name)
             if not labels:
-                fields = {
-                    "loss": loss,
-                    "perplexity": math.inf if loss > 700 else math.exp(loss),
-                } | fields
+                perplexity = math.inf if loss > 700 else math.exp(loss)
+                fields = {"loss": loss, "perplexity": perplexity} | fields
             if dataset.total("formats").keys() == {PAIR.name}:
                 with events.only_warnings():
                     pairs = reader.dataset(file, DatasetKind.PAIRS).examples
@@ -97,9 +95,8 @@ def evaluate(
                 sampling = SamplingParams(tokens, tokenizer.stop_ids())
                 answers, _ = answer_all(network, backend, tokenizer, questions, sampling)
                 report_cut_answers(answers)
-                fields["exact_match"] = share_matching(
-                    [x.text for x in answers], questions, pattern
-                )
+                texts = [answer.text for answer in answers]
+                fields["exact_match"] = share_matching(texts, questions, pattern)
     width = max(15, *map(len, fields))
     return Result(fields, "\n".join(f"{key:<{width}} {x:.4f}" for key, x in fields.items()))
 
@@ -110,9 +107,9 @@ def _objective(labels: Labels | None, dataset: Dataset, loss: str) -> Objective:
     if labels.problem is Problem.VALUE:
         return Regress(labels, loss)
     objective = classification(labels, [dataset])
-    if first_by_place(labels, [dataset]):
-        classes = described(labels)
-        events.warn(f"numbers are taken as places from 0, where the model predicts {classes}")
+    if first_index_label(labels, [dataset]):
+        classes = describe_labels(labels)
+        events.warn(f"numbers are taken as class indices, where the model predicts {classes}")
     return objective
 
 
@@ -125,7 +122,7 @@ def _measure(
         )
 
 
-def _wanted(labels: Labels | None) -> DatasetKind:
+def _dataset_kind(labels: Labels | None) -> DatasetKind:
     if labels is None:
         return DatasetKind.EVALUATION
     return DatasetKind.VALUES if labels.problem is Problem.VALUE else DatasetKind.CLASSES

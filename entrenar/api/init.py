@@ -205,5 +205,5 @@ def _from(recipe: Path, path: Path) -> str:
 
 
 def _yaml(value: Any) -> str:
-    """On one line, and quoted wherever it must be."""
+    """Return a value as YAML on one line."""
     return yaml_text.dump([value], in_one_line=True).strip()[1:-1]

@@ -114,7 +114,7 @@ def _checked_merge(
 
 
 def _opened(inputs: Sequence[str], options: Options) -> list[PretrainedModel]:
-    """Where changes are measured from `base`, inputs on several bases each keep their own."""
+    """Open the inputs. If changes are measured from `base`, adapters keep their own bases."""
     models = [PretrainedModel.open(name, options.base) for name in inputs]
     if options.base is None or len(models) == 1:
         return models
@@ -133,11 +133,9 @@ def _opened(inputs: Sequence[str], options: Options) -> list[PretrainedModel]:
 
 
 def _from_options(inputs: Sequence[str], options: Options, converting: bool) -> Merge:
-    models = _opened(inputs, options)
+    models, weights = _opened(inputs, options), options.weights
     if len(models) == 1 and options.method is None:
-        refuse_given(
-            "on one input without `method`", weights=options.weights, density=options.density
-        )
+        refuse_given("on one input without `method`", weights=weights, density=options.density)
         if models[0].adapter is None and not converting:
             message = "expected an adapter; this is a whole model, which only `dtype` would change"
             raise InputError(message, inputs[0])
@@ -151,17 +149,13 @@ def _from_options(inputs: Sequence[str], options: Options, converting: bool) -> 
     check_count(name, len(models))
     own, shared = {}, {}
     if name == "linear" and len(models) == 1:
-        refuse_given("on the mean of one model; see task_arithmetic", weights=options.weights)
+        refuse_given("on the mean of one model; see task_arithmetic", weights=weights)
     if "weight" in method.own:
-        own["weight"] = _numbers(
-            1 if options.weights is None else options.weights, "`weights`", len(models)
-        )
+        own["weight"] = _numbers(1 if weights is None else weights, "`weights`", len(models))
     elif name == "slerp":
-        shared["t"] = [
-            Rule([_share_of_second(0.5 if options.weights is None else options.weights)])
-        ]
+        shared["t"] = [Rule([_share_of_second(0.5 if weights is None else weights)])]
     else:
-        refuse_given(f"with {name}", weights=options.weights)
+        refuse_given(f"with {name}", weights=weights)
     if "density" not in method.own:
         refuse_given(f"with {name}", density=options.density)
     elif options.density is not None:
@@ -187,9 +181,9 @@ def _from_options(inputs: Sequence[str], options: Options, converting: bool) -> 
 def _base(
     method: str, models: Sequence[PretrainedModel], options: Options
 ) -> PretrainedModel | None:
-    """What the method starts from. `base` is also what adapters are applied to.
+    """Return the model that the method starts from, if it starts from one.
 
-    With any method, it settles whose configuration the result has.
+    With any method, `base` is also what adapters are applied to, and it settles the configuration.
     """
     if not METHODS[method].has_base or (method == "slerp" and len(models) > 1):
         if not any(model.adapter for model in models) and not compatibility.disagreement(models):
@@ -206,11 +200,9 @@ def _base(
 
 
 def _numbers(given: Numbers, name: str, count: int | None = None) -> list[float]:
-    """With a `count`, one number stands for that many."""
-    numbers, items = (
-        [],
-        given if isinstance(given, Iterable) and not isinstance(given, str) else [given],
-    )
+    """Parse a list of numbers. With a `count`, one number stands for that many."""
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    numbers = []
     for word in re.split(r"\s*,\s*|\s+", ",".join(map(str, items)).strip()):
         try:
             numbers.append(float(word))

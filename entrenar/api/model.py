@@ -42,7 +42,7 @@ from entrenar.data.in_memory import Data, as_file, as_json_line
 from entrenar.data.writers import check_suffix, write_rows
 from entrenar.data_reader import Columns, DataReader
 from entrenar.generation import answer_all, predict_all, report_cut_answers, stream_answer
-from entrenar.out_of_memory import SHORTER_ANSWERS, advising, argument_remedies
+from entrenar.out_of_memory import SHORTER_ANSWERS, argument_remedies, suggesting_on_oom
 from entrenar.outputs import check_file
 from entrenar.results import Result, exhaust
 from entrenar.text import counted, one_line
@@ -183,7 +183,7 @@ class Model:
     def _call(self) -> Iterator[None]:
         own = [] if self._labels else [SHORTER_ANSWERS]
         remedies = argument_remedies(self._backend, self._precision, *own)
-        with api_call(self._on_event, self._progress), advising(remedies):
+        with api_call(self._on_event, self._progress), suggesting_on_oom(remedies):
             yield
 
     def _reader(self, data: Path | None, options: GenerationOptions) -> DataReader:

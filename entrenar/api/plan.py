@@ -137,7 +137,7 @@ def _bars(plans: Mapping[str, Plan], limit: int | None) -> Iterator[str]:
 
 
 def _stages(planner: Planner) -> list[Stage]:
-    """What each pass did to the graph that accumulates a gradient."""
+    """Return what each pass did to the graph that accumulates a gradient."""
     pipeline = Pipeline(planner.traced, reporting=True).optimize().specialize(planner.backend)
     pipeline.run("recompute", lambda _: recompute(planner.activations, planner.plan.choice))
     return pipeline.lower(planner.backend).stages

@@ -17,7 +17,7 @@ from entrenar.data.in_memory import Data, as_file
 from entrenar.data_reader import Columns, DataReader
 from entrenar.export.quantize import Quantization, describe
 from entrenar.gates import Gate, all_passed, with_gates
-from entrenar.out_of_memory import advising, argument_remedies
+from entrenar.out_of_memory import argument_remedies, suggesting_on_oom
 from entrenar.results import Result
 
 FOR_ADAPTERS = ("f16", "bf16", "q8_0")
@@ -78,7 +78,7 @@ def quantize(
         rows = {name: _examples(source, file, column, encoding) for name, file in files.items()}
         without = (f"no `{name}`, which loads the whole model" for name in files)
         remedies = argument_remedies(backend, precision if files else None, *without)
-        with advising(remedies), StagedOutputs() as staging:
+        with suggesting_on_oom(remedies), StagedOutputs() as staging:
             fields = quantization.run(rows.get("calibrate", []), rows.get("eval", []), staging)
             gates = {} if max_kl is None else {"kl": Gate(fields["kl"], max=max_kl)}
             if not all_passed(gates):

@@ -20,16 +20,16 @@ from entrenar.api.plan import plan_report
 from entrenar.job import planning
 from entrenar.job.job import Job
 from entrenar.job.self_check import disable_wrong_kernels, warn_of_fallbacks
-from entrenar.out_of_memory import advising, recipe_remedies
+from entrenar.out_of_memory import recipe_remedies, suggesting_on_oom
 from entrenar.recipe.loading import LoadedRecipe, Overrides, RecipeSource, cached_rows, load_recipe
 from entrenar.results import Result, RunResult
 from entrenar.run import answers, resuming
 from entrenar.run.disk_space import require_room
 from entrenar.run.folder import RunFolder
 from entrenar.run.ranks import require_alike
-from entrenar.run.resuming import Earlier
+from entrenar.run.resuming import EarlierRun
 from entrenar.run.run import Run
-from entrenar.run.state import Setup
+from entrenar.run.state import LaunchSettings
 from entrenar.text import counted
 
 
@@ -59,7 +59,10 @@ def train(
         keys = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
         loaded = load_recipe(recipe, overrides, output=output, device=device, **keys)
         backend, limit = _open_device(loaded), loaded.recipe.training.max_time
-        with advising(recipe_remedies(loaded.recipe, backend)), RunFolder.of(loaded) as folder:
+        with (
+            suggesting_on_oom(recipe_remedies(loaded.recipe, backend)),
+            RunFolder.of(loaded) as folder,
+        ):
             earlier = _find_earlier_run(loaded, folder, resume, overwrite, lock=True)
             deadline = started + parse_seconds(limit) if limit else None
             summary = _start_run(loaded, backend, folder, earlier).execute(deadline)
@@ -82,7 +85,7 @@ def dry_run(loaded: LoadedRecipe, resume: bool, overwrite: bool, ranks: int) -> 
 def warm(loaded: LoadedRecipe) -> Result:
     """Download, tokenize and compile all that `train` would, and write no run."""
     backend, group = _open_device(loaded), default_group()
-    with advising(recipe_remedies(loaded.recipe, backend)):
+    with suggesting_on_oom(recipe_remedies(loaded.recipe, backend)):
         job, _ = _prepare_job(loaded, backend, None, "warming up")
         trainer = Trainer(_plan(job, backend, None), job.setup, job.training_arguments, group)
         trainer.warm_up()
@@ -94,7 +97,7 @@ def warm(loaded: LoadedRecipe) -> Result:
 
 
 def _start_run(
-    loaded: LoadedRecipe, backend: Backend, folder: RunFolder, earlier: Earlier | None
+    loaded: LoadedRecipe, backend: Backend, folder: RunFolder, earlier: EarlierRun | None
 ) -> Run:
     """Return a new or a resumed run. Its folder changes only once nothing can be refused."""
     job, earlier = _prepare_job(loaded, backend, earlier, "training")
@@ -130,7 +133,7 @@ def _open_device(loaded: LoadedRecipe) -> Backend:
 @rank_zero_only
 def _find_earlier_run(
     loaded: LoadedRecipe, folder: RunFolder, resume: bool, overwrite: bool, lock: bool
-) -> Earlier | None:
+) -> EarlierRun | None:
     """Return the run to resume, if any, and refuse a folder where a run would destroy files."""
     if resume and overwrite:
         raise InputError("give either `resume` or `overwrite`")
@@ -146,10 +149,10 @@ def _find_earlier_run(
 def _prepare_job(
     loaded: LoadedRecipe,
     backend: Backend,
-    earlier: Earlier | None,
+    earlier: EarlierRun | None,
     purpose: str,
     needs_weights: bool = True,
-) -> tuple[Job, Earlier | None]:
+) -> tuple[Job, EarlierRun | None]:
     """Return the job, which is the same on all ranks, and the earlier run that rank 0 found."""
     group = default_group()
     earlier = group.broadcast_object(lambda: earlier)
@@ -165,7 +168,7 @@ def _prepare_job(
     return job, earlier
 
 
-def _plan(job: Job, backend: Backend, earlier: Setup | None) -> Planner:
+def _plan(job: Job, backend: Backend, earlier: LaunchSettings | None) -> Planner:
     """Return the same planner on all ranks. It keeps an earlier plan that is free and that fits."""
     group, micro_tokens = default_group(), None
     machine = group.broadcast_object(lambda: backend.name), group.size

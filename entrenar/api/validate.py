@@ -17,7 +17,7 @@ from entrenar.api.call import (
     api_call,
     require_integers,
 )
-from entrenar.data.messages import places
+from entrenar.data.messages import locations
 from entrenar.job.job import Job
 from entrenar.recipe.loading import Overrides, RecipeSource, load_recipe
 from entrenar.results import Result
@@ -72,7 +72,7 @@ def _report(job: Job, show: int) -> Result:
     parts = [part for number, row in enumerate(shown, start=1) for part in _shown(number, row, job)]
     parts += ["   tokens       rows", *_bars(fields["lengths"])]
     if len(repeats):
-        parts.append(f"{counted(len(repeats), 'duplicate')}: {places(data.distinct[repeats])}")
+        parts.append(f"{counted(len(repeats), 'duplicate')}: {locations(data.distinct[repeats])}")
     conclusion = (
         f"The recipe is valid: {counted(len(data.examples), 'row')}, {data.tokens:,} tokens, "
         + f"{data.trained_tokens:,} of them trained ({data.trained_tokens / data.tokens:.0%}), "
@@ -83,7 +83,7 @@ def _report(job: Job, show: int) -> Result:
 
 
 def _histogram(lengths: HostArray) -> list[dict[str, int]]:
-    """In at most BINS ranges, as wide as a power of two."""
+    """Count the lengths in at most BINS ranges, each as wide as a power of two."""
     least, most = int(lengths.min()) - 1, int(lengths.max()) - 1
     width = next(1 << bits for bits in count() if (most >> bits) - (least >> bits) < BINS)
     rows = np.bincount((lengths - 1) // width).tolist()

@@ -1,4 +1,4 @@
-"""Which labels a head predicts, and whether the data's fit them."""
+"""Choosing the labels that a classifier predicts, and checking the data against them."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ MISSING = ("-1", "nan", "n/a", "null")
 def chosen_labels(
     names: Sequence[str] | None, is_multiple: bool | None, train: Dataset, inherited: Labels | None
 ) -> Labels:
-    """Those that are named; or those that the head has already; or else those in the data."""
+    """Return the labels that are named, or else those of an existing head, or else the data's."""
     used = [use.label for use in train.labels]
     if is_multiple is None:
         was_multiple = inherited is not None and inherited.problem is Problem.SEVERAL
@@ -42,18 +42,16 @@ def _usual_spellings(uses: Sequence[LabelUse]) -> list[str]:
 
 
 def require_same_head(labels: Labels | None, inherited: Labels | None) -> None:
-    """A head whose outputs have no names may be given any."""
+    """Refuse labels that differ from an existing head's, unless its outputs have no names."""
     if inherited is None:
         return
     if labels is None:
-        raise InputError(
-            "this run would start from a classifier or a regressor, which writes no text"
-        )
+        message = "this run would start from a classifier or a regressor, which writes no text"
+        raise InputError(message)
     is_open = inherited.is_numbered and len(inherited.names) == len(labels.names)
     if labels.names != inherited.names and not is_open:
-        raise InputError(
-            f"the starting head predicts {described(inherited)}, not {described(labels)}"
-        )
+        theirs, ours = describe_labels(inherited), describe_labels(labels)
+        raise InputError(f"the starting head predicts {theirs}, not {ours}")
 
 
 def classification(labels: Labels, datasets: Sequence[Dataset]) -> Classify:
@@ -69,22 +67,22 @@ def classification(labels: Labels, datasets: Sequence[Dataset]) -> Classify:
 
 
 def _are_flags(labels: Labels, uses: Sequence[LabelUse]) -> bool:
-    """Of two, [0, 1] and [1, 0] may as well be places among more classes."""
+    """Whether labels are multi-hot vectors. [0, 1] and [1, 0] could be class indices as well."""
     count = flag_count([use.label for use in uses])
     has_repeats = any(len({*use.label}) < len(use.label) for use in uses)
     return count is not None and (has_repeats or count == len(labels.names))
 
 
-def first_by_place(labels: Labels, datasets: Sequence[Dataset]) -> LabelUse | None:
-    """A label that is a number, where the classes have names."""
+def first_index_label(labels: Labels, datasets: Sequence[Dataset]) -> LabelUse | None:
+    """Return the first label that is a class index, where the classes have names."""
     uses, known = [use for dataset in datasets for use in dataset.labels], set(labels.names)
     if _are_flags(labels, uses):
         return None
     return next((x for x in uses if any(map(is_number, {*_names(x.label)} - known))), None)
 
 
-def described(labels: Labels, train: Dataset | None = None) -> str:
-    """With each class's rows, if its data is given and names it."""
+def describe_labels(labels: Labels, train: Dataset | None = None) -> str:
+    """Describe the labels, with each class's number of rows if `train` is given."""
     if labels.problem is Problem.VALUE:
         return "a number"
     uses, rows = train.labels if train else [], Counter[str]()

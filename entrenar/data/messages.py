@@ -1,4 +1,4 @@
-"""What deserves a word about a data set."""
+"""Warnings and log messages about a data set."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ from engine.events import info
 from entrenar.events import SECONDS_BETWEEN_LINES
 from entrenar.text import counted
 
-PLACES_NAMED = 32
+LOCATIONS_SHOWN = 32
 
 
 def dataset_warnings(dataset: Dataset, length: int) -> Iterator[str]:
@@ -48,13 +48,13 @@ def unused_column(ours: str, theirs: str | None) -> str:
     """Return what is wrong with an entry of `columns` that took no effect."""
     if theirs is None:
         return f"no row or message has a field '{ours}' to ignore"
-    return f"no row has a field '{theirs}' that its shape can use as {ours}"
+    return f"no row has a field '{theirs}' that its format can use as {ours}"
 
 
-def places(examples: Sequence[Example]) -> str:
-    """Where the first few are from."""
+def locations(examples: Sequence[Example]) -> str:
+    """Return the files and lines of the first few examples."""
     lines: dict[str, list[str]] = {}
-    for example in examples[:PLACES_NAMED]:
+    for example in examples[:LOCATIONS_SHOWN]:
         lines.setdefault(Path(example.file).name, []).append(str(example.line))
     named = [f"{name}, line{'s' * (len(x) > 1)} {', '.join(x)}" for name, x in lines.items()]
-    return "; ".join(named) + ", ..." * (len(examples) > PLACES_NAMED)
+    return "; ".join(named) + ", ..." * (len(examples) > LOCATIONS_SHOWN)

@@ -45,7 +45,7 @@ def write_rows(path: Path, rows: Sequence[Fields]) -> None:
 
 
 def _json(value: Any) -> str:
-    """A value as JSON on one line, in which a number keeps its spelling."""
+    """Return a value as JSON on one line, in which a number keeps its spelling."""
     match value:
         case Decimal():
             return value.text
@@ -57,7 +57,7 @@ def _json(value: Any) -> str:
 
 
 def _cell(value: Any) -> str:
-    """A value as a table's cell. An apostrophe keeps a spreadsheet from taking it for a formula."""
+    """Return a value as a table's cell, with an apostrophe if it would be taken for a formula."""
     if value is None:
         return ""
     text = _json(value) if isinstance(value, dict | list | float | int) else str(value)

@@ -45,10 +45,8 @@ class Quantization:
     def chat(self) -> GgufChatMetadata | None:
         if self.adapter_only or self.type == "nf4":
             return None
-        model = self.model
-        return GgufChatMetadata(
-            model.config, model.example_tokenizer(), model.base.folder, model.name
-        )
+        model, tokenizer = self.model, self.model.example_tokenizer()
+        return GgufChatMetadata(model.config, tokenizer, model.base.folder, model.name)
 
     def check(self, inputs: Sequence[Path], overwrite: bool) -> None:
         if self.type == "nf4":
@@ -58,9 +56,8 @@ class Quantization:
         check_file(self.output, inputs, overwrite)
         if not self.adapter_only:
             if not ollama.can_quote(self.output.name):
-                raise InputError(
-                    "a Modelfile cannot name this file; leave out the quote", self.output
-                )
+                message = "a Modelfile cannot name this file; leave out the quote"
+                raise InputError(message, self.output)
             check_file(ollama.path_beside(self.output), inputs, overwrite)
 
     def warn(self) -> None:
@@ -68,30 +65,27 @@ class Quantization:
             warn(warning)
 
     def run(
-        self,
-        calibrating: Sequence[Example],
-        measuring: Sequence[Example],
-        staging: StagedOutputs,
+        self, calibration: Sequence[Example], eval_rows: Sequence[Example], staging: StagedOutputs
     ) -> dict[str, Any]:
-        """Add its files to `staging`, measure the draft, and return the result's fields."""
-        importance = self._calibrate(calibrating) if calibrating else {}
+        """Stage the copy's files, compare it with its source, and return the result's fields."""
+        importance = self._calibrate(calibration) if calibration else {}
         if self.chat:
             self._write_modelfile(self.chat, staging)
         staged = staging.stage(self.output)
         fields = self._fields(staged, self._write(staged, importance))
-        if measuring:
+        if eval_rows:
             written = open_runnable(str(staged))
             load = partial(written.load, self.backend, self.dtype)
-            info(f"measuring on {counted(len(measuring), 'row')}, with each model")
-            with progress("row", 2 * len(measuring)) as advance:
+            info(f"measuring on {counted(len(eval_rows), 'row')}, with each model")
+            with progress("row", 2 * len(eval_rows)) as advance:
                 scores = evaluation.measure(
-                    self._load_source, load, measuring, self.backend, advance
+                    self._load_source, load, eval_rows, self.backend, advance
                 )
             fields |= scores._asdict()
         return fields
 
     def _load_source(self) -> LanguageModel:
-        """The weights that are quantized, whatever base an adapter was trained on."""
+        """Load the weights that are quantized, whatever base an adapter was trained on."""
         if self.adapter_only:
             return self.model.load(self.backend, self.dtype, as_trained=False)
         weights = self.model.merged_weights(DeviceRunner(self.backend))
@@ -148,7 +142,7 @@ def describe(fields: dict[str, Any]) -> str:
     ]
     if worst := fields["worst_tensors"]:
         width = max(len(x["name"]) for x in worst)
-        lines.append("The largest errors, relative to each tensor's length:")
+        lines.append("The largest errors, relative to each tensor's norm:")
         lines += [f"  {x['name']:<{width}}  {x['type']:<4}  {100 * x['error']:.3g}%" for x in worst]
     if "kl" in fields:
         lines += [

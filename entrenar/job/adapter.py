@@ -20,14 +20,14 @@ from engine.train.checkpoints import STATE
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.schema import Lora
 
-# The keys that decide an adapter's shape, with their fields of LoraSettings.
-SHAPING = {
+# The keys that decide an adapter's shape, with their fields of LoraConfig.
+STRUCTURAL_KEYS = {
     **{key: key for key in ("rank", "alpha", "rslora", "dora", "rank_pattern", "alpha_pattern")},
     **{"target_modules": "targets", "modules_to_save": "saved"},
 }
 
 
-def earlier_adapter(section: Lora, origins: Origins) -> SavedAdapter | None:
+def initial_adapter(section: Lora, origins: Origins) -> SavedAdapter | None:
     if section.init_from is None:
         return None
     files = ModelFiles.open(section.init_from)
@@ -40,7 +40,7 @@ def earlier_adapter(section: Lora, origins: Origins) -> SavedAdapter | None:
 
 
 def _adapter_of_format_1(checkpoint: Path) -> SavedAdapter | None:
-    """The adapter in a checkpoint of format 1, which has its weights but no PEFT folder."""
+    """Open the adapter in a checkpoint of format 1, which has its weights but no PEFT folder."""
     if not (weights := checkpoint / "weights.safetensors").exists():
         return None
     if not (lora := read_json(checkpoint / STATE)["identity"]["recipe"]["lora"]):
@@ -53,18 +53,18 @@ def _adapter_of_format_1(checkpoint: Path) -> SavedAdapter | None:
         return SavedAdapter(checkpoint, None, None, lora_config(config, tensors.infos), tensors)
 
 
-def leave_head_alone(section: Lora, origins: Origins) -> None:
-    """For a classifier or a regressor. Naming its head, as one would for PEFT, only restates it."""
+def exclude_head(section: Lora, origins: Origins) -> None:
+    """Check the section for a task with a score head, which is trained whether named or not."""
     section.modules_to_save[:] = [x for x in section.modules_to_save if x not in HEAD_MODULES]
     for key in ("modules_to_save", "target_modules"):
         if "lm_head" in getattr(section, key):
             raise origins.error(f"lora.{key}", f"lora.{key}: this task's model has no lm_head")
 
 
-def settle(section: Lora, start: PretrainedModel, origins: Origins) -> LoraConfig:
-    """Also fills in the section's values that were left to the model or to `init_from`."""
+def resolve_lora(section: Lora, start: PretrainedModel, origins: Origins) -> LoraConfig:
+    """Return the section's config, and fill in what it left to the model or to `init_from`."""
     model = meta_model(start.config)
-    settings = _asked(section, model, origins)
+    settings = _requested_config(section, model, origins)
     if earlier := start.adapter:
         _require_agreement(section, settings, earlier.settings, model, origins)
         saved = [x for x in earlier.settings.saved if _names_weights(model, x)]
@@ -79,14 +79,14 @@ def settle(section: Lora, start: PretrainedModel, origins: Origins) -> LoraConfi
             raise origins.error("lora.init_from", f"lora.init_from: {change}; {advice}")
     else:
         _require_effect(settings, model, origins)
-    for key, name in SHAPING.items():
+    for key, name in STRUCTURAL_KEYS.items():
         value = getattr(settings, name)
         if earlier or key == "alpha":
             setattr(section, key, list(value) if isinstance(value, tuple) else value)
     return settings
 
 
-def _asked(section: Lora, model: Layer, origins: Origins) -> LoraConfig:
+def _requested_config(section: Lora, model: Layer, origins: Origins) -> LoraConfig:
     targets = adapters.last_names(adapters.linear_layers(model))
     if isinstance(section.target_modules, list):
         named = section.target_modules
@@ -95,13 +95,9 @@ def _asked(section: Lora, model: Layer, origins: Origins) -> LoraConfig:
         adapters.targeted(model, targets)
     for name in section.modules_to_save:
         if not _names_weights(model, name):
-            modules = adapters.last_names(
-                [x.rpartition(".")[0] for x in adapters.weight_names(model)]
-            )
-            message = (
-                f"lora.modules_to_save: the model has no '{name}'; {suggestion(name, modules)}"
-            )
-            raise origins.error("lora.modules_to_save", message)
+            modules = [x.rpartition(".")[0] for x in adapters.weight_names(model)]
+            problem = f"the model has no '{name}'; {suggestion(name, adapters.last_names(modules))}"
+            raise origins.error("lora.modules_to_save", f"lora.modules_to_save: {problem}")
     return LoraConfig(
         section.rank,
         section.alpha or 2 * section.rank,
@@ -121,13 +117,9 @@ def _names_weights(model: Layer, module: str) -> bool:
 
 def _require_effect(settings: LoraConfig, model: Layer, origins: Origins) -> None:
     if not (layers := adapters.adapted_layers(model, settings)):
-        message = (
-            "lora.modules_to_save leaves no layer to adapt; to train them all, set lora: false"
-        )
-        raise origins.error("lora.modules_to_save", message)
-    embeddings = {
-        path for path, table in table_layers(model).items() if isinstance(table, Embedding)
-    }
+        problem = "leaves no layer to adapt; to train them all, set lora: false"
+        raise origins.error("lora.modules_to_save", f"lora.modules_to_save {problem}")
+    embeddings = {path for path, x in table_layers(model).items() if isinstance(x, Embedding)}
     if settings.dropout and layers <= embeddings:
         raise origins.error("lora.dropout", "lora.dropout has no effect on embeddings alone")
     for key in ("rank_pattern", "alpha_pattern"):
@@ -136,27 +128,25 @@ def _require_effect(settings: LoraConfig, model: Layer, origins: Origins) -> Non
             with origins.blaming(f"lora.{key}"):
                 matched = {x for x in unmatched if first_ending([pattern], x) is not None}
             if not matched:
-                message = f"'{pattern}' matches the end of no adapted layer's path"
+                message = f"lora.{key}: '{pattern}' matches the end of no adapted layer's path"
                 besides = " that an earlier pattern does not" * (unmatched != layers)
-                raise origins.error(
-                    f"lora.{key}", f"lora.{key}: {message}{besides}, such as {min(layers)}"
-                )
+                raise origins.error(f"lora.{key}", f"{message}{besides}, such as {min(layers)}")
             unmatched = unmatched - matched
 
 
 def _require_agreement(
     section: Lora, asked: LoraConfig, earlier: LoraConfig, model: Layer, origins: Origins
 ) -> None:
-    def essence(settings: LoraConfig, name: str) -> object:
+    def effect_of(settings: LoraConfig, name: str) -> object:
         if name == "targets":
             return adapters.adapted_layers(model, replace(settings, saved=earlier.saved))
-        return (
-            adapters.saved_weights(model, settings) if name == "saved" else getattr(settings, name)
-        )
+        if name == "saved":
+            return adapters.saved_weights(model, settings)
+        return getattr(settings, name)
 
-    for key, name in SHAPING.items():
+    for key, name in STRUCTURAL_KEYS.items():
         is_set = key in section.model_fields_set and getattr(section, key) is not None
-        if is_set and essence(asked, name) != essence(earlier, name):
+        if is_set and effect_of(asked, name) != effect_of(earlier, name):
             theirs = getattr(earlier, name)
             if name == "targets":
                 theirs = ", ".join(adapters.shortest_names(model, theirs))

@@ -1,4 +1,4 @@
-"""A recipe's `data` section as data sets."""
+"""Loading the data sets that a recipe's `data` section names."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from engine.data.sources import Sample, Source, hub_files, local_files
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.events import info, warn
 from engine.formats.hub_data import HubData
-from entrenar.data.messages import dataset_warnings, places, row_counter, unused_column
+from entrenar.data.messages import dataset_warnings, locations, row_counter, unused_column
 from entrenar.recipe import schema
 from entrenar.recipe.origins import Origins
 from entrenar.text import counted
@@ -22,11 +22,9 @@ def load_data(
 ) -> tuple[Dataset, Dataset | None]:
     data, kind = recipe.data, recipe.task.dataset_kind
     if data.max_length > tokenizer.max_length and "max_length" in data.model_fields_set:
-        message = (
-            f"data.max_length is more than the model's context of {tokenizer.max_length:,} tokens"
-        )
-        hint = "; with RoPE scaling, raise max_position_embeddings in its config.json"
-        raise origins.error("data.max_length", message + hint)
+        problem = f"is more than the model's context of {tokenizer.max_length:,} tokens"
+        hint = "with RoPE scaling, raise max_position_embeddings in its config.json"
+        raise origins.error("data.max_length", f"data.max_length {problem}; {hint}")
     data.max_length = length = min(data.max_length, tokenizer.max_length)
     if kind is DatasetKind.PROMPTS:  # which need room for an answer
         length = min(length, tokenizer.max_length - 1)
@@ -36,8 +34,7 @@ def load_data(
     with origins.blaming("data.train"):
         datasets = Dataset.load_all(sources, tokenizer, limit, row_counter())
     _require_effect(data, groups, datasets, origins)
-    train, val = (*datasets, None)[:2]
-    assert train is not None
+    train, val = datasets[0], next(iter(datasets[1:]), None)
     if isinstance(data.val, float):
         with origins.blaming("data.val"):
             train, val = train.hold_out(data.val, data.split_by)
@@ -50,7 +47,7 @@ def load_data(
     if val and len(shared := val.shared_with(train)):
         warn(
             f"{len(shared):,} of the {counted(len(val.distinct), 'validation row')} "
-            f"are in the training data too: {places(val.distinct[shared])}"
+            f"are in the training data too: {locations(val.distinct[shared])}"
         )
     return train, val
 
@@ -87,7 +84,7 @@ def _require_effect(
     datasets: Sequence[Dataset],
     origins: Origins,
 ) -> None:
-    """A misspelt column would otherwise be left out of every row without a word."""
+    """Refuse an entry of `columns` that no row uses, since it is probably misspelt."""
     shared: set[str] = set()
     for group, dataset in zip(groups, datasets, strict=True):
         for (key, section), store in zip(group.items(), dataset.examples.stores, strict=True):

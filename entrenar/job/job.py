@@ -30,7 +30,7 @@ from engine.train.trainer import EarlyStopping, TrainingArguments
 from entrenar.data.labels import require_same_head
 from entrenar.job import adapter
 from entrenar.job.data import load_data
-from entrenar.job.questions import ask
+from entrenar.job.questions import validation_prompts
 from entrenar.job.tokenizer_setup import TokenizerSetup
 from entrenar.job.untrained import with_untrained_tokens
 from entrenar.recipe.loading import LoadedRecipe
@@ -83,6 +83,7 @@ class Job:
     @property
     def training_arguments(self) -> TrainingArguments:
         training, precision = self.recipe.training, self.recipe.precision
+        patience = training.patience
         growth = precision.growth_factor, precision.backoff_factor, precision.growth_interval
         return TrainingArguments(
             self.train.examples,
@@ -93,13 +94,12 @@ class Job:
             self.recipe.data.shuffle,
             LossScaler(precision.initial_scale, *growth, precision.dynamic),
             training.eval_every,
-            EarlyStopping(training.patience, self.recipe.best_metric)
-            if training.patience
-            else None,
+            EarlyStopping(patience, self.recipe.best_metric) if patience else None,
         )
 
     @staticmethod
     def prepare(loaded: LoadedRecipe) -> Job:
+        """Open a recipe's model, tokenize its data and check both, without loading weights."""
         recipe, origins = loaded.recipe.model_copy(deep=True), loaded.origins
         with origins.blaming("log"):
             _require_trackers(recipe.log)
@@ -134,7 +134,9 @@ class Job:
         inputs = TaskInputs(recipe, setup.config, datasets, tokenizer, schedule.steps)
         objective = recipe.task.objective(inputs)
         with origins.blaming(recipe.asks_exact_match or "data.val"):
-            questions = ask(val, tokenizer, recipe) if val and not setup.labels else []
+            questions = (
+                validation_prompts(val, tokenizer, recipe) if val and not setup.labels else []
+            )
         if recipe.asks_exact_match and "max_new_tokens" not in recipe.eval.model_fields_set:
             recipe.eval.max_new_tokens = enough_new_tokens(questions, tokenizer)
         job = Job(
@@ -154,14 +156,14 @@ class Job:
         return replace(self, recipe=self.recipe.model_copy(update={"precision": precision}))
 
     def with_untrained_tokens(self) -> Job:
-        """The job that also trains the tokens that the base never learnt. It reads the weights."""
+        """Return the job that also trains tokens that the base never did. It reads weights."""
         may_train, used = self.recipe.model.chat_setup == "auto", self.train.token_ids
         setup = replace(self.setup, start=self.setup.start.resolved())
         setup = with_untrained_tokens(setup, self.tokenizer, used, may_train)
         return replace(self, setup=setup, has_read_weights=True)
 
     def open_result(self, folder: Path) -> PretrainedModel:
-        """An adapter is put on this job's base, which may have moved since it was saved."""
+        """Open a run's result. An adapter is put on this job's base, which may have moved."""
         saved = SavedAdapter.find(ModelFiles.open(str(folder)))
         has_moved = saved and saved.base != self.files.name
         return PretrainedModel.open(str(folder), self.files.name if has_moved else None)
@@ -169,7 +171,7 @@ class Job:
 
 def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, TokenizerSetup]:
     model, section = recipe.model, recipe.lora
-    earlier = adapter.earlier_adapter(section, origins) if section else None
+    earlier = adapter.initial_adapter(section, origins) if section else None
     if earlier and earlier.base == model.path and "revision" not in model.model_fields_set:
         model.revision = earlier.revision or model.revision  # the branch may have moved since
     files = ModelFiles.open(model.path, model.revision).whole_model()
@@ -184,13 +186,12 @@ def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, Tokenize
     if earlier and earlier.trained_on_nf4 and model.quantize != "nf4":
         warn("lora.init_from was trained with model.quantize: nf4, and this is not")
     if section and recipe.task.has_head:
-        adapter.leave_head_alone(section, origins)
-    settings = adapter.settle(section, start, origins) if section else None
+        adapter.exclude_head(section, origins)
+    settings = adapter.resolve_lora(section, start, origins) if section else None
     tokenizers = TokenizerSetup.of(recipe, start, origins)
     is_nf4 = model.quantize == "nf4"
-    return ModelSetup(
-        start, settings, tokenizers.tokenizer, tokenizers.new_tokens, is_nf4
-    ), tokenizers
+    setup = ModelSetup(start, settings, tokenizers.tokenizer, tokenizers.new_tokens, is_nf4)
+    return setup, tokenizers
 
 
 def _require_trackers(names: Sequence[str]) -> None:
@@ -202,7 +203,7 @@ def _require_trackers(names: Sequence[str]) -> None:
 def _check_exports(
     recipe: Recipe, setup: ModelSetup, tokenizer: ExampleTokenizer, origins: Origins
 ) -> None:
-    """So that no export is refused after the training."""
+    """Refuse now any export that would be refused after the training."""
     if recipe.export and setup.config.saved_in_nf4:
         advice = "train on its original with model.quantize: nf4, or use merge `base` afterwards"
         raise origins.error("export", f"export cannot merge into a quantized model; {advice}")
@@ -211,9 +212,8 @@ def _check_exports(
 
         start = setup.start
         tokenizer = replace(tokenizer, saved=setup.tokenizer)
-        for warning in GgufChatMetadata(
-            setup.config, tokenizer, start.base.folder, start.name
-        ).warnings:
+        metadata = GgufChatMetadata(setup.config, tokenizer, start.base.folder, start.name)
+        for warning in metadata.warnings:
             warn(warning)
 
 
@@ -232,9 +232,8 @@ def _schedule(recipe: Recipe, rows: int, origins: Origins) -> Schedule:
     if warmup is None:
         warmup = min(math.ceil(optimizer.warmup_ratio * steps), steps - 1)
     elif warmup and steps == 1:
-        raise origins.error(
-            "optimizer.warmup_steps", "a run of one step learns nothing with a warm-up"
-        )
+        message = "a run of one step learns nothing with a warm-up"
+        raise origins.error("optimizer.warmup_steps", message)
     if warmup >= steps:
         warn("the run ends within its warm-up, before it reaches optimizer.lr")
     if training.max_steps and training.epochs != Training().epochs:

@@ -48,11 +48,9 @@ def make_planner(
     """Trace a job's `Step`, and return its `Planner`. The recipe's `micro_tokens` comes first."""
     training, step = job.recipe.training, _step(job, backend, ranks)
     batch = BatchBounds.of(job.train.examples, training.batch_size)
-    samples = (
-        []
-        if why_unshared(job, batch)
-        else sample_groups(job.train.examples, training.batch_size, job.recipe.data.shuffle)
-    )
+    samples = []
+    if not why_unshared(job, batch):
+        samples = sample_groups(job.train.examples, training.batch_size, job.recipe.data.shuffle)
     # Only new weights are whole on the host. The others pass through it a piece at a time.
     slots = step.weights.slots
     new_values = sum(math.prod(slots[x].shape) for x in slots.keys() - step.model.slots().keys())

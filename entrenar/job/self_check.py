@@ -23,14 +23,14 @@ REMEDY = (
 
 
 def status(backend: Backend) -> str | None:
-    """What a summary says of the check, once it is over. None on a device that needs none."""
+    """Return the summary's `self_check`, which is None on a device that needs none."""
     if (value := os.environ.get(VARIABLE) or "1") not in ("0", "1"):
         raise InputError(f"{VARIABLE} must be 0 or 1, not '{value}'")
     return {"0": "off", "1": "passed"}[value] if backend.needs_self_check else None
 
 
 def disable_wrong_kernels(job: Job, planner: Planner, group: ProcessGroup) -> bool:
-    """Disables on all ranks the kernels that are wrong on any. Returns whether to plan anew."""
+    """Disable on all ranks the kernels that are wrong on any. Return whether to plan again."""
     backend = planner.backend
     if status(backend) is None:
         return False

@@ -30,11 +30,11 @@ PLAIN_FORMATS = {"text", "input_ids"}  # which no template renders
 
 
 class TokenizerSetup(NamedTuple):
-    """A recipe's tokenizer, as the rows are tokenized with it."""
+    """A recipe's tokenizer, with its chat template and its new tokens applied."""
 
     tokenizer: TokenizerFolder
-    new_tokens: dict[int, list[int]]  # each with the ids that spelt its text before
-    as_asked: TokenizerFolder  # without what only conversations need
+    new_tokens: dict[int, list[int]]  # each with the ids of its former pieces
+    without_chat_setup: TokenizerFolder  # for data that has no conversations
 
     @staticmethod
     def of(recipe: Recipe, start: PretrainedModel, origins: Origins) -> "TokenizerSetup":
@@ -50,16 +50,16 @@ class TokenizerSetup(NamedTuple):
             return TokenizerSetup(saved := with_pad_token(saved), new_tokens, saved)
         if model.chat_setup == "auto" and data.chat_template:
             saved = setup.with_turn_as_eos(saved)
-        as_asked = saved
+        without_chat_setup = saved
         if model.chat_setup == "auto" and recipe.task.dataset_kind is not DatasetKind.PROMPTS:
             saved = setup.with_stop_token(setup.with_trained_prompt(saved))
-        return TokenizerSetup(saved, new_tokens, as_asked)
+        return TokenizerSetup(saved, new_tokens, without_chat_setup)
 
     def to_save(self, recipe: Recipe, datasets: Sequence[Dataset]) -> TokenizerFolder:
-        """The tokenizer for a model that is trained on the first of these data sets."""
+        """Return the tokenizer to save with a model that is trained on the first data set."""
         formats = {name for dataset in datasets for name in dataset.total("formats")}
         if formats <= PLAIN_FORMATS or recipe.task.has_head:
-            return self.as_asked
+            return self.without_chat_setup
         saved = _with_rows_variables(self.tokenizer, datasets[0].template_variables)
         if "system prompt" in datasets[0].total("used"):
             saved = _with_system(saved, recipe.data)
@@ -72,7 +72,7 @@ class TokenizerSetup(NamedTuple):
 
 
 def _with_template(tokenizer: TokenizerFolder, data: Data, origins: Origins) -> TokenizerFolder:
-    """Also pins what the template depends on: its revision, and the date."""
+    """Apply the recipe's chat template, and pin its revision and its date in the recipe."""
     if data.chat_template is not None:
         with origins.blaming("data.chat_template"):
             tokenizer = tokenizer.with_template(_template(data.chat_template))
@@ -107,7 +107,7 @@ def _template(named: str | TemplateFrom | bool) -> SavedTemplate | None:
 
 
 def _with_rows_variables(saved: TokenizerFolder, variables: Mapping[str, Any]) -> TokenizerFolder:
-    """With the variables that every row sets as its template's defaults, if it has them."""
+    """Make the variables that every row sets the defaults of the chat template."""
     if not saved.template or not variables:
         return saved
     known = ChatTemplate(saved.template.source, {}, saved.template.file).variables
@@ -116,7 +116,7 @@ def _with_rows_variables(saved: TokenizerFolder, variables: Mapping[str, Any]) -
 
 
 def _with_system(saved: TokenizerFolder, data: Data) -> TokenizerFolder:
-    """With the system prompt that all sources have, if any, as its template's default."""
+    """Make the system prompt that all sources share, if any, the chat template's default."""
     prompts = {source.system or data.system for source in data.all_sources().values()}
     if saved.template and len(prompts) == 1 and (prompt := prompts.pop()):
         return saved.with_template(with_system(saved.template, prompt))
@@ -124,7 +124,7 @@ def _with_system(saved: TokenizerFolder, data: Data) -> TokenizerFolder:
 
 
 def _missing_markers(saved: TokenizerFolder, listed: Collection[str]) -> list[str]:
-    """The turn markers of the template that the tokenizer would spell out as text."""
+    """Return the template's turn markers that the tokenizer would split into pieces."""
     assert saved.template
     known = {*listed, *(token.content for token in saved.added_tokens)}
     return [x for x in dict.fromkeys(MARKER.findall(saved.template.source)) if x not in known]
@@ -133,14 +133,12 @@ def _missing_markers(saved: TokenizerFolder, listed: Collection[str]) -> list[st
 def _with_tokens(
     saved: TokenizerFolder, texts: list[str], start: PretrainedModel
 ) -> tuple[TokenizerFolder, dict[int, list[int]]]:
-    """Also gives each new id, with the ids that spelt its text before."""
+    """Add tokens. Also return each new id, with the ids of its former pieces."""
     if not texts:
         return saved, {}
-    tokenizer, added, spellings = Tokenizer(saved), list[AddedToken](), {}
-    first, ending = (
-        max(tokenizer.texts()) + 1,
-        (setup.answer_endings(saved) or [""])[-1].lstrip(),
-    )
+    tokenizer, added, former_pieces = Tokenizer(saved), list[AddedToken](), {}
+    first = max(tokenizer.texts()) + 1
+    ending = (setup.answer_endings(saved) or [""])[-1].lstrip()
     for text, count in Counter(texts).items():
         if count > 1 or text != text.strip():
             raise InputError(f"'{text}' is listed twice, or has a space at an end")
@@ -154,5 +152,5 @@ def _with_tokens(
         is_marker = ending.startswith(text) or bool(re.fullmatch(r"<\|.+\|>", text))
         added.append(AddedToken(first + len(added), text, is_marker))
         pieces = [x for x in tokenizer.encode(text)[0] if x < start.config.vocab_size]
-        spellings[added[-1].id] = pieces or [0]
-    return replace(saved, added=tuple(added)), spellings
+        former_pieces[added[-1].id] = pieces or [0]
+    return replace(saved, added=tuple(added)), former_pieces

@@ -23,18 +23,15 @@ TOKENS_NAMED = 8
 def with_untrained_tokens(
     setup: ModelSetup, tokenizer: ExampleTokenizer, used: HostArray, may_train: bool
 ) -> ModelSetup:
-    """Treat them as new tokens. Where the adapter cannot have such rows, warn of them instead."""
+    """Train the used tokens that the base never did as new tokens, or warn if that cannot be."""
     config, settings = setup.config, setup.lora
     layer, slots = config.embeddings.removesuffix(".weight"), setup.attach(meta_model(config))
     used = np.setdiff1d(used, settings.token_rows.get(layer, []) if settings else []).astype(int)
     problem = "adapters on its blocks cannot learn them; set lora.modules_to_save to "
     problem += f"[{layer.rpartition('.')[2]}{', lm_head' * (not config.labels)}]"
     if config.embeddings in slots or layer + EMBEDDING_A in slots:
-        used = (
-            used[used == config.pad_token_id]
-            if not config.tie_embeddings or config.labels
-            else used[:0]
-        )
+        is_trained_by_head = config.tie_embeddings and not config.labels
+        used = used[:0] if is_trained_by_head else used[used == config.pad_token_id]
         problem = "its row gets no gradient, as it is the pad_token_id of the model's config.json"
         may_train = False
     added = {token.id for token in setup.tokenizer.added_tokens}
@@ -48,13 +45,10 @@ def with_untrained_tokens(
     tokens = f"{counted(len(found), 'token')} that the base model seems never to have trained"
     tokens += f" ({', '.join(list(texts.values())[:TOKENS_NAMED])})"
     if may_train and not setup.start.adapter:
-        spellings = {x: _spelling(text, tokenizer, found) or [x] for x, text in texts.items()}
+        pieces = {x: _pieces(text, tokenizer, found) or [x] for x, text in texts.items()}
+        new_tokens, known = {**setup.new_tokens, **pieces}, _known_to_head(setup, found)
         with suppress(InputError):  # beside an adapter on lm_head
-            extended = replace(
-                setup,
-                new_tokens={**setup.new_tokens, **spellings},
-                known_to_head=_known_to_head(setup, found),
-            )
+            extended = replace(setup, new_tokens=new_tokens, known_to_head=known)
             extended.attach(meta_model(extended.config))
             info(f"tokens training the rows of {tokens}")
             return extended
@@ -63,14 +57,14 @@ def with_untrained_tokens(
 
 
 def _known_to_head(setup: ModelSetup, tokens: list[int]) -> set[int]:
-    """The tokens that an untied head predicts, as it may an EOS that is also the padding token."""
+    """Return the tokens that an untied head was trained on, such as an EOS that also pads."""
     if not setup.config.has_own_head:
         return set()
     return {*tokens} - {*untrained_tokens(setup.base_weights(), HEAD, np.array(tokens), tokens)}
 
 
-def _spelling(text: str, tokenizer: ExampleTokenizer, untrained: Collection[int]) -> list[int]:
-    """The trained tokens that make up the text, which is cut so as not to be matched whole."""
+def _pieces(text: str, tokenizer: ExampleTokenizer, untrained: Collection[int]) -> list[int]:
+    """Return the trained tokens that make up a text, which is cut so as not to match whole."""
     parts = (text[:1], text[1:]) if tokenizer.has_tokenizer else ()
     ids = (token for part in parts for token in tokenizer.raw.encode(part)[0])
     return [token for token in ids if token not in untrained and token < tokenizer.vocab_size]

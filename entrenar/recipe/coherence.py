@@ -1,4 +1,4 @@
-"""Whether a recipe's keys make sense together."""
+"""The checks that a recipe's keys make sense together."""
 
 from pathlib import Path
 
@@ -24,7 +24,7 @@ def _check_task(recipe: Recipe, origins: Origins) -> None:
 
 
 def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
-    """A key that could not take effect is a mistake, unless it only restates its default."""
+    """Refuse a key that could not take effect, unless it only restates its default."""
     optimizer, model, precision = recipe.optimizer, recipe.model, recipe.precision
     idle = [(key, f"with the task {recipe.task.name}") for key in recipe.task.unused_keys(recipe)]
     idle += [

@@ -1,4 +1,4 @@
-"""What TRL, PEFT and Axolotl call a setting, and what to write here."""
+"""Advice for the keys of TRL, PEFT and Axolotl, which have other names here."""
 
 RENAMED = {
     "model": "base_model model_name_or_path model_name model_id",

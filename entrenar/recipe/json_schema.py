@@ -74,7 +74,7 @@ def _with_spellings(node: Any) -> Any:
 
 
 def _any_case(choices: list[Any]) -> dict[str, str]:
-    """JSON Schema's patterns have no flag for that."""
+    """Return a pattern for the choices in any case, as JSON Schema has no flag for that."""
     words = "|".join(map(str, choices)).lower()
     letters = re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", words)
     return {"type": "string", "pattern": f"^({letters})$"}

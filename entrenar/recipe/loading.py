@@ -35,6 +35,8 @@ from entrenar.recipe.sections import Section
 
 
 class LoadedRecipe(NamedTuple):
+    """A checked recipe, with the places where its keys were set."""
+
     recipe: Recipe  # its paths are absolute
     origins: Origins
 
@@ -83,10 +85,8 @@ def load_recipe(
         key = ".".join(str(x) for x in first["loc"] if not re.fullmatch(r"<\w+>|\[key]", str(x)))
         raise origins.error(key, _describe(_as_written(key, origins), first)) from None
     for key, holder, name in _paths(recipe):
-        path, base = (
-            getattr(holder, name),
-            Path.cwd() if origins.override_of(key) else origins.folder,
-        )
+        path = getattr(holder, name)
+        base = Path.cwd() if origins.override_of(key) else origins.folder
         if "\0" in path or "\n" in path:
             raise origins.error(key, f"{_as_written(key, origins)} should be a path")
         whole = base / os.path.expanduser(path)
@@ -131,25 +131,22 @@ def as_document(recipe: Recipe, folder: Path) -> dict[str, Any]:
 
 
 def from_document(document: dict[str, Any]) -> Recipe:
-    """What `as_document` gave, perhaps in an earlier release. Its paths stay as they are."""
+    """Parse what `as_document` gave, perhaps in an earlier release, and leave its paths alone."""
     _expand_short_forms(document := dict(document))
     return Recipe.model_validate(document)
 
 
 def flattened(section: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Its values by their keys, with dots."""
+    """Return nested sections as one mapping, with dotted keys."""
     flat: dict[str, Any] = {}
     for name, value in section.items():
-        flat |= (
-            flattened(value, f"{prefix}{name}.")
-            if isinstance(value, dict)
-            else {prefix + name: value}
-        )
+        key = prefix + name
+        flat |= flattened(value, f"{key}.") if isinstance(value, dict) else {key: value}
     return flat
 
 
 def _paths(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
-    """Each key that is set to a path or a Hub id, with its section and its name there."""
+    """Yield each key that is set to a path or a Hub id, with its section and its name there."""
     sources = recipe.data.all_sources()
     yield from ((f"{key}.path", source, "path") for key, source in sources.items() if source.path)
     yield from recipe.task.code_references()
@@ -161,7 +158,7 @@ def _paths(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
 
 
 def _as_written(key: str, origins: Origins) -> str:
-    """The section's name, where the key was given in its short form."""
+    """Return a key as the user wrote it: only its section, if that was in its short form."""
     parent, _, name = key.partition(".")
     spelt_out = key in origins.lines or any(x.key == key for x in origins.overrides)
     return parent if SHORT_FORMS.get(parent) == name and not spelt_out else key
@@ -179,7 +176,7 @@ def _expand_short_forms(document: dict[str, Any]) -> None:
 
 
 def _section_of(document: dict[str, Any], key: str) -> tuple[dict[str, Any], str] | None:
-    """None if a list is in the way."""
+    """Return a dotted key's section and its name there, or None if a list is in the way."""
     *parents, name = key.split(".")
     for parent in parents:
         value = document.get(parent)
@@ -209,17 +206,12 @@ def _describe(key: str, error: ErrorDetails) -> str:
         case "model_type":
             problem = "should be a section of keys"
         case _:
-            problem = (
-                error["msg"]
-                .removeprefix("Value error, ")
-                .removeprefix("Input ")
-                .removeprefix("String ")
-            )
+            problem = re.sub("^(Value error, )?(Input )?(String )?", "", error["msg"])
     return f"{key} {problem}, not {json.dumps(error['input'], default=str)[:60]}"
 
 
 def _nearest_key(key: str) -> str:
-    """A near one in the same section, or in any; failing both, the section's keys."""
+    """Suggest a similar key in the same section or in any, or else list the section's keys."""
     general = re.sub(r"(\.\d+|(?<=^gates)\.\w+)(?=\.)", "", key)  # without places and metrics
     parent, _, name = general.rpartition(".")
     if name in ADVICE:

@@ -1,4 +1,4 @@
-"""mergekit's YAML configurations."""
+"""Reading mergekit's YAML configurations."""
 
 import os
 from collections import Counter
@@ -30,6 +30,8 @@ DTYPES = {dtype.name: dtype for dtype in dtypes.NAMES}
 
 
 class MergekitFile:
+    """A mergekit configuration, from which a `Merge` is made."""
+
     def __init__(self, file: Path):
         self.root = Entry.read(file).section((*KEYS, *IGNORED))
         self.name = self.root["merge_method"].choice(METHODS)
@@ -61,7 +63,7 @@ class MergekitFile:
         return merge
 
     def _base(self) -> PretrainedModel | None:
-        """The base_model of the whole merge, or the one that every slice names."""
+        """Return the base_model of the whole merge, or the one that every slice names."""
         if self.root["base_model"] or not self.root["slices"]:
             return self._model(self.root["base_model"]) if self.root["base_model"] else None
         named = [entry["base_model"] for entry in self.root["slices"].items()]
@@ -110,7 +112,7 @@ class MergekitFile:
     def _arranged(
         self, sources: list[Source], base: PretrainedModel | None, at: Entry
     ) -> list[Source]:
-        """With the base first."""
+        """Return the sources with the base first."""
         models = [source.model for source in sources]
         if twice := [model for model, count in Counter(models).items() if count > 1]:
             raise at.error(f"{twice[0].name} is listed twice")
@@ -127,7 +129,7 @@ class MergekitFile:
         return sources
 
     def _model(self, entry: Entry) -> PretrainedModel:
-        """`model@revision+adapter`. A folder is sought from here, as mergekit does, or the file."""
+        """Open `model@revision+adapter`. A folder is relative to here or else to the file."""
         text = _reference(entry)
         model, _, adapter = (text, "", "") if self._folder(text) else text.partition("+")
         model, _, revision = (model, "", "") if self._folder(model) else model.partition("@")
@@ -153,7 +155,7 @@ class MergekitFile:
         return locate(str(self._folder(name) or name), Path.cwd())
 
     def _tokenizer_source(self, layout: MergePlan) -> PretrainedModel | None:
-        """Vocabularies must be equal, so their union is any of them."""
+        """Return the model whose tokenizer is kept. All are equal, so any is their union."""
         entry = self.root["tokenizer_source"]
         if self.root["tokenizer"]:
             if entry:
@@ -186,7 +188,7 @@ class MergekitFile:
 
 
 def _reference(entry: Entry) -> str:
-    """A model as text, which mergekit also writes as {model: {path, revision}, lora}."""
+    """Return a model's name, which mergekit also writes as {model: {path, revision}, lora}."""
     if not isinstance(entry.value, dict):
         return entry.text()
     if "path" in entry.value:

@@ -17,7 +17,7 @@ PARAMETERS = {
 
 
 class ParameterReader:
-    """Reads one method's parameters, wherever in a configuration they stand."""
+    """A reader of one method's parameters, wherever in a configuration they stand."""
 
     def __init__(self, method: str):
         self.name, self.method = method, METHODS[method]
@@ -25,7 +25,7 @@ class ParameterReader:
         self._filters: list[list[tuple[str, Entry]]] = []  # those of each parameter, in order
 
     def read(self, entry: Entry, shared: bool) -> Parameters:
-        """Unless `shared`, they are those of one model."""
+        """Read the parameters of one model or, if `shared`, those of all."""
         if not entry:
             return {}
         if not isinstance(entry.value, dict):
@@ -40,13 +40,13 @@ class ParameterReader:
         return {name: list(self._rules(name, entry[name])) for name in self.taken if entry[name]}
 
     def ignore(self, section: Entry, keys: Collection[str]) -> None:
-        """Warns of each of these keys that the section has and the method does not take."""
+        """Warn of each of these keys that the section has and the method does not take."""
         for key in section.value:
             if key in keys and key not in self.taken:
                 warn(str(section[key].error(f"{key} has no effect with {self.name}")))
 
     def check_filters(self, tensors: Collection[str]) -> None:
-        """Each filter must be the first to match some tensor, or its value would go unused."""
+        """Refuse a filter that is not the first to match any tensor, as it has no effect."""
         words = {word for name in tensors for word in name.split(".") if not word.isdigit()}
         for filters in self._filters:
             left = tensors

@@ -51,7 +51,7 @@ class Origins:
 
     @contextmanager
     def blaming(self, key: str) -> Iterator[None]:
-        """Places errors that have no place of their own at `key`."""
+        """Report a block's errors at `key`, unless they have a place of their own."""
         try:
             yield
         except InputError as error:

@@ -51,7 +51,7 @@ class Model(Section):
 
 
 def _form(value: Any) -> str:
-    """Which of a key's forms a value has. Errors leave these tags out of a key's name."""
+    """Return the tag of the form that a key's value has. Errors leave it out of the key's name."""
     if isinstance(value, list | bool | float | int):
         return {list: "<list>", bool: "<switch>"}.get(type(value), "<number>")
     return "<null>" if value is None else "<section>"
@@ -160,7 +160,7 @@ class Data(Section):
     shuffle: bool = True
 
     def sources(self, role: str) -> dict[str, Source]:
-        """Those of train or of val, by their keys."""
+        """Return the sources of "train" or of "val", by their dotted keys."""
         value = getattr(self, role)
         if isinstance(value, list):
             return {f"data.{role}.{number}": source for number, source in enumerate(value)}
@@ -268,7 +268,7 @@ def _policy_name(name: Any) -> Any:
 
 
 class CheckpointPolicy(Section):
-    """A name, or a mapping of one of the other keys."""
+    """The gradient checkpointing policy: a name, or a mapping of one of the other keys."""
 
     name: Annotated[str | None, BeforeValidator(_policy_name), ANY_CASE] = None
     memory_budget: Annotated[int | str | None, BeforeValidator(_amount)] = None
@@ -382,7 +382,7 @@ class Recipe(Section):
 
     @property
     def asks_exact_match(self) -> str | None:
-        """The key that calls for it, if any."""
+        """The key that calls for measuring exact match, if any does."""
         reasons = {
             "gates.exact_match": "exact_match" in self.gates,
             "training.best_metric": self.training.best_metric == "exact_match",
@@ -400,7 +400,7 @@ SHORT_FORMS = {"model": "path", "task": "name", "precision": "compute", "checkpo
 
 
 def known_keys(kind: Any = Recipe, prefix: str = "") -> list[str]:
-    """Every key, with dots."""
+    """Return every key of a recipe, dotted."""
     if not (isinstance(kind, type) and issubclass(kind, Section)):
         return list(dict.fromkeys(key for x in get_args(kind) for key in known_keys(x, prefix)))
     keys = []

@@ -1,4 +1,4 @@
-"""What the sections of a recipe are made of."""
+"""The base class and the value types of a recipe's sections."""
 
 from typing import Annotated, Any
 
@@ -18,7 +18,7 @@ from entrenar.recipe.spellings import respelled
 
 
 def expecting(description: str) -> WrapValidator:
-    """One message for a key that takes several forms, instead of one for each form."""
+    """Give a key that takes several forms one error message, instead of one for each form."""
 
     def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         try:

@@ -42,7 +42,7 @@ def _choices(forms: list[Any]) -> list[Any]:
 
 
 def _forms(annotation: Any) -> list[Any]:
-    """The alternatives of a type, without their constraints."""
+    """Return the alternatives of a type, without their constraints."""
     if get_origin(annotation) is Annotated:
         return _forms(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):

@@ -33,7 +33,7 @@ class Entry:
         return Entry(value, f"{self.key}.{name}".lstrip("."), self.file, self.lines)
 
     def error(self, message: str) -> InputError:
-        """At its line or, if it is absent, at that of the nearest entry around it."""
+        """Return an error at this entry's line or, if it is absent, at its nearest parent's."""
         key = self.key
         while key and key not in self.lines:
             key = key.rpartition(".")[0]

@@ -79,7 +79,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 
 
 def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
-    """The document, and the line of each of its keys, which are written with dots."""
+    """Return the document, and the line of each of its dotted keys."""
     lines: dict[str, int] = {}
     values = 0
 

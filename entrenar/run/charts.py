@@ -1,4 +1,4 @@
-"""Where the lines and labels of the report's charts go."""
+"""The geometry of the report's SVG charts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class Chart(NamedTuple):
 
 
 def chart(title: str, series: Mapping[str, Sequence[tuple[int, float]]]) -> Chart | None:
-    """Each series is of steps and values. A long one is drawn as the means of its stretches."""
+    """Lay out series of (step, value). A long one is drawn as the means of equal stretches."""
     means = {
         name: np.array([x.mean(0) for x in np.array_split(points, min(len(points), MOST_POINTS))])
         for name, points in series.items()
@@ -52,7 +52,7 @@ def chart(title: str, series: Mapping[str, Sequence[tuple[int, float]]]) -> Char
 
 
 def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
-    """Round numbers that span both."""
+    """Return round numbers that span `low` and `high`."""
     rough = max((high - low) / TICKS, least_gap) or 1
     unit = 10 ** math.floor(math.log10(rough))
     gap = next(unit * n for n in (1, 2, 5, 10) if unit * n >= rough)

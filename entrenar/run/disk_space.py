@@ -1,4 +1,4 @@
-"""Whether the disk has room for a run, as far as that is known before its first step."""
+"""The check, before a run's first step, that the disk has room for what it will write."""
 
 import math
 import shutil
@@ -30,7 +30,7 @@ def require_room(job: Job, planner: Planner, folder: RunFolder, done: int) -> No
     here = len(folder.checkpoints.all()) if done else 0  # those of a run that is replaced all stay
 
     def needed(saves: int) -> int:
-        """A new checkpoint is whole before the oldest goes."""
+        """Return the peak bytes. A new checkpoint is complete before the oldest is removed."""
         peak, final = (min(saves, most - here) for most in (training.keep + 1, training.keep))
         return max(checkpoint * peak, checkpoint * final + rest)
 
@@ -47,7 +47,7 @@ def require_room(job: Job, planner: Planner, folder: RunFolder, done: int) -> No
 
 
 def _least_bytes(base: Iterable[TensorInfo], kind: str) -> int:
-    """Of an export. A quantized type has its bits in its name."""
+    """Return a lower bound on an export's size. A quantized type has its bits in its name."""
     if kind == "merged":
         return sum(info.nbytes for info in base)
     bits = int(kind[1]) if kind[0] == "q" else 4 if kind == "nf4" else 16

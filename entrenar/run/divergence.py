@@ -12,7 +12,7 @@ from engine.errors import RunError
 from engine.formats.weights import Weights
 from engine.nn.linear import SCORE
 from engine.train.trainer import DivergedError, Trainer
-from entrenar.data.messages import places
+from entrenar.data.messages import locations
 from entrenar.job.job import Job
 from entrenar.run.folder import RunFolder
 from entrenar.run.resuming import newest_checkpoint
@@ -78,7 +78,7 @@ def explain(error: DivergedError, trainer: Trainer) -> RunError:
         "optimizer.lr is too high" if trainer.state.updates else "the model's weights are damaged"
     ]
     causes += ["activations are too large for fp16"] if trainer.executor.scaler else []
-    message = error.message + (f", whose rows are in {places(rows)}" if rows else "")
+    message = error.message + (f", whose rows are in {locations(rows)}" if rows else "")
     return RunError(f"{message}. Perhaps {' or '.join(causes)}.", rows[0].file if rows else None)
 
 
@@ -111,7 +111,7 @@ def _is_suspect(trainer: Trainer) -> bool:
 
 
 def _losses_before_and_after(trainer: Trainer, folder: RunFolder) -> tuple[float, float]:
-    """The mean loss of the starting and the final weights, on rows from all through the run."""
+    """Return the mean loss of the initial and the final weights, on rows from the whole run."""
     last = trainer.state.step
     count = min(last, math.ceil(COMPARED_ROWS / trainer.args.batch_size))
     steps = [last - number * last // count for number in range(count)]
@@ -132,7 +132,7 @@ def _rms(trainer: Trainer) -> float:
 
 
 def _rms_of_matrices(weights: Weights) -> float:
-    """Without norms and biases, which may be in the hundreds, or a head in its labels' unit."""
+    """Return the weights' RMS, without norms, biases and a score head, which may be large."""
     sizes = {
         x: info.size for x, info in weights.infos.items() if len(info.shape) > 1 and x != SCORE
     }

@@ -27,28 +27,30 @@ def write_exports(
         for kind, fields in state.exports.items()
         if is_intact(folder.path, state.written.get(kind))
     }
-    drafted: dict[str, dict[str, Any]] = {}
-    texts, gates = [], state.gates(job.recipe, drafted)
+    staged_exports: dict[str, dict[str, Any]] = {}
+    texts, gates = [], state.gates(job.recipe, staged_exports)
     redone = (x for kind, x in state.written.items() if kind not in (RESULT, *state.exports))
     kept = {file for files in redone for file in kept_in_repair(folder.path, files)}
     with StagedOutputs(keeps=kept.__contains__) as staging:
         for export in job.recipe.export:
             if export.type not in state.exports and all_passed(gates):
-                drafted[export.type], text = _draft(export, job, backend, folder, staging)
+                staged_exports[export.type], text = _stage_export(
+                    export, job, backend, folder, staging
+                )
                 texts.append(text)
-                gates = state.gates(job.recipe, drafted)
+                gates = state.gates(job.recipe, staged_exports)
         if not all_passed(gates):
             staging.cancel()
             return gates, ["Nothing was exported."] * bool(job.recipe.export and not state.exports)
     folder.promote()
-    for kind in drafted:
+    for kind in staged_exports:
         state.written[kind] = inventory(folder.path, folder.export_paths(kind))
-    state.exports |= drafted
+    state.exports |= staged_exports
     state.write(folder.state)
     return gates, texts
 
 
-def _draft(
+def _stage_export(
     export: Export, job: Job, backend: Backend, folder: RunFolder, staging: StagedOutputs
 ) -> tuple[dict[str, Any], str]:
     """Add an export's files to `staging`, and return its JSON fields and its description."""

@@ -48,9 +48,9 @@ UNREADABLE = (InputError, AttributeError, LookupError, TypeError)  # of a damage
 class RunFolder:
     """The files of a run. As a context manager, it releases its lock at the end."""
 
-    def __init__(self, path: Path, exports: Iterable[str] = (), whole: bool = False):
-        """With `whole`, the run trains every weight."""
-        self.path, self.whole = path, whole
+    def __init__(self, path: Path, exports: Iterable[str] = (), is_full: bool = False):
+        """Name a run's files. With `is_full`, it is a full fine-tune."""
+        self.path, self.is_full = path, is_full
         self.adapter, self.model = path / "adapter", path / "model"
         self.candidate = path / CANDIDATE / self.model.name
         self.checkpoints = Checkpoints(path / "checkpoints")
@@ -58,7 +58,7 @@ class RunFolder:
         self.summary, self.report = path / "summary.json", path / "report.html"
         self.state = path / STATE  # once the training is over
         self.last_good = path / "last-good"  # the result of a run that diverged
-        self._coming = [self.model if whole else self.adapter, *self._paths(exports)]
+        self._coming = [self.model if is_full else self.adapter, *self._paths(exports)]
         self._stale_model = path / STALE_MODEL
         self._lock = FileLock(path / ".lock", timeout=0)
 
@@ -82,7 +82,7 @@ class RunFolder:
     @property
     def result(self) -> Path:
         """The folder of what the run trains. A whole model is a candidate until it is promoted."""
-        if not self.whole:
+        if not self.is_full:
             return self.adapter
         is_own = self.model.exists() and not self._stale_model.exists()
         return self.model if is_own and not self.candidate.exists() else self.candidate
@@ -93,7 +93,7 @@ class RunFolder:
         if files and self.recipe.read_bytes().startswith(HEADER.encode()):
             return True
         states = [self.state, *(x.folder / STATE for x in self.checkpoints.all())]
-        return any({"format_version", "identity"} <= _loosely(x).keys() for x in states)
+        return any({"format_version", "identity"} <= _read_if_valid(x).keys() for x in states)
 
     @property
     def has_weights(self) -> bool:
@@ -103,7 +103,7 @@ class RunFolder:
 
     def is_result(self, kind: str) -> bool:
         """Whether this type of export is the result itself, so that nothing more is written."""
-        return self.whole and kind == "merged"
+        return self.is_full and kind == "merged"
 
     def export_paths(self, kind: str) -> list[Path]:
         if kind in ("merged", "nf4"):
@@ -135,10 +135,8 @@ class RunFolder:
             message = "a run would replace this, which no run wrote; choose another `output`"
             raise InputError(message, foreign_file)
         if self.recipe.exists() and not may_exist:
-            message = (
-                "a run is already here; pass `resume` or `overwrite`, or choose another `output`"
-            )
-            raise InputError(message, self.path)
+            advice = "pass `resume` or `overwrite`, or choose another `output`"
+            raise InputError(f"a run is already here; {advice}", self.path)
 
     @uninterrupted()
     def start(
@@ -183,7 +181,7 @@ class RunFolder:
             discard(self.candidate.parent)
 
     def remove_replaced(self, written: Iterable[str]) -> None:
-        """Once the run has succeeded, having `written` these types of export."""
+        """Remove what a run has replaced, once it has succeeded and `written` these exports."""
         own = [self.result, *self._paths(written)]
         outdated = (x for x in self._paths(self._replaced_export_types()) if x not in own)
         for path in (*outdated, self.last_good, *self._replaced()):
@@ -207,15 +205,13 @@ class RunFolder:
             fields |= scaling if record.loss_scale else {}
         else:
             # Steps log their rewards under the plain names.
-            scores = record.scores.items()
-            fields = {"step": record.step} | {
-                "eval_" * k.startswith("reward") + k: x for k, x in scores
-            }
+            scores = {"eval_" * k.startswith("reward") + k: x for k, x in record.scores.items()}
+            fields = {"step": record.step, **scores}
         with naming_failures(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(fields) + "\n")
 
     def _set_aside(self, paths: Iterable[Path], copies: Iterable[Path] = ()) -> None:
-        """Move them to a new `.replaced` folder."""
+        """Move some paths, and copy others, to a new `.replaced` folder."""
         names = (".replaced" + f"-{number}" * (number > 1) for number in count(1))
         aside = next(self.path / name for name in names if not (self.path / name).exists())
         aside.mkdir()
@@ -229,7 +225,7 @@ class RunFolder:
         return sorted([*self.path.glob(".replaced"), *self.path.glob(".replaced-[0-9]*")])
 
     def _saved(self) -> list[Path]:
-        """The adapter, checkpoints and the like. The state, which vouches for them, is first."""
+        """Return the paths of saved weights. The state, which describes the others, is first."""
         checkpoints = (x.folder for x in self.checkpoints.all())
         return [self.state, self.adapter, self.candidate.parent, self.last_good, *checkpoints]
 
@@ -247,13 +243,13 @@ class RunFolder:
         return self._paths(self._export_types() | self._replaced_export_types())
 
     def _export_types(self) -> set[str]:
-        """By the run's recipe as well as its state, as an export is whole before that says so.
+        """Return the export types in the run's recipe and its state, which may lag behind them.
 
         The model of a full fine-tune counts as a merged one.
         """
         kinds: list[object] = []
         with suppress(TypeError):
-            kinds += _loosely(self.state).get("written", ())
+            kinds += _read_if_valid(self.state).get("written", ())
         with suppress(*UNREADABLE):
             kinds += [export["type"] for export in Entry.read(self.recipe)["export"].value]
         with suppress(*UNREADABLE):
@@ -261,7 +257,7 @@ class RunFolder:
         return {kind for kind in EXPORT_TYPES if kind in kinds}
 
     def _replaced_export_types(self) -> set[str]:
-        """Of the exports that earlier runs have left here."""
+        """Return the types of the exports that earlier runs have left here."""
         return {kind for run in self._replaced() for kind in RunFolder(run)._export_types()}
 
     def _foreign_files(self, reached: float) -> Iterator[Path]:
@@ -281,7 +277,7 @@ class RunFolder:
         yield from (x for folder in later for x in contents(folder) if not is_checkpoint_file(x))
 
 
-def _loosely(state: Path) -> dict[str, Any]:
+def _read_if_valid(state: Path) -> dict[str, Any]:
     with suppress(InputError):
         return read_json(state)
     return {}

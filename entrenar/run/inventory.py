@@ -1,4 +1,4 @@
-"""A record of the files that a run wrote, from which damage is told from a user's edits."""
+"""A record of the files that a run wrote, which tells damaged files from edited ones."""
 
 import json
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ def is_intact(run: Path, written: Inventory | None) -> bool:
 
 
 def kept_in_repair(run: Path, written: Inventory) -> set[Path]:
-    """The files of an export that stay, with any edits, when it is written again.
+    """Return the files of an export that stay, with any edits, when it is written again.
 
     Its configuration goes with its weights, since others of another type may have replaced both.
     """

@@ -15,7 +15,7 @@ OWN = ("output", "device")  # keys that may differ
 
 
 class View(NamedTuple):
-    """A rank's, of the job."""
+    """One rank's view of the job."""
 
     machine: str
     settings: dict[str, str]
@@ -25,6 +25,7 @@ class View(NamedTuple):
 def require_alike(
     job: Job, backend: Backend, purpose: str, with_weights: bool, group: ProcessGroup
 ) -> None:
+    """Refuse a job whose recipe, model or data differ between ranks."""
     if group.size == 1:
         return
     keys = flattened(as_document(job.recipe, job.origins.folder.resolve()))

@@ -1,4 +1,4 @@
-"""report.html: one page with no script, that needs no other file."""
+"""A run's report.html: one self-contained page without scripts."""
 
 import json
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Finding the run to go on with, and making sure that it is the same run."""
+"""Finding the run to resume, and making sure that it is the same run."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ from entrenar.recipe.sections import Section
 from entrenar.run.folder import RunFolder
 from entrenar.run.inventory import is_intact
 from entrenar.run.migration import holds_weights_of
-from entrenar.run.state import RESULT, Identity, RunState, Setup
+from entrenar.run.state import RESULT, LaunchSettings, RunIdentity, RunState
 
 # Keys that do not alter the mathematics. Any other must stay as it was.
 FREE = (
@@ -41,7 +41,9 @@ SUBJECTS = {  # of the fingerprints: the key to blame, and what has changed
 ADVICE = "Undo that, choose another `output`, or start again with `overwrite`"
 
 
-class Earlier(NamedTuple):
+class EarlierRun(NamedTuple):
+    """The saved state of the run that is to be resumed."""
+
     state: RunState
     checkpoint: Checkpoint | None  # None: its training is over, and the result is saved
 
@@ -55,11 +57,11 @@ class Earlier(NamedTuple):
         return ResumePoint(saved, state.progress, state.loss_scale) if saved else None
 
 
-def find(folder: RunFolder) -> Earlier | None:
-    """The state to go on from, or None if the run has saved no weights."""
+def find(folder: RunFolder) -> EarlierRun | None:
+    """Return the state to resume from, or None if the run has saved no weights."""
     final = _final_state(folder.state)
     if final and _has_intact_result(folder, final):
-        return Earlier(final, None)
+        return EarlierRun(final, None)
     if folder.state.exists():
         warn(f"the finished run's {'result' if final else STATE} is damaged or missing")
     if earlier := newest_checkpoint(folder):
@@ -74,10 +76,10 @@ def find(folder: RunFolder) -> Earlier | None:
     return None
 
 
-def newest_checkpoint(folder: RunFolder, until: float = math.inf) -> Earlier | None:
+def newest_checkpoint(folder: RunFolder, until: float = math.inf) -> EarlierRun | None:
     """Return the newest undamaged checkpoint up to a step, with its state."""
     checkpoint = folder.checkpoints.newest_whole(until)
-    return Earlier(RunState.read(checkpoint.folder / STATE), checkpoint) if checkpoint else None
+    return EarlierRun(RunState.read(checkpoint.folder / STATE), checkpoint) if checkpoint else None
 
 
 def _has_intact_result(folder: RunFolder, final: RunState) -> bool:
@@ -98,7 +100,7 @@ def _final_state(path: Path) -> RunState | None:
 
 
 def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
-    """Each key that a run pins: a name for what it asks, its section, and its name there."""
+    """Yield each key that a run pins: a name for what it asks, its section, and its name there."""
     data, model = recipe.data, recipe.model
     yield f"model {model.path}@{model.revision}", model, "revision"
     yield f"chat setup {model.chat_setup}", model, "chat_setup"
@@ -118,7 +120,7 @@ def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
 
 
 def pinned(recipe: Recipe, state: RunState) -> Recipe:
-    """With what the run made of `auto`, branches, today's date and its data's labels."""
+    """Return the recipe with the run's own values for `auto`, branches, the date and labels."""
     recipe = recipe.model_copy(deep=True)
     for asked, section, name in list(pinnable(recipe)):
         if asked in state.identity.pins:
@@ -131,8 +133,8 @@ def pinned(recipe: Recipe, state: RunState) -> Recipe:
     return recipe
 
 
-def identify(job: Job, asked: Recipe, earlier: Earlier | None, folder: RunFolder) -> Identity:
-    """Return what a run is of, and refuse to resume an earlier run that is of anything else."""
+def identify(job: Job, asked: Recipe, earlier: EarlierRun | None, folder: RunFolder) -> RunIdentity:
+    """Return a run's identity, and refuse to resume an earlier run that has another."""
     files, recipe = job.files, job.recipe
     pairs = zip(pinnable(asked), pinnable(recipe), strict=True)
     pins = {
@@ -142,7 +144,7 @@ def identify(job: Job, asked: Recipe, earlier: Earlier | None, folder: RunFolder
     }
     sources = recipe.data.all_sources().values()
     revisions = {files.name: files.revision} | {x.hub: x.revision for x in sources if x.hub}
-    identity = Identity(
+    identity = RunIdentity(
         recipe=as_document(recipe, folder.path),
         pins=pins,
         fingerprints=fingerprints(job),
@@ -157,10 +159,10 @@ def identify(job: Job, asked: Recipe, earlier: Earlier | None, folder: RunFolder
 
 
 def state_to_train(
-    job: Job, planner: Planner, identity: Identity, earlier: Earlier | None
+    job: Job, planner: Planner, identity: RunIdentity, earlier: EarlierRun | None
 ) -> RunState:
     """Return the state of a new run, or that of an earlier one with this launch's settings."""
-    setup = Setup.of(job, planner)
+    setup = LaunchSettings.of(job, planner)
     identity.recipe["training"]["micro_tokens"] = setup.micro_tokens
     if not earlier:
         return RunState(identity=identity, setup=setup)
@@ -170,12 +172,12 @@ def state_to_train(
         # With micro_tokens given, the same plan may go by another name.
         is_same = setup.footprint["activations"] == old.footprint["activations"]
         setup.policy = old.policy if is_same else setup.policy
-    note_changes(old, setup)
+    warn_of_changes(old, setup)
     forget_outdated(earlier.state, identity)
     return earlier.state.model_copy(update={"identity": identity, "setup": setup})
 
 
-def state_of_finished(state: RunState, identity: Identity) -> RunState:
+def state_of_finished(state: RunState, identity: RunIdentity) -> RunState:
     """Return the state of a run whose training is over, with this launch's exports and gates."""
     info(f"resume the training ended at step {state.progress.step:,}")
     forget_outdated(state, identity)
@@ -202,11 +204,11 @@ def fingerprints(job: Job, of_weights: bool = True) -> dict[str, str]:
 
 
 def is_exempt(key: str, *free: str) -> bool:
-    """Whether it is one of those, or shows in the fingerprints if it matters."""
+    """Whether a key is one of the `free` ones, or else shows in the fingerprints if it matters."""
     return key != "data.shuffle" and _within(key, *free, *BY_CONTENT)
 
 
-def require_same(old: Identity, new: Identity, job: Job) -> None:
+def require_same(old: RunIdentity, new: RunIdentity, job: Job) -> None:
     was, now = (flattened(from_document(x.recipe).model_dump()) for x in (old, new))
     changes = {
         key: f"{key} was {json.dumps(was.get(key))}, and is now {json.dumps(now.get(key))}"
@@ -238,8 +240,8 @@ def require_same(old: Identity, new: Identity, job: Job) -> None:
         raise job.origins.error(next(iter(faults)), message)
 
 
-def forget_outdated(state: RunState, new: Identity) -> None:
-    """What was measured or exported under other settings is to be done again."""
+def forget_outdated(state: RunState, new: RunIdentity) -> None:
+    """Drop the scores and exports that were made under other settings, so they are redone."""
     was, now = (from_document(x.recipe) for x in (state.identity, new))
     if was.eval.model_dump() != now.eval.model_dump():
         state.exact_match = None
@@ -253,7 +255,7 @@ def forget_outdated(state: RunState, new: Identity) -> None:
     }
 
 
-def check_rewards(earlier: Earlier, new: Identity, job: Job, is_finished: bool) -> None:
+def check_rewards(earlier: EarlierRun, new: RunIdentity, job: Job, is_finished: bool) -> None:
     """Refuse changed reward code if a score that the run may report is measured, or else warn.
 
     It is not always refused, or a function that has raised an error could never be mended.
@@ -268,7 +270,7 @@ def check_rewards(earlier: Earlier, new: Identity, job: Job, is_finished: bool) 
     warn(f"{change}; the steps that are done used the old one")
 
 
-def note_changes(old: Setup, new: Setup) -> None:
+def warn_of_changes(old: LaunchSettings, new: LaunchSettings) -> None:
     keys = {"device", "hardware", "ranks", "policy", "micro_tokens", "share_prefixes"}
     was, now = (x.model_dump(include=keys) | x.versions for x in (old, new))
     if changes := [f"{key} {was.get(key)} to {x}" for key, x in now.items() if was.get(key) != x]:

@@ -201,9 +201,8 @@ class Run:
     def _save_last_good(self, trainer: Trainer, error: DivergedError) -> RunError:
         """Save the best or the last good weights, and return an error that says where they are."""
         folder, failure = self.folder, divergence.explain(error, trainer)
-        if (
-            step := divergence.load_last_good(trainer, folder)
-        ) is not None and trainer.group.is_main:
+        step = divergence.load_last_good(trainer, folder)
+        if step is not None and trainer.group.is_main:
             kind, best = folder.result.name, trainer.state.best
             place = folder.result if best else folder.last_good
             which = f"best {kind}" if best else f"last {kind} whose loss was finite"

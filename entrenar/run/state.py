@@ -1,4 +1,4 @@
-"""What a run remembers besides its tensors, in each checkpoint and once its training is over."""
+"""A run's state.json, which is saved in each checkpoint and again when training ends."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ from entrenar.run.migration import migrated
 RESULT = "result"
 
 
-class Setup(BaseModel):
-    """What was chosen for the machine, and may differ on the next."""
+class LaunchSettings(BaseModel):
+    """The choices that depend on the machine, and so may differ when a run is resumed."""
 
     device: str
     hardware: str | None = None
@@ -47,9 +47,9 @@ class Setup(BaseModel):
     versions: dict[str, str]
 
     @staticmethod
-    def of(job: Job, planner: Planner) -> Setup:
+    def of(job: Job, planner: Planner) -> LaunchSettings:
         packages = {name: version(name) for name in ("entrenar", "numpy", "tokenizers")}
-        return Setup(
+        return LaunchSettings(
             device=planner.backend.name,
             hardware=planner.backend.hardware or None,
             self_check=self_check.status(planner.backend),
@@ -64,8 +64,8 @@ class Setup(BaseModel):
         )
 
 
-class Identity(BaseModel):
-    """What a run is of."""
+class RunIdentity(BaseModel):
+    """The recipe, model and data of a run, which must be the same when it is resumed."""
 
     recipe: dict[str, Any]  # as in its recipe.yaml
     pins: dict[str, str | bool | int]  # see `resuming.pinnable`
@@ -75,6 +75,8 @@ class Identity(BaseModel):
 
 
 class Sample(BaseModel):
+    """A validation prompt, with the model's answers before and after training."""
+
     prompt: str
     expected: str
     before: str
@@ -82,9 +84,11 @@ class Sample(BaseModel):
 
 
 class RunState(BaseModel):
+    """All that a run saves besides its tensors."""
+
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)  # for trackers
-    identity: Identity
-    setup: Setup
+    identity: RunIdentity
+    setup: LaunchSettings
     progress: TrainerState = Field(default_factory=TrainerState)
     loss_scale: tuple[float, int] | None = None  # with its streak
     peak_bytes: int = 0
@@ -118,7 +122,7 @@ class RunState(BaseModel):
         write_json(path, {"format_version": FORMAT_VERSION, **self.model_dump()})
 
     def metrics(self) -> dict[str, Any]:
-        """Those of `schema.METRICS` that have been measured. Scores are of the weights kept."""
+        """Return the metrics measured so far. Validation scores are those of the kept weights."""
         progress = self.progress
         evaluation = progress.best or progress.evaluation
         return {
@@ -133,9 +137,9 @@ class RunState(BaseModel):
             "planned_bytes": sum(self.setup.footprint.values()),
         }
 
-    def gates(self, recipe: Recipe, drafted: Mapping[str, dict[str, Any]]) -> dict[str, Gate]:
-        """The recipe's gates, and the `max_kl` of each export that is written or `drafted`."""
-        metrics, exports = self.metrics(), {**self.exports, **drafted}
+    def gates(self, recipe: Recipe, staged: Mapping[str, dict[str, Any]]) -> dict[str, Gate]:
+        """Return the recipe's gates, and the `max_kl` of each export, written or `staged`."""
+        metrics, exports = self.metrics(), {**self.exports, **staged}
         gates = {
             name: Gate(metrics.get(name, math.nan), x.min, x.max)
             for name, x in recipe.gates.items()

@@ -1,4 +1,4 @@
-"""The process that feeds one tracker. It ends when its standard input, the run's summary, does."""
+"""The process that sends metrics to one tracker, until the run's summary arrives on its input."""
 
 import json
 import os
@@ -16,6 +16,8 @@ PROJECT = "entrenar"
 
 
 class Run(NamedTuple):
+    """What a tracker is told of a run as it starts."""
+
     id: str  # the same after a resume
     folder: str
     step: int  # those up to it were sent before
@@ -23,6 +25,8 @@ class Run(NamedTuple):
 
 
 class Client(Protocol):
+    """The interface of a tracker's client."""
+
     def send(self, lines: list[tuple[int, Metrics]]) -> None: ...
 
     def finish(self, status: str, summary: Metrics) -> None: ...

@@ -14,8 +14,8 @@ from engine.train.objectives.classify import Classify
 from entrenar.data.labels import (
     chosen_labels,
     classification,
-    described,
-    first_by_place,
+    describe_labels,
+    first_index_label,
     label_warnings,
 )
 from entrenar.tasks.base import Task, TaskInputs
@@ -45,11 +45,11 @@ class ClassifyTask(Task):
 
     def head_labels(self, datasets: Sequence[Dataset], inherited: Labels | None) -> Labels:
         labels = chosen_labels(self.labels, self.multi_label, train := datasets[0], inherited)
-        if not self.labels and (use := first_by_place(labels, datasets)):
+        if not self.labels and (use := first_index_label(labels, datasets)):
             problem = "this label is a number that names no class"
             raise InputError(f"{problem}; task.labels would give their order", use.file, use.line)
         self.labels, self.multi_label = list(labels.names), labels.problem is Problem.SEVERAL
-        info(f"labels {described(labels, train)}")
+        info(f"labels {describe_labels(labels, train)}")
         for warning in label_warnings(labels, train):
             warn(warning)
         return labels

@@ -20,7 +20,7 @@ from engine.train.exact_match import checked_pattern, extracted
 from engine.train.objectives.grpo import Grpo
 from entrenar.recipe.sections import FUNCTION, Count, NonNegative, Section, Text
 from entrenar.tasks.base import ALIGNMENT_RATES, Task, TaskInputs
-from entrenar.user_code import UsersFile
+from entrenar.user_code import UserModule
 
 if TYPE_CHECKING:
     from entrenar.recipe.origins import Origins
@@ -130,7 +130,7 @@ class GrpoTask(Task):
 def _rewards(sections: Sequence[Reward], inputs: TaskInputs) -> Iterator[rewards.Reward]:
     """Load each reward function, and check that the rows have the fields that it takes."""
     recipe, train, steps = inputs.recipe, inputs.datasets[0], inputs.steps
-    open_file, names = cache(partial(UsersFile, key="task.rewards", subject="it")), []
+    open_file, names = cache(partial(UserModule, key="task.rewards", subject="it")), []
     for reward in sections:
         path, _, name = reward.name.rpartition(":")
         score: rewards.Scoring

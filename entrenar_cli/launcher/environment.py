@@ -1,4 +1,4 @@
-"""Whether a launcher started this process as one of several. It is told without MPI."""
+"""Detecting, from environment variables and without MPI, that a launcher started this process."""
 
 import os
 from importlib.util import find_spec
@@ -20,6 +20,8 @@ LOCAL_RANKS = (
 
 
 class Launch(NamedTuple):
+    """This process's place among the ranks that a launcher started."""
+
     rank: int
     local_rank: int
     size: int | None  # None: only MPI can tell

@@ -25,7 +25,7 @@ SET_DEATH_SIGNAL = 1  # for Linux's prctl
 
 
 def start(ranks: int, arguments: Sequence[str], terminal: Terminal) -> int:
-    """Returns their exit status. It and their result come in files, as mpiexec adds to both."""
+    """Run the ranks and return their status. It comes in a file, as mpiexec changes its own."""
     with tempfile.TemporaryDirectory(prefix="entrenar-") as name:
         launcher = _Launcher(ranks, arguments, Path(name))
         code, status_file = launcher.wait(), Path(name, STATUS)
@@ -65,7 +65,7 @@ class _Launcher:
                 signal.signal(number, self._pass_on if number in STOP_SIGNALS else self._pause)
 
     def wait(self) -> int:
-        """mpiexec would kill the ranks if it could not write, so it writes to us."""
+        """Relay mpiexec's output until it ends. It would kill the ranks if it could not write."""
         assert self._process.stdout is not None
         while text := os.read(self._process.stdout.fileno(), 1 << 16):
             with suppress(OSError):
@@ -74,7 +74,7 @@ class _Launcher:
         return self._process.wait()
 
     def _pass_on(self, number: int, frame: object) -> None:
-        """Not through mpiexec, as Open MPI's would kill the ranks a second later."""
+        """Signal the ranks directly, since Open MPI's mpiexec would kill them a second later."""
         self.signals.append(number)
         if not self._signal_ranks(number):
             self._process.send_signal(number)
@@ -85,7 +85,7 @@ class _Launcher:
         self._signal_ranks(signal.SIGCONT)
 
     def _signal_ranks(self, number: int) -> int:
-        """Returns how many there were."""
+        """Send a signal to the ranks, and return how many there were."""
         count = 0
         with suppress(psutil.Error):
             for process in psutil.Process(self._process.pid).children(recursive=True):
@@ -97,7 +97,7 @@ class _Launcher:
 
 
 def _mpiexec() -> str:
-    """That of the environment first, as mpi4py prefers its library."""
+    """Find mpiexec, in this Python environment first, as mpi4py prefers that one's library."""
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     if not find_spec("mpi4py") or not (found := shutil.which("mpiexec", path=folders)):
         raise InputError(f"--ranks needs mpi4py and mpiexec; {INSTALL}")

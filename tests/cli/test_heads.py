@@ -230,7 +230,7 @@ def test_numbers_do_not_silently_stand_for_names_that_were_only_sorted(entrenar,
     job = recipe(tasks.labelled(9, tasks.one_class), task="classify")
     assert "task.labels" in entrenar.refusal("train", job, "--set", "data.val=val.jsonl")["message"]
     entrenar.json("train", job, "--set", "lora.modules_to_save=[score]")
-    assert "places from 0" in entrenar("eval", "runs/job", "--data", "val.jsonl").err
+    assert "class indices" in entrenar("eval", "runs/job", "--data", "val.jsonl").err
     assert (
         "no lm_head"
         in entrenar.refusal("validate", job, "--set", "lora.modules_to_save=[lm_head]")["message"]

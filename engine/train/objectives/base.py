@@ -1,4 +1,4 @@
-"""What an objective supplies, and what it may ask of the model that it trains."""
+"""The interface of a training objective, and what it may ask of the model that it trains."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ PER_ROW = Spec(("rows",), dtypes.float32)
 
 
 class Totals(NamedTuple):
-    """Of all the examples that a mean is taken over, however they are packed."""
+    """The counts of a whole batch, by which means are taken however the batch is packed."""
 
     examples: int
     scored: int  # tokens
@@ -49,12 +49,12 @@ class Totals(NamedTuple):
     def sum(parts: Sequence[Totals]) -> Totals:
         return Totals(*np.sum(parts, 0).tolist())
 
-    def row_shares(self, pack: Pack) -> HostArray:
+    def row_weights(self, pack: Pack) -> HostArray:
         return padded(np.full(pack.scored, 1 / self.scored), len(pack.rows))
 
 
 class Batch(NamedTuple):
-    """What a step trains on."""
+    """The examples that a step trains on, with any metrics from making them."""
 
     examples: Sequence[Example]
     idle: Sequence[Example] = ()  # they count in the means, but add nothing and are not computed
@@ -62,21 +62,21 @@ class Batch(NamedTuple):
 
 
 class TrainerContext(Protocol):
-    """The model, between two steps. Every rank has it, and calls the objective alike."""
+    """The trainer as an objective sees it between steps. All ranks call its methods alike."""
 
     group: ProcessGroup
 
     def weight(self, name: str) -> HostArray:
-        """The value of a trained weight that is held in float32."""
+        """Return the value of a trainable weight that is held in float32."""
 
     def set_weight(self, name: str, values: HostArray) -> None:
         """Replace the value of a trained weight."""
 
     def shard(self, examples: Sequence[Example]) -> list[Example]:
-        """Those of a step's examples that this rank computes."""
+        """Return those of a step's examples that this rank computes."""
 
     def forward(self, data: str) -> Forward:
-        """For the groups of "train" or "val", or for those of "train" as at the "start"."""
+        """Return a forward pass for "train" or "val" rows; "start" has the initial weights."""
 
     @property
     def kv_cache(self) -> KVCache: ...
@@ -90,6 +90,11 @@ class Requirements(NamedTuple):
 
 
 class Objective(ABC):
+    """A task's loss and metrics, as terms that add up over micro-batches.
+
+    The same `terms` are traced into the training graph, and run in NumPy for validation.
+    """
+
     operand_specs: Sequence[Spec] = (PER_ROW,)
     logged: tuple[str, ...] = ()  # the terms that each step reports, besides the loss
     repeats = 1  # steps in a row that have the same rows
@@ -104,32 +109,32 @@ class Objective(ABC):
     def outputs(
         self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
     ) -> Sequence[Tensor]:
-        """For each scored row: its label's log-probability, and the argmax token."""
+        """Trace the head. By default it gives each label's log-probability, and the argmax."""
         return model.lm_head.score(hidden, labels, dropout_keys)
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
-        """What `terms` needs to know of a pack, as `operand_specs` describes."""
-        return [totals.row_shares(pack)]
+        """Return a pack's other inputs to `terms`, as `operand_specs` describes them."""
+        return [totals.row_weights(pack)]
 
     @abstractmethod
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        """A pack's part of the "loss" and of other measures. Those of all packs are added up."""
+        """Return a pack's part of the "loss" and of any metrics."""
 
     def initial_state_dict(self) -> Mapping[str, HostArray]:
-        """The `state_dict` that belongs with the weights that the run began with."""
+        """Return the `state_dict` that belongs with the initial weights."""
         return self.state_dict
 
     def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
         return Requirements()
 
     def bounds(self, rows: BatchBounds, samples: Sequence[Sequence[Example]]) -> BatchBounds:
-        """Of its batches, given that of the rows. It shares prefixes if `samples` of those do."""
+        """Return its batches' bounds from its rows'. It shares prefixes if the `samples` do."""
         return rows._replace(sharing=Sharing.among(samples) if samples else None)
 
     def precompute(
         self, trainer: TrainerContext, batches: Iterable[Sequence[Example]], val: Sequence[Example]
     ) -> Iterator[int] | None:
-        """Any work on the rows of a first epoch that must precede it, told in rows as it goes."""
+        """Do any work on the first epoch's rows that precedes step 1, and yield rows done."""
         return None
 
     def preprocess(self, row: Example) -> Example:
@@ -152,7 +157,7 @@ class Objective(ABC):
         advance: Advance = lambda rows: None,
         group: ProcessGroup = SINGLE,
     ) -> Scores:
-        """The terms are little work, so NumPy computes them, in float64."""
+        """Return the loss and the metrics of some rows. NumPy computes the terms, in float64."""
         own, sums = rows[group.rank :: group.size], dict[str, HostArray]()
         totals = group.all_reduce_object(Totals.of(map(self.preprocess, own)), Totals.sum)
         for chunk in inference_groups(own):
@@ -174,7 +179,7 @@ class Objective(ABC):
 
 
 def _added(parts: Sequence[Mapping[str, HostArray]]) -> dict[str, HostArray]:
-    """The first has all names, but a rank without rows has none."""
+    """Add up the ranks' sums. The first has all names, but a rank without rows has none."""
     return {name: np.sum([x[name] for x in parts if x], 0) for name in parts[0]}
 
 

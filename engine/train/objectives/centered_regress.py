@@ -7,6 +7,7 @@ small penalty meanwhile teaches the model to keep that part's output the same on
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class CenteredRegress(Regress):
     """A `Regress` whose steps take the intercept out of the head, and `mean` out of the labels.
 
     The intercept is fitted to the rows of `batches`: first, for each validation, and last.
-    `report` is then told the mean error that it adds to a prediction.
+    `report` then receives the mean error that it adds to a prediction.
     """
 
     is_online = True  # a step's operands hold the intercept, which a validation replaces
@@ -65,11 +66,11 @@ class CenteredRegress(Regress):
         return [*super().operands(pack, totals), np.full((1, 1), self.mean), *intercepts]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        (values, hidden), (shares, targets, mean, *intercepts) = outputs, operands
+        (values, hidden), (weights, targets, mean, *intercepts) = outputs, operands
         bias, first_bias = ((hidden * x).sum(1, keepdim=True) for x in intercepts)
-        terms = super().terms([values - bias], [shares, targets - mean])
-        straying = super().terms([first_bias - mean], [shares, zeros_like(targets)])["loss"]
-        return terms | {"loss": terms["loss"] + PENALTY * straying}
+        terms = super().terms([values - bias], [weights, targets - mean])
+        drift = super().terms([first_bias - mean], [weights, zeros_like(targets)])["loss"]
+        return terms | {"loss": terms["loss"] + PENALTY * drift}
 
     def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
         return Requirements(forward=("train", "val"))
@@ -109,21 +110,16 @@ class CenteredRegress(Regress):
         return error
 
     def _hidden_states(self, trainer: TrainerContext) -> HostArray:
-        forward, own = (
-            trainer.forward("train"),
-            self.batches[trainer.group.rank :: trainer.group.size],
-        )
+        forward, group = trainer.forward("train"), trainer.group
+        own = self.batches[group.rank :: group.size]
         parts = [h[: pack.scored].copy() for batch in own for pack, (_, h) in forward(batch)]
-        return np.concatenate(
-            [x for xs in trainer.group.all_gather_object(parts) for x in xs], dtype=np.float64
-        )
+        return np.concatenate([*chain(*group.all_gather_object(parts))], dtype=np.float64)
 
     def _replace_intercept(self, trainer: TrainerContext, ones: HostArray) -> None:
         intercept = self.mean * ones
+        weight = trainer.weight(SCORE) + (intercept - self.state_dict["intercept"])
         with trainer.group.atomic():  # a checkpoint needs the weights and the intercept to agree
-            trainer.set_weight(
-                SCORE, trainer.weight(SCORE) + (intercept - self.state_dict["intercept"])
-            )
+            trainer.set_weight(SCORE, weight)
             self.state_dict = {**self.state_dict, "intercept": intercept}
 
 

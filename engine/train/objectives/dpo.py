@@ -1,7 +1,4 @@
-"""DPO: a chosen answer should gain more log-probability than a rejected one.
-
-The gains are measured from the starting policy, which is run once, before the first step.
-"""
+"""DPO (direct preference optimization)."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +18,11 @@ from engine.train.objectives.preference import Preference
 
 @dataclass
 class Dpo(Preference):
+    """DPO's loss, whose reference policy is the initial model, run once before the first step.
+
+    `state_dict["leads"]` has each pair's reference log-ratio of chosen to rejected.
+    """
+
     digests: HostArray  # of all the distinct pairs, sorted
 
     averages = False
@@ -29,7 +31,7 @@ class Dpo(Preference):
         return softplus(-margins)
 
     def baseline(self, pair: Example) -> float:
-        return float(self.state_dict["leads"][self._place(pair)])
+        return float(self.state_dict["leads"][self._index(pair)])
 
     def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
         return Requirements(forward=("train", "val"))
@@ -37,24 +39,24 @@ class Dpo(Preference):
     def precompute(
         self, trainer: TrainerContext, batches: Iterable[Sequence[Example]], val: Sequence[Example]
     ) -> Iterator[int]:
-        """In the batches of the first epoch, so that its first step meets the very same numbers."""
+        """Run the reference pass in the first epoch's batches, so that step 1 has margins of 0."""
         leads, group = np.full(len(self.digests), np.nan), trainer.group
         self.state_dict = {"leads": leads}
         for batch in batches:
-            self._note_leads(trainer.forward("train"), trainer.shard(batch))
+            self._record_log_ratios(trainer.forward("train"), trainer.shard(batch))
             yield len(batch)
         for start in range(0, len(val), size := group.size * INFERENCE_GROUP):
             chunk = val[start : start + size]
-            self._note_leads(trainer.forward("val"), chunk[group.rank :: group.size])
+            self._record_log_ratios(trainer.forward("val"), chunk[group.rank :: group.size])
             yield len(chunk)
         (known,) = np.nonzero(~np.isnan(leads))
-        for places, values in group.all_gather_object((known, leads[known])):
-            leads[places] = values
+        for indices, values in group.all_gather_object((known, leads[known])):
+            leads[indices] = values
 
-    def _note_leads(self, forward: Forward, pairs: Sequence[Example]) -> None:
+    def _record_log_ratios(self, forward: Forward, pairs: Sequence[Example]) -> None:
         for pack, (log_probs, _) in forward([x for x in pairs if np.isnan(self.baseline(x))]):
             sums = np.bincount(self.owners(pack) + 1, log_probs)[1:]
-            self.state_dict["leads"][list(map(self._place, pack.examples))] = sums[::2] - sums[1::2]
+            self.state_dict["leads"][list(map(self._index, pack.examples))] = sums[::2] - sums[1::2]
 
-    def _place(self, pair: Example) -> int:
+    def _index(self, pair: Example) -> int:
         return int(self.digests.searchsorted(digest_of(pair)))

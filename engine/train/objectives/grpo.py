@@ -1,7 +1,4 @@
-"""GRPO: sample a group of answers to each prompt, and favour those that earn more than the others.
-
-The loss is PPO's clipped one, averaged over all the answers' tokens, with TRL's estimate of the KL.
-"""
+"""GRPO (group relative policy optimization)."""
 
 import json
 from collections.abc import Sequence
@@ -34,19 +31,26 @@ from engine.train.objectives.base import (
 from engine.train.rewards import RewardScorer, normalized
 
 SHORT_ANSWER = 16  # tokens; with such answers, a group shares about as much as it ever does
-ADVANTAGE, OLD, START = range(3)  # the columns of an answer's note, which has a row for each token
+ADVANTAGE, OLD, START = range(
+    3
+)  # the columns of an answer's metadata, which has a row for each token
 
 
-def _answered(row: Example, answer: Sequence[int] | HostArray, note: object = None) -> Example:
+def _answered(row: Example, answer: Sequence[int] | HostArray, metadata: object = None) -> Example:
     ids = np.append(row.ids, answer).astype(np.int32)
-    return replace(row, ids=ids, loss_mask=np.arange(len(ids)) >= len(row), metadata=note)
+    return replace(row, ids=ids, loss_mask=np.arange(len(ids)) >= len(row), metadata=metadata)
 
 
 @dataclass
 class Grpo(Objective):
+    """PPO's clipped loss on rollouts, with advantages relative to each prompt's group of answers.
+
+    It is averaged over all the answers' tokens, and has TRL's estimate of the KL divergence.
+    """
+
     scorer: RewardScorer
     sampling: SamplingParams
-    context: int
+    max_length: int
     generations: int
     beta: float
     epsilon: float
@@ -66,33 +70,32 @@ class Grpo(Objective):
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
         notes = padded(np.concatenate([x.metadata for x in pack.examples]), len(pack.rows))
-        return [totals.row_shares(pack), *notes.T]
+        return [totals.row_weights(pack), *notes.T]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        shares, advantage, old, start = operands
-        new = where(shares > 0, outputs[0], 0)
+        weights, advantage, old, start = operands
+        new = where(weights > 0, outputs[0], 0)
         old = old if self.repeats > 1 else new.detach()
-        loss = -(clipped_surrogate(new, old, advantage, self.epsilon) * shares).sum()
+        loss = -(clipped_surrogate(new, old, advantage, self.epsilon) * weights).sum()
         if not self.beta:
             return {"loss": loss}
         gap, drift = (clamp(x, max=LARGEST_LOG_RATIO) for x in (start - new, new - old))
-        kl = ((exp(gap) - gap - 1) * exp(drift) * shares).sum()
+        kl = ((exp(gap) - gap - 1) * exp(drift) * weights).sum()
         return {"loss": loss + self.beta * kl, "kl": kl}
 
     def bounds(self, rows: BatchBounds, samples: Sequence[Sequence[Example]]) -> BatchBounds:
         new, count = self.sampling.max_new_tokens, rows.sequences * self.generations
-        longest = min(rows.max_seqlen + new, self.context)
+        longest = min(rows.max_seqlen + new, self.max_length)
         tokens = min(rows.tokens * self.generations + count * new, count * longest)
         answers = [[token] * min(new, SHORT_ANSWER) for token in range(self.generations)]
         batches = [[_answered(row, x) for row in batch for x in answers] for batch in samples]
         return super().bounds(BatchBounds(tokens, count, longest, longest, longest), batches)
 
     def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
-        capacity = max(
-            train.max_seqlen, val.max_seqlen + self.sampling.max_new_tokens if val else 0
-        )
+        val_length = val.max_seqlen + self.sampling.max_new_tokens if val else 0
+        capacity = min(max(train.max_seqlen, val_length), self.max_length)
         forward = ("train",) * (self.repeats > 1) + ("start",) * bool(self.beta)
-        return Requirements(forward, kv_cache=(train.sequences, min(capacity, self.context)))
+        return Requirements(forward, kv_cache=(train.sequences, capacity))
 
     def make_batch(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Batch:
         prompts = [row for row in rows for _ in range(self.generations)]
@@ -106,7 +109,7 @@ class Grpo(Objective):
         return Batch(busy, idle, json.loads(str(self.state_dict["scores"])))
 
     def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:
-        """On one greedy answer to each."""
+        """Score one greedy answer to each prompt."""
         prompts = list(rows[: self.eval_limit])
         answers = _answers(trainer, prompts, replace(self.sampling, temperature=0))
         return trainer.group.broadcast_object(lambda: self.scorer(prompts, answers, step).scores)
@@ -117,7 +120,7 @@ class Grpo(Objective):
     def _roll_out(
         self, trainer: TrainerContext, turn: int, prompts: list[Example]
     ) -> dict[str, HostArray]:
-        """The answers end to end, with their notes."""
+        """Sample and score answers. Return them end to end, with a row of values for each token."""
         seed = int(make_rng(self.sampling.seed, Purpose.SAMPLING, turn).integers(2**63))
         answers = _answers(trainer, prompts, replace(self.sampling, seed=seed))
         rewards, scores = trainer.group.broadcast_object(
@@ -131,14 +134,14 @@ class Grpo(Objective):
         notes[:, ADVANTAGE] = np.repeat(advantages, lengths)
         examples = list(map(_answered, prompts, answers, np.split(notes, ends)))
         if self.repeats > 1:
-            _note_log_probs(trainer, "train", examples, OLD)
+            _record_log_probs(trainer, "train", examples, OLD)
         if self.beta:
-            _note_log_probs(trainer, "start", examples, START)
+            _record_log_probs(trainer, "start", examples, START)
         ids = np.concatenate(answers)
         return {"ids": ids, "ends": ends, "notes": notes, "scores": np.array(json.dumps(scores))}
 
 
-def _note_log_probs(
+def _record_log_probs(
     trainer: TrainerContext, data: str, answers: Sequence[Example], column: int
 ) -> None:
     numbers = {answer: number for number, answer in enumerate(answers)}
@@ -154,7 +157,7 @@ def _note_log_probs(
 def _answers(
     trainer: TrainerContext, prompts: Sequence[Example], sampling: SamplingParams
 ) -> list[list[int]]:
-    """Each with the token that ended it, if one did."""
+    """Generate an answer to each prompt, with the stop token that ended it, if one did."""
     part = trainer.group.local_slice(len(prompts))
     own = [row.ids.tolist() for row in prompts[part]]
     answers: list[list[int]] = [[] for _ in own]

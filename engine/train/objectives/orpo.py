@@ -18,11 +18,11 @@ from engine.ops.elementwise import apply, clamp, log
 from engine.train.objectives.base import PER_ROW, Totals
 from engine.train.objectives.preference import OPERANDS, Preference
 
-SUREST = -1e-12  # a log-probability; at 0 the odds are infinite
+MAX_LOG_PROB = -1e-12  # at 0 the odds are infinite
 
 
 def _log_odds(log_probs: Tensor) -> Tensor:
-    return log_probs - log(-apply("expm1", clamp(log_probs, max=SUREST)))
+    return log_probs - log(-apply("expm1", clamp(log_probs, max=MAX_LOG_PROB)))
 
 
 class Orpo(Preference):

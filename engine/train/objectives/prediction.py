@@ -1,4 +1,4 @@
-"""What the objectives of a head on a text's last token have in common."""
+"""The base class of the objectives of classification and regression."""
 
 from collections.abc import Sequence
 
@@ -16,6 +16,8 @@ TENSORS_IN_TERMS = 24  # about; validation holds them in float64, a value for ea
 
 
 class Prediction(Objective):
+    """A loss on the score head's outputs for a text's last token."""
+
     def __init__(self, labels: Labels, as_flags: bool = False):
         """For `as_flags`, see `Labels.target`."""
         self.labels, self.as_flags = labels, as_flags
@@ -29,4 +31,4 @@ class Prediction(Objective):
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
         targets = [self.labels.target(row.metadata, self.as_flags) for row in pack.examples]
-        return [totals.row_shares(pack), padded(targets, len(pack.rows))]
+        return [totals.row_weights(pack), padded(targets, len(pack.rows))]

@@ -1,4 +1,4 @@
-"""What the objectives on chosen and rejected answers have in common."""
+"""The base class of the objectives on chosen and rejected answers."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ ROUNDING = 1e-6  # of a sum in float32; a margin within it is a tie
 
 @dataclass
 class Preference(Objective):
-    """An answer's reward is `beta` times its log-probability, less any baseline."""
+    """A loss on pairs. An answer's reward is `beta` times its log-probability, less a baseline."""
 
     beta: float
 
@@ -35,18 +35,18 @@ class Preference(Objective):
 
     @abstractmethod
     def losses(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
-        """Of each pair, from its log-probabilities and the difference of its rewards."""
+        """Return each pair's loss, from its log-probabilities and its reward margin."""
 
     def baseline(self, pair: Example) -> float:
-        """By how much its log-probabilities differ at a margin of 0."""
+        """Return the difference of a pair's log-probabilities at which its margin is 0."""
         return 0.0
 
     def answers(self, pair: Example) -> HostArray:
-        """Which of its scored tokens belong to an answer."""
+        """Return a mask of those of a pair's scored tokens that belong to an answer."""
         return np.ones(pair.trained_count, bool)
 
     def owners(self, pack: Pack) -> HostArray:
-        """For each row, 2 * its pair's number, plus 1 if it is rejected; -1 outside the answers."""
+        """Return each scored token's answer: 2 * its pair, plus 1 if rejected, or else -1."""
         parts = [
             np.where(self.answers(pair), 2 * number + (pair.scored >= pair.rejected_start), -1)
             for number, pair in enumerate(pack.examples)
@@ -56,24 +56,24 @@ class Preference(Objective):
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
         owners = self.owners(pack)
         weights = 1 / np.bincount(owners + 1)[owners + 1] if self.averages else np.ones(len(owners))
-        shares = np.full(len(pack.examples), 1 / totals.examples)
+        pair_weights = np.full(len(pack.examples), 1 / totals.examples)
         baselines = list(map(self.baseline, pack.examples))
         return [
             owners,
             weights,
-            padded(shares, pack.num_seqs),
+            padded(pair_weights, pack.num_seqs),
             padded(baselines, pack.num_seqs),
         ]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        owners, weights, shares, baselines, *_ = operands
-        weighted, firsts = (outputs[0] * weights)[:, None], 2 * arange(shares.shape[0])
+        owners, weights, pair_weights, baselines, *_ = operands
+        weighted, firsts = (outputs[0] * weights)[:, None], 2 * arange(pair_weights.shape[0])
         chosen, rejected = (
             where(owners[:, None] == firsts + side, weighted, 0).sum(0) for side in (0, 1)
         )
         lead = chosen - rejected - baselines
         return {
-            "loss": (self.losses(chosen, rejected, self.beta * lead) * shares).sum(),
-            "reward_accuracy": ((lead > -ROUNDING * (chosen + rejected)) * shares).sum(),
-            "reward_margin": (self.beta * lead * shares).sum(),
+            "loss": (self.losses(chosen, rejected, self.beta * lead) * pair_weights).sum(),
+            "reward_accuracy": ((lead > -ROUNDING * (chosen + rejected)) * pair_weights).sum(),
+            "reward_margin": (self.beta * lead * pair_weights).sum(),
         }

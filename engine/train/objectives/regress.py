@@ -19,7 +19,7 @@ IDEAL_DEVIATION, USUAL_DEVIATIONS = 0.3, (0.1, 2.0)
 
 
 def label_unit(deviation: float) -> float:
-    """The unit in which labels that vary so much are best learnt: 1, or another power of two."""
+    """Return the power of two by which labels with this standard deviation are best scaled."""
     if not deviation or USUAL_DEVIATIONS[0] <= deviation <= USUAL_DEVIATIONS[1]:
         return 1.0
     return 2.0 ** round(math.log2(deviation / IDEAL_DEVIATION))
@@ -38,8 +38,8 @@ class Regress(Prediction):
         self.loss_unit = unit**2 if is_quadratic else unit
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        (values, *_), (shares, targets) = outputs, operands
+        (values, *_), (weights, targets) = outputs, operands
         return {
-            "loss": (self.loss(values, targets, reduction="none").sum(1) * shares).sum(),
-            "mae": (abs(values - targets).sum(1) * shares).sum(),
+            "loss": (self.loss(values, targets, reduction="none").sum(1) * weights).sum(),
+            "mae": (abs(values - targets).sum(1) * weights).sum(),
         }

@@ -10,16 +10,18 @@ from engine.train.objectives.base import PER_ROW, Objective, Scores, Totals, Tra
 
 
 class Sft(Objective):
+    """Next-token cross-entropy, averaged over all the trained tokens of a batch."""
+
     operand_specs = (PER_ROW, ROW_SPEC)
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
-        return [totals.row_shares(pack), pack.labels]
+        return [totals.row_weights(pack), pack.labels]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        (log_probs, argmax), (shares, labels) = outputs, operands
+        (log_probs, argmax), (weights, labels) = outputs, operands
         return {
-            "loss": -(log_probs * shares).sum(),
-            "token_accuracy": ((argmax == labels) * shares).sum(),
+            "loss": -(log_probs * weights).sum(),
+            "token_accuracy": ((argmax == labels) * weights).sum(),
         }
 
     def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:

@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import shutil
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,8 +28,8 @@ def is_staged(path: Path) -> bool:
 
 
 def staging_name(name: str) -> str:
-    """Name this process's staging folder for `name`. Hosts that share a disk may share a PID."""
-    return f".{name}.{_host_id()}.{os.getpid()}.partial"
+    """Name this thread's staging folder for `name`. Hosts that share a disk may share a PID."""
+    return f".{name}.t{threading.get_native_id()}.{_host_id()}.{os.getpid()}.partial"
 
 
 @contextmanager

@@ -66,6 +66,8 @@ class LinearCrossEntropy(LinearCrossEntropyOp):
 class LinearCrossEntropyGrad(LinearCrossEntropyOp):
     """The gradient of a trained head. `scaled` is each hidden state times its row's gradient."""
 
+    public_name = "head_gradient"
+
     def infer(self, hidden: Tensor, head: Tensor, labels: Tensor, scaled: Tensor) -> Sequence[Spec]:
         return [head.spec]
 

@@ -78,7 +78,8 @@ def load(
     """
     loaded = Model(model, base, device, precision, on_event, progress)
     with loaded._call():
-        loaded._network  # noqa: B018 (it is read now, and cached)
+        tokenizer = loaded._default_reader.tokenizer  # these are read now, and then cached
+        _ = loaded._network, tokenizer.raw if loaded.predicts_labels else tokenizer.stop_ids()
     return loaded
 
 
@@ -119,11 +120,10 @@ class Model:
         """Yield the pieces of an answer as they come. The generator returns the JSON fields."""
         with self._call():
             reader = self._reader(None, options)
-            key = (
-                "messages" if not isinstance(prompt, str) else "text" if self._labels else "prompt"
-            )
+            fields: dict[str, Any] = {"text" if self._labels else "prompt": prompt}
+            if not isinstance(prompt, str):
+                fields = {"messages": parse_json(as_json_line(prompt, "messages"))}
             kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
-            fields = {key: prompt if key != "messages" else parse_json(as_json_line(prompt, key))}
             row = RowParser(system=None if self._labels else reader.system, kind=kind)(fields)
             if self._labels:
                 return self._predict(self._text(row))
@@ -179,6 +179,10 @@ class Model:
         dtype = self._backend.precision(self._precision, self._pretrained.config.overflows_fp16)
         return self._pretrained.load(self._backend, dtype)
 
+    @cached_property
+    def _default_reader(self) -> DataReader:
+        return DataReader.of(self.name, self._tokenizer, None)
+
     @contextmanager
     def _call(self) -> Iterator[None]:
         own = [] if self._labels else [SHORTER_ANSWERS]
@@ -189,14 +193,13 @@ class Model:
     def _reader(self, data: Path | None, options: GenerationOptions) -> DataReader:
         """Check the options, and return the reader of prompts that they and the run call for."""
         _check(options)
-        tokenizer, system = self._tokenizer, options.get("system")
         if self._labels:
             refuse_given("here, as this model predicts labels", **options)
-        if system == "" and (template := tokenizer.saved.template):
-            tokenizer = replace(
-                tokenizer, saved=tokenizer.saved.with_template(with_system(template, None))
-            )
-        reader = DataReader.of(self.name, tokenizer, data)
+        reader = DataReader.of(self.name, self._tokenizer, data) if data else self._default_reader
+        saved, system = reader.tokenizer.saved, options.get("system")
+        if system == "" and saved.template:
+            saved = saved.with_template(with_system(saved.template, None))
+            reader = replace(reader, tokenizer=replace(reader.tokenizer, saved=saved))
         if system is not None or options.get("raw"):
             return replace(reader, system=checked_text(system or "", "`system`") or None)
         if reader.system:
@@ -204,20 +207,18 @@ class Model:
         return reader
 
     def _text(self, row: Row) -> Example:
-        if len(example := self._tokenizer.example(row)) > (context := self._tokenizer.max_length):
-            raise InputError(f"the text has {len(example):,} tokens; this model takes {context:,}")
+        tokenizer = self._default_reader.tokenizer
+        if len(example := tokenizer.example(row)) > (limit := tokenizer.max_length):
+            raise InputError(f"the text has {len(example):,} tokens; this model takes {limit:,}")
         return example
 
     def _predict(self, text: Example) -> Generator[str, None, Result]:
         with self._call(), only_warnings():
             (fields,), rate = predict_all(self._network, self._backend, [text])
-        label = fields["label"]
-        if not isinstance(label, str):
-            label = (
-                f"{label:.6g}"
-                if isinstance(label, float)
-                else json.dumps(label, ensure_ascii=False)
-            )
+        if isinstance(label := fields["label"], float):
+            label = f"{label:.6g}"
+        elif isinstance(label, list):
+            label = json.dumps(label, ensure_ascii=False)
         yield label
         return Result({"text": label, **fields, "tokens_per_second": rate}, one_line(label))
 

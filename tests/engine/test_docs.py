@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import engine
+from engine.runtime.devices import planning_device
 
 TEXT = Path(__file__).parents[2].joinpath("docs/library.md").read_text()
 
@@ -22,3 +23,8 @@ def test_the_librarys_examples(capsys, tmp_path, monkeypatch):
 def test_every_public_name_is_in_the_manual():
     names = {*engine.__all__, *engine.ops.__all__} - {"Tensor"}
     assert [x for x in names if not re.search(rf"`(with )?(engine\.)?{x}\b", TEXT)] == []
+
+
+def test_every_kernel_that_can_be_disabled_keeps_its_name_in_the_manual():
+    page = Path(__file__).parents[2].joinpath("docs/self-check.md").read_text()
+    assert [x for x in planning_device("cuda").tuned() if f"`{x}`" not in page] == []

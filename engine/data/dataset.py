@@ -1,14 +1,12 @@
 """A data set made from one or more sources, and the order in which training draws batches."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -46,13 +44,14 @@ class Dataset:
     distinct: Examples  # each row once, without the copies that `Source.repeat` adds
     examples: Examples
 
-    @staticmethod
+    @classmethod
     def load_all(
+        cls,
         groups: Sequence[Sequence[Source]],
         tokenizer: ExampleTokenizer,
         limit: LengthLimit,
         progress: Progress,
-    ) -> list[Dataset]:
+    ) -> list[Self]:
         """Load a data set from each group of sources. One error lists the bad rows of them all."""
         errors = RowErrors()
         cache = TokenCache(tokenizer, limit)
@@ -65,20 +64,20 @@ class Dataset:
                     message = f"every row is longer than {limit.tokens:,} tokens; {limit.advice}"
                     raise InputError(message, source.name)
             examples = Examples.of([x for x in found if x])
-            datasets.append(Dataset._with_repeats(sources, examples))
+            datasets.append(cls._with_repeats(sources, examples))
         return datasets
 
-    @staticmethod
-    def _with_repeats(sources: Sequence[Source], distinct: Examples) -> Dataset:
+    @classmethod
+    def _with_repeats(cls, sources: Sequence[Source], distinct: Examples) -> Self:
         if all(source.repeat == 1 for source in sources):
-            return Dataset(sources, distinct, distinct)
+            return cls(sources, distinct, distinct)
         rows = [np.flatnonzero(distinct.rows["store"] == i) for i in range(len(sources))]
         if sum(len(x) * source.repeat for x, source in zip(rows, sources, strict=True)) > MAX_ROWS:
             raise InputError(f"repeat would make more than {MAX_ROWS:,} rows; use more epochs")
         order = [np.tile(x, source.repeat) for x, source in zip(rows, sources, strict=True)]
-        return Dataset(sources, distinct, distinct[np.concatenate(order)])
+        return cls(sources, distinct, distinct[np.concatenate(order)])
 
-    def hold_out(self, fraction: float, by: Literal["prompt", "row"]) -> tuple[Dataset, Dataset]:
+    def hold_out(self, fraction: float, by: Literal["prompt", "row"]) -> tuple[Self, Self]:
         """Split into training and validation sets, with about `fraction` of rows in the latter."""
         rows = self.distinct.rows
         if by == "prompt":
@@ -86,7 +85,7 @@ class Dataset:
         else:
             held = splitting.held_out(np.arange(len(rows)), np.zeros(len(rows), int), fraction)
         val = replace(self, distinct=self.distinct[held], examples=self.distinct[held])
-        return Dataset._with_repeats(self.sources, self.distinct[~held]), val
+        return self._with_repeats(self.sources, self.distinct[~held]), val
 
     @property
     def tokens(self) -> int:
@@ -154,14 +153,14 @@ class Dataset:
 
     @property
     def duplicates(self) -> HostArray:
-        """The indices in `unrepeated` of rows that equal an earlier row, token for token."""
+        """The indices in `distinct` of rows that equal an earlier row, token for token."""
         digests = self.distinct.rows["digest"]
         ordered = np.sort(digests)
         alike = np.flatnonzero(np.isin(digests, ordered[1:][ordered[1:] == ordered[:-1]]))
         return np.delete(alike, np.unique(digests[alike], return_index=True)[1])
 
-    def shared_with(self, other: Dataset) -> HostArray:
-        """Return the indices in `unrepeated` of rows that are also in `other`."""
+    def shared_with(self, other: Self) -> HostArray:
+        """Return the indices in `distinct` of rows that are also in `other`."""
         digests = other.distinct.rows["digest"]
         return np.flatnonzero(np.isin(self.distinct.rows["digest"], digests))
 

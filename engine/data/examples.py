@@ -1,10 +1,8 @@
 """The tokenized example, which is the unit that batches and packs are made of."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -28,20 +26,20 @@ class Example:
     metadata: Any = None
     rejected_start: int = 0  # the index of a pair's second sequence; 0 if there is none
 
-    @staticmethod
-    def pair(first: Example, second: Example) -> Example:
+    @classmethod
+    def pair(cls, first: Self, second: Self) -> Self:
         ids = np.append(first.ids, second.ids)
-        return Example(ids, np.append(first.loss_mask, second.loss_mask), rejected_start=len(first))
+        return cls(ids, np.append(first.loss_mask, second.loss_mask), rejected_start=len(first))
 
-    @staticmethod
-    def untrained(ids: Sequence[int], metadata: Any = None) -> Example:
-        return Example(np.array(ids, np.int32), np.zeros(len(ids), bool), metadata=metadata)
+    @classmethod
+    def untrained(cls, ids: Sequence[int], metadata: Any = None) -> Self:
+        return cls(np.array(ids, np.int32), np.zeros(len(ids), bool), metadata=metadata)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
-    def sequences(self) -> list[Example]:
+    def sequences(self) -> "list[Example]":
         if not self.rejected_start:
             return [self]
         parts = slice(self.rejected_start), slice(self.rejected_start, None)
@@ -75,7 +73,7 @@ class Example:
     def labels(self) -> HostArray:
         return np.where(self.loss_mask, self.ids, IGNORED_LABEL)
 
-    def truncated(self, max_length: int) -> Example:
+    def truncated(self, max_length: int) -> "Example":
         kept = slice(max_length)
         cut = [replace(x, ids=x.ids[kept], loss_mask=x.loss_mask[kept]) for x in self.sequences]
         return Example.pair(*cut) if self.rejected_start else cut[0]

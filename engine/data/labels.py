@@ -1,7 +1,5 @@
 """The labels of classification and regression data: parsing, normalizing and encoding them."""
 
-from __future__ import annotations
-
 import json
 import math
 import re
@@ -11,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -95,12 +93,12 @@ class Labels:
     problem: Problem
     names: tuple[str, ...]  # one for each of the head's outputs
 
-    @staticmethod
-    def numbered(problem: Problem, count: int) -> Labels:
-        return Labels(problem, tuple(map(str, range(count))))
+    @classmethod
+    def numbered(cls, problem: Problem, count: int) -> Self:
+        return cls(problem, tuple(map(str, range(count))))
 
-    @staticmethod
-    def from_config(config: Mapping[str, Any], count: int = 2) -> Labels:
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], count: int = 2) -> Self:
         """Read the labels from a model's config. Without id2label, there are `count` of them."""
         try:
             listed = config.get("id2label") or {str(i): f"LABEL_{i}" for i in range(count)}
@@ -112,8 +110,8 @@ class Labels:
         if problem is Problem.VALUE and len(names) > 1:
             raise InputError("a regressor of several values is not supported")
         if names == [f"LABEL_{i}" for i in range(len(names))]:
-            return Labels.numbered(problem, len(names))
-        return Labels(problem, tuple(names))
+            return cls.numbered(problem, len(names))
+        return cls(problem, tuple(names))
 
     def as_config(self) -> dict[str, Any]:
         names = dict(enumerate(self.names))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -44,11 +44,11 @@ class LengthLimit(NamedTuple):
     advice: str  # what to do about a row that is too long
     window: int  # tokens in each of the examples that plain text is cut into
 
-    @staticmethod
-    def of_model(context: int) -> "LengthLimit":
+    @classmethod
+    def of_model(cls, context: int) -> Self:
         """Return the limit for evaluating a model, where no recipe sets one."""
         window = min(context, MAX_WINDOW)
-        return LengthLimit(context, "error", "that is the model's context", window)
+        return cls(context, "error", "that is the model's context", window)
 
 
 class BadRowsError(Exception):

@@ -1,7 +1,5 @@
 """A repository on the Hugging Face Hub at one commit: its listing, downloads and failures."""
 
-from __future__ import annotations
-
 import logging
 import re
 import time
@@ -9,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from engine.errors import InputError
 from engine.events import only_warnings, progress
@@ -32,8 +30,8 @@ class HubRepo:
     sizes: Mapping[str, int] = field(compare=False, repr=False)  # of all its files, by path
     is_listed: bool = field(default=True, compare=False)  # if not, only cached files are known
 
-    @staticmethod
-    def open(name: str, kind: Literal["model", "dataset"], revision: str | None) -> HubRepo:
+    @classmethod
+    def open(cls, name: str, kind: Literal["model", "dataset"], revision: str | None) -> Self:
         from huggingface_hub import errors, get_cached_repo_tree  # slow, and often not needed
 
         if TOKEN.search(f"{name} {revision}"):  # never send a token as part of a URL
@@ -45,8 +43,8 @@ class HubRepo:
         except errors.CachedRepoTreeNotFoundError:  # offline, in a cache that other tools filled
             files = filter(Path.is_file, folder.rglob("*"))
             sizes = {str(x.relative_to(folder)): x.stat().st_size for x in files}
-            return HubRepo(name, kind, folder, sizes, is_listed=False)
-        return HubRepo(name, kind, folder, {x.path: x.size for x in tree})
+            return cls(name, kind, folder, sizes, is_listed=False)
+        return cls(name, kind, folder, {x.path: x.size for x in tree})
 
     @property
     def revision(self) -> str:

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from engine.errors import InputError, described, placed
 from engine.formats import data_files
@@ -19,9 +19,9 @@ class HubData(NamedTuple):
 
     repo: HubRepo
 
-    @staticmethod
-    def open(name: str, revision: str) -> "HubData":
-        return HubData(HubRepo.open(name, "dataset", revision))
+    @classmethod
+    def open(cls, name: str, revision: str) -> Self:
+        return cls(HubRepo.open(name, "dataset", revision))
 
     @property
     def name(self) -> str:

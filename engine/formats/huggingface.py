@@ -1,12 +1,11 @@
 """A Hugging Face model's files, in a folder or on the Hub."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from engine.errors import InputError
 from engine.formats.files import read_json
@@ -63,20 +62,20 @@ class ModelFiles:
     folder: Path  # a Hub model's weights are downloaded into it on demand
     repo: HubRepo | None = None
 
-    @staticmethod
-    def open(name: str, revision: str | None = None) -> ModelFiles:
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> Self:
         folder = Path(name)
         if not folder.is_absolute():
             repo = HubRepo.open(name, "model", revision)
             repo.download(filter(_is_metadata, repo.sizes))
-            return ModelFiles(name, repo.folder, repo)
+            return cls(name, repo.folder, repo)
         if is_gguf(folder):
             message = "only eval, generate and inspect take a GGUF file; name what it was made from"
             raise InputError(message, folder)
         if not folder.is_dir():
             message = "expected a folder" if folder.exists() else "there is no such folder"
             raise InputError(message, folder)
-        return ModelFiles(str(folder), folder)
+        return cls(str(folder), folder)
 
     @property
     def revision(self) -> str | None:
@@ -88,12 +87,12 @@ class ModelFiles:
         """The prefix of these files' paths in a Hub repository: `model/` for a run's model."""
         return f"{self.folder.name}/" if self.repo and self.folder != self.repo.folder else ""
 
-    def within(self, subfolder: str) -> ModelFiles:
+    def within(self, subfolder: str) -> Self:
         """Return the files in a subfolder."""
         folder = self.folder / subfolder
-        return replace(self, folder=folder) if self.repo else ModelFiles.open(str(folder))
+        return replace(self, folder=folder) if self.repo else self.open(str(folder))
 
-    def whole_model(self) -> ModelFiles:
+    def whole_model(self) -> Self:
         """Return the files of the full model that this run holds, if any, or else these files."""
         if (self.folder / CONFIG).exists():
             return self

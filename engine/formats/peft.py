@@ -1,7 +1,5 @@
 """Reading and writing PEFT's LoRA adapter folders."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -40,7 +38,7 @@ class SavedAdapter:
     peft_config: Mapping[str, Any] | None = None  # the contents of adapter_config.json
 
     @staticmethod
-    def find(files: ModelFiles) -> SavedAdapter | None:
+    def find(files: ModelFiles) -> "SavedAdapter | None":
         """Open the adapter in an adapter's folder or a run's, or return None if there is none."""
         if (files.folder / CONFIG).exists():
             return _read(files.folder, files.fetch(WEIGHTS))

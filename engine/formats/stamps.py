@@ -1,11 +1,9 @@
 """File stamps, which detect that an input file has changed while it is in use."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -19,13 +17,13 @@ class Stamp(NamedTuple):
     path: Path
     version: tuple[int, ...]  # empty if there is no such file
 
-    @staticmethod
-    def of(path: Path) -> Stamp:
+    @classmethod
+    def of(cls, path: Path) -> Self:
         try:
             status = os.stat(path)
         except FileNotFoundError:
-            return Stamp(path, ())
-        return Stamp(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            return cls(path, ())
+        return cls(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
     def read(self, dtype: DType, count: int, offset: int) -> HostArray:
         """Read values from the file, and raise InputError if it has changed since this stamp."""

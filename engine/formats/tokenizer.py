@@ -1,7 +1,5 @@
 """Saved tokenizers and chat templates, and their files in a Hugging Face folder."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil
@@ -10,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from engine.errors import InputError
 from engine.formats.files import read_json, write_json
@@ -35,21 +33,21 @@ class SavedTemplate(NamedTuple):
     file: Path
     named: Mapping[str, str] | None = None  # the sources as they are saved, if there are several
 
-    @staticmethod
-    def of(sources: Mapping[str, str], file: Path) -> SavedTemplate:
+    @classmethod
+    def of(cls, sources: Mapping[str, str], file: Path) -> Self:
         """Combine named templates. As in transformers and llama.cpp, tools select `tool_use`."""
         source = sources[DEFAULT]
         if TOOL_USE in sources:
             with_tools, without = as_block(sources[TOOL_USE]), as_block(source)
             source = f"{{% if tools %}}{with_tools}{{% else %}}{without}{{% endif %}}"
-        return SavedTemplate(source, file, sources if len(sources) > 1 else None)
+        return cls(source, file, sources if len(sources) > 1 else None)
 
     @property
     def sources(self) -> Mapping[str, str]:
         return self.named or {DEFAULT: self.source}
 
-    def edited(self, edit: Callable[[str], str]) -> SavedTemplate:
-        return SavedTemplate.of({name: edit(x) for name, x in self.sources.items()}, self.file)
+    def edited(self, edit: Callable[[str], str]) -> Self:
+        return self.of({name: edit(x) for name, x in self.sources.items()}, self.file)
 
 
 def as_block(source: str) -> str:
@@ -78,7 +76,7 @@ class SavedTokenizer(Protocol):
     def stop_ids(self) -> list[int]:
         """The ids of the stop tokens that the model declares."""
 
-    def with_template(self, template: SavedTemplate | None) -> SavedTokenizer: ...
+    def with_template(self, template: SavedTemplate | None) -> Self: ...
 
 
 class AddedToken(NamedTuple):
@@ -103,10 +101,10 @@ class TokenizerFolder:
     template_override: SavedTemplate | Literal["own"] | None = "own"
     special_overrides: Mapping[str, str] = field(default_factory=dict)
 
-    def with_template(self, template: SavedTemplate | None) -> TokenizerFolder:
+    def with_template(self, template: SavedTemplate | None) -> Self:
         return self if template == self.template else replace(self, template_override=template)
 
-    def with_special(self, **tokens: str) -> TokenizerFolder:
+    def with_special(self, **tokens: str) -> Self:
         return replace(self, special_overrides={**self.special_overrides, **tokens})
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from engine.backends.protocol import Backend
 from engine.data.chat.setup import with_turn_as_eos
@@ -31,11 +32,11 @@ class Merge:
     tokenizer_from: PretrainedModel | None = None
     template: SavedTemplate | None = None  # overrides the tokenizer's
 
-    @staticmethod
-    def of_adapter(model: PretrainedModel) -> "Merge":
+    @classmethod
+    def of_adapter(cls, model: PretrainedModel) -> Self:
         """Build the merge that copies one model, with its adapter, if any, merged in."""
         whole = Slice([Source(model, {})], model.config.num_layers, {})
-        return Merge(MergePlan("passthrough", [whole], {}))
+        return cls(MergePlan("passthrough", [whole], {}))
 
     @cached_property
     def blends(self) -> list[Blend]:

@@ -1,9 +1,7 @@
 """Upper bounds on the sizes of batches, worked out from the data before training."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -22,8 +20,8 @@ class Sharing(NamedTuple):
     reuse: float  # the largest ratio, in any batch, of its tokens to those that it computes
     prefix: int  # the median length of the prefix that sorted neighbors share
 
-    @staticmethod
-    def among(batches: Sequence[Sequence[Example]]) -> Sharing | None:
+    @classmethod
+    def among(cls, batches: Sequence[Sequence[Example]]) -> Self | None:
         """Measure prefix sharing on sample batches. Return None if it would save too little."""
         shared = [sort_by_prefix(batch)[1] for batch in batches]
         sizes = list(map(sizes_of, batches))
@@ -33,7 +31,7 @@ class Sharing(NamedTuple):
             return None
         between = np.concatenate([x[1:] for x in shared])
         prefix = int(np.median(between)) if len(between) else 0
-        return Sharing(saving, float(np.max(total / computed)), prefix)
+        return cls(saving, float(np.max(total / computed)), prefix)
 
 
 class BatchBounds(NamedTuple):
@@ -46,14 +44,14 @@ class BatchBounds(NamedTuple):
     distinct: int
     sharing: Sharing | None = None
 
-    @staticmethod
-    def of(examples: Sequence[Example], batch_size: int) -> BatchBounds:
+    @classmethod
+    def of(cls, examples: Sequence[Example], batch_size: int) -> Self:
         sizes = sizes_of(examples)
         largest = np.sort(sizes["length"])[-batch_size:]
         maxima = (int(sizes[name].max()) for name in ("length", "longest", "distinct"))
         length, longest, distinct = maxima
         sequences = len(largest) * (1 if longest == length else 2)
-        return BatchBounds(int(largest.sum()), sequences, length, longest, distinct)
+        return cls(int(largest.sum()), sequences, length, longest, distinct)
 
     @property
     def indivisible(self) -> int:

@@ -1,11 +1,9 @@
 """Packing of a batch's examples into micro-batches, called packs, of sequences end to end."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -113,25 +111,25 @@ class Packer:
     limits: Limits
     max_keys: int | None = None  # a pack's tokens before prefixes are shared; None if they are not
 
-    @staticmethod
-    def for_bounds(bounds: BatchBounds, micro_tokens: int, backend: Backend) -> Packer:
+    @classmethod
+    def for_bounds(cls, bounds: BatchBounds, micro_tokens: int, backend: Backend) -> Self:
         tokens = max(bounds.indivisible, min(micro_tokens, bounds.tokens))
         if bounds.sharing is None:
             limits = layout.limits_for(backend, tokens, bounds.sequences, bounds.max_seqlen)
-            return Packer(backend, micro_tokens, limits)
+            return cls(backend, micro_tokens, limits)
         limits = layout.limits_for(backend, tokens + 1, bounds.sequences, bounds.max_seqlen)
         keys = min(bounds.tokens, math.ceil(REUSE_MARGIN * bounds.sharing.reuse * tokens))
         keys = max(keys, bounds.length)
         bucket = backend.bucket(keys + limits.padding + 1)
         longest = max(bounds.max_seqlen, limits.padding + 1 + layout.max_padding(backend, bucket))
         sizes = {**limits.sizes, "keys": bucket, "rows": bucket}
-        return Packer(backend, micro_tokens, Limits(sizes, longest, limits.padding), keys)
+        return cls(backend, micro_tokens, Limits(sizes, longest, limits.padding), keys)
 
-    @staticmethod
-    def for_inference(examples: Sequence[Example], backend: Backend) -> Packer:
+    @classmethod
+    def for_inference(cls, examples: Sequence[Example], backend: Backend) -> Self:
         """Return a packer for inference on these examples, without prefix sharing."""
         bounds = BatchBounds.of(examples, INFERENCE_GROUP)
-        return Packer.for_bounds(bounds, backend.micro_tokens, backend)
+        return cls.for_bounds(bounds, backend.micro_tokens, backend)
 
     def read(self, examples: Sequence[Example]) -> Iterator[Pack]:
         return (pack for group in inference_groups(examples) for pack in self(group))

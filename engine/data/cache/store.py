@@ -3,8 +3,6 @@
 A file holds each row's tokens and metadata, then the index, statistics as JSON, and a footer.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -13,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
@@ -116,13 +114,13 @@ class Examples(Sequence[Example]):
     def __init__(self, stores: Sequence[Store], rows: HostArray):
         self.stores, self.rows = stores, rows
 
-    @staticmethod
-    def of(stores: Sequence[Store]) -> Examples:
+    @classmethod
+    def of(cls, stores: Sequence[Store]) -> Self:
         rows = np.concatenate([store.rows for store in stores])
         rows["store"] = np.repeat(range(len(stores)), [len(store.rows) for store in stores])
         for store in stores:
             store.rows = store.rows[:0].copy()  # one copy is enough
-        return Examples(stores, rows)
+        return cls(stores, rows)
 
     @property
     def lengths(self) -> HostArray:
@@ -135,9 +133,9 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: int) -> Example: ...
 
     @overload
-    def __getitem__(self, index: slice | HostArray) -> Examples: ...
+    def __getitem__(self, index: slice | HostArray) -> "Examples": ...
 
-    def __getitem__(self, index: int | slice | HostArray) -> Example | Examples:
+    def __getitem__(self, index: int | slice | HostArray) -> "Example | Examples":
         if isinstance(index, slice | np.ndarray):
             return Examples(self.stores, self.rows[index])
         row = self.rows[index]

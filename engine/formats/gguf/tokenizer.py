@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from gguf import TokenType
 
@@ -45,7 +45,7 @@ class GgufTokenizer:
         self.template = read_template(metadata, file)
         self.is_phi3 = bool(PHI3_NAME.search(str(metadata.get(NAME))))
 
-    def with_template(self, template: SavedTemplate | None) -> "GgufTokenizer":
+    def with_template(self, template: SavedTemplate | None) -> Self:
         other = copy.copy(self)
         other.template = template
         return other

@@ -228,10 +228,10 @@ def test_a_damaged_state_or_log_is_no_traceback(entrenar, recipe):
 
 EXCHANGING = """
 import itertools, os, pathlib, sys
-from engine.formats.files import written_aside
+from engine.formats.files import atomic_write
 calls, rename = itertools.count(), pathlib.Path.rename
 pathlib.Path.rename = lambda *x: os._exit(9) if next(calls) == int(sys.argv[1]) else rename(*x)
-with written_aside(pathlib.Path("out")) as draft:
+with atomic_write(pathlib.Path("out")) as draft:
     draft.mkdir()
     for name in ("a", "c"):
         (draft / name).write_text("new")
@@ -252,8 +252,8 @@ def test_a_kill_amid_a_swap_leaves_the_old_files_or_the_new(monkeypatch, tmp_pat
 
 DRAFTING = """
 import pathlib, sys
-from engine.formats.files import written_aside
-with written_aside(pathlib.Path(sys.argv[1])) as draft:
+from engine.formats.files import atomic_write
+with atomic_write(pathlib.Path(sys.argv[1])) as draft:
     print(draft.write_text("weights"), flush=True)
     input()
 """

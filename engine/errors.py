@@ -48,7 +48,7 @@ class SelfCheckError(RunError):
 
 @contextmanager
 def placed(file: Path | str) -> Iterator[None]:
-    """Gives an input error that has no place of its own this one."""
+    """Attribute to `file` any InputError from the block that names no file of its own."""
     try:
         yield
     except InputError as error:
@@ -57,12 +57,12 @@ def placed(file: Path | str) -> Iterator[None]:
 
 
 def described(error: Exception) -> str:
-    """An exception's type and message, on one line."""
+    """Return an exception's type and message, on one line."""
     return " ".join([f"{type(error).__name__}:", *str(error).split()])
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: the nearest known one, or else all of them."""
+    """Return a hint for an unknown word, which names the nearest known one or else all of them."""
     choices = sorted(known)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"did you mean '{nearest[0]}'?"

@@ -1,12 +1,23 @@
 """Collection of the errors of bad rows, so that one error can report them all."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from engine.errors import InputError
 
+T = TypeVar("T")
+U = TypeVar("U")
 MAX_DETAILED, MAX_RANGES = 20, 200
+
+
+def attempt(convert: Callable[[T], U], row: T | InputError) -> U | InputError:
+    """Convert a row, returning its error, from now or an earlier stage, instead of raising it."""
+    try:
+        return row if isinstance(row, InputError) else convert(row)
+    except InputError as error:
+        return error
 
 
 class Location(NamedTuple):

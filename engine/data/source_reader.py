@@ -16,8 +16,8 @@ from engine.data.formats.row_formats import DatasetKind
 from engine.data.formats.row_parser import RowParser
 from engine.data.readers.csv_records import looks_like_rows
 from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
-from engine.data.readers.files import read_records, try_parse
-from engine.data.row_errors import Location, RowErrors
+from engine.data.readers.files import read_records
+from engine.data.row_errors import Location, RowErrors, attempt
 from engine.data.rows import Labeled, Row
 from engine.data.sources import Source
 from engine.data.splitting import NO_PROMPT_KEYS, PromptKeys, prompt_keys
@@ -130,7 +130,7 @@ class SourceReader:
     def _from_rows(self, path: Path) -> Iterator[Located]:
         def keyed() -> Iterator[tuple[tuple[Location, PromptKeys], Row | InputError]]:
             for place, fields in self._selected(self._records(path)):
-                row = try_parse(fields, self.parser)
+                row = attempt(self.parser, fields)
                 keys = NO_PROMPT_KEYS if isinstance(row, InputError) else prompt_keys(row)
                 yield (place, keys), row
 
@@ -170,7 +170,7 @@ class SourceReader:
         found, parser = set(), self._new_parser()
         with suppress(InputError):
             for _, fields in islice(self._records(self.source.files[0].fetch()), ROWS_SURVEYED):
-                if isinstance(row := try_parse(fields, parser), Labeled):
+                if isinstance(row := attempt(parser, fields), Labeled):
                     found.add(json.dumps(row.label))
         self.counts["classes left out"] = sum(x[0] == '"' for x in found - self.labels.keys())
 

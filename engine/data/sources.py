@@ -11,6 +11,7 @@ from typing import NamedTuple
 from engine.data.formats.row_formats import DatasetKind
 from engine.data.readers.file_types import require_readable
 from engine.errors import InputError
+from engine.formats.files import sha256
 from engine.formats.hub_data import HubData
 
 
@@ -65,7 +66,7 @@ def hub_files(data: HubData, subset: str | None, split: str) -> list[DataFile]:
     files = []
     for file in data.select(subset, split):
         digest = hashlib.sha256(f"{data.name}@{data.revision}/{file}".encode()).hexdigest()
-        files.append(DataFile(f"{data.name}/{file}", digest, partial(data.fetch, file)))
+        files.append(DataFile(f"{data.name}/{file}", digest, partial(data.repo.fetch, file)))
     return files
 
 
@@ -76,7 +77,6 @@ def _sha256(path: Path) -> str:
     if path.exists() and not path.is_file():
         raise InputError("data is read more than once, so it must be an ordinary file", path)
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return sha256(path)
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", path) from None

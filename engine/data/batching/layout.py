@@ -72,8 +72,8 @@ def padding_lengths(
 ) -> list[int]:
     """Return the length of each sequence of padding. They fill a bucket, so no row goes unwritten.
 
-    Spans are counted for `sequences`, if that is more than the segments. The padding has at least
-    `min_padding` tokens.
+    `seq_offsets` is sized for `sequences`, if that is more than the segments. The padding has at
+    least `min_padding` tokens.
     """
     tokens = sum(len(segment.ids) for segment in segments)
     spare = _seq_slots(max(sequences, len(segments))) - len(segments)

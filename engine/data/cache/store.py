@@ -66,7 +66,7 @@ def digest_of(example: Example) -> np.uint64:
 def write_store(path: Path, entries: Iterable[Entry], stats: Callable[[], Any]) -> None:
     """Write a token store. `stats` is called after the last entry has been read."""
     index, start = bytearray(), 0
-    with atomic_write(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as staged, staged.open("wb") as file:
         for example, number, line, label, keys in entries:
             data = _serialized(example)
             counts = *example.sizes, example.trained_count, len(data)

@@ -15,13 +15,14 @@ from engine.data.values import Fields, JsonObject
 from engine.errors import InputError
 
 SAMPLE_ID = "a1b2c3d4e"  # Mistral's templates insist on nine characters
+SAMPLE_OBJECT = {"key": PROBE}
 
 
 class MessageAdapter:
-    """A converter of messages to the forms that one template accepts, found by rendering samples.
+    """A converter of messages to the value types that a template takes, found from samples.
 
     Templates differ in whether they take text or parts, and objects or JSON text. Given the wrong
-    form, one fails, prints nothing, or prints Python's notation.
+    type, one fails, prints nothing, or prints Python's notation.
     """
 
     def __init__(self, template: ChatTemplate):
@@ -54,36 +55,26 @@ class MessageAdapter:
         if self._reasoning_keys and REASONING not in message and (block := THINK_BLOCK.match(text)):
             message[REASONING], message["content"] = block[1].strip(), text[block.end() :].strip()
         if self._takes_text_arguments:
-            message["tool_calls"] = [
-                with_arguments(x, _json_text(x["function"]["arguments"]))
-                for x in message["tool_calls"]
-            ]
+            calls = message["tool_calls"]
+            texts = [_json_text(call["function"]["arguments"]) for call in calls]
+            message["tool_calls"] = list(map(with_arguments, calls, texts))
 
     @cached_property
     def _takes_text_arguments(self) -> bool:
         """Whether tool arguments must be JSON text, which most templates would quote again."""
-        as_object, as_text = (self._tool_chat(x, "a") for x in _sample_forms())
-        return not self._prints(as_object) and self._prints(as_text)
+        if self._prints(_tool_chat(SAMPLE_OBJECT, "a")):
+            return False
+        return self._prints(_tool_chat(json.dumps(SAMPLE_OBJECT), "a"))
 
     @cached_property
     def _takes_object_results(self) -> bool:
         arguments = "{}" if self._takes_text_arguments else {}
-        return self._prints(self._tool_chat(arguments, _sample_forms()[0]))
-
-    @staticmethod
-    def _tool_chat(arguments: Any, result: Any) -> list[Message]:
-        function = {"name": "f", "arguments": arguments}
-        call = {"id": SAMPLE_ID, "type": "function", "function": function}
-        return [
-            {"role": "user", "content": "a"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": SAMPLE_ID, "name": "f", "content": result},
-        ]
+        return self._prints(_tool_chat(arguments, SAMPLE_OBJECT))
 
     def _prints(self, messages: list[Message]) -> bool:
         with suppress(InputError):
             text = self._template.render(messages)
-            return PROBE in text and repr(_sample_forms()[0]) not in text
+            return PROBE in text and repr(SAMPLE_OBJECT) not in text
         return False
 
     def _prints_parts(self, role: str) -> bool:
@@ -91,15 +82,24 @@ class MessageAdapter:
 
         def text(content: Any) -> str:
             if role == "tool":
-                return self._template.render(self._tool_chat({}, content))
-            return self._template.render(
-                [{"role": x, "content": content if x == role else "a"} for x in roles[role]]
-            )
+                return self._template.render(_tool_chat({}, content))
+            messages = [{"role": x, "content": content if x == role else "a"} for x in roles[role]]
+            return self._template.render(messages)
 
         with suppress(InputError):
             one, two = ([{"type": "text", "text": x} for x in ("a", PROBE)[:n]] for n in (1, 2))
             return text(one) == text("a") and PROBE in text(two)
         return False
+
+
+def _tool_chat(arguments: Any, result: Any) -> list[Message]:
+    function = {"name": "f", "arguments": arguments}
+    call = {"id": SAMPLE_ID, "type": "function", "function": function}
+    return [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": SAMPLE_ID, "name": "f", "content": result},
+    ]
 
 
 def with_arguments(call: Fields, arguments: Any) -> Fields:
@@ -111,11 +111,6 @@ def with_texts(message: Message, change: Callable[[str], str]) -> Message:
     if isinstance(content := message["content"], Parts):
         return {**message, "content": Parts(x | {"text": change(x["text"])} for x in content)}
     return {**message, "content": change(content)} if isinstance(content, str) else message
-
-
-def _sample_forms() -> tuple[Fields, str]:
-    """Return a sample object, and the same as JSON text."""
-    return {"key": PROBE}, json.dumps({"key": PROBE})
 
 
 def _json_text(value: Any) -> str:

@@ -78,9 +78,8 @@ class Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**"))
 
     def __init__(self) -> None:
-        super().__init__(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
+        extensions = [_GenerationTag, loopcontrols]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self.globals["raise_exception"], self.filters["tojson"] = _raise_exception, _to_json
         for name in ("batch", "center", "indent", "join", "replace", "slice"):
             self.filters[name] = _size_checked(name, self.filters[name])

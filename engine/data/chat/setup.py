@@ -6,15 +6,11 @@ from itertools import takewhile
 
 from engine.data.chat.template import ChatTemplate
 from engine.data.chat.template_edits import with_eos, with_values, without_prompt_suffix
-from engine.data.formats.messages import Message
 from engine.errors import InputError
 from engine.formats.tokenizer import TokenizerFolder
 
 QUESTION, ANSWER = "\ue002", "\ue003"
-SAMPLE_CHAT: list[Message] = [
-    {"role": "user", "content": QUESTION},
-    {"role": "assistant", "content": ANSWER},
-]
+SAMPLE_CHAT = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 PIECES = re.compile(r"<[^<>]*>|\w+|.", re.DOTALL)  # a prompt is not cut within a tag or a word
 
 
@@ -38,7 +34,7 @@ def with_trained_prompt(saved: TokenizerFolder) -> TokenizerFolder:
     """
     if not saved.template:
         return saved
-    template = _compiled(saved)
+    template = ChatTemplate(saved.template.source, saved.special, saved.template.file)
     try:
         prompt = template.render(SAMPLE_CHAT[:1], open_answer=True)
         history = template.render(SAMPLE_CHAT[:1])
@@ -79,16 +75,11 @@ def end_of_turn(saved: TokenizerFolder) -> str | None:
 def answer_endings(saved: TokenizerFolder) -> tuple[str, str] | None:
     """Return what the template writes from an answer to the next question, and after the last."""
     if saved.template:
-        template = _compiled(saved)
+        template = ChatTemplate(saved.template.source, saved.special, saved.template.file)
         with suppress(InputError):
             if len(parts := template.render(SAMPLE_CHAT * 2).split(ANSWER)) == 3:
                 return parts[1].partition(QUESTION)[0], parts[2]
     return None
-
-
-def _compiled(saved: TokenizerFolder) -> ChatTemplate:
-    assert saved.template
-    return ChatTemplate(saved.template.source, saved.special, saved.template.file)
 
 
 def _first_special(saved: TokenizerFolder, text: str) -> str | None:

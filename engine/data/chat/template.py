@@ -27,17 +27,13 @@ class ChatTemplate:
     """A compiled chat template, with the keys and variables that its source refers to."""
 
     def __init__(
-        self,
-        source: str,
-        special_tokens: Mapping[str, str],
-        path: Path | None,
-        day: date | None = None,
+        self, source: str, special: Mapping[str, str], path: Path | None, day: date | None = None
     ):
         self._environment, self._source, self._path = Environment(), source, path
         self._exceeded: InputError | None = None
         # One date for all rows, so that two renderings of a row always agree.
         strftime = (day or date.today()).strftime
-        self._environment.globals.update(special_tokens, strftime_now=strftime)
+        self._environment.globals.update(special, strftime_now=strftime)
         with compiling(path):
             tree = self._environment.parse(source)
             self.keys = {x.attr for x in tree.find_all(nodes.Getattr)} | _strings([tree])
@@ -71,11 +67,6 @@ class ChatTemplate:
             raise self._exceeded from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"the chat template rejects this conversation: {error}") from None
-
-    def turn_ending(self, messages: Sequence[Message], tools: Tools, turn: int) -> str:
-        """Return what follows the text of message `turn` when it is the last."""
-        answer = {"role": messages[turn]["role"], "content": PROBE}
-        return self.render([*messages[:turn], answer], tools).rpartition(PROBE)[2]
 
 
 def _strings(trees: Sequence[nodes.Node]) -> set[str]:

@@ -44,7 +44,8 @@ def kind_and_body(part: Fields, place: str, ignored: Collection[str]) -> tuple[s
 
 def text_and_flag(body: Fields, place: str) -> list[Any]:
     """Return the text of a part, and whether it is trained: None, if it does not say."""
-    body = dict(next((x for key, x in body.items() if _is_wrapper(key, x)), body))
+    wrapped = (x for key, x in body.items() if key.lower() in WRAPPERS and isinstance(x, dict))
+    body = dict(next(wrapped, body))
     key = next((x for x in ("text", "content", REASONING) if x in body), "text")
     found = [checked_text(body.pop(key, None), f"{place}.text"), pop_flag(body, place)]
     _require_metadata(body, place)
@@ -55,10 +56,6 @@ def _require_metadata(keys: Fields, place: str) -> None:
     if key := next((key for key, value in keys.items() if not is_metadata(key, value)), None):
         problem = f"{place} has a part with '{key}', which nothing reads"
         raise InputError(f"{problem}; {ignore_hint(key)}")
-
-
-def _is_wrapper(key: str, value: Any) -> bool:
-    return key.lower() in WRAPPERS and isinstance(value, dict)
 
 
 def as_tool_message(body: Fields) -> Fields:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from engine.data import rows
 from engine.data.formats import unused_fields as unused
@@ -14,12 +14,10 @@ from engine.data.rows import IGNORED_LABEL, Completion, Conversation, Pair, Text
 from engine.data.values import Fields, checked_text, is_empty, unpack_json
 from engine.errors import InputError
 
-Build: TypeAlias = Callable[[Fields, MessageReader], rows.Row]
-
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # of TRL, transformers and verl
 CHATS = ("messages", "conversations", "contents")  # of OpenAI, ShareGPT and Vertex
 SIDES = ("chosen", "rejected")
-MIN_PROMPT_CHARS = 8  # characters, if it is one word; a shorter common prefix is coincidence
+MIN_PROMPT_CHARS = 8  # if it is one word; a shorter common prefix is coincidence
 NO_COMMON_PROMPT = (
     "the row has no prompt, and chosen and rejected do not begin with the same one; "
     "data.columns gives a file's name for it"
@@ -117,15 +115,6 @@ def _pair_of_texts(chosen: str, rejected: str) -> Pair:
     return Pair(Text(chosen, len(prompt)), Text(rejected, len(prompt)))
 
 
-def _labeled(read_label: Callable[[Any], str | list[str] | float | None]) -> Build:
-    def build(fields: Fields, read: MessageReader) -> rows.Labeled:
-        if not (text := checked_text(fields["text"], "text")).strip():
-            raise InputError("the row's text is empty")
-        return rows.Labeled(text, read_label(fields.get("label")))
-
-    return build
-
-
 def _alpaca(fields: Fields, read: MessageReader) -> rows.Single:
     parts = [checked_text(fields.get(name, ""), name) for name in ("instruction", "input")]
     answer = checked_text(fields["output"], "output") if "output" in fields else None
@@ -176,7 +165,7 @@ class RowFormat(NamedTuple):
     name: str
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    build: Build
+    build: Callable[[Fields, MessageReader], rows.Row]
     content_fields: frozenset[str]  # each is an error unless it is read or redundant
 
 
@@ -203,7 +192,12 @@ def _chat(name: str) -> RowFormat:
 
 
 def _with_label(read_label: Callable[[Any], str | list[str] | float | None]) -> RowFormat:
-    return RowFormat("text/label", ("text", "label"), (), _labeled(read_label), OF_LABELED)
+    def build(fields: Fields, read: MessageReader) -> rows.Labeled:
+        if not (text := checked_text(fields["text"], "text")).strip():
+            raise InputError("the row's text is empty")
+        return rows.Labeled(text, read_label(fields.get("label")))
+
+    return RowFormat("text/label", ("text", "label"), (), build, OF_LABELED)
 
 
 ANSWERED = (

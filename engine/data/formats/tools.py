@@ -17,7 +17,7 @@ def read_tools(value: Any) -> list[Fields] | None:
     if is_empty(value):
         return None
     tools = []
-    for outer, function in _functions(value, "tools"):
+    for outer, function in _functions(value, "tools", {}):
         if outer.get("function") is function:  # as it is written, since templates print it whole
             tools.append(outer)
             continue
@@ -33,7 +33,7 @@ def read_calls(value: Any, place: str) -> list[Fields]:
     if isinstance(value, str) and not value.lstrip().startswith(("[", "{", '"')):
         value = list(_python_calls(value, place))
     calls = []
-    for outer, written in _functions(value, place):
+    for outer, written in _functions(value, place, {}):
         function = {key: x for key, x in renamed(written).items() if x is not None}
         if False in (pop_flag(function, place), pop_flag(outer := dict(outer), place)):
             raise InputError(f"a call in {place} is masked; only a whole turn can be masked")
@@ -60,22 +60,18 @@ def renamed(item: Fields) -> Fields:
     return {TOOL_KEYS.get(key.lower(), key): value for key, value in item.items()}
 
 
-def _functions(
-    value: Any, place: str, outer: Fields | None = None
-) -> Iterator[tuple[Fields, Fields]]:
+def _functions(value: Any, place: str, outer: Fields) -> Iterator[tuple[Fields, Fields]]:
     """Yield each object that has a name, with the object that encloses it."""
     value = unpack_json(value, place)
+    fields = value if isinstance(value, dict) else {}
+    wrappers = [key for key in fields if key.lower() in WRAPPERS]
     if isinstance(value, list):
         for item in value:
-            yield from _functions(item, place)
-    elif (
-        isinstance(value, dict)
-        and (keys := [x for x in value if x.lower() in WRAPPERS])
-        and ("name" not in value or isinstance(value.get("function"), dict))
-    ):
-        yield from _functions(value[keys[0]], place, value)
-    elif isinstance(value, dict) and isinstance(value.get("name"), str):
-        yield outer or {}, value
+            yield from _functions(item, place, {})
+    elif wrappers and ("name" not in fields or isinstance(fields.get("function"), dict)):
+        yield from _functions(fields[wrappers[0]], place, fields)
+    elif isinstance(fields.get("name"), str):
+        yield outer, fields
     else:
         raise InputError(f"{place} must be a list of functions, each with a name")
 
@@ -86,7 +82,8 @@ def _python_calls(text: str, place: str) -> Iterator[Fields]:
         for statement in ast.parse(text.strip()).body:
             match statement:
                 case ast.Expr(ast.Call(function, [], keywords)) if all(x.arg for x in keywords):
-                    arguments = {x.arg: _literal(x.value) for x in keywords}
+                    rewrite = _JsonConstants().visit
+                    arguments = {x.arg: ast.literal_eval(rewrite(x.value)) for x in keywords}
                     yield {"name": ast.unparse(function), "arguments": arguments}
                 case _:
                     raise ValueError
@@ -100,7 +97,3 @@ class _JsonConstants(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.expr:
         constants = {"true": True, "false": False, "null": None}
         return ast.Constant(constants[node.id]) if node.id in constants else node
-
-
-def _literal(node: ast.expr) -> Any:
-    return ast.literal_eval(_JsonConstants().visit(node))

@@ -35,10 +35,8 @@ METADATA_WORDS = {
     *("score", "scores", "rating", "reward", "rank", "tokens", "token", "model", "author"),
     *("lang", "language", "category", "tags", "topic", "sender"),
 }
-FLAG_WORDS = {
-    *("loss", "mask", "train", "weight", "label"),
-    *("skip", "ignore", "keep", "exclude", "include"),
-}
+FLAG_WORDS = {"loss", "mask", "train", "weight", "label"}
+FLAG_WORDS |= {"skip", "ignore", "keep", "exclude", "include"}
 CONTENT_WORDS = {*MEDIA, "text", "content", "file"}
 SHORT_TEXT = 20  # characters, up to which a text may be found within another by chance
 

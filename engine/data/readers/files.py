@@ -45,14 +45,6 @@ def _records(path: Path, encoding: str, known: Collection[str]) -> Iterator[Reco
             yield from json_records(file, start, suffix)
 
 
-def try_parse(fields: Fields | InputError, parser: RowParser) -> Row | InputError:
-    """Parse a row's fields, returning the error instead of raising it."""
-    try:
-        return fields if isinstance(fields, InputError) else parser(fields)
-    except InputError as error:
-        return error
-
-
 def read_rows(
     path: Path, encoding: str, parser: RowParser, convert: Callable[[Fields, Row], T]
 ) -> list[T]:

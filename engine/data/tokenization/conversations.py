@@ -97,7 +97,8 @@ class ChatTokenizer:
     @cached_property
     def _endings(self) -> set[str]:
         """The texts that the template itself writes between an answer and a special token."""
-        ending = self.template.turn_ending(SAMPLE[1:], None, 1)
+        chat = [SAMPLE[1], {"role": "assistant", "content": PROBE}]
+        ending = self.template.render(chat).rpartition(PROBE)[2]
         ids, offsets = self.tokenizer.encode(ending)
         special = self.tokenizer.marker_ids
         return {ending[:start] for x, (start, _) in zip(ids, offsets, strict=True) if x in special}

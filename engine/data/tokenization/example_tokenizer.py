@@ -201,7 +201,6 @@ class ExampleTokenizer:
             raise InputError("the text has no tokens")
         for token in (min(ids), max(ids)):
             if not 0 <= token < self.vocab_size:
-                raise InputError(
-                    f"the token id {token} is outside the model's vocabulary of {self.vocab_size:,}"
-                )
+                vocabulary = f"the model's vocabulary of {self.vocab_size:,}"
+                raise InputError(f"the token id {token} is outside {vocabulary}")
         return ids

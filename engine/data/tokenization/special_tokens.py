@@ -63,10 +63,8 @@ class SpecialTokens:
             token["content"] = self._escaped.get(token["content"], token["content"])
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
         added = tokenizer.get_added_tokens_decoder().items()
-        return tokenizer, {
-            token: self._tokenizer.id_of(self._swapped.get(x.content, x.content))
-            for token, x in added
-        }
+        texts = {token: self._swapped.get(x.content, x.content) for token, x in added}
+        return tokenizer, {token: self._tokenizer.id_of(text) for token, text in texts.items()}
 
 
 def _any_of(texts: dict[str, str]) -> re.Pattern[str]:

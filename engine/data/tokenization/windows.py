@@ -15,7 +15,7 @@ PIECE = 1 << 18  # characters that are tokenized at once
 MARGIN = 64  # tokens at a piece's edge, which depend on what lies beyond it
 
 
-def _tokens(file: TextIO, example_tokenizer: ExampleTokenizer) -> Iterator[tuple[int, int]]:
+def _tokens(file: TextIO, tokenizer: ExampleTokenizer) -> Iterator[tuple[int, int]]:
     """Yield each token id with its line. Pieces overlap, so the ids match the whole text's."""
     pieces = pieces_of(file, PIECE)
     text, done, line = next(pieces, ""), 0, 1
@@ -23,11 +23,11 @@ def _tokens(file: TextIO, example_tokenizer: ExampleTokenizer) -> Iterator[tuple
         raise InputError("the file has no text")
     while True:
         more = next(pieces, "")
-        ids, offsets = example_tokenizer.encode(text)
+        ids, offsets = tokenizer.encode(text)
         starts = [start for start, _ in offsets]
         first = bisect_left(starts, done)
         if done and starts[first : first + 1] != [done]:  # a token straddles the boundary
-            ids, offsets = example_tokenizer.encode(text := text[done:])
+            ids, offsets = tokenizer.encode(text := text[done:])
             starts, first, done = [start for start, _ in offsets], 0, 0
         last = max(first, bisect_left(starts, starts[-MARGIN:][0])) if more and ids else len(ids)
         for token, start in zip(ids[first:last], starts[first:last], strict=True):
@@ -42,23 +42,23 @@ def _tokens(file: TextIO, example_tokenizer: ExampleTokenizer) -> Iterator[tuple
 
 
 def windows(
-    file: TextIO, example_tokenizer: ExampleTokenizer, length: int
+    file: TextIO, tokenizer: ExampleTokenizer, length: int
 ) -> Iterator[tuple[int, Example]]:
     """Yield examples of at most `length` tokens with their lines, each starting with BOS.
 
     Without a BOS, a window repeats the token before it, so that every token is predicted.
     """
-    bos, eos = example_tokenizer.raw.opening_ids, example_tokenizer.raw.eos_id
+    bos, eos = tokenizer.raw.opening_ids, tokenizer.raw.eos_id
     lead = len(bos) or 1
     if length <= lead:
         raise InputError(f"a window of {length} tokens leaves nothing to train")
 
     def example(ids: list[int]) -> Example:
         loss_mask = np.arange(len(ids)) >= lead
-        return Example(np.array(example_tokenizer.checked(ids), np.int32), loss_mask)
+        return Example(np.array(tokenizer.checked(ids), np.int32), loss_mask)
 
     ids, start, token = list(bos), 1, None
-    for count, (token, line) in enumerate(_tokens(file, example_tokenizer)):
+    for count, (token, line) in enumerate(_tokens(file, tokenizer)):
         if count == 0 and [token] == bos:  # the text has its own BOS
             continue
         if len(ids) == length:

@@ -12,6 +12,7 @@ from subprocess import DEVNULL, PIPE, Popen
 from typing import IO, Any, TypeAlias, TypeVar, cast
 
 from engine.data.examples import Example
+from engine.data.row_errors import attempt
 from engine.data.rows import Row
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError, RunError
@@ -33,7 +34,7 @@ def tokenize_rows(
     """Yield each row's key with its example or error, in the order of the rows."""
     rows, processes = iter(rows), min(worker_count(), MAX_PROCESSES)
     for key, row in islice(rows, SERIAL_ROWS if processes > 1 else None):
-        yield key, _outcome(row, tokenizer)
+        yield key, attempt(tokenizer.example, row)
     workers, pending = list[_Worker](), deque[tuple[list[K], Future[ChunkResult]]]()
 
     def finished(left: int) -> Iterator[tuple[K, Outcome]]:
@@ -80,13 +81,6 @@ class _Worker:
         return pickle.load(cast(IO[bytes], self._process.stdout))
 
 
-def _outcome(row: Row | InputError, tokenizer: ExampleTokenizer) -> Outcome:
-    try:
-        return row if isinstance(row, InputError) else tokenizer.example(row)
-    except InputError as error:
-        return error
-
-
 def _chunks(rows: Iterable[tuple[K, Row | InputError]]) -> Iterator[tuple[list[K], list[bytes]]]:
     keys, chunk, size = list[K](), list[bytes](), 0
     for key, row in rows:
@@ -106,7 +100,8 @@ def serve() -> None:
         while True:
             _send((outcomes, tokenizer.warnings), sys.stdout.buffer)
             tokenizer.warnings.clear()
-            outcomes = [_outcome(pickle.loads(x), tokenizer) for x in pickle.load(sys.stdin.buffer)]
+            rows = map(pickle.loads, pickle.load(sys.stdin.buffer))
+            outcomes = [attempt(tokenizer.example, row) for row in rows]
 
 
 def _send(value: object, pipe: IO[bytes]) -> None:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,12 +29,9 @@ def midpoints(values: HostArray) -> HostArray:
     return np.asarray((values[:-1] + values[1:]) / 2)
 
 
-@cache
-def _scale_levels() -> HostArray:
-    """Return bitsandbytes' dynamic map: 7 signed decades, each twice as fine as the one below."""
-    decades = [midpoints(np.linspace(0.1, 1, 2**i + 1)) * 10.0 ** (i - 6) for i in range(7)]
-    positive = np.concatenate(decades)
-    return np.sort(np.concatenate([-positive, [0, 1], positive])).astype(np.float32)
+# bitsandbytes' dynamic map: 7 signed decades, each twice as fine as the one below.
+_DECADES = [midpoints(np.linspace(0.1, 1, 2**i + 1)) * 10.0 ** (i - 6) for i in range(7)]
+DYNAMIC_MAP = np.sort(np.hstack([0, 1, *_DECADES, *(-x for x in _DECADES)])).astype(np.float32)
 
 
 def quantize_scales(scales: HostArray) -> tuple[HostArray, HostArray]:
@@ -44,8 +40,8 @@ def quantize_scales(scales: HostArray) -> tuple[HostArray, HostArray]:
     groups = np.pad(scales - offset, (0, -len(scales) % GROUP)).reshape(-1, GROUP)
     group_scales = np.abs(groups).max(axis=1)
     scaled = groups * (1 / np.maximum(group_scales, np.float32(1e-38)))[:, None]
-    codes = np.searchsorted(midpoints(_scale_levels()), scaled).astype(np.uint8)
-    return codes.ravel(), np.concatenate([LEVELS, _scale_levels(), [offset], group_scales])
+    codes = np.searchsorted(midpoints(DYNAMIC_MAP), scaled).astype(np.uint8)
+    return codes.ravel(), np.concatenate([LEVELS, DYNAMIC_MAP, [offset], group_scales])
 
 
 def dequantized(matrix: Stored[HostArray], start: int, stop: int) -> HostArray:
@@ -102,10 +98,10 @@ def saved_parts(matrix: TensorInfo, scales: HostArray) -> tuple[dict[str, HostAr
         ".absmax": codes,
         ".quant_map": LEVELS,
         ".nested_absmax": group_scales,
-        ".nested_quant_map": _scale_levels(),
+        ".nested_quant_map": DYNAMIC_MAP,
         QUANT_STATE: np.frombuffer(json.dumps(state).ljust(STATE_BYTES).encode(), np.uint8),
     }
-    return parts, _scale_levels()[codes] * group_scales.repeat(GROUP)[: len(codes)] + offset
+    return parts, DYNAMIC_MAP[codes] * group_scales.repeat(GROUP)[: len(codes)] + offset
 
 
 class SavedMatrix:

@@ -103,7 +103,7 @@ def atomic_write(path: Path, keeps: Callable[[Path], bool] = lambda file: False)
     """Yield a staging path for a file or folder, which replaces `path` if the block succeeds.
 
     An existing folder is refilled instead, as it may be a mount point or a working directory.
-    An existing file for which `keep` returns True stays as it is.
+    An existing file for which `keeps` returns True stays as it is.
     """
     path = path.resolve()
     parent = path if path.is_dir() else path.parent
@@ -130,10 +130,10 @@ class StagedOutputs(ExitStack):
 
     def __init__(self, keeps: Callable[[Path], bool] = lambda file: False):
         super().__init__()
-        self._keep = keeps  # see `atomic_write`
+        self._keeps = keeps  # see `atomic_write`
 
     def stage(self, path: Path) -> Path:
-        return self.enter_context(atomic_write(path, self._keep))
+        return self.enter_context(atomic_write(path, self._keeps))
 
     def remove(self, path: Path) -> None:
         """Schedule a file's removal for when the outputs are moved into place."""

@@ -15,6 +15,12 @@ from engine.events import only_warnings, progress
 TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 SILENT_BYTES = 16 << 20  # a smaller download reports no progress
 RETRY_SECONDS = (1, 2, 4)  # between requests for a listing; the client retries downloads itself
+STATUS_ADVICE = {
+    401: "HF_TOKEN is missing, wrong or expired",
+    403: "give the token in HF_TOKEN permission to read this {kind} (a fine-grained token "
+    "needs one for gated repositories), at huggingface.co/settings/tokens",
+    429: "that is its rate limit: wait a few minutes, or set HF_TOKEN for a higher one",
+}
 
 # This logger warns of a snapshot without files, which is how a listing is cached.
 logging.getLogger("huggingface_hub._snapshot_download").setLevel(logging.ERROR)
@@ -58,10 +64,8 @@ class HubRepo:
         from huggingface_hub import hf_hub_download
 
         total = sum(self.sizes.get(file, 0) for file in missing)
-        with (
-            only_warnings() if total < SILENT_BYTES else nullcontext(),
-            progress(None, total) as advance,
-        ):
+        quietly = only_warnings() if total < SILENT_BYTES else nullcontext()
+        with quietly, progress(None, total) as advance:
             bar = _progress_bar(lambda nbytes: advance(nbytes, f"of {self.name}"))
             options = {"repo_type": self.kind, "revision": self.revision, "tqdm_class": bar}
             for file in missing:
@@ -134,44 +138,33 @@ def _translate_errors(name: str, kind: str, file: str | None = None) -> Iterator
     try:
         yield
     except errors.LocalEntryNotFoundError as error:  # it wraps the real network error
-        raise _input_error(error.__cause__ or error, name, kind, file) from None
+        raise InputError(_explain(error.__cause__ or error, kind, file), name) from None
     except (httpx.HTTPError, errors.HFValidationError, errors.XetDownloadError) as error:
-        raise _input_error(error, name, kind, file) from None
+        raise InputError(_explain(error, kind, file), name) from None
 
 
-def _input_error(error: BaseException, name: str, kind: str, file: str | None) -> InputError:
+def _explain(error: BaseException, kind: str, file: str | None) -> str:
     from huggingface_hub import errors
 
     kind = kind.replace("dataset", "data set")
     absent = f"{file} is not cached" if file else "not a folder or cached"
     match error:
         case errors.GatedRepoError():
-            message = f"this {kind} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
+            return f"this {kind} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
         case errors.RevisionNotFoundError():
-            message = f"the Hub has no such revision of this {kind}"
+            return f"the Hub has no such revision of this {kind}"
         case errors.RemoteEntryNotFoundError():
-            message = f"it has no {file}"
+            return f"it has no {file}"
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
-            message = f"neither a folder here nor a {kind} on the Hub"
-            message += " (a private one needs HF_TOKEN)"
+            return f"neither a folder here nor a {kind} on the Hub (a private one needs HF_TOKEN)"
         case errors.OfflineModeIsEnabled():
-            message = f"{absent}, and HF_HUB_OFFLINE is set; unset it for one run, to download it"
+            return f"{absent}, and HF_HUB_OFFLINE is set; unset it for one run, to download it"
         case errors.HfHubHTTPError():
             status = error.response.status_code
             detail = f" ({error.server_message})" if error.server_message else ""
-            message = f"{absent}, and the Hub answered {status}{detail}; {_advice(status, kind)}"
-        case _ if _is_transient(error):
-            message = f"{absent}, and the connection to the Hub keeps dropping ({error}); try again"
-        case _:
-            message = f"{absent}, and the Hub is out of reach ({error}); "
-            message += "check the network, any proxy, and HF_ENDPOINT"
-    return InputError(message, name)
-
-
-def _advice(status: int, kind: str) -> str:
-    return {
-        401: "HF_TOKEN is missing, wrong or expired",
-        403: f"give the token in HF_TOKEN permission to read this {kind} (a fine-grained token "
-        "needs one for gated repositories), at huggingface.co/settings/tokens",
-        429: "that is its rate limit: wait a few minutes, or set HF_TOKEN for a higher one",
-    }.get(status, "try again later")
+            advice = STATUS_ADVICE.get(status, "try again later").format(kind=kind)
+            return f"{absent}, and the Hub answered {status}{detail}; {advice}"
+    if _is_transient(error):
+        return f"{absent}, and the connection to the Hub keeps dropping ({error}); try again"
+    advice = "check the network, any proxy, and HF_ENDPOINT"
+    return f"{absent}, and the Hub is out of reach ({error}); {advice}"

@@ -11,23 +11,15 @@ from engine.errors import InputError
 from engine.formats.files import read_json
 from engine.formats.hub import HubRepo
 from engine.formats.safetensors import TensorFiles
-from engine.formats.template_files import OTHERS, PROCESSOR_TEMPLATE
+from engine.formats.template_files import OTHERS, PROCESSOR_TEMPLATE, TEMPLATE, TOKENIZER_CONFIG
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 DESCRIPTIONS = (CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX)
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates",  # a folder
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-)
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+TOKEN_FILES = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = (TEMPLATE, PROCESSOR_TEMPLATE, OTHERS)  # the last is a folder
+TOKENIZER_FILES = (*VOCABULARY_FILES, *TOKEN_FILES, *TEMPLATE_FILES)
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model
 STALE_MODEL = ".stale-model"  # marks a run whose model/ is left from the run that it replaced
 CANDIDATE = "candidate"  # holds the model/ of a full fine-tune until it has passed its gates
@@ -125,7 +117,9 @@ class ModelFiles:
             diverged = (self.folder / "last-good").exists()
             hint = "; its last-good folder holds one" if diverged else "; train `resume` continues"
             raise InputError(f"this run has no result, as it did not finish{hint}", self.folder)
-        raise InputError(_missing(file), self.name if self.repo else self.folder)
+        reason = "; weights are only read from safetensors, never from pickles"
+        problem = f"it has no {file}{reason if file.endswith('.safetensors') else ''}"
+        raise InputError(problem, self.name if self.repo else self.folder)
 
     def fetch(self, file: str) -> Path:
         """Return the local path of a file, downloading it if necessary."""
@@ -166,13 +160,8 @@ class ModelFiles:
         return sorted(set(shards.values()))
 
 
-def _missing(file: str) -> str:
-    reason = "; weights are only read from safetensors, never from pickles"
-    return f"it has no {file}{reason if file.endswith('.safetensors') else ''}"
-
-
 def _is_metadata(path: str) -> bool:
     """Return whether a Hub file is a small config or tokenizer file, to be downloaded up front."""
     name = re.sub(r"^(adapter|model)/", "", path).partition("/")[0]
-    others = ("adapter_config.json", "entrenar.json", "summary.json", PROCESSOR_TEMPLATE, OTHERS)
+    others = ("adapter_config.json", "entrenar.json", "summary.json")
     return name in (*DESCRIPTIONS, *TOKENIZER_FILES, *PROCESSOR_FILES, *others)

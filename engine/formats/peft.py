@@ -22,6 +22,7 @@ CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "REA
 METADATA = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
 ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, METADATA, *TOKENIZER_FILES)
 PREFIX = "base_model.model."
+TEXT_MODEL = "model.language_model."  # the prefix of a multimodal model's decoder
 # The adapter's name, which PEFT's state dict has and its files usually lack.
 ADAPTER_NAME = re.compile(r"(?<=magnitude_vector)\.default\.weight$|\.default(?=\.|$)")
 
@@ -104,9 +105,7 @@ def _map_keys(file: TensorFiles, path: Path) -> dict[str, str]:
     for key in file.infos:
         name = re.sub(r"(\.token_adapter)?\.base_layer", "", key.removeprefix(PREFIX))
         name = ADAPTER_NAME.sub("", name)
-        name = re.sub(
-            r"^language_model\.(model\.)?", lambda x: "model.language_model." * bool(x[1]), name
-        )
+        name = re.sub(r"^language_model\.(model\.)?", lambda x: TEXT_MODEL * bool(x[1]), name)
         if is_vision(name):
             if not name.endswith((A_SUFFIX, MAGNITUDE)) and file.read(key).any():
                 message = f"it changes the vision tower ({name}), which is not supported"

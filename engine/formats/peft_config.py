@@ -51,6 +51,7 @@ def lora_config(config: Mapping[str, Any], names: Collection[str]) -> LoraConfig
     def layers(*suffixes: str) -> tuple[str, ...]:
         return tuple(x.removesuffix(end) for x in names for end in suffixes if x.endswith(end))
 
+    trains_biases = config.get("bias") in ("all", "lora_only")
     return LoraConfig(
         rank,
         alpha,
@@ -60,9 +61,7 @@ def lora_config(config: Mapping[str, Any], names: Collection[str]) -> LoraConfig
         rank_pattern=_patterns(config, "rank_pattern", _is_rank),
         alpha_pattern=_patterns(config, "alpha_pattern", _is_alpha),
         saved=tuple(name for name in saved if name not in HEAD_MODULES),
-        biases=tuple(
-            x for x in names if x.endswith(".bias") and config.get("bias") in ("all", "lora_only")
-        ),
+        biases=tuple(x for x in names if x.endswith(".bias") and trains_biases),
         token_rows={embedding: _token_ids(config, embedding) for embedding in layers(TOKEN_ROWS)},
     )
 

@@ -7,16 +7,11 @@ SPECIAL_MAP = "special_tokens_map.json"
 # Any other class rebuilds the tokenizer by its own rules, and can give other ids than the file.
 GENERIC_CLASS = "PreTrainedTokenizerFast"
 END_OF_TEXT = "<|endoftext|>"
+PADS_LEFT = {"padding_side": "left"}
 # Each tokenizer class's defaults, keyed by a prefix of its name or of the model_type.
 CLASS_DEFAULTS: dict[str, dict[str, str]] = {
-    "llamatokenizer": {
-        **{"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-        "padding_side": "left",
-    },
-    "gemma": {
-        **{f"{x}_token": f"<{x}>" for x in ("bos", "eos", "unk", "pad")},
-        "padding_side": "left",
-    },
+    "llamatokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"} | PADS_LEFT,
+    "gemma": {f"{x}_token": f"<{x}>" for x in ("bos", "eos", "unk", "pad")} | PADS_LEFT,
     "qwen": dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
     "gpt2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
 }

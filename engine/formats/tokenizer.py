@@ -11,16 +11,11 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from engine.errors import InputError
+from engine.formats import template_files
 from engine.formats.files import read_json, write_json
 from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
 from engine.formats.special_tokens import SPECIAL_MAP, class_settings, special_tokens
-from engine.formats.template_files import (
-    DEFAULT,
-    TOKENIZER_CONFIG,
-    TOOL_USE,
-    read_templates,
-    write_templates,
-)
+from engine.formats.template_files import DEFAULT, TOKENIZER_CONFIG, TOOL_USE
 from engine.formats.text import read_text
 
 DEFINITION = "tokenizer.json"
@@ -116,8 +111,7 @@ class TokenizerFolder:
         if not self.file.exists():
             raise InputError(f"it has no {DEFINITION}, which text input needs", self.folder)
         text = read_text(self.file)
-        extra = self._extra_tokens(text)
-        if not extra:
+        if not (extra := self._extra_tokens(text)):
             return text
         definition = read_json(self.file)
         definition["added_tokens"] = [*definition.get("added_tokens", []), *extra]
@@ -146,7 +140,7 @@ class TokenizerFolder:
     def template(self) -> SavedTemplate | None:
         if self.template_override != "own":
             return self.template_override
-        found = next(filter(None, map(read_templates, self._folders)), None)
+        found = next(filter(None, map(template_files.read_templates, self._folders)), None)
         return SavedTemplate.of(*found) if found else None
 
     @property
@@ -173,7 +167,7 @@ class TokenizerFolder:
                 config["added_tokens_decoder"] = listed | added
         if self.template_override != "own" or is_inherited:
             config.pop("chat_template", None)
-            write_templates(target, self.template.sources if self.template else {})
+            template_files.write_templates(target, self.template.sources if self.template else {})
         if self.file.exists():
             config = class_settings(config, self._model_type) | special
         if self.special_overrides and (path := target / SPECIAL_MAP).exists():

@@ -121,7 +121,7 @@ def reoriented(weights: Weights, slots: Mapping[str, ParamSlice]) -> Translated:
 
 
 def chunk_bounds(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
-    """Split a tensor's rows into ranges of about CHUNK_VALUES values, at NF4 block boundaries."""
+    """Split a tensor's rows into ranges of about CHUNK_SIZE values, at NF4 block boundaries."""
     height, width = shape[0], max(1, math.prod(shape[1:]))
     unit = BLOCK // math.gcd(width, BLOCK)
     step = max(1, CHUNK_SIZE // width // unit) * unit

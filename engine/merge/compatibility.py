@@ -47,7 +47,7 @@ def require_alike(models: Sequence[PretrainedModel]) -> None:
     for other in others:
         if first.tokenizer.definition == other.tokenizer.definition:
             continue
-        ours, theirs = _tokens(first), _tokens(other)
+        ours, theirs = (x.example_tokenizer().raw.texts() for x in (first, other))
         if differing := {number for number, _ in ours.items() ^ theirs.items()}:
             token = min(differing)
             a, b = (json.dumps(x.get(token), ensure_ascii=False) for x in (ours, theirs))
@@ -87,7 +87,3 @@ def _describe(setting: object) -> str:
         return str(setting or "none")
     scaling = f" with {setting.kind} scaling by {setting.factor:g}"
     return f"theta {setting.theta:.10g}" + scaling * (setting.kind != "default")
-
-
-def _tokens(model: PretrainedModel) -> dict[int, str]:
-    return model.example_tokenizer().raw.texts()

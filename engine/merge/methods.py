@@ -69,20 +69,18 @@ def _model_stock(operands: Operands) -> Iterator[HostArray]:
     return operands.weighted_sum([1 - count * factors, *[factors] * count])
 
 
-def _task_params(normalize: bool, rescale: bool | None = None) -> dict[str, float | None]:
-    return {"lambda": 1, "normalize": normalize} | ({} if rescale is None else {"rescale": rescale})
-
-
 _ties = partial(task_arithmetic, sparsify=by_magnitude, elect_sign=True)
 _dare = partial(task_arithmetic, sparsify=at_random)
 SPARSE_PARAMS = {"weight": None, "density": 1}
+TASK_PARAMS = {"lambda": 1, "normalize": False}
+DARE_PARAMS = TASK_PARAMS | {"rescale": True}
 METHODS = {
     "linear": Method(_linear, {"normalize": True}, {"weight": None}, has_base=False),
     "slerp": Method(_slerp, {"t": None}, {}, most=1),
-    "task_arithmetic": Method(task_arithmetic, _task_params(False), {"weight": None}),
-    "ties": Method(_ties, _task_params(True, False), SPARSE_PARAMS),
-    "dare_linear": Method(_dare, _task_params(False, True), SPARSE_PARAMS),
-    "dare_ties": Method(partial(_dare, elect_sign=True), _task_params(False, True), SPARSE_PARAMS),
+    "task_arithmetic": Method(task_arithmetic, TASK_PARAMS, {"weight": None}),
+    "ties": Method(_ties, TASK_PARAMS | {"normalize": True, "rescale": False}, SPARSE_PARAMS),
+    "dare_linear": Method(_dare, DARE_PARAMS, SPARSE_PARAMS),
+    "dare_ties": Method(partial(_dare, elect_sign=True), DARE_PARAMS, SPARSE_PARAMS),
     "model_stock": Method(_model_stock, {"filter_wise": False}, {}, fewest=2),
     "passthrough": Method(_passthrough, {}, {"scale": 1}, has_base=False, most=1),
 }

@@ -44,8 +44,8 @@ class Blend(NamedTuple):
 
     name: str
     tensors: Sequence[tuple[PretrainedModel, str]]
-    shared: Mapping[str, float]
-    own: Sequence[Mapping[str, float]]
+    params: Mapping[str, float]
+    model_params: Sequence[Mapping[str, float]]
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ class Merge:
 
     @cached_property
     def rounding_seed(self) -> int | None:
-        is_copy = all(tensor.own == [{"scale": 1}] for tensor in self.blends)
+        is_copy = all(tensor.model_params == [{"scale": 1}] for tensor in self.blends)
         return rounding_seed(self.plan.models, self.seed, blended=not is_copy)
 
     @property

@@ -102,10 +102,8 @@ def write_model(
         parts = bitsandbytes.saved_infos(weights.infos[name]) if name in quantized else {}
         infos |= {name + x: part for x, part in parts.items()} or {name: weights.infos[name]}
     reports, seed = [], rounding_seed([model])
-    with (
-        model_writer(output, infos, target.config, model.base, model.tokenizer) as write,
-        np.errstate(invalid="ignore"),
-    ):
+    writer = model_writer(output, infos, target.config, model.base, model.tokenizer)
+    with writer as write, np.errstate(invalid="ignore"):
         for name in model.shapes():
             if name in quantized:
                 reports.append(_write_matrix(name, weights, imatrix.get(name), write, on_device))

@@ -9,20 +9,10 @@ from typing import Any, Self
 from gguf import TokenType
 
 from engine.errors import InputError
+from engine.formats.gguf import vocabulary
 from engine.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from engine.formats.gguf.templates import read_template
-from engine.formats.gguf.vocabulary import (
-    NAME,
-    PHI3_NAME,
-    PREFIX,
-    PREPEND_SPACE,
-    REPLACE_SPACES,
-    SPACE,
-    SPECIAL_KEYS,
-    STOP_KEYS,
-    has_rstrip,
-    merge_pairs,
-)
+from engine.formats.gguf.vocabulary import NAME, PHI3_NAME, PREFIX, SPACE, SPECIAL_KEYS, STOP_KEYS
 from engine.formats.tokenizer import AddedToken, SavedTemplate
 
 ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
@@ -62,14 +52,12 @@ class GgufTokenizer:
         typed = list(enumerate(zip(self.tokens, self.fields["token_type"], strict=True)))
         added = [
             {"id": i, **AddedToken(i, text, special=kind != TokenType.USER_DEFINED).fields()}
-            | {"rstrip": has_rstrip(text, self.is_phi3)}
+            | {"rstrip": vocabulary.has_rstrip(text, self.is_phi3)}
             for i, (text, kind) in typed
             if kind in ADDED_TYPES
         ]
-        model = {
-            "type": "BPE",
-            "vocab": {text: i for i, (text, kind) in typed if kind != TokenType.UNUSED},
-        }
+        vocab = {text: i for i, (text, kind) in typed if kind != TokenType.UNUSED}
+        model = {"type": "BPE", "vocab": vocab}
         match self.fields["model"], self.fields.get("pre"):
             case "gpt2", name if name in PRE_TOKENIZERS:
                 parts = self._byte_level(model, name)
@@ -92,7 +80,7 @@ class GgufTokenizer:
     def _sentencepiece(self, model: dict[str, Any]) -> dict[str, Any]:
         scored = zip(self.fields["scores"], self.fields["token_type"], self.tokens, strict=True)
         ranked = sorted((x for x in scored if x[1] == TokenType.NORMAL), key=lambda x: -x[0])
-        merges = [pair for _, _, text in ranked for pair in merge_pairs(text, model["vocab"])]
+        merges = [x for _, _, text in ranked for x in vocabulary.merge_pairs(text, model["vocab"])]
         adds_space = bool(self.fields.get("add_space_prefix", True))
         decoders = [
             {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
@@ -100,7 +88,7 @@ class GgufTokenizer:
             {"type": "Fuse"},
             {"type": "Strip", "content": " ", "start": int(adds_space), "stop": 0},
         ]
-        normalizers = [*[PREPEND_SPACE] * adds_space, REPLACE_SPACES]
+        normalizers = [*[vocabulary.PREPEND_SPACE] * adds_space, vocabulary.REPLACE_SPACES]
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "model": model | {"merges": merges, "byte_fallback": True},

@@ -1,34 +1,25 @@
 """A Hugging Face model's files, in a folder or on the Hub."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from engine.errors import InputError
 from engine.formats.files import read_json
 from engine.formats.hub import HubRepo
 from engine.formats.safetensors import TensorFiles
-from engine.formats.template_files import OTHERS, PROCESSOR_TEMPLATE
+from engine.formats.template_files import OTHERS, PROCESSOR_TEMPLATE, TEMPLATE, TOKENIZER_CONFIG
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 DESCRIPTIONS = (CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX)
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates",  # a folder
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-)
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+TOKEN_FILES = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = (TEMPLATE, PROCESSOR_TEMPLATE, OTHERS)  # the last is a folder
+TOKENIZER_FILES = (*VOCABULARY_FILES, *TOKEN_FILES, *TEMPLATE_FILES)
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model
 STALE_MODEL = ".stale-model"  # marks a run whose model/ is left from the run that it replaced
 CANDIDATE = "candidate"  # holds the model/ of a full fine-tune until it has passed its gates
@@ -63,20 +54,20 @@ class ModelFiles:
     folder: Path  # a Hub model's weights are downloaded into it on demand
     repo: HubRepo | None = None
 
-    @staticmethod
-    def open(name: str, revision: str | None = None) -> ModelFiles:
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> Self:
         folder = Path(name)
         if not folder.is_absolute():
             repo = HubRepo.open(name, "model", revision)
             repo.download(filter(_is_metadata, repo.sizes))
-            return ModelFiles(name, repo.folder, repo)
+            return cls(name, repo.folder, repo)
         if is_gguf(folder):
             message = "only eval, generate and inspect take a GGUF file; name what it was made from"
             raise InputError(message, folder)
         if not folder.is_dir():
             message = "expected a folder" if folder.exists() else "there is no such folder"
             raise InputError(message, folder)
-        return ModelFiles(str(folder), folder)
+        return cls(str(folder), folder)
 
     @property
     def revision(self) -> str | None:
@@ -88,12 +79,12 @@ class ModelFiles:
         """The prefix of these files' paths in a Hub repository: `model/` for a run's model."""
         return f"{self.folder.name}/" if self.repo and self.folder != self.repo.folder else ""
 
-    def within(self, subfolder: str) -> ModelFiles:
+    def within(self, subfolder: str) -> Self:
         """Return the files in a subfolder."""
         folder = self.folder / subfolder
-        return replace(self, folder=folder) if self.repo else ModelFiles.open(str(folder))
+        return replace(self, folder=folder) if self.repo else self.open(str(folder))
 
-    def whole_model(self) -> ModelFiles:
+    def whole_model(self) -> Self:
         """Return the files of the full model that this run holds, if any, or else these files."""
         if (self.folder / CONFIG).exists():
             return self
@@ -126,7 +117,9 @@ class ModelFiles:
             diverged = (self.folder / "last-good").exists()
             hint = "; its last-good folder holds one" if diverged else "; train `resume` continues"
             raise InputError(f"this run has no result, as it did not finish{hint}", self.folder)
-        raise InputError(_missing(file), self.name if self.repo else self.folder)
+        reason = "; weights are only read from safetensors, never from pickles"
+        problem = f"it has no {file}{reason if file.endswith('.safetensors') else ''}"
+        raise InputError(problem, self.name if self.repo else self.folder)
 
     def fetch(self, file: str) -> Path:
         """Return the local path of a file, downloading it if necessary."""
@@ -167,13 +160,8 @@ class ModelFiles:
         return sorted(set(shards.values()))
 
 
-def _missing(file: str) -> str:
-    reason = "; weights are only read from safetensors, never from pickles"
-    return f"it has no {file}{reason if file.endswith('.safetensors') else ''}"
-
-
 def _is_metadata(path: str) -> bool:
     """Return whether a Hub file is a small config or tokenizer file, to be downloaded up front."""
     name = re.sub(r"^(adapter|model)/", "", path).partition("/")[0]
-    others = ("adapter_config.json", "entrenar.json", "summary.json", PROCESSOR_TEMPLATE, OTHERS)
+    others = ("adapter_config.json", "entrenar.json", "summary.json")
     return name in (*DESCRIPTIONS, *TOKENIZER_FILES, *PROCESSOR_FILES, *others)

@@ -1,7 +1,5 @@
 """Reading and writing PEFT's LoRA adapter folders."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -24,6 +22,7 @@ CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "REA
 METADATA = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
 ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, METADATA, *TOKENIZER_FILES)
 PREFIX = "base_model.model."
+TEXT_MODEL = "model.language_model."  # the prefix of a multimodal model's decoder
 # The adapter's name, which PEFT's state dict has and its files usually lack.
 ADAPTER_NAME = re.compile(r"(?<=magnitude_vector)\.default\.weight$|\.default(?=\.|$)")
 
@@ -40,7 +39,7 @@ class SavedAdapter:
     peft_config: Mapping[str, Any] | None = None  # the contents of adapter_config.json
 
     @staticmethod
-    def find(files: ModelFiles) -> SavedAdapter | None:
+    def find(files: ModelFiles) -> "SavedAdapter | None":
         """Open the adapter in an adapter's folder or a run's, or return None if there is none."""
         if (files.folder / CONFIG).exists():
             return _read(files.folder, files.fetch(WEIGHTS))
@@ -106,9 +105,7 @@ def _map_keys(file: TensorFiles, path: Path) -> dict[str, str]:
     for key in file.infos:
         name = re.sub(r"(\.token_adapter)?\.base_layer", "", key.removeprefix(PREFIX))
         name = ADAPTER_NAME.sub("", name)
-        name = re.sub(
-            r"^language_model\.(model\.)?", lambda x: "model.language_model." * bool(x[1]), name
-        )
+        name = re.sub(r"^language_model\.(model\.)?", lambda x: TEXT_MODEL * bool(x[1]), name)
         if is_vision(name):
             if not name.endswith((A_SUFFIX, MAGNITUDE)) and file.read(key).any():
                 message = f"it changes the vision tower ({name}), which is not supported"

@@ -1,7 +1,5 @@
 """Saved tokenizers and chat templates, and their files in a Hugging Face folder."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil
@@ -10,19 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from engine.errors import InputError
+from engine.formats import template_files
 from engine.formats.files import read_json, write_json
 from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
 from engine.formats.special_tokens import SPECIAL_MAP, class_settings, special_tokens
-from engine.formats.template_files import (
-    DEFAULT,
-    TOKENIZER_CONFIG,
-    TOOL_USE,
-    read_templates,
-    write_templates,
-)
+from engine.formats.template_files import DEFAULT, TOKENIZER_CONFIG, TOOL_USE
 from engine.formats.text import read_text
 
 DEFINITION = "tokenizer.json"
@@ -35,21 +28,21 @@ class SavedTemplate(NamedTuple):
     file: Path
     named: Mapping[str, str] | None = None  # the sources as they are saved, if there are several
 
-    @staticmethod
-    def of(sources: Mapping[str, str], file: Path) -> SavedTemplate:
+    @classmethod
+    def of(cls, sources: Mapping[str, str], file: Path) -> Self:
         """Combine named templates. As in transformers and llama.cpp, tools select `tool_use`."""
         source = sources[DEFAULT]
         if TOOL_USE in sources:
             with_tools, without = as_block(sources[TOOL_USE]), as_block(source)
             source = f"{{% if tools %}}{with_tools}{{% else %}}{without}{{% endif %}}"
-        return SavedTemplate(source, file, sources if len(sources) > 1 else None)
+        return cls(source, file, sources if len(sources) > 1 else None)
 
     @property
     def sources(self) -> Mapping[str, str]:
         return self.named or {DEFAULT: self.source}
 
-    def edited(self, edit: Callable[[str], str]) -> SavedTemplate:
-        return SavedTemplate.of({name: edit(x) for name, x in self.sources.items()}, self.file)
+    def edited(self, edit: Callable[[str], str]) -> Self:
+        return self.of({name: edit(x) for name, x in self.sources.items()}, self.file)
 
 
 def as_block(source: str) -> str:
@@ -78,7 +71,7 @@ class SavedTokenizer(Protocol):
     def stop_ids(self) -> list[int]:
         """The ids of the stop tokens that the model declares."""
 
-    def with_template(self, template: SavedTemplate | None) -> SavedTokenizer: ...
+    def with_template(self, template: SavedTemplate | None) -> Self: ...
 
 
 class AddedToken(NamedTuple):
@@ -103,10 +96,10 @@ class TokenizerFolder:
     template_override: SavedTemplate | Literal["own"] | None = "own"
     special_overrides: Mapping[str, str] = field(default_factory=dict)
 
-    def with_template(self, template: SavedTemplate | None) -> TokenizerFolder:
+    def with_template(self, template: SavedTemplate | None) -> Self:
         return self if template == self.template else replace(self, template_override=template)
 
-    def with_special(self, **tokens: str) -> TokenizerFolder:
+    def with_special(self, **tokens: str) -> Self:
         return replace(self, special_overrides={**self.special_overrides, **tokens})
 
     @property
@@ -118,8 +111,7 @@ class TokenizerFolder:
         if not self.file.exists():
             raise InputError(f"it has no {DEFINITION}, which text input needs", self.folder)
         text = read_text(self.file)
-        extra = self._extra_tokens(text)
-        if not extra:
+        if not (extra := self._extra_tokens(text)):
             return text
         definition = read_json(self.file)
         definition["added_tokens"] = [*definition.get("added_tokens", []), *extra]
@@ -148,7 +140,7 @@ class TokenizerFolder:
     def template(self) -> SavedTemplate | None:
         if self.template_override != "own":
             return self.template_override
-        found = next(filter(None, map(read_templates, self._folders)), None)
+        found = next(filter(None, map(template_files.read_templates, self._folders)), None)
         return SavedTemplate.of(*found) if found else None
 
     @property
@@ -175,7 +167,7 @@ class TokenizerFolder:
                 config["added_tokens_decoder"] = listed | added
         if self.template_override != "own" or is_inherited:
             config.pop("chat_template", None)
-            write_templates(target, self.template.sources if self.template else {})
+            template_files.write_templates(target, self.template.sources if self.template else {})
         if self.file.exists():
             config = class_settings(config, self._model_type) | special
         if self.special_overrides and (path := target / SPECIAL_MAP).exists():

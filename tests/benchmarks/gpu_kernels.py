@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 
 from engine.backends.cuda.launches import Gemm, KernelLaunch
-from engine.backends.cuda.lora_copy import lora_copies_first
+from engine.backends.cuda.matmul import lora_copies_first
 from engine.distributed.process_group import SINGLE
 from engine.ops.attention import AttentionOp
 from engine.ops.linear_cross_entropy import LinearCrossEntropyOp

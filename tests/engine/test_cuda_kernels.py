@@ -27,7 +27,7 @@ def test_compiles_without_a_warning(file, architecture):
     body = launches.kernel_file(file)
     if file == "skinny_gemm.cu":
         body = skinny_gemm.source(
-            skinny_gemm.Form(1, 1, 16, along=True, down=True, resident=2), None
+            skinny_gemm.KernelConfig(1, 1, 16, along=True, down=True, resident=2), None
         )
     kinds = itertools.product((1, launches.WIDE), (dtypes.float32, *dtypes.HALVES))
     if "mma.sync" in body:

@@ -66,7 +66,7 @@ def assert_attends(backend, extra=0, gap=0, **options):
 def test_cudnn_serves_lora_and_decoding_on_each_card_from_9_19_on(card, capability, version):
     backend = card(capability=capability, cudnn_version=version)
     assert SelfCheck(sample_trials(backend)["LoRA in bf16"], backend, REFERENCE).run() == {}
-    assert {"attention", "attention backward", "attend_few"} <= backend.gpu.labels
+    assert {"attention", "attention backward", "attention_decode"} <= backend.gpu.labels
 
 
 def test_before_ampere_cudnn_is_left_alone(card):
@@ -119,7 +119,7 @@ def test_a_graph_that_is_refused_or_needs_unplanned_room_takes_our_kernel(
 def test_each_new_graph_is_compared_with_our_kernel_once(card):
     assert_attends(first := card())
     assert_attends(later := card())
-    assert ["key_gradients" in x.gpu.labels for x in (first, later)] == [True, False]
+    assert ["attention_dkdv" in x.gpu.labels for x in (first, later)] == [True, False]
 
 
 def test_a_graph_that_is_wrong_at_one_size_only_is_replaced_there(card, monkeypatch):

@@ -132,7 +132,7 @@ def test_thin_products_in_one_pass(backend, monkeypatch, way, dtype, tokens, ran
     width, inner = (32, 264) if tokens > 100 else (256, 328)
     ops = check(backend, dtype, tokens, width, inner, LoraConfig(rank, 3 * rank, PARTS), runs=2)
     assert ops.count(SkinnyGemmGroup) == 2 + (width >= 256)
-    assert ("thin_products" in kernels) == bool(way)
+    assert ("skinny_gemm" in kernels) == bool(way)
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, float16], ids=str)

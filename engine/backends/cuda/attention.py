@@ -10,30 +10,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
-from engine.backends.cuda import maps, own_attention
-from engine.backends.cuda.launches import (
-    AMPERE,
-    TOLERANCES,
-    WIDE,
-    Alternatives,
-    AttentionLaunch,
-    AttentionShape,
-    KernelLaunch,
-    Launch,
-    Operand,
-    Work,
-    aligned_width,
-    arguments,
-    kernel_file,
-    program,
-    words,
-)
+from engine.backends.cuda import launches, maps, own_attention
+from engine.backends.cuda.launches import Alternatives, KernelLaunch, Launch, Operand, Work
 from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.dtypes import DType
 from engine.graph.shapes import Scratch, Sizes, Spec, concrete
-from engine.graph.tensor import Node
+from engine.graph.tensor import Node, Op
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 from engine.ops.elementwise import Map
 
@@ -55,15 +39,16 @@ class AttentionKernels:
 
     def __init__(self, backend: Backend, gpu: Gpu):
         self.backend, self.capability = backend, gpu.capability
-        self.has_cudnn = gpu.capability >= AMPERE and gpu.cudnn_version >= MIN_CUDNN
+        self.has_cudnn = gpu.capability >= launches.AMPERE and gpu.cudnn_version >= MIN_CUDNN
         self.allows_empty_seqs = not self.has_cudnn or gpu.cudnn_version >= EMPTY_SEQS_SINCE
-        if gpu.capability >= AMPERE and not self.has_cudnn:
+        if gpu.capability >= launches.AMPERE and not self.has_cudnn:
             backend.fallbacks["attention"] = "cuDNN is older than 9.19"
         forward, backward = own_attention.FORWARD, own_attention.BACKWARD
-        self.forward_kernel = Kernel(self._forward, forward.accepts, self._forward_scratch, forward)
-        self.backward_kernel = Kernel(
-            self._backward, backward.accepts, self._backward_scratch, backward
-        )
+        accepts = own_attention.accepts
+        self.kernels: dict[type[Op], Kernel] = {
+            Attention: Kernel(self._forward, accepts, self._forward_scratch, forward),
+            AttentionBackward: Kernel(self._backward, accepts, self._backward_scratch, backward),
+        }
 
     def _forward_scratch(self, node: Node) -> list[Spec]:
         extra = self._cudnn_scratch(node)
@@ -76,10 +61,8 @@ class AttentionKernels:
             return []
         # A row of the table needs one entry more than there are sequences, and 16-byte alignment.
         table = Spec((2 + len(OPERANDS), num_seqs, 2), dtypes.int64)
-        return [
-            table,
-            Spec((num_seqs, op.num_heads, round_up(op.max_seqlen, TILE)), dtypes.float32),
-        ]
+        statistics = Spec((num_seqs, op.num_heads, round_up(op.max_seqlen, TILE)), dtypes.float32)
+        return [table, statistics]
 
     def _forward(self, op: Attention, call: Call) -> Sequence[Work]:
         (q, k, v, offsets), (o, logsumexp), scratch = call
@@ -87,11 +70,10 @@ class AttentionKernels:
         if decode := own_attention.decode(op, call):
             key = f"{q.shape} queries in {q.dtype}, {k.shape[1]} wide keys, heads of {op.head_dim}"
             return [_verified(op, key, plain, decode, call)]
-        if not scratch or aligned_width([q, k, v, o]) != WIDE:
+        if not scratch or launches.aligned_width([q, k, v, o]) != launches.WIDE:
             return plain
-        table, statistics, workspace = scratch
-        operands = {"q": q, "k": k, "v": v, "o": o}
-        prepare, attend = _launches(op, offsets, table, statistics, workspace, operands)
+        _, statistics, _ = scratch
+        prepare, attend = _cudnn_launches(op, offsets, scratch, {"q": q, "k": k, "v": v, "o": o})
         tuned = [prepare, attend, _move_statistics(offsets, logsumexp, statistics, to_padded=False)]
         return [_verified(op, repr(attend.shape), plain, tuned, call)]
 
@@ -119,7 +101,7 @@ class AttentionKernels:
     def _backward(self, op: AttentionBackward, call: Call) -> Sequence[Work]:
         (q, k, v, offsets, o, logsumexp, do), gradients, (_, *scratch) = call
         plain = own_attention.backward(op, call)
-        if not scratch or aligned_width([q, k, v, o, do, *gradients]) != WIDE:
+        if not scratch or launches.aligned_width([q, k, v, o, do, *gradients]) != launches.WIDE:
             return plain
         table, statistics, copy, *buffers, workspace = scratch
         rows, deterministic = buffers[0].shape[0], self.backend.deterministic
@@ -140,14 +122,10 @@ class AttentionKernels:
             for x, buffer in zip(gradients, buffers, strict=True)
         ]
         operands = {"q": q, "k": k, "v": v, "o": o, "do": do, "dq": dq, "dk": dk, "dv": dv}
-        prepare, attend = _launches(op, offsets, table, statistics, workspace, operands)
+        prepare, attend = _cudnn_launches(op, offsets, [table, statistics, workspace], operands)
         shape = attend.shape._replace(max_rows=rows, deterministic=deterministic)
-        tuned = [
-            *before,
-            prepare,
-            _move_statistics(offsets, logsumexp, statistics, to_padded=True),
-            attend._replace(shape=shape),
-        ]
+        pad = _move_statistics(offsets, logsumexp, statistics, to_padded=True)
+        tuned = [*before, prepare, pad, attend._replace(shape=shape)]
         for source, x in zip(dense, gradients, strict=True):
             tuned += [] if source is x else _copy(source, x)
         alternatives = _verified(op, f"{shape} in {workspace.size} bytes", plain, tuned, call)
@@ -178,7 +156,8 @@ class AttentionKernels:
 def _verified(
     op: AttentionOp, key: str, plain: Sequence[Launch], tuned: Sequence[Launch], call: Call
 ) -> Alternatives:
-    outputs, tolerance = list(map(Operand.of, call.outputs)), TOLERANCES[call.inputs[0].dtype]
+    outputs = list(map(Operand.of, call.outputs))
+    tolerance = launches.TOLERANCES[call.inputs[0].dtype]
     return Alternatives(op.kind, key, [plain, tuned], outputs, tolerance, is_timed=False)
 
 
@@ -198,23 +177,21 @@ def _copy(source: Array, target: Array) -> list[Launch]:
     return [*maps.bind_map(op, Call([source], [target], []))]
 
 
-def _launches(
-    op: AttentionOp,
-    offsets: Array,
-    table: Array,
-    statistics: Array,
-    workspace: Array,
-    operands: dict[str, Array],
-) -> tuple[Launch, AttentionLaunch]:
+def _cudnn_launches(
+    op: AttentionOp, offsets: Array, scratch: Sequence[Array], operands: dict[str, Array]
+) -> tuple[Launch, launches.AttentionLaunch]:
+    """Return the launch that fills cuDNN's sequence table, and cuDNN's own."""
+    table, statistics, workspace = scratch
     table = table.reshape((table.shape[0], table.shape[1] * table.shape[2]))
     strides = {name: x.strides[0] for name, x in operands.items()}
-    values = (*arguments(offsets, table), words([strides.get(name, 0) for name in OPERANDS]))
-    prepare = KernelLaunch(_source(), "build_seq_table", len(OPERANDS), THREADS, values)
+    source = launches.kernel_source("cudnn_layout.cu")
+    values = (offsets, table, [strides.get(name, 0) for name in OPERANDS])
+    prepare = KernelLaunch.of(source, "build_seq_table", len(OPERANDS), THREADS, *values)
 
     rows = ("query lengths", "key lengths", *(f"{name} starts" for name in OPERANDS))
     addresses = {name: table.select(row).address for row, name in enumerate(rows)}
     addresses |= {name: x.address for name, x in {**operands, "statistics": statistics}.items()}
-    shape = AttentionShape(
+    shape = launches.AttentionShape(
         operands["q"].dtype,
         op.num_heads,
         op.num_kv_heads,
@@ -225,14 +202,11 @@ def _launches(
         statistics.shape[2],
         tuple(strides.items()),
     )
-    return prepare, AttentionLaunch(shape, addresses, workspace)
+    return prepare, launches.AttentionLaunch(shape, addresses, workspace)
 
 
 def _move_statistics(offsets: Array, packed: Array, padded: Array, *, to_padded: bool) -> Launch:
     count, heads, max_seqlen = padded.shape
-    values = arguments(offsets, packed, padded.address, max_seqlen, to_padded)
-    return KernelLaunch(_source(), "move_statistics", count * heads, THREADS, values)
-
-
-def _source() -> str:
-    return program(kernel_file("cudnn_layout.cu"), 1)
+    source = launches.kernel_source("cudnn_layout.cu")
+    values = (offsets, packed, padded.address, max_seqlen, to_padded)
+    return KernelLaunch.of(source, "move_statistics", count * heads, THREADS, *values)

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import numpy as np
 
-from engine.backends.cuda.comparison import Comparison
+from engine.backends.cuda.comparison import Comparison, relative_error
 from engine.backends.cuda.launches import LEAST_TIMED, Alternatives, Gemm, Launch, Work
 from engine.errors import described
 
@@ -92,7 +92,7 @@ class Autotuner:
     def _run(self, work: Sequence[Work], timing: bool) -> None:
         for item in work:
             if self._is_undecided(item) and (timing or not item.is_timed):
-                self._decide(self._as_alternatives(item), timing)
+                self._decide(item, timing)
             if isinstance(item, Alternatives):
                 self._run(self._chosen(item), timing)
             else:
@@ -108,26 +108,22 @@ class Autotuner:
             return False
         return (self._timed or not item.is_timed) and item.key not in self._choices
 
-    def _as_alternatives(self, item: Alternatives | Gemm) -> Alternatives:
-        if isinstance(item, Alternatives):
-            return item
-        candidates = [[item._replace(algorithm=i)] for i in range(self.gpu.algorithms(item))]
-        return Alternatives(item.kernel, item.key, candidates, [item.output], item.tolerance)
-
-    def _decide(self, item: Alternatives, timing: bool) -> None:
+    def _decide(self, item: Alternatives | Gemm, timing: bool) -> None:
         """Choose a candidate, unless these inputs cannot tell a right one from a wrong one."""
+        if isinstance(item, Gemm):
+            item = item.alternatives(self.gpu.algorithms(item))
         first, *others = (partial(self._run, x, timing) for x in item.candidates)
         totals = (output for output in item.outputs if output.accumulate)
         with self._comparison.preserving([*totals, *item.randomized]):
             self._comparison.randomize(item.randomized)
             self._run(item.setup, timing)
             expected = self._comparison.sketch(first, item.outputs)
-            if not expected.is_informative:
-                return
+            if not all(np.isfinite(x).all() and x.any() for x in expected):
+                return  # a matmul with a new LoRA B, for one, is all zeros
             agreeing, rejection, raised = [0], "", False
             for index, run in enumerate(others, start=1):
                 try:
-                    error = self._comparison.sketch(run, item.outputs).error_from(expected)
+                    error = relative_error(self._comparison.sketch(run, item.outputs), expected)
                     problem = f"differs from the plain kernel by {error:.2g}"
                 except MemoryError:
                     raise

@@ -23,17 +23,12 @@ from engine.backends.cuda.launches import (
     Launch,
     Operand,
     Work,
-    arguments,
     gemm,
     is_float,
-    kernel_file,
+    kernel_source,
     per_row,
-    program,
 )
-from engine.backends.cuda.lora_copy import LoraCopy, lora_copies_first
 from engine.backends.cuda.nccl import NCCL_BYTES, Nccl
-from engine.backends.cuda.own_matmul import without_cublas
-from engine.backends.cuda.replay import Replay
 from engine.backends.protocol import FUSED_LORA, Backend, Call, Kernel, round_up
 from engine.distributed.process_group import ProcessGroup
 from engine.errors import SelfCheckError
@@ -44,15 +39,10 @@ from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes, Spec, static
 from engine.graph.tensor import Node, Op
 from engine.host.cache import cache_folder, cache_key
-from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.elementwise import Map
 from engine.ops.fused_lora import FusedLoraMatmul, Padding, ScaledMatmul
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.linear_cross_entropy import (
-    LinearCrossEntropy,
-    LinearCrossEntropyGrad,
-    LinearCrossEntropyOp,
-)
+from engine.ops.linear_cross_entropy import LinearCrossEntropy, LinearCrossEntropyGrad
 from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward, RmsOp
@@ -75,9 +65,9 @@ PAGE = 2 << 20  # a large allocation is rounded up to it
 def _reduce(op: Reduce, call: Call) -> list[Launch]:
     (x,), (output,), _ = call
     _outer, length, inner = geometry.sizes_around(x, op.axis)
-    values = arguments(x.address, output.address, length, inner)
-    source, threads = program(kernel_file("reduce.cu"), 1, x.dtype), 256 if length > 256 else 32
-    return [KernelLaunch(source, f"reduce_{op.kind}", output.size, threads, values)]
+    source, threads = kernel_source("reduce.cu", dtype=x.dtype), 256 if length > 256 else 32
+    values = (x.address, output.address, length, inner)
+    return [KernelLaunch.of(source, f"reduce_{op.kind}", output.size, threads, *values)]
 
 
 def _gather(op: Gather, call: Call) -> list[Launch]:
@@ -115,7 +105,7 @@ def _logits_scratch(node: Node) -> list[Spec]:
     return geometry.head_scratch(node, rows, head.dtype)
 
 
-def _head(op: LinearCrossEntropyOp, call: Call) -> Iterator[Launch]:
+def _head(op: LinearCrossEntropy | LinearCrossEntropyGrad, call: Call) -> Iterator[Launch]:
     for part in geometry.head_chunks(op, call):
         if isinstance(part, geometry.GemmArgs):
             yield gemm(part)
@@ -149,6 +139,39 @@ KERNELS: dict[type[Op], Kernel] = {
 }
 
 
+class Replay:
+    """A program's launches for one size of its inputs. Calling it runs them.
+
+    The first run is eager, which spares a size seen only once any timing or capture, and lets the
+    libraries do the setup that capture forbids. So is any run in which the autotuner chooses.
+    """
+
+    def __init__(self, autotuner: Autotuner, work: Sequence[Work], captures: bool):
+        self._autotuner, self._work, self._captures = autotuner, work, captures
+        self._has_run = False
+        self._graph: Callable[[], None] | None = None
+        self._prepare()
+
+    def __call__(self) -> None:
+        autotuner, gpu = self._autotuner, self._autotuner.gpu
+        timing = self._awaits_timing and self._has_run and autotuner.has_time()
+        if timing or self._awaits_comparison:
+            autotuner.run(self._work, timing)
+            self._prepare()
+        elif self._has_run and self._captures:
+            self._graph = self._graph or gpu.capture(self._calls)
+            self._graph()
+        else:
+            gpu.run(self._calls)
+        self._has_run = True
+
+    def _prepare(self) -> None:
+        are_timed = {item.is_timed for item in self._autotuner.undecided(self._work)}
+        self._awaits_timing, self._awaits_comparison = True in are_timed, False in are_timed
+        self._calls = self._autotuner.prepared(self._work)
+        self._graph = None
+
+
 class CudaBackend(Backend):
     """The back end for one NVIDIA GPU."""
 
@@ -165,16 +188,12 @@ class CudaBackend(Backend):
         self._is_checking = False
         attention, has_mma = AttentionKernels(self, gpu), gpu.capability >= AMPERE
         self.allows_empty_seqs = attention.allows_empty_seqs
+        fused_lora, skinny = partial(matmul.fused_lora, has_mma), partial(skinny_gemm.bind, has_mma)
         self.kernels = KERNELS | {
             Nf4Linear: Kernel(partial(matmul.nf4_linear, has_mma), is_float, geometry.nf4_scratch),
-            FusedLoraMatmul: Kernel(
-                partial(matmul.fused_lora, has_mma), is_float, matmul.lora_scratch
-            ),
-            SkinnyGemmGroup: Kernel(
-                partial(skinny_gemm.bind, has_mma), scratch=skinny_gemm.scratch
-            ),
-            Attention: attention.forward_kernel,
-            AttentionBackward: attention.backward_kernel,
+            FusedLoraMatmul: Kernel(fused_lora, is_float, matmul.lora_scratch),
+            SkinnyGemmGroup: Kernel(skinny, scratch=skinny_gemm.scratch),
+            **attention.kernels,
             Scatter: Kernel(partial(_scatter, self), is_float),
         }
         self.precisions = (dtypes.bfloat16,) * has_mma + (dtypes.float16, dtypes.float32)
@@ -185,9 +204,9 @@ class CudaBackend(Backend):
             return 1 << (size - 1).bit_length()
         return round_up(size, max(16, 1 << (size.bit_length() - 5)))
 
-    def record(self, launches: Sequence[Work | LoraCopy]) -> Callable[[], None]:
-        work = lora_copies_first(launches)
-        work = without_cublas(work) if CUBLAS in self.disabled else work
+    def record(self, launches: Sequence[Work | matmul.LoraCopy]) -> Callable[[], None]:
+        work = matmul.lora_copies_first(launches)
+        work = matmul.without_cublas(work) if CUBLAS in self.disabled else work
         return Replay(self.autotuner, work, captures=CUDA_GRAPH not in self.disabled)
 
     @property

@@ -43,7 +43,7 @@ class Blas:
         self.version = int(cublasLt.get_version())
 
     def algorithms(self, gemm: Gemm) -> int:
-        return 1 + len(self._heuristics(gemm.form).found)
+        return 1 + len(self._heuristics(gemm.canonical).found)
 
     def prepare(self, gemm: Gemm) -> Callable[[], None]:
         transpose_a, transpose_b, m, n, k, a, b, c, accumulate, scale, algorithm = gemm
@@ -51,32 +51,32 @@ class Blas:
         if not algorithm or algorithm >= self.algorithms(gemm):
             arguments = (int(transpose_a), int(transpose_b), m, n, k, alpha, *a, *b, beta, *c)
             return partial(cublas.gemm_ex, self._handle, *arguments, COMPUTE_32F, DEFAULT_ALGORITHM)
-        descriptor, layouts, found = self._heuristics(gemm.form)
+        descriptor, layouts, found = self._heuristics(gemm.canonical)
         left, right, total = ((x.address, y) for x, y in zip((a, b, c), layouts, strict=True))
         operands = (descriptor, alpha, *left, *right, beta, *total, *total)
         extra = (found[algorithm - 1 :].ctypes.data, self._workspace, BLAS_WORKSPACE, self._stream)
         return partial(cublasLt.matmul, self._lt_handle, *operands, *extra)
 
-    def _query_heuristics(self, form: Gemm) -> _Heuristics:
+    def _query_heuristics(self, gemm: Gemm) -> _Heuristics:
         descriptor = cublasLt.matmul_desc_create(COMPUTE_32F, FLOAT_32)
         describe = partial(_set, cublasLt.matmul_desc_set_attribute, descriptor)
-        describe(cublasLt.MatmulDescAttribute.TRANSA, np.int32(form.transpose_a))
-        describe(cublasLt.MatmulDescAttribute.TRANSB, np.int32(form.transpose_b))
+        describe(cublasLt.MatmulDescAttribute.TRANSA, np.int32(gemm.transpose_a))
+        describe(cublasLt.MatmulDescAttribute.TRANSB, np.int32(gemm.transpose_b))
         shapes = (
-            (form.k, form.m) if form.transpose_a else (form.m, form.k),
-            (form.n, form.k) if form.transpose_b else (form.k, form.n),
-            (form.m, form.n),
+            (gemm.k, gemm.m) if gemm.transpose_a else (gemm.m, gemm.k),
+            (gemm.n, gemm.k) if gemm.transpose_b else (gemm.k, gemm.n),
+            (gemm.m, gemm.n),
         )
         layouts = tuple(
             cublasLt.matrix_layout_create(x.type, *shape, x.leading)
-            for x, shape in zip((form.a, form.b, form.c), shapes, strict=True)
+            for x, shape in zip((gemm.a, gemm.b, gemm.c), shapes, strict=True)
         )
         preference, keys = cublasLt.matmul_preference_create(), cublasLt.MatmulPreferenceAttribute
         prefer = partial(_set, cublasLt.matmul_preference_set_attribute, preference)
         prefer(keys.MAX_WORKSPACE_BYTES, np.uint64(BLAS_WORKSPACE))
         # Any other scheme would round partial sums to 16 bits.
         prefer(keys.REDUCTION_SCHEME_MASK, np.uint32(cublasLt.ReductionScheme.COMPUTE_TYPE))
-        for letter, x in zip("ABCD", (form.a, form.b, form.c, form.c), strict=True):
+        for letter, x in zip("ABCD", (gemm.a, gemm.b, gemm.c, gemm.c), strict=True):
             prefer(keys[f"MIN_ALIGNMENT_{letter}_BYTES"], np.uint32(np.gcd(x.address, ALIGNED)))
         found = np.zeros(MAX_ALGORITHMS, cublasLt.matmul_heuristic_result_dtype)
         count = np.zeros(1, np.int32)

@@ -10,18 +10,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from engine.backends.cuda.launches import (
-    KernelLaunch,
-    Operand,
-    arguments,
-    kernel_file,
-    program,
-    words,
-)
+from engine.backends.cuda.launches import KernelLaunch, Operand, kernel_source
 from engine.graph.dtypes import HostArray
 
 if TYPE_CHECKING:
@@ -30,29 +23,13 @@ if TYPE_CHECKING:
 BUCKETS, THREADS = 1 << 16, 256
 
 
-class Sketch(NamedTuple):
-    """The count sketches of one candidate's outputs."""
-
-    sums: Sequence[HostArray]  # for each output
-
-    @property
-    def is_informative(self) -> bool:
-        """Whether the outputs are finite and not all zeros, as a matmul with a new LoRA B is."""
-        return all(np.isfinite(x).all() and x.any() for x in self.sums)
-
-    def error_from(self, expected: Sketch) -> float:
-        """Return the largest relative error among the outputs."""
-        pairs = zip(self.sums, expected.sums, strict=True)
-        return float(np.max([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs]))
-
-
 class Comparison:
     """A helper that runs candidates on a GPU, and reduces their outputs to sketches."""
 
     def __init__(self, gpu: Gpu):
         self.gpu = gpu
 
-    def sketch(self, run: Callable[[], None], outputs: Sequence[Operand]) -> Sketch:
+    def sketch(self, run: Callable[[], None], outputs: Sequence[Operand]) -> list[HostArray]:
         """Run a candidate over outputs that are filled with NaN, and sketch them.
 
         An accumulated output starts as zeros instead. The candidate then runs twice, so that
@@ -62,7 +39,7 @@ class Comparison:
             self._launch("fill", output, 0.0 if output.accumulate else math.nan)
         for _ in range(1 + any(output.accumulate for output in outputs)):
             run()
-        return Sketch([self._sums(output) for output in outputs])
+        return [self._sums(output) for output in outputs]
 
     def randomize(self, inputs: Sequence[Operand]) -> None:
         for seed, matrix in enumerate(inputs):
@@ -89,10 +66,16 @@ class Comparison:
         return sums.astype(np.float64)
 
     def _launch(self, name: str, output: Operand, argument: float) -> None:
-        source = program(kernel_file("sketch.cu"), 1, output.dtype)
-        values = words(output[:4]), *arguments(argument)
-        launch = KernelLaunch(source, name, _bucket_count(output) // THREADS, THREADS, values)
+        source = kernel_source("sketch.cu", dtype=output.dtype)
+        blocks = _bucket_count(output) // THREADS
+        launch = KernelLaunch.of(source, name, blocks, THREADS, list(output[:4]), argument)
         self.gpu.run([self.gpu.prepare(launch)])
+
+
+def relative_error(sketches: Sequence[HostArray], expected: Sequence[HostArray]) -> float:
+    """Return the largest relative error among the outputs."""
+    pairs = zip(sketches, expected, strict=True)
+    return float(np.max([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs]))
 
 
 def _bucket_count(output: Operand) -> int:

@@ -5,18 +5,9 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
-from engine.backends.cuda import driver
+from engine.backends.cuda import driver, launches
 from engine.backends.cuda.blas import Blas
-from engine.backends.cuda.launches import (
-    AMPERE,
-    BLAS_WORKSPACE,
-    CONTEXT_BYTES,
-    AttentionLaunch,
-    AttentionShape,
-    Gemm,
-    KernelLaunch,
-    Launch,
-)
+from engine.backends.cuda.launches import AttentionLaunch, AttentionShape, Gemm, KernelLaunch
 from engine.backends.cuda.wheels import import_cupy
 from engine.errors import InputError
 from engine.graph.dtypes import HostArray
@@ -35,14 +26,14 @@ class Gpu:
         driver.require_suited(index, cuda=cupy.cuda.driver.get_build_version() // 1000)
         self.index, self.capability = index, driver.capability(index)
         # cuDNN's attention needs Ampere, and its newer releases do not even start on Volta.
-        self._dnn: Any = self.capability >= AMPERE and import_module(f"{__package__}.dnn")
+        self._dnn: Any = self.capability >= launches.AMPERE and import_module(f"{__package__}.dnn")
         self.cudnn_version = int(self._dnn.cudnn.backend_version()) if self._dnn else 0
         self.device = cupy.cuda.Device(index)
         self.device.use()
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self._free_at_start, self._total = runtime.memGetInfo()
         self._min_free = self._free_at_start
-        address, self._blas_workspace = self.allocate(BLAS_WORKSPACE)
+        address, self._blas_workspace = self.allocate(launches.BLAS_WORKSPACE)
         self._blas = Blas(self.stream.ptr, address)
         self._graphs: dict[AttentionShape, tuple[Any, int]] = {}  # each with its workspace's bytes
         self._kernels: dict[tuple[str, str], Any] = {}
@@ -99,7 +90,7 @@ class Gpu:
         self._min_free = self._free_at_start
 
     def available_bytes(self) -> int:
-        return int(CONTEXT_BYTES + self._free_at_start)
+        return int(launches.CONTEXT_BYTES + self._free_at_start)
 
     def bus_id(self) -> str:
         return str(self.device.pci_bus_id)
@@ -135,7 +126,7 @@ class Gpu:
         self.device.use()
         runtime.memcpyAsync(address, source, nbytes, runtime.memcpyDeviceToDevice, self.stream.ptr)
 
-    def prepare(self, launch: Launch) -> Callable[[], None]:
+    def prepare(self, launch: launches.Launch) -> Callable[[], None]:
         """Compile whatever the launch needs. The function returned only enqueues it."""
         self.device.use()
         match launch:

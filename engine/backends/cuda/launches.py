@@ -73,6 +73,11 @@ class KernelLaunch(NamedTuple):
     threads: int
     arguments: tuple[Any, ...]  # NumPy values, passed as their bytes
 
+    @staticmethod
+    def of(source: str, name: str, blocks: int, threads: int, *values: Argument) -> KernelLaunch:
+        """Convert arrays to Rows, ints and addresses to i64, floats to float, lists to structs."""
+        return KernelLaunch(source, name, blocks, threads, tuple(map(_argument, values)))
+
 
 class Matrix(NamedTuple):
     """A cuBLAS operand, in column-major order."""
@@ -98,8 +103,8 @@ class Gemm(NamedTuple):
     algorithm: int | None = None  # None: the fastest; 0: cuBLAS's choice; or one of cuBLASLt's
 
     @property
-    def form(self) -> Gemm:
-        """The canonical form of this GEMM, with only what the choice of an algorithm needs."""
+    def canonical(self) -> Gemm:
+        """This GEMM, reduced to what the choice of an algorithm needs."""
         a, b, c = (Matrix(x[0] % ALIGNED, *x[1:]) for x in (self.a, self.b, self.c))
         return Gemm(*self[:5], a, b, c, self.accumulate, 1.0)
 
@@ -116,20 +121,18 @@ class Gemm(NamedTuple):
 
     @property
     def key(self) -> str:
-        return repr(self.form)
-
-    @property
-    def output(self) -> Operand:
-        address, dtype, stride = self.c
-        return Operand(address, stride, self.n, self.m, FROM_BLAS_TYPES[dtype], self.accumulate)
-
-    @property
-    def tolerance(self) -> float:
-        return TOLERANCES[FROM_BLAS_TYPES[self.a.type]]
+        return repr(self.canonical)
 
     @property
     def is_timed(self) -> bool:
         return True
+
+    def alternatives(self, algorithms: int) -> Alternatives:
+        candidates = [[self._replace(algorithm=i)] for i in range(algorithms)]
+        address, dtype, stride = self.c
+        output = Operand(address, stride, self.n, self.m, FROM_BLAS_TYPES[dtype], self.accumulate)
+        tolerance = TOLERANCES[FROM_BLAS_TYPES[self.a.type]]
+        return Alternatives(self.kernel, self.key, candidates, [output], tolerance)
 
 
 class AttentionShape(NamedTuple):
@@ -180,6 +183,7 @@ class Alternatives(NamedTuple):
 
 Launch: TypeAlias = KernelLaunch | Gemm | AttentionLaunch
 Work: TypeAlias = Launch | Alternatives
+Argument: TypeAlias = Array | float | list[int] | None
 
 
 def is_float(node: Node) -> bool:
@@ -198,6 +202,10 @@ def program(body: str, width: int, dtype: DType = dtypes.float32) -> str:
     return f"#define N {width}\n{kernel_file('common.cuh')}\ntypedef {C_TYPES[dtype]} T;\n\n{body}"
 
 
+def kernel_source(file: str, width: int = 1, dtype: DType = dtypes.float32) -> str:
+    return program(kernel_file(file), width, dtype)
+
+
 def words(values: Sequence[int]) -> Any:
     """Pack 64-bit integers as a struct: an array of one element, which CuPy passes by value."""
     return np.array(values, np.int64).view(_struct_of(len(values)))
@@ -208,12 +216,9 @@ def _struct_of(count: int) -> DType:
     return np.dtype([("words", np.int64, (count,))])
 
 
-def arguments(*values: Array | float | None) -> tuple[Any, ...]:
-    """Convert kernel arguments: arrays to Rows, integers and addresses to i64, floats to float."""
-    return tuple(map(_argument, values))
-
-
-def _argument(value: Array | float | None) -> Any:
+def _argument(value: Argument) -> Any:
+    if isinstance(value, list):
+        return words(value)
     if isinstance(value, Array) or value is None:
         return words((0, 0, 0, 0) if value is None else geometry.as_rows(value))
     return np.float32(value) if isinstance(value, float) else np.int64(operator.index(value))
@@ -233,7 +238,7 @@ def aligned_width(arrays: Iterable[Array], *counts: int) -> int:
 def per_row(
     file: str,
     name: str,
-    *values: Array | float | None,
+    *values: Argument,
     unaligned: Sequence[Array] = (),
     columns: int = 0,
     head_dim: int = 0,
@@ -247,8 +252,8 @@ def per_row(
     width = aligned_width(arrays, head_dim)
     columns = columns or first.shape[1]
     blocks, threads = first.size // columns, min(round_up(-(-columns // width), WARP), 512)
-    source = program(kernel_file(file), width, first.dtype)
-    return KernelLaunch(source, name, blocks, threads, arguments(*values, *unaligned))
+    source = kernel_source(file, width, first.dtype)
+    return KernelLaunch.of(source, name, blocks, threads, *values, *unaligned)
 
 
 def gemm(args: geometry.GemmArgs, scale: float = 1.0) -> Gemm:

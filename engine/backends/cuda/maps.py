@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
-from engine.backends.cuda.launches import C_TYPES, KernelLaunch, program, vector_width, words
+from engine.backends.cuda.launches import C_TYPES, KernelLaunch, program, vector_width
 from engine.backends.geometry import Access, loop_nest
 from engine.backends.printer import hoist_constants, print_steps
 from engine.backends.protocol import Call
@@ -39,7 +39,7 @@ def bind_map(op: Map, call: Call) -> list[KernelLaunch]:
     steps, constants = hoist_constants(op.steps)
     layout += constants
     source = program(_source(steps, len(constants), op.results, kinds, len(loops.shape)), width)
-    return [KernelLaunch(source, "map", -(-count // (width * THREADS)), THREADS, (words(layout),))]
+    return [KernelLaunch.of(source, "map", -(-count // (width * THREADS)), THREADS, layout)]
 
 
 @cache

@@ -147,9 +147,9 @@ extern "C" __global__ void attention_dq(Rows<T> q, Rows<T> k, Rows<T> v, Rows<in
 }
 
 // Computes dk and dv. Rows are keys, and lanes are queries of each head in the group in turn.
-extern "C" __global__ void key_gradients(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> seq_offsets,
-                                         Rows<float> logsumexp, Rows<T> grad, Rows<float> deltas,
-                                         Rows<T> dk, Rows<T> dv, Layout layout, float scale, float cap) {
+extern "C" __global__ void attention_dkdv(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> seq_offsets,
+                                          Rows<float> logsumexp, Rows<T> grad, Rows<float> deltas,
+                                          Rows<T> dk, Rows<T> dv, Layout layout, float scale, float cap) {
   Work work(seq_offsets, layout, layout.heads / layout.group, scale, cap);
   if (work.first >= work.seq.keys) return;
   int earliest = work.first - work.diagonal(0);  // the query that the first key belongs to

@@ -6,7 +6,7 @@ constexpr int THREADS = 256, KEYS = 4;  // that a subgroup loads at once
 
 struct Layout { i64 heads, group, head_dim, lanes, window; };
 
-extern "C" __global__ void attend_few(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> seq_offsets, Rows<T> o,
+extern "C" __global__ void attention_decode(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> seq_offsets, Rows<T> o,
                                             Rows<float> logsumexp, Layout layout, float scale, float cap) {
   int query = blockIdx.x / layout.heads, head = blockIdx.x % layout.heads, size = layout.head_dim;
   int lanes = layout.lanes, subgroups = THREADS / lanes, column = threadIdx.x % lanes * N;

@@ -18,7 +18,7 @@ struct Operands {
   i64 band, constants[CONSTANTS + 1];
 };
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) thin_products(Operands o) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, RESIDENT) skinny_gemm(Operands o) {
   constexpr int TILES = RANKS / 8, SUMS = MATRICES * RANKS;
   // Only addresses are 64 bits wide, as registers are scarce here.
   int rows = o.inputs[0].rows, columns = o.inputs[0].columns, strips = (columns + STRIDE - 1) / STRIDE;

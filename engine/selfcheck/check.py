@@ -1,7 +1,5 @@
 """The comparison of a device with the CPU, and the search for tuned kernels that disagree."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Sequence, Set
 from dataclasses import replace
@@ -38,10 +36,14 @@ def reference_for(trial: Trial) -> Backend:
 
 
 class SelfCheck:
-    """A check of one back end on one trial. Creating it computes the expected results."""
+    """A check of one back end on one trial. Creating it computes the CPU's float32 results."""
 
     def __init__(self, trial: Trial, backend: Backend, reference: Backend):
-        self.trial, self.backend, self._expected = trial, backend, _Expected(trial, reference)
+        self.trial, self.backend, self._cpu = trial, backend, reference
+        # Neither recomputation nor embedding offload changes a result.
+        self._cpu_trial = replace(trial, recomputes=False, embeddings_on_host=False)
+        exact = replace(self._cpu_trial, dtype=dtypes.float32)
+        self._expected = {name: _sketch(result) for name, result in exact.results(reference)}
         self.max_error_ratio = 0.0  # of an error to its tolerance, in the last passed trial
 
     def run(self) -> dict[str, str]:
@@ -88,14 +90,14 @@ class SelfCheck:
 
     def _failure_without(self, disabled: Set[str]) -> Failure | None:
         """Run the trial with these kernels disabled too, and return its first failure, if any."""
-        backend, expected, before = self.backend, self._expected, self.backend.disabled
+        backend, before = self.backend, self.backend.disabled
         backend.disabled, ratios = before.union(disabled), []
         try:
             for name, result in self.trial.results(backend):
-                error = expected.error(name, result)
+                error = self._error(name, result)
                 if np.isnan(error):
                     return Failure(f"{name} is not finite")
-                if error > (tolerance := expected.tolerance(name, result, error)):
+                if error > (tolerance := self._tolerance(name, result, error)):
                     excess = f"a relative error of {error:.2g}, above {tolerance:.2g}"
                     return Failure(f"{name} has {excess}")
                 ratios.append(error / tolerance)
@@ -111,32 +113,24 @@ class SelfCheck:
         self.max_error_ratio = max(ratios)
         return None
 
-
-class _Expected:
-    """A trial's results in float32, on the CPU."""
-
-    def __init__(self, trial: Trial, cpu: Backend):
-        self._trial, self._cpu = trial.for_the_cpu(), cpu
-        exact = replace(self._trial, dtype=dtypes.float32)
-        self._values = {name: _sketch(result) for name, result in exact.results(cpu)}
-
-    def error(self, name: str, result: Result) -> float:
+    def _error(self, name: str, result: Result) -> float:
         """Return the relative error; absolute if zeros are expected; NaN if it is not finite."""
-        values, expected = _sketch(result), self._values[name]
+        values, expected = _sketch(result), self._expected[name]
         if not np.isfinite(values).all():
             return np.nan
         return float(np.linalg.norm(values - expected) / (np.linalg.norm(expected) or 1))
 
-    def tolerance(self, name: str, result: Result, error: float) -> float:
+    def _tolerance(self, name: str, result: Result, error: float) -> float:
         """Return the result's tolerance, widened by the CPU's rounding error if it is exceeded."""
-        if error <= result.tolerance or self._trial.dtype not in dtypes.HALVES:
+        if error <= result.tolerance or self.trial.dtype not in dtypes.HALVES:
             return result.tolerance
         return max(result.tolerance, ROUNDING_MARGIN * self._rounding_errors[name])
 
     @cached_property
     def _rounding_errors(self) -> dict[str, float]:
         """The CPU's errors in the trial's precision, which some models' softmax magnifies."""
-        return {name: self.error(name, result) for name, result in self._trial.results(self._cpu)}
+        results = self._cpu_trial.results(self._cpu)
+        return {name: self._error(name, result) for name, result in results}
 
 
 def _sketch(result: Result) -> HostArray:

@@ -11,8 +11,8 @@ from engine.nn.lora import LoraConfig
 from engine.selfcheck.trial import Trial
 from engine.train.objectives.sft import Sft
 
-HEAD_SIZE, THETA = 64, 10_000.0
-ROTARY = RopeConfig(THETA, tuple(THETA ** (-i / HEAD_SIZE) for i in range(0, HEAD_SIZE, 2)))
+HEAD_DIM, THETA = 64, 10_000.0
+ROPE = RopeConfig(THETA, tuple(THETA ** (-i / HEAD_DIM) for i in range(0, HEAD_DIM, 2)))
 LLAMA = DecoderConfig(
     family="llama",
     vocab_size=1000,
@@ -20,11 +20,11 @@ LLAMA = DecoderConfig(
     intermediate_size=320,
     num_heads=4,
     num_kv_heads=2,
-    head_dim=HEAD_SIZE,
+    head_dim=HEAD_DIM,
     max_position_embeddings=256,
     norm_eps=1e-5,
     tie_embeddings=False,
-    layers=(LayerConfig(ROTARY), LayerConfig(ROTARY, window=32)),
+    layers=(LayerConfig(ROPE), LayerConfig(ROPE, window=32)),
 )
 
 

@@ -4,8 +4,6 @@ On CUDA the first run is eager, the second is captured, and the third replays th
 The arena starts as NaN, so that any read of unwritten memory shows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias, cast
@@ -86,10 +84,6 @@ class Trial:
         yield from self._task_loss(executor)
         yield from self._updates(executor)
 
-    def for_the_cpu(self) -> Trial:
-        """Return this trial without recomputation or embedding offload, which change no result."""
-        return replace(self, recomputes=False, embeddings_on_host=False)
-
     @property
     def _tolerance(self) -> float:
         return TOLERANCES[self.dtype]
@@ -149,11 +143,11 @@ class Trial:
         cache.reclaim()
         positions = np.zeros(len(DECODING_STEPS[0]), int)
         for number, counts in enumerate(DECODING_STEPS, 1):
-            runs = [
+            segments = [
                 Segment(random.integers(vocab_size, size=count), positions[slot], slot * capacity)
                 for slot, count in enumerate(counts)
             ]
-            logits = cache.next_logits(runs)
+            logits = cache.next_logits(segments)
             yield f"the logits of decoding step {number}", Result(logits, self._tolerance)
             if number == 1:  # as when a prompt reuses another's prefix
                 cache.copy(target=1, source=0, tokens=PREFIX)

@@ -1,16 +1,16 @@
-"""Array layouts and GEMM decompositions that the CPU, CUDA and WebGPU back ends share."""
+"""Array layouts, and ways to decompose ops, that the CPU, CUDA and WebGPU back ends share."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
-from engine.backends.protocol import Call
+from engine.backends.protocol import Call, Kernel
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.dtypes import DType
-from engine.graph.shapes import Spec
-from engine.graph.tensor import Node
+from engine.graph.shapes import Scratch, Spec
+from engine.graph.tensor import Node, Op
 from engine.ops import nf4
 from engine.ops.linear_cross_entropy import LinearCrossEntropyOp
 from engine.ops.matmul import AddMatmul, Matmul
@@ -64,6 +64,37 @@ def blas_layout(matrix: Array) -> tuple[bool, int]:
     if column_stride == 1:
         return False, max(row_stride, columns, 1)
     return True, max(column_stride, rows, 1)
+
+
+def in_float32(
+    kernel: Kernel, copy: Callable[[Array, Array], Iterable[Any]], *, upcast_inputs: bool
+) -> Kernel:
+    """Wrap `kernel` to write float32 scratch, which is then rounded once to its 16-bit outputs.
+
+    `copy` returns the launches that convert a source to a target.
+    """
+
+    def scratch(node: Node) -> list[Scratch]:
+        operands = [*node.inputs, *node.outputs] if upcast_inputs else node.outputs
+        halves = [x for x in operands if x.dtype in dtypes.HALVES]
+        return [*(Spec(x.shape, dtypes.float32) for x in halves), *kernel.scratch(node)]
+
+    def bind(op: Op, call: Call) -> Iterator[Any]:
+        buffers, inputs = iter(call.scratch), call.inputs
+        if upcast_inputs:
+            inputs = [next(buffers) if x.dtype in dtypes.HALVES else x for x in inputs]
+            yield from convert(call.inputs, inputs)
+        outputs = [next(buffers) if x.dtype in dtypes.HALVES else x for x in call.outputs]
+        if op.in_place:
+            yield from convert(call.outputs, outputs)
+        yield from kernel.bind(op, Call(inputs, outputs, list(buffers)))
+        yield from convert(outputs, call.outputs)
+
+    def convert(sources: Sequence[Array], targets: Sequence[Array]) -> Iterator[Any]:
+        pairs = zip(sources, targets, strict=True)
+        return (launch for x, y in pairs if x is not y for launch in copy(x, y))
+
+    return Kernel(bind, kernel.accepts, scratch)
 
 
 class GemmArgs(NamedTuple):

@@ -61,17 +61,10 @@ def _reduce(op: Reduce, x: HostArray, output: HostArray) -> None:
         output[...] = _exact(x).max(op.axis, keepdims=True)
 
 
-def _exact_matmul(op: MatmulOp, *factors: HostArray) -> HostArray:
+def _matmul(op: MatmulOp, *arrays: HostArray) -> None:
+    *factors, output = arrays[-3:]
     a, b = (_exact(x.mT if t else x) for x, t in zip(factors, op.transposed, strict=True))
-    return np.asarray(a @ b)
-
-
-def _matmul(op: Matmul, a: HostArray, b: HostArray, output: HostArray) -> None:
-    output[...] = _exact_matmul(op, a, b)
-
-
-def _add_matmul(op: AddMatmul, _: HostArray, a: HostArray, b: HostArray, total: HostArray) -> None:
-    total[...] = _exact(total) + _exact_matmul(op, a, b)
+    output[...] = _exact(output) + a @ b if op.in_place else a @ b
 
 
 def _gather(op: Gather, table: HostArray, index: HostArray, output: HostArray) -> None:
@@ -100,7 +93,7 @@ KERNELS: dict[type[Op], Kernel] = {
     Map: _kernel(_map),
     Reduce: _kernel(_reduce),
     Matmul: _kernel(_matmul),
-    AddMatmul: _kernel(_add_matmul),
+    AddMatmul: _kernel(_matmul),
     Gather: _kernel(_gather),
     Scatter: _kernel(_scatter),
 }

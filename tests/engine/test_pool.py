@@ -13,7 +13,7 @@ from engine.backends.cpu import pool
 def test_an_interruption_anywhere_leaves_no_helper_waiting_for_work(monkeypatch):
     """Python handles a signal as a function starts. A schedule left posted would hang the exit."""
     # A helper that is quick enough would finish the schedule before Python is returned to.
-    wait(pool._crew()._shifts.values())
+    wait(pool._worker_pool()._futures.values())
     monkeypatch.setattr(pool, "worker_count", lambda: 1)
     x = engine.tensor(np.ones(1 << 21, np.float32), device="cpu")  # several rounds of tasks
     double = engine.compile(lambda x: x * 2)
@@ -23,7 +23,7 @@ def test_an_interruption_anywhere_leaves_no_helper_waiting_for_work(monkeypatch)
         calls = count()
 
         def interrupt(frame, event, argument):
-            if event == "call" and pool._board[pool.POSTED] and next(calls) == number:
+            if event == "call" and pool._shared_state[pool.POSTED] and next(calls) == number:
                 raise KeyboardInterrupt
 
         sys.setprofile(interrupt)
@@ -38,6 +38,6 @@ def test_an_interruption_anywhere_leaves_no_helper_waiting_for_work(monkeypatch)
     for number in count():
         if not is_interrupted(number):
             break
-        left, pool._board[pool.POSTED] = pool._board[pool.POSTED], 0
+        left, pool._shared_state[pool.POSTED] = pool._shared_state[pool.POSTED], 0
         assert not left
     assert number > 0

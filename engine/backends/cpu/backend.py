@@ -14,17 +14,13 @@ from engine.backends.protocol import Call, Kernel
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.graph import Graph
-from engine.graph.shapes import Scratch, Sizes, Spec
+from engine.graph.shapes import Sizes, Spec
 from engine.graph.tensor import Node, Op
 from engine.host.resources import worker_count
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 from engine.ops.elementwise import Map
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.linear_cross_entropy import (
-    LinearCrossEntropy,
-    LinearCrossEntropyGrad,
-    LinearCrossEntropyOp,
-)
+from engine.ops.linear_cross_entropy import LinearCrossEntropy, LinearCrossEntropyGrad
 from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import BLOCK, Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward
@@ -115,7 +111,7 @@ def _logits_scratch(node: Node) -> list[Spec]:
     return [*geometry.head_scratch(node, LOGIT_ROWS, dtypes.float32), *matmul.scratch(node)]
 
 
-def _head(op: LinearCrossEntropyOp, call: Call) -> Iterator[Launch]:
+def _head(op: LinearCrossEntropy | LinearCrossEntropyGrad, call: Call) -> Iterator[Launch]:
     for part in geometry.head_chunks(op, call):
         if isinstance(part, GemmArgs):
             yield matmul.launch(part, call.scratch[3:])
@@ -143,7 +139,7 @@ def _is_native(node: Node) -> bool:
     return node.inputs[0].dtype in FLOATS
 
 
-def _primitive(kind: type[Op], kernel: Kernel) -> Kernel:
+def _primitive(kernel: Kernel) -> Kernel:
     """Wrap `kernel` so that dtypes which it does not support fall back to the reference."""
 
     def bind(op: Op, call: Call) -> Iterable[Any]:
@@ -152,47 +148,34 @@ def _primitive(kind: type[Op], kernel: Kernel) -> Kernel:
             native = all(dtype in FLOATS for dtype in used if dtype in dtypes.FLOATS)
         else:
             native = call.inputs[-1 if op.in_place else 0].dtype in FLOATS
-        return (kernel if native else reference.KERNELS[kind]).bind(op, call)
+        return (kernel if native else reference.KERNELS[type(op)]).bind(op, call)
 
     return kernel._replace(bind=bind)
 
 
-def _in_float32(kernel: Kernel) -> Kernel:
-    """Wrap a kernel that calls the BLAS so that it runs on float32 copies of 16-bit operands."""
+def _convert(source: Array, target: Array) -> list[Launch]:
+    return [_per_row(rows.convert, source, target)]
 
-    def scratch(node: Node) -> list[Scratch]:
-        halves = [x for x in (*node.inputs, *node.outputs) if x.dtype in dtypes.HALVES]
-        return [*(Spec(x.shape, dtypes.float32) for x in halves), *kernel.scratch(node)]
 
-    def bind(op: Op, call: Call) -> Iterator[Launch]:
-        buffers = iter(call.scratch)
-        inputs = [next(buffers) if x.dtype in dtypes.HALVES else x for x in call.inputs]
-        outputs = [next(buffers) if x.dtype in dtypes.HALVES else x for x in call.outputs]
-        yield from convert(call.inputs, inputs)
-        yield from kernel.bind(op, Call(inputs, outputs, list(buffers)))
-        yield from convert(outputs, call.outputs)
-
-    def convert(sources: Sequence[Array], targets: Sequence[Array]) -> Iterator[Launch]:
-        pairs = zip(sources, targets, strict=True)
-        return (_per_row(rows.convert, x, y) for x, y in pairs if x is not y)
-
-    return Kernel(bind, _is_native, scratch)
+def _in_float32(
+    bind: Callable[..., Iterable[Launch]], scratch: Callable[[Node], list[Spec]]
+) -> Kernel:
+    """Return a kernel that calls the BLAS, and so runs on float32 copies of 16-bit operands."""
+    return geometry.in_float32(Kernel(bind, _is_native, scratch), _convert, upcast_inputs=True)
 
 
 KERNELS: dict[type[Op], Kernel] = {
-    Map: _primitive(Map, Kernel(maps.bind_map)),
-    Reduce: _primitive(Reduce, Kernel(_reduce)),
-    Matmul: _primitive(Matmul, Kernel(_gemm, scratch=matmul.scratch)),
-    AddMatmul: _primitive(AddMatmul, Kernel(_gemm, scratch=matmul.scratch)),
-    Gather: _primitive(Gather, Kernel(_gather)),
-    Scatter: _primitive(Scatter, Kernel(_scatter)),
+    Map: _primitive(Kernel(maps.bind_map)),
+    Reduce: _primitive(Kernel(_reduce)),
+    Matmul: _primitive(Kernel(_gemm, scratch=matmul.scratch)),
+    AddMatmul: _primitive(Kernel(_gemm, scratch=matmul.scratch)),
+    Gather: _primitive(Kernel(_gather)),
+    Scatter: _primitive(Kernel(_scatter)),
     RmsNorm: Kernel(_rms_norm, _is_native),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_native),
     Rope: Kernel(_rope, lambda node: _is_native(node) and turns_whole_heads(node)),
-    Attention: _in_float32(Kernel(_attention, scratch=_scores_scratch)),
-    AttentionBackward: _in_float32(
-        Kernel(_attention_backward, scratch=_attention_backward_scratch)
-    ),
+    Attention: _in_float32(_attention, _scores_scratch),
+    AttentionBackward: _in_float32(_attention_backward, _attention_backward_scratch),
     LinearCrossEntropy: Kernel(_head, _is_native, _logits_scratch),
     LinearCrossEntropyGrad: Kernel(_head, _is_native, _logits_scratch),
     Nf4Linear: Kernel(_nf4_linear, _is_native, _nf4_scratch),

@@ -28,14 +28,9 @@ def bind_map(op: Map, call: Call) -> list[Launch]:
     arrays = [operands[keys.index(key)] for key in distinct]
     loops = loop_nest(arrays, call.outputs[0].shape)
     steps, constants = hoist_constants(op.steps)
-    entry = _compile(
-        steps,
-        len(constants),
-        op.results,
-        tuple(distinct.index(key) for key in keys),
-        tuple(zip((x.dtype for x in arrays), loops.accesses(), strict=True)),
-        len(loops.shape),
-    )
+    array_of = tuple(distinct.index(key) for key in keys)
+    kinds = tuple(zip((x.dtype for x in arrays), loops.accesses(), strict=True))
+    entry = _compile(steps, len(constants), op.results, array_of, kinds, len(loops.shape))
     words = list(loops.shape)
     for array, strides in zip(arrays, loops.strides, strict=True):
         words += [array.address, *strides]

@@ -36,19 +36,19 @@ class WorkerPool:
     def __init__(self) -> None:
         self.lock, _shared_state[:] = threading.Lock(), 0
         self._threads = ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar")
-        self._shifts: dict[int, Future[None]] = {}
+        self._futures: dict[int, Future[None]] = {}
         addresses = _shared_state.ctypes.data, _sched_yield()
         self._loop = scheduling.worker_loop.launch(IDLE_POLLS, 1, *addresses)
         self.drain = scheduling.drain.launch(1, 1, *addresses).prepared()
 
     def wake(self) -> None:
         for worker in range(1, worker_count()):
-            if worker not in self._shifts or self._shifts[worker].done():
-                self._shifts[worker] = self._threads.submit(self._loop.run, worker)
+            if worker not in self._futures or self._futures[worker].done():
+                self._futures[worker] = self._threads.submit(self._loop.run, worker)
 
 
-_crew = cache(WorkerPool)
-os.register_at_fork(after_in_child=_crew.cache_clear)
+_worker_pool = cache(WorkerPool)
+os.register_at_fork(after_in_child=_worker_pool.cache_clear)
 
 
 @cache
@@ -70,15 +70,12 @@ class CommandList:
         self.header = np.zeros(DONE + 1, np.int64)
         self.header[TABLE], self.header[TASKS] = self.table.ctypes.data, first
         self.parallel = any(launch.items > launch.chunk for launch in launches)
-        addresses = (
-            self.header.ctypes.data,
-            _shared_state.ctypes.data * self.parallel,
-            _sched_yield(),
-        )
+        state = _shared_state.ctypes.data if self.parallel else 0
+        addresses = self.header.ctypes.data, state, _sched_yield()
         self.caller_loop = scheduling.caller_loop.launch(TASKS_BETWEEN_SIGNALS, 1, *addresses)
 
     def __call__(self) -> None:
-        header, pool = self.header, _crew()
+        header, pool = self.header, _worker_pool()
         with pool.lock, blas.single_threaded():
             header[CLAIMED] = header[DONE] = 0
             try:

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from engine.backends.cpu.machine_code import converts_float16
-from engine.backends.cpu.native import KernelModule, Launch, NativeKernel
+from engine.backends.cpu.native import KernelModule, NativeKernel
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import DType, HostArray
@@ -44,7 +44,7 @@ class Rows(NamedTuple):
     kind: str  # such as Q4_K
     row_bytes: int
     importance: HostArray | None = None  # float32: how much an error in each column matters
-    round_to: DType = dtypes.float32  # to which `noise` first rounds the values; see `downcast`
+    round_to: DType = dtypes.float32  # to which `noise` first rounds the values; see `narrow`
     noise: HostArray | None = None
 
 
@@ -86,19 +86,15 @@ def pipelined(calls: Iterable[Callable[[], Result]]) -> Iterator[Result]:
         yield from (future.result() for future in pending)
 
 
-class _Call(NamedTuple):
+class _Call:
     """A kernel launch that keeps its operands alive. Creating it compiles the kernel."""
 
-    launch: Launch
-    arguments: object
-
-    @staticmethod
-    def of(kernel: NativeKernel, items: int, *arguments: HostArray | float | None) -> "_Call":
+    def __init__(self, kernel: NativeKernel, items: int, *arguments: HostArray | float | None):
         operands = [_as_operand(x) if isinstance(x, np.ndarray) else x for x in arguments]
-        return _Call(kernel.launch(items, items, *operands), arguments)
+        self._launch, self._arguments = kernel.launch(items, items, *operands), arguments
 
     def run(self) -> None:
-        self.launch.run()
+        self._launch.run()
 
 
 def _conversion(
@@ -108,7 +104,7 @@ def _conversion(
     values = np.ascontiguousarray(values)
     noise = None if noise is None else np.ascontiguousarray(noise).reshape(values.shape)
     limits = FloatFormat.of(dtype)
-    return _Call.of(rounding.convert, len(values), values, output, sums, noise, *limits)
+    return _Call(rounding.convert, len(values), values, output, sums, noise, *limits)
 
 
 class _Job:
@@ -150,7 +146,7 @@ class _Job:
                 self._add(ggml.quantize_q4_q5, blocks, x, grids, levels, *results, *settings)
 
     def _add(self, kernel: NativeKernel, items: int, *arguments: HostArray | int) -> None:
-        self.calls.append(_Call.of(kernel, items, *arguments))
+        self.calls.append(_Call(kernel, items, *arguments))
 
 
 def _as_operand(values: HostArray) -> Array:

@@ -13,7 +13,6 @@ from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.backends.webgpu import adapters, maps, operations
 from engine.backends.webgpu.gpu import Gpu
 from engine.backends.webgpu.shaders import TYPES
-from engine.backends.webgpu.widening import copy_launches, with_float32_outputs
 from engine.backends.webgpu.work import WORD, Launch
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
@@ -34,24 +33,24 @@ NODE_BYTES = 512  # of a node's dispatch parameters, in each binding
 
 
 def _kernels(backend: Backend, is_software: bool) -> dict[type[Op], Kernel]:
+    attention_backward = partial(operations.attention_backward, is_software)
     accumulating: dict[type[Op], Kernel] = {
         Reduce: Kernel(operations.reduce),
         Matmul: Kernel(operations.matmul),
         AddMatmul: Kernel(operations.matmul),
         Attention: Kernel(partial(operations.attention, is_software)),
-        AttentionBackward: Kernel(
-            partial(operations.attention_backward, is_software),
-            scratch=operations.attention_scratch,
-        ),
+        AttentionBackward: Kernel(attention_backward, scratch=operations.attention_scratch),
         LinearCrossEntropy: Kernel(operations.head, scratch=operations.head_scratch),
         LinearCrossEntropyGrad: Kernel(operations.head, scratch=operations.head_scratch),
         Nf4Linear: Kernel(operations.nf4_linear, scratch=geometry.nf4_scratch),
     }
+    # A split launch would round its partial sums in a 16-bit output.
+    in_float32 = partial(geometry.in_float32, copy=maps.copy_launches, upcast_inputs=False)
     return {
         Map: Kernel(maps.bind_map),
         Gather: Kernel(operations.gather),
         Scatter: Kernel(partial(operations.scatter, backend)),
-        **{op: with_float32_outputs(kernel) for op, kernel in accumulating.items()},
+        **{op: in_float32(kernel) for op, kernel in accumulating.items()},
     }
 
 
@@ -122,7 +121,7 @@ class WebGpuBackend(Backend):
             return self.gpu.copy(to, start, source.memory.owner, source.offset, nbytes)
         shape = (nbytes // unit.itemsize,)
         target, origin = (x._replace(dtype=unit).reshape(shape) for x in (array, source))
-        self.record(copy_launches(origin, target))()
+        self.record(maps.copy_launches(origin, target))()
 
     def peak_bytes(self) -> int:
         return self.gpu.peak

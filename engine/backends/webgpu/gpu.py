@@ -1,7 +1,5 @@
 """A wgpu device: its buffers, and dispatches that are prepared once and submitted many times."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache

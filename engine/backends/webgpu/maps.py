@@ -9,7 +9,9 @@ from engine.backends.protocol import Call
 from engine.backends.webgpu.shaders import TYPES
 from engine.backends.webgpu.work import Grid, Launch, Operand, Shader
 from engine.graph import dtypes
+from engine.graph.array import Array
 from engine.graph.dtypes import DType
+from engine.graph.shapes import Spec
 from engine.ops.elementwise import Map, Step
 
 THREADS = 256
@@ -57,7 +59,10 @@ def bind_map(op: Map, call: Call) -> list[Launch]:
     for n, word in enumerate(constants):
         scalars |= {f"low{n}": (word + 2**31) % 2**32 - 2**31, f"high{n}": word >> 32}
     statements = _statements(steps, inputs, f"p.first_{axes[-1]} + {axes[-1]}")
-    shader = Shader.of(
-        "map", THREADS, axes=axes, inputs=inputs, statements=statements, results=op.results
-    )
+    values = {"axes": axes, "inputs": inputs, "statements": statements, "results": op.results}
+    shader = Shader.of("map", THREADS, **values)
     return [Launch(shader, operands, Grid(axes), scalars)]
+
+
+def copy_launches(source: Array, target: Array) -> list[Launch]:
+    return bind_map(Map.copying(Spec(target.shape, target.dtype)), Call([source], [target], []))

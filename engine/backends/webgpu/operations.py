@@ -69,10 +69,8 @@ def reduce(op: Reduce, call: Call) -> list[Launch]:
     outer, length, inner = geometry.sizes_around(x, op.axis)
     # Threads share a sum where its terms are neighbours, or where there are too few sums.
     lanes = THREADS if output.size * THREADS <= length else 16 if inner == 1 and length >= 64 else 1
-    operands = {
-        "x": Operand(x.reshape((outer, length, inner)), "oki"),
-        "y": Operand(output.reshape((outer, inner)), "oi", True),
-    }
+    x, output = x.reshape((outer, length, inner)), output.reshape((outer, inner))
+    operands = {"x": Operand(x, "oki"), "y": Operand(output, "oi", True)}
     shader = Shader.of("reduce", THREADS, lanes=lanes, function=op.function)
     return [Launch(shader, operands, Grid("oi", lanes), limits={"k": lanes * ROUNDS})]
 
@@ -155,19 +153,16 @@ def head(op: LinearCrossEntropyOp, call: Call) -> Iterator[Launch]:
         if isinstance(part, geometry.GemmArgs):
             yield from _gemm(*part)
             continue
-        rows, vocab_size = part.logits.shape
+        logits, labels, log_probs, argmax, with_grad, softcap = part
+        rows, vocab_size = logits.shape
         operands = {
-            "logits": Operand(part.logits, "r.", True),
-            "labels": Operand(part.labels, "r"),
-            "log_probs": Operand(part.log_probs.narrow(0, 0, rows), "r", True),
-            "argmax": Operand(part.argmax.narrow(0, 0, rows), "r", True),
+            "logits": Operand(logits, "r.", True),
+            "labels": Operand(labels, "r"),
+            "log_probs": Operand(log_probs.narrow(0, 0, rows), "r", True),
+            "argmax": Operand(argmax.narrow(0, 0, rows), "r", True),
         }
-        shader = Shader.of("cross_entropy", FEW_THREADS, capped=bool(part.softcap))
-        scalars = {
-            "vocab": vocab_size,
-            "with_grad": int(part.with_grad),
-            "cap": float(part.softcap),
-        }
+        shader = Shader.of("cross_entropy", FEW_THREADS, capped=bool(softcap))
+        scalars = {"vocab": vocab_size, "with_grad": int(with_grad), "cap": float(softcap)}
         yield Launch(shader, operands, Grid("r", FEW_THREADS), scalars)
 
 

@@ -337,7 +337,7 @@ def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, b
         "RmsNorm",
         "RmsNormBackward",
         "Rope",
-        "LabelLogProbs",
+        "LinearCrossEntropy",
     }
     assert tuned <= {type(op).__name__ for op in ops}
     casts = [op for op in ops if isinstance(op, Map) and [s.function for s in op.steps] == ["cast"]]

@@ -18,7 +18,7 @@ from engine.runtime.compiling import checkpoint, checkpoint_if, compile
 from engine.runtime.eager import tensor
 from engine.runtime.explaining import explain, trade_off
 
-tape.install_executor(eager.realize)
+tape.realize = eager.realize
 METHODS["tensor"] = tensor
 
 __all__ = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from engine.graph.dtypes import DType, HostArray
@@ -60,8 +61,7 @@ class Array(NamedTuple):
 
     @staticmethod
     def unwritten(device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
-        memory = device.borrow(math.prod(shape) * dtype.itemsize)
-        return Array.dense(memory, 0, shape, dtype)
+        return Array.dense(device.borrow(math.prod(shape) * dtype.itemsize), 0, shape, dtype)
 
     @staticmethod
     def holding(device: Device, values: HostArray) -> Array:
@@ -97,11 +97,8 @@ class Array(NamedTuple):
         return Array(self.memory, offset, shape, self.strides, self.dtype)
 
     def split(self, axis: int, lengths: Sequence[int]) -> list[Array]:
-        parts, start = [], 0
-        for length in lengths:
-            parts.append(self.narrow(axis, start, length))
-            start += length
-        return parts
+        starts = accumulate(lengths, initial=0)
+        return [self.narrow(axis, start, n) for start, n in zip(starts, lengths, strict=False)]
 
     def select(self, index: int) -> Array:
         """Return a view of one entry of the first axis."""

@@ -1,7 +1,5 @@
 """The graph of a traced computation, and the rewriters with which passes transform one."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter

@@ -56,17 +56,8 @@ trace: ContextVar[Trace | None] = ContextVar("trace", default=None)  # None when
 grad_enabled: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 lazy: ContextVar[bool] = ContextVar("lazy", default=False)  # see `engine.ops.public`
 
-_executor: Callable[[Sequence[Tensor]], None]
-
-
-def install_executor(executor: Callable[[Sequence[Tensor]], None]) -> None:
-    """Set the function that computes the data of recorded tensors."""
-    global _executor
-    _executor = executor
-
-
-def realize(tensors: Sequence[Tensor]) -> None:
-    _executor(tensors)
+# Computes the data of recorded tensors. `engine` sets it to the runtime's, which is a layer above.
+realize: Callable[[Sequence[Tensor]], None]
 
 
 def is_tracing() -> bool:

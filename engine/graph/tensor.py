@@ -81,8 +81,8 @@ class Tensor:
     def __float__(self) -> float:
         return float(self.item())
 
-    def __format__(self, form: str) -> str:
-        return format(self.item(), form) if form else repr(self)
+    def __format__(self, format_spec: str) -> str:
+        return format(self.item(), format_spec) if format_spec else repr(self)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return self.numpy().astype(dtype or self.dtype, copy=False)
@@ -321,8 +321,8 @@ class Op:
         return int(self.in_place)
 
     def infer(self, *inputs: Any, **_: Any) -> Sequence[Spec]:
-        """Return the outputs' shapes and dtypes, or raise ShapeError."""
-        raise NotImplementedError
+        """Return the outputs' specs, by default that of the first input, or raise ShapeError."""
+        return [inputs[0].spec]
 
     def gradient(self, node: Node, *grads: Any, **_: Any) -> Gradients:
         """Return the inputs' gradients, built from ops, given the outputs' (None if unused)."""

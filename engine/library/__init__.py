@@ -1,1 +1,1 @@
-"""The autograd library for users' own networks: modules, optimizers, `compile` and files."""
+"""The autograd library for users' own networks: modules, optimizers, loss scaling and files."""

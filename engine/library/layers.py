@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,9 @@ def _parameter(values: ArrayLike, device: Device, dtype: DTypeLike) -> Tensor:
 class _Affine(Module):
     def __init__(self, shape: tuple[int, ...], bias: bool, device: Device, dtype: DTypeLike):
         bound = 1 / math.sqrt(max(math.prod(shape[1:]), 1))
-
-        def uniform(size: tuple[int, ...]) -> Tensor:
-            return _parameter(generator.uniform(-bound, bound, size), device, dtype)
-
-        self.weight, self.bias = uniform(shape), uniform(shape[:1]) if bias else None
+        uniform = partial(generator.uniform, -bound, bound)
+        self.weight = _parameter(uniform(shape), device, dtype)
+        self.bias = _parameter(uniform(shape[:1]), device, dtype) if bias else None
 
 
 class Linear(_Affine):

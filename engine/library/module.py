@@ -1,7 +1,5 @@
 """`Module`, the base class of users' networks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -41,9 +39,8 @@ class Module(Stateful):
         return self.train(False)
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {
-            name: x for name, x in _members(self) if isinstance(x, Tensor) and x.is_leaf and x.data
-        }
+        tensors = ((name, x) for name, x in _members(self) if isinstance(x, Tensor))
+        return {name: x for name, x in tensors if x.is_leaf and x.data}
 
     def parameters(self) -> list[Tensor]:
         """Return the module's tensors that require a gradient, each once."""

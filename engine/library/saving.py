@@ -44,8 +44,8 @@ def save(tensors: Mapping[str, Tensor], path: str | PathLike[str]) -> None:
         raise TypeError("save() takes tensors by name, such as a module's state_dict()")
     if Path(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder")
-    with atomic_write(Path(path)) as draft:
-        save_file({name: x.numpy() for name, x in tensors.items()}, draft, {"format": "pt"})
+    with atomic_write(Path(path)) as temporary:
+        save_file({name: x.numpy() for name, x in tensors.items()}, temporary, {"format": "pt"})
 
 
 def load(path: str | PathLike[str], device: Device = "cpu") -> dict[str, Tensor]:

@@ -17,9 +17,6 @@ GELU_SCALE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 class Sigmoid(Op):
     """The logistic function, whose gradient is computed from its output."""
 
-    def infer(self, x: Tensor) -> Sequence[Spec]:
-        return [x.spec]
-
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         (y,) = node.outputs
         return [grad * y * (1 - y)]
@@ -36,9 +33,6 @@ class Activation(Op):
 
     def derivative(self, x: Tensor) -> Tensor:
         raise NotImplementedError
-
-    def infer(self, x: Tensor) -> Sequence[Spec]:
-        return [x.spec]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         return [(grad * self.derivative(wide(*node.inputs))).to(grad.dtype)]

@@ -13,7 +13,7 @@ from dataclasses import astuple
 from typing import ClassVar
 
 from engine.graph import dtypes
-from engine.graph.shapes import Sizes, Spec, concrete, require, static
+from engine.graph.shapes import Sizes, Spec, concrete, fixed, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.activations import soft_cap, soft_cap_grad
 from engine.ops.constants import arange
@@ -50,9 +50,7 @@ class AttentionOp(Op):
 
     def merge_heads(self, x: Tensor) -> Tensor:
         num_kv_heads, group, rows, size = x.shape
-        return permute(x, 2, 0, 1, 3).reshape(
-            rows, static(num_kv_heads) * static(group) * static(size)
-        )
+        return permute(x, 2, 0, 1, 3).reshape(rows, math.prod(fixed((num_kv_heads, group, size))))
 
     def scores(self, q: Tensor, k: Tensor) -> Tensor:
         """Return the scaled and soft-capped scores of every query against every key."""

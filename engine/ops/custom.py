@@ -5,7 +5,7 @@ from dataclasses import field
 from functools import wraps
 from typing import Any
 
-from engine.graph.shapes import ShapeError, Spec, broadcasts_to
+from engine.graph.shapes import ShapeError, broadcasts_to
 from engine.graph.tensor import Gradients, Layout, Node, Op, Tensor
 from engine.ops.elementwise import detach
 from engine.ops.public import named_op
@@ -18,9 +18,6 @@ class CustomGradient(Op):
     rule: Callable[..., Gradients] = field(compare=False, repr=False)
 
     layout = Layout.ANY
-
-    def infer(self, value: Tensor, *sources: Tensor) -> Sequence[Spec]:
-        return [value.spec]
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         return [None, *self.rule(grad, *node.outputs, *node.inputs[1:])]

@@ -1,7 +1,5 @@
 """Elementwise ops with broadcasting, and `Map`, the fused kernel that they are compiled into."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field
@@ -141,7 +139,7 @@ class Map(Op):
     layout = Layout.ANY
 
     @staticmethod
-    def copying(spec: Spec) -> Map:
+    def copying(spec: Spec) -> "Map":
         return Map((Step("cast", (0,), spec.dtype),), (1,), spec.shape)
 
     @property

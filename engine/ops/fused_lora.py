@@ -74,9 +74,7 @@ class FusedLoraMatmul(Op):
     places: tuple[tuple[int, int], ...]  # each LoRA matrix's first row and column in the padding
     backward: bool
 
-    @property
-    def kind(self) -> str:
-        return "matmul"
+    kind = "matmul"
 
     def infer(self, padded_input: Tensor, *others: Tensor) -> Sequence[Spec]:
         outer = self.columns if self.backward else sum(self.rows)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,19 +20,12 @@ PIXELS = 3  # the axis of `patches` that runs over a window
 Pair: TypeAlias = int | Sequence[int]  # for the height and the width
 
 
-class Images(NamedTuple):
-    """The dimensions of a batch of images."""
-
-    number: int
-    channels: int
-    size: tuple[int, int]
-
-    @staticmethod
-    def of(x: Tensor) -> "Images":
-        require(x.ndim in (3, 4), "expected (N, C, H, W) or (C, H, W)")
-        *batch, channels, height, width = fixed(x.shape)
-        require(height > 0 and width > 0, "the images have no pixels")
-        return Images(math.prod(batch), channels, (height, width))
+def image_size(x: Tensor) -> tuple[int, int]:
+    """Return the height and width of an image or of a batch of them."""
+    require(x.ndim in (3, 4), "expected (N, C, H, W) or (C, H, W)")
+    *_, height, width = fixed(x.shape)
+    require(height > 0 and width > 0, "the images have no pixels")
+    return height, width
 
 
 def pair(name: str, value: Pair, least: int) -> list[int]:
@@ -67,7 +60,8 @@ def grid(rows: HostArray, columns: HostArray, combine: np.ufunc = np.multiply) -
 
 def patches(x: Tensor, windows: Iterable[HostArray], outside: float = 0) -> Tensor:
     """Gather each window's pixels, as (images, windows down, windows across, pixels, channels)."""
-    (count, channels, (height, width)), (rows, columns) = Images.of(x), windows
+    (height, width), (rows, columns) = image_size(x), windows
+    count, channels = math.prod(fixed(x.shape[:-3])), x.shape[-3]
     pixels = count * height * width
     require(pixels < 2**31, "there are too many pixels")
     table = x.reshape(count, channels, height, width).permute(0, 2, 3, 1).reshape(pixels, channels)
@@ -96,10 +90,10 @@ def conv2d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
-    images = Images.of(input)
+    lengths = image_size(input)
     require(weight.ndim == 4, "expected a weight of (out, in / groups, height, width)")
     outputs, inputs, *size = fixed(weight.shape)
-    require(images.channels == inputs * groups, f"expected {inputs * groups} channels")
+    require(input.shape[-3] == inputs * groups, f"expected {inputs * groups} channels")
     require(groups > 0 and outputs % groups == 0, "the outputs do not form whole groups")
     require(bias is None or bias.shape == (outputs,), "expected a bias for each output")
     require(min(size) > 0, "the window is empty")
@@ -112,7 +106,7 @@ def conv2d(
     else:
         totals = [2 * n for n in pair("padding", padding, 0)]
     paddings = [(n // 2, n - n // 2) for n in totals]
-    gathered = patches(input, map(sliding, images.size, size, strides, paddings, dilations))
+    gathered = patches(input, map(sliding, lengths, size, strides, paddings, dilations))
     *windows, pixels, _ = fixed(gathered.shape)
     rows, depth = math.prod(windows), pixels * inputs
     gathered = gathered.reshape(rows, pixels, groups, inputs).permute(2, 0, 1, 3)
@@ -130,8 +124,7 @@ def _pool_windows(
         raise ValueError(f"the padding {padding} is more than half of the kernel_size {size}")
     strides = sizes if stride is None else pair("stride", stride, 1)
     both_sides, dilations = [(n, n) for n in paddings], pair("dilation", dilation, 1)
-    lengths = Images.of(x).size
-    return list(map(sliding, lengths, sizes, strides, both_sides, dilations, [ceil_mode] * 2))
+    return list(map(sliding, image_size(x), sizes, strides, both_sides, dilations, [ceil_mode] * 2))
 
 
 def _averages(x: Tensor, windows: Sequence[HostArray], counts: HostArray) -> Tensor:
@@ -154,7 +147,7 @@ def avg_pool2d(
     margins = [n * count_include_pad for n in pair("padding", padding, 0)]
     rows, columns = (
         (positions >= -margin) & (positions < length + margin)
-        for positions, margin, length in zip(windows, margins, Images.of(input).size, strict=True)
+        for positions, margin, length in zip(windows, margins, image_size(input), strict=True)
     )
     if divisor_override == 0:
         raise ValueError("divisor_override cannot be 0")
@@ -186,7 +179,7 @@ def adaptive_avg_pool2d(input: Tensor, output_size: int | Sequence[int | None]) 
         positions = starts + np.arange((ends - starts).max())
         return np.where(positions < ends, positions, -1)
 
-    lengths = Images.of(input).size
+    lengths = image_size(input)
     requested = output_size if isinstance(output_size, Sequence) else [output_size] * 2
     require(len(requested) == 2, "expected a height and a width")
     counts = [length if n is None else n for n, length in zip(requested, lengths, strict=True)]
@@ -206,7 +199,7 @@ def interpolate(
     require(input.ndim == 4, "expected (N, C, H, W)")
     if mode == "nearest" and align_corners is not None:
         raise ValueError("align_corners is for the mode 'bilinear'")
-    lengths = np.array(Images.of(input).size)
+    lengths = np.array(image_size(input))
     if size is not None and scale_factor is None:
         counts = pair("size", size, 1)
         steps = lengths / counts

@@ -20,10 +20,7 @@ class MatmulOp(Op):
     transposed: tuple[bool, bool] = field(default=(False, False), kw_only=True)
 
     layout = Layout.MATRIX
-
-    @property
-    def kind(self) -> str:
-        return "matmul"
+    kind = "matmul"
 
     @property
     def attributes(self) -> dict[str, tuple[bool, bool]]:

@@ -5,8 +5,6 @@ A value is a level times its block's scale; that scale is a scale level times it
 plus an offset.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
@@ -55,10 +53,7 @@ class Nf4Linear(Op):
     backward: bool = False
 
     in_place = True
-
-    @property
-    def kind(self) -> str:
-        return "matmul"
+    kind = "matmul"
 
     def infer(self, acc: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Spec]:
         height = sum(self.rows)
@@ -88,9 +83,8 @@ class Nf4Linear(Op):
 def _dequantize(matrix: Stored[Tensor], rows: int, columns: int) -> Tensor:
     groups, group = map(static, matrix.scale_codes.shape)
     blocks, size = groups * group, rows * columns
-    levels, scale_levels, offset, group_scales = split(
-        matrix.numbers.reshape(GROUP_SCALES + groups, 1), [16, 256, 1, groups], axis=0
-    )
+    numbers = matrix.numbers.reshape(GROUP_SCALES + groups, 1)
+    levels, scale_levels, offset, group_scales = split(numbers, [16, 256, 1, groups], axis=0)
     scales = take_rows(scale_levels, matrix.scale_codes.reshape(blocks).to(dtypes.int32))
     scales = scales.reshape(groups, group) * group_scales + offset
     high = (matrix.codes / 16).to(dtypes.int32)

@@ -67,16 +67,11 @@ class RmsNorm(RmsOp):
 class RmsNormBackward(RmsOp):
     """The gradient of the norm's input, plus `dsum`, the gradient of the residual stream."""
 
-    def infer(self, grad: Tensor, *others: Tensor) -> Sequence[Spec]:
-        return [grad.spec]
-
-    def expand(
-        self, grad: Tensor, x: Tensor, gain: Tensor, dsum: Tensor | None = None
-    ) -> Sequence[Tensor]:
+    def expand(self, grad: Tensor, x: Tensor, gain: Tensor, *dsum: Tensor) -> Sequence[Tensor]:
         unit, scale = self.normalize(x, gain)
         grad = self.split_heads(grad, gain) * self.multiplier(gain)
         dx = (scale * (grad - unit * (grad * unit).mean(-1, keepdim=True))).reshape(*x.shape)
-        return [(dx if dsum is None else dx + dsum).to(x.dtype)]
+        return [(dx + dsum[0] if dsum else dx).to(x.dtype)]
 
 
 def residual_rms_norm(

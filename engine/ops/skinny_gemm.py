@@ -40,9 +40,7 @@ class SkinnyGemmGroup(Op):
     gemms: tuple[SkinnyGemm, ...]
     map: Map | None
 
-    @property
-    def kind(self) -> str:
-        return "matmul"
+    kind = "matmul"
 
     @property
     def overwrites(self) -> int:

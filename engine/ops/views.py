@@ -87,10 +87,8 @@ class Split(View):
         return [Spec(with_dim(x.shape, self.axis, n), x.dtype) for n in self.lengths]
 
     def gradient(self, node: Node, *grads: Tensor | None) -> Gradients:
-        parts = [
-            zeros_like(part) if grad is None else grad
-            for part, grad in zip(node.outputs, grads, strict=True)
-        ]
+        pairs = zip(node.outputs, grads, strict=True)
+        parts = [zeros_like(part) if grad is None else grad for part, grad in pairs]
         return [concatenate(parts, self.axis)]
 
     def view(self, array: Array, sizes: Sizes) -> Sequence[Array]:

@@ -19,7 +19,7 @@ from engine.passes.expand import expand
 from engine.passes.fuse import fuse_elementwise, fuse_matmul_sums
 from engine.passes.fused_lora import fold_scales, fuse_adapters
 from engine.passes.layout import insert_copies
-from engine.passes.rules import Rule, apply_rule, rule_name
+from engine.passes.simplify import Rule, apply_rule, rule_name
 from engine.passes.skinny_gemm import group_skinny_gemms
 
 Pass: TypeAlias = Callable[[Graph], Graph]

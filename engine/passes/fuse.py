@@ -12,18 +12,16 @@ from engine.ops.elementwise import Elementwise, Map, Step
 from engine.ops.matmul import AddMatmul, Matmul
 
 FUSIBLE = (Elementwise, Constant, Arange)
-MAX_MAP_NODES = 64  # nodes; a compiler's time grows faster than a kernel's length
+MAX_MAP_NODES = 64  # a compiler's time grows faster than a kernel's length
 
 
 def fuse_matmul_sums(graph: Graph) -> Graph:
     """Turn acc + a @ b into one accumulating matmul, at the matmul's place in the graph."""
     new, readers = InPlaceRewriter(graph), graph.readers()
 
-    def only_reader(tensor: Tensor, function: str) -> Node | None:
+    def only_reader(tensor: Tensor, kind: str) -> Node | None:
         node, *others = readers[tensor]
-        if node and not others and isinstance(node.op, Elementwise):
-            return node if node.op.function == function else None
-        return None
+        return node if node and not others and node.kind == kind else None
 
     def accumulate(node: Node, op: Matmul) -> bool:
         (product,) = node.outputs

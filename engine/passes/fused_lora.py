@@ -86,12 +86,10 @@ def fuse_adapters(graph: Graph) -> Graph:
 
     def padded_input(x: Tensor, lora_a_outs: Sequence[Tensor], width: int) -> Tensor:
         parts, tokens = [new[x]], x.shape[0]
-        for lora_a_out in _unsplit(lora_a_outs):
+        for a_out in _unsplit(lora_a_outs):
             # A kept value in one buffer with a dropped x would keep the memory of both alive.
-            must_copy = base(lora_a_out) in kept and base(x) not in kept
-            parts += (
-                Map.copying(lora_a_out.spec)(new[lora_a_out]) if must_copy else [new[lora_a_out]]
-            )
+            must_copy = base(a_out) in kept and base(x) not in kept
+            parts += Map.copying(a_out.spec)(new[a_out]) if must_copy else [new[a_out]]
         if missing := width - sum(static(lora_a_out.shape[1]) for lora_a_out in lora_a_outs):
             parts.append(zeros((tokens, missing), x.dtype))
         if padding := -(static(x.shape[1]) + width) % fused_lora.ROW_ALIGN:
@@ -106,10 +104,8 @@ def fuse_adapters(graph: Graph) -> Graph:
         tape.scope.set(node.scope)
         frozen, terms = found
         *offsets, rank = accumulate((static(term.lora_a_out.shape[1]) for term in terms), initial=0)
-        (lora_a_outs, factors, starts), width = (
-            zip(*terms, strict=True),
-            rank + -rank % fused_lora.K_ALIGN,
-        )
+        lora_a_outs, factors, starts = zip(*terms, strict=True)
+        width = rank + -rank % fused_lora.K_ALIGN
         # A recomputed matmul reuses the padded input of the forward pass, if that was kept.
         if (key := (frozen.x, *factors)) not in padded or node.scope.phase is not Phase.RECOMPUTED:
             padded[key] = padded_input(frozen.x, lora_a_outs, width)

@@ -18,10 +18,7 @@ def insert_copies(graph: Graph) -> Graph:
     aliasing, new = _AliasAnalysis(graph), InPlaceRewriter(graph)
     for node in graph.nodes:
         tape.scope.set(node.scope)
-        inputs = [
-            tensor if aliasing.can_use(node, position) else _copy(tensor)
-            for position, tensor in enumerate(node.inputs)
-        ]
+        inputs = [x if aliasing.can_use(node, i) else _copy(x) for i, x in enumerate(node.inputs)]
         new.keep(node, inputs)
     tape.scope.set(tape.OUTSIDE)
     outputs = [x if _has_layout(x, Layout.DENSE) else _copy(x) for x in graph.outputs]

@@ -34,13 +34,9 @@ def plan_memory(
     }
     owners = _owners(graph)
     state = set(graph.state())
-    timeline = [
-        graph.inputs,
-        *([*node.inputs, *node.outputs, *scratch[node]] for node in graph.nodes),
-        graph.outputs,
-    ]
+    touched = ([*node.inputs, *node.outputs, *scratch[node]] for node in graph.nodes)
     lifetimes: dict[Tensor, tuple[int, int]] = {}
-    for time, tensors in enumerate(timeline):
+    for time, tensors in enumerate([graph.inputs, *touched, graph.outputs]):
         for tensor in tensors:
             while tensor in owners:
                 tensor = owners[tensor]

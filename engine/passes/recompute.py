@@ -130,11 +130,8 @@ def kept_values(graph: Graph) -> list[Tensor]:
     """Return what the forward pass holds for the backward pass and its recomputation."""
     later = (Phase.BACKWARD, Phase.RECOMPUTED)
     read = (base(x) for node in graph.nodes if node.scope.phase in later for x in node.inputs)
-    return [
-        x
-        for x in dict.fromkeys(read)
-        if x.producer and x.producer.scope.phase not in later and x.producer.inputs
-    ]
+    computed = ((x, x.producer) for x in dict.fromkeys(read) if x.producer)
+    return [x for x, node in computed if node.scope.phase not in later and node.inputs]
 
 
 def recompute(activations: Activations, choice: Choice) -> Graph:

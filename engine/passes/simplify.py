@@ -1,15 +1,17 @@
-"""Constant folding, algebraic simplification, and elimination of dead and duplicate code.
+"""Rewrite rules, which look at one node at a time, and elimination of dead and duplicate code.
 
 No rule may hide a NaN or an infinity, so x * 0, x - x and x / x stay.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from engine.graph import dtypes
+from engine.graph import dtypes, tape
 from engine.graph.graph import Graph, Rewriter
+from engine.graph.shapes import ShapeError
 from engine.graph.tape import Phase, Scope
 from engine.graph.tensor import Node, Op, Tensor
 from engine.ops.constants import Constant, constant
@@ -17,10 +19,35 @@ from engine.ops.custom import CustomGradient
 from engine.ops.elementwise import Elementwise, exactly
 from engine.ops.matmul import MatmulOp
 from engine.ops.views import Broadcast, Permute, Reshape, View, broadcast, permute
-from engine.passes.rules import apply_rule
 
 # The operand that changes nothing, and the sides on which it may stand.
 NEUTRAL = {"add": (0, (0, 1)), "multiply": (1, (0, 1)), "subtract": (0, (1,)), "divide": (1, (1,))}
+
+# Returns the replacements of the node's outputs, written in ops, or None to keep them.
+Rule: TypeAlias = Callable[[Node], Tensor | Sequence[Tensor] | Literal[False] | None]
+
+
+def apply_rule(rule: Rule, graph: Graph) -> Graph:
+    """Apply a rule to every node. If any changes, return a new graph and invalidate the old."""
+    new = Rewriter(graph)
+    for node in graph.nodes:
+        if new.replaced:
+            node.inputs, node.order = tuple(new.inputs(node)), next(Node.clock)
+        tape.scope.set(node.scope)
+        if (result := rule(node)) is None or result is False:
+            continue
+        outputs = [result] if isinstance(result, Tensor) else result
+        for old, replacement in zip(node.outputs, outputs, strict=True):
+            if replacement.spec != old.spec:
+                error = ShapeError(f"a pass must keep the shape and type of a {node.kind}")
+                raise error.of(rule_name(rule), [old.spec, replacement.spec])
+            if replacement is not old:
+                new.replaced[old] = replacement
+    return new.finish() if new.replaced else graph
+
+
+def rule_name(rule: Rule) -> str:
+    return str(getattr(rule, "__name__", rule))
 
 
 def eliminate_dead_code(graph: Graph) -> Graph:
@@ -48,10 +75,8 @@ def fold_constants(node: Node) -> Tensor | Sequence[Tensor] | None:
         return None
     (output,), numbers = node.outputs, [uniform_value(x) for x in node.inputs]
     if None not in numbers:
-        operands = [
-            np.array(number, dtypes.exact(x.dtype))
-            for number, x in zip(numbers, node.inputs, strict=True)
-        ]
+        pairs = zip(numbers, node.inputs, strict=True)
+        operands = [np.array(number, dtypes.exact(x.dtype)) for number, x in pairs]
         with np.errstate(all="ignore"):
             value = exactly(op.function, operands, op.dtype).astype(op.dtype)
         return _filled(value.item(), output)

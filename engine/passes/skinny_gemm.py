@@ -92,12 +92,11 @@ def _original(x: Tensor) -> Tensor:
 
 
 def _map_of(x: Tensor) -> Node | None:
-    if (node := x.producer) and isinstance(node.op, Map) and node.inputs:
-        if any(step.function == "index" for step in node.op.steps):
-            return None
-        are_alike = all(operand.spec == x.spec for operand in (*node.inputs, *node.outputs))
-        return node if are_alike and len(node.outputs) <= MAX_MATRICES else None
-    return None
+    if not (node := x.producer) or not isinstance(node.op, Map) or not node.inputs:
+        return None
+    uses_index = any(step.function == "index" for step in node.op.steps)
+    are_alike = all(operand.spec == x.spec for operand in (*node.inputs, *node.outputs))
+    return node if are_alike and not uses_index and len(node.outputs) <= MAX_MATRICES else None
 
 
 def _ready(first: Node, members: Sequence[_Member], done: Container[Node]) -> list[_Member]:

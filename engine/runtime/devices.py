@@ -28,6 +28,7 @@ Device: TypeAlias = str | WgpuDevice
 DISABLED_KERNELS = "ENTRENAR_DISABLED_KERNELS"
 _USER_PREFIX = "webgpu at 0x"  # begins the name of a `WgpuDevice`
 _USER_DEVICES = WeakValueDictionary[str, Backend]()
+_reference = cache(ReferenceBackend)
 
 
 def open_device(device: Device) -> Backend:
@@ -83,14 +84,8 @@ def planning_device(name: str) -> Backend:
 
 def check_name(name: str) -> None:
     if not re.fullmatch(r"auto|cpu|reference|(cuda|webgpu)(:[0-9]{1,4})?", name):
-        raise InputError(
-            f"unknown device '{name}'; expected auto, cpu, cuda, cuda:N, webgpu or webgpu:N"
-        )
-
-
-@cache
-def _reference() -> Backend:
-    return ReferenceBackend()
+        names = "auto, cpu, cuda, cuda:N, webgpu or webgpu:N"
+        raise InputError(f"unknown device '{name}'; expected {names}")
 
 
 @cache

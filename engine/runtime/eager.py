@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import NamedTuple, cast
+from typing import TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,8 @@ from engine.graph.shapes import Spec, fixed
 from engine.graph.tensor import Node, Op, Tensor
 from engine.runtime.devices import Device, open_device
 from engine.runtime.program import Arena, CompiledGraph, Program
+
+_Step: TypeAlias = tuple[Op, tuple[int, ...], bool]  # op, operands, is in the backward pass
 
 
 def tensor(array: ArrayLike, requires_grad: bool = False, device: Device = "cpu") -> Tensor:
@@ -36,23 +38,20 @@ def device_of(tensors: Sequence[Tensor]) -> Backend:
     return cast(Backend, devices.pop())
 
 
-class _Signature(NamedTuple):
-    """A computation's cache key. Values are numbered: the sources, then each op's outputs."""
-
-    sources: tuple[Spec, ...]
-    steps: tuple[tuple[Op, tuple[int, ...], bool], ...]  # op, operands, is in the backward pass
-    results: tuple[int, ...]
-
-
 @lru_cache(maxsize=512)
-def _compile(key: _Signature, backend: Backend) -> tuple[CompiledGraph, list[Tensor]]:
-    """Compile a signature. Also return the placeholders of its sources and then its results."""
-    values = [Tensor(*spec) for spec in key.sources]
-    for op, numbers, is_backward in key.steps:
+def _compile(
+    backend: Backend, sources: Sequence[Spec], steps: Sequence[_Step], results: Sequence[int]
+) -> tuple[CompiledGraph, list[Tensor]]:
+    """Compile a computation. Also return the placeholders of its sources and then its results.
+
+    Values are numbered: the sources, then each op's outputs.
+    """
+    values = [Tensor(*spec) for spec in sources]
+    for op, numbers, is_backward in steps:
         inputs, scope = [values[n] for n in numbers], tape.BACKWARD if is_backward else tape.OUTSIDE
         values += Node(op, inputs, op.infer(*inputs), scope).outputs
-    updates = {Tensor(*values[n].spec): values[n] for n in key.results}
-    state = [*values[: len(key.sources)], *updates]
+    updates = {Tensor(*values[n].spec): values[n] for n in results}
+    state = [*values[: len(sources)], *updates]
     return CompiledGraph.of(Graph([], [], updates), backend), state
 
 
@@ -67,12 +66,9 @@ def realize(tensors: Sequence[Tensor]) -> None:
     backend = device_of([*tensors, *sources])
     values = [*sources, *(x for node in nodes for x in node.outputs)]
     number = {x: n for n, x in enumerate(values)}.__getitem__
-    key = _Signature(
-        tuple([x.spec for x in sources]),
-        tuple([(x.op, tuple(map(number, x.inputs)), x.scope is tape.BACKWARD) for x in nodes]),
-        tuple(map(number, pending)),
-    )
-    compiled, state = _compile(key, backend)
+    specs = tuple([x.spec for x in sources])
+    steps = tuple([(x.op, tuple(map(number, x.inputs)), x.scope is tape.BACKWARD) for x in nodes])
+    compiled, state = _compile(backend, specs, steps, tuple(map(number, pending)))
     buffers = [Array.unwritten(backend, fixed(x.shape), x.dtype) for x in pending]
     arrays = [*(x.data for x in sources), *buffers]
     Program(compiled, Arena(backend, temporary=True), dict(zip(state, arrays, strict=True)))()

@@ -10,7 +10,7 @@ from engine.graph.tensor import Tensor
 from engine.passes import Pipeline, Stage
 from engine.passes.policies import PolicySpec, parse_policy
 from engine.passes.recompute import TradeOff
-from engine.passes.rules import Rule
+from engine.passes.simplify import Rule
 from engine.runtime.traced_call import TracedCall
 
 

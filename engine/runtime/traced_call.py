@@ -1,7 +1,5 @@
 """A call of a user's function, traced together with its backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import and_
@@ -17,7 +15,7 @@ from engine.passes import Pipeline
 from engine.passes.budget import least_recomputation
 from engine.passes.policies import NAMED_POLICIES, Budget, Policy, save_all
 from engine.passes.recompute import Activations, Choice, kept_values, recompute
-from engine.passes.rules import Rule
+from engine.passes.simplify import Rule
 from engine.runtime.eager import device_of
 from engine.runtime.program import CompiledGraph
 from engine.runtime.pytree import tree_replace, tree_tensors
@@ -89,9 +87,8 @@ class TracedCall:
         if trace.created & {*assigned, *trace.grads_set}:
             raise ValueError("make a tensor that changes or has a gradient outside of the function")
         changed = {x: grad for x, grad in trace.grads_read.items() if grad in assigned}
-        lasting = {x for x in (*assigned, *trace.grads_set, *changed) if x.data} | {
-            *self.placeholders
-        }
+        lasting = {x for x in (*assigned, *trace.grads_set, *changed) if x.data}
+        lasting.update(self.placeholders)
         trace.grads_set = {
             x: None if grad is None else assigned.get(grad, grad)
             for x, grad in (changed | trace.grads_set).items()
@@ -102,21 +99,17 @@ class TracedCall:
     def is_valid(self, arguments: Sequence[Tensor]) -> bool:
         """Return whether tracing the function on these arguments would give the same graph now."""
         actual = dict(zip(self.placeholders, arguments, strict=True))
+        grads_read = self.trace.grads_read.items()
         return (
             all(getter() == value for getter, value in self.trace.guards)
             and all(x.requires_grad == required for x, required in self._required.items())
-            and all(
-                (actual.get(x, x).grad is None) == (grad is None)
-                for x, grad in self.trace.grads_read.items()
-            )
+            and all((actual.get(x, x).grad is None) == (grad is None) for x, grad in grads_read)
         )
 
     def backward_for(self, results: Sequence[Tensor]) -> Backward:
         """Build the backward pass for only some results, recomputing all that it needs."""
-        backward = self._with_backward(results)
-        return backward._replace(
-            graph=self._apply_policy(NAMED_POLICIES["save_nothing"], backward.graph)
-        )
+        graph, seeds, leaves = self._with_backward(results)
+        return Backward(self._apply_policy(NAMED_POLICIES["save_nothing"], graph), seeds, leaves)
 
     def forward_part(self, graph: Graph) -> Graph:
         """Return the part that a call runs at once, which also outputs what backward needs."""

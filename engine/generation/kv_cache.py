@@ -71,10 +71,8 @@ class DecodePlan:
             v_cache.assign(values)
             return keys, values
 
+        batch = ModelInputs(ids, positions, offsets, self._max_seqlen, None, update_kv, seq_lens)
         with tape.no_grad():
-            batch = ModelInputs(
-                ids, positions, offsets, self._max_seqlen, None, update_kv, seq_lens
-            )
             return [self.model.lm_head.logits(take_rows(self.model.model(batch), rows))]
 
 

@@ -1,13 +1,11 @@
 """The decoder's configuration, and a validating reader for config.json."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from engine.data.labels import Labels
 from engine.errors import InputError
@@ -111,12 +109,12 @@ class HFConfig:
     values: Mapping[str, Any]
     path: Path
 
-    def with_defaults(self, **defaults: Any) -> HFConfig:
+    def with_defaults(self, **defaults: Any) -> Self:
         """Return a copy with defaults for missing keys. A null stays: it turns an option off."""
-        return HFConfig(defaults | dict(self.values), self.path)
+        return replace(self, values=defaults | dict(self.values))
 
-    def with_values(self, **values: Any) -> HFConfig:
-        return HFConfig({**self.values, **values}, self.path)
+    def with_values(self, **values: Any) -> Self:
+        return replace(self, values={**self.values, **values})
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -141,23 +139,23 @@ class HFConfig:
             raise self.error(f"{key} must be true or false, not {json.dumps(value)}")
         return bool(value)
 
-    def get_list(self, key: str, length: int) -> list[HFConfig]:
+    def get_list(self, key: str, length: int) -> list[Self]:
         """Return a list's items, each as a config that holds the item under the list's key."""
         items = self.get(key)
         if not isinstance(items, list) or len(items) != length:
             raise self.error(f"{key} must be a list of {length} items")
-        return [HFConfig({key: item}, self.path) for item in items]
+        return [replace(self, values={key: item}) for item in items]
 
     def get_choice(self, key: str, choices: Mapping[Any, Any]) -> Any:
         if (value := self.get(key)) not in list(choices):
             raise self.error(f"the option {key}: {json.dumps(value)} is not supported")
         return choices[value]
 
-    def section(self, key: str) -> HFConfig:
+    def section(self, key: str) -> Self:
         value = self.get(key, {})
         if not isinstance(value, dict):
             raise self.error(f"{key} must be an object, not {json.dumps(value)}")
-        return HFConfig(value, self.path)
+        return replace(self, values=value)
 
     def require(self, **supported: Any) -> None:
         """Refuse an option set to anything but the one value that the decoder implements."""

@@ -37,8 +37,7 @@ ROPE_TENSORS = (FREQ_FACTORS, SHORT, LONG)
 WINDOW, ORIGINAL_KEY = "attention.sliding_window", "rope.scaling.original_context_length"
 # Gemma's 27B models scale their scores by hidden_size / heads; llama.cpp knows them by depth.
 GEMMA_27B = {"gemma2": 46, "gemma3": 62}
-STORAGE_FIELDS = ("names", "nf4_group", "saved_in_nf4")
-NOT_COMPARED = ("family", "pad_token_id", "layers", *STORAGE_FIELDS)
+NOT_COMPARED = ("family", "pad_token_id", "layers", "names", "nf4_group", "saved_in_nf4")
 
 
 def architecture(config: DecoderConfig) -> str:

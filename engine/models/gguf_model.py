@@ -55,19 +55,14 @@ class GgufModel:
 
     @cached_property
     def config(self) -> DecoderConfig:
-        return (
-            config_with_adapter(self.adapter, self.base_config)
-            if self.adapter
-            else self.base_config
-        )
+        return config_with_adapter(self.adapter, self.base_config)
 
     def example_tokenizer(self) -> ExampleTokenizer:
         tokenizer: SavedTokenizer = GgufTokenizer(self.file.metadata, self.file.path)
         if self.adapter and (self.adapter.path / DEFINITION).exists():
             tokenizer = TokenizerFolder(self.adapter.path, self.adapter.path)
-        return ExampleTokenizer(
-            tokenizer, self.config.vocab_size, self.config.max_position_embeddings
-        )
+        config = self.config
+        return ExampleTokenizer(tokenizer, config.vocab_size, config.max_position_embeddings)
 
     def files(self) -> list[Path]:
         return [self.file.path, *([self.adapter.path] if self.adapter else [])]
@@ -75,9 +70,8 @@ class GgufModel:
     def load(self, backend: Backend, dtype: DType) -> LanguageModel:
         names = meta_model(self.base_config).slots()
         weights: Weights = GgufLayout(self.base_config).from_gguf(self.file, names)
-        weights = (
-            with_saved_embeddings(self.adapter, weights, self.config) if self.adapter else weights
-        )
+        if self.adapter:
+            weights = with_saved_embeddings(self.adapter, weights, self.config)
         return load_model(self.config, weights, self.adapter, backend, dtype)
 
 
@@ -111,13 +105,9 @@ def _read_adapter(file: GgufFile, config: DecoderConfig) -> SavedAdapter:
     if not ranks or not isinstance(alpha, int | float):
         raise InputError("it holds no LoRA weights of this model's layers", file.path)
     by_path = {re.escape(path): rank for path, rank in ranks.items()}
-    settings = LoraConfig(
-        max(ranks.values()),
-        alpha,
-        tuple(ranks),
-        rank_pattern=by_path,
-        alpha_pattern={} if alpha else by_path,
-    )
+    settings = LoraConfig(max(ranks.values()), alpha, tuple(ranks), rank_pattern=by_path)
+    if not alpha:  # the scale is then 1
+        settings = replace(settings, alpha_pattern=by_path)
     with placed(file.path):
         params = attach(meta_model(config), settings)
     check_shapes(shapes, layout.shapes(params), file.path)

@@ -46,8 +46,10 @@ def resized_config(config: DecoderConfig, lora: LoraConfig, vocab_size: int) -> 
     return replace(config, vocab_size=vocab_size, tie_embeddings=tied)
 
 
-def config_with_adapter(adapter: SavedAdapter, config: DecoderConfig) -> DecoderConfig:
+def config_with_adapter(adapter: SavedAdapter | None, config: DecoderConfig) -> DecoderConfig:
     """Return the config under an adapter, which must fit. PEFT saves resized embeddings whole."""
+    if adapter is None:
+        return config
     shapes, names = adapter.tensors.shapes, (config.embeddings, HEAD)
     trained = {token for ids in adapter.settings.token_rows.values() for token in ids}
     extended = config.vocab_size + sum(token >= config.vocab_size for token in trained)
@@ -116,14 +118,12 @@ class PatchedWeights(Weights):
         if config.has_own_head:
             self.origins[HEAD] = HEAD if HEAD in base.infos else config.embeddings
         shape = (config.vocab_size, config.hidden_size)
-        table_layers = {
-            name: TensorInfo(shape, base.infos[x].dtype) for name, x in self.origins.items()
-        }
-        self.infos = {**base.infos, **table_layers}
+        tables = {name: TensorInfo(shape, base.infos[x].dtype) for name, x in self.origins.items()}
+        self.infos = {**base.infos, **tables}
         if config.labels:
             self.infos.pop(HEAD, None)
             outputs = (len(config.labels.names), config.hidden_size)
-            self.infos[SCORE] = TensorInfo(outputs, table_layers[config.embeddings].dtype)
+            self.infos[SCORE] = TensorInfo(outputs, tables[config.embeddings].dtype)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         if name == SCORE and name not in self.base.infos:  # a new head starts at zero

@@ -81,11 +81,7 @@ class PretrainedModel:
 
     @cached_property
     def config(self) -> DecoderConfig:
-        return (
-            config_with_adapter(self.adapter, self.base_config)
-            if self.adapter
-            else self.base_config
-        )
+        return config_with_adapter(self.adapter, self.base_config)
 
     @cached_property
     def tokenizer(self) -> TokenizerFolder:

@@ -33,9 +33,7 @@ class Noise(Weights):
     """
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], seed: int):
-        self.infos = {
-            name: TensorInfo(shape, np.dtype(np.uint16)) for name, shape in shapes.items()
-        }
+        self.infos = {x: TensorInfo(shape, np.dtype(np.uint16)) for x, shape in shapes.items()}
         self.seed = seed
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:

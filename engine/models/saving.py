@@ -105,9 +105,8 @@ def _write_generation_config(folder: Path, source: Path, config: DecoderConfig) 
     path = source / GENERATION_CONFIG
     settings = read_json(path) if path.exists() else {}
     if (saved := TokenizerFolder(folder, source)).file.exists():
-        stops = ExampleTokenizer(
-            saved, config.vocab_size, config.max_position_embeddings
-        ).stop_ids()
+        tokenizer = ExampleTokenizer(saved, config.vocab_size, config.max_position_embeddings)
+        stops = tokenizer.stop_ids()
         settings |= {"eos_token_id": stops[0] if len(stops) == 1 else stops} if stops else {}
     if settings:
         write_json(folder / GENERATION_CONFIG, settings)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -125,18 +126,15 @@ def _train_in_full(model: Layer, names: Collection[str]) -> Iterator[tuple[str, 
             if isinstance(module, FusedLinear) and param.weight is module.weight:
                 # Its frozen weight may be quantized, or shared with other parts.
                 param = param._replace(weight=Tensor(param.shape, param.weight.dtype), start=0)
-                module.adapters += (_TrainableCopy(name.removesuffix(".weight"), param.weight),)
+                part = name.removesuffix(".weight")
+                module.adapters += (partial(_trainable_copy, part, param.weight),)
             param.weight.requires_grad = True
             yield path + name, param
 
 
-class _TrainableCopy:
-    def __init__(self, part: str, weight: Tensor):
-        self.part, self.weight = part, weight
-
-    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Delta]:
-        no_delta = zeros((x.shape[0], self.weight.shape[0]), x.dtype)
-        return {self.part: Delta(no_delta, lambda _: linear(x, self.weight))}
+def _trainable_copy(part: str, weight: Tensor, x: Tensor, _: Tensor | None) -> dict[str, Delta]:
+    """Act as an adapter that replaces a part's output with that of a trainable copy of it."""
+    return {part: Delta(zeros((x.shape[0], weight.shape[0]), x.dtype), lambda _: linear(x, weight))}
 
 
 def train_all(model: Layer) -> dict[str, ParamSlice]:

@@ -59,8 +59,5 @@ class Layer:
 
     def slots(self) -> dict[str, ParamSlice]:
         """Return the base model's weights, by their names in a checkpoint."""
-        return {
-            path + name: param
-            for path, module in self.modules()
-            for name, param in module.own_slots().items()
-        }
+        own = ((path, module.own_slots()) for path, module in self.modules())
+        return {path + name: param for path, params in own for name, param in params.items()}

@@ -64,9 +64,8 @@ class FusedLinear(Layer):
         for part, output in zip(deltas, split(fused, list(sizes.values())), strict=True):
             output = deltas[part].transform(output)
             outputs.append(output + self.biases[part] if self.biases else output)
-        return (
-            split(outputs[0], self.split_sizes) if len(self.split_sizes) > len(outputs) else outputs
-        )
+        is_stored_fused = len(self.split_sizes) > len(outputs)
+        return split(outputs[0], self.split_sizes) if is_stored_fused else outputs
 
     def add_base(self, total: Tensor, x: Tensor, part: str | None = None) -> Tensor:
         """Return total + x @ W', where W is the frozen weight of all parts or of one."""

@@ -76,10 +76,7 @@ class _LoRAFactors:
         self.rank, self.scale = config.rank_of(first), config.scale_of(first)
         self.dropout, self.site = config.dropout, site  # the site selects the dropout mask
         self.a = Tensor((self.rank * len(out_dims), in_dim), dtype, requires_grad=True)
-        self.b = {
-            path: Tensor((rows, self.rank), dtype, requires_grad=True)
-            for path, rows in out_dims.items()
-        }
+        self.b = {x: Tensor((n, self.rank), dtype, requires_grad=True) for x, n in out_dims.items()}
 
     def apply_dropout(self, x: Tensor, keys: Tensor | None) -> Tensor:
         if not self.dropout or keys is None:

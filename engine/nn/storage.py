@@ -47,7 +47,7 @@ class TrainableWeights:
     """The trainable weights, side by side in flat buffers so that one kernel updates them all.
 
     `master` and `gradient` are float32. The weights of the narrowest dtype lie in `working`; any
-    others come first and lie in `fp32`. Where they can, those two alias `master`.
+    others come first and lie in `exact`. Where they can, those two alias `master`.
 
     With several `shards` (ZeRO-1), a rank updates one, and holds only its rows of `master` and of
     each `new_buffer`. `own_gradient` and `own_working` are its rows of the unsharded buffers.
@@ -140,7 +140,7 @@ class TrainableWeights:
         self.own_working.assign(values.to(self.working.dtype))
 
     def own_exact_or_zeros(self) -> Array:
-        """Copy this shard into `fp32` and zero the rest, ready for an all-reduce."""
+        """Copy this shard into `exact` and zero the rest, ready for an all-reduce."""
         fp32, master = _data(self.exact), _data(self.master)
         first_row = self._own_start // ROW_SIZE
         fp32.device.write(fp32, np.zeros(fp32.shape, fp32.dtype))

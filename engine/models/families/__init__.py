@@ -59,7 +59,6 @@ def parse_config(config: HFConfig) -> DecoderConfig:
 def _saved_nf4_group(quant: HFConfig) -> int:
     is_4bit = quant.get("quant_method") == "bitsandbytes" and quant.get("load_in_4bit")
     if not is_4bit or quant.get("bnb_4bit_quant_type") != "nf4":
-        raise quant.error(
-            "the only quantized checkpoints that load are bitsandbytes' NF4; use the original one"
-        )
+        message = "the only quantized checkpoints that load are bitsandbytes' NF4"
+        raise quant.error(f"{message}; use the original one")
     return bitsandbytes.GROUP if quant.get("bnb_4bit_use_double_quant") else 1

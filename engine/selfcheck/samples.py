@@ -32,10 +32,10 @@ def sample_trials(backend: Backend) -> dict[str, Trial]:
     """Return trials for each of a back end's precisions, by the names that `doctor` shows."""
     lora = LoraConfig(16, 32, last_names(linear_layers(meta_model(LLAMA))))
     half = next(x for x in backend.precisions if x in dtypes.HALVES)
-    first = Trial(LLAMA, lora, half, Sft(), "sft", shares_prefixes=True, decodes=True)
+    first = Trial(LLAMA, lora, half, Sft(), "sample", shares_prefixes=True, decodes=True)
     trials = {f"LoRA in {dtypes.NAMES[x]}": replace(first, dtype=x) for x in backend.precisions}
     trials[f"QLoRA in {dtypes.NAMES[half]}"] = replace(
         first, config=in_nf4(LLAMA), recomputes=True, embeddings_on_host=backend.reads_host_memory
     )
-    trials[f"full fine-tuning in {dtypes.NAMES[half]}"] = Trial(LLAMA, None, half, Sft(), "sft")
+    trials[f"full fine-tuning in {dtypes.NAMES[half]}"] = Trial(LLAMA, None, half, Sft(), "sample")
     return trials

@@ -10,8 +10,8 @@ from typing import Any
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import FIELDS, DatasetKind
 from engine.data.formats.row_parser import RowParser
+from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
 from engine.data.readers.files import read_records
-from engine.data.readers.json_records import PLAIN_TEXT, suffix_of
 from engine.data.rows import Conversation, Pair
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import local_files

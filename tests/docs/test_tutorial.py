@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import peers
-
-ROOT = Path(__file__).parents[2]
+from tests.support.checkout import ROOT
 
 
 def without_figures(text):

@@ -15,12 +15,12 @@ class Stage(NamedTuple):
 
 # These take the paths that packing could break: each peer, MPI, and a second process.
 REHEARSED_TESTS = [
-    "tests/cli/test_families.py::test_training_on_every_device[cuda-gemma2]",
-    "tests/cli/test_merge.py::test_every_method_from_flags_on_every_device",
-    "tests/cli/test_parity.py::test_training_on_a_base_in_nf4",
-    "tests/cli/test_preferences.py::test_the_defaults_match_trl_on_every_device",
-    "tests/cli/test_ranks.py::test_gpus_train_as_one_cpu",
-    "tests/engine/test_nf4.py::test_codes_and_values_are_those_of_bitsandbytes",
+    "tests/engine/models/test_families.py::test_training_on_every_device[cuda-gemma2]",
+    "tests/entrenar/api/test_merge.py::test_every_method_from_flags_on_every_device",
+    "tests/engine/train/test_parity.py::test_training_on_a_base_in_nf4",
+    "tests/entrenar/tasks/test_preferences.py::test_the_defaults_match_trl_on_every_device",
+    "tests/engine/distributed/test_ranks.py::test_gpus_train_as_one_cpu",
+    "tests/engine/ops/test_nf4.py::test_codes_and_values_are_those_of_bitsandbytes",
 ]
 
 FOR_TESTS = f'PYTHONPATH="$KIT/{kit.FOR_TESTS}"'

@@ -8,8 +8,6 @@ from typing import Any, TextIO, TypeAlias
 
 from engine.data import values
 from engine.data.formats.dialects import is_message
-from engine.data.readers.file_types import PLAIN_TEXT as PLAIN_TEXT
-from engine.data.readers.file_types import suffix_of as suffix_of
 from engine.data.values import DECODER, LONGEST_ROW, TOO_DEEP, TOO_LONG, Fields
 from engine.errors import InputError
 from engine.formats.text import CHUNK, pieces_of, without_nul

@@ -20,6 +20,7 @@ import pytest
 import entrenar as api
 from entrenar.events import EvalEvent, ProgressEvent, StepEvent
 from tests.support import models, tasks
+from tests.support.checkout import ROOT
 from tests.support.runs import assert_same, checkpoints, metrics, summary, weights
 
 pytestmark = pytest.mark.usefixtures("entrenar")  # for its empty working directory
@@ -220,7 +221,7 @@ def test_a_loaded_model_answers_as_the_command_does_without_its_files(entrenar, 
 
 @pytest.mark.slow
 def test_the_manuals_examples_run_and_it_has_every_public_name(tiny, capsys):
-    text = Path(api.__file__).parents[1].joinpath("docs/python.md").read_text()
+    text = ROOT.joinpath("docs/python.md").read_text()
     code = "".join(re.findall(r"(?s)```python\n(.*?)```", text))
     exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny)), {})
     assert capsys.readouterr().out.startswith("True ")

@@ -11,7 +11,8 @@ from engine.backends.cuda.backend import CudaBackend
 from engine.backends.cuda.launches import KernelLaunch
 from engine.graph.dtypes import bfloat16, float32
 from engine.nn.lora import LoraConfig
-from tests.engine import test_joined_adapters, test_ops
+from tests.engine.backends.cuda import test_fused_lora
+from tests.engine.ops import test_ops
 from tests.support.cuda import force_candidate
 from tests.support.emulated_gpu import EmulatedGpu
 from tests.support.op_table import Case, attention_case, either
@@ -38,8 +39,8 @@ def wide_norm(backend, monkeypatch):
 
 def thin_products(backend, monkeypatch):
     force_candidate(monkeypatch, backend, 1)
-    settings = LoraConfig(8, 8, test_joined_adapters.PARTS)
-    test_joined_adapters.check(backend, bfloat16, 4200, 32, 256, settings)
+    settings = LoraConfig(8, 8, test_fused_lora.PARTS)
+    test_fused_lora.check(backend, bfloat16, 4200, 32, 256, settings)
 
 
 CHECKS = {

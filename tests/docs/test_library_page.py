@@ -1,12 +1,12 @@
 """The manual's Python runs, and prints what the manual says."""
 
 import re
-from pathlib import Path
 
 import engine
 from engine.runtime.devices import planning_device
+from tests.support.checkout import ROOT
 
-TEXT = Path(__file__).parents[2].joinpath("docs/library.md").read_text()
+TEXT = ROOT.joinpath("docs/library.md").read_text()
 
 
 def test_the_librarys_examples(capsys, tmp_path, monkeypatch):
@@ -26,5 +26,5 @@ def test_every_public_name_is_in_the_manual():
 
 
 def test_every_kernel_that_can_be_disabled_keeps_its_name_in_the_manual():
-    page = Path(__file__).parents[2].joinpath("docs/self-check.md").read_text()
+    page = ROOT.joinpath("docs/self-check.md").read_text()
     assert [x for x in planning_device("cuda").tuned() if f"`{x}`" not in page] == []

@@ -18,9 +18,9 @@ import yaml
 from entrenar.gates import Gate
 from entrenar.recipe import yaml_text
 from tests.support import models
+from tests.support.checkout import ROOT
 from tests.support.runs import COMMAND, metrics, started, summary, weights
 
-ROOT = Path(__file__).parents[2]
 ROWS = [{"prompt": "red", "completion": "año 7"}, {"prompt": "blue", "completion": "dog 8"}]
 VAL = {"val": "rows.jsonl"}
 

@@ -17,8 +17,8 @@ from engine.selfcheck.model import reduced_model
 from entrenar.job.self_check import trial_of
 from tests.benchmarks import shapes
 from tests.benchmarks.gpu_kernels import label, planned
-from tests.cli.test_adapters import KINDS
-from tests.cli.test_ranks import EMULATED
+from tests.engine.distributed.test_ranks import EMULATED
+from tests.engine.nn.test_adapters import KINDS
 from tests.support import families, faults, ranks, tasks
 from tests.support.cuda import on_cpu_and_cuda
 from tests.support.faults import SHORT_BATCHES, FaultyGpu, miscompiled

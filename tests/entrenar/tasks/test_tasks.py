@@ -1,15 +1,14 @@
 """What holds for every task: shared prefixes change nothing, and a run resumes exactly."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from tests.support import families, models, tasks
+from tests.support.checkout import ROOT
 from tests.support.parity import adapter_weights, minus, worst
 from tests.support.runs import assert_same, metrics
 
-RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
+RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """A Hub that refuses, drops connections or is half cached, and its less usual repositories."""
 
-import io
 import json
 import re
 import shutil
@@ -10,6 +9,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from engine.events import listening
 from engine.formats.huggingface import ModelFiles
 from tests.support import hub, models
 
@@ -127,21 +127,19 @@ def test_a_run_on_the_hub(entrenar, server, recipe, lora):
     assert not any(file.startswith("checkpoints") for file in server.fetched)
 
 
-def test_one_bar_for_all_shards_and_none_once_they_are_cached(server, tmp_path, monkeypatch):
-    class Tty(io.StringIO):
-        def isatty(self):
-            return True
+def test_one_progress_for_all_shards_and_none_once_cached(server, tmp_path, monkeypatch, capsys):
+    def download():
+        with listening((events := []).append):
+            ModelFiles.open("org/shards").weights()
+        return events
 
-    def drawn():
-        monkeypatch.setattr(sys, "stderr", Tty())
-        ModelFiles.open("org/shards").weights()
-        return sys.stderr.getvalue()
-
-    models.save_model(tmp_path / "hub/org/shards", shard="40KB")
-    frames = [x for x in drawn().split("\r") if x.strip()]
-    assert frames
-    assert all(frame.startswith("org/shards: ") and "\n" not in frame for frame in frames)
-    assert drawn() == ""
+    folder = models.save_model(tmp_path / "hub/org/shards", shard="40KB")
+    total = sum(x.stat().st_size for x in folder.glob("*.safetensors"))
+    monkeypatch.setattr("engine.formats.hub.SILENT_BYTES", total)
+    capsys.readouterr()
+    events = download()
+    assert ({x.total for x in events}, events[0].done, events[-1].done) == ({total}, 0, total)
+    assert (download(), capsys.readouterr().err) == ([], "")
 
 
 def test_what_the_listing_shows_to_be_wrong_is_refused_without_a_download(entrenar, server, recipe):

@@ -16,6 +16,7 @@ import yaml
 
 from engine.formats.staging import remove_abandoned, staging_name
 from tests.support import models, tasks
+from tests.support.checkout import ROOT
 from tests.support.runs import assert_succeeds_without, checkpoints, started, summary, weights
 
 RUN = Path("runs/job")
@@ -306,7 +307,7 @@ def test_the_manuals_pipelines_upload_no_rows(entrenar, recipe):
     rows = [{"prompt": "red dog red dog", "completion": "blue cat blue cat"}]
     entrenar.json("train", recipe(rows, data=VAL), "-o", "run")
     entrenar.json("quantize", "run", "-o", "model.gguf")
-    manual = (Path(__file__).parents[2] / "docs/pipelines.md").read_text()
+    manual = (ROOT / "docs/pipelines.md").read_text()
     *_, github, gitlab = map(yaml.safe_load, re.findall(r"(?s)```yaml\n(.*?)```", manual))
     uploads = [x for x in github["jobs"]["train"]["steps"] if "upload" in x.get("uses", "")]
     patterns = [x for step in uploads for x in step["with"]["path"].split()]

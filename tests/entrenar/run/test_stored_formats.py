@@ -12,7 +12,7 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
-FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
+FIXTURES = ROOT / "tests/fixtures/format-1"
 ADAPTERS = ["sft", "dpo", "orpo", "simpo", "grpo", "classify", "regress"]  # each named for its task
 RUNS = [*ADAPTERS, "full"]
 ROUNDING = {"rel": 1e-5, "abs": 1e-6}

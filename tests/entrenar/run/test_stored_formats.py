@@ -12,6 +12,8 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
+from tests.support.checkout import ROOT
+
 FIXTURES = ROOT / "tests/fixtures/format-1"
 ADAPTERS = ["sft", "dpo", "orpo", "simpo", "grpo", "classify", "regress"]  # each named for its task
 RUNS = [*ADAPTERS, "full"]

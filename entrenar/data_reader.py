@@ -20,6 +20,7 @@ from engine.data.values import Fields
 from engine.errors import InputError, suggestion
 from engine.events import info, warn
 from engine.formats.text import checked_encoding
+from engine.models.runnable import Runnable
 from entrenar.data.messages import dataset_warnings, row_counter, unused_column
 
 Columns: TypeAlias = Mapping[str, str | None] | Sequence[str] | None  # or as ours=theirs
@@ -39,11 +40,11 @@ class DataReader:
     loss: str = "mse"  # of a regressor
 
     @staticmethod
-    def of(model: str, tokenizer: ExampleTokenizer, data: Path | None) -> DataReader:
-        reader, recipe = DataReader(tokenizer), Path(model, "recipe.yaml")
-        if recipe.is_file() and Path(model, "metrics.jsonl").exists():
-            reader = DataReader._of_run(recipe, tokenizer, data)
-        return reader
+    def of(name: str, model: Runnable, data: Path | None) -> DataReader:
+        """Return the reader for a model. For a run, `data` picks the source whose keys it uses."""
+        tokenizer, recipe = model.example_tokenizer(), Path(name, "recipe.yaml")
+        is_run = recipe.is_file() and recipe.with_name("metrics.jsonl").exists()
+        return DataReader._of_run(recipe, tokenizer, data) if is_run else DataReader(tokenizer)
 
     def with_options(self, column: Columns, encoding: str | None) -> DataReader:
         """Apply the caller's options. Mapped columns replace a run's; ignored ones are added."""
@@ -53,9 +54,8 @@ class DataReader:
         except ValueError as error:
             raise InputError(f"`encoding` {error}, not '{encoding}'") from None
         reader = replace(self, columns={}, format=None) if any(columns.values()) else self
-        return replace(
-            reader, columns=reader.columns | columns, encoding=encoding, required=columns
-        )
+        merged = reader.columns | columns
+        return replace(reader, columns=merged, encoding=encoding, required=columns)
 
     @staticmethod
     def _of_run(recipe: Path, tokenizer: ExampleTokenizer, data: Path | None) -> DataReader:
@@ -133,8 +133,7 @@ def _columns(given: Columns) -> dict[str, str | None]:
         if not theirs:
             raise InputError(f"`column` {text}: expected ours=theirs, as in prompt=question")
         if theirs != "null" and ours not in FIELDS:
-            raise InputError(
-                f"`column` {text}: '{ours}' is not a field; {suggestion(ours, FIELDS)}"
-            )
+            problem = f"'{ours}' is not a field; {suggestion(ours, FIELDS)}"
+            raise InputError(f"`column` {text}: {problem}")
         columns[ours] = None if theirs == "null" else theirs
     return columns

@@ -52,6 +52,5 @@ def _half_instead_of(precision: str, backend: Backend) -> str | None:
     chosen = dtypes.NAMES[backend.precisions[0]] if precision == "auto" else precision
     if chosen != "fp32":
         return None
-    return (
-        "bf16" if dtypes.bfloat16 in backend.precisions else "fp16, unless the model overflows it"
-    )
+    has_bf16 = dtypes.bfloat16 in backend.precisions
+    return "bf16" if has_bf16 else "fp16, unless the model overflows it"

@@ -28,10 +28,8 @@ def check_model_folder(output: Path, inputs: Iterable[Path], overwrite: bool) ->
     refuse_overlap(output, inputs)
     require_writable_folder(output)
     files = contents(output)
-    if foreign_file := next((path for path in files if not is_model_file(path)), None):
-        message = (
-            f"it holds {foreign_file.name}, which is not a model's file; choose another `output`"
-        )
+    if other := next((path for path in files if not is_model_file(path)), None):
+        message = f"it holds {other.name}, which is not a model's file; choose another `output`"
         raise InputError(message, output)
     if files and not overwrite:
         message = "a model is already here; choose another `output`, or pass `overwrite`"

@@ -40,7 +40,7 @@ class UserModule:
         with self.running(f"{subject} "):
             exec(compile(path.read_bytes(), path, "exec"), names)
         self._functions: dict[str, Callable[..., Any]] = {
-            name: value for name, value in names.items() if callable(value)
+            k: x for k, x in names.items() if callable(x)
         }
 
     def function(self, name: str) -> Callable[..., Any]:
@@ -64,9 +64,8 @@ class UserModule:
             frames = traceback.extract_tb(error.__traceback__)
             lines = [frame.lineno for frame in frames if frame.filename == str(self.path)]
             line = lines[-1] if lines else getattr(error, "lineno", None)
-            raise InputError(
-                f"{opening}raised {type(error).__name__}: {error}", self.path, line
-            ) from None
+            message = f"{opening}raised {type(error).__name__}: {error}"
+            raise InputError(message, self.path, line) from None
 
 
 def load_policy(reference: str) -> Policy:

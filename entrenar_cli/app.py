@@ -133,9 +133,8 @@ def train(
     if warm:
         terminal.run(api.warm, load_recipe(recipe, **keys))
     elif dry_run:
-        terminal.run(
-            api.dry_run, load_recipe(recipe, **keys), resume, overwrite, ranks or launched or 1
-        )
+        planned_ranks = ranks or launched or 1
+        terminal.run(api.dry_run, load_recipe(recipe, **keys), resume, overwrite, planned_ranks)
     else:
         run = terminal.call(entrenar.train, recipe, resume=resume, overwrite=overwrite, **keys)
         is_late = run.summary["status"] == "out_of_time"
@@ -159,9 +158,7 @@ def init(
     """Write a commented recipe that is valid for a model and a data file."""
     from entrenar.api.init import init
 
-    Terminal(quiet, json).run(
-        init, model, data, template.value, column, encoding, output, overwrite
-    )
+    Terminal(quiet, json).run(init, model, data, template, column, encoding, output, overwrite)
 
 
 @app.command()
@@ -196,15 +193,8 @@ def plan(
     json: Json = False,
 ) -> None:
     """Show a run's peak memory under each checkpoint policy, without loading weights."""
-    Terminal(quiet, json).run(
-        entrenar.plan,
-        recipe,
-        overrides=_overrides(settings),
-        device=device,
-        memory=memory,
-        ranks=ranks,
-        graph=graph,
-    )
+    options: dict[str, Any] = {"device": device, "memory": memory, "ranks": ranks, "graph": graph}
+    Terminal(quiet, json).run(entrenar.plan, recipe, overrides=_overrides(settings), **options)
 
 
 @app.command("eval")
@@ -421,9 +411,8 @@ def cache(
     if clear:
         clear_cache()
     path, nbytes = cache_root(), cache_bytes()
-    Terminal(quiet, json).print(
-        {"path": str(path), "bytes": nbytes}, f"{path} holds {size(nbytes)}"
-    )
+    fields = {"path": str(path), "bytes": nbytes}
+    Terminal(quiet, json).print(fields, f"{path} holds {size(nbytes)}")
 
 
 @app.command()

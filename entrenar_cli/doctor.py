@@ -90,9 +90,8 @@ def _all_devices() -> dict[str, str | None]:
     webgpu = 'wgpu is not installed; for an AMD, Intel or Apple GPU, pip install ".[webgpu]"'
     with suppress(EntrenarError):
         if find_spec("wgpu"):
-            webgpu = (
-                "" if adapters.adapters() else "no Vulkan, Metal or DirectX 12 driver was found"
-            )
+            no_driver = "no Vulkan, Metal or DirectX 12 driver was found"
+            webgpu = "" if adapters.adapters() else no_driver
     return {"cpu": None, **cuda, "webgpu": webgpu or None}
 
 
@@ -136,9 +135,8 @@ def _check_trial(trial: Trial, backend: Backend) -> str:
     check, is_gpu = SelfCheck(trial, backend, open_device("reference")), backend.needs_self_check
     known = set(backend.fallbacks)
     try:
-        wrong = check.run() | {
-            name: x for name, x in backend.fallbacks.items() if name not in known
-        }
+        wrong = check.run()
+        wrong |= {name: x for name, x in backend.fallbacks.items() if name not in known}
     except SelfCheckError as error:
         remedy = REMEDY if is_gpu else "Reinstall numpy and numba, delete entrenar's cache"
         raise RunError(f"{error}. {remedy}, and {REPORT}") from None

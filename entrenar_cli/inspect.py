@@ -29,16 +29,8 @@ Fields = dict[str, Any]
 
 FILE_TYPES = {str(x.value): x.name.partition("_")[2].lower() for x in gguf.LlamaFileType}
 MOST_SHOWN = 20  # of a list
-FROM_SUMMARY = (
-    "status",
-    "task",
-    "steps",
-    "loss",
-    *VALIDATION_METRICS,
-    "tokens_per_second",
-    "device",
-    "gates",
-)
+FROM_SUMMARY = ("status", "task", "steps", "loss", *VALIDATION_METRICS)
+FROM_SUMMARY += ("tokens_per_second", "device", "gates")
 
 
 def inspect(name: str) -> Result:

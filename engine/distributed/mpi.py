@@ -23,6 +23,7 @@ from engine.host.interrupts import uninterrupted
 BUCKET_SIZE = 1 << 21  # values in one collective, which bounds our copies of them and MPI's
 LONGEST_SLEEP = 0.01  # seconds between polls
 SLEEP_SHARE = 0.05  # of the time waited so far
+ENDED_EARLY = "it has ended before the others; give all ranks the same arguments"
 
 WORLD = MPI.COMM_WORLD
 
@@ -111,9 +112,7 @@ class MpiGroup(ProcessGroup):
             watchdog = self._watchdog
             _poll(lambda: watchdog.exits or all(WORLD.iprobe(x, Tag.VALUE) for x in watchdog.peers))
             if watchdog.exits:
-                early = RunError(
-                    "it has ended before the others; give all ranks the same arguments"
-                )
+                early = RunError(ENDED_EARLY)
                 raise watchdog.reason_to_stop() or watchdog.attribute(min(watchdog.exits), early)
 
     def _serve_until(self, condition: Callable[[], bool]) -> bool:

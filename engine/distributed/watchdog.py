@@ -1,6 +1,7 @@
 """A thread that ends a rank whose peers have failed or frozen, which MPI does not notice."""
 
 import faulthandler
+import math
 import os
 import threading
 from collections import Counter, deque
@@ -84,9 +85,8 @@ class Watchdog:
                         self._interrupts.request(reason)
                 if transfer := self._transfer:
                     has_failed = bool(self._rank and reason) or isinstance(reason, EntrenarError)
-                    transfer[0] = (
-                        min(transfer[0], ABORT_SECONDS * TICKS if has_failed else 1e18) - 1
-                    )
+                    limit = ABORT_SECONDS * TICKS if has_failed else math.inf
+                    transfer[0] = min(transfer[0], limit) - 1
                     if transfer[0] < 0:
                         self._abort(self._rank, "its exchange with the others has stalled")
         except MPI.Exception as error:
@@ -119,8 +119,7 @@ class Watchdog:
 def abort(status: int) -> NoReturn:
     """End every rank of the job, and this one even if the launcher is out of reach."""
     # MPI then returns, or waits with Python's lock held.
-    faulthandler.dump_traceback_later(
-        ABORT_SECONDS, file=os.open(os.devnull, os.O_WRONLY), exit=True
-    )
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    faulthandler.dump_traceback_later(ABORT_SECONDS, file=nowhere, exit=True)
     MPI.COMM_WORLD.Abort(status)
     os._exit(status)

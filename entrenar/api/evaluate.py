@@ -65,9 +65,7 @@ def evaluate(
         precision, pattern = require_choice("precision", precision, ComputeType), _pattern(extract)
         name, file, backend = os.fspath(model), as_file(data, "data"), open_device(device.lower())
         pretrained = open_runnable(name, os.fspath(base) if base else None)
-        reader = DataReader.of(name, pretrained.example_tokenizer(), file).with_options(
-            column, encoding
-        )
+        reader = DataReader.of(name, pretrained, file).with_options(column, encoding)
         tokenizer, labels = reader.tokenizer, pretrained.config.labels
         if labels and generate:
             raise InputError("`generate` has no effect, as this model predicts labels", name)
@@ -117,9 +115,8 @@ def _measure(
     objective: Objective, model: LanguageModel, rows: Sequence[Example], backend: Backend
 ) -> dict[str, float]:
     with events.progress("row", len(rows)) as advance:
-        return objective.measure(
-            ForwardPass.standalone(objective, model, rows, backend), rows, advance
-        )
+        forward = ForwardPass.standalone(objective, model, rows, backend)
+        return objective.measure(forward, rows, advance)
 
 
 def _dataset_kind(labels: Labels | None) -> DatasetKind:

@@ -1,7 +1,7 @@
 """`entrenar init`: writing a first recipe for a model and a data file."""
 
 import os
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -18,7 +18,7 @@ from engine.data.sources import local_files
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.data.values import field_name
 from engine.errors import InputError
-from engine.formats.files import atomic_write
+from engine.formats.files import StagedOutputs
 from engine.formats.tokenizer import SavedTemplate
 from engine.models.pretrained import PretrainedModel
 from entrenar.data_reader import Columns, DataReader
@@ -102,9 +102,8 @@ def init(
     kind = task.dataset_kind
     guess = _guess_pair if kind is DatasetKind.PAIRS else _guess_columns
     columns = reader.columns if any(reader.columns.values()) else guess(sample) | reader.columns
-    keys: dict[str, tuple[Any, str]] = {
-        "train": (_from(output, data), "a file or a glob, or a list of sources")
-    }
+    keys = dict[str, tuple[Any, str]]()
+    keys["train"] = (_from(output, data), "a file or a glob, or a list of sources")
     keys |= {"columns": (columns, "our names, and the file's")} if columns else {}
     keys |= {"encoding": (encoding, "of the file")} if encoding else {}
     template = None
@@ -129,12 +128,10 @@ def init(
         ),
         lora=FULL if starter == "full" else LORA,
     )
-    with ExitStack() as staging:
-        for content, path in [
-            (text, output),
-            *([(template.source, template.file)] if template else []),
-        ]:
-            staging.enter_context(atomic_write(path)).write_text(content, encoding="utf-8")
+    with StagedOutputs() as staging:
+        staging.stage(output).write_text(text, encoding="utf-8")
+        if template:
+            staging.stage(template.file).write_text(template.source, encoding="utf-8")
     fields = {"output": str(output), "rows": len(dataset.examples), "columns": columns}
     mapping = "".join(f", {theirs} as the {ours}" for ours, theirs in columns.items() if theirs)
     return Result(fields, f"Wrote {output}, for {counted(len(dataset.examples), 'row')}{mapping}")

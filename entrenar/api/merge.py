@@ -20,13 +20,7 @@ from engine.merge.plan import MergePlan, Rule, Slice, Source, check_count
 from engine.merge.writing import Merge
 from engine.models.pretrained import PretrainedModel
 from engine.runtime.devices import open_device
-from entrenar.api.call import (
-    StrPath,
-    api_call,
-    refuse_given,
-    require_choice,
-    require_integers,
-)
+from entrenar.api.call import StrPath, api_call, refuse_given, require_choice, require_integers
 from entrenar.choices import WeightType
 from entrenar.export.merge import write_merge
 from entrenar.outputs import check_model_folder
@@ -166,16 +160,12 @@ def _from_options(inputs: Sequence[str], options: Options, converting: bool) -> 
     sources = [Source(base, {})] if base else []
     for number, model in enumerate(models):
         sources.append(Source(model, {key: [Rule([own[key][number]])] for key in own}))
+    first = sources[0].model
     for source in sources:
-        compatibility.require_equal(
-            "number of layers", sources[0].model, source.model, "num_layers"
-        )
-    whole = Slice(sources, sources[0].model.config.num_layers, {})
-    return Merge(
-        MergePlan(
-            name, [whole], shared, PretrainedModel.open(options.base) if options.base else None
-        )
-    )
+        compatibility.require_equal("number of layers", first, source.model, "num_layers")
+    whole = Slice(sources, first.config.num_layers, {})
+    reference = PretrainedModel.open(options.base) if options.base else None
+    return Merge(MergePlan(name, [whole], shared, reference))
 
 
 def _base(

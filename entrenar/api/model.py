@@ -100,10 +100,7 @@ class Model:
             self._precision = require_choice("precision", precision, ComputeType)
             self._backend = open_device(device.lower())
             self._pretrained = open_runnable(self.name, os.fspath(base) if base else None)
-            self._tokenizer, self._labels = (
-                self._pretrained.example_tokenizer(),
-                self._pretrained.config.labels,
-            )
+            self._labels = self._pretrained.config.labels
 
     @property
     def predicts_labels(self) -> bool:
@@ -154,10 +151,8 @@ class Model:
             file = as_file(data, "data")
             check_file(output, [*matching_paths(str(file)), *self._pretrained.files()], overwrite)
             reader = self._reader(file, options).with_options(column, encoding)
-            tokenizer, kind = (
-                reader.tokenizer,
-                DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION,
-            )
+            tokenizer = reader.tokenizer
+            kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
             rows, prompts = zip(*reader.rows(file, convert, kind), strict=True)
             answers: Sequence[tuple[Any, ...]]
             if self._labels:
@@ -181,7 +176,7 @@ class Model:
 
     @cached_property
     def _default_reader(self) -> DataReader:
-        return DataReader.of(self.name, self._tokenizer, None)
+        return DataReader.of(self.name, self._pretrained, None)
 
     @contextmanager
     def _call(self) -> Iterator[None]:
@@ -195,7 +190,7 @@ class Model:
         _check(options)
         if self._labels:
             refuse_given("here, as this model predicts labels", **options)
-        reader = DataReader.of(self.name, self._tokenizer, data) if data else self._default_reader
+        reader = DataReader.of(self.name, self._pretrained, data) if data else self._default_reader
         saved, system = reader.tokenizer.saved, options.get("system")
         if system == "" and saved.template:
             saved = saved.with_template(with_system(saved.template, None))
@@ -227,9 +222,8 @@ class Model:
     ) -> Generator[str, None, Result]:
         """Yield an answer's text. It keeps no listener installed while it is suspended."""
         with self._call():
-            tokens = generate(
-                self._network, self._backend, [question.ids], _sampling(tokenizer, options)
-            )
+            sampling = _sampling(tokenizer, options)
+            tokens = generate(self._network, self._backend, [question.ids], sampling)
         started = time.perf_counter()
         with run_errors():
             answer, count = yield from stream_answer(tokens, question, tokenizer)

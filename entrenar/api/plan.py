@@ -16,10 +16,7 @@ from engine.runtime.devices import open_device, planning_device
 from engine.train.data_parallel import bytes_sent
 from engine.train.planner import Footprint, Plan, Planner
 from engine.units import parse_bytes
-from entrenar.api.call import (
-    api_call,
-    require_integers,
-)
+from entrenar.api.call import api_call, require_integers
 from entrenar.job import planning
 from entrenar.job.job import Job
 from entrenar.recipe.loading import Overrides, RecipeSource, load_recipe
@@ -62,10 +59,8 @@ def plan_report(
     """Plan a job under each policy, and return the figures with their table and their chart."""
     planner = planning.make_planner(job, backend, memory, ranks)
     chosen, name = planner.plan, planning.policy_name(job, planner)
-    plans = {
-        key: chosen if key == name else planner.plan_with(policy)
-        for key, policy in NAMED_POLICIES.items()
-    } | {name: chosen}
+    plans = {k: chosen if k == name else planner.plan_with(x) for k, x in NAMED_POLICIES.items()}
+    plans[name] = chosen
     fields: dict[str, Any] = {
         "policy": name,
         "peak_bytes": chosen.peak_bytes,

@@ -53,16 +53,11 @@ def quantize(
         if eval is None:
             refuse_given("without `eval`", max_kl=max_kl)
         if eval is None and calibrate is None:
-            refuse_given(
-                "without `eval` or `calibrate`",
-                precision=precision,
-                column=column,
-                encoding=encoding,
-            )
+            reason = "without `eval` or `calibrate`"
+            refuse_given(reason, precision=precision, column=column, encoding=encoding)
         if adapter_only or kind in UNCALIBRATED:
-            refuse_given(
-                "with `adapter_only`" if adapter_only else f"on {kind}", calibrate=calibrate
-            )
+            reason = "with `adapter_only`" if adapter_only else f"on {kind}"
+            refuse_given(reason, calibrate=calibrate)
         precision = require_choice("precision", precision or "auto", ComputeType)
         given = {"calibrate": calibrate, "eval": eval}
         files = {name: as_file(data, name) for name, data in given.items() if data is not None}
@@ -100,9 +95,6 @@ def _open(name: str, base: str | None, kind: str, adapter_only: bool) -> Pretrai
 def _examples(
     model: PretrainedModel, file: Path, column: Columns, encoding: str | None
 ) -> Sequence[Example]:
-    reader = DataReader.of(model.name, model.example_tokenizer(), file).with_options(
-        column, encoding
-    )
-    return reader.dataset(
-        file, DatasetKind.TEXTS if model.config.labels else DatasetKind.EVALUATION
-    ).examples
+    reader = DataReader.of(model.name, model, file).with_options(column, encoding)
+    kind = DatasetKind.TEXTS if model.config.labels else DatasetKind.EVALUATION
+    return reader.dataset(file, kind).examples

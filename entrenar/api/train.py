@@ -3,6 +3,7 @@
 import gc
 import math
 import time
+from functools import partial
 
 from engine.backends.protocol import Backend
 from engine.data.batching.bounds import BatchBounds
@@ -59,10 +60,8 @@ def train(
         keys = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
         loaded = load_recipe(recipe, overrides, output=output, device=device, **keys)
         backend, limit = _open_device(loaded), loaded.recipe.training.max_time
-        with (
-            suggesting_on_oom(recipe_remedies(loaded.recipe, backend)),
-            RunFolder.of(loaded) as folder,
-        ):
+        remedies = recipe_remedies(loaded.recipe, backend)
+        with suggesting_on_oom(remedies), RunFolder.of(loaded) as folder:
             earlier = _find_earlier_run(loaded, folder, resume, overwrite, lock=True)
             deadline = started + parse_seconds(limit) if limit else None
             summary = _start_run(loaded, backend, folder, earlier).execute(deadline)
@@ -102,9 +101,8 @@ def _start_run(
     """Return a new or a resumed run. Its folder changes only once nothing can be refused."""
     job, earlier = _prepare_job(loaded, backend, earlier, "training")
     group = default_group()
-    identity = group.broadcast_object(
-        lambda: resuming.identify(job, loaded.recipe, earlier, folder)
-    )
+    identify = partial(resuming.identify, job, loaded.recipe, earlier, folder)
+    identity = group.broadcast_object(identify)
     if earlier and not earlier.checkpoint:
         state = resuming.state_of_finished(earlier.state, identity)
         if group.is_main:
@@ -173,13 +171,8 @@ def _plan(job: Job, backend: Backend, earlier: LaunchSettings | None) -> Planner
     group, micro_tokens = default_group(), None
     machine = group.broadcast_object(lambda: backend.name), group.size
     memory = min(filter(None, group.all_gather_object(backend.available_bytes())), default=None)
-    if (
-        earlier
-        and (earlier.device, earlier.ranks) == machine
-        and earlier.memory
-        and memory
-        and sum(earlier.footprint.values()) <= memory
-    ):
+    earlier = earlier if earlier and (earlier.device, earlier.ranks) == machine else None
+    if earlier and earlier.memory and memory and sum(earlier.footprint.values()) <= memory:
         memory = min(memory, earlier.memory) if job.policy is None else memory
         micro_tokens = earlier.micro_tokens
     while True:  # plain kernels take another plan, which is checked in its turn

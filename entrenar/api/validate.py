@@ -13,10 +13,7 @@ from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.events import Listener
 from engine.graph.dtypes import HostArray
 from engine.runtime.devices import check_name
-from entrenar.api.call import (
-    api_call,
-    require_integers,
-)
+from entrenar.api.call import api_call, require_integers
 from entrenar.data.messages import locations
 from entrenar.job.job import Job
 from entrenar.recipe.loading import Overrides, RecipeSource, load_recipe
@@ -73,12 +70,10 @@ def _report(job: Job, show: int) -> Result:
     parts += ["   tokens       rows", *_bars(fields["lengths"])]
     if len(repeats):
         parts.append(f"{counted(len(repeats), 'duplicate')}: {locations(data.distinct[repeats])}")
-    conclusion = (
-        f"The recipe is valid: {counted(len(data.examples), 'row')}, {data.tokens:,} tokens, "
-        + f"{data.trained_tokens:,} of them trained ({data.trained_tokens / data.tokens:.0%}), "
-        * bool(data.trained_tokens)
-        + f"in {counted(job.schedule.steps, 'step')}."
-    )
+    share = f"{data.trained_tokens:,} of them trained ({data.trained_tokens / data.tokens:.0%}), "
+    totals = f"{counted(len(data.examples), 'row')}, {data.tokens:,} tokens, "
+    totals += share if data.trained_tokens else ""
+    conclusion = f"The recipe is valid: {totals}in {counted(job.schedule.steps, 'step')}."
     return Result(fields, "\n".join([*parts, conclusion]))
 
 
@@ -99,23 +94,20 @@ def _bars(bins: list[dict[str, int]]) -> Iterator[str]:
 
 
 def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
-    for side, x in zip(
-        (", chosen", ", rejected") if row.rejected_start else ("",), row.sequences, strict=True
-    ):
+    sides = (", chosen", ", rejected") if row.rejected_start else ("",)
+    for side, x in zip(sides, row.sequences, strict=True):
         about = f"{x.trained_count} of {len(x)} tokens {OPEN}trained{CLOSE}"
         if not x.trained_count:
-            name, value = (
-                ("label", x.metadata) if job.setup.labels else ("answer", x.metadata["answer"])
-            )
+            name = "label" if job.setup.labels else "answer"
+            value = x.metadata if job.setup.labels else x.metadata["answer"]
             about = f"{len(x)} tokens; {name} {json.dumps(value, ensure_ascii=False)}"
         yield f"--- {number}{side}: {about}\n{_marked(x, job.tokenizer)}"
 
 
 def _marked(example: Example, tokenizer: ExampleTokenizer) -> str:
     pieces = []
-    for trained, run in groupby(
-        zip(example.loss_mask, example.ids.tolist(), strict=True), lambda x: x[0]
-    ):
+    tokens = zip(example.loss_mask, example.ids.tolist(), strict=True)
+    for trained, run in groupby(tokens, lambda x: x[0]):
         ids = [token for _, token in run]
         text = tokenizer.raw.decode(ids, markers=True) if tokenizer.has_tokenizer else str(ids)
         pieces.append(f"{OPEN}{text}{CLOSE}" if trained else text)

@@ -26,9 +26,8 @@ def as_file(data: Data, name: str) -> Path:
     """Return the path of a data file, or of a file called after `name` that holds these rows."""
     if isinstance(data, str | os.PathLike):
         return Path(data)
-    lines = [
-        f"{as_json_line(row, name, n)}\n".encode() for n, row in enumerate(_rows(data, name), 1)
-    ]
+    rows = enumerate(_rows(data, name), start=1)
+    lines = [f"{as_json_line(row, name, number)}\n".encode() for number, row in rows]
     if not lines:
         raise InputError("there are no rows", name)
     digest = hashlib.sha256()

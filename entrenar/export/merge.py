@@ -21,6 +21,5 @@ def write_merge(merge: Merge, output: Path, backend: Backend) -> Result:
     fields = {"output": str(output), "method": plan.method, "base": base, "dtype": dtype}
     is_adapter = len(plan.models) == 1 and plan.models[0].adapter
     subject = "the adapter into its base" if is_adapter else counted(len(plan.models), "model")
-    return Result(
-        fields | {"bytes": nbytes}, f"Merged {subject}, in {output}: {size(nbytes)} of {dtype}"
-    )
+    text = f"Merged {subject}, in {output}: {size(nbytes)} of {dtype}"
+    return Result(fields | {"bytes": nbytes}, text)

@@ -136,10 +136,8 @@ class Quantization:
 def describe(fields: dict[str, Any]) -> str:
     types = ", ".join(f"{count} {kind}" for kind, count in fields["tensor_types"].items())
     outcome = f"Wrote {fields['output']}" if fields["output"] else "Discarded"
-    lines = [
-        f"{outcome}: {size(fields['bytes'])}, "
-        f"{fields['bits_per_weight']:.2f} bits a weight (tensors: {types})"
-    ]
+    bits = f"{fields['bits_per_weight']:.2f} bits per weight"
+    lines = [f"{outcome}: {size(fields['bytes'])}, {bits} (tensors: {types})"]
     if worst := fields["worst_tensors"]:
         width = max(len(x["name"]) for x in worst)
         lines.append("The largest errors, relative to each tensor's norm:")

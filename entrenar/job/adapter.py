@@ -20,11 +20,10 @@ from engine.train.checkpoints import STATE
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.schema import Lora
 
+PATTERN_KEYS = ("rank_pattern", "alpha_pattern")
 # The keys that decide an adapter's shape, with their fields of LoraConfig.
-STRUCTURAL_KEYS = {
-    **{key: key for key in ("rank", "alpha", "rslora", "dora", "rank_pattern", "alpha_pattern")},
-    **{"target_modules": "targets", "modules_to_save": "saved"},
-}
+STRUCTURAL_KEYS = {key: key for key in ("rank", "alpha", "rslora", "dora", *PATTERN_KEYS)}
+STRUCTURAL_KEYS |= {"target_modules": "targets", "modules_to_save": "saved"}
 
 
 def initial_adapter(section: Lora, origins: Origins) -> SavedAdapter | None:
@@ -45,7 +44,7 @@ def _adapter_of_format_1(checkpoint: Path) -> SavedAdapter | None:
         return None
     if not (lora := read_json(checkpoint / STATE)["identity"]["recipe"]["lora"]):
         return None
-    config = {key: lora[key] for key in ("rank_pattern", "alpha_pattern", "modules_to_save")}
+    config = {key: lora[key] for key in (*PATTERN_KEYS, "modules_to_save")}
     config |= {"peft_type": "LORA", "r": lora["rank"], "lora_alpha": lora["alpha"]}
     config |= {"use_rslora": lora["rslora"], "use_dora": lora["dora"]}
     tensors = TensorFiles([weights])
@@ -122,7 +121,7 @@ def _require_effect(settings: LoraConfig, model: Layer, origins: Origins) -> Non
     embeddings = {path for path, x in table_layers(model).items() if isinstance(x, Embedding)}
     if settings.dropout and layers <= embeddings:
         raise origins.error("lora.dropout", "lora.dropout has no effect on embeddings alone")
-    for key in ("rank_pattern", "alpha_pattern"):
+    for key in PATTERN_KEYS:
         unmatched = layers
         for pattern in getattr(settings, key):
             with origins.blaming(f"lora.{key}"):

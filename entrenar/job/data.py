@@ -45,10 +45,8 @@ def load_data(
         for warning in dataset_warnings(dataset, length):
             warn(warning)
     if val and len(shared := val.shared_with(train)):
-        warn(
-            f"{len(shared):,} of the {counted(len(val.distinct), 'validation row')} "
-            f"are in the training data too: {locations(val.distinct[shared])}"
-        )
+        rows = f"{len(shared):,} of the {counted(len(val.distinct), 'validation row')}"
+        warn(f"{rows} are in the training data too: {locations(val.distinct[shared])}")
     return train, val
 
 
@@ -104,10 +102,8 @@ def _require_used(
 
 def _summary(dataset: Dataset) -> str:
     ignored = ", ".join(dataset.total("ignored"))
-    return (
-        f"{counted(len(dataset.examples), 'row')} ({', '.join(dataset.total('formats'))}), "
-        f"{dataset.tokens:,} tokens"
-        + f", {dataset.trained_tokens / dataset.tokens:.0%} of them trained"
-        * bool(dataset.trained_tokens)
-        + f"; fields not used: {ignored}" * bool(ignored)
-    )
+    text = f"{counted(len(dataset.examples), 'row')} ({', '.join(dataset.total('formats'))}), "
+    text += f"{dataset.tokens:,} tokens"
+    if dataset.trained_tokens:
+        text += f", {dataset.trained_tokens / dataset.tokens:.0%} of them trained"
+    return f"{text}; fields not used: {ignored}" if ignored else text

@@ -30,7 +30,7 @@ from engine.train.trainer import EarlyStopping, TrainingArguments
 from entrenar.data.labels import require_same_head
 from entrenar.job import adapter
 from entrenar.job.data import load_data
-from entrenar.job.questions import validation_prompts
+from entrenar.job.questions import eval_prompts
 from entrenar.job.tokenizer_setup import TokenizerSetup
 from entrenar.job.untrained import with_untrained_tokens
 from entrenar.recipe.loading import LoadedRecipe
@@ -105,11 +105,8 @@ class Job:
             _require_trackers(recipe.log)
         policy = _policy(recipe.checkpoint_policy)
         setup, tokenizers = _model_setup(recipe, origins)
-        files, data, context = (
-            setup.start.base,
-            recipe.data,
-            setup.start.config.max_position_embeddings,
-        )
+        files, data = setup.start.base, recipe.data
+        context = setup.start.config.max_position_embeddings
         day = date.fromisoformat(data.date) if data.date else None
         tokenizer = ExampleTokenizer(
             setup.tokenizer, setup.vocab_size, context, data.train_on, day, data.special_tokens
@@ -134,9 +131,7 @@ class Job:
         inputs = TaskInputs(recipe, setup.config, datasets, tokenizer, schedule.steps)
         objective = recipe.task.objective(inputs)
         with origins.blaming(recipe.asks_exact_match or "data.val"):
-            questions = (
-                validation_prompts(val, tokenizer, recipe) if val and not setup.labels else []
-            )
+            questions = eval_prompts(val, tokenizer, recipe) if val and not setup.labels else []
         if recipe.asks_exact_match and "max_new_tokens" not in recipe.eval.model_fields_set:
             recipe.eval.max_new_tokens = enough_new_tokens(questions, tokenizer)
         job = Job(

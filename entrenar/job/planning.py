@@ -48,21 +48,16 @@ def make_planner(
     """Trace a job's `Step`, and return its `Planner`. The recipe's `micro_tokens` comes first."""
     training, step = job.recipe.training, _step(job, backend, ranks)
     batch = BatchBounds.of(job.train.examples, training.batch_size)
-    samples = []
+    samples, share_prefixes = [], training.share_prefixes
     if not why_unshared(job, batch):
         samples = sample_groups(job.train.examples, training.batch_size, job.recipe.data.shuffle)
     # Only new weights are whole on the host. The others pass through it a piece at a time.
     slots = step.weights.slots
     new_values = sum(math.prod(slots[x].shape) for x in slots.keys() - step.model.slots().keys())
-    work = Workload(
-        job.objective.bounds(batch, samples),
-        inference_bounds(job.val.examples, job.config, training.share_prefixes)
-        if job.val
-        else None,
-        micro_tokens if training.micro_tokens == "auto" else training.micro_tokens,
-        job.host_bytes + job.objective.host_bytes + 4 * new_values,
-        ranks,
-    )
+    val = inference_bounds(job.val.examples, job.config, share_prefixes) if job.val else None
+    micro_tokens = micro_tokens if training.micro_tokens == "auto" else training.micro_tokens
+    host_bytes = job.host_bytes + job.objective.host_bytes + 4 * new_values
+    work = Workload(job.objective.bounds(batch, samples), val, micro_tokens, host_bytes, ranks)
     backend.deterministic = training.deterministic
     return Planner(step, backend, work, job.policy, memory)
 
@@ -73,15 +68,10 @@ def _step(job: Job, backend: Backend, ranks: int) -> Step:
     slots = job.setup.attach(model)
     if backend.fuses_lora:
         pad_weights_for_lora(model)
-    settings = OptimizerSettings(
-        name=optimizer.name,
-        betas=(optimizer.betas[0], optimizer.betas[1]),
-        eps=optimizer.eps,
-        momentum=optimizer.momentum,
-        weight_decay=optimizer.weight_decay,
-        clip=optimizer.clip,
-        lr_ratio=recipe.lora.lr_ratio if recipe.lora else 1,
-    )
+    keys = optimizer.model_dump(include={"name", "eps", "momentum", "weight_decay", "clip"})
+    betas = (optimizer.betas[0], optimizer.betas[1])
+    lr_ratio = recipe.lora.lr_ratio if recipe.lora else 1
+    settings = OptimizerSettings(**keys, betas=betas, lr_ratio=lr_ratio)
     weights = TrainableWeights(slots, shards=1 if recipe.lora else ranks)
     return Step(job.objective, model, weights, settings, keeps_best=bool(recipe.training.patience))
 
@@ -166,9 +156,7 @@ def _ways_to_save_memory(job: Job, planner: Planner) -> Iterator[str]:
     half = next(x for x in planner.backend.precisions if x in dtypes.HALVES)
     if model.dtype == dtypes.float32 and not (half == dtypes.float16 and job.config.overflows_fp16):
         yield f"precision: {dtypes.NAMES[half]}, which halves weights and activations"
-    yield (
-        f"a data.max_length below the longest row's {longest:,} tokens, with data.overlong; "
-        f"activations take {size(footprint.activations)}"
-    )
+    shorter = f"a data.max_length below the longest row's {longest:,} tokens, with data.overlong"
+    yield f"{shorter}; activations take {size(footprint.activations)}"
     fewer = "a lower lora.rank" if job.recipe.lora else "more ranks, or an adapter"
     yield f"{fewer}; the optimizer takes {size(footprint.optimizer)}"

@@ -13,7 +13,7 @@ from entrenar.recipe.schema import Recipe
 SAMPLES = 4  # answers in the report
 
 
-def validation_prompts(val: Dataset, tokenizer: ExampleTokenizer, recipe: Recipe) -> list[Question]:
+def eval_prompts(val: Dataset, tokenizer: ExampleTokenizer, recipe: Recipe) -> list[Question]:
     """Return the prompts for exact match or else, if the rows allow it, a few for the report."""
     has_texts = bool(val.total("formats").keys() & {"text", "input_ids"})
 

@@ -27,9 +27,7 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
     """Refuse a key that could not take effect, unless it only restates its default."""
     optimizer, model, precision = recipe.optimizer, recipe.model, recipe.precision
     idle = [(key, f"with the task {recipe.task.name}") for key in recipe.task.unused_keys(recipe)]
-    idle += [
-        (f"optimizer.{name}", f"with {optimizer.name}") for name in sorted(optimizer.unused_keys)
-    ]
+    idle += [(f"optimizer.{x}", f"with {optimizer.name}") for x in sorted(optimizer.unused_keys)]
     unscaled = "without dynamic" if precision.compute == "fp16" else "without compute: fp16"
     idle += [(f"precision.{name}", unscaled) for name in sorted(precision.unused_keys)]
     if recipe.data.val is None:
@@ -46,9 +44,8 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         idle.append(("model.revision", "on a model in a folder"))
     sources = recipe.data.all_sources()
     for key, source in sources.items():
-        idle += [
-            (f"{key}.{x}", "without hub") for x in ("subset", "split", "revision") if source.path
-        ]
+        hub_keys = ("subset", "split", "revision") if source.path else ()
+        idle += [(f"{key}.{name}", "without hub") for name in hub_keys]
         idle += [(f"{key}.encoding", "on Parquet")] * str(source.path).endswith(".parquet")
         idle += [(f"{key}.repeat", "on validation data")] * key.startswith("data.val")
         if source.hub and source.split is None and key.startswith("data.val"):
@@ -62,9 +59,8 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
     for key, reason in idle:
         parent, _, name = key.rpartition(".")
         section = sources.get(parent) or getattr(recipe, parent)
-        if getattr(section, name) != type(section).model_fields[name].get_default(
-            call_default_factory=True
-        ):
+        default = type(section).model_fields[name].get_default(call_default_factory=True)
+        if getattr(section, name) != default:
             raise origins.error(key, f"{key} has no effect {reason}")
 
 
@@ -78,9 +74,8 @@ def _check_exports(recipe: Recipe, origins: Origins) -> None:
         if export.max_kl is not None and export.type == "merged":
             raise origins.error(f"{key}.max_kl", "max_kl has no effect on merged")
         if export.max_kl is not None and not recipe.task.trains_given_tokens:
-            problem = (
-                f"max_kl is measured on trained tokens, and {recipe.task.name}'s rows have none"
-            )
+            task = recipe.task.name
+            problem = f"max_kl is measured on trained tokens, and {task}'s rows have none"
             raise origins.error(f"{key}.max_kl", problem)
         if export.max_kl is not None and recipe.data.val is None:
             raise origins.error(f"{key}.max_kl", "max_kl needs data.val to be measured on")

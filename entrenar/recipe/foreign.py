@@ -64,7 +64,5 @@ EXPLAINED = {
     "leave it out, as every step is logged": "logging_steps",
     "leave it out, as a model's own code is never run": "trust_remote_code",
 }
-ADVICE = {
-    name: f"did you mean '{key}'?" for key, names in RENAMED.items() for name in names.split()
-}
+ADVICE = {x: f"did you mean '{key}'?" for key, names in RENAMED.items() for x in names.split()}
 ADVICE |= {name: text for text, names in EXPLAINED.items() for name in names.split()}

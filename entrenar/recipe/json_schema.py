@@ -38,9 +38,8 @@ def json_schema() -> dict[str, Any]:
         key(section, "columns")["propertyNames"] = {"enum": list(FIELDS)}
 
     short_forms = {top[name]["$ref"].rpartition("/")[2]: x for name, x in SHORT_FORMS.items()}
-    for section, name in (
-        short_forms | {"Source": "path", "Reward": "name", "Export": "type"}
-    ).items():
+    short_forms |= {"Source": "path", "Reward": "name", "Export": "type"}
+    for section, name in short_forms.items():
         sections[section] = {"anyOf": [{**key(section, name), "type": "string"}, sections[section]]}
     for name in top.keys() - {*schema["required"], "device", "output"}:
         top[name] = {"anyOf": [top[name], {"enum": [None, *[True] * (name == "lora")]}]}
@@ -68,9 +67,8 @@ def _with_spellings(node: Any) -> Any:
             other = _any_case([x for x in choices if x is not None])
         case _:
             return node
-    return {key: node[key] for key in ("title", "default") if key in node} | {
-        "anyOf": [node, other]
-    }
+    kept = {key: node[key] for key in ("title", "default") if key in node}
+    return kept | {"anyOf": [node, other]}
 
 
 def _any_case(choices: list[Any]) -> dict[str, str]:

@@ -47,9 +47,8 @@ class MergekitFile:
         root = self.root
         if bool(root["models"]) == bool(root["slices"]):
             raise root["slices"].error("give either models or slices")
-        slices = (
-            [self._slice(x) for x in root["slices"].items()] if root["slices"] else [self._whole()]
-        )
+        listed = root["slices"]
+        slices = [self._slice(x) for x in listed.items()] if listed else [self._whole()]
         if not any(part.layers for part in slices):
             raise root["slices"].error("the slices hold no layer")
         parameters = self.parameters.read(root["parameters"], shared=True)
@@ -164,11 +163,8 @@ class MergekitFile:
         if not entry or entry.value == "union":
             return None
         if entry.value == "base":
-            return (
-                self._model(self.root["base_model"])
-                if self.root["base_model"]
-                else layout.models[0]
-            )
+            base = self.root["base_model"]
+            return self._model(base) if base else layout.models[0]
         return self._model(entry)
 
     def _template(self, layout: MergePlan) -> SavedTemplate | None:

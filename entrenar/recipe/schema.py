@@ -59,18 +59,15 @@ def _form(value: Any) -> str:
 
 def _columns(columns: dict[str, str | None]) -> dict[str, str | None]:
     if any(theirs and ours not in FIELDS for ours, theirs in columns.items()):
-        raise ValueError(
-            f"should have one of our names ({', '.join(FIELDS)}) with the file's after it, "
-            "or a field to ignore with null after it"
-        )
+        mapped = f"one of our names ({', '.join(FIELDS)}) with the file's after it"
+        raise ValueError(f"should have {mapped}, or a field to ignore with null after it")
     return columns
 
 
 def _format(name: str) -> str:
     if name not in FORMATS:
-        raise ValueError(
-            f"should be a row shape ({', '.join(FORMATS)}); a file's type is in its name"
-        )
+        formats = ", ".join(FORMATS)
+        raise ValueError(f"should be a data set format ({formats}); a file's type is in its name")
     return name
 
 

@@ -20,14 +20,14 @@ _ODD = "[\xa0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
 _MISPLACED = re.compile(rf"^ *(-|[\w.-]+:)?{_ODD}|\A[\w./~-]+{_ODD}+\Z", re.MULTILINE)
 # YAML 1.1 folds U+0085 into a space, so a noncharacter stands for it while the text is parsed.
 _NEXT_LINE, _STAND_IN = "\x85", "\ufdd0"
+_SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
 class _Loader(yaml.SafeLoader):
     def fetch_flow_collection_start(self, token: Any) -> None:
         if self.flow_level > DEEPEST:  # the scanner's time grows with its square
-            raise yaml.MarkedYAMLError(
-                problem=f"more than {DEEPEST} levels", problem_mark=self.get_mark()
-            )
+            problem = f"more than {DEEPEST} levels"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
         super().fetch_flow_collection_start(token)
 
     def scan_plain(self) -> Any:
@@ -62,11 +62,7 @@ def _named(character: str) -> str:
 
 for _dialect in (_Loader, _Dumper):
     # YAML 1.1 wants both a dot and a sign in a number with an exponent.
-    _dialect.add_implicit_resolver(
-        "tag:yaml.org,2002:float",
-        re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-        "+-.0123456789",
-    )
+    _dialect.add_implicit_resolver("tag:yaml.org,2002:float", _SCIENTIFIC, "+-.0123456789")
 
 
 def _integer(loader: Any, node: Any) -> Any:
@@ -87,9 +83,8 @@ def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
         nonlocal values
         values += 1
         if values > MOST_VALUES or len(path) > DEEPEST:
-            raise InputError(
-                f"more than {MOST_VALUES:,} values or {DEEPEST} levels of them", source
-            )
+            problem = f"more than {MOST_VALUES:,} values or {DEEPEST} levels of them"
+            raise InputError(problem, source)
         if isinstance(node, yaml.SequenceNode):
             items = enumerate(node.value)
             lines.update((".".join((*path, str(i))), x.start_mark.line + 1) for i, x in items)
@@ -106,14 +101,12 @@ def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError("a key must be a plain word", source, line)
             if key.value == "<<":
-                raise InputError(
-                    "YAML's merge key is not supported; write the keys out", source, line
-                )
+                problem = "YAML's merge key is not supported; write the keys out"
+                raise InputError(problem, source, line)
             dotted = ".".join((*path, key.value))
             if key.value in mapping:
-                raise InputError(
-                    f"the key '{dotted}' is already set on line {lines[dotted]}", source, line
-                )
+                problem = f"the key '{dotted}' is already set on line {lines[dotted]}"
+                raise InputError(problem, source, line)
             lines[dotted] = line
             mapping[key.value] = build(value, (*path, key.value))
         return mapping

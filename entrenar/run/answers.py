@@ -64,8 +64,7 @@ def _answers(
 ) -> list[str]:
     recipe = job.recipe
     tokens = min(filter(None, (recipe.eval.max_new_tokens, most_tokens)))
-    sampling = SamplingParams(
-        tokens, job.tokenizer.stop_ids(), share_prefixes=recipe.training.share_prefixes
-    )
+    share_prefixes = recipe.training.share_prefixes
+    sampling = SamplingParams(tokens, job.tokenizer.stop_ids(), share_prefixes=share_prefixes)
     answers, _ = answer_all(model, backend, job.tokenizer, questions, sampling, arena)
     return [answer.text for answer in answers]

@@ -44,9 +44,7 @@ def chart(title: str, series: Mapping[str, Sequence[tuple[int, float]]]) -> Char
     def down(y: float) -> float:
         return round(float(np.interp(y, (ys[0], ys[-1]), (BOTTOM, TOP))), 1)
 
-    lines = [
-        Line(name, [(across(x), down(y)) for x, y in points]) for name, points in means.items()
-    ]
+    lines = [Line(name, [(across(x), down(y)) for x, y in xy]) for name, xy in means.items()]
     x_ticks = [(across(x), figure(x)) for x in xs if x <= steps.max()]
     return Chart(title, lines, x_ticks, [(down(y), figure(y)) for y in ys])
 

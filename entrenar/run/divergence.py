@@ -44,9 +44,8 @@ def require_trained(trainer: Trainer, job: Job, folder: RunFolder) -> None:
     if _is_suspect(trainer):
         before, after = _losses_before_and_after(trainer, folder)
         if not after <= _tolerated(before, trainer):
-            raise DivergedError(
-                f"the training has raised the loss from {before:.4g} to {after:.4g}"
-            )
+            message = f"the training has raised the loss from {before:.4g} to {after:.4g}"
+            raise DivergedError(message)
 
 
 def load_last_good(trainer: Trainer, folder: RunFolder) -> int | None:
@@ -74,9 +73,8 @@ def load_last_good(trainer: Trainer, folder: RunFolder) -> int | None:
 def explain(error: DivergedError, trainer: Trainer) -> RunError:
     """Return an error that adds the rows of the failed step, and the likely causes."""
     rows = sorted(error.examples, key=lambda example: (example.file, example.line))
-    causes = [
-        "optimizer.lr is too high" if trainer.state.updates else "the model's weights are damaged"
-    ]
+    has_updated = trainer.state.updates > 0
+    causes = ["optimizer.lr is too high" if has_updated else "the model's weights are damaged"]
     causes += ["activations are too large for fp16"] if trainer.executor.scaler else []
     message = error.message + (f", whose rows are in {locations(rows)}" if rows else "")
     return RunError(f"{message}. Perhaps {' or '.join(causes)}.", rows[0].file if rows else None)
@@ -126,16 +124,13 @@ def _losses_before_and_after(trainer: Trainer, folder: RunFolder) -> tuple[float
 
 
 def _rms(trainer: Trainer) -> float:
-    return trainer.group.broadcast_object(
-        lambda: _rms_of_matrices(trainer.executor.state()["weights"])
-    )
+    executor = trainer.executor
+    return trainer.group.broadcast_object(lambda: _rms_of_matrices(executor.state()["weights"]))
 
 
 def _rms_of_matrices(weights: Weights) -> float:
     """Return the weights' RMS, without norms, biases and a score head, which may be large."""
-    sizes = {
-        x: info.size for x, info in weights.infos.items() if len(info.shape) > 1 and x != SCORE
-    }
+    sizes = {k: x.size for k, x in weights.infos.items() if len(x.shape) > 1 and k != SCORE}
     chunks = (x.ravel() for name in sizes for x in weights.chunks(name))
     squares = sum(np.einsum("i,i", x, x, dtype=np.float64) for x in chunks)
     return math.sqrt(squares / max(sum(sizes.values()), 1))

@@ -22,30 +22,25 @@ def write_exports(
 
     Returns the gates, and a description of each export that was written.
     """
-    state.exports = {
-        kind: fields
-        for kind, fields in state.exports.items()
-        if is_intact(folder.path, state.written.get(kind))
-    }
-    staged_exports: dict[str, dict[str, Any]] = {}
-    texts, gates = [], state.gates(job.recipe, staged_exports)
+    intact = {kind for kind in state.exports if is_intact(folder.path, state.written.get(kind))}
+    state.exports = {kind: fields for kind, fields in state.exports.items() if kind in intact}
+    staged: dict[str, dict[str, Any]] = {}
+    texts, gates = [], state.gates(job.recipe, staged)
     redone = (x for kind, x in state.written.items() if kind not in (RESULT, *state.exports))
     kept = {file for files in redone for file in kept_in_repair(folder.path, files)}
     with StagedOutputs(keeps=kept.__contains__) as staging:
         for export in job.recipe.export:
             if export.type not in state.exports and all_passed(gates):
-                staged_exports[export.type], text = _stage_export(
-                    export, job, backend, folder, staging
-                )
+                staged[export.type], text = _stage_export(export, job, backend, folder, staging)
                 texts.append(text)
-                gates = state.gates(job.recipe, staged_exports)
+                gates = state.gates(job.recipe, staged)
         if not all_passed(gates):
             staging.cancel()
             return gates, ["Nothing was exported."] * bool(job.recipe.export and not state.exports)
     folder.promote()
-    for kind in staged_exports:
+    for kind in staged:
         state.written[kind] = inventory(folder.path, folder.export_paths(kind))
-    state.exports |= staged_exports
+    state.exports |= staged
     state.write(folder.state)
     return gates, texts
 
@@ -66,8 +61,8 @@ def _stage_export(
     if output.is_dir():
         check_model_folder(output, [], overwrite=True)
     if export.type == "merged":
-        merged = write_merge(Merge.of_adapter(model), staged := staging.stage(output), backend)
-        return {**merged, "output": str(output)}, merged.text.replace(str(staged), str(output))
+        merged = write_merge(Merge.of_adapter(model), path := staging.stage(output), backend)
+        return {**merged, "output": str(output)}, merged.text.replace(str(path), str(output))
     calibration = job.train.examples if export.calibrate else []
     evaluation = job.val.examples if job.val and export.max_kl is not None else []
     quantization = Quantization(model, export.type, output, backend, job.dtype(backend))

@@ -36,9 +36,8 @@ def require_alike(
         **{k: json.dumps(x) for k, x in keys.items() if not resuming.is_exempt(k, *OWN)},
     }
     fingerprints = resuming.fingerprints(job, with_weights)
-    group.all_reduce_object(
-        View(group.machine, settings, fingerprints), lambda views: _compare(views, job)
-    )
+    view = View(group.machine, settings, fingerprints)
+    group.all_reduce_object(view, lambda views: _compare(views, job))
 
 
 def _compare(views: list[View], job: Job) -> None:

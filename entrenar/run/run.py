@@ -139,10 +139,8 @@ class Run:
             cause = f"its gradient overflowed fp16 at a loss scale of {event.loss_scale:g}"
             warn(f"step {event.step} is skipped: {cause}")
         if tied_steps == min(TIED_STEPS, self.job.schedule.steps):
-            warn(
-                f"for {counted(tied_steps, 'step')}, all answers to a prompt have earned the "
-                "same reward, which teaches nothing; see task.rewards and task.max_new_tokens"
-            )
+            tie = f"for {counted(tied_steps, 'step')}, all answers to a prompt have earned the same"
+            warn(f"{tie} reward, which teaches nothing; see task.rewards and task.max_new_tokens")
 
     def _describe_step(self, event: StepEvent) -> str:
         scores = {name: event.scores[name] for name in self.job.recipe.task.step_metrics}
@@ -171,9 +169,7 @@ class Run:
             return
         self._record_device()
         state.loss_scale = (scaler.scale, scaler.streak) if scaler else None
-        tensors = {
-            kind: reoriented(x, trainer.slots) for kind, x in trainer.executor.state().items()
-        }
+        tensors = {k: reoriented(x, trainer.slots) for k, x in trainer.executor.state().items()}
         if not self.job.recipe.lora:
             del tensors["weights"]  # which its model has
         # Weights that are not finite displace no checkpoint. The next loss will end the run.

@@ -140,10 +140,7 @@ class RunState(BaseModel):
     def gates(self, recipe: Recipe, staged: Mapping[str, dict[str, Any]]) -> dict[str, Gate]:
         """Return the recipe's gates, and the `max_kl` of each export, written or `staged`."""
         metrics, exports = self.metrics(), {**self.exports, **staged}
-        gates = {
-            name: Gate(metrics.get(name, math.nan), x.min, x.max)
-            for name, x in recipe.gates.items()
-        }
+        gates = {k: Gate(metrics.get(k, math.nan), x.min, x.max) for k, x in recipe.gates.items()}
         limited = (x for x in recipe.export if x.max_kl is not None and x.type in exports)
         return gates | {f"{x.type}.kl": Gate(exports[x.type]["kl"], max=x.max_kl) for x in limited}
 

@@ -91,9 +91,8 @@ class MLflow:
             self.id = earlier[0].info.run_id
             self.client.update_run(self.id, "RUNNING")
         else:
-            self.id = self.client.create_run(
-                place, None, {"entrenar_run": run.id}, name
-            ).info.run_id
+            created = self.client.create_run(place, None, {"entrenar_run": run.id}, name)
+            self.id = created.info.run_id
             settings = [mlflow.entities.Param(key, str(x)[:500]) for key, x in run.settings.items()]
             self.client.log_batch(self.id, params=settings)
 

@@ -52,9 +52,8 @@ class Reward(Section):
     @model_validator(mode="after")
     def _pattern_for_regex(self) -> Self:
         if (self.name == "regex") != (self.pattern is not None):
-            raise ValueError(
-                "should have a pattern only as regex, which needs one: {name: regex, pattern: ...}"
-            )
+            example = "{name: regex, pattern: ...}"
+            raise ValueError(f"should have a pattern only as regex, which needs one: {example}")
         return self
 
     @model_serializer
@@ -72,9 +71,7 @@ class GrpoTask(Task):
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     max_new_tokens: Count = 256
     epsilon: NonNegative = 0.2
-    rewards: Annotated[list[Reward], Field(min_length=1)] = Field(
-        default=[Reward(name="exact_match")]
-    )
+    rewards: list[Reward] = Field(default=[Reward(name="exact_match")], min_length=1)
 
     dataset_kind = DatasetKind.PROMPTS
     metrics = ("reward", "exact_match")
@@ -137,18 +134,7 @@ def _rewards(sections: Sequence[Reward], inputs: TaskInputs) -> Iterator[rewards
         if path:
             file = open_file(Path(path))
             function = rewards.UserFunction(file.function(name), steps)
-            for field in sorted(function.fields_needed):
-                if field == "prompt" or not any(
-                    field in x.metadata["columns"] for x in train.distinct
-                ):
-                    known = [
-                        *rewards.ARGUMENTS,
-                        *train.distinct[0].metadata["columns"].keys() - {"prompt"},
-                    ]
-                    problem = (
-                        f"{name} takes '{field}', which no row has; {suggestion(field, known)}"
-                    )
-                    raise InputError(problem, path)
+            _require_fields(function, name, path, train)
             score = file.guarded(function)
         elif reward.pattern:
             score = rewards.each(partial(rewards.has_match, reward.pattern))
@@ -159,6 +145,14 @@ def _rewards(sections: Sequence[Reward], inputs: TaskInputs) -> Iterator[rewards
         names.append(name)
         count = names.count(name)
         yield rewards.Reward(name if count == 1 else f"{name}_{count}", reward.weight, score)
+
+
+def _require_fields(function: rewards.UserFunction, name: str, path: str, train: Dataset) -> None:
+    for field in sorted(function.fields_needed):
+        if field == "prompt" or not any(field in x.metadata["columns"] for x in train.distinct):
+            known = [*rewards.ARGUMENTS, *train.distinct[0].metadata["columns"].keys() - {"prompt"}]
+            problem = f"{name} takes '{field}', which no row has; {suggestion(field, known)}"
+            raise InputError(problem, path)
 
 
 def _require_answers(recipe: Recipe, datasets: Sequence[Dataset]) -> None:

@@ -303,7 +303,7 @@ def test_a_fraction_is_held_out_before_repeating(entrenar, recipe):
             "data.train.1.repeat should be",
         ),
         ("train: {path: rows.jsonl, split: test}", 3, "no effect without hub"),
-        ("train: {path: rows.jsonl, format: csv}", 3, "should be a row shape"),
+        ("train: {path: rows.jsonl, format: csv}", 3, "should be a data set format"),
         ("train: 3", 3, "a file, a source or a list"),
         ("train: rows.jsonl\n  val: 1.5", 4, "less than 1"),
         ("train: rows.jsonl\n  val: {hub: a/b}", 4, "needs a split"),

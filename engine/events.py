@@ -105,9 +105,10 @@ def info(*lines: str) -> None:
         emit(InfoEvent(line))
 
 
-def warn(message: str) -> None:
-    """Emit a `WarningEvent`."""
-    emit(WarningEvent(message))
+def warn(*messages: str) -> None:
+    """Emit a `WarningEvent` for each message."""
+    for message in messages:
+        emit(WarningEvent(message))
 
 
 @contextmanager

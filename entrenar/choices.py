@@ -1,50 +1,13 @@
-"""The values that arguments and recipe keys choose from."""
+"""The values that arguments and recipe keys choose from. Each is its name in lower case."""
 
-from enum import StrEnum, auto
+from enum import StrEnum
 
-
-class WeightType(StrEnum):
-    FP32 = auto()
-    FP16 = auto()
-    BF16 = auto()
-
-
-class ComputeType(StrEnum):
-    AUTO = auto()
-    FP32 = auto()
-    BF16 = auto()
-    FP16 = auto()
-
-
-class Starter(StrEnum):
-    LORA = auto()
-    QLORA = auto()
-    FULL = auto()
-    DPO = auto()
-
-
-class MergeMethod(StrEnum):
-    LINEAR = auto()
-    SLERP = auto()
-    TASK_ARITHMETIC = auto()
-    TIES = auto()
-    DARE_LINEAR = auto()
-    DARE_TIES = auto()
-    MODEL_STOCK = auto()
-    PASSTHROUGH = auto()
-
-
-class FileType(StrEnum):
-    Q4_K_M = auto()
-    Q4_K_S = auto()
-    Q5_K_M = auto()
-    Q6_K = auto()
-    Q8_0 = auto()
-    Q4_0 = auto()
-    Q5_0 = auto()
-    F16 = auto()
-    BF16 = auto()
-    NF4 = auto()
-
+WeightType = StrEnum("WeightType", "FP32 FP16 BF16")
+ComputeType = StrEnum("ComputeType", "AUTO FP32 BF16 FP16")
+Starter = StrEnum("Starter", "LORA QLORA FULL DPO")
+MergeMethod = StrEnum(
+    "MergeMethod", "LINEAR SLERP TASK_ARITHMETIC TIES DARE_LINEAR DARE_TIES MODEL_STOCK PASSTHROUGH"
+)
+FileType = StrEnum("FileType", "Q4_K_M Q4_K_S Q5_K_M Q6_K Q8_0 Q4_0 Q5_0 F16 BF16 NF4")
 
 UNCALIBRATED = (FileType.F16, FileType.BF16)  # where rounding has no scale to choose

@@ -1,12 +1,10 @@
 """Reading the data that an argument names. For a run, it is read as its recipe read its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import FIELDS, DatasetKind
@@ -39,14 +37,14 @@ class DataReader:
     required: Collection[str] = ()  # those of the columns, which must then be there
     loss: str = "mse"  # of a regressor
 
-    @staticmethod
-    def of(name: str, model: Runnable, data: Path | None) -> DataReader:
+    @classmethod
+    def of(cls, name: str, model: Runnable, data: Path | None) -> Self:
         """Return the reader for a model. For a run, `data` picks the source whose keys it uses."""
         tokenizer, recipe = model.example_tokenizer(), Path(name, "recipe.yaml")
         is_run = recipe.is_file() and recipe.with_name("metrics.jsonl").exists()
-        return DataReader._of_run(recipe, tokenizer, data) if is_run else DataReader(tokenizer)
+        return cls._of_run(recipe, tokenizer, data) if is_run else cls(tokenizer)
 
-    def with_options(self, column: Columns, encoding: str | None) -> DataReader:
+    def with_options(self, column: Columns, encoding: str | None) -> Self:
         """Apply the caller's options. Mapped columns replace a run's; ignored ones are added."""
         columns = _columns(column)
         try:
@@ -57,8 +55,8 @@ class DataReader:
         merged = reader.columns | columns
         return replace(reader, columns=merged, encoding=encoding, required=columns)
 
-    @staticmethod
-    def _of_run(recipe: Path, tokenizer: ExampleTokenizer, data: Path | None) -> DataReader:
+    @classmethod
+    def _of_run(cls, recipe: Path, tokenizer: ExampleTokenizer, data: Path | None) -> Self:
         """Use the settings of the run's source that has this file, or those that all share."""
         from entrenar.recipe.loading import load_recipe  # others need not import pydantic
 
@@ -66,9 +64,8 @@ class DataReader:
         section = settings.data
         sources = list((section.sources("val") | section.sources("train")).values())
         paths = [[path.resolve() for path in matching_paths(x.path or "")] for x in sources]
-        own = [
-            x for x, files in zip(sources, paths, strict=True) if data and data.resolve() in files
-        ]
+        file = data.resolve() if data else None
+        own = [x for x, files in zip(sources, paths, strict=True) if file in files]
 
         def agreed(key: str) -> Any:
             first, *others = (getattr(source, key) for source in own[:1] or sources)
@@ -76,23 +73,17 @@ class DataReader:
 
         day = date.fromisoformat(section.date) if section.date else None
         special_tokens = "warn" if section.special_tokens == "error" else section.special_tokens
-        return DataReader(
+        keeps_format = own and settings.task.dataset_kind is DatasetKind.EXAMPLES
+        return cls(
             replace(tokenizer, train_on=section.train_on, day=day, special_tokens=special_tokens),
             section.columns if agreed("columns") is None else agreed("columns"),
-            agreed("format")
-            if own and settings.task.dataset_kind is DatasetKind.EXAMPLES
-            else None,
+            agreed("format") if keeps_format else None,
             agreed("system") or section.system,
             (agreed("encoding") or section.encoding) if own else "utf-8",
-            loss=getattr(settings.task, "loss", DataReader.loss),
+            loss=getattr(settings.task, "loss", cls.loss),
         )
 
-    def dataset(
-        self,
-        path: Path,
-        kind: DatasetKind = DatasetKind.EVALUATION,
-        limit: LengthLimit | None = None,
-    ) -> Dataset:
+    def dataset(self, path: Path, kind: DatasetKind, limit: LengthLimit | None = None) -> Dataset:
         limit = limit or LengthLimit.of_model(self.tokenizer.max_length)
         keys = self.columns, self.format, self.system
         source = Source(str(path), local_files(str(path)), *keys, kind=kind, encoding=self.encoding)
@@ -100,16 +91,10 @@ class DataReader:
         self._require_used(dataset.total("used"), path)
         if ignored := ", ".join(dataset.total("ignored")):
             info(f"fields not used: {ignored}")
-        for warning in dataset_warnings(dataset, limit.tokens):
-            warn(warning)
+        warn(*dataset_warnings(dataset, limit.tokens))
         return dataset
 
-    def rows(
-        self,
-        path: Path,
-        convert: Callable[[Fields, Row], T],
-        kind: DatasetKind = DatasetKind.GENERATION,
-    ) -> list[T]:
+    def rows(self, path: Path, convert: Callable[[Fields, Row], T], kind: DatasetKind) -> list[T]:
         parse_row = RowParser(self.columns, self.format, self.system, kind)
         files = [file.fetch() for file in local_files(str(path))]
         rows = [row for file in files for row in read_rows(file, self.encoding, parse_row, convert)]

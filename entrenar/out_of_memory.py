@@ -1,7 +1,5 @@
 """Advice on what to change when an allocation fails."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -35,7 +33,7 @@ def argument_remedies(backend: Backend, precision: str | None, *own: str) -> lis
     return remedies
 
 
-def recipe_remedies(recipe: Recipe, backend: Backend) -> list[str]:
+def recipe_remedies(recipe: "Recipe", backend: Backend) -> list[str]:
     """Return the keys that would help a run that ran out of memory although its plan fitted."""
     if recipe.checkpoint_policy.chosen == "memory_budget":
         remedies = ["a lower checkpoint_policy.memory_budget"]

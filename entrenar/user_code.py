@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -39,15 +39,13 @@ class UserModule:
         module.__file__, sys.modules[module.__name__] = str(path), module
         with self.running(f"{subject} "):
             exec(compile(path.read_bytes(), path, "exec"), names)
-        self._functions: dict[str, Callable[..., Any]] = {
-            k: x for k, x in names.items() if callable(x)
-        }
+        self._functions = {k: x for k, x in names.items() if callable(x)}
 
     def function(self, name: str) -> Callable[..., Any]:
         if name not in self._functions:
             hint = f"; {suggestion(name, self._functions)}" if self._functions else ""
             raise InputError(f"it defines no function '{name}'{hint}", self.path)
-        return self._functions[name]
+        return cast(Callable[..., Any], self._functions[name])
 
     def guarded(self, function: Function) -> Function:
         """Wrap a function so that every call is inside `running`."""

@@ -2,7 +2,7 @@
 
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -29,29 +29,28 @@ COMPLETING = "_ENTRENAR_COMPLETE"  # the variable in which a shell asks
 MOST_RANKS = 4096
 DEVICES = "auto, cpu, cuda, cuda:N, webgpu or webgpu:N."
 
+
+def _option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
+    """Declare a flag that takes a value. Without `names`, it is called after its parameter."""
+    return Option(*names, metavar=metavar, help=help, **settings)
+
+
 RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A YAML recipe.")]
 Model = Annotated[
     str, Argument(metavar="MODEL", help="A Hub id, a model, adapter or run folder, or a GGUF file.")
 ]
-Base = Annotated[
-    str | None, Option(metavar="MODEL", help="Instead of the base that an adapter names.")
-]
+Base = Annotated[str | None, _option("MODEL", "Instead of the base that an adapter names.")]
 Settings = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Override a recipe key. Repeatable."),
+    list[str] | None, _option("KEY=VALUE", "Override a recipe key. Repeatable.", "--set")
 ]
 Columns = Annotated[
     list[str] | None,
-    Option(
-        "--column",
-        metavar="NAME=FIELD",
-        help="Map a column, as in label=category; FIELD=null ignores one. Repeatable.",
+    _option(
+        "NAME=FIELD", "Map a column, as in label=category; FIELD=null ignores one. Repeatable."
     ),
 ]
-Encoding = Annotated[
-    str | None, Option(metavar="NAME", help="The data's text encoding, if it is not UTF-8.")
-]
-Device = Annotated[str, Option(metavar="NAME", parser=str.lower, help=DEVICES)]
+Encoding = Annotated[str | None, _option("NAME", "The data's text encoding, if it is not UTF-8.")]
+Device = Annotated[str, _option("NAME", DEVICES, parser=str.lower)]
 Precision = Annotated[
     ComputeType | None,
     Option(case_sensitive=False, help="The type to hold weights and compute in; by default auto."),
@@ -59,13 +58,6 @@ Precision = Annotated[
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only the result, warnings and errors.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-
-
-class Invocation(NamedTuple):
-    """The command line, and the number of ranks if a launcher started this process."""
-
-    arguments: list[str]
-    launched_ranks: int | None
 
 
 def _show_version(asked: bool) -> None:
@@ -91,18 +83,13 @@ def train(
     recipe: RecipeFile,
     output: Annotated[Path | None, Option("--output", "-o", help="The run's folder.")] = None,
     settings: Settings = None,
-    epochs: Annotated[
-        int | None, Option(metavar="N", help="Passes over the data; replaces max_steps.")
-    ] = None,
-    batch_size: Annotated[int | None, Option(metavar="N", help="Rows in a step.")] = None,
+    epochs: Annotated[int | None, _option("N", "Passes over the data; replaces max_steps.")] = None,
+    batch_size: Annotated[int | None, _option("N", "Rows in a step.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
-    seed: Annotated[
-        int | None, Option(metavar="N", help="For the row order and the first weights.")
-    ] = None,
-    device: Annotated[str | None, Option(metavar="NAME", help=DEVICES)] = None,
+    seed: Annotated[int | None, _option("N", "For the row order and the first weights.")] = None,
+    device: Annotated[str | None, _option("NAME", DEVICES)] = None,
     ranks: Annotated[
-        int | None,
-        Option(min=1, max=MOST_RANKS, metavar="N", help="Processes to train in, one for each GPU."),
+        int | None, _option("N", "Processes to train in, one for each GPU.", min=1, max=MOST_RANKS)
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Validate and plan, without loading weights.")
@@ -143,9 +130,9 @@ def train(
 
 @app.command()
 def init(
-    data: Annotated[Path, Option(metavar="FILE", help="The rows or the text to train on.")],
+    data: Annotated[Path, _option("FILE", "The rows or the text to train on.")],
     model: Annotated[
-        str, Option("--model", metavar="MODEL", help="A Hub id or a model folder.")
+        str, _option("MODEL", "A Hub id or a model folder.", "--model")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     template: Annotated[Starter, Option(help="The kind of training.")] = Starter.LORA,
     column: Columns = None,
@@ -166,7 +153,7 @@ def validate(
     recipe: RecipeFile,
     settings: Settings = None,
     show: Annotated[
-        int, Option(min=0, metavar="N", help="Display N rows, with their trained tokens marked.")
+        int, _option("N", "Display N rows, with their trained tokens marked.", min=0)
     ] = 0,
     quiet: Quiet = False,
     json: Json = False,
@@ -180,14 +167,12 @@ def plan(
     recipe: RecipeFile,
     settings: Settings = None,
     device: Annotated[
-        str | None, Option(metavar="NAME", help=f"{DEVICES} A CUDA GPU need not be here.")
+        str | None, _option("NAME", f"{DEVICES} A CUDA GPU need not be here.")
     ] = None,
     memory: Annotated[
-        str | None, Option(metavar="SIZE", help="Such as 24GiB; by default what is free.")
+        str | None, _option("SIZE", "Such as 24GiB; by default what is free.")
     ] = None,
-    ranks: Annotated[
-        int, Option(min=1, max=MOST_RANKS, metavar="N", help="Plan for each of that many.")
-    ] = 1,
+    ranks: Annotated[int, _option("N", "Plan for each of that many.", min=1, max=MOST_RANKS)] = 1,
     graph: Annotated[bool, Option("--graph", help="Also show what each pass did.")] = False,
     quiet: Quiet = False,
     json: Json = False,
@@ -201,22 +186,19 @@ def plan(
 def evaluate(
     context: typer.Context,
     model: Model,
-    data: Annotated[Path, Option(metavar="FILE", help="Rows, or plain text.")],
+    data: Annotated[Path, _option("FILE", "Rows, or plain text.")],
     column: Columns = None,
     encoding: Encoding = None,
     generate: Annotated[
         bool, Option("--generate", help="Also generate answers and score exact match.")
     ] = False,
     extract: Annotated[
-        str | None, Option(metavar="REGEX", help="Compare only this pattern's first group.")
+        str | None, _option("REGEX", "Compare only this pattern's first group.")
     ] = None,
     max_new_tokens: Annotated[
-        int | None,
-        Option(min=1, metavar="N", help="The longest answer; by default the references set it."),
+        int | None, _option("N", "The longest answer; by default the references set it.", min=1)
     ] = None,
-    limit: Annotated[
-        int | None, Option(min=1, metavar="N", help="Generate for the first N rows only.")
-    ] = None,
+    limit: Annotated[int | None, _option("N", "Generate for the first N rows only.", min=1)] = None,
     base: Base = None,
     device: Device = "auto",
     precision: Precision = None,
@@ -234,28 +216,24 @@ def generate(
     prompt: Annotated[
         str | None, Argument(metavar="[PROMPT]", help="What to answer; - reads standard input.")
     ] = None,
-    data: Annotated[
-        Path | None, Option(metavar="FILE", help="Answer every row of this file instead.")
-    ] = None,
+    data: Annotated[Path | None, _option("FILE", "Answer every row of this file instead.")] = None,
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="For those answers: .jsonl, .json, .csv or .tsv."),
     ] = None,
     column: Columns = None,
     encoding: Encoding = None,
-    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
+    system: Annotated[str | None, _option("TEXT", "A system prompt.")] = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
     max_new_tokens: Annotated[
-        int | None, Option(min=1, metavar="N", help="The longest answer; by default 256 tokens.")
+        int | None, _option("N", "The longest answer; by default 256 tokens.", min=1)
     ] = None,
     temperature: Annotated[
-        float | None, Option(min=0, max=100, metavar="T", help="Sample; the default, 0, is greedy.")
+        float | None, _option("T", "Sample; the default, 0, is greedy.", min=0, max=100)
     ] = None,
-    seed: Annotated[
-        int | None, Option(min=0, metavar="N", help="Make sampling repeatable.")
-    ] = None,
+    seed: Annotated[int | None, _option("N", "Make sampling repeatable.", min=0)] = None,
     base: Base = None,
     device: Device = "auto",
     precision: Precision = None,
@@ -290,27 +268,21 @@ def merge(
     ],
     output: Annotated[Path, Option("--output", "-o", help="The folder for the merged model.")],
     method: Annotated[
-        MergeMethod | None,
-        Option(metavar="NAME", help=f"{', '.join(MergeMethod)}. By default linear."),
+        MergeMethod | None, _option("NAME", f"{', '.join(MergeMethod)}. By default linear.")
     ] = None,
     base: Annotated[
-        str | None,
-        Option(metavar="MODEL", help="What changes are measured from, and adapters applied to."),
+        str | None, _option("MODEL", "What changes are measured from, and adapters applied to.")
     ] = None,
     weights: Annotated[
         list[str] | None,
-        Option(
-            metavar="W,W...", help="For each input; by default 1. For slerp, the second's share."
-        ),
+        _option("W,W...", "For each input; by default 1. For slerp, the second's share."),
     ] = None,
     density: Annotated[
         list[str] | None,
-        Option(
-            metavar="D,D...", help="The share of each change that ties or DARE keeps; by default 1."
-        ),
+        _option("D,D...", "The share of each change that ties or DARE keeps; by default 1."),
     ] = None,
     seed: Annotated[
-        int | None, Option(min=0, metavar="N", help="For DARE and for rounding; by default 0.")
+        int | None, _option("N", "For DARE and for rounding; by default 0.", min=0)
     ] = None,
     dtype: Annotated[
         WeightType | None,
@@ -335,11 +307,11 @@ def quantize(
     output: Annotated[Path, Option("--output", "-o", help="A GGUF file; for nf4, a folder.")],
     type: Annotated[
         FileType | None,
-        Option(
+        _option(
+            "TYPE",
+            f"{', '.join(FileType)}. By default q4_k_m, or f16 with --adapter-only.",
             "--type",
-            metavar="TYPE",
             case_sensitive=False,
-            help=f"{', '.join(FileType)}. By default q4_k_m, or f16 with --adapter-only.",
         ),
     ] = None,
     adapter_only: Annotated[
@@ -347,16 +319,13 @@ def quantize(
     ] = False,
     calibrate: Annotated[
         Path | None,
-        Option(
-            metavar="FILE", help="Calibrate with an importance matrix (imatrix) from this data."
-        ),
+        _option("FILE", "Calibrate with an importance matrix (imatrix) from this data."),
     ] = None,
     eval: Annotated[
-        Path | None, Option("--eval", metavar="FILE", help="Compare with the source on this data.")
+        Path | None, _option("FILE", "Compare with the source on this data.", "--eval")
     ] = None,
     max_kl: Annotated[
-        float | None,
-        Option(min=0, metavar="X", help="Exit with 3 if that KL divergence is higher."),
+        float | None, _option("X", "Exit with 3 if that KL divergence is higher.", min=0)
     ] = None,
     column: Columns = None,
     encoding: Encoding = None,
@@ -386,8 +355,7 @@ def inspect(
 @app.command()
 def doctor(
     device: Annotated[
-        str | None,
-        Option(metavar="NAME", parser=str.lower, help=f"{DEVICES} By default, all that are here."),
+        str | None, _option("NAME", f"{DEVICES} By default, all that are here.", parser=str.lower)
     ] = None,
     quiet: Quiet = False,
     json: Json = False,

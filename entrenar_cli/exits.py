@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import typer
 
 from entrenar.results import RunInterrupt
-from entrenar_cli.signals import signal_of
 from entrenar_cli.terminal import BAD_INPUT, FAILED, Terminal
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ def reporting_errors(command: Callable[[], int], terminal: Terminal) -> int:
     except KeyboardInterrupt as interrupt:
         summary = interrupt.summary if isinstance(interrupt, RunInterrupt) else None
         terminal.fail(str(summary.failure) if summary else "interrupted", result=summary)
-        return 128 + signal_of(interrupt)
+        return 128 + int(next(iter(interrupt.args), signal.SIGINT))  # a handler gives its number
     except Exception as exception:
         status = report_error((error := as_user_error(exception)) or as_bug(exception), terminal)
         if not error:

@@ -116,7 +116,7 @@ def _gguf(file: GgufFile) -> Fields:
     else:
         with _noting_refusal(fields):
             model = GgufModel.of(file)
-            fields |= _sizes(model.config) | _speech(model.example_tokenizer())
+            fields |= _sizes(model.config) | _chat_fields(model.example_tokenizer())
     return _with_bits(fields)
 
 
@@ -158,11 +158,11 @@ def _sizes(config: DecoderConfig) -> Fields:
 
 def _predictions(model: PretrainedModel) -> Fields:
     if (labels := model.config.labels) is None:
-        return _speech(model.example_tokenizer())
+        return _chat_fields(model.example_tokenizer())
     return {"problem_type": labels.problem.value, "labels": list(labels.names)}
 
 
-def _speech(tokenizer: ExampleTokenizer) -> Fields:
+def _chat_fields(tokenizer: ExampleTokenizer) -> Fields:
     if not tokenizer.has_tokenizer:
         return {}
     stops = [tokenizer.raw.decode([token], markers=True) for token in tokenizer.stop_ids()]

@@ -10,7 +10,7 @@ import traceback
 import typer
 
 from entrenar.text import without_secrets
-from entrenar_cli.app import COMPLETING, Invocation, app
+from entrenar_cli.app import COMPLETING, app
 from entrenar_cli.exits import reporting_errors
 from entrenar_cli.launcher.environment import launch
 from entrenar_cli.signals import STOP_SIGNALS, raise_interrupt, reraise_interrupt
@@ -28,7 +28,7 @@ def execute(arguments: list[str]) -> int:
         return shell_complete(command, {}, "entrenar", COMPLETING, instruction)
 
     def invoke(launched_ranks: int | None = None) -> int:
-        status, invocation = 0, Invocation(arguments, launched_ranks)
+        status, invocation = 0, (arguments, launched_ranks)  # for `train`, as `context.obj`
         try:
             with command.make_context("entrenar", [*arguments] or ["--help"], obj=invocation) as c:
                 command.invoke(c)

@@ -40,11 +40,6 @@ def raise_interrupt(number: int, frame: object) -> None:
     raise KeyboardInterrupt(number)
 
 
-def signal_of(interrupt: KeyboardInterrupt) -> int:
-    """Return the number of the signal that caused an interrupt."""
-    return int(next(iter(interrupt.args), signal.SIGINT))
-
-
 def reraise_interrupt(lost: "sys.UnraisableHookArgs") -> None:
     """Raise an interrupt again that Python dropped, since it came within a destructor."""
     if isinstance(interrupt := lost.exc_value, KeyboardInterrupt):

@@ -138,10 +138,8 @@ def finite(name: str, chunks: Iterable[HostArray]) -> Iterator[HostArray]:
         bits = np.dtype(f"u{chunk.itemsize}")
         magnitudes = chunk.view(bits) & bits.type(np.iinfo(bits).max >> 1)
         if magnitudes.max(initial=0) >= np.array(np.inf, chunk.dtype).view(bits):
-            raise NotFiniteError(
-                f"the weight {name} is not finite in {chunk.dtype}: "
-                "an input is damaged, or the result is too large for that type"
-            )
+            causes = "an input is damaged, or the result is too large for that type"
+            raise NotFiniteError(f"the weight {name} is not finite in {chunk.dtype}: {causes}")
         yield chunk
 
 

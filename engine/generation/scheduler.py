@@ -101,16 +101,11 @@ def generate_with(
 ) -> Iterator[NewToken]:
     """Yield new tokens. Prompt i must fit a cache slot, and is seeded by `first_index` + i."""
     cache.reclaim()
-    waiting = deque(
-        _Sequence(
-            index,
-            np.array(ids, np.int32),
-            list(ids),
-            min(params.max_new_tokens, cache.plan.capacity - len(ids)),
-            np.random.default_rng([params.seed, first_index + index]),
-        )
-        for index, ids in enumerate(prompts)
-    )
+    waiting = deque[_Sequence]()
+    for index, ids in enumerate(prompts):
+        tokens_left = min(params.max_new_tokens, cache.plan.capacity - len(ids))
+        rng = np.random.default_rng([params.seed, first_index + index])
+        waiting.append(_Sequence(index, np.array(ids, np.int32), list(ids), tokens_left, rng))
     return _Scheduler(cache, params).run(waiting)
 
 

@@ -117,12 +117,10 @@ class MergePlan:
 
         name = pattern.format(offset + (layer or 0))
         inputs = [(x, pattern.format(x.first_layer + (layer or 0))) for x in part.sources]
-        return Blend(
-            name,
-            [(x.model, _stored_name(tensor, x.model.config)) for x, tensor in inputs],
-            resolve(method.shared, name),
-            [resolve(method.own, tensor, x) for x, tensor in inputs[method.has_base :]],
-        )
+        tensors = [(x.model, _stored_name(tensor, x.model.config)) for x, tensor in inputs]
+        shared = resolve(method.shared, name)
+        own = [resolve(method.own, tensor, x) for x, tensor in inputs[method.has_base :]]
+        return Blend(name, tensors, shared, own)
 
 
 def _stored_name(name: str, config: DecoderConfig) -> str:

@@ -48,10 +48,8 @@ def by_magnitude(operands: Operands) -> Sparsifier:
     cutoffs = [_cutoff(operands, i, x) for i, x in enumerate(operands.per_model("density"), 1)]
     thresholds, ends = map(np.array, zip(*cutoffs, strict=True))
     width = operands.result.size // operands.result.shape[0]
-    keys = [
-        np.clip(ends, start * width, stop * width) - start * width
-        for start, stop in chunk_bounds(operands.result.shape)
-    ]
+    bounds = chunk_bounds(operands.result.shape)
+    keys = [np.clip(ends, start * width, stop * width) - start * width for start, stop in bounds]
     return Sparsifier(_magnitude_mask, thresholds, np.array(keys))
 
 

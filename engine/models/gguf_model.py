@@ -1,7 +1,5 @@
 """Running GGUF files as models, so that evaluation measures the file that ships."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,7 +38,7 @@ class GgufModel:
     adapter: SavedAdapter | None = None
 
     @staticmethod
-    def of(file: GgufFile) -> GgufModel:
+    def of(file: GgufFile) -> "GgufModel":
         if is_adapter(file):
             raise InputError("a base must be a whole model, and this is an adapter", file.path)
         if file.metadata.get("split.count") not in (None, 0, 1):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
-from engine.data.tokenization.pad_token import with_pad_token
+from engine.data.tokenization.tokenizer import with_pad_token
 from engine.formats import bitsandbytes, huggingface
 from engine.formats.files import atomic_write, read_json, write_json
 from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, ModelFiles, is_vision

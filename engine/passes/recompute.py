@@ -33,11 +33,9 @@ class TradeOff(NamedTuple):
     def of(graph: Graph, sizes: Sizes) -> "TradeOff":
         """Measure the trade-off of a graph that `recompute` made."""
         again = recomputed_nodes(graph)
-        return TradeOff(
-            sum(x.spec.nbytes(sizes) for x in kept_values(graph)),
-            sum(x.spec.nbytes(sizes) for x in _read_in_backward(graph) if x.producer in again),
-            flops(again, sizes),
-        )
+        kept = sum(x.spec.nbytes(sizes) for x in kept_values(graph))
+        dropped = (x.spec.nbytes(sizes) for x in _read_in_backward(graph) if x.producer in again)
+        return TradeOff(kept, sum(dropped), flops(again, sizes))
 
 
 class Activations:

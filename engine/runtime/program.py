@@ -143,11 +143,9 @@ class Program:
                 if any(output.size for output in outputs):
                     kernel = cast(Kernel, self.backend.kernel(op))
                     launches += kernel.bind(op, Call(inputs, outputs, scratch))
-        return _BoundProgram(
-            [arrays[x] for x in self.graph.inputs],
-            [arrays[x] for x in self.graph.outputs],
-            self.backend.record(launches),
-        )
+        inputs = [arrays[x] for x in self.graph.inputs]
+        outputs = [arrays[x] for x in self.graph.outputs]
+        return _BoundProgram(inputs, outputs, self.backend.record(launches))
 
     def _locate(self, sizes: Sizes) -> dict[Tensor, Array]:
         """Return the arrays of the state, and of every tensor that is not a view or in-place."""

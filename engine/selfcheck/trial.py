@@ -113,7 +113,8 @@ class Trial:
         plan = planner.plan_with(NAMED_POLICIES["save_nothing" if self.recomputes else "save_all"])
         if self.embeddings_on_host:
             plan = replace(plan, on_host=[model.model.embed_tokens.table.weight])
-        executor = Executor(planner, plan, LossScaler(LOSS_SCALE, dynamic=False), seed=0)
+        executor = Executor(planner, plan, seed=0)
+        executor.scaler = LossScaler(LOSS_SCALE, dynamic=False)
         load_weights(model, RandomWeights(model.slots(), model.config, None, seed=0), backend)
         return executor
 
@@ -156,10 +157,8 @@ class Trial:
     def _task_loss(self, executor: Executor) -> Results:
         """Yield the task's loss and gradient for fixed outputs, so no rounding flips a branch."""
         outputs = [x.spec for x in executor.forward("val").program.graph.outputs]
-        specs = [
-            Spec(concrete(x.shape, {"rows": 32, "seqs": 8}), x.dtype)
-            for x in (*outputs, *self.objective.operand_specs)
-        ]
+        sizes, operands = {"rows": 32, "seqs": 8}, self.objective.operand_specs
+        specs = [Spec(concrete(x.shape, sizes), x.dtype) for x in (*outputs, *operands)]
 
         def loss_and_gradient(first: Tensor, *others: Tensor) -> list[Tensor]:
             first.requires_grad, count = True, len(outputs) - 1

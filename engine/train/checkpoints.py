@@ -11,15 +11,7 @@ import numpy as np
 
 from engine.errors import InputError
 from engine.events import warn
-from engine.formats.files import (
-    atomic_write,
-    contents,
-    discard,
-    read_json,
-    require_format,
-    sha256,
-    write_json,
-)
+from engine.formats import files
 from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.weights import Weights
 from engine.graph.dtypes import HostArray
@@ -36,10 +28,6 @@ class Checkpoint:
         self.folder = folder
         self.step = int(folder.name.removeprefix("step-"))
 
-    @property
-    def state(self) -> dict[str, Any]:
-        return read_json(self.folder / STATE)
-
     def tensors(self, name: str) -> Weights:
         path = self.folder / f"{name}.safetensors"
         if name == "weights" and not path.exists():  # a whole model's are not saved twice
@@ -55,15 +43,16 @@ class Checkpoint:
     def damage(self) -> str | None:
         """Describe what is wrong with the folder, if anything. A newer format is an error."""
         try:
-            state, lines = self.state, (self.folder / SUMS).read_text("ascii").splitlines()
+            state = files.read_json(self.folder / STATE)
+            lines = (self.folder / SUMS).read_text("ascii").splitlines()
         except (InputError, OSError, ValueError):
             return f"its {STATE} or {SUMS} cannot be read"
-        require_format(state, FORMAT_VERSION, self.folder / STATE)
+        files.require_format(state, FORMAT_VERSION, self.folder / STATE)
         listed = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
         if list(listed)[-1:] != [STATE]:
             return f"its {SUMS} is cut short"
         for name, digest in listed.items():
-            if not (self.folder / name).is_file() or sha256(self.folder / name) != digest:
+            if not (self.folder / name).is_file() or files.sha256(self.folder / name) != digest:
                 return f"{name} is missing or does not match its checksum"
         return None
 
@@ -100,7 +89,7 @@ class Checkpoints:
 
         `write_result` adds the adapter or model that makes the folder usable as a finished run is.
         """
-        with atomic_write(self.folder / f"step-{step}") as staged:
+        with files.atomic_write(self.folder / f"step-{step}") as staged:
             staged.mkdir()
             for name, weights in tensors.items():
                 writer = TensorWriter({staged / f"{name}.safetensors": weights.infos})
@@ -111,13 +100,14 @@ class Checkpoints:
             for file in copies:
                 shutil.copyfile(file, staged / file.name)
             write_result(staged)
-            files = (x.relative_to(staged) for x in staged.rglob("*") if x.is_file())
-            names = [*sorted(files), Path(STATE)]  # last, so that a cut list shows
-            write_json(staged / STATE, {"format_version": FORMAT_VERSION, **state})
-            (staged / SUMS).write_text("".join(f"{sha256(staged / x)}  {x}\n" for x in names))
+            written = (x.relative_to(staged) for x in staged.rglob("*") if x.is_file())
+            names = [*sorted(written), Path(STATE)]  # last, so that a cut list shows
+            files.write_json(staged / STATE, {"format_version": FORMAT_VERSION, **state})
+            sums = (f"{files.sha256(staged / name)}  {name}\n" for name in names)
+            (staged / SUMS).write_text("".join(sums))
         for old in self.all()[keep:]:
-            if all(map(is_checkpoint_file, contents(old.folder))):
-                discard(old.folder)
+            if all(map(is_checkpoint_file, files.contents(old.folder))):
+                files.discard(old.folder)
 
 
 def is_checkpoint_file(path: Path) -> bool:

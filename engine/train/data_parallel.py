@@ -1,7 +1,7 @@
 """Data parallelism: summing gradients over the ranks and, as in ZeRO-1, sharding the optimizer."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import cast
@@ -17,6 +17,7 @@ from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.nn.storage import TrainableWeights
+from engine.train.step import Step
 
 CHECKED = 1 << 10  # values for each rank, in the self-check
 
@@ -66,18 +67,12 @@ def _first_wrong(collectives: Collectives, backend: Backend, group: ProcessGroup
 class DataParallel:
     """The traffic between ranks: gradients, updated weights, and the shards of a checkpoint."""
 
-    def __init__(
-        self,
-        group: ProcessGroup,
-        backend: Backend,
-        weights: TrainableWeights,
-        state: Mapping[str, Tensor],
-    ):
-        self._group, self._weights = group, weights
+    def __init__(self, group: ProcessGroup, backend: Backend, step: Step):
+        self._group, self._weights = group, step.weights
         self._collectives = _checked_collectives(backend, group) if group.size > 1 else None
 
         def read(kind: str, start: int, count: int) -> HostArray:
-            return backend.read(_flat(state[kind]).select(0).narrow(0, start, count))
+            return backend.read(_flat(step.state[kind]).select(0).narrow(0, start, count))
 
         self._read_own = read
         group.serve(read)

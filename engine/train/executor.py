@@ -55,31 +55,20 @@ class Executor:
     All ranks call its methods alike, except for `state`.
     """
 
-    def __init__(
-        self,
-        planner: Planner,
-        plan: Plan,
-        scaler: LossScaler | None,
-        seed: int,
-        group: ProcessGroup = SINGLE,
-    ):
+    def __init__(self, planner: Planner, plan: Plan, seed: int, group: ProcessGroup = SINGLE):
         self.step, self.backend = planner.step, planner.backend
-        self.scaler, self.seed, self.group = scaler, seed, group
-        self._data_parallel = DataParallel(group, self.backend, self.step.weights, self.step.state)
+        self.seed, self.group = seed, group
+        self.scaler: LossScaler | None = None  # set by its owner, in fp16
+        self._data_parallel = DataParallel(group, self.backend, self.step)
         for table in plan.on_host:
             memory = self.backend.allocate_on_host(table.spec.nbytes({}))
             table.data = Array.dense(memory, 0, fixed(table.shape), table.dtype)
         self.arena = arena = Arena(self.backend)
         self.objective, self._planner, self._plan = planner.step.objective, planner, plan
-        self._accumulate, self._measure, self._apply, self._discard = (
-            Program(compiled, arena)
-            for compiled in (
-                plan.accumulate.compiled,
-                planner.measure,
-                planner.apply,
-                planner.discard,
-            )
-        )
+        self._accumulate = Program(plan.accumulate.compiled, arena)
+        self._measure = Program(planner.measure, arena)
+        self._apply = Program(planner.apply, arena)
+        self._discard = Program(planner.discard, arena)
         graph = plan.accumulate.compiled.graph
         self._drops_out = any(x is graph.inputs[1] for node in graph.nodes for x in node.inputs)
         self._forward = {
@@ -172,9 +161,8 @@ class Executor:
             computed += tokens
         meanwhile()
         self._data_parallel.sum_gradient()
-        return self.group.all_reduce_object(
-            [*map(float, self._measure()), computed], self._combined
-        )
+        measures = [*map(float, self._measure()), computed]
+        return self.group.all_reduce_object(measures, self._combined)
 
     def loss(self, number: int, batch: Batch) -> float:
         """Return the loss that the step with this number would have now, and update nothing."""

@@ -1,7 +1,5 @@
 """A model's forward pass over micro-batches, for validation, reference passes and prediction."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -71,7 +69,7 @@ class ForwardPass:
     @staticmethod
     def standalone(
         objective: Objective, model: LanguageModel, examples: Sequence[Example], backend: Backend
-    ) -> ForwardPass:
+    ) -> "ForwardPass":
         """Compile a forward pass, in its own arena, for the `inference_groups` of the examples."""
         bounds = inference_bounds(examples, model.config, share_prefixes=True)
         packer = Packer.for_bounds(bounds, backend.micro_tokens + bounds.prefix, backend)

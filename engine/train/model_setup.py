@@ -1,7 +1,5 @@
 """The model that a run trains: its initial weights, and the files that it is saved as."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,17 +10,9 @@ import numpy as np
 from engine.data.chat.template_edits import default_system
 from engine.data.labels import Labels
 from engine.errors import InputError
-from engine.formats import peft
+from engine.formats import peft, weights
 from engine.formats.tokenizer import TokenizerFolder
-from engine.formats.weights import (
-    Counterpart,
-    InMemory,
-    Translated,
-    Weights,
-    finite,
-    joined,
-    reoriented,
-)
+from engine.formats.weights import Weights, joined, reoriented
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.fingerprint import fingerprint
@@ -61,9 +51,8 @@ class ModelSetup:
         ids = tuple(sorted({*self.new_tokens, *range(config.vocab_size, self.vocab_size)}))
         tables = [x for x in (config.embeddings, HEAD) if x not in saved]
         tables = tables if config.has_own_head else [x for x in tables if x != HEAD]
-        return replace(
-            self.requested_lora, token_rows={x.removesuffix(".weight"): ids for x in tables}
-        )
+        token_rows = {x.removesuffix(".weight"): ids for x in tables}
+        return replace(self.requested_lora, token_rows=token_rows)
 
     @cached_property
     def config(self) -> DecoderConfig:
@@ -86,10 +75,8 @@ class ModelSetup:
         for table in base.origins:
             kept = self.known_to_head if table == HEAD else ()
             if tokens := [token for token in self.new_tokens if token not in kept]:
-                pieces = [
-                    [base.rows(table, x, x + 1)[0] for x in self.new_tokens[token]]
-                    for token in tokens
-                ]
+                former = (self.new_tokens[token] for token in tokens)
+                pieces = [[base.rows(table, x, x + 1)[0] for x in ids] for ids in former]
                 means = [np.array(x, np.float32).mean(axis=0) for x in pieces]
                 rows[table] = Rows(np.array(tokens), np.array(means))
         return PatchedWeights(base, self.config, rows, {})
@@ -104,7 +91,7 @@ class ModelSetup:
         for table, ids in self.lora.token_rows.items() if self.lora else ():
             rows = [base.rows(f"{table}.weight", token, token + 1) for token in ids]
             fresh[table + TOKEN_ROWS] = np.concatenate(rows)
-        return joined(reoriented(base, slots), InMemory(fresh))
+        return joined(reoriented(base, slots), weights.InMemory(fresh))
 
     def origin(self, stop_ids: Sequence[int], task: str) -> peft.Base:
         """Describe the base for `save`. Call it as a run starts, since the base may change."""
@@ -131,17 +118,16 @@ class ModelSetup:
         if settings is None:
             with model_writer(folder, values.infos, config, base.files, self.tokenizer) as write:
                 for name in values.infos:
-                    write(name, finite(name, values.chunks(name)))
+                    write(name, weights.finite(name, values.chunks(name)))
             return
         if earlier := self.start.adapter:
-            kept = {x: Counterpart(earlier.tensors, x) for x in frozen_embeddings(earlier, config)}
-            values = joined(values, Translated(kept))
+            names = frozen_embeddings(earlier, config)
+            kept = {name: weights.Counterpart(earlier.tensors, name) for name in names}
+            values = joined(values, weights.Translated(kept))
         if "language_model" in config.embeddings:  # or PEFT would find them in the vision tower too
             model = meta_model(config)
-            saved = {
-                x.rpartition(".")[0]
-                for x in adapters.saved_weights(model, replace(settings, biases=()))
-            }
+            whole = adapters.saved_weights(model, replace(settings, biases=()))
+            saved = {name.rpartition(".")[0] for name in whole}
             targets = adapters.adapted_layers(model, settings)
             settings = replace(settings, targets=tuple(sorted(targets)), saved=tuple(sorted(saved)))
         peft.write_adapter(folder, settings, values, base)

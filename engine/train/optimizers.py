@@ -1,5 +1,6 @@
-"""Optimizers, written in ops on flat buffers, so that each update fuses into one kernel."""
+"""Optimizers, written in ops on flat buffers so that an update is one kernel, and schedules."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,29 @@ class OptimizerSettings:
     weight_decay: float = 0.0
     clip: float = 1.0  # the largest global gradient norm; 0 for no limit
     lr_ratio: float = 1.0  # LoRA+
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A learning-rate schedule, equal to that of transformers."""
+
+    kind: Literal["cosine", "linear", "constant"]
+    peak: float
+    steps: int
+    warmup: int
+
+    def rate(self, step: int) -> float:
+        """Return the rate of a step, counted from 1. A warm-up starts from zero."""
+        done = step - 1
+        if done < self.warmup:
+            return self.peak * done / self.warmup
+        progress = (done - self.warmup) / (self.steps - self.warmup)
+        shares = {
+            "cosine": (1 + math.cos(math.pi * progress)) / 2,
+            "linear": 1 - progress,
+            "constant": 1,
+        }
+        return self.peak * shares[self.kind]
 
 
 class Optimizer(ABC):

@@ -112,22 +112,19 @@ class Planner:
         self.sizes = packers["train"].limits.sizes
         self.traced = step.accumulate(packers["train"].limits)
         self.activations = Activations(Pipeline(self.traced).optimize().specialize(backend).graph)
-        self.measure, self.apply, self.discard = (
-            CompiledGraph.of(graph, backend)
-            for graph in (step.measure(), step.apply(), step.discard())
-        )
+        self.measure = CompiledGraph.of(step.measure(), backend)
+        self.apply = CompiledGraph.of(step.apply(), backend)
+        self.discard = CompiledGraph.of(step.discard(), backend)
         self.start = step.weights.new_copy() if "start" in needs.forward else []
         self.decode_plan = None
         if needs.kv_cache:
             prompts, capacity = needs.kv_cache
             self.decode_plan = DecodePlan(step.model, backend, -(-prompts // work.ranks), capacity)
-        self._forward = {
-            data: CompiledGraph.of(
-                forward_graph(step.objective, step.model, x.limits), backend, x.limits.sizes
-            )
-            for data, x in packers.items()
-            if data in needs.forward or (data == "train" and self.start)
-        }
+        self._forward: dict[str, CompiledGraph] = {}
+        for data, packer in packers.items():
+            if data in needs.forward or (data == "train" and self.start):
+                graph = forward_graph(step.objective, step.model, packer.limits)
+                self._forward[data] = CompiledGraph.of(graph, backend, packer.limits.sizes)
 
     @cached_property
     def plan(self) -> Plan:

@@ -25,19 +25,16 @@ def predict(
     objective = Classify(labels)  # a regressor's outputs are the same
     forward = ForwardPass.standalone(objective, model, texts, backend)
     for group in inference_groups(texts):
-        outputs = {
-            text: row
-            for pack, (rows,) in forward(group)
-            for text, row in zip(pack.examples, rows, strict=False)
-        }
+        outputs: dict[Example, HostArray] = {}
+        for pack, (rows,) in forward(group):
+            outputs |= zip(pack.examples, rows, strict=False)
         yield from (_prediction(outputs[text], labels) for text in group)
 
 
 def _prediction(outputs: HostArray, labels: Labels) -> dict[str, Any]:
     if not np.isfinite(outputs).all():
-        raise RunError(
-            "the model's output is not finite; its weights are damaged, or overflow fp16"
-        )
+        causes = "its weights are damaged, or overflow fp16"
+        raise RunError(f"the model's output is not finite; {causes}")
     logits = outputs.astype(np.float64)
     if labels.problem is Problem.VALUE:
         return {"label": float(logits[0])}

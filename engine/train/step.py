@@ -1,6 +1,6 @@
 """One optimizer step, as graphs."""
 
-from engine.data.batching.layout import Limits
+from engine.data.batching.layout import PER_TOKEN, Limits
 from engine.data.batching.packing import pack_specs
 from engine.graph import dtypes
 from engine.graph.graph import Graph, trace
@@ -61,8 +61,7 @@ class Step:
                 total.assign(total + gradient * units.get(weight, 1.0))
             return []
 
-        keys = Spec(("tokens",), dtypes.int32)
-        return trace(accumulate, [SCALAR, keys, *objective.operand_specs, *pack_specs(limits)])
+        return trace(accumulate, [SCALAR, PER_TOKEN, *objective.operand_specs, *pack_specs(limits)])
 
     def measure(self) -> Graph:
         """Trace the norm of this rank's shard of the gradient, and the sums of the loss terms."""
@@ -77,9 +76,8 @@ class Step:
         weights = self.weights
 
         def apply(lr: Tensor, factor: Tensor, *scalars: Tensor) -> list[Tensor]:
-            direction = self.optimizer.direction(
-                weights.master / self.units, weights.own_gradient * factor, *scalars
-            )
+            values, gradient = weights.master / self.units, weights.own_gradient * factor
+            direction = self.optimizer.direction(values, gradient, *scalars)
             weights.assign(weights.master - lr * self.rate_ratios * self.units * direction)
             return [] if weights.is_sharded else self._reset()
 

@@ -19,9 +19,9 @@ from engine.models.loading import load_weights
 from engine.train.checkpoints import Checkpoint
 from engine.train.executor import Executor, PackedBatch
 from engine.train.model_setup import ModelSetup
+from engine.train.optimizers import Schedule
 from engine.train.planner import Planner
 from engine.train.scaler import LossScaler
-from engine.train.schedule import Schedule
 
 LOWER_IS_BETTER = ("eval_loss", "mae")
 
@@ -107,7 +107,7 @@ class Trainer:
         self._next: tuple[list[Example], PackedBatch] | None = None  # the step that is prefetched
         self.model, self.objective = planner.step.model, planner.step.objective
         self.slots, self.backend = planner.step.weights.slots, planner.backend
-        self.executor = Executor(planner, planner.plan, None, args.seed, group)
+        self.executor = Executor(planner, planner.plan, args.seed, group)
         with group.local_main_first():
             base = setup.base_weights()
         load_weights(self.model, base, self.backend)
@@ -222,10 +222,8 @@ class Trainer:
 
     def _is_evaluation_due(self) -> bool:
         step, latest, args = self.state.step, self.state.evaluation, self.args
-        is_due = step == args.schedule.steps or bool(
-            args.eval_every and step % args.eval_every == 0
-        )
-        return bool(args.val) and is_due and step > (latest.step if latest else 0)
+        is_due = step == args.schedule.steps or (args.eval_every and step % args.eval_every == 0)
+        return bool(args.val and is_due) and step > (latest.step if latest else 0)
 
     def _pack(self, step: int, rows: Iterator[list[Example]]) -> tuple[list[Example], PackedBatch]:
         examples = next(rows)

@@ -58,9 +58,8 @@ def evaluate(
     """
     with api_call(on_event, progress):
         if not generate:
-            refuse_given(
-                "without `generate`", extract=extract, max_new_tokens=max_new_tokens, limit=limit
-            )
+            reason = "without `generate`"
+            refuse_given(reason, extract=extract, max_new_tokens=max_new_tokens, limit=limit)
         require_integers(1, max_new_tokens=max_new_tokens, limit=limit)
         precision, pattern = require_choice("precision", precision, ComputeType), _pattern(extract)
         name, file, backend = os.fspath(model), as_file(data, "data"), open_device(device.lower())
@@ -144,4 +143,4 @@ def _questions(data: Path, reader: DataReader, pattern: str | None) -> list[Ques
             raise InputError("`extract` finds nothing in this row's answer")
         return question._replace(answer=answer)
 
-    return reader.rows(data, convert)
+    return reader.rows(data, convert, DatasetKind.GENERATION)

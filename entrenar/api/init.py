@@ -15,7 +15,6 @@ from engine.data.readers.files import read_records
 from engine.data.rows import Conversation, Pair
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import local_files
-from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.data.values import field_name
 from engine.errors import InputError
 from engine.formats.files import StagedOutputs
@@ -108,7 +107,8 @@ def init(
     keys |= {"encoding": (encoding, "of the file")} if encoding else {}
     template = None
     if not model.tokenizer.template and _needs_template(sample, RowParser(columns, kind=kind)):
-        template = SavedTemplate(_plain_template(tokenizer), output.with_suffix(".jinja"))
+        opening = "{{- bos_token -}}\n" if tokenizer.raw.opening_ids else ""
+        template = SavedTemplate(opening + PLAIN_TEMPLATE, output.with_suffix(".jinja"))
         check_file(template.file, [output, *files], overwrite)
         tokenizer = replace(tokenizer, saved=model.tokenizer.with_template(template))
         keys["chat_template"] = (template.file.name, "as the model has none; or {from: HUB_ID}")
@@ -116,16 +116,14 @@ def init(
     advice = "that is the model's context; shorten the row, or choose another model"
     limit = LengthLimit.of_model(tokenizer.max_length)._replace(advice=advice)
     dataset = replace(reader, tokenizer=tokenizer, columns=columns).dataset(data, kind, limit)
+    keys |= _sizes(dataset, limit)
+    rates = "{:.0e} for LoRA, {:.0e} for all weights".format(*task.learning_rates)
     text = RECIPE.format(
         model=_yaml(model.base.name if model.base.revision else _from(output, model.base.folder)),
         quantize="nf4" if starter == "qlora" or model.config.saved_in_nf4 else "none",
-        data="\n".join(
-            f"  {k}: {_yaml(x)}  # {why}" for k, (x, why) in (keys | _sizes(dataset, limit)).items()
-        ),
+        data="\n".join(f"  {k}: {_yaml(x)}  # {why}" for k, (x, why) in keys.items()),
         task=f"task:\n{task.starter_keys}" if task.starter_keys else "",
-        rates="{:.0e} for LoRA, {:.0e} for all weights".format(*task.learning_rates).replace(
-            "e-0", "e-"
-        ),
+        rates=rates.replace("e-0", "e-"),
         lora=FULL if starter == "full" else LORA,
     )
     with StagedOutputs() as staging:
@@ -180,10 +178,6 @@ def _needs_template(sample: list[dict[str, Any]], parse_row: RowParser) -> bool:
         rows = (x.chosen if isinstance(x, Pair) else x for x in map(parse_row, sample))
         return any(isinstance(row, Conversation) for row in rows)
     return False
-
-
-def _plain_template(tokenizer: ExampleTokenizer) -> str:
-    return "{{- bos_token -}}\n" * bool(tokenizer.raw.opening_ids) + PLAIN_TEMPLATE
 
 
 def _sizes(dataset: Dataset, limit: LengthLimit) -> dict[str, tuple[Any, str]]:

@@ -99,8 +99,7 @@ def _checked_merge(
             message = f"{difference}; give the model whose settings the result should have as {key}"
             raise InputError(message, files[0] if files else None)
         warn(f"{difference}; the result has the settings of {merge.plan.base.name}")
-    for warning in merge.warnings():
-        warn(warning)
+    warn(*merge.warnings())
     check_model_folder(output, [*files, *(x for model in models for x in model.files())], overwrite)
     if seed is not None and not merge.is_random:
         raise InputError("`seed` has no effect: only DARE and stochastic rounding draw at random")

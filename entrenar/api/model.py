@@ -1,7 +1,5 @@
 """`entrenar.load`: a model in memory, which answers prompts or predicts labels."""
 
-from __future__ import annotations
-
 import json
 import os
 import secrets
@@ -71,7 +69,7 @@ def load(
     precision: str = "auto",
     on_event: Listener | None = None,
     progress: bool = False,
-) -> Model:
+) -> "Model":
     """Load a Hub model, a model, adapter or run folder, or a GGUF file, onto a device.
 
     `base` replaces the base model that an adapter names.
@@ -101,6 +99,7 @@ class Model:
             self._backend = open_device(device.lower())
             self._pretrained = open_runnable(self.name, os.fspath(base) if base else None)
             self._labels = self._pretrained.config.labels
+            self._kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
 
     @property
     def predicts_labels(self) -> bool:
@@ -120,8 +119,7 @@ class Model:
             fields: dict[str, Any] = {"text" if self._labels else "prompt": prompt}
             if not isinstance(prompt, str):
                 fields = {"messages": parse_json(as_json_line(prompt, "messages"))}
-            kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
-            row = RowParser(system=None if self._labels else reader.system, kind=kind)(fields)
+            row = RowParser(system=None if self._labels else reader.system, kind=self._kind)(fields)
             if self._labels:
                 return self._predict(self._text(row))
             question = _question(row, reader.tokenizer, options)
@@ -152,17 +150,14 @@ class Model:
             check_file(output, [*matching_paths(str(file)), *self._pretrained.files()], overwrite)
             reader = self._reader(file, options).with_options(column, encoding)
             tokenizer = reader.tokenizer
-            kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
-            rows, prompts = zip(*reader.rows(file, convert, kind), strict=True)
+            rows, prompts = zip(*reader.rows(file, convert, self._kind), strict=True)
             answers: Sequence[tuple[Any, ...]]
             if self._labels:
                 predictions, rate = predict_all(self._network, self._backend, prompts)
                 answers = [(prediction["label"],) for prediction in predictions]
             else:
-                sampling = _sampling(tokenizer, options)
-                answers, rate = answer_all(
-                    self._network, self._backend, tokenizer, prompts, sampling
-                )
+                sampling, network = _sampling(tokenizer, options), self._network
+                answers, rate = answer_all(network, self._backend, tokenizer, prompts, sampling)
                 report_cut_answers(answers)
             pairs = zip(rows, answers, strict=True)
             write_rows(output, [row | dict(zip(added, x, strict=True)) for row, x in pairs])

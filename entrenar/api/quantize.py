@@ -7,7 +7,7 @@ from pathlib import Path
 from engine.data.examples import Example
 from engine.data.formats.row_formats import DatasetKind
 from engine.errors import InputError
-from engine.events import Listener
+from engine.events import Listener, warn
 from engine.formats.files import StagedOutputs
 from engine.models.pretrained import PretrainedModel
 from engine.runtime.devices import open_device
@@ -69,7 +69,8 @@ def quantize(
         dtype = backend.precision(precision, source.config.overflows_fp16)
         quantization = Quantization(source, kind, Path(output), backend, dtype, adapter_only)
         quantization.check([*source.files(), *files.values()], overwrite)
-        quantization.warn()
+        if quantization.chat:
+            warn(*quantization.chat.warnings)
         rows = {name: _examples(source, file, column, encoding) for name, file in files.items()}
         without = (f"no `{name}`, which loads the whole model" for name in files)
         remedies = argument_remedies(backend, precision if files else None, *without)

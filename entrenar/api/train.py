@@ -27,7 +27,7 @@ from entrenar.results import Result, RunResult
 from entrenar.run import answers, resuming
 from entrenar.run.disk_space import require_room
 from entrenar.run.folder import RunFolder
-from entrenar.run.ranks import require_alike
+from entrenar.run.ranks import DRY_RUN, require_alike
 from entrenar.run.resuming import EarlierRun
 from entrenar.run.run import Run
 from entrenar.run.state import LaunchSettings
@@ -73,7 +73,7 @@ def dry_run(loaded: LoadedRecipe, resume: bool, overwrite: bool, ranks: int) -> 
     """Make the checks of `train` that need no weights, and return its plan for that many ranks."""
     backend, folder = _open_device(loaded), RunFolder.of(loaded)
     earlier = _find_earlier_run(loaded, folder, resume, overwrite, lock=False)
-    job, _ = _prepare_job(loaded, backend, earlier, "a dry run", needs_weights=False)
+    job, _ = _prepare_job(loaded, backend, earlier, DRY_RUN)
     if earlier:
         resuming.identify(job, loaded.recipe, earlier, folder)
     job.files.require_weights()
@@ -145,11 +145,7 @@ def _find_earlier_run(
 
 
 def _prepare_job(
-    loaded: LoadedRecipe,
-    backend: Backend,
-    earlier: EarlierRun | None,
-    purpose: str,
-    needs_weights: bool = True,
+    loaded: LoadedRecipe, backend: Backend, earlier: EarlierRun | None, purpose: str
 ) -> tuple[Job, EarlierRun | None]:
     """Return the job, which is the same on all ranks, and the earlier run that rank 0 found."""
     group = default_group()
@@ -157,12 +153,12 @@ def _prepare_job(
     recipe = resuming.pinned(loaded.recipe, earlier.state) if earlier else loaded.recipe
     with group.local_main_first():
         job = Job.prepare(LoadedRecipe(recipe, loaded.origins)).with_precision(backend)
-        if needs_weights and not job.has_read_weights:
+        if purpose != DRY_RUN and not job.has_read_weights:
             with planning.gc_paused():  # a model that cannot fit is not downloaded
                 memory = backend.available_bytes()
                 planning.require_fit(job, planning.make_planner(job, backend, memory, group.size))
             job = job.with_untrained_tokens()
-    require_alike(job, backend, purpose, needs_weights, group)
+    require_alike(job, backend, purpose, group)
     return job, earlier
 
 

@@ -2,11 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from engine.data.dataset import Dataset, LabelUse
 from engine.data.labels import Labels, Problem, flag_count, in_order, is_number, spelling_key
 from engine.errors import InputError
+from engine.events import info, warn
 from engine.train.objectives.classify import Classify
 
 SHOWN = 8
@@ -94,17 +95,18 @@ def describe_labels(labels: Labels, train: Dataset | None = None) -> str:
     return f"{'one' if labels.problem is Problem.ONE else 'any'} of {', '.join(names)}"
 
 
-def label_warnings(labels: Labels, train: Dataset) -> Iterator[str]:
-    """Yield the signs that a classifier's labels are not what the user meant."""
+def report_labels(labels: Labels, train: Dataset) -> None:
+    """Log a classifier's labels, and warn of any sign that they are not what the user meant."""
+    info(f"labels {describe_labels(labels, train)}")
     if labels.problem is Problem.ONE and len(labels.names) > max(SHOWN, len(train.distinct) / 2):
-        yield f"there are {len(labels.names):,} labels, most of one row; is it task: regress?"
+        warn(f"there are {len(labels.names):,} labels, most of one row; is it task: regress?")
     parts = Counter(part for name in labels.names for part in _parts(name))
     for name in labels.names:
         if len(_parts(name)) > 1 and any(parts[part] > 1 for part in _parts(name)):
-            yield f"'{name}' is taken as one label; write several as a list"
+            warn(f"'{name}' is taken as one label; write several as a list")
             break
     if missing := [name for name in labels.names if name.lower() in MISSING]:
-        yield f"'{missing[0]}' is taken as a class; leave out any rows that have no label"
+        warn(f"'{missing[0]}' is taken as a class; leave out any rows that have no label")
 
 
 def _parts(name: str) -> list[str]:

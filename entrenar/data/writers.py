@@ -12,10 +12,8 @@ from engine.errors import InputError
 from engine.formats.files import atomic_write
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
-NOT_WRITTEN = (
-    *(".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".pkl"),
-    *(".gz", ".zst", ".zip", ".bz2", ".xz"),
-)
+COMPRESSED = (".gz", ".zst", ".zip", ".bz2", ".xz")
+NOT_WRITTEN = (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".pkl", *COMPRESSED)
 
 _FORMULA = re.compile(r"[\t\r]|\s*[-+=@\uff0b\uff0d\uff1d\uff20]")  # also their full-width forms
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")

@@ -12,7 +12,7 @@ from typing import Any
 from engine.backends.protocol import Backend
 from engine.data.examples import Example
 from engine.errors import InputError
-from engine.events import info, progress, warn
+from engine.events import info, progress
 from engine.formats import ollama
 from engine.formats.files import StagedOutputs
 from engine.graph.dtypes import DType
@@ -60,10 +60,6 @@ class Quantization:
                 raise InputError(message, self.output)
             check_file(ollama.path_beside(self.output), inputs, overwrite)
 
-    def warn(self) -> None:
-        for warning in self.chat.warnings if self.chat else ():
-            warn(warning)
-
     def run(
         self, calibration: Sequence[Example], eval_rows: Sequence[Example], staging: StagedOutputs
     ) -> dict[str, Any]:
@@ -74,13 +70,11 @@ class Quantization:
         staged = staging.stage(self.output)
         fields = self._fields(staged, self._write(staged, importance))
         if eval_rows:
-            written = open_runnable(str(staged))
-            load = partial(written.load, self.backend, self.dtype)
+            written, backend = open_runnable(str(staged)), self.backend
+            load = partial(written.load, backend, self.dtype)
             info(f"measuring on {counted(len(eval_rows), 'row')}, with each model")
             with progress("row", 2 * len(eval_rows)) as advance:
-                scores = evaluation.measure(
-                    self._load_source, load, eval_rows, self.backend, advance
-                )
+                scores = evaluation.measure(self._load_source, load, eval_rows, backend, advance)
             fields |= scores._asdict()
         return fields
 
@@ -100,16 +94,14 @@ class Quantization:
         return importance
 
     def _write(self, staged: Path, importance: gguf.Imatrix) -> list[Written]:
-        model, on_device = self.model, DeviceRunner(self.backend)
+        model, chat, on_device = self.model, self.chat, DeviceRunner(self.backend)
         shapes = gguf.lora_factors(model).shapes if self.adapter_only else model.shapes()
         with progress(None, sum(map(math.prod, shapes.values()))) as advance:
             if self.type == "nf4":
                 return nf4.write_model(staged, model, importance, on_device, advance)
-            if self.chat is None:
+            if chat is None:
                 return gguf.write_adapter(staged, model, self.type, advance)
-            return gguf.write_model(
-                staged, model, self.chat, self.type, importance, on_device, advance
-            )
+            return gguf.write_model(staged, model, chat, self.type, importance, on_device, advance)
 
     def _write_modelfile(self, chat: GgufChatMetadata, staging: StagedOutputs) -> None:
         path = ollama.path_beside(self.output)

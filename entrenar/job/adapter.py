@@ -66,11 +66,9 @@ def resolve_lora(section: Lora, start: PretrainedModel, origins: Origins) -> Lor
     settings = _requested_config(section, model, origins)
     if earlier := start.adapter:
         _require_agreement(section, settings, earlier.settings, model, origins)
-        saved = [x for x in earlier.settings.saved if _names_weights(model, x)]
+        saved = tuple(x for x in earlier.settings.saved if _names_weights(model, x))
         targets = adapters.shortest_names(model, earlier.settings.targets)
-        settings = replace(
-            earlier.settings, targets=targets, saved=tuple(saved), dropout=section.dropout
-        )
+        settings = replace(earlier.settings, targets=targets, saved=saved, dropout=section.dropout)
         if earlier.base and earlier.base != start.base.name:
             warn(f"lora.init_from was trained on {earlier.base}, not {start.base.name}")
         elif not start.base.revision and (change := start.change_of_base()):

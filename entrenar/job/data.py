@@ -42,8 +42,7 @@ def load_data(
         if dataset:
             info(f"{role:<6} {_summary(dataset)}")
     for dataset in datasets:
-        for warning in dataset_warnings(dataset, length):
-            warn(warning)
+        warn(*dataset_warnings(dataset, length))
     if val and len(shared := val.shared_with(train)):
         rows = f"{len(shared):,} of the {counted(len(val.distinct), 'validation row')}"
         warn(f"{rows} are in the training data too: {locations(val.distinct[shared])}")

@@ -24,8 +24,8 @@ from engine.passes.policies import Budget, Policy, parse_policy
 from engine.train.exact_match import enough_new_tokens
 from engine.train.model_setup import ModelSetup
 from engine.train.objectives.base import Objective
+from engine.train.optimizers import Schedule
 from engine.train.scaler import LossScaler
-from engine.train.schedule import Schedule
 from engine.train.trainer import EarlyStopping, TrainingArguments
 from entrenar.data.labels import require_same_head
 from entrenar.job import adapter
@@ -208,8 +208,7 @@ def _check_exports(
         start = setup.start
         tokenizer = replace(tokenizer, saved=setup.tokenizer)
         metadata = GgufChatMetadata(setup.config, tokenizer, start.base.folder, start.name)
-        for warning in metadata.warnings:
-            warn(warning)
+        warn(*metadata.warnings)
 
 
 def _policy(section: CheckpointPolicy) -> Policy | Budget | None:

@@ -105,13 +105,10 @@ def describe_plan(job: Job, planner: Planner) -> str:
     plan, name = planner.plan, policy_name(job, planner)
     share = f"{plan.extra_compute:.1%}" if plan.extra_compute >= 0.001 else "under 0.1%"
     checkpointing = f"on ({name}), {share} more FLOPs" if plan.extra_compute else f"off ({name})"
-    parts = [
-        f"peak {size(plan.peak_bytes)}{' for each rank' * (planner.work.ranks > 1)}",
-        f"gradient checkpointing {checkpointing}",
-        *["embeddings offloaded to the host"] * bool(plan.on_host),
-        f"micro_tokens {plan.micro_tokens}",
-    ]
-    return "; ".join(parts)
+    peak = f"peak {size(plan.peak_bytes)}{' for each rank' * (planner.work.ranks > 1)}"
+    offload = "; embeddings offloaded to the host" if plan.on_host else ""
+    micro_tokens = f"micro_tokens {plan.micro_tokens}"
+    return f"{peak}; gradient checkpointing {checkpointing}{offload}; {micro_tokens}"
 
 
 def describe_ranks(planner: Planner) -> str:
@@ -148,10 +145,9 @@ def _ways_to_save_memory(job: Job, planner: Planner) -> Iterator[str]:
     if planner.work.micro_tokens and planner.plan.micro_tokens > longest:
         yield "training.micro_tokens: auto"
     if job.recipe.lora and not job.config.nf4_group:
-        saved = sum(
-            x.weight.spec.nbytes({}) - NF4_BYTES * x.in_features * sum(x.parts.values())
-            for _, x in fused_linears(model)
-        )
+        layers = [layer for _, layer in fused_linears(model)]
+        in_nf4 = NF4_BYTES * sum(x.in_features * sum(x.parts.values()) for x in layers)
+        saved = sum(x.weight.spec.nbytes({}) for x in layers) - in_nf4
         yield f"model.quantize: nf4, which takes about {size(saved)} off the weights"
     half = next(x for x in planner.backend.precisions if x in dtypes.HALVES)
     if model.dtype == dtypes.float32 and not (half == dtypes.float16 and job.config.overflows_fp16):

@@ -78,10 +78,9 @@ def _wrong_kernels(trial: Trial, backend: Backend) -> dict[str, str]:
     try:
         wrong = SelfCheck(trial, backend, reference_for(trial)).run()
     except SelfCheckError as error:
-        raise SelfCheckError(
-            f"{name} failed the self-check, so nothing was trained: {error}. {REMEDY}, and please "
-            "report this with the output of `entrenar doctor`"
-        ) from None
+        problem = f"{name} failed the self-check, so nothing was trained: {error}"
+        report = "please report this with the output of `entrenar doctor`"
+        raise SelfCheckError(f"{problem}. {REMEDY}, and {report}") from None
     if not wrong:
         record.add_pass(trial)
     outcome = f"found {', '.join(wrong)} wrong" if wrong else "passed"

@@ -14,8 +14,7 @@ from engine.data.chat.template import ChatTemplate, prints_date
 from engine.data.chat.template_edits import with_defaults, with_system
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import DatasetKind
-from engine.data.tokenization.pad_token import with_pad_token
-from engine.data.tokenization.tokenizer import Tokenizer
+from engine.data.tokenization.tokenizer import Tokenizer, with_pad_token
 from engine.errors import InputError
 from engine.formats.huggingface import ModelFiles
 from engine.formats.special_tokens import token_texts

@@ -38,10 +38,9 @@ def with_untrained_tokens(
     found = len(used) and untrained_tokens(setup.base_weights(), config.embeddings, used, added)
     if not found:
         return setup
-    texts = {
-        x: tokenizer.raw.decode([x], markers=True) if tokenizer.has_tokenizer else str(x)
-        for x in found
-    }
+    texts = {token: str(token) for token in found}
+    if tokenizer.has_tokenizer:
+        texts = {token: tokenizer.raw.decode([token], markers=True) for token in found}
     tokens = f"{counted(len(found), 'token')} that the base model seems never to have trained"
     tokens += f" ({', '.join(list(texts.values())[:TOKENS_NAMED])})"
     if may_train and not setup.start.adapter:

@@ -6,7 +6,7 @@ from typing import Any, cast
 from engine.data.formats.row_formats import FIELDS, FORMATS
 from engine.passes.policies import NAMED_POLICIES
 from entrenar.recipe.schema import EXPORT_TYPES, METRICS, SHORT_FORMS, Recipe
-from entrenar.recipe.spellings import NUMBER, WHOLE
+from entrenar.recipe.sections import NUMBER, WHOLE
 from entrenar.tasks import TASKS, VALIDATION_METRICS
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
@@ -47,7 +47,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def _with_spellings(node: Any) -> Any:
-    """Return a part of the schema that also admits what `spellings.respelled` accepts."""
+    """Return a part of the schema that also admits what `sections.respelled` accepts."""
     if isinstance(node, list):
         return list(map(_with_spellings, node))
     if not isinstance(node, dict):

@@ -1,7 +1,5 @@
 """From a recipe file and its overrides to a checked recipe, and back to a file."""
 
-from __future__ import annotations
-
 import difflib
 import json
 import os
@@ -23,14 +21,7 @@ from entrenar.recipe.coherence import require_coherent
 from entrenar.recipe.foreign import ADVICE
 from entrenar.recipe.origins import Origins, Override
 from entrenar.recipe.python_values import as_yaml_value
-from entrenar.recipe.schema import (
-    FILE_KEYS,
-    LISTS,
-    MODEL_KEYS,
-    SHORT_FORMS,
-    Recipe,
-    known_keys,
-)
+from entrenar.recipe.schema import FILE_KEYS, LISTS, MODEL_KEYS, SHORT_FORMS, Recipe, known_keys
 from entrenar.recipe.sections import Section
 
 

@@ -89,14 +89,12 @@ class MergekitFile:
         sources, lengths = [], set()
         for item in entry["sources"].items():
             source = self._source(item)
+            layers = source.model.config.num_layers
             match item["layer_range"].value:
-                case [int(start), int(stop)] if (
-                    0 <= start <= stop <= source.model.config.num_layers
-                ):
+                case [int(start), int(stop)] if 0 <= start <= stop <= layers:
                     sources.append(source._replace(first_layer=start))
                     lengths.add(stop - start)
                 case _:
-                    layers = source.model.config.num_layers
                     raise item["layer_range"].expected(f"[first, end] within its {layers} layers")
         if len(lengths) > 1:
             raise entry.error("the sources of a slice must have as many layers as each other")

@@ -1,7 +1,5 @@
 """Where a recipe's keys come from: its file, or an override."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,12 +36,8 @@ class Origins:
         return setters[-1] if setters else None
 
     def error(self, key: str, message: str) -> InputError:
-        inner = (
-            x.origin
-            for x in self.overrides
-            if x.key.startswith(f"{key}.") and key not in self.lines
-        )
-        if origin := self.override_of(key) or next(inner, None):
+        inner = (x.origin for x in self.overrides if x.key.startswith(f"{key}."))
+        if origin := self.override_of(key) or (key not in self.lines and next(inner, None)):
             return InputError(f"{origin}: {message}")
         while key and key not in self.lines:
             key = key.rpartition(".")[0]

@@ -36,6 +36,8 @@ from entrenar.recipe.sections import (
     Text,
     Whole,
     expecting,
+    one_of,
+    short_for,
 )
 from entrenar.tasks import TASKS, VALIDATION_METRICS, parse_task
 from entrenar.tasks.base import Task
@@ -80,6 +82,9 @@ def _day(text: str) -> str:
 
 Columns = Annotated[dict[Text, Text | None], AfterValidator(_columns)]
 Encoding = Annotated[Text, AfterValidator(checked_encoding)]
+Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
+TwoFractions = Annotated[list[Fraction], Field(min_length=2, max_length=2)]
+Betas = Annotated[TwoFractions, expecting("two numbers from 0 to below 1")]
 Off = Annotated[Literal[False], Tag("<switch>")]
 
 
@@ -119,10 +124,9 @@ Sources = Annotated[list[Source], Field(min_length=1), Tag("<list>")]
 Share = Annotated[float, Field(gt=0, lt=1), Tag("<number>")]
 
 
-def _one_of(description: str) -> Discriminator:
-    return Discriminator(
-        _form, custom_error_type="form", custom_error_message=f"should be {description}"
-    )
+def _by_form(description: str) -> Discriminator:
+    message = f"should be {description}"
+    return Discriminator(_form, custom_error_type="form", custom_error_message=message)
 
 
 class TemplateFrom(Section):
@@ -133,10 +137,10 @@ class TemplateFrom(Section):
 
 
 class Data(Section):
-    train: Annotated[OneSource | Sources, _one_of("a file, a source or a list of them")]
+    train: Annotated[OneSource | Sources, _by_form("a file, a source or a list of them")]
     val: Annotated[
         OneSource | Sources | Share | Annotated[None, Tag("<null>")],
-        _one_of("a fraction, a file, a source or a list of them"),
+        _by_form("a fraction, a file, a source or a list of them"),
     ] = None
     split_by: Literal["prompt", "row"] = "prompt"
     columns: Columns = Field(default_factory=dict)
@@ -147,9 +151,7 @@ class Data(Section):
         Text | Literal[False] | TemplateFrom | None,
         expecting("a Jinja file, chatml, {from: MODEL} or false"),
     ] = None
-    chat_template_kwargs: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], JsonValue] = Field(
-        default_factory=dict
-    )
+    chat_template_kwargs: dict[Identifier, JsonValue] = Field(default_factory=dict)
     date: Annotated[str, AfterValidator(_day)] | None = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
     max_length: Count = 2048
@@ -187,11 +189,7 @@ class Lora(Section):
 class Optimizer(Section):
     name: Literal["adamw", "adam", "sgd"] = "adamw"
     lr: Annotated[Positive | Literal["auto"], expecting("a positive number or auto")] = "auto"
-    betas: Annotated[
-        list[Fraction],
-        Field(min_length=2, max_length=2),
-        expecting("two numbers from 0 to below 1"),
-    ] = Field(default=[0.9, 0.999])
+    betas: Betas = Field(default=[0.9, 0.999])
     eps: Annotated[float, Field(ge=1e-30)] = 1e-8  # smaller ones vanish in float32
     momentum: Fraction = 0.0
     weight_decay: NonNegative = 0.0
@@ -229,15 +227,12 @@ class Training(Section):
     deterministic: bool = False
 
 
-def _only_fp32(name: Any) -> Any:
-    if name != "fp32":
-        raise ValueError("must be fp32 (in 16 bits, most updates would be rounded away)")
-    return name
+_ONLY_FP32 = one_of(["fp32"], "must be fp32 (in 16 bits, most updates would be rounded away)")
 
 
 class Precision(Section):
     compute: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    weights: Annotated[Literal["fp32"], BeforeValidator(_only_fp32)] = "fp32"
+    weights: Annotated[Literal["fp32"], _ONLY_FP32] = "fp32"
     initial_scale: Annotated[float, Field(ge=1, le=2**48)] = 65536.0
     growth_factor: Annotated[float, Field(gt=1, le=1e6)] = 2.0
     backoff_factor: Annotated[float, Field(gt=0, lt=1)] = 0.5
@@ -257,17 +252,15 @@ def _amount(amount: Any) -> Any:
     return amount
 
 
-def _policy_name(name: Any) -> Any:
-    if name not in (*NAMED_POLICIES, "auto"):
-        forms = "{memory_budget: 8GiB}, {binomial: SLOTS} or {custom: file.py:function}"
-        raise ValueError(f"should be auto, {', '.join(NAMED_POLICIES)}, {forms}")
-    return name
+_POLICIES = ("auto", *NAMED_POLICIES)
+_POLICY_FORMS = "{memory_budget: 8GiB}, {binomial: SLOTS} or {custom: file.py:function}"
+_POLICY_NAME = one_of(_POLICIES, f"should be {', '.join(_POLICIES)}, {_POLICY_FORMS}")
 
 
 class CheckpointPolicy(Section):
     """The gradient checkpointing policy: a name, or a mapping of one of the other keys."""
 
-    name: Annotated[str | None, BeforeValidator(_policy_name), ANY_CASE] = None
+    name: Annotated[str | None, _POLICY_NAME, ANY_CASE] = None
     memory_budget: Annotated[int | str | None, BeforeValidator(_amount)] = None
     binomial: Count | None = None
     custom: Annotated[
@@ -291,23 +284,13 @@ class CheckpointPolicy(Section):
 
 
 EXPORT_TYPES = ("merged", *(kind.value for kind in FileType))
-
-
-def _export_type(name: Any) -> Any:
-    if name not in EXPORT_TYPES:
-        raise ValueError(f"should be one of {', '.join(EXPORT_TYPES)}")
-    return name
+_EXPORT_TYPE = one_of(EXPORT_TYPES, f"should be one of {', '.join(EXPORT_TYPES)}")
 
 
 class Export(Section):
-    type: Annotated[str, BeforeValidator(_export_type), ANY_CASE]
+    type: Annotated[str, _EXPORT_TYPE, ANY_CASE]
     max_kl: NonNegative | None = None
     calibrate: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _short_form(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | Export) else {"type": value}
 
 
 class Eval(Section):
@@ -329,26 +312,18 @@ class Bounds(Section):
         return self
 
 
-RUN_METRICS = (
-    "steps",
-    "skipped_steps",
-    "loss",
-    "tokens_per_second",
-    "computed_tokens_per_second",
-    "peak_bytes",
-    "planned_bytes",
-)
+_COST_METRICS = ("tokens_per_second", "computed_tokens_per_second", "peak_bytes", "planned_bytes")
+RUN_METRICS = ("steps", "skipped_steps", "loss", *_COST_METRICS)
 METRICS = (*RUN_METRICS, *VALIDATION_METRICS)
+AnyTask = Annotated[SerializeAsAny[Task], BeforeValidator(parse_task)]
 
 
 class Recipe(Section):
     model: Model
-    task: Annotated[SerializeAsAny[Task], BeforeValidator(parse_task)] = Field(
-        default_factory=SftTask
-    )
+    task: AnyTask = Field(default_factory=SftTask)
     data: Data
     lora: Annotated[
-        Annotated[Lora, Tag("<section>")] | Off, _one_of("a section of keys, or false")
+        Annotated[Lora, Tag("<section>")] | Off, _by_form("a section of keys, or false")
     ] = Field(default_factory=Lora)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     training: Training = Field(default_factory=Training)
@@ -357,7 +332,7 @@ class Recipe(Section):
     device: Annotated[Text, ANY_CASE] = "auto"
     output: Text | None = None
     eval: Eval = Field(default_factory=Eval)
-    export: list[Export] = Field(default_factory=list)
+    export: list[Annotated[Export, short_for("type")]] = Field(default_factory=list)
     gates: dict[str, Bounds] = Field(default_factory=dict)
     log: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
 
@@ -398,11 +373,10 @@ SHORT_FORMS = {"model": "path", "task": "name", "precision": "compute", "checkpo
 
 def known_keys(kind: Any = Recipe, prefix: str = "") -> list[str]:
     """Return every key of a recipe, dotted."""
-    if not (isinstance(kind, type) and issubclass(kind, Section)):
-        return list(dict.fromkeys(key for x in get_args(kind) for key in known_keys(x, prefix)))
+    if kind is Task or not (isinstance(kind, type) and issubclass(kind, Section)):
+        members = TASKS.values() if kind is Task else get_args(kind)
+        return list(dict.fromkeys(key for x in members for key in known_keys(x, prefix)))
     keys = []
-    if kind is Task:
-        return list(dict.fromkeys(key for x in TASKS.values() for key in known_keys(x, prefix)))
     for name, field in kind.model_fields.items():
         key = prefix + (field.alias or name)
         keys += [key, *known_keys(field.annotation, f"{key}.")]

@@ -18,17 +18,7 @@ from filelock import FileLock, Timeout
 
 from engine.errors import InputError
 from engine.events import EvalEvent, StepEvent, warn
-from engine.formats import ollama
-from engine.formats.files import (
-    atomic_write,
-    contents,
-    discard,
-    naming_failures,
-    read_json,
-    refuse_overlap,
-    require_writable_folder,
-    write_text,
-)
+from engine.formats import files, ollama
 from engine.formats.huggingface import CANDIDATE, STALE_MODEL
 from engine.formats.peft import ADAPTER_FILES
 from engine.formats.staging import remove, remove_abandoned
@@ -89,8 +79,8 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        files = self.metrics.is_file() and self.recipe.is_file()
-        if files and self.recipe.read_bytes().startswith(HEADER.encode()):
+        has_both = self.metrics.is_file() and self.recipe.is_file()
+        if has_both and self.recipe.read_bytes().startswith(HEADER.encode()):
             return True
         states = [self.state, *(x.folder / STATE for x in self.checkpoints.all())]
         return any({"format_version", "identity"} <= _read_if_valid(x).keys() for x in states)
@@ -112,7 +102,7 @@ class RunFolder:
 
     def lock(self) -> None:
         """Make the folder, and keep other runs out of it."""
-        require_writable_folder(self.path)
+        files.require_writable_folder(self.path)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
@@ -124,13 +114,13 @@ class RunFolder:
 
         A resumed run has `reached` a step, or infinity, and keeps what it wrote up to there.
         """
-        require_writable_folder(self.path)
+        files.require_writable_folder(self.path)
         if self.is_run:
-            require_writable_folder(self.checkpoints.folder)
+            files.require_writable_folder(self.checkpoints.folder)
         outputs = [*self._outputs(), *self._coming, *self._replaced()]
         for source in inputs:
             for output in outputs:
-                refuse_overlap(output, [source])
+                files.refuse_overlap(output, [source])
         if foreign_file := next(self._foreign_files(reached), None):
             message = "a run would replace this, which no run wrote; choose another `output`"
             raise InputError(message, foreign_file)
@@ -152,17 +142,17 @@ class RunFolder:
         elif damaged := [x.folder for x in self.checkpoints.all() if x.step > checkpoint.step]:
             self._set_aside(damaged)
         for report in (self.summary, self.report) if checkpoint else self._reports():
-            discard(report)
+            files.discard(report)
         lines = (checkpoint.folder / self.metrics.name).read_text("utf-8") if checkpoint else ""
-        write_text(self.metrics, lines)
+        files.write_text(self.metrics, lines)
         self.write_recipe(recipe, rows)
 
     def write_recipe(self, recipe: Mapping[str, Any], rows: Mapping[Path, Path]) -> None:
         """Write recipe.yaml, and copy the `rows` that were given in memory to where it says."""
         self.metrics.touch()
-        write_text(self.recipe, HEADER + yaml_text.dump(recipe))
+        files.write_text(self.recipe, HEADER + yaml_text.dump(recipe))
         for source, place in rows.items():
-            with atomic_write(self.path / place) as staged:
+            with files.atomic_write(self.path / place) as staged:
                 shutil.copyfile(source, staged)
 
     def sweep(self) -> None:
@@ -178,18 +168,18 @@ class RunFolder:
                 self._set_aside([self.model])
             remove(self._stale_model)
             self.candidate.rename(self.model)
-            discard(self.candidate.parent)
+            files.discard(self.candidate.parent)
 
     def remove_replaced(self, written: Iterable[str]) -> None:
         """Remove what a run has replaced, once it has succeeded and `written` these exports."""
         own = [self.result, *self._paths(written)]
         outdated = (x for x in self._paths(self._replaced_export_types()) if x not in own)
         for path in (*outdated, self.last_good, *self._replaced()):
-            discard(path)
+            files.discard(path)
         recipe = self.recipe.read_text("utf-8")
-        for rows in contents(self.path / ROWS_FOLDER):
+        for rows in files.contents(self.path / ROWS_FOLDER):
             if DIGEST.fullmatch(rows.name) and rows.name not in recipe:
-                discard(rows)
+                files.discard(rows)
         if self.model in own or not self.model.exists():
             remove(self._stale_model)
 
@@ -207,7 +197,7 @@ class RunFolder:
             # Steps log their rewards under the plain names.
             scores = {"eval_" * k.startswith("reward") + k: x for k, x in record.scores.items()}
             fields = {"step": record.step, **scores}
-        with naming_failures(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
+        with files.naming_failures(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(fields) + "\n")
 
     def _set_aside(self, paths: Iterable[Path], copies: Iterable[Path] = ()) -> None:
@@ -269,15 +259,15 @@ class RunFolder:
         replaced = self._paths(self._replaced_export_types())
         if reached < math.inf:
             replaced = [self.adapter, self.candidate, *self._exported()]
-        for path in (x for folder in (self.last_good, *replaced) for x in contents(folder)):
+        for path in (x for folder in (self.last_good, *replaced) for x in files.contents(folder)):
             if path.name not in ADAPTER_FILES and not is_model_file(path):
                 yield path
-        yield from (x for x in contents(self.candidate.parent) if x != self.candidate)
-        later = (x.folder for x in self.checkpoints.all() if x.step > reached)
-        yield from (x for folder in later for x in contents(folder) if not is_checkpoint_file(x))
+        yield from (x for x in files.contents(self.candidate.parent) if x != self.candidate)
+        for later in (x.folder for x in self.checkpoints.all() if x.step > reached):
+            yield from (x for x in files.contents(later) if not is_checkpoint_file(x))
 
 
 def _read_if_valid(state: Path) -> dict[str, Any]:
     with suppress(InputError):
-        return read_json(state)
+        return files.read_json(state)
     return {}

@@ -13,19 +13,15 @@ from engine.models.pretrained import PretrainedModel
 from engine.train.checkpoints import Checkpoint
 
 
-def migrated(state: dict[str, Any]) -> dict[str, Any]:
-    """Return the content of a state.json in the current format."""
-    if state.get("format_version") == 1:
-        _from_format_1(state)
-    return state
+def migrate(state: dict[str, Any]) -> None:
+    """Bring the content of a state.json up to the current format, in place.
 
-
-def _from_format_1(state: dict[str, Any]) -> None:
-    """Pin each choice whose default has changed since to what the run was started with.
-
+    For format 1, each choice whose default has changed since is pinned to what the run began with.
     A pin holds when the recipe leaves that choice to us (see `resuming.pinnable`), and a resumed
     run keeps its pins.
     """
+    if state.get("format_version") != 1:
+        return
     recipe, pins = state["identity"]["recipe"], state["identity"]["pins"]
     if isinstance(recipe["data"].get("val"), float):
         pins["split prompt"] = recipe["data"]["split_by"] = "row"

@@ -12,6 +12,7 @@ from entrenar.recipe.loading import as_document, flattened
 from entrenar.run import resuming
 
 OWN = ("output", "device")  # keys that may differ
+DRY_RUN = "a dry run"  # the only purpose that reads no weights
 
 
 class View(NamedTuple):
@@ -22,9 +23,7 @@ class View(NamedTuple):
     fingerprints: dict[str, str]
 
 
-def require_alike(
-    job: Job, backend: Backend, purpose: str, with_weights: bool, group: ProcessGroup
-) -> None:
+def require_alike(job: Job, backend: Backend, purpose: str, group: ProcessGroup) -> None:
     """Refuse a job whose recipe, model or data differ between ranks."""
     if group.size == 1:
         return
@@ -35,8 +34,7 @@ def require_alike(
         "the kind of device": backend.name.partition(":")[0],
         **{k: json.dumps(x) for k, x in keys.items() if not resuming.is_exempt(k, *OWN)},
     }
-    fingerprints = resuming.fingerprints(job, with_weights)
-    view = View(group.machine, settings, fingerprints)
+    view = View(group.machine, settings, resuming.fingerprints(job, of_weights=purpose != DRY_RUN))
     group.all_reduce_object(view, lambda views: _compare(views, job))
 
 

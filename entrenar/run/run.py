@@ -13,12 +13,7 @@ from engine.errors import InputError, RunError
 from engine.events import EvalEvent, StepEvent, emit, info, only_warnings, progress, warn
 from engine.formats.files import atomic_write, write_json
 from engine.formats.weights import NotFiniteError, reoriented
-from engine.host.interrupts import (
-    MidUpdateInterrupt,
-    TimeLimitInterrupt,
-    time_limit,
-    uninterrupted,
-)
+from engine.host.interrupts import MidUpdateInterrupt, TimeLimitInterrupt, time_limit, uninterrupted
 from engine.train.rewards import RewardError
 from engine.train.trainer import DivergedError, Trainer
 from entrenar.gates import Gate, all_passed, with_gates

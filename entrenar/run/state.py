@@ -1,7 +1,5 @@
 """A run's state.json, which is saved in each checkpoint and again when training ends."""
 
-from __future__ import annotations
-
 import math
 import platform
 import uuid
@@ -9,7 +7,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
@@ -26,7 +24,7 @@ from entrenar.job.planning import policy_name
 from entrenar.recipe.loading import from_document
 from entrenar.recipe.schema import Precision, Recipe
 from entrenar.run.inventory import Inventory
-from entrenar.run.migration import migrated
+from entrenar.run.migration import migrate
 
 RESULT = "result"
 
@@ -46,10 +44,10 @@ class LaunchSettings(BaseModel):
     footprint: dict[str, int]
     versions: dict[str, str]
 
-    @staticmethod
-    def of(job: Job, planner: Planner) -> LaunchSettings:
+    @classmethod
+    def of(cls, job: Job, planner: Planner) -> Self:
         packages = {name: version(name) for name in ("entrenar", "numpy", "tokenizers")}
-        return LaunchSettings(
+        return cls(
             device=planner.backend.name,
             hardware=planner.backend.hardware or None,
             self_check=self_check.status(planner.backend),
@@ -99,11 +97,12 @@ class RunState(BaseModel):
     exports: dict[str, dict[str, Any]] = {}
     written: dict[str, Inventory] = {}  # of RESULT, and of each type that was ever exported
 
-    @staticmethod
-    def read(path: Path) -> RunState:
+    @classmethod
+    def read(cls, path: Path) -> Self:
         require_format(content := read_json(path), FORMAT_VERSION, path)
         try:
-            state = RunState.model_validate(migrated(content))
+            migrate(content)
+            state = cls.model_validate(content)
             state._check_untyped_parts()
         except (AttributeError, LookupError, TypeError, ValueError):
             raise InputError("this is not the state of a run", path) from None
@@ -146,15 +145,13 @@ class RunState(BaseModel):
 
     def summary(self, status: str, gates: dict[str, Gate]) -> dict[str, Any]:
         best = self.progress.best
+        launch = {"device", "hardware", "self_check", "ranks", "precision", "policy"}
         return {
             "status": status,
             "task": self.identity.recipe["task"]["name"],
             **self.metrics(),
             **({"best_step": best.step} if best else {}),
-            **self.setup.model_dump(
-                include={"device", "hardware", "self_check", "ranks", "precision", "policy"},
-                exclude_none=True,
-            ),
+            **self.setup.model_dump(include=launch, exclude_none=True),
             "fallbacks": self.fallbacks,
             "gates": as_fields(gates),
             "exports": self.exports,

@@ -5,9 +5,8 @@ import os
 import select
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 Metrics = dict[str, float]
 
@@ -22,14 +21,6 @@ class Run(NamedTuple):
     folder: str
     step: int  # those up to it were sent before
     settings: dict[str, Any]
-
-
-class Client(Protocol):
-    """The interface of a tracker's client."""
-
-    def send(self, lines: list[tuple[int, Metrics]]) -> None: ...
-
-    def finish(self, status: str, summary: Metrics) -> None: ...
 
 
 class TensorBoard:
@@ -107,11 +98,8 @@ class MLflow:
         self.client.set_terminated(self.id, ends.get(status, "KILLED"))
 
 
-CLIENTS: dict[str, Callable[[Run], Client]] = {
-    "tensorboard": TensorBoard,
-    "wandb": WeightsAndBiases,
-    "mlflow": MLflow,
-}
+CLIENTS: dict[str, type[TensorBoard | WeightsAndBiases | MLflow]]
+CLIENTS = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
 
 
 def _numbers(fields: dict[str, Any]) -> Metrics:

@@ -18,7 +18,6 @@ TASKS: dict[str, type[Task]] = {
     for task in (SftTask, DpoTask, OrpoTask, SimpoTask, GrpoTask, ClassifyTask, RegressTask)
 }
 VALIDATION_METRICS = tuple(dict.fromkeys(x for task in TASKS.values() for x in task.metrics))
-STEP_METRICS = tuple(dict.fromkeys(x for task in TASKS.values() for x in task.step_metrics))
 
 _NAME: Any = Literal[*TASKS], SftTask().name
 _Name: Any = create_model("Name", __base__=Section, name=_NAME)

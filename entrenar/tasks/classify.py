@@ -9,15 +9,8 @@ from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import DatasetKind
 from engine.data.labels import Labels, Problem, class_name
 from engine.errors import InputError
-from engine.events import info, warn
 from engine.train.objectives.classify import Classify
-from entrenar.data.labels import (
-    chosen_labels,
-    classification,
-    describe_labels,
-    first_index_label,
-    label_warnings,
-)
+from entrenar.data.labels import chosen_labels, classification, first_index_label, report_labels
 from entrenar.tasks.base import Task, TaskInputs
 
 
@@ -49,9 +42,7 @@ class ClassifyTask(Task):
             problem = "this label is a number that names no class"
             raise InputError(f"{problem}; task.labels would give their order", use.file, use.line)
         self.labels, self.multi_label = list(labels.names), labels.problem is Problem.SEVERAL
-        info(f"labels {describe_labels(labels, train)}")
-        for warning in label_warnings(labels, train):
-            warn(warning)
+        report_labels(labels, train)
         return labels
 
     def objective(self, inputs: TaskInputs) -> Classify:

@@ -18,12 +18,12 @@ from engine.generation.sampling import SamplingParams
 from engine.train import rewards
 from engine.train.exact_match import checked_pattern, extracted
 from engine.train.objectives.grpo import Grpo
-from entrenar.recipe.sections import FUNCTION, Count, NonNegative, Section, Text
+from entrenar.recipe.origins import Origins
+from entrenar.recipe.sections import FUNCTION, Count, NonNegative, Section, Text, short_for
 from entrenar.tasks.base import ALIGNMENT_RATES, Task, TaskInputs
 from entrenar.user_code import UserModule
 
 if TYPE_CHECKING:
-    from entrenar.recipe.origins import Origins
     from entrenar.recipe.schema import Recipe
 
 BUILT_IN = ("exact_match", "regex", "json")
@@ -44,11 +44,6 @@ class Reward(Section):
     weight: float = 1.0
     pattern: Annotated[Text, AfterValidator(checked_pattern)] | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _short_form(cls, value: Any) -> Any:
-        return value if isinstance(value, dict | Reward) else {"name": value}
-
     @model_validator(mode="after")
     def _pattern_for_regex(self) -> Self:
         if (self.name == "regex") != (self.pattern is not None):
@@ -61,6 +56,9 @@ class Reward(Section):
         return {key: value for key, value in self if value is not None}
 
 
+Rewards = list[Annotated[Reward, short_for("name")]]
+
+
 class GrpoTask(Task):
     """Group relative policy optimization, on answers that the model samples for each prompt."""
 
@@ -71,7 +69,7 @@ class GrpoTask(Task):
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     max_new_tokens: Count = 256
     epsilon: NonNegative = 0.2
-    rewards: list[Reward] = Field(default=[Reward(name="exact_match")], min_length=1)
+    rewards: Rewards = Field(default=[Reward(name="exact_match")], min_length=1)
 
     dataset_kind = DatasetKind.PROMPTS
     metrics = ("reward", "exact_match")

@@ -1,7 +1,5 @@
 """The tasks that learn from a chosen and a rejected answer."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -10,11 +8,11 @@ from engine.data.formats.row_formats import DatasetKind
 from engine.train.objectives.dpo import Dpo
 from engine.train.objectives.orpo import Orpo
 from engine.train.objectives.simpo import Simpo
+from entrenar.recipe.origins import Origins
 from entrenar.recipe.sections import NonNegative
 from entrenar.tasks.base import ALIGNMENT_RATES, Task, TaskInputs
 
 if TYPE_CHECKING:
-    from entrenar.recipe.origins import Origins
     from entrenar.recipe.schema import Recipe
 
 
@@ -28,7 +26,7 @@ class PreferenceTask(Task):
     step_metrics = ("reward_accuracy", "reward_margin")
     learning_rates = ALIGNMENT_RATES
 
-    def check(self, recipe: Recipe, origins: Origins) -> None:
+    def check(self, recipe: "Recipe", origins: Origins) -> None:
         if not self.beta:
             message = "task.beta must be above 0, or no preference is learnt"
             raise origins.error("task.beta", message)

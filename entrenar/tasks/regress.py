@@ -52,10 +52,8 @@ def _standardized(loss: str, inputs: TaskInputs) -> Regress:
     if abs(mean) <= FAR * deviation:
         return Regress(LABELS, loss, unit)
 
-    problem = (
-        f"the labels vary by only {figure(deviation)} around {figure(mean)}, and a decoder's head "
-        "has no bias in transformers"
-    )
+    spread = f"the labels vary by only {figure(deviation)} around {figure(mean)}"
+    problem = f"{spread}, and a decoder's head has no bias in transformers"
     remedy = f"subtract {figure(mean)} from the labels, and add it to the predictions"
     if abs(mean) > TOO_FAR * deviation:
         raise InputError(f"{problem}, so it cannot tell them apart; {remedy}", rows[0].file)

@@ -11,12 +11,8 @@ INSTALL = 'in a clone, pip install ".[mpi]", and also mpich if the machine has n
 # The innermost launcher first, as mpiexec may use srun.
 RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "SLURM_PROCID")
 SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", ASKED, "SLURM_STEP_NUM_TASKS")
-LOCAL_RANKS = (
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "MPI_LOCALRANKID",
-    "PALS_LOCAL_RANKID",
-    "SLURM_LOCALID",
-)
+MPIEXEC_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+LOCAL_RANKS = (*MPIEXEC_LOCAL_RANKS, "PALS_LOCAL_RANKID", "SLURM_LOCALID")
 
 
 class Launch(NamedTuple):
@@ -35,7 +31,7 @@ def launch() -> Launch | None:
     else:
         sign = _first_set(*SIZES, "PMIX_RANK", "PALS_RANKID")
     size = None if sign in RANKS else _number(sign)
-    by_mpiexec = _first_set(*LOCAL_RANKS[:2])
+    by_mpiexec = _first_set(*MPIEXEC_LOCAL_RANKS)
     is_shell = "SLURM_PTY_PORT" in os.environ and not by_mpiexec  # of srun --pty
     if not sign or is_shell or (size == 1 and not (by_mpiexec and find_spec("mpi4py"))):
         return None

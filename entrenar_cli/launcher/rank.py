@@ -1,7 +1,5 @@
 """Running a command line as one of the ranks that a launcher started."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys
@@ -74,7 +72,7 @@ def _run_silently(work: Callable[[], int]) -> EntrenarError | KeyboardInterrupt 
     return None
 
 
-def _join(launch: Launch, terminal: Terminal) -> MpiGroup:
+def _join(launch: Launch, terminal: Terminal) -> "MpiGroup":
     count = launch.size or "several"
     started = f"a launcher started {count} ranks ({launch.sign} is set), but"
     seconds = os.environ.get("ENTRENAR_RANK_TIMEOUT") or str(DEFAULT_TIMEOUT)

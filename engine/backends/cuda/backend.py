@@ -10,24 +10,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from engine.backends import geometry
-from engine.backends.cuda import maps, matmul, skinny_gemm
+from engine.backends.cuda import launches, maps, matmul, skinny_gemm
 from engine.backends.cuda.attention import AttentionKernels
 from engine.backends.cuda.autotune import Autotuner, Choice
-from engine.backends.cuda.launches import (
-    AMPERE,
-    BLAS_WORKSPACE,
-    C_TYPES,
-    CONTEXT_BYTES,
-    CUBLAS,
-    KernelLaunch,
-    Launch,
-    Operand,
-    Work,
-    gemm,
-    is_float,
-    kernel_source,
-    per_row,
-)
+from engine.backends.cuda.launches import CUBLAS, KernelLaunch, Launch, Work, is_float, per_row
 from engine.backends.cuda.nccl import NCCL_BYTES, Nccl
 from engine.backends.protocol import FUSED_LORA, Backend, Call, Kernel, round_up
 from engine.distributed.process_group import ProcessGroup
@@ -65,7 +51,8 @@ PAGE = 2 << 20  # a large allocation is rounded up to it
 def _reduce(op: Reduce, call: Call) -> list[Launch]:
     (x,), (output,), _ = call
     _outer, length, inner = geometry.sizes_around(x, op.axis)
-    source, threads = kernel_source("reduce.cu", dtype=x.dtype), 256 if length > 256 else 32
+    source = launches.kernel_source("reduce.cu", dtype=x.dtype)
+    threads = 256 if length > 256 else 32
     values = (x.address, output.address, length, inner)
     return [KernelLaunch.of(source, f"reduce_{op.kind}", output.size, threads, *values)]
 
@@ -108,7 +95,7 @@ def _logits_scratch(node: Node) -> list[Spec]:
 def _head(op: LinearCrossEntropy | LinearCrossEntropyGrad, call: Call) -> Iterator[Launch]:
     for part in geometry.head_chunks(op, call):
         if isinstance(part, geometry.GemmArgs):
-            yield gemm(part)
+            yield launches.gemm(part)
         else:
             vectors = (x.address for x in (part.labels, part.log_probs, part.argmax))
             settings = part.with_grad, float(part.softcap)
@@ -116,11 +103,11 @@ def _head(op: LinearCrossEntropy | LinearCrossEntropyGrad, call: Call) -> Iterat
 
 
 def _pitch(array: Array) -> int:
-    return Operand.of(array).pitch if len(array.shape) == 2 and array.size else 0
+    return launches.Operand.of(array).pitch if len(array.shape) == 2 and array.size else 0
 
 
 def _has_c_type(node: Node) -> bool:
-    return node.inputs[0].dtype in C_TYPES
+    return node.inputs[0].dtype in launches.C_TYPES
 
 
 KERNELS: dict[type[Op], Kernel] = {
@@ -186,7 +173,7 @@ class CudaBackend(Backend):
         self.name = f"cuda:{gpu.index}"
         self._autotuners = cache(self._new_autotuner)
         self._is_checking = False
-        attention, has_mma = AttentionKernels(self, gpu), gpu.capability >= AMPERE
+        attention, has_mma = AttentionKernels(self, gpu), gpu.capability >= launches.AMPERE
         self.allows_empty_seqs = attention.allows_empty_seqs
         fused_lora, skinny = partial(matmul.fused_lora, has_mma), partial(skinny_gemm.bind, has_mma)
         self.kernels = KERNELS | {
@@ -271,5 +258,5 @@ class CudaBackend(Backend):
         state = {x for graph in programs for x in graph.state()}
         nbytes = (x.spec.nbytes({}) for x in state)
         rounding = sum(-n % PAGE if n > PAGE // 2 else n for n in nbytes)
-        libraries = CONTEXT_BYTES + LIBRARY_BYTES + BLAS_WORKSPACE
+        libraries = launches.CONTEXT_BYTES + LIBRARY_BYTES + launches.BLAS_WORKSPACE
         return libraries + rounding + len(nodes) * NODE_BYTES

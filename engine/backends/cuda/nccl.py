@@ -51,7 +51,5 @@ class Nccl:
 def _require_distinct(gpus: list[tuple[str, str]]) -> None:
     for rank, gpu in enumerate(gpus):
         if (first := gpus.index(gpu)) < rank:
-            raise InputError(
-                f"ranks {first} and {rank} have the same GPU, on {gpu[0]}; "
-                "start one rank for each GPU, and give the device no number"
-            )
+            advice = "start one rank for each GPU, and give the device no number"
+            raise InputError(f"ranks {first} and {rank} have the same GPU, on {gpu[0]}; {advice}")

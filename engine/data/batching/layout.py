@@ -12,11 +12,8 @@ from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Sizes, Spec
 
 # A model's inputs: token ids, their positions, and attention's `seq_offsets`.
-TOKEN_SPECS = (
-    Spec(("tokens",), dtypes.int32),
-    Spec(("tokens",), dtypes.int32),
-    Spec(("seqs", 4), dtypes.int32),
-)
+PER_TOKEN = Spec(("tokens",), dtypes.int32)
+TOKEN_SPECS = (PER_TOKEN, PER_TOKEN, Spec(("seqs", 4), dtypes.int32))
 
 
 class Segment(NamedTuple):

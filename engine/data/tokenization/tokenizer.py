@@ -7,7 +7,7 @@ import tokenizers
 
 from engine.data.chat.template import ChatTemplate
 from engine.errors import InputError
-from engine.formats.tokenizer import SavedTokenizer
+from engine.formats.tokenizer import SavedTokenizer, TokenizerFolder
 
 
 class Tokenizer:
@@ -60,3 +60,17 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, markers: bool = False) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=not markers))
+
+
+def with_pad_token(saved: TokenizerFolder) -> TokenizerFolder:
+    """Return the tokenizer with a pad_token that never ends a text, as pooling would skip it.
+
+    transformers needs one to run a classifier on a batch.
+    """
+    if not saved.file.exists():
+        return saved
+    closing_ids = Tokenizer(saved).closing_ids
+    usable = [x.content for x in saved.added_tokens if x.special and x.id not in closing_ids]
+    preferred = (saved.special.get(f"{name}_token") for name in ("pad", "eos", "unk"))
+    token = next((text for text in (*preferred, *usable) if text in usable), None)
+    return saved.with_special(pad_token=token) if token else saved

@@ -100,10 +100,8 @@ class GgufTokenizer:
         if not self.fields.get("add_bos_token", by_default):
             return None
         bos, token = self.special["bos_token"], self.fields["bos_token_id"]
-        pieces = [
-            {"SpecialToken": {"id": bos, "type_id": 0}},
-            {"Sequence": {"id": "A", "type_id": 0}},
-        ]
+        opening = {"SpecialToken": {"id": bos, "type_id": 0}}
+        pieces = [opening, {"Sequence": {"id": "A", "type_id": 0}}]
         return {
             "type": "TemplateProcessing",
             "single": pieces,

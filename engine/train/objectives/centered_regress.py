@@ -79,17 +79,12 @@ class CenteredRegress(Regress):
         self, trainer: TrainerContext, batches: Iterable[Sequence[Example]], val: Sequence[Example]
     ) -> None:
         """Make the head's mean output the labels' mean, whether it is new or continued."""
-        hidden = self._hidden_states(trainer)
-        ones, _ = trainer.group.broadcast_object(lambda: _fit_ones(hidden))
-        output = trainer.group.broadcast_object(
-            lambda: float((hidden @ trainer.weight(SCORE).T).mean())
-        )
+        hidden, group = self._hidden_states(trainer), trainer.group
+        ones, _ = group.broadcast_object(lambda: _fit_ones(hidden))
+        output = group.broadcast_object(lambda: float((hidden @ trainer.weight(SCORE).T).mean()))
         loaded, first = output * ones, self.mean * ones
-        self.state_dict = {
-            "intercept": loaded,
-            "loaded_intercept": loaded,
-            "first_intercept": first,
-        }
+        at_start = {"loaded_intercept": loaded, "first_intercept": first}
+        self.state_dict = {"intercept": loaded, **at_start}
         self._replace_intercept(trainer, ones)
 
     def initial_state_dict(self) -> Mapping[str, HostArray]:

@@ -31,9 +31,8 @@ from engine.train.objectives.base import (
 from engine.train.rewards import RewardScorer, normalized
 
 SHORT_ANSWER = 16  # tokens; with such answers, a group shares about as much as it ever does
-ADVANTAGE, OLD, START = range(
-    3
-)  # the columns of an answer's metadata, which has a row for each token
+# The columns of an answer's metadata, which has a row for each token.
+ADVANTAGE, OLD, START = range(3)
 
 
 def _answered(row: Example, answer: Sequence[int] | HostArray, metadata: object = None) -> Example:

@@ -57,13 +57,9 @@ class Preference(Objective):
         owners = self.owners(pack)
         weights = 1 / np.bincount(owners + 1)[owners + 1] if self.averages else np.ones(len(owners))
         pair_weights = np.full(len(pack.examples), 1 / totals.examples)
-        baselines = list(map(self.baseline, pack.examples))
-        return [
-            owners,
-            weights,
-            padded(pair_weights, pack.num_seqs),
-            padded(baselines, pack.num_seqs),
-        ]
+        baselines = np.array([self.baseline(pair) for pair in pack.examples])
+        per_pair = [padded(x, pack.num_seqs) for x in (pair_weights, baselines)]
+        return [owners, weights, *per_pair]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
         owners, weights, pair_weights, baselines, *_ = operands

@@ -92,7 +92,7 @@ def test_sharing_gives_the_plain_loss_and_gradients(tiny, backend, objective):
         planner = Planner(
             step, backend, Workload(BatchBounds(1200, 20, 120, 60, 120, sharing), None, 90, 0)
         )
-        made = Executor(planner, planner.saving_all, None, 0)
+        made = Executor(planner, planner.saving_all, seed=0)
         load_weights(model, base, backend)
         made.load(InMemory({name: base.read(name) for name in base.infos}))
         return made

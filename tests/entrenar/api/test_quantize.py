@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from engine.data.formats.row_formats import DatasetKind
 from engine.formats import weights as streaming
 from engine.graph import dtypes
 from engine.models.pretrained import PretrainedModel
@@ -95,7 +96,8 @@ def test_calibrating_lowers_the_kl_on_other_rows(entrenar, uneven, rows, kind):
 
 def test_the_statistics_are_those_of_pytorchs_activations(tiny, backend, rows):
     model, peer, expected = PretrainedModel.open(str(tiny)), models.load(tiny), {}
-    examples = DataReader(model.example_tokenizer()).dataset(rows).examples[:7]
+    reader = DataReader(model.example_tokenizer())
+    examples = reader.dataset(rows, DatasetKind.EVALUATION).examples[:7]
     for name, layer in peer.model.named_modules(prefix="model"):
         if name.endswith("_proj"):
             seen = expected[f"{name}.weight"] = []

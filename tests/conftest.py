@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from functools import cache
@@ -14,6 +15,10 @@ from entrenar_cli.main import execute
 from tests.support import models
 
 pytest_plugins = [f"tests.support.{name}" for name in ("parity", "rows", "runs", "uneven")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection after a training run would walk all of PyTorch and TRL
 
 
 def pytest_runtest_setup(item):

@@ -175,7 +175,7 @@ def _plan(job: Job, backend: Backend, earlier: LaunchSettings | None) -> Planner
         with planning.gc_paused():
             planner = planning.make_planner(job, backend, memory, group.size, micro_tokens)
             planning.require_fit(job, planner)
-            gc.collect()  # the graphs that planning tried
+            gc.collect(0)  # the graphs that planning tried
         if not disable_wrong_kernels(job, planner, group):
             _announce(job, planner)
             return planner

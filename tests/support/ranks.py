@@ -74,7 +74,11 @@ def on_call(target, number, action):
 
 
 if __name__ == "__main__":
+    import mpi4py
+
     from entrenar_cli.main import main
+
+    mpi4py.rc(initialize=False)  # for a change that imports MPI
 
     rank = int(os.environ.get("PMI_RANK") or os.environ["PMIX_RANK"])
     exec(sys.argv.pop(1), {"rank": rank, "on_call": on_call, "os": os})

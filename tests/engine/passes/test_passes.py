@@ -346,4 +346,4 @@ def test_a_training_step_runs_tuned_kernels_and_copies_nothing_per_layer(tiny, b
     rounded = [("tokens", 32)] * (model.dtype.itemsize == 2)
     assert [op.shape for op in casts] == [("tokens", 1), ("tokens", 32), *rounded]
     updates = [node for node in planner.apply.graph.nodes if isinstance(node.op, Map)]
-    assert any({weights.master, step.optimizer.mean} <= set(node.inputs) for node in updates)
+    assert any({weights.master, step.state["mean"]} <= set(node.inputs) for node in updates)

@@ -17,7 +17,7 @@ from tests.support.runs import assert_succeeds_without
     [
         ("lora:\n  rnak: 4", 4, "did you mean 'lora.rank'"),
         ("lr: 1e-4", 3, "did you mean 'optimizer.lr'"),
-        ("optimizer: {}", 3, "did you mean 'optimizer'"),
+        ("optimiser: {}", 3, "did you mean 'optimizer'"),
         ("optimizer.lr: 1", 3, "indented under 'optimizer'"),
         ("lora:\n  rank: 0", 4, "lora.rank should be greater than or equal to 1, not 0"),
         ("lora:\n  rank: yes", 4, "lora.rank should be a valid integer"),

@@ -85,7 +85,7 @@ def test_a_run_says_whether_it_shares(entrenar, job, recipe):
         ]
 
     line, shares = said(job("sft"))
-    assert ("computed once" in line, shares) == (True, True)
+    assert ("shared prefixes save" in line, shares) == (True, True)
     line, shares = said(job("sft", lora={"dropout": 0.1}))
     assert ("not shared: under lora.dropout" in line, shares) == (True, False)
     unlike = np.random.default_rng(0).integers(3, 300, (8, 50)).tolist()

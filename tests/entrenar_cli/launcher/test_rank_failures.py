@@ -124,7 +124,7 @@ def test_max_time_stops_them_together(entrenar, uneven):
     [
         (1, "load", "MemoryError('no room')", "out of memory (no room)"),
         (2, "accumulate", "RunError('it is ill', 'rows.jsonl', 7)", "it is ill"),
-        (1, "update", "ZeroDivisionError('oh')", "a bug: ZeroDivisionError('oh')\nTraceback"),
+        (1, "update", "ZeroDivisionError('oh')", "a bug: ZeroDivisionError('oh')\n  Traceback"),
         (0, "update", "OSError(28, 'No space left')", "No space left"),
     ],
 )

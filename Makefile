@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 QUESTION := Could you warm the study up to 22 degrees?
 
-.PHONY: demo test peers lint benchmark
+.PHONY: demo test test-fast peers lint benchmark
 
 demo: $(VENV)/.installed
 	@echo "== Before: $(QUESTION)"
@@ -14,6 +14,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(ARGS)
+
+test-fast: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m 'not slow' $(ARGS)
 
 # The programs that the tests of GGUF files and of the manual need. Without them, those tests skip.
 # Each has a folder of its own, as their builds of ggml clash.

@@ -19,6 +19,7 @@ from engine.errors import InputError, suggestion
 from engine.events import info, warn
 from engine.formats.text import checked_encoding
 from engine.models.runnable import Runnable
+from entrenar.data.in_memory import rows_digest
 from entrenar.data.messages import dataset_warnings, row_counter, unused_column
 
 Columns: TypeAlias = Mapping[str, str | None] | Sequence[str] | None  # or as ours=theirs
@@ -50,7 +51,7 @@ class DataReader:
         try:
             encoding = checked_encoding(encoding or self.encoding)
         except ValueError as error:
-            raise InputError(f"`encoding` {error}, not '{encoding}'") from None
+            raise InputError(f"‹encoding› {error}, not '{encoding}'") from None
         reader = replace(self, columns={}, format=None) if any(columns.values()) else self
         merged = reader.columns | columns
         return replace(reader, columns=merged, encoding=encoding, required=columns)
@@ -63,9 +64,8 @@ class DataReader:
         settings = load_recipe(recipe).recipe
         section = settings.data
         sources = list((section.sources("val") | section.sources("train")).values())
-        paths = [[path.resolve() for path in matching_paths(x.path or "")] for x in sources]
-        file = data.resolve() if data else None
-        own = [x for x, files in zip(sources, paths, strict=True) if file in files]
+        file = _identity(data) if data else ""
+        own = [x for x in sources if file in map(_identity, matching_paths(x.path or ""))]
 
         def agreed(key: str) -> Any:
             first, *others = (getattr(source, key) for source in own[:1] or sources)
@@ -105,7 +105,11 @@ class DataReader:
         for ours in (x for x in self.required if x not in used):
             theirs = self.columns[ours]
             problem = unused_column(ours, theirs)
-            raise InputError(f"`column` {ours}={theirs or 'null'}: {problem}", path)
+            raise InputError(f"‹column› {ours}={theirs or 'null'}: {problem}", path)
+
+
+def _identity(file: Path) -> str | Path:
+    return rows_digest(file.resolve()) or file.resolve()
 
 
 def _columns(given: Columns) -> dict[str, str | None]:
@@ -116,9 +120,9 @@ def _columns(given: Columns) -> dict[str, str | None]:
     for text in [given] if isinstance(given, str) else given or ():
         ours, _, theirs = text.partition("=")
         if not theirs:
-            raise InputError(f"`column` {text}: expected ours=theirs, as in prompt=question")
+            raise InputError(f"‹column› {text}: expected ours=theirs, as in prompt=question")
         if theirs != "null" and ours not in FIELDS:
             problem = f"'{ours}' is not a field; {suggestion(ours, FIELDS)}"
-            raise InputError(f"`column` {text}: {problem}")
+            raise InputError(f"‹column› {text}: {problem}")
         columns[ours] = None if theirs == "null" else theirs
     return columns

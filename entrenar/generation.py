@@ -81,5 +81,5 @@ def predict_all(
 def report_cut_answers(answers: Sequence[Answer]) -> None:
     """Say how many answers ended at a limit on their length, if any did."""
     if cut := sum(answer.finish_reason == "length" for answer in answers):
-        limits = "`max_new_tokens` or the model's context"
+        limits = "‹max_new_tokens› or the model's context"
         info(f"{limits} cut {cut:,} of {counted(len(answers), 'answer')} short")

@@ -10,7 +10,7 @@ from engine.graph import dtypes
 if TYPE_CHECKING:
     from entrenar.recipe.schema import Recipe
 
-SHORTER_ANSWERS = "a lower `max_new_tokens`"
+SHORTER_ANSWERS = "a lower ‹max_new_tokens›"
 
 
 @contextmanager
@@ -27,9 +27,9 @@ def suggesting_on_oom(remedies: Sequence[str]) -> Iterator[None]:
 def argument_remedies(backend: Backend, precision: str | None, *own: str) -> list[str]:
     """Return the arguments that would help, with a call's `own`. `precision` is None if unused."""
     half = precision and _half_instead_of(precision, backend)
-    remedies = [f"`precision` {half}", *own] if half else [*own]
+    remedies = [f"‹precision› {half}", *own] if half else [*own]
     if backend.has_own_memory:
-        remedies.append("`device` cpu, which takes the machine's memory instead")
+        remedies.append("‹device› cpu, which takes the machine's memory instead")
     return remedies
 
 

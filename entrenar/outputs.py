@@ -19,7 +19,7 @@ def check_file(output: Path, inputs: Iterable[Path], overwrite: bool) -> None:
     if output.exists() and not output.is_file():
         raise InputError("the output must be an ordinary file", output)
     if output.exists() and not overwrite:
-        raise InputError("it exists; choose another `output`, or pass `overwrite`", output)
+        raise InputError("it exists; choose another ‹output›, or pass ‹overwrite›", output)
     require_writable(output)
     remove_abandoned(output.resolve().parent)
 
@@ -29,10 +29,10 @@ def check_model_folder(output: Path, inputs: Iterable[Path], overwrite: bool) ->
     require_writable_folder(output)
     files = contents(output)
     if other := next((path for path in files if not is_model_file(path)), None):
-        message = f"it holds {other.name}, which is not a model's file; choose another `output`"
+        message = f"it holds {other.name}, which is not a model's file; choose another ‹output›"
         raise InputError(message, output)
     if files and not overwrite:
-        message = "a model is already here; choose another `output`, or pass `overwrite`"
+        message = "a model is already here; choose another ‹output›, or pass ‹overwrite›"
         raise InputError(message, output)
     for folder in (output, output.resolve().parent):
         remove_abandoned(folder)

@@ -28,6 +28,9 @@ class RunResult:
     summary: Result
     warnings: Sequence[str] = field(default=(), repr=False)
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     @property
     def passed(self) -> bool:
         """Whether it completed within training.max_time, and passed all its gates."""

@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -12,9 +13,23 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from engine.errors import EntrenarError, InputError, suggestion
+from engine.graph.tape import set_mode
 from engine.passes.policies import OpInfo, Policy, PredicatePolicy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_opened: ContextVar[list["UserModule"]] = ContextVar("opened")
+
+
+@contextmanager
+def unloading_user_modules() -> Iterator[None]:
+    """Unload the files that a block runs, and their neighbours, so that edits take effect."""
+    with set_mode(_opened, opened := list[UserModule]()):
+        try:
+            yield
+        finally:
+            for file in reversed(opened):
+                file.unload()
 
 
 def _module_name(path: Path) -> str:
@@ -33,13 +48,26 @@ class UserModule:
         self.path, self.subject = path, subject
         if not path.is_file():
             raise InputError(f"there is no such file for {key}", path)
-        if str(path.parent) not in sys.path:  # for its neighbours, which shadow nothing from there
-            sys.path.append(str(path.parent))
+        sys.path.append(str(path.parent))  # for its neighbours, which shadow nothing from there
         names = vars(module := ModuleType(_module_name(path)))
+        self._name, self._earlier_modules = module.__name__, sys.modules.copy()
+        _opened.get([]).append(self)
         module.__file__, sys.modules[module.__name__] = str(path), module
         with self.running(f"{subject} "):
             exec(compile(path.read_bytes(), path, "exec"), names)
         self._functions = {k: x for k, x in names.items() if callable(x)}
+
+    def unload(self) -> None:
+        folder, earlier = self.path.parent, self._earlier_modules
+        sys.path.pop(len(sys.path) - 1 - sys.path[::-1].index(str(folder)))
+        for name in sys.modules.keys() - earlier.keys():
+            package = name.partition(".")[0]
+            file = Path(getattr(sys.modules[name], "__file__", None) or "")
+            is_neighbour = file == folder / f"{package}.py" or file.is_relative_to(folder / package)
+            if name == self._name or (is_neighbour and package not in ("engine", "entrenar")):
+                del sys.modules[name]
+        if self._name in earlier:
+            sys.modules[self._name] = earlier[self._name]
 
     def function(self, name: str) -> Callable[..., Any]:
         if name not in self._functions:

@@ -25,7 +25,7 @@ def stream(
     def answer() -> Result:
         result = exhaust(model.stream(_read_prompt() if prompt == "-" else prompt, **options), show)
         show("\n")
-        if is_streamed:
+        if not model.predicts_labels:
             info(result.text)
         return Result(result, "" if is_streamed else result.text)
 

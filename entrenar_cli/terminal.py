@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import redirect_stdout, suppress
@@ -21,17 +20,14 @@ OUT_OF_TIME = 75  # sysexits.h's "try again"
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# The library's messages name an argument in backticks. These are the ones that are flags here.
-_ARGUMENT = re.compile(
-    r"`(adapter_only|base|batch_size|calibrate|column|data|density|device|dtype|encoding|epochs"
-    r"|eval|extract|generate|limit|lr|max_kl|max_new_tokens|memory|method|model|output|overwrite"
-    r"|precision|raw|resume|seed|system|temperature|type|weights)`"
-)
-
 
 def with_flags(message: str) -> str:
-    """Return a message with the flag, such as --max-kl, in place of each argument that it names."""
-    return _ARGUMENT.sub(lambda match: "--" + match[1].replace("_", "-"), message)
+    """Return a message with a flag, such as --max-kl, for each argument that it calls ‹max_kl›."""
+    from entrenar_cli.app import app
+
+    for name in {x for entry in app.registered_commands for x in entry.callback.__annotations__}:
+        message = message.replace(f"‹{name}›", f"--{name.replace('_', '-')}")
+    return message
 
 
 def write(text: str, stream: TextIO, end: str = "\n") -> None:

@@ -93,7 +93,7 @@ class ModelFiles:
         if (self.folder / "model" / CONFIG).exists():
             if (self.folder / STALE_MODEL).exists():
                 problem = "its model folder is left from an earlier run, which this one replaced"
-                advice = "merge this run there with `overwrite`, or name that folder itself"
+                advice = "merge this run there with ‹overwrite›, or name that folder itself"
                 raise InputError(f"{problem}; {advice}", self.folder)
             return self.within("model")
         return self
@@ -115,7 +115,7 @@ class ModelFiles:
             raise InputError(f"this checkpoint is of format 1, so {advice}", self.folder)
         if file == CONFIG and (self.folder / "metrics.jsonl").exists():
             diverged = (self.folder / "last-good").exists()
-            hint = "; its last-good folder holds one" if diverged else "; train `resume` continues"
+            hint = "; its last-good folder holds one" if diverged else "; train ‹resume› continues"
             raise InputError(f"this run has no result, as it did not finish{hint}", self.folder)
         reason = "; weights are only read from safetensors, never from pickles"
         problem = f"it has no {file}{reason if file.endswith('.safetensors') else ''}"

@@ -21,7 +21,7 @@ CHUNK = 1 << 20
 GZIP_MAGIC, ZSTD_MAGIC = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 MAX_COMPRESSION_RATIO, SMALL_FILE = 500, 8 << 20  # a small file may have any ratio
 ENCODING_ADVICE = (
-    "name the file's encoding with data.encoding or `encoding`: cp1252 for Excel's CSV in Western "
+    "name the file's encoding with data.encoding or ‹encoding›: cp1252 for Excel's CSV in Western "
     "Europe and the Americas (cp1250 in Central Europe, cp1251 for Cyrillic), or utf-16 for "
     "Excel's Unicode Text and PowerShell's >"
 )
@@ -70,7 +70,7 @@ def without_nul(text: str, line: int) -> str:
     """Return the text of a data file that starts on `line`, unless it holds a NUL character."""
     if (index := text.find("\0")) >= 0:
         problem = "this line holds a NUL character (U+0000); if the file is UTF-16 without a byte "
-        problem += "order mark, set data.encoding or `encoding` to utf-16-le"
+        problem += "order mark, set data.encoding or ‹encoding› to utf-16-le"
         raise InputError(problem, line=line + text.count("\n", 0, index))
     return text
 

@@ -61,7 +61,7 @@ class PretrainedModel:
             model = open_base(adapter.path, adapter.base, adapter.revision, base)
             model = replace(model, name=name, adapter=adapter)
             if base is None and (change := model.change_of_base()):
-                message = f"{change}; name the original, or this one, with `base`"
+                message = f"{change}; name the original, or this one, with ‹base›"
                 raise InputError(message, adapter.path)
             return model
         return PretrainedModel.from_files(name, files.whole_model())
@@ -119,7 +119,7 @@ class PretrainedModel:
     def merged_weights(self, run: DeviceRunner) -> Weights:
         """Return the weights with the adapter merged in, unquantized even if QLoRA trained it."""
         if self.config.saved_in_nf4:
-            advice = "name its original with `base`" if self.adapter else "use its original"
+            advice = "name its original with ‹base›" if self.adapter else "use its original"
             raise InputError(f"this model is quantized already; {advice}", self.base.name)
         weights = self.base_weights()
         require_unchanged(self.stamps)  # from here on, each read checks its own file
@@ -139,12 +139,12 @@ def open_base(
     if override:
         files = ModelFiles.open(locate(override, Path.cwd()))
     elif not base:
-        raise InputError("the adapter does not name its base model; pass `base`", adapter)
+        raise InputError("the adapter does not name its base model; pass ‹base›", adapter)
     else:
         try:
             files = ModelFiles.open(locate(base, Path.cwd()), revision)
         except InputError as error:
-            message = f"its base model cannot be opened ({error}); if it has moved, pass `base`"
+            message = f"its base model cannot be opened ({error}); if it has moved, pass ‹base›"
             raise InputError(message, adapter) from None
     if SavedAdapter.find(files := files.whole_model()):
         raise InputError("a base must be a whole model, and this is an adapter", files.name)

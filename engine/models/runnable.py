@@ -22,5 +22,5 @@ def open_runnable(name: str, base: str | None = None) -> Runnable:
     else:
         model = PretrainedModel.open(name, base)
     if base and model.adapter is None:
-        raise InputError("`base` has no effect, as this is a whole model", name)
+        raise InputError("‹base› has no effect, as this is a whole model", name)
     return model

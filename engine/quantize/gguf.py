@@ -75,7 +75,7 @@ def lora_factors(model: PretrainedModel) -> Weights:
         "an adapter on tied embeddings": config.tie_embeddings != base.tie_embeddings,
     }.items():
         if is_used:
-            message = f"a GGUF LoRA cannot hold {feature}; leave out `adapter_only`"
+            message = f"a GGUF LoRA cannot hold {feature}; leave out ‹adapter_only›"
             raise InputError(message, model.name)
     factors = {}
     for name in tensors.infos.keys() - frozen_embeddings(model.adapter, config):

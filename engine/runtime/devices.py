@@ -112,7 +112,7 @@ def _cuda(index: int) -> Backend:
     except ImportError as error:
         raise InputError(
             f"an NVIDIA GPU is here, but the CUDA packages are not ({error}); install them with "
-            f'pip install ".[{extra}]" in a clone of entrenar, or choose `device` cpu'
+            f'pip install ".[{extra}]" in a clone of entrenar, or choose ‹device› cpu'
         ) from None
 
 

@@ -25,7 +25,14 @@ from engine.train.objectives.base import Objective
 from engine.train.objectives.regress import Regress
 from engine.train.objectives.sft import Sft
 from engine.train.objectives.simpo import Simpo
-from entrenar.api.call import StrPath, api_call, refuse_given, require_choice, require_integers
+from entrenar.api.call import (
+    StrPath,
+    api_call,
+    refuse_given,
+    releases_memory,
+    require_choice,
+    require_integers,
+)
 from entrenar.choices import ComputeType
 from entrenar.data.in_memory import Data, as_file
 from entrenar.data.labels import classification, describe_labels, first_index_label
@@ -35,6 +42,7 @@ from entrenar.out_of_memory import SHORTER_ANSWERS, argument_remedies, suggestin
 from entrenar.results import Result
 
 
+@releases_memory
 def evaluate(
     model: StrPath,
     data: Data,
@@ -58,20 +66,24 @@ def evaluate(
     """
     with api_call(on_event, progress):
         if not generate:
-            reason = "without `generate`"
+            reason = "without ‹generate›"
             refuse_given(reason, extract=extract, max_new_tokens=max_new_tokens, limit=limit)
         require_integers(1, max_new_tokens=max_new_tokens, limit=limit)
         precision, pattern = require_choice("precision", precision, ComputeType), _pattern(extract)
-        name, file, backend = os.fspath(model), as_file(data, "data"), open_device(device.lower())
+        name, file, backend = (
+            os.fspath(model),
+            as_file(data, "data"),
+            open_device(str(device).lower()),
+        )
         pretrained = open_runnable(name, os.fspath(base) if base else None)
         reader = DataReader.of(name, pretrained, file).with_options(column, encoding)
         tokenizer, labels = reader.tokenizer, pretrained.config.labels
         if labels and generate:
-            raise InputError("`generate` has no effect, as this model predicts labels", name)
+            raise InputError("‹generate› has no effect, as this model predicts labels", name)
         dataset = reader.dataset(file, _dataset_kind(labels))
         objective = _objective(labels, dataset, reader.loss)
         questions = _questions(file, reader, pattern)[:limit] if generate else []
-        own = [*[SHORTER_ANSWERS] * generate, "shorter rows in `data`"]
+        own = [*[SHORTER_ANSWERS] * generate, "shorter rows in ‹data›"]
         with suggesting_on_oom(argument_remedies(backend, precision, *own)):
             dtype = backend.precision(precision, pretrained.config.overflows_fp16)
             network = pretrained.load(backend, dtype)
@@ -128,19 +140,19 @@ def _pattern(text: str | None) -> str | None:
     try:
         return None if text is None else with_group(text)
     except ValueError as error:
-        raise InputError(f"`extract` {error}") from None
+        raise InputError(f"‹extract› {error}") from None
 
 
 def _questions(data: Path, reader: DataReader, pattern: str | None) -> list[Question]:
     def convert(fields: Fields, row: Row) -> Question:
         question = reader.tokenizer.question(row)
         if question.answer is None:
-            raise InputError("`generate` needs rows that end in an answer to a prompt")
+            raise InputError("‹generate› needs rows that end in an answer to a prompt")
         answer = reader.tokenizer.trained_answer(row) or question.answer
         with placed(data):  # so that a pattern that is too slow is not tried on every row
             compared = extracted(answer, pattern)
         if compared is None:
-            raise InputError("`extract` finds nothing in this row's answer")
+            raise InputError("‹extract› finds nothing in this row's answer")
         return question._replace(answer=answer)
 
     return reader.rows(data, convert, DatasetKind.GENERATION)

@@ -89,7 +89,7 @@ def init(
     task = TASKS.get(starter, SftTask)
     model = PretrainedModel.peek(name)
     if model.adapter:
-        raise InputError("`model` is an adapter; name its base, and then set lora.init_from", name)
+        raise InputError("‹model› is an adapter; name its base, and then set lora.init_from", name)
     if starter == "full" and model.config.saved_in_nf4:
         raise InputError("this model is saved in NF4, so it cannot be trained whole", name)
     files = [file.fetch() for file in local_files(str(data))]
@@ -165,7 +165,7 @@ def _guess_columns(sample: list[dict[str, Any]]) -> dict[str, str]:
     elif written.keys() & set(FIELDS):
         used = []
     else:
-        flags = "`column` prompt=NAME `column` completion=NAME"
+        flags = "‹column› prompt=NAME ‹column› completion=NAME"
         raise InputError(f"say which of {', '.join(written.values())} to train on: {flags}")
     is_pair = "input" not in found and not {"instruction", "history"} & written.keys()
     ours_for = {"instruction": "prompt", "output": "completion"} if is_pair else {}

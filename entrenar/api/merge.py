@@ -66,7 +66,7 @@ def merge(
         method = method and require_choice("method", method, METHODS)
         dtype = dtype and require_choice("dtype", dtype, WeightType)
         options = Options(method, os.fspath(base) if base else None, weights, density)
-        backend, output = open_device(device.lower()), Path(output)
+        backend, output = open_device(str(device).lower()), Path(output).expanduser()
         checked = _checked_merge(names, options, dtype, seed, output, overwrite)
         result = write_merge(checked, output, backend)
         if output.resolve().name == "model":
@@ -95,14 +95,14 @@ def _checked_merge(
     compatibility.require_alike(models)
     if difference := compatibility.disagreement(merge.plan.models):
         if merge.plan.base is None:
-            key = "base_model" if files else "`base`"
+            key = "base_model" if files else "‹base›"
             message = f"{difference}; give the model whose settings the result should have as {key}"
             raise InputError(message, files[0] if files else None)
         warn(f"{difference}; the result has the settings of {merge.plan.base.name}")
     warn(*merge.warnings())
     check_model_folder(output, [*files, *(x for model in models for x in model.files())], overwrite)
     if seed is not None and not merge.is_random:
-        raise InputError("`seed` has no effect: only DARE and stochastic rounding draw at random")
+        raise InputError("‹seed› has no effect: only DARE and stochastic rounding draw at random")
     return merge
 
 
@@ -128,9 +128,9 @@ def _opened(inputs: Sequence[str], options: Options) -> list[PretrainedModel]:
 def _from_options(inputs: Sequence[str], options: Options, converting: bool) -> Merge:
     models, weights = _opened(inputs, options), options.weights
     if len(models) == 1 and options.method is None:
-        refuse_given("on one input without `method`", weights=weights, density=options.density)
+        refuse_given("on one input without ‹method›", weights=weights, density=options.density)
         if models[0].adapter is None and not converting:
-            message = "expected an adapter; this is a whole model, which only `dtype` would change"
+            message = "expected an adapter; this is a whole model, which only ‹dtype› would change"
             raise InputError(message, inputs[0])
         return Merge.of_adapter(models[0])
 
@@ -144,7 +144,7 @@ def _from_options(inputs: Sequence[str], options: Options, converting: bool) -> 
     if name == "linear" and len(models) == 1:
         refuse_given("on the mean of one model; see task_arithmetic", weights=weights)
     if "weight" in method.own:
-        own["weight"] = _numbers(1 if weights is None else weights, "`weights`", len(models))
+        own["weight"] = _numbers(1 if weights is None else weights, "‹weights›", len(models))
     elif name == "slerp":
         shared["t"] = [Rule([_share_of_second(0.5 if weights is None else weights)])]
     else:
@@ -152,9 +152,9 @@ def _from_options(inputs: Sequence[str], options: Options, converting: bool) -> 
     if "density" not in method.own:
         refuse_given(f"with {name}", density=options.density)
     elif options.density is not None:
-        own["density"] = _numbers(options.density, "`density`", len(models))
+        own["density"] = _numbers(options.density, "‹density›", len(models))
         if not all(0 < density <= 1 for density in own["density"]):
-            raise InputError("`density` must be above 0 and at most 1")
+            raise InputError("‹density› must be above 0 and at most 1")
 
     sources = [Source(base, {})] if base else []
     for number, model in enumerate(models):
@@ -184,7 +184,7 @@ def _base(
             return base
     bases = {model.base for model in models}
     if len(bases) > 1 or not any(model.adapter for model in models):
-        raise InputError(f"{method} needs `base`, the model that all the inputs were tuned from")
+        raise InputError(f"{method} needs ‹base›, the model that all the inputs were tuned from")
     return replace(models[0], name=bases.pop().name, adapter=None)
 
 
@@ -207,9 +207,9 @@ def _numbers(given: Numbers, name: str, count: int | None = None) -> list[float]
 
 
 def _share_of_second(weights: Numbers) -> float:
-    match _numbers(weights, "`weights`"):
+    match _numbers(weights, "‹weights›"):
         case [t]:
             return t
         case [first, second] if first + second:
             return second / (first + second)
-    raise InputError("`weights` for slerp is the second model's share, or both models' weights")
+    raise InputError("‹weights› for slerp is the second model's share, or both models' weights")

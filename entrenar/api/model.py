@@ -1,5 +1,6 @@
 """`entrenar.load`: a model in memory, which answers prompts or predicts labels."""
 
+import gc
 import json
 import os
 import secrets
@@ -96,10 +97,14 @@ class Model:
         self.name, self._on_event, self._progress = os.fspath(name), on_event, progress
         with api_call(on_event, progress):
             self._precision = require_choice("precision", precision, ComputeType)
-            self._backend = open_device(device.lower())
+            self._backend = open_device(str(device).lower())
             self._pretrained = open_runnable(self.name, os.fspath(base) if base else None)
             self._labels = self._pretrained.config.labels
             self._kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
+
+    def __del__(self) -> None:
+        if vars(self).pop("_network", None):
+            gc.collect()  # its graphs are cyclic, and they hold the weights
 
     @property
     def predicts_labels(self) -> bool:
@@ -145,7 +150,7 @@ class Model:
             return fields, self._text(row) if self._labels else _question(row, tokenizer, options)
 
         with self._call():
-            check_suffix(output := Path(output))
+            check_suffix(output := Path(output).expanduser())
             file = as_file(data, "data")
             check_file(output, [*matching_paths(str(file)), *self._pretrained.files()], overwrite)
             reader = self._reader(file, options).with_options(column, encoding)
@@ -191,7 +196,7 @@ class Model:
             saved = saved.with_template(with_system(saved.template, None))
             reader = replace(reader, tokenizer=replace(reader.tokenizer, saved=saved))
         if system is not None or options.get("raw"):
-            return replace(reader, system=checked_text(system or "", "`system`") or None)
+            return replace(reader, system=checked_text(system or "", "‹system›") or None)
         if reader.system:
             info("the run's system prompt is used, where there is no other")
         return reader
@@ -235,14 +240,14 @@ def _check(options: GenerationOptions) -> None:
     require_integers(0, seed=options.get("seed"))
     require_number("temperature", options.get("temperature"), HIGHEST_TEMPERATURE)
     if options.get("raw"):
-        refuse_given("with `raw`", system=options.get("system"))
+        refuse_given("with ‹raw›", system=options.get("system"))
     if not options.get("temperature"):
-        refuse_given("without `temperature`", seed=options.get("seed"))
+        refuse_given("without ‹temperature›", seed=options.get("seed"))
 
 
 def _question(row: Row, tokenizer: ExampleTokenizer, options: GenerationOptions) -> Question:
     if (raw := options.get("raw", False)) and not isinstance(row, Completion):
-        raise InputError("`raw` needs rows whose prompt is a string")
+        raise InputError("‹raw› needs rows whose prompt is a string")
     return tokenizer.question(row, raw=raw)
 
 

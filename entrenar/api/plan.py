@@ -92,14 +92,14 @@ def _amount(text: int | str) -> int:
     try:
         return parse_bytes(text)
     except ValueError as error:
-        raise InputError(f"`memory` {error}, not '{text}'") from None
+        raise InputError(f"‹memory› {error}, not '{text}'") from None
 
 
 def _available(device: str, ranks: int) -> int | None:
     with suppress(InputError):
         if (available := planning.memory_per_rank(open_device(device), ranks)) is not None:
             return available
-    warn(f"{device} cannot be asked how much memory it has; give that with `memory`")
+    warn(f"{device} cannot be asked how much memory it has; give that with ‹memory›")
     return None
 
 

@@ -11,7 +11,14 @@ from engine.events import Listener, warn
 from engine.formats.files import StagedOutputs
 from engine.models.pretrained import PretrainedModel
 from engine.runtime.devices import open_device
-from entrenar.api.call import StrPath, api_call, refuse_given, require_choice, require_number
+from entrenar.api.call import (
+    StrPath,
+    api_call,
+    refuse_given,
+    releases_memory,
+    require_choice,
+    require_number,
+)
 from entrenar.choices import UNCALIBRATED, ComputeType, FileType
 from entrenar.data.in_memory import Data, as_file
 from entrenar.data_reader import Columns, DataReader
@@ -23,6 +30,7 @@ from entrenar.results import Result
 FOR_ADAPTERS = ("f16", "bf16", "q8_0")
 
 
+@releases_memory
 def quantize(
     model: StrPath,
     output: StrPath,
@@ -51,28 +59,28 @@ def quantize(
         kind = require_choice("type", type or ("f16" if adapter_only else "q4_k_m"), FileType)
         require_number("max_kl", max_kl)
         if eval is None:
-            refuse_given("without `eval`", max_kl=max_kl)
+            refuse_given("without ‹eval›", max_kl=max_kl)
         if eval is None and calibrate is None:
-            reason = "without `eval` or `calibrate`"
+            reason = "without ‹eval› or ‹calibrate›"
             refuse_given(reason, precision=precision, column=column, encoding=encoding)
         if adapter_only or kind in UNCALIBRATED:
-            reason = "with `adapter_only`" if adapter_only else f"on {kind}"
+            reason = "with ‹adapter_only›" if adapter_only else f"on {kind}"
             refuse_given(reason, calibrate=calibrate)
         precision = require_choice("precision", precision or "auto", ComputeType)
         given = {"calibrate": calibrate, "eval": eval}
         files = {name: as_file(data, name) for name, data in given.items() if data is not None}
-        backend = open_device(device.lower())
+        backend, output = open_device(str(device).lower()), Path(output).expanduser()
         source = _open(os.fspath(model), os.fspath(base) if base else None, kind, adapter_only)
         if source.config.labels and "eval" in files:
-            problem = "`eval` compares next tokens, and this model predicts labels"
+            problem = "‹eval› compares next tokens, and this model predicts labels"
             raise InputError(f"{problem}; run eval on the result", source.name)
         dtype = backend.precision(precision, source.config.overflows_fp16)
-        quantization = Quantization(source, kind, Path(output), backend, dtype, adapter_only)
+        quantization = Quantization(source, kind, output, backend, dtype, adapter_only)
         quantization.check([*source.files(), *files.values()], overwrite)
         if quantization.chat:
             warn(*quantization.chat.warnings)
         rows = {name: _examples(source, file, column, encoding) for name, file in files.items()}
-        without = (f"no `{name}`, which loads the whole model" for name in files)
+        without = (f"no ‹{name}›, which loads the whole model" for name in files)
         remedies = argument_remedies(backend, precision if files else None, *without)
         with suggesting_on_oom(remedies), StagedOutputs() as staging:
             fields = quantization.run(rows.get("calibrate", []), rows.get("eval", []), staging)
@@ -86,10 +94,10 @@ def quantize(
 def _open(name: str, base: str | None, kind: str, adapter_only: bool) -> PretrainedModel:
     model = PretrainedModel.open(name, base)
     if model.adapter is None and (base or adapter_only):
-        argument = "`adapter_only`" if adapter_only else "`base`"
+        argument = "‹adapter_only›" if adapter_only else "‹base›"
         raise InputError(f"{argument} needs an adapter, and this is a whole model", name)
     if adapter_only and kind not in FOR_ADAPTERS:
-        raise InputError(f"with `adapter_only`, `type` must be one of {', '.join(FOR_ADAPTERS)}")
+        raise InputError(f"with ‹adapter_only›, ‹type› must be one of {', '.join(FOR_ADAPTERS)}")
     return model
 
 

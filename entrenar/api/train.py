@@ -16,7 +16,7 @@ from engine.runtime.devices import device_for_rank
 from engine.train.planner import Planner
 from engine.train.trainer import Trainer
 from engine.units import parse_seconds
-from entrenar.api.call import StrPath, api_call
+from entrenar.api.call import StrPath, api_call, releases_memory
 from entrenar.api.plan import plan_report
 from entrenar.job import planning
 from entrenar.job.job import Job
@@ -34,6 +34,7 @@ from entrenar.run.state import LaunchSettings
 from entrenar.text import counted
 
 
+@releases_memory
 def train(
     recipe: RecipeSource,
     output: StrPath | None = None,
@@ -65,7 +66,6 @@ def train(
             earlier = _find_earlier_run(loaded, folder, resume, overwrite, lock=True)
             deadline = started + parse_seconds(limit) if limit else None
             summary = _start_run(loaded, backend, folder, earlier).execute(deadline)
-    gc.collect()  # graphs are cyclic, and they hold the device's memory
     return RunResult(folder.path, summary, warnings)
 
 
@@ -103,7 +103,7 @@ def _start_run(
     group = default_group()
     identify = partial(resuming.identify, job, loaded.recipe, earlier, folder)
     identity = group.broadcast_object(identify)
-    if earlier and not earlier.checkpoint:
+    if earlier and not earlier.checkpoint:  # its training is over
         state = resuming.state_of_finished(earlier.state, identity)
         if group.is_main:
             state.write(folder.state)
@@ -116,7 +116,7 @@ def _start_run(
     run = Run(job, backend, folder, state, trainer)
     if group.is_main:
         require_room(job, planner, folder, state.progress.step)  # now that the base is downloaded
-        had_run = folder.is_locked
+        had_run = folder.is_locked  # if not, another process may have made one here meanwhile
         folder.lock()
         folder.check([], had_run, earlier.reached if earlier else -1)
         folder.start(earlier and earlier.checkpoint, identity.recipe, cached_rows(job.recipe))
@@ -134,7 +134,7 @@ def _find_earlier_run(
 ) -> EarlierRun | None:
     """Return the run to resume, if any, and refuse a folder where a run would destroy files."""
     if resume and overwrite:
-        raise InputError("give either `resume` or `overwrite`")
+        raise InputError("give either ‹resume› or ‹overwrite›")
     if (is_run := folder.is_run) and lock:
         folder.lock()
         folder.sweep()

@@ -200,7 +200,7 @@ def _check_exports(
 ) -> None:
     """Refuse now any export that would be refused after the training."""
     if recipe.export and setup.config.saved_in_nf4:
-        advice = "train on its original with model.quantize: nf4, or use merge `base` afterwards"
+        advice = "train on its original with model.quantize: nf4, or use merge ‹base› afterwards"
         raise origins.error("export", f"export cannot merge into a quantized model; {advice}")
     if any(export.type not in ("merged", "nf4") for export in recipe.export):
         from engine.quantize.gguf_chat import GgufChatMetadata  # other runs need not import gguf

@@ -17,7 +17,7 @@ from entrenar.job.job import Job
 
 VARIABLE = "ENTRENAR_SELF_CHECK"
 REMEDY = (
-    f"Try a newer driver or `device` cpu; if a kernel crashes, name it in {DISABLED_KERNELS}, "
+    f"Try a newer driver or ‹device› cpu; if a kernel crashes, name it in {DISABLED_KERNELS}, "
     "starting with attention,attention_backward"
 )
 

@@ -60,7 +60,7 @@ EXPLAINED = {
     "leave it out, as the fastest kernels are always used": (
         "flash_attention attn_implementation use_liger_kernel torch_compile"
     ),
-    "pass `resume` instead": "resume resume_from_checkpoint auto_resume_from_checkpoints",
+    "pass ‹resume› instead": "resume resume_from_checkpoint auto_resume_from_checkpoints",
     "leave it out, as every step is logged": "logging_steps",
     "leave it out, as a model's own code is never run": "trust_remote_code",
 }

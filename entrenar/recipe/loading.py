@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 from engine.data.chat.builtin_templates import BUILTIN_TEMPLATES
 from engine.errors import InputError
 from engine.formats.huggingface import locate
-from entrenar.data.in_memory import is_cached_rows
+from entrenar.data.in_memory import ROWS_FOLDER, rows_digest
 from entrenar.recipe import yaml_text
 from entrenar.recipe.coherence import require_coherent
 from entrenar.recipe.foreign import ADVICE
@@ -43,7 +43,6 @@ SHORTHANDS = {  # arguments that stand for a key
     "seed": "training.seed",
     "lr": "optimizer.lr",
 }
-ROWS_FOLDER = "rows"  # where a run keeps the rows that were given in memory
 
 
 def load_recipe(
@@ -95,19 +94,19 @@ def _all_overrides(given: Overrides, shorthands: Mapping[str, Any]) -> list[Over
         given = [Override(k, as_yaml_value(x, k), f"overrides[{k!r}]") for k, x in given.items()]
     overrides = list(given or ())
     if not all(isinstance(x, Override) and isinstance(x.key, str) for x in overrides):
-        raise InputError("`overrides` must be a dict, such as {'lora.rank': 8}")
+        raise InputError("‹overrides› must be a dict, such as {'lora.rank': 8}")
     if shorthands.get("epochs") is not None:
         if any(x.key == "training.max_steps" and x.value for x in overrides):
-            raise InputError("give either `epochs` or an override of training.max_steps")
-        overrides.append(Override("training.max_steps", None, "`epochs`"))
+            raise InputError("give either ‹epochs› or an override of training.max_steps")
+        overrides.append(Override("training.max_steps", None, "‹epochs›"))
     values = {name: as_yaml_value(x) for name, x in shorthands.items() if x is not None}
-    return overrides + [Override(SHORTHANDS[name], x, f"`{name}`") for name, x in values.items()]
+    return overrides + [Override(SHORTHANDS[name], x, f"‹{name}›") for name, x in values.items()]
 
 
 def cached_rows(recipe: Recipe) -> dict[Path, Path]:
     """Return the file of each source that was given in memory, with its place in a run."""
     paths = (Path(source.path) for source in recipe.data.all_sources().values() if source.path)
-    return {x: Path(ROWS_FOLDER, x.parent.name, x.name) for x in paths if is_cached_rows(x)}
+    return {x: Path(ROWS_FOLDER, x.parent.name, x.name) for x in paths if rows_digest(x)}
 
 
 def as_document(recipe: Recipe, folder: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ SOURCE_KEYS = {*Source.model_fields, "rows"}
 def as_yaml_value(value: Any, key: str = "") -> Any:
     """Return a copy of the value of a dotted key, with files in place of any rows in memory."""
     if key in ("data.train", "data.val") and not isinstance(value := _plain(value), int | float):
-        if isinstance(value, list | tuple) and value and all(map(_is_source, value)):
+        if isinstance(value, list | tuple) and any(map(_is_source, value)):
             return [_source(x, f"{key}.{number}") for number, x in enumerate(value)]
         return None if value is None else _source(value, key)
     if isinstance(value, Mapping):
@@ -25,16 +25,20 @@ def as_yaml_value(value: Any, key: str = "") -> Any:
 
 
 def _is_source(item: Any) -> bool:
-    """Whether an item of a list is a file or a section of a source's keys, and so not a row."""
+    """Whether an item of a list is a file, a table or a section of keys, and so not a row."""
     if isinstance(item, Mapping):
         return bool(item.keys() & {"path", "hub", "rows"}) and item.keys() <= SOURCE_KEYS
-    return isinstance(item, str | os.PathLike)
+    return isinstance(item, str | os.PathLike) or hasattr(item, "shape")
 
 
 def _source(value: Any, key: str) -> Any:
     if isinstance(value := _plain(value), str):
         return value
-    section = dict(value) if isinstance(value, Mapping) else {"rows": value}
+    section = (
+        dict(value)
+        if isinstance(value, Mapping) and not hasattr(value, "shape")
+        else {"rows": value}
+    )
     if "rows" in section and "path" not in section:
         section |= {"path": as_file(section.pop("rows"), key), "encoding": "utf-8"}
     return {name: as_yaml_value(x, f"{key}.{name}") for name, x in section.items()}

@@ -17,7 +17,7 @@ SMALL_FILES = 1 << 16  # bytes for a folder's configuration and card, or for the
 
 
 def require_room(job: Job, planner: Planner, folder: RunFolder, done: int) -> None:
-    """Stop unless the disk can hold what the steps after the first `done` are sure to write."""
+    """Refuse a run whose checkpoints and results cannot fit on the disk. `done` is its step."""
     training = job.recipe.training
     tokenizer = (job.setup.tokenizer.folder / name for name in TOKENIZER_FILES)
     besides = SMALL_FILES + sum(file.stat().st_size for file in tokenizer if file.exists())

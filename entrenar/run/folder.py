@@ -25,9 +25,9 @@ from engine.formats.staging import remove, remove_abandoned
 from engine.host.interrupts import uninterrupted
 from engine.models.saving import is_model_file
 from engine.train.checkpoints import STATE, Checkpoint, Checkpoints, is_checkpoint_file
-from entrenar.data.in_memory import DIGEST
+from entrenar.data.in_memory import DIGEST, ROWS_FOLDER
 from entrenar.recipe import yaml_text
-from entrenar.recipe.loading import ROWS_FOLDER, LoadedRecipe
+from entrenar.recipe.loading import LoadedRecipe
 from entrenar.recipe.schema import EXPORT_TYPES
 from entrenar.recipe.yaml_entry import Entry
 
@@ -122,10 +122,10 @@ class RunFolder:
             for output in outputs:
                 files.refuse_overlap(output, [source])
         if foreign_file := next(self._foreign_files(reached), None):
-            message = "a run would replace this, which no run wrote; choose another `output`"
+            message = "a run would replace this, which no run wrote; choose another ‹output›"
             raise InputError(message, foreign_file)
         if self.recipe.exists() and not may_exist:
-            advice = "pass `resume` or `overwrite`, or choose another `output`"
+            advice = "pass ‹resume› or ‹overwrite›, or choose another ‹output›"
             raise InputError(f"a run is already here; {advice}", self.path)
 
     @uninterrupted()

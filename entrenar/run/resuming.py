@@ -38,7 +38,7 @@ SUBJECTS = {  # of the fingerprints: the key to blame, and what has changed
     "train": ("data.train", "the tokens of data.train"),
     "val": ("data.val", "the tokens of data.val"),
 }
-ADVICE = "Undo that, choose another `output`, or start again with `overwrite`"
+ADVICE = "Undo that, choose another ‹output›, or start again with ‹overwrite›"
 
 
 class EarlierRun(NamedTuple):
@@ -71,7 +71,7 @@ def find(folder: RunFolder) -> EarlierRun | None:
         return earlier
     if folder.has_weights:
         problem = "this run has a result or other saved weights, but no whole checkpoint to resume"
-        raise InputError(f"{problem}; choose another `output`, or pass `overwrite`", folder.path)
+        raise InputError(f"{problem}; choose another ‹output›, or pass ‹overwrite›", folder.path)
     warn("the run that is here saved no weights, so it starts afresh")
     return None
 

@@ -209,7 +209,7 @@ class Run:
             self.state.exact_match = answers.exact_match(self.job, trainer)
         if self.backend.needs_self_check:
             for fallbacks in trainer.group.all_gather_object(self.backend.fallbacks):
-                self.backend.fallbacks |= fallbacks | self.backend.fallbacks
+                self.backend.fallbacks |= fallbacks | self.backend.fallbacks  # our reasons stay
         if self.job.questions and trainer.group.is_main:
             with suppress(RunError):  # an answer that is not finite costs only the report's samples
                 self.state.samples = answers.samples(self.job, trainer)
@@ -248,7 +248,7 @@ class Run:
             self._trackers.start(self.job.recipe.log, folder.metrics, run)
         try:
             yield
-        except (Exception, KeyboardInterrupt) as error:
+        except BaseException as error:
             with suppress(OSError, KeyboardInterrupt):  # the first error is the one to report
                 self._record(_status_after(error))
             raise
@@ -270,7 +270,7 @@ class Run:
     def _summary_of_stop(self, interrupt: KeyboardInterrupt) -> Result:
         status, step = _status_after(interrupt), self._saved_step
         cause = "interrupted" if status == "interrupted" else "training.max_time ran out"
-        saved = f"; step {step:,} is saved, and `resume` goes on from there"
+        saved = f"; step {step:,} is saved, and ‹resume› goes on from there"
         failure = cause + (saved if step else " before the first step was saved")
         return Result(self.state.summary(status, {}), failure=failure)
 

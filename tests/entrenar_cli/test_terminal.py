@@ -37,3 +37,10 @@ def test_a_path_forges_no_line(entrenar, recipe, line_break, cause):
     status, _, err = entrenar("validate", recipe(data={"train": f"a{line_break}error: made up"}))
     assert (status, cause in err) == (2, True), err
     assert not any(x.strip().startswith("error: made") for x in err.splitlines())
+
+
+def test_an_argument_is_named_as_its_flag_and_quoted_text_is_left_alone(entrenar, recipe, tiny):
+    rows = [{"messages": [{"role": "`system` ‹ami›", "content": "a"}]}]
+    assert "`system` ‹ami›" in entrenar.refusal("validate", recipe(rows))["message"]
+    error = entrenar.refusal("quantize", tiny, "-o", "a.gguf", "--max-kl", 1)
+    assert error["message"] == "--max-kl has no effect without --eval"

@@ -66,10 +66,7 @@ class Launch(NamedTuple):
 
 
 class NativeKernel(NamedTuple):
-    """A reference to a function in `kernels`, which takes a Task, then matrices, ints and floats.
-
-    It is compiled for each combination of float types that its matrices come in.
-    """
+    """A kernel in `kernels/`, by name. It takes its range of work items, then its operands."""
 
     module: str
     function: str

@@ -82,11 +82,11 @@ def _supported_releases(index: int) -> list[int]:
     if card < (minimum := min(MIN_CAPABILITY.values())):
         raise InputError(
             f"cuda:{index} has compute capability {card / 10}, and CUDA needs {minimum / 10} or "
-            "more; choose `device` webgpu or `device` cpu"
+            "more; choose ‹device› webgpu or ‹device› cpu"
         )
     if newest < min(MIN_CAPABILITY):
         raise InputError(
             f"NVIDIA's driver is for CUDA {newest}, and {min(MIN_CAPABILITY)} is the oldest that "
-            "entrenar supports; upgrade the driver, or choose `device` cpu"
+            "entrenar supports; upgrade the driver, or choose ‹device› cpu"
         )
     return [cuda for cuda, minimum in MIN_CAPABILITY.items() if cuda <= newest and card >= minimum]

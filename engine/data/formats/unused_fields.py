@@ -43,7 +43,7 @@ SHORT_TEXT = 20  # characters, up to which a text may be found within another by
 
 def ignore_hint(name: str) -> str:
     """Return the advice on how to ignore a field, which ends every error about one."""
-    return f"data.columns: {{{name}: null}} or `column` {name}=null ignores it"
+    return f"data.columns: {{{name}: null}} or ‹column› {name}=null ignores it"
 
 
 def is_metadata(key: str, value: Any) -> bool:

@@ -1,6 +1,7 @@
 """`import entrenar` gives what the commands give, from any thread and without printing."""
 
 import asyncio
+import gc
 import json
 import logging
 import re
@@ -18,6 +19,7 @@ import pyarrow as pa
 import pytest
 
 import entrenar as api
+from engine.graph.tensor import Tensor
 from entrenar.events import EvalEvent, ProgressEvent, StepEvent
 from tests.support import models, tasks
 from tests.support.checkout import ROOT
@@ -173,14 +175,15 @@ def test_an_error_in_a_listener_reaches_the_caller_and_frees_the_folder(job):
     [
         (lambda job: api.validate(job([*FLAT[:2], {"prompt": "a"}])), "completion", 3),
         (lambda job: api.validate(job([{"text": "a"}, {"text": {1}}])), "of type set", 2),
+        (lambda job: api.validate(job(datasets.DatasetDict())), "one split of", None),
         (lambda job: api.validate(job([])), "there are no rows", None),
         (lambda job: api.validate(job(lora={"rnak": 1})), "did you mean 'lora.rank'", None),
         (lambda job: api.validate(job(), overrides={"lora.rank": 0}), "lora.rank", None),
-        (lambda job: api.validate(job(), show=-1), "`show` must be", None),
+        (lambda job: api.validate(job(), show=-1), "‹show› must be", None),
         (lambda job: api.validate([]), "a YAML file or a dict, not list", None),
-        (lambda job: api.train(job(), resume=True, overwrite=True), "either `resume` or", None),
-        (lambda job: api.evaluate(job()["model"], FLAT, limit=1), "without `generate`", None),
-        (lambda job: api.quantize(job()["model"], "a.gguf", type="q9"), "`type` cannot be", None),
+        (lambda job: api.train(job(), resume=True, overwrite=True), "either ‹resume› or", None),
+        (lambda job: api.evaluate(job()["model"], FLAT, limit=1), "without ‹generate›", None),
+        (lambda job: api.quantize(job()["model"], "a.gguf", type="q9"), "‹type› cannot be", None),
         (lambda job: api.load(job()["model"]).generate("a", max_tokens=1), "max_new_tokens", None),
     ],
 )
@@ -229,3 +232,52 @@ def test_the_manuals_examples_run_and_it_has_every_public_name(tiny, capsys):
     assert [
         x for x in (*api.__all__, *api.events.__all__) if not re.search(rf"\b{x}\b", text)
     ] == []
+
+
+def test_each_call_frees_its_model_even_if_its_exception_is_kept(job, tiny):
+    def stop(event):
+        if isinstance(event, StepEvent):
+            raise KeyboardInterrupt
+
+    def weights_held():
+        return sum(type(x) is Tensor and x.data is not None for x in gc.get_objects())
+
+    gc.collect()
+    before = weights_held()
+    with pytest.raises(KeyboardInterrupt) as _kept:
+        api.train(job(), on_event=stop)
+    assert weights_held() == before
+    api.evaluate(api.train(job(), resume=True), FLAT)
+    assert weights_held() == before
+    (model := api.load(tiny)).generate("cat", max_new_tokens=2)
+    assert weights_held() > before
+    del model
+    assert weights_held() == before
+
+
+def test_each_call_reads_a_rewards_neighbours_anew_and_leaves_no_trace_of_them(job):
+    path = [*sys.path]
+    for folder, offset in [("a", 1000), ("b", 2000), ("a", 30000)]:
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, "beside.py").write_text(f"K = {offset}")
+        code = "from beside import *\nf = lambda completions: [K + len(x) for x in completions]"
+        Path(folder, "r.py").write_text(code)
+        task = {"name": "grpo", "rewards": f"{folder}/r.py:f", "max_new_tokens": 4}
+        run = api.train(job(tasks.prompts(2), task=task), overwrite=True)
+        assert run.summary["reward"] == pytest.approx(offset, abs=100)
+        assert (sys.path, sys.modules.keys() & {"r", "beside"}) == (path, set())
+
+
+def test_a_runs_rows_are_evaluated_with_their_sources_keys_and_kept_by_its_repeat(job):
+    own = [{"q": "red", "a": "cat"}] * 2
+    source = {"system": "blue bird", "columns": {"prompt": "q", "completion": "a"}}
+    file, other = (
+        models.write_rows(Path("own.jsonl"), own),
+        models.write_rows(Path("b.jsonl"), FLAT),
+    )
+    expected = api.evaluate(api.train(job([source | {"path": file}, other]), "files"), file)
+    run = api.train(job([source | {"rows": own}, pd.DataFrame(FLAT)]), "first")
+    assert api.evaluate(run, own) == expected
+    api.train("first/recipe.yaml", "second")
+    shutil.rmtree("first")
+    assert api.train("second/recipe.yaml", resume=True).passed

@@ -154,7 +154,9 @@ def test_autotuning_changes_no_result_and_adds_nothing_twice(backend, monkeypatc
     settings, fresh = LoraConfig(8, 16, ("gate", "up")), type(backend)(backend.gpu)
     check(fresh, bfloat16, 5, 64, 256, settings, nf4=True, runs=4)
     (choices,) = (path.read_text() for path in tmp_path.iterdir())
-    assert all(kind in choices for kind in ("Gemm", "Nf4Linear", "FusedLoraMatmul", "SkinnyGemmGroup"))
+    assert all(
+        kind in choices for kind in ("Gemm", "Nf4Linear", "FusedLoraMatmul", "SkinnyGemmGroup")
+    )
     assert not fresh.fallbacks
 
 

@@ -6,13 +6,12 @@ run in a worker process, which any thread may call.
 
 import atexit
 import json
-import subprocess
 import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
-from subprocess import DEVNULL, PIPE
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from engine import pattern_worker
@@ -59,19 +58,15 @@ def _request(method: str, patterns: Sequence[str], text: str) -> Any:
     if problem:
         raise InputError(f"{quoted} is not a regular expression: {problem}")
     limit = f"{pattern_worker.SECONDS:g} s or {pattern_worker.MAX_BYTES >> 20} MiB"
-    raise InputError(
-        f"the pattern {quoted} takes more than {limit}{f' on {text!r:.60}' * bool(text)}; "
-        "avoid a repetition within a repetition, as in (a+)+"
-    )
+    problem = f"the pattern {quoted} takes more than {limit}{f' on {text!r:.60}' * bool(text)}"
+    raise InputError(f"{problem}; avoid a repetition within a repetition, as in (a+)+")
 
 
 @cache
-def _worker() -> subprocess.Popen[bytes]:
+def _worker() -> Popen[bytes]:
     """Start the worker once, in a session of its own so that Ctrl-C does not reach it."""
     command = [sys.executable, "-I", "-S", pattern_worker.__file__, str(pattern_worker.SECONDS)]
-    return subprocess.Popen(
-        command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
-    )
+    return Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True)
 
 
 @atexit.register

@@ -125,9 +125,8 @@ class Labels:
         """Return the head's target for a label: a regression value, or a 1 for each class."""
         if isinstance(label, list) and self.problem is Problem.ONE:
             raise InputError("the label is a list, which needs task.multi_label: true")
-        if multi_hot and not (
-            isinstance(label, list) and len(label) == len(self.names) and {*label} <= {"0", "1"}
-        ):
+        has_a_flag_for_each = isinstance(label, list) and len(label) == len(self.names)
+        if multi_hot and not (has_a_flag_for_each and {*label} <= {"0", "1"}):
             raise InputError(f"expected a 0 or a 1 for each of the {len(self.names)} labels")
         if self.problem is Problem.VALUE or multi_hot:
             return np.array(label, np.float32).reshape(len(self.names))

@@ -147,10 +147,9 @@ def check_shapes(
     found: Mapping[str, tuple[int, ...]], expected: Mapping[str, tuple[int, ...]], path: Path
 ) -> None:
     """Raise InputError unless the weights `found` have exactly the names and shapes `expected`."""
-    for problem, names in (
-        ("is missing", [name for name in expected if name not in found]),
-        ("would not be used", [name for name in found if name not in expected]),
-    ):
+    missing = [name for name in expected if name not in found]
+    unused = [name for name in found if name not in expected]
+    for problem, names in (("is missing", missing), ("would not be used", unused)):
         if names:
             others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
             raise InputError(f"the weight {names[0]} {problem}{others}", path)

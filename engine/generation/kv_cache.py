@@ -5,14 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from engine.backends.protocol import Backend, round_up
-from engine.data.batching.layout import (
-    TOKEN_SPECS,
-    Segment,
-    lay_out,
-    limits_for,
-    padded,
-    padding_lengths,
-)
+from engine.data.batching import layout
+from engine.data.batching.layout import Segment, padded
 from engine.graph import dtypes, tape
 from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
@@ -49,13 +43,17 @@ class DecodePlan:
         slot_bytes = 2 * config.num_layers * capacity * kv_dim * model.dtype.itemsize
         self.slots = max(1, min(num_seqs, MAX_NUM_SEQS, max_bytes // slot_bytes))
         self.step_tokens = min(MAX_STEP_TOKENS, self.slots * capacity)
-        limits = limits_for(backend, self.step_tokens, self.slots, capacity)
+        limits = layout.limits_for(backend, self.step_tokens, self.slots, capacity)
         self._max_seqlen = limits.max_seqlen
         spec = Spec((self.slots * capacity + limits.padding, kv_dim), model.dtype)
         self.k_cache = [Tensor(*spec) for _ in config.layers]
         self.v_cache = [Tensor(*spec) for _ in config.layers]
         self.tensor_bytes = round_up(spec.nbytes({}), ALIGNMENT)
-        specs = [*TOKEN_SPECS, Spec(("tokens",), dtypes.int32), Spec(("rows",), dtypes.int32)]
+        specs = [
+            *layout.TOKEN_SPECS,
+            Spec(("tokens",), dtypes.int32),
+            Spec(("rows",), dtypes.int32),
+        ]
         specs.append(Spec(("seqs", 1), dtypes.float32))
         sizes = {**limits.sizes, "rows": backend.bucket(self.slots)}
         self.compiled = CompiledGraph.of(trace(self._logits, specs), backend, sizes)
@@ -108,9 +106,10 @@ class KVCache:
         """Add each segment's tokens to the cache, and return the logits that follow each."""
         ends = np.cumsum([len(x.ids) for x in segments])
         padding_row = self.plan.slots * self.plan.capacity
-        layout = lay_out(segments, padding_lengths(self.backend, segments), padding_row)
+        padding = layout.padding_lengths(self.backend, segments)
+        laid_out = layout.lay_out(segments, padding, padding_row)
         rows = padded(ends - 1, self.backend.bucket(len(segments)))
         seq_lens = [x.position + len(x.ids) + x.to_come for x in segments]
-        column = padded(seq_lens, len(layout.tokens[2]))[:, None]
-        (logits,) = self._program(*layout.tokens, layout.key_rows, rows, column)
+        column = padded(seq_lens, len(laid_out.tokens[2]))[:, None]
+        (logits,) = self._program(*laid_out.tokens, laid_out.key_rows, rows, column)
         return logits[: len(segments)]

@@ -51,10 +51,9 @@ def require_alike(models: Sequence[PretrainedModel]) -> None:
         if differing := {number for number, _ in ours.items() ^ theirs.items()}:
             token = min(differing)
             a, b = (json.dumps(x.get(token), ensure_ascii=False) for x in (ours, theirs))
-            raise InputError(
-                f"the vocabularies differ in {len(differing):,} of their tokens: "
-                f"token {token} is {a} in {first.name} and {b} in {other.name}"
-            )
+            problem = f"the vocabularies differ in {len(differing):,} of their tokens"
+            example = f"token {token} is {a} in {first.name} and {b} in {other.name}"
+            raise InputError(f"{problem}: {example}")
 
 
 def require_equal(label: str, first: PretrainedModel, other: PretrainedModel, field: str) -> None:

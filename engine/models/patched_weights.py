@@ -38,10 +38,9 @@ def resized_config(config: DecoderConfig, lora: LoraConfig, vocab_size: int) -> 
     saved = {name.removesuffix(".weight") for name in saved_weights(model, lora)}
     changed = {embeddings, head} & (adapted_layers(model, lora) | saved)
     if changed & rows or (config.tie_embeddings and embeddings in rows and changed):
-        raise InputError(
-            f"the rows of new tokens cannot be trained beside an adapter on {min(changed)}; "
-            "put both the embeddings and lm_head in modules_to_save instead"
-        )
+        problem = f"the rows of new tokens cannot be trained beside an adapter on {min(changed)}"
+        advice = "put both the embeddings and lm_head in modules_to_save instead"
+        raise InputError(f"{problem}; {advice}")
     tied = config.tie_embeddings and not changed and head not in rows
     return replace(config, vocab_size=vocab_size, tie_embeddings=tied)
 

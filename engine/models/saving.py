@@ -63,10 +63,9 @@ def model_writer(
         for file in filter(Path.exists, (like.folder / x for x in huggingface.PROCESSOR_FILES)):
             shutil.copyfile(file, staging / file.name)
         if len(shards) > 1:
-            index = {
-                "metadata": {"total_size": sum(info.nbytes for info in infos.values())},
-                "weight_map": {name: file for file, part in shards.items() for name in part},
-            }
+            weight_map = {name: file for file, part in shards.items() for name in part}
+            total_size = sum(info.nbytes for info in infos.values())
+            index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
             write_json(staging / huggingface.WEIGHTS_INDEX, index)
         writer = TensorWriter({staging / file: part for file, part in shards.items()})
         for name in vision:

@@ -38,6 +38,5 @@ def _stride(blocks: int, slots: int) -> int:
     """Return how many blocks to advance from a held input before holding another."""
     if slots == 1:
         return blocks - 1
-    return min(
-        range(1, blocks), key=lambda n: n + advances(n, slots) + advances(blocks - n, slots - 1)
-    )
+    cost = {n: n + advances(n, slots) + advances(blocks - n, slots - 1) for n in range(1, blocks)}
+    return min(cost, key=cost.__getitem__)

@@ -31,10 +31,8 @@ from engine.runtime.device_runner import DeviceRunner
 
 Imatrix = Mapping[str, HostArray]  # by weight name, the importance of each input column
 
-MAIN_TYPES = {
-    **{"q4_k_m": "Q4_K", "q4_k_s": "Q4_K", "q5_k_m": "Q5_K", "q6_k": "Q6_K"},
-    **{"q8_0": "Q8_0", "q4_0": "Q4_0", "q5_0": "Q5_0", "f16": "F16", "bf16": "BF16"},
-}
+MAIN_TYPES = {"q4_k_m": "Q4_K", "q4_k_s": "Q4_K", "q5_k_m": "Q5_K"}
+MAIN_TYPES |= {name: name.upper() for name in ("q6_k", "q8_0", "q4_0", "q5_0", "f16", "bf16")}
 FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}  # if a row is not whole blocks
 
 

@@ -30,10 +30,9 @@ class GgufChatMetadata:
         if greeting[: len(bos_ids)] != bos_ids:
             bos_ids = []
         vocabulary = Vocabulary(self.saved, tokenizer.vocab_size, bos_ids, stop_ids)
-        self.metadata: dict[str, Any] = vocabulary.metadata | {
-            NAME: vocabulary.model_name(Path(name).resolve().name or "model"),
-            f"{architecture(config)}.context_length": context,
-        }
+        self.metadata: dict[str, Any] = dict(vocabulary.metadata)
+        self.metadata[NAME] = vocabulary.model_name(Path(name).resolve().name or "model")
+        self.metadata[f"{architecture(config)}.context_length"] = context
         if template := self.saved.template:
             self.metadata |= template_metadata(template, self._overridden(template))
         tokens = self.metadata[PREFIX + "tokens"]

@@ -110,10 +110,9 @@ def _cuda(index: int) -> Backend:
 
         return _with_disabled_kernels(CudaBackend(Gpu(index)))
     except ImportError as error:
-        raise InputError(
-            f"an NVIDIA GPU is here, but the CUDA packages are not ({error}); install them with "
-            f'pip install ".[{extra}]" in a clone of entrenar, or choose ‹device› cpu'
-        ) from None
+        problem = f"an NVIDIA GPU is here, but the CUDA packages are not ({error})"
+        advice = f'install them with pip install ".[{extra}]" in a clone of entrenar'
+        raise InputError(f"{problem}; {advice}, or choose ‹device› cpu") from None
 
 
 @cache

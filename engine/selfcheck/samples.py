@@ -34,8 +34,7 @@ def sample_trials(backend: Backend) -> dict[str, Trial]:
     half = next(x for x in backend.precisions if x in dtypes.HALVES)
     first = Trial(LLAMA, lora, half, Sft(), "sample", shares_prefixes=True, decodes=True)
     trials = {f"LoRA in {dtypes.NAMES[x]}": replace(first, dtype=x) for x in backend.precisions}
-    trials[f"QLoRA in {dtypes.NAMES[half]}"] = replace(
-        first, config=in_nf4(LLAMA), recomputes=True, embeddings_on_host=backend.reads_host_memory
-    )
+    qlora = replace(first, config=in_nf4(LLAMA), embeddings_on_host=backend.reads_host_memory)
+    trials[f"QLoRA in {dtypes.NAMES[half]}"] = replace(qlora, recomputes=True)
     trials[f"full fine-tuning in {dtypes.NAMES[half]}"] = Trial(LLAMA, None, half, Sft(), "sample")
     return trials

@@ -1,16 +1,15 @@
-"""What all calls have in common: their listeners, their errors and checks of their arguments."""
+"""What all calls have in common: their listeners, their errors and their cleanup."""
 
 import gc
 import logging
-import math
 import os
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import ParamSpec, TypeAlias, TypeVar
 
-from engine.errors import EntrenarError, InputError, RunError, suggestion
+from engine.errors import EntrenarError, RunError
 from engine.events import Event, Listener, WarningEvent, listening
 from entrenar.events import EventLog
 from entrenar.user_code import unloading_user_modules
@@ -81,31 +80,3 @@ def as_run_error(error: OSError | MemoryError) -> RunError:
     notes = getattr(error, "__notes__", [])
     cause = f"out of memory ({error})" if str(error) else "out of memory"
     return RunError(". ".join([cause, *notes[:1]])).with_notes(notes[1:])
-
-
-def refuse_given(reason: str, **arguments: object) -> None:
-    """Refuse any of these arguments that was given, since it has no effect for that reason."""
-    for name, value in arguments.items():
-        if value is not None and value is not False:
-            raise InputError(f"‹{name}› has no effect {reason}")
-
-
-def require_choice(name: str, value: str, choices: Iterable[str]) -> str:
-    """Return an argument in lower case, if it is one of the choices."""
-    if (choice := str(value).lower()) not in list(choices):
-        raise InputError(f"‹{name}› cannot be '{value}'; {suggestion(choice, map(str, choices))}")
-    return choice
-
-
-def require_integers(least: int, **arguments: int | None) -> None:
-    """Refuse any of these arguments that is given, and is no whole number of at least `least`."""
-    for name, value in arguments.items():
-        if value is not None and not (hasattr(value, "__index__") and value >= least):
-            raise InputError(f"‹{name}› must be a whole number of at least {least}, not {value!r}")
-
-
-def require_number(name: str, value: float | None, most: float = math.inf) -> None:
-    """Refuse an argument that is given, and is no number from 0 to `most`."""
-    if value is not None and not (hasattr(value, "__float__") and 0 <= value <= most):
-        bounds = f"from 0 to {most:g}" if most < math.inf else "of at least 0"
-        raise InputError(f"‹{name}› must be a number {bounds}, not {value!r}")

@@ -25,14 +25,8 @@ from engine.train.objectives.base import Objective
 from engine.train.objectives.regress import Regress
 from engine.train.objectives.sft import Sft
 from engine.train.objectives.simpo import Simpo
-from entrenar.api.call import (
-    StrPath,
-    api_call,
-    refuse_given,
-    releases_memory,
-    require_choice,
-    require_integers,
-)
+from entrenar.api.arguments import refuse_given, require_choice, require_integers
+from entrenar.api.call import StrPath, api_call, releases_memory
 from entrenar.choices import ComputeType
 from entrenar.data.in_memory import Data, as_file
 from entrenar.data.labels import classification, describe_labels, first_index_label

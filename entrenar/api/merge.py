@@ -20,7 +20,8 @@ from engine.merge.plan import MergePlan, Rule, Slice, Source, check_count
 from engine.merge.writing import Merge
 from engine.models.pretrained import PretrainedModel
 from engine.runtime.devices import open_device
-from entrenar.api.call import StrPath, api_call, refuse_given, require_choice, require_integers
+from entrenar.api.arguments import refuse_given, require_choice, require_integers
+from entrenar.api.call import StrPath, api_call
 from entrenar.choices import WeightType
 from entrenar.export.merge import write_merge
 from entrenar.outputs import check_model_folder

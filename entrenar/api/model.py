@@ -27,15 +27,8 @@ from engine.generation.scheduler import generate
 from engine.models.decoder import LanguageModel
 from engine.models.runnable import open_runnable
 from engine.runtime.devices import open_device
-from entrenar.api.call import (
-    StrPath,
-    api_call,
-    refuse_given,
-    require_choice,
-    require_integers,
-    require_number,
-    run_errors,
-)
+from entrenar.api.arguments import refuse_given, require_choice, require_integers, require_number
+from entrenar.api.call import StrPath, api_call, run_errors
 from entrenar.choices import ComputeType
 from entrenar.data.in_memory import Data, as_file, as_json_line
 from entrenar.data.writers import check_suffix, write_rows

@@ -16,7 +16,8 @@ from engine.runtime.devices import open_device, planning_device
 from engine.train.data_parallel import bytes_sent
 from engine.train.planner import Footprint, Plan, Planner
 from engine.units import parse_bytes
-from entrenar.api.call import api_call, require_integers
+from entrenar.api.arguments import require_integers
+from entrenar.api.call import api_call
 from entrenar.job import planning
 from entrenar.job.job import Job
 from entrenar.recipe.loading import Overrides, RecipeSource, load_recipe

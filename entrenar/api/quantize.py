@@ -11,14 +11,8 @@ from engine.events import Listener, warn
 from engine.formats.files import StagedOutputs
 from engine.models.pretrained import PretrainedModel
 from engine.runtime.devices import open_device
-from entrenar.api.call import (
-    StrPath,
-    api_call,
-    refuse_given,
-    releases_memory,
-    require_choice,
-    require_number,
-)
+from entrenar.api.arguments import refuse_given, require_choice, require_number
+from entrenar.api.call import StrPath, api_call, releases_memory
 from entrenar.choices import UNCALIBRATED, ComputeType, FileType
 from entrenar.data.in_memory import Data, as_file
 from entrenar.data_reader import Columns, DataReader

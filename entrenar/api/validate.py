@@ -13,7 +13,8 @@ from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.events import Listener
 from engine.graph.dtypes import HostArray
 from engine.runtime.devices import check_name
-from entrenar.api.call import api_call, require_integers
+from entrenar.api.arguments import require_integers
+from entrenar.api.call import api_call
 from entrenar.data.messages import locations
 from entrenar.job.job import Job
 from entrenar.recipe.loading import Overrides, RecipeSource, load_recipe

@@ -108,9 +108,8 @@ class Job:
         files, data = setup.start.base, recipe.data
         context = setup.start.config.max_position_embeddings
         day = date.fromisoformat(data.date) if data.date else None
-        tokenizer = ExampleTokenizer(
-            setup.tokenizer, setup.vocab_size, context, data.train_on, day, data.special_tokens
-        )
+        options = data.train_on, day, data.special_tokens
+        tokenizer = ExampleTokenizer(setup.tokenizer, setup.vocab_size, context, *options)
         info(f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else ""))
         train, val = load_data(recipe, tokenizer, origins)
         datasets = [train, val] if val else [train]

@@ -4,18 +4,8 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    ConfigDict,
-    Discriminator,
-    Field,
-    JsonValue,
-    SerializeAsAny,
-    Tag,
-    model_serializer,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, Tag, model_serializer, model_validator
 
 from engine.data.formats.row_formats import FIELDS, FORMATS
 from engine.data.sources import matching_paths
@@ -124,13 +114,13 @@ Sources = Annotated[list[Source], Field(min_length=1), Tag("<list>")]
 Share = Annotated[float, Field(gt=0, lt=1), Tag("<number>")]
 
 
-def _by_form(description: str) -> Discriminator:
+def _by_form(description: str) -> pydantic.Discriminator:
     message = f"should be {description}"
-    return Discriminator(_form, custom_error_type="form", custom_error_message=message)
+    return pydantic.Discriminator(_form, custom_error_type="form", custom_error_message=message)
 
 
 class TemplateFrom(Section):
-    model_config = ConfigDict(serialize_by_alias=True)
+    model_config = pydantic.ConfigDict(serialize_by_alias=True)
 
     model: Text = Field(alias="from")
     revision: Text = "main"
@@ -151,7 +141,7 @@ class Data(Section):
         Text | Literal[False] | TemplateFrom | None,
         expecting("a Jinja file, chatml, {from: MODEL} or false"),
     ] = None
-    chat_template_kwargs: dict[Identifier, JsonValue] = Field(default_factory=dict)
+    chat_template_kwargs: dict[Identifier, pydantic.JsonValue] = Field(default_factory=dict)
     date: Annotated[str, AfterValidator(_day)] | None = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
     max_length: Count = 2048
@@ -315,7 +305,7 @@ class Bounds(Section):
 _COST_METRICS = ("tokens_per_second", "computed_tokens_per_second", "peak_bytes", "planned_bytes")
 RUN_METRICS = ("steps", "skipped_steps", "loss", *_COST_METRICS)
 METRICS = (*RUN_METRICS, *VALIDATION_METRICS)
-AnyTask = Annotated[SerializeAsAny[Task], BeforeValidator(parse_task)]
+AnyTask = Annotated[pydantic.SerializeAsAny[Task], BeforeValidator(parse_task)]
 
 
 class Recipe(Section):

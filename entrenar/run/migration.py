@@ -44,6 +44,5 @@ def holds_weights_of(result: Path, last: Checkpoint) -> bool:
 
 
 def _includes(found: Weights, saved: Weights) -> bool:
-    return saved.shapes.items() <= found.shapes.items() and all(
-        all(map(np.array_equal, found.chunks(name), saved.chunks(name))) for name in saved.infos
-    )
+    pairs = (map(np.array_equal, found.chunks(name), saved.chunks(name)) for name in saved.infos)
+    return saved.shapes.items() <= found.shapes.items() and all(map(all, pairs))

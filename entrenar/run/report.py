@@ -45,10 +45,8 @@ def write_report(
     )
     pages.filters |= {"figure": figure, "size": size, "duration": duration}
     series = _series(folder.metrics)
-    drawn = (
-        charts.chart(title, {name: series[key] for name, key in lines.items()})
-        for title, lines in CHARTS.items()
-    )
+    lines = {title: {k: series[x] for k, x in keys.items()} for title, keys in CHARTS.items()}
+    drawn = (charts.chart(title, points) for title, points in lines.items())
     page = pages.from_string(Path(__file__).with_suffix(".html").read_text("utf-8")).render(
         name=folder.path.name,
         state=state,

@@ -13,10 +13,8 @@ from entrenar.tasks.preference import DpoTask, OrpoTask, SimpoTask
 from entrenar.tasks.regress import RegressTask
 from entrenar.tasks.sft import SftTask
 
-TASKS: dict[str, type[Task]] = {
-    task.model_fields["name"].default: task
-    for task in (SftTask, DpoTask, OrpoTask, SimpoTask, GrpoTask, ClassifyTask, RegressTask)
-}
+_CLASSES = (SftTask, DpoTask, OrpoTask, SimpoTask, GrpoTask, ClassifyTask, RegressTask)
+TASKS: dict[str, type[Task]] = {task.model_fields["name"].default: task for task in _CLASSES}
 VALIDATION_METRICS = tuple(dict.fromkeys(x for task in TASKS.values() for x in task.metrics))
 
 _NAME: Any = Literal[*TASKS], SftTask().name

@@ -91,10 +91,9 @@ def _join(launch: Launch, terminal: Terminal) -> "MpiGroup":
     with _join_timeout(int(seconds), launch, terminal):
         threads = MPI.Init_thread(MPI.THREAD_MULTIPLE)
         if launch.size not in (None, size := MPI.COMM_WORLD.size):
-            problem = (
-                f"{started} MPI has joined {size}. Use the mpiexec of the MPI that mpi4py loads "
-                f"({MPI.get_vendor()[0]}), or srun with --mpi=pmi2 or --mpi=pmix"
-            )
+            mpiexec = f"the mpiexec of the MPI that mpi4py loads ({MPI.get_vendor()[0]})"
+            advice = f"Use {mpiexec}, or srun with --mpi=pmi2 or --mpi=pmix"
+            problem = f"{started} MPI has joined {size}. {advice}"
         elif threads < MPI.THREAD_MULTIPLE:
             problem = f"{started} this MPI was built without MPI_THREAD_MULTIPLE"
         else:

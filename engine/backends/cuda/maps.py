@@ -79,7 +79,5 @@ def _source(
     ]
     lines = [*before, "EACH {", *(f"  {x}" for x in each), "}", *after]
     body = "".join(f"  {line}\n" for line in lines)
-    return (
-        f"struct Layout {{ i64 w[{first + constants}]; }};\n\n"
-        f'extern "C" __global__ void map(Layout layout) {{\n{body}}}\n'
-    )
+    layout = f"struct Layout {{ i64 w[{first + constants}]; }};"
+    return f'{layout}\n\nextern "C" __global__ void map(Layout layout) {{\n{body}}}\n'

@@ -66,9 +66,8 @@ def lora_copies_first(work: Sequence[Work | LoraCopy]) -> list[Work]:
     for copy in (item for item in work if isinstance(item, LoraCopy)):
         by_source[copy.source][copy.target.address] = copy
     groups = [list(copies.values()) for copies in by_source.values()]
-    first = [
-        _copy_launch(*x[i : i + MAX_COPIES]) for x in groups for i in range(0, len(x), MAX_COPIES)
-    ]
+    parts = (x[i : i + MAX_COPIES] for x in groups for i in range(0, len(x), MAX_COPIES))
+    first = [_copy_launch(*part) for part in parts]
     return [*first, *(item for item in work if not isinstance(item, LoraCopy))]
 
 

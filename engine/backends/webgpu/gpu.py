@@ -144,10 +144,8 @@ class Gpu:
                     copies.append((part, Slice(first.buffer, done, part.nbytes)))
                     done += part.nbytes
             bound.append(first)
-        entries = [
-            {"binding": i, "resource": {"buffer": x.buffer, "offset": x.start, "size": x.nbytes}}
-            for i, x in enumerate(bound)
-        ]
+        resources = ({"buffer": x.buffer, "offset": x.start, "size": x.nbytes} for x in bound)
+        entries = [{"binding": i, "resource": x} for i, x in enumerate(resources)]
         group = self.device.create_bind_group(layout=self._layout(len(bindings)), entries=entries)
         count = launch.groups
         rows = -(-count // self._max_groups)
@@ -183,10 +181,9 @@ class Gpu:
     def _make_pipeline(self, signature: Signature) -> Any:
         module = self.device.create_shader_module(code=shaders.source(signature, self.has_int64))
         layouts = [self._layout(signature.bindings)]
-        return self.device.create_compute_pipeline(
-            layout=self.device.create_pipeline_layout(bind_group_layouts=layouts),
-            compute={"module": module, "entry_point": "main"},
-        )
+        pipeline_layout = self.device.create_pipeline_layout(bind_group_layouts=layouts)
+        stage = {"module": module, "entry_point": "main"}
+        return self.device.create_compute_pipeline(layout=pipeline_layout, compute=stage)
 
     def _buffer(self, nbytes: int, usage: int = STORAGE) -> Any:
         try:

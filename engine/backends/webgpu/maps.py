@@ -49,10 +49,8 @@ def bind_map(op: Map, call: Call) -> list[Launch]:
     arrays, inputs = [*call.inputs, *call.outputs], len(call.inputs)
     loops = loop_nest(arrays, call.outputs[0].shape)
     axes = ascii_lowercase.replace("p", "")[: len(loops.shape)]  # p is the parameters
-    views = (
-        x._replace(shape=tuple(loops.shape), strides=tuple(strides))
-        for x, strides in zip(arrays, loops.strides, strict=True)
-    )
+    pairs = zip(arrays, loops.strides, strict=True)
+    views = (x._replace(shape=tuple(loops.shape), strides=tuple(strides)) for x, strides in pairs)
     operands = {f"x{n}": Operand(x, axes, n >= inputs) for n, x in enumerate(views)}
     steps, constants = hoist_constants(op.steps)
     scalars: dict[str, int] = {}

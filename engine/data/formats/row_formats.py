@@ -145,10 +145,8 @@ def _token_row(fields: Fields, read: MessageReader) -> rows.TokenRow:
     labels = _per_token(fields, "labels", len(ids), ids)
     for index, (token, label) in enumerate(zip(ids, labels, strict=True)):
         if label not in (token, IGNORED_LABEL):
-            raise InputError(
-                f"labels[{index}] is {label}; it must be input_ids[{index}] ({token}) or "
-                f"{IGNORED_LABEL}, as labels are not shifted"
-            )
+            problem = f"labels[{index}] is {label}; it must be input_ids[{index}] ({token})"
+            raise InputError(f"{problem} or {IGNORED_LABEL}, as labels are not shifted")
     names = ("attention_mask", *LOSS_MASKS)
     real, *masks = (_per_token(fields, name, len(ids), [1] * len(ids)) for name in names)
     start = real.index(1) if 1 in real else 0

@@ -116,10 +116,9 @@ class ChatTokenizer:
                 continue
             row = self._with_one_bos(row) if turn == 0 else row
             if (token := self._special_in(row.messages[turn])) and self.rule == "error":
-                raise InputError(
-                    f"message {turn} holds the special token {token}; set data.special_tokens to "
-                    "text or token, or data.chat_template to false if the rows have it applied"
-                )
+                problem = f"message {turn} holds the special token {token}"
+                advice = "text or token, or data.chat_template to false if the rows have it applied"
+                raise InputError(f"{problem}; set data.special_tokens to {advice}")
             self.warnings[TEMPLATED_TWICE] += bool(token)
         return row
 

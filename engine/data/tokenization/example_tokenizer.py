@@ -159,10 +159,9 @@ class ExampleTokenizer:
     @cached_property
     def _conversations(self) -> ChatTokenizer:
         if (template := self.raw.template) is None:
-            raise InputError(
-                "messages, tools and system prompts need a chat template, and there is none; "
-                "set data.chat_template, or use prompt and completion rows"
-            )
+            problem = "messages, tools and system prompts need a chat template, and there is none"
+            advice = "set data.chat_template, or use prompt and completion rows"
+            raise InputError(f"{problem}; {advice}")
         adapt, rule = MessageAdapter(template), self.special_tokens
         return ChatTokenizer(self.raw, template, adapt, self._special, rule, self.warnings)
 

@@ -102,10 +102,9 @@ class Vocabulary:
             case [], [{"type": "Metaspace", "replacement": "▁", "split": False} as metaspace]:
                 adds_space = metaspace["prepend_scheme"] != "never"
                 if metaspace["prepend_scheme"] == "first":
-                    self.warnings.append(
-                        "llama.cpp will add a space after each special token, "
-                        "which this tokenizer does only at the start of a text"
-                    )
+                    change = "llama.cpp will add a space after each special token"
+                    note = f"{change}, which this tokenizer does only at the start of a text"
+                    self.warnings.append(note)
             case unknown:
                 raise self._error(f"{UNKNOWN_STEPS}: {json.dumps(unknown)}")
         bytes_ = [self.ids.get(f"<0x{byte:02X}>") for byte in range(256)]

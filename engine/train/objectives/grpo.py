@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -19,15 +20,8 @@ from engine.models.decoder import LanguageModel
 from engine.ops.elementwise import clamp, exp, where
 from engine.ops.losses import LARGEST_LOG_RATIO, clipped_surrogate
 from engine.seeds import Purpose, make_rng
-from engine.train.objectives.base import (
-    PER_ROW,
-    Batch,
-    Objective,
-    Requirements,
-    Scores,
-    Totals,
-    TrainerContext,
-)
+from engine.train.objectives import base
+from engine.train.objectives.base import Batch, Objective, Requirements, Scores, TrainerContext
 from engine.train.rewards import RewardScorer, normalized
 
 SHORT_ANSWER = 16  # tokens; with such answers, a group shares about as much as it ever does
@@ -56,7 +50,7 @@ class Grpo(Objective):
     eval_limit: int | None
     repeats: int
 
-    operand_specs = (PER_ROW,) * 4
+    operand_specs = (base.PER_ROW,) * 4
     is_online = is_on_policy = True
 
     def __post_init__(self) -> None:
@@ -67,7 +61,7 @@ class Grpo(Objective):
     ) -> Sequence[Tensor]:
         return model.lm_head.score(hidden, labels, dropout_keys, self.sampling.temperature)
 
-    def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
+    def operands(self, pack: Pack, totals: base.Totals) -> list[HostArray]:
         notes = padded(np.concatenate([x.metadata for x in pack.examples]), len(pack.rows))
         return [totals.row_weights(pack), *notes.T]
 
@@ -122,9 +116,8 @@ class Grpo(Objective):
         """Sample and score answers. Return them end to end, with a row of values for each token."""
         seed = int(make_rng(self.sampling.seed, Purpose.SAMPLING, turn).integers(2**63))
         answers = _answers(trainer, prompts, replace(self.sampling, seed=seed))
-        rewards, scores = trainer.group.broadcast_object(
-            lambda: self.scorer(prompts, answers, turn * self.repeats)
-        )
+        score = partial(self.scorer, prompts, answers, turn * self.repeats)
+        rewards, scores = trainer.group.broadcast_object(score)
         advantages, deviation = normalized(rewards, self.generations)
         lengths = list(map(len, answers))
         scores |= {"reward_std": deviation, "answer_tokens": float(np.mean(lengths))}

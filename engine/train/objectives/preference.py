@@ -64,9 +64,8 @@ class Preference(Objective):
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
         owners, weights, pair_weights, baselines, *_ = operands
         weighted, firsts = (outputs[0] * weights)[:, None], 2 * arange(pair_weights.shape[0])
-        chosen, rejected = (
-            where(owners[:, None] == firsts + side, weighted, 0).sum(0) for side in (0, 1)
-        )
+        chosen = where(owners[:, None] == firsts, weighted, 0).sum(0)
+        rejected = where(owners[:, None] == firsts + 1, weighted, 0).sum(0)
         lead = chosen - rejected - baselines
         return {
             "loss": (self.losses(chosen, rejected, self.beta * lead) * pair_weights).sum(),

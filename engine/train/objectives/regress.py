@@ -39,7 +39,5 @@ class Regress(Prediction):
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
         (values, *_), (weights, targets) = outputs, operands
-        return {
-            "loss": (self.loss(values, targets, reduction="none").sum(1) * weights).sum(),
-            "mae": (abs(values - targets).sum(1) * weights).sum(),
-        }
+        loss = (self.loss(values, targets, reduction="none").sum(1) * weights).sum()
+        return {"loss": loss, "mae": (abs(values - targets).sum(1) * weights).sum()}

@@ -19,10 +19,8 @@ class Sft(Objective):
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
         (log_probs, argmax), (weights, labels) = outputs, operands
-        return {
-            "loss": -(log_probs * weights).sum(),
-            "token_accuracy": ((argmax == labels) * weights).sum(),
-        }
+        loss = -(log_probs * weights).sum()
+        return {"loss": loss, "token_accuracy": ((argmax == labels) * weights).sum()}
 
     def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:
         return {"eval_loss": super().validate(trainer, step, rows)["eval_loss"]}

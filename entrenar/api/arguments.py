@@ -1,0 +1,34 @@
+"""The checks of a call's arguments, whose errors name them as ‹argument›."""
+
+import math
+from collections.abc import Iterable
+
+from engine.errors import InputError, suggestion
+
+
+def refuse_given(reason: str, **arguments: object) -> None:
+    """Refuse any of these arguments that was given, since it has no effect for that reason."""
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            raise InputError(f"‹{name}› has no effect {reason}")
+
+
+def require_choice(name: str, value: str, choices: Iterable[str]) -> str:
+    """Return an argument in lower case, if it is one of the choices."""
+    if (choice := str(value).lower()) not in list(choices):
+        raise InputError(f"‹{name}› cannot be '{value}'; {suggestion(choice, map(str, choices))}")
+    return choice
+
+
+def require_integers(least: int, **arguments: int | None) -> None:
+    """Refuse any of these arguments that is given, and is no whole number of at least `least`."""
+    for name, value in arguments.items():
+        if value is not None and not (hasattr(value, "__index__") and value >= least):
+            raise InputError(f"‹{name}› must be a whole number of at least {least}, not {value!r}")
+
+
+def require_number(name: str, value: float | None, most: float = math.inf) -> None:
+    """Refuse an argument that is given, and is no number from 0 to `most`."""
+    if value is not None and not (hasattr(value, "__float__") and 0 <= value <= most):
+        bounds = f"from 0 to {most:g}" if most < math.inf else "of at least 0"
+        raise InputError(f"‹{name}› must be a number {bounds}, not {value!r}")

@@ -1,5 +1,6 @@
 import gc
 import json
+import re
 import shutil
 from functools import cache
 from typing import NamedTuple
@@ -15,6 +16,14 @@ from entrenar_cli.main import execute
 from tests.support import models
 
 pytest_plugins = [f"tests.support.{name}" for name in ("parity", "rows", "runs", "uneven")]
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Every test on WebGPU or on the CUDA emulator is slow."""
+    for item in items:
+        if re.search("emulat|webgpu", " ".join([item.nodeid, *item.fixturenames])):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

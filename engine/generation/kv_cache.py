@@ -49,12 +49,8 @@ class DecodePlan:
         self.k_cache = [Tensor(*spec) for _ in config.layers]
         self.v_cache = [Tensor(*spec) for _ in config.layers]
         self.tensor_bytes = round_up(spec.nbytes({}), ALIGNMENT)
-        specs = [
-            *layout.TOKEN_SPECS,
-            Spec(("tokens",), dtypes.int32),
-            Spec(("rows",), dtypes.int32),
-        ]
-        specs.append(Spec(("seqs", 1), dtypes.float32))
+        indices = [Spec((name,), dtypes.int32) for name in ("tokens", "rows")]
+        specs = [*layout.TOKEN_SPECS, *indices, Spec(("seqs", 1), dtypes.float32)]
         sizes = {**limits.sizes, "rows": backend.bucket(self.slots)}
         self.compiled = CompiledGraph.of(trace(self._logits, specs), backend, sizes)
         self.nbytes = self.compiled.plan.nbytes + 2 * len(self.k_cache) * self.tensor_bytes

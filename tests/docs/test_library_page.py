@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 import engine
 from engine.runtime.devices import planning_device
 from tests.support.checkout import ROOT
@@ -9,6 +11,7 @@ from tests.support.checkout import ROOT
 TEXT = ROOT.joinpath("docs/library.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_librarys_examples(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("".join(re.findall(r"(?s)```python\n(.*?)```", TEXT)), {})

@@ -17,6 +17,8 @@ from engine.selfcheck import samples
 from tests.support import faults
 from tests.support.cuda import on_cuda
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "hf_" + "a" * 34
 
 

@@ -46,6 +46,7 @@ def test_a_later_call_keeps_the_summary_and_has_its_own_verdict(run):
     assert (passed, statuses(summary)) == (True, {"first": "failed", "second": "passed"})
 
 
+@pytest.mark.slow
 def test_a_stage_is_cut_off_with_its_children_and_keeps_its_log_and_figures(run, tmp_path):
     stubborn = f"(trap '' ABRT TERM; exec sleep 100) & echo $! > {tmp_path}/child"
     slow = python(

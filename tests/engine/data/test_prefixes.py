@@ -81,6 +81,7 @@ def test_packs_keep_to_their_limits_and_compute_each_prefix_once(seed, device):
         assert backend.allows_empty_seqs or seq_offsets[:, 1].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", [Sft(), Orpo(0.5)], ids=["singles", "pairs"])
 def test_sharing_gives_the_plain_loss_and_gradients(tiny, backend, objective):
     checkpoint, paired = PretrainedModel.open(str(tiny)), isinstance(objective, Orpo)

@@ -174,6 +174,7 @@ def test_many_sources_hold_no_descriptors(entrenar, recipe):
     assert psutil.Process().num_fds() - before < len(prepared.train.examples) / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "content", "line", "cause"),
     [

@@ -51,6 +51,7 @@ def stock(tmp_path):
     return save
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -147,6 +148,7 @@ def test_templates_that_need_a_call_before_its_result(examples, stock, name, exp
     assert trained_text(tokenizer, example) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "mistral_medium_3_5"])
 def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(
     entrenar, recipe, stock, monkeypatch, name
@@ -164,6 +166,7 @@ def test_a_long_conversation_is_rendered_no_more_often_than_a_short_one(
     assert found[0] == found[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

@@ -14,6 +14,8 @@ from tests.support.parity import minus, worst
 from tests.support.runs import metrics, summary, weights
 from tests.support.uneven import ADAMW, SGD, assert_alike
 
+pytestmark = pytest.mark.slow
+
 EMULATED = """
 from engine.backends.cuda.backend import CudaBackend
 from engine.runtime import devices

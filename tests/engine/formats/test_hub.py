@@ -15,6 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 from tests.support import hub, models
 
+pytestmark = pytest.mark.slow
+
 CARD = """\
 ---
 configs:

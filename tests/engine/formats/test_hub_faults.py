@@ -13,6 +13,8 @@ from engine.events import listening
 from engine.formats.huggingface import ModelFiles
 from tests.support import hub, models
 
+pytestmark = pytest.mark.slow
+
 SHARDS = [f"data/train-0000{i}-of-00002.jsonl" for i in (0, 1)]
 EVAL = ("--data", "rows.jsonl", "--device", "cpu")
 

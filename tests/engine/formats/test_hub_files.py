@@ -54,6 +54,7 @@ def picked_by_datasets(folder):
     return module.module_path.rpartition(".")[2], splits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_configs", [False, True])
 def test_random_layouts_resolve_as_in_datasets(tmp_path, has_configs):
     compared = 0

@@ -84,6 +84,7 @@ def seeded():
     engine.manual_seed(0)
 
 
+@pytest.mark.slow
 @both_ways
 @pytest.mark.parametrize(
     ("name", "options"),

@@ -31,6 +31,8 @@ from tests.support.parity import (
 )
 from tests.support.programs import relative_error
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "red cat runs near the blue dog and sleeps under a green bird eats near a red dog"
 DISTILGPT2 = "distilbert/distilgpt2"
 IDS = [0, *np.random.default_rng(0).integers(3, 320, 23).tolist()]

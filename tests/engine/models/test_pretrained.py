@@ -114,6 +114,7 @@ def test_a_4_bit_checkpoint_with_layers_in_16_bits(entrenar, recipe, tmp_path):
     assert relative_error(our_logits("runs/job", IDS), expected) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

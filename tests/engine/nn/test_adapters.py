@@ -33,7 +33,7 @@ from tests.support.programs import relative_error, run
 from tests.support.rows import turns
 from tests.support.runs import assert_succeeds_without
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of tied tables
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 IDS = [0, *np.random.default_rng(0).integers(3, 320, 15).tolist()]
 TIED = "qwen2"

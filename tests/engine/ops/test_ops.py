@@ -115,6 +115,7 @@ class TestHalves:
         check(CASES[name], open_device("reference"), dtype, tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [1, 0])
 @pytest.mark.parametrize("name", SIZED)
 def test_one_row_and_none(name, n, backend):
@@ -222,6 +223,7 @@ WINDOWS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(("name", "options"), WINDOWS)
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)

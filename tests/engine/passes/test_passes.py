@@ -59,6 +59,7 @@ picks = st.integers(0, 5)  # counted back from the newest value, so that chains 
 moves = st.lists(st.tuples(st.sampled_from(list(MOVES)), picks, picks), min_size=1, max_size=12)
 
 
+@pytest.mark.slow
 @settings(max_examples=600, deadline=None, derandomize=True, database=None)
 @given(moves, st.lists(picks, max_size=2), st.dictionaries(st.integers(0, 1), picks))
 def test_random_programs_with_state(moves, outputs, updates):
@@ -170,6 +171,7 @@ graphs = st.tuples(
 seeded = partial(settings, deadline=None, derandomize=True, database=None)
 
 
+@pytest.mark.slow
 @seeded(max_examples=400)
 @given(graphs)
 def test_random_graphs_under_every_policy(graph):
@@ -190,6 +192,7 @@ CHAINS = {
 IDENTITY = engine.tensor(np.eye(2), device="reference")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_long_chain_differentiates_without_recursion_in_linear_time(name):
     def calls_for(length):
@@ -208,6 +211,7 @@ def test_a_long_chain_differentiates_without_recursion_in_linear_time(name):
     assert calls_for(10_000) < 10.5 * calls_for(1000)
 
 
+@pytest.mark.slow
 def test_a_long_eager_chain_differentiates():
     y = x = engine.tensor(np.ones(2), requires_grad=True)
     for _ in range(10_000):

@@ -29,6 +29,8 @@ from engine.quantize.gguf import MAIN_TYPES
 from engine.runtime.devices import open_device
 from tests.support import models, peers, tokenizers
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "red cat runs near the blue dog and sleeps under a green bird"
 LLAMA3_ROPE = {
     **{"rope_type": "llama3", "factor": 8.0, "rope_theta": 500.0},

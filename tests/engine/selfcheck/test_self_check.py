@@ -26,6 +26,8 @@ from tests.support.parity import adapter_weights, minus, worst
 from tests.support.runs import summary
 from tests.support.uneven import SGD, assert_alike
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def self_check(no_self_check, monkeypatch, data_cache):

@@ -11,6 +11,8 @@ from tests.support.cuda import on_cuda
 from tests.support.parity import adapter_weights, minus, worst
 from tests.support.runs import metrics
 
+pytestmark = pytest.mark.slow
+
 RATE = 2**20  # one plain step at it leaves the gradient, and little else, in the weights
 
 

@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import models
 
+pytestmark = pytest.mark.slow
+
 
 def metrics(run="runs/job"):
     return [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]

@@ -33,6 +33,7 @@ from tests.support.parity import (
 from tests.support.programs import relative_error, run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("micro_tokens", [1, 70, "auto"])
 @pytest.mark.parametrize("optimizers", [SGD, ADAMW], ids=["sgd", "adamw"])
 def test_training_on_a_tiny_model(compare, tiny, tiny_adapter, optimizers, micro_tokens):
@@ -42,6 +43,7 @@ def test_training_on_a_tiny_model(compare, tiny, tiny_adapter, optimizers, micro
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizers", "micro_tokens"), [(SGD, "auto"), (ADAMW, 32)], ids=["sgd", "adamw"]
 )
@@ -59,6 +61,7 @@ def test_training_on_smollm2(compare, tmp_path, optimizers, micro_tokens):
     assert relative_error(our_logits("run", ids), expected) < 1e-4
 
 
+@pytest.mark.slow
 def test_training_on_every_device(compare, tiny, tiny_adapter, device):
     errors = compare(
         tiny, tiny_adapter, *SGD[:2], models.conversations(10), 60, device=device, precision="fp32"
@@ -66,6 +69,7 @@ def test_training_on_every_device(compare, tiny, tiny_adapter, device):
     assert_agree(errors, 1e-4)
 
 
+@pytest.mark.slow
 def test_training_on_a_base_in_nf4(compare, tiny, tiny_adapter, tmp_path, device):
     errors = compare(
         models.save_through_nf4(tmp_path / "dequantized", tiny),
@@ -113,6 +117,7 @@ def test_dropout_with_our_masks_in_peft(entrenar, recipe, tiny, tiny_adapter):
     assert summary["eval_loss"] == pytest.approx(trained(**batch).loss.item(), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", {"compute": "fp16", "initial_scale": 1024}], ids=str)
 def test_training_in_16_bits(compare, tmp_path, device, precision):
     model = models.save_model(
@@ -126,6 +131,7 @@ def test_training_in_16_bits(compare, tmp_path, device, precision):
     assert max(errors["gradient"], errors["change"]) < 5e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -167,6 +173,7 @@ def test_every_optimizer_key(compare, tiny, tiny_adapter, ours, theirs, device):
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "adapter"),
     [

@@ -113,6 +113,7 @@ def test_rows_in_memory_take_a_sources_keys_and_numpys_values(job):
     assert api.validate(job(sources))["rows"] == 5
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_rows_so_that_the_command_resumes_it(entrenar, job, data_cache):
     def stop(event):
         if isinstance(event, StepEvent) and event.step == 2:
@@ -148,6 +149,7 @@ def test_warnings_are_kept_and_logged(job, caplog):
     assert caplog.record_tuples == [("entrenar", logging.WARNING, run.warnings[0])]
 
 
+@pytest.mark.slow
 def test_a_failed_gate_and_max_time_raise_nothing(job):
     run = api.train(job(gates={"loss": {"max": 0}}), "gate")
     assert (run.passed, run.summary.failure.startswith("1 gate failed")) == (False, True)

@@ -48,6 +48,7 @@ def test_no_activation_is_copied_or_added_to_for_an_adapter(full_rows, nf4):
     assert sum(isinstance(x.op, Map) for x in wide) == 2  # both are the head's
 
 
+@pytest.mark.slow
 def test_8b_in_nf4_fits_unsloths_memory_without_recomputing_a_block_twice(full_rows):
     def planned(policy):
         """Also how often each norm runs. A block has two, which their gains tell apart."""
@@ -67,6 +68,7 @@ def test_8b_in_nf4_fits_unsloths_memory_without_recomputing_a_block_twice(full_r
     assert sum(plan.footprint) == plan.peak_bytes <= 8.1 * GIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "deterministic", "least", "most"),
     [

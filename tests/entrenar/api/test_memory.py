@@ -18,6 +18,8 @@ from tests.support import models
 from tests.support.cuda import bytes_in_use, on_cpu_and_cuda
 from tests.support.programs import relative_error
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 

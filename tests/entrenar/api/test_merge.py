@@ -158,6 +158,7 @@ parameters: {t: [0.2, 0.9]}
 }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("here")
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_a_configuration_gives_what_mergekit_does(entrenar, name):
@@ -172,6 +173,7 @@ def test_a_configuration_gives_what_mergekit_does(entrenar, name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("here")
 @pytest.mark.parametrize("method", MergeMethod)
 def test_every_method_from_flags_on_every_device(entrenar, device, method):
@@ -425,6 +427,7 @@ def test_a_template_can_be_named(entrenar):
     assert text == "<|im_start|>user\nred<|im_end|>\n"
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("here")
 @pytest.mark.parametrize("method", ["linear", "slerp", "ties", "dare_ties", "model_stock"])
 def test_a_weight_that_is_not_finite_leaves_the_old_output(entrenar, method):
@@ -442,6 +445,7 @@ def test_a_weight_that_is_not_finite_leaves_the_old_output(entrenar, method):
     assert not list(Path().glob(".*partial"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("entrenar")
 @pytest.mark.parametrize(
     "arguments", ["merge M M2 --method ties --base M --density 0.5", "quantize M --type q8_0"]

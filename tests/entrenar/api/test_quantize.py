@@ -87,6 +87,7 @@ def uneven(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["q4_k_m", "q4_0", "nf4"])
 def test_calibrating_lowers_the_kl_on_other_rows(entrenar, uneven, rows, kind):
     other = models.write_rows(Path("other.jsonl"), models.conversations(20, seed=2))
@@ -220,6 +221,7 @@ def test_a_damaged_input_leaves_the_old_output(entrenar, tiny, kind):
     }
 
 
+@pytest.mark.slow
 def test_a_recipe_exports_and_a_new_run_replaces_its_exports(entrenar, recipe, rows):
     exports = ["merged", "nf4", {"type": "q8_0", "max_kl": 0.5, "calibrate": True}]
     job = recipe(data={"val": str(rows)}, export=exports, optimizer={"lr": 0.01})
@@ -297,6 +299,7 @@ def test_inspect_describes_every_kind_of_file(entrenar, tiny, tiny_adapter):
         assert f"{expected['parameters']:,}" in entrenar("inspect", path).out
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_while_exporting_can_be_replaced(entrenar, recipe, rows, monkeypatch):
     job = recipe(data={"val": str(rows)}, export=[{"type": "q8_0", "max_kl": 1}])
     with monkeypatch.context() as patch:

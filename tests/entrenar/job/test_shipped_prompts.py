@@ -19,6 +19,8 @@ from tests.support import llama_server, models, peers, tokenizers
 from tests.support.models import CHATML
 from tests.support.rows import turns
 
+pytestmark = pytest.mark.slow
+
 SYSTEM = 'Say "{{ 6 * 7 }}" %} in C:\\né,\u00a0\U0001f469\u200d\U0001f467\n\tthen stop.'
 PROMPT_ENDS = "assistant\n{% endif %}"
 THINK_PROMPT = CHATML.replace(PROMPT_ENDS, "assistant\n<think>\n{% endif %}")

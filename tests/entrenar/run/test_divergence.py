@@ -7,6 +7,8 @@ import pytest
 from tests.support import models, tasks
 from tests.support.runs import metrics, weights
 
+pytestmark = pytest.mark.slow
+
 RUN = Path("runs/job")
 CONSTANT = {"schedule": "constant", "warmup_steps": 0}
 BOOM = {"name": "sgd", "lr": 1e7, "clip": 0} | CONSTANT

@@ -21,6 +21,8 @@ from tests.support import models
 from tests.support.checkout import ROOT
 from tests.support.runs import COMMAND, metrics, started, summary, weights
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"prompt": "red", "completion": "año 7"}, {"prompt": "blue", "completion": "dog 8"}]
 VAL = {"val": "rows.jsonl"}
 

@@ -19,6 +19,8 @@ from tests.support import models, tasks
 from tests.support.checkout import ROOT
 from tests.support.runs import assert_succeeds_without, checkpoints, started, summary, weights
 
+pytestmark = pytest.mark.slow
+
 RUN = Path("runs/job")
 VAL = {"val": "rows.jsonl"}
 FAILING = "--set=gates={loss: {max: 0}}"

@@ -44,6 +44,7 @@ def in_chromium(file, profile):
     )
 
 
+@pytest.mark.slow
 def test_the_report(entrenar, recipe, tiny, tmp_path):
     rows = [
         {"prompt": f"red {MARKUP}", "completion": "dog <b>"},

@@ -30,6 +30,8 @@ from tests.support.runs import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 RUN = Path("runs/job")
 KILLS = int(os.environ.get("ENTRENAR_TEST_KILLS", "6"))
 JOB = {

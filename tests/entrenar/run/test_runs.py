@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.support import models
@@ -97,6 +98,7 @@ def test_overwrite_destroys_nothing_that_a_run_did_not_write(entrenar, recipe):
         assert entrenar.refusal("train", job, "-o", folder, "--overwrite")["file"].endswith(file)
 
 
+@pytest.mark.slow
 def test_a_failed_run_keeps_the_one_it_was_to_replace(entrenar, recipe):
     job = recipe(training={"max_steps": 4})
     entrenar.json("train", job)

@@ -89,6 +89,7 @@ def test_a_finished_run_opens(entrenar, name):
     assert_as_released(entrenar, "eval", "merged", name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_resuming_a_finished_run_changes_nothing(entrenar, name):
     run = Path("finished", name)
@@ -104,6 +105,7 @@ def test_resuming_a_finished_run_changes_nothing(entrenar, name):
     assert before.items() <= after.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "recipe"), [*((x, f"{x}.yaml") for x in RUNS), ("sft", "interrupted/sft/recipe.yaml")]
 )
@@ -122,6 +124,7 @@ def test_an_interrupted_run_ends_as_it_did_in_the_release(entrenar, name, recipe
     assert_as_released(entrenar, "eval", run, name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_an_adapter_loads_and_trains_on(entrenar, name):
     adapter = shutil.copytree(f"finished/{name}/adapter", "adapter")

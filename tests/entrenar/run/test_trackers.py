@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.runs import metrics, summary
 
+pytestmark = pytest.mark.slow
+
 RUN = Path("runs/job")
 
 

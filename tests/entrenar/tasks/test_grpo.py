@@ -69,6 +69,7 @@ def as_in_trl(entrenar, job, tiny, tiny_adapter):
     return compare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [{}, {"micro_tokens": 30}, {"share_prefixes": False}], ids=str)
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.6, "beta": 0.5}], ids=str)
 def test_the_update_matches_trl(as_in_trl, options, training):

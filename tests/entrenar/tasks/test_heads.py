@@ -86,6 +86,7 @@ def as_in_peft(entrenar, recipe, tiny):
     return compare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_training_and_scores_match_transformers(entrenar, as_in_peft, case):
     result, logits, targets = as_in_peft(case)
@@ -102,6 +103,7 @@ def test_training_and_scores_match_transformers(entrenar, as_in_peft, case):
     assert scores == pytest.approx({"loss": result["eval_loss"], **expected}, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["one", "several", "smooth_l1"])
 def test_training_on_every_device(as_in_peft, case, device):
     as_in_peft(case, device=device, precision="fp32")
@@ -113,6 +115,7 @@ def test_the_other_losses_on_cuda(as_in_peft, case):
     as_in_peft(case, device="cuda", precision="fp32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", families.RUN_BY_LLAMA_CPP)
 def test_peft_and_transformers_load_every_family(entrenar, recipe, tmp_path, family):
     model, rows = families.save(tmp_path / "model", family), tasks.labelled(6, lambda text: "ant")
@@ -148,6 +151,7 @@ def test_peft_and_transformers_load_every_family(entrenar, recipe, tmp_path, fam
         assert theirs.std() > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["one", "several", "mse"])
 def test_a_file_is_predicted_row_by_row(entrenar, recipe, case):
     task, label, _ = CASES[case]
@@ -162,6 +166,7 @@ def test_a_file_is_predicted_row_by_row(entrenar, recipe, case):
     assert entrenar("generate", "runs/job", rows[0]["text"]).out == alone[0]["text"] + "\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("labels", "given", "names", "numbers"),
     [

@@ -15,6 +15,8 @@ from engine.train.objectives.base import Objective
 from tests.support import tasks
 from tests.support.runs import metrics, weights
 
+pytestmark = pytest.mark.slow
+
 Classifier = transformers.AutoModelForSequenceClassification
 ROWS = tasks.labelled(48, lambda text: len(text) / 70 - 0.6)
 VALUES = np.array([row["label"] for row in ROWS])

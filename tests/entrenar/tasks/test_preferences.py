@@ -42,6 +42,7 @@ def as_in_trl(entrenar, recipe, tiny, tiny_adapter):
     return compare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [{}, {"micro_tokens": 40}, {"share_prefixes": False}], ids=str)
 @pytest.mark.parametrize(
     ("task", "theirs"),
@@ -56,11 +57,13 @@ def test_training_matches_trl(as_in_trl, task, theirs, training):
     as_in_trl(task, tasks.pairs(10), theirs, training=training)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dpo", "orpo", "simpo"])
 def test_the_defaults_match_trl_on_every_device(as_in_trl, name, device):
     as_in_trl({"name": name}, tasks.pairs(4), device=device, precision="fp32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["messages", "implicit messages", "implicit strings"])
 def test_other_forms_of_rows_match_trl(as_in_trl, tmp_path, form):
     # TRL trains any space after the end of a turn too, so this template has none.
@@ -78,6 +81,7 @@ def test_other_forms_of_rows_match_trl(as_in_trl, tmp_path, form):
     as_in_trl({"name": "dpo", "beta": 0.5}, rows, {"beta": 0.5}, model, template=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fresh", "adapter", "full", "nf4 in bf16"])
 def test_dpo_starts_at_ln_2_and_runs_its_reference_once(
     entrenar, recipe, tiny, tiny_adapter, monkeypatch, start

@@ -8,6 +8,8 @@ from tests.support.checkout import ROOT
 from tests.support.parity import adapter_weights, minus, worst
 from tests.support.runs import assert_same, metrics
 
+pytestmark = pytest.mark.slow
+
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
 
 

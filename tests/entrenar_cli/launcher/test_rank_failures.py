@@ -26,6 +26,8 @@ from tests.support.runs import (
 from tests.support.signals import hear_signals
 from tests.support.uneven import ADAMW, assert_alike
 
+pytestmark = pytest.mark.slow
+
 RUN = Path("runs/job")
 ALL_REDUCE = "engine.distributed.mpi:MpiCollectives.all_reduce"
 EXECUTOR = "engine.train.executor:Executor"

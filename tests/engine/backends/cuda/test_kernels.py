@@ -21,6 +21,7 @@ pytest.importorskip("nvidia", reason="needs the NVRTC wheel")
 FILES = sorted(path.name for path in Path(launches.__file__).with_name("kernels").glob("*.cu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", FILES)
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_120"])
 def test_compiles_without_a_warning(file, architecture):

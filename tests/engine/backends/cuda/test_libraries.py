@@ -60,6 +60,7 @@ def assert_attends(backend, extra=0, gap=0, **options):
     assert_as_reference(backend, with_gradients(attend, 3), *operands)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "version"), [(80, 91900), (89, 92900), (90, 91900), (100, 92600), (120, 92500)]
 )
@@ -69,6 +70,7 @@ def test_cudnn_serves_lora_and_decoding_on_each_card_from_9_19_on(card, capabili
     assert {"attention", "attention backward", "attention_decode"} <= backend.gpu.labels
 
 
+@pytest.mark.slow
 def test_before_ampere_cudnn_is_left_alone(card):
     backend = card(capability=70, cudnn_version=0)
     assert backend.precisions[0] == float16

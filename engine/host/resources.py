@@ -5,14 +5,14 @@ import os
 import re
 import resource
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
 
 from engine.errors import InputError
 
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+# The files that give a control group's CPU quota and its period, in version 2 and in version 1.
+CPU_QUOTAS = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
 # The limit, the usage, and the statistics that count the page cache, which is given up on demand.
 CGROUP_V2 = ("memory.max", "memory.current", r"(?:in)?active_file")
 CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", r"total_(?:in)?active_file")
@@ -41,10 +41,16 @@ def worker_count() -> int:
             raise InputError(f"ENTRENAR_THREADS must be a positive whole number, not '{chosen}'")
         return int(chosen)
     share = math.floor(sum(Fraction(1, 1 + sum(x in y for y in _neighbours)) for x in cores()))
-    with suppress(OSError, ValueError):  # no control group, or a quota of "max"
-        quota, period = CPU_QUOTA.read_text().split()
-        share = min(share, math.ceil(int(quota) / int(period)) // (1 + len(_neighbours)))
-    return max(share, 1)
+    quotas = (math.ceil(quota) // (1 + len(_neighbours)) for quota in cpu_quotas())
+    return max(min([share, *quotas]), 1)
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
+    """Yield the number of cores' time that each of this process's control groups is limited to."""
+    for folder, is_v1 in _control_groups(root, "cpu"):
+        match " ".join(_text(folder / name) for name in CPU_QUOTAS[is_v1]).split():
+            case [quota, period] if quota.isdecimal():  # no limit is "max" or -1
+                yield int(quota) / int(period)
 
 
 def peak_bytes() -> int:
@@ -65,18 +71,23 @@ def available_bytes(root: Path = Path("/")) -> int:
 
 
 def _room_in_control_groups(root: Path) -> Iterator[int]:
+    for folder, is_v1 in _control_groups(root, "memory"):
+        limit, usage, reclaimable = CGROUP_V1 if is_v1 else CGROUP_V2
+        most, used = _text(folder / limit).strip(), _text(folder / usage).strip()
+        if most.isdecimal() and used.isdecimal():
+            cached = re.findall(rf"(?m)^{reclaimable} (\d+)", _text(folder / "memory.stat"))
+            yield int(most) - int(used) + sum(map(int, cached))
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """Yield the folder of each control group that may limit a resource, and if it is version 1."""
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers not in ("", "memory"):
-            continue
-        limit, usage, reclaimable = CGROUP_V1 if controllers else CGROUP_V2
-        # A limit may be set on any ancestor. In a container, only the top one may be visible.
-        for ancestor in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / controllers / ancestor.relative_to("/")
-            most, used = _text(folder / limit).strip(), _text(folder / usage).strip()
-            if most.isdecimal() and used.isdecimal():
-                cached = re.findall(rf"(?m)^{reclaimable} (\d+)", _text(folder / "memory.stat"))
-                yield int(most) - int(used) + sum(map(int, cached))
+        if not controllers or controller in controllers.split(","):
+            # A limit may be set on any ancestor. In a container, only the top one may be visible.
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            for ancestor in (Path(group), *Path(group).parents):
+                yield mount / ancestor.relative_to("/"), bool(controllers)
 
 
 def _text(path: Path) -> str:

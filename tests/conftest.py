@@ -11,6 +11,7 @@ import yaml
 from engine.backends.cuda import driver
 from engine.backends.cuda.backend import CudaBackend
 from engine.backends.webgpu import adapters
+from engine.host.cache import cache_folder
 from engine.runtime import devices
 from entrenar_cli.main import execute
 from tests.support import models
@@ -41,6 +42,17 @@ def data_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setattr("engine.data.cache.token_cache.cache_folder", lambda name: folder)
     return folder
+
+
+@pytest.fixture
+def new_cache(tmp_path_factory):
+    """Returns a value of ENTRENAR_CACHE for a subprocess, which has no data but has the kernels."""
+
+    def make():
+        (folder := tmp_path_factory.mktemp("cache")).joinpath("cpu").symlink_to(cache_folder("cpu"))
+        return str(folder)
+
+    return make
 
 
 @pytest.fixture(autouse=True)

@@ -62,9 +62,9 @@ def online(server, tmp_path):
     return command
 
 
-def test_a_machines_ranks_download_each_file_once(online, server, recipe, tmp_path):
+def test_a_machines_ranks_download_each_file_once(online, server, recipe, tmp_path, new_cache):
     job = recipe(model="org/gated", data={"train": {"hub": "org/rows", "subset": "other"}})
-    variables = {"HF_TOKEN": "secret", "ENTRENAR_CACHE": str(tmp_path / "cache")}
+    variables = {"HF_TOKEN": "secret", "ENTRENAR_CACHE": new_cache()}
     weights = load_file(file := tmp_path / "hub/org/gated/model.safetensors")
     weights["model.embed_tokens.weight"][1] = 0  # an untrained token, which only they can show
     save_file(weights, file)
@@ -74,16 +74,18 @@ def test_a_machines_ranks_download_each_file_once(online, server, recipe, tmp_pa
     assert {server.downloads[x] for x in ("model.safetensors", "config.json", "other.csv")} == {1}
 
 
-def test_a_subset_and_its_splits_are_read_pinned_and_kept_for_offline(online, recipe, tmp_path):
+def test_a_subset_and_its_splits_are_read_pinned_and_kept_for_offline(
+    online, recipe, tmp_path, new_cache
+):
     source = {"hub": "org/rows", "subset": "main"}
     job = recipe(data={"train": source, "val": source | {"split": "test"}})
     # In a cache of its own, as rows that are already tokenized would not be downloaded.
-    summary = online("train", job, ENTRENAR_CACHE=str(tmp_path / "first"))
+    summary = online("train", job, ENTRENAR_CACHE=new_cache())
     assert (summary["steps"], summary["revisions"]) == (2, {"org/rows": hub.COMMIT})
     pinned = yaml.safe_load(Path(tmp_path, "runs/job/recipe.yaml").read_text())["data"]["train"]
     assert pinned == source | {"split": "train", "revision": hub.COMMIT}
     for name in ("job.yaml", "runs/job/recipe.yaml"):
-        found = online("validate", name, HF_HUB_OFFLINE="1", ENTRENAR_CACHE=str(tmp_path / name[0]))
+        found = online("validate", name, HF_HUB_OFFLINE="1", ENTRENAR_CACHE=new_cache())
         assert (found["rows"], found["val_rows"]) == (12, 2)
 
 
@@ -99,7 +101,7 @@ def test_a_resumed_run_keeps_its_commits_when_the_branches_move(online, recipe, 
     assert set(fresh["revisions"].values()) == {server.main}
 
 
-def test_a_limit_spares_the_later_files(online, recipe, server):
+def test_a_limit_spares_the_later_files(online, recipe, server, new_cache):
     job = recipe(
         data={
             "train": [
@@ -108,7 +110,7 @@ def test_a_limit_spares_the_later_files(online, recipe, server):
             ]
         }
     )
-    assert online("validate", job, ENTRENAR_CACHE=str(job.parent / "cache"))["rows"] == 4
+    assert online("validate", job, ENTRENAR_CACHE=new_cache())["rows"] == 4
     assert server.fetched == {"README.md", "main/train-0.parquet", "other.csv"}
 
 

@@ -86,14 +86,14 @@ def test_an_async_reward_is_awaited_inside_a_running_event_loop_as_in_a_notebook
 
 
 @pytest.mark.slow
-def test_a_script_without_a_main_guard_runs_once_and_prints_only_its_own_line(tiny):
+def test_a_script_without_a_main_guard_runs_once_and_prints_only_its_own_line(tiny, new_cache):
     Path("script.py").write_text(f"""
 import entrenar
 rows = [{{"prompt": f"cat {{n}}", "completion": " dog"}} for n in range(3000)]
 recipe = {{"model": {str(tiny)!r}, "data": {{"train": rows}}, "training": {{"max_steps": 2}}}}
 print(entrenar.train(recipe, device="cpu").summary["steps"])
 """)
-    environment = ["env", "ENTRENAR_THREADS=2", f"ENTRENAR_CACHE={Path.cwd()}/cache"]
+    environment = ["env", "ENTRENAR_THREADS=2", f"ENTRENAR_CACHE={new_cache()}"]
     done = subprocess.run([*environment, sys.executable, "script.py"], capture_output=True)
     assert (done.stdout, done.stderr) == (b"2\n", b"")
 

@@ -35,6 +35,8 @@ def test_compiles_without_a_warning(file, architecture):
         if architecture == "sm_75":
             pytest.skip("it is only launched from Ampere on")
         kinds = itertools.product([launches.WIDE], dtypes.HALVES)
+    if architecture in ("sm_90", "sm_120"):  # whose source is sm_80's
+        kinds = [(launches.WIDE, dtypes.bfloat16)]
     for width, dtype in kinds:
         assert nvrtc.compile_log(launches.program(body, width, dtype), architecture) == ""
 

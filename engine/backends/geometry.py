@@ -10,7 +10,7 @@ from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.dtypes import DType
 from engine.graph.shapes import Scratch, Spec
-from engine.graph.tensor import Node, Op
+from engine.graph.tensor import Node, Op, Tensor
 from engine.ops import nf4
 from engine.ops.linear_cross_entropy import LinearCrossEntropyOp
 from engine.ops.matmul import AddMatmul, Matmul
@@ -71,20 +71,25 @@ def in_float32(
 ) -> Kernel:
     """Wrap `kernel` to write float32 scratch, which is then rounded once to its 16-bit outputs.
 
-    `copy` returns the launches that convert a source to a target.
+    `copy` returns the launches that convert a source to a target. Of the inputs, only matrices
+    are upcast, which leaves a packed weight as it is.
     """
 
+    def is_upcast(x: Tensor | Array) -> bool:
+        return upcast_inputs and x.dtype in dtypes.HALVES and len(x.shape) == 2
+
     def scratch(node: Node) -> list[Scratch]:
-        operands = [*node.inputs, *node.outputs] if upcast_inputs else node.outputs
-        halves = [x for x in operands if x.dtype in dtypes.HALVES]
+        halves = [
+            *filter(is_upcast, node.inputs),
+            *(x for x in node.outputs if x.dtype in dtypes.HALVES),
+        ]
         return [*(Spec(x.shape, dtypes.float32) for x in halves), *kernel.scratch(node)]
 
     def bind(op: Op, call: Call) -> Iterator[Any]:
-        buffers, inputs = iter(call.scratch), call.inputs
-        if upcast_inputs:
-            inputs = [next(buffers) if x.dtype in dtypes.HALVES else x for x in inputs]
-            yield from convert(call.inputs, inputs)
+        buffers = iter(call.scratch)
+        inputs = [next(buffers) if is_upcast(x) else x for x in call.inputs]
         outputs = [next(buffers) if x.dtype in dtypes.HALVES else x for x in call.outputs]
+        yield from convert(call.inputs, inputs)
         if op.in_place:
             yield from convert(call.outputs, outputs)
         yield from kernel.bind(op, Call(inputs, outputs, list(buffers)))

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from engine.backends.allocator import CachingAllocator
 from engine.distributed.process_group import HOST_COLLECTIVES_BYTES, Collectives, ProcessGroup
@@ -60,8 +60,11 @@ class Backend(ABC):
     micro_tokens: int  # in a micro-batch: enough to run at full speed
     min_micro_tokens: int  # with fewer, recomputing is the cheaper way to save memory
     bindings_kept: int  # cached by each program, one for each size of its inputs
+    launches_kept = 0  # the same for each node, where binding does not overlap the device's work
     max_operands: float = math.inf  # of a kernel
     allows_empty_seqs = True  # in attention; if not, each unused slot gets a padding token
+    packs_weights = False  # frozen ones, in the checkpoint's dtype; see `ops.packed`
+    int8_levels = 0  # the largest magnitude of an int8 weight's code, or 0 if it cannot run int8
     needs_self_check = False  # its results depend on hardware and drivers that no test has met
     optimizations: Sequence[str] = ()  # what can be disabled besides the tuned kernels
     disabled: frozenset[str] = frozenset()  # see `disable`
@@ -80,6 +83,11 @@ class Backend(ABC):
     @cached_property
     def fallbacks(self) -> dict[str, str]:
         """The reason for each tuned kernel that a plain one replaces, always or for some shapes."""
+        return {}
+
+    @cached_property
+    def kernel_choices(self) -> dict[str, str]:
+        """The kernel that timing chose for each shape. A resumed run puts its own in first."""
         return {}
 
     def tuned(self) -> list[str]:
@@ -103,6 +111,10 @@ class Backend(ABC):
     def kernel(self, op: Op) -> Kernel | None:
         kernel = self.kernels.get(type(op))
         return kernel.plain if kernel and op_name(type(op)) in self.disabled else kernel
+
+    def bind(self, op: Op, call: Call) -> list[Any]:
+        """Return the launches of an op that has a kernel, in the form that `record` takes."""
+        return list(cast(Kernel, self.kernel(op)).bind(op, call))
 
     def has_kernel(self, node: Node) -> bool:
         kernel = self.kernel(node.op)
@@ -161,6 +173,10 @@ class Backend(ABC):
     @abstractmethod
     def available_bytes(self) -> int | None:
         """Return the most memory that this process could hold on the device now, if known."""
+
+    def cached_launches_bytes(self, program: Graph, calls: int) -> int:
+        """Return the device memory that `launches_kept` takes after that many calls."""
+        return 0
 
     @abstractmethod
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:

@@ -108,6 +108,7 @@ class ReferenceBackend(Backend):
     micro_tokens = 256  # expanded attention holds tokens x tokens scores for every head
     min_micro_tokens = 128
     bindings_kept = 4
+    int8_levels = 127
 
     def bucket(self, size: int) -> int:
         return size if size <= 16 else round_up(size, 8)

@@ -12,6 +12,7 @@ from engine.graph import dtypes, tape
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig, RopeConfig
+from engine.models.weight_formats.nf4 import store_in_nf4
 from engine.nn.embedding import Embedding, LMHead
 from engine.nn.layer import Layer
 from engine.nn.linear import FusedLinear, ScoreHead, fused_linears
@@ -190,7 +191,7 @@ class LanguageModel(Layer):
         if config.nf4_group:
             for path, layer in fused_linears(self):
                 parts = [part for part in layer.parts if config.is_in_nf4(path + part)]
-                layer.quantize(config.nf4_group, parts)
+                store_in_nf4(layer, config.nf4_group, parts)
 
     def modules(self, path: str = "") -> Iterator[tuple[str, Layer]]:
         return ((self.config.hf_name(name), module) for name, module in super().modules(path))

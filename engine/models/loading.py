@@ -1,10 +1,11 @@
 """Checking a checkpoint's weights against its config, and loading them onto a device."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from itertools import zip_longest
+from types import MappingProxyType
 
 import numpy as np
 
@@ -15,23 +16,21 @@ from engine.formats.huggingface import ModelFiles, is_vision
 from engine.formats.peft import SavedAdapter
 from engine.formats.weights import (
     Counterpart,
-    OnDevice,
     Translated,
     Weights,
     check_shapes,
-    chunk_bounds,
     reoriented,
 )
 from engine.graph import dtypes
-from engine.graph.dtypes import DType, HostArray
-from engine.graph.tensor import Tensor
+from engine.graph.dtypes import DType
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
-from engine.models.nf4_quantizer import Quantizer
-from engine.nn.adapters import attach, linear_layers, pad_weights_for_lora
-from engine.nn.linear import SCORE, FusedLinear, fused_linears
+from engine.models.weight_formats.choosing import choose_formats
+from engine.models.weight_formats.nf4 import Nf4
+from engine.nn.adapters import attach, linear_layers
+from engine.nn.linear import SCORE, fused_linears
 from engine.nn.storage import fill, fill_slot
-from engine.ops.nf4 import Stored
+from engine.runtime.device_runner import DeviceRunner
 
 # The prefixes that legacy checkpoints have in place of the decoder's.
 LEGACY_PREFIXES = {"transformer.": "", "model.language_model.": "language_model.model."}
@@ -52,11 +51,11 @@ def in_nf4(config: DecoderConfig) -> DecoderConfig:
     return replace(config, nf4_group=config.nf4_group or bitsandbytes.GROUP)
 
 
-def quantized_matrices(model: LanguageModel) -> dict[str, Stored[Tensor]]:
+def weights_in_nf4(model: LanguageModel) -> set[str]:
+    """Return the names of the weights that a model stores in NF4."""
+    parts = ((path, layer, part) for path, layer in fused_linears(model) for part in layer.parts)
     return {
-        f"{path}{part}.weight": matrix
-        for path, layer in fused_linears(model)
-        for part, matrix in layer.quantized.items()
+        f"{x}{part}.weight" for x, layer, part in parts if isinstance(layer.format_of(part), Nf4)
     }
 
 
@@ -126,7 +125,7 @@ def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
         with placed(files.folder):
             saved = bitsandbytes.saved_matrices(weights)
         matching = {name for name, matrix in saved.items() if matrix.group == config.nf4_group}
-        expected = quantized_matrices(meta_model(config)).keys()
+        expected = weights_in_nf4(meta_model(config))
         if wrong := (saved.keys() - matching) | (matching ^ expected):
             message = f"{min(wrong)} has an unexpected format: a quantized weight must be "
             message += "in NF4 as config.json describes it, and belong to a block's linear layer"
@@ -140,39 +139,24 @@ def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
 
 def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> None:
     """Load the frozen weights a chunk at a time, straight into their final place and format."""
-    quantized, params = quantized_matrices(model), model.slots()
-    oriented = reoriented(weights, params)
-    if model.config.saved_in_nf4:
-        for name, matrix in quantized.items():
-            saved = bitsandbytes.SavedMatrix(weights, name)
-            scale_codes, numbers = saved.scales()
-            for part, chunks in zip(matrix, (saved.codes(), [scale_codes], [numbers]), strict=True):
-                fill(part, chunks, backend)
-    elif quantized:
-        quantizer = Quantizer(backend)
-        for name, matrix in quantized.items():
-            quantizer.load(matrix, oriented.chunks(name))
-    for name, param in params.items():
-        if name not in quantized and not param.weight.requires_grad:
-            fill_slot(param, oriented.chunks(name), backend)
+    frozen = {name: x for name, x in model.slots().items() if not x.weight.requires_grad}
+    oriented, loader = reoriented(weights, frozen), DeviceRunner(backend)
+    for path, layer in fused_linears(model):
+        for part in layer.parts if not layer.weight.requires_grad else ():
+            name, stored = f"{path}{part}.weight", layer.format_of(part)
+            if model.config.saved_in_nf4 and isinstance(stored, Nf4):
+                stored.load_saved(part, bitsandbytes.SavedMatrix(weights, name), backend)
+            else:
+                stored.load(part, oriented.chunks(name), loader)
+            if part in layer.row_norms:
+                rows = (x.astype(np.float32) for x in stored.values(part, oriented.chunks(name)))
+                fill(layer.row_norms[part], (np.linalg.norm(x, axis=1) for x in rows), backend)
+            del frozen[name]
+    for name, param in frozen.items():
+        fill_slot(param, oriented.chunks(name), backend)
     for _, module in model.modules():
         for tensor, values in module.constants().items():
             fill(tensor, [values], backend)
-    for _, layer in fused_linears(model):
-        for name, norms in layer.row_norms.items():
-            rows = (x.astype(np.float32) for x in _loaded_rows(layer, name))
-            fill(norms, (np.linalg.norm(x, axis=1) for x in rows), backend)
-
-
-def _loaded_rows(layer: FusedLinear, part: str) -> Iterator[HostArray]:
-    param = layer.own_slots()[f"{part}.weight"]
-    if param.weight.data is not None:
-        return OnDevice({part: param.within(param.weight.data)}).chunks(part)
-    matrix, width = Stored(*(x.numpy() for x in layer.quantized[part])), layer.in_features
-    return (
-        bitsandbytes.dequantized(matrix, start * width, stop * width).reshape(-1, width)
-        for start, stop in chunk_bounds(param.shape)
-    )
 
 
 def load_model(
@@ -181,15 +165,18 @@ def load_model(
     adapter: SavedAdapter | None,
     backend: Backend,
     dtype: DType,
+    stored: Mapping[str, DType] = MappingProxyType({}),
 ) -> LanguageModel:
-    """Build a model on a device. `weights` must hold any embeddings that the adapter trained."""
+    """Build a model on a device. `weights` must hold any embeddings that the adapter trained.
+
+    `stored` is as in `choose_formats`.
+    """
     model = LanguageModel(config, dtype)
     if adapter:
         params = attach(model, replace(adapter.settings, token_rows={}))
         values = reoriented(adapter.tensors, params)
         for name, param in params.items():
             fill_slot(param, values.chunks(name), backend)
-    if backend.fuses_lora:
-        pad_weights_for_lora(model)
+    choose_formats(model, backend, stored)
     load_weights(model, weights, backend)
     return model

@@ -17,9 +17,9 @@ from engine.formats.weights import Weights
 from engine.graph.dtypes import DType
 from engine.models import loading
 from engine.models.adapter_merging import merge_adapter
-from engine.models.config import DecoderConfig
+from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
-from engine.models.families import read_config
+from engine.models.families import declared_dtype, read_config
 from engine.models.fingerprint import change_since
 from engine.models.patched_weights import config_with_adapter, with_saved_embeddings
 from engine.runtime.device_runner import DeviceRunner
@@ -116,6 +116,22 @@ class PretrainedModel:
         assert self.resolved().base_config == self.base_config
         return with_saved_embeddings(self.adapter, weights, config) if self.adapter else weights
 
+    def stored_dtypes(self) -> dict[str, DType]:
+        """Return the dtypes of the base's weights, but for the tables that the adapter changes.
+
+        Until the weights are downloaded, that is the dtype which config.json declares.
+        """
+        config, adapter = self.base_config, self.adapter
+        if self.base.has_weights:
+            infos = loading.checked_weights(config, self.base).infos
+            found = {name: info.dtype for name, info in infos.items()}
+        else:
+            found = dict.fromkeys(loading.stored_shapes(config), declared_dtype(self.base))
+        tables = {config.embeddings, HEAD}
+        if adapter and (adapter.settings.token_rows or tables & adapter.tensors.infos.keys()):
+            return {name: dtype for name, dtype in found.items() if name not in tables}
+        return found
+
     def merged_weights(self, run: DeviceRunner) -> Weights:
         """Return the weights with the adapter merged in, unquantized even if QLoRA trained it."""
         if self.config.saved_in_nf4:
@@ -129,7 +145,8 @@ class PretrainedModel:
         """Load the model onto a device. With `as_trained`, a QLoRA adapter gets an NF4 base."""
         quantize = as_trained and self.adapter and self.adapter.trained_on_nf4
         config = loading.in_nf4(self.config) if quantize else self.config
-        return loading.load_model(config, self.base_weights(), self.adapter, backend, dtype)
+        weights, stored = self.base_weights(), self.stored_dtypes()
+        return loading.load_model(config, weights, self.adapter, backend, dtype, stored)
 
 
 def open_base(

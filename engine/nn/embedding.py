@@ -1,7 +1,7 @@
 """The layers whose weight has a row for each token: the embeddings and the LM head."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -25,12 +25,16 @@ class EmbeddingTable:
     """An embedding matrix, in which the rows of some tokens can be trained on their own."""
 
     def __init__(self, dtype: DType, vocab_size: int, dim: int):
-        self.weight = Tensor((vocab_size, dim), dtype)
+        self.weight, self.dtype = Tensor((vocab_size, dim), dtype), dtype
         self.ids: Sequence[int] = ()
+
+    def store_as(self, dtype: DType) -> None:
+        """Keep a frozen table in a dtype that may be narrower than the one it is computed in."""
+        self.weight = Tensor(self.weight.shape, dtype)
 
     def train_tokens(self, ids: Sequence[int]) -> Tensor:
         self.ids, self.index = ids, Tensor((len(ids),), dtypes.int32)
-        self.rows = Tensor((len(ids), self.weight.shape[1]), self.weight.dtype, requires_grad=True)
+        self.rows = Tensor((len(ids), self.weight.shape[1]), self.dtype, requires_grad=True)
         return self.rows
 
     def __call__(self) -> Tensor:
@@ -41,6 +45,7 @@ class TableLayer(Layer):
     """The base class of layers whose weight is an EmbeddingTable."""
 
     table: EmbeddingTable
+    adapter: Callable[..., Any] | None
 
     def own_slots(self) -> dict[str, ParamSlice]:
         return {"weight": ParamSlice.whole(self.table.weight)}
@@ -57,7 +62,7 @@ class Embedding(TableLayer):
         self.adapter: Callable[[Tensor], Tensor] | None = None  # maps ids to their deltas
 
     def __call__(self, ids: Tensor) -> Tensor:
-        rows = self.lookup(self.table(), ids)
+        rows = self.lookup(self.table(), ids).to(self.table.dtype)
         return rows + self.adapter(ids) if self.adapter else rows
 
     def lookup(self, table: Tensor, ids: Tensor) -> Tensor:
@@ -68,7 +73,7 @@ class LMHead(TableLayer):
     """The projection from hidden states to logits, which may be tied to the embeddings."""
 
     def __init__(self, embeddings: EmbeddingTable, tied: bool, softcap: float):
-        dtype, shape = embeddings.weight.dtype, map(static, embeddings.weight.shape)
+        dtype, shape = embeddings.dtype, map(static, embeddings.weight.shape)
         self.table = embeddings if tied else EmbeddingTable(dtype, *shape)
         self.tied, self.softcap = tied, softcap
         self.adapter: HeadAdapter | None = None

@@ -160,7 +160,7 @@ class LoRAEmbedding(_LoRAFactors):
 
     def __init__(self, layer: Embedding, path: str, config: LoraConfig, site: int):
         vocab_size, dim = map(static, layer.table.weight.shape)
-        super().__init__(layer.table.weight.dtype, vocab_size, {path: dim}, config, site)
+        super().__init__(layer.table.dtype, vocab_size, {path: dim}, config, site)
         self.layer = layer
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -172,7 +172,7 @@ class LoRAHead(_LoRAFactors):
 
     def __init__(self, layer: LMHead, path: str, config: LoraConfig, site: int):
         vocab_size, dim = map(static, layer.table.weight.shape)
-        super().__init__(layer.table.weight.dtype, dim, {path: vocab_size}, config, site)
+        super().__init__(layer.table.dtype, dim, {path: vocab_size}, config, site)
 
     def __call__(self, hidden: Tensor, dropout_keys: Tensor | None) -> tuple[Tensor, Tensor]:
         (a_out,), (b,) = self.lora_a_out(self.apply_dropout(hidden, dropout_keys)), self.b.values()

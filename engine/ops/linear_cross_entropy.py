@@ -44,7 +44,7 @@ class LinearCrossEntropy(LinearCrossEntropyOp):
 
     def infer(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Sequence[Spec]:
         require(hidden.ndim == 2 and hidden.shape[1:] == head.shape[1:], "the widths differ")
-        require(hidden.dtype == head.dtype, "the types differ")
+        require(hidden.dtype in (head.dtype, dtypes.widened(head.dtype)), "the types differ")
         require(labels.spec == (hidden.shape[:1], dtypes.int32), "expected an int32 label per row")
         specs = [Spec(labels.shape, dtypes.widened(hidden.dtype)), labels.spec]
         return [*specs, hidden.spec] if self.with_grad else specs
@@ -58,6 +58,7 @@ class LinearCrossEntropy(LinearCrossEntropyOp):
         return [dhidden, dhead, None]
 
     def expand(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Sequence[Tensor]:
+        head = head.to(hidden.dtype)
         logits, log_probs, grad_logits = self.distribution(hidden, head, labels)
         argmax = first_largest(logits, 1, keepdim=False).to(dtypes.int32)
         return [log_probs.sum(-1), argmax, *[grad_logits @ head] * self.with_grad]

@@ -38,7 +38,8 @@ class MatmulOp(Op):
     def output_spec(self, a: Tensor, b: Tensor) -> Spec:
         left, right = self.operand_shapes(a, b)
         require(left[-1] == right[-2], "the inner dimensions differ")
-        require(a.dtype == b.dtype and a.dtype in dtypes.FLOATS, "expected floats of one type")
+        types = (b.dtype, dtypes.widened(b.dtype)) if self.in_place else (b.dtype,)
+        require(a.dtype in types and a.dtype in dtypes.FLOATS, "expected floats of one type")
         return Spec((*left[:-1], right[-1]), a.dtype)
 
 
@@ -53,7 +54,11 @@ class Matmul(MatmulOp):
 
 
 class AddMatmul(MatmulOp):
-    """The matrix acc + a @ b, rounded once, like `torch.addmm`. `acc` may have a wider dtype."""
+    """The matrix acc + a @ b, rounded once, like `torch.addmm`.
+
+    `acc` may have a wider dtype than `a`. On a device that packs weights, `a` may have a wider
+    dtype than `b`.
+    """
 
     in_place = True
 
@@ -64,7 +69,7 @@ class AddMatmul(MatmulOp):
 
     def gradient(self, node: Node, grad: Tensor) -> Gradients:
         _, a, b = node.inputs
-        return [grad, *_operand_gradients(a, b, grad=grad.to(a.dtype))]
+        return [grad, *_operand_gradients(a, b.to(a.dtype), grad=grad.to(a.dtype))]
 
 
 def _operand_gradients(a: Tensor, b: Tensor, *, grad: Tensor) -> Gradients:

@@ -6,15 +6,15 @@ plus an offset.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 from engine.graph import dtypes
-from engine.graph.shapes import Sizes, Spec, concrete, require, static
-from engine.graph.tensor import Gradients, Node, Op, Tensor
+from engine.graph.shapes import Spec, static
+from engine.graph.tensor import Tensor
+from engine.ops.frozen_linear import FrozenLinear
 from engine.ops.indexing import take_rows
 from engine.ops.matmul import add_matmul
-from engine.ops.views import concatenate, split, zeros_like
+from engine.ops.views import concatenate, split
 
 BLOCK = 64
 SCALE_LEVELS, OFFSET, GROUP_SCALES = 16, 272, 273  # where each starts in `numbers`
@@ -45,33 +45,11 @@ def matrices(operands: Sequence[T]) -> list[Stored[T]]:
     return [Stored(*operands[start : start + 3]) for start in range(0, len(operands), 3)]
 
 
-class Nf4Linear(Op):
-    """The op acc + x @ W', or with `backward` acc + x @ W, where W is NF4 matrices, stacked."""
+class Nf4Linear(FrozenLinear):
+    """A frozen linear op on matrices in NF4."""
 
-    rows: tuple[int, ...]
-    columns: int
-    backward: bool = False
-
-    in_place = True
-    kind = "matmul"
-
-    def infer(self, acc: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Spec]:
-        height = sum(self.rows)
-        inner, outer = (height, self.columns) if self.backward else (self.columns, height)
-        require(x.shape[1:] == (inner,), "the inner dimensions differ")
-        for rows, matrix in zip(self.rows, matrices(stored), strict=True):
-            expected = specs(rows * self.columns, static(matrix.scale_codes.shape[-1]))
-            require(tuple(part.spec for part in matrix) == expected, "not a matrix in NF4")
-        require(acc.spec == ((x.shape[0], outer), x.dtype), "the accumulator does not fit")
-        return [acc.spec]
-
-    def gradient(self, node: Node, grad: Tensor) -> Gradients:
-        _, x, *stored = node.inputs
-        (dx,) = replace(self, backward=not self.backward)(zeros_like(x), grad, *stored)
-        return [grad, dx, *[None] * len(stored)]
-
-    def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
-        return 2 * concrete(inputs[0].shape, sizes)[0] * sum(self.rows) * self.columns
+    def specs(self, rows: int, matrix: Sequence[Tensor]) -> Sequence[Spec]:
+        return specs(rows * self.columns, static(Stored(*matrix).scale_codes.shape[-1]))
 
     def expand(self, acc: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Tensor]:
         pairs = zip(matrices(stored), self.rows, strict=True)

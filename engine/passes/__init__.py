@@ -16,6 +16,7 @@ from engine.graph.graph import Graph
 from engine.graph.tensor import Node
 from engine.passes import simplify
 from engine.passes.expand import expand
+from engine.passes.frozen_lora import fuse_lora_into_tiles
 from engine.passes.fuse import fuse_elementwise, fuse_matmul_sums
 from engine.passes.fused_lora import fold_scales, fuse_adapters
 from engine.passes.layout import insert_copies
@@ -32,6 +33,7 @@ class Target(Protocol):
     """The properties of a back end that lowering depends on."""
 
     max_operands: float
+    packs_weights: bool
 
     @property
     def fuses_lora(self) -> bool: ...
@@ -92,6 +94,8 @@ class Pipeline:
         """Run the part of `lower` that may precede recomputation, and so serves all plans."""
         if target.fuses_lora:
             self.run("fold scales", fold_scales)
+        if target.packs_weights:
+            self.run("fuse LoRA into tiles", fuse_lora_into_tiles)
         return self
 
     def lower(self, target: Target) -> "Pipeline":

@@ -64,7 +64,7 @@ def _scaled_matmuls(node: Node) -> list[Node]:
     """Return the matmuls whose concatenated outputs `node` multiplies by a constant, if any."""
     if node.kind != "multiply" or not uniform_value(node.inputs[1]):
         return []
-    whole, parts = node.inputs[0], _column_parts(node.inputs[0])
+    whole, parts = node.inputs[0], column_parts(node.inputs[0])
     matmuls = [x.producer for x in parts if x.producer and type(x.producer.op) is Matmul]
     fits = whole.ndim == 2 and whole.spec == node.outputs[0].spec
     return matmuls if fits and len(matmuls) == len(parts) else []
@@ -120,7 +120,7 @@ def _match_forward(node: Node) -> tuple[_BaseMatmul, Sequence[_LoraTerm]] | None
     if (frozen := _match_base(node)) is None or frozen.backward:
         return None
     terms, start = [], 0
-    for part in _column_parts(node.inputs[0]):
+    for part in column_parts(node.inputs[0]):
         if (lora := part.producer) and lora.op == Matmul(transposed=FORWARD):
             terms.append(_LoraTerm(lora.inputs[0], lora.inputs[1], start))
         elif uniform_value(part) != 0:
@@ -157,7 +157,7 @@ def _match_base(node: Node) -> _BaseMatmul | None:
     return None
 
 
-def _column_parts(x: Tensor) -> Sequence[Tensor]:
+def column_parts(x: Tensor) -> Sequence[Tensor]:
     return x.producer.inputs if x.producer and x.producer.op == Concatenate(1) else [x]
 
 

@@ -108,7 +108,7 @@ def _comparison(source_head: LMHead, head: LMHead, backend: Backend) -> Program:
         agree = (p_top & q_top).to(dtypes.float32).sum(-1) > 0
         return [(exp(p) * (p - q)).sum(-1), agree, *(where(chosen, x, 0).sum(-1) for x in (q, p))]
 
-    hidden = Spec(("rows", hidden_size), head.table.weight.dtype)
+    hidden = Spec(("rows", hidden_size), head.table.dtype)
     with tape.no_grad():
         graph = trace(compare, [hidden, hidden, ROW_SPEC])
         return Program.standalone(graph, backend, {"rows": CHUNK_TOKENS})

@@ -10,11 +10,11 @@ from engine.formats.safetensors import CODES
 from engine.formats.weights import TensorInfo, Weights, reoriented
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
-from engine.models.loading import in_nf4, meta_model, quantized_matrices
-from engine.models.nf4_quantizer import in_blocks, magnitudes, paired_codes, steps_up
+from engine.models.loading import in_nf4, meta_model, weights_in_nf4
 from engine.models.pretrained import PretrainedModel
 from engine.models.rounding import rounded_weights, rounding_seed
 from engine.models.saving import model_writer
+from engine.models.weight_formats.nf4 import in_blocks, magnitudes, paired_codes, steps_up
 from engine.ops.elementwise import where
 from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.device_runner import DeviceRunner
@@ -96,7 +96,7 @@ def write_model(
 ) -> list[Written]:
     target = meta_model(in_nf4(model.config))
     weights = reoriented(model.merged_weights(on_device), target.slots())
-    quantized = quantized_matrices(target)
+    quantized = weights_in_nf4(target)
     infos: dict[str, TensorInfo] = {}
     for name in model.shapes():
         parts = bitsandbytes.saved_infos(weights.infos[name]) if name in quantized else {}

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from engine.backends.protocol import Backend, Call, Kernel
+from engine.backends.protocol import Backend, Call
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray, uint8
 from engine.graph.graph import Graph
 from engine.graph.shapes import ShapeError, Sizes, concrete
-from engine.graph.tensor import Tensor
+from engine.graph.tensor import Node, Op, Tensor
 from engine.ops.constants import Literal
 from engine.ops.elementwise import Map
 from engine.ops.views import Concatenate, View
@@ -20,6 +22,7 @@ from engine.passes import Pipeline
 from engine.passes.memory import MemoryPlan, plan_memory
 
 Bindings = Mapping[Tensor, Array | None]
+T = TypeVar("T")
 
 ESCAPED = "has no data on this device; a tensor can leave compile or checkpoint only as a result"
 
@@ -83,7 +86,8 @@ class Program:
         self.graph, self.limits, self.plan = compiled
         self._state, self._bindings = self.graph.state(), bindings or {}
         self._literals: dict[Literal, Array] = {}
-        self._bound: dict[tuple[tuple[int, ...], ...], _BoundProgram] = {}
+        self._bound: dict[Hashable, _BoundProgram] = {}
+        self._launches: dict[Node, dict[Hashable, list[Any]]] = defaultdict(dict)
         arena.reserve(self.plan.nbytes)
 
     @staticmethod
@@ -108,11 +112,8 @@ class Program:
     def bound_for(self, inputs: Sequence[HostArray | Array]) -> _BoundProgram:
         """Bind the program for these inputs' shapes, which can be done while the device is busy."""
         shapes = tuple(values.shape for values in inputs)
-        bound = self._bound.pop(shapes, None) or self._build(self._sizes(shapes))
-        self._bound[shapes] = bound  # the dictionary is in order of last use
-        if len(self._bound) > self.backend.bindings_kept:
-            del self._bound[next(iter(self._bound))]
-        return bound
+        build, kept = partial(self._build, shapes), self.backend.bindings_kept
+        return _least_recently_used(self._bound, shapes, build, kept)
 
     def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         sizes: dict[str, int] = {}
@@ -124,34 +125,56 @@ class Program:
                 raise ShapeError(f"got {shape} for {tensor}, with the limits {self.limits}")
         return sizes
 
-    def _build(self, sizes: Sizes) -> _BoundProgram:
-        arrays = self._locate(sizes)
+    def _build(self, shapes: Sequence[tuple[int, ...]]) -> _BoundProgram:
+        """Bind every node. One whose own sizes occurred in another binding reuses its launches."""
+        sizes = self._sizes(shapes)
+        arrays, kept = self._locate(sizes), self.backend.launches_kept
         launches: list[Any] = []
-        for node in self.graph.nodes:
-            op, inputs = node.op, [arrays[x] for x in node.inputs]
-            if isinstance(op, Literal):
-                if op not in self._literals:
-                    self._literals[op] = Array.holding(self.backend, op.values)
-                inputs = [self._literals[op]]
-                op = Map.copying(node.outputs[0].spec)
-            if isinstance(op, View):
-                arrays.update(zip(node.outputs, op.view(inputs[0], sizes), strict=True))
+        for node, dims in self._named_dims.items():
+            if isinstance(op := node.op, View):
+                arrays.update(
+                    zip(node.outputs, op.view(arrays[node.inputs[0]], sizes), strict=True)
+                )
             elif not isinstance(op, Concatenate):
-                arrays.update(zip(node.outputs[: op.overwrites], inputs, strict=False))
-                outputs = [arrays[x] for x in node.outputs]
-                scratch = [arrays[x] for x in self.plan.scratch[node]]
-                if any(output.size for output in outputs):
-                    kernel = cast(Kernel, self.backend.kernel(op))
-                    launches += kernel.bind(op, Call(inputs, outputs, scratch))
+                if op.overwrites:
+                    arrays.update({output: arrays[x] for output, x in node.overwritten.items()})
+                key, bind = tuple(map(sizes.get, dims)), partial(self._bind, node, arrays)
+                launches += _least_recently_used(self._launches[node], key, bind, kept)
         inputs = [arrays[x] for x in self.graph.inputs]
         outputs = [arrays[x] for x in self.graph.outputs]
         return _BoundProgram(inputs, outputs, self.backend.record(launches))
 
+    @cached_property
+    def _named_dims(self) -> dict[Node, tuple[str, ...]]:
+        """The named dimensions that each node's launches depend on, in the order of the nodes."""
+
+        def named(node: Node) -> tuple[str, ...]:
+            tensors = (*node.inputs, *node.outputs, *self.plan.scratch[node])
+            return tuple({dim for x in tensors for dim in x.shape if isinstance(dim, str)})
+
+        return {node: named(node) for node in self.graph.nodes}
+
+    def _bind(self, node: Node, arrays: Mapping[Tensor, Array]) -> list[Any]:
+        op: Op = node.op
+        call = Call(
+            *(
+                [arrays[x] for x in xs]
+                for xs in (node.inputs, node.outputs, self.plan.scratch[node])
+            )
+        )
+        if isinstance(op, Literal):
+            if op not in self._literals:
+                self._literals[op] = Array.holding(self.backend, op.values)
+            call = call._replace(inputs=[self._literals[op]])
+            op = Map.copying(node.outputs[0].spec)
+        return self.backend.bind(op, call) if any(x.size for x in call.outputs) else []
+
     def _locate(self, sizes: Sizes) -> dict[Tensor, Array]:
         """Return the arrays of the state, and of every tensor that is not a view or in-place."""
-        memory = self.arena.memory
+        memory, shapes = self.arena.memory, {x.shape for x in self.plan.offsets}
+        layouts = {x: Array.dense(memory, 0, concrete(x, sizes), uint8)[2:4] for x in shapes}
         arrays = {
-            tensor: Array.dense(memory, offset, concrete(tensor.shape, sizes), tensor.dtype)
+            tensor: Array(memory, offset, *layouts[tensor.shape], tensor.dtype)
             for tensor, offset in self.plan.offsets.items()
         }
         for tensor in self._state:
@@ -165,3 +188,13 @@ class Program:
                 parts = arrays[node.outputs[0]].split(node.op.axis, node.op.lengths(node.inputs))
                 arrays.update(zip(node.inputs, parts, strict=True))
         return arrays
+
+
+def _least_recently_used(
+    cache: dict[Hashable, T], key: Hashable, make: Callable[[], T], kept: int
+) -> T:
+    """Return a key's value from a cache of `kept` entries, ordered by their last use."""
+    value = cache[key] = cache.pop(key) if key in cache else make()
+    if len(cache) > kept:
+        del cache[next(iter(cache))]
+    return value

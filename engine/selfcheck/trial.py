@@ -24,7 +24,7 @@ from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.loading import load_weights
-from engine.nn.adapters import pad_weights_for_lora
+from engine.models.weight_formats.choosing import choose_formats
 from engine.nn.lora import LoraConfig
 from engine.nn.storage import TrainableWeights
 from engine.ops.activations import softplus
@@ -102,8 +102,7 @@ class Trial:
     def _executor(self, backend: Backend) -> Executor:
         tokens = sum(BATCHES[0])
         model, slots = reduced_model(self.config, self.lora, self.dtype, context=tokens)
-        if backend.fuses_lora:
-            pad_weights_for_lora(model)
+        choose_formats(model, backend, stored={})
         batches = self._batches(model.config.vocab_size)
         bounds = BatchBounds.of([x for batch in batches for x in batch], len(BATCHES[0]))
         bounds = bounds._replace(sharing=Sharing.among(batches) if self.shares_prefixes else None)

@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
+from engine.backends.protocol import Backend
 from engine.data.chat.template_edits import default_system
 from engine.data.labels import Labels
 from engine.errors import InputError
@@ -16,10 +18,11 @@ from engine.formats.weights import Weights, joined, reoriented
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.fingerprint import fingerprint
-from engine.models.loading import in_nf4, meta_model, quantized_matrices
+from engine.models.loading import in_nf4, meta_model, weights_in_nf4
 from engine.models.patched_weights import PatchedWeights, Rows, frozen_embeddings, resized_config
 from engine.models.pretrained import PretrainedModel
 from engine.models.saving import model_writer
+from engine.models.weight_formats.choosing import choose_formats
 from engine.nn import adapters
 from engine.nn.layer import ParamSlice
 from engine.nn.lora import TOKEN_ROWS, LoraConfig
@@ -33,7 +36,7 @@ class ModelSetup:
     requested_lora: LoraConfig | None  # None: every weight is trained
     tokenizer: TokenizerFolder
     new_tokens: Mapping[int, Sequence[int]]  # each with the ids of its former pieces
-    quantize: bool
+    quantize: Literal["none", "nf4", "int8"]
     labels: Labels | None = None  # for a head that predicts them
     known_to_head: Collection[int] = ()  # new tokens whose rows of lm_head were trained, and stay
 
@@ -61,12 +64,19 @@ class ModelSetup:
             return config
         config = resized_config(config, self.lora, self.vocab_size)
         saved = adapters.saved_weights(model := meta_model(config), self.lora)
-        if config.saved_in_nf4 and (lost := quantized_matrices(model).keys() & saved):
+        if config.saved_in_nf4 and (lost := weights_in_nf4(model) & set(saved)):
             raise InputError(f"{min(lost)} is saved in NF4, so it cannot be trained whole")
-        return in_nf4(config) if self.quantize else config
+        return in_nf4(config) if self.quantize == "nf4" else config
 
     def attach(self, model: LanguageModel) -> dict[str, ParamSlice]:
         return adapters.attach(model, self.lora) if self.lora else adapters.train_all(model)
+
+    def choose_formats(self, model: LanguageModel, backend: Backend) -> None:
+        """Give the frozen weights of a model that `attach` has changed their formats."""
+        stored = self.start.stored_dtypes()
+        for table in (self.config.embeddings, HEAD) if self.new_tokens else ():
+            stored.pop(table, None)
+        choose_formats(model, backend, stored, int8=self.quantize == "int8")
 
     def base_weights(self) -> Weights:
         """Return the base's weights. A new token's row is the mean of its former pieces' rows."""
@@ -101,7 +111,7 @@ class ModelSetup:
             files,
             fingerprint(files, self.start.base_config),
             self.tokenizer,
-            "nf4" if config.nf4_group else "none",
+            self.quantize,
             config.transposed,
             config.vocab_size if is_resized else None,
             stop_ids,

@@ -14,6 +14,8 @@ from engine.generation.kv_cache import DecodePlan
 from engine.graph.graph import Graph
 from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig
+from engine.nn.layer import Layer
+from engine.nn.linear import fused_linears
 from engine.ops.indexing import Gather
 from engine.passes import Pipeline
 from engine.passes.budget import least_recomputation
@@ -32,6 +34,7 @@ class Workload(NamedTuple):
     micro_tokens: int | None  # None: the planner chooses
     host_bytes: int  # that the data, the tokenizer and an adapter's first values take
     ranks: int = 1
+    steps: int = 1
 
 
 class Footprint(NamedTuple):
@@ -72,8 +75,9 @@ class Plan:
         return self.accumulate.packer.micro_tokens
 
 
-def _default_micro_tokens(backend: Backend, work: Workload) -> int:
-    efficient, train = backend.micro_tokens + work.train.prefix, work.train
+def _default_micro_tokens(model: Layer, backend: Backend, work: Workload) -> int:
+    needed = max(x.micro_tokens for _, layer in fused_linears(model) for x in layer.formats)
+    efficient, train = int(min(needed, backend.micro_tokens)) + work.train.prefix, work.train
     share = train.tokens // work.ranks + train.length
     return efficient if work.ranks == 1 else min(efficient, share)
 
@@ -104,7 +108,7 @@ class Planner:
         self.step, self.backend, self.work = step, backend, work
         self.policy, self.memory = policy, memory
         self.budget = policy.nbytes if isinstance(policy, Budget) else memory
-        self.micro_tokens = work.micro_tokens or _default_micro_tokens(backend, work)
+        self.micro_tokens = work.micro_tokens or _default_micro_tokens(step.model, backend, work)
         self.cost_model = _cost_model(step.model.config, shares_prefixes=bool(work.train.sharing))
         self._packers = cache(self._plan_packers)
         packers = self._packers(self.micro_tokens)
@@ -220,10 +224,12 @@ class Planner:
                 sizes = packers[data].limits.sizes
                 compiled = CompiledGraph.planned(compiled.graph, self.backend, sizes)
             forward[data] = PackedGraph(packers[data], compiled)
-        footprint = self._footprint(main, [x.compiled for x in forward.values()])
+        footprint = self._footprint(main, [x.compiled for x in forward.values()], micro_tokens)
         return Plan(choice, PackedGraph(packers["train"], main), forward, footprint)
 
-    def _footprint(self, main: CompiledGraph, others: list[CompiledGraph]) -> Footprint:
+    def _footprint(
+        self, main: CompiledGraph, others: list[CompiledGraph], micro_tokens: int
+    ) -> Footprint:
         weights, decode_plan = self.step.weights, self.decode_plan
         programs = [main, self.measure, self.apply, self.discard, *others]
         programs += [decode_plan.compiled] if decode_plan else []
@@ -232,6 +238,8 @@ class Planner:
         sizes = dict(sorted(size for x in programs for size in x.limits.items()))  # the largest
         frozen = set(main.graph.state()) - {*weights.gradients, *weights.gradients.values()}
         runtime = self.backend.overhead([x.graph for x in programs], sizes, self.work.host_bytes)
+        packs = self.work.steps * -(-self.work.train.tokens // micro_tokens)
+        runtime += self.backend.cached_launches_bytes(main.graph, packs)
         return Footprint(
             weights=sum(x.spec.nbytes({}) for x in frozen),
             optimizer=sum(x.spec.nbytes({}) for x in weights.buffers),

@@ -57,7 +57,7 @@ RECIPE = """\
 # Check it with `entrenar validate`, see its memory with `entrenar plan`, then `entrenar train`.
 model:
   path: {model}
-  quantize: {quantize}  # nf4 holds the base model in 4 bits: QLoRA
+  quantize: {quantize}  # nf4 holds the base model in 4 bits (QLoRA); int8 is faster on a CPU
 {task}data:
 {data}
 {lora}

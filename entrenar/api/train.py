@@ -109,6 +109,7 @@ def _start_run(
             state.write(folder.state)
             folder.write_recipe(identity.recipe, cached_rows(job.recipe))
         return Run(job, backend, folder, state, None)
+    backend.kernel_choices = dict(earlier.state.kernel_choices) if earlier else {}
     planner = _plan(job, backend, earlier.state.setup if earlier else None)
     state = resuming.state_to_train(job, planner, identity, earlier)
     trainer = Trainer(planner, job.setup, job.training_arguments, group, earlier and earlier.start)
@@ -195,7 +196,7 @@ def _announce(job: Job, planner: Planner) -> None:
         reason = planning.why_unshared(job, BatchBounds.of(job.train.examples, size))
         prefixes = f"not shared: {reason or 'the rows have too little in common'}"
     trainable = sum(math.prod(slot.shape) for slot in planner.step.weights.slots.values())
-    base = ", on a base in nf4" if job.config.nf4_group else ""
+    base = "" if job.setup.quantize == "none" else f", on a base in {job.setup.quantize}"
     info(
         f"{kind} {trainable:,} trainable weights",
         f"steps  {counted(schedule.steps, 'step')}, batch size {size:,}, {recipe.optimizer.name}, "

@@ -153,6 +153,7 @@ class Job:
         """Return the job that also trains tokens that the base never did. It reads weights."""
         may_train, used = self.recipe.model.chat_setup == "auto", self.train.token_ids
         setup = replace(self.setup, start=self.setup.start.resolved())
+        setup.start.base.fetch_all(self.files.shards())  # their dtypes decide how they are stored
         setup = with_untrained_tokens(setup, self.tokenizer, used, may_train)
         return replace(self, setup=setup, has_read_weights=True)
 
@@ -176,6 +177,8 @@ def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, Tokenize
     model.revision, config = files.revision or model.revision, start.base_config
     if config.saved_in_nf4 and section is False:
         raise origins.error("lora", "this model is saved in NF4, so it cannot be trained whole")
+    if config.saved_in_nf4 and model.quantize == "int8":
+        raise origins.error("model.quantize", "this model is saved in NF4; int8 needs its original")
     model.quantize = "nf4" if config.saved_in_nf4 else model.quantize
     if earlier and earlier.trained_on_nf4 and model.quantize != "nf4":
         warn("lora.init_from was trained with model.quantize: nf4, and this is not")
@@ -183,8 +186,7 @@ def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, Tokenize
         adapter.exclude_head(section, origins)
     settings = adapter.resolve_lora(section, start, origins) if section else None
     tokenizers = TokenizerSetup.of(recipe, start, origins)
-    is_nf4 = model.quantize == "nf4"
-    setup = ModelSetup(start, settings, tokenizers.tokenizer, tokenizers.new_tokens, is_nf4)
+    setup = ModelSetup(start, settings, tokenizers.tokenizer, tokenizers.new_tokens, model.quantize)
     return setup, tokenizers
 
 

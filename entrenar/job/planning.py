@@ -10,7 +10,6 @@ from engine.data.batching.bounds import BatchBounds, sample_groups
 from engine.events import warn
 from engine.graph import dtypes
 from engine.models.decoder import LanguageModel
-from engine.nn.adapters import pad_weights_for_lora
 from engine.nn.linear import fused_linears
 from engine.nn.storage import TrainableWeights
 from engine.passes.policies import Budget
@@ -58,7 +57,8 @@ def make_planner(
     val = inference_bounds(job.val.examples, job.config, share_prefixes) if job.val else None
     micro_tokens = micro_tokens if training.micro_tokens == "auto" else training.micro_tokens
     host_bytes = job.host_bytes + job.objective.host_bytes + 4 * new_values
-    work = Workload(job.objective.bounds(batch, samples), val, micro_tokens, host_bytes, ranks)
+    train = job.objective.bounds(batch, samples)
+    work = Workload(train, val, micro_tokens, host_bytes, ranks, job.schedule.steps)
     backend.deterministic = training.deterministic
     return Planner(step, backend, work, job.policy, memory)
 
@@ -67,8 +67,10 @@ def _step(job: Job, backend: Backend, ranks: int) -> Step:
     recipe, optimizer = job.recipe, job.recipe.optimizer
     model = LanguageModel(job.config, job.dtype(backend))
     slots = job.setup.attach(model)
-    if backend.fuses_lora:
-        pad_weights_for_lora(model)
+    if job.setup.quantize == "int8" and not backend.int8_levels:
+        message = f"int8 runs only on a CPU, not on {backend.name}; use none or nf4, or device: cpu"
+        raise job.origins.error("model.quantize", message)
+    job.setup.choose_formats(model, backend)
     keys = optimizer.model_dump(include={"name", "eps", "momentum", "weight_decay", "clip"})
     betas = (optimizer.betas[0], optimizer.betas[1])
     lr_ratio = recipe.lora.lr_ratio if recipe.lora else 1
@@ -148,7 +150,7 @@ def _ways_to_save_memory(job: Job, planner: Planner) -> Iterator[str]:
     if job.recipe.lora and not job.config.nf4_group:
         layers = [layer for _, layer in fused_linears(model)]
         in_nf4 = NF4_BYTES * sum(x.in_features * sum(x.parts.values()) for x in layers)
-        saved = sum(x.weight.spec.nbytes({}) for x in layers) - in_nf4
+        saved = sum(own.nbytes for x in layers for own in x.formats) - in_nf4
         yield f"model.quantize: nf4, which takes about {size(saved)} off the weights"
     half = next(x for x in planner.backend.precisions if x in dtypes.HALVES)
     if model.dtype == dtypes.float32 and not (half == dtypes.float16 and job.config.overflows_fp16):

@@ -54,8 +54,9 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         idle.append(("data.system", "where every source has its own"))
     if all(source.encoding for source in sources.values()):
         idle.append(("data.encoding", "where every source has its own"))
-    if recipe.lora is False and model.quantize == "nf4":
-        raise origins.error("model.quantize", "weights in NF4 cannot be trained; nf4 needs lora")
+    if recipe.lora is False and (kind := model.quantize) != "none":
+        message = f"quantized weights cannot be trained; {kind} needs lora"
+        raise origins.error("model.quantize", message)
     for key, reason in idle:
         parent, _, name = key.rpartition(".")
         section = sources.get(parent) or getattr(recipe, parent)

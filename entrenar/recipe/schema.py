@@ -37,7 +37,7 @@ from entrenar.tasks.sft import SftTask
 class Model(Section):
     path: Text
     revision: Text = "main"
-    quantize: Literal["none", "nf4"] = "none"
+    quantize: Literal["none", "nf4", "int8"] = "none"
     add_tokens: list[Text] = Field(default_factory=list)
     chat_setup: Literal["auto", "none"] = "auto"
 

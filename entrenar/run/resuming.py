@@ -172,7 +172,7 @@ def state_to_train(
         # With micro_tokens given, the same plan may go by another name.
         is_same = setup.footprint["activations"] == old.footprint["activations"]
         setup.policy = old.policy if is_same else setup.policy
-    warn_of_changes(old, setup)
+    warn_of_changes(old, setup, job.setup.quantize)
     forget_outdated(earlier.state, identity)
     return earlier.state.model_copy(update={"identity": identity, "setup": setup})
 
@@ -270,11 +270,12 @@ def check_rewards(earlier: EarlierRun, new: RunIdentity, job: Job, is_finished: 
     warn(f"{change}; the steps that are done used the old one")
 
 
-def warn_of_changes(old: LaunchSettings, new: LaunchSettings) -> None:
+def warn_of_changes(old: LaunchSettings, new: LaunchSettings, quantize: str) -> None:
     keys = {"device", "hardware", "ranks", "policy", "micro_tokens", "share_prefixes"}
     was, now = (x.model_dump(include=keys) | x.versions for x in (old, new))
-    if changes := [f"{key} {was.get(key)} to {x}" for key, x in now.items() if was.get(key) != x]:
-        effect = "so the result agrees with an uninterrupted run's only within rounding"
+    if changes := [f"{k} {was[k]} to {x}" for k, x in now.items() if was.get(k) not in (x, None)]:
+        error = "int8's quantization error" if quantize == "int8" else "rounding"
+        effect = f"so the result agrees with an uninterrupted run's only within {error}"
         warn(f"the run changes {', '.join(changes)}, {effect}")
 
 

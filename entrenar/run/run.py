@@ -143,9 +143,10 @@ class Run:
         return f"{_listed({'loss': event.loss, **scores})}  {speed:,.0f} tok/s  {memory}"
 
     def _record_device(self) -> None:
-        """Record the device's peak memory, and any kernels that plain ones have replaced."""
+        """Record the device's peak memory, its choices of kernels, and any fallbacks."""
         self.state.peak_bytes = max(self.state.peak_bytes, self.backend.peak_bytes())
         self.state.fallbacks |= self.backend.fallbacks
+        self.state.kernel_choices |= self.backend.kernel_choices
         warn_of_fallbacks(self.backend.fallbacks)
 
     def _is_checkpoint_due(self, step: int) -> bool:

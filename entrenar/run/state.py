@@ -91,6 +91,7 @@ class RunState(BaseModel):
     loss_scale: tuple[float, int] | None = None  # with its streak
     peak_bytes: int = 0
     fallbacks: dict[str, str] = {}  # as `Backend.fallbacks`, in any of its attempts
+    kernel_choices: dict[str, str] = {}  # as `Backend.kernel_choices`, which it resumes with
     # The rest comes once the training is over.
     exact_match: float | None = None
     samples: list[Sample] = []

@@ -1,12 +1,13 @@
-"""What the WikiSQL job learns: by seed, in each precision, and in NF4 beside PEFT.
+"""What the WikiSQL job learns: by seed with and without int8, in each precision, and in NF4.
 
-python -m tests.benchmarks.quality TRAIN.jsonl VALID.jsonl
+python -m tests.benchmarks.quality TRAIN.jsonl VALID.jsonl [--only seeds precisions nf4]
 """
 
+import argparse
 import json
-import sys
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ from tests.benchmarks.memory import entrenar
 from tests.support import models
 
 STEPS, BATCH, LR = 30, 8, 1e-3
+PARTS = ("seeds", "precisions", "nf4")
 
 
 def rows(path):
@@ -38,12 +40,13 @@ def peft_on_dequantized_weights(folder, start, train, valid):
     return total / count
 
 
-def main(folder, train, valid):
+def main(folder, train, valid, parts):
     recipe = {
         "model": models.SMOLLM2,
         "data": {"train": str(train), "val": str(valid)},
         "optimizer": {"lr": LR, "schedule": "constant", "warmup_steps": 0},
         "training": {"max_steps": STEPS, "batch_size": BATCH},
+        "device": "cpu",
         "output": "run",
     }
     (folder / "job.yaml").write_text(json.dumps(recipe))
@@ -57,21 +60,24 @@ def main(folder, train, valid):
             f"{name}: loss {summary['eval_loss']:.4f}, {summary['skipped_steps']} skipped, {memory}"
         )
 
-    def by_seed(seed):
-        report(f"fp32, seed {seed}", f"training.seed={seed}", "precision=fp32")
+    for seed, quantize in product(range(3), ("none", "int8")) if "seeds" in parts else ():
+        report(f"seed {seed}, {quantize}", f"training.seed={seed}", f"model.quantize={quantize}")
         scores = entrenar("eval", folder / "run", "--data", valid, "--generate")
-        print(f"  exact match {scores['exact_match']}")
-
-    by_seed(0)
-    for precision in ("bf16", "fp16"):
+        print(
+            f"  on the exact base: loss {scores['loss']:.4f}, exact match {scores['exact_match']}"
+        )
+    for precision in ("bf16", "fp16") if "precisions" in parts else ():
         report(precision, f"precision={precision}")
-    start = models.save_adapter(folder / "start", models.SMOLLM2, spread=0, r=16, lora_alpha=32)
-    report("NF4", "model.quantize=nf4", f"lora.init_from={start}", "data.shuffle=false")
-    print(f"  PEFT: loss {peft_on_dequantized_weights(folder, start, train, valid):.4f}")
-    for seed in (1, 2):
-        by_seed(seed)
+    if "nf4" in parts:
+        start = models.save_adapter(folder / "start", models.SMOLLM2, spread=0, r=16, lora_alpha=32)
+        report("NF4", "model.quantize=nf4", f"lora.init_from={start}", "data.shuffle=false")
+        print(f"  PEFT: loss {peft_on_dequantized_weights(folder, start, train, valid):.4f}")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, nargs=2)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        main(Path(name), *(Path(file).resolve() for file in sys.argv[1:]))
+        main(Path(name), *(file.resolve() for file in options.files), options.only)

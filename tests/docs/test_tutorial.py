@@ -13,8 +13,9 @@ from tests.support.checkout import ROOT
 
 
 def without_figures(text):
-    """The lines of `text`, with their numbers masked, as those depend on the machine."""
-    return [re.sub(r"\d[\d.,]*", "#", line.rstrip()) for line in text.splitlines()]
+    """The lines of `text`, with what depends on the machine masked."""
+    varying = r"(?<=cpu )\(\w+\)|\d[\d.,]*( [MG]iB)?"
+    return [re.sub(varying, "#", line.rstrip()) for line in text.splitlines()]
 
 
 @pytest.mark.slow

@@ -2,32 +2,40 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any, cast
+from typing import Any, TypeAlias
 
 from engine.backends import geometry, reference
-from engine.backends.cpu import blas, maps, matmul
+from engine.backends.cpu import attention, autotune, blas_matmul, frozen_linear, gemm, maps, matmul
+from engine.backends.cpu.instruction_sets import instruction_set
 from engine.backends.cpu.machine_code import converts_float16
-from engine.backends.cpu.native import KernelModule, Launch, NativeKernel, chunked
+from engine.backends.cpu.matmul import Undecided
+from engine.backends.cpu.native import KernelModule, Launch, Together, chunked, per_row
 from engine.backends.cpu.pool import CommandList
+from engine.backends.cpu.products import Product
 from engine.backends.geometry import Dequantize, GemmArgs, Nf4Gemv
-from engine.backends.protocol import Call, Kernel
+from engine.backends.protocol import Call, Kernel, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes, Spec
 from engine.graph.tensor import Node, Op
 from engine.host.resources import worker_count
-from engine.ops.attention import Attention, AttentionBackward, AttentionOp
+from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.elementwise import Map
+from engine.ops.frozen_linear import FrozenLinearWithLora
 from engine.ops.indexing import Gather, Scatter
+from engine.ops.int8 import Int8Linear, QuantizeRows
 from engine.ops.linear_cross_entropy import LinearCrossEntropy, LinearCrossEntropyGrad
 from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import BLOCK, Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward
+from engine.ops.packed import PackedLinear
 from engine.ops.reduce import Reduce
 from engine.ops.rotary import Rope, turns_whole_heads
 
-attention, nf4, rows = map(KernelModule, ("attention", "nf4", "rows"))
+nf4, rows = KernelModule("nf4"), KernelModule("rows")
+
+Work: TypeAlias = Launch | Undecided | Together
 
 LOGIT_ROWS = 256  # rows whose logits exist at once
 FLOATS = (dtypes.float32, dtypes.bfloat16, *[dtypes.float16] * converts_float16())
@@ -36,17 +44,13 @@ FLOATS = (dtypes.float32, dtypes.bfloat16, *[dtypes.float16] * converts_float16(
 COMPILER_BYTES = 125 << 20  # Numba and LLVM, if they have to compile a run's kernels
 HALVES_BYTES = 20 << 20  # for the extra kernels of a 16-bit precision
 WORKER_BYTES = 3 << 20  # the BLAS's packing buffer
-NODE_BYTES = 5 << 10  # a node's Python objects, and its launches in every binding
+NODE_BYTES = 10 << 10  # a node's Python objects
+LAUNCH_BYTES = 1 << 10  # a node's launches for one size, with their rows in command lists
 
 
-def _per_row(kernel: NativeKernel, *arguments: Any) -> Launch:
-    """Return a launch with one work item for each row of its first argument."""
-    height, width = arguments[0].shape
-    return chunked(kernel, height, width, *arguments)
-
-
-def _gemm(op: Matmul | AddMatmul, call: Call) -> Iterator[Launch]:
-    return (matmul.launch(gemm, call.scratch) for gemm in geometry.gemms(op, call))
+def _gemm(op: Matmul | AddMatmul, call: Call) -> Iterator[Work]:
+    for part in geometry.gemms(op, call):
+        yield from matmul.work(Product.of(part), call.scratch)
 
 
 def _reduce(op: Reduce, call: Call) -> list[Launch]:
@@ -67,63 +71,35 @@ def _scatter(op: Scatter, call: Call) -> list[Launch]:
 
 
 def _rms_norm(op: RmsNorm, call: Call) -> list[Launch]:
-    return [_per_row(rows.rms_norm, *call.operands(inputs=3, outputs=2), op.eps, op.offset)]
+    return [per_row(rows.rms_norm, *call.operands(inputs=3, outputs=2), op.eps, op.offset)]
 
 
 def _rms_norm_backward(op: RmsNormBackward, call: Call) -> list[Launch]:
     operands = call.operands(inputs=4, outputs=1)
-    return [_per_row(rows.rms_norm_backward, *operands, op.eps, op.offset)]
+    return [per_row(rows.rms_norm_backward, *operands, op.eps, op.offset)]
 
 
 def _rope(op: Rope, call: Call) -> list[Launch]:
-    return [_per_row(rows.rope, *call.inputs, *call.outputs, -1.0 if op.inverse else 1.0)]
-
-
-def _scores_scratch(node: Node) -> list[Spec]:
-    op = cast(AttentionOp, node.op)
-    return [Spec((worker_count(), matmul.QUERY_BLOCK * op.max_seqlen), dtypes.float32)]
-
-
-def _per_head(kernel: NativeKernel, op: AttentionOp, call: Call, *arguments: Any) -> Launch:
-    items = call.inputs[3].shape[0] * op.num_heads
-    return kernel.launch(items, 1, *arguments, op.scale, op.window, op.softcap)
-
-
-def _attention(op: Attention, call: Call) -> list[Launch]:
-    arguments = (blas.sgemm_address(), *call.inputs, *call.outputs, *call.scratch)
-    return [_per_head(attention.forward, op, call, *arguments)]
-
-
-def _attention_backward_scratch(node: Node) -> list[Spec]:
-    q, k, *_ = node.inputs
-    return [Spec((k.shape[0], q.shape[1]), dtypes.float32)] * 2 + _scores_scratch(node) * 2
-
-
-def _attention_backward(op: AttentionBackward, call: Call) -> Iterator[Launch]:
-    dq, *grouped = call.outputs
-    arguments = (blas.sgemm_address(), *call.inputs, dq, *call.scratch)
-    yield _per_head(attention.backward, op, call, *arguments)
-    for by_head, output in zip(call.scratch[:2], grouped, strict=True):
-        yield _per_row(attention.sum_groups, by_head, output, op.head_dim)
+    return [per_row(rows.rope, *call.inputs, *call.outputs, -1.0 if op.inverse else 1.0)]
 
 
 def _logits_scratch(node: Node) -> list[Spec]:
     return [*geometry.head_scratch(node, LOGIT_ROWS, dtypes.float32), *matmul.scratch(node)]
 
 
-def _head(op: LinearCrossEntropy | LinearCrossEntropyGrad, call: Call) -> Iterator[Launch]:
+def _head(op: LinearCrossEntropy | LinearCrossEntropyGrad, call: Call) -> Iterator[Work]:
     for part in geometry.head_chunks(op, call):
         if isinstance(part, GemmArgs):
-            yield matmul.launch(part, call.scratch[3:])
+            yield from matmul.work(Product.of(part), call.scratch[3:])
         else:
-            yield _per_row(rows.cross_entropy, *part)
+            yield per_row(rows.cross_entropy, *part)
 
 
 def _nf4_scratch(node: Node) -> list[Spec]:
     return [*geometry.nf4_scratch(node), *matmul.scratch(node)]
 
 
-def _nf4_linear(op: Nf4Linear, call: Call) -> Iterator[Launch]:
+def _nf4_linear(op: Nf4Linear, call: Call) -> Iterator[Work]:
     for part in geometry.nf4_work(op, call, matmul.GEMV_ROWS):
         match part:
             case Dequantize(matrix, target):
@@ -132,7 +108,7 @@ def _nf4_linear(op: Nf4Linear, call: Call) -> Iterator[Launch]:
             case Nf4Gemv(matrix, x, output):
                 yield chunked(nf4.gemv, output.shape[1], x.size, *matrix, x, output)
             case GemmArgs():
-                yield matmul.launch(part, call.scratch[1:])
+                yield from matmul.work(Product.of(part), call.scratch[1:])
 
 
 def _is_native(node: Node) -> bool:
@@ -154,13 +130,13 @@ def _primitive(kernel: Kernel) -> Kernel:
 
 
 def _convert(source: Array, target: Array) -> list[Launch]:
-    return [_per_row(rows.convert, source, target)]
+    return [per_row(rows.convert, source, target)]
 
 
 def _in_float32(
-    bind: Callable[..., Iterable[Launch]], scratch: Callable[[Node], list[Spec]]
+    bind: Callable[..., Iterable[Work]], scratch: Callable[[Node], list[Spec]]
 ) -> Kernel:
-    """Return a kernel that calls the BLAS, and so runs on float32 copies of 16-bit operands."""
+    """Return a kernel that calls our GEMM, and so runs on float32 copies of 16-bit activations."""
     return geometry.in_float32(Kernel(bind, _is_native, scratch), _convert, upcast_inputs=True)
 
 
@@ -174,11 +150,15 @@ KERNELS: dict[type[Op], Kernel] = {
     RmsNorm: Kernel(_rms_norm, _is_native),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_native),
     Rope: Kernel(_rope, lambda node: _is_native(node) and turns_whole_heads(node)),
-    Attention: _in_float32(_attention, _scores_scratch),
-    AttentionBackward: _in_float32(_attention_backward, _attention_backward_scratch),
+    Attention: _in_float32(attention.forward, attention.forward_scratch),
+    AttentionBackward: _in_float32(attention.backward, attention.backward_scratch),
     LinearCrossEntropy: Kernel(_head, _is_native, _logits_scratch),
     LinearCrossEntropyGrad: Kernel(_head, _is_native, _logits_scratch),
     Nf4Linear: Kernel(_nf4_linear, _is_native, _nf4_scratch),
+    PackedLinear: _in_float32(frozen_linear.bind, frozen_linear.scratch),
+    Int8Linear: _in_float32(frozen_linear.bind, frozen_linear.scratch),
+    FrozenLinearWithLora: _in_float32(frozen_linear.bind_with_lora, frozen_linear.scratch),
+    QuantizeRows: Kernel(frozen_linear.bind_quantize, scratch=frozen_linear.quantize_scratch),
 }
 
 
@@ -189,14 +169,50 @@ class CpuBackend(reference.ReferenceBackend):
     kernels = KERNELS
     precisions = FLOATS
     micro_tokens = 640
-    bindings_kept = 32
+    bindings_kept = 64
+    launches_kept = 16
+    packs_weights = True
+
+    def __init__(self) -> None:
+        self.hardware, self.int8_levels = instruction_set().name, instruction_set().int8_levels
+
+    def bucket(self, size: int) -> int:
+        return round_up(size, 16) if size > 256 else super().bucket(size)
+
+    def bind(self, op: Op, call: Call) -> list[Any]:
+        return list(self._launches(super().bind(op, call)))
+
+    def _launches(self, work: Iterable[Any]) -> Iterator[Any]:
+        """Yield the launches of the work, with a kernel chosen for each undecided product."""
+        for item in work:
+            match item:
+                case Undecided(product, buffers):
+                    if self._choice(autotune.Shape.of(product)) == autotune.BLAS:
+                        yield from blas_matmul.launches(product, buffers)
+                    else:
+                        yield from gemm.launches(product)
+                case Together(sequences):
+                    for number, sequence in enumerate(sequences):
+                        first, *others = self._launches(sequence)
+                        yield from (first._replace(overlaps=number > 0), *others)
+                case _:
+                    yield item
+
+    def _choice(self, shape: autotune.Shape) -> str:
+        if (name := shape.name) not in self.kernel_choices:
+            is_timed = not self.deterministic
+            self.kernel_choices[name] = autotune.fastest(shape) if is_timed else autotune.OURS
+        return self.kernel_choices[name]
 
     def record(self, launches: Sequence[Any]) -> Callable[[], None]:
         parts: list[Callable[[], None]] = []
-        for native, group in groupby(launches, key=lambda launch: isinstance(launch, Launch)):
+        for native, group in groupby(launches, key=lambda x: isinstance(x, Launch)):
             run = list(group)
             parts += [CommandList(run)] if native else run
         return super().record(parts)
+
+    def cached_launches_bytes(self, program: Graph, calls: int) -> int:
+        return len(program.nodes) * min(calls, self.launches_kept) * LAUNCH_BYTES
 
     def overhead(self, programs: Sequence[Graph], sizes: Sizes, host_bytes: int) -> int:
         libraries = reference.INTERPRETER_BYTES + COMPILER_BYTES + worker_count() * WORKER_BYTES

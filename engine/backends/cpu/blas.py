@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any, cast
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from engine.errors import InputError
@@ -35,6 +36,12 @@ def sgemm_address() -> int:
 @cache
 def _libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def title() -> str:
+    """Return NumPy's version and any name that its BLAS has for this CPU's kernels."""
+    kernels = (getattr(library, "architecture", None) for library in _libraries())
+    return "-".join([np.__version__, *sorted(set(filter(None, kernels)))])
 
 
 @contextmanager

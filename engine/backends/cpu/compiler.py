@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import binding
 
+from engine.backends.cpu.machine_code import target_machine
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, so that they vectorize. NaN and infinity keep their meaning.
@@ -25,9 +27,7 @@ def helper(function: Function) -> Function:
     return cast(Function, compiler(function))
 
 
-def object_code(
-    name: str, imports: str, statements: Sequence[str], machine: Any, ordered_sums: bool
-) -> bytes:
+def object_code(name: str, imports: str, statements: Sequence[str], ordered_sums: bool) -> bytes:
     """Compile a kernel with these statements to an object file whose only symbol is `name`."""
     body = "".join(f"    {line}\n" for line in ["words = int64_at(arguments, 0)", *statements])
     namespace: dict[str, Any] = {"__name__": __name__}
@@ -39,7 +39,7 @@ def object_code(
     signature = "void(int64, int64, int64, int64)"
     options = OPTIONS | ({"fastmath": {"contract"}} if ordered_sums else {})
     function = numba.cfunc(signature, forceinline=True, **options)(namespace["entry"])
-    module = binding.parse_assembly(function.inspect_llvm())
+    module, machine = binding.parse_assembly(function.inspect_llvm()), target_machine()
     for value in (*module.functions, *module.global_variables):
         if value.name == function.native_name:
             value.name = name

@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from engine.backends.cpu.instruction_sets import IS_X86
 from engine.backends.cpu.native import Bfloat16Matrix, Float16Matrix
 
 Pointer: TypeAlias = Any
@@ -173,6 +174,20 @@ def load_acquire(builder: Any, address: Any) -> Any:
     return builder.load_atomic(builder.inttoptr(address, WORD.as_pointer()), "acquire", 8, typ=WORD)
 
 
+@_primitive(types.boolean, types.int64, types.int64, types.int64)
+def compare_exchange(builder: Any, address: Any, expected: Any, value: Any) -> Any:
+    pointer = builder.inttoptr(address, WORD.as_pointer())
+    return builder.extract_value(builder.cmpxchg(pointer, expected, value, "acq_rel", "acquire"), 1)
+
+
+@_primitive(types.void)
+def pause(builder: Any) -> None:
+    """Tell the CPU that this thread is spinning."""
+    name, hints = ("llvm.x86.sse2.pause", []) if IS_X86 else ("llvm.aarch64.isb", [INTEGER(15)])
+    signature = ir.FunctionType(ir.VoidType(), [hint.type for hint in hints])
+    builder.call(builder.module.declare_intrinsic(name, (), signature), hints)
+
+
 def _caller(*parameters: Any) -> Any:
     @_primitive(types.void, types.int64, *parameters)
     def call(builder: Any, address: Any, *arguments: Any) -> None:
@@ -183,8 +198,9 @@ def _caller(*parameters: Any) -> Any:
 
 
 # Each takes the address of a C function, then its arguments.
-call_without_arguments = _caller()
+call_usleep = _caller(types.int32)
 call_kernel = _caller(*[types.int64] * 4)
+call_gemm = _caller(*[types.int64] * 14)
 call_sgemm = _caller(
     *[types.int64] * 6, types.float32, *[types.int64] * 4, types.float32, *[types.int64] * 2
 )

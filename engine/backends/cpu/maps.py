@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from engine.backends.cpu.machine_code import entry_address
-from engine.backends.cpu.native import TASK_ELEMENTS, Launch
+from engine.backends.cpu.native import TASK_ELEMENTS, Launch, as_words
 from engine.backends.geometry import Access, loop_nest
 from engine.backends.printer import hoist_constants, print_steps
 from engine.backends.protocol import Call
@@ -34,7 +34,7 @@ def bind_map(op: Map, call: Call) -> list[Launch]:
     words = list(loops.shape)
     for array, strides in zip(arrays, loops.strides, strict=True):
         words += [array.address, *strides]
-    return [Launch(entry, words + constants, math.prod(loops.shape), TASK_ELEMENTS)]
+    return [Launch(entry, as_words(*words, *constants), math.prod(loops.shape), TASK_ELEMENTS)]
 
 
 @cache

@@ -6,14 +6,17 @@ from 64-bit words at an address, and does items `start` to `stop` of its work.
 
 import ctypes
 import struct
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from engine.backends.cpu.machine_code import entry_address
 from engine.backends.geometry import as_rows
 from engine.graph import dtypes
 from engine.graph.array import Array
+
+Words: TypeAlias = "array[int]"  # a kernel's arguments, of 64 bits each
 
 TASK_ELEMENTS = 1 << 14
 _ENTRY_TYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
@@ -51,9 +54,10 @@ class Launch(NamedTuple):
     """A kernel call over `items` work items, in tasks of `chunk` that may run in parallel."""
 
     entry: int
-    words: Sequence[int]
+    words: Words
     items: int
     chunk: int
+    overlaps: bool = False  # it need not wait for the launch before it, only for what that did
 
     def run(self, worker: int = 0) -> None:
         """Run all the work items on this thread, with the GIL released."""
@@ -61,8 +65,30 @@ class Launch(NamedTuple):
 
     def prepared(self, worker: int = 0) -> Callable[[], None]:
         """Return `run` as a callable that executes no Python, so that no signal can prevent it."""
-        words = (ctypes.c_int64 * len(self.words))(*self.words)
+        words = (ctypes.c_int64 * len(self.words)).from_buffer(self.words)
         return partial(_ENTRY_TYPE(self.entry), words, 0, self.items, worker)
+
+
+class Together(NamedTuple):
+    """Sequences of launches that are independent of each other, and so may overlap."""
+
+    sequences: Sequence[Sequence[Any]]
+
+
+def as_words(*arguments: Array | float | None) -> Words:
+    """Return a kernel's arguments as it reads them."""
+    words: list[int] = []
+    for argument in arguments:
+        match argument:
+            case Array():
+                words += as_rows(argument)
+            case None:
+                words += (0, 0, 0, 0)
+            case float():
+                words += struct.unpack("i", struct.pack("f", argument))
+            case _:
+                words.append(argument)
+    return array("q", words)
 
 
 class NativeKernel(NamedTuple):
@@ -72,23 +98,15 @@ class NativeKernel(NamedTuple):
     function: str
 
     def launch(self, items: int, chunk: int, *arguments: Any) -> Launch:
-        words: list[int] = []
         kinds: list[type] = []
         for argument in arguments:
-            match argument:
-                case Array():
-                    words += as_rows(argument)
-                    kinds.append(MATRICES.get(argument.dtype, Matrix))
-                case None:
-                    words += (0, 0, 0, 0)
-                    kinds.append(kinds[0])
-                case float():
-                    words += struct.unpack("i", struct.pack("f", argument))
-                    kinds.append(float)
-                case _:
-                    words.append(argument)
-                    kinds.append(int)
-        return Launch(_entry(self, tuple(kinds)), words, items, chunk)
+            if isinstance(argument, Array):
+                kinds.append(MATRICES.get(argument.dtype, Matrix))
+            else:
+                kinds.append(
+                    kinds[0] if argument is None else float if isinstance(argument, float) else int
+                )
+        return Launch(_entry(self, tuple(kinds)), as_words(*arguments), items, chunk)
 
 
 class KernelModule:
@@ -119,3 +137,9 @@ def _entry(kernel: NativeKernel, kinds: tuple[type, ...]) -> int:
 def chunked(kernel: NativeKernel, items: int, item_size: int, *arguments: Any) -> Launch:
     """Return a launch split into tasks that each touch about TASK_ELEMENTS elements."""
     return kernel.launch(items, max(1, TASK_ELEMENTS // max(item_size, 1)), *arguments)
+
+
+def per_row(kernel: NativeKernel, *arguments: Any) -> Launch:
+    """Return a launch with one work item for each row of its first argument."""
+    height, width = arguments[0].shape
+    return chunked(kernel, height, width, *arguments)

@@ -1,17 +1,19 @@
 """A thread pool that replays launches without returning to Python: the CPU's CUDA graph.
 
-The tasks of all launches are numbered in order. A worker claims the next number, waits until all
-tasks of earlier launches are done, and runs its own. How work is split into tasks never depends on
-timing, so results are the same from run to run.
+The tasks of all launches are numbered in order. A thread claims the next one only when it is ready,
+so one that is waiting, asleep or preempted between tasks holds up no other. While no task ends, it
+spins briefly and then sleeps, which gives its core to a thread that was preempted within a task.
+How work is split into tasks never depends on timing, so results are the same from run to run.
 """
 
 import ctypes
 import math
 import os
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -21,25 +23,40 @@ from engine.host.resources import worker_count
 
 scheduling = KernelModule("scheduling")
 
-# Indices of 64-bit words. Those that change often have a cache line to themselves.
-TABLE, TASKS, CLAIMED, DONE = 0, 1, 16, 32  # in a command list's header
-POSTED, BUSY = 0, 16  # in the pool's state: a header's address or 0; the workers using it
-TASKS_BETWEEN_SIGNALS = 64  # the calling thread then returns to Python, which handles Ctrl-C
-IDLE_POLLS = 4000  # polls that find no work, a few milliseconds in all, before a worker sleeps
+# Indices of a queue's 64-bit words: the published table or 0, and the range of its tasks' numbers;
+# then three counts of tasks, which never go down and each have a cache line to themselves.
+TABLE, FIRST, END, READY, CLAIMED, DONE = 0, 1, 2, 16, 32, 48
+TURNS_BETWEEN_SIGNALS = 256  # the calling thread then returns to Python, which handles Ctrl-C
+SPINS = 2000  # polls before a thread sleeps: tens of microseconds
+IDLE_POLLS = SPINS + 25  # several milliseconds, after which an idle worker waits to be woken
 
-_shared_state = np.zeros(BUSY + 1, np.int64)
+# On a busy machine, waiting for one preempted worker takes longer than a short command list does.
+# So such a list runs on the calling thread alone, while that has less than BUSY_SHARE of a core.
+SHORT_SECONDS, BUSY_SHARE = 0.015, 0.8
+AVERAGED_SECONDS = 0.1
+
+# One queue for the workers, and one that they never look at. Command lists hold their addresses.
+_queues = np.zeros((2, DONE + 16), np.int64)
+_SHARED, _PRIVATE = range(2)
 
 
 class WorkerPool:
-    """The threads that work beside the caller. Waking one is slow, so they poll before sleeping."""
+    """The threads that work beside the caller. Waking one is slow, so they poll for a while."""
 
     def __init__(self) -> None:
-        self.lock, _shared_state[:] = threading.Lock(), 0
+        _queues[:] = 0
         self._threads = ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar")
+        self.core_share = 1.0  # the share of the recent time in which the calling thread ran
         self._futures: dict[int, Future[None]] = {}
-        addresses = _shared_state.ctypes.data, _sched_yield()
-        self._loop = scheduling.worker_loop.launch(IDLE_POLLS, 1, *addresses)
-        self.drain = scheduling.drain.launch(1, 1, *addresses).prepared()
+        addresses = [(queue.ctypes.data, _usleep()) for queue in _queues]
+        self._loop = scheduling.worker_loop.launch(IDLE_POLLS, 1, *addresses[_SHARED])
+        self.drains = [scheduling.drain.launch(1, 1, *x).prepared() for x in addresses]
+
+    def observe(self, running: float, elapsed: float) -> None:
+        """Update `core_share` with the seconds for which the calling thread ran in a call."""
+        self.core_share = (self.core_share * AVERAGED_SECONDS + running) / (
+            AVERAGED_SECONDS + elapsed
+        )
 
     def wake(self) -> None:
         for worker in range(1, worker_count()):
@@ -48,40 +65,54 @@ class WorkerPool:
 
 
 _worker_pool = cache(WorkerPool)
-os.register_at_fork(after_in_child=_worker_pool.cache_clear)
+_lock = threading.Lock()  # held to make the pool, and to run a command list
+
+
+def _forget_parents_threads() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _worker_pool.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_threads)
 
 
 @cache
-def _sched_yield() -> int | None:
-    return ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+def _usleep() -> int | None:
+    return ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
 
 
 class CommandList:
     """A sequence of launches, laid out as a table for the workers. Calling it runs them."""
 
-    def __init__(self, launches: Sequence[Launch]):
-        self.words = np.array([word for launch in launches for word in launch.words], np.int64)
-        rows, address, first = [], self.words.ctypes.data, 0
-        for entry, words, items, chunk in launches:
-            end = first + math.ceil(items / chunk)
-            rows.append((entry, address, items, chunk, first, end))
-            address, first = address + 8 * len(words), end
-        self.table = np.array(rows, np.int64)
-        self.header = np.zeros(DONE + 1, np.int64)
-        self.header[TABLE], self.header[TASKS] = self.table.ctypes.data, first
-        self.parallel = any(launch.items > launch.chunk for launch in launches)
-        state = _shared_state.ctypes.data if self.parallel else 0
-        addresses = self.header.ctypes.data, state, _sched_yield()
-        self.caller_loop = scheduling.caller_loop.launch(TASKS_BETWEEN_SIGNALS, 1, *addresses)
+    def __init__(self, launches: Sequence[Launch], parallel: bool = True):
+        self._words = [launch.words for launch in launches]  # which the table points into
+        rows = [(x.entry, x.words.buffer_info()[0], x.items, x.chunk) for x in launches]
+        counts = np.array([max(math.ceil(x.items / x.chunk), 1) for x in launches])
+        ends = counts.cumsum()
+        # A group is a launch and those that overlap it.
+        starts_group = np.array([True, *(not x.overlaps for x in launches[1:])])
+        groups, group_ends = starts_group.cumsum() - 1, ends[np.roll(starts_group, -1)]
+        following = group_ends.take(groups + 1, mode="clip")
+        self._table = np.column_stack([rows, ends - counts, ends, group_ends[groups], following])
+        self._is_parallel, self._is_long = parallel and counts.max() > 1, True
+        arguments = (self._table.ctypes.data, int(ends[-1]), _usleep())
+        loop = partial(scheduling.caller_loop.launch, TURNS_BETWEEN_SIGNALS, 1)
+        self._take_turns = [loop(x.ctypes.data, *arguments).prepared() for x in _queues]
 
     def __call__(self) -> None:
-        header, pool = self.header, _worker_pool()
-        with pool.lock, blas.single_threaded():
-            header[CLAIMED] = header[DONE] = 0
+        with _lock, blas.single_threaded():
+            pool = _worker_pool()
+            is_worth_sharing = self._is_long or pool.core_share > BUSY_SHARE
+            number = _SHARED if self._is_parallel and is_worth_sharing else _PRIVATE
+            queue, started, used = _queues[number], time.perf_counter(), time.thread_time()
             try:
-                while header[CLAIMED] < header[TASKS]:
-                    if self.parallel:
+                while not queue[TABLE] or queue[CLAIMED] < queue[END]:
+                    if number == _SHARED:
                         pool.wake()
-                    self.caller_loop.run()
+                    self._take_turns[number]()
             finally:
-                pool.drain()  # a task that was claimed is still finished
+                pool.drains[number]()  # a task that was claimed is still finished
+            used = time.thread_time() - used
+            self._is_long = used * (worker_count() if number == _SHARED else 1) > SHORT_SECONDS
+            pool.observe(used, time.perf_counter() - started)

@@ -8,6 +8,8 @@ from engine.errors import placed
 from engine.formats import bitsandbytes
 from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG, ModelFiles
+from engine.graph import dtypes
+from engine.graph.dtypes import DType
 from engine.models.config import DecoderConfig, HFConfig
 from engine.models.families import gemma, gpt2, llama, mistral, phi, qwen, smollm3
 
@@ -34,6 +36,13 @@ def classifier_name(model_type: str) -> str:
 def read_config(files: ModelFiles) -> DecoderConfig:
     path = files.fetch(CONFIG)
     return parse_config(HFConfig(read_json(path), path))
+
+
+def declared_dtype(files: ModelFiles) -> DType:
+    """Return the dtype that config.json gives the weights, which their files may contradict."""
+    values = read_json(files.fetch(CONFIG))
+    name = values.get("dtype") or values.get("torch_dtype")
+    return next((dtype for dtype in dtypes.HALVES if dtype.name == name), dtypes.float32)
 
 
 def parse_config(config: HFConfig) -> DecoderConfig:

@@ -70,7 +70,7 @@ def test_a_rank_takes_its_share_of_the_cores(monkeypatch, neighbours, threads):
     monkeypatch.delenv("ENTRENAR_THREADS", raising=False)
     monkeypatch.setattr(resources, "cores", lambda: set(range(6)))
     monkeypatch.setattr(resources, "_neighbours", list(map(set, neighbours)))
-    monkeypatch.setattr(resources, "CPU_QUOTA", resources.CPU_QUOTA.with_name("absent"))
+    monkeypatch.setattr(resources, "cpu_quotas", lambda: [])
     assert resources.worker_count.__wrapped__() == threads
 
 

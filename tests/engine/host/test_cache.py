@@ -31,7 +31,7 @@ def compiled(monkeypatch):
 
     def ask():
         calls.clear()
-        assert machine_code._linked.__wrapped__("", ("pass",), False)
+        assert machine_code._linked.__wrapped__("compiler", "", ("pass",), False)
         return bool(calls)
 
     return ask

@@ -9,8 +9,9 @@ from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
-from engine.models.nf4_quantizer import Quantizer
+from engine.models.weight_formats.nf4 import store_in_nf4
 from engine.nn.linear import FusedLinear
+from engine.runtime.device_runner import DeviceRunner
 from engine.runtime.devices import open_device
 from engine.runtime.program import Program
 from tests.support.models import through_nf4
@@ -20,10 +21,10 @@ from tests.support.programs import relative_error, run, with_gradients
 def quantized_layer(backend, dtype, **weights):
     columns = next(iter(weights.values())).shape[1]
     layer = FusedLinear(dtype, columns, {name: len(x) for name, x in weights.items()})
-    layer.quantize(256, list(weights))
-    quantizer = Quantizer(backend)
+    store_in_nf4(layer, 256, list(weights))
+    loader = DeviceRunner(backend)
     for name, weight in weights.items():
-        quantizer.load(layer.quantized[name], np.split(weight.ravel(), [64]))
+        layer.format_of(name).load(name, np.split(weight.ravel(), [64]), loader)
     return layer
 
 
@@ -37,7 +38,8 @@ def test_codes_and_values_are_those_of_bitsandbytes(backend):
     original[5] = 0
     layer = quantized_layer(backend, dtypes.float32, w=original)
     codes, _ = functional.quantize_4bit(torch.tensor(original), quant_type="nf4", blocksize=64)
-    np.testing.assert_array_equal(layer.quantized["w"].codes.numpy()[: len(codes)], codes.ravel())
+    stored = layer.format_of("w").matrices["w"].codes.numpy()
+    np.testing.assert_array_equal(stored[: len(codes)], codes.ravel())
     (ours,) = run(backend, lambda x: layer(x, None), np.eye(128, dtype=np.float32))
     expected = through_nf4(torch.tensor(original)).numpy()
     np.testing.assert_allclose(ours.T, expected, rtol=1e-5, atol=1e-6)

@@ -6,24 +6,37 @@ window's edge to the causal diagonal.
 
 import math
 
-from engine.backends.cpu.blas import NO_TRANS, TRANS
+import numpy as np
+
+from engine.backends.cpu.attention import QUERY_BLOCK
 from engine.backends.cpu.compiler import helper, kernel
-from engine.backends.cpu.intrinsics import Pointer, float32_at, int32_at, row
-from engine.backends.cpu.kernels.matmul import block, gemm
+from engine.backends.cpu.intrinsics import Pointer, call_gemm, fmax, int32_at, row
 from engine.backends.cpu.kernels.scalar import (
+    INFINITY,
     ONE,
     ZERO,
     Float,
+    block,
+    choose,
     clear,
     dot,
+    exp,
     exponentiate,
-    maximum,
     scale,
     softcap,
     softcap_grad,
 )
-from engine.backends.cpu.matmul import QUERY_BLOCK
 from engine.backends.cpu.native import Matrix, Task
+from engine.ops.packed import PANEL
+
+
+@helper
+def multiply(gemm: int, a: Matrix, b: Matrix, c: Matrix, accumulate: bool) -> None:
+    """Call a variant of `microkernels.gemm.function` on dense matrices, as they are stored."""
+    call_gemm(
+        gemm, a.address, a.stride, a.rows, a.columns, b.address, b.stride, b.rows, b.columns,
+        c.address, c.stride, c.rows, c.columns, PANEL, accumulate,
+    )  # fmt: skip
 
 
 @helper
@@ -33,26 +46,38 @@ def seq_range(seq_offsets: Matrix, sequence: int) -> tuple[int, int, int, int]:
 
 
 @helper
-def worker_scores(scratch: Matrix, worker: int, rows: int, columns: int) -> Matrix:
-    return Matrix(scratch.address + 4 * worker * scratch.stride, columns, rows, columns)
+def padded(keys: int) -> int:
+    """Return the length of the loops over a row of scores, which leaves no scalar remainder."""
+    return (keys + PANEL - 1) // PANEL * PANEL
 
 
 @helper
-def mask_row(scores: Matrix, r: int, window: int, cap: Float) -> tuple[Pointer, int, int]:
-    """Zero the masked scores of query `r` and soft-cap the rest; return their pointer and range."""
-    stop = scores.columns - scores.rows + r + 1
-    start = max(stop - window, 0)
-    clear(row(scores, r), 0, start)
-    clear(row(scores, r), stop, scores.columns)
-    values = float32_at(scores.address, r * scores.stride + start)
-    softcap(values, stop - start, cap)
-    return values, start, stop - start
+def worker_scores(scratch: Matrix, worker: int, rows: int, keys: int) -> Matrix:
+    stride = padded(keys) + 16  # not a power of two, at which rows would share sets of the cache
+    return Matrix(scratch.address + 4 * worker * scratch.stride, stride, rows, keys)
+
+
+@helper
+def mask(scores: Pointer, length: int, stop: int, window: int, factor: Float, cap: Float) -> Float:
+    """Scale and soft-cap a query's scores, set those that it may not see to minus infinity, and
+    return the largest. It sees the `window` keys before `stop`."""
+    if cap:
+        scale(scores, stop, factor)
+        softcap(scores, stop, cap)
+    factor, top = ONE if cap else factor, -INFINITY
+    start, end = np.int32(max(stop - window, 0)), np.int32(stop)
+    for i in range(length):
+        is_seen = (start <= np.int32(i)) & (np.int32(i) < end)
+        scores[i] = score = choose(is_seen, scores[i] * factor, -INFINITY)
+        top = fmax(top, score)
+    return top
 
 
 @kernel
 def forward(
     task: Task,
-    sgemm: int,
+    by_transposed: int,
+    plain: int,
     q: Matrix,
     k: Matrix,
     v: Matrix,
@@ -65,31 +90,43 @@ def forward(
     cap: float,
 ) -> None:
     heads = logsumexp.columns
-    size, head = q.columns // heads, task.start % heads
-    left, kv_left = head * size, head // (q.columns // k.columns) * size
+    size, head, group = q.columns // heads, task.start % heads, q.columns // k.columns
+    left, kv_left = head * size, head // group * size
     first_query, queries, first_key, keys = seq_range(seq_offsets, task.start // heads)
-    for done in range(0, queries, QUERY_BLOCK):
-        top, rows = first_query + done, min(QUERY_BLOCK, queries - done)
+    # In decoding, the heads that share keys are the rows of one block, which the first computes.
+    is_decoding = queries == 1 and group <= QUERY_BLOCK
+    for done in range(0, 0 if is_decoding and head % group else queries, QUERY_BLOCK):
+        top, count = first_query + done, min(QUERY_BLOCK, queries - done)
         skipped = max(keys - queries + done + 1 - window, 0)  # outside the block's window
-        attended = keys - queries + done + rows - skipped
-        scores = worker_scores(scratch, task.worker, rows, attended)
-        q_part, o_part = block(q, top, rows, left, size), block(output, top, rows, left, size)
+        attended = keys - queries + done + count - skipped
+        q_part, o_part = block(q, top, count, left, size), block(output, top, count, left, size)
+        if is_decoding:
+            q_part, o_part = (
+                Matrix(q_part.address, size, group, size),
+                Matrix(o_part.address, size, group, size),
+            )
+        scores, length = (
+            worker_scores(scratch, task.worker, q_part.rows, attended),
+            padded(attended),
+        )
         k_part = block(k, first_key + skipped, attended, kv_left, size)
         v_part = block(v, first_key + skipped, attended, kv_left, size)
-        gemm(sgemm, factor, q_part, NO_TRANS, k_part, TRANS, ZERO, scores)
-        for r in range(rows):
-            values, _, visible = mask_row(scores, r, window, cap)
-            row_max = maximum(values, visible)
-            total = exponentiate(values, visible, row_max)
-            scale(values, visible, ONE / total)
-            row(logsumexp, top + r)[head] = row_max + math.log(total)
-        gemm(sgemm, ONE, scores, NO_TRANS, v_part, NO_TRANS, ZERO, o_part)
+        multiply(by_transposed, q_part, k_part, scores, False)
+        for r in range(scores.rows):
+            values, (query, member) = row(scores, r), (0, r) if is_decoding else (r, 0)
+            row_max = mask(values, length, attended - count + query + 1, window, factor, cap)
+            total = exponentiate(values, length, row_max)
+            scale(values, length, ONE / total)
+            row(logsumexp, top + query)[head + member] = row_max + math.log(total)
+        multiply(plain, scores, v_part, o_part, False)
 
 
 @kernel
 def backward(
     task: Task,
-    sgemm: int,
+    by_transposed: int,
+    plain: int,
+    of_transposed: int,
     q: Matrix,
     k: Matrix,
     v: Matrix,
@@ -108,8 +145,8 @@ def backward(
 ) -> None:
     """Compute dq, dk and dv. The last two are per query head, so a group's heads never race."""
     heads = logsumexp.columns
-    size, head = q.columns // heads, task.start % heads
-    left, kv_left = head * size, head // (q.columns // k.columns) * size
+    size, head, group = q.columns // heads, task.start % heads, q.columns // k.columns
+    left, kv_left = head * size, head // group * size
     first_query, queries, first_key, keys = seq_range(seq_offsets, task.start // heads)
     for r in range(first_key, first_key + keys):
         clear(row(dk, r), left, left + size)
@@ -118,28 +155,41 @@ def backward(
         top, rows = first_query + done, min(QUERY_BLOCK, queries - done)
         skipped = max(keys - queries + done + 1 - window, 0)
         attended = keys - queries + done + rows - skipped
-        weights = worker_scores(weights_scratch, task.worker, rows, attended)
+        weights, length = (
+            worker_scores(weights_scratch, task.worker, rows, attended),
+            padded(attended),
+        )
         dscores = worker_scores(dscores_scratch, task.worker, rows, attended)
         q_part, grad_part = block(q, top, rows, left, size), block(grad, top, rows, left, size)
         k_part = block(k, first_key + skipped, attended, kv_left, size)
         v_part = block(v, first_key + skipped, attended, kv_left, size)
-        gemm(sgemm, factor, q_part, NO_TRANS, k_part, TRANS, ZERO, weights)
-        gemm(sgemm, ONE, grad_part, NO_TRANS, v_part, TRANS, ZERO, dscores)
+        multiply(by_transposed, q_part, k_part, weights, False)
+        multiply(by_transposed, grad_part, v_part, dscores, False)
         for r in range(rows):
-            scores, start, visible = mask_row(weights, r, window, cap)
             weight, dscore = row(weights, r), row(dscores, r)
+            mask(weight, length, attended - rows + r + 1, window, factor, cap)
             delta = dot(row(grad_part, r), row(block(output, top, rows, left, size), r), size)
-            for i in range(start, start + visible):
-                dscore[i] = softcap_grad(dscore[i] - delta, weight[i], cap)
-            exponentiate(scores, visible, row(logsumexp, top + r)[head])
-            for i in range(attended):
-                dscore[i] *= weight[i]
-        dq_part = block(dq, top, rows, left, size)
-        dk_part = block(dk, first_key + skipped, attended, left, size)
-        dv_part = block(dv, first_key + skipped, attended, left, size)
-        gemm(sgemm, factor, dscores, NO_TRANS, k_part, NO_TRANS, ZERO, dq_part)
-        gemm(sgemm, factor, dscores, TRANS, q_part, NO_TRANS, ONE, dk_part)
-        gemm(sgemm, ONE, weights, TRANS, grad_part, NO_TRANS, ONE, dv_part)
+            shift = row(logsumexp, top + r)[head]
+            for i in range(length):
+                score = weight[i]
+                weight[i] = probability = exp(score - shift)
+                slope = softcap_grad(dscore[i] - delta, score, cap) * probability * factor
+                dscore[i] = choose(score == -INFINITY, ZERO, slope)
+        multiply(plain, dscores, k_part, block(dq, top, rows, left, size), False)
+        multiply(
+            of_transposed,
+            dscores,
+            q_part,
+            block(dk, first_key + skipped, attended, left, size),
+            True,
+        )
+        multiply(
+            of_transposed,
+            weights,
+            grad_part,
+            block(dv, first_key + skipped, attended, left, size),
+            True,
+        )
 
 
 @kernel

@@ -6,6 +6,7 @@ import numpy as np
 
 from engine.backends.cpu.compiler import helper
 from engine.backends.cpu.intrinsics import Pointer, float_from_bits, fmax
+from engine.backends.cpu.native import Matrix
 
 Float = Any  # a float32 inside a kernel; a Python literal would widen its loop to float64
 
@@ -16,7 +17,7 @@ C2, C3, C4, C5, C6, C7 = (np.float32(1 / n) for n in (2, 6, 24, 120, 720, 5040))
 
 
 @helper
-def choose(condition: bool, a: Any, b: Any) -> Any:
+def choose(condition: Any, a: Any, b: Any) -> Any:
     return a if condition else b
 
 
@@ -46,6 +47,12 @@ def hash_mix(bits: Any, word: int) -> Any:
 @helper
 def noise(a: int, b: int, c: int) -> Any:
     return hash_mix(hash_mix(hash_mix(np.uint32(0), a), b), c) >> np.uint32(8)
+
+
+@helper
+def block(matrix: Matrix, top: int, rows: int, left: int, columns: int) -> Matrix:
+    """Return a part of a float32 matrix."""
+    return Matrix(matrix.address + 4 * (top * matrix.stride + left), matrix.stride, rows, columns)
 
 
 @helper

@@ -9,7 +9,7 @@ from engine.graph.dtypes import bfloat16, float16, float32
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
-from engine.models.nf4_quantizer import Quantizer
+from engine.models.weight_formats.nf4 import store_in_nf4
 from engine.nn.adapters import attach, pad_weights_for_lora
 from engine.nn.layer import Layer
 from engine.nn.linear import FusedLinear, fused_linears
@@ -21,6 +21,7 @@ from engine.ops.fused_lora import BaseView, FusedLoraMatmul, padded_shape
 from engine.ops.matmul import add_matmul
 from engine.ops.skinny_gemm import SkinnyGemmGroup
 from engine.ops.views import concatenate
+from engine.runtime.device_runner import DeviceRunner
 from engine.runtime.program import Program
 from tests.support.cuda import force_candidate, on_emulator_and_cuda
 from tests.support.models import through_nf4
@@ -63,14 +64,15 @@ def check(backend, dtype, tokens, width, inner, settings, nf4=False, runs=1):
     """Returns the kinds of op that ran."""
     model, random = Mlp(dtype, width, inner), np.random.default_rng(0)
     for _, layer in fused_linears(model) if nf4 else ():
-        layer.quantize(256, list(layer.parts))
+        store_in_nf4(layer, 256, list(layer.parts))
     trained = attach(model, settings)
     pad_weights_for_lora(model)
-    values, quantized = {}, model.first.quantized | model.second.quantized
+    formats = {x: layer.format_of(x) for _, layer in fused_linears(model) for x in layer.parts}
+    values, quantized = {}, formats if nf4 else {}
     for name, slot in (model.slots() | trained).items():
         values[name] = (random.normal(size=slot.shape) / slot.shape[1] ** 0.5).astype(dtype)
-        if stored := quantized.get(name.removesuffix(".weight")):
-            Quantizer(backend).load(stored, [values[name]])
+        if stored := quantized.get(part := name.removesuffix(".weight")):
+            stored.load(part, [values[name]], DeviceRunner(backend))
             values[name] = through_nf4(torch.tensor(values[name].astype(np.float32))).numpy()
         else:
             if slot.weight.data is None:  # so that an unwritten border shows

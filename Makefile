@@ -12,11 +12,14 @@ demo: $(VENV)/.installed
 	@echo "== After: $(QUESTION)"
 	@$(BIN)/entrenar generate runs/smart-home "$(QUESTION)" --max-new-tokens 40 --quiet
 
+# Tests start hundreds of processes, which would each compile our sources without bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-fast: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 # The programs that the tests of GGUF files and of the manual need. Without them, those tests skip.
 # Each has a folder of its own, as their builds of ggml clash.

@@ -2,14 +2,15 @@
 
 python -m tests.benchmarks.cpu DATA.jsonl [--model MODEL] [--steps 12] [--rounds 3] [--only SIDE...]
 
-The sides take turns, and each figure is the median of its rounds. `--baseline` adds the entrenar
-of another checkout.
+In each round the sides take turns step by step, so that they meet the same changes in the machine's
+speed. Each figure is the median of the rounds. `--baseline` adds the entrenar of another checkout.
 """
 
 import argparse
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -39,25 +40,51 @@ class Measured(NamedTuple):
     peak_gib: float
 
 
-def measure(command, output, **environment):
-    """Runs a command that adds a line to output/metrics.jsonl as each step ends."""
-    shutil.rmtree(output, ignore_errors=True)
-    metrics, ends = output / "metrics.jsonl", []
-    started = time.perf_counter()
-    process = subprocess.Popen(
-        list(map(str, command)), stdout=sys.stderr, env=os.environ | environment, cwd=output.parent
-    )
-    finished = False
-    while not finished:
-        time.sleep(0.05)
-        finished, status, usage = os.wait4(process.pid, os.WNOHANG)
-        lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
-        ends += [time.perf_counter() - started] * (len(lines) - len(ends))
-    if status:
-        sys.exit(f"{command[0]} failed")
-    tokens = sum(json.loads(line)["tokens"] for line in lines[UNTIMED_STEPS:])
-    rate = tokens and tokens / (ends[-1] - ends[UNTIMED_STEPS - 1])
-    return Measured(ends[0], rate, usage.ru_maxrss / 2**20)
+class Side:
+    """A command that adds a line to output/metrics.jsonl as each step ends, and is then paused."""
+
+    def __init__(self, command, output, **environment):
+        shutil.rmtree(output, ignore_errors=True)
+        self.metrics, self.lines, self.usage = output / "metrics.jsonl", [], None
+        self.clock, self.ends = 0, []  # in the seconds for which it has run
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            stdout=sys.stderr,
+            env=os.environ | environment,
+            cwd=output.parent,
+        )
+        os.kill(self.process.pid, signal.SIGSTOP)
+
+    def take_turn(self):
+        started, pid = time.perf_counter(), self.process.pid
+        os.kill(pid, signal.SIGCONT)
+        while len(self.lines) == len(self.ends) and not self.usage:
+            time.sleep(0.01)
+            ended, status, usage = os.wait4(pid, os.WNOHANG)
+            if status:
+                sys.exit(f"{self.process.args} failed")
+            self.usage = usage if ended else None
+            self.lines = self.metrics.read_text().split("\n")[:-1] if self.metrics.exists() else []
+        if not self.usage:
+            os.kill(pid, signal.SIGSTOP)
+        self.clock += time.perf_counter() - started
+        self.ends += [self.clock] * (len(self.lines) - len(self.ends))
+
+    def measured(self):
+        tokens = sum(json.loads(line)["tokens"] for line in self.lines[UNTIMED_STEPS:])
+        rate = tokens and tokens / (self.ends[-1] - self.ends[UNTIMED_STEPS - 1])
+        return Measured(self.ends[0], rate, self.usage.ru_maxrss / 2**20)
+
+
+def measure(sides):
+    try:
+        while running := [side for side in sides if not side.usage]:
+            for side in running:
+                side.take_turn()
+    finally:
+        for side in sides:
+            side.process.kill()
+    return [side.measured() for side in sides]
 
 
 def help_seconds():
@@ -106,6 +133,7 @@ def main():
         "--only", nargs="+", choices=[*SETTINGS, *PEERS], default=[*SETTINGS, *PEERS]
     )
     parser.add_argument("--baseline", type=Path, help="a checkout, run without shared prefixes")
+    parser.add_argument("--cold", action="store_true", help="also launch with no kernel cached")
     options = parser.parse_args()
     if options.steps <= UNTIMED_STEPS:
         parser.error(f"the first {UNTIMED_STEPS} steps are not timed")
@@ -114,39 +142,35 @@ def main():
         folder, data = Path(name), options.data.resolve()
         recipe = write_recipe(folder, options.model, data)
 
-        def run(side, steps):
+        def start(side, steps, **variables):
             output = folder / side
             if side in PEERS:
                 peer = Path(__file__).with_name(PEERS[side])
-                return measure([sys.executable, peer, options.model, data, steps, output], output)
+                return Side([sys.executable, peer, options.model, data, steps, output], output)
             settings = [f"training.max_steps={steps}", *SETTINGS.get(side, [UNSHARED])]
             command = [ENTRENAR, "train", recipe, "-o", output, *(f"--set={x}" for x in settings)]
-            checkout = {} if side in SETTINGS else {"PYTHONPATH": str(options.baseline.resolve())}
-            return measure(command, output, ENTRENAR_CACHE=str(folder / "kernels"), **checkout)
+            if side == "baseline":
+                variables["PYTHONPATH"] = str(options.baseline.resolve())
+            return Side(command, output, **variables)
 
-        subprocess.run(
-            [ENTRENAR, "generate", options.model, "Hi", "--max-new-tokens=1"], check=True
-        )
         sides = [*options.only, *["baseline"] * bool(options.baseline)]
-        cold = run(sides[0], UNTIMED_STEPS + 1).first_step
-        for side in (x for x in sides[1:] if x not in PEERS):
-            run(side, UNTIMED_STEPS + 1)  # which compiles its kernels
-        rounds = [[run(side, options.steps) for side in sides] for _ in range(options.rounds)]
+        measure([start(side, 1) for side in sides if side not in PEERS])  # fills the caches
+        rounds = [measure([start(x, options.steps) for x in sides]) for _ in range(options.rounds)]
         flops = flops_per_token(options.model, folder / sides[0])
+        if options.cold:
+            (cold,) = measure([start(sides[0], 1, ENTRENAR_CACHE=str(folder / "cache"))])
+            print(f"With no kernel cached, step 1 ends at {cold.first_step:.1f} s.")
 
     peak = peak_flops()
-    print(f"\n{'':14}{'tokens/s':>9}{'range':>13}{'of peak':>9}{'peak GiB':>10}{'step 1 at':>11}")
-    for side, runs in zip(sides, zip(*rounds, strict=True), strict=True):
-        first_step, rate, memory = map(median, zip(*runs, strict=True))
-        rates = [x.tokens_per_second for x in runs]
-        spread, share = f"{min(rates):.0f} to {max(rates):.0f}", rate * flops / peak
-        print(f"{side:14}{rate:9.0f}{spread:>13}{share:9.0%}{memory:10.2f}{first_step:9.1f} s")
-    print(
-        f"The float32 peak is {peak / 1e9:.0f} GFLOP/s, and a token takes {flops / 1e6:.0f} MFLOP."
-    )
-    print(
-        f"With no kernel cached, step 1 ends at {cold:.1f} s. --help takes {help_seconds():.2f} s."
-    )
+    print(f"{'':14}{'tokens/s':>9}{'of peak':>9}{'peak GiB':>10}{'step 1 at':>11}  to {sides[-1]}")
+    for number, side in enumerate(sides):
+        first_step, rate, memory = map(median, zip(*(x[number] for x in rounds), strict=True))
+        ratios = [x[number].tokens_per_second / x[-1].tokens_per_second for x in rounds]
+        spread = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        share = rate * flops / peak
+        print(f"{side:14}{rate:9.0f}{share:9.0%}{memory:10.2f}{first_step:9.1f} s  {spread}")
+    print(f"The fp32 peak is {peak / 1e9:.0f} GFLOP/s, and a token takes {flops / 1e6:.0f} MFLOP.")
+    print(f"--help takes {help_seconds():.2f} s.")
 
 
 if __name__ == "__main__":

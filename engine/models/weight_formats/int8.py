@@ -17,7 +17,7 @@ from engine.ops.int8 import GROUP, Int8Linear, QuantizeRows, Stored, stored_spec
 class Int8(WeightFormat):
     """Matrices in int8, as `ops.int8` describes. An adapter on them is for the exact values."""
 
-    micro_tokens = 416  # its kernels read the weights in place, with nothing to unpack first
+    micro_tokens = 384  # its kernels read the weights in place, with nothing to unpack first
 
     def __init__(self, parts: Mapping[str, int], columns: int, levels: int):
         super().__init__(parts, columns)

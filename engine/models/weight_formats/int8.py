@@ -39,8 +39,8 @@ class Int8(WeightFormat):
         for copy, transposed in zip(self._copies[part], (False, True), strict=True):
             matrix, done = InMemory({part: whole.T if transposed else whole}), 0
             for rows in in_whole_panels(matrix.chunks(part)):
-                given, settings = rows.T if transposed else rows, (self._levels, transposed)
-                codes, scales = loader(_quantize, given, settings=settings)
+                given = rows.T if transposed else rows
+                codes, scales = loader(_quantize, given, levels=self._levels, transposed=transposed)
                 groups = as_panels(codes.view(f"u{GROUP}")).view(np.uint8)
                 fill(copy.codes, [groups], loader.backend, done * codes.shape[1])
                 fill(copy.scales, [scales], loader.backend, done)
@@ -51,7 +51,6 @@ def _unloaded(rows: int, columns: int) -> Stored[Tensor]:
     return Stored(*(Tensor(*spec) for spec in stored_specs(rows, columns)))
 
 
-def _quantize(x: Tensor, settings: tuple[int, bool]) -> Sequence[Tensor]:
+def _quantize(x: Tensor, levels: int, transposed: bool) -> Sequence[Tensor]:
     """Quantize the rows or the columns of `x`: the device transposes faster than NumPy does."""
-    levels, transposed = settings
     return QuantizeRows(levels)((x.mT if transposed else x).to(dtypes.float32))

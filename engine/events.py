@@ -94,6 +94,11 @@ def only_warnings() -> AbstractContextManager[object]:
     return set_mode(_listeners, [forward])
 
 
+def silenced() -> AbstractContextManager[object]:
+    """Drop all events for the length of a block."""
+    return set_mode(_listeners, ())
+
+
 def emit(event: Event) -> None:
     """Pass an event to the listeners."""
     _send(event, _listeners.get())
@@ -131,6 +136,6 @@ def progress(unit: str | None, total: int, initial: int = 0) -> Iterator[Callabl
 
 
 def _send(event: Event, listeners: Sequence[Listener]) -> None:
-    with set_mode(_listeners, ()):  # a listener may call entrenar, and must not hear its own call
+    with silenced():  # a listener may call entrenar, and must not hear its own call
         for listener in listeners:
             listener(event)

@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     SPLIT = 4
     SAMPLING = 5  # of generated answers
     SAMPLE = 6  # of a subset of a data source's rows
+    BOOTSTRAP = 7
     ROUNDING = 16
 
 

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from engine.errors import InputError, RunError
     from entrenar import events
+    from entrenar.api.compare import compare
     from entrenar.api.evaluate import evaluate
     from entrenar.api.merge import merge
     from entrenar.api.model import Model, load
     from entrenar.api.plan import plan
     from entrenar.api.quantize import quantize
+    from entrenar.api.sweep import sweep
     from entrenar.api.train import train
     from entrenar.api.validate import validate
     from entrenar.results import Result, RunResult
@@ -36,12 +38,14 @@ __all__ = [
     "Result",
     "RunError",
     "RunResult",
+    "compare",
     "evaluate",
     "events",
     "load",
     "merge",
     "plan",
     "quantize",
+    "sweep",
     "train",
     "validate",
 ]

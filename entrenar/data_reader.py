@@ -4,8 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
+from engine.data.chat import setup
+from engine.data.chat.template_edits import with_system
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import FIELDS, DatasetKind
 from engine.data.formats.row_parser import RowParser
@@ -14,13 +16,17 @@ from engine.data.rows import Row
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import Source, local_files, matching_paths
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
-from engine.data.values import Fields
+from engine.data.values import Fields, checked_text
 from engine.errors import InputError, suggestion
 from engine.events import info, warn
 from engine.formats.text import checked_encoding
+from engine.formats.tokenizer import SavedTemplate, TokenizerFolder
 from engine.models.runnable import Runnable
 from entrenar.data.in_memory import rows_digest
 from entrenar.data.messages import dataset_warnings, row_counter, unused_column
+
+if TYPE_CHECKING:
+    from entrenar.recipe.schema import Recipe
 
 Columns: TypeAlias = Mapping[str, str | None] | Sequence[str] | None  # or as ours=theirs
 T = TypeVar("T")
@@ -41,9 +47,13 @@ class DataReader:
     @classmethod
     def of(cls, name: str, model: Runnable, data: Path | None) -> Self:
         """Return the reader for a model. For a run, `data` picks the source whose keys it uses."""
-        tokenizer, recipe = model.example_tokenizer(), Path(name, "recipe.yaml")
-        is_run = recipe.is_file() and recipe.with_name("metrics.jsonl").exists()
-        return cls._of_run(recipe, tokenizer, data) if is_run else cls(tokenizer)
+        if (run := run_folder(name)) is None:
+            return cls(model.example_tokenizer())
+        from entrenar.recipe.loading import load_recipe  # others need not import pydantic
+
+        return cls.of_recipe(
+            load_recipe(run / "recipe.yaml").recipe, model.example_tokenizer(), data
+        )
 
     def with_options(self, column: Columns, encoding: str | None) -> Self:
         """Apply the caller's options. Mapped columns replace a run's; ignored ones are added."""
@@ -56,16 +66,31 @@ class DataReader:
         merged = reader.columns | columns
         return replace(reader, columns=merged, encoding=encoding, required=columns)
 
-    @classmethod
-    def _of_run(cls, recipe: Path, tokenizer: ExampleTokenizer, data: Path | None) -> Self:
-        """Use the settings of the run's source that has this file, or those that all share."""
-        from entrenar.recipe.loading import load_recipe  # others need not import pydantic
+    def with_system(self, system: str | None) -> Self:
+        """Apply the caller's system prompt. An empty one leaves out the one that a run has."""
+        if system is None:
+            return self
+        tokenizer, saved = self.tokenizer, self.tokenizer.saved
+        if system == "" and saved.template:
+            tokenizer = replace(
+                tokenizer, saved=saved.with_template(with_system(saved.template, None))
+            )
+        return replace(self, tokenizer=tokenizer, system=checked_text(system, "‹system›") or None)
 
-        settings = load_recipe(recipe).recipe
-        section = settings.data
+    def with_template(self, template: SavedTemplate | None) -> Self:
+        """Apply the caller's chat template, set up so that an answer ends in a stop token."""
+        saved = self.tokenizer.saved.with_template(template)
+        if isinstance(saved, TokenizerFolder):
+            saved = setup.with_stop_token(setup.with_trained_prompt(setup.with_turn_as_eos(saved)))
+        return replace(self, tokenizer=replace(self.tokenizer, saved=saved))
+
+    @classmethod
+    def of_recipe(cls, settings: "Recipe", tokenizer: ExampleTokenizer, data: Path | None) -> Self:
+        """Use the settings of a recipe's source that has this file, or those that all share."""
+        section, file = settings.data, _identity(data) if data else ""
         sources = list((section.sources("val") | section.sources("train")).values())
-        file = _identity(data) if data else ""
-        own = [x for x in sources if file in map(_identity, matching_paths(x.path or ""))]
+        candidates = [*sources, *section.sources("test").values()]
+        own = [x for x in candidates if file in map(_identity, matching_paths(x.path or ""))]
 
         def agreed(key: str) -> Any:
             first, *others = (getattr(source, key) for source in own[:1] or sources)
@@ -84,11 +109,16 @@ class DataReader:
         )
 
     def dataset(self, path: Path, kind: DatasetKind, limit: LengthLimit | None = None) -> Dataset:
-        limit = limit or LengthLimit.of_model(self.tokenizer.max_length)
+        return self.load([self.source(path, kind)], limit)
+
+    def source(self, path: Path, kind: DatasetKind) -> Source:
         keys = self.columns, self.format, self.system
-        source = Source(str(path), local_files(str(path)), *keys, kind=kind, encoding=self.encoding)
-        (dataset,) = Dataset.load_all([[source]], self.tokenizer, limit, row_counter())
-        self._require_used(dataset.total("used"), path)
+        return Source(str(path), local_files(str(path)), *keys, kind=kind, encoding=self.encoding)
+
+    def load(self, sources: Sequence[Source], limit: LengthLimit | None = None) -> Dataset:
+        limit = limit or LengthLimit.of_model(self.tokenizer.max_length)
+        (dataset,) = Dataset.load_all([sources], self.tokenizer, limit, row_counter())
+        self._require_used(dataset.total("used"), Path(sources[0].name))
         if ignored := ", ".join(dataset.total("ignored")):
             info(f"fields not used: {ignored}")
         warn(*dataset_warnings(dataset, limit.tokens))
@@ -106,6 +136,17 @@ class DataReader:
             theirs = self.columns[ours]
             problem = unused_column(ours, theirs)
             raise InputError(f"‹column› {ours}={theirs or 'null'}: {problem}", path)
+
+
+def run_folder(model: str) -> Path | None:
+    """Return the folder of the run that a model's name stands for, or whose checkpoint it is."""
+    path = Path(model).expanduser()
+    folder = path.resolve().parents[1] if path.resolve().parent.name == "checkpoints" else path
+    return (
+        folder
+        if (folder / "recipe.yaml").is_file() and (folder / "metrics.jsonl").exists()
+        else None
+    )
 
 
 def _identity(file: Path) -> str | Path:

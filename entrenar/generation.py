@@ -78,8 +78,8 @@ def predict_all(
     return predictions, sum(map(len, texts)) / (time.perf_counter() - started)
 
 
-def report_cut_answers(answers: Sequence[Answer]) -> None:
+def report_cut_answers(finish_reasons: Sequence[str]) -> None:
     """Say how many answers ended at a limit on their length, if any did."""
-    if cut := sum(answer.finish_reason == "length" for answer in answers):
+    if cut := finish_reasons.count("length"):
         limits = "‹max_new_tokens› or the model's context"
-        info(f"{limits} cut {cut:,} of {counted(len(answers), 'answer')} short")
+        info(f"{limits} cut {cut:,} of {counted(len(finish_reasons), 'answer')} short")

@@ -2,18 +2,51 @@
 
 from json import dumps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import typer
 from typer import Argument, Option
 
 import entrenar
-from entrenar.choices import ComputeType, FileType, MergeMethod, Starter, WeightType
+from entrenar.choices import FileType, MergeMethod, Starter, WeightType
 from entrenar.text import size
+from entrenar_cli.flags import (
+    DEVICES,
+    Base,
+    ChatTemplate,
+    Columns,
+    Device,
+    Encoding,
+    Extract,
+    Gates,
+    Generate,
+    HeldOut,
+    Json,
+    Limit,
+    LongestAnswer,
+    MaxNewTokens,
+    Metrics,
+    Model,
+    OfRecipe,
+    Overwrite,
+    Precision,
+    Quiet,
+    RecipeFile,
+    RepetitionPenalty,
+    Resume,
+    Seed,
+    Settings,
+    System,
+    Temperature,
+    Tools,
+    TopK,
+    TopP,
+    option,
+)
 from entrenar_cli.terminal import FAILED, GATE_FAILED, OUT_OF_TIME, Terminal
 
 if TYPE_CHECKING:
-    from entrenar.api.model import GenerationOptions
+    from entrenar.api.generation_options import GenerationOptions
     from entrenar.recipe.origins import Override
 
 app = typer.Typer(
@@ -27,37 +60,6 @@ app = typer.Typer(
 
 COMPLETING = "_ENTRENAR_COMPLETE"  # the variable in which a shell asks
 MOST_RANKS = 4096
-DEVICES = "auto, cpu, cuda, cuda:N, webgpu or webgpu:N."
-
-
-def _option(metavar: str, help: str, *names: str, **settings: Any) -> Any:
-    """Declare a flag that takes a value. Without `names`, it is called after its parameter."""
-    return Option(*names, metavar=metavar, help=help, **settings)
-
-
-RecipeFile = Annotated[Path, Argument(metavar="RECIPE", help="A YAML recipe.")]
-Model = Annotated[
-    str, Argument(metavar="MODEL", help="A Hub id, a model, adapter or run folder, or a GGUF file.")
-]
-Base = Annotated[str | None, _option("MODEL", "Instead of the base that an adapter names.")]
-Settings = Annotated[
-    list[str] | None, _option("KEY=VALUE", "Override a recipe key. Repeatable.", "--set")
-]
-Columns = Annotated[
-    list[str] | None,
-    _option(
-        "NAME=FIELD", "Map a column, as in label=category; FIELD=null ignores one. Repeatable."
-    ),
-]
-Encoding = Annotated[str | None, _option("NAME", "The data's text encoding, if it is not UTF-8.")]
-Device = Annotated[str, _option("NAME", DEVICES, parser=str.lower)]
-Precision = Annotated[
-    ComputeType | None,
-    Option(case_sensitive=False, help="The type to hold weights and compute in; by default auto."),
-]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only the result, warnings and errors.")]
-Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -83,29 +85,37 @@ def train(
     recipe: RecipeFile,
     output: Annotated[Path | None, Option("--output", "-o", help="The run's folder.")] = None,
     settings: Settings = None,
-    epochs: Annotated[int | None, _option("N", "Passes over the data; replaces max_steps.")] = None,
-    batch_size: Annotated[int | None, _option("N", "Rows in a step.")] = None,
+    epochs: Annotated[
+        float | None, option("N", "Passes over the data; replaces max_steps.")
+    ] = None,
+    batch_size: Annotated[int | None, option("N", "Rows in a step.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
-    seed: Annotated[int | None, _option("N", "For the row order and the first weights.")] = None,
-    device: Annotated[str | None, _option("NAME", DEVICES)] = None,
+    seed: Annotated[int | None, option("N", "For the row order and the first weights.")] = None,
+    device: Annotated[str | None, option("NAME", DEVICES)] = None,
     ranks: Annotated[
-        int | None, _option("N", "Processes to train in, one for each GPU.", min=1, max=MOST_RANKS)
+        int | None, option("N", "Processes to train in, one for each GPU.", min=1, max=MOST_RANKS)
     ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Validate and plan, without loading weights.")
     ] = False,
     warm: Annotated[bool, Option("--warm", help="Fill the caches, and write no run.")] = False,
-    resume: Annotated[
-        bool, Option("--resume", help="Go on with the run in the folder, if there is one.")
-    ] = False,
+    resume: Resume = False,
     overwrite: Overwrite = False,
+    if_changed: Annotated[
+        bool,
+        Option(
+            "--if-changed", help="Resume a run of the same recipe, data and base; replace another."
+        ),
+    ] = False,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
     """Train an adapter, or a whole model, as a recipe says."""
     (arguments, launched), terminal = context.obj, Terminal(quiet, json)
     if warm:
-        _refuse_given(context, "with --warm", "resume", "overwrite", "dry_run", "output")
+        _refuse_given(
+            context, "with --warm", "resume", "overwrite", "if_changed", "dry_run", "output"
+        )
     if launched and ranks not in (None, launched):
         context.fail(f"--ranks is {ranks}, but the launcher started {launched}")
     if not launched and ranks not in (None, 1) and not dry_run:
@@ -117,35 +127,75 @@ def train(
 
     keys: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
     keys |= {"output": output, "device": device, "overrides": _overrides(settings)}
+    existing: dict[str, Any] = {"resume": resume, "overwrite": overwrite, "if_changed": if_changed}
     if warm:
         terminal.run(api.warm, load_recipe(recipe, **keys))
     elif dry_run:
-        planned_ranks = ranks or launched or 1
-        terminal.run(api.dry_run, load_recipe(recipe, **keys), resume, overwrite, planned_ranks)
+        terminal.run(api.dry_run, load_recipe(recipe, **keys), ranks or launched or 1, **existing)
     else:
-        run = terminal.call(entrenar.train, recipe, resume=resume, overwrite=overwrite, **keys)
+        run = terminal.call(entrenar.train, recipe, **existing, **keys)
         is_late = run.summary["status"] == "out_of_time"
         terminal.finish(run.summary, OUT_OF_TIME if is_late else GATE_FAILED)
 
 
 @app.command()
+def sweep(
+    recipe: RecipeFile,
+    tries: Annotated[
+        list[str], option("KEY=V1,V2...", "The values to try for a key. Repeatable.", "--try")
+    ],
+    output: Annotated[Path | None, Option("--output", "-o", help="The sweep's folder.")] = None,
+    metric: Annotated[
+        str | None, option("NAME", "What ranks the runs; by default the validation loss.")
+    ] = None,
+    halving: Annotated[
+        bool, Option("--halving", help="Stop the worse half of the runs early, again and again.")
+    ] = False,
+    settings: Settings = None,
+    device: Annotated[str | None, option("NAME", DEVICES)] = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Train a run for each combination of some values, and say which is best."""
+    from entrenar_cli.overrides import parse_tries
+
+    options: dict[str, Any] = {"metric": metric, "halving": halving, "device": device}
+    options |= {"overrides": _overrides(settings), "resume": resume, "overwrite": overwrite}
+    terminal = Terminal(quiet, json)
+    result = terminal.call(entrenar.sweep, recipe, parse_tries(tries), output, **options)
+    is_late = any(run["status"] == "out_of_time" for run in result["runs"])
+    terminal.finish(result, OUT_OF_TIME if is_late else GATE_FAILED)
+
+
+@app.command()
 def init(
-    data: Annotated[Path, _option("FILE", "The rows or the text to train on.")],
+    data: Annotated[Path, option("FILE", "The rows or the text to train on.")],
     model: Annotated[
-        str, _option("MODEL", "A Hub id or a model folder.", "--model")
+        str, option("MODEL", "A Hub id or a model folder.", "--model")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    template: Annotated[Starter, Option(help="The kind of training.")] = Starter.LORA,
+    template: Annotated[
+        Starter,
+        Option(
+            case_sensitive=False,
+            help="A task; or the weights to train, with the task that suits the data.",
+        ),
+    ] = Starter.LORA,
     column: Columns = None,
     encoding: Encoding = None,
+    chat_template: ChatTemplate = None,
     output: Annotated[Path, Option("--output", "-o", help="The recipe.")] = Path("recipe.yaml"),
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
-    """Write a commented recipe that is valid for a model and a data file."""
+    """Read a data file, and write a commented recipe that suits it."""
     from entrenar.api.init import init
 
-    Terminal(quiet, json).run(init, model, data, template, column, encoding, output, overwrite)
+    Terminal(quiet, json).run(
+        init, model, data, template, column, encoding, chat_template, output, overwrite
+    )
 
 
 @app.command()
@@ -153,7 +203,7 @@ def validate(
     recipe: RecipeFile,
     settings: Settings = None,
     show: Annotated[
-        int, _option("N", "Display N rows, with their trained tokens marked.", min=0)
+        int, option("N", "Display N rows, with their trained tokens marked.", min=0)
     ] = 0,
     quiet: Quiet = False,
     json: Json = False,
@@ -166,13 +216,9 @@ def validate(
 def plan(
     recipe: RecipeFile,
     settings: Settings = None,
-    device: Annotated[
-        str | None, _option("NAME", f"{DEVICES} A CUDA GPU need not be here.")
-    ] = None,
-    memory: Annotated[
-        str | None, _option("SIZE", "Such as 24GiB; by default what is free.")
-    ] = None,
-    ranks: Annotated[int, _option("N", "Plan for each of that many.", min=1, max=MOST_RANKS)] = 1,
+    device: Annotated[str | None, option("NAME", f"{DEVICES} A CUDA GPU need not be here.")] = None,
+    memory: Annotated[str | None, option("SIZE", "Such as 24GiB; by default what is free.")] = None,
+    ranks: Annotated[int, option("N", "Plan for each of that many.", min=1, max=MOST_RANKS)] = 1,
     graph: Annotated[bool, Option("--graph", help="Also show what each pass did.")] = False,
     quiet: Quiet = False,
     json: Json = False,
@@ -186,27 +232,63 @@ def plan(
 def evaluate(
     context: typer.Context,
     model: Model,
-    data: Annotated[Path, _option("FILE", "Rows, or plain text.")],
+    data: HeldOut = None,
+    recipe: OfRecipe = None,
+    metric: Metrics = None,
+    gate: Gates = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="For the rows, each with its scores.")
+    ] = None,
+    generate: Generate = False,
+    extract: Extract = None,
+    max_new_tokens: LongestAnswer = None,
+    limit: Limit = None,
     column: Columns = None,
     encoding: Encoding = None,
-    generate: Annotated[
-        bool, Option("--generate", help="Also generate answers and score exact match.")
-    ] = False,
-    extract: Annotated[
-        str | None, _option("REGEX", "Compare only this pattern's first group.")
-    ] = None,
-    max_new_tokens: Annotated[
-        int | None, _option("N", "The longest answer; by default the references set it.", min=1)
-    ] = None,
-    limit: Annotated[int | None, _option("N", "Generate for the first N rows only.", min=1)] = None,
+    system: System = None,
+    chat_template: ChatTemplate = None,
     base: Base = None,
     device: Device = "auto",
     precision: Precision = None,
+    overwrite: Overwrite = False,
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
-    """Measure loss, perplexity and accuracy, or a classifier's scores, on a data file."""
+    """Measure a model's loss and other metrics, show its errors, and apply gates."""
     Terminal(quiet, json).run(entrenar.evaluate, **_arguments(context))
+
+
+@app.command()
+def compare(
+    context: typer.Context,
+    models: Annotated[
+        list[str], Argument(metavar="MODEL MODEL...", help="Each is compared with the first.")
+    ],
+    data: HeldOut = None,
+    recipe: OfRecipe = None,
+    metric: Metrics = None,
+    gate: Gates = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="For a page of the answers that differ.")
+    ] = None,
+    generate: Generate = False,
+    extract: Extract = None,
+    max_new_tokens: LongestAnswer = None,
+    limit: Limit = None,
+    column: Columns = None,
+    encoding: Encoding = None,
+    system: System = None,
+    chat_template: ChatTemplate = None,
+    base: Base = None,
+    device: Device = "auto",
+    precision: Precision = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Score models on the same rows, and say whether their differences are more than chance."""
+    arguments = _arguments(context)
+    Terminal(quiet, json).run(entrenar.compare, *arguments.pop("models"), **arguments)
 
 
 @app.command()
@@ -216,24 +298,24 @@ def generate(
     prompt: Annotated[
         str | None, Argument(metavar="[PROMPT]", help="What to answer; - reads standard input.")
     ] = None,
-    data: Annotated[Path | None, _option("FILE", "Answer every row of this file instead.")] = None,
+    data: Annotated[Path | None, option("FILE", "Answer every row of this file instead.")] = None,
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="For those answers: .jsonl, .json, .csv or .tsv."),
     ] = None,
     column: Columns = None,
     encoding: Encoding = None,
-    system: Annotated[str | None, _option("TEXT", "A system prompt.")] = None,
+    system: System = None,
+    tools: Tools = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
-    max_new_tokens: Annotated[
-        int | None, _option("N", "The longest answer; by default 256 tokens.", min=1)
-    ] = None,
-    temperature: Annotated[
-        float | None, _option("T", "Sample; the default, 0, is greedy.", min=0, max=100)
-    ] = None,
-    seed: Annotated[int | None, _option("N", "Make sampling repeatable.", min=0)] = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    top_k: TopK = None,
+    repetition_penalty: RepetitionPenalty = None,
+    seed: Seed = None,
     base: Base = None,
     device: Device = "auto",
     precision: Precision = None,
@@ -248,15 +330,39 @@ def generate(
         context.fail("give either a PROMPT, or --data FILE with -o OUT.jsonl")
     from entrenar_cli.streaming import stream
 
-    options: GenerationOptions = {"system": system, "raw": raw, "max_new_tokens": max_new_tokens}
-    options |= {"temperature": temperature, "seed": seed}
-    terminal = Terminal(quiet, json)
+    terminal, options = Terminal(quiet, json), _generation_options(context)
     opened = terminal.call(entrenar.Model, model, base, device, precision or "auto")
     if data and output:
         files: dict[str, Any] = {"column": column, "encoding": encoding, "overwrite": overwrite}
         terminal.run(opened.generate_file, data, output, **files, **options)
     else:
         stream(opened, prompt or "", terminal, **options)
+
+
+@app.command()
+def chat(
+    context: typer.Context,
+    model: Model,
+    system: System = None,
+    tools: Tools = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    top_k: TopK = None,
+    repetition_penalty: RepetitionPenalty = None,
+    seed: Seed = None,
+    base: Base = None,
+    device: Device = "auto",
+    precision: Precision = None,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Talk to a model, with a turn on each line of standard input."""
+    from entrenar_cli.chat import chat
+
+    terminal = Terminal(quiet, json)
+    opened = terminal.call(entrenar.Model, model, base, device, precision or "auto")
+    chat(opened, terminal, **_generation_options(context))
 
 
 @app.command()
@@ -268,21 +374,21 @@ def merge(
     ],
     output: Annotated[Path, Option("--output", "-o", help="The folder for the merged model.")],
     method: Annotated[
-        MergeMethod | None, _option("NAME", f"{', '.join(MergeMethod)}. By default linear.")
+        MergeMethod | None, option("NAME", f"{', '.join(MergeMethod)}. By default linear.")
     ] = None,
     base: Annotated[
-        str | None, _option("MODEL", "What changes are measured from, and adapters applied to.")
+        str | None, option("MODEL", "What changes are measured from, and adapters applied to.")
     ] = None,
     weights: Annotated[
         list[str] | None,
-        _option("W,W...", "For each input; by default 1. For slerp, the second's share."),
+        option("W,W...", "For each input; by default 1. For slerp, the second's share."),
     ] = None,
     density: Annotated[
         list[str] | None,
-        _option("D,D...", "The share of each change that ties or DARE keeps; by default 1."),
+        option("D,D...", "The share of each change that ties or DARE keeps; by default 1."),
     ] = None,
     seed: Annotated[
-        int | None, _option("N", "For DARE and for rounding; by default 0.", min=0)
+        int | None, option("N", "For DARE and for rounding; by default 0.", min=0)
     ] = None,
     dtype: Annotated[
         WeightType | None,
@@ -307,7 +413,7 @@ def quantize(
     output: Annotated[Path, Option("--output", "-o", help="A GGUF file; for nf4, a folder.")],
     type: Annotated[
         FileType | None,
-        _option(
+        option(
             "TYPE",
             f"{', '.join(FileType)}. By default q4_k_m, or f16 with --adapter-only.",
             "--type",
@@ -319,13 +425,13 @@ def quantize(
     ] = False,
     calibrate: Annotated[
         Path | None,
-        _option("FILE", "Calibrate with an importance matrix (imatrix) from this data."),
+        option("FILE", "Calibrate with an importance matrix (imatrix) from this data."),
     ] = None,
     eval: Annotated[
-        Path | None, _option("FILE", "Compare with the source on this data.", "--eval")
+        Path | None, option("FILE", "Compare with the source on this data.", "--eval")
     ] = None,
     max_kl: Annotated[
-        float | None, _option("X", "Exit with 3 if that KL divergence is higher.", min=0)
+        float | None, option("X", "Exit with 3 if that KL divergence is higher.", min=0)
     ] = None,
     column: Columns = None,
     encoding: Encoding = None,
@@ -355,7 +461,7 @@ def inspect(
 @app.command()
 def doctor(
     device: Annotated[
-        str | None, _option("NAME", f"{DEVICES} By default, all that are here.", parser=str.lower)
+        str | None, option("NAME", f"{DEVICES} By default, all that are here.", parser=str.lower)
     ] = None,
     quiet: Quiet = False,
     json: Json = False,
@@ -373,7 +479,7 @@ def cache(
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
-    """Show or empty the cache of kernels and tokenized data. The Hub's downloads are not in it."""
+    """Show or empty the cache of kernels, tokens and baselines, but not the Hub's downloads."""
     from engine.host.cache import cache_bytes, cache_root, clear_cache
 
     if clear:
@@ -410,6 +516,13 @@ def _arguments(context: typer.Context) -> dict[str, Any]:
     """Return the flags that are given, as the keywords of the library's function of that name."""
     given = {name: x for name, x in context.params.items() if x not in (None, (), [])}
     return {name: x for name, x in given.items() if name not in ("quiet", "json")}
+
+
+def _generation_options(context: typer.Context) -> "GenerationOptions":
+    from entrenar.api.generation_options import GenerationOptions
+
+    names = GenerationOptions.__annotations__
+    return cast(GenerationOptions, {k: x for k, x in context.params.items() if k in names})
 
 
 def _overrides(settings: list[str] | None) -> list["Override"]:

@@ -1,4 +1,7 @@
-"""--set KEY=VALUE, whose value is YAML unless the key holds prose or a name."""
+"""--set KEY=VALUE, whose value is YAML unless the key holds prose or a name, and --try."""
+
+from collections.abc import Sequence
+from typing import Any
 
 from engine.errors import InputError
 from entrenar.recipe import yaml_text
@@ -19,7 +22,21 @@ def parse_override(text: str) -> Override:
         parsed = yaml_text.parse(value, flag)[0]
     except InputError as error:
         raise InputError(f"{flag}: {error.message}") from None
-    is_name = key in (*FILE_KEYS, *MODEL_KEYS, "model", "model.revision", "data.train")
+    is_name = key in (*FILE_KEYS, *MODEL_KEYS, "model", "model.revision", "data.train", "data.test")
     is_switch = key == "data.chat_template" and isinstance(parsed, bool)
     looks_like_number = is_name and not is_switch and isinstance(parsed, int | float)
     return Override(key, value if looks_like_number else parsed, flag)
+
+
+def parse_tries(texts: Sequence[str]) -> dict[str, list[Any]]:
+    """Return the values that --try flags list for their keys, each as the items of a YAML list."""
+    tries: dict[str, list[Any]] = {}
+    for text in texts:
+        key, _, values = text.partition("=")
+        if not key or not values.strip():
+            raise InputError(f"--try {text}: expected key.path=value,value")
+        try:
+            tries.setdefault(key, []).extend(yaml_text.parse(f"[{values}]", "--try")[0])
+        except InputError as error:
+            raise InputError(f"--try {text}: {error.message}") from None
+    return tries

@@ -1,12 +1,14 @@
 """`entrenar generate` for one prompt: reading it, and printing the answer as it comes."""
 
 import sys
+from collections.abc import Callable
 from typing import Unpack
 
 from engine.data.values import LONGEST_ROW
 from engine.errors import InputError
 from engine.events import info
-from entrenar.api.model import GenerationOptions, Model
+from entrenar.api.generation_options import GenerationOptions
+from entrenar.api.model import Model
 from entrenar.results import Result, exhaust
 from entrenar.text import plain
 from entrenar_cli.terminal import Terminal, write
@@ -15,12 +17,8 @@ from entrenar_cli.terminal import Terminal, write
 def stream(
     model: Model, prompt: str, terminal: Terminal, **options: Unpack[GenerationOptions]
 ) -> None:
-    """Print a model's answer: exactly to a pipe, and with control codes escaped to a terminal."""
-    output, is_streamed = sys.stdout, not terminal.as_json and not model.predicts_labels
-
-    def show(piece: str) -> None:
-        if is_streamed:
-            write(plain(piece) if output.isatty() else piece, output, end="")
+    """Print a model's answer as it comes."""
+    show = answer_writer(is_streamed := not terminal.as_json and not model.predicts_labels)
 
     def answer() -> Result:
         result = exhaust(model.stream(_read_prompt() if prompt == "-" else prompt, **options), show)
@@ -30,6 +28,17 @@ def stream(
         return Result(result, "" if is_streamed else result.text)
 
     terminal.run(answer)
+
+
+def answer_writer(is_shown: bool) -> Callable[[str], None]:
+    """Return a writer of answers: exact to a pipe, with control codes escaped to a terminal."""
+    output = sys.stdout
+
+    def show(piece: str) -> None:
+        if is_shown:
+            write(plain(piece) if output.isatty() else piece, output, end="")
+
+    return show
 
 
 def _read_prompt() -> str:

@@ -16,7 +16,9 @@ from engine.runtime import devices
 from entrenar_cli.main import execute
 from tests.support import models
 
-pytest_plugins = [f"tests.support.{name}" for name in ("parity", "rows", "runs", "uneven")]
+pytest_plugins = [
+    f"tests.support.{name}" for name in ("answers", "parity", "rows", "runs", "uneven")
+]
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -66,6 +68,7 @@ def no_self_check(monkeypatch, data_cache):
 
     monkeypatch.setattr("engine.runtime.device_record.cache_folder", folder)
     monkeypatch.setattr("entrenar.data.in_memory.cache_folder", folder)
+    monkeypatch.setattr("entrenar.run.scoring.cache_folder", folder)
 
 
 @cache

@@ -16,7 +16,7 @@ from engine.data.cache.token_cache import TokenCache
 from engine.data.examples import Example
 from engine.data.labels import spelling_key
 from engine.data.row_errors import RowErrors
-from engine.data.source_reader import LengthLimit, Progress
+from engine.data.source_reader import LengthLimit, Progress, Record, SourceReader
 from engine.data.sources import Source
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError
@@ -24,7 +24,7 @@ from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, make_rng
 
 MAX_ROWS = 10**8
-ROW_BYTES = 175  # its entry in the index before and after repeating, and its place in the order
+ROW_BYTES = 183  # its entry in the index before and after repeating, and its place in the order
 
 
 class LabelUse(NamedTuple):
@@ -43,6 +43,7 @@ class Dataset:
     sources: Sequence[Source]
     distinct: Examples  # each row once, without the copies that `Source.repeat` adds
     examples: Examples
+    limit: LengthLimit  # that it was read with
 
     @classmethod
     def load_all(
@@ -64,18 +65,20 @@ class Dataset:
                     message = f"every row is longer than {limit.tokens:,} tokens; {limit.advice}"
                     raise InputError(message, source.name)
             examples = Examples.of([x for x in found if x])
-            datasets.append(cls._with_repeats(sources, examples))
+            datasets.append(cls._with_repeats(sources, examples, limit))
         return datasets
 
     @classmethod
-    def _with_repeats(cls, sources: Sequence[Source], distinct: Examples) -> Self:
+    def _with_repeats(
+        cls, sources: Sequence[Source], distinct: Examples, limit: LengthLimit
+    ) -> Self:
         if all(source.repeat == 1 for source in sources):
-            return cls(sources, distinct, distinct)
+            return cls(sources, distinct, distinct, limit)
         rows = [np.flatnonzero(distinct.rows["store"] == i) for i in range(len(sources))]
         if sum(len(x) * source.repeat for x, source in zip(rows, sources, strict=True)) > MAX_ROWS:
             raise InputError(f"repeat would make more than {MAX_ROWS:,} rows; use more epochs")
         order = [np.tile(x, source.repeat) for x, source in zip(rows, sources, strict=True)]
-        return cls(sources, distinct, distinct[np.concatenate(order)])
+        return cls(sources, distinct, distinct[np.concatenate(order)], limit)
 
     def hold_out(self, fraction: float, by: Literal["prompt", "row"]) -> tuple[Self, Self]:
         """Split into training and validation sets, with about `fraction` of rows in the latter."""
@@ -85,7 +88,25 @@ class Dataset:
         else:
             held = splitting.held_out(np.arange(len(rows)), np.zeros(len(rows), int), fraction)
         val = replace(self, distinct=self.distinct[held], examples=self.distinct[held])
-        return self._with_repeats(self.sources, self.distinct[~held]), val
+        return self._with_repeats(self.sources, self.distinct[~held], self.limit), val
+
+    def selection(self, count: int | None = None) -> list[Source]:
+        """Return sources that give exactly these rows, or the first `count`, to any tokenizer."""
+        rows = self.distinct.rows[:count]
+        numbers = (rows["number"][rows["store"] == i].tolist() for i in range(len(self.sources)))
+        return [
+            replace(source, limit=None, sample=None, repeat=1, numbers=tuple(own))
+            for source, own in zip(self.sources, numbers, strict=True)
+            if own
+        ]
+
+    def records(self, tokenizer: ExampleTokenizer, count: int | None = None) -> list[Record]:
+        """Read these rows, or the first `count`, from their files again."""
+        errors, sources = RowErrors(), self.selection(count)
+        readers = (SourceReader(source, tokenizer, self.limit, errors) for source in sources)
+        records = [record for reader in readers for record in reader.records()]
+        errors.raise_any()
+        return records
 
     @property
     def tokens(self) -> int:
@@ -158,6 +179,11 @@ class Dataset:
         ordered = np.sort(digests)
         alike = np.flatnonzero(np.isin(digests, ordered[1:][ordered[1:] == ordered[:-1]]))
         return np.delete(alike, np.unique(digests[alike], return_index=True)[1])
+
+    def trains_same_tokens(self, other: Self) -> bool:
+        """Whether each row has the same trained tokens in both, so that their losses compare."""
+        trained = ((x.ids[x.loss_mask] for x in data.examples) for data in (self, other))
+        return len(self.examples) == len(other.examples) and all(map(np.array_equal, *trained))
 
     def shared_with(self, other: Self) -> HostArray:
         """Return the indices in `distinct` of rows that are also in `other`."""

@@ -134,6 +134,21 @@ class Labels:
         target[[self._id(x) for x in (label if isinstance(label, list) else [label])]] = 1
         return target
 
+    def predicted(self, outputs: HostArray) -> str | list[str] | float:
+        """Return the label that a head's outputs stand for, as does its `target`."""
+        if self.problem is Problem.VALUE:
+            return float(outputs[0])
+        if self.problem is Problem.ONE:
+            return self.names[outputs.argmax()]
+        return [self.names[i] for i in np.flatnonzero(outputs > 0)]
+
+    def probabilities(self, logits: HostArray) -> HostArray:
+        """Return each class's probability: the softmax or, for several labels, the sigmoid."""
+        is_single = self.problem is Problem.ONE
+        total = np.logaddexp.reduce(logits) if is_single else np.logaddexp(logits, 0)
+        probabilities: HostArray = np.exp(logits - total)
+        return probabilities
+
     def name_of(self, label: str) -> str:
         """Return the class that a label matches despite its spelling, or else the label itself."""
         alike = self._spellings.get(spelling_key(label), [])

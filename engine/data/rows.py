@@ -111,6 +111,14 @@ def with_system(row: Single, system: str) -> Conversation:
     return replace(chat, messages=messages, first_trained=chat.first_trained + 1)
 
 
+def with_tools(row: Row, tools: list[Any]) -> Conversation:
+    """Return the row with these tools, unless it has its own."""
+    if not isinstance(row, Dialogue):
+        raise InputError("tools cannot be added to text or input_ids")
+    chat = row.as_conversation() if isinstance(row, Completion) else row
+    return replace(chat, tools=chat.tools or tools)
+
+
 def with_answer(row: Dialogue, answer: str) -> Dialogue:
     """Return the row with this answer, unless it has its own that is not masked."""
     if isinstance(row, Completion):

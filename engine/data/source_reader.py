@@ -18,19 +18,20 @@ from engine.data.readers.csv_records import looks_like_rows
 from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
 from engine.data.readers.files import read_records
 from engine.data.row_errors import Location, RowErrors, attempt
-from engine.data.rows import Labeled, Row
+from engine.data.rows import Labeled, Row, Text
 from engine.data.sources import Source
 from engine.data.splitting import NO_PROMPT_KEYS, PromptKeys, prompt_keys
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.data.tokenization.windows import windows
 from engine.data.tokenization.workers import tokenize_rows
+from engine.data.values import Fields
 from engine.errors import InputError, placed
 from engine.formats.text import open_text
 from engine.seeds import Purpose, make_rng
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[str, int], None]  # takes a source's name and its rows so far
-Located: TypeAlias = tuple[int, PromptKeys, Example]  # with its line and its prompt's keys
+Located: TypeAlias = tuple[int, int, PromptKeys, Example]  # after its line and its row's number
 
 MAX_WINDOW = 2048
 ROWS_SURVEYED = 200_000  # for the classes that a `limit` leaves out
@@ -50,6 +51,20 @@ class LengthLimit(NamedTuple):
         window = min(context, MAX_WINDOW)
         return cls(context, "error", "that is the model's context", window)
 
+    def for_same_rows(self, context: int) -> "LengthLimit":
+        """Return the limit under which another model reads the rows that were kept under this."""
+        if self.overlong == "truncate":
+            return self._replace(tokens=min(self.tokens, context))
+        return self.of_model(context)._replace(window=min(self.window, context))
+
+
+class Record(NamedTuple):
+    """A row's fields as its file has them, with what they are parsed into, and its place."""
+
+    fields: Fields
+    row: Row
+    place: Location
+
 
 class BadRowsError(Exception):
     """A signal that a source added rows to `RowErrors`, and so must not be stored."""
@@ -67,22 +82,38 @@ class SourceReader:
         self.counts = Counter[str]()
         self.tokens_used = np.zeros(tokenizer.vocab_size, bool)
         self.seen = 0  # rows, whether or not they are in the sample
-        self.sampled: set[int] | None = None
+        self.sampled = set(source.numbers) if source.numbers else None
+        self.last = source.numbers[-1] if source.numbers else source.limit
         tokenizer.warnings.clear()
 
     def entries(self, progress: Progress) -> Iterator[Entry]:
         before = self.errors.count
         self._draw_sample()
         for file, path in self._files():
-            is_text = suffix_of(path) in PLAIN_TEXT
-            for line, keys, example in self._from_text(path) if is_text else self._from_rows(path):
+            read = self._from_text if suffix_of(path) in PLAIN_TEXT else self._from_rows
+            for line, number, keys, example in read(path):
                 progress(self.source.name, self.seen)
                 self.tokens_used[example.ids] = True
-                yield Entry(example, file, line, self._label_index(example, file, line), keys)
+                label = self._label_index(example, file, line)
+                yield Entry(example, file, line, label, number, keys)
         if self.errors.count > before:
             raise BadRowsError
         if self.seen == self.source.limit and self.labels:
             self._survey_classes()
+
+    def records(self) -> Iterator[Record]:
+        """Yield the rows that `Source.numbers` selects, parsed but not tokenized."""
+        for _, path in self._files():
+            if suffix_of(path) in PLAIN_TEXT:
+                for line, window in self._selected(self._windows(path)):
+                    text = self.tokenizer.raw.decode(window.ids.tolist())
+                    yield Record({"text": text}, Text(text), Location(path, line, None))
+                continue
+            for place, fields in self._selected(self._records(path)):
+                if isinstance(row := attempt(self.parser, fields), InputError):
+                    self.errors.add(row, place)
+                else:
+                    yield Record(fields, row, place)
 
     def notes(self) -> dict[str, Any]:
         return {
@@ -103,12 +134,12 @@ class SourceReader:
     def _files(self) -> Iterator[tuple[int, Path]]:
         """Yield the files, fetching each only when it is reached, as `limit` may stop earlier."""
         for number, file in enumerate(self.source.files):
-            if self.seen != self.source.limit:
+            if self.seen != self.last:
                 yield number, file.fetch()
 
     def _selected(self, items: Iterable[tuple[T, Any]]) -> Iterator[tuple[T, Any]]:
         """Yield the rows that `limit` and `sample` select, and every row that cannot be read."""
-        for item in islice(items, self.source.limit and self.source.limit - self.seen):
+        for item in islice(items, self.last and self.last - self.seen):
             self.seen += 1
             if self.sampled is None or self.seen in self.sampled or isinstance(item[1], InputError):
                 yield item
@@ -128,23 +159,23 @@ class SourceReader:
         return read_records(path, self.source.encoding, self.parser.known_names)
 
     def _from_rows(self, path: Path) -> Iterator[Located]:
-        def keyed() -> Iterator[tuple[tuple[Location, PromptKeys], Row | InputError]]:
+        def keyed() -> Iterator[tuple[tuple[Location, int, PromptKeys], Row | InputError]]:
             for place, fields in self._selected(self._records(path)):
                 row = attempt(self.parser, fields)
                 keys = NO_PROMPT_KEYS if isinstance(row, InputError) else prompt_keys(row)
-                yield (place, keys), row
+                yield (place, self.seen, keys), row
 
-        for (place, keys), outcome in tokenize_rows(keyed(), self.tokenizer):
+        for (place, number, keys), outcome in tokenize_rows(keyed(), self.tokenizer):
             kept = self._within_limit(outcome) if isinstance(outcome, Example) else outcome
             if isinstance(kept, InputError):
                 self.errors.add(kept, place)
             elif kept is not None:
-                yield place.line, keys, kept
+                yield place.line, number, keys, kept
 
     def _from_text(self, path: Path) -> Iterator[Located]:
         for line, example in self._selected(self._windows(path)):
             self.parser.formats["text"] += 1
-            yield line, NO_PROMPT_KEYS, example
+            yield line, self.seen, NO_PROMPT_KEYS, example
 
     def _windows(self, path: Path) -> Iterator[tuple[Any, Any]]:
         with placed(path), open_text(path, self.source.encoding) as file:

@@ -44,6 +44,7 @@ class Source:
     kind: DatasetKind = DatasetKind.EXAMPLES
     encoding: str = "utf-8"
     sample: Sample | None = None
+    numbers: tuple[int, ...] | None = None  # read only these rows, counted from 1, in order
 
 
 def matching_paths(pattern: str) -> list[Path]:

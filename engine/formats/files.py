@@ -131,9 +131,11 @@ class StagedOutputs(ExitStack):
     def __init__(self, keeps: Callable[[Path], bool] = lambda file: False):
         super().__init__()
         self._keeps = keeps  # see `atomic_write`
+        self.staged: dict[Path, Path] = {}  # where each output is meanwhile
 
     def stage(self, path: Path) -> Path:
-        return self.enter_context(atomic_write(path, self._keeps))
+        self.staged[path] = self.enter_context(atomic_write(path, self._keeps))
+        return self.staged[path]
 
     def remove(self, path: Path) -> None:
         """Schedule a file's removal for when the outputs are moved into place."""

@@ -1,6 +1,6 @@
 """Choosing the next token from a model's logits."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,16 +18,36 @@ class SamplingParams:
     temperature: float = 0.0
     seed: int = 0
     share_prefixes: bool = True
+    top_k: int | None = None
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
 
 
-def sample_token(logits: HostArray, temperature: float, rng: np.random.Generator) -> int:
-    token = int(logits.argmax())
-    if not np.isfinite(logits[token]):
+def sample_token(
+    logits: HostArray, ids: Sequence[int], params: SamplingParams, rng: np.random.Generator
+) -> int:
+    """Choose the token that follows `ids`."""
+    if not np.isfinite(logits.max()):
         message = "the model's output is not finite; its weights are damaged, or overflow fp16"
         raise RunError(message)
-    if not temperature:
-        return token
-    with np.errstate(over="ignore"):
-        scaled = (logits - logits[token]) / max(temperature, np.finfo(np.float32).tiny)
-    cumulative = np.cumsum(np.exp(scaled), dtype=np.float64)
+    if (penalty := params.repetition_penalty) != 1:
+        seen, logits = logits[ids], logits.copy()
+        logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty)
+    if not params.temperature:
+        return int(logits.argmax())
+    cumulative = np.cumsum(token_weights(logits, params), dtype=np.float64)
     return int(cumulative.searchsorted(rng.random() * cumulative[-1], "right"))
+
+
+def token_weights(logits: HostArray, params: SamplingParams) -> HostArray:
+    """Return unnormalized probabilities, after the temperature, top-k and top-p in that order."""
+    with np.errstate(over="ignore"):
+        scaled = (logits - logits.max()) / max(params.temperature, np.finfo(np.float32).tiny)
+    weights: HostArray = np.exp(scaled)
+    if params.top_k and params.top_k < len(weights):
+        weights[logits < np.partition(logits, -params.top_k)[-params.top_k]] = 0
+    if params.top_p < 1:
+        descending = np.sort(weights)[::-1]
+        mass = np.cumsum(descending, dtype=np.float64)
+        weights[weights < descending[mass.searchsorted(params.top_p * mass[-1])]] = 0
+    return weights

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from engine.models.decoder import LanguageModel
 from engine.runtime.program import Arena
 
 MIN_SHARED_PREFIX = 8  # tokens; a shorter prefix is not worth copying, or waiting for
+SESSION_TOKENS = 2048  # that a session's cache holds at first
 
 
 class NewToken(NamedTuple):
@@ -60,7 +61,7 @@ class _Scheduler:
                 seq.cached += len(segments[slot].ids)
                 if seq.cached < len(seq.ids):
                     continue
-                token = sample_token(logits, params.temperature, seq.rng)
+                token = sample_token(logits, seq.ids, params, seq.rng)
                 if len(seq.ids) in self.thresholds:
                     seq.cached = 0  # the frequencies change, so prefill again
                 seq.ids.append(token)
@@ -101,12 +102,16 @@ def generate_with(
 ) -> Iterator[NewToken]:
     """Yield new tokens. Prompt i must fit a cache slot, and is seeded by `first_index` + i."""
     cache.reclaim()
-    waiting = deque[_Sequence]()
-    for index, ids in enumerate(prompts):
-        tokens_left = min(params.max_new_tokens, cache.plan.capacity - len(ids))
-        rng = np.random.default_rng([params.seed, first_index + index])
-        waiting.append(_Sequence(index, np.array(ids, np.int32), list(ids), tokens_left, rng))
-    return _Scheduler(cache, params).run(waiting)
+    waiting = (_new_sequence(i, x, cache, params, first_index + i) for i, x in enumerate(prompts))
+    return _Scheduler(cache, params).run(deque(waiting))
+
+
+def _new_sequence(
+    index: int, ids: Sequence[int], cache: KVCache, params: SamplingParams, stream: int
+) -> _Sequence:
+    tokens_left = min(params.max_new_tokens, cache.plan.capacity - len(ids))
+    rng = np.random.default_rng([params.seed, stream])
+    return _Sequence(index, np.array(ids, np.int32), list(ids), tokens_left, rng)
 
 
 def generate(
@@ -123,3 +128,30 @@ def generate(
     plan = DecodePlan(model, backend, len(prompts), capacity, max_bytes)
     cache = KVCache(plan, arena if arena and plan.nbytes <= arena.nbytes else None)
     return generate_with(cache, prompts, params)
+
+
+class Session:
+    """A conversation's KV cache, from which each turn reuses all that it shares with the last.
+
+    A cache that is outgrown is replaced by one of twice the size, and filled again.
+    """
+
+    def __init__(self, model: LanguageModel, backend: Backend):
+        self.model, self.backend, self._turns = model, backend, 0
+        self._cache: KVCache | None = None
+        self._latest: _Sequence | None = None
+
+    def generate(self, prompt: Sequence[int], params: SamplingParams) -> Iterator[NewToken]:
+        """Yield the new tokens after a prompt, which is the whole conversation so far."""
+        context = self.model.config.max_position_embeddings
+        needed = min(len(prompt) + params.max_new_tokens, context)
+        if self._cache is None or self._cache.plan.capacity < needed:
+            capacity = min(max(2 * needed, SESSION_TOKENS), context)
+            self._cache = self._latest = None  # its memory is freed first
+            self._cache = KVCache(DecodePlan(self.model, self.backend, 1, capacity))
+        scheduler = _Scheduler(self._cache, params)
+        if earlier := self._latest:
+            scheduler.owners[0] = replace(earlier, prompt=np.array(earlier.ids, np.int32))
+        self._latest = _new_sequence(0, prompt, self._cache, params, self._turns)
+        self._turns += 1
+        return scheduler.run(deque([self._latest]))

@@ -1,4 +1,4 @@
-"""The cache folder, which keeps compiled kernels, passed self-checks and tokenized data."""
+"""The cache folder, which keeps compiled kernels, passed self-checks, tokens and baselines."""
 
 import atexit
 import hashlib
@@ -14,7 +14,7 @@ from pathlib import Path
 from engine.errors import InputError
 
 FORMAT_VERSION = 1  # of the layout; an entry's name covers the code that made it
-KINDS = ("cpu", "cuda", "data", "digests", "self-check")
+KINDS = ("cpu", "cuda", "data", "digests", "scores", "self-check")
 DAY = 24 * 3600
 KEPT_SECONDS = 30 * DAY  # after an entry's last use
 MOST_BYTES = 20 << 30  # beyond it, the least recently used are kept only for a day

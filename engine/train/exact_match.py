@@ -1,4 +1,4 @@
-"""Exact match: comparing a model's answers with those in the data."""
+"""What is compared of a model's answers and those in the data, and how long they may be."""
 
 from collections.abc import Sequence
 
@@ -34,10 +34,3 @@ def enough_new_tokens(questions: Sequence[Question], tokenizer: ExampleTokenizer
     """Return the default `max_new_tokens`: 256, or 1.5 times the longest reference if more."""
     longest = max(len(tokenizer.raw.encode(x.answer or "")[0]) for x in questions)
     return max(USUAL_NEW_TOKENS, longest * 3 // 2)
-
-
-def share_matching(
-    answers: Sequence[str], questions: Sequence[Question], pattern: str | None
-) -> float:
-    pairs = zip(answers, (question.answer or "" for question in questions), strict=True)
-    return sum(extracted(a, pattern) == extracted(b, pattern) for a, b in pairs) / len(questions)

@@ -133,7 +133,11 @@ class Executor:
         self.backend.copy(cast(Array, best), cast(Array, master))
 
     def load_best(self) -> None:
-        self.load(self._data_parallel.relayed(lambda: self.state()["best"]))
+        self.load_from_main(lambda: self.state()["best"])
+
+    def load_from_main(self, values: Callable[[], Weights]) -> None:
+        """Set the trainable weights on all ranks to values that only rank 0 reads."""
+        self.load(self._data_parallel.relayed(values))
 
     def prepare(self, number: int, batch: Batch) -> PackedBatch:
         """Pack a step's first micro-batch. Each later one is packed while another runs."""

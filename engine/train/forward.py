@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from engine.backends.protocol import Backend
 from engine.data.batching.bounds import BatchBounds, Sharing, sample_groups
 from engine.data.batching.layout import Limits
 from engine.data.batching.packing import INFERENCE_GROUP, Pack, Packer, pack_specs
 from engine.data.examples import Example
+from engine.distributed.process_group import SINGLE, ProcessGroup
+from engine.generation.kv_cache import DecodePlan, KVCache
 from engine.graph import tape
 from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph, trace
@@ -78,3 +81,28 @@ class ForwardPass:
 
     def __call__(self, examples: Sequence[Example]) -> Iterator[tuple[Pack, list[HostArray]]]:
         return ((pack, self.program(*pack.inputs)) for pack in self.packer(examples))
+
+
+@dataclass
+class Standalone:
+    """An `InferenceContext` for a model that is not in training, sized for some rows."""
+
+    objective: Objective
+    model: LanguageModel
+    rows: Sequence[Example]
+    backend: Backend
+    group: ProcessGroup = SINGLE
+
+    def forward(self, data: str) -> ForwardPass:
+        return self._forward
+
+    @cached_property
+    def _forward(self) -> ForwardPass:
+        return ForwardPass.standalone(self.objective, self.model, self.rows, self.backend)
+
+    @cached_property
+    def kv_cache(self) -> KVCache:
+        bounds = BatchBounds.of(self.rows, INFERENCE_GROUP)
+        sizes = self.objective.requirements(bounds, bounds).kv_cache
+        assert sizes is not None
+        return KVCache(DecodePlan(self.model, self.backend, *sizes))

@@ -15,10 +15,11 @@ from engine.errors import InputError
 from engine.formats import peft, weights
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Weights, joined, reoriented
+from engine.graph.dtypes import DType
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
 from engine.models.fingerprint import fingerprint
-from engine.models.loading import in_nf4, meta_model, weights_in_nf4
+from engine.models.loading import in_nf4, load_model, meta_model, weights_in_nf4
 from engine.models.patched_weights import PatchedWeights, Rows, frozen_embeddings, resized_config
 from engine.models.pretrained import PretrainedModel
 from engine.models.saving import model_writer
@@ -73,10 +74,16 @@ class ModelSetup:
 
     def choose_formats(self, model: LanguageModel, backend: Backend) -> None:
         """Give the frozen weights of a model that `attach` has changed their formats."""
-        stored = self.start.stored_dtypes()
-        for table in (self.config.embeddings, HEAD) if self.new_tokens else ():
-            stored.pop(table, None)
-        choose_formats(model, backend, stored, int8=self.quantize == "int8")
+        choose_formats(model, backend, self._stored_dtypes(), int8=self.quantize == "int8")
+
+    def load_start(self, backend: Backend, dtype: DType) -> LanguageModel:
+        """Load the model as it is before step 1, for inference."""
+        weights, stored = self.base_weights(), self._stored_dtypes()
+        return load_model(self.config, weights, self.start.adapter, backend, dtype, stored)
+
+    def _stored_dtypes(self) -> dict[str, DType]:
+        changed = (self.config.embeddings, HEAD) if self.new_tokens else ()
+        return {name: x for name, x in self.start.stored_dtypes().items() if name not in changed}
 
     def base_weights(self) -> Weights:
         """Return the base's weights. A new token's row is the mean of its former pieces' rows."""

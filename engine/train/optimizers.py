@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from engine.graph.tensor import Operand, Tensor
+from engine.nn.linear import SCORE
 from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE
 from engine.nn.storage import TrainableWeights
 from engine.ops.elementwise import sqrt
@@ -25,6 +26,7 @@ class OptimizerSettings:
     weight_decay: float = 0.0
     clip: float = 1.0  # the largest global gradient norm; 0 for no limit
     lr_ratio: float = 1.0  # LoRA+
+    head_lr_ratio: float = 1.0  # of a score head
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ def rate_ratios(settings: OptimizerSettings, weights: TrainableWeights) -> Opera
     """Return each weight's factor on the rate. LoRA+ raises B's and, as in PEFT, any vector's."""
 
     def ratio(name: str) -> float:
+        if name == SCORE:
+            return settings.head_lr_ratio
         is_vector = len(weights.slots[name].shape) == 1
         return settings.lr_ratio if is_vector or name.endswith((B_SUFFIX, EMBEDDING_B)) else 1
 

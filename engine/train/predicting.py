@@ -37,12 +37,6 @@ def _prediction(outputs: HostArray, labels: Labels) -> dict[str, Any]:
         raise RunError(f"the model's output is not finite; {causes}")
     logits = outputs.astype(np.float64)
     if labels.problem is Problem.VALUE:
-        return {"label": float(logits[0])}
-    label: str | list[str]
-    if labels.problem is Problem.ONE:
-        label, total = labels.names[logits.argmax()], np.logaddexp.reduce(logits)
-    else:
-        label = [labels.names[i] for i in np.flatnonzero(logits > 0)]
-        total = np.logaddexp(logits, 0)
-    probabilities = dict(zip(labels.names, np.exp(logits - total).tolist(), strict=True))
-    return {"label": label, "probabilities": probabilities}
+        return {"label": labels.predicted(logits)}
+    probabilities = dict(zip(labels.names, labels.probabilities(logits).tolist(), strict=True))
+    return {"label": labels.predicted(logits), "probabilities": probabilities}

@@ -111,7 +111,7 @@ class UserFunction:
         values = self.function(**arguments)
         if inspect.iscoroutine(values):
             values = _coroutine_runner()(values)
-        rewards = _numbers(values)
+        rewards = as_numbers(values)
         if len(rewards) != len(answers):
             counts = f"{len(rewards)} for {len(answers)}"
             raise RunError(f"must return one reward for each answer, not {counts}")
@@ -137,7 +137,8 @@ class UserFunction:
         }
 
 
-def _numbers(values: Any) -> list[float]:
+def as_numbers(values: Any) -> list[float]:
+    """Return what a function of the user's returned as floats, with NaN for None."""
     with suppress(AttributeError, TypeError, ValueError, OverflowError):
         if not isinstance(values, Mapping | Set | bytes):
             return [math.nan if x is None else x.__float__() for x in values]
@@ -172,6 +173,17 @@ class RewardScorer:
             parts |= {reward.name: x for reward, x in zip(self.rewards, table, strict=True)}
         scores = {f"rewards/{name}": _mean(x) for name, x in parts.items() if np.isfinite(x).any()}
         return Rewards(totals, {"reward": _mean(totals), **scores})
+
+    def row_results(
+        self, rows: Sequence[Example], answers: Sequence[list[int]], steps: int
+    ) -> list[dict[str, Any]]:
+        """Return each row's answer and its reward, if any. Other metrics are those of all rows."""
+        rewards, scores = self(rows, answers, steps)
+        known = [None if math.isnan(reward) else reward for reward in rewards.tolist()]
+        return [
+            {"reference": row.metadata["answer"], "generated": text, **scores, "reward": reward}
+            for (row, _, text), reward in zip(map(self._answer, rows, answers), known, strict=True)
+        ]
 
     def _answer(self, row: Example, ids: list[int]) -> Answer:
         text_ids = ids[:-1] if ids[-1] in self.stop_ids else ids

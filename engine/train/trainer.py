@@ -22,8 +22,7 @@ from engine.train.model_setup import ModelSetup
 from engine.train.optimizers import Schedule
 from engine.train.planner import Planner
 from engine.train.scaler import LossScaler
-
-LOWER_IS_BETTER = ("eval_loss", "mae")
+from engine.train.statistics import improvement
 
 Log = Callable[[StepEvent | EvalEvent], object]
 
@@ -36,7 +35,7 @@ class EarlyStopping(NamedTuple):
 
     def improves(self, evaluation: EvalEvent, best: EvalEvent) -> bool:
         new, old = evaluation.scores[self.metric], best.scores[self.metric]
-        return new < old if self.metric in LOWER_IS_BETTER else new > old
+        return improvement(self.metric, new - old) > 0
 
 
 @dataclass(frozen=True)
@@ -118,23 +117,29 @@ class Trainer:
         group.barrier()  # so that no run is replaced by one that a rank cannot load
 
     def train(
-        self, log: Log, compute_metrics: Callable[[], dict[str, float]] = dict
+        self, log: Log, evaluate: Callable[[], dict[str, float]] = dict, last_step: int = 0
     ) -> Iterator[StepEvent | EvalEvent]:
         """Take the remaining steps, and yield an event after each step and each evaluation.
 
         `log` receives the event first, atomically with the update that it tells of.
-        `compute_metrics` adds to each evaluation's scores.
+        `evaluate` returns the present weights' metrics on the validation rows. It pauses at any
+        `last_step`, which leaves the schedule as it is.
         """
         state, args = self.state, self.args
         rows, self._next, self._ended = self._batches(state.step), None, time.perf_counter()
         while True:
             if self._is_evaluation_due():
-                scores = self.objective.validate(self.executor, state.step, args.val)
-                yield self._record_evaluation(scores | compute_metrics(), log)
-            has_stalled = args.early_stopping and state.since_best >= args.early_stopping.patience
-            if has_stalled or state.step == args.schedule.steps:
+                self.objective.before_validation(self.executor)
+                yield self._record_evaluation(evaluate(), log)
+            if self.has_stalled or state.step >= (last_step or args.schedule.steps):
                 return
             yield self._step(rows, log)
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether early stopping has ended the training."""
+        stopping = self.args.early_stopping
+        return stopping is not None and self.state.since_best >= stopping.patience
 
     def precompute(self) -> None:
         """Before step 1, do the objective's own work, such as DPO's reference pass."""
@@ -195,6 +200,8 @@ class Trainer:
         )
         self.precompute()
         list(self.train(log=lambda event: None))
+        if self.args.val:
+            self.objective.evaluate(self.executor, self.args.val, 0, advance=lambda rows: None)
         self.executor.update(1, lr=0.0, norm=math.inf)  # as a step that overflows does
 
     def _restore(self, start: ResumePoint | None) -> None:

@@ -6,6 +6,11 @@ from collections.abc import Iterable
 from engine.errors import InputError, suggestion
 
 
+def as_list(value: str | Iterable[str] | None) -> list[str]:
+    """Return the items of an argument that may be given once or several times."""
+    return [value] if isinstance(value, str) else list(map(str, value or ()))
+
+
 def refuse_given(reason: str, **arguments: object) -> None:
     """Refuse any of these arguments that was given, since it has no effect for that reason."""
     for name, value in arguments.items():
@@ -27,8 +32,10 @@ def require_integers(least: int, **arguments: int | None) -> None:
             raise InputError(f"‹{name}› must be a whole number of at least {least}, not {value!r}")
 
 
-def require_number(name: str, value: float | None, most: float = math.inf) -> None:
-    """Refuse an argument that is given, and is no number from 0 to `most`."""
-    if value is not None and not (hasattr(value, "__float__") and 0 <= value <= most):
-        bounds = f"from 0 to {most:g}" if most < math.inf else "of at least 0"
+def require_number(
+    name: str, value: float | None, most: float = math.inf, least: float = 0
+) -> None:
+    """Refuse an argument that is given, and is no number from `least` to `most`."""
+    if value is not None and not (hasattr(value, "__float__") and least <= value <= most):
+        bounds = f"from {least:g} to {most:g}" if most < math.inf else f"of at least {least:g}"
         raise InputError(f"‹{name}› must be a number {bounds}, not {value!r}")

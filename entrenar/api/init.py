@@ -1,50 +1,47 @@
-"""`entrenar init`: writing a first recipe for a model and a data file."""
+"""`entrenar init`: writing a first recipe for a model and a data file, and saying why."""
 
+import math
 import os
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from engine.data.chat.builtin_templates import BUILTIN_TEMPLATES
 from engine.data.dataset import Dataset
-from engine.data.formats.row_formats import FIELDS, DatasetKind
+from engine.data.formats.row_formats import DatasetKind
 from engine.data.formats.row_parser import RowParser
 from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
 from engine.data.readers.files import read_records
-from engine.data.rows import Conversation, Pair
+from engine.data.rows import Conversation, Pair, Prompt
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import local_files
-from engine.data.values import field_name
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
+from engine.data.values import Fields, field_name
 from engine.errors import InputError
+from engine.events import warn
 from engine.formats.files import StagedOutputs
 from engine.formats.tokenizer import SavedTemplate
 from engine.models.pretrained import PretrainedModel
+from entrenar.api.arguments import refuse_given
+from entrenar.api.held_out import template_of, template_setting
+from entrenar.data.survey import KNOWN, Survey
 from entrenar.data_reader import Columns, DataReader
+from entrenar.metrics import BUILT_IN_METRICS, TOOL_CALL_MATCH
 from entrenar.outputs import check_file
 from entrenar.recipe import yaml_text
 from entrenar.results import Result
 from entrenar.tasks import TASKS
-from entrenar.tasks.sft import SftTask
-from entrenar.text import counted
+from entrenar.tasks.base import Task
+from entrenar.text import counted, one_line, plain, table
 
-# What people call our fields, the likeliest first.
-SYNONYMS = {
-    "messages": "conversation chat dialogue dialog",
-    "instruction": "instruction prompt question query problem user input",
-    "input": "input context passage",
-    "output": "output completion answer response solution target assistant chosen",
-    "system": "system system_prompt system_message",
-    "text": "content document body sentence",
-}
-PAIR_SYNONYMS = {
-    "prompt": "prompt instruction question query problem input",
-    "chosen": "chosen chosen_response response_chosen preferred accepted",
-    "rejected": "rejected rejected_response response_rejected dispreferred",
-    "system": SYNONYMS["system"],
-}
-KNOWN = {*FIELDS, *" ".join([*SYNONYMS.values(), *PAIR_SYNONYMS.values()]).split()}
-ROWS_SAMPLED, ROWS_TO_VALIDATE = 100, 50
+ROWS_SURVEYED, CHARACTERS_SURVEYED = 20_000, 1 << 25  # a file may be sorted by its labels
+ROWS_PARSED, ROWS_TO_VALIDATE, VALIDATION_ROWS = 200, 50, 500
+SHORTEST_LIMIT, BATCH_SIZE, MOST_EPOCHS = 128, 8, 4
+FINAL_ANSWER = r"#### *(.+)"  # as in GSM8K
 # For a base model, in tokens that it has trained.
 PLAIN_TEMPLATE = """\
 {%- for message in messages -%}
@@ -53,27 +50,48 @@ PLAIN_TEMPLATE = """\
 {%- endfor -%}
 {{- 'Assistant:' if add_generation_prompt else '' -}}
 """
-RECIPE = """\
-# Check it with `entrenar validate`, see its memory with `entrenar plan`, then `entrenar train`.
-model:
-  path: {model}
-  quantize: {quantize}  # nf4 holds the base model in 4 bits (QLoRA); int8 is faster on a CPU
-{task}data:
-{data}
-{lora}
-optimizer:
-  lr: auto  # {rates}
-  schedule: cosine  # or linear, constant
-training:
-  epochs: 1
-  batch_size: 8  # rows in a step; it costs no memory
-export: []  # after training, such as [merged, q4_k_m]
-"""
-LORA = """\
-lora:  # false trains every weight
-  rank: 16
-  target_modules: all-linear  # or a list of layers' names"""
-FULL = "lora: false  # every weight is trained"
+REWARDS = '''\
+def reward(prompts, completions, **columns):
+    """Return a number for each answer, higher for a better one. This example prefers short ones."""
+    texts = [x if isinstance(x, str) else x[0]["content"] for x in completions]
+    return [-len(text) / 100 for text in texts]
+'''
+HEADER = "# Check it with `entrenar validate` and `entrenar plan`, and then `entrenar train` it.\n"
+
+
+class Key(NamedTuple):
+    """A key's value in the recipe, and the comment beside it."""
+
+    value: Any
+    comment: str
+    is_proposal: bool = False  # the comment says why the data calls for this value
+
+
+class Draft(NamedTuple):
+    """A recipe that is being written: its dotted keys, and the files that go beside it."""
+
+    output: Path
+    keys: dict[str, Key]
+    files: dict[Path, str]
+
+    def relative(self, path: Path) -> str:
+        return os.path.relpath(path.parent.resolve() / path.name, self.output.resolve().parent)
+
+    def text(self) -> str:
+        lines, order = (
+            [],
+            ["model", "task", "data", "lora", "optimizer", "training", "eval", "export"],
+        )
+        for name in order:
+            own = {
+                k.partition(".")[2]: x for k, x in self.keys.items() if k.partition(".")[0] == name
+            }
+            lines += [f"{name}:"] * bool(own and "" not in own)
+            for key, (value, comment, _) in own.items():
+                lines.append(
+                    f"{'  ' + key if key else name}: {_yaml(value)}  # {plain(one_line(comment))}"
+                )
+        return HEADER + "\n".join(lines) + "\n"
 
 
 def init(
@@ -82,117 +100,199 @@ def init(
     starter: str,
     column: Columns,
     encoding: str | None,
+    chat_template: str | None,
     output: Path,
     overwrite: bool,
 ) -> Result:
-    """Write a commented recipe for a model and a data file."""
-    task = TASKS.get(starter, SftTask)
+    """Write a commented recipe for a model and a data file. `starter` may name its task."""
     model = PretrainedModel.peek(name)
     if model.adapter:
         raise InputError("‹model› is an adapter; name its base, and then set lora.init_from", name)
     if starter == "full" and model.config.saved_in_nf4:
         raise InputError("this model is saved in NF4, so it cannot be trained whole", name)
     files = [file.fetch() for file in local_files(str(data))]
-    check_file(output, [*files, *model.files()], overwrite)
+    check_file(output, inputs := [*files, *model.files()], overwrite)
     tokenizer = replace(model.example_tokenizer(), special_tokens="error")
     reader = DataReader(tokenizer).with_options(column, encoding)
-    ignored = {field_name(name) for name, theirs in reader.columns.items() if not theirs}
-    sample = _sample(files[0], reader.encoding, ignored)
-    kind = task.dataset_kind
-    guess = _guess_pair if kind is DatasetKind.PAIRS else _guess_columns
-    columns = reader.columns if any(reader.columns.values()) else guess(sample) | reader.columns
-    keys = dict[str, tuple[Any, str]]()
-    keys["train"] = (_from(output, data), "a file or a glob, or a list of sources")
-    keys |= {"columns": (columns, "our names, and the file's")} if columns else {}
-    keys |= {"encoding": (encoding, "of the file")} if encoding else {}
-    template = None
-    if not model.tokenizer.template and _needs_template(sample, RowParser(columns, kind=kind)):
-        opening = "{{- bos_token -}}\n" if tokenizer.raw.opening_ids else ""
-        template = SavedTemplate(opening + PLAIN_TEMPLATE, output.with_suffix(".jinja"))
-        check_file(template.file, [output, *files], overwrite)
-        tokenizer = replace(tokenizer, saved=model.tokenizer.with_template(template))
-        keys["chat_template"] = (template.file.name, "as the model has none; or {from: HUB_ID}")
+    survey, draft = _survey(files, reader), Draft(output, {}, {})
+    task = _choose_task(draft, survey, starter)
+    ignored = {name: None for name, theirs in reader.columns.items() if not theirs}
+    reader = replace(reader, columns=(columns := survey.columns(task.dataset_kind) | ignored))
+    draft.keys["data.train"] = Key(draft.relative(data), "a file or a glob, or a list of sources")
+    if columns:
+        draft.keys["data.columns"] = Key(columns, "our names, and the file's", is_proposal=True)
+    if encoding:
+        draft.keys["data.encoding"] = Key(encoding, "of the file")
+    chats = _conversations(survey.rows[:ROWS_PARSED], RowParser(columns, kind=task.dataset_kind))
+    if task.has_head:
+        refuse_given(f"with the task {task.name}", chat_template=chat_template)
+    elif template := _choose_template(draft, chat_template, chats, tokenizer):
+        reader = reader.with_template(template)
 
     advice = "that is the model's context; shorten the row, or choose another model"
     limit = LengthLimit.of_model(tokenizer.max_length)._replace(advice=advice)
-    dataset = replace(reader, tokenizer=tokenizer, columns=columns).dataset(data, kind, limit)
-    keys |= _sizes(dataset, limit)
-    rates = "{:.0e} for LoRA, {:.0e} for all weights".format(*task.learning_rates)
-    text = RECIPE.format(
-        model=_yaml(model.base.name if model.base.revision else _from(output, model.base.folder)),
-        quantize="nf4" if starter == "qlora" or model.config.saved_in_nf4 else "none",
-        data="\n".join(f"  {k}: {_yaml(x)}  # {why}" for k, (x, why) in keys.items()),
-        task=f"task:\n{task.starter_keys}" if task.starter_keys else "",
-        rates=rates.replace("e-0", "e-"),
-        lora=FULL if starter == "full" else LORA,
+    dataset = reader.dataset(data, task.dataset_kind, limit)
+    task.head_labels([dataset], model.config.labels)
+    _choose_sizes(
+        draft, dataset, task, has_plain_text=any(suffix_of(x) in PLAIN_TEXT for x in files)
     )
+    _choose_metrics(draft, dataset, task, chats)
+    _choose_weights(draft, model, starter)
+    for file in draft.files:
+        check_file(file, [output, *inputs], overwrite)
     with StagedOutputs() as staging:
-        staging.stage(output).write_text(text, encoding="utf-8")
-        if template:
-            staging.stage(template.file).write_text(template.source, encoding="utf-8")
-    fields = {"output": str(output), "rows": len(dataset.examples), "columns": columns}
-    mapping = "".join(f", {theirs} as the {ours}" for ours, theirs in columns.items() if theirs)
-    return Result(fields, f"Wrote {output}, for {counted(len(dataset.examples), 'row')}{mapping}")
+        for file, text in {output: draft.text(), **draft.files}.items():
+            staging.stage(file).write_text(text, encoding="utf-8")
 
-
-def _sample(path: Path, encoding: str, ignored: set[str]) -> list[dict[str, Any]]:
-    records = () if suffix_of(path) in PLAIN_TEXT else read_records(path, encoding, KNOWN)
-    rows = [fields for _, fields in islice(records, ROWS_SAMPLED) if isinstance(fields, dict)]
-    return [{key: x for key, x in row.items() if field_name(key) not in ignored} for row in rows]
-
-
-def _found(sample: list[dict[str, Any]], synonyms: dict[str, str]) -> dict[str, str]:
-    found, left = {}, {field_name(name): name for row in sample for name in row}
-    for ours, names in synonyms.items():
-        if theirs := next((name for name in names.split() if name in left), None):
-            found[ours] = left.pop(theirs)
-    return found
-
-
-def _guess_pair(sample: list[dict[str, Any]]) -> dict[str, str]:
-    return {ours: x for ours, x in _found(sample, PAIR_SYNONYMS).items() if ours != field_name(x)}
-
-
-def _guess_columns(sample: list[dict[str, Any]]) -> dict[str, str]:
-    written = {field_name(name): name for row in sample for name in row}
-    found = _found(sample, SYNONYMS)
-    if {"messages", "conversations", "input_ids"} & written.keys() or not written:
-        used = ["system"]
-    elif {"instruction", "output"} <= found.keys() and "messages" not in found:
-        used = ["instruction", "input", "output", "system"]
-    elif "messages" in found or ("text" in found and "text" not in written):
-        used = ["messages", "system"] if "messages" in found else ["text"]
-    elif written.keys() & set(FIELDS):
-        used = []
-    else:
-        flags = "‹column› prompt=NAME ‹column› completion=NAME"
-        raise InputError(f"say which of {', '.join(written.values())} to train on: {flags}")
-    is_pair = "input" not in found and not {"instruction", "history"} & written.keys()
-    ours_for = {"instruction": "prompt", "output": "completion"} if is_pair else {}
-    columns = {ours_for.get(ours, ours): found[ours] for ours in used if ours in found}
-    return {ours: theirs for ours, theirs in columns.items() if ours != field_name(theirs)}
-
-
-def _needs_template(sample: list[dict[str, Any]], parse_row: RowParser) -> bool:
-    with suppress(InputError):
-        rows = (x.chosen if isinstance(x, Pair) else x for x in map(parse_row, sample))
-        return any(isinstance(row, Conversation) for row in rows)
-    return False
-
-
-def _sizes(dataset: Dataset, limit: LengthLimit) -> dict[str, tuple[Any, str]]:
-    rows, longest = len(dataset.examples), int(dataset.examples.rows["longest"].max())
-    share = float(f"{min(0.05, 1000 / rows):.1g}") if rows >= ROWS_TO_VALIDATE else None
-    length = max(limit.window, min(1 << (longest - 1).bit_length(), limit.tokens))
-    return {
-        "val": (share, "a share of the rows to hold out, or a file"),
-        "max_length": (length, f"tokens; the longest row has {longest:,}"),
-        "overlong": ("error", "for longer rows: error, drop or truncate"),
+    proposals = {key: x for key, x in draft.keys.items() if x.is_proposal}
+    lines = table([[f"  {key}: {_yaml(x.value)}", x.comment] for key, x in proposals.items()])
+    fields = {
+        "output": str(output),
+        "rows": len(dataset.examples),
+        "columns": columns,
+        "task": task.name,
     }
+    fields["reasons"] = {key: x.comment for key, x in proposals.items()}
+    return Result(
+        fields, "\n".join([f"Wrote {output}, for {counted(len(dataset.examples), 'row')}:", *lines])
+    )
 
 
-def _from(recipe: Path, path: Path) -> str:
-    return os.path.relpath(path.parent.resolve() / path.name, recipe.resolve().parent)
+def _survey(files: Sequence[Path], reader: DataReader) -> Survey:
+    ignored = {field_name(name) for name, theirs in reader.columns.items() if not theirs}
+    known = {*KNOWN, *(field_name(x) for x in reader.columns.values() if x)}
+    tables = (
+        read_records(x, reader.encoding, known) for x in files if suffix_of(x) not in PLAIN_TEXT
+    )
+    rows, characters = list[Fields](), 0
+    for _, fields in islice((record for records in tables for record in records), ROWS_SURVEYED):
+        if (characters := characters + len(str(fields))) > CHARACTERS_SURVEYED and rows:
+            break
+        if isinstance(fields, dict):
+            rows.append({key: x for key, x in fields.items() if field_name(key) not in ignored})
+    return Survey(rows, {ours: theirs for ours, theirs in reader.columns.items() if theirs})
+
+
+def _choose_task(draft: Draft, survey: Survey, starter: str) -> Task:
+    if starter in TASKS:
+        task, reason = TASKS[starter](), "as it was asked for"
+    else:
+        kind, reason = survey.kind()
+        task = next(x() for x in TASKS.values() if x.dataset_kind is kind)
+    draft.keys["task.name"] = Key(task.name, reason, is_proposal=True)
+    draft.keys.update({f"task.{key}": Key(*setting) for key, setting in task.starter_keys.items()})
+    return task
+
+
+def _conversations(rows: Sequence[Fields], parse_row: RowParser) -> list[Conversation]:
+    found = []
+    for fields in rows:
+        with suppress(InputError):  # reading the whole file will report it
+            row = parse_row(fields)
+            found.append(
+                row.chosen if isinstance(row, Pair) else row.row if isinstance(row, Prompt) else row
+            )
+    return [row for row in found if isinstance(row, Conversation)]
+
+
+def _choose_template(
+    draft: Draft, named: str | None, chats: Sequence[Conversation], tokenizer: ExampleTokenizer
+) -> SavedTemplate | None:
+    """Return the template to use in place of the model's own, if one is named or is needed."""
+    key, own = "data.chat_template", tokenizer.raw.template if chats else None
+    if named:
+        setting = template_setting(named)
+        path = Path(setting if isinstance(setting, str) else setting.model)
+        place = draft.relative(path) if path.is_absolute() else str(path)
+        draft.keys[key] = Key(
+            place if isinstance(setting, str) else {"from": place}, "in place of the model's own"
+        )
+        return template_of(named)
+    has_tools = any(x.tools or any("tool_calls" in y for y in x.messages) for x in chats)
+    if has_tools and not (own and "tool_calls" in own.keys):
+        draft.keys[key] = Key(
+            "chatml", "the rows have tools, and the model has no template for them", True
+        )
+        return BUILTIN_TEMPLATES["chatml"]
+    if not chats or own:
+        return None
+    opening = "{{- bos_token -}}\n" if tokenizer.raw.opening_ids else ""
+    template = SavedTemplate(opening + PLAIN_TEMPLATE, draft.output.with_suffix(".jinja"))
+    draft.files[template.file] = template.source
+    draft.keys[key] = Key(
+        template.file.name, "the model has none; or chatml, or {from: HUB_ID}", True
+    )
+    return template
+
+
+def _choose_sizes(draft: Draft, dataset: Dataset, task: Task, has_plain_text: bool) -> None:
+    rows, longest = len(dataset.examples), int(dataset.examples.rows["longest"].max())
+    share, why = None, f"under {ROWS_TO_VALIDATE} rows are too few to hold any out; or a file"
+    if rows >= ROWS_TO_VALIDATE:
+        share = float(f"{min(0.1, VALIDATION_ROWS / rows):.1g}")
+        why = f"about {counted(round(share * rows), 'row')} are held out to judge the result"
+    draft.keys["data.val"] = Key(share, why, is_proposal=True)
+    least = dataset.limit.window if has_plain_text else SHORTEST_LIMIT
+    length = min(
+        max(least, 1 << (longest - 1 + longest // 4 * (not has_plain_text)).bit_length()),
+        dataset.limit.tokens,
+    )
+    draft.keys["data.max_length"] = Key(length, f"tokens; the longest row has {longest:,}", True)
+    draft.keys["data.overlong"] = Key("error", "for longer rows: error, drop or truncate")
+    per_epoch = math.ceil(rows * (1 - (share or 0)) / BATCH_SIZE)
+    epochs = min(math.ceil(task.enough_steps / per_epoch), MOST_EPOCHS)
+    why = f"each has {counted(per_epoch, 'step')}, and about {task.enough_steps:,} are enough"
+    draft.keys["training.epochs"] = Key(epochs, why, is_proposal=True)
+    draft.keys["training.batch_size"] = Key(BATCH_SIZE, "rows in a step; it costs no memory")
+
+
+def _choose_metrics(
+    draft: Draft, dataset: Dataset, task: Task, chats: Sequence[Conversation]
+) -> None:
+    keys = draft.keys
+    if task.dataset_kind is DatasetKind.PROMPTS:
+        _choose_rewards(draft, [row.metadata["answer"] for row in dataset.examples])
+    if task.has_head or not keys["data.val"].value or "text" in dataset.total("formats"):
+        return
+    keys["eval.metrics"] = Key([], f"any of {', '.join(BUILT_IN_METRICS)}, or file.py:function")
+    calling = sum(any("tool_calls" in message for message in chat.messages) for chat in chats)
+    reads_calls = keys.get("data.chat_template", Key("", "")).value == "chatml"
+    if reads_calls and 3 * calling >= len(chats) > 0:  # so that the held-out rows will have some
+        keys["eval.metrics"] = Key([TOOL_CALL_MATCH], "the rows have tool calls", is_proposal=True)
+
+
+def _choose_rewards(draft: Draft, answers: Sequence[str | None]) -> None:
+    if all(answer and answer.strip() for answer in answers):
+        draft.keys["task.rewards"] = Key(["exact_match"], "every row has an answer to match", True)
+        if all(re.search(FINAL_ANSWER, answer or "") for answer in answers):
+            draft.keys["eval.extract"] = Key(
+                FINAL_ANSWER, "every answer ends in such a result", True
+            )
+        return
+    draft.files[file := draft.output.with_name(f"{draft.output.stem}_rewards.py")] = REWARDS
+    draft.keys["task.rewards"] = Key(
+        [f"{file.name}:reward"], "the rows have no answers to match", True
+    )
+    warn(f"write your reward in {file}; the one that is there only prefers short answers")
+
+
+def _choose_weights(draft: Draft, model: PretrainedModel, starter: str) -> None:
+    base, keys = model.base, draft.keys
+    keys["model.path"] = Key(
+        base.name if base.revision else draft.relative(base.folder), "a Hub id or a folder"
+    )
+    quantize = "nf4" if starter == "qlora" or model.config.saved_in_nf4 else "none"
+    keys["model.quantize"] = Key(
+        quantize, "nf4 holds the base model in 4 bits (QLoRA); int8 is faster on a CPU"
+    )
+    if starter == "full":
+        keys["lora"] = Key(False, "every weight is trained")
+    else:
+        keys["lora.rank"] = Key(16, "or lora: false, to train every weight")
+        keys["lora.target_modules"] = Key("all-linear", "or a list of layers' names")
+    keys["optimizer.lr"] = Key("auto", "from the task, the model's width and the run's length")
+    keys["optimizer.schedule"] = Key("cosine", "or linear, constant")
+    keys["export"] = Key([], "after training, such as [merged, q4_k_m]")
 
 
 def _yaml(value: Any) -> str:

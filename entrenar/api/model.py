@@ -3,56 +3,51 @@
 import gc
 import json
 import os
-import secrets
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, Unpack
+from typing import Any, TypeAlias, Unpack
 
-from engine.data.chat.template_edits import with_system
 from engine.data.examples import Example
 from engine.data.formats.row_formats import DatasetKind
 from engine.data.formats.row_parser import RowParser
-from engine.data.rows import Completion, Row
+from engine.data.formats.tool_calls import calls_in
+from engine.data.labels import Problem
+from engine.data.rows import Completion, Conversation, Row, with_tools
 from engine.data.sources import matching_paths
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
-from engine.data.values import Fields, checked_text, parse_json
-from engine.errors import InputError, suggestion
+from engine.data.values import Fields, parse_json
+from engine.errors import InputError
 from engine.events import Listener, info, only_warnings
 from engine.generation.sampling import SamplingParams
-from engine.generation.scheduler import generate
+from engine.generation.scheduler import NewToken, Session, generate
 from engine.models.decoder import LanguageModel
 from engine.models.runnable import open_runnable
 from engine.runtime.devices import open_device
-from entrenar.api.arguments import refuse_given, require_choice, require_integers, require_number
+from entrenar.api.arguments import refuse_given, require_choice
 from entrenar.api.call import StrPath, api_call, run_errors
+from entrenar.api.chat import Chat
+from entrenar.api.generation_options import (
+    GenerationOptions,
+    check_options,
+    sampling_params,
+    tools_of,
+)
 from entrenar.choices import ComputeType
 from entrenar.data.in_memory import Data, as_file, as_json_line
 from entrenar.data.writers import check_suffix, write_rows
 from entrenar.data_reader import Columns, DataReader
-from entrenar.generation import answer_all, predict_all, report_cut_answers, stream_answer
+from entrenar.generation import Answer, answer_all, predict_all, report_cut_answers, stream_answer
 from entrenar.out_of_memory import SHORTER_ANSWERS, argument_remedies, suggesting_on_oom
 from entrenar.outputs import check_file
 from entrenar.results import Result, exhaust
 from entrenar.text import counted, one_line
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]  # a text, or messages
-
-ANSWER_FIELDS = ("generated", "finish_reason")  # a prediction has only the first
-DEFAULT_NEW_TOKENS, HIGHEST_TEMPERATURE = 256, 100
-
-
-class GenerationOptions(TypedDict, total=False):
-    """The options of `entrenar generate`. A classifier or a regressor takes none of them."""
-
-    max_new_tokens: int | None
-    temperature: float | None  # by default 0, which is greedy
-    seed: int | None
-    system: str | None  # "" leaves out the system prompt that the model was trained with
-    raw: bool  # continue the prompt, without the chat template
+Decode: TypeAlias = Callable[[list[int], SamplingParams], Iterator[NewToken]]  # after a prompt
 
 
 def load(
@@ -112,16 +107,26 @@ class Model:
         self, prompt: Prompt, **options: Unpack[GenerationOptions]
     ) -> Generator[str, None, Result]:
         """Yield the pieces of an answer as they come. The generator returns the JSON fields."""
+
+        def decode(ids: list[int], sampling: SamplingParams) -> Iterator[NewToken]:
+            return generate(self._network, self._backend, [ids], sampling)
+
+        return self._stream(decode, prompt, options)
+
+    def chat(self, **options: Unpack[GenerationOptions]) -> Chat:
+        """Begin a conversation, whose KV cache is kept from one turn to the next."""
         with self._call():
-            reader = self._reader(None, options)
-            fields: dict[str, Any] = {"text" if self._labels else "prompt": prompt}
-            if not isinstance(prompt, str):
-                fields = {"messages": parse_json(as_json_line(prompt, "messages"))}
-            row = RowParser(system=None if self._labels else reader.system, kind=self._kind)(fields)
             if self._labels:
-                return self._predict(self._text(row))
-            question = _question(row, reader.tokenizer, options)
-        return self._answer(question, reader.tokenizer, options)
+                raise InputError("this model predicts labels, so it cannot chat", self.name)
+            refuse_given("in a chat", raw=options.get("raw"))
+            with only_warnings():
+                reader = self._reader(None, options)
+            if not reader.tokenizer.raw.template:
+                raise InputError("this model has no chat template; use generate", self.name)
+            options["tools"] = tools_of(options)
+            _question(Completion("a", None), reader.tokenizer, options)  # or the first turn fails
+            session = Session(self._network, self._backend)
+        return Chat(partial(self._stream, session.generate, options=options), reader.system)
 
     def generate_file(
         self,
@@ -134,33 +139,60 @@ class Model:
         **options: Unpack[GenerationOptions],
     ) -> Result:
         """Write a copy of some rows to `output`, each with its answer added as `generated`."""
-        added = ANSWER_FIELDS[:1] if self._labels else ANSWER_FIELDS
 
-        def convert(fields: Fields, row: Row) -> tuple[Fields, Any]:
+        def convert(fields: Fields, row: Row) -> tuple[Fields, Any, list[str]]:
+            added = self._added_fields(row, options)
             if taken := next((name for name in added if name in fields), None):
                 problem = f"the row already has the field '{taken}', where its answer would go"
                 raise InputError(problem)
-            return fields, self._text(row) if self._labels else _question(row, tokenizer, options)
+            return (
+                fields,
+                self._text(row) if self._labels else _question(row, tokenizer, options),
+                added,
+            )
 
         with self._call():
             check_suffix(output := Path(output).expanduser())
             file = as_file(data, "data")
             check_file(output, [*matching_paths(str(file)), *self._pretrained.files()], overwrite)
             reader = self._reader(file, options).with_options(column, encoding)
-            tokenizer = reader.tokenizer
-            rows, prompts = zip(*reader.rows(file, convert, self._kind), strict=True)
-            answers: Sequence[tuple[Any, ...]]
+            tokenizer, options["tools"] = reader.tokenizer, tools_of(options)
+            rows, prompts, names = zip(*reader.rows(file, convert, self._kind), strict=True)
             if self._labels:
                 predictions, rate = predict_all(self._network, self._backend, prompts)
-                answers = [(prediction["label"],) for prediction in predictions]
+                found = [{"generated": x["label"], **x} for x in predictions]
             else:
-                sampling, network = _sampling(tokenizer, options), self._network
+                sampling, network = sampling_params(tokenizer, options), self._network
                 answers, rate = answer_all(network, self._backend, tokenizer, prompts, sampling)
-                report_cut_answers(answers)
-            pairs = zip(rows, answers, strict=True)
-            write_rows(output, [row | dict(zip(added, x, strict=True)) for row, x in pairs])
+                report_cut_answers([answer.finish_reason for answer in answers])
+                found = [{"generated": x.text, **_answer_fields(x)} for x in answers]
+            copies = zip(rows, found, names, strict=True)
+            write_rows(
+                output, [row | {name: x[name] for name in added} for row, x, added in copies]
+            )
         fields = {"rows": len(rows), "output": str(output), "tokens_per_second": rate}
         return Result(fields, f"Answered {counted(len(rows), 'row')} into {output}")
+
+    def _stream(
+        self, decode: Decode, prompt: Prompt, options: GenerationOptions
+    ) -> Generator[str, None, Result]:
+        with self._call():
+            reader = self._reader(None, options)
+            fields: dict[str, Any] = {"text" if self._labels else "prompt": prompt}
+            if not isinstance(prompt, str):
+                fields = {"messages": parse_json(as_json_line(prompt, "messages"))}
+            row = RowParser(system=None if self._labels else reader.system, kind=self._kind)(fields)
+            if self._labels:
+                return self._predict(self._text(row))
+            question = _question(row, reader.tokenizer, options | {"tools": tools_of(options)})
+        return self._answer(decode, question, reader.tokenizer, options)
+
+    def _added_fields(self, row: Row, options: GenerationOptions) -> list[str]:
+        """Return the names of the fields that a row's answer is written to."""
+        if self._labels:
+            return ["generated", *["probabilities"] * (self._labels.problem is not Problem.VALUE)]
+        has_tools = options.get("tools") or (isinstance(row, Conversation) and row.tools)
+        return ["generated", "finish_reason", *["tool_calls"] * bool(has_tools)]
 
     @cached_property
     def _network(self) -> LanguageModel:
@@ -180,19 +212,15 @@ class Model:
 
     def _reader(self, data: Path | None, options: GenerationOptions) -> DataReader:
         """Check the options, and return the reader of prompts that they and the run call for."""
-        _check(options)
+        check_options(options)
         if self._labels:
             refuse_given("here, as this model predicts labels", **options)
         reader = DataReader.of(self.name, self._pretrained, data) if data else self._default_reader
-        saved, system = reader.tokenizer.saved, options.get("system")
-        if system == "" and saved.template:
-            saved = saved.with_template(with_system(saved.template, None))
-            reader = replace(reader, tokenizer=replace(reader.tokenizer, saved=saved))
-        if system is not None or options.get("raw"):
-            return replace(reader, system=checked_text(system or "", "‹system›") or None)
-        if reader.system:
+        if options.get("raw"):
+            return replace(reader, system=None)
+        if reader.system and options.get("system") is None:
             info("the run's system prompt is used, where there is no other")
-        return reader
+        return reader.with_system(options.get("system"))
 
     def _text(self, row: Row) -> Example:
         tokenizer = self._default_reader.tokenizer
@@ -211,40 +239,32 @@ class Model:
         return Result({"text": label, **fields, "tokens_per_second": rate}, one_line(label))
 
     def _answer(
-        self, question: Question, tokenizer: ExampleTokenizer, options: GenerationOptions
+        self,
+        decode: Decode,
+        question: Question,
+        tokenizer: ExampleTokenizer,
+        options: GenerationOptions,
     ) -> Generator[str, None, Result]:
         """Yield an answer's text. It keeps no listener installed while it is suspended."""
         with self._call():
-            sampling = _sampling(tokenizer, options)
-            tokens = generate(self._network, self._backend, [question.ids], sampling)
+            tokens = decode(question.ids, sampling_params(tokenizer, options))
         started = time.perf_counter()
         with run_errors():
             answer, count = yield from stream_answer(tokens, question, tokenizer)
         rate = count / (time.perf_counter() - started)
         speed = f"{counted(count, 'token')}, {rate:.1f} a second"
-        return Result({**answer._asdict(), "tokens_per_second": rate}, speed)
+        return Result(
+            {"text": answer.text, **_answer_fields(answer), "tokens_per_second": rate}, speed
+        )
 
 
-def _check(options: GenerationOptions) -> None:
-    known = GenerationOptions.__annotations__
-    for name in options.keys() - known:
-        raise InputError(f"there is no option '{name}'; {suggestion(name, known)}")
-    require_integers(1, max_new_tokens=options.get("max_new_tokens"))
-    require_integers(0, seed=options.get("seed"))
-    require_number("temperature", options.get("temperature"), HIGHEST_TEMPERATURE)
-    if options.get("raw"):
-        refuse_given("with ‹raw›", system=options.get("system"))
-    if not options.get("temperature"):
-        refuse_given("without ‹temperature›", seed=options.get("seed"))
+def _answer_fields(answer: Answer) -> dict[str, Any]:
+    return {"finish_reason": answer.finish_reason, "tool_calls": calls_in(answer.text)}
 
 
 def _question(row: Row, tokenizer: ExampleTokenizer, options: GenerationOptions) -> Question:
     if (raw := options.get("raw", False)) and not isinstance(row, Completion):
         raise InputError("‹raw› needs rows whose prompt is a string")
+    if isinstance(tools := options.get("tools"), list):
+        row = with_tools(row, tools)
     return tokenizer.question(row, raw=raw)
-
-
-def _sampling(tokenizer: ExampleTokenizer, options: GenerationOptions) -> SamplingParams:
-    seed = secrets.randbits(64) if (seed := options.get("seed")) is None else seed
-    tokens = options.get("max_new_tokens") or DEFAULT_NEW_TOKENS
-    return SamplingParams(tokens, tokenizer.stop_ids(), options.get("temperature") or 0.0, seed)

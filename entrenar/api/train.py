@@ -2,13 +2,14 @@
 
 import gc
 import math
+import os
 import time
+from dataclasses import replace
 from functools import partial
 
 from engine.backends.protocol import Backend
 from engine.data.batching.bounds import BatchBounds
-from engine.distributed.process_group import default_group, rank_zero_only
-from engine.errors import InputError
+from engine.distributed.process_group import default_group
 from engine.events import Listener, info, warn
 from engine.graph import dtypes
 from engine.host.cache import cache_folder
@@ -18,14 +19,16 @@ from engine.train.trainer import Trainer
 from engine.units import parse_seconds
 from entrenar.api.call import StrPath, api_call, releases_memory
 from entrenar.api.plan import plan_report
+from entrenar.evaluation.evaluator import SAMPLES, LoadedModel
 from entrenar.job import planning
 from entrenar.job.job import Job
 from entrenar.job.self_check import disable_wrong_kernels, warn_of_fallbacks
 from entrenar.out_of_memory import recipe_remedies, suggesting_on_oom
 from entrenar.recipe.loading import LoadedRecipe, Overrides, RecipeSource, cached_rows, load_recipe
 from entrenar.results import Result, RunResult
-from entrenar.run import answers, resuming
+from entrenar.run import resuming
 from entrenar.run.disk_space import require_room
+from entrenar.run.existing import Existing, find_earlier_run, what_to_do
 from entrenar.run.folder import RunFolder
 from entrenar.run.ranks import DRY_RUN, require_alike
 from entrenar.run.resuming import EarlierRun
@@ -42,7 +45,8 @@ def train(
     overrides: Overrides = None,
     resume: bool = False,
     overwrite: bool = False,
-    epochs: int | None = None,
+    if_changed: bool = False,
+    epochs: float | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
     seed: int | None = None,
@@ -54,25 +58,38 @@ def train(
 
     `overrides` replaces keys of the recipe, as in `{"lora.rank": 8}`. A failed gate raises nothing,
     and neither does `training.max_time`: see `passed` in the result. A `KeyboardInterrupt`, also
-    one that `on_event` raises, saves a checkpoint for `resume`.
+    one that `on_event` raises, saves a checkpoint for `resume`. With `if_changed`, the run that is
+    there is resumed if it has the same recipe, data and base, and otherwise replaced.
     """
     started = time.monotonic()
     with api_call(on_event, progress) as warnings:
         keys = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "seed": seed}
         loaded = load_recipe(recipe, overrides, output=output, device=device, **keys)
-        backend, limit = _open_device(loaded), loaded.recipe.training.max_time
-        remedies = recipe_remedies(loaded.recipe, backend)
-        with suggesting_on_oom(remedies), RunFolder.of(loaded) as folder:
-            earlier = _find_earlier_run(loaded, folder, resume, overwrite, lock=True)
+        existing = what_to_do(resume=resume, overwrite=overwrite, if_changed=if_changed)
+        return train_loaded(loaded, existing, warnings, started)
+
+
+def train_loaded(
+    loaded: LoadedRecipe, existing: Existing, warnings: list[str], started: float, share: float = 1
+) -> RunResult:
+    """Train a recipe, or a `share` of its steps. max_time counts from `started`."""
+    backend, limit = _open_device(loaded), loaded.recipe.training.max_time
+    remedies = recipe_remedies(loaded.recipe, backend)
+    with suggesting_on_oom(remedies), RunFolder.of(loaded) as folder:
+        earlier = find_earlier_run(loaded, backend, folder, existing, lock=True)
+        summary = default_group().broadcast_object(lambda: earlier and earlier.summary)
+        if summary is None:
             deadline = started + parse_seconds(limit) if limit else None
-            summary = _start_run(loaded, backend, folder, earlier).execute(deadline)
-    return RunResult(folder.path, summary, warnings)
+            run = _start_run(loaded, backend, folder, earlier, warnings)
+            return RunResult(folder.path, run.execute(deadline, share), warnings)
+    text = f"The run in {os.path.relpath(folder.path)} is up to date, so nothing was done."
+    return RunResult(folder.path, Result(summary, text), warnings)
 
 
-def dry_run(loaded: LoadedRecipe, resume: bool, overwrite: bool, ranks: int) -> Result:
+def dry_run(loaded: LoadedRecipe, ranks: int, **existing: bool) -> Result:
     """Make the checks of `train` that need no weights, and return its plan for that many ranks."""
     backend, folder = _open_device(loaded), RunFolder.of(loaded)
-    earlier = _find_earlier_run(loaded, folder, resume, overwrite, lock=False)
+    earlier = find_earlier_run(loaded, backend, folder, what_to_do(**existing), lock=False)
     job, _ = _prepare_job(loaded, backend, earlier, DRY_RUN)
     if earlier:
         resuming.identify(job, loaded.recipe, earlier, folder)
@@ -88,15 +105,22 @@ def warm(loaded: LoadedRecipe) -> Result:
         job, _ = _prepare_job(loaded, backend, None, "warming up")
         trainer = Trainer(_plan(job, backend, None), job.setup, job.training_arguments, group)
         trainer.warm_up()
-        if job.questions:
-            answers.samples(job, trainer)
+        model = LoadedModel(trainer.model, backend, trainer.executor)
+        for evaluator in job.evaluators.values():
+            replace(evaluator, asked=evaluator.asked[:SAMPLES], are_samples=True).with_answers(
+                [], model
+            )
     group.barrier()
     warn_of_fallbacks(backend.fallbacks)
     return Result({"cache": str(cache_folder())}, f"The kernels are in {cache_folder()}")
 
 
 def _start_run(
-    loaded: LoadedRecipe, backend: Backend, folder: RunFolder, earlier: EarlierRun | None
+    loaded: LoadedRecipe,
+    backend: Backend,
+    folder: RunFolder,
+    earlier: EarlierRun | None,
+    warnings: list[str],
 ) -> Run:
     """Return a new or a resumed run. Its folder changes only once nothing can be refused."""
     job, earlier = _prepare_job(loaded, backend, earlier, "training")
@@ -108,13 +132,13 @@ def _start_run(
         if group.is_main:
             state.write(folder.state)
             folder.write_recipe(identity.recipe, cached_rows(job.recipe))
-        return Run(job, backend, folder, state, None)
+        return Run(job, backend, folder, state, None, warnings)
     backend.kernel_choices = dict(earlier.state.kernel_choices) if earlier else {}
     planner = _plan(job, backend, earlier.state.setup if earlier else None)
     state = resuming.state_to_train(job, planner, identity, earlier)
     trainer = Trainer(planner, job.setup, job.training_arguments, group, earlier and earlier.start)
     state.progress = trainer.state
-    run = Run(job, backend, folder, state, trainer)
+    run = Run(job, backend, folder, state, trainer, warnings)
     if group.is_main:
         require_room(job, planner, folder, state.progress.step)  # now that the base is downloaded
         had_run = folder.is_locked  # if not, another process may have made one here meanwhile
@@ -127,22 +151,6 @@ def _start_run(
 def _open_device(loaded: LoadedRecipe) -> Backend:
     with loaded.origins.blaming("device"):
         return device_for_rank(loaded.recipe.device, default_group().local_rank)
-
-
-@rank_zero_only
-def _find_earlier_run(
-    loaded: LoadedRecipe, folder: RunFolder, resume: bool, overwrite: bool, lock: bool
-) -> EarlierRun | None:
-    """Return the run to resume, if any, and refuse a folder where a run would destroy files."""
-    if resume and overwrite:
-        raise InputError("give either ‹resume› or ‹overwrite›")
-    if (is_run := folder.is_run) and lock:
-        folder.lock()
-        folder.sweep()
-    earlier = resuming.find(folder) if resume and is_run else None
-    reached = earlier.reached if earlier else -1
-    folder.check(loaded.recipe.input_paths(), resume or overwrite, reached)
-    return earlier
 
 
 def _prepare_job(

@@ -1,12 +1,14 @@
 """Loading the data sets that a recipe's `data` section names."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import DatasetKind
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import Sample, Source, hub_files, local_files
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
+from engine.errors import InputError
 from engine.events import info, warn
 from engine.formats.hub_data import HubData
 from entrenar.data.messages import dataset_warnings, locations, row_counter, unused_column
@@ -15,11 +17,13 @@ from entrenar.recipe.origins import Origins
 from entrenar.text import counted
 
 FILES_NAMED = 8  # of a source on the Hub
+NOUNS = {"train": "training", "val": "validation", "test": "test"}
 
 
 def load_data(
     recipe: schema.Recipe, tokenizer: ExampleTokenizer, origins: Origins
-) -> tuple[Dataset, Dataset | None]:
+) -> dict[str, Dataset]:
+    """Return the data sets that the recipe has, by their roles."""
     data, kind = recipe.data, recipe.task.dataset_kind
     if data.max_length > tokenizer.max_length and "max_length" in data.model_fields_set:
         problem = f"is more than the model's context of {tokenizer.max_length:,} tokens"
@@ -29,24 +33,37 @@ def load_data(
     if kind is DatasetKind.PROMPTS:  # which need room for an answer
         length = min(length, tokenizer.max_length - 1)
     limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
-    groups = [data.sources(role) for role in ("train", "val") if data.sources(role)]
+    roles = [role for role in schema.ROLES if data.sources(role)]
+    groups = list(map(data.sources, roles))
     sources = [[_source(section, recipe) for section in group.values()] for group in groups]
     with origins.blaming("data.train"):
         datasets = Dataset.load_all(sources, tokenizer, limit, row_counter())
     _require_effect(data, groups, datasets, origins)
-    train, val = datasets[0], next(iter(datasets[1:]), None)
-    if isinstance(data.val, float):
+    found = dict(zip(roles, datasets, strict=True))
+    if isinstance(data.val, int | float):
         with origins.blaming("data.val"):
-            train, val = train.hold_out(data.val, data.split_by)
-    for role, dataset in (("train", train), ("val", val)):
-        if dataset:
-            info(f"{role:<6} {_summary(dataset)}")
+            found["train"], found["val"] = _split(found["train"], data.val, data)
+    found = {role: found[role] for role in schema.ROLES if role in found}
+    for role, dataset in found.items():
+        info(f"{role:<6} {_summary(dataset)}")
     for dataset in datasets:
         warn(*dataset_warnings(dataset, length))
-    if val and len(shared := val.shared_with(train)):
-        rows = f"{len(shared):,} of the {counted(len(val.distinct), 'validation row')}"
-        warn(f"{rows} are in the training data too: {locations(val.distinct[shared])}")
-    return train, val
+    for (role, dataset), (later, held_out) in combinations(found.items(), 2):
+        if len(shared := held_out.shared_with(dataset)):
+            rows = (
+                f"{len(shared):,} of the {counted(len(held_out.distinct), f'{NOUNS[later]} row')}"
+            )
+            warn(
+                f"{rows} are in the {NOUNS[role]} data too: {locations(held_out.distinct[shared])}"
+            )
+    return found
+
+
+def _split(train: Dataset, size: float, data: schema.Data) -> tuple[Dataset, Dataset]:
+    """Hold out a fraction of the rows, or a number of them."""
+    if size >= (rows := len(train.distinct)) and size > 1:
+        raise InputError(f"{size:,} rows cannot be held out of {rows:,}")
+    return train.hold_out(size / rows if size > 1 else size, data.split_by)
 
 
 def _source(section: schema.Source, recipe: schema.Recipe) -> Source:

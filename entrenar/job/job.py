@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from importlib.util import find_spec
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from engine.backends.protocol import Backend
 from engine.data.dataset import Dataset
-from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
+from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError
 from engine.events import info, warn
 from engine.formats.huggingface import ModelFiles
@@ -21,21 +20,22 @@ from engine.models.config import DecoderConfig
 from engine.models.loading import meta_model
 from engine.models.pretrained import PretrainedModel
 from engine.passes.policies import Budget, Policy, parse_policy
-from engine.train.exact_match import enough_new_tokens
 from engine.train.model_setup import ModelSetup
-from engine.train.objectives.base import Objective
+from engine.train.objectives.base import ROW_RESULT_BYTES, Objective
 from engine.train.optimizers import Schedule
 from engine.train.scaler import LossScaler
 from engine.train.trainer import EarlyStopping, TrainingArguments
 from entrenar.data.labels import require_same_head
+from entrenar.evaluation.evaluator import Evaluator
 from entrenar.job import adapter
 from entrenar.job.data import load_data
-from entrenar.job.questions import eval_prompts
+from entrenar.job.evaluators import OtherModel, held_out_evaluators, other_models
+from entrenar.job.schedule import resolve_schedule, steps_per_epoch
 from entrenar.job.tokenizer_setup import TokenizerSetup
 from entrenar.job.untrained import with_untrained_tokens
 from entrenar.recipe.loading import LoadedRecipe
 from entrenar.recipe.origins import Origins
-from entrenar.recipe.schema import CheckpointPolicy, Optimizer, Recipe, Training
+from entrenar.recipe.schema import CheckpointPolicy, Recipe
 from entrenar.tasks.base import TaskInputs
 from entrenar.text import counted
 from entrenar.user_code import load_policy
@@ -52,9 +52,9 @@ class Job:
     setup: ModelSetup
     objective: Objective
     tokenizer: ExampleTokenizer
-    train: Dataset
-    val: Dataset | None
-    questions: Sequence[Question]  # of the validation rows: for exact match, or else a few
+    datasets: Mapping[str, Dataset]  # "train", and any "val" and "test"
+    evaluators: Mapping[str, Evaluator]  # of the last two
+    other_models: Mapping[str, OtherModel]  # that gates compare the result with
     schedule: Schedule
     policy: Policy | Budget | None  # None: auto
     origins: Origins
@@ -69,8 +69,21 @@ class Job:
         return self.setup.config
 
     @property
-    def datasets(self) -> dict[str, Dataset]:
-        return {"train": self.train} | ({"val": self.val} if self.val else {})
+    def train(self) -> Dataset:
+        return self.datasets["train"]
+
+    @property
+    def val(self) -> Dataset | None:
+        return self.datasets.get("val")
+
+    @property
+    def save_every(self) -> int | None:
+        return self._steps(self.recipe.training.save_every)
+
+    def _steps(self, interval: int | str | None) -> int | None:
+        if isinstance(interval, str):
+            return steps_per_epoch(self.recipe, len(self.train.examples))
+        return interval
 
     @property
     def host_bytes(self) -> int:
@@ -78,7 +91,11 @@ class Job:
         tokenizer *= 1 if self.recipe.lora else 2  # saving a model opens its tokenizer again
         files = [x.name for data in self.datasets.values() for y in data.sources for x in y.files]
         parquet = PYARROW_BYTES * any(name.lower().endswith(".parquet") for name in files)
-        return tokenizer + parquet + sum(data.nbytes for data in self.datasets.values())
+        # Those of the baseline and of the best and the latest weights.
+        results = (
+            3 * ROW_RESULT_BYTES * sum(len(x.dataset.examples) for x in self.evaluators.values())
+        )
+        return tokenizer + parquet + results + sum(data.nbytes for data in self.datasets.values())
 
     @property
     def training_arguments(self) -> TrainingArguments:
@@ -93,7 +110,7 @@ class Job:
             training.seed,
             self.recipe.data.shuffle,
             LossScaler(precision.initial_scale, *growth, precision.dynamic),
-            training.eval_every,
+            self._steps(training.eval_every),
             EarlyStopping(patience, self.recipe.best_metric) if patience else None,
         )
 
@@ -111,9 +128,10 @@ class Job:
         options = data.train_on, day, data.special_tokens
         tokenizer = ExampleTokenizer(setup.tokenizer, setup.vocab_size, context, *options)
         info(f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else ""))
-        train, val = load_data(recipe, tokenizer, origins)
-        datasets = [train, val] if val else [train]
-        setup = replace(setup, tokenizer=tokenizers.to_save(recipe, datasets))
+        by_role = load_data(recipe, tokenizer, origins)
+        train, datasets = by_role["train"], list(by_role.values())
+        without_test = [dataset for role, dataset in by_role.items() if role != "test"]
+        setup = replace(setup, tokenizer=tokenizers.to_save(recipe, without_test))
         with origins.blaming("task"):
             labels = recipe.task.head_labels(datasets, setup.start.config.labels)
             require_same_head(labels, setup.start.config.labels)
@@ -125,16 +143,22 @@ class Job:
         if unused := [x.content for x in setup.tokenizer.added if x.id not in used]:
             count = counted(len(unused), "new token")
             warn(f"the training data never uses {count}, such as {unused[0]}")
-        schedule = _schedule(recipe, len(train.examples), origins)
-        recipe.optimizer.lr = schedule.peak
+        schedule = resolve_schedule(recipe, setup, len(train.examples), origins)
         inputs = TaskInputs(recipe, setup.config, datasets, tokenizer, schedule.steps)
         objective = recipe.task.objective(inputs)
-        with origins.blaming(recipe.asks_exact_match or "data.val"):
-            questions = eval_prompts(val, tokenizer, recipe) if val and not setup.labels else []
-        if recipe.asks_exact_match and "max_new_tokens" not in recipe.eval.model_fields_set:
-            recipe.eval.max_new_tokens = enough_new_tokens(questions, tokenizer)
+        evaluators = held_out_evaluators(inputs, by_role, objective, origins)
+        others = other_models(inputs, evaluators, origins)
         job = Job(
-            recipe, setup, objective, tokenizer, train, val, questions, schedule, policy, origins
+            recipe,
+            setup,
+            objective,
+            tokenizer,
+            by_role,
+            evaluators,
+            others,
+            schedule,
+            policy,
+            origins,
         )
         return job.with_untrained_tokens() if files.has_weights else job
 
@@ -216,28 +240,3 @@ def _policy(section: CheckpointPolicy) -> Policy | Budget | None:
     if section.custom:
         return load_policy(section.custom)
     return None if section.chosen == "auto" else parse_policy(section.as_written())
-
-
-def _schedule(recipe: Recipe, rows: int, origins: Origins) -> Schedule:
-    training, optimizer = recipe.training, recipe.optimizer
-    per_epoch = math.ceil(rows / training.batch_size) * recipe.task.steps_per_batch
-    steps = training.max_steps or training.epochs * per_epoch
-    # A warm-up's first step has a rate of zero, so a run of one step cannot have one.
-    warmup = optimizer.warmup_steps
-    if warmup is None:
-        warmup = min(math.ceil(optimizer.warmup_ratio * steps), steps - 1)
-    elif warmup and steps == 1:
-        message = "a run of one step learns nothing with a warm-up"
-        raise origins.error("optimizer.warmup_steps", message)
-    if warmup >= steps:
-        warn("the run ends within its warm-up, before it reaches optimizer.lr")
-    if training.max_steps and training.epochs != Training().epochs:
-        warn("training.epochs has no effect, as training.max_steps is set")
-    if optimizer.warmup_steps is not None and optimizer.warmup_ratio != Optimizer().warmup_ratio:
-        warn("optimizer.warmup_ratio has no effect, as optimizer.warmup_steps is set")
-    if training.patience and math.ceil(steps / (training.eval_every or 1)) < 2:
-        warn("training.patience has no effect, as the run evaluates only once")
-    rates = recipe.task.learning_rates
-    usual = rates.lora if recipe.lora else rates.full
-    peak = usual if optimizer.lr == "auto" else optimizer.lr
-    return Schedule(optimizer.schedule, peak, steps, warmup)

@@ -4,6 +4,8 @@ import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
+from operator import add
 
 from engine.backends.protocol import Backend
 from engine.data.batching.bounds import BatchBounds, sample_groups
@@ -54,7 +56,8 @@ def make_planner(
     # Only new weights are whole on the host. The others pass through it a piece at a time.
     slots = step.weights.slots
     new_values = sum(math.prod(slots[x].shape) for x in slots.keys() - step.model.slots().keys())
-    val = inference_bounds(job.val.examples, job.config, share_prefixes) if job.val else None
+    held_out = [evaluator.dataset.examples for evaluator in job.evaluators.values()]
+    val = inference_bounds(reduce(add, held_out), job.config, share_prefixes) if held_out else None
     micro_tokens = micro_tokens if training.micro_tokens == "auto" else training.micro_tokens
     host_bytes = job.host_bytes + job.objective.host_bytes + 4 * new_values
     train = job.objective.bounds(batch, samples)
@@ -74,7 +77,8 @@ def _step(job: Job, backend: Backend, ranks: int) -> Step:
     keys = optimizer.model_dump(include={"name", "eps", "momentum", "weight_decay", "clip"})
     betas = (optimizer.betas[0], optimizer.betas[1])
     lr_ratio = recipe.lora.lr_ratio if recipe.lora else 1
-    settings = OptimizerSettings(**keys, betas=betas, lr_ratio=lr_ratio)
+    head_ratio = 1 if optimizer.head_lr_ratio == "auto" else optimizer.head_lr_ratio  # no head
+    settings = OptimizerSettings(**keys, betas=betas, lr_ratio=lr_ratio, head_lr_ratio=head_ratio)
     weights = TrainableWeights(slots, shards=1 if recipe.lora else ranks)
     return Step(job.objective, model, weights, settings, keeps_best=bool(recipe.training.patience))
 

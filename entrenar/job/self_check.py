@@ -65,7 +65,7 @@ def trial_of(job: Job, planner: Planner) -> Trial:
         shares_prefixes=bool(planner.work.train.sharing),
         recomputes=bool(plan.recompute_flops),
         embeddings_on_host=bool(plan.on_host),
-        decodes=bool(planner.decode_plan or job.questions),
+        decodes=bool(planner.decode_plan or any(x.questions for x in job.evaluators.values())),
     )
 
 

@@ -74,7 +74,7 @@ def _with_template(tokenizer: TokenizerFolder, data: Data, origins: Origins) -> 
     """Apply the recipe's chat template, and pin its revision and its date in the recipe."""
     if data.chat_template is not None:
         with origins.blaming("data.chat_template"):
-            tokenizer = tokenizer.with_template(_template(data.chat_template))
+            tokenizer = tokenizer.with_template(named_template(data.chat_template))
     if data.chat_template_kwargs:
         with origins.blaming("data.chat_template_kwargs"):
             if tokenizer.template is None:
@@ -88,7 +88,8 @@ def _with_template(tokenizer: TokenizerFolder, data: Data, origins: Origins) -> 
     return tokenizer
 
 
-def _template(named: str | TemplateFrom | bool) -> SavedTemplate | None:
+def named_template(named: str | TemplateFrom | bool) -> SavedTemplate | None:
+    """Return the template that a value of data.chat_template stands for."""
     if isinstance(named, str):
         if named in BUILTIN_TEMPLATES:  # a file's path is absolute by now
             return BUILTIN_TEMPLATES[named]
@@ -116,7 +117,8 @@ def _with_rows_variables(saved: TokenizerFolder, variables: Mapping[str, Any]) -
 
 def _with_system(saved: TokenizerFolder, data: Data) -> TokenizerFolder:
     """Make the system prompt that all sources share, if any, the chat template's default."""
-    prompts = {source.system or data.system for source in data.all_sources().values()}
+    sources = data.sources("train") | data.sources("val")
+    prompts = {source.system or data.system for source in sources.values()}
     if saved.template and len(prompts) == 1 and (prompt := prompts.pop()):
         return saved.with_template(with_system(saved.template, prompt))
     return saved

@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
+from engine.data.formats.row_formats import DatasetKind
 from entrenar.choices import UNCALIBRATED
+from entrenar.metrics import SAME_ANSWERS, TOOL_CALL_MATCH
+from entrenar.recipe.evaluation import BASELINE, FRACTIONS, RUN_METRICS, split_gate
 from entrenar.recipe.origins import Origins
-from entrenar.recipe.schema import RUN_METRICS, Recipe
-
-FRACTIONS = ("exact_match", "accuracy", "macro_f1", "reward_accuracy")
+from entrenar.recipe.schema import Recipe
 
 
 def require_coherent(recipe: Recipe, origins: Origins) -> None:
-    for check in (_check_task, _refuse_idle_keys, _check_exports, _check_gates):
+    for check in (_check_task, _check_metrics, _refuse_idle_keys, _check_exports, _check_gates):
         check(recipe, origins)
     if len(set(recipe.log)) < len(recipe.log):
         raise origins.error("log", "log lists a tracker twice")
@@ -18,9 +19,19 @@ def require_coherent(recipe: Recipe, origins: Origins) -> None:
 
 def _check_task(recipe: Recipe, origins: Origins) -> None:
     (task := recipe.task).check(recipe, origins)
-    if recipe.best_metric not in task.metrics:
-        message = f"training.best_metric should be one of {', '.join(task.metrics)}"
+    if recipe.best_metric not in recipe.validation_metrics:
+        message = f"training.best_metric should be one of {', '.join(recipe.validation_metrics)}"
         raise origins.error("training.best_metric", f"{message}, for {task.name}")
+
+
+def _check_metrics(recipe: Recipe, origins: Origins) -> None:
+    task, names = recipe.task, [metric.name for metric in recipe.eval.metrics]
+    for number, metric in enumerate(recipe.eval.metrics):
+        key = f"eval.metrics.{number}"
+        if metric.name in (*task.metrics, *names[:number]):
+            raise origins.error(key, f"eval.metrics: there is a metric {metric.name} already")
+        if task.has_head and not metric.file:
+            raise origins.error(key, f"{metric.name} scores text, and {task.name} predicts labels")
 
 
 def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
@@ -31,11 +42,14 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
     unscaled = "without dynamic" if precision.compute == "fp16" else "without compute: fp16"
     idle += [(f"precision.{name}", unscaled) for name in sorted(precision.unused_keys)]
     if recipe.data.val is None:
-        keys = ("training.eval_every", "training.patience", *(f"eval.{x}" for x, _ in recipe.eval))
+        of_answers = () if recipe.data.test else (f"eval.{x}" for x, _ in recipe.eval)
+        keys = ("training.eval_every", "training.patience", *of_answers)
         used = "eval.extract" if recipe.task.uses_extract else None
-        idle += [(key, "without data.val") for key in keys if key != used]
-    if not isinstance(recipe.data.val, float):
-        idle.append(("data.split_by", "unless data.val is a fraction"))
+        idle += [(key, "without data.val") for key in keys if key not in (used, "eval.baseline")]
+    if [*recipe.answer_metrics] == [TOOL_CALL_MATCH] and not recipe.task.uses_extract:
+        idle.append(("eval.extract", f"on {TOOL_CALL_MATCH}"))
+    if not recipe.data.splits_train:
+        idle.append(("data.split_by", "unless data.val is a fraction or a number of rows"))
     if recipe.training.eval_every is None:
         idle.append(("training.patience", "without training.eval_every"))
     if recipe.training.patience is None:
@@ -47,8 +61,9 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         hub_keys = ("subset", "split", "revision") if source.path else ()
         idle += [(f"{key}.{name}", "without hub") for name in hub_keys]
         idle += [(f"{key}.encoding", "on Parquet")] * str(source.path).endswith(".parquet")
-        idle += [(f"{key}.repeat", "on validation data")] * key.startswith("data.val")
-        if source.hub and source.split is None and key.startswith("data.val"):
+        is_held_out = not key.startswith("data.train")
+        idle += [(f"{key}.repeat", "on validation data or test data")] * is_held_out
+        if source.hub and source.split is None and is_held_out:
             raise origins.error(key, f"{key} needs a split, such as validation or test")
     if all(source.system for source in sources.values()):
         idle.append(("data.system", "where every source has its own"))
@@ -83,12 +98,32 @@ def _check_exports(recipe: Recipe, origins: Origins) -> None:
 
 
 def _check_gates(recipe: Recipe, origins: Origins) -> None:
-    for metric, bounds in recipe.gates.items():
-        key = f"gates.{metric}"
-        if metric not in (metrics := (*RUN_METRICS, *recipe.task.metrics)):
-            problem = f"should be a metric that this task has ({', '.join(metrics)})"
-            raise origins.error(key, f"{key} {problem}")
-        if metric not in (*RUN_METRICS, *recipe.task.step_metrics) and recipe.data.val is None:
-            raise origins.error(key, f"{key} needs data.val to be measured on")
-        if metric in FRACTIONS and max(bounds.min or 0, bounds.max or 0) > 1:
-            raise origins.error(key, f"{key} is a fraction, from 0 to 1")
+    for name in recipe.gates:
+        if problem := _problem_of_gate(name, recipe):
+            raise origins.error(f"gates.{name}", f"gates.{name} {problem}")
+
+
+def _problem_of_gate(name: str, recipe: Recipe) -> str | None:
+    (export, metric), bounds, task = split_gate(name), recipe.gates[name], recipe.task
+    if export and export not in [x.type for x in recipe.export]:
+        return f"needs {export} in export"
+    of_export = () if task.dataset_kind is DatasetKind.VALUES else (SAME_ANSWERS,)
+    if metric not in (
+        metrics := (*(of_export if export else RUN_METRICS), *recipe.validation_metrics)
+    ):
+        return f"should be a metric that this task has ({', '.join(metrics)})"
+    if bounds.better_than and metric not in recipe.validation_metrics:
+        return "cannot have better_than, as it is no metric of the validation rows"
+    is_of_steps = metric in (*RUN_METRICS, *task.step_metrics) and not (
+        export or bounds.better_than
+    )
+    if recipe.data.val is None and not is_of_steps:
+        return "needs data.val to be measured on"
+    if bounds.better_than == BASELINE and not recipe.eval.baseline:
+        return "needs eval.baseline"
+    is_fraction = metric in FRACTIONS and all(
+        x.name != metric for x in recipe.eval.metrics if x.file
+    )
+    if is_fraction and max(bounds.min or 0, bounds.max or 0, abs(bounds.by)) > 1:
+        return "is a fraction, from 0 to 1"
+    return None

@@ -5,8 +5,10 @@ from typing import Any, cast
 
 from engine.data.formats.row_formats import FIELDS, FORMATS
 from engine.passes.policies import NAMED_POLICIES
-from entrenar.recipe.schema import EXPORT_TYPES, METRICS, SHORT_FORMS, Recipe
-from entrenar.recipe.sections import NUMBER, WHOLE
+from entrenar.metrics import BUILT_IN_METRICS, SAME_ANSWERS
+from entrenar.recipe.evaluation import RUN_METRICS
+from entrenar.recipe.schema import EXPORT_TYPES, SHORT_FORMS, Recipe
+from entrenar.recipe.sections import FUNCTION, NUMBER, WHOLE
 from entrenar.tasks import TASKS, VALIDATION_METRICS
 
 DIALECT = "https://json-schema.org/draft/2020-12/schema"
@@ -32,13 +34,18 @@ def json_schema() -> dict[str, Any]:
     key("CheckpointPolicy", "name")["enum"] = ["auto", *NAMED_POLICIES]
     key("Export", "type")["enum"] = list(EXPORT_TYPES)
     key("Source", "format")["enum"] = [*FORMATS, None]
-    key("Training", "best_metric")["enum"] = list(VALIDATION_METRICS)
-    top["gates"]["propertyNames"] = {"enum": list(METRICS)}
+    key("Metric", "reference")["anyOf"] = [{"enum": list(BUILT_IN_METRICS)}, {"pattern": FUNCTION}]
+    metrics = [*VALIDATION_METRICS, *BUILT_IN_METRICS]
+    key("Training", "best_metric")["examples"] = metrics  # it may also be a user's
+    of_exports = [f"{kind}.{x}" for kind in EXPORT_TYPES for x in (*metrics, SAME_ANSWERS)]
+    gates = {"propertyNames": {"enum": [*RUN_METRICS, *metrics, *of_exports]}}
+    schema["if"] = {"required": ["eval"], "properties": {"eval": {"required": ["metrics"]}}}
+    schema["else"] = {"properties": {"gates": gates}}
     for section in ("Source", "Data"):
         key(section, "columns")["propertyNames"] = {"enum": list(FIELDS)}
 
     short_forms = {top[name]["$ref"].rpartition("/")[2]: x for name, x in SHORT_FORMS.items()}
-    short_forms |= {"Source": "path", "Reward": "name", "Export": "type"}
+    short_forms |= {"Source": "path", "Reward": "name", "Metric": "reference", "Export": "type"}
     for section, name in short_forms.items():
         sections[section] = {"anyOf": [{**key(section, name), "type": "string"}, sections[section]]}
     for name in top.keys() - {*schema["required"], "device", "output"}:

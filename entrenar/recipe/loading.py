@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -18,10 +19,20 @@ from engine.formats.huggingface import locate
 from entrenar.data.in_memory import ROWS_FOLDER, rows_digest
 from entrenar.recipe import yaml_text
 from entrenar.recipe.coherence import require_coherent
+from entrenar.recipe.evaluation import BASELINE
 from entrenar.recipe.foreign import ADVICE
 from entrenar.recipe.origins import Origins, Override
 from entrenar.recipe.python_values import as_yaml_value
-from entrenar.recipe.schema import FILE_KEYS, LISTS, MODEL_KEYS, SHORT_FORMS, Recipe, known_keys
+from entrenar.recipe.schema import (
+    EXPORT_TYPES,
+    FILE_KEYS,
+    LISTS,
+    MODEL_KEYS,
+    ROLES,
+    SHORT_FORMS,
+    Recipe,
+    known_keys,
+)
 from entrenar.recipe.sections import Section
 
 
@@ -65,7 +76,7 @@ def load_recipe(
         section, name = found
         if key.startswith("checkpoint_policy."):  # its keys are alternatives
             section.clear()
-        section[name] = value
+        section[name] = deepcopy(value)
     _expand_short_forms(document)
     try:
         recipe = Recipe.model_validate(document)
@@ -84,17 +95,23 @@ def load_recipe(
             continue
         # A data file that is a link keeps its own name, which says what kind of file it is.
         absolute = str(whole.parent.resolve() / whole.name if name == "path" else whole.resolve())
-        setattr(holder, name, locate(path, base) if key in MODEL_KEYS else absolute)
+        is_model = key in MODEL_KEYS or name == "better_than"
+        setattr(holder, name, locate(path, base) if is_model else absolute)
     require_coherent(recipe, origins)
     return LoadedRecipe(recipe, origins)
 
 
-def _all_overrides(given: Overrides, shorthands: Mapping[str, Any]) -> list[Override]:
+def as_overrides(given: Overrides) -> list[Override]:
     if isinstance(given, Mapping):
         given = [Override(k, as_yaml_value(x, k), f"overrides[{k!r}]") for k, x in given.items()]
     overrides = list(given or ())
     if not all(isinstance(x, Override) and isinstance(x.key, str) for x in overrides):
         raise InputError("‹overrides› must be a dict, such as {'lora.rank': 8}")
+    return overrides
+
+
+def _all_overrides(given: Overrides, shorthands: Mapping[str, Any]) -> list[Override]:
+    overrides = as_overrides(given)
     if shorthands.get("epochs") is not None:
         if any(x.key == "training.max_steps" and x.value for x in overrides):
             raise InputError("give either ‹epochs› or an override of training.max_steps")
@@ -140,6 +157,10 @@ def _paths(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
     sources = recipe.data.all_sources()
     yield from ((f"{key}.path", source, "path") for key, source in sources.items() if source.path)
     yield from recipe.task.code_references()
+    metrics, gates = enumerate(recipe.eval.metrics), recipe.gates.items()
+    yield from ((f"eval.metrics.{i}", x, "reference") for i, x in metrics if x.file)
+    named = ((key, x) for key, x in gates if x.better_than not in (None, BASELINE))
+    yield from ((f"gates.{key}.better_than", x, "better_than") for key, x in named)
     for key in (*FILE_KEYS, *MODEL_KEYS):
         *parents, name = key.replace(".from", ".model").split(".")
         section = reduce(getattr, parents, recipe)
@@ -149,7 +170,7 @@ def _paths(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
 
 def _as_written(key: str, origins: Origins) -> str:
     """Return a key as the user wrote it: only its section, if that was in its short form."""
-    parent, _, name = key.partition(".")
+    parent, _, name = (key := key.removesuffix(".reference")).partition(".")
     spelt_out = key in origins.lines or any(x.key == key for x in origins.overrides)
     return parent if SHORT_FORMS.get(parent) == name and not spelt_out else key
 
@@ -167,13 +188,16 @@ def _expand_short_forms(document: dict[str, Any]) -> None:
 
 def _section_of(document: dict[str, Any], key: str) -> tuple[dict[str, Any], str] | None:
     """Return a dotted key's section and its name there, or None if a list is in the way."""
-    *parents, name = key.split(".")
+    parts = key.split(".")
+    if parts[0] == "gates" and parts[2:] and parts[1] in EXPORT_TYPES:  # such as q8_0.eval_loss
+        parts[1:3] = [".".join(parts[1:3])]
+    *parents, name = parts
     for parent in parents:
         value = document.get(parent)
         if isinstance(value, list) or parent in LISTS:
             return None
         if not isinstance(value, dict):
-            is_source = parent in ("train", "val") and isinstance(value, str) and name != "hub"
+            is_source = parent in ROLES and isinstance(value, str) and name != "hub"
             document[parent] = {"path": value} if is_source else {}
         document = document[parent]
     return document, name
@@ -202,7 +226,7 @@ def _describe(key: str, error: ErrorDetails) -> str:
 
 def _nearest_key(key: str) -> str:
     """Suggest a similar key in the same section or in any, or else list the section's keys."""
-    general = re.sub(r"(\.\d+|(?<=^gates)\.\w+)(?=\.)", "", key)  # without places and metrics
+    general = re.sub(r"(\.\d+|(?<=^gates)[.\w]+)(?=\.)", "", key)  # without places and metrics
     parent, _, name = general.rpartition(".")
     if name in ADVICE:
         return ADVICE[name]

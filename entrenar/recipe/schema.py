@@ -12,9 +12,10 @@ from engine.data.sources import matching_paths
 from engine.formats.huggingface import CANDIDATE
 from engine.formats.text import checked_encoding
 from engine.passes.policies import NAMED_POLICIES
-from engine.train.exact_match import USUAL_NEW_TOKENS, with_group
 from engine.units import parse_bytes, parse_seconds
 from entrenar.choices import FileType
+from entrenar.metrics import BUILT_IN_METRICS, SAME_ANSWERS
+from entrenar.recipe.evaluation import BASELINE, Bounds, Eval, split_gate
 from entrenar.recipe.sections import (
     ANY_CASE,
     FUNCTION,
@@ -29,7 +30,7 @@ from entrenar.recipe.sections import (
     one_of,
     short_for,
 )
-from entrenar.tasks import TASKS, VALIDATION_METRICS, parse_task
+from entrenar.tasks import TASKS, parse_task
 from entrenar.tasks.base import Task
 from entrenar.tasks.sft import SftTask
 
@@ -111,7 +112,13 @@ class Source(Section):
 
 OneSource = Annotated[Source, Tag("<section>")]
 Sources = Annotated[list[Source], Field(min_length=1), Tag("<list>")]
-Share = Annotated[float, Field(gt=0, lt=1), Tag("<number>")]
+Share = Annotated[
+    Annotated[int, Field(gt=1)] | Annotated[float, Field(gt=0, lt=1)],
+    expecting("a fraction between 0 and 1, or a whole number of rows above 1"),
+    Tag("<number>"),
+]
+Absent = Annotated[None, Tag("<null>")]
+ROLES = ("train", "val", "test")
 
 
 def _by_form(description: str) -> pydantic.Discriminator:
@@ -129,8 +136,11 @@ class TemplateFrom(Section):
 class Data(Section):
     train: Annotated[OneSource | Sources, _by_form("a file, a source or a list of them")]
     val: Annotated[
-        OneSource | Sources | Share | Annotated[None, Tag("<null>")],
-        _by_form("a fraction, a file, a source or a list of them"),
+        OneSource | Sources | Share | Absent,
+        _by_form("a fraction, a number of rows, a file, a source or a list of them"),
+    ] = None
+    test: Annotated[
+        OneSource | Sources | Absent, _by_form("a file, a source or a list of them")
     ] = None
     split_by: Literal["prompt", "row"] = "prompt"
     columns: Columns = Field(default_factory=dict)
@@ -149,14 +159,23 @@ class Data(Section):
     shuffle: bool = True
 
     def sources(self, role: str) -> dict[str, Source]:
-        """Return the sources of "train" or of "val", by their dotted keys."""
+        """Return the sources of one of the `ROLES`, by their dotted keys."""
         value = getattr(self, role)
         if isinstance(value, list):
             return {f"data.{role}.{number}": source for number, source in enumerate(value)}
         return {f"data.{role}": value} if isinstance(value, Source) else {}
 
     def all_sources(self) -> dict[str, Source]:
-        return self.sources("train") | self.sources("val")
+        return {key: source for role in ROLES for key, source in self.sources(role).items()}
+
+    @property
+    def splits_train(self) -> bool:
+        """Whether the validation rows are held out of data.train."""
+        return isinstance(self.val, int | float)
+
+    @property
+    def has_held_out(self) -> bool:
+        return bool(self.val or self.test)
 
 
 class Lora(Section):
@@ -176,15 +195,19 @@ class Lora(Section):
     init_from: Text | None = None
 
 
+PositiveOrAuto = Annotated[Positive | Literal["auto"], expecting("a positive number or auto")]
+
+
 class Optimizer(Section):
     name: Literal["adamw", "adam", "sgd"] = "adamw"
-    lr: Annotated[Positive | Literal["auto"], expecting("a positive number or auto")] = "auto"
+    lr: PositiveOrAuto = "auto"
+    head_lr_ratio: PositiveOrAuto = "auto"
     betas: Betas = Field(default=[0.9, 0.999])
     eps: Annotated[float, Field(ge=1e-30)] = 1e-8  # smaller ones vanish in float32
     momentum: Fraction = 0.0
     weight_decay: NonNegative = 0.0
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup_ratio: Fraction = 0.03
+    warmup_ratio: Fraction = 0.1
     warmup_steps: Whole | None = None
     clip: NonNegative = 1.0
 
@@ -199,8 +222,12 @@ def _duration(text: Any) -> Any:
     return text
 
 
+Epochs = Count | Annotated[float, Field(gt=0, lt=2**31)]
+Interval = Annotated[Count | Literal["epoch"] | None, expecting("a positive whole number or epoch")]
+
+
 class Training(Section):
-    epochs: Count = 1
+    epochs: Annotated[Epochs, expecting("a positive number")] = 1
     max_steps: Count | None = None
     max_time: Annotated[str | None, BeforeValidator(_duration)] = None
     batch_size: Count = 8
@@ -209,11 +236,11 @@ class Training(Section):
     ] = "auto"
     share_prefixes: bool = True
     seed: Whole = 0
-    eval_every: Count | None = None
-    save_every: Count | None = None
+    eval_every: Interval = None
+    save_every: Interval = None
     keep: Count = 2
     patience: Count | None = None
-    best_metric: Annotated[Text, ANY_CASE] = "eval_loss"
+    best_metric: Text = "eval_loss"
     deterministic: bool = False
 
 
@@ -283,28 +310,6 @@ class Export(Section):
     calibrate: bool = False
 
 
-class Eval(Section):
-    extract: Annotated[str, AfterValidator(with_group)] | None = None
-    max_new_tokens: Count = USUAL_NEW_TOKENS  # unless it is set, long references raise it
-    limit: Count | None = None
-
-
-class Bounds(Section):
-    min: float | None = None
-    max: float | None = None
-
-    @model_validator(mode="after")
-    def _passable(self) -> Self:
-        if self.min is None and self.max is None:
-            raise ValueError("should have a min or a max")
-        if self.min is not None and self.max is not None and self.min > self.max:
-            raise ValueError("should have a min that is at most its max")
-        return self
-
-
-_COST_METRICS = ("tokens_per_second", "computed_tokens_per_second", "peak_bytes", "planned_bytes")
-RUN_METRICS = ("steps", "skipped_steps", "loss", *_COST_METRICS)
-METRICS = (*RUN_METRICS, *VALIDATION_METRICS)
 AnyTask = Annotated[pydantic.SerializeAsAny[Task], BeforeValidator(parse_task)]
 
 
@@ -331,26 +336,60 @@ class Recipe(Section):
         model, sources = self.model.path, self.data.all_sources().values()
         paths = [str(path) for x in sources if x.path for path in matching_paths(x.path)]
         paths += [model, f"{model}/model", f"{model}/{CANDIDATE}", str(self.data.chat_template)]
-        paths += self.task.code_files
-        if self.lora and self.lora.init_from:
-            paths += [self.lora.init_from, f"{self.lora.init_from}/adapter"]
+        paths += [*self.task.code_files, *self.metric_files]
+        for other in filter(
+            None, [self.lora.init_from if self.lora else None, *self.models_to_beat]
+        ):
+            paths += [other, f"{other}/adapter", f"{other}/model"]
         return [path for path in map(Path, paths) if path.is_absolute() and path.exists()]
 
     @property
     def best_metric(self) -> str:
         """The metric that early stopping follows. Not every task has a validation loss."""
-        is_usual = self.training.best_metric == Training().best_metric
-        return self.task.metrics[0] if is_usual else self.training.best_metric
+        if (written := self.training.best_metric) in (x.name for x in self.eval.metrics):
+            return written
+        is_usual = written.lower() == Training().best_metric
+        return self.task.metrics[0] if is_usual else written.lower()
 
     @property
-    def asks_exact_match(self) -> str | None:
-        """The key that calls for measuring exact match, if any does."""
-        reasons = {
-            "gates.exact_match": "exact_match" in self.gates,
-            "training.best_metric": self.training.best_metric == "exact_match",
-            "eval": self.task.eval_asks_exact_match(self),
-        }
-        return next((key for key, asks in reasons.items() if asks), None)
+    def validation_metrics(self) -> list[str]:
+        """The names of the metrics that a gate or `best_metric` may choose from."""
+        built_in = () if self.task.has_head else BUILT_IN_METRICS
+        names = [*self.task.metrics, *built_in, *(x.name for x in self.eval.metrics)]
+        return list(dict.fromkeys(names))
+
+    @property
+    def answer_metrics(self) -> dict[str, str]:
+        """Each metric of answers to measure, as its name or file.py:function, with its key."""
+        named = {f"gates.{x}": split_gate(x)[1] for x in self.gates}
+        named["training.best_metric"] = self.best_metric
+        asked = {metric.reference: "eval.metrics" for metric in self.eval.metrics}
+        asked |= {x: key for key, x in named.items() if x in BUILT_IN_METRICS and x not in asked}
+        return asked or ({"exact_match": "eval"} if self.task.eval_asks_exact_match(self) else {})
+
+    @property
+    def needs_answers(self) -> bool:
+        """Whether the held-out rows are answered, for a metric or to compare an export's."""
+        return bool(self.answer_metrics) or any(x.endswith(f".{SAME_ANSWERS}") for x in self.gates)
+
+    @property
+    def stops_by_answers(self) -> bool:
+        """Whether generated answers decide which weights are kept."""
+        return self.best_metric not in self.task.metrics
+
+    @property
+    def metric_files(self) -> list[str]:
+        return [metric.file for metric in self.eval.metrics if metric.file]
+
+    @property
+    def models_to_beat(self) -> list[str]:
+        """The models that gates name in `better_than`, apart from the baseline."""
+        named = dict.fromkeys(bounds.better_than for bounds in self.gates.values())
+        return [name for name in named if name and name != BASELINE]
+
+    def export_metrics(self, kind: str) -> list[str]:
+        """Return the metrics of a type of export that gates are set on."""
+        return [metric for export, metric in map(split_gate, self.gates) if export == kind]
 
 
 # Keys that hold a path, as a source's does, and those that hold a path or a Hub id.

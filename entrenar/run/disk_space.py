@@ -35,7 +35,7 @@ def require_room(job: Job, planner: Planner, folder: RunFolder, done: int) -> No
         return max(checkpoint * peak, checkpoint * final + rest)
 
     left = job.schedule.steps - done
-    every = None if training.patience else training.save_every  # or it is not known how many
+    every = None if training.patience else job.save_every  # or it is not known how many
     least = needed(math.ceil(left / every) if every else min(left, 1))
     existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < least:

@@ -12,20 +12,25 @@ from entrenar.outputs import check_model_folder
 from entrenar.recipe.schema import Export
 from entrenar.run.folder import RunFolder
 from entrenar.run.inventory import inventory, is_intact, kept_in_repair
+from entrenar.run.scoring import Scoring
 from entrenar.run.state import RESULT, RunState
 
 
+def forget_damaged_exports(folder: RunFolder, state: RunState) -> None:
+    intact = {kind for kind in state.exports if is_intact(folder.path, state.written.get(kind))}
+    state.exports = {kind: fields for kind, fields in state.exports.items() if kind in intact}
+
+
 def write_exports(
-    job: Job, backend: Backend, folder: RunFolder, state: RunState
+    job: Job, backend: Backend, folder: RunFolder, state: RunState, scoring: Scoring
 ) -> tuple[dict[str, Gate], list[str]]:
     """Write the missing exports, none of which takes its name unless every gate passes.
 
     Returns the gates, and a description of each export that was written.
     """
-    intact = {kind for kind in state.exports if is_intact(folder.path, state.written.get(kind))}
-    state.exports = {kind: fields for kind, fields in state.exports.items() if kind in intact}
+    others = scoring.of_other_models()
     staged: dict[str, dict[str, Any]] = {}
-    texts, gates = [], state.gates(job.recipe, staged)
+    texts, gates = [], state.gates(job.recipe, staged, others)
     redone = (x for kind, x in state.written.items() if kind not in (RESULT, *state.exports))
     kept = {file for files in redone for file in kept_in_repair(folder.path, files)}
     with StagedOutputs(keeps=kept.__contains__) as staging:
@@ -33,7 +38,11 @@ def write_exports(
             if export.type not in state.exports and all_passed(gates):
                 staged[export.type], text = _stage_export(export, job, backend, folder, staging)
                 texts.append(text)
-                gates = state.gates(job.recipe, staged)
+                if job.recipe.export_metrics(export.type):
+                    output, *_ = folder.export_paths(export.type)
+                    written = staging.staged.get(output, folder.result)
+                    staged[export.type]["metrics"] = scoring.of_export(export.type, written)
+                gates = state.gates(job.recipe, staged, others)
         if not all_passed(gates):
             staging.cancel()
             return gates, ["Nothing was exported."] * bool(job.recipe.export and not state.exports)

@@ -6,6 +6,7 @@ names, and the rest in a `.replaced` folder.
 
 import json
 import math
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -32,6 +33,7 @@ from entrenar.recipe.schema import EXPORT_TYPES
 from entrenar.recipe.yaml_entry import Entry
 
 HEADER = "# Written by entrenar train. Training it again repeats the run.\n"
+OF_STEPS_TOO = re.compile(r"reward(_accuracy|_margin|s/.*)?", re.S)
 UNREADABLE = (InputError, AttributeError, LookupError, TypeError)  # of a damaged recipe.yaml
 
 
@@ -195,7 +197,9 @@ class RunFolder:
             fields |= scaling if record.loss_scale else {}
         else:
             # Steps log their rewards under the plain names.
-            scores = {"eval_" * k.startswith("reward") + k: x for k, x in record.scores.items()}
+            scores = {
+                "eval_" * bool(OF_STEPS_TOO.fullmatch(k)) + k: x for k, x in record.scores.items()
+            }
             fields = {"step": record.step, **scores}
         with files.naming_failures(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(fields) + "\n")

@@ -30,6 +30,21 @@ def migrate(state: dict[str, Any]) -> None:
     pins["max_new_tokens auto"] = recipe["eval"]["max_new_tokens"]
     if "loss" in recipe["task"]:  # which only a regression has
         pins["standardize True"] = recipe["task"]["standardize"] = False
+    optimizer, task = recipe["optimizer"], recipe["task"]["name"]
+    is_supervised, has_head = (
+        task in ("sft", "classify", "regress"),
+        task in ("classify", "regress"),
+    )
+    with_lora, without = (2e-4, 2e-5) if is_supervised else (5e-6, 1e-6)
+    if optimizer["lr"] == (with_lora if recipe["lora"] else without):
+        pins["lr auto"] = optimizer["lr"]
+    if optimizer["warmup_ratio"] == 0.03:
+        pins["warmup_ratio default"] = optimizer["warmup_ratio"]
+    if has_head:
+        optimizer["head_lr_ratio"] = 1.0
+    if state.get("written"):  # its training is over
+        validation = {} if state["exact_match"] is None else {"exact_match": state["exact_match"]}
+        state["final"] = {"validation": validation}
 
 
 def holds_weights_of(result: Path, last: Checkpoint) -> bool:

@@ -7,15 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-from engine.formats.files import write_text
+from entrenar.evaluation.verdicts import comparison_rows
 from entrenar.gates import Gate
+from entrenar.pages import charts, write_page
 from entrenar.recipe import yaml_text
-from entrenar.run import charts
 from entrenar.run.folder import RunFolder
-from entrenar.run.state import RunState
-from entrenar.text import duration, figure, plain, size
+from entrenar.run.state import FinalScores, RunState
+from entrenar.text import figure
 
 CHARTS = {
     "Loss": {"training": "loss", "validation": "eval_loss"},
@@ -31,35 +29,49 @@ CHARTS = {
     "Gradient norm, before clipping": {"": "grad_norm"},
     "Tokens a second": {"": "speed"},
 }
+NOT_CHARTED = ("step", "tokens", "trained_tokens", "computed_tokens", "seconds")
 DAMAGED_LINE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError)
 
 
 def write_report(
     folder: RunFolder, state: RunState, summary: Mapping[str, Any], gates: Mapping[str, Gate]
 ) -> None:
-    pages = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        finalize=lambda value: plain(value) if isinstance(value, str) else value,
-    )
-    pages.filters |= {"figure": figure, "size": size, "duration": duration}
-    series = _series(folder.metrics)
+    series, final = logged_series(folder.metrics), state.final or FinalScores()
     lines = {title: {k: series[x] for k, x in keys.items()} for title, keys in CHARTS.items()}
+    charted = {key for keys in CHARTS.values() for key in keys.values()}
+    lines |= {
+        name: {"": series[name]}
+        for name in sorted(final.validation.keys() - charted)
+        if "/" not in name
+    }
     drawn = (charts.chart(title, points) for title, points in lines.items())
-    page = pages.from_string(Path(__file__).with_suffix(".html").read_text("utf-8")).render(
+    classes = sorted(final.classes.items(), key=lambda entry: entry[1]["f1"])
+    write_page(
+        folder.report,
+        "report.html",
         name=folder.path.name,
         state=state,
+        final=final,
         summary=summary,
         gates=gates,
+        gate_rows=[_gate_row(name, gate) for name, gate in gates.items()],
+        comparison=list(comparison_rows(final.baseline, summary, final.differences)),
+        classes=[[name, *scores.values()] for name, scores in classes],
+        confusions=[list(confusion.values()) for confusion in final.confusions],
         charts=list(filter(None, drawn)),
-        plot=charts,
         recipe=yaml_text.dump(state.identity.recipe),
     )
-    write_text(folder.report, page)
 
 
-def _series(metrics: Path) -> dict[str, list[tuple[int, float]]]:
+def _gate_row(name: str, gate: Gate) -> list[Any]:
+    to_beat = None
+    if other := gate.better_than:
+        to_beat = f"{figure(other.value)} of {other.model}" + f", by {other.by:g}" * bool(other.by)
+    return [name, gate.value, gate.min, gate.max, to_beat, "passed" if gate.passed else "failed"]
+
+
+def logged_series(metrics: Path) -> dict[str, list[tuple[int, float]]]:
+    """Return the steps and the values of each figure in a metrics.jsonl."""
     series: dict[str, list[tuple[int, float]]] = defaultdict(list)
     fields: dict[str, Any] = {}
     with metrics.open("rb") as lines:
@@ -69,7 +81,7 @@ def _series(metrics: Path) -> dict[str, list[tuple[int, float]]]:
                 fields = dict(json.loads(line))
                 if "tokens" in fields and not follows_evaluation:  # which its seconds include
                     fields["speed"] = fields["tokens"] / fields["seconds"]
-                for key in (key for chart in CHARTS.values() for key in chart.values()):
-                    if fields.get(key) is not None:
-                        series[key].append((int(fields["step"]), float(fields[key])))
+                for key, value in fields.items():
+                    if value is not None and key not in NOT_CHARTED:
+                        series[key].append((int(fields["step"]), float(value)))
     return series

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engine.errors import InputError, NewerFormatError
 from engine.events import info, warn
@@ -28,7 +28,7 @@ from entrenar.run.state import RESULT, LaunchSettings, RunIdentity, RunState
 FREE = (
     *("output", "device", "checkpoint_policy", "export", "gates", "log"),
     *(f"training.{x}" for x in ("max_time", "micro_tokens", "save_every", "keep", "deterministic")),
-    "training.share_prefixes",
+    *("training.share_prefixes", "eval.baseline", "eval.metrics"),
 )
 BY_CONTENT = ("model.path", "model.revision", "lora.init_from", "data")  # so a run may be moved
 SUBJECTS = {  # of the fingerprints: the key to blame, and what has changed
@@ -37,8 +37,15 @@ SUBJECTS = {  # of the fingerprints: the key to blame, and what has changed
     "init_from": ("lora.init_from", "the weights of lora.init_from"),
     "train": ("data.train", "the tokens of data.train"),
     "val": ("data.val", "the tokens of data.val"),
+    "test": ("data.test", "the tokens of data.test"),
 }
 ADVICE = "Undo that, choose another ‹output›, or start again with ‹overwrite›"
+
+
+class ChangedError(InputError):
+    """A refusal to resume a run, whose recipe, model or data was another."""
+
+    change: str
 
 
 class EarlierRun(NamedTuple):
@@ -46,6 +53,7 @@ class EarlierRun(NamedTuple):
 
     state: RunState
     checkpoint: Checkpoint | None  # None: its training is over, and the result is saved
+    summary: dict[str, Any] | None = None  # of a run that is to be left just as it is
 
     @property
     def reached(self) -> float:
@@ -67,7 +75,8 @@ def find(folder: RunFolder) -> EarlierRun | None:
     if earlier := newest_checkpoint(folder):
         if final:  # its exports stand, if the result comes out as it was
             earlier.state.exports, earlier.state.written = final.exports, final.written
-            earlier.state.identity.recipe["export"] = final.identity.recipe["export"]
+            for key in ("export", "eval"):
+                earlier.state.identity.recipe[key] = final.identity.recipe[key]
         return earlier
     if folder.has_weights:
         problem = "this run has a result or other saved weights, but no whole checkpoint to resume"
@@ -99,9 +108,17 @@ def _final_state(path: Path) -> RunState | None:
         return None
 
 
+def without_revisions(earlier: EarlierRun) -> EarlierRun:
+    """Return a run without its pins of branches, which then mean their present commits."""
+    state = earlier.state.model_copy(deep=True)
+    pins = state.identity.pins.items()
+    state.identity.pins = {name: x for name, x in pins if not name.startswith(("model ", "data "))}
+    return earlier._replace(state=state)
+
+
 def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
     """Yield each key that a run pins: a name for what it asks, its section, and its name there."""
-    data, model = recipe.data, recipe.model
+    data, model, optimizer = recipe.data, recipe.model, recipe.optimizer
     yield f"model {model.path}@{model.revision}", model, "revision"
     yield f"chat setup {model.chat_setup}", model, "chat_setup"
     for source in data.all_sources().values():
@@ -111,7 +128,11 @@ def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
         yield f"model {template.model}@{template.revision}", template, "revision"
     for key in recipe.task.pinned_keys:
         yield f"{key} {getattr(recipe.task, key)}", recipe.task, key
-    if recipe.training.best_metric == "exact_match":  # which then decides what weights are kept
+    yield f"lr {optimizer.lr}", optimizer, "lr"
+    yield f"head_lr_ratio {optimizer.head_lr_ratio}", optimizer, "head_lr_ratio"
+    is_given = "warmup_ratio" in optimizer.model_fields_set or optimizer.warmup_steps is not None
+    yield f"warmup_ratio {'set' if is_given else 'default'}", optimizer, "warmup_ratio"
+    if recipe.stops_by_answers:
         is_set = "max_new_tokens" in recipe.eval.model_fields_set
         yield f"max_new_tokens {'set' if is_set else 'auto'}", recipe.eval, "max_new_tokens"
     yield f"date {data.date}", data, "date"
@@ -154,6 +175,7 @@ def identify(job: Job, asked: Recipe, earlier: EarlierRun | None, folder: RunFol
     if earlier:
         require_same(earlier.state.identity, identity, job)
         check_rewards(earlier, identity, job, folder.state.exists())
+        check_metrics(earlier, identity, job)
         identity.pins |= earlier.state.identity.pins
     return identity
 
@@ -197,9 +219,10 @@ def fingerprints(job: Job, of_weights: bool = True) -> dict[str, str]:
             for chunk in adapter.tensors.chunks(name):
                 digest.update(chunk.tobytes())
         found["init_from"] = digest.hexdigest()
-    if paths := job.recipe.task.code_files:
-        code = b"".join(Path(path).read_bytes() for path in paths)
-        found["rewards"] = hashlib.sha256(code).hexdigest()
+    code_files = {"rewards": job.recipe.task.code_files, "metrics": job.recipe.metric_files}
+    for name, paths in code_files.items():
+        if paths:
+            found[name] = hashlib.sha256(b"".join(Path(x).read_bytes() for x in paths)).hexdigest()
     return found | {role: data.fingerprint for role, data in job.datasets.items()}
 
 
@@ -217,17 +240,19 @@ def require_same(old: RunIdentity, new: RunIdentity, job: Job) -> None:
     }
     # Under early stopping, the evaluations decide which weights are kept.
     free = [*FREE, *([] if job.recipe.training.patience else ["training.eval_every"])]
-    if not job.recipe.training.patience or job.recipe.best_metric not in ("exact_match", "reward"):
+    free += [] if job.recipe.optimizer.warmup_steps is None else ["optimizer.warmup_ratio"]
+    stops_by_reward = job.recipe.training.patience and job.recipe.best_metric == "reward"
+    if not (job.recipe.stops_by_answers or stops_by_reward):
         free += ["eval.limit", "eval.max_new_tokens"]
         free += [] if job.recipe.task.uses_extract else ["eval.extract"]
     faults = {key: text for key, text in changes.items() if not is_exempt(key, *free)}
     if "task.name" in faults:  # and with it, the rows and what `auto` means
-        raise job.origins.error("task", f"cannot resume, as {faults['task.name']}. {ADVICE}")
+        raise _refusal(job, "task", faults["task.name"])
     if "lora" in faults:  # one of them is false, so every key below differs
         faults = {"lora": "one run trains an adapter, and the other every weight"}
     for name, (key, subject) in SUBJECTS.items():
-        if name == "weights" and name not in old.fingerprints:  # format 1 has only "model"
-            continue
+        if name == "test" or (name == "weights" and name not in old.fingerprints):
+            continue  # test rows decide nothing, and format 1 has only "model"
         if old.fingerprints.get(name) != new.fingerprints.get(name):
             causes = [text for x, text in changes.items() if _within(x, key.partition(".")[0])]
             if old.data_hashes.get(name) != new.data_hashes.get(name):
@@ -236,15 +261,17 @@ def require_same(old: RunIdentity, new: RunIdentity, job: Job) -> None:
                 causes.append("the template or entrenar reads them otherwise; see its changelog")
             faults[key] = f"{subject} have changed" + f" ({'; '.join(causes)})" * bool(causes)
     if faults:
-        message = f"cannot resume, as {'; '.join(faults.values())}. {ADVICE}"
-        raise job.origins.error(next(iter(faults)), message)
+        raise _refusal(job, next(iter(faults)), "; ".join(faults.values()))
 
 
 def forget_outdated(state: RunState, new: RunIdentity) -> None:
     """Drop the scores and exports that were made under other settings, so they are redone."""
     was, now = (from_document(x.recipe) for x in (state.identity, new))
-    if was.eval.model_dump() != now.eval.model_dump():
-        state.exact_match = None
+    old_digests, new_digests = state.identity.fingerprints, new.fingerprints
+    changed = {x for x in ("metrics", "test") if old_digests.get(x) != new_digests.get(x)}
+    changed |= {"eval"} if was.eval.model_dump() != now.eval.model_dump() else set()
+    if changed:
+        state.final = None
     calibrated = {export.type: export.calibrate for export in was.export}
     state.exports = {
         x.type: fields
@@ -252,6 +279,8 @@ def forget_outdated(state: RunState, new: RunIdentity) -> None:
         if (fields := state.exports.get(x.type))
         and calibrated.get(x.type) == x.calibrate
         and (x.max_kl is None or "kl" in fields)
+        and all(name in fields.get("metrics", ()) for name in now.export_metrics(x.type))
+        and not (changed - {"test"} and now.export_metrics(x.type))
     }
 
 
@@ -265,9 +294,17 @@ def check_rewards(earlier: EarlierRun, new: RunIdentity, job: Job, is_finished: 
     change = "a file of task.rewards has changed"
     is_last_step_scored = earlier.reached == job.schedule.steps and not job.val
     if is_finished or is_last_step_scored or earlier.state.progress.best:
-        message = f"cannot resume, as {change} since the run was scored. {ADVICE}"
-        raise job.origins.error("task.rewards", message)
+        raise _refusal(job, "task.rewards", f"{change} since the run was scored")
     warn(f"{change}; the steps that are done used the old one")
+
+
+def check_metrics(earlier: EarlierRun, new: RunIdentity, job: Job) -> None:
+    """Refuse a changed metric of the user's, once it has chosen the best weights."""
+    was, now = (x.fingerprints.get("metrics") for x in (earlier.state.identity, new))
+    is_followed = any(x.file and x.name == job.recipe.best_metric for x in job.recipe.eval.metrics)
+    if was != now and is_followed and earlier.state.progress.best:
+        change = "a file of eval.metrics has changed since it chose the best weights"
+        raise _refusal(job, "eval.metrics", change)
 
 
 def warn_of_changes(old: LaunchSettings, new: LaunchSettings, quantize: str) -> None:
@@ -277,6 +314,13 @@ def warn_of_changes(old: LaunchSettings, new: LaunchSettings, quantize: str) -> 
         error = "int8's quantization error" if quantize == "int8" else "rounding"
         effect = f"so the result agrees with an uninterrupted run's only within {error}"
         warn(f"the run changes {', '.join(changes)}, {effect}")
+
+
+def _refusal(job: Job, key: str, change: str) -> ChangedError:
+    placed = job.origins.error(key, f"cannot resume, as {change}. {ADVICE}")
+    error = ChangedError(placed.message, placed.file, placed.line)
+    error.change = change
+    return error
 
 
 def _within(key: str, *sections: str) -> bool:

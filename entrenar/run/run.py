@@ -1,39 +1,43 @@
 """A run from its first step to its gates. Each stage skips what an earlier process has done."""
 
 import gc
+import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from engine.backends.protocol import Backend
 from engine.distributed.process_group import default_group, rank_zero_only
 from engine.errors import InputError, RunError
-from engine.events import EvalEvent, StepEvent, emit, info, only_warnings, progress, warn
+from engine.events import EvalEvent, StepEvent, emit, info, progress, warn
 from engine.formats.files import atomic_write, write_json
 from engine.formats.weights import NotFiniteError, reoriented
 from engine.host.interrupts import MidUpdateInterrupt, TimeLimitInterrupt, time_limit, uninterrupted
 from engine.train.rewards import RewardError
 from engine.train.trainer import DivergedError, Trainer
+from entrenar.evaluation.answer_metrics import MetricError
 from entrenar.gates import Gate, all_passed, with_gates
 from entrenar.job.job import Job
 from entrenar.job.self_check import warn_of_fallbacks
 from entrenar.recipe.loading import flattened
 from entrenar.results import Result, RunInterrupt
-from entrenar.run import answers, divergence
-from entrenar.run.exports import write_exports
+from entrenar.run import divergence
+from entrenar.run.exports import forget_damaged_exports, write_exports
 from entrenar.run.folder import RunFolder
 from entrenar.run.inventory import inventory, is_sound_text
 from entrenar.run.report import write_report
-from entrenar.run.state import RESULT, RunState
+from entrenar.run.scoring import Scoring
+from entrenar.run.state import RESULT, FinalScores, RunState
 from entrenar.run.trackers import Trackers
-from entrenar.tasks import VALIDATION_METRICS
-from entrenar.text import counted, size
+from entrenar.text import counted, size, without_secrets
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
+MOST_WARNINGS = 100  # that the summary keeps
 TIED_STEPS = 10  # in a row whose answers all tie in reward, before a warning
-TRACKER_SECONDS = {"completed": 60, "failed": 60}  # to wait for them at the end
+TRACKER_SECONDS = {"completed": 60, "stopped": 60, "failed": 60}  # to wait for them at the end
 HURRIED_SECONDS = 4  # the same, after an interrupt
 
 
@@ -47,10 +51,12 @@ class Run:
         folder: RunFolder,
         state: RunState,
         trainer: Trainer | None,
+        warnings: Sequence[str],
     ):
-        """Without a `trainer`, the training is over, and only its exports and gates are left."""
+        """Without a `trainer`, the training is over. `warnings` grows as this launch gives more."""
         self.job, self.backend, self.folder, self.state = job, backend, folder, state
-        self.trainer, self._trackers = trainer, Trackers()
+        self.trainer, self._trackers, self._warnings = trainer, Trackers(), warnings
+        self._scoring, self._status = Scoring(job, backend, folder, state), "completed"
         self._saved_step, self._saved_at = state.progress.step, time.monotonic()
         self._gates: dict[str, Gate] = {}
         if trainer:
@@ -59,14 +65,18 @@ class Run:
                 stop_ids = job.tokenizer.stop_ids()
             self._base = job.setup.origin(stop_ids, job.recipe.task.name)
 
-    def execute(self, deadline: float | None) -> Result:
-        """Train, measure and export, and return the summary. `deadline` is that of max_time."""
+    def execute(self, deadline: float | None, share: float = 1) -> Result:
+        """Train, measure and export, and return the summary. `deadline` is that of max_time.
+
+        With a `share` below 1, it only takes that share of the steps, and validates.
+        """
         try:
             with self._recording(), ExitStack() as limit:
                 if self.trainer:
-                    self._train(self.trainer, limit, deadline)
+                    self._train(self.trainer, limit, deadline, share)
                     self.trainer = None
-                self._measure_saved_result()
+                if self._status == "stopped":
+                    return Result(self.state.summary(self._status, {}))
                 texts = self._export() or []
         except KeyboardInterrupt as interrupt:
             summary = self._summary_of_stop(interrupt)
@@ -75,20 +85,34 @@ class Run:
             (stop := RunInterrupt(*interrupt.args)).summary = summary
             stop.add_note(str(summary.failure))
             raise stop from None
-        text = "\n".join([self._describe(), *texts]) if default_group().is_main else ""
-        return with_gates(self.state.summary("completed", self._gates), text, self._gates)
+        lines = (
+            [*self._scoring.describe(), self._describe(), *texts] if default_group().is_main else []
+        )
+        return with_gates(
+            self.state.summary("completed", self._gates), "\n".join(lines), self._gates
+        )
 
-    def _train(self, trainer: Trainer, limit: ExitStack, deadline: float | None) -> None:
+    def _train(
+        self, trainer: Trainer, limit: ExitStack, deadline: float | None, share: float
+    ) -> None:
         try:
             self._record_device()
-            self._take_steps(trainer, limit, deadline if trainer.group.is_main else None)
+            last_step = math.ceil(share * self.job.schedule.steps)
+            if not self._take_steps(
+                trainer, limit, deadline if trainer.group.is_main else None, last_step
+            ):
+                trainer.objective.before_validation(trainer.executor)
+                self.state.final = FinalScores(validation=self._scoring.validate(trainer))
+                self._status = "stopped"
+                return
             trainer.load_final_weights()
             divergence.require_trained(trainer, self.job, self.folder)
             self._save_result(trainer)
-            self._measure(trainer)
+            self._scoring.finish(trainer)
+            self._gather_fallbacks(trainer)
         except DivergedError as error:
             raise self._save_last_good(trainer, error) from None
-        except (KeyboardInterrupt, RewardError) as error:
+        except (KeyboardInterrupt, RewardError, MetricError) as error:
             if not isinstance(error, MidUpdateInterrupt):
                 self._save_checkpoint(trainer)
             raise
@@ -96,13 +120,17 @@ class Run:
             self._record_device()
         self._save_final_state()
 
-    def _take_steps(self, trainer: Trainer, limit: ExitStack, deadline: float | None) -> None:
+    def _take_steps(
+        self, trainer: Trainer, limit: ExitStack, deadline: float | None, last_step: int
+    ) -> bool:
+        """Train up to a step, and save a checkpoint. Return whether the training is over."""
         job, state, tied_steps = self.job, trainer.state, 0
+        log, validate = rank_zero_only(self.folder.log), partial(self._scoring.validate, trainer)
         if not state.step:
             trainer.precompute()
         self._saved_at = time.monotonic()
-        with progress("step", job.schedule.steps, state.step) as advance:
-            for event in trainer.train(rank_zero_only(self.folder.log), self._metrics_to_stop_by):
+        with progress("step", last_step, state.step) as advance:
+            for event in trainer.train(log, validate, last_step):
                 emit(event)
                 if isinstance(event, EvalEvent):
                     info(f"step {event.step}  validation: {_listed(event.scores)}")
@@ -117,17 +145,11 @@ class Run:
                 if deadline is not None:  # only from here on, so that every attempt gets somewhere
                     limit.enter_context(time_limit(deadline))
                     deadline = None
-        if state.step < job.schedule.steps:
+        if trainer.has_stalled and state.step < job.schedule.steps:
             waited = counted(state.since_best, "evaluation")
             info(f"stopping early: {job.recipe.best_metric} has not improved in {waited}")
         self._save_checkpoint(trainer)
-
-    def _metrics_to_stop_by(self) -> dict[str, float]:
-        """Return exact match if early stopping follows it, as no objective measures that."""
-        if not self.trainer or self.job.recipe.training.best_metric != "exact_match":
-            return {}
-        with only_warnings():
-            return {"exact_match": answers.exact_match(self.job, self.trainer)}
+        return trainer.has_stalled or state.step == job.schedule.steps
 
     def _warn_of_step(self, event: StepEvent, tied_steps: int) -> None:
         if event.grad_norm is None:
@@ -149,10 +171,14 @@ class Run:
         self.state.kernel_choices |= self.backend.kernel_choices
         warn_of_fallbacks(self.backend.fallbacks)
 
+    def _record_warnings(self) -> None:
+        new = map(without_secrets, self._warnings)
+        self.state.warnings = list(dict.fromkeys([*self.state.warnings, *new]))[:MOST_WARNINGS]
+
     def _is_checkpoint_due(self, step: int) -> bool:
         if step == self.job.schedule.steps:  # before the last evaluation, which may be long
             return True
-        if every := self.job.recipe.training.save_every:
+        if every := self.job.save_every:
             return step % every == 0
         return time.monotonic() - self._saved_at >= SECONDS_BETWEEN_CHECKPOINTS
 
@@ -164,6 +190,7 @@ class Run:
         if step == self._saved_step:
             return
         self._record_device()
+        self._record_warnings()
         state.loss_scale = (scaler.scale, scaler.streak) if scaler else None
         tensors = {k: reoriented(x, trainer.slots) for k, x in trainer.executor.state().items()}
         if not self.job.recipe.lora:
@@ -204,16 +231,10 @@ class Run:
                 return RunError(message, failure.file)
         return failure
 
-    def _measure(self, trainer: Trainer) -> None:
-        """Measure the trained model, and sample its answers, which ruins the trainer's weights."""
-        if self.job.recipe.asks_exact_match and "exact_match" not in self.state.metrics():
-            self.state.exact_match = answers.exact_match(self.job, trainer)
+    def _gather_fallbacks(self, trainer: Trainer) -> None:
         if self.backend.needs_self_check:
             for fallbacks in trainer.group.all_gather_object(self.backend.fallbacks):
                 self.backend.fallbacks |= fallbacks | self.backend.fallbacks  # our reasons stay
-        if self.job.questions and trainer.group.is_main:
-            with suppress(RunError):  # an answer that is not finite costs only the report's samples
-                self.state.samples = answers.samples(self.job, trainer)
 
     @rank_zero_only
     def _save_final_state(self) -> None:
@@ -221,22 +242,19 @@ class Run:
         if state.written.get(RESULT) != result:  # or it was only repaired
             state.exports = {}
         state.written[RESULT] = result
+        self._record_warnings()
         state.write(self.folder.state)
 
     @rank_zero_only
-    def _measure_saved_result(self) -> None:
-        """Measure exact match for a finished run whose recipe asks for it only now."""
-        job, backend = self.job, self.backend
-        if job.recipe.asks_exact_match and "exact_match" not in self.state.metrics():
-            model = job.open_result(self.folder.result).load(backend, job.dtype(backend))
-            self.state.exact_match = answers.exact_match_of_saved(job, model, backend)
-            self.state.write(self.folder.state)
-
-    @rank_zero_only
     def _export(self) -> list[str]:
-        if self.job.recipe.export:
+        job, folder, state = self.job, self.folder, self.state
+        if job.recipe.export or job.other_models:
             gc.collect()  # the model that was trained
-        self._gates, texts = write_exports(self.job, self.backend, self.folder, self.state)
+        forget_damaged_exports(folder, state)
+        if self._scoring.is_incomplete:  # of a finished run, whose recipe asks for more now
+            self._scoring.finish()
+            state.write(folder.state)
+        self._gates, texts = write_exports(job, self.backend, folder, state, self._scoring)
         return texts
 
     @contextmanager
@@ -253,10 +271,11 @@ class Run:
             with suppress(OSError, KeyboardInterrupt):  # the first error is the one to report
                 self._record(_status_after(error))
             raise
-        self._record("completed")
+        self._record(self._status)
 
     @rank_zero_only
     def _record(self, status: str) -> None:
+        self._record_warnings()
         summary = self.state.summary(status, self._gates)
         try:
             with uninterrupted():
@@ -278,7 +297,7 @@ class Run:
     def _describe(self) -> str:
         metrics, best, result = self.state.metrics(), self.state.progress.best, self.folder.result
         skipped = f" ({count:,} skipped)" if (count := metrics["skipped_steps"]) else ""
-        names = (name for name in ("loss", *VALIDATION_METRICS) if name in metrics)
+        names = (x for x in ("loss", *self.job.recipe.validation_metrics) if x in metrics)
         scores = ", ".join(f"{name} {metrics[name]:z.4f}" for name in names)
         kept = f" of step {best.step:,}" if best else ""
         place = f"The {result.name}{kept} is in {os.path.relpath(result)}"

@@ -15,18 +15,26 @@ from engine.errors import InputError
 from engine.formats.files import read_json, require_format, write_json
 from engine.graph import dtypes
 from engine.train.checkpoints import FORMAT_VERSION
+from engine.train.objectives.base import Scores
 from engine.train.planner import Footprint, Planner
+from engine.train.statistics import Difference
 from engine.train.trainer import TrainerState
 from entrenar.gates import Gate, as_fields
 from entrenar.job import self_check
 from entrenar.job.job import Job
 from entrenar.job.planning import policy_name
-from entrenar.recipe.loading import from_document
+from entrenar.recipe.evaluation import BASELINE, split_gate
+from entrenar.recipe.loading import flattened, from_document
 from entrenar.recipe.schema import Precision, Recipe
 from entrenar.run.inventory import Inventory
 from entrenar.run.migration import migrate
 
 RESULT = "result"
+MAIN_SETTINGS = (
+    *("model.quantize", "lora", "lora.rank", "lora.alpha", "optimizer.name", "optimizer.lr"),
+    *("optimizer.schedule", "training.epochs", "training.max_steps", "training.batch_size"),
+    *("training.seed", "data.max_length"),
+)
 
 
 class LaunchSettings(BaseModel):
@@ -66,7 +74,7 @@ class RunIdentity(BaseModel):
     """The recipe, model and data of a run, which must be the same when it is resumed."""
 
     recipe: dict[str, Any]  # as in its recipe.yaml
-    pins: dict[str, str | bool | int]  # see `resuming.pinnable`
+    pins: dict[str, str | bool | int | float]  # see `resuming.pinnable`
     fingerprints: dict[str, str]
     revisions: dict[str, str]
     data_hashes: dict[str, str]
@@ -77,8 +85,37 @@ class Sample(BaseModel):
 
     prompt: str
     expected: str
-    before: str
+    before: str | None  # None without a baseline
     after: str
+
+
+class WorstRow(BaseModel):
+    """One of the validation rows on which the trained model does worst."""
+
+    place: str
+    prompt: str
+    expected: str
+    answer: str | None  # None if it was not asked
+    metric: str
+    value: float
+
+
+class FinalScores(BaseModel):
+    """What is measured once the training is over."""
+
+    validation: Scores = {}
+    baseline: Scores = {}
+    differences: dict[str, Difference] = {}  # from the baseline
+    test: Scores = {}
+    worst: list[WorstRow] = []
+    classes: dict[str, dict[str, float]] = {}
+    confusions: list[dict[str, Any]] = []
+
+    def as_fields(self) -> dict[str, Any]:
+        """Return the fields of the summary, which holds no rows."""
+        differences = {name: x._asdict() for name, x in self.differences.items()}
+        fields = {"baseline": self.baseline, "differences": differences, "test": self.test}
+        return {name: x for name, x in fields.items() if x}
 
 
 class RunState(BaseModel):
@@ -92,8 +129,9 @@ class RunState(BaseModel):
     peak_bytes: int = 0
     fallbacks: dict[str, str] = {}  # as `Backend.fallbacks`, in any of its attempts
     kernel_choices: dict[str, str] = {}  # as `Backend.kernel_choices`, which it resumes with
+    warnings: list[str] = []  # of all its attempts
     # The rest comes once the training is over.
-    exact_match: float | None = None
+    final: FinalScores | None = None
     samples: list[Sample] = []
     exports: dict[str, dict[str, Any]] = {}
     written: dict[str, Inventory] = {}  # of RESULT, and of each type that was ever exported
@@ -124,23 +162,33 @@ class RunState(BaseModel):
     def metrics(self) -> dict[str, Any]:
         """Return the metrics measured so far. Validation scores are those of the kept weights."""
         progress = self.progress
-        evaluation = progress.best or progress.evaluation
+        evaluation, final = progress.best or progress.evaluation, self.final or FinalScores()
         return {
             "steps": progress.step,
             "skipped_steps": progress.step - progress.updates,
             "loss": progress.loss,
             **(evaluation.scores if evaluation else progress.scores),
-            **({} if self.exact_match is None else {"exact_match": self.exact_match}),
+            **final.validation,
             "tokens_per_second": progress.tokens_per_second,
             "computed_tokens_per_second": progress.computed_tokens / (progress.seconds or 1),
             "peak_bytes": self.peak_bytes,
             "planned_bytes": sum(self.setup.footprint.values()),
         }
 
-    def gates(self, recipe: Recipe, staged: Mapping[str, dict[str, Any]]) -> dict[str, Gate]:
-        """Return the recipe's gates, and the `max_kl` of each export, written or `staged`."""
-        metrics, exports = self.metrics(), {**self.exports, **staged}
-        gates = {k: Gate(metrics.get(k, math.nan), x.min, x.max) for k, x in recipe.gates.items()}
+    def gates(
+        self, recipe: Recipe, staged: Mapping[str, dict[str, Any]], others: Mapping[str, Scores]
+    ) -> dict[str, Gate]:
+        """Return the gates on the result, and those on each export that is written or `staged`.
+
+        `others` has the metrics of the models that gates compare with.
+        """
+        exports, gates = {**self.exports, **staged}, {}
+        scores = {"": self.metrics()} | {kind: x.get("metrics", {}) for kind, x in exports.items()}
+        others = {**others, BASELINE: self.final.baseline if self.final else {}}
+        for name, bounds in recipe.gates.items():
+            export, metric = split_gate(name)
+            if export in scores:
+                gates[name] = bounds.gate(metric, scores[export].get(metric, math.nan), others)
         limited = (x for x in recipe.export if x.max_kl is not None and x.type in exports)
         return gates | {f"{x.type}.kl": Gate(exports[x.type]["kl"], max=x.max_kl) for x in limited}
 
@@ -152,6 +200,9 @@ class RunState(BaseModel):
             "task": self.identity.recipe["task"]["name"],
             **self.metrics(),
             **({"best_step": best.step} if best else {}),
+            **(self.final.as_fields() if self.final else {}),
+            "settings": self._main_settings(),
+            "warnings": self.warnings,
             **self.setup.model_dump(include=launch, exclude_none=True),
             "fallbacks": self.fallbacks,
             "gates": as_fields(gates),
@@ -159,3 +210,10 @@ class RunState(BaseModel):
             "versions": self.setup.versions,
             **self.identity.model_dump(include={"revisions", "data_hashes"}),
         }
+
+    def _main_settings(self) -> dict[str, Any]:
+        """Return some keys of the recipe. A summary may be published, so it has no path."""
+        keys = flattened(self.identity.recipe)
+        model = keys["model.path"]
+        name = model if model in self.identity.revisions else Path(model).name
+        return {"model": name} | {key: keys[key] for key in MAIN_SETTINGS if key in keys}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from engine.data.dataset import Dataset
@@ -12,20 +12,11 @@ from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.models.config import DecoderConfig
 from engine.train.objectives.base import Objective
 from entrenar.recipe.sections import Section
+from entrenar.tasks.learning_rates import SUPERVISED_RATES, LearningRates
 
 if TYPE_CHECKING:
     from entrenar.recipe.origins import Origins
     from entrenar.recipe.schema import Recipe
-
-
-class LearningRates(NamedTuple):
-    """What `optimizer.lr: auto` means."""
-
-    lora: float
-    full: float
-
-
-SUPERVISED_RATES, ALIGNMENT_RATES = LearningRates(2e-4, 2e-5), LearningRates(5e-6, 1e-6)
 
 
 class TaskInputs(NamedTuple):
@@ -33,7 +24,7 @@ class TaskInputs(NamedTuple):
 
     recipe: Recipe
     config: DecoderConfig
-    datasets: Sequence[Dataset]  # the training data, and then any validation data
+    datasets: Sequence[Dataset]  # the training data, and then any validation and test data
     tokenizer: ExampleTokenizer
     steps: int
 
@@ -44,11 +35,13 @@ class Task(Section):
     name: str = ""
 
     dataset_kind: ClassVar[DatasetKind]
-    metrics: ClassVar[tuple[str, ...]]  # of validation; the first is the default best_metric
+    metrics: ClassVar[tuple[str, ...]]  # of its objective; the first is the default best_metric
     step_metrics: ClassVar[tuple[str, ...]] = ()  # those of them that every step reports too
     learning_rates: ClassVar[LearningRates] = SUPERVISED_RATES
     pinned_keys: ClassVar[tuple[str, ...]] = ()  # whose default a resumed run takes from its start
-    starter_keys: ClassVar[str] = ""  # what `entrenar init` writes under `task`
+    # For `entrenar init`: keys of its own with a value and a comment, and the steps to aim for.
+    starter_keys: ClassVar[Mapping[str, tuple[object, str]]] = {}
+    enough_steps: ClassVar[int] = 50
 
     def objective(self, inputs: TaskInputs) -> Objective:
         """Build the objective, which computes the loss and the metrics."""
@@ -63,7 +56,9 @@ class Task(Section):
         if self.has_head:
             yield from (f"data.{x}" for x in ("system", "chat_template", "chat_template_kwargs"))
             yield from ("data.date", *(f"{key}.system" for key in recipe.data.all_sources()))
-            yield from (f"eval.{name}" for name, _ in recipe.eval)
+            yield from ("eval.extract", "eval.max_new_tokens", "eval.limit")
+        else:
+            yield "optimizer.head_lr_ratio"
 
     def head_labels(self, datasets: Sequence[Dataset], inherited: Labels | None) -> Labels | None:
         """Return what the task's head predicts, and fill in any keys that the data decides."""
@@ -74,8 +69,8 @@ class Task(Section):
         return iter(())
 
     def eval_asks_exact_match(self, recipe: Recipe) -> bool:
-        """Whether the recipe's `eval` section calls for measuring exact match."""
-        return recipe.eval.model_dump() != type(recipe.eval)().model_dump()
+        """Whether the `eval` section calls for exact match, where no other metric is named."""
+        return recipe.eval.sets_answers
 
     @property
     def code_files(self) -> list[str]:

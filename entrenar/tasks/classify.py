@@ -12,6 +12,7 @@ from engine.errors import InputError
 from engine.train.objectives.classify import Classify
 from entrenar.data.labels import chosen_labels, classification, first_index_label, report_labels
 from entrenar.tasks.base import Task, TaskInputs
+from entrenar.tasks.learning_rates import HEAD_RATES
 
 
 def _class_names(labels: Any) -> Any:
@@ -35,6 +36,8 @@ class ClassifyTask(Task):
 
     dataset_kind = DatasetKind.CLASSES
     metrics = ("eval_loss", "accuracy", "macro_f1")
+    learning_rates = HEAD_RATES
+    enough_steps = 2000
 
     def head_labels(self, datasets: Sequence[Dataset], inherited: Labels | None) -> Labels:
         labels = chosen_labels(self.labels, self.multi_label, train := datasets[0], inherited)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, Field, model_serializer, model_validator
 
@@ -20,7 +20,8 @@ from engine.train.exact_match import checked_pattern, extracted
 from engine.train.objectives.grpo import Grpo
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.sections import FUNCTION, Count, NonNegative, Section, Text, short_for
-from entrenar.tasks.base import ALIGNMENT_RATES, Task, TaskInputs
+from entrenar.tasks.base import Task, TaskInputs
+from entrenar.tasks.learning_rates import ALIGNMENT_RATES
 from entrenar.user_code import UserModule
 
 if TYPE_CHECKING:
@@ -72,9 +73,13 @@ class GrpoTask(Task):
     rewards: Rewards = Field(default=[Reward(name="exact_match")], min_length=1)
 
     dataset_kind = DatasetKind.PROMPTS
-    metrics = ("reward", "exact_match")
+    metrics = ("reward",)
     step_metrics = ("reward",)
     learning_rates = ALIGNMENT_RATES
+    starter_keys: ClassVar = {
+        "num_generations": (8, "answers that are sampled for each prompt"),
+        "max_new_tokens": (256, "the longest of those"),
+    }
 
     @property
     def examples_per_row(self) -> int:
@@ -101,7 +106,9 @@ class GrpoTask(Task):
     def eval_asks_exact_match(self, recipe: Recipe) -> bool:
         """Whether `eval` calls for it. `eval.limit` does not, since validation uses that too."""
         is_set = recipe.eval.max_new_tokens != type(recipe.eval)().max_new_tokens
-        return bool(recipe.data.val and (is_set or recipe.eval.extract or self.uses_extract))
+        return bool(
+            recipe.data.has_held_out and (is_set or recipe.eval.extract or self.uses_extract)
+        )
 
     def objective(self, inputs: TaskInputs) -> Grpo:
         recipe, tokenizer, stops = inputs.recipe, inputs.tokenizer, inputs.tokenizer.stop_ids()

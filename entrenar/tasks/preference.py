@@ -1,6 +1,6 @@
 """The tasks that learn from a chosen and a rejected answer."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from engine.train.objectives.orpo import Orpo
 from engine.train.objectives.simpo import Simpo
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.sections import NonNegative
-from entrenar.tasks.base import ALIGNMENT_RATES, Task, TaskInputs
+from entrenar.tasks.base import Task, TaskInputs
+from entrenar.tasks.learning_rates import ALIGNMENT_RATES, SUPERVISED_RATES
 
 if TYPE_CHECKING:
     from entrenar.recipe.schema import Recipe
@@ -22,7 +23,7 @@ class PreferenceTask(Task):
     beta: NonNegative = 0.1
 
     dataset_kind = DatasetKind.PAIRS
-    metrics = ("eval_loss", "reward_accuracy", "reward_margin", "exact_match")
+    metrics = ("eval_loss", "reward_accuracy", "reward_margin")
     step_metrics = ("reward_accuracy", "reward_margin")
     learning_rates = ALIGNMENT_RATES
 
@@ -40,13 +41,11 @@ class DpoTask(PreferenceTask):
 
     name: Literal["dpo"] = "dpo"
 
-    starter_keys = """\
-  name: dpo  # or orpo, simpo
-  beta: 0.1  # a higher one stays closer to the starting model
-"""
+    starter_keys: ClassVar = {"beta": (0.1, "a higher one stays closer to the starting model")}
 
     def objective(self, inputs: TaskInputs) -> Dpo:
-        digests = [dataset.distinct.rows["digest"] for dataset in inputs.datasets]
+        in_training = inputs.datasets[: 2 if inputs.recipe.data.val else 1]
+        digests = [dataset.distinct.rows["digest"] for dataset in in_training]
         return Dpo(self.beta, np.unique(np.concatenate(digests)))
 
 
@@ -54,6 +53,9 @@ class OrpoTask(PreferenceTask):
     """Odds ratio preference optimization, which needs no reference."""
 
     name: Literal["orpo"] = "orpo"
+
+    learning_rates = SUPERVISED_RATES  # most of its loss is SFT's
+    starter_keys: ClassVar = {"beta": (0.1, "the weight of the odds ratio beside the SFT loss")}
 
     def objective(self, inputs: TaskInputs) -> Orpo:
         return Orpo(self.beta)
@@ -64,6 +66,11 @@ class SimpoTask(PreferenceTask):
 
     name: Literal["simpo"] = "simpo"
     gamma: NonNegative = 0.5
+
+    starter_keys: ClassVar = {
+        "beta": (2.0, "scales the mean log-probability into a reward"),
+        "gamma": (0.5, "the margin by which the chosen answer's reward is to lead"),
+    }
 
     def objective(self, inputs: TaskInputs) -> Simpo:
         return Simpo(self.beta, self.gamma)

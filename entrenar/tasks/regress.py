@@ -1,7 +1,7 @@
 """The task of predicting a number from a text."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from engine.seeds import Purpose, make_rng
 from engine.train.objectives.centered_regress import CenteredRegress
 from engine.train.objectives.regress import Regress, label_unit
 from entrenar.tasks.base import Task, TaskInputs
+from entrenar.tasks.learning_rates import HEAD_RATES
 from entrenar.text import figure
 
 LABELS = Labels.numbered(Problem.VALUE, 1)
@@ -32,6 +33,9 @@ class RegressTask(Task):
 
     dataset_kind = DatasetKind.VALUES
     metrics = ("eval_loss", "mae")
+    learning_rates = HEAD_RATES
+    starter_keys: ClassVar = {"loss": ("mse", "or l1, smooth_l1")}
+    enough_steps = 2000
     pinned_keys = ("standardize",)
 
     def head_labels(self, datasets: Sequence[Dataset], inherited: Labels | None) -> Labels:

@@ -13,7 +13,7 @@ class SftTask(Task):
     name: Literal["sft"] = "sft"
 
     dataset_kind = DatasetKind.EXAMPLES
-    metrics = ("eval_loss", "exact_match")
+    metrics = ("eval_loss",)
 
     def objective(self, inputs: TaskInputs) -> Sft:
         return Sft()

@@ -25,6 +25,7 @@ PACKAGES = {
         *("cuda-pathfinder", "nvidia-cudnn-frontend", "nvmath-python", "mpi4py", "mpich"),
         *("backports-zstd", "filelock", "gguf", "ml-dtypes", "rich", "typer", "typing-extensions"),
         *("pydantic", "pydantic-core", "annotated-types", "typing-inspection"),
+        "sacrebleu",  # only to meet the requirement; no stage imports it
         *("bitsandbytes", "peft", "dill==0.4.0", "multiprocess==0.70.16"),
     ],
     kit.FOR_TESTS: [

@@ -1,4 +1,4 @@
-"""llama.cpp's server, started on a file to see the prompts that it makes."""
+"""llama.cpp's server, started on a file to see its prompts and its answers."""
 
 import json
 import socket
@@ -12,7 +12,7 @@ from tests.support import peers
 
 
 @contextmanager
-def serving(model):
+def serving(model, context=256):
     """Yields a function that posts to one of the server's routes."""
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -24,7 +24,18 @@ def serving(model):
         with direct.open(url, json.dumps(request).encode(), 120) as reply:
             return json.load(reply)
 
-    options = ["--host", "127.0.0.1", "--port", port, "--jinja", "--no-warmup", "-t", 1, "-c", 256]
+    options = [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "--jinja",
+        "--no-warmup",
+        "-t",
+        1,
+        "-c",
+        context,
+    ]
     command = [peers.need("llama-server"), "-m", model, *options]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(list(map(str, command)), **quiet) as server:

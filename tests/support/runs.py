@@ -98,6 +98,7 @@ def assert_same(run, other="whole"):
     assert weights(run) == weights(other)
     assert untimed(run) == untimed(other)
     measured = ("tokens_per_second", "computed_tokens_per_second", "peak_bytes", "exports")
+    measured += ("warnings", "settings")  # which tell how it was resumed, and where its base is
     ours, theirs = (
         {k: v for k, v in summary(x).items() if k not in measured} for x in (run, other)
     )

@@ -22,17 +22,17 @@ from engine.formats.files import atomic_write
 from engine.formats.mapping import MappedFile
 from engine.graph.dtypes import HostArray
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 LOSS_BIT, PAIR_BIT = np.uint32(1 << 31), np.uint32(1 << 30)  # flag bits in a stored token
 ROW = np.dtype(
     [
         *[("start", "<i8"), ("digest", "<u8"), ("line", "<i8")],
         *SIZES.descr,
         *[("trained", "<i4"), ("bytes", "<i4"), ("file", "<i4"), ("store", "<i4")],
-        *[("label", "<i4"), ("prompt_keys", "<u4", 5)],
+        *[("label", "<i4"), ("number", "<i4"), ("prompt_keys", "<u4", 5)],
     ]
 )
-PACKED_ROW = struct.Struct("<qQq8i5I")
+PACKED_ROW = struct.Struct("<qQq9i5I")
 FOOTER = struct.Struct("<QQII")  # index offset, row count, version, checksum of index and stats
 
 
@@ -43,6 +43,7 @@ class Entry(NamedTuple):
     file: int = 0  # the file's index in the source
     line: int = 0
     label: int = 0  # the label's index in the statistics
+    number: int = 0  # of the row in its source, from 1
     prompt_keys: PromptKeys = NO_PROMPT_KEYS
 
 
@@ -67,10 +68,11 @@ def write_store(path: Path, entries: Iterable[Entry], stats: Callable[[], Any]) 
     """Write a token store. `stats` is called after the last entry has been read."""
     index, start = bytearray(), 0
     with atomic_write(path) as staged, staged.open("wb") as file:
-        for example, number, line, label, keys in entries:
+        for example, file_index, line, label, number, keys in entries:
             data = _serialized(example)
             counts = *example.sizes, example.trained_count, len(data)
-            index += PACKED_ROW.pack(start, _digest(data), line, *counts, number, 0, label, *keys)
+            place = file_index, 0, label, number
+            index += PACKED_ROW.pack(start, _digest(data), line, *counts, *place, *keys)
             start += file.write(data)
         count = len(index) // ROW.itemsize
         index += json.dumps(stats()).encode()
@@ -121,6 +123,11 @@ class Examples(Sequence[Example]):
         for store in stores:
             store.rows = store.rows[:0].copy()  # one copy is enough
         return cls(stores, rows)
+
+    def __add__(self, other: "Examples") -> "Examples":
+        rows = np.concatenate([self.rows, other.rows])
+        rows["store"][len(self) :] += len(self.stores)
+        return Examples([*self.stores, *other.stores], rows)
 
     @property
     def lengths(self) -> HostArray:

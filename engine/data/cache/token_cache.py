@@ -34,7 +34,9 @@ class TokenCache:
         """Return a source's token store, or None after adding its bad rows to `errors`."""
         files = [(file.sha256, suffix_of(Path(file.name))) for file in source.files]
         keys = [source.format, source.system, source.limit, source.sample, source.encoding]
-        key = _digest(self._key, files, dict(source.columns), source.kind.name, keys)
+        key = _digest(
+            self._key, files, dict(source.columns), source.kind.name, keys, source.numbers
+        )
         path, names = cache_folder("data") / key, [x.name for x in source.files]
         with suppress(OSError):
             try:

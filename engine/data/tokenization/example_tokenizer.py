@@ -60,6 +60,11 @@ class ExampleTokenizer:
         settings = [self.vocab_size, self.train_on, self.special_tokens, day]
         return [*settings, dict(saved.special), *texts]
 
+    def reading_like(self, other: "ExampleTokenizer") -> "ExampleTokenizer":
+        """Return this tokenizer with another's settings for reading rows."""
+        rule = other.special_tokens
+        return replace(self, train_on=other.train_on, day=other.day, special_tokens=rule)
+
     def example(self, row: rows.Row) -> Example:
         match row:
             case rows.Pair(chosen, rejected):

@@ -6,7 +6,7 @@ import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from engine.data.batching.bounds import BatchBounds, Sharing
 from engine.data.batching.layout import padded
 from engine.data.batching.packing import Pack, inference_groups
 from engine.data.examples import Example
-from engine.distributed.process_group import SINGLE, ProcessGroup
+from engine.distributed.process_group import ProcessGroup
 from engine.generation.kv_cache import KVCache
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
@@ -22,13 +22,16 @@ from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel
 from engine.runtime.eager import tensor
+from engine.train.statistics import Statistic, mean
 
 # Runs a model on a group of examples, and gives each pack with the objective's `outputs` for it.
 Forward: TypeAlias = Callable[[Sequence[Example]], Iterator[tuple[Pack, list[HostArray]]]]
 Advance: TypeAlias = Callable[[int], None]  # by some rows
 Scores: TypeAlias = dict[str, float]
+RowResult: TypeAlias = dict[str, Any]  # what a model did on one row, in JSON's types
 
 PER_ROW = Spec(("rows",), dtypes.float32)
+ROW_RESULT_BYTES = 600  # about
 
 
 class Totals(NamedTuple):
@@ -45,10 +48,6 @@ class Totals(NamedTuple):
             counts += 1, len(example.scored), len(example.sequences[0]) - 1
         return Totals(*counts.tolist())
 
-    @staticmethod
-    def sum(parts: Sequence[Totals]) -> Totals:
-        return Totals(*np.sum(parts, 0).tolist())
-
     def row_weights(self, pack: Pack) -> HostArray:
         return padded(np.full(pack.scored, 1 / self.scored), len(pack.rows))
 
@@ -61,10 +60,20 @@ class Batch(NamedTuple):
     scores: Mapping[str, float] = MappingProxyType({})
 
 
-class TrainerContext(Protocol):
-    """The trainer as an objective sees it between steps. All ranks call its methods alike."""
+class InferenceContext(Protocol):
+    """A model as an objective sees it in an evaluation. All ranks call its methods alike."""
 
     group: ProcessGroup
+
+    def forward(self, data: str) -> Forward:
+        """Return a forward pass for "train" or "val" rows; "start" has the initial weights."""
+
+    @property
+    def kv_cache(self) -> KVCache: ...
+
+
+class TrainerContext(InferenceContext, Protocol):
+    """The trainer as an objective sees it between steps."""
 
     def weight(self, name: str) -> HostArray:
         """Return the value of a trainable weight that is held in float32."""
@@ -75,12 +84,6 @@ class TrainerContext(Protocol):
     def shard(self, examples: Sequence[Example]) -> list[Example]:
         """Return those of a step's examples that this rank computes."""
 
-    def forward(self, data: str) -> Forward:
-        """Return a forward pass for "train" or "val" rows; "start" has the initial weights."""
-
-    @property
-    def kv_cache(self) -> KVCache: ...
-
 
 class Requirements(NamedTuple):
     """What an objective will ask of its trainer, so that the plan can include it."""
@@ -90,9 +93,9 @@ class Requirements(NamedTuple):
 
 
 class Objective(ABC):
-    """A task's loss and metrics, as terms that add up over micro-batches.
+    """A task's loss, as terms that add up over micro-batches, and its metrics.
 
-    The same `terms` are traced into the training graph, and run in NumPy for validation.
+    An evaluation gives a result for each row, of which the metrics are `statistics`.
     """
 
     operand_specs: Sequence[Spec] = (PER_ROW,)
@@ -118,7 +121,7 @@ class Objective(ABC):
 
     @abstractmethod
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Return a pack's part of the "loss" and of any metrics."""
+        """Return a pack's part of the "loss", and of what is `logged`."""
 
     def initial_state_dict(self) -> Mapping[str, HostArray]:
         """Return the `state_dict` that belongs with the initial weights."""
@@ -143,45 +146,44 @@ class Objective(ABC):
     def make_batch(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Batch:
         return Batch(list(map(self.preprocess, rows)))
 
-    def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:
-        scores = self.measure(trainer.forward("val"), rows, group=trainer.group)
-        return {"eval_loss": scores.pop("loss"), **scores}
+    def before_validation(self, trainer: TrainerContext) -> None:  # noqa: B027 (most need nothing)
+        """Make the weights those that would be saved at this step."""
 
-    def finish(self, trainer: TrainerContext) -> None:  # noqa: B027 (most have nothing to do)
+    def finish(self, trainer: TrainerContext) -> None:  # noqa: B027
         """Make any last change to the weights, after the last step."""
 
-    def measure(
-        self,
-        forward: Forward,
-        rows: Sequence[Example],
-        advance: Advance = lambda rows: None,
-        group: ProcessGroup = SINGLE,
-    ) -> Scores:
-        """Return the loss and the metrics of some rows. NumPy computes the terms, in float64."""
-        own, sums = rows[group.rank :: group.size], dict[str, HostArray]()
-        totals = group.all_reduce_object(Totals.of(map(self.preprocess, own)), Totals.sum)
-        for chunk in inference_groups(own):
-            for pack, outputs in forward(list(map(self.preprocess, chunk))):
-                for name, term in self._host_terms(outputs, self.operands(pack, totals)).items():
-                    sums[name] = sums.get(name, 0) + term
+    def for_evaluation(self, start: InferenceContext, rows: Sequence[Example]) -> Objective:
+        """Return an objective that can evaluate any model on these rows, given the initial one."""
+        return self
+
+    def evaluate(
+        self, model: InferenceContext, rows: Sequence[Example], step: int, advance: Advance
+    ) -> list[RowResult]:
+        """Return each row's result, on every rank. The ranks divide the rows."""
+        group, own = model.group, list[RowResult]()
+        for chunk in inference_groups(rows[group.rank :: group.size]):
+            examples, found = list(map(self.preprocess, chunk)), dict[Example, RowResult]()
+            for pack, outputs in model.forward("val")(examples):
+                found |= zip(pack.examples, self.row_results(pack, outputs), strict=True)
                 gc.collect(1)  # ops and their tensors form cycles, which would pile up unplanned
-            advance(len(chunk))
-        return self.scores(group.all_reduce_object(sums, _added))
+            own += map(found.__getitem__, examples)
+            advance(min(len(chunk) * group.size, len(rows) - (len(own) - len(chunk)) * group.size))
+        parts = group.all_gather_object(own)
+        return [parts[row % group.size][row // group.size] for row in range(len(rows))]
 
-    def _host_terms(
-        self, outputs: Sequence[HostArray], operands: Sequence[HostArray]
-    ) -> dict[str, HostArray]:
-        terms = self.terms(list(map(_on_host, outputs)), list(map(_on_host, operands)))
-        return {name: term.numpy() for name, term in terms.items()}
+    def row_results(self, pack: Pack, outputs: Sequence[HostArray]) -> list[RowResult]:
+        """Return the result of each of a pack's examples, which has its "loss"."""
+        raise NotImplementedError
 
-    def scores(self, sums: Mapping[str, HostArray]) -> Scores:
-        return {name: float(total) for name, total in sums.items()}
-
-
-def _added(parts: Sequence[Mapping[str, HostArray]]) -> dict[str, HostArray]:
-    """Add up the ranks' sums. The first has all names, but a rank without rows has none."""
-    return {name: np.sum([x[name] for x in parts if x], 0) for name in parts[0]}
+    def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
+        """Return the metrics of some rows, by their names in a run."""
+        return {"eval_loss": mean(column(results, "loss"))}
 
 
-def _on_host(values: HostArray) -> Tensor:
+def column(results: Sequence[RowResult], name: str) -> list[Any]:
+    return [result[name] for result in results]
+
+
+def on_host(values: HostArray) -> Tensor:
+    """Return an array as a tensor whose ops NumPy computes, in float64."""
     return tensor(values.astype(np.float64), device="reference")

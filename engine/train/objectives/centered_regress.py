@@ -22,7 +22,7 @@ from engine.graph.tensor import Tensor
 from engine.models.decoder import LanguageModel
 from engine.nn.linear import SCORE
 from engine.ops.views import zeros_like
-from engine.train.objectives.base import Requirements, Scores, Totals, TrainerContext
+from engine.train.objectives.base import Requirements, Totals, TrainerContext
 from engine.train.objectives.regress import Regress
 
 RIDGE = 1e-3  # as a share of the hidden states' mean square
@@ -49,8 +49,7 @@ class CenteredRegress(Regress):
         report: Callable[[float], None],
     ):
         super().__init__(labels, loss, unit)
-        self.plain, self.mean = Regress(labels, loss), mean
-        self.batches, self.report = batches, report
+        self.mean, self.batches, self.report = mean, batches, report
         vector = Spec((1, hidden_size), dtypes.float32)
         self.operand_specs = (*self.operand_specs, Spec((1, 1), dtypes.float32), vector, vector)
         rows = sum(map(len, batches))
@@ -90,10 +89,8 @@ class CenteredRegress(Regress):
     def initial_state_dict(self) -> Mapping[str, HostArray]:
         return {**self.state_dict, "intercept": self.state_dict["loaded_intercept"]}
 
-    def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:
-        """Score the head as it would be saved, without a bias."""
+    def before_validation(self, trainer: TrainerContext) -> None:
         self._refit(trainer)
-        return self.plain.validate(trainer, step, rows)
 
     def finish(self, trainer: TrainerContext) -> None:
         self.report(abs(self.mean) * self._refit(trainer))

@@ -12,7 +12,7 @@ from engine.data.examples import Example
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.ops.activations import softplus
-from engine.train.objectives.base import Forward, Requirements, TrainerContext
+from engine.train.objectives.base import Forward, InferenceContext, Requirements, TrainerContext
 from engine.train.objectives.preference import Preference
 
 
@@ -23,7 +23,7 @@ class Dpo(Preference):
     `state_dict["leads"]` has each pair's reference log-ratio of chosen to rejected.
     """
 
-    digests: HostArray  # of all the distinct pairs, sorted
+    digests: HostArray  # of the distinct pairs of training and validation, sorted
 
     averages = False
 
@@ -40,14 +40,28 @@ class Dpo(Preference):
         self, trainer: TrainerContext, batches: Iterable[Sequence[Example]], val: Sequence[Example]
     ) -> Iterator[int]:
         """Run the reference pass in the first epoch's batches, so that step 1 has margins of 0."""
-        leads, group = np.full(len(self.digests), np.nan), trainer.group
-        self.state_dict = {"leads": leads}
+        self.state_dict = {"leads": np.full(len(self.digests), np.nan)}
         for batch in batches:
             self._record_log_ratios(trainer.forward("train"), trainer.shard(batch))
             yield len(batch)
-        for start in range(0, len(val), size := group.size * INFERENCE_GROUP):
-            chunk = val[start : start + size]
-            self._record_log_ratios(trainer.forward("val"), chunk[group.rank :: group.size])
+        yield from self._record_held_out(trainer, val)
+
+    def for_evaluation(self, start: InferenceContext, rows: Sequence[Example]) -> "Dpo":
+        """Run the reference pass on those of the rows that it has not been run on."""
+        other = Dpo(self.beta, np.unique(list(map(digest_of, rows))))
+        other.state_dict = {"leads": (leads := np.full(len(other.digests), np.nan))}
+        if self.state_dict:
+            _, ours, theirs = np.intersect1d(self.digests, other.digests, return_indices=True)
+            leads[theirs] = self.state_dict["leads"][ours]
+        list(other._record_held_out(start, rows))
+        return other
+
+    def _record_held_out(self, start: InferenceContext, rows: Sequence[Example]) -> Iterator[int]:
+        """Record these rows' log-ratios, and then give every rank all that any has recorded."""
+        leads, group = self.state_dict["leads"], start.group
+        for first in range(0, len(rows), size := group.size * INFERENCE_GROUP):
+            chunk = rows[first : first + size]
+            self._record_log_ratios(start.forward("val"), chunk[group.rank :: group.size])
             yield len(chunk)
         (known,) = np.nonzero(~np.isnan(leads))
         for indices, values in group.all_gather_object((known, leads[known])):

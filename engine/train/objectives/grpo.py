@@ -21,8 +21,16 @@ from engine.ops.elementwise import clamp, exp, where
 from engine.ops.losses import LARGEST_LOG_RATIO, clipped_surrogate
 from engine.seeds import Purpose, make_rng
 from engine.train.objectives import base
-from engine.train.objectives.base import Batch, Objective, Requirements, Scores, TrainerContext
+from engine.train.objectives.base import (
+    Batch,
+    InferenceContext,
+    Objective,
+    Requirements,
+    RowResult,
+    TrainerContext,
+)
 from engine.train.rewards import RewardScorer, normalized
+from engine.train.statistics import Statistic, mean
 
 SHORT_ANSWER = 16  # tokens; with such answers, a group shares about as much as it ever does
 # The columns of an answer's metadata, which has a row for each token.
@@ -101,11 +109,21 @@ class Grpo(Objective):
         idle = [x for x in examples if not self._has_effect(x)]
         return Batch(busy, idle, json.loads(str(self.state_dict["scores"])))
 
-    def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:
-        """Score one greedy answer to each prompt."""
+    def evaluate(
+        self, model: InferenceContext, rows: Sequence[Example], step: int, advance: base.Advance
+    ) -> list[RowResult]:
+        """Score one greedy answer to each prompt, up to `eval_limit`."""
         prompts = list(rows[: self.eval_limit])
-        answers = _answers(trainer, prompts, replace(self.sampling, temperature=0))
-        return trainer.group.broadcast_object(lambda: self.scorer(prompts, answers, step).scores)
+        answers = _answers(model, prompts, replace(self.sampling, temperature=0))
+        advance(len(rows))
+        return model.group.broadcast_object(lambda: self.scorer.row_results(prompts, answers, step))
+
+    def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
+        def known_mean(name: str) -> Statistic:
+            values = base.column(results, name)
+            return mean([x or 0 for x in values], [x is not None for x in values])
+
+        return {name: known_mean(name) for name in results[0] if name.startswith("reward")}
 
     def _has_effect(self, answer: Example) -> bool:
         return bool(self.beta or answer.metadata[0, ADVANTAGE])
@@ -147,12 +165,12 @@ def _record_log_probs(
 
 
 def _answers(
-    trainer: TrainerContext, prompts: Sequence[Example], sampling: SamplingParams
+    model: InferenceContext, prompts: Sequence[Example], sampling: SamplingParams
 ) -> list[list[int]]:
     """Generate an answer to each prompt, with the stop token that ended it, if one did."""
-    part = trainer.group.local_slice(len(prompts))
+    part = model.group.local_slice(len(prompts))
     own = [row.ids.tolist() for row in prompts[part]]
     answers: list[list[int]] = [[] for _ in own]
-    for event in generate_with(trainer.kv_cache, own, sampling, first_index=part.start):
+    for event in generate_with(model.kv_cache, own, sampling, first_index=part.start):
         answers[event.prompt].append(event.token)
-    return list(chain(*trainer.group.all_gather_object(answers)))
+    return list(chain(*model.group.all_gather_object(answers)))

@@ -15,8 +15,9 @@ from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.ops.activations import softplus
 from engine.ops.elementwise import apply, clamp, log
-from engine.train.objectives.base import PER_ROW, Totals
+from engine.train.objectives.base import PER_ROW, RowResult, Totals, column
 from engine.train.objectives.preference import OPERANDS, Preference
+from engine.train.statistics import Statistic, mean
 
 MAX_LOG_PROB = -1e-12  # at 0 the odds are infinite
 
@@ -47,3 +48,16 @@ class Orpo(Preference):
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
         terms = super().terms(outputs, operands)
         return terms | {"loss": terms["loss"] - (outputs[0] * operands[-1]).sum()}
+
+    def row_results(self, pack: Pack, outputs: Sequence[HostArray]) -> list[RowResult]:
+        """Add the chosen sequence's `nll`, a mean over its `tokens`, to each pair's odds loss."""
+        results, log_probs = super().row_results(pack, outputs), pack.by_example(outputs[0])
+        for result, pair, values in zip(results, pack.examples, log_probs, strict=True):
+            chosen = values[pair.scored < pair.rejected_start].astype(np.float64)
+            result |= {"nll": float(-chosen.mean()), "tokens": len(chosen)}
+        return results
+
+    def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
+        statistics = super().statistics(results)
+        odds, nll = statistics["eval_loss"], mean(column(results, "nll"), column(results, "tokens"))
+        return statistics | {"eval_loss": Statistic(odds.rows, lambda n: odds.of(n) + nll.of(n))}

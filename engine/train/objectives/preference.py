@@ -16,7 +16,8 @@ from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.ops.constants import arange
 from engine.ops.elementwise import where
-from engine.train.objectives.base import PER_ROW, Objective, Totals
+from engine.train.objectives.base import PER_ROW, Objective, RowResult, Totals, column, on_host
+from engine.train.statistics import Statistic, mean
 
 PER_PAIR = Spec(("seqs",), dtypes.float32)
 OPERANDS: Sequence[Spec] = (ROW_SPEC, PER_ROW, PER_PAIR, PER_PAIR)
@@ -62,13 +63,26 @@ class Preference(Objective):
         return [owners, weights, *per_pair]
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        owners, weights, pair_weights, baselines, *_ = operands
-        weighted, firsts = (outputs[0] * weights)[:, None], 2 * arange(pair_weights.shape[0])
+        pair_weights, by_pair = operands[2], self._by_pair(outputs[0], operands)
+        return {name: (x * pair_weights).sum() for name, x in by_pair.items()}
+
+    def row_results(self, pack: Pack, outputs: Sequence[HostArray]) -> list[RowResult]:
+        operands = list(map(on_host, self.operands(pack, Totals.of(pack.examples))))
+        columns = {k: x.numpy() for k, x in self._by_pair(on_host(outputs[0]), operands).items()}
+        return [{k: float(x[i]) for k, x in columns.items()} for i in range(len(pack.examples))]
+
+    def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
+        rewards = {name: mean(column(results, name)) for name in self.logged}
+        return super().statistics(results) | rewards
+
+    def _by_pair(self, log_probs: Tensor, operands: Sequence[Tensor]) -> dict[str, Tensor]:
+        owners, weights, _, baselines, *_ = operands
+        weighted, firsts = (log_probs * weights)[:, None], 2 * arange(baselines.shape[0])
         chosen = where(owners[:, None] == firsts, weighted, 0).sum(0)
         rejected = where(owners[:, None] == firsts + 1, weighted, 0).sum(0)
         lead = chosen - rejected - baselines
         return {
-            "loss": (self.losses(chosen, rejected, self.beta * lead) * pair_weights).sum(),
-            "reward_accuracy": ((lead > -ROUNDING * (chosen + rejected)) * pair_weights).sum(),
-            "reward_margin": (self.beta * lead * pair_weights).sum(),
+            "loss": self.losses(chosen, rejected, self.beta * lead),
+            "reward_accuracy": lead > -ROUNDING * (chosen + rejected),
+            "reward_margin": self.beta * lead,
         }

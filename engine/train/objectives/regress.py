@@ -4,10 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from engine.data.labels import Labels
+from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.nn.linear import SCORE
 from engine.ops import losses
+from engine.train.objectives.base import RowResult, column
 from engine.train.objectives.prediction import Prediction
+from engine.train.statistics import Statistic, mean
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "mse": losses.mse_loss,
@@ -37,7 +40,12 @@ class Regress(Prediction):
         is_quadratic = loss == "mse" or (loss == "smooth_l1" and unit < 1)
         self.loss_unit = unit**2 if is_quadratic else unit
 
-    def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        (values, *_), (weights, targets) = outputs, operands
-        loss = (self.loss(values, targets, reduction="none").sum(1) * weights).sum()
-        return {"loss": loss, "mae": (abs(values - targets).sum(1) * weights).sum()}
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(outputs, targets, reduction="none").sum(1)
+
+    def row_result(self, outputs: HostArray, target: HostArray) -> RowResult:
+        reference, predicted = float(target[0]), float(outputs[0])
+        return {"reference": reference, "generated": predicted, "mae": abs(predicted - reference)}
+
+    def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
+        return super().statistics(results) | {"mae": mean(column(results, "mae"))}

@@ -2,25 +2,28 @@
 
 from collections.abc import Sequence
 
-from engine.data.batching.packing import ROW_SPEC, Pack
-from engine.data.examples import Example
+import numpy as np
+
+from engine.data.batching.packing import Pack
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
-from engine.train.objectives.base import PER_ROW, Objective, Scores, Totals, TrainerContext
+from engine.train.objectives.base import Objective, RowResult, column
+from engine.train.statistics import Statistic, mean
 
 
 class Sft(Objective):
     """Next-token cross-entropy, averaged over all the trained tokens of a batch."""
 
-    operand_specs = (PER_ROW, ROW_SPEC)
-
-    def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
-        return [totals.row_weights(pack), pack.labels]
-
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
-        (log_probs, argmax), (weights, labels) = outputs, operands
-        loss = -(log_probs * weights).sum()
-        return {"loss": loss, "token_accuracy": ((argmax == labels) * weights).sum()}
+        return {"loss": -(outputs[0] * operands[0]).sum()}
 
-    def validate(self, trainer: TrainerContext, step: int, rows: Sequence[Example]) -> Scores:
-        return {"eval_loss": super().validate(trainer, step, rows)["eval_loss"]}
+    def row_results(self, pack: Pack, outputs: Sequence[HostArray]) -> list[RowResult]:
+        log_probs, argmax = outputs
+        losses = pack.by_example(-log_probs.astype(np.float64))
+        return [
+            {"loss": float(x.mean()), "token_accuracy": float(is_right.mean()), "tokens": len(x)}
+            for x, is_right in zip(losses, pack.by_example(argmax == pack.labels), strict=True)
+        ]
+
+    def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
+        return {"eval_loss": mean(column(results, "loss"), column(results, "tokens"))}

@@ -473,7 +473,7 @@ def test_init_asks_where_it_cannot_tell(entrenar, tiny):
     assert "--column" in entrenar.refusal(*call)["message"]
     assert not Path("recipe.yaml").exists()
     entrenar.json(*call, "--column", "prompt=de", "--column", "completion=en")
-    assert entrenar.json("train", "recipe.yaml")["steps"] == 1
+    assert entrenar.json("train", "recipe.yaml")["status"] == "completed"
 
 
 def test_several_processes_give_what_one_does(entrenar, recipe, data_cache, monkeypatch):

@@ -3,28 +3,12 @@
 import csv
 import io
 import json
-from itertools import cycle
 from pathlib import Path
 
 import pytest
-import transformers
 import yaml
 
 from tests.support import models
-
-
-@pytest.fixture
-def saying(tiny, monkeypatch):
-    """Makes the model give this answer, and then stop, to one prompt after another."""
-
-    def script(text):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(tiny)
-        ids = tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False)
-        tokens = cycle(ids)
-        monkeypatch.setattr("engine.generation.scheduler.sample_token", lambda *_: next(tokens))
-        return len(ids)
-
-    return script
 
 
 def answered(entrenar, tiny, line, output, *flags):

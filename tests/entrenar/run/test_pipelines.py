@@ -81,12 +81,25 @@ def test_answers_that_share_the_arena_leave_the_training_alone(entrenar, recipe,
         ({"gates": {"loss": {"mx": 1}}}, "did you mean 'gates.max'"),
         ({"gates": {"loss": {"min": 2, "max": 1}}}, "at most its max"),
         ({"data": VAL, "gates": {"exact_match": {"min": 30}}}, "a fraction"),
+        ({"data": VAL, "gates": {"q8_0.eval_loss": {"max": 1}}}, "needs q8_0 in export"),
+        ({"data": VAL, "gates": {"same_answers": {"min": 1}}}, "a metric that this task has"),
+        ({"data": VAL, "gates": {"steps": {"better_than": "baseline"}}}, "cannot have better"),
+        ({"data": VAL, "gates": {"eval_loss": {"max": 1, "by": 1}}}, "should have better_than"),
         (
-            {"data": VAL, "gates": {"exact_match": {"min": 1}}, "rows": [{"text": "red"}]},
-            "one text",
+            {
+                "data": VAL,
+                "gates": {"eval_loss": {"better_than": "baseline"}},
+                "eval": {"baseline": False},
+            },
+            "needs eval.baseline",
         ),
-        ({"data": VAL | {"train_on": "all"}, "eval": {"limit": 1}}, "train_on: all"),
-        ({"data": VAL, "eval": {"extract": "(#)"}}, "finds nothing"),
+        ({"data": VAL, "eval": {"metrics": ["bleu"]}}, "or file.py:function"),
+        ({"data": VAL, "eval": {"metrics": ["m.py:loss"]}}, "name is taken"),
+        ({"data": VAL, "eval": {"metrics": ["chrf", "CHRF"]}}, "a metric chrf already"),
+        ({"data": VAL, "eval": {"metrics": ["tool_call_match"]}}, "rows with tool calls"),
+        ({"data": VAL, "eval": {"metrics": ["chrf"]}, "task": "classify"}, "predicts labels"),
+        ({"data": {"val": 10}}, "10 rows cannot be held out of 10"),
+        ({"optimizer": {"head_lr_ratio": 2}}, "no effect with the task sft"),
         ({"data": VAL, "eval": {"extract": "#"}}, "needs a group"),
         ({"eval": {"limit": 1}}, "without data.val"),
         ({"data": VAL, "training": {"patience": 1}}, "without training.eval_every"),
@@ -133,7 +146,7 @@ def test_warm_leaves_nothing_to_compile(entrenar, recipe, monkeypatch):
     assert not Path("runs").exists()
     warmed = set(Path("cache").rglob("*"))
     subprocess.run([*COMMAND, "train", job], check=True)
-    assert set(Path("cache").rglob("*")) == warmed
+    assert {x for x in Path("cache").rglob("*") if "scores" not in x.parts} == warmed
 
 
 @pytest.mark.parametrize(

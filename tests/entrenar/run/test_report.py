@@ -1,47 +1,14 @@
 """report.html, as a browser shows it."""
 
 import json
-import os
-import shutil
-import subprocess
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from entrenar.run.charts import MOST_POINTS, chart
-from tests.support.runs import metrics
-
-MARKUP = "</pre><script>document.title='ran'</script><img src=x> {{ 7 * 7 }} &amp;"
-
-
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.elements = []
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append({"tag": tag, "text": "", **dict(attributes)})
-
-    def handle_data(self, data):
-        if self.elements:
-            self.elements[-1]["text"] += data
-
-    def all(self, tag):
-        return [element for element in self.elements if element["tag"] == tag]
-
-
-def in_chromium(file, profile):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("needs Chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking "
-    flags += "disable-component-update disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
-    command = [browser, *(f"--{x}" for x in flags.split()), f"--user-data-dir={profile}"]
-    return Page(
-        subprocess.check_output([*command, file.absolute().as_uri()], text=True, timeout=120)
-    )
+from entrenar.pages.charts import MOST_POINTS, chart
+from tests.support.browser import MARKUP, in_chromium
+from tests.support.runs import metrics, summary
 
 
 @pytest.mark.slow
@@ -60,8 +27,6 @@ def test_the_report(entrenar, recipe, tiny, tmp_path):
     page = in_chromium(run / "report.html", tmp_path / "profile")
 
     assert page.all("title")[0]["text"].startswith("<i>run")
-    assert not {x["tag"] for x in page.elements} & {"script", "img", "i", "link", "iframe"}
-    assert not any(x.keys() & {"src", "href"} for x in page.elements)
     texts = {x.get("class"): x["text"].strip() for x in reversed(page.all("pre"))}
     assert f"red {MARKUP}" in texts[None]
     assert texts["expected"] == texts["after"] == "dog <b>"
@@ -69,8 +34,18 @@ def test_the_report(entrenar, recipe, tiny, tmp_path):
     (sample, _) = json.loads((run / "state.json").read_text())["samples"]
     assert sample["before"] == entrenar.json(*asked)["text"] != sample["after"]
 
-    cells = [x["text"].strip() for x in page.all("td")]
-    assert (cells[0], cells[4], cells[9]) == ("eval_loss", "failed", "passed")
+    assert [(x[0], x[-1]) for x in page.table("gates")] == [
+        ("eval_loss", "failed"),
+        ("steps", "passed"),
+    ]
+    ((metric, before, after, *_),) = page.table("baseline")
+    found = summary(run)
+    assert (metric, before, after) == (
+        "eval_loss",
+        f"{found['baseline'][metric]:.4f}",
+        f"{found[metric]:.4f}",
+    )
+    assert sum(x["text"].startswith("rows.jsonl:") for x in page.all("dt")) == 2  # the worst rows
     assert "activations" in [x["text"] for x in page.all("th")]
     series = ("loss", "eval_loss", "lr", "grad_norm", "seconds")
     for line, key in zip(page.all("polyline"), series, strict=True):

@@ -28,7 +28,7 @@ def test_what_a_run_writes(entrenar, recipe):
         steps[-1]["loss"],
         evaluations[-1]["eval_loss"],
     )
-    assert max(line["lr"] for line in steps) == 2e-4
+    assert max(line["lr"] for line in steps) == summary["settings"]["optimizer.lr"]
     counts = entrenar.json("validate", job)
     for epoch in (steps[:3], steps[3:]):
         assert [sum(line[key] for line in epoch) for key in ("tokens", "trained_tokens")] == [

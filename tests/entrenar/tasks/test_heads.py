@@ -100,7 +100,8 @@ def test_training_and_scores_match_transformers(entrenar, as_in_peft, case):
         expected = {"accuracy": (said == true).all(1).mean(), "macro_f1": f1.mean()}
     assert {name: result[name] for name in expected} == pytest.approx(expected, 1e-4)
     scores = entrenar.json("eval", "runs/job", "--data", "rows.jsonl")
-    assert scores == pytest.approx({"loss": result["eval_loss"], **expected}, 1e-4)
+    expected |= {"loss": result["eval_loss"], "rows": 12}
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, 1e-4)
 
 
 @pytest.mark.slow

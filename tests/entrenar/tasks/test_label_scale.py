@@ -92,7 +92,8 @@ def test_a_mean_that_no_head_can_hold(entrenar, job):
 
 
 def test_a_run_of_the_first_format_resumes_on_unscaled_labels(entrenar, job):
-    path, unscaled = job(100, 500, training={"max_steps": 3}), "--set=task.standardize=false"
+    path = job(100, 500, training={"max_steps": 3}, optimizer={"lr": 1e-3})
+    unscaled = "--set=task.standardize=false"
     entrenar.json("train", path, unscaled, "-o", "whole")
     assert entrenar("train", path, unscaled, "--set=training.max_time=0.001s").status == 75
     (file,) = Path("runs/job").glob("checkpoints/*/state.json")
@@ -107,7 +108,7 @@ def test_a_run_of_the_first_format_resumes_on_unscaled_labels(entrenar, job):
 
 
 def test_validating_many_classes_takes_what_is_planned(entrenar, recipe, monkeypatch):
-    real, shares = Objective.measure, []
+    real, shares = Objective.evaluate, []
 
     def measure(self, *arguments, **options):
         gc.disable()  # the command's process collects only rarely
@@ -123,6 +124,6 @@ def test_validating_many_classes_takes_what_is_planned(entrenar, recipe, monkeyp
     task = {"name": "classify", "labels": list(range(2000))}
     job = recipe(rows, task=task, data={"val": "rows.jsonl"}, training={"max_steps": 1})
     entrenar.json("train", job, "--warm")
-    monkeypatch.setattr(Objective, "measure", measure)
+    monkeypatch.setattr(Objective, "evaluate", measure)
     entrenar.json("train", job)
     assert 0.25 < shares[0] < 1

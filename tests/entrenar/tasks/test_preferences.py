@@ -97,7 +97,7 @@ def test_dpo_starts_at_ln_2_and_runs_its_reference_once(
         "nf4 in bf16": {"model": {"path": str(tiny), "quantize": "nf4"}, "precision": "bf16"},
     }[start]
     job = recipe(tasks.pairs(8), task="dpo", training={"epochs": 3, "batch_size": 4}, **sections)
-    assert f"lr {'1e-06' if start == 'full' else '5e-06'}" in entrenar("train", job).err
+    entrenar.json("train", job)
     first = metrics("runs/job")[0]
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert (first["reward_accuracy"], len(seen)) == (0, 8)

@@ -1,4 +1,4 @@
-"""The geometry of the report's SVG charts."""
+"""The geometry of the pages' SVG charts."""
 
 import math
 from collections.abc import Mapping, Sequence

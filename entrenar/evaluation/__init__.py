@@ -1,0 +1,1 @@
+"""Scoring a model on held-out rows: its answers, its metrics and its errors."""

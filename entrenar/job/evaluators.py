@@ -1,0 +1,101 @@
+"""How a job's held-out rows are evaluated: for its own model, and for those that gates name."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from engine.data.dataset import Dataset
+from engine.data.formats.row_formats import DatasetKind
+from engine.data.labels import Labels, Problem
+from engine.errors import InputError
+from engine.events import only_warnings
+from engine.models.runnable import Runnable, open_runnable
+from engine.train.objectives.base import Objective
+from entrenar.data.messages import row_counter
+from entrenar.evaluation.answer_metrics import load_metrics
+from entrenar.evaluation.evaluator import AnswerSettings, Evaluator
+from entrenar.recipe.evaluation import split_gate
+from entrenar.recipe.origins import Origins
+from entrenar.recipe.schema import Recipe
+from entrenar.tasks.base import TaskInputs
+
+
+class OtherModel(NamedTuple):
+    """A model that the result is to be better than."""
+
+    model: Runnable
+    evaluator: Evaluator | None  # None: it reads the rows just as the job's model does
+
+
+def answer_settings(recipe: Recipe) -> AnswerSettings:
+    """Return how a recipe's rows are answered. It runs the files of the user's metrics."""
+    section = recipe.eval
+    metrics = load_metrics(list(recipe.answer_metrics), section.extract, "eval.metrics")
+    tokens = section.max_new_tokens if "max_new_tokens" in section.model_fields_set else None
+    return AnswerSettings(metrics, section.limit, tokens, recipe.training.share_prefixes)
+
+
+def held_out_evaluators(
+    inputs: TaskInputs, datasets: Mapping[str, Dataset], objective: Objective, origins: Origins
+) -> dict[str, Evaluator]:
+    """Return the evaluators of "val" and "test", and put `max_new_tokens` into the recipe."""
+    recipe, evaluators = inputs.recipe, {}
+    settings = answer_settings(recipe)
+    for role in (x for x in datasets if x != "train"):
+        evaluator = Evaluator(datasets[role], inputs.tokenizer, objective)
+        if recipe.answer_metrics or (recipe.needs_answers and role == "val"):
+            with origins.blaming(next(iter(recipe.answer_metrics.values()), "gates")):
+                evaluator = evaluator.answering(settings)
+        elif role == "val" and recipe.task.trains_given_tokens:
+            evaluator = evaluator.with_samples(settings)
+        evaluators[role] = evaluator
+    if lengths := [x.settings.max_new_tokens for x in evaluators.values() if not x.are_samples]:
+        recipe.eval.max_new_tokens = lengths[0] or recipe.eval.max_new_tokens
+    return evaluators
+
+
+def other_models(
+    inputs: TaskInputs, evaluators: Mapping[str, Evaluator], origins: Origins
+) -> dict[str, OtherModel]:
+    """Open each model that a gate names, and refuse one that the gate could not compare with."""
+    recipe, found = inputs.recipe, dict[str, OtherModel]()
+    for gate, bounds in recipe.gates.items():
+        if (name := bounds.better_than) is None or name not in recipe.models_to_beat:
+            continue
+        with origins.blaming(f"gates.{gate}.better_than"):
+            found[name] = found.get(name) or _other_model(name, inputs, evaluators["val"])
+            ours, theirs = evaluators["val"].dataset, found[name].evaluator
+            is_on_tokens = (
+                split_gate(gate)[1] in recipe.task.metrics and recipe.task.trains_given_tokens
+            )
+            if is_on_tokens and theirs and not _are_comparable(ours, theirs.dataset, recipe):
+                problem = "this model has other tokens for the rows, so its loss cannot be compared"
+                raise InputError(f"{problem}; set the gate on one of eval.metrics")
+    return found
+
+
+def _other_model(name: str, inputs: TaskInputs, own: Evaluator) -> OtherModel:
+    model, ours = open_runnable(name), own.tokenizer
+    if prediction_kind(model.config.labels) is not prediction_kind(inputs.config.labels):
+        raise InputError(f"this model is not of the kind that {inputs.recipe.task.name} trains")
+    tokenizer = model.example_tokenizer().reading_like(ours)
+    limit = own.dataset.limit.for_same_rows(tokenizer.max_length)
+    with only_warnings():
+        (dataset,) = Dataset.load_all([own.dataset.selection()], tokenizer, limit, row_counter())
+    if dataset.fingerprint == own.dataset.fingerprint and not inputs.config.labels:
+        return OtherModel(model, None)
+    theirs = inputs._replace(config=model.config, datasets=[dataset], tokenizer=tokenizer)
+    evaluator = Evaluator(dataset, tokenizer, inputs.recipe.task.objective(theirs))
+    is_answered = own.asked and not own.are_samples
+    return OtherModel(model, evaluator.answering(own.settings) if is_answered else evaluator)
+
+
+def prediction_kind(labels: Labels | None) -> DatasetKind:
+    """Return the kind of rows that a model with this head, or with none, is evaluated on."""
+    if labels is None:
+        return DatasetKind.EVALUATION
+    return DatasetKind.VALUES if labels.problem is Problem.VALUE else DatasetKind.CLASSES
+
+
+def _are_comparable(ours: Dataset, theirs: Dataset, recipe: Recipe) -> bool:
+    """Whether losses are. A preference's may depend on the reference model's, row by row."""
+    return recipe.task.dataset_kind is not DatasetKind.PAIRS and ours.trains_same_tokens(theirs)

@@ -1,0 +1,51 @@
+"""A run's steps and its learning rates, from its recipe, its model and the size of its data."""
+
+import math
+
+from engine.events import warn
+from engine.train.model_setup import ModelSetup
+from engine.train.optimizers import Schedule
+from entrenar.recipe.origins import Origins
+from entrenar.recipe.schema import Optimizer, Recipe, Training
+
+
+def steps_per_epoch(recipe: Recipe, rows: int) -> int:
+    return math.ceil(rows / recipe.training.batch_size) * recipe.task.steps_per_batch
+
+
+def resolve_schedule(recipe: Recipe, setup: ModelSetup, rows: int, origins: Origins) -> Schedule:
+    """Return the schedule, and put the rates that `auto` means into the recipe."""
+    training, optimizer, per_epoch = (
+        recipe.training,
+        recipe.optimizer,
+        steps_per_epoch(recipe, rows),
+    )
+    # It is rounded first, since 1.1 times 10 is a little over 11.
+    steps = training.max_steps or max(math.ceil(round(training.epochs * per_epoch, 6)), 1)
+    if training.max_steps and training.epochs != Training().epochs:
+        warn("training.epochs has no effect, as training.max_steps is set")
+    interval = per_epoch if training.eval_every == "epoch" else training.eval_every
+    if training.patience and steps <= (interval or 1):
+        warn("training.patience has no effect, as the run evaluates only once")
+    rates, lr_ratio = recipe.task.learning_rates, recipe.lora.lr_ratio if recipe.lora else 1
+    if optimizer.head_lr_ratio == "auto" and recipe.task.has_head:
+        is_ours = optimizer.lr == "auto"  # a rate that is given is that of every weight
+        optimizer.head_lr_ratio = rates.head_ratio(has_lora=bool(recipe.lora)) if is_ours else 1.0
+    if optimizer.lr == "auto":
+        width, batch = setup.config.hidden_size, training.batch_size * recipe.task.examples_per_row
+        optimizer.lr = rates.peak(width, steps, batch, setup.lora, lr_ratio)
+    return Schedule(optimizer.schedule, optimizer.lr, steps, _warmup(optimizer, steps, origins))
+
+
+def _warmup(optimizer: Optimizer, steps: int, origins: Origins) -> int:
+    """Return the warm-up's steps. Its first has a rate of zero, so a run of one step has none."""
+    if (warmup := optimizer.warmup_steps) is None:
+        return min(math.ceil(optimizer.warmup_ratio * steps), steps - 1)
+    if warmup and steps == 1:
+        message = "a run of one step learns nothing with a warm-up"
+        raise origins.error("optimizer.warmup_steps", message)
+    if warmup >= steps:
+        warn("the run ends within its warm-up, before it reaches optimizer.lr")
+    if optimizer.warmup_ratio != Optimizer().warmup_ratio:
+        warn("optimizer.warmup_ratio has no effect, as optimizer.warmup_steps is set")
+    return warmup

@@ -51,9 +51,8 @@ class DataReader:
             return cls(model.example_tokenizer())
         from entrenar.recipe.loading import load_recipe  # others need not import pydantic
 
-        return cls.of_recipe(
-            load_recipe(run / "recipe.yaml").recipe, model.example_tokenizer(), data
-        )
+        recipe = load_recipe(run / "recipe.yaml").recipe
+        return cls.of_recipe(recipe, model.example_tokenizer(), data)
 
     def with_options(self, column: Columns, encoding: str | None) -> Self:
         """Apply the caller's options. Mapped columns replace a run's; ignored ones are added."""
@@ -72,9 +71,8 @@ class DataReader:
             return self
         tokenizer, saved = self.tokenizer, self.tokenizer.saved
         if system == "" and saved.template:
-            tokenizer = replace(
-                tokenizer, saved=saved.with_template(with_system(saved.template, None))
-            )
+            saved = saved.with_template(with_system(saved.template, None))
+            tokenizer = replace(tokenizer, saved=saved)
         return replace(self, tokenizer=tokenizer, system=checked_text(system, "‹system›") or None)
 
     def with_template(self, template: SavedTemplate | None) -> Self:
@@ -142,11 +140,8 @@ def run_folder(model: str) -> Path | None:
     """Return the folder of the run that a model's name stands for, or whose checkpoint it is."""
     path = Path(model).expanduser()
     folder = path.resolve().parents[1] if path.resolve().parent.name == "checkpoints" else path
-    return (
-        folder
-        if (folder / "recipe.yaml").is_file() and (folder / "metrics.jsonl").exists()
-        else None
-    )
+    is_run = (folder / "recipe.yaml").is_file() and (folder / "metrics.jsonl").exists()
+    return folder if is_run else None
 
 
 def _identity(file: Path) -> str | Path:

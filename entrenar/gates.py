@@ -44,6 +44,10 @@ class Gate(NamedTuple):
         value = self.value
         if math.isnan(value):
             return "is not a number"
+        # A strict bound is the number next to the one that it leaves out.
+        above, below = math.nextafter(value, math.inf), math.nextafter(value, -math.inf)
+        if self.min == above or self.max == below:
+            return f"is {figure(value)}, which its bound leaves out"
         if self.min is not None and value < self.min:
             return f"is {figure(value)}, {figure(self.min - value)} below its min of {self.min:g}"
         if self.max is not None and value > self.max:

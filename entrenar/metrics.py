@@ -55,9 +55,8 @@ def chrf(prediction: str, reference: str) -> float:
 
 def json_match(prediction: str, reference: str) -> float:
     """Return 1 if both are the same JSON value, whatever their spacing and the order of keys."""
-    return float(
-        (value := canonical_json(prediction)) is not None and value == canonical_json(reference)
-    )
+    value = canonical_json(prediction)
+    return float(value is not None and value == canonical_json(reference))
 
 
 def canonical_json(text: str) -> str | None:

@@ -19,6 +19,10 @@ class Result(dict[str, Any]):
         super().__init__(as_json(fields))
         self.text, self.failure = text, failure
 
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
 
 @dataclass(frozen=True)
 class RunResult:
@@ -34,7 +38,7 @@ class RunResult:
     @property
     def passed(self) -> bool:
         """Whether it completed within training.max_time, and passed all its gates."""
-        return self.summary.failure is None
+        return self.summary.passed
 
 
 class RunInterrupt(KeyboardInterrupt):

@@ -1,14 +1,24 @@
 """The checks of a call's arguments, whose errors name them as ‹argument›."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import Any
 
 from engine.errors import InputError, suggestion
 
 
-def as_list(value: str | Iterable[str] | None) -> list[str]:
-    """Return the items of an argument that may be given once or several times."""
-    return [value] if isinstance(value, str) else list(map(str, value or ()))
+def as_list(name: str, value: str | Iterable[str] | None) -> list[str]:
+    """Return the texts of an argument that may be given once or several times."""
+    is_single = isinstance(value, str) or not isinstance(value, Iterable | None)
+    items: list[Any] = [value] if is_single else list(value or ())
+    if others := [item for item in items if not isinstance(item, str)]:
+        raise InputError(f"‹{name}› must be text, as on the command line, not {others[0]!r}")
+    return items
+
+
+def refuse_unknown(options: Iterable[str], known: Collection[str]) -> None:
+    if unknown := [name for name in options if name not in known]:
+        raise InputError(f"there is no option '{unknown[0]}'; {suggestion(unknown[0], known)}")
 
 
 def refuse_given(reason: str, **arguments: object) -> None:

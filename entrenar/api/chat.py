@@ -1,22 +1,20 @@
 """A conversation with a loaded model."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from engine.data.formats.messages import Message
 from engine.data.formats.tool_calls import as_message
 from entrenar.results import Result, exhaust
 
+Answerer: TypeAlias = Callable[[Sequence[Message]], Generator[str, None, Result]]
+
 
 class Chat:
     """A conversation, whose `messages` grow with each turn. `Model.chat` begins one."""
 
-    def __init__(
-        self,
-        answer: Callable[[Sequence[Message]], Generator[str, None, Result]],
-        system: str | None,
-    ):
-        self._answer = answer
+    def __init__(self, answer: Answerer, system: str | None, has_tools: bool):
+        self._answer, self._has_tools = answer, has_tools
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
     @property
@@ -43,10 +41,10 @@ class Chat:
             self.messages.append(message)
             return Result({})
         result = yield from self._answer([*self.messages, message])
-        answer = as_message(result["text"])
+        plain = {"role": "assistant", "content": result["text"]}
+        answer = as_message(result["text"]) if self._has_tools else plain
         for number, made in enumerate(answer.get("tool_calls", ())):
-            made["id"] = (
-                f"c{len(self.messages):05}{number:03}"  # Mistral's insist on nine characters
-            )
+            # Mistral's templates insist on nine characters.
+            made["id"] = f"c{len(self.messages):05}{number:03}"
         self.messages += [message, answer]
         return result

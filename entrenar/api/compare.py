@@ -13,11 +13,13 @@ from engine.train.objectives.base import RowResult
 from engine.train.statistics import Difference
 from entrenar.api.arguments import refuse_given
 from entrenar.api.call import StrPath, api_call, releases_memory
-from entrenar.api.scorer import PER_TOKEN, Candidate, EvalOptions, Scorer
+from entrenar.api.candidate import PER_TOKEN, Candidate
+from entrenar.api.eval_options import EvalOptions
+from entrenar.api.scorer import Scorer
 from entrenar.data.in_memory import Data
 from entrenar.evaluation import analysis
 from entrenar.evaluation.evaluator import Evaluation
-from entrenar.evaluation.verdicts import INTERVAL, signed, verdict
+from entrenar.evaluation.verdicts import INTERVAL, difference_cells
 from entrenar.outputs import check_file
 from entrenar.pages import write_page
 from entrenar.results import Result
@@ -55,30 +57,30 @@ def compare(
     differ. Gates are applied to the last model.
     """
     with api_call(on_event, progress):
-        if len(names := [os.fspath(model) for model in models]) < 2:
-            raise InputError("give two or more models to compare")
-        scorer = Scorer.of(names, data, options, shows_answers=output is not None)
+        if len(models) < 2:
+            raise InputError("give two or more models to compare, each as an argument of its own")
+        names = [os.fspath(model) for model in models]
+        scorer = Scorer(names, data, options, shows_answers=output is not None)
         first, *others = candidates = _open(scorer, names, options.get("base"))
         apply_gates = scorer.gates_on(candidates[-1])
         comparable = [_comparable_metrics(first, other) for other in others]
         if output is None:
             refuse_given("without ‹output›", overwrite=overwrite)
         else:
-            inputs = [*scorer.files, *(file for x in candidates for file in x.files)]
+            inputs = [*scorer.request.files, *(file for x in candidates for file in x.model.files)]
             check_file(output := Path(output).expanduser(), inputs, overwrite)
             candidates = [_with_answers(candidate, scorer) for candidate in candidates]
         scored = list[Scored]()
         for candidate, metrics in zip(candidates, [[], *comparable], strict=True):
             info(f"model  {candidate.name}")
             evaluation = scorer.score(candidate)
-            compared = evaluation._replace(
-                statistics={x: evaluation.statistics[x] for x in metrics}
-            )
+            compared = Evaluation([], {name: evaluation.statistics[name] for name in metrics})
             differences = compared.differences(scored[0].evaluation) if scored else {}
             scored.append(Scored(candidate.name, evaluation, differences))
         rows = len(first.evaluator.dataset.examples)
         fields: dict[str, Any] = {"rows": rows, "models": [model.as_fields() for model in scored]}
         lines = [f"On {counted(rows, 'row')}:", *table([HEADINGS, *_table(scored)])]
+        lines += first.evaluator.note_on_limit()
         if output:
             _write_page(output, candidates[-1], scored)
             fields["output"] = str(output)
@@ -98,22 +100,16 @@ def _open(scorer: Scorer, names: Sequence[str], base: StrPath | None) -> list[Ca
 
     if all(are_whole := list(map(is_whole, names))):
         raise InputError("‹base› has no effect, as these are whole models")
-    return [
-        scorer.open(x, None if y else os.fspath(base))
-        for x, y in zip(names, are_whole, strict=True)
-    ]
+    bases = [None if whole else os.fspath(base) for whole in are_whole]
+    return list(map(scorer.open, names, bases))
 
 
 def _comparable_metrics(first: Candidate, other: Candidate) -> list[str]:
     ours, theirs = first.evaluator.dataset, other.evaluator.dataset
     if first.metrics != other.metrics:
-        raise InputError(
-            f"this model does not predict the kind of thing that {first.name} does", other.name
-        )
+        raise InputError(f"this model predicts other things than {first.name}", other.name)
     if len(ours.examples) != len(theirs.examples):
-        raise InputError(
-            f"this model cuts the text into other rows than {first.name} does", other.name
-        )
+        raise InputError(f"this model cuts the text otherwise than {first.name}", other.name)
     if first.has_tokens_of(other):
         return first.metrics
     warn(f"{other.name} has other tokens than {first.name}, so their losses do not compare")
@@ -124,7 +120,8 @@ def _with_answers(candidate: Candidate, scorer: Scorer) -> Candidate:
     """Return a candidate that answers its rows for the page, if they have prompts for it."""
     if "perplexity" in candidate.metrics and not candidate.evaluator.asked:
         with suppress(InputError):
-            return candidate._replace(evaluator=candidate.evaluator.answering(scorer.settings))
+            evaluator = candidate.evaluator.answering(scorer.request.settings)
+            return candidate._replace(evaluator=evaluator)
     return candidate
 
 
@@ -136,8 +133,7 @@ def _table(models: Sequence[Scored]) -> Iterator[list[str]]:
             if (found := model.differences.get(metric)) is None:
                 yield [*row, "", "", "not comparable" if number else ""]
             else:
-                interval = f"{signed(found.low)} to {signed(found.high)}"
-                yield [*row, signed(found.value), interval, verdict(metric, found)]
+                yield [*row, *difference_cells(metric, found)]
 
 
 def _write_page(output: Path, last: Candidate, models: Sequence[Scored]) -> None:
@@ -151,11 +147,8 @@ def _write_page(output: Path, last: Candidate, models: Sequence[Scored]) -> None
         return float(max(values) - min(values))
 
     def differs(number: int) -> bool:
-        return (
-            len(set(map(analysis.shown_answer, by_row[number]))) > 1
-            if answered
-            else spread(number) > 0
-        )
+        answers = set(map(analysis.shown_answer, by_row[number]))
+        return len(answers) > 1 if answered else spread(number) > 0
 
     def shown(model: Scored, result: RowResult) -> tuple[str, str, str]:
         score = "" if result.get(metric) is None else f" · {metric} {figure(result[metric])}"
@@ -166,18 +159,14 @@ def _write_page(output: Path, last: Candidate, models: Sequence[Scored]) -> None
         (analysis.shown_row(last.evaluator, i, by_row[i][-1]), list(map(shown, models, by_row[i])))
         for i in different[:MOST_ROWS]
     ]
-    counts = {
-        "total": len(by_row),
-        "compared": len(answered or by_row),
-        "different": len(different),
-    }
-    names, compared = [model.name for model in models], list(_table(models))
     write_page(
         output,
         "compare.html",
-        names=names,
-        table=compared,
+        names=[model.name for model in models],
+        table=list(_table(models)),
         rows=rows,
         has_answers=bool(answered),
-        **counts,
+        total=len(by_row),
+        compared=len(answered or by_row),
+        different=len(different),
     )

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from engine.errors import InputError, suggestion
 from engine.events import warn
@@ -15,47 +15,48 @@ from entrenar.recipe.sections import NUMBER
 CONDITION = re.compile(rf"\s*(\w+)\s*([<>])(=?)\s*({NUMBER.strip('^$')})\s*")
 
 
+class Condition(NamedTuple):
+    """A bound that a caller sets on a metric, as in "loss<2"."""
+
+    metric: str
+    side: Literal["min", "max"]
+    bound: float
+
+
 class EvalGates(NamedTuple):
     """Bounds by the names that their metrics have in a run."""
 
-    of_arguments: Mapping[str, Bounds]
+    conditions: Sequence[Condition]
     of_recipe: Mapping[str, Bounds]
     has_own_loss: bool = False  # the recipe's eval_loss is another than the one that eval measures
 
     @classmethod
-    def of(cls, conditions: Sequence[str], recipe: Recipe | None) -> Self:
-        gates: dict[str, Bounds] = {}
-        for condition in conditions:
-            metric, side, bound = _parsed(condition)
-            bounds = gates.get(metric) or Bounds.model_construct()
-            tighter = max if side == "min" else min
-            earlier = getattr(bounds, side)
-            gates[metric] = bounds.model_copy(
-                update={side: bound if earlier is None else tighter(earlier, bound)}
-            )
+    def of(cls, texts: Sequence[str], recipe: Recipe | None) -> Self:
+        conditions = list(map(_parsed, texts))
         if recipe is None:
-            return cls(gates, {})
-        return cls(gates, recipe.gates, has_own_loss=bool(recipe.task.step_metrics))
+            return cls(conditions, {})
+        return cls(conditions, recipe.gates, has_own_loss=bool(recipe.task.step_metrics))
 
     @property
     def metrics(self) -> list[str]:
-        return [*self.of_arguments, *self.of_recipe]
+        return [*(condition.metric for condition in self.conditions), *self.of_recipe]
 
     def applicable(self, measured: Collection[str]) -> dict[str, Bounds]:
-        """Return the gates on these metrics. An argument's replaces the recipe's on its metric."""
-        for name in self.of_arguments:
-            if _in_eval(name) not in measured:
-                problem = f"‹gate› is on {name}, which is not measured here"
-                raise InputError(f"{problem}; {suggestion(name, measured)}")
+        """Return the gates on these metrics: the recipe's, tightened by the caller's conditions."""
         in_training = {"loss", *["eval_loss"] * self.has_own_loss}
-        kept = {
-            k: x
-            for k, x in self.of_recipe.items()
-            if _in_eval(k) in measured and k not in in_training
-        }
-        if skipped := [name for name in self.of_recipe if name not in kept]:
+        usable = [x for x in self.of_recipe if _in_eval(x) in measured and x not in in_training]
+        if skipped := [name for name in self.of_recipe if name not in usable]:
             warn(f"only train can apply these gates of the recipe: {', '.join(skipped)}")
-        return kept | dict(self.of_arguments)
+        gates = {name: self.of_recipe[name] for name in usable}
+        for metric, side, bound in self.conditions:
+            if _in_eval(metric) not in measured:
+                problem = f"‹gate› is on {metric}, which is not measured here"
+                raise InputError(f"{problem}; {suggestion(metric, measured)}")
+            bounds = gates.get(metric) or Bounds.model_construct()
+            if (earlier := getattr(bounds, side)) is not None:
+                bound = max(earlier, bound) if side == "min" else min(earlier, bound)
+            gates[metric] = bounds.model_copy(update={side: bound})
+        return gates
 
 
 def apply_gates(
@@ -71,8 +72,7 @@ def _in_eval(metric: str) -> str:
     return "loss" if metric == "eval_loss" else metric
 
 
-def _parsed(condition: str) -> tuple[str, str, float]:
-    """Return the metric of a condition such as "loss<2", whether it is a min or a max, and that."""
+def _parsed(condition: str) -> Condition:
     if not (found := CONDITION.fullmatch(condition)):
         expected = "a metric, >=, <=, > or <, and a number, in quotes, as in 'exact_match>=0.5'"
         raise InputError(f"‹gate› {condition}: expected {expected}")
@@ -80,4 +80,4 @@ def _parsed(condition: str) -> tuple[str, str, float]:
     if metric in FRACTIONS and bound > 1:
         raise InputError(f"‹gate› {condition}: {metric} is a fraction, from 0 to 1")
     bound = bound if is_inclusive else math.nextafter(bound, math.inf if sign == ">" else -math.inf)
-    return metric, "min" if sign == ">" else "max", bound
+    return Condition(metric, "min" if sign == ">" else "max", bound)

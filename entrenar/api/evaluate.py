@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from engine.data.values import Fields
-from engine.events import Listener
+from engine.events import Listener, info
 from engine.train.objectives.base import RowResult
 from entrenar.api.arguments import refuse_given
 from entrenar.api.call import StrPath, api_call, releases_memory
-from entrenar.api.scorer import EvalOptions, Scorer
+from entrenar.api.eval_options import EvalOptions
+from entrenar.api.scorer import Scorer
 from entrenar.data.in_memory import Data
 from entrenar.data.writers import check_suffix, write_rows
 from entrenar.evaluation import analysis
@@ -41,30 +42,27 @@ def evaluate(
     """
     with api_call(on_event, progress):
         name, base = os.fspath(model), options.get("base")
-        scorer = Scorer.of([name], data, options)
+        scorer = Scorer([name], data, options)
         candidate = scorer.open(name, os.fspath(base) if base else None)
         evaluator, apply_gates = candidate.evaluator, scorer.gates_on(candidate)
         if output is None:
             refuse_given("without ‹output›", overwrite=overwrite)
         else:
             check_suffix(output := Path(output).expanduser())
-            check_file(output, [*scorer.files, *candidate.files], overwrite)
-        records = (
-            [x.fields for x in evaluator.dataset.records(evaluator.tokenizer)] if output else []
-        )
+            check_file(output, [*scorer.request.files, *candidate.model.files], overwrite)
+        records = evaluator.dataset.records(evaluator.tokenizer) if output else []
         evaluation = scorer.score(candidate)
         scores, classes = evaluation.scores, analysis.class_report(evaluation)
         fields = {**scores, "rows": len(evaluator.dataset.examples), **classes}
         width = max(15, *map(len, scores))
         lines = [*(f"{key:<{width}} {x:.4f}" for key, x in scores.items()), *_class_lines(classes)]
+        info(*evaluator.note_on_limit())
         if output:
             results = chain(evaluation.results, repeat({}))  # GRPO's end at the limit
-            write_rows(output, list(map(_joined, records, results)))
+            write_rows(output, list(map(_joined, (x.fields for x in records), results)))
             fields |= {"output": str(output), "worst": (worst := _worst(evaluator, evaluation))}
-            lines += [
-                *_worst_lines(worst),
-                f"Wrote the scores of {counted(len(records), 'row')} to {output}",
-            ]
+            lines += _worst_lines(worst)
+            lines.append(f"Wrote the scores of {counted(len(records), 'row')} to {output}")
         return apply_gates(Result(fields, "\n".join(lines)), scores)
 
 
@@ -96,9 +94,7 @@ def _worst_lines(worst: list[dict[str, Any]]) -> Iterator[str]:
 
 def _class_lines(report: Mapping[str, Any]) -> Iterator[str]:
     if classes := sorted(report.get("classes", {}).items(), key=lambda entry: entry[1]["f1"]):
-        title = (
-            "class" if len(classes) <= CLASSES_SHOWN else f"the worst of {len(classes):,} classes"
-        )
+        title = f"the worst of {len(classes):,} classes" if classes[CLASSES_SHOWN:] else "class"
         rows = [[name, *map(figure, scores.values())] for name, scores in classes[:CLASSES_SHOWN]]
         yield from ("", *table([[title, *classes[0][1]], *rows]))
     if confusions := report.get("confusions"):

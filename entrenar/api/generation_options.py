@@ -1,5 +1,6 @@
 """The options with which a model generates, and their checks."""
 
+import json
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -8,11 +9,11 @@ from typing import Any, TypedDict
 
 from engine.data.formats.tools import read_tools
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
-from engine.data.values import Fields, parse_json
-from engine.errors import InputError, placed, suggestion
+from engine.data.values import TOO_DEEP, Fields
+from engine.errors import InputError, placed
 from engine.formats.text import read_text
 from engine.generation.sampling import SamplingParams
-from entrenar.api.arguments import refuse_given, require_integers, require_number
+from entrenar.api.arguments import refuse_given, refuse_unknown, require_integers, require_number
 from entrenar.api.call import StrPath
 from entrenar.data.in_memory import as_json_line
 
@@ -34,14 +35,9 @@ class GenerationOptions(TypedDict, total=False):
 
 
 def check_options(options: GenerationOptions) -> None:
-    known = GenerationOptions.__annotations__
-    for name in options.keys() - known:
-        raise InputError(f"there is no option '{name}'; {suggestion(name, known)}")
-    top_p, top_k, penalty = (
-        options.get("top_p"),
-        options.get("top_k"),
-        options.get("repetition_penalty"),
-    )
+    refuse_unknown(options, GenerationOptions.__annotations__)
+    top_p, top_k = options.get("top_p"), options.get("top_k")
+    penalty = options.get("repetition_penalty")
     require_integers(1, max_new_tokens=options.get("max_new_tokens"), top_k=top_k)
     require_integers(0, seed=options.get("seed"))
     require_number("temperature", options.get("temperature"), HIGHEST_TEMPERATURE)
@@ -66,15 +62,27 @@ def sampling_params(tokenizer: ExampleTokenizer, options: GenerationOptions) -> 
     )
 
 
-def tools_of(options: GenerationOptions) -> list[Fields] | None:
+def tools_file(options: GenerationOptions) -> Path | None:
+    given = options.get("tools")
+    return Path(given).expanduser() if isinstance(given, str | os.PathLike) else None
+
+
+def tools_of(options: GenerationOptions, tokenizer: ExampleTokenizer) -> list[Fields] | None:
     """Return the definitions of the option `tools`, as a row's are once they are read."""
     if (given := options.get("tools")) is None:
         return None
-    file = Path(given).expanduser() if isinstance(given, str | os.PathLike) else None
+    if not (template := tokenizer.saved.template) or "tools" not in template.source:
+        advice = "train it with data.chat_template: chatml"
+        raise InputError(f"‹tools› has no effect, as this model's template has no tools; {advice}")
+    file = tools_file(options)
     with placed(file or "tools"):
-        value = parse_json(read_text(file) if file else as_json_line(given, "tools"))
-        if not (
-            tools := read_tools(value.get("tools", value) if isinstance(value, dict) else value)
-        ):
+        try:
+            value = json.loads(read_text(file) if file else as_json_line(given, "tools"))
+        except json.JSONDecodeError as error:
+            raise InputError(f"not valid JSON: {error.msg}", file, error.lineno) from None
+        except RecursionError:
+            raise InputError(TOO_DEEP) from None
+        listed = value.get("tools", value) if isinstance(value, dict) else value  # as in a request
+        if not (tools := read_tools(listed)):
             raise InputError("‹tools› has no tool")
     return tools

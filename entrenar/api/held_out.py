@@ -24,8 +24,8 @@ from entrenar.job.tokenizer_setup import named_template
 from entrenar.recipe.evaluation import Eval
 from entrenar.recipe.loading import LoadedRecipe, RecipeSource, load_recipe
 from entrenar.recipe.schema import Recipe, TemplateFrom
-from entrenar.run import resuming
 from entrenar.run.folder import RunFolder
+from entrenar.run.pins import pinned
 from entrenar.run.state import RunState
 
 
@@ -45,7 +45,9 @@ class HeldOutRows:
     def of(cls, models: Sequence[str], file: Path | None, recipe: RecipeSource | None) -> Self:
         if recipe is not None:
             return cls(file, load_recipe(recipe), uses_recipe=True)
-        if run := next(filter(None, map(run_folder, reversed(models))), None):
+        # Without a file, what is in a run's folder, such as its adapter or an export, names it too.
+        parents = [] if file else [str(Path(x).parent) for x in models if Path(x).exists()]
+        if run := next(filter(None, map(run_folder, reversed([*parents, *models]))), None):
             return cls(file, load_recipe(run / "recipe.yaml"), uses_recipe=file is None)
         if file is None:
             raise InputError("give ‹data› or ‹recipe›, as no run is named whose rows could be used")
@@ -57,14 +59,24 @@ class HeldOutRows:
         return self.loaded.recipe if self.loaded and self.uses_recipe else None
 
     @property
+    def are_prompts(self) -> bool:
+        """Whether the rows are those of a task that rewards answers."""
+        return self.recipe is not None and self.recipe.task.dataset_kind is DatasetKind.PROMPTS
+
+    @property
+    def are_pairs(self) -> bool:
+        """Whether the rows are known to be preference pairs, before they are read."""
+        recipe = None if self.file else self.recipe
+        return recipe is not None and recipe.task.dataset_kind is DatasetKind.PAIRS
+
+    @property
     def files(self) -> list[Path]:
         """The files that are read, and so must not be replaced."""
         paths = matching_paths(str(self.file)) if self.file else []
         paths += [Path(self.chat_template)] if self.chat_template else []
         if loaded := self.loaded:
-            paths += [
-                x for x in (loaded.origins.file, *loaded.recipe.input_paths()) if x and x.is_file()
-            ]
+            inputs = filter(None, (loaded.origins.file, *loaded.recipe.input_paths()))
+            paths += filter(Path.is_file, inputs)
         return paths
 
     @cached_property
@@ -72,7 +84,7 @@ class HeldOutRows:
         """The recipe's job. That of a run has the validation rows that the run had."""
         assert self.loaded is not None
         (recipe, origins), state = self.loaded, _state_beside(self.loaded.origins.file)
-        recipe = resuming.pinned(recipe, state) if state else recipe
+        recipe = pinned(recipe, state) if state else recipe
         unused = {"log": [], "export": [], "gates": {}, "eval": Eval(extract=recipe.eval.extract)}
         unused["data"] = recipe.data.model_copy(update={"test": None})
         with silenced():
@@ -80,9 +92,8 @@ class HeldOutRows:
         if state and job.val and job.val.fingerprint != state.identity.fingerprints.get("val"):
             problem = "the data has changed since the run, so these are other validation rows"
             if recipe.data.splits_train:
-                raise origins.error(
-                    "data.val", f"{problem}, which it may have trained on; give ‹data›"
-                )
+                message = f"{problem}, which it may have trained on; give ‹data›"
+                raise origins.error("data.val", message)
             warn(problem)
         return job
 

@@ -34,6 +34,7 @@ from entrenar.api.generation_options import (
     GenerationOptions,
     check_options,
     sampling_params,
+    tools_file,
     tools_of,
 )
 from entrenar.choices import ComputeType
@@ -123,10 +124,11 @@ class Model:
                 reader = self._reader(None, options)
             if not reader.tokenizer.raw.template:
                 raise InputError("this model has no chat template; use generate", self.name)
-            options["tools"] = tools_of(options)
+            options["tools"] = tools_of(options, reader.tokenizer)
             _question(Completion("a", None), reader.tokenizer, options)  # or the first turn fails
             session = Session(self._network, self._backend)
-        return Chat(partial(self._stream, session.generate, options=options), reader.system)
+        answer = partial(self._stream, session.generate, options=options)
+        return Chat(answer, reader.system, has_tools=bool(options["tools"]))
 
     def generate_file(
         self,
@@ -145,18 +147,16 @@ class Model:
             if taken := next((name for name in added if name in fields), None):
                 problem = f"the row already has the field '{taken}', where its answer would go"
                 raise InputError(problem)
-            return (
-                fields,
-                self._text(row) if self._labels else _question(row, tokenizer, options),
-                added,
-            )
+            prompt = self._text(row) if self._labels else _question(row, tokenizer, options)
+            return fields, prompt, added
 
         with self._call():
             check_suffix(output := Path(output).expanduser())
             file = as_file(data, "data")
-            check_file(output, [*matching_paths(str(file)), *self._pretrained.files()], overwrite)
+            inputs = [*matching_paths(str(file)), *self._pretrained.files(), tools_file(options)]
+            check_file(output, filter(None, inputs), overwrite)
             reader = self._reader(file, options).with_options(column, encoding)
-            tokenizer, options["tools"] = reader.tokenizer, tools_of(options)
+            tokenizer, options["tools"] = reader.tokenizer, tools_of(options, reader.tokenizer)
             rows, prompts, names = zip(*reader.rows(file, convert, self._kind), strict=True)
             if self._labels:
                 predictions, rate = predict_all(self._network, self._backend, prompts)
@@ -167,9 +167,7 @@ class Model:
                 report_cut_answers([answer.finish_reason for answer in answers])
                 found = [{"generated": x.text, **_answer_fields(x)} for x in answers]
             copies = zip(rows, found, names, strict=True)
-            write_rows(
-                output, [row | {name: x[name] for name in added} for row, x, added in copies]
-            )
+            write_rows(output, [row | {k: x[k] for k in added} for row, x, added in copies])
         fields = {"rows": len(rows), "output": str(output), "tokens_per_second": rate}
         return Result(fields, f"Answered {counted(len(rows), 'row')} into {output}")
 
@@ -184,7 +182,8 @@ class Model:
             row = RowParser(system=None if self._labels else reader.system, kind=self._kind)(fields)
             if self._labels:
                 return self._predict(self._text(row))
-            question = _question(row, reader.tokenizer, options | {"tools": tools_of(options)})
+            tools = tools_of(options, reader.tokenizer)
+            question = _question(row, reader.tokenizer, options | {"tools": tools})
         return self._answer(decode, question, reader.tokenizer, options)
 
     def _added_fields(self, row: Row, options: GenerationOptions) -> list[str]:
@@ -253,9 +252,8 @@ class Model:
             answer, count = yield from stream_answer(tokens, question, tokenizer)
         rate = count / (time.perf_counter() - started)
         speed = f"{counted(count, 'token')}, {rate:.1f} a second"
-        return Result(
-            {"text": answer.text, **_answer_fields(answer), "tokens_per_second": rate}, speed
-        )
+        fields = {"text": answer.text, **_answer_fields(answer), "tokens_per_second": rate}
+        return Result(fields, speed)
 
 
 def _answer_fields(answer: Answer) -> dict[str, Any]:

@@ -1,47 +1,25 @@
 """`entrenar.sweep`: training a recipe with each combination of some settings."""
 
-import hashlib
-import json
-import math
-import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from engine.errors import InputError, RunError
-from engine.events import Listener, info, silenced, warn
-from engine.formats.files import require_writable_folder
+from engine.errors import RunError
+from engine.events import Listener, info, warn
+from engine.train.rewards import RewardError
 from entrenar.api.call import StrPath, api_call, releases_memory
 from entrenar.api.train import train_loaded
-from entrenar.job.job import Job
-from entrenar.metrics import BUILT_IN_METRICS
-from entrenar.recipe.evaluation import Metric
-from entrenar.recipe.loading import (
-    LoadedRecipe,
-    Overrides,
-    RecipeSource,
-    as_document,
-    as_overrides,
-    flattened,
-    load_recipe,
-)
-from entrenar.recipe.origins import Override
-from entrenar.recipe.python_values import as_yaml_value
-from entrenar.results import Result
-from entrenar.run import resuming
+from entrenar.evaluation.answer_metrics import MetricError
+from entrenar.recipe.loading import LoadedRecipe, Overrides, RecipeSource, as_overrides, load_recipe
+from entrenar.results import Result, RunResult
 from entrenar.run.existing import Existing, what_to_do
 from entrenar.run.folder import RunFolder
-from entrenar.sweeps.report import PAGE, report
-from entrenar.sweeps.state import SweepState, Trial, spelt
-from entrenar.text import counted
-
-STATE, MOST_RUNS, LONGEST_NAME = "sweep.json", 1024, 80
+from entrenar.sweeps import planning
+from entrenar.sweeps.folder import STATE, opened
+from entrenar.sweeps.report import report
+from entrenar.sweeps.state import SweepState, Trial
 
 
 def sweep(
@@ -66,16 +44,16 @@ def sweep(
     started = time.monotonic()
     with api_call(on_event, progress):
         existing, common = what_to_do(resume, overwrite), as_overrides(overrides)
-        combinations = _combinations(values, common)
-        recipes = [load_recipe(recipe, [*common, *own], device=device) for own in combinations]
-        folder = _folder(output, recipes[0])
-        metric = _ranking_metric(metric, recipes)
-        state = SweepState(
-            metric=metric, halving=halving, trials=_trials(combinations, recipes, folder)
-        )
-        with _locked(folder, existing):
-            if resume and (folder / STATE).exists():
-                state = _resumed(state, folder)
+        settings = planning.combinations(values, [override.key for override in common])
+        recipes = [load_recipe(recipe, [*common, *own], device=device) for own in settings]
+        folder = Path(output or f"{RunFolder.of(recipes[0]).path}-sweep").expanduser().resolve()
+        metric = metric or recipes[0].recipe.best_metric
+        for number, own in enumerate(settings):
+            place = folder / planning.folder_name(number + 1, own)
+            recipes[number] = planning.recipe_of_run(recipes[number], place, metric)
+        trials = planning.checked_trials(settings, recipes, metric)
+        new = SweepState(metric=metric, halving=halving, trials=trials)
+        with opened(folder, new, existing) as state:
             return Sweep(state, recipes, folder, started).execute()
 
 
@@ -90,161 +68,53 @@ class Sweep:
 
     def execute(self) -> Result:
         state = self.state
-        state.write(self.folder / STATE)
-        for number, share in enumerate(state.shares):
-            while trial := self._next(number):
-                self._train(trial, share)
-                state.write(self.folder / STATE)
-                if trial.status == "out_of_time":
-                    return self._result("training.max_time ran out; ‹resume› goes on from there")
+        for trial, round_number in self._work():
+            self._advance(trial, round_number)
+            state.write(self.folder / STATE)
+            if trial.status == "out_of_time":
+                return report(state, self.folder, "training.max_time ran out; ‹resume› goes on")
+        failure = None if state.best and state.best.passed else "no complete run passed its gates"
+        result = report(state, self.folder, failure)
         if state.best is None:
             cause = next(trial.error for trial in state.trials if trial.error)
-            report(state, self.folder)
             raise RunError(f"every run failed, the first because {cause}", self.folder)
-        return self._result(None if state.best.passed else "no run has passed its gates")
+        return result
 
-    def _next(self, round_number: int) -> Trial | None:
-        """Return a run that has yet to reach the end of a round that it is in."""
-        entrants = (x for x in self.state.entrants(round_number) if x.status != "failed")
-        return next((x for x in entrants if len(x.history) <= round_number), None)
+    def _work(self) -> Iterator[tuple[Trial, int]]:
+        """Yield each run with a round that it is to reach the end of.
+
+        Complete ones come first, since a resumed sweep may have other gates and exports.
+        """
+        state = self.state
+        complete = [x for x in state.trials if x.status == "completed" and x.history]
+        yield from ((trial, len(trial.history) - 1) for trial in complete)
+        for number in range(len(state.shares)):
+            while waiting := [x for x in state.entrants(number) if len(x.history) <= number]:
+                yield waiting[0], number
+
+    def _advance(self, trial: Trial, round_number: int) -> None:
+        state, number = self.state, self.state.trials.index(trial)
+        share, recipe = state.shares[round_number], self.recipes[number]
+        part = f", to {share:.0%} of its steps" * (share < 1)
+        info(f"run    {number + 1} of {len(state.trials)}: {trial.label}{part}")
+        existing: Existing = "overwrite" if trial.status == "pending" else "if_changed"
+        if trial.status == "stopped":
+            existing = "resume"
+        elif trial.status == "pending":
+            trial.status = "interrupted"  # until it has ended otherwise
+            state.write(self.folder / STATE)
+        try:
+            run = self._train(recipe, existing, share)
+        except RunError as error:
+            # A full disk, or a fault in the user's code, would fail the other runs too.
+            if isinstance(error, MetricError | RewardError) or isinstance(error.__cause__, OSError):
+                raise
+            trial.status, trial.passed, trial.error = "failed", False, error.message
+            warn(f"the run with {trial.label} failed: {error.message}")
+        else:
+            trial.record(run, recipe.recipe.validation_metrics, round_number)
 
     @releases_memory
-    def _train(self, trial: Trial, share: float) -> None:
-        state, number = self.state, self.state.trials.index(trial)
-        if trial.status != "completed":  # as it is early, if early stopping has ended it
-            part = f", to {share:.0%} of its steps" * (share < 1)
-            info(f"run    {number + 1} of {len(state.trials)}: {trial.label}{part}")
-            existing: Existing = "resume" if trial.history else "overwrite"
-            if trial.status in ("interrupted", "out_of_time"):  # an older run may still be there
-                existing = "if_changed"
-            trial.status = "interrupted"
-            state.write(self.folder / STATE)
-            try:
-                with api_call(None, False) as warnings:
-                    run = train_loaded(
-                        self.recipes[number], existing, warnings, self.started, share
-                    )
-            except RunError as error:
-                if isinstance(
-                    error.__cause__, OSError
-                ):  # such as a full disk, which fails them all
-                    raise
-                trial.status, trial.passed, trial.error = "failed", False, error.message
-                return warn(f"the run with {trial.label} failed: {error.message}")
-            summary, names = run.summary, self.recipes[number].recipe.validation_metrics
-            trial.status, trial.steps = summary["status"], summary["steps"]
-            if trial.status == "out_of_time":
-                return None
-            trial.passed, trial.metrics = run.passed, {x: summary[x] for x in names if x in summary}
-            state.baseline = summary.get("baseline", state.baseline)
-        trial.history.append((trial.steps, trial.metrics[state.metric]))
-        return None
-
-    def _result(self, failure: str | None) -> Result:
-        result = report(self.state, self.folder)
-        return Result(result, result.text, failure)
-
-
-def _combinations(
-    values: Mapping[str, Sequence[Any]], common: Sequence[Override]
-) -> list[list[Override]]:
-    """Return the overrides of each run."""
-    if not isinstance(values, Mapping) or not values:
-        raise InputError("give values to try, as in optimizer.lr=1e-4,1e-3")
-    choices = []
-    for key, tried in values.items():
-        if key == "output" or key in (override.key for override in common):
-            raise InputError(
-                f"{key} cannot be tried, as it is the same for all runs or is the sweep's"
-            )
-        if isinstance(tried, str | Mapping) or not hasattr(tried, "__len__") or not len(tried):
-            raise InputError(f"the values to try for {key} must be a list of one or more")
-        own = [as_yaml_value(value, key) for value in tried]
-        if len(set(map(spelt, own))) < len(own):
-            raise InputError(f"the values to try for {key} have one twice")
-        choices.append([Override(key, value, f"trying {key}={spelt(value)}") for value in own])
-    if (count := math.prod(map(len, choices))) > MOST_RUNS:
-        raise InputError(f"these values make {count:,} runs, and the most is {MOST_RUNS:,}")
-    return list(map(list, product(*choices)))
-
-
-def _folder(output: StrPath | None, loaded: LoadedRecipe) -> Path:
-    """Return the sweep's folder, which is by default beside that of the recipe's own run."""
-    return Path(output or f"{RunFolder.of(loaded).path}-sweep").expanduser().resolve()
-
-
-def _ranking_metric(asked: str | None, recipes: Sequence[LoadedRecipe]) -> str:
-    """Return the metric that ranks the runs, and have each run measure it as it trains."""
-    metric = asked or recipes[0].recipe.best_metric
-    for recipe, origins in recipes:
-        if recipe.data.val is None:
-            raise origins.error("data", "a sweep needs data.val, to compare its runs on")
-        if metric not in (known := recipe.validation_metrics):
-            raise InputError(f"‹metric› must be one of {', '.join(known)}, not '{metric}'")
-        if metric in BUILT_IN_METRICS and metric not in (x.name for x in recipe.eval.metrics):
-            references = dict.fromkeys([*recipe.answer_metrics, metric])
-            recipe.eval.metrics = [Metric(reference=reference) for reference in references]
-    return metric
-
-
-def _trials(
-    combinations: Sequence[Sequence[Override]], recipes: Sequence[LoadedRecipe], folder: Path
-) -> list[Trial]:
-    """Give each recipe its folder, and check them all against their data before any is trained."""
-    trials, held_out = [], set()
-    for number, (overrides, loaded) in enumerate(zip(combinations, recipes, strict=True), 1):
-        words = ",".join(f"{key.rpartition('.')[2]}={spelt(value)}" for key, value, _ in overrides)
-        name = re.sub(r"[^\w=,.+-]+", "_", f"{number}-{words}", flags=re.ASCII)[:LONGEST_NAME]
-        loaded.recipe.output = str(folder / name)
-        with silenced():
-            job = Job.prepare(loaded)
-        keys = flattened(as_document(loaded.recipe, folder)).items()
-        parts = [
-            {k: x for k, x in keys if not resuming.is_exempt(k, *resuming.FREE)},
-            resuming.fingerprints(job),
-        ]
-        fingerprint = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-        settings = {key: value for key, value, _ in overrides}
-        trials.append(Trial(name=name, settings=settings, fingerprint=fingerprint))
-        held_out.add((job.datasets["val"].fingerprint, repr(job.recipe.task)))
-    if len(held_out) > 1:
-        differ = "the runs differ in their validation tokens or in their task's keys"
-        warn(f"{differ}, so a loss or a reward does not rank them fairly; see ‹metric›")
-    info(f"sweep  {counted(len(trials), 'run')}")
-    return trials
-
-
-@contextmanager
-def _locked(folder: Path, existing: Existing) -> Iterator[None]:
-    """Make a sweep's folder and keep others out of it, unless the sweep would destroy files."""
-    require_writable_folder(folder)
-    if (folder / STATE).exists() and existing == "refuse":
-        advice = "pass ‹resume› or ‹overwrite›, or choose another ‹output›"
-        raise InputError(f"a sweep is already here; {advice}", folder)
-    if (folder / STATE).exists():
-        SweepState.read(folder / STATE)
-    elif other := next(
-        (x for x in folder.glob("[!.]*") if x.name == PAGE or RunFolder(x).is_run), None
-    ):
-        raise InputError(
-            "a sweep could replace this, which no sweep wrote; choose another ‹output›", other
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock", timeout=0).acquire()
-    except Timeout:
-        raise InputError("another sweep or run is writing to this folder", folder) from None
-    with lock:
-        yield
-
-
-def _resumed(new: SweepState, folder: Path) -> SweepState:
-    """Return the saved state of the same sweep."""
-    old = SweepState.read(folder / STATE)
-    was, now = (
-        [x.metric, x.halving, [(y.name, y.fingerprint) for y in x.trials]] for x in (old, new)
-    )
-    if was != now:
-        problem = "this sweep had other values, options, data or another recipe or model"
-        raise InputError(f"cannot resume, as {problem}. {resuming.ADVICE}", folder)
-    return old
+    def _train(self, recipe: LoadedRecipe, existing: Existing, share: float) -> RunResult:
+        with api_call(None, False) as warnings:
+            return train_loaded(recipe, existing, warnings, self.started, share)

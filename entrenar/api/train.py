@@ -30,6 +30,7 @@ from entrenar.run import resuming
 from entrenar.run.disk_space import require_room
 from entrenar.run.existing import Existing, find_earlier_run, what_to_do
 from entrenar.run.folder import RunFolder
+from entrenar.run.pins import pinned
 from entrenar.run.ranks import DRY_RUN, require_alike
 from entrenar.run.resuming import EarlierRun
 from entrenar.run.run import Run
@@ -107,9 +108,8 @@ def warm(loaded: LoadedRecipe) -> Result:
         trainer.warm_up()
         model = LoadedModel(trainer.model, backend, trainer.executor)
         for evaluator in job.evaluators.values():
-            replace(evaluator, asked=evaluator.asked[:SAMPLES], are_samples=True).with_answers(
-                [], model
-            )
+            samples = replace(evaluator, asked=evaluator.asked[:SAMPLES], are_samples=True)
+            samples.with_answers([], model)
     group.barrier()
     warn_of_fallbacks(backend.fallbacks)
     return Result({"cache": str(cache_folder())}, f"The kernels are in {cache_folder()}")
@@ -159,7 +159,7 @@ def _prepare_job(
     """Return the job, which is the same on all ranks, and the earlier run that rank 0 found."""
     group = default_group()
     earlier = group.broadcast_object(lambda: earlier)
-    recipe = resuming.pinned(loaded.recipe, earlier.state) if earlier else loaded.recipe
+    recipe = pinned(loaded.recipe, earlier.state) if earlier else loaded.recipe
     with group.local_main_first():
         job = Job.prepare(LoadedRecipe(recipe, loaded.origins)).with_precision(backend)
         if purpose != DRY_RUN and not job.has_read_weights:

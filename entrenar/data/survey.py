@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from engine.data.formats.row_formats import FIELDS, DatasetKind
 from engine.data.formats.row_parser import RowParser
-from engine.data.formats.unused_fields import METADATA_WORDS
+from engine.data.formats.unused_fields import is_metadata
 from engine.data.labels import read_value
 from engine.data.values import Fields, field_name, is_absent
 from engine.errors import InputError
@@ -27,35 +27,15 @@ PAIR_SYNONYMS = {
     "rejected": "rejected rejected_response response_rejected dispreferred",
     "system": SYNONYMS["system"],
 }
-CLASS_NAMES = [
-    "class",
-    "classes",
-    "category",
-    "categories",
-    "intent",
-    "sentiment",
-    "emotion",
-    "topic",
-    "tag",
-    "tags",
-]
-VALUE_NAMES = ["score", "rating", "stars", "value", "price"]
+CLEAR_NAMES = ("class", "classes", "intent", "sentiment", "emotion")  # never those of metadata
+CLASS_NAMES = (*CLEAR_NAMES, "category", "categories", "topic", "tag", "tags")
+VALUE_NAMES = ("score", "rating", "stars", "value", "price")
 LABEL_NAMES = ("label", "labels", "target", *CLASS_NAMES, *VALUE_NAMES)
-TEXT_NAMES = [
-    "text",
-    "sentence",
-    "content",
-    "body",
-    "document",
-    "review",
-    "message",
-    "utterance",
-    "comment",
-]
+TEXT_NAMES = ("text", "sentence", "content", "body", "document", "review", "message", "utterance")
 KNOWN = {*FIELDS, *" ".join([*SYNONYMS.values(), *PAIR_SYNONYMS.values()]).split(), *LABEL_NAMES}
 CHATS = {"messages", "conversations", "input_ids"}
 MOST_FIELDS = 4  # among more, a category or a score is taken to be a document's metadata
-FEW_VALUES = 20
+FEW_VALUES, NEARLY_ALL = 20, 0.75
 
 
 class Survey(NamedTuple):
@@ -71,32 +51,43 @@ class Survey(NamedTuple):
 
     def kind(self) -> tuple[DatasetKind, str]:
         """Return the kind of data that the rows seem to be, and the reason."""
-        given, found = self.given.keys(), self._found(SYNONYMS)
+        given, found, label = self.given.keys(), self._found(SYNONYMS), self._label()
         is_answered = bool(given & {*CHATS, "completion", "output"})
         if not is_answered and (given & {"chosen", "rejected"} or self._are_pairs()):
             return DatasetKind.PAIRS, "each row has a chosen and a rejected answer"
-        label, has_answers = self._label(), {"instruction", "output"} <= found.keys()
-        is_answered |= bool(self.names.keys() & CHATS) or "messages" in found
+        has_answers = "output" in found and ("instruction" in found or "prompt" in given)
         is_answered |= has_answers and found["output"] != label
+        is_answered |= bool(self.names.keys() & CHATS) or "messages" in found
         if label and ("label" in given or not is_answered):
             return self._kind_of_label(label)
-        if is_answered or has_answers:
+        if is_answered:
             return DatasetKind.EXAMPLES, "the rows have prompts and answers to learn"
-        return DatasetKind.EXAMPLES, "the data is text with no answer or label, to be continued"
+        return DatasetKind.EXAMPLES, "no field looks like an answer or a label, so it is plain text"
 
     def columns(self, kind: DatasetKind) -> dict[str, str]:
         """Return the mapping from our names to the file's, where the two differ."""
         if kind in (DatasetKind.CLASSES, DatasetKind.VALUES):
             guessed = self._labelled_columns()
-        elif self.given:
-            guessed = {}
+        elif kind is DatasetKind.PAIRS:
+            guessed = self._found(PAIR_SYNONYMS)
         else:
-            guessed = (
-                self._found(PAIR_SYNONYMS)
-                if kind is DatasetKind.PAIRS
-                else self._answered_columns(kind)
-            )
-        return {ours: x for ours, x in guessed.items() if ours != field_name(x)} | dict(self.given)
+            guessed = self._other_half() if self.given else self._answered_columns(kind)
+        taken = set(map(field_name, self.given.values()))
+        renamed = {k: x for k, x in guessed.items() if field_name(x) not in (k, *taken)}
+        return renamed | dict(self.given)
+
+    @property
+    def content(self) -> list[str]:
+        """The normalized names of the fields that are not ids, dates, sources and the like."""
+        others = (x for x in self.names if not x.startswith("unnamed"))  # which is pandas' index
+        return [x for x in others if x in LABEL_NAMES or not is_metadata(x, "text")]
+
+    def _other_half(self) -> dict[str, str]:
+        """Return the answer's field if the caller has mapped only the prompt's, or the reverse."""
+        found, halves = self._found(SYNONYMS), {"prompt": "instruction", "completion": "output"}
+        is_half = len(self.given.keys() & halves.keys()) == 1 and not self.names.keys() & CHATS
+        missing = [k for k, x in halves.items() if is_half and x in found and k not in self.names]
+        return {name: found[halves[name]] for name in missing}
 
     def _found(self, synonyms: Mapping[str, str]) -> dict[str, str]:
         found, left = {}, self.names
@@ -117,42 +108,39 @@ class Survey(NamedTuple):
 
     def _label(self) -> str | None:
         """Return the field that seems to be a label: by its name, or as one of only two."""
-        names = self.names
+        names, content = self.names, self.content
         if label := self.given.get("label") or names.get("label") or names.get("labels"):
             return label
-        content = [x for x in names if x not in METADATA_WORDS or x in LABEL_NAMES]
-        named = [x for x in LABEL_NAMES if x in names and len(content) <= MOST_FIELDS]
-        others = [x for x in content[::-1] if len(content) == 2 and x not in TEXT_NAMES]
-        for name in (*named, *others):
+        usable = LABEL_NAMES if len(content) <= MOST_FIELDS else CLEAR_NAMES
+        candidates = [name for name in usable if name in names]
+        if len(content) == 2 and not {"instruction", "output"} <= self._found(SYNONYMS).keys():
+            candidates += [name for name in reversed(content) if name not in TEXT_NAMES]
+        for name in candidates:
             values = self._values(name)
             if _as_numbers(values) or _is_categorical(values, is_named=name in CLASS_NAMES):
                 return names[name]
         return None
 
     def _kind_of_label(self, label: str) -> tuple[DatasetKind, str]:
-        values, name = self._values(label), field_name(label)
+        values = self._values(label)
         numbers, count = _as_numbers(values), len(set(map(str, values)))
-        are_codes = all(x.is_integer() for x in numbers) and name not in VALUE_NAMES
+        are_codes = all(x.is_integer() for x in numbers) and field_name(label) not in VALUE_NAMES
         if numbers and not (are_codes and (count <= FEW_VALUES or _is_categorical(values, False))):
-            return (
-                DatasetKind.VALUES,
-                f"{label} holds numbers from {min(numbers):g} to {max(numbers):g}",
-            )
-        return (
-            DatasetKind.CLASSES,
-            f"{label} has {counted(count, 'value')} in {counted(len(values), 'row')}",
-        )
+            reason = f"{label} holds numbers from {min(numbers):g} to {max(numbers):g}"
+            return DatasetKind.VALUES, reason
+        reason = f"{label} has {counted(count, 'value')} in {counted(len(values), 'row')}"
+        return DatasetKind.CLASSES, reason
 
     def _labelled_columns(self) -> dict[str, str]:
+        def characters(name: str) -> int:
+            return sum(len(value) for value in self._values(name) if isinstance(value, str))
+
         names, label = self.names, self._label()
         others = [name for name in names.values() if field_name(name) != field_name(label or "")]
         if label is None or not others:
             raise self._undecided("‹column› text=NAME ‹column› label=NAME")
         named = (names[x] for x in TEXT_NAMES if names.get(x) in others)
-        longest = max(
-            others, key=lambda name: sum(len(x) for x in self._values(name) if isinstance(x, str))
-        )
-        return {"text": next(named, longest), "label": label}
+        return {"text": next(named, max(others, key=characters)), "label": label}
 
     def _answered_columns(self, kind: DatasetKind) -> dict[str, str]:
         written, found = self.names.keys(), self._found(SYNONYMS)
@@ -163,7 +151,7 @@ class Survey(NamedTuple):
             used = ["instruction", "input", "output", "system"]
         elif "messages" in found or ("text" in found and "text" not in written):
             used = ["messages", "system"] if "messages" in found else ["text"]
-        elif "instruction" in found and not written - {found["instruction"], *METADATA_WORDS}:
+        elif "instruction" in found and self.content == [field_name(found["instruction"])]:
             raise InputError("these prompts have no answers; ‹template› grpo learns from rewards")
         elif written & set(FIELDS):
             used = []
@@ -174,21 +162,20 @@ class Survey(NamedTuple):
         return {ours_for.get(ours, ours): found[ours] for ours in used if ours in found}
 
     def _undecided(self, flags: str) -> InputError:
-        return InputError(
-            f"say which of {', '.join(self.names.values()) or 'the fields'} to train on: {flags}"
-        )
+        fields = ", ".join(self.names.values()) or "the fields"
+        return InputError(f"say which of {fields} to train on: {flags}")
 
 
 def _as_numbers(values: Sequence[object]) -> list[float]:
-    """Return the values as numbers if all of them are, and else nothing."""
-    with suppress(InputError):
-        return list(map(read_value, values))
-    return []
+    """Return the numbers among some values, if most are. Reading the rows names the others."""
+    numbers = []
+    for value in values:
+        with suppress(InputError):
+            numbers.append(read_value(value.replace(",", ".") if type(value) is str else value))
+    return numbers if len(numbers) >= NEARLY_ALL * len(values) else []
 
 
 def _is_categorical(values: Sequence[object], is_named: bool) -> bool:
     """Whether values repeat as classes do. Under a name for classes, they need do so less."""
-    count = len(set(map(str, values)))
-    return count > 1 and (
-        3 * count <= len(values) or (is_named and count <= max(FEW_VALUES, len(values) / 2))
-    )
+    most = max(FEW_VALUES, len(values) / 2) if is_named else len(values) / 3
+    return 1 < len(set(map(str, values))) <= most

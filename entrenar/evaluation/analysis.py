@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.data.formats.tool_calls import calls_in
-from engine.train.objectives.base import RowResult, column
+from engine.train.objectives.base import RowResult
 from engine.train.objectives.classify import as_classes
 from engine.train.statistics import improvement
 from entrenar.evaluation.evaluator import Evaluation, Evaluator
@@ -73,10 +73,8 @@ def class_report(evaluation: Evaluation) -> dict[str, Any]:
         return {}
     support, predicted, right = Counter[str](), Counter[str](), Counter[str]()
     confusions = Counter[tuple[str, str]]()
-    for labels in zip(
-        *(column(evaluation.results, x) for x in ("reference", "generated")), strict=True
-    ):
-        true, found = (set(as_classes(label)) for label in labels)
+    for result in evaluation.results:
+        true, found = (set(as_classes(result[x])) for x in ("reference", "generated"))
         support.update(true)
         predicted.update(found)
         right.update(true & found)

@@ -44,9 +44,7 @@ def load_metrics(names: Sequence[str], extract: str | None, key: str) -> list[An
         if path:
             metrics.append(UserMetric(name, open_file(Path(path)), extract))
         else:
-            metrics.append(
-                ToolCallMatch() if name == TOOL_CALL_MATCH else TextMetric(name, extract)
-            )
+            metrics.append(TextMetric(name, extract) if name in TEXT_METRICS else ToolCallMatch())
     return metrics
 
 
@@ -80,9 +78,7 @@ class ToolCallMatch:
         for turn, (file, line, _) in turns:
             if len(calls_in(turn.question.answer or "")) != len(turn.calls):
                 problem = f"{self.name} cannot read this row's calls as the template writes them"
-                raise InputError(
-                    f"{problem}; it reads JSON, as the template chatml has", file, line
-                )
+                raise InputError(f"{problem}; it reads JSON, as chatml has", file, line)
 
     def score(self, rows: Sequence[AskedRow], results: Sequence[RowResult]) -> Statistic:
         weights = []
@@ -130,9 +126,9 @@ class UserMetric:
 
     def _compared(self, answer: Any) -> Any:
         """Return a stripped text, or the part of it that `extract` finds, or a head's label."""
-        return (
-            extracted(answer, self._extract) or "" if isinstance(answer, str) else deepcopy(answer)
-        )
+        if isinstance(answer, str):
+            return extracted(answer, self._extract) or ""
+        return deepcopy(answer)
 
     def _columns(self, rows: Sequence[AskedRow]) -> Mapping[str, list[Any]]:
         """Return those of the rows' fields that the function takes."""

@@ -80,9 +80,8 @@ class Evaluator:
         for metric in settings.metrics:
             metric.check(asked)
         if (questions := _questions(asked)) and settings.max_new_tokens is None:
-            settings = replace(
-                settings, max_new_tokens=enough_new_tokens(questions, self.tokenizer)
-            )
+            tokens = enough_new_tokens(questions, self.tokenizer)
+            settings = replace(settings, max_new_tokens=tokens)
         return replace(self, asked=asked, settings=settings)
 
     def with_samples(self, settings: AnswerSettings) -> Self:
@@ -117,15 +116,7 @@ class Evaluator:
         answers, added = iter(self._answers(model) if self.questions else ()), []
         for row in self.asked:
             if own := list(islice(answers, len(row.turns))):
-                *earlier, (text, finish_reason) = own
-                fields = {
-                    "reference": row.reference,
-                    "generated": text,
-                    "finish_reason": finish_reason,
-                }
-                added.append(
-                    fields | ({"earlier_turns": [x.text for x in earlier]} if earlier else {})
-                )
+                added.append(_answered(row, own))
         return [{**x, **y} for x, y in zip_longest(results, added, fillvalue=RowResult())]
 
     def score(self, results: Sequence[RowResult]) -> Evaluation:
@@ -136,6 +127,13 @@ class Evaluator:
             for metric in self.settings.metrics:
                 statistics[metric.name] = metric.score(self.asked, results[: len(self.asked)])
         return Evaluation(results, statistics)
+
+    def note_on_limit(self) -> list[str]:
+        """Return a line that says so if only some of the rows are answered for the metrics."""
+        names = ", ".join(metric.name for metric in self.settings.metrics)
+        if not names or len(self.asked) == len(self.dataset.examples):
+            return []
+        return [f"Only the first {len(self.asked):,} of the rows count for {names}."]
 
     def has_answers(self, results: Sequence[RowResult]) -> bool:
         return not self.questions or "finish_reason" in results[0]
@@ -163,6 +161,12 @@ class Evaluator:
         sampling = SamplingParams(tokens, tokenizer.stop_ids(), share_prefixes=shares)
         arena = executor.arena if executor else None
         return answer_all(network, backend, tokenizer, questions, sampling, arena)[0]
+
+
+def _answered(row: AskedRow, answers: Sequence[Answer]) -> RowResult:
+    *earlier, (text, reason) = answers
+    result: RowResult = {"reference": row.reference, "generated": text, "finish_reason": reason}
+    return result | ({"earlier_turns": [answer.text for answer in earlier]} if earlier else {})
 
 
 def _questions(rows: Sequence[AskedRow]) -> list[Question]:

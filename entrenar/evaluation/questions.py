@@ -53,9 +53,7 @@ def _rows_to_ask(row: rows.Row, every_call: bool) -> list[rows.Row]:
         case rows.Pair(inner) | rows.Prompt(inner):
             return _rows_to_ask(inner, every_call)
         case rows.Text(_, 0):
-            raise InputError(
-                "a metric of answers needs a prompt and an answer, and this is one text"
-            )
+            raise InputError("a metric needs a prompt and an answer, and this row is one text")
         case rows.Conversation(messages, first_trained):
             turns = enumerate(messages[first_trained:], first_trained)
             answers = [i for i, x in turns if x["role"] == "assistant" and x.get(TRAIN, True)]

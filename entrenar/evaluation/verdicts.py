@@ -1,30 +1,32 @@
 """Saying in words and in a table whether one model is better than another."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 
+from engine.train.objectives.base import Scores
 from engine.train.statistics import Difference, improvement
 from entrenar.text import figure
 
 INTERVAL = "95% interval"
 
 
-def verdict(metric: str, difference: Sequence[float]) -> str:
-    """Return "better" or "worse" if a `Difference`'s whole interval is, or else that it is not."""
-    gains = [improvement(metric, bound) for bound in difference[1:]]
-    if not any(difference):
-        return "the same"
-    return "better" if min(gains) > 0 else "worse" if max(gains) < 0 else "no clear difference"
-
-
-def signed(number: float) -> str:
-    return "+" * (number > 0) + figure(number)
+def difference_cells(metric: str, difference: Difference) -> list[str]:
+    """Return a table's cells for a difference: its value, its interval and a verdict."""
+    value, low, high = ("+" * (x > 0) + figure(x) for x in difference)
+    return [value, f"{low} to {high}", _verdict(metric, difference)]
 
 
 def comparison_rows(
-    old: Mapping[str, float], new: Mapping[str, float], differences: Mapping[str, Difference]
-) -> Iterator[list[str]]:
-    """Yield a table's rows: a metric, its two values, their difference, its interval, a verdict."""
-    for name, (value, low, high) in differences.items():
-        scores = (f"{x[name]:z.4f}" for x in (old, new))
-        interval = f"{signed(low)} to {signed(high)}"
-        yield [name, *scores, signed(value), interval, verdict(name, (value, low, high))]
+    old: Scores, new: Scores, differences: Mapping[str, Difference]
+) -> list[list[str]]:
+    """Return a table's row for each metric: its name, its two values, and their difference."""
+    return [
+        [name, f"{old[name]:z.4f}", f"{new[name]:z.4f}", *difference_cells(name, difference)]
+        for name, difference in differences.items()
+    ]
+
+
+def _verdict(metric: str, difference: Difference) -> str:
+    if not any(difference):
+        return "the same"
+    gains = [improvement(metric, bound) for bound in (difference.low, difference.high)]
+    return "better" if min(gains) > 0 else "worse" if max(gains) < 0 else "no clear difference"

@@ -50,12 +50,9 @@ def load_data(
         warn(*dataset_warnings(dataset, length))
     for (role, dataset), (later, held_out) in combinations(found.items(), 2):
         if len(shared := held_out.shared_with(dataset)):
-            rows = (
-                f"{len(shared):,} of the {counted(len(held_out.distinct), f'{NOUNS[later]} row')}"
-            )
-            warn(
-                f"{rows} are in the {NOUNS[role]} data too: {locations(held_out.distinct[shared])}"
-            )
+            rows = counted(len(held_out.distinct), f"{NOUNS[later]} row")
+            places = locations(held_out.distinct[shared])
+            warn(f"{len(shared):,} of the {rows} are in the {NOUNS[role]} data too: {places}")
     return found
 
 

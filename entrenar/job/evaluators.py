@@ -18,6 +18,8 @@ from entrenar.recipe.origins import Origins
 from entrenar.recipe.schema import Recipe
 from entrenar.tasks.base import TaskInputs
 
+OTHER_TOKENS = "this model has other tokens for the rows, so set the gate on a metric of answers"
+
 
 class OtherModel(NamedTuple):
     """A model that the result is to be better than."""
@@ -63,13 +65,8 @@ def other_models(
             continue
         with origins.blaming(f"gates.{gate}.better_than"):
             found[name] = found.get(name) or _other_model(name, inputs, evaluators["val"])
-            ours, theirs = evaluators["val"].dataset, found[name].evaluator
-            is_on_tokens = (
-                split_gate(gate)[1] in recipe.task.metrics and recipe.task.trains_given_tokens
-            )
-            if is_on_tokens and theirs and not _are_comparable(ours, theirs.dataset, recipe):
-                problem = "this model has other tokens for the rows, so its loss cannot be compared"
-                raise InputError(f"{problem}; set the gate on one of eval.metrics")
+            if not _can_compare(split_gate(gate)[1], recipe, evaluators["val"], found[name]):
+                raise InputError(OTHER_TOKENS)
     return found
 
 
@@ -96,6 +93,10 @@ def prediction_kind(labels: Labels | None) -> DatasetKind:
     return DatasetKind.VALUES if labels.problem is Problem.VALUE else DatasetKind.CLASSES
 
 
-def _are_comparable(ours: Dataset, theirs: Dataset, recipe: Recipe) -> bool:
-    """Whether losses are. A preference's may depend on the reference model's, row by row."""
-    return recipe.task.dataset_kind is not DatasetKind.PAIRS and ours.trains_same_tokens(theirs)
+def _can_compare(metric: str, recipe: Recipe, own: Evaluator, other: OtherModel) -> bool:
+    """Whether a metric means the same for another model. A loss needs the same tokens."""
+    task, theirs = recipe.task, other.evaluator
+    if theirs is None or metric not in task.metrics or not task.trains_given_tokens:
+        return True
+    has_reference = task.dataset_kind is DatasetKind.PAIRS  # which the prompts' tokens affect too
+    return not has_reference and own.dataset.trains_same_tokens(theirs.dataset)

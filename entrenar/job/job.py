@@ -91,10 +91,8 @@ class Job:
         tokenizer *= 1 if self.recipe.lora else 2  # saving a model opens its tokenizer again
         files = [x.name for data in self.datasets.values() for y in data.sources for x in y.files]
         parquet = PYARROW_BYTES * any(name.lower().endswith(".parquet") for name in files)
-        # Those of the baseline and of the best and the latest weights.
-        results = (
-            3 * ROW_RESULT_BYTES * sum(len(x.dataset.examples) for x in self.evaluators.values())
-        )
+        held_out = sum(len(x.dataset.examples) for x in self.evaluators.values())
+        results = 3 * ROW_RESULT_BYTES * held_out  # of the baseline, the best and the latest
         return tokenizer + parquet + results + sum(data.nbytes for data in self.datasets.values())
 
     @property

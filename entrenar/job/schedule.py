@@ -15,11 +15,8 @@ def steps_per_epoch(recipe: Recipe, rows: int) -> int:
 
 def resolve_schedule(recipe: Recipe, setup: ModelSetup, rows: int, origins: Origins) -> Schedule:
     """Return the schedule, and put the rates that `auto` means into the recipe."""
-    training, optimizer, per_epoch = (
-        recipe.training,
-        recipe.optimizer,
-        steps_per_epoch(recipe, rows),
-    )
+    training, optimizer = recipe.training, recipe.optimizer
+    per_epoch = steps_per_epoch(recipe, rows)
     # It is rounded first, since 1.1 times 10 is a little over 11.
     steps = training.max_steps or max(math.ceil(round(training.epochs * per_epoch, 6)), 1)
     if training.max_steps and training.epochs != Training().epochs:

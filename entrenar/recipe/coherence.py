@@ -108,22 +108,17 @@ def _problem_of_gate(name: str, recipe: Recipe) -> str | None:
     if export and export not in [x.type for x in recipe.export]:
         return f"needs {export} in export"
     of_export = () if task.dataset_kind is DatasetKind.VALUES else (SAME_ANSWERS,)
-    if metric not in (
-        metrics := (*(of_export if export else RUN_METRICS), *recipe.validation_metrics)
-    ):
+    metrics = (*(of_export if export else RUN_METRICS), *recipe.validation_metrics)
+    if metric not in metrics:
         return f"should be a metric that this task has ({', '.join(metrics)})"
     if bounds.better_than and metric not in recipe.validation_metrics:
         return "cannot have better_than, as it is no metric of the validation rows"
-    is_of_steps = metric in (*RUN_METRICS, *task.step_metrics) and not (
-        export or bounds.better_than
-    )
-    if recipe.data.val is None and not is_of_steps:
+    needs_val = export or bounds.better_than or metric not in (*RUN_METRICS, *task.step_metrics)
+    if needs_val and recipe.data.val is None:
         return "needs data.val to be measured on"
     if bounds.better_than == BASELINE and not recipe.eval.baseline:
         return "needs eval.baseline"
-    is_fraction = metric in FRACTIONS and all(
-        x.name != metric for x in recipe.eval.metrics if x.file
-    )
+    is_fraction = metric in {*FRACTIONS} - {x.name for x in recipe.eval.metrics if x.file}
     if is_fraction and max(bounds.min or 0, bounds.max or 0, abs(bounds.by)) > 1:
         return "is a fraction, from 0 to 1"
     return None

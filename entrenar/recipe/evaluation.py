@@ -24,6 +24,7 @@ RESERVED_NAMES = {
     *("device", "hardware", "self_check", "ranks", "precision", "policy", "fallbacks", "error"),
     *("gates", "exports", "versions", "revisions", "data_hashes", "rows", "classes", "confusions"),
     *("generated", "reference", "finish_reason", "tool_calls", "tokens", "token_accuracy", "worst"),
+    *("output", "macro_f1", "probability", "nll", "earlier_turns", "reference_tool_calls"),
 }
 
 

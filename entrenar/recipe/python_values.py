@@ -8,14 +8,13 @@ from typing import Any
 from entrenar.data.in_memory import as_file
 from entrenar.recipe.schema import ROLES, Source
 
+DATA_KEYS = [f"data.{role}" for role in ROLES]
 SOURCE_KEYS = {*Source.model_fields, "rows"}
 
 
 def as_yaml_value(value: Any, key: str = "") -> Any:
     """Return a copy of the value of a dotted key, with files in place of any rows in memory."""
-    if key in [f"data.{role}" for role in ROLES] and not isinstance(
-        value := _plain(value), int | float
-    ):
+    if key in DATA_KEYS and not isinstance(value := _plain(value), int | float):
         if isinstance(value, list | tuple) and any(map(_is_source, value)):
             return [_source(x, f"{key}.{number}") for number, x in enumerate(value)]
         return None if value is None else _source(value, key)

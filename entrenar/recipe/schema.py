@@ -337,10 +337,8 @@ class Recipe(Section):
         paths = [str(path) for x in sources if x.path for path in matching_paths(x.path)]
         paths += [model, f"{model}/model", f"{model}/{CANDIDATE}", str(self.data.chat_template)]
         paths += [*self.task.code_files, *self.metric_files]
-        for other in filter(
-            None, [self.lora.init_from if self.lora else None, *self.models_to_beat]
-        ):
-            paths += [other, f"{other}/adapter", f"{other}/model"]
+        if self.lora and self.lora.init_from:
+            paths += [self.lora.init_from, f"{self.lora.init_from}/adapter"]
         return [path for path in map(Path, paths) if path.is_absolute() and path.exists()]
 
     @property

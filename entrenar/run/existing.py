@@ -1,6 +1,7 @@
 """What `train` does about a run that is already in its folder."""
 
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from engine.backends.protocol import Backend
@@ -13,6 +14,7 @@ from entrenar.recipe.loading import LoadedRecipe, from_document
 from entrenar.run import resuming
 from entrenar.run.folder import RunFolder
 from entrenar.run.inventory import is_intact
+from entrenar.run.pins import pinned, without_revisions
 from entrenar.run.resuming import ChangedError, EarlierRun
 from entrenar.run.state import RunIdentity, RunState
 
@@ -21,11 +23,8 @@ Existing: TypeAlias = Literal["refuse", "resume", "overwrite", "if_changed"]
 
 def what_to_do(resume: bool, overwrite: bool, if_changed: bool = False) -> Existing:
     """Return what the caller's arguments choose, of which there may be only one."""
-    given: dict[Existing, bool] = {
-        "resume": resume,
-        "overwrite": overwrite,
-        "if_changed": if_changed,
-    }
+    given: dict[Existing, bool]
+    given = {"resume": resume, "overwrite": overwrite, "if_changed": if_changed}
     if len(chosen := [name for name, is_given in given.items() if is_given]) > 1:
         raise InputError(f"give either ‹{chosen[0]}› or ‹{chosen[1]}›")
     return chosen[0] if chosen else "refuse"
@@ -36,6 +35,9 @@ def find_earlier_run(
     loaded: LoadedRecipe, backend: Backend, folder: RunFolder, existing: Existing, lock: bool
 ) -> EarlierRun | None:
     """Return the run to resume, if any, and refuse a folder where a run would destroy files."""
+    if any(Path(name).is_relative_to(folder.path) for name in loaded.recipe.models_to_beat):
+        problem = "better_than names a model in this run's own folder, which the run would replace"
+        raise loaded.origins.error("gates", f"{problem}; copy it elsewhere")
     if (is_run := folder.is_run) and lock:
         folder.lock()
         folder.sweep()
@@ -44,9 +46,8 @@ def find_earlier_run(
         earlier = resuming.find(folder)
     elif is_run and existing == "if_changed":
         earlier = _if_unchanged(loaded, backend, folder)
-    folder.check(
-        loaded.recipe.input_paths(), existing != "refuse", earlier.reached if earlier else -1
-    )
+    reached = earlier.reached if earlier else -1
+    folder.check(loaded.recipe.input_paths(), existing != "refuse", reached)
     return earlier
 
 
@@ -56,36 +57,38 @@ def _if_unchanged(loaded: LoadedRecipe, backend: Backend, folder: RunFolder) -> 
         if (earlier := resuming.find(folder)) is None:
             return None
         with silenced():
-            recipe = resuming.pinned(loaded.recipe, resuming.without_revisions(earlier).state)
+            recipe = pinned(loaded.recipe, without_revisions(earlier.state))
             job = Job.prepare(LoadedRecipe(recipe, loaded.origins)).with_precision(backend)
             identity = resuming.identify(job, loaded.recipe, earlier, folder)
     except NewerFormatError:
         raise
-    except InputError as error:  # if the recipe itself is at fault, the new run will be refused
-        change = error.change if isinstance(error, ChangedError) else "it cannot be resumed"
-        info(f"the run that is here is to be replaced, as {change}")
+    except ChangedError as error:
+        info(f"the run that is here is to be replaced, as {error.change}")
         return None
-    return earlier._replace(
-        summary=None if earlier.checkpoint else _summary(earlier.state, identity, folder)
-    )
+    except InputError:  # if the recipe itself is at fault, the new run will be refused
+        info("the run that is here cannot be resumed with this recipe")
+        return None
+    # A model that a gate compares with may have changed, and so is scored again.
+    is_done = not earlier.checkpoint and not job.other_models
+    is_done = is_done and _is_judged_alike(earlier.state.identity, identity)
+    return earlier._replace(summary=_summary_if_passed(earlier.state, folder) if is_done else None)
 
 
-def _summary(state: RunState, identity: RunIdentity, folder: RunFolder) -> dict[str, Any] | None:
-    """Return the summary of a finished run that has passed, and that has nothing left to do."""
-    was, now = (
-        from_document(x.recipe).model_dump(include={"eval", "export", "gates"})
-        for x in (state.identity, identity)
-    )
-    digests = (
-        [x.fingerprints.get(name) for name in ("test", "metrics")]
-        for x in (state.identity, identity)
-    )
-    has_exports = all(is_intact(folder.path, state.written.get(kind)) for kind in state.exports)
+def _is_judged_alike(old: RunIdentity, new: RunIdentity) -> bool:
+    """Whether two launches have the same metrics, test rows, exports and gates."""
+
+    def judged_by(identity: RunIdentity) -> list[object]:
+        sections = from_document(identity.recipe).model_dump(include={"eval", "export", "gates"})
+        return [sections, *map(identity.fingerprints.get, resuming.SCORED_INPUTS)]
+
+    return judged_by(old) == judged_by(new)
+
+
+def _summary_if_passed(state: RunState, folder: RunFolder) -> dict[str, Any] | None:
+    """Return a finished run's summary, if it has passed its gates and its exports are intact."""
     with suppress(InputError, LookupError, TypeError, AttributeError):  # it is missing or damaged
         summary = read_json(folder.summary)
-        has_passed = summary["status"] == "completed" and all(
-            x["passed"] for x in summary["gates"].values()
-        )
-        if has_passed and has_exports and was == now and next(digests) == next(digests):
-            return summary
+        gates = [gate["passed"] for gate in summary["gates"].values()]
+        exports = [is_intact(folder.path, state.written.get(kind)) for kind in state.exports]
+        return summary if summary["status"] == "completed" and all(gates + exports) else None
     return None

@@ -196,10 +196,7 @@ class RunFolder:
             scaling = {"loss_scale": fields.pop("loss_scale"), "skipped": record.grad_norm is None}
             fields |= scaling if record.loss_scale else {}
         else:
-            # Steps log their rewards under the plain names.
-            scores = {
-                "eval_" * bool(OF_STEPS_TOO.fullmatch(k)) + k: x for k, x in record.scores.items()
-            }
+            scores = {logged_name(name): x for name, x in record.scores.items()}
             fields = {"step": record.step, **scores}
         with files.naming_failures(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(fields) + "\n")
@@ -269,6 +266,11 @@ class RunFolder:
         yield from (x for x in files.contents(self.candidate.parent) if x != self.candidate)
         for later in (x.folder for x in self.checkpoints.all() if x.step > reached):
             yield from (x for x in files.contents(later) if not is_checkpoint_file(x))
+
+
+def logged_name(metric: str) -> str:
+    """Return a validation metric's name in metrics.jsonl, where steps log their rewards too."""
+    return f"eval_{metric}" if OF_STEPS_TOO.fullmatch(metric) else metric
 
 
 def _read_if_valid(state: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ def migrate(state: dict[str, Any]) -> None:
     """Bring the content of a state.json up to the current format, in place.
 
     For format 1, each choice whose default has changed since is pinned to what the run began with.
-    A pin holds when the recipe leaves that choice to us (see `resuming.pinnable`), and a resumed
+    A pin holds when the recipe leaves that choice to us (see `pins.pinnable`), and a resumed
     run keeps its pins.
     """
     if state.get("format_version") != 1:
@@ -31,11 +31,8 @@ def migrate(state: dict[str, Any]) -> None:
     if "loss" in recipe["task"]:  # which only a regression has
         pins["standardize True"] = recipe["task"]["standardize"] = False
     optimizer, task = recipe["optimizer"], recipe["task"]["name"]
-    is_supervised, has_head = (
-        task in ("sft", "classify", "regress"),
-        task in ("classify", "regress"),
-    )
-    with_lora, without = (2e-4, 2e-5) if is_supervised else (5e-6, 1e-6)
+    has_head = task in ("classify", "regress")
+    with_lora, without = (2e-4, 2e-5) if task == "sft" or has_head else (5e-6, 1e-6)
     if optimizer["lr"] == (with_lora if recipe["lora"] else without):
         pins["lr auto"] = optimizer["lr"]
     if optimizer["warmup_ratio"] == 0.03:

@@ -39,11 +39,8 @@ def write_report(
     series, final = logged_series(folder.metrics), state.final or FinalScores()
     lines = {title: {k: series[x] for k, x in keys.items()} for title, keys in CHARTS.items()}
     charted = {key for keys in CHARTS.values() for key in keys.values()}
-    lines |= {
-        name: {"": series[name]}
-        for name in sorted(final.validation.keys() - charted)
-        if "/" not in name
-    }
+    others = sorted(name for name in final.validation.keys() - charted if "/" not in name)
+    lines |= {name: {"": series[name]} for name in others}
     drawn = (charts.chart(title, points) for title, points in lines.items())
     classes = sorted(final.classes.items(), key=lambda entry: entry[1]["f1"])
     write_page(
@@ -55,7 +52,7 @@ def write_report(
         summary=summary,
         gates=gates,
         gate_rows=[_gate_row(name, gate) for name, gate in gates.items()],
-        comparison=list(comparison_rows(final.baseline, summary, final.differences)),
+        comparison=comparison_rows(final.baseline, state.metrics(), final.differences),
         classes=[[name, *scores.values()] for name, scores in classes],
         confusions=[list(confusion.values()) for confusion in final.confusions],
         charts=list(filter(None, drawn)),

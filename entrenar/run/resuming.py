@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +16,11 @@ from engine.train.planner import Planner
 from engine.train.trainer import ResumePoint
 from entrenar.job.job import Job
 from entrenar.recipe.loading import as_document, flattened, from_document
-from entrenar.recipe.schema import Recipe, TemplateFrom
-from entrenar.recipe.sections import Section
+from entrenar.recipe.schema import Recipe
 from entrenar.run.folder import RunFolder
 from entrenar.run.inventory import is_intact
 from entrenar.run.migration import holds_weights_of
+from entrenar.run.pins import pinnable
 from entrenar.run.state import RESULT, LaunchSettings, RunIdentity, RunState
 
 # Keys that do not alter the mathematics. Any other must stay as it was.
@@ -39,6 +38,7 @@ SUBJECTS = {  # of the fingerprints: the key to blame, and what has changed
     "val": ("data.val", "the tokens of data.val"),
     "test": ("data.test", "the tokens of data.test"),
 }
+SCORED_INPUTS = ("metrics", "test", "test fields")  # fingerprints that only scores depend on
 ADVICE = "Undo that, choose another ‹output›, or start again with ‹overwrite›"
 
 
@@ -108,52 +108,6 @@ def _final_state(path: Path) -> RunState | None:
         return None
 
 
-def without_revisions(earlier: EarlierRun) -> EarlierRun:
-    """Return a run without its pins of branches, which then mean their present commits."""
-    state = earlier.state.model_copy(deep=True)
-    pins = state.identity.pins.items()
-    state.identity.pins = {name: x for name, x in pins if not name.startswith(("model ", "data "))}
-    return earlier._replace(state=state)
-
-
-def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
-    """Yield each key that a run pins: a name for what it asks, its section, and its name there."""
-    data, model, optimizer = recipe.data, recipe.model, recipe.optimizer
-    yield f"model {model.path}@{model.revision}", model, "revision"
-    yield f"chat setup {model.chat_setup}", model, "chat_setup"
-    for source in data.all_sources().values():
-        if source.hub:
-            yield f"data {source.hub}@{source.revision or 'main'}", source, "revision"
-    if isinstance(template := data.chat_template, TemplateFrom):
-        yield f"model {template.model}@{template.revision}", template, "revision"
-    for key in recipe.task.pinned_keys:
-        yield f"{key} {getattr(recipe.task, key)}", recipe.task, key
-    yield f"lr {optimizer.lr}", optimizer, "lr"
-    yield f"head_lr_ratio {optimizer.head_lr_ratio}", optimizer, "head_lr_ratio"
-    is_given = "warmup_ratio" in optimizer.model_fields_set or optimizer.warmup_steps is not None
-    yield f"warmup_ratio {'set' if is_given else 'default'}", optimizer, "warmup_ratio"
-    if recipe.stops_by_answers:
-        is_set = "max_new_tokens" in recipe.eval.model_fields_set
-        yield f"max_new_tokens {'set' if is_set else 'auto'}", recipe.eval, "max_new_tokens"
-    yield f"date {data.date}", data, "date"
-    yield f"split {data.split_by}", data, "split_by"
-    yield f"special tokens {data.special_tokens}", data, "special_tokens"
-
-
-def pinned(recipe: Recipe, state: RunState) -> Recipe:
-    """Return the recipe with the run's own values for `auto`, branches, the date and labels."""
-    recipe = recipe.model_copy(deep=True)
-    for asked, section, name in list(pinnable(recipe)):
-        if asked in state.identity.pins:
-            setattr(section, name, state.identity.pins[asked])
-    earlier_task = from_document(state.identity.recipe).task
-    for key in [key for key, value in recipe.task if value is None]:
-        setattr(recipe.task, key, getattr(earlier_task, key, None))
-    if recipe.precision.compute == "auto":
-        recipe.precision = recipe.precision.model_copy(update={"compute": state.setup.precision})
-    return recipe
-
-
 def identify(job: Job, asked: Recipe, earlier: EarlierRun | None, folder: RunFolder) -> RunIdentity:
     """Return a run's identity, and refuse to resume an earlier run that has another."""
     files, recipe = job.files, job.recipe
@@ -219,11 +173,17 @@ def fingerprints(job: Job, of_weights: bool = True) -> dict[str, str]:
             for chunk in adapter.tensors.chunks(name):
                 digest.update(chunk.tobytes())
         found["init_from"] = digest.hexdigest()
-    code_files = {"rewards": job.recipe.task.code_files, "metrics": job.recipe.metric_files}
-    for name, paths in code_files.items():
-        if paths:
-            found[name] = hashlib.sha256(b"".join(Path(x).read_bytes() for x in paths)).hexdigest()
+    if paths := job.recipe.task.code_files:
+        found["rewards"] = _digest_of_files(paths)
+    if paths := job.recipe.metric_files:  # whose functions may read any field of the rows
+        found["metrics"] = _digest_of_files(paths, job.val.sha256 if job.val else "")
+        found["test fields"] = job.datasets["test"].sha256 if "test" in job.datasets else ""
     return found | {role: data.fingerprint for role, data in job.datasets.items()}
+
+
+def _digest_of_files(paths: list[str], *more: str) -> str:
+    parts = [*(Path(path).read_bytes() for path in paths), *map(str.encode, more)]
+    return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
 def is_exempt(key: str, *free: str) -> bool:
@@ -268,7 +228,7 @@ def forget_outdated(state: RunState, new: RunIdentity) -> None:
     """Drop the scores and exports that were made under other settings, so they are redone."""
     was, now = (from_document(x.recipe) for x in (state.identity, new))
     old_digests, new_digests = state.identity.fingerprints, new.fingerprints
-    changed = {x for x in ("metrics", "test") if old_digests.get(x) != new_digests.get(x)}
+    changed = {x for x in SCORED_INPUTS if old_digests.get(x) != new_digests.get(x)}
     changed |= {"eval"} if was.eval.model_dump() != now.eval.model_dump() else set()
     if changed:
         state.final = None
@@ -280,7 +240,7 @@ def forget_outdated(state: RunState, new: RunIdentity) -> None:
         and calibrated.get(x.type) == x.calibrate
         and (x.max_kl is None or "kl" in fields)
         and all(name in fields.get("metrics", ()) for name in now.export_metrics(x.type))
-        and not (changed - {"test"} and now.export_metrics(x.type))
+        and not (changed & {"metrics", "eval"} and now.export_metrics(x.type))
     }
 
 
@@ -303,7 +263,7 @@ def check_metrics(earlier: EarlierRun, new: RunIdentity, job: Job) -> None:
     was, now = (x.fingerprints.get("metrics") for x in (earlier.state.identity, new))
     is_followed = any(x.file and x.name == job.recipe.best_metric for x in job.recipe.eval.metrics)
     if was != now and is_followed and earlier.state.progress.best:
-        change = "a file of eval.metrics has changed since it chose the best weights"
+        change = "a file of eval.metrics or of data.val has changed since it chose the best weights"
         raise _refusal(job, "eval.metrics", change)
 
 

@@ -85,22 +85,17 @@ class Run:
             (stop := RunInterrupt(*interrupt.args)).summary = summary
             stop.add_note(str(summary.failure))
             raise stop from None
-        lines = (
-            [*self._scoring.describe(), self._describe(), *texts] if default_group().is_main else []
-        )
-        return with_gates(
-            self.state.summary("completed", self._gates), "\n".join(lines), self._gates
-        )
+        lines = [*self._scoring.describe(), self._describe(), *texts]
+        text = "\n".join(lines) if default_group().is_main else ""
+        return with_gates(self.state.summary("completed", self._gates), text, self._gates)
 
     def _train(
         self, trainer: Trainer, limit: ExitStack, deadline: float | None, share: float
     ) -> None:
         try:
             self._record_device()
-            last_step = math.ceil(share * self.job.schedule.steps)
-            if not self._take_steps(
-                trainer, limit, deadline if trainer.group.is_main else None, last_step
-            ):
+            deadline = deadline if trainer.group.is_main else None
+            if not self._take_steps(trainer, limit, deadline, self._last_step(share)):
                 trainer.objective.before_validation(trainer.executor)
                 self.state.final = FinalScores(validation=self._scoring.validate(trainer))
                 self._status = "stopped"
@@ -119,6 +114,11 @@ class Run:
         finally:
             self._record_device()
         self._save_final_state()
+
+    def _last_step(self, share: float) -> int:
+        """Return the step at a share of the run, or the first after the warm-up if later."""
+        schedule = self.job.schedule
+        return min(max(math.ceil(share * schedule.steps), schedule.warmup + 1), schedule.steps)
 
     def _take_steps(
         self, trainer: Trainer, limit: ExitStack, deadline: float | None, last_step: int

@@ -22,7 +22,7 @@ from entrenar.evaluation import analysis, verdicts
 from entrenar.evaluation.evaluator import SAMPLES, Evaluation, Evaluator, LoadedModel
 from entrenar.job.job import Job
 from entrenar.metrics import SAME_ANSWERS
-from entrenar.recipe.evaluation import BASELINE
+from entrenar.recipe.evaluation import BASELINE, split_gate
 from entrenar.run.folder import RunFolder
 from entrenar.run.state import FinalScores, RunState, Sample, WorstRow
 from entrenar.text import counted, table
@@ -41,10 +41,8 @@ class Scoring:
         """Return the metrics of the weights in training."""
         recipe, evaluator, step = self.job.recipe, self._evaluators["val"], trainer.state.step
         if step not in self._by_step:
-            model, best = (
-                LoadedModel(trainer.model, self.backend, trainer.executor),
-                trainer.state.best,
-            )
+            model = LoadedModel(trainer.model, self.backend, trainer.executor)
+            best = trainer.state.best
             with only_warnings():
                 results = evaluator.forward(model, step)
                 is_finite = all(math.isfinite(result.get("loss", 0)) for result in results)
@@ -58,17 +56,17 @@ class Scoring:
     def is_incomplete(self) -> bool:
         """Whether a metric or a gate of the recipe needs the saved result to be scored."""
         recipe, final = self.job.recipe, self.state.final
-        if self._result or not self._evaluators or final is None:
+        if final is None or self._result or not self.job.val:
             return final is None
-        names = {x.rpartition(":")[2] for x in recipe.answer_metrics}
-        if self.job.val and not names <= self.state.metrics().keys():
-            return True
-        compared = {x: y.better_than for x, y in recipe.gates.items() if y.better_than}
-        is_stored = (
-            y == BASELINE and x.rpartition(".")[2] in final.baseline for x, y in compared.items()
+        measured, gates = self.state.metrics(), recipe.gates.items()
+        unwritten = [x.type for x in recipe.export if x.type not in self.state.exports]
+        to_beat = [split_gate(name)[1] for name, bounds in gates if bounds.better_than]
+        return (
+            any(name.rpartition(":")[2] not in measured for name in recipe.answer_metrics)
+            or any(metric not in final.baseline for metric in to_beat)
+            or any(map(recipe.export_metrics, unwritten))
+            or bool(self.job.other_models)
         )
-        unwritten = (x.type for x in recipe.export if x.type not in self.state.exports)
-        return not all(is_stored) or any(map(recipe.export_metrics, unwritten))
 
     def finish(self, trainer: Trainer | None = None) -> None:
         """Score the starting model and the saved result, in a trainer's memory if there is one.
@@ -108,13 +106,12 @@ class Scoring:
         if final.differences:
             rows = counted(len(sizes["val"].examples), "validation row")
             heading = [rows, BASELINE, "trained", "difference", verdicts.INTERVAL, ""]
-            compared = verdicts.comparison_rows(
-                final.baseline, self.state.metrics(), final.differences
-            )
-            yield from table([heading, *compared])
+            scores = final.baseline, self.state.metrics()
+            yield from table([heading, *verdicts.comparison_rows(*scores, final.differences)])
+            yield from self._evaluators["val"].note_on_limit()
         if final.test:
-            scores = ", ".join(f"{name} {x:z.4f}" for name, x in final.test.items())
-            yield f"On {counted(len(sizes['test'].examples), 'test row')}: {scores}"
+            listed = ", ".join(f"{name} {x:z.4f}" for name, x in final.test.items())
+            yield f"On {counted(len(sizes['test'].examples), 'test row')}: {listed}"
 
     def _load_start(self, trainer: Trainer | None) -> LoadedModel:
         if trainer is None:
@@ -146,29 +143,34 @@ class Scoring:
         if not (evaluator := self._evaluators.get("val")) or not self.job.recipe.eval.baseline:
             return None
         entry = cache_folder("scores") / f"{self._baseline_key(evaluator, start)}.json"
-        if (results := group.broadcast_object(lambda: _cached(entry))) is None:
+        is_kept = not self.job.recipe.task.code_files  # a reward function may depend on anything
+        if not is_kept or (results := group.broadcast_object(lambda: _cached(entry))) is None:
             info("scoring the starting model on the validation rows")
             results = evaluator.with_answers(evaluator.forward(start), start)
             with suppress(OSError):
-                if group.is_main:
+                if is_kept and group.is_main:
                     write_text(entry, json.dumps({"results": results}))
         return _scored(evaluator, results, group)
 
     def _baseline_key(self, evaluator: Evaluator, start: LoadedModel) -> str:
         """Return a digest of all that the starting model's results depend on."""
-        job, setup, known = self.job, self.job.setup, self.state.identity.fingerprints
-        inputs = [known.get(x) for x in ("model", "weights", "init_from", "rewards", "val")]
-        model = [setup.config, setup.new_tokens, setup.known_to_head, setup.quantize]
-        device = [
-            self.backend.name,
-            self.backend.hardware,
-            start.network.dtype,
-            bool(start.executor),
-        ]
-        answers = [evaluator.questions, evaluator.settings.max_new_tokens, job.recipe.eval.limit]
-        task = [job.recipe.task.model_dump(), job.recipe.eval.extract, job.tokenizer.identity()]
+        recipe, setup, tokenizer = self.job.recipe, self.job.setup, self.job.tokenizer
+        backend, adapter, questions = self.backend, setup.start.adapter, evaluator.questions
         return cache_key(
-            inputs, model, device, answers, task, evaluator.questions and job.tokenizer.stop_ids()
+            [
+                self.state.identity.fingerprints.get(x)
+                for x in ("model", "weights", "init_from", "val")
+            ],
+            [setup.config, setup.quantize, setup.new_tokens, setup.known_to_head],
+            adapter and adapter.settings,
+            [backend.name, backend.hardware, start.network.dtype, bool(start.executor)],
+            [
+                recipe.task.model_dump(),
+                recipe.eval.extract,
+                recipe.eval.limit,
+                tokenizer.identity(),
+            ],
+            questions and [questions, evaluator.settings.max_new_tokens, tokenizer.stop_ids()],
         )
 
     def _score_result(self, model: LoadedModel, group: ProcessGroup) -> Evaluation:
@@ -225,9 +227,8 @@ def _samples(
         if "generated" in row:
             _, prompt, expected = analysis.shown_row(evaluator, number, row)
             old = analysis.shown_answer(before.results[number]) if before else None
-            yield Sample(
-                prompt=prompt, expected=expected, before=old, after=analysis.shown_answer(row)
-            )
+            new = analysis.shown_answer(row)
+            yield Sample(prompt=prompt, expected=expected, before=old, after=new)
 
 
 def _scored(evaluator: Evaluator, results: Sequence[RowResult], group: ProcessGroup) -> Evaluation:

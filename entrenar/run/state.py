@@ -74,7 +74,7 @@ class RunIdentity(BaseModel):
     """The recipe, model and data of a run, which must be the same when it is resumed."""
 
     recipe: dict[str, Any]  # as in its recipe.yaml
-    pins: dict[str, str | bool | int | float]  # see `resuming.pinnable`
+    pins: dict[str, str | bool | int | float]  # see `pins.pinnable`
     fingerprints: dict[str, str]
     revisions: dict[str, str]
     data_hashes: dict[str, str]

@@ -2,42 +2,28 @@
 
 import math
 import os
+from collections.abc import Iterator
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 from entrenar.pages import charts, write_page
 from entrenar.results import Result
-from entrenar.run.folder import RunFolder
+from entrenar.run.folder import RunFolder, logged_name
 from entrenar.run.report import logged_series
+from entrenar.sweeps.folder import PAGE
 from entrenar.sweeps.state import SweepState, Trial, spelt
 from entrenar.text import table
 
-PAGE, BAR_WIDTH = "report.html", 24
+BAR_WIDTH = 24
 
 
-def report(state: SweepState, folder: Path) -> Result:
+def report(state: SweepState, folder: Path, failure: str | None) -> Result:
     """Write a sweep's page, and return its result."""
-    best, metric = state.best, state.metric
     scored = state.ranked([x for x in state.trials if x.history and x.status != "failed"])
     scored.sort(key=lambda trial: (trial.status != "completed", -len(trial.history)))
-    trials = [*scored, *(x for x in state.trials if x not in scored)]
-    names = list(
-        dict.fromkeys([metric, *(name for x in scored for name in x.metrics if "/" not in name)])
-    )
-    headings = ["run", *trials[0].settings, "status", "steps", *names]
-    rows = [_row(trial, names) for trial in trials]
-    if state.baseline:
-        rows.append(
-            ["baseline", *[""] * (len(trials[0].settings) + 2), *_cells(state.baseline, names)]
-        )
-    largest = max((abs(x.metrics[metric]) for x in scored), default=0) or 1
-    shares = [abs(trial.metrics[metric]) / largest for trial in scored]
-    conclusion = "No run is complete."
-    if best:
-        place = os.path.relpath(folder / best.name)
-        conclusion = (
-            f"The best run has {best.label}: {metric} {best.metrics[metric]:z.4f}. It is in {place}"
-        )
+    headings, *rows = _table(state, scored)
+    bars, conclusion = _bars(scored, state.metric), _conclusion(state, folder)
     write_page(
         folder / PAGE,
         "sweep.html",
@@ -45,22 +31,45 @@ def report(state: SweepState, folder: Path) -> Result:
         conclusion=conclusion,
         headings=headings,
         rows=rows,
-        metric=metric,
-        bars=[
-            (x.label + ", stopped" * (x.status != "completed"), x.metrics[metric], y)
-            for x, y in zip(scored, shares, strict=True)
-        ],
+        metric=state.metric,
+        bars=bars,
         charts=_charts(state, folder),
     )
-    bars = ["█" * math.ceil(BAR_WIDTH * share) for share in shares] + [""] * len(rows)
-    lines = table([[*headings, ""], *([*row, bar] for row, bar in zip(rows, bars, strict=False))])
-    fields: dict[str, Any] = {
-        "best": best and str(folder / best.name),
-        "metric": metric,
+    drawn = chain([state.metric], ("█" * math.ceil(BAR_WIDTH * x) for *_, x in bars), repeat(""))
+    lines = table([[*row, bar] for row, bar in zip([headings, *rows], drawn, strict=False)])
+    fields = {
+        "best": state.best and str(folder / state.best.name),
+        "metric": state.metric,
         "baseline": state.baseline,
+        "report": str(folder / PAGE),
+        "runs": [_fields(trial, folder) for trial in state.trials],
     }
-    fields |= {"report": str(folder / PAGE), "runs": [_fields(x, folder) for x in state.trials]}
-    return Result(fields, "\n".join([*lines, conclusion]))
+    return Result(fields, "\n".join([*lines, conclusion]), failure)
+
+
+def _table(state: SweepState, scored: list[Trial]) -> Iterator[list[str]]:
+    """Yield the headings, the runs that have scores, the others, and the baseline."""
+    keys = list(state.trials[0].settings)
+    names = list(dict.fromkeys([state.metric, *(name for x in scored for name in x.metrics)]))
+    yield ["run", *keys, "status", "steps", *names]
+    yield from (_row(x, names) for x in (*scored, *(x for x in state.trials if x not in scored)))
+    if state.baseline:
+        yield ["baseline", *[""] * (len(keys) + 2), *_cells(state.baseline, names)]
+
+
+def _bars(scored: list[Trial], metric: str) -> list[tuple[str, float, float]]:
+    """Return each run's label, its score, and that as a share of the largest."""
+    labels = [trial.label + ", stopped" * (trial.status != "completed") for trial in scored]
+    values = [trial.metrics[metric] for trial in scored]
+    largest = max(map(abs, values), default=0) or 1
+    return [(label, x, abs(x) / largest) for label, x in zip(labels, values, strict=True)]
+
+
+def _conclusion(state: SweepState, folder: Path) -> str:
+    if (best := state.best) is None:
+        return "No run is complete."
+    score, place = best.metrics[state.metric], os.path.relpath(folder / best.name)
+    return f"The best run has {best.label}: {state.metric} {score:z.4f}. It is in {place}"
 
 
 def _fields(trial: Trial, folder: Path) -> dict[str, Any]:
@@ -83,9 +92,9 @@ def _charts(state: SweepState, folder: Path) -> list[charts.Chart]:
     logs = {x.label: RunFolder(folder / x.name).metrics for x in state.trials}
     series = {label: logged_series(log) for label, log in logs.items() if log.exists()}
     trials = [x for x in state.trials if x.history and x.label in series]
-    logged = "eval_" * state.metric.startswith("reward") + state.metric
+    logged = logged_name(state.metric)
     losses = {x.label: series[x.label]["loss"] for x in trials}
-    scores = {x.label: sorted({*x.history, *series[x.label][logged]}) for x in trials}
-    return list(
-        filter(None, (charts.chart("Training loss", losses), charts.chart(state.metric, scores)))
-    )
+    ends = {x.label: {(step, y[state.metric]) for step, y in x.history} for x in trials}
+    scores = {label: sorted({*points, *series[label][logged]}) for label, points in ends.items()}
+    drawn = charts.chart("Training loss", losses), charts.chart(state.metric, scores)
+    return list(filter(None, drawn))

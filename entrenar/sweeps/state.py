@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from engine.errors import InputError
 from engine.formats.files import read_json, require_format, write_json
 from engine.train.statistics import improvement
+from entrenar.results import RunResult
 
 FORMAT_VERSION = 1
 LAST_CUT = 1 / 3  # of the steps, where halving chooses between the last two runs
@@ -27,7 +28,17 @@ class Trial(BaseModel):
     error: str | None = None
     steps: int = 0
     metrics: dict[str, float] = {}  # the latest, of the validation rows
-    history: list[tuple[int, float]] = []  # its step and its score, at the end of each round
+    baseline: dict[str, float] = {}
+    history: list[tuple[int, dict[str, float]]] = []  # its step and its metrics after each round
+
+    def record(self, run: RunResult, metrics: Sequence[str], round_number: int) -> None:
+        """Take in how its run has ended, at the end of a round or out of time before that."""
+        summary = run.summary
+        self.status, self.steps, self.passed = summary["status"], summary["steps"], run.passed
+        if self.status != "out_of_time":
+            self.metrics = {name: summary[name] for name in metrics if name in summary}
+            self.baseline = summary.get("baseline", {})
+            self.history[round_number:] = [(self.steps, self.metrics)]
 
     @property
     def label(self) -> str:
@@ -40,7 +51,6 @@ class SweepState(BaseModel):
     metric: str
     halving: bool
     trials: list[Trial]
-    baseline: dict[str, float] = {}
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -64,15 +74,25 @@ class SweepState(BaseModel):
 
         One that has failed since gives its place to the next.
         """
-        if not round_number:
-            return self.trials
         alive = [x for x in self.trials if x.status != "failed" and len(x.history) >= round_number]
-        ranked = self.ranked(alive, round_number - 1)
-        return ranked[: math.ceil(len(self.trials) / 2**round_number)]
+        if not round_number:
+            return alive
+        return self.ranked(alive, round_number - 1)[: math.ceil(len(self.trials) / 2**round_number)]
 
     def ranked(self, trials: Sequence[Trial], round_number: int = -1) -> list[Trial]:
-        """Return runs from the best, by their scores at the end of a round."""
-        return sorted(trials, key=lambda x: -improvement(self.metric, x.history[round_number][1]))
+        """Return runs from the best, by their scores after a round. Their losses break a tie."""
+
+        def badness(trial: Trial) -> tuple[float, float]:
+            _, scores = trial.history[round_number]
+            return -improvement(self.metric, scores[self.metric]), scores.get("eval_loss", 0)
+
+        return sorted(trials, key=badness)
+
+    @property
+    def baseline(self) -> dict[str, float]:
+        """The starting model's metrics, if they are the same for all the runs that have them."""
+        first, *others = [trial.baseline for trial in self.trials if trial.baseline] or [{}]
+        return first if all(first == other for other in others) else {}
 
     @property
     def best(self) -> Trial | None:

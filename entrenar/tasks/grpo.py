@@ -106,9 +106,7 @@ class GrpoTask(Task):
     def eval_asks_exact_match(self, recipe: Recipe) -> bool:
         """Whether `eval` calls for it. `eval.limit` does not, since validation uses that too."""
         is_set = recipe.eval.max_new_tokens != type(recipe.eval)().max_new_tokens
-        return bool(
-            recipe.data.has_held_out and (is_set or recipe.eval.extract or self.uses_extract)
-        )
+        return recipe.data.has_held_out and bool(is_set or recipe.eval.extract or self.uses_extract)
 
     def objective(self, inputs: TaskInputs) -> Grpo:
         recipe, tokenizer, stops = inputs.recipe, inputs.tokenizer, inputs.tokenizer.stop_ids()

@@ -6,6 +6,7 @@ from engine.nn.lora import LoraConfig
 
 REFERENCE_WIDTH, REFERENCE_ALPHA, REFERENCE_BATCH = 2000, 32, 8
 LONG_RUN, SHORT_RUN = 1000, 32  # steps; between them, the rate doubles
+LEAST_WIDTH = 512  # that the rule has been tried near
 MOST_FOR_WHOLE_MODULES = 2e-4  # which `modules_to_save` trains at the adapter's rate
 
 
@@ -37,9 +38,8 @@ def _scale(width: int, steps: int, batch_size: int) -> float:
     """Return a rate's factor: higher for a narrow model or a short run, lower for tiny batches."""
     length = min(max(steps, SHORT_RUN), LONG_RUN)
     small_batch = min(batch_size / REFERENCE_BATCH, 1)
-    return float(
-        (REFERENCE_WIDTH / max(width, 512) * small_batch) ** 0.5 * (LONG_RUN / length) ** 0.2
-    )
+    narrowness = REFERENCE_WIDTH / max(width, LEAST_WIDTH)
+    return float((narrowness * small_batch) ** 0.5 * (LONG_RUN / length) ** 0.2)
 
 
 def _rounded(rate: float) -> float:
@@ -48,4 +48,4 @@ def _rounded(rate: float) -> float:
 
 SUPERVISED_RATES = LearningRates(lora=5e-4, full=5e-5)
 HEAD_RATES = LearningRates(lora=3.5e-4, full=5e-5, head=1e-3)
-ALIGNMENT_RATES = LearningRates(lora=3e-5, full=3e-6)
+ALIGNMENT_RATES = LearningRates(lora=5e-5, full=5e-6)

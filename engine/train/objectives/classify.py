@@ -32,9 +32,8 @@ class Classify(Prediction):
         return result | {"accuracy": float(reference == predicted)}
 
     def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
-        true, found = (
-            list(map(as_classes, column(results, x))) for x in ("reference", "generated")
-        )
+        true = [as_classes(result["reference"]) for result in results]
+        found = [as_classes(result["generated"]) for result in results]
         accuracy, f1 = mean(column(results, "accuracy")), macro_f1(true, found)
         return super().statistics(results) | {"accuracy": accuracy, "macro_f1": f1}
 

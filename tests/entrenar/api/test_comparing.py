@@ -52,6 +52,7 @@ def test_without_data_the_rows_and_metrics_are_the_runs(entrenar, trained, tiny)
     assert entrenar.json("eval", trained, "--system", "blue")["loss"] != pytest.approx(
         found["loss"]
     )
+    assert entrenar.json("eval", trained / "adapter") == found
     assert "--data" in entrenar.refusal("eval", tiny)["message"]
 
 
@@ -115,7 +116,9 @@ def test_eval_applies_gates(entrenar, trained, recipe, tiny):
         assert words in entrenar.refusal("eval", trained, "--gate", gate)["message"]
     gates = {"eval_loss": {"better_than": "baseline"}, "steps": {"max": 0}}
     job = recipe(data={"train": str(trained.parent / "rows.jsonl"), "val": 6}, gates=gates)
-    outcomes = [entrenar("eval", model, "--recipe", job) for model in (trained, tiny)]
+    outcomes = [
+        entrenar("eval", x, "--recipe", job, "--gate=eval_loss<99") for x in (trained, tiny)
+    ]
     assert [(x.status, "only train can apply" in x.err) for x in outcomes] == [(0, True), (3, True)]
 
 
@@ -157,7 +160,7 @@ def test_a_row_that_a_metric_cannot_score_is_named(entrenar, tiny, row, flags, w
 
 
 @pytest.mark.slow
-def test_a_classifiers_errors_are_those_of_scikit_learn(entrenar, recipe, tmp_path):
+def test_a_classifiers_errors_are_those_of_scikit_learn(entrenar, recipe, tiny, tmp_path):
     from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 
     rows = tasks.labelled(40, lambda text: tasks.one_class(text).replace("bee", MARKUP))
@@ -168,6 +171,8 @@ def test_a_classifiers_errors_are_those_of_scikit_learn(entrenar, recipe, tmp_pa
     run = entrenar.json("train", job, "--lr", 0.02)
     found = entrenar.json("eval", "runs/job", "-o", "scores.csv")
     assert run["right"] == run["accuracy"] == found["accuracy"]
+    compared = entrenar.json("compare", tiny, "runs/job", "--data", "rows.jsonl")["models"]
+    assert compared[0]["metrics"]["accuracy"] == run["baseline"]["accuracy"]
     entrenar.json("generate", "runs/job", "--data", "rows.jsonl", "-o", "out.json")
     answers, true = json.loads(Path("out.json").read_text()), [row["label"] for row in rows]
     predicted, names = (

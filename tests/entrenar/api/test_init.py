@@ -36,6 +36,15 @@ CELLS = {
         ("text:words rating:stars", ["--template=classify"], "classify", {"label": "rating"}),
         ("a:words b:class c:class", ["--column=label=b"], "classify", {"text": "a", "label": "b"}),
         ("text:words category:class", ["--template=sft"], "sft", {}),
+        ("question:words answer:code", [], "sft", {"prompt": "question", "completion": "answer"}),
+        (
+            "question:words a:code",
+            ["--column=completion=a"],
+            "sft",
+            {"prompt": "question", "completion": "a"},
+        ),
+        ("a:id b:id c:id text:words intent:class", [], "classify", {"label": "intent"}),
+        ("tweet_id:id text:words", [], "sft", {}),
         ("text:words source:class", [], "sft", {}),
         ("prompt:words completion:class category:class", [], "sft", {}),
         (
@@ -55,6 +64,18 @@ def test_the_task_follows_from_the_data(entrenar, tiny, fields, flags, task, col
     assert (found["task"], found["columns"]) == (task, columns)
     assert found["reasons"]["task.name"] in Path("recipe.yaml").read_text()
     assert entrenar.json("validate", "recipe.yaml")["val_rows"] == 24
+
+
+def test_what_init_cannot_use_is_named_and_a_users_file_stays(entrenar, tiny):
+    start = "init", "--model", tiny, "--data", "a.csv", "--overwrite"
+    Path("a.csv").write_text("text,score\n" + "red,0.5\n" * 9 + "cat,N/A\n")
+    assert entrenar.refusal(*start)["line"] == 11
+    Path("a.csv").write_text("text,summary\nred cat,red\n")
+    assert "only continues the text" in entrenar(*start).err
+    Path("a.csv").write_text("prompt\nred\n")
+    Path("recipe_rewards.py").write_text("mine")
+    entrenar.json(*start, "--template", "grpo")
+    assert Path("recipe_rewards.py").read_text() == "mine"
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -62,10 +62,10 @@ def test_halving_takes_fewer_steps_and_resumes_to_the_same_best_run(entrenar, jo
     assert "cannot resume" in entrenar.refusal("sweep", job, *RATES, "--resume")["message"]
     found = entrenar.json("sweep", job, *RATES, "--halving", "--resume")
     progress = [(x["status"], x["steps"]) for x in found["runs"]]
-    assert progress == [("stopped", 2), ("completed", 12), ("stopped", 2), ("stopped", 4)]
+    assert progress == [("stopped", 3), ("completed", 12), ("stopped", 3), ("stopped", 4)]
     assert weights(found["best"]) == weights("runs/job")
     assert entrenar.json("sweep", job, *RATES, "--halving", "--resume") == found
-    assert updates["steps"] == 20
+    assert updates["steps"] == 22
     assert (
         summary(found["runs"][0]["output"])["eval_loss"] == found["runs"][0]["metrics"]["eval_loss"]
     )
@@ -76,8 +76,19 @@ def test_another_metric_ranks_them_and_a_failed_gate_disqualifies(entrenar, job)
     found = entrenar.json(*sweeping, "--metric", "chrf")
     assert found["best"] == max(found["runs"], key=lambda x: x["metrics"]["chrf"])["output"]
     bar = sum(x["metrics"]["eval_loss"] for x in found["runs"]) / 2
-    gated = entrenar.json(*sweeping[:3], "--overwrite", f"--set=gates.eval_loss.min={bar}")
+    gate = f"--set=gates.eval_loss.min={bar}"
+    gated = entrenar.json(*sweeping, "--metric=chrf", "--resume", gate)
+    assert [x["passed"] for x in gated["runs"]] == [True, False]
     assert gated["best"] == gated["runs"][0]["output"]
+
+
+def test_a_users_metric_is_mended_and_the_loss_breaks_its_tie(entrenar, job):
+    sweeping = "sweep", job, "--try=optimizer.lr=1e-5,0.02", "--metric=tie", "--resume"
+    sweeping += ("--set=eval={metrics: m.py:tie, max_new_tokens: 1}", "--set=training.max_steps=2")
+    Path("m.py").write_text("def tie(a, b): return 1 / 0")
+    assert "ZeroDivisionError" in entrenar.refusal(*sweeping, status=1)["message"]
+    Path("m.py").write_text("def tie(a, b): return [1] * len(a)")
+    assert entrenar.json(*sweeping)["best"].endswith("2-lr=0.02")
 
 
 @pytest.mark.parametrize(

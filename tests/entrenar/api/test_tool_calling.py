@@ -70,11 +70,16 @@ def test_generate_shows_the_tools_and_parses_the_calls(
         for x in ((), tools)
     ]
     assert texts[0] != texts[1]
-    assert "ignores tools" in entrenar.refusal("generate", tiny, "1", *tools)["message"]
+    assert "has no tools" in entrenar.refusal("generate", tiny, "1", *tools)["message"]
     answering({"1": written("a")})
     assert entrenar.json("generate", caller, "1", *tools)["tool_calls"] == [call("a")]
     entrenar.json("generate", caller, "--data", "a.jsonl", "-o", "o.jsonl", *tools)
     assert json.loads(Path("o.jsonl").read_text())["tool_calls"] == [call("a")]
+    replacing = "--data", "a.jsonl", "-o", "tools.json", "--overwrite"
+    assert "destroy" in entrenar.refusal("generate", caller, *tools, *replacing)["message"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("1\n1\n"))  # without tools, nothing is a call
+    roles = [message["role"] for message in entrenar.json("chat", caller)["messages"]]
+    assert roles == ["user", "assistant"] * 2
     Path("tools.json").write_text('[{"title": "tide"}]')
     assert entrenar.refusal("generate", caller, "1", *tools)["file"] == "tools.json"
 

@@ -66,6 +66,19 @@ def test_gates_and_exports_are_brought_up_to_date_without_training(entrenar, rec
     assert summary(RUN)["gates"] == {}
 
 
+def test_a_gate_is_applied_again_if_what_it_reads_has_changed(entrenar, recipe):
+    def job(ok, **sections):
+        rows = [{"prompt": "a", "completion": "b", "ok": ok}]
+        return "train", recipe(rows, data={"val": "rows.jsonl"}, **sections), "--if-changed"
+
+    Path("m.py").write_text("def field(predictions, references, ok): return ok")
+    section, gates = {"metrics": "m.py:field", "max_new_tokens": 1}, {"field": {"min": 1}}
+    assert [entrenar(*job(ok, eval=section, gates=gates)).status for ok in (1, 0)] == [0, 3]
+    for rate, status in [(1e-9, 0), (0.02, 3)]:
+        entrenar.json(*job(1), "-o", "other", "--lr", rate, "--epochs", 3)
+        assert entrenar(*job(1, gates={"eval_loss": {"better_than": "other"}})).status == status
+
+
 @pytest.mark.parametrize("flag", ["--resume", "--if-changed"])
 def test_a_run_keeps_the_rate_that_auto_meant(entrenar, recipe, stopped, monkeypatch, flag):
     job = recipe(training={"max_steps": 4})

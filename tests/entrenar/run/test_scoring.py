@@ -1,6 +1,7 @@
 """The baseline, task metrics in training, test rows, and gates on other models and on exports."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,23 @@ def test_the_baseline_is_cached_until_what_it_depends_on_changes(entrenar, job, 
         assert (was_computed, other != loss) == (True, True), setting
 
 
+def test_no_baseline_is_cached_for_another_scale_or_reward(entrenar, recipe, job, tiny_adapter):
+    def baseline(path, *flags):
+        return entrenar.json("train", path, "--overwrite", *flags)["baseline"]
+
+    config = shutil.copytree(tiny_adapter, Path("start")) / "adapter_config.json"
+    first = baseline(job(), "--set=lora.init_from=start")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 1}))
+    assert baseline(job(), "--set=lora.init_from=start") != first
+    code = "from scale import K\ndef letters(completions): return [K * len(x) for x in completions]"
+    Path("rewards.py").write_text(code)
+    path, rewards = recipe(tasks.prompts(2), task=tasks.GRPO, data={"val": "rows.jsonl"}), []
+    for factor in (1, 10):
+        Path("scale.py").write_text(f"K = {factor}")
+        rewards.append(baseline(path)["reward"])
+    assert rewards[1] == 10 * rewards[0] > 0
+
+
 def test_the_last_lines_compare_and_the_summary_holds_no_rows(entrenar, job, tiny):
     outcome = entrenar(
         "train", job(data={"test": "test.jsonl"}), "--epochs", 2.5, "--batch-size", 4
@@ -77,7 +95,8 @@ def test_test_rows_choose_nothing_and_are_scored_once(entrenar, job):
     loss = entrenar.json("eval", "runs/job", "--data", "test.jsonl")["loss"]
     assert summary("runs/job")["test"] == {"eval_loss": pytest.approx(loss, rel=1e-5)}
     assert (
-        "test rows in" not in entrenar("train", path, "--set=data.test=test.jsonl", "--resume").err
+        "on the test rows"
+        not in entrenar("train", path, "--set=data.test=test.jsonl", "--resume").err
     )
     added = entrenar.json("train", path, "--set=data.test=test.jsonl", "--resume", "-o", "without")
     assert added["test"] == {"eval_loss": pytest.approx(loss, rel=1e-5)}
@@ -130,7 +149,7 @@ def test_a_gate_compares_with_the_baseline_or_another_model(entrenar, job, tmp_p
     assert not Path("runs/job/model").exists()
     entrenar.json("train", path, against, "--lr", 1e-4, "--resume", "--set=gates.eval_loss.by=-9")
     assert Path("runs/job/model").exists()
-    assert entrenar("train", path, against, "-o", "long", "--overwrite").status == 2
+    assert "own folder" in entrenar.refusal("train", path, against, "-o", "long")["message"]
     models.save_model(tmp_path / "other", template=models.CHATML.replace("}}<|", "}} x<|"))
     error = entrenar.refusal("validate", path, "--set=gates.eval_loss.better_than=other")
     assert "other tokens" in error["message"]

@@ -5,6 +5,7 @@ tests/fixtures/write_format_1.py says how they were made.
 
 import json
 import shutil
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -122,6 +123,18 @@ def test_an_interrupted_run_ends_as_it_did_in_the_release(entrenar, name, recipe
         change = np.linalg.norm(values - halfway[key])
         assert np.linalg.norm(found[key] - values) < 1e-3 * change, key
     assert_as_released(entrenar, "eval", run, name)
+
+
+@pytest.mark.parametrize(("name", "rate"), [("classify", 2e-4), ("dpo", 5e-6), ("full", 2e-5)])
+def test_a_run_at_the_releases_auto_resumes_at_that_rate(entrenar, name, rate):
+    (file,) = Path("interrupted", name).glob("checkpoints/step-3/state.json")
+    earlier, state = sha256(file.read_bytes()).hexdigest(), read_json(file)
+    state["identity"]["recipe"]["optimizer"]["lr"] = rate
+    file.write_text(json.dumps(state))
+    sums = file.with_name("SHA256SUMS")
+    sums.write_text(sums.read_text().replace(earlier, sha256(file.read_bytes()).hexdigest()))
+    resuming = "-o", f"interrupted/{name}", "--resume", "--set=optimizer.lr=auto"
+    assert entrenar.json("train", f"{name}.yaml", *resuming)["settings"]["optimizer.lr"] == rate
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from tests.support.checkout import ROOT
 def without_figures(text):
     """The lines of `text`, with what depends on the machine masked."""
     varying = r"(?<=cpu )\(\w+\)|\d[\d.,]*( [MG]iB)?"
-    return [re.sub(varying, "#", line.rstrip()) for line in text.splitlines()]
+    return [re.sub(varying, "#", " ".join(line.split())) for line in text.splitlines()]
 
 
 @pytest.mark.slow

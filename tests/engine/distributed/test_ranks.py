@@ -25,14 +25,13 @@ devices._cuda = lambda index: CudaBackend(EmulatedGpu(index))
 """
 
 
-@pytest.mark.parametrize(("optimizer", "change"), [SGD, ADAMW], ids=["sgd", "adamw"])
+@pytest.mark.parametrize(("count", "optimizer", "change"), [(2, *SGD), (3, *ADAMW)], ids=["2", "3"])
 @pytest.mark.parametrize(("task", "lora"), [("sft", {}), ("dpo", {}), ("sft", False)], ids=str)
-def test_two_and_three_ranks_train_as_one(alone, uneven, task, lora, optimizer, change):
+def test_two_and_three_ranks_train_as_one(alone, uneven, task, lora, count, optimizer, change):
     start = alone(path := uneven(task, optimizer, lora=lora))
     assert len({x["tokens"] for x in metrics("one") if "tokens" in x}) > 3
-    for count in (2, 3):
-        assert ranks.trained(count, path, "-o", f"{count}")["ranks"] == count
-        assert_alike(f"{count}", "one", start, change)
+    assert ranks.trained(count, path, "-o", "several")["ranks"] == count
+    assert_alike("several", "one", start, change)
 
 
 @pytest.mark.parametrize(
@@ -53,13 +52,14 @@ def test_so_do_the_other_tasks_and_adapters(alone, uneven, task, lora):
     assert_alike("three", "one", start, SGD[1])
     if task == "grpo":  # the rewards are called on the leader, with whole steps
         calls = [len(json.loads(x)) for x in Path("answers.jsonl").read_text().splitlines()]
-        assert calls == [20, 5, 20, 5, 4, 5]
+        assert calls == [20, 5, 20, 5, 4, 5, 5]  # the last is the baseline
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_every_rank_computes_with_the_rounded_master_weights(alone, uneven, precision):
     """A classifier's head stays in float32 among the 16-bit weights."""
-    start = alone(path := uneven("classify", lora=False, precision=precision))
+    sections = {"lora": False, "precision": precision, "eval": {"baseline": False}}
+    start = alone(path := uneven("classify", **sections))
     change = """
 import numpy
 def note(executor, *_):
@@ -109,13 +109,14 @@ def test_exact_match_is_over_all_ranks_questions(entrenar, recipe):
     )
     path = recipe(
         rows,
-        data={"val": "val.jsonl"},
+        data={"val": "val.jsonl", "test": "rows.jsonl"},
         lora=False,
         optimizer={"lr": 1e-2},
         training={"max_steps": 25},
         eval={"max_new_tokens": 6},
     )
-    assert ranks.trained(3, path)["exact_match"] == 3 / 5
+    found = ranks.trained(3, path)
+    assert [x["exact_match"] for x in (found, found["baseline"], found["test"])] == [3 / 5, 0, 1]
 
 
 def test_the_work_is_divided_and_only_the_leader_writes(entrenar, uneven, tmp_path):

@@ -77,9 +77,8 @@ def train_loaded(
     backend, limit = _open_device(loaded), loaded.recipe.training.max_time
     remedies = recipe_remedies(loaded.recipe, backend)
     with suggesting_on_oom(remedies), RunFolder.of(loaded) as folder:
-        earlier = find_earlier_run(loaded, backend, folder, existing, lock=True)
-        summary = default_group().broadcast_object(lambda: earlier and earlier.summary)
-        if summary is None:
+        earlier = _earlier_run(loaded, backend, folder, existing, lock=True)
+        if (summary := earlier.summary if earlier else None) is None:
             deadline = started + parse_seconds(limit) if limit else None
             run = _start_run(loaded, backend, folder, earlier, warnings)
             return RunResult(folder.path, run.execute(deadline, share), warnings)
@@ -90,8 +89,8 @@ def train_loaded(
 def dry_run(loaded: LoadedRecipe, ranks: int, **existing: bool) -> Result:
     """Make the checks of `train` that need no weights, and return its plan for that many ranks."""
     backend, folder = _open_device(loaded), RunFolder.of(loaded)
-    earlier = find_earlier_run(loaded, backend, folder, what_to_do(**existing), lock=False)
-    job, _ = _prepare_job(loaded, backend, earlier, DRY_RUN)
+    earlier = _earlier_run(loaded, backend, folder, what_to_do(**existing), lock=False)
+    job = _prepare_job(loaded, backend, earlier, DRY_RUN)
     if earlier:
         resuming.identify(job, loaded.recipe, earlier, folder)
     job.files.require_weights()
@@ -103,7 +102,8 @@ def warm(loaded: LoadedRecipe) -> Result:
     """Download, tokenize and compile all that `train` would, and write no run."""
     backend, group = _open_device(loaded), default_group()
     with suggesting_on_oom(recipe_remedies(loaded.recipe, backend)):
-        job, _ = _prepare_job(loaded, backend, None, "warming up")
+        group.broadcast_object(lambda: None)  # in step with a rank that runs another command
+        job = _prepare_job(loaded, backend, None, "warming up")
         trainer = Trainer(_plan(job, backend, None), job.setup, job.training_arguments, group)
         trainer.warm_up()
         model = LoadedModel(trainer.model, backend, trainer.executor)
@@ -123,7 +123,7 @@ def _start_run(
     warnings: list[str],
 ) -> Run:
     """Return a new or a resumed run. Its folder changes only once nothing can be refused."""
-    job, earlier = _prepare_job(loaded, backend, earlier, "training")
+    job = _prepare_job(loaded, backend, earlier, "training")
     group = default_group()
     identify = partial(resuming.identify, job, loaded.recipe, earlier, folder)
     identity = group.broadcast_object(identify)
@@ -153,12 +153,19 @@ def _open_device(loaded: LoadedRecipe) -> Backend:
         return device_for_rank(loaded.recipe.device, default_group().local_rank)
 
 
+def _earlier_run(
+    loaded: LoadedRecipe, backend: Backend, folder: RunFolder, existing: Existing, lock: bool
+) -> EarlierRun | None:
+    """Return, on all ranks, the run that rank 0 finds in the folder."""
+    earlier = find_earlier_run(loaded, backend, folder, existing, lock)
+    return default_group().broadcast_object(lambda: earlier)
+
+
 def _prepare_job(
     loaded: LoadedRecipe, backend: Backend, earlier: EarlierRun | None, purpose: str
-) -> tuple[Job, EarlierRun | None]:
-    """Return the job, which is the same on all ranks, and the earlier run that rank 0 found."""
+) -> Job:
+    """Return the job, which is the same on all ranks."""
     group = default_group()
-    earlier = group.broadcast_object(lambda: earlier)
     recipe = pinned(loaded.recipe, earlier.state) if earlier else loaded.recipe
     with group.local_main_first():
         job = Job.prepare(LoadedRecipe(recipe, loaded.origins)).with_precision(backend)
@@ -168,7 +175,7 @@ def _prepare_job(
                 planning.require_fit(job, planning.make_planner(job, backend, memory, group.size))
             job = job.with_untrained_tokens()
     require_alike(job, backend, purpose, group)
-    return job, earlier
+    return job
 
 
 def _plan(job: Job, backend: Backend, earlier: LaunchSettings | None) -> Planner:

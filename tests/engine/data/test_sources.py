@@ -306,7 +306,7 @@ def test_a_fraction_is_held_out_before_repeating(entrenar, recipe):
         ("train: {path: rows.jsonl, split: test}", 3, "no effect without hub"),
         ("train: {path: rows.jsonl, format: csv}", 3, "should be a data set format"),
         ("train: 3", 3, "a file, a source or a list"),
-        ("train: rows.jsonl\n  val: 1.5", 4, "less than 1"),
+        ("train: rows.jsonl\n  val: 1.5", 4, "a fraction between 0 and 1"),
         ("train: rows.jsonl\n  val: {hub: a/b}", 4, "needs a split"),
         ("train: rows.jsonl\n  columns: {question: prompt}", 4, "one of our names"),
         ("train: rows.jsonl\n  columns: {system: sytem}", 4, "no row has a field 'sytem'"),

@@ -330,7 +330,7 @@ def test_new_tokens_are_trained_and_saved(entrenar, recipe, tmp_path, family, co
         )
     else:
         assert_all_readers_agree(entrenar, "runs/job", ids)
-        more = ["--set", "lora.init_from=runs/job", "--epochs", 1, "--lr", 1e-3, "-o", "more"]
+        more = ["--set", "lora.init_from=runs/job", "--epochs", 1, "--lr", 1e-4, "-o", "more"]
         entrenar.json("train", job, *more)
         assert_all_readers_agree(entrenar, "more", ids)
     assert peers.token_ids("runs/job/model-f16.gguf", f"<s>red {NEW[0]}{NEW[count - 1]} cat") == ids

@@ -245,6 +245,7 @@ def test_eval(entrenar, tiny, tiny_adapter):
         "loss": output.loss.item(),
         "perplexity": output.loss.exp().item(),
         "token_accuracy": accuracy,
+        "rows": len(rows),
     }
     assert scores == pytest.approx(expected, rel=1e-5)
     assert summary["eval_loss"] == pytest.approx(expected["loss"], rel=1e-5)

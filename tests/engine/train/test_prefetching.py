@@ -16,7 +16,7 @@ def test_the_next_step_is_packed_and_bound_before_this_one_is_waited_for(
         monkeypatch.setattr(owner, name, lambda *x: events.append(name) or original(*x))
 
     noting(Executor, "prepare"), noting(DataParallel, "sum_gradient")
-    entrenar.json("train", recipe(training={"max_steps": 3}))
+    entrenar.json("train", recipe(training={"max_steps": 3}, optimizer={"lr": 1e-4}))
     assert events == ["prepare", "prepare", "sum_gradient", "prepare", *["sum_gradient"] * 2]
 
 

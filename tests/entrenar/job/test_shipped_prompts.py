@@ -286,6 +286,6 @@ def test_a_run_of_format_1_goes_on_without_the_setup(entrenar, recipe, model):
     del identity["recipe"]["model"]["chat_setup"]
     job = recipe(ROWS, model="model", export=["merged"])
     assert "chat_setup" in entrenar.refusal("train", job, "-o", "run", "--resume")["message"]
-    edit("run/state.json", identity=identity, format_version=1)
+    edit("run/state.json", identity=identity, format_version=1, exact_match=None)
     entrenar.json("train", job, "-o", "run", "--resume")
     assert Path("run/model/chat_template.jinja").read_text() == NO_STOP

@@ -194,7 +194,7 @@ def test_spellings_of_labels(entrenar, recipe, labels, given, names, numbers):
         {"text": text, "label": x} for text, x in zip(["red", "cat", "under"], labels, strict=True)
     ]
     task = {"name": "classify", "labels": given}
-    entrenar.json("train", recipe(rows, task=task, optimizer={"lr": 0.05}, training={"epochs": 15}))
+    entrenar.json("train", recipe(rows, task=task, optimizer={"lr": 0.01}, training={"epochs": 15}))
     assert entrenar.json("inspect", "runs/job/adapter")["labels"] == names
     for said, true in zip(predictions(entrenar, "runs/job", rows), numbers, strict=True):
         assert [i for i, name in enumerate(names) if said["probabilities"][name] > 0.5] == true

@@ -18,7 +18,7 @@ from engine.formats.huggingface import CONFIG, ModelFiles, is_gguf, locate
 from engine.formats.safetensors import read_header
 from engine.models.config import DecoderConfig
 from engine.models.families import read_config
-from engine.models.gguf_model import ALPHA, BASE, REVISION, GgufModel, is_adapter
+from engine.models.gguf.model import ALPHA, BASE, REVISION, GgufModel, is_adapter
 from engine.models.pretrained import PretrainedModel
 from entrenar.results import Result
 from entrenar.run.folder import RunFolder
@@ -68,6 +68,7 @@ def _model(files: ModelFiles) -> Fields:
         model = PretrainedModel(files.name, files, read_config(files), None)
         fields["parameters"] = sum(map(math.prod, model.shapes().values()))
         fields |= {"type": "nf4"} if model.config.saved_in_nf4 else {}
+        fields |= {"type": "fp8"} if model.config.saved_in_fp8 else {}
         fields |= _sizes(model.config) | _predictions(model)
         if here:  # which may correct the configuration, or not fit it
             fields |= _sizes(PretrainedModel.from_files(files.name, files).config)
@@ -149,8 +150,8 @@ def _sizes(config: DecoderConfig) -> Fields:
     return {
         "layers": config.num_layers,
         "hidden_size": config.hidden_size,
-        "heads": config.num_heads,
-        "kv_heads": config.num_kv_heads,
+        "heads": config.attention.num_heads,
+        "kv_heads": config.attention.num_kv_heads,
         "vocab_size": config.vocab_size,
         "context": config.max_position_embeddings,
         "tied_embeddings": config.tie_embeddings,

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from engine.backends import reference_recurrences as recurrences
 from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.graph import dtypes
 from engine.graph.array import Array, Memory
@@ -16,7 +17,9 @@ from engine.graph.graph import Graph
 from engine.graph.shapes import Sizes, concrete
 from engine.graph.tensor import Node, Op
 from engine.host import resources
+from engine.ops.causal_conv import CausalConv, CausalConvBackward
 from engine.ops.constants import parsed
+from engine.ops.delta_rule import DeltaRule, DeltaRuleBackward
 from engine.ops.elementwise import Map, exactly
 from engine.ops.indexing import Gather, Scatter
 from engine.ops.matmul import AddMatmul, Matmul, MatmulOp
@@ -96,6 +99,10 @@ KERNELS: dict[type[Op], Kernel] = {
     AddMatmul: _kernel(_matmul),
     Gather: _kernel(_gather),
     Scatter: _kernel(_scatter),
+    CausalConv: _kernel(recurrences.causal_conv),
+    CausalConvBackward: _kernel(recurrences.causal_conv_backward),
+    DeltaRule: _kernel(recurrences.delta_rule),
+    DeltaRuleBackward: _kernel(recurrences.delta_rule_backward),
 }
 
 

@@ -20,15 +20,19 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.t
 TOKEN_FILES = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = (TEMPLATE, PROCESSOR_TEMPLATE, OTHERS)  # the last is a folder
 TOKENIZER_FILES = (*VOCABULARY_FILES, *TOKEN_FILES, *TEMPLATE_FILES)
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of a multimodal model
+PROCESSOR_FILES = tuple(f"{x}processor_config.json" for x in ("pre", "", "video_pre"))
 STALE_MODEL = ".stale-model"  # marks a run whose model/ is left from the run that it replaced
 CANDIDATE = "candidate"  # holds the model/ of a full fine-tune until it has passed its gates
-VISION = ("vision_tower", "multi_modal_projector")
+# The modules of a checkpoint that text never passes through: for images, audio and speculation.
+OTHER_TOWERS = (
+    *("vision_tower", "multi_modal_projector", "visual", "vision_embedder", "embed_vision"),
+    *("audio_tower", "embed_audio", "mtp"),
+)
 BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # recomputed from the config
 
 
-def is_vision(weight: str) -> bool:
-    return weight.removeprefix("model.").startswith(VISION)
+def in_other_tower(weight: str) -> bool:
+    return weight.removeprefix("model.").startswith(OTHER_TOWERS)
 
 
 def locate(name: str, base: Path) -> str:

@@ -1,19 +1,18 @@
 """Reading and writing PEFT's LoRA adapter folders."""
 
-import json
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from engine.errors import InputError, placed
 from engine.events import warn
 from engine.formats.files import atomic_write, read_json, write_json
-from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, is_vision
+from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, in_other_tower
+from engine.formats.model_card import Base, model_card
 from engine.formats.peft_config import HEAD_MODULES, UNDERSTOOD, lora_config
 from engine.formats.safetensors import TensorFiles, write_tensors
-from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Counterpart, Translated, Weights
 from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, LoraConfig
 from engine.patterns import first_full_match
@@ -22,7 +21,8 @@ CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "REA
 METADATA = "entrenar.json"  # PEFT warns of keys in its own file that it does not know
 ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, METADATA, *TOKENIZER_FILES)
 PREFIX = "base_model.model."
-TEXT_MODEL = "model.language_model."  # the prefix of a multimodal model's decoder
+# A decoder's prefix in a multimodal model, and in the class that loads only its text model.
+TEXT_MODEL, DECODER = "model.language_model.", "model."
 # The adapter's name, which PEFT's state dict has and its files usually lack.
 ADAPTER_NAME = re.compile(r"(?<=magnitude_vector)\.default\.weight$|\.default(?=\.|$)")
 
@@ -37,6 +37,7 @@ class SavedAdapter:
     settings: LoraConfig
     tensors: Weights  # by parameter name; full embeddings and heads have the base model's names
     peft_config: Mapping[str, Any] | None = None  # the contents of adapter_config.json
+    is_renamed: bool = False  # from the other of TEXT_MODEL and DECODER, which its config still has
 
     @staticmethod
     def find(files: ModelFiles) -> "SavedAdapter | None":
@@ -46,6 +47,26 @@ class SavedAdapter:
         if (files.folder / "adapter" / CONFIG).exists():
             return _read(files.folder / "adapter", files.fetch(f"adapter/{WEIGHTS}"))
         return None
+
+    def named_for(self, is_multimodal: bool) -> "SavedAdapter":
+        """Return the adapter with the names of a base, whichever class it was trained under."""
+        own, names = self.settings, self.tensors.infos
+        in_decoder = (name for name in names if name.startswith(DECODER))
+        if all(name.startswith(TEXT_MODEL) == is_multimodal for name in in_decoder):
+            return self
+        patterns = {re.escape(_other_name(x)): x for x in own.targets}
+        alphas = {key: own.alpha_of(x) for key, x in patterns.items() if own.alpha_pattern}
+        settings = replace(
+            own,
+            targets=tuple(map(_other_name, own.targets)),
+            rank_pattern={key: own.rank_of(x) for key, x in patterns.items() if own.rank_pattern},
+            alpha_pattern=alphas,
+            saved=tuple(map(_other_name, own.saved)),
+            token_rows={_other_name(table): ids for table, ids in own.token_rows.items()},
+            biases=tuple(map(_other_name, own.biases)),
+        )
+        tensors = Translated({_other_name(x): Counterpart(self.tensors, x) for x in names})
+        return replace(self, settings=settings, tensors=tensors, is_renamed=not self.is_renamed)
 
     @property
     def trained_on_nf4(self) -> bool:
@@ -65,6 +86,7 @@ class SavedAdapter:
         config = self.peft_config or {}
         if not (targets := config.get("target_modules")):
             return layer in self.settings.targets
+        layer = _other_name(layer) if self.is_renamed else layer
         try:
             if _matches(config.get("exclude_modules") or [], layer):
                 return False
@@ -75,6 +97,11 @@ class SavedAdapter:
             return _matches(targets, layer) and (not only or any(int(x) in only for x in numbers))
         except TypeError as error:
             raise InputError(f"its target_modules cannot be read: {error}", self.path) from None
+
+
+def _other_name(name: str) -> str:
+    old, new = (TEXT_MODEL, DECODER) if name.startswith(TEXT_MODEL) else (DECODER, TEXT_MODEL)
+    return new + name.removeprefix(old) if name.startswith(old) else name
 
 
 def _matches(modules: str | Collection[str], layer: str) -> bool:
@@ -100,36 +127,21 @@ def _read(folder: Path, weights: Path) -> SavedAdapter:
 
 
 def _map_keys(file: TensorFiles, path: Path) -> dict[str, str]:
-    """Map our tensor names to the file's keys, without PEFT's copies and unused vision LoRAs."""
+    """Map our tensor names to the file's keys, without PEFT's copies and unused towers' LoRAs."""
     names: dict[str, str] = {}
     for key in file.infos:
         name = re.sub(r"(\.token_adapter)?\.base_layer", "", key.removeprefix(PREFIX))
         name = ADAPTER_NAME.sub("", name)
         name = re.sub(r"^language_model\.(model\.)?", lambda x: TEXT_MODEL * bool(x[1]), name)
-        if is_vision(name):
+        if in_other_tower(name):
             if not name.endswith((A_SUFFIX, MAGNITUDE)) and file.read(key).any():
-                message = f"it changes the vision tower ({name}), which is not supported"
+                message = f"it changes a vision or audio tower ({name}), which is not supported"
                 raise InputError(message, path)
         elif ".modules_to_save." in name:  # the trained copy, for a state dict that has no other
             names.setdefault(name.replace(".modules_to_save.", "."), key)
         elif ".original_module." not in name:
             names[name] = key
     return names
-
-
-class Base(NamedTuple):
-    """The base model and task that an adapter is trained for, as its folder records them."""
-
-    files: ModelFiles
-    fingerprint: Mapping[str, str]
-    tokenizer: TokenizerFolder
-    quantize: str
-    transposed: bool  # whether linear weights are stored as (in, out): PEFT's fan_in_fan_out
-    resized_to: int | None  # the vocabulary size, if it was changed
-    stop_ids: Sequence[int]
-    task: str
-    labels: Mapping[str, Any]  # of a classifier, as a model's config.json has them
-    system: str | None  # the chat template's default system prompt
 
 
 def write_adapter(folder: Path, settings: LoraConfig, tensors: Weights, base: Base) -> None:
@@ -170,7 +182,7 @@ def write_adapter(folder: Path, settings: LoraConfig, tensors: Weights, base: Ba
         renamed = Translated({key(x): Counterpart(tensors, x) for x in tensors.infos})
         write_tensors(staged / WEIGHTS, renamed)
         base.tokenizer.copy_to(staged)
-        (staged / CARD).write_text(_model_card(settings, base), encoding="utf-8")
+        (staged / CARD).write_text(model_card(settings, base), encoding="utf-8")
 
 
 def _is_adapted(layer: str, tensors: Weights) -> bool:
@@ -180,43 +192,3 @@ def _is_adapted(layer: str, tensors: Weights) -> bool:
 def _bias_mode(settings: LoraConfig, tensors: Weights) -> str:
     adapted = [_is_adapted(name.removesuffix(".bias"), tensors) for name in settings.biases]
     return "none" if not adapted else "lora_only" if all(adapted) else "all"
-
-
-def _model_card(settings: LoraConfig, base: Base) -> str:
-    files, revision = base.files, base.files.revision
-    # A card is published, and a local folder's path is private.
-    source = f"{files.name!r}, revision={revision!r}" if revision else repr(files.folder.name)
-    source += f", subfolder={files.folder.name!r}" * bool(files.subfolder)
-    # The Hub rejects a card whose base_model is not one of its ids.
-    base_model = f"base_model: {json.dumps(files.name)}\n" if revision else ""
-    resizing = f"base.resize_token_embeddings({base.resized_to})\n" if base.resized_to else ""
-    stops = list(base.stop_ids)
-    token_ids = f"base.generation_config.eos_token_id = {stops}\n" if stops else ""
-    kind, pipeline, options = "AutoModelForCausalLM", "text-generation", ""
-    if base.labels:
-        kind, pipeline = "AutoModelForSequenceClassification", "text-classification"
-        options = "".join(f", {key}={base.labels[key]!a}" for key in ("problem_type", "id2label"))
-        token_ids = f"base.config.get_text_config().pad_token_id = {base.tokenizer.pad_id}\n"
-    # Indented, so that Markdown takes all of it as text.
-    lines = "".join(f"    {line}\n" for line in (base.system or "").splitlines())
-    system = f"Its chat template has the system prompt of its training as the default:\n\n{lines}\n"
-    return f"""\
----
-{base_model}library_name: peft
-pipeline_tag: {pipeline}
-tags: [lora, {base.task}, entrenar]
----
-
-# LoRA adapter
-
-Fine-tuned with entrenar, with rank {settings.rank} and alpha {settings.alpha:g}.
-`{CONFIG}` names the base model and the adapted layers.
-
-{system if lines else ""}```python
-from peft import PeftModel
-from transformers import {kind}
-
-base = {kind}.from_pretrained({source}{options}){"" if revision else "  # its folder"}
-{resizing}{token_ids}model = PeftModel.from_pretrained(base, "path/to/this/folder")
-```
-"""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -15,7 +16,9 @@ from engine.formats.weights import TensorInfo, Weights, finite
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 
-CODES = {dtypes.float32: "F32", dtypes.float16: "F16", dtypes.bfloat16: "BF16", dtypes.uint8: "U8"}
+FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)
+FLOAT_CODES = {dtypes.float32: "F32", dtypes.float16: "F16", dtypes.bfloat16: "BF16"}
+CODES = FLOAT_CODES | {dtypes.uint8: "U8", FLOAT8: "F8_E4M3"}
 
 
 class Place(NamedTuple):
@@ -37,7 +40,7 @@ def read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 class TensorFiles(Weights):
-    """The tensors in one or more safetensors files: floats and, if `quantized`, also uint8.
+    """The tensors in one or more safetensors files: floats and, if `quantized`, uint8 and FP8.
 
     They are read rather than mapped, as a mapped file's pages would count as this process's memory.
     Tensors whose names end in one of `skip` are left out, whatever their dtype.
@@ -46,7 +49,8 @@ class TensorFiles(Weights):
     def __init__(self, paths: Iterable[Path], quantized: bool = False, skip: tuple[str, ...] = ()):
         self.infos: dict[str, TensorInfo] = {}
         self.places: dict[str, Place] = {}
-        types = {code: dtype for dtype, code in CODES.items() if quantized or code != "U8"}
+        self.scalars: set[str] = set()  # which have no axis in the file, and one in `infos`
+        types = {code: dtype for dtype, code in (CODES if quantized else FLOAT_CODES).items()}
         self.stamps = {path: Stamp.of(path) for path in paths}
         for path in self.stamps:
             header, start = read_header(path)
@@ -59,6 +63,7 @@ class TensorFiles(Weights):
                 if name in self.places:
                     raise InputError(f"{name} is also in {self.places[name].file.name}", path)
                 self.infos[name] = TensorInfo((*tensor["shape"],) or (1,), types[tensor["dtype"]])
+                self.scalars |= set() if tensor["shape"] else {name}
                 self.places[name] = Place(path, start + tensor["data_offsets"][0])
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:

@@ -76,37 +76,28 @@ class OnDevice(Weights):
 
 
 class Counterpart(NamedTuple):
-    """A reference to a tensor in other weights, with the transforms to apply on reading it."""
+    """A reference to a tensor in other weights, which may be transposed on reading it."""
 
     weights: Weights
     name: str
     transposed: bool = False
-    shuffle: tuple[int, int] | None = None  # (a, b): reorder each a * b rows as (b, a)
-    offset: float = 0.0  # added to every value
 
 
 class Translated(Weights):
-    """A lazy view of other weights, with tensors renamed, transposed or permuted."""
+    """A lazy view of other weights, with tensors renamed or transposed."""
 
     def __init__(self, counterparts: Mapping[str, Counterpart]):
         self.counterparts = counterparts
         self.infos: dict[str, TensorInfo] = {}
-        for name, (weights, original, transposed, *_) in counterparts.items():
+        for name, (weights, original, transposed) in counterparts.items():
             shape, dtype = weights.infos[original]
             self.infos[name] = TensorInfo(shape[::-1] if transposed else shape, dtype)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        weights, original, transposed, shuffle, offset = self.counterparts[name]
-        period = math.prod(shuffle or ())
-        first, last = start - start % period, stop + -stop % period
+        weights, original, transposed = self.counterparts[name]
         if transposed:
-            values = np.ascontiguousarray(weights.read(original).T[first:last])
-        else:
-            values = weights.rows(original, first, last)
-        if shuffle:
-            shuffled = values.reshape(-1, *shuffle, *values.shape[1:]).swapaxes(1, 2)
-            values = shuffled.reshape(values.shape)[start - first : stop - first]
-        return values.astype(np.float32) + offset if offset else values
+            return np.ascontiguousarray(weights.read(original).T[start:stop])
+        return weights.rows(original, start, stop)
 
 
 def joined(*parts: Weights) -> Translated:

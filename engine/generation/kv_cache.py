@@ -1,11 +1,13 @@
 """The KV cache, and the compiled forward pass that fills it for prefill and decoding."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from engine.backends.protocol import Backend, round_up
 from engine.data.batching import layout
+from engine.data.batching.chunks import cached_chunks
 from engine.data.batching.layout import Segment, padded
 from engine.graph import dtypes, tape
 from engine.graph.array import Array
@@ -13,20 +15,24 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec, fixed
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel, ModelInputs
-from engine.ops.indexing import put_rows, take_rows
+from engine.models.decoder import LanguageModel
+from engine.models.inputs import ModelInputs
+from engine.nn.layer import Layer
+from engine.ops.indexing import take_rows
 from engine.passes.memory import ALIGNMENT
 from engine.runtime.program import Arena, CompiledGraph, Program
 
 MAX_NUM_SEQS = 32  # that run at once
 MAX_CACHE_BYTES = 1 << 30  # fewer sequences run at once if the cache would be larger
 MAX_STEP_TOKENS = 512  # a longer prompt is prefilled over several steps
+STATE_DTYPE = dtypes.float32
 
 
 class DecodePlan:
     """The graph and memory plan of a generation step, made without weights or device memory.
 
-    Each running sequence has a slot of `capacity` rows in the cache. Padding lies after all slots.
+    Each running sequence has a slot: `capacity` rows of keys and values in each attention layer,
+    and one row of states in each recurrent layer. The padding's keys lie after all slots.
     """
 
     def __init__(
@@ -37,41 +43,38 @@ class DecodePlan:
         capacity: int,
         max_bytes: int = MAX_CACHE_BYTES,
     ):
-        config = model.config
         self.model, self.backend, self.capacity = model, backend, capacity
-        kv_dim = config.num_kv_heads * config.head_dim
-        slot_bytes = 2 * config.num_layers * capacity * kv_dim * model.dtype.itemsize
+        mixers = [layer.mixer for layer in model.model.layers]
+        slot_bytes = sum(sum(x.kv_dims) for x in mixers) * capacity * model.dtype.itemsize
+        slot_bytes += sum(sum(x.state_sizes) for x in mixers) * STATE_DTYPE.itemsize
         self.slots = max(1, min(num_seqs, MAX_NUM_SEQS, max_bytes // slot_bytes))
         self.step_tokens = min(MAX_STEP_TOKENS, self.slots * capacity)
         limits = layout.limits_for(backend, self.step_tokens, self.slots, capacity)
-        self._max_seqlen = limits.max_seqlen
-        spec = Spec((self.slots * capacity + limits.padding, kv_dim), model.dtype)
-        self.k_cache = [Tensor(*spec) for _ in config.layers]
-        self.v_cache = [Tensor(*spec) for _ in config.layers]
-        self.tensor_bytes = round_up(spec.nbytes({}), ALIGNMENT)
+        self._max_seqlen, keys = limits.max_seqlen, self.slots * capacity + limits.padding
+        self.kv, self.states = list[Tensor](), list[Tensor]()
+        self._cache: dict[Layer, list[Tensor]] = {}
+        for mixer in mixers:
+            self.kv += (kv := [Tensor((keys, dim), model.dtype) for dim in mixer.kv_dims])
+            states = [Tensor((self.slots, size), STATE_DTYPE) for size in mixer.state_sizes]
+            self.states += states
+            self._cache[mixer] = kv + states
         indices = [Spec((name,), dtypes.int32) for name in ("tokens", "rows")]
-        specs = [*layout.TOKEN_SPECS, *indices, Spec(("seqs", 1), dtypes.float32)]
+        specs = [*indices, Spec(("seqs", 1), dtypes.float32), *layout.TOKEN_SPECS]
         sizes = {**limits.sizes, "rows": backend.bucket(self.slots)}
         self.compiled = CompiledGraph.of(trace(self._logits, specs), backend, sizes)
-        self.nbytes = self.compiled.plan.nbytes + 2 * len(self.k_cache) * self.tensor_bytes
+        nbytes = (round_up(x.spec.nbytes({}), ALIGNMENT) for x in self.kv + self.states)
+        *self.starts, self.nbytes = accumulate(nbytes, initial=self.compiled.plan.nbytes)
 
     def _logits(self, *inputs: Tensor) -> list[Tensor]:
-        ids, positions, offsets, cache_rows, rows, seq_lens = inputs
-
-        def update_kv(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-            k_cache, v_cache = self.k_cache[layer], self.v_cache[layer]
-            keys, values = put_rows(k_cache, cache_rows, k), put_rows(v_cache, cache_rows, v)
-            k_cache.assign(keys)
-            v_cache.assign(values)
-            return keys, values
-
-        batch = ModelInputs(ids, positions, offsets, self._max_seqlen, None, update_kv, seq_lens)
+        cache_rows, rows, seq_lens, *tokens = inputs
+        batch = ModelInputs.of(tokens, self._max_seqlen)
+        batch = batch._replace(cache=self._cache, cache_rows=cache_rows, seq_lens=seq_lens)
         with tape.no_grad():
             return [self.model.lm_head.logits(take_rows(self.model.model(batch), rows))]
 
 
 class KVCache:
-    """Keys and values of the sequences being decoded, placed after the program's activations.
+    """Keys, values and recurrent states of the sequences being decoded, after the activations.
 
     An `arena` that is passed in is shared with other programs, which overwrite the cache.
     """
@@ -80,10 +83,9 @@ class KVCache:
         self.plan, self.backend, self._is_shared = plan, plan.backend, bool(arena)
         arena = arena or Arena(self.backend)
         arena.reserve(plan.nbytes)
-        starts = range(plan.compiled.plan.nbytes, plan.nbytes, plan.tensor_bytes)
         self._arrays = {
             tensor: Array.dense(arena.memory, start, fixed(tensor.shape), tensor.dtype)
-            for tensor, start in zip(plan.k_cache + plan.v_cache, starts, strict=True)
+            for tensor, start in zip(plan.kv + plan.states, plan.starts, strict=True)
         }
         self._program = Program(plan.compiled, arena, self._arrays)
 
@@ -93,19 +95,22 @@ class KVCache:
             self.backend.write(array, np.zeros(array.shape, array.dtype))
 
     def copy(self, target: int, source: int, tokens: int) -> None:
-        """Copy the keys and values of the first `tokens` from one slot to another."""
-        for array in self._arrays.values():
-            slots = (array.narrow(0, x * self.plan.capacity, tokens) for x in (target, source))
-            self.backend.copy(*slots)
+        """Copy a slot's first `tokens` to another. With recurrent states, it must have no more."""
+        plan = self.plan
+        for tensors, slot_rows, rows in ((plan.kv, plan.capacity, tokens), (plan.states, 1, 1)):
+            for array in map(self._arrays.__getitem__, tensors):
+                self.backend.copy(*(array.narrow(0, x * slot_rows, rows) for x in (target, source)))
 
     def next_logits(self, segments: Sequence[Segment]) -> HostArray:
         """Add each segment's tokens to the cache, and return the logits that follow each."""
-        ends = np.cumsum([len(x.ids) for x in segments])
+        lengths, positions = [len(x.ids) for x in segments], [x.position for x in segments]
+        slots = [x.first_key // self.plan.capacity for x in segments]
         padding_row = self.plan.slots * self.plan.capacity
         padding = layout.padding_lengths(self.backend, segments)
-        laid_out = layout.lay_out(segments, padding, padding_row)
-        rows = padded(ends - 1, self.backend.bucket(len(segments)))
+        chunks = cached_chunks(lengths, positions, slots)
+        laid_out = layout.lay_out(segments, chunks, padding, padding_row)
+        rows = padded(np.cumsum(lengths) - 1, self.backend.bucket(len(segments)))
         seq_lens = [x.position + len(x.ids) + x.to_come for x in segments]
         column = padded(seq_lens, len(laid_out.tokens[2]))[:, None]
-        (logits,) = self._program(*laid_out.tokens, laid_out.key_rows, rows, column)
+        (logits,) = self._program(laid_out.key_rows, rows, column, *laid_out.tokens)
         return logits[: len(segments)]

@@ -45,13 +45,16 @@ class _Scheduler:
         self.thresholds = self.plan.model.config.longrope_thresholds
         switches_rope = any(x < self.plan.capacity for x in self.thresholds)
         self.share_prefixes = params.share_prefixes and not switches_rope
+        self.slots = list(range(self.plan.slots))  # that sequences may run in
         self.running: dict[int, _Sequence] = {}  # by slot
         self.owners: dict[int, _Sequence] = {}  # whose keys each slot holds, finished or not
 
     def run(self, waiting: deque[_Sequence]) -> Iterator[NewToken]:
         running, params = self.running, self.params
+        if waiting and self.share_prefixes and self.plan.states:
+            self._keep_common_prefix(waiting)
         while waiting or running:
-            for slot in range(self.plan.slots):
+            for slot in self.slots:
                 if waiting and slot not in running:
                     running[slot] = waiting.popleft()
             segments = self._schedule()
@@ -71,23 +74,47 @@ class _Scheduler:
                     del running[slot]
                 yield NewToken(seq.index, token, stop, last)
 
+    def _keep_common_prefix(self, waiting: Sequence[_Sequence]) -> None:
+        """Give up a slot to the prefix of all the prompts, whose state would otherwise be gone."""
+        first, capacity, step = waiting[0], self.plan.capacity, self.plan.step_tokens
+        length = min(common_length(first.prompt, x.prompt[:-1]) for x in waiting)
+        if length >= MIN_SHARED_PREFIX and 1 < len(self.slots) < len(waiting):
+            prefix, slot = first.prompt[:length], self.slots.pop()
+            for start in range(0, length, step):
+                self.cache.next_logits([Segment(prefix[start:][:step], start, slot * capacity)])
+            self.owners[slot] = replace(first, prompt=prefix, cached=length)
+
     def _schedule(self) -> dict[int, Segment]:
-        segments, budget = {}, self.plan.step_tokens
+        started, blocked = dict[int, _Sequence](), list[_Sequence]()
         for slot, seq in sorted(self.running.items()):
-            if budget and (self.owners.get(slot) is seq or self._try_start(slot, seq)):
-                pending = seq.ids[seq.cached :]
-                ids, first_key = pending[:budget], slot * self.plan.capacity
-                segments[slot] = Segment(ids, seq.cached, first_key, len(pending) - len(ids))
+            if self.owners.get(slot) is seq or self._try_start(slot, seq):
+                started[slot] = seq
+            else:
+                blocked.append(seq)
+        segments, budget = {}, self.plan.step_tokens
+        for slot, seq in started.items():
+            if ids := seq.ids[seq.cached : self._next_fork(seq, blocked)][:budget]:
+                to_come = len(seq.ids) - seq.cached - len(ids)
+                segments[slot] = Segment(ids, seq.cached, slot * self.plan.capacity, to_come)
                 budget -= len(ids)
         return segments
 
+    def _next_fork(self, seq: _Sequence, blocked: Sequence[_Sequence]) -> int | None:
+        """Return where a prefill must pause, so that others can copy its recurrent states."""
+        forks = (common_length(x.prompt[:-1], seq.prompt) for x in blocked if self.plan.states)
+        return min((fork for fork in forks if fork > seq.cached), default=None)
+
     def _try_start(self, slot: int, seq: _Sequence) -> bool:
         """Start a sequence from its longest cached prefix, unless a longer one is in prefill."""
-        owners = self.owners if self.share_prefixes else {}
-        common = {x: common_length(seq.prompt[:-1], y.prompt) for x, y in owners.items()}
-        cached = {x: min(tokens, owners[x].cached) for x, tokens in common.items()}
+        cached, coming = dict[int, int](), 0
+        for other, owner in self.owners.items() if self.share_prefixes else ():
+            common = common_length(seq.prompt[:-1], owner.prompt)
+            if owner.cached <= common or not self.plan.states:  # a state cannot be cut back
+                cached[other] = min(common, owner.cached)
+            if owner.cached < common and self.running.get(other) is owner:
+                coming = max(coming, common)
         source = max(cached, key=lambda x: (cached[x], x == slot), default=slot)
-        if max(common.values(), default=0) >= cached.get(source, 0) + MIN_SHARED_PREFIX:
+        if coming >= cached.get(source, 0) + MIN_SHARED_PREFIX:
             return False
         if cached.get(source, 0) >= MIN_SHARED_PREFIX:
             seq.cached = cached[source]
@@ -133,7 +160,8 @@ def generate(
 class Session:
     """A conversation's KV cache, from which each turn reuses all that it shares with the last.
 
-    A cache that is outgrown is replaced by one of twice the size, and filled again.
+    A cache that is outgrown is replaced by one of twice the size, and filled again. So is one with
+    recurrent states, if the chat template rewrites an earlier turn.
     """
 
     def __init__(self, model: LanguageModel, backend: Backend):

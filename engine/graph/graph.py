@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 
 from engine.graph import tape
+from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Node, Tensor
 
@@ -59,11 +60,30 @@ class Graph:
         return readers
 
 
+class DerivedInput(Tensor):
+    """An input of a graph that its program computes on the host, from the input `source`."""
+
+    __slots__ = ("compute", "source")
+
+    def __init__(self, source: Tensor, compute: Callable[[HostArray], HostArray], spec: Spec):
+        super().__init__(*spec)
+        self.source, self.compute = source, compute
+
+
+def derived_input(source: Tensor, compute: Callable[[HostArray], HostArray], spec: Spec) -> Tensor:
+    """Add a `DerivedInput` to the graph that is being traced, after its other inputs."""
+    traced = tape.trace.get()
+    assert traced is not None
+    traced.derived_inputs.append(tensor := DerivedInput(source, compute, spec))
+    return tensor
+
+
 def trace(function: Callable[..., Sequence[Tensor]], specs: Iterable[Spec]) -> Graph:
     """Record `function` as a graph, on inputs with these shapes and dtypes."""
     inputs = [Tensor(*spec) for spec in specs]
     with tape.tracing() as traced:
-        return Graph(inputs, function(*inputs), traced.assignments, traced.nodes)
+        outputs = function(*inputs)
+        return Graph([*inputs, *traced.derived_inputs], outputs, traced.assignments, traced.nodes)
 
 
 class Rewriter:

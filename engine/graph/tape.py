@@ -41,6 +41,7 @@ class Trace:
         self.grads_set: dict[Tensor, Tensor | None] = {}
         self.old_requires_grad: dict[Tensor, bool] = {}  # for each tensor on which it was set
         self.created: set[Tensor] = set()  # by `engine.tensor`, which a replay does not repeat
+        self.derived_inputs: list[Tensor] = []  # see `engine.graph.graph.DerivedInput`
         # For the rest, see `engine.ops.host`.
         self.guards: list[tuple[Callable[[], object], object]] = []
         self.attr_writes: dict[tuple[int, str], tuple[object, Any]] = {}  # by their owners' ids

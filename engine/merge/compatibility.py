@@ -3,9 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from engine.errors import InputError
-from engine.models.config import HEAD, DecoderConfig, RopeConfig
+from engine.models.config import HEAD, AttentionConfig, DecoderConfig, RopeConfig
 from engine.models.pretrained import PretrainedModel
 
 LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # the layer index in a tensor's name
@@ -14,17 +15,21 @@ SHAPE_FIELDS = {
     "family": "architecture",
     "vocab_size": "vocabulary size",
     "hidden_size": "hidden size",
-    "intermediate_size": "intermediate size",
-    "num_heads": "number of attention heads",
-    "num_kv_heads": "number of key and value heads",
-    "head_dim": "head size",
+    "mlp.intermediate_size": "intermediate size",
+    "attention.num_heads": "number of attention heads",
+    "attention.num_kv_heads": "number of key and value heads",
+    "attention.head_dim": "head size",
 }
 # Model-wide settings that change what the weights compute without changing their shapes.
 SETTINGS: dict[str, Callable[[DecoderConfig], object]] = {
     "norm epsilon": lambda config: config.norm_eps,
-    "activation function": lambda config: config.activation,
-    "attention scale": lambda config: config.attention_scale,
-    "attention softcap": lambda config: config.attention_softcap,
+    "activation function": lambda config: config.mlp.activation,
+    "attention scale": lambda config: config.attention.scale,
+    "attention softcap": lambda config: config.attention.softcap,
+    "scaling of queries": lambda config: config.attention.query_scaling,
+    "embedding multiplier": lambda config: config.embedding_scale,
+    "residual multiplier": lambda config: config.residual_multiplier,
+    "logit scale": lambda config: config.logit_scale,
     "logit softcap": lambda config: config.logit_softcap,
     "LongRoPE threshold": lambda config: max(config.longrope_thresholds, default=None),
 }
@@ -57,7 +62,7 @@ def require_alike(models: Sequence[PretrainedModel]) -> None:
 
 
 def require_equal(label: str, first: PretrainedModel, other: PretrainedModel, field: str) -> None:
-    a, b = getattr(first.config, field), getattr(other.config, field)
+    a, b = map(attrgetter(field), (first.config, other.config))
     if a != b:
         values = f"{a} in {first.name} and {b} in {other.name}"
         raise InputError(f"the shapes differ: the {label} is {values}")
@@ -69,9 +74,10 @@ def disagreement(models: Sequence[PretrainedModel]) -> str | None:
     for other in others:
         ours, theirs = first.config, other.config
         settings: list[tuple[str, object, object]] = []
-        for i, (a, b) in enumerate(zip(ours.layers, theirs.layers, strict=False)):
-            settings.append((f"RoPE of layer {i}", a.rotary, b.rotary))
-            settings.append((f"attention window of layer {i}", a.window, b.window))
+        for i, ((a, _), (b, _)) in enumerate(zip(ours.layers, theirs.layers, strict=False)):
+            if isinstance(a, AttentionConfig) and isinstance(b, AttentionConfig):
+                settings.append((f"RoPE of layer {i}", a.rotary, b.rotary))
+                settings.append((f"attention window of layer {i}", a.window, b.window))
         settings += [(label, get(ours), get(theirs)) for label, get in SETTINGS.items()]
         for label, *values in settings:
             if values[0] != values[1]:

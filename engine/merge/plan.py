@@ -82,15 +82,28 @@ class MergePlan:
         names = list(self.models[0].shapes())
         layered = [name for name in names if LAYER.search(name)]
         before, after = names[: names.index(layered[0])], names[names.index(layered[-1]) + 1 :]
-        per_layer = dict.fromkeys(LAYER.sub("{}", name) for name in layered)
         yield from (self._plan_tensor(name, self.slices[0]) for name in before)
         offset = 0
         for part in self.slices:
             for layer in range(part.layers):
-                yield from (self._plan_tensor(name, part, layer, offset) for name in per_layer)
+                self._require_fit(part, layer, offset)
+                patterns = _layer_shapes(part.sources[0], layer)
+                yield from (self._plan_tensor(name, part, layer, offset) for name in patterns)
             offset += part.layers
         after = list(dict.fromkeys([*after, HEAD] if self.config.has_own_head else after))
         yield from (self._plan_tensor(name, self.slices[-1]) for name in after)
+
+    def _require_fit(self, part: Slice, layer: int, offset: int) -> None:
+        """Raise InputError unless a layer's sources are alike, and can go in its place."""
+        first, *others = part.sources
+        for other in others:
+            if _layer_shapes(first, layer) != _layer_shapes(other, layer):
+                a, b = (f"layer {x.first_layer + layer} of {x.model.name}" for x in (first, other))
+                raise InputError(f"the shapes differ: {a} and {b} are of different kinds")
+        config, depth = first.model.config, sum(x.layers for x in self.slices)
+        is_moved = first.first_layer != offset or depth != config.num_layers
+        if is_moved and config.per_layer_embeddings:
+            raise InputError("the layers of a model with per-layer embeddings cannot be restacked")
 
     def _plan_tensor(
         self, pattern: str, part: Slice, layer: int | None = None, offset: int = 0
@@ -121,6 +134,12 @@ class MergePlan:
         shared = resolve(method.shared, name)
         own = [resolve(method.own, tensor, x) for x, tensor in inputs[method.has_base :]]
         return Blend(name, tensors, shared, own)
+
+
+def _layer_shapes(source: Source, layer: int) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of a slice's layer in one source, by their names with {} for its number."""
+    number, shapes = f".{source.first_layer + layer}.", source.model.shapes()
+    return {LAYER.sub("{}", name): shape for name, shape in shapes.items() if number in name}
 
 
 def _stored_name(name: str, config: DecoderConfig) -> str:

@@ -1,17 +1,15 @@
-"""The decoder's configuration, and a validating reader for config.json."""
+"""The decoder's configuration, named as in config.json where possible, with Llama's defaults."""
 
-import json
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from engine.data.labels import Labels
-from engine.errors import InputError
 
 MAX_LAYERS = 10_000
 HEAD = "lm_head.weight"
+LANGUAGE_MODEL = "model.language_model"  # the path of a multimodal model's decoder
+SLIDING, FULL = "sliding_attention", "full_attention"  # as in config.json's layer_types
 
 
 @dataclass(frozen=True)
@@ -28,55 +26,138 @@ class RopeConfig:
     original_context: int = field(default=0, compare=False)
 
 
-class LayerConfig(NamedTuple):
-    """The attention settings that can differ from one decoder layer to the next."""
+@dataclass(frozen=True)
+class AttentionConfig:
+    """The settings of one layer's attention."""
 
-    rotary: RopeConfig | None
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rotary: RopeConfig | None = None
     window: int | None = None
+    scale: float | None = None  # by default 1 / sqrt(head_dim)
+    softcap: float = 0.0
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: Literal["each head", "all heads"] | None = None
+    v_norm: bool = False  # of each head, without a weight
+    k_is_v: bool = False  # the values are k_proj's output
+    shares_kv: bool = False  # it has the keys and values of the last layer that is otherwise equal
+    # A sigmoid gate on the output: for each value, from q_proj, or for each head, from g_proj.
+    output_gate: Literal["q_proj", "g_proj"] | None = None
+    # (beta, length): the queries are multiplied by 1 + beta log(1 + position // length).
+    query_scaling: tuple[float, int] | None = None
+    fused: bool = False  # a checkpoint has Q, K and V as one weight
+
+    @property
+    def layer_type(self) -> str:
+        return SLIDING if self.window else FULL
+
+
+@dataclass(frozen=True)
+class ShortConvConfig:
+    """The settings of LFM2's gated short convolution."""
+
+    kernel_size: int
+    bias: bool = False
+
+    layer_type: ClassVar[str] = "conv"
+
+
+@dataclass(frozen=True)
+class DeltaNetConfig:
+    """The settings of a Gated DeltaNet, the linear attention of Qwen3.5."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_head_dim: int
+    value_head_dim: int
+    kernel_size: int  # of its convolution
+
+    layer_type: ClassVar[str] = "linear_attention"
+
+
+@dataclass(frozen=True)
+class MLPConfig:
+    """The settings of one layer's MLP."""
+
+    intermediate_size: int
+    activation: Literal["silu", "gelu"] = "silu"
+    gated: bool = True
+    bias: bool = False
+    fused: bool = False  # a checkpoint has gate and up as one weight
+
+
+MixerConfig: TypeAlias = AttentionConfig | ShortConvConfig | DeltaNetConfig
+
+
+class LayerConfig(NamedTuple):
+    """A decoder layer's token mixer and feed-forward network."""
+
+    mixer: MixerConfig
+    mlp: MLPConfig
+
+
+class PerLayerEmbeddingConfig(NamedTuple):
+    """The sizes of Gemma 4's second table, which gives each token an input for every layer."""
+
+    vocab_size: int
+    hidden_size: int
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    """A decoder's architecture, named as in config.json where possible, with Llama's defaults."""
+    """A decoder's architecture, and how its checkpoint stores it."""
 
     family: str
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
     max_position_embeddings: int
     norm_eps: float  # also LayerNorm's
     tie_embeddings: bool
     layers: tuple[LayerConfig, ...]
     norm: Literal["rms", "rms plus one", "layer"] = "rms"
-    qk_norm: bool = False
-    output_norms: bool = False  # on the outputs of attention and the MLP, as in Gemma
-    activation: Literal["silu", "gelu"] = "silu"
-    gated: bool = True
+    input_norms: bool = True  # this and the next are of the token mixer and of the feed-forward
+    output_norms: bool = False
+    residual_multiplier: float = 1.0  # of their outputs
+    layer_scalars: bool = False  # a stored number multiplies the residual stream after each layer
     overflows_fp16: bool = False  # its activations are known to exceed fp16's range
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    attention_scale: float | None = None  # by default 1 / sqrt(head_dim)
-    attention_softcap: float = 0.0
+    logit_scale: float = 1.0
     logit_softcap: float = 0.0
     embedding_scale: float = 1.0
+    per_layer_embeddings: PerLayerEmbeddingConfig | None = None
     learned_positions: bool = False
     pad_token_id: int | None = None  # its embedding gets no gradient from lookups
     labels: Labels | None = None  # of a classifier or regressor, which has no LM head
     # How a checkpoint stores the weights.
     names: Mapping[str, str] = field(default_factory=dict, hash=False)  # Llama's name: its own
-    fused: bool = False  # Q, K and V are one weight, as are gate and up
     transposed: bool = False  # linear weights are (in_features, out_features)
     nf4_group: int | None = None  # if in NF4, the blocks in a double-quantization group
     nf4_skipped: tuple[str, ...] = ()  # modules left unquantized, each by a part of its path
     saved_in_nf4: bool = False
+    saved_in_fp8: bool = False
 
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def attentions(self) -> list[AttentionConfig]:
+        return [mixer for mixer, _ in self.layers if isinstance(mixer, AttentionConfig)]
+
+    @property
+    def attention(self) -> AttentionConfig:
+        """The first attention layer's settings, or those of no heads if there is none."""
+        return next(iter(self.attentions), AttentionConfig(0, 0, 0))
+
+    @property
+    def mlp(self) -> MLPConfig:
+        """The first layer's MLP."""
+        return self.layers[0].mlp
+
+    @property
+    def ropes(self) -> list[RopeConfig]:
+        return list(dict.fromkeys(x.rotary for x in self.attentions if x.rotary))
 
     @property
     def has_own_head(self) -> bool:
@@ -86,7 +167,12 @@ class DecoderConfig:
     @property
     def longrope_thresholds(self) -> set[int]:
         """The sequence lengths beyond which LongRoPE gives every position its long frequencies."""
-        return {x.original_context for x, _ in self.layers if x and x.long_frequencies}
+        return {rope.original_context for rope in self.ropes if rope.long_frequencies}
+
+    @property
+    def is_multimodal(self) -> bool:
+        """Whether the decoder is the language model of a checkpoint that has other towers."""
+        return self.hf_name("model") == LANGUAGE_MODEL
 
     @property
     def embeddings(self) -> str:
@@ -101,67 +187,16 @@ class DecoderConfig:
         """Translate a Llama weight name or config key into this family's Hugging Face name."""
         return ".".join(self.names.get(word, word) for word in name.split("."))
 
+    def with_mixers(self, mixers: Iterable[MixerConfig]) -> Self:
+        pairs = zip(self.layers, mixers, strict=True)
+        return replace(self, layers=tuple(x._replace(mixer=mixer) for x, mixer in pairs))
 
-@dataclass(frozen=True)
-class HFConfig:
-    """The keys of a config.json, with validating getters. A null value counts as absent."""
+    def with_attention(self, **changes: Any) -> Self:
+        """Return a copy with these settings changed in every attention layer."""
+        return self.with_mixers(
+            replace(x, **changes) if isinstance(x, AttentionConfig) else x for x, _ in self.layers
+        )
 
-    values: Mapping[str, Any]
-    path: Path
-
-    def with_defaults(self, **defaults: Any) -> Self:
-        """Return a copy with defaults for missing keys. A null stays: it turns an option off."""
-        return replace(self, values=defaults | dict(self.values))
-
-    def with_values(self, **values: Any) -> Self:
-        return replace(self, values={**self.values, **values})
-
-    def get(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key)
-        return default if value is None else value
-
-    def get_int(self, key: str, default: int | None = None, limit: int = 2**31 - 1) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or value < 1:
-            raise self.error(f"{key} must be a positive integer, not {json.dumps(value)}")
-        if value > limit:
-            raise self.error(f"{key} can be at most {limit:,}, not {value:,}")
-        return value
-
-    def get_float(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.error(f"{key} must be a positive number, not {json.dumps(value)}")
-        return float(value)
-
-    def get_bool(self, key: str) -> bool:
-        if (value := self.get(key, False)) not in (False, True):
-            raise self.error(f"{key} must be true or false, not {json.dumps(value)}")
-        return bool(value)
-
-    def get_list(self, key: str, length: int) -> list[Self]:
-        """Return a list's items, each as a config that holds the item under the list's key."""
-        items = self.get(key)
-        if not isinstance(items, list) or len(items) != length:
-            raise self.error(f"{key} must be a list of {length} items")
-        return [replace(self, values={key: item}) for item in items]
-
-    def get_choice(self, key: str, choices: Mapping[Any, Any]) -> Any:
-        if (value := self.get(key)) not in list(choices):
-            raise self.error(f"the option {key}: {json.dumps(value)} is not supported")
-        return choices[value]
-
-    def section(self, key: str) -> Self:
-        value = self.get(key, {})
-        if not isinstance(value, dict):
-            raise self.error(f"{key} must be an object, not {json.dumps(value)}")
-        return replace(self, values=value)
-
-    def require(self, **supported: Any) -> None:
-        """Refuse an option set to anything but the one value that the decoder implements."""
-        for key, value in supported.items():
-            if self.get(key, value) != value:
-                raise self.error(f"the option {key}: {json.dumps(self.get(key))} is not supported")
-
-    def error(self, message: str) -> InputError:
-        return InputError(message, self.path)
+    def with_mlp(self, **changes: Any) -> Self:
+        layers = (x._replace(mlp=replace(x.mlp, **changes)) for x in self.layers)
+        return replace(self, layers=tuple(layers))

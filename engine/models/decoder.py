@@ -3,152 +3,65 @@
 Attributes are named as Llama's weights; `DecoderConfig.hf_name` gives another family's names.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from engine.graph import dtypes, tape
-from engine.graph.dtypes import DType, HostArray
+from engine.graph import tape
+from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig, RopeConfig
+from engine.models.config import DecoderConfig
+from engine.models.feed_forward import MLP, FeedForward
+from engine.models.inputs import Context, ModelInputs
+from engine.models.mixers import MIXERS
+from engine.models.mixers.attention import RotaryEmbedding
+from engine.models.parts import make_norm
+from engine.models.per_layer_embeddings import PerLayerEmbeddings, PerLayerInput
 from engine.models.weight_formats.nf4 import store_in_nf4
 from engine.nn.embedding import Embedding, LMHead
 from engine.nn.layer import Layer
-from engine.nn.linear import FusedLinear, ScoreHead, fused_linears
-from engine.nn.norm import LayerNorm, RMSNorm
-from engine.ops import elementwise
-from engine.ops.activations import Geglu, Swiglu
-from engine.ops.attention import attention, fields, for_each_query
-from engine.ops.rotary import rotated
-from engine.ops.views import split
-
-ACTIVATIONS = {"silu": Swiglu(), "gelu": Geglu()}
-
-
-class ModelInputs(NamedTuple):
-    """The inputs of a forward pass: sequences packed end to end, and their offsets."""
-
-    ids: Tensor
-    positions: Tensor
-    seq_offsets: Tensor  # see `engine.ops.attention`
-    max_seqlen: int
-    dropout_keys: Tensor | None = None  # a random key for each token, when training
-    # Maps a layer's index and new keys and values to all that it attends to, as a KV cache does.
-    update_kv: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] = lambda _, k, v: (k, v)
-    seq_lens: Tensor | None = None  # (sequences, 1): their full lengths, in chunked prefill
-
-
-CosSin = Mapping[RopeConfig, tuple[Tensor, Tensor]]
-
-
-def _norm(config: DecoderConfig, dtype: DType, dim: int | None = None) -> RMSNorm:
-    if config.norm == "layer":
-        return LayerNorm(dtype, config.hidden_size, config.norm_eps)
-    offset = float(config.norm == "rms plus one")
-    return RMSNorm(dtype, dim or config.hidden_size, config.norm_eps, offset)
-
-
-def _linear(
-    config: DecoderConfig, dtype: DType, in_dim: int, bias: bool, fused: str = "", **outputs: int
-) -> FusedLinear:
-    parts = {fused: sum(outputs.values())} if fused and config.fused else outputs
-    named = {config.hf_name(name): rows for name, rows in parts.items()}
-    return FusedLinear(dtype, in_dim, named, bias, config.transposed, tuple(outputs.values()))
-
-
-class RotaryEmbedding(Layer):
-    """RoPE's cosines and sines for each token's position."""
-
-    def __init__(self, rope: RopeConfig):
-        self.rope = rope
-        self.inv_freq = Tensor((2, len(rope.frequencies)), dtypes.float32)  # short, then long
-
-    def __call__(self, inputs: ModelInputs) -> tuple[Tensor, Tensor]:
-        tokens, offsets, rope = inputs.ids.shape[0], inputs.seq_offsets, self.rope
-        inv_freq, long_inv_freq = split(self.inv_freq, [1, 1], axis=0)
-        if rope.long_frequencies and inputs.max_seqlen > rope.original_context:
-            seq_lens = fields(offsets)[3] if inputs.seq_lens is None else inputs.seq_lens
-            is_long = for_each_query(seq_lens, offsets, tokens) > rope.original_context
-            inv_freq = elementwise.where(is_long, long_inv_freq, inv_freq)
-        angles, scale = inputs.positions.reshape(tokens, 1) * inv_freq, rope.attention_factor
-        return elementwise.cos(angles) * scale, elementwise.sin(angles) * scale
-
-    def constants(self) -> dict[Tensor, HostArray]:
-        short, long = self.rope.frequencies, self.rope.long_frequencies
-        return {self.inv_freq: np.array([short, long or short])}
-
-
-class Attention(Layer):
-    """Causal self-attention with grouped key and value heads."""
-
-    def __init__(self, config: DecoderConfig, dtype: DType, layer_idx: int):
-        self.config, self.layer_idx = config, layer_idx
-        dim, q_dim = config.hidden_size, config.num_heads * config.head_dim
-        kv_dim = config.num_kv_heads * config.head_dim
-        outputs = {"q_proj": q_dim, "k_proj": kv_dim, "v_proj": kv_dim}
-        self.qkv_proj = _linear(config, dtype, dim, config.qkv_bias, "qkv_proj", **outputs)
-        self.o_proj = _linear(config, dtype, q_dim, config.output_bias, o_proj=dim)
-        if config.qk_norm:
-            self.q_norm, self.k_norm = (_norm(config, dtype, config.head_dim) for _ in "qk")
-
-    def __call__(self, x: Tensor, inputs: ModelInputs, cos_sin: CosSin) -> Tensor:
-        config, (rope, window) = self.config, self.config.layers[self.layer_idx]
-        q, k, v = self.qkv_proj(x, inputs.dropout_keys)
-        if config.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if rope:
-            q, k = (rotated(x, *cos_sin[rope], config.head_dim) for x in (q, k))
-        output = attention(
-            q,
-            *inputs.update_kv(self.layer_idx, k, v),
-            inputs.seq_offsets,
-            head_dim=config.head_dim,
-            max_seqlen=inputs.max_seqlen,
-            scale=config.attention_scale,
-            window=window,
-            softcap=config.attention_softcap,
-        )
-        return self.o_proj(output, inputs.dropout_keys)[0]
-
-
-class MLP(Layer):
-    """The feed-forward network. If it is gated, `up_proj` computes the gate as well."""
-
-    def __init__(self, config: DecoderConfig, dtype: DType):
-        parts = ["gate_proj", "up_proj"] if config.gated else ["up_proj"]
-        fused = "gate_up_proj" if config.gated else ""
-        dim, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self.up_proj = _linear(config, dtype, dim, bias, fused, **dict.fromkeys(parts, inner))
-        self.down_proj = _linear(config, dtype, inner, bias, down_proj=dim)
-        self.act_fn = ACTIVATIONS[config.activation]
-
-    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        (hidden,) = self.act_fn(*self.up_proj(x, dropout_keys))
-        return self.down_proj(hidden, dropout_keys)[0]
+from engine.nn.linear import ScoreHead, fused_linears
+from engine.nn.norm import Norm
 
 
 class DecoderLayer(Layer):
-    """A transformer block. It returns the MLP's output unadded, for the next norm to add."""
+    """A transformer block. It returns its last output unadded, for the next norm to add."""
+
+    own_buffers = ("layer_scalar",)
 
     def __init__(self, config: DecoderConfig, dtype: DType, layer_idx: int):
-        def output_norm() -> Callable[[Tensor], Tensor]:
-            return _norm(config, dtype) if config.output_norms else lambda x: x
+        def norm(exists: bool) -> Norm:
+            return make_norm(config, dtype) if exists else Norm()
 
-        self.input_layernorm = _norm(config, dtype)
-        self.self_attn = Attention(config, dtype, layer_idx)
-        self.attention_output_norm = output_norm()
-        self.post_attention_layernorm = _norm(config, dtype)
-        self.mlp = MLP(config, dtype)
-        self.mlp_output_norm = output_norm()
+        self.config, self.layer_idx = config, layer_idx
+        mixer, mlp = config.layers[layer_idx]
+        self.input_layernorm = norm(config.input_norms)
+        self.mixer = MIXERS[type(mixer)](config, mixer, dtype)
+        self.attention_output_norm = norm(config.output_norms)
+        self.post_attention_layernorm = norm(config.input_norms)
+        self.mlp: FeedForward = MLP(config, mlp, dtype)
+        self.mlp_output_norm = norm(config.output_norms)
+        if config.per_layer_embeddings:
+            self.per_layer_input = PerLayerInput(config, config.per_layer_embeddings, dtype)
+        if config.layer_scalars:
+            self.layer_scalar = Tensor((1,), dtype)
 
     def __call__(
-        self, residual: Tensor, hidden: Tensor | None, inputs: ModelInputs, cos_sin: CosSin
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        residual: Tensor,
+        hidden: Tensor | None,
+        context: Context,
+        layer_inputs: Sequence[Tensor],
+    ) -> tuple[Tensor, Tensor | None]:
+        keys, multiplier = context.inputs.dropout_keys, self.config.residual_multiplier
         residual, x = self.input_layernorm.add_norm(residual, hidden)
-        hidden = self.attention_output_norm(self.self_attn(x, inputs, cos_sin))
+        hidden = self.attention_output_norm(self.mixer(x, context)) * multiplier
         residual, x = self.post_attention_layernorm.add_norm(residual, hidden)
-        return residual, self.mlp_output_norm(self.mlp(x, inputs.dropout_keys))
+        hidden = self.mlp_output_norm(self.mlp(x, keys)) * multiplier
+        if layer_inputs:
+            residual = residual + hidden
+            hidden = self.per_layer_input(residual, layer_inputs[self.layer_idx], keys)
+        if self.config.layer_scalars:
+            return (residual + hidden) * self.layer_scalar, None
+        return residual, hidden
 
 
 class Decoder(Layer):
@@ -159,21 +72,21 @@ class Decoder(Layer):
         self.embed_tokens = Embedding(dtype, config.vocab_size, dim, config.pad_token_id)
         if config.learned_positions:
             self.embed_positions = Embedding(dtype, config.max_position_embeddings, dim)
+        if config.per_layer_embeddings:
+            self.per_layer = PerLayerEmbeddings(config, config.per_layer_embeddings, dtype)
         self.layers = [DecoderLayer(config, dtype, i) for i in range(config.num_layers)]
-        self.norm = _norm(config, dtype)
-        ropes = dict.fromkeys(layer.rotary for layer in config.layers)
-        self.rotary_embs = [RotaryEmbedding(rope) for rope in ropes if rope]
+        self.norm = make_norm(config, dtype)
+        self.rotary_embs = [RotaryEmbedding(rope) for rope in config.ropes]
 
     def __call__(self, inputs: ModelInputs) -> Tensor:
-        cos_sin = {emb.rope: emb(inputs) for emb in self.rotary_embs}
-        residual, hidden = self.embed_tokens(inputs.ids), None
-        if self.config.embedding_scale != 1:
-            residual = residual * self.config.embedding_scale
-        if self.config.learned_positions:
-            hidden = self.embed_positions(inputs.positions)
+        config = self.config
+        context = Context(inputs, {emb.rope: emb(inputs) for emb in self.rotary_embs}, {})
+        residual = self.embed_tokens(inputs.ids) * config.embedding_scale
+        hidden = self.embed_positions(inputs.positions) if config.learned_positions else None
+        layer_inputs = self.per_layer(residual, inputs) if config.per_layer_embeddings else ()
         for layer in self.layers:
             with tape.block():
-                residual, hidden = layer(residual, hidden, inputs, cos_sin)
+                residual, hidden = layer(residual, hidden, context, layer_inputs)
         return self.norm.add_norm(residual, hidden)[1]
 
 
@@ -187,7 +100,8 @@ class LanguageModel(Layer):
             self.score = ScoreHead(config.hidden_size, len(config.labels.names))
         else:
             table = self.model.embed_tokens.table
-            self.lm_head = LMHead(table, config.tie_embeddings, config.logit_softcap)
+            logits = config.logit_scale, config.logit_softcap
+            self.lm_head = LMHead(table, config.tie_embeddings, *logits)
         if config.nf4_group:
             for path, layer in fused_linears(self):
                 parts = [part for part in layer.parts if config.is_in_nf4(path + part)]

@@ -29,16 +29,19 @@ def _config_digest(config: DecoderConfig) -> str:
 
     Adapters store the digest, so these values and their order must stay as they are.
     """
+    first = config.attention
     numbers = [
-        *(config.num_heads, config.num_kv_heads, config.norm_eps),
-        *(config.embedding_scale, config.attention_scale or 0),
-        *(config.attention_softcap, config.logit_softcap),
+        *(first.num_heads, first.num_kv_heads, config.norm_eps),
+        *(config.embedding_scale, first.scale or 0, first.softcap, config.logit_softcap),
     ]
-    for rope, window in config.layers:
-        numbers += [window or 0]
-        if rope:
+    for layer in config.attentions:
+        numbers += [layer.window or 0]
+        if rope := layer.rotary:
             numbers += [rope.attention_factor, *rope.frequencies, *rope.long_frequencies]
+        numbers += [*(layer.query_scaling or ()), *[-1] * layer.shares_kv]
     numbers += sorted(config.longrope_thresholds)
+    if (multipliers := [config.residual_multiplier, config.logit_scale]) != [1, 1]:
+        numbers += multipliers
     # To six digits, as a power's last bits differ between machines.
-    words = [config.norm, config.activation, *(f"{number:.6g}" for number in numbers)]
+    words = [config.norm, config.mlp.activation, *(f"{number:.6g}" for number in numbers)]
     return hashlib.sha256(" ".join(words).encode()).hexdigest()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import zip_longest
 from types import MappingProxyType
 
@@ -11,8 +11,8 @@ import numpy as np
 
 from engine.backends.protocol import Backend
 from engine.errors import InputError, placed
-from engine.formats import bitsandbytes
-from engine.formats.huggingface import ModelFiles, is_vision
+from engine.formats import bitsandbytes, fp8
+from engine.formats.huggingface import ModelFiles, in_other_tower
 from engine.formats.peft import SavedAdapter
 from engine.formats.weights import (
     Counterpart,
@@ -23,17 +23,24 @@ from engine.formats.weights import (
 )
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
-from engine.models.config import HEAD, DecoderConfig
+from engine.models.config import HEAD, LANGUAGE_MODEL, AttentionConfig, DecoderConfig
 from engine.models.decoder import LanguageModel
+from engine.models.families import declared_dtype, hf_config_of
 from engine.models.weight_formats.choosing import choose_formats
 from engine.models.weight_formats.nf4 import Nf4
 from engine.nn.adapters import attach, linear_layers
-from engine.nn.linear import SCORE, fused_linears
+from engine.nn.embedding import OnDiskEmbedding, table_layers
+from engine.nn.linear import fused_linears
 from engine.nn.storage import fill, fill_slot
 from engine.runtime.device_runner import DeviceRunner
 
-# The prefixes that legacy checkpoints have in place of the decoder's.
-LEGACY_PREFIXES = {"transformer.": "", "model.language_model.": "language_model.model."}
+# The other prefixes that a checkpoint may have in place of the decoder's.
+OTHER_PREFIXES = {
+    "transformer.": ("",),
+    "model.": (f"{LANGUAGE_MODEL}.",),
+    f"{LANGUAGE_MODEL}.": ("language_model.model.",),
+}
+OTHER_NAMES = {".self_attn.g_proj.": ".self_attn.gate_proj."}  # of a module, as LFM3's files have
 
 
 def meta_model(config: DecoderConfig) -> LanguageModel:
@@ -61,14 +68,40 @@ def weights_in_nf4(model: LanguageModel) -> set[str]:
 
 def stored_name(name: str, config: DecoderConfig, stored: Weights) -> str:
     """Return the name that a checkpoint laid out like `stored` gives to one of the weights."""
-    prefix = config.hf_name("model") + "."
-    is_current = config.hf_name("model.norm.weight") in stored.infos
-    if is_current or prefix not in LEGACY_PREFIXES or name == SCORE:
-        return name
-    legacy = LEGACY_PREFIXES[prefix]
-    if name.startswith(prefix):
-        return legacy + name.removeprefix(prefix)
-    return legacy.removesuffix("model.") + name
+    own = config.hf_name("model") + "."
+    norm = config.hf_name("model.norm.weight").removeprefix(own)
+    prefix = next((x for x in (own, *OTHER_PREFIXES[own]) if x + norm in stored.infos), own)
+    for module, other in OTHER_NAMES.items():
+        if module in name and any(other in x for x in stored.infos):
+            name = name.replace(module, other)
+    if name.startswith(own):
+        return prefix + name.removeprefix(own)
+    return f"language_model.{name}" if name == HEAD and prefix.startswith("language") else name
+
+
+def unused_names(config: DecoderConfig, stored: Weights) -> set[str]:
+    """Return a checkpoint's tensors that are never loaded, and that a saved model keeps.
+
+    They are its other towers, and the K and V weights of layers that share another's.
+    """
+    modules = tuple(
+        stored_name(config.hf_name(f"model.layers.{number}.self_attn.{name}."), config, stored)
+        for number, (mixer, _) in enumerate(config.layers)
+        if isinstance(mixer, AttentionConfig) and mixer.shares_kv
+        for name in ("k_proj", "v_proj", "k_norm")
+    )
+    return {name for name in stored.infos if in_other_tower(name) or name.startswith(modules)}
+
+
+def stored_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
+    """Return a checkpoint's tensors under their own names, with any in FP8 dequantized."""
+    stored = files.weights(config.saved_in_nf4 or config.saved_in_fp8)
+    if not config.saved_in_fp8:
+        return stored
+    quant = hf_config_of(files).section("quantization_config")
+    key = "weight_block_size"
+    block = quant.get(key) and [x.get_int(key) for x in quant.get_list(key, 2)]
+    return fp8.Dequantized(stored, block, declared_dtype(files), files.folder)
 
 
 def stored_config(config: DecoderConfig, files: ModelFiles) -> DecoderConfig:
@@ -96,22 +129,23 @@ def require_enough_bytes(config: DecoderConfig, files: ModelFiles) -> None:
     sizes = [files.size(shard) for shard in files.shards()]
     count = sum(map(math.prod, stored_shapes(config).values()))
     size = sum(filter(None, sizes))
-    if None not in sizes and size < count * (0.5 if config.saved_in_nf4 else 2):
+    itemsize = 0.5 if config.saved_in_nf4 else 1 if config.saved_in_fp8 else 2
+    if None not in sizes and size < count * itemsize:
         message = f"its config.json describes {count:,} weights, and its files have {size:,} bytes"
         raise InputError(message, files.name)
 
 
 def _renamed_weights(config: DecoderConfig, files: ModelFiles) -> Translated:
-    """Return the checkpoint's tensors under the model's names, without any vision tower."""
-    stored = files.weights(config.saved_in_nf4)
+    """Return the checkpoint's tensors under the model's names, without the unused ones."""
+    stored = stored_weights(config, files)
     names = {stored_name(name, config, stored): name for name in (*stored_shapes(config), HEAD)}
 
     def renamed(name: str) -> str:
         weight, dot, part = name.partition(".weight.")  # a part of a quantized weight
         return names.get(f"{weight}.weight", name) + f".{part}" if dot else names.get(name, name)
 
-    text_weights = (name for name in stored.infos if not is_vision(name))
-    return Translated({renamed(name): Counterpart(stored, name) for name in text_weights})
+    unused = unused_names(config, stored)
+    return Translated({renamed(x): Counterpart(stored, x) for x in stored.infos if x not in unused})
 
 
 def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
@@ -151,6 +185,10 @@ def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> No
             if part in layer.row_norms:
                 rows = (x.astype(np.float32) for x in stored.values(part, oriented.chunks(name)))
                 fill(layer.row_norms[part], (np.linalg.norm(x, axis=1) for x in rows), backend)
+            del frozen[name]
+    for path, table in table_layers(model).items():
+        if isinstance(table, OnDiskEmbedding) and (name := f"{path}.weight") in frozen:
+            table.read_rows = partial(weights.rows, name)
             del frozen[name]
     for name, param in frozen.items():
         fill_slot(param, oriented.chunks(name), backend)

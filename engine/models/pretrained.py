@@ -14,7 +14,7 @@ from engine.formats.peft import ADAPTER_FILES, SavedAdapter
 from engine.formats.stamps import Stamp, require_unchanged
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Weights
-from engine.graph.dtypes import DType
+from engine.graph.dtypes import DType, float32
 from engine.models import loading
 from engine.models.adapter_merging import merge_adapter
 from engine.models.config import HEAD, DecoderConfig
@@ -22,6 +22,7 @@ from engine.models.decoder import LanguageModel
 from engine.models.families import declared_dtype, read_config
 from engine.models.fingerprint import change_since
 from engine.models.patched_weights import config_with_adapter, with_saved_embeddings
+from engine.nn.adapters import linear_layers
 from engine.runtime.device_runner import DeviceRunner
 
 
@@ -59,12 +60,15 @@ class PretrainedModel:
         files = ModelFiles.open(locate(name, Path.cwd()), revision)
         if adapter := SavedAdapter.find(files):
             model = open_base(adapter.path, adapter.base, adapter.revision, base)
-            model = replace(model, name=name, adapter=adapter)
+            model = replace(model.with_adapter(adapter), name=name)
             if base is None and (change := model.change_of_base()):
                 message = f"{change}; name the original, or this one, with ‹base›"
                 raise InputError(message, adapter.path)
             return model
         return PretrainedModel.from_files(name, files.whole_model())
+
+    def with_adapter(self, adapter: SavedAdapter | None) -> PretrainedModel:
+        return replace(self, adapter=adapter and adapter.named_for(self.base_config.is_multimodal))
 
     def resolved(self) -> PretrainedModel:
         """Return this model, after downloading its weights if they could correct its config."""
@@ -127,6 +131,9 @@ class PretrainedModel:
             found = {name: info.dtype for name, info in infos.items()}
         else:
             found = dict.fromkeys(loading.stored_shapes(config), declared_dtype(self.base))
+        if config.saved_in_fp8:  # a product with a scale is exact only in float32
+            linear = {f"{path}.weight" for path in linear_layers(loading.meta_model(config))}
+            found |= dict.fromkeys(linear, float32)
         tables = {config.embeddings, HEAD}
         if adapter and (adapter.settings.token_rows or tables & adapter.tensors.infos.keys()):
             return {name: dtype for name, dtype in found.items() if name not in tables}

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from engine.graph.dtypes import HostArray
-from engine.models.config import HFConfig, RopeConfig
+from engine.models.config import RopeConfig
+from engine.models.hf_config import HFConfig
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 
@@ -30,12 +31,16 @@ def read_rope(config: HFConfig, rope: HFConfig, dim: int) -> RopeConfig:
     kind, theta = rope.get("rope_type", "default"), rope.get_float("rope_theta")
     base, context = default_inv_freq(theta, dim), config.get_int("max_position_embeddings")
     original = config.get_int(ORIGINAL_CONTEXT, rope.get_int(ORIGINAL_CONTEXT, context))
-    default_factor = context / original if kind in ("yarn", "longrope") else None
+    by_context = context / original
+    default_factor = {"yarn": by_context, "longrope": by_context, "proportional": 1}.get(str(kind))
     factor = 1.0 if kind == "default" else rope.get_float("factor", default_factor)
     scale, long = 1.0, base[:0]
     match kind:
         case "default" | "linear":
             inv_freq = base / factor
+        case "proportional":  # the frequencies of the whole head, of which the lowest are zero
+            turning = int(rope.get_float("partial_rotary_factor", 1) * dim // 2)
+            inv_freq = np.where(np.arange(len(base)) < turning, base / factor, 0)
         case "llama3":
             # High frequencies are kept, low ones are divided by `factor`, and the rest blend.
             bounds = rope.get_float("low_freq_factor"), rope.get_float("high_freq_factor")

@@ -8,7 +8,7 @@ from engine.formats.huggingface import is_gguf
 from engine.models.pretrained import PretrainedModel
 
 if TYPE_CHECKING:
-    from engine.models.gguf_model import GgufModel
+    from engine.models.gguf.model import GgufModel
 
 Runnable: TypeAlias = "PretrainedModel | GgufModel"  # a model that can be loaded for inference
 
@@ -16,7 +16,7 @@ Runnable: TypeAlias = "PretrainedModel | GgufModel"  # a model that can be loade
 def open_runnable(name: str, base: str | None = None) -> Runnable:
     """Open a model or an adapter. `base` overrides the base model that an adapter names."""
     if is_gguf(Path(name)) or (base and is_gguf(Path(base))):
-        from engine.models.gguf_model import open_with_gguf  # imports gguf only if needed
+        from engine.models.gguf.model import open_with_gguf  # imports gguf only if needed
 
         model = open_with_gguf(name, base)
     else:

@@ -3,24 +3,26 @@
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.data.tokenization.tokenizer import with_pad_token
+from engine.errors import InputError
 from engine.formats import bitsandbytes, huggingface
 from engine.formats.files import atomic_write, read_json, write_json
-from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, ModelFiles, is_vision
+from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, ModelFiles
 from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.template_files import OTHERS
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import TensorInfo
 from engine.graph.dtypes import DType, HostArray
-from engine.models.config import DecoderConfig, HFConfig
-from engine.models.families import classifier_name, parse_config
-from engine.models.families.common import FULL, SLIDING
-from engine.models.loading import stored_name
+from engine.models.config import DecoderConfig
+from engine.models.families import family_of, parse_config, read_config
+from engine.models.hf_config import HFConfig
+from engine.models.loading import stored_name, stored_shapes, stored_weights, unused_names
 
 SHARD_BYTES = 5 * 10**9
 
@@ -43,16 +45,20 @@ def model_writer(
 ) -> Iterator[Callable[[str, Iterable[HostArray]], None]]:
     """Yield a function that writes each weight of `infos`. The folder appears once all are done.
 
-    The model is laid out `like` another, and keeps that one's vision tower, if it has one.
+    The model is laid out `like` another, and keeps that one's unused tensors as they are.
     """
-    stored, dtype = like.weights(), infos[config.embeddings].dtype
+    original, files = read_config(like), like.weights(quantized=True)
+    stored, dtype = stored_weights(original, like), infos[config.embeddings].dtype
     names = {name: stored_name(name, config, stored) for name in infos}
-    vision = {name: info for name, info in stored.infos.items() if is_vision(name)}
-    infos = {names[name]: info for name, info in infos.items()} | vision
-    shards = _split_shards(infos, _shard_bytes(stored, dtype))
+    unused = {
+        name: stored.infos[name]._replace(shape=()) if name in files.scalars else stored.infos[name]
+        for name in sorted(unused_names(original, stored) - {*names.values()})
+    }
+    infos = {names[name]: info for name, info in infos.items()} | unused
+    shards = _split_shards(infos, _shard_bytes(files, dtype))
     with atomic_write(output) as staging:
         staging.mkdir()
-        values = _config_json(like.folder / CONFIG, config, dtype)
+        values = _config_json(like, config, dtype)
         if config.labels and (tokenizer := with_pad_token(tokenizer)).pad_id is not None:
             for section in (values, values.get("text_config", values)):
                 section["pad_token_id"] = tokenizer.pad_id
@@ -68,35 +74,47 @@ def model_writer(
             index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
             write_json(staging / huggingface.WEIGHTS_INDEX, index)
         writer = TensorWriter({staging / file: part for file, part in shards.items()})
-        for name in vision:
-            writer.write(name, stored.chunks(name))
+        for name, info in unused.items():
+            writer.write(name, (chunk.astype(info.dtype) for chunk in stored.chunks(name)))
         yield lambda name, chunks: writer.write(names[name], chunks)
 
 
-def _config_json(path: Path, config: DecoderConfig, dtype: DType) -> dict[str, Any]:
-    """Return the config.json at `path`, updated to describe `config`."""
-    values = read_json(path)
+def _config_json(like: ModelFiles, config: DecoderConfig, dtype: DType) -> dict[str, Any]:
+    """Return another model's config.json, updated to describe `config`."""
+    values = read_json(path := like.folder / CONFIG)
     original, text = parse_config(HFConfig(values, path)), values.get("text_config", values)
     for section in (values, text):
         section |= dict.fromkeys(["dtype", *section.keys() & {"torch_dtype"}], dtype.name)
-        section["tie_word_embeddings"] = config.tie_embeddings
+        tied = ["tie_word_embeddings", *section.keys() & {"tie_embedding"}]
+        section |= dict.fromkeys(tied, config.tie_embeddings)
+        section.pop("quantization_config", None)
     text["vocab_size"] = config.vocab_size
     text[config.hf_name("num_hidden_layers")] = config.num_layers
     if config.layers != original.layers:
-        windows = [layer.window for layer in config.layers]
-        if "layer_types" in text or len({layer.window for layer in original.layers}) > 1:
-            text["layer_types"] = [SLIDING if window else FULL for window in windows]
+        if "layer_types" in text or len({x.layer_type for x, _ in original.layers}) > 1:
+            text["layer_types"] = [mixer.layer_type for mixer, _ in config.layers]
         if config.family == "smollm3":
-            text["no_rope_layers"] = [int(bool(layer.rotary)) for layer in config.layers]
+            text["no_rope_layers"] = [int(bool(x.rotary)) for x in config.attentions]
+        _require_same_layers(config, HFConfig(values, path))
     if config.labels:
-        values["architectures"] = [classifier_name(values["model_type"])]
+        values["architectures"] = [family_of(like).classifier]
         values |= config.labels.as_config()
     if config.nf4_group:
         head = "score" if config.labels else "lm_head"
         # transformers matches these from a module's start, and has moved the vision tower.
-        vision = [prefix + name for prefix in ("", "model.") for name in huggingface.VISION]
-        values["quantization_config"] = bitsandbytes.settings(dtype, [head, *vision])
+        towers = [prefix + name for prefix in ("", "model.") for name in huggingface.OTHER_TOWERS]
+        values["quantization_config"] = bitsandbytes.settings(dtype, [head, *towers])
     return values
+
+
+def _require_same_layers(config: DecoderConfig, written: HFConfig) -> None:
+    """Raise InputError unless a config.json describes the layers of a model that restacks them."""
+    with suppress(InputError):
+        parsed = replace(parse_config(written), labels=config.labels)
+        types = [[mixer.layer_type for mixer, _ in x.layers] for x in (config, parsed)]
+        if types[0] == types[1] and stored_shapes(config) == stored_shapes(parsed):
+            return
+    raise InputError(f"the config.json of {config.family} cannot describe layers in this order")
 
 
 def _write_generation_config(folder: Path, source: Path, config: DecoderConfig) -> None:

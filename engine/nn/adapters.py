@@ -21,7 +21,7 @@ from engine.seeds import Purpose, make_rng
 
 
 def linear_layers(model: Layer) -> list[str]:
-    """Return the paths of the decoder layers' linear layers, which all-linear stands for."""
+    """Return the paths of the decoder's linear layers, which all-linear stands for."""
     return [path + part for path, layer in fused_linears(model) for part in layer.parts]
 
 
@@ -62,8 +62,8 @@ def weight_names(model: Layer) -> list[str]:
 def saved_weights(model: Layer, config: LoraConfig) -> list[str]:
     """Return the names of the weights that are trained in full, as a score head always is."""
     any_saved = config.saved or config.biases or hasattr(model, "score")
-    names = weight_names(model) if any_saved else []
-    return [name for name in names if is_saved(name, config)]
+    names, buffers = (weight_names(model), model.buffers()) if any_saved else ([], set())
+    return [name for name in names if is_saved(name, config) and name not in buffers]
 
 
 def is_saved(weight: str, config: LoraConfig) -> bool:
@@ -138,7 +138,8 @@ def _trainable_copy(part: str, weight: Tensor, x: Tensor, _: Tensor | None) -> d
 
 
 def train_all(model: Layer) -> dict[str, ParamSlice]:
-    params = model.slots()
+    buffers = model.buffers()
+    params = {name: param for name, param in model.slots().items() if name not in buffers}
     for param in params.values():
         param.weight.requires_grad = True
     return params

@@ -7,7 +7,8 @@ import numpy as np
 
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
-from engine.graph.shapes import static
+from engine.graph.graph import derived_input
+from engine.graph.shapes import Spec, static
 from engine.graph.tensor import Tensor
 from engine.nn.layer import Layer, ParamSlice
 from engine.ops.activations import soft_cap
@@ -69,13 +70,33 @@ class Embedding(TableLayer):
         return without_gradient_for(self.padding_idx, ids, take_rows(table, ids))
 
 
+class OnDiskEmbedding(Embedding):
+    """An embedding whose table, unless it is trained, is never loaded.
+
+    The host reads each batch's rows from the checkpoint, and they are an input of the program.
+    """
+
+    read_rows: Callable[[int, int], HostArray]  # from a start to a stop; set on loading
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        if self.table.weight.requires_grad:
+            return super().__call__(ids)
+        spec = Spec((ids.shape[0], self.table.weight.shape[1]), self.table.dtype)
+        rows = derived_input(ids, self._rows_of, spec)
+        return rows + self.adapter(ids) if self.adapter else rows
+
+    def _rows_of(self, ids: HostArray) -> HostArray:
+        distinct, places = np.unique(ids, return_inverse=True)
+        return np.concatenate([self.read_rows(x, x + 1) for x in distinct.tolist()])[places]
+
+
 class LMHead(TableLayer):
     """The projection from hidden states to logits, which may be tied to the embeddings."""
 
-    def __init__(self, embeddings: EmbeddingTable, tied: bool, softcap: float):
+    def __init__(self, embeddings: EmbeddingTable, tied: bool, scale: float, softcap: float):
         dtype, shape = embeddings.dtype, map(static, embeddings.weight.shape)
         self.table = embeddings if tied else EmbeddingTable(dtype, *shape)
-        self.tied, self.softcap = tied, softcap
+        self.tied, self.scale, self.softcap = tied, scale, softcap
         self.adapter: HeadAdapter | None = None
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -84,7 +105,7 @@ class LMHead(TableLayer):
         logits = zeros((hidden.shape[0], table.shape[0]), dtypes.float32)
         for x, weight in [(hidden, table), *([self.adapter(hidden, None)] if self.adapter else [])]:
             logits = add_matmul(logits, x, weight.mT)
-        return soft_cap(logits, self.softcap)
+        return soft_cap(logits * self.scale, self.softcap)
 
     def score(
         self, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None, temperature: float = 1.0
@@ -94,8 +115,8 @@ class LMHead(TableLayer):
         if self.adapter:  # [x, a_out] @ [W, B]' is x W' + a_out B', so the logits are never stored
             a_out, b = self.adapter(hidden, dropout_keys)
             hidden, table = concatenate([hidden, a_out], -1), concatenate([table, b], -1)
-        if temperature != 1:
-            hidden = hidden / temperature
+        if temperature != self.scale:
+            hidden = hidden / (temperature / self.scale)
         return label_log_probs(hidden, table, labels, self.softcap / temperature)
 
     def own_slots(self) -> dict[str, ParamSlice]:

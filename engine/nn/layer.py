@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
@@ -35,6 +35,8 @@ class ParamSlice(NamedTuple):
 class Layer:
     """A module of a model: tensor attributes are its weights, and layers or lists its children."""
 
+    own_buffers: ClassVar[tuple[str, ...]] = ()
+
     def modules(self, path: str = "") -> Iterator[tuple[str, Layer]]:
         """Yield this layer and all below it, each with the prefix of its weights' names."""
         yield path, self
@@ -56,6 +58,11 @@ class Layer:
     def constants(self) -> dict[Tensor, HostArray]:
         """Return this layer's tensors that are not weights, with their values."""
         return {}
+
+    def buffers(self) -> set[str]:
+        """Return the names of the weights that a checkpoint stores and nothing trains."""
+        own = ((path, vars(x).keys() & x.own_buffers) for path, x in self.modules())
+        return {path + name for path, names in own for name in names}
 
     def slots(self) -> dict[str, ParamSlice]:
         """Return the base model's weights, by their names in a checkpoint."""

@@ -49,8 +49,11 @@ class LoraConfig:
     def rank_of(self, path: str) -> int:
         return _pattern_value(self.rank_pattern, path, self.rank)
 
+    def alpha_of(self, path: str) -> float:
+        return _pattern_value(self.alpha_pattern, path, self.alpha)
+
     def scale_of(self, path: str) -> float:
-        alpha, rank = _pattern_value(self.alpha_pattern, path, self.alpha), self.rank_of(path)
+        alpha, rank = self.alpha_of(path), self.rank_of(path)
         return alpha / (math.sqrt(rank) if self.rslora else rank)
 
 

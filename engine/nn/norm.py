@@ -6,18 +6,26 @@ from engine.nn.layer import Layer
 from engine.ops.norm import residual_layer_norm, residual_rms_norm
 
 
-class RMSNorm(Layer):
-    """An RMS norm whose gain is weight + offset. If narrower than its input, it acts per head."""
-
-    def __init__(self, dtype: DType, dim: int, eps: float, offset: float = 0.0):
-        self.weight = Tensor((dim,), dtype)
-        self.eps, self.offset = eps, offset
+class Norm(Layer):
+    """The base class of norms. By itself it is the identity, for a norm that a model lacks."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.add_norm(x, None)[1]
 
     def add_norm(self, residual: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
         """Add `hidden` to the residual stream, and return the sum and its normalized form."""
+        total = residual if hidden is None else residual + hidden
+        return total, total
+
+
+class RMSNorm(Norm):
+    """An RMS norm whose gain is weight + offset. If narrower than its input, it acts per head."""
+
+    def __init__(self, dtype: DType, dim: int, eps: float, offset: float = 0.0):
+        self.weight = Tensor((dim,), dtype)
+        self.eps, self.offset = eps, offset
+
+    def add_norm(self, residual: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
         return residual_rms_norm(residual, hidden, self.weight, self.eps, self.offset)
 
 

@@ -11,7 +11,7 @@ from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.constants import constant
 from engine.ops.elementwise import as_float, rounded, sqrt, wide
 from engine.ops.public import public
-from engine.ops.views import broadcast
+from engine.ops.views import broadcast, zeros
 
 
 class RmsOp(Op):
@@ -82,6 +82,11 @@ def residual_rms_norm(
         return x, RmsNorm(eps, offset)(x, gain)[0]
     output, total = RmsNorm(eps, offset)(x, gain, delta)
     return total, output
+
+
+def unit_rms(x: Tensor, head_dim: int, eps: float, gain: float = 1.0) -> Tensor:
+    """Return the RMS norm of each head, with a constant for a weight."""
+    return RmsNorm(eps, gain)(x, zeros((head_dim,), x.dtype))[0]
 
 
 def residual_layer_norm(

@@ -21,7 +21,8 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec, static
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel, ModelInputs
+from engine.models.decoder import LanguageModel
+from engine.models.inputs import ModelInputs
 from engine.nn.embedding import LMHead
 from engine.ops.constants import arange
 from engine.ops.elementwise import exp, log, where
@@ -83,14 +84,13 @@ def _hidden_states(
 ) -> Iterator[tuple[Pack, HostArray]]:
     packer = Packer.for_inference(examples, backend)
 
-    def trained_rows(ids: Tensor, positions: Tensor, offsets: Tensor, rows: Tensor) -> list[Tensor]:
-        hidden = model.model(ModelInputs(ids, positions, offsets, packer.limits.max_seqlen))
-        return [take_rows(hidden, rows)]
+    def trained_rows(rows: Tensor, *tokens: Tensor) -> list[Tensor]:
+        return [take_rows(model.model(ModelInputs.of(tokens, packer.limits.max_seqlen)), rows)]
 
     with tape.no_grad():
-        graph = trace(trained_rows, [*TOKEN_SPECS, ROW_SPEC])
+        graph = trace(trained_rows, [ROW_SPEC, *TOKEN_SPECS])
         program = Program.standalone(graph, backend, packer.limits.sizes)
-    return ((pack, program(*pack.tokens, pack.rows)[0]) for pack in packer.read(examples))
+    return ((pack, program(pack.rows, *pack.tokens)[0]) for pack in packer.read(examples))
 
 
 def _comparison(source_head: LMHead, head: LMHead, backend: Backend) -> Program:

@@ -1,7 +1,6 @@
 """Writing a model, or an adapter alone, as a GGUF file."""
 
 import math
-import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,28 +11,27 @@ import numpy as np
 
 from engine.backends.cpu.quantization import Rows, encode
 from engine.errors import InputError
-from engine.formats.gguf.container import FLOATS, Stored, block_of, write_gguf
+from engine.formats.gguf.container import FLOATS, Stored, write_gguf
 from engine.formats.weights import InMemory, Weights, chunk_bounds, joined
 from engine.graph.dtypes import HALVES, DType, HostArray, float32
-from engine.models.config import DecoderConfig
-from engine.models.gguf_config import ROPE_TENSORS, architecture, describe
-from engine.models.gguf_model import ALPHA, BASE, REVISION
-from engine.models.gguf_tensors import GgufLayout
+from engine.models.gguf.architectures import architecture_name
+from engine.models.gguf.config import ROPE_TENSORS, describe
+from engine.models.gguf.model import ALPHA, BASE, REVISION
+from engine.models.gguf.tensors import GgufLayout
 from engine.models.loading import meta_model
 from engine.models.patched_weights import frozen_embeddings
 from engine.models.pretrained import PretrainedModel
 from engine.models.rounding import Noise, grid_type, rounding_seed
-from engine.nn.adapters import saved_weights
-from engine.nn.lora import B_SUFFIX, EMBEDDING_B
+from engine.nn.adapters import last_names, saved_weights
+from engine.nn.lora import A_SUFFIX, B_SUFFIX, EMBEDDING_A, EMBEDDING_B
 from engine.quantize.gguf_chat import GgufChatMetadata
+from engine.quantize.gguf_types import tensor_types
 from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.device_runner import DeviceRunner
 
 Imatrix = Mapping[str, HostArray]  # by weight name, the importance of each input column
 
-MAIN_TYPES = {"q4_k_m": "Q4_K", "q4_k_s": "Q4_K", "q5_k_m": "Q5_K"}
-MAIN_TYPES |= {name: name.upper() for name in ("q6_k", "q8_0", "q4_0", "q5_0", "f16", "bf16")}
-FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}  # if a row is not whole blocks
+IGNORED = ("per_layer_model_projection", "embed_tokens_per_layer")  # in an adapter, silently
 
 
 def write_model(
@@ -49,7 +47,11 @@ def write_model(
     merged, shapes = model.merged_weights(on_device), model.shapes()
     weights = joined(InMemory(derived), layout.to_gguf(merged, shapes))
     metadata = {"general.type": "model", **sizes, **chat.metadata}
-    imatrix = {layout.name(name): columns for name, columns in imatrix.items()}
+    imatrix = {
+        x.name: columns if x.columns is None else columns[x.columns]
+        for name, columns in imatrix.items()
+        for x in layout.conversions(name)
+    }
     # The noise is permuted as the weights are, so that each is rounded as `merge` rounds it.
     seed = rounding_seed([model])
     noise = None if seed is None else layout.to_gguf(Noise(shapes, seed), shapes)
@@ -64,13 +66,14 @@ def lora_factors(model: PretrainedModel) -> Weights:
     """
     assert model.adapter is not None
     settings, tensors, config = model.adapter.settings, model.adapter.tensors, model.config
-    base = model.base_config
+    base, adapted = model.base_config, last_names(settings.targets)
     for feature, is_used in {
         "a classifier's or regressor's head": config.labels,
         "DoRA": settings.dora,
         "modules_to_save": saved_weights(meta_model(config), settings),
         "new tokens": settings.token_rows or config.vocab_size != base.vocab_size,
         "an adapter on tied embeddings": config.tie_embeddings != base.tie_embeddings,
+        **{f"{x}, which llama.cpp would ignore": x in adapted for x in IGNORED},
     }.items():
         if is_used:
             message = f"a GGUF LoRA cannot hold {feature}; leave out ‹adapter_only›"
@@ -81,7 +84,7 @@ def lora_factors(model: PretrainedModel) -> Weights:
         factors[name] = tensors.read(name).astype(np.float32)
         if layer != name:
             factors[name] *= settings.scale_of(layer) * settings.rank_of(layer) / settings.rank
-    return GgufLayout(config).to_gguf(InMemory(factors), sorted(factors))
+    return InMemory(dict(sorted(factors.items())))
 
 
 def write_adapter(
@@ -93,8 +96,9 @@ def write_adapter(
     metadata |= {"general.base_model.count": 1, BASE: model.base.name}
     metadata |= {REVISION: model.base.revision} if model.base.revision else {}
     factors = _balanced(lora_factors(model)) if file_type == "q8_0" else lora_factors(model)
-    noise = Noise(factors.shapes, 0)
-    return _write(path, model, metadata, factors, noise, float32, file_type, {}, advance)
+    layout = GgufLayout(model.config)
+    tensors, noise = (layout.to_gguf(x, factors.infos) for x in (factors, Noise(factors.shapes, 0)))
+    return _write(path, model, metadata, tensors, noise, float32, file_type, {}, advance)
 
 
 def _balanced(factors: Weights) -> Weights:
@@ -103,10 +107,11 @@ def _balanced(factors: Weights) -> Weights:
     Q8_0's scales are fp16, in which those of a briefly trained B would be zero.
     """
     balanced: dict[str, HostArray] = {}
-    for layer in dict.fromkeys(name.rpartition(".")[0] for name in factors.infos):
-        a, b = (factors.read(f"{layer}.lora_{factor}") for factor in "ab")
+    for name in (x for x in factors.infos if x.endswith((A_SUFFIX, EMBEDDING_A))):
+        other = name.replace(A_SUFFIX, B_SUFFIX).replace(EMBEDDING_A, EMBEDDING_B)
+        a, b = factors.read(name), factors.read(other)
         shift = (math.frexp(abs(a).max())[1] - math.frexp(abs(b).max())[1]) // 2
-        balanced |= {f"{layer}.lora_a": np.ldexp(a, -shift), f"{layer}.lora_b": np.ldexp(b, shift)}
+        balanced |= {name: np.ldexp(a, -shift), other: np.ldexp(b, shift)}
     return InMemory(balanced)
 
 
@@ -128,10 +133,8 @@ def _write(
     the least update would decide each of those ties, and so be stored several times too large.
     """
     shapes = weights.shapes
-    tensors = {
-        name: Stored(shape, tensor_type(file_type, name, shape, model.config, bool(imatrix)))
-        for name, shape in shapes.items()
-    }
+    types = tensor_types(file_type, shapes, model.config, bool(imatrix))
+    tensors = {name: Stored(shape, types[name]) for name, shape in shapes.items()}
     sums = {name: np.zeros(2) for name in tensors}  # of squared errors, and of squared values
     pending: deque[str] = deque()  # the tensor of each chunk that is being quantized
 
@@ -153,7 +156,7 @@ def _write(
             yield data
 
     general = {
-        "general.architecture": architecture(model.config),
+        "general.architecture": architecture_name(model.config),
         "general.name": Path(model.name).resolve().name or "model",
         "general.file_type": gguf.LlamaFileType[f"MOSTLY_{file_type.upper()}"].value,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
@@ -163,39 +166,3 @@ def _write(
         Written(name, x.kind, math.prod(x.shape), x.nbytes, relative_error(*sums[name]))
         for name, x in tensors.items()
     ]
-
-
-def tensor_type(
-    file_type: str, name: str, shape: tuple[int, ...], config: DecoderConfig, has_imatrix: bool
-) -> str:
-    """Return a tensor's ggml type in a file of `file_type`, such as q4_k_m, as llama.cpp picks."""
-    if len(shape) == 1 or name == "position_embd.weight":
-        return "F32"
-    ggml_type = MAIN_TYPES[file_type]
-    if ggml_type not in FLOATS and not name.endswith((".lora_a", ".lora_b")):
-        ggml_type = _upgraded(file_type, name, config, has_imatrix) or ggml_type
-    while shape[-1] % block_of(ggml_type)[0]:
-        ggml_type = FALLBACKS.get(ggml_type, "F16")
-    return ggml_type
-
-
-def _upgraded(file_type: str, name: str, config: DecoderConfig, has_imatrix: bool) -> str | None:
-    """Return a type with more bits if the tensor is sensitive to quantization, or else None."""
-    if name == ("token_embd.weight" if config.tie_embeddings else "output.weight"):
-        return None if file_type == "q8_0" else "Q6_K"
-    if not (found := re.fullmatch(r"blk\.(\d+)\.(attn_v|attn_qkv|ffn_down)\.weight", name)):
-        return None
-    layer, part, eighth = int(found[1]), found[2].replace("qkv", "v"), config.num_layers // 8
-    at_an_end = not eighth <= layer < 7 * config.num_layers // 8
-    is_70b = config.num_layers == 80 and config.num_kv_heads < config.num_heads
-    match file_type, part:
-        case "q4_k_m" | "q5_k_m", _ if at_an_end or (layer - eighth) % 3 == 2:
-            return "Q6_K"
-        # In the 70B models eight heads share each V head, so the extra bits cost little.
-        case "q4_k_m" | "q4_k_s", "attn_v" if is_70b:
-            return "Q5_K"
-        case "q4_k_s", _ if layer < (4 if part == "attn_v" else eighth):
-            return "Q5_K"
-        case "q4_0" | "q5_0", "ffn_down" if has_imatrix and layer < eighth:
-            return "Q4_1" if file_type == "q4_0" else "Q5_1"
-    return None

@@ -13,7 +13,8 @@ from engine.formats.gguf.templates import template_metadata
 from engine.formats.gguf.vocabulary import NAME, PREFIX, Vocabulary
 from engine.formats.tokenizer import SavedTemplate
 from engine.models.config import DecoderConfig
-from engine.models.gguf_config import architecture, expressible
+from engine.models.gguf.architectures import architecture_name
+from engine.models.gguf.config import expressible
 
 GREETING: list[Message] = [{"role": "user", "content": "Hello"}]
 NO_MODELFILE = "Ollama's templates cannot express this chat template, so no Modelfile is written"
@@ -32,7 +33,7 @@ class GgufChatMetadata:
         vocabulary = Vocabulary(self.saved, tokenizer.vocab_size, bos_ids, stop_ids)
         self.metadata: dict[str, Any] = dict(vocabulary.metadata)
         self.metadata[NAME] = vocabulary.model_name(Path(name).resolve().name or "model")
-        self.metadata[f"{architecture(config)}.context_length"] = context
+        self.metadata[f"{architecture_name(config)}.context_length"] = context
         if template := self.saved.template:
             self.metadata |= template_metadata(template, self._overridden(template))
         tokens = self.metadata[PREFIX + "tokens"]

@@ -1,6 +1,7 @@
 """The importance matrix (imatrix): how large each linear layer's inputs are on calibration data."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,9 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel, ModelInputs
+from engine.models.decoder import LanguageModel
+from engine.models.inputs import ModelInputs
+from engine.nn.layer import Layer
 from engine.nn.linear import Delta, fused_linears
 from engine.runtime.program import Program
 
@@ -42,26 +45,26 @@ def importance_matrix(
     """
     packer, layers = Packer.for_inference(examples, backend), fused_linears(model)
 
-    def squares(ids: Tensor, positions: Tensor, offsets: Tensor, mask: Tensor) -> list[Tensor]:
-        sums = []
+    def squares(mask: Tensor, *tokens: Tensor) -> list[Tensor]:
+        sums: dict[Layer, Tensor] = {}
 
-        def observe(x: Tensor, dropout_keys: Tensor | None) -> dict[str, Delta]:
+        def observe(layer: Layer, x: Tensor, dropout_keys: Tensor | None) -> dict[str, Delta]:
             x32 = x.to(dtypes.float32)
-            sums.append(mask @ (x32 * x32))
+            sums[layer] = mask @ (x32 * x32)
             return {}
 
         for _, layer in layers:
-            layer.adapters += (observe,)
-        model.model(ModelInputs(ids, positions, offsets, packer.limits.max_seqlen))
-        return sums
+            layer.adapters += (partial(observe, layer),)
+        model.model(ModelInputs.of(tokens, packer.limits.max_seqlen))
+        return [sums[layer] for _, layer in layers]
 
     with tape.no_grad():
-        graph = trace(squares, [*TOKEN_SPECS, Spec((1, "tokens"), dtypes.float32)])
+        graph = trace(squares, [Spec((1, "tokens"), dtypes.float32), *TOKEN_SPECS])
     program = Program.standalone(graph, backend, packer.limits.sizes)
     totals = [np.zeros(layer.in_features) for _, layer in layers]
     for pack in packer.read(examples):
         mask = np.arange(len(pack.tokens[0])) < pack.computed
-        for total, part in zip(totals, program(*pack.tokens, mask[None]), strict=True):
+        for total, part in zip(totals, program(mask[None], *pack.tokens), strict=True):
             total += part[0]
         advance(len(pack.examples))
     if not all(np.isfinite(total).all() for total in totals):

@@ -12,7 +12,7 @@ import numpy as np
 from engine.backends.protocol import Backend, Call
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray, uint8
-from engine.graph.graph import Graph
+from engine.graph.graph import DerivedInput, Graph
 from engine.graph.shapes import ShapeError, Sizes, concrete
 from engine.graph.tensor import Node, Op, Tensor
 from engine.ops.constants import Literal
@@ -85,6 +85,8 @@ class Program:
         self.arena, self.backend = arena, arena.backend
         self.graph, self.limits, self.plan = compiled
         self._state, self._bindings = self.graph.state(), bindings or {}
+        self._derived = [x for x in self.graph.inputs if isinstance(x, DerivedInput)]
+        self._given = self.graph.inputs[: len(self.graph.inputs) - len(self._derived)]
         self._literals: dict[Literal, Array] = {}
         self._bound: dict[Hashable, _BoundProgram] = {}
         self._launches: dict[Node, dict[Hashable, list[Any]]] = defaultdict(dict)
@@ -101,6 +103,9 @@ class Program:
     def run(self, inputs: Sequence[HostArray | Array]) -> list[Array]:
         """Run the program and return its outputs, which are valid until the arena's next use."""
         bound = self.bound_for(inputs)
+        if self._derived:
+            given: dict[Tensor, Any] = dict(zip(self._given, inputs, strict=True))
+            inputs = [*inputs, *(x.compute(given[x.source]) for x in self._derived)]
         for array, values in zip(bound.inputs, inputs, strict=True):
             if isinstance(values, Array):
                 self.backend.copy(array, values)
@@ -117,7 +122,7 @@ class Program:
 
     def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         sizes: dict[str, int] = {}
-        for tensor, shape in zip(self.graph.inputs, shapes, strict=True):
+        for tensor, shape in zip(self._given, shapes, strict=True):
             for dim, size in zip(tensor.shape, shape, strict=False):
                 if isinstance(dim, str):
                     sizes.setdefault(dim, min(size, self.limits[dim]))

@@ -12,7 +12,7 @@ from engine.formats import bitsandbytes
 from engine.formats.weights import TensorInfo, Weights
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
-from engine.models.config import DecoderConfig
+from engine.models.config import AttentionConfig, DecoderConfig, MixerConfig
 from engine.models.decoder import LanguageModel
 from engine.nn import adapters
 from engine.nn.layer import ParamSlice
@@ -22,6 +22,7 @@ MIN_LAYERS, MAX_LAYERS = 2, 4
 VOCAB_SIZE, ALIGNMENT = 8192, 256  # a larger vocabulary is cut to this, plus its remainder
 WINDOW = 48  # so that a sliding window is shorter than the check's sequences
 GAIN = 0.75  # the mean of a norm's weight
+SLOW_DECAY = -3.0  # the mean of A_log, with which a state outlasts a chunk
 POOL = 262_139  # random values, which all weights share; a prime, so that no two rows are equal
 
 
@@ -30,12 +31,13 @@ def reduced_model(
 ) -> tuple[LanguageModel, dict[str, ParamSlice]]:
     """Return a model with one of each kind of layer in `config`, and its trainable weights."""
     vocab_size = min(config.vocab_size, VOCAB_SIZE + config.vocab_size % ALIGNMENT)
+    per_layer = config.per_layer_embeddings
     config = replace(
-        config,
+        config.with_mixers(_with_short_window(mixer) for mixer, _ in config.layers),
         vocab_size=vocab_size,
         pad_token_id=config.pad_token_id and config.pad_token_id % vocab_size,
         max_position_embeddings=max(config.max_position_embeddings, context),
-        layers=tuple(x._replace(window=x.window and min(x.window, WINDOW)) for x in config.layers),
+        per_layer_embeddings=per_layer and per_layer._replace(vocab_size=vocab_size),
         nf4_group=config.nf4_group and bitsandbytes.GROUP,
         transposed=False,
         saved_in_nf4=False,
@@ -50,6 +52,12 @@ def reduced_model(
     return model, {name: slot for name, slot in slots.items() if not name.startswith(dropped)}
 
 
+def _with_short_window(mixer: MixerConfig) -> MixerConfig:
+    if isinstance(mixer, AttentionConfig) and mixer.window:
+        return replace(mixer, window=min(mixer.window, WINDOW))
+    return mixer
+
+
 def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, ParamSlice]) -> tuple[str, ...]:
     """Keep one of each set of identically configured layers, and return the dropped ones' paths."""
     layers, prefixes = model.model.layers, {module: path for path, module in model.modules()}
@@ -61,6 +69,8 @@ def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, ParamSlice])
         return model.config.layers[number], *own
 
     kept = sorted({kind(number): number for number in range(len(layers))}.values())[-MAX_LAYERS:]
+    # Among these are the layers whose keys and values others share.
+    kept = sorted({*kept, *{x: number for number, x in enumerate(model.config.layers)}.values()})
     others = [number for number in range(len(layers)) if number not in kept]
     kept += others[: max(MIN_LAYERS - len(kept), 0)]
     model.model.layers = [layers[number] for number in sorted(kept)]
@@ -95,8 +105,8 @@ class RandomWeights(Weights):
         return values
 
     def _mean_of_vector(self, name: str) -> float:
-        if name.endswith("bias"):
-            return 0
+        if name.endswith(("bias", "A_log")):
+            return 0 if name.endswith("bias") else SLOW_DECAY
         return GAIN if name.endswith(MAGNITUDE) else self._norm_weight
 
 

@@ -4,7 +4,15 @@ from dataclasses import replace
 
 from engine.backends.protocol import Backend
 from engine.graph import dtypes
-from engine.models.config import DecoderConfig, LayerConfig, RopeConfig
+from engine.models.config import (
+    AttentionConfig,
+    DecoderConfig,
+    DeltaNetConfig,
+    LayerConfig,
+    MLPConfig,
+    RopeConfig,
+    ShortConvConfig,
+)
 from engine.models.loading import in_nf4, meta_model
 from engine.nn.adapters import last_names, linear_layers
 from engine.nn.lora import LoraConfig
@@ -13,28 +21,35 @@ from engine.train.objectives.sft import Sft
 
 HEAD_DIM, THETA = 64, 10_000.0
 ROPE = RopeConfig(THETA, tuple(THETA ** (-i / HEAD_DIM) for i in range(0, HEAD_DIM, 2)))
+ATTENTION, MLP = AttentionConfig(4, 2, HEAD_DIM, ROPE), MLPConfig(320)
 LLAMA = DecoderConfig(
     family="llama",
     vocab_size=1000,
     hidden_size=128,
-    intermediate_size=320,
-    num_heads=4,
-    num_kv_heads=2,
-    head_dim=HEAD_DIM,
     max_position_embeddings=256,
     norm_eps=1e-5,
     tie_embeddings=False,
-    layers=(LayerConfig(ROPE), LayerConfig(ROPE, window=32)),
+    layers=(LayerConfig(ATTENTION, MLP), LayerConfig(replace(ATTENTION, window=32), MLP)),
+)
+# A layer of each recurrent kind, and attention with the largest heads.
+HYBRID = replace(LLAMA, layers=LLAMA.layers[:1] * 3).with_mixers(
+    [DeltaNetConfig(2, 4, 32, 32, 4), ShortConvConfig(3), AttentionConfig(2, 1, 512)]
 )
 
 
 def sample_trials(backend: Backend) -> dict[str, Trial]:
     """Return trials for each of a back end's precisions, by the names that `doctor` shows."""
-    lora = LoraConfig(16, 32, last_names(linear_layers(meta_model(LLAMA))))
     half = next(x for x in backend.precisions if x in dtypes.HALVES)
-    first = Trial(LLAMA, lora, half, Sft(), "sample", shares_prefixes=True, decodes=True)
+    first = Trial(
+        LLAMA, _all_linear(LLAMA), half, Sft(), "sample", shares_prefixes=True, decodes=True
+    )
     trials = {f"LoRA in {dtypes.NAMES[x]}": replace(first, dtype=x) for x in backend.precisions}
     qlora = replace(first, config=in_nf4(LLAMA), embeddings_on_host=backend.reads_host_memory)
     trials[f"QLoRA in {dtypes.NAMES[half]}"] = replace(qlora, recomputes=True)
     trials[f"full fine-tuning in {dtypes.NAMES[half]}"] = Trial(LLAMA, None, half, Sft(), "sample")
-    return trials
+    hybrid = replace(first, config=HYBRID, lora=_all_linear(HYBRID))
+    return trials | {f"recurrent layers in {dtypes.NAMES[half]}": hybrid}
+
+
+def _all_linear(config: DecoderConfig) -> LoraConfig:
+    return LoraConfig(16, 32, last_names(linear_layers(meta_model(config))))

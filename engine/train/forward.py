@@ -16,7 +16,9 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph, trace
 from engine.graph.tensor import Tensor
 from engine.models.config import DecoderConfig
-from engine.models.decoder import LanguageModel, ModelInputs
+from engine.models.decoder import LanguageModel
+from engine.models.inputs import ModelInputs
+from engine.models.mixers import MIXERS
 from engine.ops.indexing import take_rows
 from engine.runtime.program import Program
 from engine.train.objectives.base import Objective
@@ -30,13 +32,9 @@ def outputs_of(
     dropout_keys: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """Trace the model up to an objective's outputs. `pack` has the tensors of `Pack.inputs`."""
-    rows, labels, ids, positions, seq_offsets, *key_rows = pack
-
-    def gathered(layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return take_rows(k, *key_rows), take_rows(v, *key_rows)
-
-    inputs = ModelInputs(ids, positions, seq_offsets, limits.max_seqlen, dropout_keys)
-    hidden = model.model(inputs._replace(update_kv=gathered) if key_rows else inputs)
+    rows, labels, *tokens = pack
+    inputs = ModelInputs.of(tokens, limits.max_seqlen)
+    hidden = model.model(inputs._replace(dropout_keys=dropout_keys))
     if dropout_keys is not None:
         dropout_keys = take_rows(dropout_keys[:, None], rows).reshape(*rows.shape)
     return objective.outputs(model, take_rows(hidden, rows), labels, dropout_keys)
@@ -48,8 +46,9 @@ def forward_graph(objective: Objective, model: LanguageModel, limits: Limits) ->
 
 
 def can_share(config: DecoderConfig, bounds: BatchBounds) -> bool:
-    """Whether prefixes may be shared: under LongRoPE, they depend on their sequence's length."""
-    return all(bounds.max_seqlen <= length for length in config.longrope_thresholds)
+    """Whether prefixes may be shared. Under LongRoPE, they depend on their sequence's length."""
+    all_can = all(MIXERS[type(mixer)].can_share_prefixes for mixer, _ in config.layers)
+    return all_can and all(bounds.max_seqlen <= length for length in config.longrope_thresholds)
 
 
 def inference_bounds(

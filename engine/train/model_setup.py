@@ -13,11 +13,13 @@ from engine.data.chat.template_edits import default_system
 from engine.data.labels import Labels
 from engine.errors import InputError
 from engine.formats import peft, weights
+from engine.formats.model_card import Base
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Weights, joined, reoriented
 from engine.graph.dtypes import DType
 from engine.models.config import HEAD, DecoderConfig
 from engine.models.decoder import LanguageModel
+from engine.models.families import family_of
 from engine.models.fingerprint import fingerprint
 from engine.models.loading import in_nf4, load_model, meta_model, weights_in_nf4
 from engine.models.patched_weights import PatchedWeights, Rows, frozen_embeddings, resized_config
@@ -61,6 +63,9 @@ class ModelSetup:
     @cached_property
     def config(self) -> DecoderConfig:
         config = replace(self.start.base_config, vocab_size=self.vocab_size, labels=self.labels)
+        if (table := config.per_layer_embeddings) and table.vocab_size < self.vocab_size:
+            advice = "use tokens that the tokenizer has and the model does not use, as <unused0>"
+            raise InputError(f"this model's per-layer embeddings have no row to spare; {advice}")
         if self.lora is None:
             return config
         config = resized_config(config, self.lora, self.vocab_size)
@@ -110,11 +115,11 @@ class ModelSetup:
             fresh[table + TOKEN_ROWS] = np.concatenate(rows)
         return joined(reoriented(base, slots), weights.InMemory(fresh))
 
-    def origin(self, stop_ids: Sequence[int], task: str) -> peft.Base:
+    def origin(self, stop_ids: Sequence[int], task: str) -> Base:
         """Describe the base for `save`. Call it as a run starts, since the base may change."""
-        files, config = self.start.base, self.config
+        files, config, family = self.start.base, self.config, family_of(self.start.base)
         is_resized = config.vocab_size != self.start.base_config.vocab_size
-        return peft.Base(
+        return Base(
             files,
             fingerprint(files, self.start.base_config),
             self.tokenizer,
@@ -125,23 +130,29 @@ class ModelSetup:
             task,
             self.labels.as_config() if self.labels else {},
             default_system(self.tokenizer.template),
+            config.is_multimodal,
+            None if family.has_classifier else f"{family.prefix}PreTrainedModel",
         )
 
     def save(
-        self, folder: Path, values: Weights, slots: Mapping[str, ParamSlice], base: peft.Base
+        self, folder: Path, values: Weights, slots: Mapping[str, ParamSlice], base: Base
     ) -> None:
         """Save the adapter or the model in float32, as 16 bits would round much training away."""
         values, config, settings = reoriented(values, slots), self.config, self.lora
         if settings is None:
+            if buffers := sorted(meta_model(config).buffers()):
+                start = self.start.base_weights()
+                kept = {name: start.read(name).astype(np.float32) for name in buffers}
+                values = joined(values, weights.InMemory(kept))
             with model_writer(folder, values.infos, config, base.files, self.tokenizer) as write:
                 for name in values.infos:
                     write(name, weights.finite(name, values.chunks(name)))
             return
         if earlier := self.start.adapter:
             names = frozen_embeddings(earlier, config)
-            kept = {name: weights.Counterpart(earlier.tensors, name) for name in names}
-            values = joined(values, weights.Translated(kept))
-        if "language_model" in config.embeddings:  # or PEFT would find them in the vision tower too
+            frozen = {name: weights.Counterpart(earlier.tensors, name) for name in names}
+            values = joined(values, weights.Translated(frozen))
+        if config.is_multimodal:  # or PEFT would find them in the other towers too
             model = meta_model(config)
             whole = adapters.saved_weights(model, replace(settings, biases=()))
             saved = {name.rpartition(".")[0] for name in whole}

@@ -13,7 +13,7 @@ from engine.data.batching.packing import Packer
 from engine.generation.kv_cache import DecodePlan
 from engine.graph.graph import Graph
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig
+from engine.models.decoder import LanguageModel
 from engine.nn.layer import Layer
 from engine.nn.linear import fused_linears
 from engine.ops.indexing import Gather
@@ -82,13 +82,13 @@ def _default_micro_tokens(model: Layer, backend: Backend, work: Workload) -> int
     return efficient if work.ranks == 1 else min(efficient, share)
 
 
-def _cost_model(config: DecoderConfig, shares_prefixes: bool) -> CostModel:
+def _cost_model(model: LanguageModel, shares_prefixes: bool) -> CostModel:
     """Return the cost model for load balancing, from the FLOPs of a forward pass."""
-    queries, keys = (heads * config.head_dim for heads in (config.num_heads, config.num_kv_heads))
-    mlp = (2 + config.gated) * config.intermediate_size
-    block = config.hidden_size * (2 * (queries + keys) + mlp)
-    head = 0 if config.labels else config.hidden_size * config.vocab_size
-    return CostModel(2 * queries / block, head / (config.num_layers * block), shares_prefixes)
+    config, layers = model.config, model.model.layers
+    token = sum(x.mixer.flops_per_token + x.mlp.flops_per_token for x in layers)
+    pair = sum(x.mixer.flops_per_pair for x in layers)
+    head = 0 if config.labels else 2 * config.hidden_size * config.vocab_size
+    return CostModel(pair / token, head / token, shares_prefixes)
 
 
 class Planner:
@@ -109,7 +109,7 @@ class Planner:
         self.policy, self.memory = policy, memory
         self.budget = policy.nbytes if isinstance(policy, Budget) else memory
         self.micro_tokens = work.micro_tokens or _default_micro_tokens(step.model, backend, work)
-        self.cost_model = _cost_model(step.model.config, shares_prefixes=bool(work.train.sharing))
+        self.cost_model = _cost_model(step.model, shares_prefixes=bool(work.train.sharing))
         self._packers = cache(self._plan_packers)
         packers = self._packers(self.micro_tokens)
         needs = step.objective.requirements(work.train, work.val)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
 
 from engine.data.formats.messages import Message
-from engine.data.formats.tool_calls import as_message
+from engine.data.formats.tool_calls import Tools, as_message
 from entrenar.results import Result, exhaust
 
 Answerer: TypeAlias = Callable[[Sequence[Message]], Generator[str, None, Result]]
@@ -13,8 +13,8 @@ Answerer: TypeAlias = Callable[[Sequence[Message]], Generator[str, None, Result]
 class Chat:
     """A conversation, whose `messages` grow with each turn. `Model.chat` begins one."""
 
-    def __init__(self, answer: Answerer, system: str | None, has_tools: bool):
-        self._answer, self._has_tools = answer, has_tools
+    def __init__(self, answer: Answerer, system: str | None, tools: Tools):
+        self._answer, self._tools = answer, tools
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
 
     @property
@@ -42,7 +42,7 @@ class Chat:
             return Result({})
         result = yield from self._answer([*self.messages, message])
         plain = {"role": "assistant", "content": result["text"]}
-        answer = as_message(result["text"]) if self._has_tools else plain
+        answer = as_message(result["text"], self._tools) if self._tools else plain
         for number, made in enumerate(answer.get("tool_calls", ())):
             # Mistral's templates insist on nine characters.
             made["id"] = f"c{len(self.messages):05}{number:03}"

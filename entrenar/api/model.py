@@ -124,11 +124,11 @@ class Model:
                 reader = self._reader(None, options)
             if not reader.tokenizer.raw.template:
                 raise InputError("this model has no chat template; use generate", self.name)
-            options["tools"] = tools_of(options, reader.tokenizer)
+            options["tools"] = tools = tools_of(options, reader.tokenizer)
             _question(Completion("a", None), reader.tokenizer, options)  # or the first turn fails
             session = Session(self._network, self._backend)
         answer = partial(self._stream, session.generate, options=options)
-        return Chat(answer, reader.system, has_tools=bool(options["tools"]))
+        return Chat(answer, reader.system, tools)
 
     def generate_file(
         self,
@@ -165,7 +165,8 @@ class Model:
                 sampling, network = sampling_params(tokenizer, options), self._network
                 answers, rate = answer_all(network, self._backend, tokenizer, prompts, sampling)
                 report_cut_answers([answer.finish_reason for answer in answers])
-                found = [{"generated": x.text, **_answer_fields(x)} for x in answers]
+                pairs = zip(answers, prompts, strict=True)
+                found = [{"generated": x.text, **_answer_fields(x, asked)} for x, asked in pairs]
             copies = zip(rows, found, names, strict=True)
             write_rows(output, [row | {k: x[k] for k in added} for row, x, added in copies])
         fields = {"rows": len(rows), "output": str(output), "tokens_per_second": rate}
@@ -252,12 +253,17 @@ class Model:
             answer, count = yield from stream_answer(tokens, question, tokenizer)
         rate = count / (time.perf_counter() - started)
         speed = f"{counted(count, 'token')}, {rate:.1f} a second"
-        fields = {"text": answer.text, **_answer_fields(answer), "tokens_per_second": rate}
+        fields = {
+            "text": answer.text,
+            **_answer_fields(answer, question),
+            "tokens_per_second": rate,
+        }
         return Result(fields, speed)
 
 
-def _answer_fields(answer: Answer) -> dict[str, Any]:
-    return {"finish_reason": answer.finish_reason, "tool_calls": calls_in(answer.text)}
+def _answer_fields(answer: Answer, question: Question) -> dict[str, Any]:
+    calls = calls_in(answer.text, question.tools)
+    return {"finish_reason": answer.finish_reason, "tool_calls": calls}
 
 
 def _question(row: Row, tokenizer: ExampleTokenizer, options: GenerationOptions) -> Question:

@@ -78,12 +78,13 @@ class ToolCallMatch:
         for turn, (file, line, _) in turns:
             if len(calls_in(turn.question.answer or "")) != len(turn.calls):
                 problem = f"{self.name} cannot read this row's calls as the template writes them"
-                raise InputError(f"{problem}; it reads JSON, as chatml has", file, line)
+                raise InputError(f"{problem}; chatml's can be read", file, line)
 
     def score(self, rows: Sequence[AskedRow], results: Sequence[RowResult]) -> Statistic:
         weights = []
         for row, result in zip(rows, results, strict=True):
-            made = list(map(calls_in, [*result.get("earlier_turns", ()), result["generated"]]))
+            answers = [*result.get("earlier_turns", ()), result["generated"]]
+            made = list(map(calls_in, answers, (turn.question.tools for turn in row.turns)))
             expected = [turn.calls for turn in row.turns]
             weights.append(calls := sum(max(map(len, x)) for x in zip(made, expected, strict=True)))
             result["tool_calls"] = [call for turn in made for call in turn]

@@ -195,7 +195,7 @@ def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, Tokenize
     if SavedAdapter.find(files):
         message = "model is an adapter: name its base model there, and it in lora.init_from"
         raise origins.error("model.path", message)
-    start = replace(PretrainedModel.from_files(files.name, files), adapter=earlier)
+    start = PretrainedModel.from_files(files.name, files).with_adapter(earlier)
     model.revision, config = files.revision or model.revision, start.base_config
     if config.saved_in_nf4 and section is False:
         raise origins.error("lora", "this model is saved in NF4, so it cannot be trained whole")

@@ -109,24 +109,36 @@ def write_recipe(folder, model, data):
 
 def flops_per_token(model, run):
     """Counts the matmuls of both passes: frozen, LoRA's, the head's and attention's."""
+    from engine.models.loading import meta_model
     from engine.models.pretrained import PretrainedModel
+    from engine.nn.linear import fused_linears
 
     config, rank = PretrainedModel.peek(model).config, 16
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     tokens, trained = (sum(x[key] for x in steps) for key in ("tokens", "trained_tokens"))
-    hidden, inner = config.hidden_size, config.intermediate_size
-    q, kv = (heads * config.head_dim for heads in (config.num_heads, config.num_kv_heads))
-    shapes = [(hidden, q), (hidden, kv)] * 2 + [(hidden, inner)] * 3
+    meta = meta_model(config)
+    shapes = [(x.in_features, n) for _, x in fused_linears(meta) for n in x.parts.values()]
     linear = sum(4 * a * b + 6 * rank * (a + b) for a, b in shapes)
-    attention = 6 * q * tokens / (8 * len(steps))
-    head = 4 * hidden * config.vocab_size * trained / tokens
-    return config.num_layers * (linear + attention) + head
+    pairs = sum(layer.mixer.flops_per_pair for layer in meta.model.layers)
+    head = 4 * config.hidden_size * config.vocab_size * trained / tokens
+    return linear + 1.5 * pairs * tokens / (8 * len(steps)) + head
+
+
+def random_model(folder, shape, layers):
+    """With SmolLM2's tokenizer and chat template."""
+    from engine.models.pretrained import PretrainedModel
+    from tests.benchmarks import shapes
+
+    PretrainedModel.peek(MODEL).tokenizer.copy_to(shapes.save_model(folder, shape, layers))
+    return str(folder)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="rows of messages")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--shape", help="of shapes.py, for a model with random weights")
+    parser.add_argument("--layers", type=int, help="of that model, if a peer needs fewer to fit")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
@@ -140,6 +152,8 @@ def main():
 
     with tempfile.TemporaryDirectory() as name:
         folder, data = Path(name), options.data.resolve()
+        if options.shape:
+            options.model = random_model(folder / "model", options.shape, options.layers)
         recipe = write_recipe(folder, options.model, data)
 
         def start(side, steps, **variables):

@@ -13,7 +13,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 
 from engine.formats.gguf.container import GgufFile
-from engine.quantize.gguf import MAIN_TYPES
+from engine.quantize.gguf_types import MAIN_TYPES
 from tests.benchmarks import shapes
 from tests.benchmarks.cpu import ENTRENAR, MODEL
 from tests.benchmarks.timing import race

@@ -15,7 +15,7 @@ import transformers
 
 from engine.formats.gguf.container import GgufFile
 from engine.formats.staging import remove
-from engine.models.gguf_tensors import GgufLayout
+from engine.models.gguf.tensors import GgufLayout
 from engine.models.pretrained import PretrainedModel
 from tests.benchmarks.timing import measured, race
 from tests.support.models import SMOLLM2, load

@@ -1,4 +1,7 @@
-"""The shapes of SmolLM2-135M, Llama 3.2 1B and Llama 3.1 8B, with random weights or none."""
+"""The shapes of some published models, with random weights or none.
+
+135m is SmolLM2's, and 1b and 8b are Llama 3's.
+"""
 
 import json
 
@@ -9,7 +12,7 @@ from engine.formats.safetensors import TensorWriter
 from engine.formats.weights import CHUNK_SIZE, TensorInfo
 from engine.graph.dtypes import bfloat16
 from engine.models.decoder import LanguageModel
-from engine.models.families import read_config
+from engine.models.families import FAMILIES, read_config
 
 KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -22,20 +25,40 @@ SHAPES = {
     "8b": (4096, 14336, 32, 32, 8, 128256, False),
 }
 COMMON = {"model_type": "llama", "max_position_embeddings": 8192}
+QWEN3_5 = {"model_type": "qwen3_5_text", "head_dim": 256, "linear_num_key_heads": 16}
+GEMMA4 = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "sliding_window": 1024}
+GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 4}
+LFM2 = {"model_type": "lfm2", "full_attn_idxs": [2, 5, 8, 10, 12, 14]}
+OTHER_FAMILIES = {
+    "qwen3.5-0.8b": (
+        (1024, 3584, 24, 8, 2, 248320, True),
+        QWEN3_5 | {"linear_num_value_heads": 16},
+    ),
+    "qwen3.5-27b": (
+        (5120, 17408, 64, 24, 4, 248320, False),
+        QWEN3_5 | {"linear_num_value_heads": 48},
+    ),
+    "gemma4-31b": ((5376, 21504, 60, 32, 16, 262144, True), GEMMA4),
+    "lfm2-350m": ((1024, 6656, 16, 16, 8, 65536, True), LFM2),
+}
 
 
 def sizes(shape):
     return dict(zip(KEYS, SHAPES[shape], strict=True))
 
 
-def save_config(folder, shape):
+def save_config(folder, shape, layers=None):
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(COMMON | sizes(shape)))
+    numbers, options = OTHER_FAMILIES.get(shape) or (SHAPES[shape], {})
+    config = COMMON | dict(zip(KEYS, numbers, strict=True)) | options
+    config |= {"num_hidden_layers": layers} if layers else {}
+    config["architectures"] = [FAMILIES[config["model_type"]].architecture]
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 
-def save_model(folder, shape):
-    return save_weights(save_config(folder, shape))
+def save_model(folder, shape, layers=None):
+    return save_weights(save_config(folder, shape, layers))
 
 
 def save_weights(folder):

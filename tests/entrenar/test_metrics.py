@@ -91,6 +91,11 @@ CALL = '{"name": "tide", "arguments": {"port": "Vigo"}}'
         (f"<tool_call>{CALL[:-1]}</tool_call>", None, 0),
         (f"<tool_call>{CALL}", None, 0),
         ('{"name": "Vigo"}', None, 0),
+        (f"[TOOL_CALLS] [{CALL}, {CALL}]", "", 2),
+        (f"Perhaps <tool_call>{CALL}</tool_call></think>No.", None, 0),
+        ("<tool_call><function=tide><parameter=port>Vigo</function></tool_call>", None, 0),
+        ('<|tool_call>call:tide{port:<|"|>Vigo}<tool_call|>', None, 0),
+        ("<function_calls>tide(port=open('Vigo'))</function_calls>", None, 0),
     ],
 )
 def test_calls_are_parsed_from_an_answer(answer, content, calls):

@@ -3,7 +3,9 @@
 import json
 import random
 import re
+import warnings
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -83,9 +85,24 @@ def write_rows(path, rows):
     return path
 
 
+def auto_class(config):
+    kind = "ImageTextToText" if hasattr(config, "text_config") else "CausalLM"
+    return getattr(transformers, f"AutoModelFor{kind}")
+
+
 def load(model, adapter=None, **options):
-    base = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    config = transformers.AutoConfig.from_pretrained(model)
+    base = auto_class(config).from_pretrained(model, dtype=torch.float32)
     return PeftModel.from_pretrained(base, adapter, **options) if adapter else base
+
+
+def load_by_its_card(adapter):
+    """Runs the code in an adapter's model card, which may not warn of weights that it misses."""
+    code = Path(adapter, "README.md").read_text().split("```")[1].removeprefix("python")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*adapter keys")
+        exec(code.replace("path/to/this/folder", str(adapter)), names := {"__name__": __name__})
+    return names["model"]
 
 
 def through_nf4(weight):
@@ -177,7 +194,10 @@ def train_with_peft(
     scheduler = transformers.get_scheduler(kind, optimizer, warmup, len(batches))
     steps, first_gradients = [], None
     for rows in batches:
-        loss = peer(**padded_batch(tokenizer, rows)).loss
+        # One example at a time, so that nothing can pass from one to the next.
+        alone = [padded_batch(tokenizer, [row]) for row in rows]
+        counts = [int((x["labels"][:, 1:] != -100).sum()) for x in alone]
+        loss = sum(n * peer(**x).loss for n, x in zip(counts, alone, strict=True)) / sum(counts)
         loss.backward()
         first_gradients = first_gradients or adapter_tensors(peer, lambda x: x.grad)
         norm = torch.nn.utils.clip_grad_norm_(weights, clip or torch.inf)

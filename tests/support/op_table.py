@@ -8,13 +8,16 @@ import torch
 from torch.nn import functional
 
 from engine import ops
+from engine.data.batching.chunks import chunk_table, tree_chunks
 from engine.ops import views
 from engine.ops.activations import Geglu
 from engine.ops.attention import attention
+from engine.ops.causal_conv import causal_conv
+from engine.ops.delta_rule import gated_delta_rule
 from engine.ops.indexing import put_rows, take_rows
 from engine.ops.linear_cross_entropy import label_log_probs
 from engine.ops.matmul import add_matmul
-from engine.ops.norm import residual_layer_norm, residual_rms_norm
+from engine.ops.norm import residual_layer_norm, residual_rms_norm, unit_rms
 from engine.ops.rotary import rotated
 
 N = "n"  # a dimension that is tried as 3, 1 and 0
@@ -103,6 +106,72 @@ def attention_case(heads, kv_heads, size, *lengths, **options):
         lambda *x: attention(*x, head_dim=size, max_seqlen=longest, **options),
         torch_attention(size, **options),
     )
+
+
+def by_path(lengths, parents, function):
+    """Runs `function` on each segment after all its ancestors, as a sequence by itself."""
+
+    def run(*operands):
+        paths, outputs = {None: []}, []
+        for length, parent in zip(lengths, parents, strict=True):
+            rows, first = list(paths[parent]), len(paths) - 1
+            for row in range(first, first + length):
+                rows = paths[row] = [*rows, row]
+            outputs.append(function(*(x[rows] for x in operands))[-length:])
+        return torch.cat(outputs)
+
+    return run
+
+
+def tree(*segments):
+    """Each segment is its length and the row that it continues from. The table has spare rows."""
+    lengths, parents = zip(*segments, strict=True)
+    chunks = tree_chunks(lengths, parents)
+    return sum(lengths), chunk_table(chunks, 0, len(chunks) + 2), partial(by_path, lengths, parents)
+
+
+# Forks within a chunk, at a segment's end and within a convolution's reach; then a second tree.
+FOREST = tree((70, None), (3, 1), (1, 70), (66, 69), (2, 1), (2, None), (1, 143))
+
+
+def conv_case(channels, taps, shape=FOREST):
+    tokens, table, each_path = shape
+
+    def theirs(x, weight, _):
+        def conv(x):
+            padded = functional.pad(x.T, (taps - 1, 0))
+            return functional.conv1d(padded, weight.T[:, None], groups=channels).T
+
+        return each_path(conv)(x)
+
+    return Case(
+        [(tokens, channels), (taps, channels), table], lambda *x: causal_conv(*x)[0], theirs
+    )
+
+
+def delta_rule_case(key_heads, heads, key_dim, value_dim, decay, shape=FOREST):
+    tokens, table, each_path = shape
+
+    def ours(q, k, *others):
+        k = unit_rms(k, key_dim, 0.1, key_dim**-0.5)
+        return gated_delta_rule(q, k, *others, key_dim=key_dim)[0]
+
+    def theirs(q, k, v, g, beta):
+        q, k = (
+            x.unflatten(1, (-1, key_dim)).repeat_interleave(heads // key_heads, 1) for x in (q, k)
+        )
+        k = functional.rms_norm(k, [key_dim], eps=0.1) * key_dim**-0.5
+        state, outputs = torch.zeros(heads, key_dim, value_dim, dtype=q.dtype), []
+        for t, value in enumerate(v.unflatten(1, (heads, value_dim))):
+            state = state * g[t].exp()[:, None, None]
+            update = beta[t][:, None] * (value - torch.einsum("hkv,hk->hv", state, k[t]))
+            state = state + torch.einsum("hk,hv->hkv", k[t], update)
+            outputs.append(torch.einsum("hkv,hk->hv", state, q[t]).flatten())
+        return torch.stack(outputs)
+
+    keys, values = (tokens, key_heads * key_dim), (tokens, heads * value_dim)
+    gates = [between(-decay, 0, tokens, heads), between(0, 1, tokens, heads)]
+    return Case([keys, keys, values, *gates, table], ours, lambda *x: each_path(theirs)(*x[:-1]))
 
 
 def rope_case(tokens, heads, size, half):
@@ -218,6 +287,11 @@ INTERNAL = {
     "attention, odd heads": attention_case(3, 1, 6, (4, 4), (3, 3)),
     "attention, in a window": attention_case(2, 1, 8, (150, 150), (3, 3), (2, 30), window=7),
     "attention, wide heads": attention_case(2, 1, 80, (33, 70), (32, 32), window=40),
+    "attention, heads of 512": attention_case(2, 1, 512, (5, 9), (1, 3)),
+    "causal convolution": conv_case(6, 4),
+    "causal convolution, wide": conv_case(520, 2, tree((3, None), (2, 0))),
+    "delta rule": delta_rule_case(2, 4, 6, 10, decay=0.05),
+    "delta rule, wide heads": delta_rule_case(1, 1, 80, 72, 3, tree((9, None), (2, 4))),
     "attention, capped": attention_case(
         2, 1, 8, (70, 70), (5, 9), scale=0.5, window=66, softcap=2.0
     ),

@@ -5,7 +5,16 @@ from itertools import groupby
 from typing import Any, TypeAlias
 
 from engine.backends import geometry, reference
-from engine.backends.cpu import attention, autotune, blas_matmul, frozen_linear, gemm, maps, matmul
+from engine.backends.cpu import (
+    attention,
+    autotune,
+    blas_matmul,
+    frozen_linear,
+    gemm,
+    maps,
+    matmul,
+    recurrences,
+)
 from engine.backends.cpu.instruction_sets import instruction_set
 from engine.backends.cpu.machine_code import converts_float16
 from engine.backends.cpu.matmul import Undecided
@@ -21,6 +30,8 @@ from engine.graph.shapes import Sizes, Spec
 from engine.graph.tensor import Node, Op
 from engine.host.resources import worker_count
 from engine.ops.attention import Attention, AttentionBackward
+from engine.ops.causal_conv import CausalConv, CausalConvBackward
+from engine.ops.delta_rule import DeltaRule, DeltaRuleBackward
 from engine.ops.elementwise import Map
 from engine.ops.frozen_linear import FrozenLinearWithLora
 from engine.ops.indexing import Gather, Scatter
@@ -136,8 +147,14 @@ def _convert(source: Array, target: Array) -> list[Launch]:
 def _in_float32(
     bind: Callable[..., Iterable[Work]], scratch: Callable[[Node], list[Spec]]
 ) -> Kernel:
-    """Return a kernel that calls our GEMM, and so runs on float32 copies of 16-bit activations."""
+    """Return a kernel that, like our GEMM, runs on float32 copies of 16-bit activations."""
     return geometry.in_float32(Kernel(bind, _is_native, scratch), _convert, upcast_inputs=True)
+
+
+def _recurrence(
+    bind: Callable[..., Iterable[Work]], scratch: Callable[[Node], list[Spec]] = lambda node: []
+) -> Kernel:
+    return _primitive(_in_float32(bind, scratch)._replace(accepts=lambda node: True))
 
 
 KERNELS: dict[type[Op], Kernel] = {
@@ -147,6 +164,10 @@ KERNELS: dict[type[Op], Kernel] = {
     AddMatmul: _primitive(Kernel(_gemm, scratch=matmul.scratch)),
     Gather: _primitive(Kernel(_gather)),
     Scatter: _primitive(Kernel(_scatter)),
+    CausalConv: _recurrence(recurrences.causal_conv),
+    CausalConvBackward: _recurrence(recurrences.causal_conv),
+    DeltaRule: _recurrence(recurrences.delta_rule, recurrences.delta_rule_scratch),
+    DeltaRuleBackward: _recurrence(recurrences.delta_rule, recurrences.delta_rule_scratch),
     RmsNorm: Kernel(_rms_norm, _is_native),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_native),
     Rope: Kernel(_rope, lambda node: _is_native(node) and turns_whole_heads(node)),

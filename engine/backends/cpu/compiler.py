@@ -27,6 +27,12 @@ def helper(function: Function) -> Function:
     return cast(Function, compiler(function))
 
 
+def subroutine(function: Function) -> Function:
+    """Mark a function as callable from kernels, and compiled once however often it is called."""
+    compiler = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+    return cast(Function, compiler(function))
+
+
 def object_code(name: str, imports: str, statements: Sequence[str], ordered_sums: bool) -> bytes:
     """Compile a kernel with these statements to an object file whose only symbol is `name`."""
     body = "".join(f"    {line}\n" for line in ["words = int64_at(arguments, 0)", *statements])

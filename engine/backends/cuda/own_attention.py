@@ -3,7 +3,7 @@
 from typing import cast
 
 from engine.backends.cuda import launches
-from engine.backends.cuda.launches import WIDE, Argument, KernelLaunch, Launch
+from engine.backends.cuda.launches import WARP, WIDE, Argument, KernelLaunch, Launch
 from engine.backends.protocol import Call, Kernel
 from engine.graph.array import Array
 from engine.graph.shapes import Spec
@@ -11,7 +11,8 @@ from engine.graph.tensor import Node
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 
 TILE, THREADS = 32, 256
-MAX_HEAD_DIM = 256  # a thread's share of two such tiles stays in registers
+MAX_HEAD_DIM = 512  # a thread's share of two such tiles stays in registers
+MAX_DECODE_HEAD_DIM = WARP * WIDE  # a warp holds a whole head
 
 
 def accepts(node: Node) -> bool:
@@ -21,7 +22,8 @@ def accepts(node: Node) -> bool:
 def decode(op: Attention, call: Call) -> list[Launch]:
     """Return the decode kernel's launch, or none if there are more queries than sequences."""
     q, k, v, offsets = call.inputs
-    if q.shape[0] > offsets.shape[0] or launches.aligned_width([q, k, v], op.head_dim) != WIDE:
+    is_decoding = q.shape[0] <= offsets.shape[0] and op.head_dim <= MAX_DECODE_HEAD_DIM
+    if not is_decoding or launches.aligned_width([q, k, v], op.head_dim) != WIDE:
         return []
     lanes = 1 << (op.head_dim // WIDE - 1).bit_length()
     values = (*call.inputs, *call.outputs, *_settings(op, lanes))

@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.backends import geometry
 from engine.backends.protocol import Backend, Call, Kernel, round_up
-from engine.backends.webgpu import adapters, maps, operations
+from engine.backends.webgpu import adapters, maps, operations, recurrences
 from engine.backends.webgpu.gpu import Gpu
 from engine.backends.webgpu.shaders import TYPES
 from engine.backends.webgpu.work import WORD, Launch
@@ -50,6 +50,7 @@ def _kernels(backend: Backend, is_software: bool) -> dict[type[Op], Kernel]:
         Map: Kernel(maps.bind_map),
         Gather: Kernel(operations.gather),
         Scatter: Kernel(partial(operations.scatter, backend)),
+        **recurrences.KERNELS,
         **{op: in_float32(kernel) for op, kernel in accumulating.items()},
     }
 

@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from engine.backends.protocol import Backend
+from engine.data.batching.chunks import chunk_table, max_chunks
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Sizes, Spec
+from engine.ops.recurrence import Chunk
 
-# A model's inputs: token ids, their positions, and attention's `seq_offsets`.
+# A model's inputs: token ids, their positions, attention's `seq_offsets`, and the table of chunks.
 PER_TOKEN = Spec(("tokens",), dtypes.int32)
-TOKEN_SPECS = (PER_TOKEN, PER_TOKEN, Spec(("seqs", 4), dtypes.int32))
+CHUNKS = Spec(("chunks", len(Chunk._fields)), dtypes.int32)
+TOKEN_SPECS = (PER_TOKEN, PER_TOKEN, Spec(("seqs", 4), dtypes.int32), CHUNKS)
 
 
 class Segment(NamedTuple):
@@ -28,7 +31,7 @@ class Segment(NamedTuple):
 class TokenLayout(NamedTuple):
     """The model's inputs for segments that are laid end to end."""
 
-    tokens: tuple[HostArray, HostArray, HostArray]  # as TOKEN_SPECS describes
+    tokens: Sequence[HostArray]  # as TOKEN_SPECS describes
     key_rows: HostArray  # where each token's key belongs
 
 
@@ -60,7 +63,7 @@ def limits_for(backend: Backend, tokens: int, sequences: int, max_seqlen: int) -
     fillers = 0 if backend.allows_empty_seqs else seqs - 1  # tokens, one for each spare sequence
     padding = max_padding(backend, tokens + fillers) + fillers
     bucket = backend.bucket(tokens + fillers)
-    sizes = {"tokens": bucket, "rows": bucket, "seqs": seqs}
+    sizes = {"tokens": bucket, "rows": bucket, "seqs": seqs, "chunks": max_chunks(bucket, seqs)}
     return Limits(sizes, max(max_seqlen, padding), padding)
 
 
@@ -82,7 +85,12 @@ def padding_lengths(
 
 
 def lay_out(
-    segments: Sequence[Segment], padding: Sequence[int], first_key: int, extra_keys: int = 0
+    segments: Sequence[Segment],
+    chunks: Sequence[Chunk],
+    padding: Sequence[int],
+    first_key: int,
+    extra_keys: int = 0,
+    shares_prefixes: bool = False,
 ) -> TokenLayout:
     """Lay segments end to end, followed by a sequence of padding for each of the `padding_lengths`.
 
@@ -100,4 +108,5 @@ def lay_out(
     key_rows = np.concatenate([x.first_key + at for x, at in zip(segments, ranges, strict=True)])
     ids, positions = np.concatenate([x.ids for x in segments]), np.concatenate(ranges)
     positions[real:] = 0  # a position that every position table has
-    return TokenLayout((ids, positions, np.array(seqs)), key_rows)
+    table = chunk_table(chunks, len(ids), max_chunks(len(ids), len(seqs), shares_prefixes))
+    return TokenLayout((ids, positions, np.array(seqs), table), key_rows)

@@ -10,6 +10,7 @@ import numpy as np
 from engine.backends.protocol import Backend
 from engine.data.batching import layout
 from engine.data.batching.bounds import BatchBounds
+from engine.data.batching.chunks import max_chunks, tree_chunks
 from engine.data.batching.layout import TOKEN_SPECS, Limits, Segment, lay_out, padded
 from engine.data.batching.prefixes import branches, partition_shared
 from engine.data.examples import Example
@@ -81,22 +82,25 @@ def _unshared(sequences: Sequence[HostArray], backend: Backend) -> _Layout:
     *starts, end = np.cumsum([0, *map(len, sequences)]).tolist()
     segments = [Segment(ids, 0, start) for ids, start in zip(sequences, starts, strict=True)]
     padding = layout.padding_lengths(backend, segments)
-    return [*lay_out(segments, padding, end).tokens], np.arange(end)
+    chunks = tree_chunks([len(ids) for ids in sequences], [None] * len(sequences))
+    return [*lay_out(segments, chunks, padding, end).tokens], np.arange(end)
 
 
 def _shared(sequences: Sequence[HostArray], backend: Backend) -> _Layout:
     """Return the model's inputs and each token's row, computing each shared prefix only once."""
-    tree, segments, seen, keys = branches(sequences), [], [], 0
+    tree, segments, parents, seen, keys = branches(sequences), [], [], [], 0
     for number, shared, rows in tree:
         if len(own := sequences[number][shared:]):
             segments.append(Segment(own, shared, keys))
+            parents.append(int(rows[shared - 1]) if shared else None)
             seen.append(rows)
             keys += len(rows)
     # Spare keys need a query.
     padding = layout.padding_lengths(backend, segments, len(sequences), min_padding=1)
     real, spare = sum(len(x.ids) for x in segments), sum(padding)
     spare_keys = backend.bucket(keys + spare) - keys
-    laid_out = lay_out(segments, padding, keys, spare_keys - spare)
+    chunks = tree_chunks([len(x.ids) for x in segments], parents)
+    laid_out = lay_out(segments, chunks, padding, keys, spare_keys - spare, shares_prefixes=True)
     key_rows = np.concatenate([*seen, real + np.arange(spare_keys) % spare])
     in_order = sorted(tree, key=lambda branch: branch.number)
     return [*laid_out.tokens, key_rows], np.concatenate([branch.rows for branch in in_order])
@@ -122,7 +126,8 @@ class Packer:
         keys = max(keys, bounds.length)
         bucket = backend.bucket(keys + limits.padding + 1)
         longest = max(bounds.max_seqlen, limits.padding + 1 + layout.max_padding(backend, bucket))
-        sizes = {**limits.sizes, "keys": bucket, "rows": bucket}
+        chunks = max_chunks(limits.sizes["tokens"], limits.sizes["seqs"], shares_prefixes=True)
+        sizes = {**limits.sizes, "keys": bucket, "rows": bucket, "chunks": chunks}
         return cls(backend, micro_tokens, Limits(sizes, longest, limits.padding), keys)
 
     @classmethod

@@ -1,55 +1,131 @@
-"""Parsing of the tool calls in a model's answer."""
+"""Parsing of the reasoning and the tool calls in a model's answer, in each family's notation."""
 
+import json
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
+from engine.data.formats.literals import parse_literal
 from engine.data.formats.messages import Message
-from engine.data.formats.tools import read_calls
+from engine.data.formats.tools import python_calls, read_calls
 from engine.data.values import Fields, parse_json
 from engine.errors import InputError
 
-TAGGED = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.S)
-REASONING = re.compile(r"\s*<think>.*?</think>", re.S)
+Tools: TypeAlias = Sequence[Fields] | None
+
+GEMMA_QUOTE, MISTRAL_CALL, MISTRAL_ARGUMENTS = '<|"|>', "[TOOL_CALLS]", "[ARGS]"
+REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
+XML_FUNCTION = re.compile(r"<function=([^>]+)>\s*(.*?)</function>", re.S)
+XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*", re.S)
+GEMMA_CALL = re.compile(r"call:([^{]+)(\{.*)", re.S)
+BARE_KEY = re.compile(r"(?<=[{,])\s*([^{}\[\],:]+):")
 
 
-def as_message(answer: str) -> Message:
+def _json_calls(text: str, tools: Tools) -> list[Fields]:
+    items = value if isinstance(value := parse_json(text), list) else [value]
+    keys = ({*item} if isinstance(item, dict) else set() for item in items)
+    return items if all("name" in x and x & {"arguments", "parameters"} for x in keys) else []
+
+
+def _json_or_xml_calls(text: str, tools: Tools) -> list[Fields]:
+    """Parse Hermes' JSON, or Qwen3.5's tags, in which only a schema tells text from a number."""
+    if not (call := XML_FUNCTION.fullmatch(text)):
+        return _json_calls(text, tools)
+    name, body = call.groups()
+    arguments = {
+        key: value if _takes_text(tools, name, key) else _value_of(value)
+        for key, value in XML_PARAMETER.findall(body)
+    }
+    return [] if XML_PARAMETER.sub("", body) else [{"name": name, "arguments": arguments}]
+
+
+def _takes_text(tools: Tools, name: str, key: str) -> bool:
+    schema: Any = next((x["function"] for x in tools or () if x["function"]["name"] == name), None)
+    for field in ("parameters", "properties", key, "type"):
+        schema = schema.get(field) if isinstance(schema, dict) else None
+    return schema == "string" or (isinstance(schema, list) and "string" in schema)
+
+
+def _value_of(text: str) -> Any:
+    value = parse_literal(text)
+    is_json = isinstance(value, dict | list | int | float) or text in ("null", "None")
+    return value if is_json else text
+
+
+def _gemma_calls(text: str, tools: Tools) -> list[Fields]:
+    """Parse call:name{key:value}, which is JSON with bare keys and a token for a quote."""
+    if not (call := GEMMA_CALL.fullmatch(text)):
+        return []
+    parts = call[2].split(GEMMA_QUOTE)
+    parts[::2] = [BARE_KEY.sub(r'"\1":', re.sub(r"\bNone\b(?!:)", "null", x)) for x in parts[::2]]
+    parts[1::2] = map(json.dumps, parts[1::2])
+    return [{"name": call[1], "arguments": parse_json("".join(parts))}]
+
+
+def _mistral_calls(text: str, tools: Tools) -> list[Fields]:
+    name, separator, arguments = text.partition(MISTRAL_ARGUMENTS)
+    if not separator:
+        return _json_calls(text, tools)
+    return [{"name": name, "arguments": parse_json(arguments)}]
+
+
+def _python_calls(text: str, tools: Tools) -> list[Fields]:
+    return list(python_calls(text, "the answer"))
+
+
+Parser: TypeAlias = Callable[[str, Tools], list[Fields]]
+# By the tags around the calls. Mistral's end where the next begins.
+NOTATIONS: dict[tuple[str, str], Parser] = {
+    ("<tool_call>", "</tool_call>"): _json_or_xml_calls,
+    ("<|tool_call>", "<tool_call|>"): _gemma_calls,
+    ("<|tool_call_start|>", "<|tool_call_end|>"): _python_calls,
+    ("<function_calls>", "</function_calls>"): _python_calls,
+    (MISTRAL_CALL, ""): _mistral_calls,
+}
+# What an answer cannot be read without, even where a tokenizer has it as a special token.
+MARKUP = {GEMMA_QUOTE, MISTRAL_ARGUMENTS, *sum((*REASONING_TAGS, *NOTATIONS), ())} - {""}
+
+
+def as_message(answer: str, tools: Tools = None) -> Message:
     """Return an answer as the assistant's message, with its tool calls taken out of its text.
 
-    Calls are JSON between <tool_call> tags, as in the Hermes format, or else the whole answer, as
-    Llama and Mistral write them. One that is not well formed stays text.
+    Calls are in one of the `NOTATIONS`, or else are the whole answer in JSON, as Llama writes them.
+    One that is not well formed stays text.
     """
-    calls: list[Fields] = []
+    reasoning, text = split_reasoning(answer)
+    calls = _parsed(_json_calls, text, tools)
 
-    def take(tagged: re.Match[str]) -> str:
-        calls.extend(found := _calls(tagged[1]))
+    def take(parse: Parser, tagged: re.Match[str]) -> str:
+        calls.extend(found := _parsed(parse, tagged[1], tools))
         return "" if found else tagged[0]
 
-    reasoning, text = split_reasoning(answer)
-    text = "" if (calls := _calls(text)) else TAGGED.sub(take, text)
+    text = "" if calls else text
+    for tags, parse in NOTATIONS.items():
+        start, end = map(re.escape, tags)
+        pattern = f"{start}((?:(?!{start}).)*{'?' * bool(end)}){end}"
+        text = re.sub(pattern, partial(take, parse), text, flags=re.S)
     if not calls:
         return {"role": "assistant", "content": answer}
     return {"role": "assistant", "content": (reasoning + text).strip(), "tool_calls": calls}
 
 
-def calls_in(answer: str) -> list[Fields]:
+def calls_in(answer: str, tools: Tools = None) -> list[Fields]:
     """Return an answer's tool calls, in the form that a message has them in."""
-    return list(as_message(answer).get("tool_calls", ()))
+    return list(as_message(answer, tools).get("tool_calls", ()))
 
 
 def split_reasoning(answer: str) -> tuple[str, str]:
-    """Return the <think> block that an answer opens with, if any, and the rest."""
-    end = found.end() if (found := REASONING.match(answer)) else 0
-    return answer[:end], answer[end:]
+    """Return the reasoning that an answer opens with, and the rest. A prompt may have begun it."""
+    for start, end in REASONING_TAGS:
+        reasoning, found, rest = answer.partition(end)
+        if found and start not in reasoning.lstrip().removeprefix(start):
+            return reasoning + end, rest
+    return "", answer
 
 
-def _calls(text: str) -> list[Fields]:
+def _parsed(parse: Parser, text: str, tools: Tools) -> list[Fields]:
     with suppress(InputError):
-        value = parse_json(text.strip())
-        if all(map(_is_call, items := value if isinstance(value, list) else [value])):
-            return read_calls(items, "the answer")
+        return read_calls(parse(text.strip(), tools), "the answer")
     return []
-
-
-def _is_call(item: Any) -> bool:
-    return isinstance(item, dict) and "name" in item and bool({"arguments", "parameters"} & {*item})

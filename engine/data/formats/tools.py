@@ -31,7 +31,7 @@ def read_tools(value: Any) -> list[Fields] | None:
 def read_calls(value: Any, place: str) -> list[Fields]:
     """Return tool calls with their arguments as an object, even if they were JSON text."""
     if isinstance(value, str) and not value.lstrip().startswith(("[", "{", '"')):
-        value = list(_python_calls(value, place))
+        value = list(python_calls(value, place))
     calls = []
     for outer, written in _functions(value, place, {}):
         function = {key: x for key, x in renamed(written).items() if x is not None}
@@ -76,10 +76,13 @@ def _functions(value: Any, place: str, outer: Fields) -> Iterator[tuple[Fields, 
         raise InputError(f"{place} must be a list of functions, each with a name")
 
 
-def _python_calls(text: str, place: str) -> Iterator[Fields]:
-    """Yield the calls that are written as Python's, one on each line: tide(port="Vigo")."""
+def python_calls(text: str, place: str) -> Iterator[Fields]:
+    """Yield the calls that are written as Python's, a line each or in a list: tide(port="Vigo")."""
     try:
-        for statement in ast.parse(text.strip()).body:
+        match statements := ast.parse(text.strip()).body:
+            case [ast.Expr(ast.List(items))]:
+                statements = [ast.Expr(item) for item in items]
+        for statement in statements:
             match statement:
                 case ast.Expr(ast.Call(function, [], keywords)) if all(x.arg for x in keywords):
                     rewrite = _JsonConstants().visit

@@ -13,6 +13,7 @@ from engine.data.chat.message_adapter import MessageAdapter
 from engine.data.chat.template import prints_date
 from engine.data.examples import Example
 from engine.data.formats.messages import text_of
+from engine.data.formats.tool_calls import Tools
 from engine.data.tokenization.conversations import NO_STOP, ChatTokenizer, SpecialRule, TrainOn
 from engine.data.tokenization.special_tokens import SpecialTokens
 from engine.data.tokenization.tokenizer import Tokenizer
@@ -27,6 +28,7 @@ class Question(NamedTuple):
 
     ids: list[int]
     answer: str | None  # None if the row has none
+    tools: Tools = None  # that the prompt offers
 
 
 @dataclass
@@ -75,7 +77,7 @@ class ExampleTokenizer:
                 ids = self._with_bos(self.encode(text)[0]) + self.raw.closing_ids
                 return Example.untrained(self.checked(ids), label)
             case rows.Prompt(dialogue, columns):
-                ids, answer = self._question(dialogue)
+                ids, answer, _ = self._question(dialogue)
                 metadata = {"answer": answer, "columns": columns}
                 return Example.untrained(self.checked(ids), metadata)
         return self._sequence(row)
@@ -121,7 +123,7 @@ class ExampleTokenizer:
                 ids, answer = self._with_bos(self.encode(text[:start])[0]), text[start:]
         if not ids:
             raise self._bad_prompt(0)
-        return Question(ids, answer)
+        return Question(ids, answer, row.tools if isinstance(row, rows.Conversation) else None)
 
     def _bad_prompt(self, length: int) -> InputError:
         longest = self.max_length - 1

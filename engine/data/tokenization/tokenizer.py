@@ -6,6 +6,7 @@ from datetime import date
 import tokenizers
 
 from engine.data.chat.template import ChatTemplate
+from engine.data.formats.tool_calls import MARKUP
 from engine.errors import InputError
 from engine.formats.tokenizer import SavedTokenizer, TokenizerFolder
 
@@ -30,6 +31,7 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_ids = set(added)
         self.marker_ids = {token for token, details in added.items() if details.special}
+        self._hidden_ids = {x for x in self.marker_ids if added[x].content not in MARKUP}
 
         special, chat = saved.special, saved.template
         self.eos_id: int | None = self._tokenizer.token_to_id(special.get("eos_token", ""))
@@ -59,7 +61,9 @@ class Tokenizer:
         return {token: text for text, token in self._tokenizer.get_vocab().items()}
 
     def decode(self, ids: Sequence[int], *, markers: bool = False) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=not markers))
+        """Return the text of some ids. Without `markers`, only `MARKUP` of its special tokens."""
+        kept = [token for token in ids if markers or token not in self._hidden_ids]
+        return str(self._tokenizer.decode(kept, skip_special_tokens=False))
 
 
 def with_pad_token(saved: TokenizerFolder) -> TokenizerFolder:

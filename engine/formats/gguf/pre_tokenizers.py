@@ -11,6 +11,8 @@ WORDS = (CONTRACTION, LEAD + r"\p{L}+")
 CASED_WORDS = (f"{LEAD}{UPPER}*{LOWER}+", f"{LEAD}{UPPER}+{LOWER}*")
 DIGIT, DIGITS = r"\p{N}", r"\p{N}{1,3}"
 PUNCT, PUNCT_SLASH = r" ?[^\s\p{L}\p{N}]+[\r\n]*", r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+MARKED_WORDS = (CONTRACTION, LEAD + r"[\p{L}\p{M}]+")  # with their combining marks
+UNMARKED_PUNCT = r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
 SPACES = (r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
 
 
@@ -37,6 +39,7 @@ PRE_TOKENIZERS = {
     "llama-bpe": PreTokenizer(_regex_split(*WORDS, DIGITS, PUNCT), ignore_merges=True),
     "dbrx": PreTokenizer(_regex_split(*WORDS, DIGITS, PUNCT)),
     "qwen2": PreTokenizer(_regex_split(*WORDS, DIGIT, PUNCT)),
+    "qwen35": PreTokenizer(_regex_split(*MARKED_WORDS, DIGIT, UNMARKED_PUNCT)),
     "tekken": PreTokenizer(_regex_split(*CASED_WORDS, DIGIT, PUNCT_SLASH), ignore_merges=True),
     "gpt-4o": PreTokenizer(
         _regex_split(*(f"{word}{CONTRACTION}?" for word in CASED_WORDS), DIGITS, PUNCT_SLASH)

@@ -1,7 +1,10 @@
 """Readers from each family's config.json to a DecoderConfig, with transformers' defaults."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from engine.data.labels import Labels
 from engine.errors import placed
@@ -10,64 +13,145 @@ from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG, ModelFiles
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
-from engine.models.config import DecoderConfig, HFConfig
-from engine.models.families import gemma, gpt2, llama, mistral, phi, qwen, smollm3
+from engine.models.config import LANGUAGE_MODEL, DecoderConfig
+from engine.models.families import (
+    gemma,
+    gemma4,
+    gpt2,
+    granite,
+    lfm,
+    llama,
+    mistral,
+    olmo,
+    phi,
+    qwen,
+    smollm3,
+)
+from engine.models.families.common import lacking
+from engine.models.families.unsupported import missing_feature
+from engine.models.hf_config import HFConfig
 
-FAMILIES: dict[str, Callable[[HFConfig], DecoderConfig]] = {
-    "llama": llama.read,
-    "mistral": mistral.read,
-    "qwen2": qwen.read_v2,
-    "qwen3": qwen.read_v3,
-    "gemma2": gemma.read_v2,
-    "gemma3_text": gemma.read_v3,
-    "gemma3": gemma.read_multimodal,
-    "phi3": phi.read,
-    "smollm3": smollm3.read,
-    "gpt2": gpt2.read,
-}
 CLASSIFIER_SUFFIX = "ForSequenceClassification"
-CLASS_PREFIXES = {"gemma3_text": "Gemma3Text", "gpt2": "GPT2", "smollm3": "SmolLM3"}
 
 
-def classifier_name(model_type: str) -> str:
-    return CLASS_PREFIXES.get(model_type, model_type.capitalize()) + CLASSIFIER_SUFFIX
+class Family(NamedTuple):
+    """The reader of one model_type, and its classes in transformers."""
+
+    read: Callable[[HFConfig], DecoderConfig]
+    architecture: str  # the class that generates text
+    has_classifier: bool = True
+    classifier_prefix: str = ""  # if it is not `prefix`
+
+    @property
+    def prefix(self) -> str:
+        return re.split("For|LMHead", self.architecture)[0]
+
+    @property
+    def classifier(self) -> str:
+        return (self.classifier_prefix or self.prefix) + CLASSIFIER_SUFFIX
+
+
+def _read_multimodal(text_types: tuple[str, ...], tied: bool, config: HFConfig) -> DecoderConfig:
+    """Read the language model of a multimodal checkpoint. Its other towers are not loaded."""
+    text = config.section("text_config").with_defaults(model_type=text_types[0])
+    family: Family = text.get_choice("model_type", {name: FAMILIES[name] for name in text_types})
+    is_tied = config.get("tie_word_embeddings", tied or text.get("tie_word_embeddings"))
+    model = family.read(text.with_values(tie_word_embeddings=is_tied))
+    return replace(model, names={**model.names, "model": LANGUAGE_MODEL})
+
+
+def _multimodal(prefix: str, *text_types: str, tied: bool, has_classifier: bool) -> Family:
+    read = partial(_read_multimodal, text_types, tied)
+    return Family(read, f"{prefix}ForConditionalGeneration", has_classifier)
+
+
+FAMILIES: dict[str, Family] = {
+    "llama": Family(llama.read, "LlamaForCausalLM"),
+    "mistral": Family(mistral.read, "MistralForCausalLM"),
+    "ministral3": Family(mistral.read_ministral3, "Ministral3ForCausalLM"),
+    "mistral3": _multimodal("Mistral3", "mistral", "ministral3", tied=True, has_classifier=False),
+    "qwen2": Family(qwen.read_v2, "Qwen2ForCausalLM"),
+    "qwen3": Family(qwen.read_v3, "Qwen3ForCausalLM"),
+    "qwen3_5_text": Family(qwen.read_v3_5, "Qwen3_5ForCausalLM", classifier_prefix="Qwen3_5Text"),
+    "qwen3_5": _multimodal("Qwen3_5", "qwen3_5_text", tied=False, has_classifier=True),
+    "gemma2": Family(gemma.read_v2, "Gemma2ForCausalLM"),
+    "gemma3_text": Family(gemma.read_v3, "Gemma3ForCausalLM", classifier_prefix="Gemma3Text"),
+    "gemma3": _multimodal("Gemma3", "gemma3_text", tied=True, has_classifier=True),
+    "gemma4_text": Family(gemma4.read, "Gemma4ForCausalLM", has_classifier=False),
+    "gemma4": _multimodal("Gemma4", "gemma4_text", tied=True, has_classifier=False),
+    "gemma4_unified_text": Family(
+        gemma4.read_unified, "Gemma4UnifiedForCausalLM", has_classifier=False
+    ),
+    "gemma4_unified": _multimodal(
+        "Gemma4Unified", "gemma4_unified_text", tied=True, has_classifier=False
+    ),
+    "lfm2": Family(lfm.read_v2, "Lfm2ForCausalLM", has_classifier=False),
+    "lfm3": Family(lfm.read_v3, "Lfm3ForCausalLM", has_classifier=False),
+    "olmo3": Family(olmo.read, "Olmo3ForCausalLM"),
+    "granite": Family(granite.read, "GraniteForCausalLM", has_classifier=False),
+    "granitemoehybrid": Family(
+        granite.read_hybrid, "GraniteMoeHybridForCausalLM", has_classifier=False
+    ),
+    "phi3": Family(phi.read, "Phi3ForCausalLM"),
+    "smollm3": Family(smollm3.read, "SmolLM3ForCausalLM"),
+    "gpt2": Family(gpt2.read, "GPT2LMHeadModel"),
+}
+
+
+def hf_config_of(files: ModelFiles) -> HFConfig:
+    path = files.fetch(CONFIG)
+    return HFConfig(read_json(path), path)
 
 
 def read_config(files: ModelFiles) -> DecoderConfig:
-    path = files.fetch(CONFIG)
-    return parse_config(HFConfig(read_json(path), path))
+    return parse_config(hf_config_of(files))
+
+
+def family_of(files: ModelFiles) -> Family:
+    return _family(hf_config_of(files))
 
 
 def declared_dtype(files: ModelFiles) -> DType:
     """Return the dtype that config.json gives the weights, which their files may contradict."""
-    values = read_json(files.fetch(CONFIG))
-    name = values.get("dtype") or values.get("torch_dtype")
+    config = hf_config_of(files)
+    sections = (config, config.section("text_config"))
+    names = (x.get(key) for x in sections for key in ("dtype", "torch_dtype"))
+    name = next(filter(None, names), None)
     return next((dtype for dtype in dtypes.HALVES if dtype.name == name), dtypes.float32)
 
 
 def parse_config(config: HFConfig) -> DecoderConfig:
-    model_type = str(config.get("model_type"))
-    if model_type not in FAMILIES:
-        reason = ", and a model's own code is never run" * bool(config.get("auto_map"))
-        message = f"the architecture '{model_type}' is not supported{reason}"
-        raise config.error(f"{message}; expected {', '.join(FAMILIES)}")
+    family = _family(config)
     if str(config.get("architectures")).endswith(f"{CLASSIFIER_SUFFIX}']"):
         with placed(config.path):
             labels = Labels.from_config(config.values)
         return replace(parse_config(config.with_values(architectures=None)), labels=labels)
+    config.require(architectures=[family.architecture])
+    model = family.read(config)
     if not config.get("quantization_config"):
-        return FAMILIES[model_type](config)
+        return model
     quant = config.section("quantization_config")
+    if quant.get("quant_method") == "fp8":
+        return replace(model, saved_in_fp8=True)
     group, skipped = _saved_nf4_group(quant), quant.get("llm_int8_skip_modules", [])
     if not isinstance(skipped, list):
         raise config.error("llm_int8_skip_modules must be a list of names")
-    model = FAMILIES[model_type](config)
     return replace(model, nf4_group=group, nf4_skipped=tuple(map(str, skipped)), saved_in_nf4=True)
+
+
+def _family(config: HFConfig) -> Family:
+    if (model_type := str(config.get("model_type"))) in FAMILIES:
+        return FAMILIES[model_type]
+    if feature := missing_feature(config):
+        raise lacking(config, feature)
+    reason = ", and a model's own code is never run" * bool(config.get("auto_map"))
+    message = f"the architecture '{model_type}' is not supported{reason}"
+    raise config.error(f"{message}; expected {', '.join(FAMILIES)}")
 
 
 def _saved_nf4_group(quant: HFConfig) -> int:
     is_4bit = quant.get("quant_method") == "bitsandbytes" and quant.get("load_in_4bit")
     if not is_4bit or quant.get("bnb_4bit_quant_type") != "nf4":
-        message = "the only quantized checkpoints that load are bitsandbytes' NF4"
+        message = "the only quantized checkpoints that load are FP8 and bitsandbytes' NF4"
         raise quant.error(f"{message}; use the original one")
     return bitsandbytes.GROUP if quant.get("bnb_4bit_use_double_quant") else 1

@@ -1,13 +1,35 @@
-"""Mistral: Llama, with a sliding window in every layer."""
+"""Mistral, with a sliding window in every layer; and Ministral 3, which scales far queries up."""
 
-from engine.models.config import DecoderConfig, HFConfig
+from engine.models.config import DecoderConfig
 from engine.models.families.common import read_common, sliding_layers, with_windows
+from engine.models.hf_config import HFConfig
+from engine.models.rotary import ORIGINAL_CONTEXT, rope_section
+
+BETA = "llama_4_scaling_beta"
+MINISTRAL_ROPE = {
+    **{"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, ORIGINAL_CONTEXT: 16_384},
+    **{"mscale": 1.0, "mscale_all_dim": 1.0, BETA: 0.1},
+}
 
 
 def read(config: HFConfig) -> DecoderConfig:
     config = config.with_defaults(
         num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096
     )
-    model = read_common(config, "MistralForCausalLM")
-    sliding = sliding_layers(config, model.num_layers, lambda layer: True)
-    return with_windows(model, config, sliding)
+    return with_windows(read_common(config), config, sliding_layers(config, lambda layer: True))
+
+
+def read_ministral3(config: HFConfig) -> DecoderConfig:
+    config = config.with_defaults(
+        num_key_value_heads=8,
+        head_dim=128,
+        max_position_embeddings=262_144,
+        rms_norm_eps=1e-5,
+        pad_token_id=11,
+        rope_parameters=MINISTRAL_ROPE,
+    )
+    model, rope = read_common(config), rope_section(config)
+    if rope.get(BETA):
+        scaling = rope.get_float(BETA), rope.get_int(ORIGINAL_CONTEXT)
+        model = model.with_attention(query_scaling=scaling)
+    return with_windows(model, config, [True] * model.num_layers)

@@ -1,9 +1,8 @@
 """Phi-3 and Phi-4, whose checkpoints fuse Q, K and V, and gate and up."""
 
-from dataclasses import replace
-
-from engine.models.config import DecoderConfig, HFConfig
+from engine.models.config import DecoderConfig
 from engine.models.families.common import read_common, with_windows
+from engine.models.hf_config import HFConfig
 from engine.models.rotary import rope_section
 
 
@@ -17,6 +16,6 @@ def read(config: HFConfig) -> DecoderConfig:
     rope = rope_section(config)
     if rope.get("rope_type") in ("su", "yarn"):  # the first releases' names for LongRoPE
         config = config.with_values(rope_scaling={**rope.values, "rope_type": "longrope"})
-    model = read_common(config, "Phi3ForCausalLM", partial_rope=True)
+    model = read_common(config, partial_rope=True)
     model = with_windows(model, config, [True] * model.num_layers)
-    return replace(model, fused=True)
+    return model.with_attention(fused=True).with_mlp(fused=True)

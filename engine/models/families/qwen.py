@@ -1,28 +1,56 @@
-"""Qwen2 and 2.5, which have biases on Q, K and V; and Qwen3, which has norms on Q and K."""
+"""Qwen2, with biases on Q, K and V; Qwen3, with norms on Q and K; and Qwen3.5, a hybrid."""
 
 from dataclasses import replace
 
-from engine.models.config import DecoderConfig, HFConfig
-from engine.models.families.common import read_common, sliding_layers, with_windows
+from engine.models.config import FULL, DecoderConfig, DeltaNetConfig
+from engine.models.families import common
+from engine.models.families.common import attention_biases, layer_types, read_common
+from engine.models.hf_config import HFConfig
+
+LINEAR = DeltaNetConfig.layer_type
+DEFAULTS_3_5 = {
+    **{"vocab_size": 248_320, "hidden_size": 4096, "intermediate_size": 12_288, "head_dim": 256},
+    **{"num_hidden_layers": 32, "num_attention_heads": 16, "num_key_value_heads": 4},
+    **{"max_position_embeddings": 32_768, "partial_rotary_factor": 0.25},
+}
 
 
 def read_v2(config: HFConfig) -> DecoderConfig:
-    return replace(_read(config, "Qwen2ForCausalLM"), qkv_bias=True)
+    return _read(config).with_attention(qkv_bias=True)
 
 
 def read_v3(config: HFConfig) -> DecoderConfig:
-    model = _read(config.with_defaults(head_dim=128), "Qwen3ForCausalLM")
-    bias = config.get_bool("attention_bias")
-    return replace(model, qk_norm=True, qkv_bias=bias, output_bias=bias)
+    model = _read(config.with_defaults(head_dim=128))
+    return model.with_attention(qk_norm="each head", **attention_biases(config))
 
 
-def _read(config: HFConfig, architecture: str) -> DecoderConfig:
+def read_v3_5(config: HFConfig) -> DecoderConfig:
+    """Read Qwen3.5, most of whose layers are Gated DeltaNets. On text, its M-RoPE is plain RoPE."""
+    config = config.with_defaults(**DEFAULTS_3_5)
+    config.require(hidden_act="silu", attn_output_gate=True)
+    model = replace(read_common(config, partial_rope=True), norm="rms plus one").with_attention(
+        qk_norm="each head", output_gate="q_proj", **attention_biases(config)
+    )
+    linear = DeltaNetConfig(
+        config.get_int("linear_num_key_heads", 16),
+        config.get_int("linear_num_value_heads", 32),
+        config.get_int("linear_key_head_dim", 128),
+        config.get_int("linear_value_head_dim", 128),
+        common.conv_kernel_size(config, "linear_conv_kernel_dim", 4),
+    )
+    if linear.num_value_heads % linear.num_key_heads:
+        raise config.error("linear_num_value_heads must be a multiple of linear_num_key_heads")
+    period = config.get_int("full_attention_interval", 4)
+    types = layer_types(config, (LINEAR, FULL), lambda i: LINEAR if (i + 1) % period else FULL)
+    return model.with_mixers(linear if x == LINEAR else model.attention for x in types)
+
+
+def _read(config: HFConfig) -> DecoderConfig:
     config = config.with_defaults(
         num_key_value_heads=32, max_position_embeddings=32_768, sliding_window=4096
     )
-    model = read_common(config, architecture)
+    model = read_common(config)
     if not config.get_bool("use_sliding_window"):
         return model
-    first = config.get("max_window_layers", 28) and config.get_int("max_window_layers", 28)
-    sliding = sliding_layers(config, model.num_layers, lambda layer: layer >= first)
-    return with_windows(model, config, sliding)
+    first = config.get_count("max_window_layers", 28)
+    return common.with_windows(model, config, common.sliding_layers(config, lambda i: i >= first))

@@ -37,7 +37,7 @@ def test_before_cudnn_9_26_no_span_is_empty(seed):
     limits, packs = packed_for_old_cudnn(lengths, int(random.choice([16, 256, 8192])))
     assert sum(len(pack.examples) for pack in packs) == len(lengths)
     for pack in packs:
-        ids, _, seq_offsets = pack.tokens
+        ids, _, seq_offsets, _ = pack.tokens
         assert (seq_offsets[:, 0] == np.cumsum(seq_offsets[:, 1]) - seq_offsets[:, 1]).all()
         assert (seq_offsets[:, 1].sum(), seq_offsets[:, 1].all()) == (len(ids), True)
         assert seq_offsets[:, 3].max() <= limits.max_seqlen

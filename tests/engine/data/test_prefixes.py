@@ -74,7 +74,7 @@ def test_packs_keep_to_their_limits_and_compute_each_prefix_once(seed, device):
         assert pack.computed <= packer.micro_tokens or len(pack.examples) == 1
         for values, spec in zip(pack.inputs, pack_specs(packer.limits), strict=True):
             assert len(values) <= packer.limits.sizes[spec.shape[0]]
-        ids, _, seq_offsets, keys = pack.tokens
+        ids, _, seq_offsets, _, keys = pack.tokens
         assert (seq_offsets[:, 1].sum(), seq_offsets[:, 3].sum()) == (len(ids), len(keys))
         assert seq_offsets[:, 3].max() <= packer.limits.max_seqlen
         assert ((seq_offsets[:, 1] > 0) == (seq_offsets[:, 3] > 0)).all()

@@ -12,11 +12,14 @@ import yaml
 
 from engine.data.chat import sandbox
 from engine.data.chat.template import ChatTemplate
+from engine.data.formats.tool_calls import as_message, split_reasoning
+from engine.models.runnable import open_runnable
 from tests.support import models
 from tests.support.rows import trained_text, turns
 
 TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
-MARKER = r"<\|\w+\|?>|<\w+\|>|<(?:start|end)_of_turn>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]"
+MARKER = r"<\|[\w\"]+\|?>|<\w+\|>|<(?:start|end)_of_turn>"
+MARKER += r"|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS|ARGS|THINK)\]"
 WEATHER = {
     "type": "function",
     "function": {
@@ -112,6 +115,39 @@ def test_tool_calls_are_trained_and_their_results_are_not(examples, stock, name,
     trained = trained_text(tokenizer, first)
     assert trained.startswith(call)
     assert re.fullmatch(r"(<think>\s+</think>)?\s*cat<\|\w+\|>", trained.removeprefix(call))
+
+
+ARGUMENTS = {"city": "12, {a:b}", "zip": "123", "days": 3, "units": ["c", {"a": True, "b": None}]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "thinks"),
+    [
+        *[(x, True) for x in ("qwen3_5_think", "qwen3_5_nothink", "qwen3_8", "gemma4_v10")],
+        *[(x, True) for x in ("lfm2_2_5", "lfm2_2_5_v4", "mistral_medium_3_5")],
+        *[(x, False) for x in ("gemma4", "lfm2_v2", "olmo3_instruct")],
+    ],
+)
+def test_the_calls_that_a_template_teaches_are_read_back(examples, stock, name, thinks):
+    tokenizer, schema = stock(name), {"type": "object", "properties": {"zip": {"type": "string"}}}
+    tools = [{"type": "function", "function": WEATHER["function"] | {"parameters": schema}}]
+    calls = [CALL | {"function": {"name": "weather", "arguments": x}} for x in (ARGUMENTS, {})]
+    answer = {"role": "assistant", "content": "", "tool_calls": calls}
+    messages = [WITH_TOOLS[0], answer | ({"reasoning_content": "blue"} if thinks else {})]
+    (example,) = examples([{"messages": messages, "tools": tools}], model="model")
+    assert example["input_ids"] == tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
+    assert ("blue" in trained_text(tokenizer, example)) == thinks
+
+    trained = [x for x in example["labels"] if x != -100]
+    text = open_runnable("model").example_tokenizer().raw.decode(trained)
+    assert ("blue" in split_reasoning(text)[0], "blue" in split_reasoning(text)[1]) == (
+        thinks,
+        False,
+    )
+    message = as_message(text, tools)
+    assert [x["function"] for x in message["tool_calls"]] == [x["function"] for x in calls]
+    assert message["content"] == split_reasoning(text)[0].strip()
 
 
 STRICT = """\

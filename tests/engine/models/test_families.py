@@ -1,14 +1,12 @@
 """Every family, against transformers, PEFT and llama.cpp."""
 
 import json
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 
@@ -35,14 +33,15 @@ pytestmark = pytest.mark.slow
 
 PROMPT = "red cat runs near the blue dog and sleeps under a green bird eats near a red dog"
 DISTILGPT2 = "distilbert/distilgpt2"
+GEMMA4 = "gemma4, multimodal"
+# Sizes at which each row is whole blocks of 64, as llama-quantize and bitsandbytes' kernel need.
+WHOLE_BLOCKS = {
+    "qwen3.5, multimodal": {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    GEMMA4: {"num_hidden_layers": 4, "head_dim": 16, "hidden_size_per_layer_input": 64},
+    "lfm2": {"block_multiple_of": 64, "full_attn_idxs": [1, 4, 6, 8]},
+}
+IGNORED_BY_LLAMA_CPP = "per_layer_model_projection"  # in an adapter that is not merged
 IDS = [0, *np.random.default_rng(0).integers(3, 320, 23).tolist()]
-
-
-def adapter_for(folder, model, **options):
-    """On the language model's linear layers."""
-    targets = r"(?!.*vision).*\.(\w+_proj|c_attn|c_fc)"
-    with warnings.catch_warnings(action="ignore"):  # of GPT-2's fan_in_fan_out
-        return models.save_adapter(folder, model, target_modules=targets, **options)
 
 
 def last_logits(name, ids):
@@ -65,17 +64,15 @@ def test_logits_in_both_layouts_of_the_config(tmp_path, name):
 @pytest.mark.parametrize("name", families.FAMILIES)
 def test_training_and_merging(compare, entrenar, tmp_path, name, device):
     model = families.save(tmp_path / "model", name)
-    adapter, rows = adapter_for(tmp_path / "start", model), models.conversations(10)
+    adapter, rows = families.save_adapter(tmp_path / "start", model), models.conversations(10)
     assert_agree(compare(model, adapter, *SGD[:2], rows, device=device, precision="fp32"), 1e-4)
 
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        trained = AutoPeftModelForCausalLM.from_pretrained("run/adapter")
-    expected = their_logits(trained, IDS)
+    expected = their_logits(models.load_by_its_card("run/adapter"), IDS)
+    assert relative_error(their_logits(models.load(model, adapter), IDS), expected) > 1e-3
     assert relative_error(our_logits("run", IDS, device), expected) < 1e-5
     entrenar.json("merge", "run", "-o", "merged")
-    merged, report = transformers.AutoModelForCausalLM.from_pretrained(
-        "merged", output_loading_info=True
-    )
+    kind = models.auto_class(transformers.AutoConfig.from_pretrained("merged"))
+    merged, report = kind.from_pretrained("merged", output_loading_info=True)
     assert not any(report.values())
     assert (
         load_file("merged/model.safetensors").keys()
@@ -84,10 +81,10 @@ def test_training_and_merging(compare, entrenar, tmp_path, name, device):
     assert relative_error(their_logits(merged, IDS), expected) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gemma3", "phi4", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma2", "phi4", "gpt2", "qwen3.5, multimodal", GEMMA4])
 def test_training_on_every_device(compare, tmp_path, device, name):
-    model = families.save(tmp_path / "model", name, num_hidden_layers=2)
-    adapter, rows = adapter_for(tmp_path / "start", model), models.conversations(1) * 5
+    model = families.save(tmp_path / "model", name, num_hidden_layers=4 if name == GEMMA4 else 2)
+    adapter, rows = families.save_adapter(tmp_path / "start", model), models.conversations(1) * 5
     assert_agree(compare(model, adapter, *SGD[:2], rows, device=device, precision="fp32"), 1e-4)
 
 
@@ -96,7 +93,10 @@ def test_training_in_bf16(compare, tmp_path, device, name):
     model = families.save(
         tmp_path / "model", name, torch.bfloat16, num_hidden_layers=2, initializer_range=0.08
     )
-    adapter, rows = adapter_for(tmp_path / "start", model, r=8), models.conversations(2) * 5
+    adapter, rows = (
+        families.save_adapter(tmp_path / "start", model, r=8),
+        models.conversations(2) * 5,
+    )
     errors = compare(model, adapter, *SGD[:2], rows, device=device, precision="bf16")
     assert errors["loss"] < 2e-2
     assert max(errors["gradient"], errors["change"]) < 5e-2
@@ -121,7 +121,8 @@ def test_longrope_goes_by_each_sequences_own_length(entrenar, tmp_path):
 @pytest.mark.parametrize("name", families.RUN_BY_LLAMA_CPP)
 def test_llama_cpp_runs_it_merged_and_with_the_adapter_alone(entrenar, tmp_path, name):
     model = families.save(tmp_path / "model", name, torch.float16)
-    adapter = adapter_for(tmp_path / "adapter", model, rank_pattern={"c_fc": 2, "o_proj": 6})
+    options = {"rank_pattern": {"c_fc": 2, "o_proj": 6}, "exclude_modules": [IGNORED_BY_LLAMA_CPP]}
+    adapter = families.save_adapter(tmp_path / "adapter", model, **options)
     outcome = entrenar("quantize", model, "-o", "base.gguf", "--type", "f16")
     assert (outcome.status, "window" in outcome.err) == (0, False), outcome.err
     entrenar.json("quantize", adapter, "-o", "merged.gguf", "--type", "f16")
@@ -147,13 +148,26 @@ def test_llama_cpp_runs_it_merged_and_with_the_adapter_alone(entrenar, tmp_path,
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("qwen3, with biases and its own YaRN", "cannot hold this model's qkv bias"),
+        ("qwen3, with biases and its own YaRN", "cannot hold this model's RoPE settings"),
         ("gemma2, scaled otherwise", "cannot hold this model's attention scale"),
+        ("qwen3.5, with wider values", "cannot hold this model's value head dim"),
+        ("lfm2, with biases", "cannot hold this model's bias"),
+        ("lfm3", "GGUF has no architecture for lfm3"),
     ],
 )
 def test_what_gguf_cannot_hold(entrenar, tmp_path, name, cause):
     model = families.save(tmp_path / "model", name)
     assert cause in entrenar.refusal("quantize", model, "-o", "model.gguf")["message"]
+
+
+def test_an_adapter_that_llama_cpp_would_apply_in_part_must_be_merged(entrenar, tmp_path):
+    model = families.save(tmp_path / "model", GEMMA4)
+    adapter = families.save_adapter(tmp_path / "adapter", model)
+    error = entrenar.refusal("quantize", adapter, "-o", "lora.gguf", "--adapter-only")
+    assert IGNORED_BY_LLAMA_CPP in error["message"]
+    entrenar.json("quantize", adapter, "-o", "merged.gguf", "--type", "f16")
+    ids, found = peers.last_logits("merged.gguf", PROMPT)
+    assert relative_error(found, their_logits(models.load(model, adapter), ids)[-1]) < 5e-3
 
 
 @pytest.mark.parametrize(
@@ -173,9 +187,10 @@ def tensor_types(path):
     return {name: tensor.kind for name, tensor in GgufFile(Path(path)).tensors.items()}
 
 
-@pytest.mark.parametrize("name", ["phi3", "gpt2", "gemma3"])
+@pytest.mark.parametrize("name", ["phi3", "gpt2", "gemma3", "qwen3.5, multimodal", "lfm2", GEMMA4])
 def test_k_quants_are_mixed_as_llama_quantize_does(entrenar, tmp_path, name):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "n_inner": 256, "num_hidden_layers": 9}
+    sizes |= WHOLE_BLOCKS.get(name, {})
     model = families.save(tmp_path / "model", name, torch.bfloat16, initializer_range=0.03, **sizes)
     entrenar.json("quantize", model, "-o", "whole.gguf", "--type", "bf16")
     for kind in ("q4_k_m", "q4_k_s", "q5_k_m", "q4_0"):
@@ -188,15 +203,13 @@ def test_k_quants_are_mixed_as_llama_quantize_does(entrenar, tmp_path, name):
     assert relative_error(found, ours) < 0.5 * relative_error(ours, last_logits(model, ids))
 
 
-@pytest.mark.parametrize("name", ["gpt2", "phi3", "gemma3, multimodal"])
+@pytest.mark.parametrize("name", ["gpt2", "phi3", "qwen3.5, multimodal", GEMMA4, "lfm2"])
 def test_nf4_is_the_same_model_here_and_in_transformers(entrenar, tmp_path, name):
-    model = families.save(
-        tmp_path / "model", name, hidden_size=64, intermediate_size=64, n_inner=64
-    )
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "n_inner": 64} | WHOLE_BLOCKS.get(name, {})
+    model = families.save(tmp_path / "model", name, **sizes)
     entrenar.json("quantize", model, "-o", "nf4", "--type", "nf4")
-    peer = transformers.AutoModelForCausalLM.from_pretrained(
-        "nf4", dtype=torch.float32, device_map="cpu"
-    )
+    kind = models.auto_class(transformers.AutoConfig.from_pretrained("nf4"))
+    peer = kind.from_pretrained("nf4", dtype=torch.float32, device_map="cpu")
     with torch.compiler.set_stance("force_eager"):
         assert relative_error(our_logits("nf4", IDS), their_logits(peer.train(False), IDS)) < 1e-4
 
@@ -214,7 +227,7 @@ def test_the_vision_tower_still_runs_in_an_nf4_model(entrenar, tmp_path):
     assert torch.equal(quantized.pooler_output, original.pooler_output)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "smollm3", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma2", "smollm3", "gpt2", "lfm2", "qwen3.5, multimodal"])
 def test_stacked_layers_keep_their_windows_and_their_rope(entrenar, tmp_path, name):
     model = families.save(tmp_path / "model", name, num_hidden_layers=4)
     slices = [{"sources": [{"model": "model", "layer_range": x}]} for x in ([1, 4], [2, 4])]
@@ -228,7 +241,7 @@ def test_stacked_layers_keep_their_windows_and_their_rope(entrenar, tmp_path, na
 
 
 def test_distilgpt2(entrenar, recipe, tmp_path):
-    adapter = adapter_for(tmp_path / "start", DISTILGPT2, spread=0.01)
+    adapter = families.save_adapter(tmp_path / "start", DISTILGPT2, spread=0.01)
     tokenizer = transformers.AutoTokenizer.from_pretrained(DISTILGPT2)
     ids, gradients = torch.tensor([[*tokenizer(PROMPT).input_ids, tokenizer.eos_token_id]]), []
     for dtype in (torch.float32, torch.float64):

@@ -501,11 +501,10 @@ def test_the_model_cards_code_loads_it_and_stops(entrenar, recipe, tmp_path):
             model={"path": "model", "add_tokens": ["<|eot|>"]}, data={"chat_template": "t.jinja"}
         ),
     )
-    code = Path("runs/job/adapter/README.md").read_text().split("```")[1].removeprefix("python")
-    exec(code.replace("path/to/this/folder", "runs/job/adapter"), names := {})
-    assert names["model"].generation_config.eos_token_id == [309, 2]
+    peer = models.load_by_its_card("runs/job/adapter")
+    assert peer.generation_config.eos_token_id == [309, 2]
     ids = [x % 310 for x in (*IDS, 309, 5)]
-    assert relative_error(our_logits("runs/job", ids), their_logits(names["model"], ids)) < 1e-5
+    assert relative_error(our_logits("runs/job", ids), their_logits(peer, ids)) < 1e-5
 
 
 def test_tokens_and_a_template_outside_tokenizer_json(entrenar, examples, tiny, tiny_adapter):

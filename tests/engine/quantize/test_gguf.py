@@ -25,7 +25,7 @@ from engine.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
 from engine.generation.kv_cache import DecodePlan, KVCache
 from engine.graph import dtypes
 from engine.models.runnable import open_runnable
-from engine.quantize.gguf import MAIN_TYPES
+from engine.quantize.gguf_types import MAIN_TYPES
 from engine.runtime.devices import open_device
 from tests.support import models, peers, tokenizers
 

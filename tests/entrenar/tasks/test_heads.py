@@ -1,15 +1,13 @@
 """Classifiers and regressors, against transformers and PEFT."""
 
 import json
-import re
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 
 from tests.support import families, models, tasks
 from tests.support.parity import adapter_weights, minus, worst
@@ -127,22 +125,15 @@ def test_peft_and_transformers_load_every_family(entrenar, recipe, tmp_path, fam
         "train", recipe(rows, optimizer={"lr": 0.003}, lora=False, **sections), "-o", "full"
     )
 
-    card = Path("runs/job/adapter/README.md").read_text()
-    code, names = re.search(r"```python(.*)```", card, re.S)[1], {}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*adapter keys")
-        exec(code.replace("path/to/this/folder", "runs/job/adapter"), names)
-    assert (type(names["model"]).__name__, isinstance(names["model"], PeftModel)) == (
-        "PeftModelForSequenceClassification",
-        True,
-    )
-    peers = {"runs/job": names["model"]}
+    peers = {"runs/job": models.load_by_its_card("runs/job/adapter")}
+    assert type(peers["runs/job"]).__name__ == "PeftModelForSequenceClassification"
+    kind = type(peers["runs/job"].get_base_model())  # the card's own, if transformers has none
     for folder in ("runs/job/model", "full/model"):
-        peers[folder], report = Classifier.from_pretrained(folder, output_loading_info=True)
+        peers[folder], report = kind.from_pretrained(folder, output_loading_info=True)
         assert not any(report.values())
-        assert json.loads(Path(folder, "config.json").read_text())["architectures"] == [
-            type(peers[folder]).__name__
-        ]
+        (named,) = json.loads(Path(folder, "config.json").read_text())["architectures"]
+        assert getattr(transformers, named, kind) is kind
+        assert hasattr(transformers, named) == (kind.__name__ != "Classifier")
     for folder, peer in peers.items():
         peer.set_attn_implementation("eager")  # which alone caps Gemma 2's scores
         (ours,) = predictions(entrenar, folder, rows[:1])

@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.backends.cpu.attention import QUERY_BLOCK
 from engine.backends.cpu.compiler import helper, kernel
-from engine.backends.cpu.intrinsics import Pointer, call_gemm, fmax, int32_at, row
+from engine.backends.cpu.intrinsics import Pointer, fmax, int32_at, row
 from engine.backends.cpu.kernels.scalar import (
     INFINITY,
     ONE,
@@ -22,21 +22,13 @@ from engine.backends.cpu.kernels.scalar import (
     dot,
     exp,
     exponentiate,
+    multiply,
     scale,
     softcap,
     softcap_grad,
 )
 from engine.backends.cpu.native import Matrix, Task
 from engine.ops.packed import PANEL
-
-
-@helper
-def multiply(gemm: int, a: Matrix, b: Matrix, c: Matrix, accumulate: bool) -> None:
-    """Call a variant of `microkernels.gemm.function` on dense matrices, as they are stored."""
-    call_gemm(
-        gemm, a.address, a.stride, a.rows, a.columns, b.address, b.stride, b.rows, b.columns,
-        c.address, c.stride, c.rows, c.columns, PANEL, accumulate,
-    )  # fmt: skip
 
 
 @helper

@@ -1,12 +1,14 @@
-"""Scalar functions that vectorize, and loops over one row."""
+"""Helpers of the kernels: scalar functions that vectorize, loops over a row, parts of matrices."""
 
 from typing import Any
 
 import numpy as np
 
 from engine.backends.cpu.compiler import helper
-from engine.backends.cpu.intrinsics import Pointer, float_from_bits, fmax
+from engine.backends.cpu.intrinsics import Pointer, call_gemm, float_from_bits, fmax, int32_at
 from engine.backends.cpu.native import Matrix
+from engine.ops.packed import PANEL
+from engine.ops.recurrence import Chunk
 
 Float = Any  # a float32 inside a kernel; a Python literal would widen its loop to float64
 
@@ -53,6 +55,21 @@ def noise(a: int, b: int, c: int) -> Any:
 def block(matrix: Matrix, top: int, rows: int, left: int, columns: int) -> Matrix:
     """Return a part of a float32 matrix."""
     return Matrix(matrix.address + 4 * (top * matrix.stride + left), matrix.stride, rows, columns)
+
+
+@helper
+def multiply(gemm: int, a: Matrix, b: Matrix, c: Matrix, accumulate: bool) -> None:
+    """Call a variant of `microkernels.gemm.function` on dense matrices, as they are stored."""
+    call_gemm(
+        gemm, a.address, a.stride, a.rows, a.columns, b.address, b.stride, b.rows, b.columns,
+        c.address, c.stride, c.rows, c.columns, PANEL, accumulate,
+    )  # fmt: skip
+
+
+@helper
+def chunk_at(chunks: Matrix, number: int) -> Chunk:
+    x = int32_at(chunks.address, number * chunks.stride)
+    return Chunk(x[0] + 0, x[1] + 0, x[2] + 0, x[3] + 0, x[4] + 0)  # + 0 widens to int64
 
 
 @helper

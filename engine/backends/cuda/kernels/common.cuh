@@ -48,6 +48,7 @@ __device__ inline float round_to_float16(float x) { return f16(x); }
 #define INF __uint_as_float(0x7f800000)
 #define EACH_OF(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #define EACH EACH_OF(e, N)
+#define THREAD ((i64)blockIdx.x * blockDim.x + threadIdx.x)
 // The block's threads stride over the N-wide vectors of a row.
 #define EACH_VEC(c, width) for (i64 c = threadIdx.x * N; c < (width); c += blockDim.x * N)
 
@@ -68,6 +69,9 @@ template <typename E> struct Rows {
 };
 
 struct Seq { int first_query, queries, first_key, keys; };  // a row of attention's seq_offsets
+struct Chunk { int first, tokens, source, target, tree_size; };  // a row of a recurrent op's table
+
+__device__ inline Chunk chunk_at(Rows<int> chunks, i64 number) { return *(Chunk*)chunks[number]; }
 
 struct Sum { template <typename E> __device__ E operator()(E a, E b) const { return a + b; } };
 struct Max { template <typename E> __device__ E operator()(E a, E b) const { return a > b || a != a ? a : b; } };

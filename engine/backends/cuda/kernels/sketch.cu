@@ -1,6 +1,5 @@
 // Kernels that the autotuner uses to compare results. The grid's threads stride over a matrix's elements.
 
-#define THREAD ((i64)blockIdx.x * blockDim.x + threadIdx.x)
 #define ELEMENTS(i, x) for (i64 i = THREAD; i < x.rows * x.columns; i += (i64)gridDim.x * blockDim.x)
 
 extern "C" __global__ void fill(Rows<T> x, float value) {

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from engine.backends.protocol import Backend
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError, placed
@@ -13,17 +15,17 @@ from engine.formats.gguf.tokenizer import GgufTokenizer
 from engine.formats.huggingface import ModelFiles, is_gguf, locate
 from engine.formats.peft import SavedAdapter
 from engine.formats.tokenizer import DEFINITION, SavedTokenizer, TokenizerFolder
-from engine.formats.weights import Weights, check_shapes
+from engine.formats.weights import check_shapes
 from engine.graph.dtypes import DType
 from engine.models.config import DecoderConfig
 from engine.models.decoder import LanguageModel
-from engine.models.gguf_config import ROPE_TENSORS, config_from_gguf
-from engine.models.gguf_tensors import GgufLayout
-from engine.models.loading import load_model, meta_model
+from engine.models.gguf.config import ROPE_TENSORS, config_from_gguf
+from engine.models.gguf.tensors import GgufLayout
+from engine.models.loading import load_model, meta_model, stored_shapes
 from engine.models.patched_weights import config_with_adapter, with_saved_embeddings
 from engine.models.pretrained import PretrainedModel, open_base
 from engine.nn.adapters import attach
-from engine.nn.lora import LoraConfig
+from engine.nn.lora import A_SUFFIX, LoraConfig
 
 ALPHA = "adapter.lora.alpha"
 BASE, REVISION = "general.base_model.0.name", "general.base_model.0.version"
@@ -48,7 +50,7 @@ class GgufModel:
         if (layers := config.num_layers) > len(file.tensors):
             raise InputError(f"it lacks the weights of its {layers:,} layers", file.path)
         found = {name: x for name, x in file.shapes.items() if name not in ROPE_TENSORS}
-        check_shapes(found, GgufLayout(config).shapes(meta_model(config).slots()), file.path)
+        check_shapes(found, GgufLayout(config).shapes(stored_shapes(config)), file.path)
         return GgufModel(file, config)
 
     @cached_property
@@ -66,8 +68,7 @@ class GgufModel:
         return [self.file.path, *([self.adapter.path] if self.adapter else [])]
 
     def load(self, backend: Backend, dtype: DType) -> LanguageModel:
-        names = meta_model(self.base_config).slots()
-        weights: Weights = GgufLayout(self.base_config).from_gguf(self.file, names)
+        weights = GgufLayout(self.base_config).from_gguf(self.file, stored_shapes(self.base_config))
         if self.adapter:
             weights = with_saved_embeddings(self.adapter, weights, self.config)
         return load_model(self.config, weights, self.adapter, backend, dtype)
@@ -81,6 +82,7 @@ def open_with_gguf(name: str, base: str | None) -> PretrainedModel | GgufModel:
     """Open a model, or an adapter on a base, where at least one of them is a GGUF file."""
     if base and not is_gguf(Path(name)):
         adapter = SavedAdapter.find(ModelFiles.open(locate(name, Path.cwd())))
+        adapter = adapter and adapter.named_for(is_multimodal=False)
         return replace(GgufModel.of(GgufFile(Path(base))), adapter=adapter)
     file = GgufFile(Path(name))
     if not is_adapter(file):
@@ -98,7 +100,7 @@ def open_with_gguf(name: str, base: str | None) -> PretrainedModel | GgufModel:
 def _read_adapter(file: GgufFile, config: DecoderConfig) -> SavedAdapter:
     """Read a GGUF LoRA adapter. llama.cpp scales each layer by alpha over that layer's rank."""
     layout, shapes, alpha = GgufLayout(config), file.shapes, file.metadata.get(ALPHA) or 0
-    found = {path: shapes.get(f"{x}.weight.lora_b") for path, x in layout.module_names.items()}
+    found = {path: shapes.get(f"{x[0].name}.weight.lora_b") for path, x in layout.modules.items()}
     ranks = {path: shape[-1] for path, shape in found.items() if shape and shape[-1]}
     if not ranks or not isinstance(alpha, int | float):
         raise InputError("it holds no LoRA weights of this model's layers", file.path)
@@ -108,5 +110,10 @@ def _read_adapter(file: GgufFile, config: DecoderConfig) -> SavedAdapter:
         settings = replace(settings, alpha_pattern=by_path)
     with placed(file.path):
         params = attach(meta_model(config), settings)
-    check_shapes(shapes, layout.shapes(params), file.path)
-    return SavedAdapter(file.path, None, None, settings, layout.from_gguf(file, params))
+    stored = {name: param.stored_shape for name, param in params.items()}
+    check_shapes(shapes, layout.shapes(stored), file.path)
+    for first, *others in (layout.conversions(x) for x in stored if x.endswith(A_SUFFIX)):
+        if not all(np.array_equal(file.read(first.name), file.read(x.name)) for x in others):
+            problem = f"{first.name} and {others[0].name} differ, and are one layer in this base"
+            raise InputError(f"{problem}; name a GGUF file as its ‹base›", file.path)
+    return SavedAdapter(file.path, None, None, settings, layout.from_gguf(file, stored))

@@ -1,0 +1,79 @@
+"""An adapter's model card, with the lines that load it in transformers and PEFT."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from engine.formats.huggingface import ModelFiles
+from engine.formats.tokenizer import TokenizerFolder
+from engine.nn.lora import LoraConfig
+
+
+class Base(NamedTuple):
+    """The base model and task that an adapter is trained for, as its folder records them."""
+
+    files: ModelFiles
+    fingerprint: Mapping[str, str]
+    tokenizer: TokenizerFolder
+    quantize: str
+    transposed: bool  # whether linear weights are stored as (in, out): PEFT's fan_in_fan_out
+    resized_to: int | None  # the vocabulary size, if it was changed
+    stop_ids: Sequence[int]
+    task: str
+    labels: Mapping[str, Any]  # of a classifier, as a model's config.json has them
+    system: str | None  # the chat template's default system prompt
+    is_multimodal: bool
+    classifier_parent: str | None  # the class to derive one from, if transformers has no classifier
+
+
+def _model_class(base: Base) -> tuple[str, str]:
+    """Return the class whose modules have the adapter's names, and the lines that provide it."""
+    if base.labels and base.classifier_parent:
+        generic = "GenericForSequenceClassification"
+        return "Classifier", (
+            f"from transformers import {base.classifier_parent}\n"
+            f"from transformers.modeling_layers import {generic}\n\n"
+            f"class Classifier({generic}, {base.classifier_parent}): ...\n"
+        )
+    kind = "ImageTextToText" if base.is_multimodal else "CausalLM"
+    name = f"AutoModelFor{'SequenceClassification' if base.labels else kind}"
+    return name, f"from transformers import {name}\n"
+
+
+def model_card(settings: LoraConfig, base: Base) -> str:
+    files, revision = base.files, base.files.revision
+    # A card is published, and a local folder's path is private.
+    source = f"{files.name!r}, revision={revision!r}" if revision else repr(files.folder.name)
+    source += f", subfolder={files.folder.name!r}" * bool(files.subfolder)
+    # The Hub rejects a card whose base_model is not one of its ids.
+    base_model = f"base_model: {json.dumps(files.name)}\n" if revision else ""
+    resizing = f"base.resize_token_embeddings({base.resized_to})\n" if base.resized_to else ""
+    stops = list(base.stop_ids)
+    token_ids = f"base.generation_config.eos_token_id = {stops}\n" if stops else ""
+    (kind, imports), pipeline, options = _model_class(base), "text-generation", ""
+    if base.labels:
+        pipeline = "text-classification"
+        options = "".join(f", {key}={base.labels[key]!a}" for key in ("problem_type", "id2label"))
+        token_ids = f"base.config.get_text_config().pad_token_id = {base.tokenizer.pad_id}\n"
+    # Indented, so that Markdown takes all of it as text.
+    lines = "".join(f"    {line}\n" for line in (base.system or "").splitlines())
+    system = f"Its chat template has the system prompt of its training as the default:\n\n{lines}\n"
+    return f"""\
+---
+{base_model}library_name: peft
+pipeline_tag: {pipeline}
+tags: [lora, {base.task}, entrenar]
+---
+
+# LoRA adapter
+
+Fine-tuned with entrenar, with rank {settings.rank} and alpha {settings.alpha:g}.
+`adapter_config.json` names the base model and the adapted layers.
+
+{system if lines else ""}```python
+from peft import PeftModel
+{imports}
+base = {kind}.from_pretrained({source}{options}){"" if revision else "  # its folder"}
+{resizing}{token_ids}model = PeftModel.from_pretrained(base, "path/to/this/folder")
+```
+"""

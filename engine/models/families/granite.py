@@ -1,0 +1,32 @@
+"""Granite: Llama with multipliers on its embeddings, attention scores, sublayers and logits."""
+
+from dataclasses import replace
+
+from engine.models.config import FULL, DecoderConfig
+from engine.models.families import common, llama
+from engine.models.hf_config import HFConfig
+
+MAMBA = "linear_attention"
+HYBRID_NAMES = {"mlp": "shared_mlp", "gate_up_proj": "input_linear", "down_proj": "output_linear"}
+
+
+def read(config: HFConfig) -> DecoderConfig:
+    return replace(
+        llama.read(config).with_attention(scale=config.get_float("attention_multiplier", 1)),
+        embedding_scale=config.get_float("embedding_multiplier", 1),
+        residual_multiplier=config.get_float("residual_multiplier", 1),
+        logit_scale=1 / config.get_float("logits_scaling", 1),
+    )
+
+
+def read_hybrid(config: HFConfig) -> DecoderConfig:
+    """Read a dense Granite 4.0, which has the layout of the hybrids and of those with experts."""
+    if MAMBA in common.layer_types(config, (MAMBA, FULL), lambda layer: MAMBA):
+        raise common.lacking(config, "Mamba-2 layers")
+    if config.get("num_local_experts", 8):
+        raise common.lacking(config, common.EXPERTS)
+    width = config.get_int("shared_intermediate_size", 1024)
+    model = read(config.with_values(intermediate_size=width, mlp_bias=False)).with_mlp(fused=True)
+    if config.get("position_embedding_type") != "rope":
+        model = model.with_attention(rotary=None)
+    return replace(model, names=HYBRID_NAMES)

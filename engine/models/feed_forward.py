@@ -1,0 +1,39 @@
+"""Feed-forward networks: the sublayers that take each token by itself."""
+
+from abc import ABC, abstractmethod
+
+from engine.graph.dtypes import DType
+from engine.graph.tensor import Tensor
+from engine.models.config import DecoderConfig, MLPConfig
+from engine.models.parts import linear_flops, make_linear
+from engine.nn.layer import Layer
+from engine.ops.activations import Geglu, Swiglu
+
+ACTIVATIONS = {"silu": Swiglu(), "gelu": Geglu()}
+
+
+class FeedForward(Layer, ABC):
+    """The second sublayer of a decoder layer. It has no state, and no token sees another."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor: ...
+
+    @property
+    def flops_per_token(self) -> int:
+        return linear_flops(self)
+
+
+class MLP(FeedForward):
+    """Two linear layers around an activation. If it is gated, `up_proj` computes the gate too."""
+
+    def __init__(self, model: DecoderConfig, config: MLPConfig, dtype: DType):
+        dim, inner, bias = model.hidden_size, config.intermediate_size, config.bias
+        parts = dict.fromkeys(["gate_proj", "up_proj"] if config.gated else ["up_proj"], inner)
+        fused = "gate_up_proj" if config.fused else ""
+        self.up_proj = make_linear(model, dtype, dim, bias, fused, **parts)
+        self.down_proj = make_linear(model, dtype, inner, bias, down_proj=dim)
+        self.act_fn = ACTIVATIONS[config.activation]
+
+    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
+        (hidden,) = self.act_fn(*self.up_proj(x, dropout_keys))
+        return self.down_proj(hidden, dropout_keys)[0]

@@ -33,6 +33,11 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection after a training run would walk all of PyTorch and TRL
 
 
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()  # what a test has imported, compiled or cached
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not driver.device_count():
         pytest.skip("needs an NVIDIA GPU")

@@ -24,6 +24,7 @@ from entrenar.job.job import Job
 from entrenar.text import size
 
 NF4_BYTES = 0.516  # a weight, with its share of the scales
+_has_frozen = False  # whether the application is known to have called `gc.freeze`
 
 
 @contextmanager
@@ -32,12 +33,14 @@ def gc_paused() -> Iterator[None]:
 
     What the block made is left in the oldest generation, which is seldom walked.
     """
+    global _has_frozen
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # or this would thaw what the application has frozen
+        _has_frozen = _has_frozen or gc.get_freeze_count() > 0  # which walks all that is frozen
+        if not _has_frozen:  # or this would thaw it
             gc.freeze()
             gc.unfreeze()
         if was_enabled:

@@ -25,15 +25,10 @@ TOKEN = "hf_" + "a" * 34
 @pytest.fixture(autouse=True)
 def small_trials(monkeypatch):
     """The emulator and software WebGPU are slow."""
-    narrow = replace(
-        samples.LLAMA,
-        vocab_size=64,
-        hidden_size=32,
-        intermediate_size=64,
-        num_heads=2,
-        num_kv_heads=1,
-    )
-    monkeypatch.setattr(samples, "LLAMA", narrow)
+    for name in ("LLAMA", "HYBRID"):
+        narrow = replace(getattr(samples, name), vocab_size=64, hidden_size=32)
+        narrow = narrow.with_attention(num_heads=2, num_kv_heads=1, head_dim=samples.HEAD_DIM)
+        monkeypatch.setattr(samples, name, narrow.with_mlp(intermediate_size=64))
     monkeypatch.setattr("engine.selfcheck.trial.BATCHES", faults.SHORT_BATCHES)
 
 
@@ -67,6 +62,7 @@ def test_each_back_end_passes(entrenar, device):
     assert {x["status"] for x in result["checks"]} == {"passed"}
     names = [x["name"] for x in result["checks"]]
     assert {f"{device}: LoRA in fp32", f"{device}: QLoRA in bf16"} <= set(names)
+    assert f"{device}: recurrent layers in bf16" in names
 
 
 def test_a_missing_card_is_skipped_unless_it_is_asked_for(

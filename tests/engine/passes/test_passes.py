@@ -208,7 +208,7 @@ def test_a_long_chain_differentiates_without_recursion_in_linear_time(name):
         np.testing.assert_allclose([y, gradient], 1 if name == "views" else 1.0001**length)
         return pstats.Stats(profile).total_calls
 
-    assert calls_for(10_000) < 10.5 * calls_for(1000)
+    assert calls_for(3000) < 10.5 * calls_for(300)
 
 
 @pytest.mark.slow

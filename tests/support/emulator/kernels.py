@@ -19,6 +19,8 @@ COMPILER = [
     "g++",
     "-std=c++17",
     "-fPIC",
+    "-pipe",
+    "-fno-threadsafe-statics",
     "-fsanitize=alignment",
     "-fsanitize-undefined-trap-on-error",
 ]
@@ -50,9 +52,8 @@ def compile_both_ways(source):
         )
         command = [*COMPILER, "-shared", "-include", precompiled_header(), "-xc++"]
         with atomic_write(library) as draft:
-            subprocess.run(
-                [*command, "-", "-o", draft], input=source + entries, text=True, check=True
-            )
+            linking = ["-nodefaultlibs", "-lgcc", "-o", draft]  # this process has the others
+            subprocess.run([*command, "-", *linking], input=source + entries, text=True, check=True)
     return ctypes.CDLL(library)
 
 

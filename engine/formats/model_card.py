@@ -58,6 +58,7 @@ def model_card(settings: LoraConfig, base: Base) -> str:
     # Indented, so that Markdown takes all of it as text.
     lines = "".join(f"    {line}\n" for line in (base.system or "").splitlines())
     system = f"Its chat template has the system prompt of its training as the default:\n\n{lines}\n"
+    text_only = "`AutoPeftModelForCausalLM` names its layers otherwise, so load it like this:\n\n"
     return f"""\
 ---
 {base_model}library_name: peft
@@ -70,7 +71,7 @@ tags: [lora, {base.task}, entrenar]
 Fine-tuned with entrenar, with rank {settings.rank} and alpha {settings.alpha:g}.
 `adapter_config.json` names the base model and the adapted layers.
 
-{system if lines else ""}```python
+{system if lines else ""}{text_only * base.is_multimodal}```python
 from peft import PeftModel
 {imports}
 base = {kind}.from_pretrained({source}{options}){"" if revision else "  # its folder"}

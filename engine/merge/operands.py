@@ -55,10 +55,11 @@ class Operands:
         return np.array([parameters[parameter] for parameters in self.model_params])
 
     def chunks(self, *indices: int) -> Iterator[list[HostArray]]:
-        """Yield matching rows of all tensors, or of those at `indices`. A vector is one row."""
+        """Yield matching rows, along the last axis, of all tensors or of those at `indices`."""
         tensors = [self.tensors[index] for index in indices] or self.tensors
+        width = self.result.shape[-1]
         for start, stop in chunk_bounds(self.result.shape):
-            yield [np.atleast_2d(weights.rows(name, start, stop)) for weights, name in tensors]
+            yield [weights.rows(name, start, stop).reshape(-1, width) for weights, name in tensors]
 
     def weighted_sum(self, factors: ArrayLike) -> Iterator[HostArray]:
         """Yield the weighted sum in chunks. Each tensor has one factor, or one for each row."""

@@ -15,6 +15,7 @@ from engine.graph.dtypes import HALVES, DType, HostArray
 from engine.merge.methods import METHODS
 from engine.merge.operands import Operands
 from engine.merge.plan import Blend, MergePlan, Slice, Source
+from engine.models.families import family_of
 from engine.models.pretrained import PretrainedModel
 from engine.models.rounding import rounded_weights, rounding_seed
 from engine.models.saving import model_writer
@@ -69,6 +70,10 @@ class Merge:
         templates = {t.source for x in self._chat_models() if (t := x.tokenizer.template)}
         if len(templates) > 1 and not self.tokenizer_from and not self.template:
             yield f"the chat templates differ; that of {self.tokenizer_source.name} is kept"
+        family = family_of(self.plan.reference.base)
+        if self.plan.config.labels and not family.has_classifier:
+            missing = f"transformers has no {family.classifier}"
+            yield f"{missing}; an adapter's README.md has a class that loads this model"
 
     def _chat_models(self) -> list[PretrainedModel]:
         """Return the models with a chat template, leaving out the base if a fine-tune has one."""

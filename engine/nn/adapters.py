@@ -66,6 +66,14 @@ def saved_weights(model: Layer, config: LoraConfig) -> list[str]:
     return [name for name in names if is_saved(name, config) and name not in buffers]
 
 
+def saved_modules(model: Layer, config: LoraConfig) -> tuple[str, ...]:
+    """Return the path of every module that modules_to_save names."""
+    names = (name.split(".") for name in weight_names(model))
+    paths = {".".join(parts[:depth]) for parts in names for depth in range(1, len(parts))}
+    endings = tuple(f".{module}" for module in config.saved)
+    return tuple(sorted(path for path in paths if f".{path}".endswith(endings)))
+
+
 def is_saved(weight: str, config: LoraConfig) -> bool:
     in_saved_module = any(lies_within(weight, module) for module in config.saved)
     return in_saved_module or weight in (SCORE, *config.biases)

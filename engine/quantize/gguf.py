@@ -73,7 +73,7 @@ def lora_factors(model: PretrainedModel) -> Weights:
         "modules_to_save": saved_weights(meta_model(config), settings),
         "new tokens": settings.token_rows or config.vocab_size != base.vocab_size,
         "an adapter on tied embeddings": config.tie_embeddings != base.tie_embeddings,
-        **{f"{x}, which llama.cpp would ignore": x in adapted for x in IGNORED},
+        **{f"{x} among its target_modules, as llama.cpp ignores it": x in adapted for x in IGNORED},
     }.items():
         if is_used:
             message = f"a GGUF LoRA cannot hold {feature}; leave out ‹adapter_only›"

@@ -63,9 +63,6 @@ class ModelSetup:
     @cached_property
     def config(self) -> DecoderConfig:
         config = replace(self.start.base_config, vocab_size=self.vocab_size, labels=self.labels)
-        if (table := config.per_layer_embeddings) and table.vocab_size < self.vocab_size:
-            advice = "use tokens that the tokenizer has and the model does not use, as <unused0>"
-            raise InputError(f"this model's per-layer embeddings have no row to spare; {advice}")
         if self.lora is None:
             return config
         config = resized_config(config, self.lora, self.vocab_size)
@@ -73,6 +70,11 @@ class ModelSetup:
         if config.saved_in_nf4 and (lost := weights_in_nf4(model) & set(saved)):
             raise InputError(f"{min(lost)} is saved in NF4, so it cannot be trained whole")
         return in_nf4(config) if self.quantize == "nf4" else config
+
+    def require_room_for_tokens(self) -> None:
+        if (table := self.start.config.per_layer_embeddings) and table.vocab_size < self.vocab_size:
+            advice = "use tokens that the tokenizer has and the model does not use, as <unused0>"
+            raise InputError(f"this model's per-layer embeddings have no row to spare; {advice}")
 
     def attach(self, model: LanguageModel) -> dict[str, ParamSlice]:
         return adapters.attach(model, self.lora) if self.lora else adapters.train_all(model)
@@ -152,10 +154,12 @@ class ModelSetup:
             names = frozen_embeddings(earlier, config)
             frozen = {name: weights.Counterpart(earlier.tensors, name) for name in names}
             values = joined(values, weights.Translated(frozen))
+        model = meta_model(config)
+        saved = adapters.saved_modules(model, settings)
+        outermost = tuple(x for x in saved if not x.startswith(tuple(f"{y}." for y in saved)))
         if config.is_multimodal:  # or PEFT would find them in the other towers too
-            model = meta_model(config)
-            whole = adapters.saved_weights(model, replace(settings, biases=()))
-            saved = {name.rpartition(".")[0] for name in whole}
-            targets = adapters.adapted_layers(model, settings)
-            settings = replace(settings, targets=tuple(sorted(targets)), saved=tuple(sorted(saved)))
+            targets = tuple(sorted(adapters.adapted_layers(model, settings)))
+            settings = replace(settings, targets=targets, saved=outermost)
+        elif outermost != saved:  # PEFT cannot wrap both a module and a part of it
+            settings = replace(settings, saved=outermost)
         peft.write_adapter(folder, settings, values, base)

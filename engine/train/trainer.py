@@ -214,7 +214,9 @@ class Trainer:
         def saved(kind: str) -> Weights:
             tensors = reoriented(start.checkpoint.tensors(kind), self.slots)
             shapes = {name: slot.shape for name, slot in self.slots.items()}
-            check_shapes(tensors.shapes, shapes, start.checkpoint.folder)
+            buffers = self.model.buffers()  # which a whole model is saved with
+            found = {name: x for name, x in tensors.shapes.items() if name not in buffers}
+            check_shapes(found, shapes, start.checkpoint.folder)
             return tensors
 
         executor.load_state(saved)

@@ -134,6 +134,8 @@ class Job:
             labels = recipe.task.head_labels(datasets, setup.start.config.labels)
             require_same_head(labels, setup.start.config.labels)
             setup = replace(setup, labels=labels)
+        with origins.blaming("model.add_tokens"):
+            setup.require_room_for_tokens()
         with origins.blaming("lora"):
             setup.attach(meta_model(setup.config))
         _check_exports(recipe, setup, tokenizer, origins)

@@ -103,3 +103,22 @@ def test_calls_are_parsed_from_an_answer(answer, content, calls):
     assert message["content"] == (answer if content is None else content)
     expected = {"type": "function", "function": json.loads(CALL)}
     assert message.get("tool_calls", []) == [expected] * calls
+
+
+def xml_call(value):
+    return f"<tool_call><function=a-b><parameter=from>{value}</parameter></function></tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("answer", "value"),
+    [
+        ("<|tool_call_start|>[a-b(from='x=f(\n1)')]<|tool_call_end|>", "x=f(\n1)"),
+        ('<function_calls>a-b(from={"k": null})</function_calls>', {"k": None}),
+        ('[TOOL_CALLS]a-b[CALL_ID]abc123xyz[ARGS]{"from": 1}', 1),
+        *[(xml_call(text), text) for text in ("a </think> b", "1e999", "1_000", "007")],
+        (xml_call("-2.5e3"), -2500),
+    ],
+)
+def test_names_and_values_survive_parsing(answer, value):
+    (call,) = as_message(answer)["tool_calls"]
+    assert call["function"] == {"name": "a-b", "arguments": {"from": value}}

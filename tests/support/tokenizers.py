@@ -37,6 +37,8 @@ def _pre_tokenizer(name):
             return _split(TikTokenConverter().pattern)
         case "qwen2":
             return transformers.Qwen2Tokenizer().backend_tokenizer.pre_tokenizer
+        case "qwen35":
+            return transformers.Qwen3_5Tokenizer().backend_tokenizer.pre_tokenizer
     return _split("|".join(PRE_TOKENIZERS[name].steps[0]["pattern"].values()))
 
 

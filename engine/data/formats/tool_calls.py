@@ -15,11 +15,13 @@ from engine.errors import InputError
 
 Tools: TypeAlias = Sequence[Fields] | None
 
-GEMMA_QUOTE, MISTRAL_CALL, MISTRAL_ARGUMENTS = '<|"|>', "[TOOL_CALLS]", "[ARGS]"
+GEMMA_QUOTE = '<|"|>'
+MISTRAL_CALL, MISTRAL_ID, MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
 XML_FUNCTION = re.compile(r"<function=([^>]+)>\s*(.*?)</function>", re.S)
 XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*", re.S)
 GEMMA_CALL = re.compile(r"call:([^{]+)(\{.*)", re.S)
+NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d\d?)?")  # as in JSON, and finite
 BARE_KEY = re.compile(r"(?<=[{,])\s*([^{}\[\],:]+):")
 
 
@@ -50,8 +52,9 @@ def _takes_text(tools: Tools, name: str, key: str) -> bool:
 
 def _value_of(text: str) -> Any:
     value = parse_literal(text)
-    is_json = isinstance(value, dict | list | int | float) or text in ("null", "None")
-    return value if is_json else text
+    is_number = isinstance(value, int | float) and NUMBER.fullmatch(text)
+    is_json = isinstance(value, dict | list | bool) or text in ("null", "None")
+    return value if is_number or is_json else text
 
 
 def _gemma_calls(text: str, tools: Tools) -> list[Fields]:
@@ -68,7 +71,7 @@ def _mistral_calls(text: str, tools: Tools) -> list[Fields]:
     name, separator, arguments = text.partition(MISTRAL_ARGUMENTS)
     if not separator:
         return _json_calls(text, tools)
-    return [{"name": name, "arguments": parse_json(arguments)}]
+    return [{"name": name.partition(MISTRAL_ID)[0], "arguments": parse_json(arguments)}]
 
 
 def _python_calls(text: str, tools: Tools) -> list[Fields]:
@@ -85,7 +88,8 @@ NOTATIONS: dict[tuple[str, str], Parser] = {
     (MISTRAL_CALL, ""): _mistral_calls,
 }
 # What an answer cannot be read without, even where a tokenizer has it as a special token.
-MARKUP = {GEMMA_QUOTE, MISTRAL_ARGUMENTS, *sum((*REASONING_TAGS, *NOTATIONS), ())} - {""}
+TAGS = set(sum((*REASONING_TAGS, *NOTATIONS), ())) - {""}
+MARKUP = TAGS | {GEMMA_QUOTE, MISTRAL_ID, MISTRAL_ARGUMENTS}
 
 
 def as_message(answer: str, tools: Tools = None) -> Message:
@@ -120,9 +124,17 @@ def split_reasoning(answer: str) -> tuple[str, str]:
     """Return the reasoning that an answer opens with, and the rest. A prompt may have begun it."""
     for start, end in REASONING_TAGS:
         reasoning, found, rest = answer.partition(end)
-        if found and start not in reasoning.lstrip().removeprefix(start):
+        is_opening = start not in reasoning.lstrip().removeprefix(start)
+        if found and is_opening and not _is_within_call(reasoning, rest):
             return reasoning + end, rest
     return "", answer
+
+
+def _is_within_call(before: str, after: str) -> bool:
+    return any(
+        end and start in before.rpartition(end)[2] and end in after.partition(start)[0]
+        for start, end in NOTATIONS
+    )
 
 
 def _parsed(parse: Parser, text: str, tools: Tools) -> list[Fields]:

@@ -1,6 +1,7 @@
 """Parsing of tool definitions and tool calls into the form that chat templates expect."""
 
 import ast
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,10 @@ from engine.data.values import Fields, is_empty, unpack_json
 from engine.errors import InputError
 
 CALL_KEYS = ("name", "id", "type")
+# Templates write line breaks in strings as they are, and names that Python would not take.
+STRING_OR_NAME = re.compile(
+    r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<![\w.-])[\w.-]+(?=\s*[(=])""", re.S
+)
 
 
 def read_tools(value: Any) -> list[Fields] | None:
@@ -78,19 +83,27 @@ def _functions(value: Any, place: str, outer: Fields) -> Iterator[tuple[Fields, 
 
 def python_calls(text: str, place: str) -> Iterator[Fields]:
     """Yield the calls that are written as Python's, a line each or in a list: tide(port="Vigo")."""
+    names: dict[str | None, str] = {}  # by the identifiers that stand for them
+
+    def as_python(found: re.Match[str]) -> str:
+        if string := found[1]:
+            return string.replace("\n", r"\n").replace("\r", r"\r")
+        names[identifier := f"_{len(names)}"] = found[0]
+        return identifier
+
     try:
-        match statements := ast.parse(text.strip()).body:
+        match statements := ast.parse(STRING_OR_NAME.sub(as_python, text.strip())).body:
             case [ast.Expr(ast.List(items))]:
                 statements = [ast.Expr(item) for item in items]
         for statement in statements:
             match statement:
-                case ast.Expr(ast.Call(function, [], keywords)) if all(x.arg for x in keywords):
+                case ast.Expr(ast.Call(ast.Name(function), [], keywords)):
                     rewrite = _JsonConstants().visit
-                    arguments = {x.arg: ast.literal_eval(rewrite(x.value)) for x in keywords}
-                    yield {"name": ast.unparse(function), "arguments": arguments}
+                    arguments = {names[x.arg]: ast.literal_eval(rewrite(x.value)) for x in keywords}
+                    yield {"name": names[function], "arguments": arguments}
                 case _:
                     raise ValueError
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+    except (SyntaxError, KeyError, ValueError, TypeError, RecursionError, MemoryError):
         raise InputError(f"{place} must be JSON, or calls such as name(key=value)") from None
 
 

@@ -45,6 +45,8 @@ PRE_TOKENIZERS = {
         _regex_split(*(f"{word}{CONTRACTION}?" for word in CASED_WORDS), DIGITS, PUNCT_SLASH)
     ),
 }
+# Other names that llama.cpp's converter writes for the same steps.
+ALIASES = {"lfm2": "llama-bpe"}
 
 
 def identify(steps: list[Step], ignore_merges: bool) -> str | None:

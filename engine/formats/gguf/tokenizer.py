@@ -10,7 +10,7 @@ from gguf import TokenType
 
 from engine.errors import InputError
 from engine.formats.gguf import vocabulary
-from engine.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
+from engine.formats.gguf.pre_tokenizers import ALIASES, PRE_TOKENIZERS
 from engine.formats.gguf.templates import read_template
 from engine.formats.gguf.vocabulary import NAME, PHI3_NAME, PREFIX, SPACE, SPECIAL_KEYS, STOP_KEYS
 from engine.formats.tokenizer import AddedToken, SavedTemplate
@@ -26,6 +26,7 @@ class GgufTokenizer:
     def __init__(self, metadata: Mapping[str, Any], file: Path):
         self.file = file
         self.fields = {k.removeprefix(PREFIX): v for k, v in metadata.items() if PREFIX in k}
+        self.pre = ALIASES.get(name := str(self.fields.get("pre")), name)
         tokens = self.fields.get("tokens")
         self.tokens: list[str] = tokens if isinstance(tokens, list) else []
         valid = range(len(self.tokens))
@@ -58,11 +59,14 @@ class GgufTokenizer:
         ]
         vocab = {text: i for i, (text, kind) in typed if kind != TokenType.UNUSED}
         model = {"type": "BPE", "vocab": vocab}
-        match self.fields["model"], self.fields.get("pre"):
+        match self.fields["model"], self.pre:
             case "gpt2", name if name in PRE_TOKENIZERS:
                 parts = self._byte_level(model, name)
             case "llama", _:
-                parts = self._sentencepiece(model)
+                adds_space = bool(self.fields.get("add_space_prefix", True))
+                parts = _sentencepiece(model, self._merges_by_score(vocab), adds_space)
+            case "gemma4", _:
+                parts = _sentencepiece(model, self._merges(), adds_space=False)
             case kind, name:
                 raise InputError(f"its tokenizer ({kind}, {name}) is not supported", self.file)
         processor = self._post_processor()
@@ -70,33 +74,22 @@ class GgufTokenizer:
 
     def _byte_level(self, model: dict[str, Any], name: str) -> dict[str, Any]:
         steps, ignore_merges = PRE_TOKENIZERS[name]
-        merges = [merge.split(" ") for merge in self.fields["merges"]]
         return {
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [x | OFFSETS for x in steps]},
-            "model": model | {"merges": merges, "ignore_merges": ignore_merges},
+            "model": model | {"merges": self._merges(), "ignore_merges": ignore_merges},
             "decoder": steps[-1] | OFFSETS,
         }
 
-    def _sentencepiece(self, model: dict[str, Any]) -> dict[str, Any]:
+    def _merges(self) -> list[list[str]]:
+        return [merge.split(" ") for merge in self.fields["merges"]]
+
+    def _merges_by_score(self, vocab: Mapping[str, int]) -> list[list[str]]:
         scored = zip(self.fields["scores"], self.fields["token_type"], self.tokens, strict=True)
         ranked = sorted((x for x in scored if x[1] == TokenType.NORMAL), key=lambda x: -x[0])
-        merges = [x for _, _, text in ranked for x in vocabulary.merge_pairs(text, model["vocab"])]
-        adds_space = bool(self.fields.get("add_space_prefix", True))
-        decoders = [
-            {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
-            {"type": "ByteFallback"},
-            {"type": "Fuse"},
-            {"type": "Strip", "content": " ", "start": int(adds_space), "stop": 0},
-        ]
-        normalizers = [*[vocabulary.PREPEND_SPACE] * adds_space, vocabulary.REPLACE_SPACES]
-        return {
-            "normalizer": {"type": "Sequence", "normalizers": normalizers},
-            "model": model | {"merges": merges, "byte_fallback": True},
-            "decoder": {"type": "Sequence", "decoders": decoders},
-        }
+        return [list(x) for _, _, text in ranked for x in vocabulary.merge_pairs(text, vocab)]
 
     def _post_processor(self) -> dict[str, Any] | None:
-        by_default = self.fields["model"] == "llama" or self.fields.get("pre") in ADDS_BOS
+        by_default = self.fields["model"] in ("llama", "gemma4") or self.pre in ADDS_BOS
         if not self.fields.get("add_bos_token", by_default):
             return None
         bos, token = self.special["bos_token"], self.fields["bos_token_id"]
@@ -108,3 +101,20 @@ class GgufTokenizer:
             "pair": pieces,
             "special_tokens": {bos: {"id": bos, "ids": [token], "tokens": [bos]}},
         }
+
+
+def _sentencepiece(
+    model: dict[str, Any], merges: list[list[str]], adds_space: bool
+) -> dict[str, Any]:
+    decoders = [
+        {"type": "Replace", "pattern": {"String": SPACE}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": int(adds_space), "stop": 0},
+    ]
+    normalizers = [*[vocabulary.PREPEND_SPACE] * adds_space, vocabulary.REPLACE_SPACES]
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "model": model | {"merges": merges, "byte_fallback": True},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }

@@ -29,6 +29,10 @@ UNKNOWN_STEPS = "its pre-tokenizer is not one we can identify"
 PHI3_NAME = re.compile("(phi)-?(3)", re.IGNORECASE)
 PHI3_NO_RSTRIP = ("<unk>", "<s>", "<|endoftext|>")
 
+# llama-server hides control tokens from its parser, which needs these of Gemma 4's.
+GEMMA4_TAGS = ("channel", "tool_call", "tool_response")
+VISIBLE_TOKENS = {'<|"|>', *(tag for x in GEMMA4_TAGS for tag in (f"<|{x}>", f"<{x}|>"))}
+
 
 class Vocabulary:
     """A tokenizer as GGUF `metadata`, with `warnings` of where llama.cpp will still differ."""
@@ -60,7 +64,8 @@ class Vocabulary:
         added = [x for x in added if x["content"].strip(SPACE) or x["content"] not in merged]
         for token in (x for x in added if x["id"] < size):
             control = token["special"] or re.fullmatch(r"<\|.+\|>", token["content"])
-            kind = TokenType.CONTROL if control else TokenType.USER_DEFINED
+            is_hidden = control and token["content"] not in VISIBLE_TOKENS
+            kind = TokenType.CONTROL if is_hidden else TokenType.USER_DEFINED
             self.types[token["id"]] = kind.value
         any_rstrip = any(x["rstrip"] for x in added)
         self.is_phi3 = self.ids.keys() >= {*PHI3_NO_RSTRIP, "</s>"} and any_rstrip

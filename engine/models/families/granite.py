@@ -6,7 +6,7 @@ from engine.models.config import FULL, DecoderConfig
 from engine.models.families import common, llama
 from engine.models.hf_config import HFConfig
 
-MAMBA = "linear_attention"
+MAMBA = "linear_attention"  # as transformers names a Mamba layer's type
 HYBRID_NAMES = {"mlp": "shared_mlp", "gate_up_proj": "input_linear", "down_proj": "output_linear"}
 
 

@@ -56,7 +56,8 @@ class Attention(TokenMixer):
         self.kv_dims = () if config.shares_kv else (kv_dim, kv_dim)
         self.flops_per_pair = 4 * q_dim
         outputs = {"q_proj": 2 * q_dim if config.output_gate == "q_proj" else q_dim}
-        outputs |= zip(("k_proj", "v_proj"), self.kv_dims[config.k_is_v :], strict=False)
+        if not config.shares_kv:
+            outputs |= {"k_proj": kv_dim} | ({} if config.k_is_v else {"v_proj": kv_dim})
         fused = "qkv_proj" if config.fused else ""
         self.qkv_proj = make_linear(model, dtype, dim, config.qkv_bias, fused, **outputs)
         self.o_proj = make_linear(model, dtype, q_dim, config.output_bias, o_proj=dim)

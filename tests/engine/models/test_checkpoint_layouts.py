@@ -56,6 +56,28 @@ def test_merging_keeps_other_towers_and_unused_tensors(entrenar, recipe, tmp_pat
     assert changed == {f"{x}.weight" for x, layer in modules if isinstance(layer, torch.nn.Linear)}
 
 
+@pytest.mark.parametrize(("name", "module"), [(QWEN, "linear_attn"), ("lfm2", "conv")])
+def test_peft_loads_a_saved_module_that_has_parts(entrenar, recipe, tmp_path, name, module):
+    families.save(tmp_path / "model", name)
+    job = recipe(model="model", lora={"modules_to_save": [module]}, optimizer={"lr": 0.01})
+    entrenar.json("train", job)
+    expected = their_logits(models.load_by_its_card("runs/job/adapter"), ids := [0, 5, 9, 7, 30])
+    assert relative_error(our_logits("runs/job", ids), expected) < 1e-5
+
+
+@pytest.mark.parametrize("method", ["linear", "slerp", "ties", "dare_ties", "model_stock"])
+def test_convolutions_are_merged(entrenar, tmp_path, method):
+    name = "model.layers.0.conv.conv.weight"
+    base = load_file(families.save(tmp_path / "base", "lfm2") / "model.safetensors")[name]
+    for copy in ("a", "b"):
+        add_tensors(families.save(tmp_path / copy, "lfm2"), {name: 2 * base})
+    flags = ["--base", "base"] * (method not in ("linear", "slerp"))
+    flags += ["--density", 1] * method.endswith("ties")
+    entrenar.json("merge", "a", "b", "--method", method, *flags, "-o", "merged")
+    factor = 3 if method == "dare_ties" else 2  # which adds the changes up, as in mergekit
+    torch.testing.assert_close(load_file("merged/model.safetensors")[name], factor * base)
+
+
 def test_an_adapter_of_the_text_only_class(entrenar, recipe, tmp_path):
     """Its keys lack language_model, so PEFT would leave it out under the other class."""
     model = families.save(tmp_path / "model", QWEN)
@@ -138,7 +160,8 @@ def test_the_per_layer_table_is_never_loaded(entrenar, recipe, tmp_path):
 
     families.save(tmp_path / "small", GEMMA4)
     job = recipe(model={"path": "small", "add_tokens": [f"<{i}>" for i in range(30)]})
-    assert "per-layer embeddings have no row to spare" in entrenar.refusal("train", job)["message"]
+    message = entrenar.refusal("train", job)["message"]
+    assert "model.add_tokens: this model's per-layer embeddings have no row to spare" in message
 
 
 @pytest.mark.parametrize(("name", "weights"), [("qwen3.5-27b", 26.9e9), ("gemma4-31b", 30.7e9)])

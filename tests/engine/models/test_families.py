@@ -83,8 +83,16 @@ def test_training_and_merging(compare, entrenar, tmp_path, name, device):
 
 @pytest.mark.parametrize("name", ["gemma2", "phi4", "gpt2", "qwen3.5, multimodal", GEMMA4])
 def test_training_on_every_device(compare, tmp_path, device, name):
-    model = families.save(tmp_path / "model", name, num_hidden_layers=4 if name == GEMMA4 else 2)
-    adapter, rows = families.save_adapter(tmp_path / "start", model), models.conversations(1) * 5
+    # On one row, the larger Gemma 4 in PyTorch's fp32 drifts 6e-4 from its own fp64.
+    options = {
+        "layer_types": [families.FULL] * 2,
+        "num_kv_shared_layers": 1,
+        "initializer_range": 0.08,
+    }
+    options = options if name == GEMMA4 else {}
+    model = families.save(tmp_path / "model", name, num_hidden_layers=2, **options)
+    rows = models.conversations(5) if name == GEMMA4 else models.conversations(1) * 5
+    adapter = families.save_adapter(tmp_path / "start", model)
     assert_agree(compare(model, adapter, *SGD[:2], rows, device=device, precision="fp32"), 1e-4)
 
 

@@ -84,6 +84,15 @@ def test_full_fine_tuning_has_transformers_gradient(entrenar, recipe, tmp_path, 
         assert name in trained or name == "lm_head.weight" or torch.equal(after[name], x)
 
 
+@pytest.mark.slow
+def test_a_whole_model_with_buffers_resumes(entrenar, recipe, stopped, tmp_path):
+    families.save(tmp_path / "model", "gemma4, multimodal")
+    job = recipe(model="model", lora=False, training={"batch_size": 2, "max_steps": 3})
+    whole = entrenar.json("train", job, "-o", "whole")
+    stopped(job, call=2)
+    assert entrenar.json("train", job, "--resume")["loss"] == whole["loss"]
+
+
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 200), st.integers(1, 70), st.integers(0, 2)), min_size=1))
 def test_each_token_has_its_own_prefix_in_its_state(parts):

@@ -21,7 +21,9 @@ from engine.data.batching.layout import Segment
 from engine.data.rows import Completion
 from engine.errors import InputError
 from engine.formats import weights as streaming
+from engine.formats.gguf.container import GgufFile
 from engine.formats.gguf.pre_tokenizers import PRE_TOKENIZERS
+from engine.formats.gguf.vocabulary import Vocabulary
 from engine.generation.kv_cache import DecodePlan, KVCache
 from engine.graph import dtypes
 from engine.models.runnable import open_runnable
@@ -158,6 +160,34 @@ def test_llama_cpp_and_our_reader_give_the_tokenizers_ids(entrenar, tmp_path, ki
     assert read.question(Completion(text, None), raw=True).ids == ids
     assert read.raw.decode(ids[1:], markers=True) == tokenizer.decode(ids[1:])
     assert peers.token_ids("model.gguf", text) == ids
+
+
+@pytest.mark.parametrize(("kind", "name"), [("llama-bpe", "lfm2"), ("gemma", "gemma4")])
+def test_tokenizers_as_llama_cpps_converter_writes_them(
+    entrenar, tmp_path, monkeypatch, kind, name
+):
+    model = models.save_model(tmp_path / "model", vocab_size=512)
+    make = tokenizers.byte_level if kind in PRE_TOKENIZERS else tokenizers.from_sentencepiece
+    tokenizer = make(model, kind)
+    merges = json.loads((model / "tokenizer.json").read_text())["model"]["merges"]
+    fields = {"pre": name, "merges": [" ".join(pair) for pair in merges]}
+    fields |= {"model": name} if kind == "gemma" else {}
+    special_ids = Vocabulary._special_ids
+    monkeypatch.setattr(Vocabulary, "_special_ids", lambda *x: special_ids(*x) | fields)
+    entrenar.json("quantize", model, "-o", "model.gguf")
+    ids = tokenizer(tokenizers.TEXT).input_ids
+    assert peers.token_ids("model.gguf", tokenizers.TEXT) == ids
+    read = open_runnable("model.gguf").example_tokenizer()
+    assert read.question(Completion(tokenizers.TEXT, None), raw=True).ids == ids
+
+
+def test_llama_server_is_shown_gemma_4s_tool_call_tokens(entrenar, tmp_path):
+    model = models.save_model(tmp_path / "model", vocab_size=512)
+    markers = ['<|"|>', "<|tool_call>", "<channel|>", "<|turn>"]
+    ids = models.save_tokenizer(model, models.CHATML, markers).convert_tokens_to_ids(markers)
+    entrenar.json("quantize", model, "-o", "model.gguf")
+    types = GgufFile(Path("model.gguf")).metadata["tokenizer.ggml.token_type"]
+    assert [gguf.TokenType(types[x]).name for x in ids] == ["USER_DEFINED"] * 3 + ["CONTROL"]
 
 
 def test_smollm2_in_llama_cpp(entrenar):

@@ -128,6 +128,8 @@ def test_peft_and_transformers_load_every_family(entrenar, recipe, tmp_path, fam
     peers = {"runs/job": models.load_by_its_card("runs/job/adapter")}
     assert type(peers["runs/job"]).__name__ == "PeftModelForSequenceClassification"
     kind = type(peers["runs/job"].get_base_model())  # the card's own, if transformers has none
+    warned = "transformers has no" in entrenar("merge", "runs/job", "-o", "again").err
+    assert warned == (kind.__name__ == "Classifier")
     for folder in ("runs/job/model", "full/model"):
         peers[folder], report = kind.from_pretrained(folder, output_loading_info=True)
         assert not any(report.values())

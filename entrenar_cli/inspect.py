@@ -16,7 +16,7 @@ from engine.formats.files import read_json
 from engine.formats.gguf.container import GgufFile
 from engine.formats.huggingface import CONFIG, ModelFiles, is_gguf, locate
 from engine.formats.safetensors import read_header
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.families import read_config
 from engine.models.gguf.model import ALPHA, BASE, REVISION, GgufModel, is_adapter
 from engine.models.pretrained import PretrainedModel
@@ -146,7 +146,7 @@ def _with_bits(fields: Fields) -> Fields:
     return fields | ({"bits_per_weight": 8 * nbytes / fields["parameters"]} if nbytes else {})
 
 
-def _sizes(config: DecoderConfig) -> Fields:
+def _sizes(config: ModelConfig) -> Fields:
     return {
         "layers": config.num_layers,
         "hidden_size": config.hidden_size,

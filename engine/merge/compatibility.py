@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from engine.errors import InputError
-from engine.models.config import HEAD, AttentionConfig, DecoderConfig, RopeConfig
+from engine.models.config import HEAD, AttentionConfig, ModelConfig, RopeConfig
 from engine.models.pretrained import PretrainedModel
 
 LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # the layer index in a tensor's name
@@ -21,7 +21,7 @@ SHAPE_FIELDS = {
     "attention.head_dim": "head size",
 }
 # Model-wide settings that change what the weights compute without changing their shapes.
-SETTINGS: dict[str, Callable[[DecoderConfig], object]] = {
+SETTINGS: dict[str, Callable[[ModelConfig], object]] = {
     "norm epsilon": lambda config: config.norm_eps,
     "activation function": lambda config: config.mlp.activation,
     "attention scale": lambda config: config.attention.scale,

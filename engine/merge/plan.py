@@ -9,7 +9,7 @@ import numpy as np
 from engine.errors import InputError
 from engine.merge.compatibility import LAYER, disagreement
 from engine.merge.methods import METHODS
-from engine.models.config import HEAD, DecoderConfig, LayerConfig
+from engine.models.config import HEAD, LayerConfig, ModelConfig
 from engine.models.pretrained import PretrainedModel
 
 
@@ -67,7 +67,7 @@ class MergePlan:
         return self.base if self.base and disagreement(self.models) else self.models[0]
 
     @property
-    def config(self) -> DecoderConfig:
+    def config(self) -> ModelConfig:
         """The merged model's config. Its embeddings are tied only if every input's are."""
         reference, blocks = self.reference.config, list[LayerConfig]()
         for part in self.slices:
@@ -142,7 +142,7 @@ def _layer_shapes(source: Source, layer: int) -> dict[str, tuple[int, ...]]:
     return {LAYER.sub("{}", name): shape for name, shape in shapes.items() if number in name}
 
 
-def _stored_name(name: str, config: DecoderConfig) -> str:
+def _stored_name(name: str, config: ModelConfig) -> str:
     return config.embeddings if name == HEAD and config.tie_embeddings else name
 
 

@@ -7,7 +7,7 @@ from engine.formats.weights import Weights, reoriented
 from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.loading import meta_model
 from engine.nn import lora
 from engine.nn.adapters import is_saved
@@ -51,7 +51,7 @@ class _MergedWeights(Weights):
 
 
 def merge_adapter(
-    base: Weights, adapter: SavedAdapter, config: DecoderConfig, run: DeviceRunner
+    base: Weights, adapter: SavedAdapter, config: ModelConfig, run: DeviceRunner
 ) -> Weights:
     params = meta_model(config).slots()
     base, tensors = reoriented(base, params), reoriented(adapter.tensors, params)

@@ -106,7 +106,7 @@ class PerLayerEmbeddingConfig(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DecoderConfig:
+class ModelConfig:
     """A decoder's architecture, and how its checkpoint stores it."""
 
     family: str

@@ -1,6 +1,6 @@
 """A decoder-only transformer over packed sequences. Activations are (tokens, hidden_size).
 
-Attributes are named as Llama's weights; `DecoderConfig.hf_name` gives another family's names.
+Attributes are named as Llama's weights; `ModelConfig.hf_name` gives another family's names.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from engine.graph import tape
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.feed_forward import MLP, FeedForward
 from engine.models.inputs import Context, ModelInputs
 from engine.models.mixers import MIXERS
@@ -27,7 +27,7 @@ class DecoderLayer(Layer):
 
     own_buffers = ("layer_scalar",)
 
-    def __init__(self, config: DecoderConfig, dtype: DType, layer_idx: int):
+    def __init__(self, config: ModelConfig, dtype: DType, layer_idx: int):
         def norm(exists: bool) -> Norm:
             return make_norm(config, dtype) if exists else Norm()
 
@@ -67,7 +67,7 @@ class DecoderLayer(Layer):
 class Decoder(Layer):
     """The embeddings, layers and final norm, which map token ids to hidden states."""
 
-    def __init__(self, config: DecoderConfig, dtype: DType):
+    def __init__(self, config: ModelConfig, dtype: DType):
         self.config, dim = config, config.hidden_size
         self.embed_tokens = Embedding(dtype, config.vocab_size, dim, config.pad_token_id)
         if config.learned_positions:
@@ -93,7 +93,7 @@ class Decoder(Layer):
 class LanguageModel(Layer):
     """A decoder with an LM head or, if its config has labels, a score head."""
 
-    def __init__(self, config: DecoderConfig, dtype: DType):
+    def __init__(self, config: ModelConfig, dtype: DType):
         self.config, self.dtype = config, dtype
         self.model = Decoder(config, dtype)
         if config.labels:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig, MLPConfig
+from engine.models.config import MLPConfig, ModelConfig
 from engine.models.parts import linear_flops, make_linear
 from engine.nn.layer import Layer
 from engine.ops.activations import Geglu, Swiglu
@@ -26,7 +26,7 @@ class FeedForward(Layer, ABC):
 class MLP(FeedForward):
     """Two linear layers around an activation. If it is gated, `up_proj` computes the gate too."""
 
-    def __init__(self, model: DecoderConfig, config: MLPConfig, dtype: DType):
+    def __init__(self, model: ModelConfig, config: MLPConfig, dtype: DType):
         dim, inner, bias = model.hidden_size, config.intermediate_size, config.bias
         parts = dict.fromkeys(["gate_proj", "up_proj"] if config.gated else ["up_proj"], inner)
         fused = "gate_up_proj" if config.fused else ""

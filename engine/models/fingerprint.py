@@ -5,16 +5,16 @@ from typing import Any
 
 from engine.formats.digests import first_rows_digest, weights_digest
 from engine.formats.huggingface import ModelFiles
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 
 PARTS = {"config": "RoPE or another setting in its config.json", "weights": "its weights"}
 
 
-def fingerprint(files: ModelFiles, config: DecoderConfig) -> dict[str, str]:
+def fingerprint(files: ModelFiles, config: ModelConfig) -> dict[str, str]:
     return {"config": _config_digest(config), "weights": weights_digest(files)}
 
 
-def change_since(recorded: Any, files: ModelFiles, config: DecoderConfig) -> str | None:
+def change_since(recorded: Any, files: ModelFiles, config: ModelConfig) -> str | None:
     """Return the part of a model that differs from its recorded fingerprint, or None."""
     if recorded is None:
         return None
@@ -24,7 +24,7 @@ def change_since(recorded: Any, files: ModelFiles, config: DecoderConfig) -> str
     return next((text for key, text in PARTS.items() if recorded.get(key) != current[key]), None)
 
 
-def _config_digest(config: DecoderConfig) -> str:
+def _config_digest(config: ModelConfig) -> str:
     """Hash the settings that affect what given weights compute, however config.json puts them.
 
     Adapters store the digest, so these values and their order must stay as they are.

@@ -23,7 +23,7 @@ from engine.formats.weights import (
 )
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
-from engine.models.config import HEAD, LANGUAGE_MODEL, AttentionConfig, DecoderConfig
+from engine.models.config import HEAD, LANGUAGE_MODEL, AttentionConfig, ModelConfig
 from engine.models.decoder import LanguageModel
 from engine.models.families import declared_dtype, hf_config_of
 from engine.models.weight_formats.choosing import choose_formats
@@ -43,18 +43,18 @@ OTHER_PREFIXES = {
 OTHER_NAMES = {".self_attn.g_proj.": ".self_attn.gate_proj."}  # of a module, as LFM3's files have
 
 
-def meta_model(config: DecoderConfig) -> LanguageModel:
+def meta_model(config: ModelConfig) -> LanguageModel:
     """Build a model without data, for the names and shapes of its weights."""
     return LanguageModel(config, dtypes.float32)
 
 
 @lru_cache(8)
-def stored_shapes(config: DecoderConfig) -> Mapping[str, tuple[int, ...]]:
+def stored_shapes(config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
     """Return the shapes of a model's weights in a checkpoint, by name and in the model's order."""
     return {name: param.stored_shape for name, param in meta_model(config).slots().items()}
 
 
-def in_nf4(config: DecoderConfig) -> DecoderConfig:
+def in_nf4(config: ModelConfig) -> ModelConfig:
     return replace(config, nf4_group=config.nf4_group or bitsandbytes.GROUP)
 
 
@@ -66,7 +66,7 @@ def weights_in_nf4(model: LanguageModel) -> set[str]:
     }
 
 
-def stored_name(name: str, config: DecoderConfig, stored: Weights) -> str:
+def stored_name(name: str, config: ModelConfig, stored: Weights) -> str:
     """Return the name that a checkpoint laid out like `stored` gives to one of the weights."""
     own = config.hf_name("model") + "."
     norm = config.hf_name("model.norm.weight").removeprefix(own)
@@ -79,7 +79,7 @@ def stored_name(name: str, config: DecoderConfig, stored: Weights) -> str:
     return f"language_model.{name}" if name == HEAD and prefix.startswith("language") else name
 
 
-def unused_names(config: DecoderConfig, stored: Weights) -> set[str]:
+def unused_names(config: ModelConfig, stored: Weights) -> set[str]:
     """Return a checkpoint's tensors that are never loaded, and that a saved model keeps.
 
     They are its other towers, and the K and V weights of layers that share another's.
@@ -93,7 +93,7 @@ def unused_names(config: DecoderConfig, stored: Weights) -> set[str]:
     return {name for name in stored.infos if in_other_tower(name) or name.startswith(modules)}
 
 
-def stored_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
+def stored_weights(config: ModelConfig, files: ModelFiles) -> Weights:
     """Return a checkpoint's tensors under their own names, with any in FP8 dequantized."""
     stored = files.weights(config.saved_in_nf4 or config.saved_in_fp8)
     if not config.saved_in_fp8:
@@ -104,7 +104,7 @@ def stored_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
     return fp8.Dequantized(stored, block, declared_dtype(files), files.folder)
 
 
-def stored_config(config: DecoderConfig, files: ModelFiles) -> DecoderConfig:
+def stored_config(config: ModelConfig, files: ModelFiles) -> ModelConfig:
     """Correct a config from the stored weights, and check that they fit it.
 
     As in transformers, an LM head that differs from the embeddings is not tied, whatever the flag
@@ -124,7 +124,7 @@ def stored_config(config: DecoderConfig, files: ModelFiles) -> DecoderConfig:
     return config
 
 
-def require_enough_bytes(config: DecoderConfig, files: ModelFiles) -> None:
+def require_enough_bytes(config: ModelConfig, files: ModelFiles) -> None:
     """Raise an InputError if the weight files, not yet downloaded, are too small for `config`."""
     sizes = [files.size(shard) for shard in files.shards()]
     count = sum(map(math.prod, stored_shapes(config).values()))
@@ -135,7 +135,7 @@ def require_enough_bytes(config: DecoderConfig, files: ModelFiles) -> None:
         raise InputError(message, files.name)
 
 
-def _renamed_weights(config: DecoderConfig, files: ModelFiles) -> Translated:
+def _renamed_weights(config: ModelConfig, files: ModelFiles) -> Translated:
     """Return the checkpoint's tensors under the model's names, without the unused ones."""
     stored = stored_weights(config, files)
     names = {stored_name(name, config, stored): name for name in (*stored_shapes(config), HEAD)}
@@ -148,7 +148,7 @@ def _renamed_weights(config: DecoderConfig, files: ModelFiles) -> Translated:
     return Translated({renamed(x): Counterpart(stored, x) for x in stored.infos if x not in unused})
 
 
-def checked_weights(config: DecoderConfig, files: ModelFiles) -> Weights:
+def checked_weights(config: ModelConfig, files: ModelFiles) -> Weights:
     """Return the checkpoint's tensors under the model's names, which they must match exactly."""
     tensors = dict(_renamed_weights(config, files).counterparts)
     if config.tie_embeddings and HEAD in tensors:  # stored under either name, or both
@@ -198,7 +198,7 @@ def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> No
 
 
 def load_model(
-    config: DecoderConfig,
+    config: ModelConfig,
     weights: Weights,
     adapter: SavedAdapter | None,
     backend: Backend,

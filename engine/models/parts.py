@@ -1,13 +1,13 @@
 """Norms and linear layers, in the form that a decoder's config gives them."""
 
 from engine.graph.dtypes import DType
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.nn.layer import Layer
 from engine.nn.linear import FusedLinear, fused_linears
 from engine.nn.norm import LayerNorm, RMSNorm
 
 
-def make_norm(config: DecoderConfig, dtype: DType, dim: int | None = None) -> RMSNorm:
+def make_norm(config: ModelConfig, dtype: DType, dim: int | None = None) -> RMSNorm:
     if config.norm == "layer":
         return LayerNorm(dtype, config.hidden_size, config.norm_eps)
     offset = float(config.norm == "rms plus one")
@@ -15,7 +15,7 @@ def make_norm(config: DecoderConfig, dtype: DType, dim: int | None = None) -> RM
 
 
 def make_linear(
-    config: DecoderConfig, dtype: DType, in_dim: int, bias: bool, fused: str = "", **outputs: int
+    config: ModelConfig, dtype: DType, in_dim: int, bias: bool, fused: str = "", **outputs: int
 ) -> FusedLinear:
     """Return linear layers with one input. A checkpoint may have them as one weight, `fused`."""
     parts = {fused: sum(outputs.values())} if fused else outputs

@@ -11,7 +11,7 @@ from engine.errors import InputError, placed
 from engine.formats.peft import SavedAdapter
 from engine.formats.weights import TensorInfo, Weights, check_shapes
 from engine.graph.dtypes import HostArray
-from engine.models.config import HEAD, DecoderConfig
+from engine.models.config import HEAD, ModelConfig
 from engine.models.loading import meta_model
 from engine.nn.adapters import adapted_layers, attach, linear_layers, saved_weights
 from engine.nn.embedding import table_layers
@@ -27,7 +27,7 @@ class Rows(NamedTuple):
     values: HostArray
 
 
-def resized_config(config: DecoderConfig, lora: LoraConfig, vocab_size: int) -> DecoderConfig:
+def resized_config(config: ModelConfig, lora: LoraConfig, vocab_size: int) -> ModelConfig:
     """Return the config with a new vocabulary size, untied if the adapter requires it.
 
     As in PEFT, an adapter on one of two tied weights leaves the other as it was. Only trainable
@@ -45,7 +45,7 @@ def resized_config(config: DecoderConfig, lora: LoraConfig, vocab_size: int) -> 
     return replace(config, vocab_size=vocab_size, tie_embeddings=tied)
 
 
-def config_with_adapter(adapter: SavedAdapter | None, config: DecoderConfig) -> DecoderConfig:
+def config_with_adapter(adapter: SavedAdapter | None, config: ModelConfig) -> ModelConfig:
     """Return the config under an adapter, which must fit. PEFT saves resized embeddings whole."""
     if adapter is None:
         return config
@@ -66,7 +66,7 @@ def config_with_adapter(adapter: SavedAdapter | None, config: DecoderConfig) -> 
     return config
 
 
-def _labels(adapter: SavedAdapter, base: DecoderConfig) -> Labels | None:
+def _labels(adapter: SavedAdapter, base: ModelConfig) -> Labels | None:
     if SCORE not in adapter.tensors.infos:
         return base.labels
     count = adapter.tensors.shapes[SCORE][0]
@@ -86,14 +86,14 @@ def _check_targets(adapter: SavedAdapter, model: Layer) -> None:
         raise InputError(f"it has weights for {min(unselected)}, which target_modules leaves out")
 
 
-def frozen_embeddings(adapter: SavedAdapter, config: DecoderConfig) -> list[str]:
+def frozen_embeddings(adapter: SavedAdapter, config: ModelConfig) -> list[str]:
     """Return the embedding and LM head weights that an adapter stores but did not train."""
     saved = saved_weights(meta_model(config), adapter.settings)
     names = [config.embeddings, *[HEAD] * (not config.labels)]
     return [x for x in names if x in adapter.tensors.infos and x not in saved]
 
 
-def with_saved_embeddings(adapter: SavedAdapter, base: Weights, config: DecoderConfig) -> Weights:
+def with_saved_embeddings(adapter: SavedAdapter, base: Weights, config: ModelConfig) -> Weights:
     rows = {
         f"{table}.weight": Rows(np.array(ids), adapter.tensors.read(table + TOKEN_ROWS))
         for table, ids in adapter.settings.token_rows.items()
@@ -108,7 +108,7 @@ class PatchedWeights(Weights):
     def __init__(
         self,
         base: Weights,
-        config: DecoderConfig,
+        config: ModelConfig,
         rows: Mapping[str, Rows],
         replacements: Mapping[str, Weights],
     ):

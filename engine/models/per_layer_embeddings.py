@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig, PerLayerEmbeddingConfig
+from engine.models.config import ModelConfig, PerLayerEmbeddingConfig
 from engine.models.feed_forward import ACTIVATIONS
 from engine.models.inputs import ModelInputs
 from engine.models.parts import make_linear, make_norm
@@ -16,7 +16,7 @@ from engine.ops.views import split
 class PerLayerEmbeddings(Layer):
     """The table and the projection of the main embeddings that make every layer's input."""
 
-    def __init__(self, model: DecoderConfig, config: PerLayerEmbeddingConfig, dtype: DType):
+    def __init__(self, model: ModelConfig, config: PerLayerEmbeddingConfig, dtype: DType):
         self.size, self.num_layers = config.hidden_size, model.num_layers
         dim, width = model.hidden_size, self.size * self.num_layers
         table = OnDiskEmbedding(dtype, config.vocab_size, width, model.pad_token_id)
@@ -37,7 +37,7 @@ class PerLayerEmbeddings(Layer):
 class PerLayerInput(Layer):
     """A layer's third sublayer, which gates the token's input for that layer."""
 
-    def __init__(self, model: DecoderConfig, config: PerLayerEmbeddingConfig, dtype: DType):
+    def __init__(self, model: ModelConfig, config: PerLayerEmbeddingConfig, dtype: DType):
         dim, size = model.hidden_size, config.hidden_size
         self.gate = make_linear(model, dtype, dim, False, per_layer_input_gate=size)
         self.projection = make_linear(model, dtype, size, False, per_layer_projection=dim)

@@ -17,7 +17,7 @@ from engine.formats.weights import Weights
 from engine.graph.dtypes import DType, float32
 from engine.models import loading
 from engine.models.adapter_merging import merge_adapter
-from engine.models.config import HEAD, DecoderConfig
+from engine.models.config import HEAD, ModelConfig
 from engine.models.decoder import LanguageModel
 from engine.models.families import declared_dtype, read_config
 from engine.models.fingerprint import change_since
@@ -32,7 +32,7 @@ class PretrainedModel:
 
     name: str  # as the user gave it
     base: ModelFiles
-    base_config: DecoderConfig
+    base_config: ModelConfig
     adapter: SavedAdapter | None
     stamps: tuple[Stamp, ...] = ()  # of a local base's files, taken when it was opened
     is_checked: bool = False  # whether the config has been checked against the weights
@@ -84,7 +84,7 @@ class PretrainedModel:
         return part and f"its base model {self.base.name} has changed since it was trained ({part})"
 
     @cached_property
-    def config(self) -> DecoderConfig:
+    def config(self) -> ModelConfig:
         return config_with_adapter(self.adapter, self.base_config)
 
     @cached_property

@@ -19,7 +19,7 @@ from engine.formats.template_files import OTHERS
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import TensorInfo
 from engine.graph.dtypes import DType, HostArray
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.families import family_of, parse_config, read_config
 from engine.models.hf_config import HFConfig
 from engine.models.loading import stored_name, stored_shapes, stored_weights, unused_names
@@ -39,7 +39,7 @@ def is_model_file(path: Path) -> bool:
 def model_writer(
     output: Path,
     infos: Mapping[str, TensorInfo],
-    config: DecoderConfig,
+    config: ModelConfig,
     like: ModelFiles,
     tokenizer: TokenizerFolder,
 ) -> Iterator[Callable[[str, Iterable[HostArray]], None]]:
@@ -79,7 +79,7 @@ def model_writer(
         yield lambda name, chunks: writer.write(names[name], chunks)
 
 
-def _config_json(like: ModelFiles, config: DecoderConfig, dtype: DType) -> dict[str, Any]:
+def _config_json(like: ModelFiles, config: ModelConfig, dtype: DType) -> dict[str, Any]:
     """Return another model's config.json, updated to describe `config`."""
     values = read_json(path := like.folder / CONFIG)
     original, text = parse_config(HFConfig(values, path)), values.get("text_config", values)
@@ -107,7 +107,7 @@ def _config_json(like: ModelFiles, config: DecoderConfig, dtype: DType) -> dict[
     return values
 
 
-def _require_same_layers(config: DecoderConfig, written: HFConfig) -> None:
+def _require_same_layers(config: ModelConfig, written: HFConfig) -> None:
     """Raise InputError unless a config.json describes the layers of a model that restacks them."""
     with suppress(InputError):
         parsed = replace(parse_config(written), labels=config.labels)
@@ -117,7 +117,7 @@ def _require_same_layers(config: DecoderConfig, written: HFConfig) -> None:
     raise InputError(f"the config.json of {config.family} cannot describe layers in this order")
 
 
-def _write_generation_config(folder: Path, source: Path, config: DecoderConfig) -> None:
+def _write_generation_config(folder: Path, source: Path, config: ModelConfig) -> None:
     """Write generation_config.json, adding the template's stop token: transformers needs it."""
     path = source / GENERATION_CONFIG
     settings = read_json(path) if path.exists() else {}

@@ -12,7 +12,7 @@ from engine.formats import ollama
 from engine.formats.gguf.templates import template_metadata
 from engine.formats.gguf.vocabulary import NAME, PREFIX, Vocabulary
 from engine.formats.tokenizer import SavedTemplate
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.gguf.architectures import architecture_name
 from engine.models.gguf.config import expressible
 
@@ -23,7 +23,7 @@ NO_MODELFILE = "Ollama's templates cannot express this chat template, so no Mode
 class GgufChatMetadata:
     """The metadata that llama.cpp and Ollama need to chat, with warnings of where they differ."""
 
-    def __init__(self, config: DecoderConfig, tokenizer: ExampleTokenizer, folder: Path, name: str):
+    def __init__(self, config: ModelConfig, tokenizer: ExampleTokenizer, folder: Path, name: str):
         context = expressible(config, folder).max_position_embeddings
         self.saved, raw, stop_ids = tokenizer.saved, tokenizer.raw, tokenizer.stop_ids()
         jinja, bos_ids = raw.template, raw.opening_ids

@@ -3,7 +3,7 @@
 import re
 
 from engine.formats.gguf.container import FLOATS, block_of
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.gguf.architectures import Shapes
 
 MAIN_TYPES = {"q4_k_m": "Q4_K", "q4_k_s": "Q4_K", "q5_k_m": "Q5_K"}
@@ -14,7 +14,7 @@ SENSITIVE = {"attn_v": r"blk\.\d+\.attn_(qk)?v\.weight", "ffn_down": r"blk\.\d+\
 
 
 def tensor_types(
-    file_type: str, shapes: Shapes, config: DecoderConfig, has_imatrix: bool
+    file_type: str, shapes: Shapes, config: ModelConfig, has_imatrix: bool
 ) -> dict[str, str]:
     """Return each tensor's type in a file of `file_type`, such as q4_k_m."""
     main, types = MAIN_TYPES[file_type], dict[str, str]()
@@ -40,7 +40,7 @@ def _fitting(ggml_type: str, name: str, shape: tuple[int, ...]) -> str:
 
 
 def _upgraded(
-    file_type: str, part: str, layer: int, layers: int, config: DecoderConfig, has_imatrix: bool
+    file_type: str, part: str, layer: int, layers: int, config: ModelConfig, has_imatrix: bool
 ) -> str | None:
     """Return a type with more bits, or None. Only the layers that have this part are counted."""
     eighth = layers // 8

@@ -12,7 +12,7 @@ from engine.formats import bitsandbytes
 from engine.formats.weights import TensorInfo, Weights
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
-from engine.models.config import AttentionConfig, DecoderConfig, MixerConfig
+from engine.models.config import AttentionConfig, MixerConfig, ModelConfig
 from engine.models.decoder import LanguageModel
 from engine.nn import adapters
 from engine.nn.layer import ParamSlice
@@ -27,7 +27,7 @@ POOL = 262_139  # random values, which all weights share; a prime, so that no tw
 
 
 def reduced_model(
-    config: DecoderConfig, lora: LoraConfig | None, dtype: DType, context: int
+    config: ModelConfig, lora: LoraConfig | None, dtype: DType, context: int
 ) -> tuple[LanguageModel, dict[str, ParamSlice]]:
     """Return a model with one of each kind of layer in `config`, and its trainable weights."""
     vocab_size = min(config.vocab_size, VOCAB_SIZE + config.vocab_size % ALIGNMENT)
@@ -83,7 +83,7 @@ class RandomWeights(Weights):
     def __init__(
         self,
         slots: Mapping[str, ParamSlice],
-        config: DecoderConfig,
+        config: ModelConfig,
         lora: LoraConfig | None,
         seed: int,
     ):

@@ -6,10 +6,10 @@ from engine.backends.protocol import Backend
 from engine.graph import dtypes
 from engine.models.config import (
     AttentionConfig,
-    DecoderConfig,
     DeltaNetConfig,
     LayerConfig,
     MLPConfig,
+    ModelConfig,
     RopeConfig,
     ShortConvConfig,
 )
@@ -22,7 +22,7 @@ from engine.train.objectives.sft import Sft
 HEAD_DIM, THETA = 64, 10_000.0
 ROPE = RopeConfig(THETA, tuple(THETA ** (-i / HEAD_DIM) for i in range(0, HEAD_DIM, 2)))
 ATTENTION, MLP = AttentionConfig(4, 2, HEAD_DIM, ROPE), MLPConfig(320)
-LLAMA = DecoderConfig(
+LLAMA = ModelConfig(
     family="llama",
     vocab_size=1000,
     hidden_size=128,
@@ -51,5 +51,5 @@ def sample_trials(backend: Backend) -> dict[str, Trial]:
     return trials | {f"recurrent layers in {dtypes.NAMES[half]}": hybrid}
 
 
-def _all_linear(config: DecoderConfig) -> LoraConfig:
+def _all_linear(config: ModelConfig) -> LoraConfig:
     return LoraConfig(16, 32, last_names(linear_layers(meta_model(config))))

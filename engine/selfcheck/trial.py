@@ -21,7 +21,7 @@ from engine.graph.dtypes import DType, HostArray
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec, concrete, fixed
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.decoder import LanguageModel
 from engine.models.loading import load_weights
 from engine.models.weight_formats.choosing import choose_formats
@@ -65,7 +65,7 @@ Results: TypeAlias = Iterator[tuple[str, Result]]
 class Trial:
     """The settings of a run that decide which kernels it launches. Its repr identifies them."""
 
-    config: DecoderConfig
+    config: ModelConfig
     lora: LoraConfig | None
     dtype: DType
     objective: Objective = field(repr=False)

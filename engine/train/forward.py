@@ -15,7 +15,7 @@ from engine.graph import tape
 from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph, trace
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.decoder import LanguageModel
 from engine.models.inputs import ModelInputs
 from engine.models.mixers import MIXERS
@@ -45,14 +45,14 @@ def forward_graph(objective: Objective, model: LanguageModel, limits: Limits) ->
         return trace(lambda *pack: outputs_of(objective, model, limits, pack), pack_specs(limits))
 
 
-def can_share(config: DecoderConfig, bounds: BatchBounds) -> bool:
+def can_share(config: ModelConfig, bounds: BatchBounds) -> bool:
     """Whether prefixes may be shared. Under LongRoPE, they depend on their sequence's length."""
     all_can = all(MIXERS[type(mixer)].can_share_prefixes for mixer, _ in config.layers)
     return all_can and all(bounds.max_seqlen <= length for length in config.longrope_thresholds)
 
 
 def inference_bounds(
-    examples: Sequence[Example], config: DecoderConfig, share_prefixes: bool
+    examples: Sequence[Example], config: ModelConfig, share_prefixes: bool
 ) -> BatchBounds:
     bounds = BatchBounds.of(examples, INFERENCE_GROUP)
     if not share_prefixes or not can_share(config, bounds):

@@ -17,7 +17,7 @@ from engine.formats.model_card import Base
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Weights, joined, reoriented
 from engine.graph.dtypes import DType
-from engine.models.config import HEAD, DecoderConfig
+from engine.models.config import HEAD, ModelConfig
 from engine.models.decoder import LanguageModel
 from engine.models.families import family_of
 from engine.models.fingerprint import fingerprint
@@ -61,7 +61,7 @@ class ModelSetup:
         return replace(self.requested_lora, token_rows=token_rows)
 
     @cached_property
-    def config(self) -> DecoderConfig:
+    def config(self) -> ModelConfig:
         config = replace(self.start.base_config, vocab_size=self.vocab_size, labels=self.labels)
         if self.lora is None:
             return config

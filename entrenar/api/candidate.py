@@ -13,7 +13,7 @@ from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError, RunError, suggestion
 from engine.events import only_warnings, warn
 from engine.graph.dtypes import DType, HostArray
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.decoder import LanguageModel
 from engine.train.objectives.base import Objective, column
 from engine.train.objectives.regress import Regress
@@ -44,7 +44,7 @@ class OpenedModel(NamedTuple):
     """A model whose weights are not yet loaded."""
 
     name: str
-    config: DecoderConfig
+    config: ModelConfig
     tokenizer: ExampleTokenizer
     load: Callable[[Backend, DType], LanguageModel]
     files: Sequence[Path] = ()
@@ -115,7 +115,7 @@ class Candidate(NamedTuple):
 
 
 def _objective(
-    config: DecoderConfig, dataset: Dataset, reader: DataReader, request: EvalRequest
+    config: ModelConfig, dataset: Dataset, reader: DataReader, request: EvalRequest
 ) -> Objective:
     if (recipe := request.rows.recipe) and dataset.sources[0].kind is DatasetKind.PROMPTS:
         section = recipe.eval.model_copy(update={"limit": request.settings.limit})

@@ -16,7 +16,7 @@ from engine.events import info, warn
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
 from engine.graph import dtypes
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.loading import meta_model
 from engine.models.pretrained import PretrainedModel
 from engine.passes.policies import Budget, Policy, parse_policy
@@ -65,7 +65,7 @@ class Job:
         return self.setup.start.base
 
     @property
-    def config(self) -> DecoderConfig:
+    def config(self) -> ModelConfig:
         return self.setup.config
 
     @property

@@ -9,7 +9,7 @@ from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import DatasetKind
 from engine.data.labels import Labels
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.train.objectives.base import Objective
 from entrenar.recipe.sections import Section
 from entrenar.tasks.learning_rates import SUPERVISED_RATES, LearningRates
@@ -23,7 +23,7 @@ class TaskInputs(NamedTuple):
     """What an objective is built from."""
 
     recipe: Recipe
-    config: DecoderConfig
+    config: ModelConfig
     datasets: Sequence[Dataset]  # the training data, and then any validation and test data
     tokenizer: ExampleTokenizer
     steps: int

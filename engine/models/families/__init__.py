@@ -1,4 +1,4 @@
-"""Readers from each family's config.json to a DecoderConfig, with transformers' defaults."""
+"""Readers from each family's config.json to a ModelConfig, with transformers' defaults."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG, ModelFiles
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
-from engine.models.config import LANGUAGE_MODEL, DecoderConfig
+from engine.models.config import LANGUAGE_MODEL, ModelConfig
 from engine.models.families import (
     gemma,
     gemma4,
@@ -37,7 +37,7 @@ CLASSIFIER_SUFFIX = "ForSequenceClassification"
 class Family(NamedTuple):
     """The reader of one model_type, and its classes in transformers."""
 
-    read: Callable[[HFConfig], DecoderConfig]
+    read: Callable[[HFConfig], ModelConfig]
     architecture: str  # the class that generates text
     has_classifier: bool = True
     classifier_prefix: str = ""  # if it is not `prefix`
@@ -51,7 +51,7 @@ class Family(NamedTuple):
         return (self.classifier_prefix or self.prefix) + CLASSIFIER_SUFFIX
 
 
-def _read_multimodal(text_types: tuple[str, ...], tied: bool, config: HFConfig) -> DecoderConfig:
+def _read_multimodal(text_types: tuple[str, ...], tied: bool, config: HFConfig) -> ModelConfig:
     """Read the language model of a multimodal checkpoint. Its other towers are not loaded."""
     text = config.section("text_config").with_defaults(model_type=text_types[0])
     family: Family = text.get_choice("model_type", {name: FAMILIES[name] for name in text_types})
@@ -103,7 +103,7 @@ def hf_config_of(files: ModelFiles) -> HFConfig:
     return HFConfig(read_json(path), path)
 
 
-def read_config(files: ModelFiles) -> DecoderConfig:
+def read_config(files: ModelFiles) -> ModelConfig:
     return parse_config(hf_config_of(files))
 
 
@@ -120,7 +120,7 @@ def declared_dtype(files: ModelFiles) -> DType:
     return next((dtype for dtype in dtypes.HALVES if dtype.name == name), dtypes.float32)
 
 
-def parse_config(config: HFConfig) -> DecoderConfig:
+def parse_config(config: HFConfig) -> ModelConfig:
     family = _family(config)
     if str(config.get("architectures")).endswith(f"{CLASSIFIER_SUFFIX}']"):
         with placed(config.path):

@@ -10,9 +10,9 @@ from engine.models.config import (
     MAX_LAYERS,
     SLIDING,
     AttentionConfig,
-    DecoderConfig,
     LayerConfig,
     MLPConfig,
+    ModelConfig,
 )
 from engine.models.hf_config import HFConfig
 from engine.models.rotary import read_rope, rope_section
@@ -43,7 +43,7 @@ def read_attention(config: HFConfig, partial_rope: bool = False) -> AttentionCon
     return AttentionConfig(heads, kv_heads, head_dim, read_rope(config, rope, rope_dim))
 
 
-def read_common(config: HFConfig, partial_rope: bool = False) -> DecoderConfig:
+def read_common(config: HFConfig, partial_rope: bool = False) -> ModelConfig:
     """Read a model whose layers are all Llama's."""
     config.require(use_bidirectional_attention=False)
     config = config.with_defaults(hidden_act="silu", rms_norm_eps=1e-6)
@@ -51,7 +51,7 @@ def read_common(config: HFConfig, partial_rope: bool = False) -> DecoderConfig:
     vocab_size, pad_id = config.get_int("vocab_size"), config.get("pad_token_id")
     activation = config.get_choice("hidden_act", ACTIVATIONS)
     layer = LayerConfig(attention, MLPConfig(config.get_int("intermediate_size"), activation))
-    return DecoderConfig(
+    return ModelConfig(
         family=config.get("model_type"),
         vocab_size=vocab_size,
         hidden_size=hidden_size,
@@ -88,7 +88,7 @@ def sliding_layers(config: HFConfig, rule: Callable[[int], bool]) -> list[bool]:
     return [x == SLIDING for x in types]
 
 
-def with_windows(model: DecoderConfig, config: HFConfig, sliding: list[bool]) -> DecoderConfig:
+def with_windows(model: ModelConfig, config: HFConfig, sliding: list[bool]) -> ModelConfig:
     if config.get("sliding_window") is None:
         return model
     window, pairs = config.get_int("sliding_window"), zip(model.attentions, sliding, strict=True)

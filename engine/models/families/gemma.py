@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from engine.models.config import FULL, SLIDING, DecoderConfig
+from engine.models.config import FULL, SLIDING, ModelConfig
 from engine.models.families import common
 from engine.models.families.common import read_attention, sliding_layers, with_windows
 from engine.models.hf_config import HFConfig
@@ -20,7 +20,7 @@ DEFAULTS = {
 }
 
 
-def read_v2(config: HFConfig) -> DecoderConfig:
+def read_v2(config: HFConfig) -> ModelConfig:
     config = config.with_defaults(
         **DEFAULTS,
         vocab_size=256_000,
@@ -33,7 +33,7 @@ def read_v2(config: HFConfig) -> DecoderConfig:
     return with_windows(model, config, sliding_layers(config, lambda layer: layer % 2 == 0))
 
 
-def read_v3(config: HFConfig) -> DecoderConfig:
+def read_v3(config: HFConfig) -> ModelConfig:
     """Read Gemma 3, whose sliding-window layers have a RoPE of their own."""
     config = config.with_defaults(**DEFAULTS, vocab_size=262_208, max_position_embeddings=131_072)
     config.require(attn_logit_softcapping=None)
@@ -48,7 +48,7 @@ def read_v3(config: HFConfig) -> DecoderConfig:
     return with_windows(model, config, sliding)
 
 
-def read_base(config: HFConfig) -> DecoderConfig:
+def read_base(config: HFConfig) -> ModelConfig:
     """Read what every Gemma has, apart from its attention."""
     activation = config.get("hidden_activation", "gelu_pytorch_tanh")
     model = common.read_common(config.with_values(hidden_act=activation))
@@ -63,7 +63,7 @@ def read_base(config: HFConfig) -> DecoderConfig:
     )
 
 
-def _with_scale_and_biases(model: DecoderConfig, config: HFConfig) -> DecoderConfig:
+def _with_scale_and_biases(model: ModelConfig, config: HFConfig) -> ModelConfig:
     scale = config.get_float("query_pre_attn_scalar") ** -0.5
     return model.with_attention(scale=scale, **common.attention_biases(config))
 

@@ -6,8 +6,8 @@ from engine.models.config import (
     FULL,
     SLIDING,
     AttentionConfig,
-    DecoderConfig,
     LayerConfig,
+    ModelConfig,
     PerLayerEmbeddingConfig,
 )
 from engine.models.families import common, gemma
@@ -21,7 +21,7 @@ ROPES = {
 PER_LAYER_KEYS = {"head_dim", "num_key_value_heads"}
 
 
-def read(config: HFConfig) -> DecoderConfig:
+def read(config: HFConfig) -> ModelConfig:
     if config.get_bool("enable_moe_block"):
         raise common.lacking(config, common.EXPERTS)
     config = config.with_defaults(sliding_window=512, max_position_embeddings=131_072)
@@ -34,7 +34,7 @@ def read(config: HFConfig) -> DecoderConfig:
     return replace(model, per_layer_embeddings=table)
 
 
-def read_unified(config: HFConfig) -> DecoderConfig:
+def read_unified(config: HFConfig) -> ModelConfig:
     """Read Gemma 4 without per-layer embeddings, as the 12B model is."""
     config = config.with_defaults(sliding_window=1024, max_position_embeddings=262_144)
     config = config.with_defaults(**DEFAULTS)

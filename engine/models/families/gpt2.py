@@ -1,6 +1,6 @@
 """GPT-2: learned positions, LayerNorm, biases, and an MLP without a gate."""
 
-from engine.models.config import MAX_LAYERS, AttentionConfig, DecoderConfig, LayerConfig, MLPConfig
+from engine.models.config import MAX_LAYERS, AttentionConfig, LayerConfig, MLPConfig, ModelConfig
 from engine.models.families.common import ACTIVATIONS
 from engine.models.hf_config import HFConfig
 
@@ -13,7 +13,7 @@ NAMES = {
 }
 
 
-def read(config: HFConfig) -> DecoderConfig:
+def read(config: HFConfig) -> ModelConfig:
     config = config.with_defaults(activation_function="gelu_new", tie_word_embeddings=True)
     config.require(add_cross_attention=False, scale_attn_by_inverse_layer_idx=False)
     n_embd, n_head = config.get_int("n_embd", 768), config.get_int("n_head", 12)
@@ -25,7 +25,7 @@ def read(config: HFConfig) -> DecoderConfig:
     )
     activation = config.get_choice("activation_function", ACTIVATIONS)
     mlp = MLPConfig(config.get_int("n_inner", 4 * n_embd), activation, gated=False, bias=True)
-    return DecoderConfig(
+    return ModelConfig(
         family="gpt2",
         vocab_size=config.get_int("vocab_size", 50_257),
         hidden_size=n_embd,

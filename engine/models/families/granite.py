@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from engine.models.config import FULL, DecoderConfig
+from engine.models.config import FULL, ModelConfig
 from engine.models.families import common, llama
 from engine.models.hf_config import HFConfig
 
@@ -10,7 +10,7 @@ MAMBA = "linear_attention"  # as transformers names a Mamba layer's type
 HYBRID_NAMES = {"mlp": "shared_mlp", "gate_up_proj": "input_linear", "down_proj": "output_linear"}
 
 
-def read(config: HFConfig) -> DecoderConfig:
+def read(config: HFConfig) -> ModelConfig:
     return replace(
         llama.read(config).with_attention(scale=config.get_float("attention_multiplier", 1)),
         embedding_scale=config.get_float("embedding_multiplier", 1),
@@ -19,7 +19,7 @@ def read(config: HFConfig) -> DecoderConfig:
     )
 
 
-def read_hybrid(config: HFConfig) -> DecoderConfig:
+def read_hybrid(config: HFConfig) -> ModelConfig:
     """Read a dense Granite 4.0, which has the layout of the hybrids and of those with experts."""
     if MAMBA in common.layer_types(config, (MAMBA, FULL), lambda layer: MAMBA):
         raise common.lacking(config, "Mamba-2 layers")

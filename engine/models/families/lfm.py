@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from engine.models.config import FULL, SLIDING, DecoderConfig, MixerConfig, ShortConvConfig
+from engine.models.config import FULL, SLIDING, MixerConfig, ModelConfig, ShortConvConfig
 from engine.models.families import common
 from engine.models.hf_config import HFConfig
 
@@ -20,7 +20,7 @@ ROPES_3 = {
 }
 
 
-def read_v2(config: HFConfig) -> DecoderConfig:
+def read_v2(config: HFConfig) -> ModelConfig:
     config = config.with_defaults(num_key_value_heads=8, pad_token_id=0, block_ffn_dim_multiplier=1)
     tied = config.get("tie_embedding", config.get("tie_word_embeddings"))
     model = _read(config.with_values(intermediate_size=_width(config), tie_word_embeddings=tied))
@@ -32,7 +32,7 @@ def read_v2(config: HFConfig) -> DecoderConfig:
     return replace(model.with_attention(qk_norm="each head"), names=NAMES_2)
 
 
-def read_v3(config: HFConfig) -> DecoderConfig:
+def read_v3(config: HFConfig) -> ModelConfig:
     """Read LFM3, which adds sliding windows, a gate for each head, and norms after sublayers."""
     config = config.with_defaults(num_key_value_heads=4, head_dim=128, pad_token_id=124_893)
     config = config.with_defaults(use_sandwich_norm=True, use_attention_gate=True)
@@ -50,7 +50,7 @@ def read_v3(config: HFConfig) -> DecoderConfig:
     return replace(model, output_norms=config.get_bool("use_sandwich_norm"), names=NAMES)
 
 
-def _read(config: HFConfig) -> DecoderConfig:
+def _read(config: HFConfig) -> ModelConfig:
     return common.read_common(
         config.with_defaults(max_position_embeddings=128_000, rope_theta=1e6).with_values(
             rms_norm_eps=config.get_float("norm_eps", 1e-5),

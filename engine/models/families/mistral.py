@@ -1,6 +1,6 @@
 """Mistral, with a sliding window in every layer; and Ministral 3, which scales far queries up."""
 
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.families.common import read_common, sliding_layers, with_windows
 from engine.models.hf_config import HFConfig
 from engine.models.rotary import ORIGINAL_CONTEXT, rope_section
@@ -12,14 +12,14 @@ MINISTRAL_ROPE = {
 }
 
 
-def read(config: HFConfig) -> DecoderConfig:
+def read(config: HFConfig) -> ModelConfig:
     config = config.with_defaults(
         num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096
     )
     return with_windows(read_common(config), config, sliding_layers(config, lambda layer: True))
 
 
-def read_ministral3(config: HFConfig) -> DecoderConfig:
+def read_ministral3(config: HFConfig) -> ModelConfig:
     config = config.with_defaults(
         num_key_value_heads=8,
         head_dim=128,

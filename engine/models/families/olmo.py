@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from engine.models.config import FULL, SLIDING, DecoderConfig
+from engine.models.config import FULL, SLIDING, ModelConfig
 from engine.models.families import common, gemma
 from engine.models.hf_config import HFConfig
 
 
-def read(config: HFConfig) -> DecoderConfig:
+def read(config: HFConfig) -> ModelConfig:
     config = config.with_defaults(
         max_position_embeddings=2048,
         rms_norm_eps=1e-5,

@@ -1,12 +1,12 @@
 """Phi-3 and Phi-4, whose checkpoints fuse Q, K and V, and gate and up."""
 
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.families.common import read_common, with_windows
 from engine.models.hf_config import HFConfig
 from engine.models.rotary import rope_section
 
 
-def read(config: HFConfig) -> DecoderConfig:
+def read(config: HFConfig) -> ModelConfig:
     config = config.with_defaults(
         max_position_embeddings=4096,
         original_max_position_embeddings=4096,

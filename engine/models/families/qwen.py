@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from engine.models.config import FULL, DecoderConfig, DeltaNetConfig
+from engine.models.config import FULL, DeltaNetConfig, ModelConfig
 from engine.models.families import common
 from engine.models.families.common import attention_biases, layer_types, read_common
 from engine.models.hf_config import HFConfig
@@ -15,16 +15,16 @@ DEFAULTS_3_5 = {
 }
 
 
-def read_v2(config: HFConfig) -> DecoderConfig:
+def read_v2(config: HFConfig) -> ModelConfig:
     return _read(config).with_attention(qkv_bias=True)
 
 
-def read_v3(config: HFConfig) -> DecoderConfig:
+def read_v3(config: HFConfig) -> ModelConfig:
     model = _read(config.with_defaults(head_dim=128))
     return model.with_attention(qk_norm="each head", **attention_biases(config))
 
 
-def read_v3_5(config: HFConfig) -> DecoderConfig:
+def read_v3_5(config: HFConfig) -> ModelConfig:
     """Read Qwen3.5, most of whose layers are Gated DeltaNets. On text, its M-RoPE is plain RoPE."""
     config = config.with_defaults(**DEFAULTS_3_5)
     config.require(hidden_act="silu", attn_output_gate=True)
@@ -45,7 +45,7 @@ def read_v3_5(config: HFConfig) -> DecoderConfig:
     return model.with_mixers(linear if x == LINEAR else model.attention for x in types)
 
 
-def _read(config: HFConfig) -> DecoderConfig:
+def _read(config: HFConfig) -> ModelConfig:
     config = config.with_defaults(
         num_key_value_heads=32, max_position_embeddings=32_768, sliding_window=4096
     )

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.families import llama
 from engine.models.families.common import sliding_layers, with_windows
 from engine.models.hf_config import HFConfig
 
 
-def read(config: HFConfig) -> DecoderConfig:
+def read(config: HFConfig) -> ModelConfig:
     config = config.with_defaults(
         num_key_value_heads=4,
         max_position_embeddings=32_768,

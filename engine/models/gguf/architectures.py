@@ -14,8 +14,8 @@ from engine.models.config import (
     MAX_LAYERS,
     SLIDING,
     AttentionConfig,
-    DecoderConfig,
     DeltaNetConfig,
+    ModelConfig,
     ShortConvConfig,
 )
 from engine.models.families import mistral
@@ -40,7 +40,7 @@ class Architecture(NamedTuple):
     """One of llama.cpp's architectures, and the family that it is read as."""
 
     family: str
-    describe: Callable[[DecoderConfig], Keys] = lambda config: {}
+    describe: Callable[[ModelConfig], Keys] = lambda config: {}
     # It is given the file's keys and tensors, and the config.json's values so far.
     read: Callable[[HFConfig, Shapes, Keys], Keys] = lambda keys, shapes, values: {}
     permutes_qk: bool = False  # its RoPE pairs adjacent values, and not a head's halves
@@ -60,12 +60,12 @@ def _read_biases(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
     return {key: name in shapes for key, name in biases.items()}
 
 
-def _describe_window(config: DecoderConfig) -> Keys:
+def _describe_window(config: ModelConfig) -> Keys:
     widest = max(layer.window or 0 for layer in config.attentions)
     return {WINDOW: widest or config.max_position_embeddings}
 
 
-def _describe_gemma3(config: DecoderConfig) -> Keys:
+def _describe_gemma3(config: ModelConfig) -> Keys:
     sliding = max(config.attentions, key=lambda layer: layer.window or 0)
     return _describe_window(config) | {SLIDING_THETA: sliding.rotary and sliding.rotary.theta}
 
@@ -80,7 +80,7 @@ def _read_gemma(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
     }
 
 
-def _describe_gemma4(config: DecoderConfig) -> Keys:
+def _describe_gemma4(config: ModelConfig) -> Keys:
     layers = config.attentions
     sliding = max(layers, key=lambda layer: layer.window or 0)
     own = [layer for layer in layers if not layer.shares_kv]
@@ -122,7 +122,7 @@ def _read_gemma4(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
     }
 
 
-def _describe_qwen35(config: DecoderConfig) -> Keys:
+def _describe_qwen35(config: ModelConfig) -> Keys:
     mixers = [mixer for mixer, _ in config.layers]
     unused = DeltaNetConfig(1, 1, 2, 2, 2)  # llama.cpp asks for its keys in any case
     linear = next((x for x in mixers if isinstance(x, DeltaNetConfig)), unused)
@@ -149,7 +149,7 @@ def _read_qwen35(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
     }
 
 
-def _describe_lfm2(config: DecoderConfig) -> Keys:
+def _describe_lfm2(config: ModelConfig) -> Keys:
     mixers = [mixer for mixer, _ in config.layers]
     conv = next((x for x in mixers if isinstance(x, ShortConvConfig)), ShortConvConfig(3))
     kv_heads = [x.num_kv_heads if isinstance(x, AttentionConfig) else 0 for x in mixers]
@@ -167,7 +167,7 @@ def _read_lfm2(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
     }
 
 
-def _describe_mistral3(config: DecoderConfig) -> Keys:
+def _describe_mistral3(config: ModelConfig) -> Keys:
     (rope,), keys = config.ropes, dict[str, Any]()
     if scaling := config.attention.query_scaling:
         keys["attention.temperature_scale"], keys["rope.scaling.original_context_length"] = scaling
@@ -187,7 +187,7 @@ def _read_mistral3(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
     return {"rope_scaling": rope}
 
 
-def _describe_granite(config: DecoderConfig) -> Keys:
+def _describe_granite(config: ModelConfig) -> Keys:
     scales = config.attention.scale, config.embedding_scale, config.residual_multiplier
     keys = dict(zip(GRANITE_KEYS, (*scales, 1 / config.logit_scale), strict=True))
     return keys | {"rope.scaling.finetuned": bool(config.ropes)}  # its switch for RoPE
@@ -226,7 +226,7 @@ NAMES = {x.family: name for name, x in ARCHITECTURES.items()}
 NAMES |= {"mistral": "llama", "gemma4_unified_text": "gemma4", "granitemoehybrid": "granite"}
 
 
-def architecture_name(config: DecoderConfig) -> str:
+def architecture_name(config: ModelConfig) -> str:
     if config.family not in NAMES:
         raise InputError(f"GGUF has no architecture for {config.family}; use nf4, or merge it")
     return NAMES[config.family]

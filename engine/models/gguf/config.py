@@ -1,4 +1,4 @@
-"""Converting a DecoderConfig to GGUF metadata, and back as llama.cpp would read it."""
+"""Converting a ModelConfig to GGUF metadata, and back as llama.cpp would read it."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ import numpy as np
 from engine.errors import InputError, placed
 from engine.formats.weights import InMemory, Weights
 from engine.graph.dtypes import HostArray
-from engine.models.config import AttentionConfig, DecoderConfig, RopeConfig
+from engine.models.config import AttentionConfig, ModelConfig, RopeConfig
 from engine.models.families import parse_config
 from engine.models.gguf.architectures import ARCHITECTURES, Keys, architecture_name
 from engine.models.gguf.tensors import GgufLayout
@@ -20,7 +20,7 @@ from engine.models.hf_config import HFConfig
 from engine.models.loading import stored_shapes
 from engine.models.rotary import ORIGINAL_CONTEXT, default_inv_freq
 
-# Each GGUF key, with its DecoderConfig field and its names in config.json.
+# Each GGUF key, with its ModelConfig field and its names in config.json.
 SIZES = {
     "vocab_size": ("vocab_size", "vocab_size"),
     "block_count": ("num_layers", "num_hidden_layers", "n_layer"),
@@ -46,7 +46,7 @@ NOT_COMPARED |= {"nf4_group", "saved_in_nf4", "saved_in_fp8"}
 SETTING_NAMES = {"rotary": "RoPE settings", "scale": "attention scale"}
 
 
-def describe(config: DecoderConfig) -> tuple[Keys, dict[str, HostArray]]:
+def describe(config: ModelConfig) -> tuple[Keys, dict[str, HostArray]]:
     """Return a config's GGUF metadata, and the RoPE factors that GGUF stores as tensors."""
     name = architecture_name(config)
     if not config.attentions:
@@ -78,7 +78,7 @@ def _rope_metadata(name: str, rope: RopeConfig) -> tuple[Keys, dict[str, HostArr
     return keys, {name: (base / x).astype(np.float32) for name, x in scaled.items()}
 
 
-def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) -> DecoderConfig:
+def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) -> ModelConfig:
     name, shapes = str(metadata.get("general.architecture")), tensors.shapes
     keys = HFConfig({key.removeprefix(f"{name}."): x for key, x in metadata.items()}, path)
     if name not in ARCHITECTURES:
@@ -112,7 +112,7 @@ def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) 
     return _divided(config, tensors.read(FREQ_FACTORS), keys) if FREQ_FACTORS in shapes else config
 
 
-def _divided(config: DecoderConfig, factors: HostArray, keys: HFConfig) -> DecoderConfig:
+def _divided(config: ModelConfig, factors: HostArray, keys: HFConfig) -> ModelConfig:
     """Return the config with its full layers' RoPE frequencies divided by `factors`."""
     full = next((x.rotary for x in config.attentions if not x.window), None)
     if full is None:
@@ -127,7 +127,7 @@ def _divided(config: DecoderConfig, factors: HostArray, keys: HFConfig) -> Decod
     )
 
 
-def expressible(config: DecoderConfig, path: Path) -> DecoderConfig:
+def expressible(config: ModelConfig, path: Path) -> ModelConfig:
     """Return the config, with its context capped where llama.cpp's windows would differ.
 
     Raise an InputError if llama.cpp would compute something else at any length.

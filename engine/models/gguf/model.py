@@ -17,7 +17,7 @@ from engine.formats.peft import SavedAdapter
 from engine.formats.tokenizer import DEFINITION, SavedTokenizer, TokenizerFolder
 from engine.formats.weights import check_shapes
 from engine.graph.dtypes import DType
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.decoder import LanguageModel
 from engine.models.gguf.config import ROPE_TENSORS, config_from_gguf
 from engine.models.gguf.tensors import GgufLayout
@@ -36,7 +36,7 @@ class GgufModel:
     """A model read from a GGUF file, perhaps with an adapter."""
 
     file: GgufFile
-    base_config: DecoderConfig
+    base_config: ModelConfig
     adapter: SavedAdapter | None = None
 
     @staticmethod
@@ -54,7 +54,7 @@ class GgufModel:
         return GgufModel(file, config)
 
     @cached_property
-    def config(self) -> DecoderConfig:
+    def config(self) -> ModelConfig:
         return config_with_adapter(self.adapter, self.base_config)
 
     def example_tokenizer(self) -> ExampleTokenizer:
@@ -97,7 +97,7 @@ def open_with_gguf(name: str, base: str | None) -> PretrainedModel | GgufModel:
     return replace(model, adapter=_read_adapter(file, model.base_config))
 
 
-def _read_adapter(file: GgufFile, config: DecoderConfig) -> SavedAdapter:
+def _read_adapter(file: GgufFile, config: ModelConfig) -> SavedAdapter:
     """Read a GGUF LoRA adapter. llama.cpp scales each layer by alpha over that layer's rank."""
     layout, shapes, alpha = GgufLayout(config), file.shapes, file.metadata.get(ALPHA) or 0
     found = {path: shapes.get(f"{x[0].name}.weight.lora_b") for path, x in layout.modules.items()}

@@ -9,7 +9,7 @@ import numpy as np
 
 from engine.formats.weights import TensorInfo, Weights
 from engine.graph.dtypes import HostArray
-from engine.models.config import AttentionConfig, DecoderConfig, DeltaNetConfig, LayerConfig
+from engine.models.config import AttentionConfig, DeltaNetConfig, LayerConfig, ModelConfig
 from engine.models.gguf.architectures import ARCHITECTURES, Shapes, architecture_name
 from engine.models.loading import meta_model
 from engine.nn.adapters import weight_names
@@ -70,7 +70,7 @@ class Conversion(NamedTuple):
 class GgufLayout:
     """The GGUF names, orientation and order of each of a model's weights."""
 
-    def __init__(self, config: DecoderConfig):
+    def __init__(self, config: ModelConfig):
         self.config, self.architecture = config, ARCHITECTURES[architecture_name(config)]
         names = MODULES | PARAMETERS | dict(self.architecture.modules)
         self.modules: dict[str, list[Conversion]] = {}  # by path, and without the names' suffixes

@@ -8,7 +8,7 @@ from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.shapes import static
 from engine.graph.tensor import Tensor
-from engine.models.config import AttentionConfig, DecoderConfig, RopeConfig
+from engine.models.config import AttentionConfig, ModelConfig, RopeConfig
 from engine.models.inputs import Context, ModelInputs
 from engine.models.mixers.base import TokenMixer
 from engine.models.parts import make_linear, make_norm
@@ -50,7 +50,7 @@ class Attention(TokenMixer):
     module_name = "self_attn"
     can_share_prefixes = True
 
-    def __init__(self, model: DecoderConfig, config: AttentionConfig, dtype: DType):
+    def __init__(self, model: ModelConfig, config: AttentionConfig, dtype: DType):
         self.config, self.eps, dim = config, model.norm_eps, model.hidden_size
         q_dim, kv_dim = (n * config.head_dim for n in (config.num_heads, config.num_kv_heads))
         self.kv_dims = () if config.shares_kv else (kv_dim, kv_dim)

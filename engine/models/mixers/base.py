@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig
+from engine.models.config import ModelConfig
 from engine.models.inputs import Context
 from engine.models.parts import linear_flops
 from engine.nn.layer import Layer
@@ -27,7 +27,7 @@ class TokenMixer(Layer, ABC):
     flops_per_pair = 0  # of a token and an earlier one
 
     @abstractmethod
-    def __init__(self, model: DecoderConfig, config: Any, dtype: DType): ...
+    def __init__(self, model: ModelConfig, config: Any, dtype: DType): ...
 
     @abstractmethod
     def __call__(self, x: Tensor, context: Context) -> Tensor: ...

@@ -3,7 +3,7 @@
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig, DeltaNetConfig
+from engine.models.config import DeltaNetConfig, ModelConfig
 from engine.models.inputs import Context
 from engine.models.mixers.base import TokenMixer
 from engine.models.parts import make_linear
@@ -24,7 +24,7 @@ class GatedDeltaNet(TokenMixer):
     module_name = "linear_attn"
     can_share_prefixes = True
 
-    def __init__(self, model: DecoderConfig, config: DeltaNetConfig, dtype: DType):
+    def __init__(self, model: ModelConfig, config: DeltaNetConfig, dtype: DType):
         self.config, dim, heads = config, model.hidden_size, config.num_value_heads
         keys, values = config.num_key_heads * config.key_head_dim, heads * config.value_head_dim
         self.qkv_dims = (keys, keys, values)

@@ -2,7 +2,7 @@
 
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.models.config import DecoderConfig, ShortConvConfig
+from engine.models.config import ModelConfig, ShortConvConfig
 from engine.models.inputs import Context
 from engine.models.mixers.base import TokenMixer
 from engine.models.parts import make_linear
@@ -15,7 +15,7 @@ class ShortConv(TokenMixer):
     module_name = "conv"
     can_share_prefixes = True
 
-    def __init__(self, model: DecoderConfig, config: ShortConvConfig, dtype: DType):
+    def __init__(self, model: ModelConfig, config: ShortConvConfig, dtype: DType):
         dim = model.hidden_size
         self.conv = CausalConv1d(dtype, dim, config.kernel_size, config.bias)
         self.in_proj = make_linear(model, dtype, dim, config.bias, "in_proj", b=dim, c=dim, u=dim)

@@ -1,10 +1,10 @@
-"""Causal grouped-query attention over packed sequences of varying length.
+"""Grouped-query attention, causal or bidirectional, over packed sequences of varying length.
 
 Queries, keys and values are matrices of (rows, heads * head size). `seq_offsets`, which does the
 job of FlashAttention's `cu_seqlens`, has a row for each sequence: its first query, number of
 queries, first key and number of keys. The last query lines up with the last key, so one op serves
 training, prefill and decoding. The sequences must cover every query, and in training every key,
-exactly once. A sequence may be empty.
+exactly once. A sequence may be empty. Under dropout, a fifth column has each one's random key.
 """
 
 import math
@@ -17,9 +17,10 @@ from engine.graph.shapes import Sizes, Spec, concrete, fixed, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
 from engine.ops.activations import soft_cap, soft_cap_grad
 from engine.ops.constants import arange
-from engine.ops.elementwise import exp, where, wide
+from engine.ops.elementwise import NOISE_RANGE, apply, exp, where, wide
+from engine.ops.indexing import take_rows
 from engine.ops.reduce import logsumexp
-from engine.ops.views import permute, split
+from engine.ops.views import concatenate, permute, split
 
 
 class AttentionOp(Op):
@@ -30,15 +31,24 @@ class AttentionOp(Op):
     head_dim: int
     max_seqlen: int  # no sequence has more keys; kernels size their scratch by it
     scale: float  # of the scores
-    window: int  # how many keys a query sees, including its own; at most `max_seqlen`
+    window: int  # how many keys a query sees up to its own; at most `max_seqlen`
     softcap: float  # on the scores, if not 0; see `soft_cap`
+    lookahead: int = 0  # how many keys it sees after its own
+    dropout: float = 0.0  # of the attention weights
+    site: int = 0  # which selects dropout's mask, as in `noise.Dropout`
 
     num_matmuls: ClassVar[int]  # for each head
+
+    @property
+    def dropped_below(self) -> int:
+        """The noise below which a weight is dropped."""
+        return round(self.dropout * NOISE_RANGE)
 
     def flops(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes) -> int:
         """Count the FLOPs as if every sequence had `max_seqlen` keys."""
         length = self.max_seqlen
-        twice_mean_keys = length - (length - self.window) ** 2 // length
+        reaches = self.window, self.lookahead
+        twice_mean_keys = sum(length - (length - reach) ** 2 // length for reach in reaches)
         return self.num_matmuls * math.prod(concrete(inputs[0].shape, sizes)) * twice_mean_keys
 
     def split_heads(self, x: Tensor, size: int | None = None) -> Tensor:
@@ -58,16 +68,41 @@ class AttentionOp(Op):
 
     def apply_mask(self, scores: Tensor, seq_offsets: Tensor) -> Tensor:
         """Set the scores to minus infinity for the keys that a query may not see."""
-        first_query, queries, first_key, keys = fields(seq_offsets)
-        rows, key = scores.shape[-2], arange(scores.shape[-1])
-        first = for_each_query(first_key, seq_offsets, rows)
-        last = for_each_query(first_key + keys - first_query - queries, seq_offsets, rows)
-        last = last + arange(rows).reshape(rows, 1)
-        return where((first <= key) & (last - self.window < key) & (key <= last), scores, -math.inf)
+        first, own, end = _key_rows(seq_offsets, scores.shape[-2])
+        key = arange(scores.shape[-1])
+        is_near = (own - self.window < key) & (key <= own + self.lookahead)
+        return where((first <= key) & (key < end) & is_near, scores, -math.inf)
+
+    def apply_dropout(self, weights: Tensor, seq_offsets: Tensor) -> Tensor:
+        """Drop weights by a hash of their sequence's key, the site, the head and both positions."""
+        if not self.dropout:
+            return weights
+        *heads, rows, keys = weights.shape
+        first, own, _ = (x.to(dtypes.int32) for x in _key_rows(seq_offsets, rows))
+        random = for_each_query(fields(seq_offsets)[4], seq_offsets, rows).to(dtypes.int32)
+        seed = apply("noise", random, self.site, arange(self.num_heads).reshape(*heads, 1, 1))
+        noise = apply("noise", seed, own - first, arange(keys) - first)
+        return where(noise < self.dropped_below, 0, weights / (1 - self.dropout))
+
+
+def _key_rows(seq_offsets: Tensor, rows: int | str) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the rows of the keys where each query's sequence starts, where it is, and the end."""
+    first_query, queries, first_key, keys, *_ = fields(seq_offsets)
+    values = first_key, first_key + keys - first_query - queries, first_key + keys
+    first, diagonal, end = (for_each_query(x, seq_offsets, rows) for x in values)
+    return first, diagonal + arange(rows).reshape(rows, 1), end
 
 
 def fields(seq_offsets: Tensor) -> tuple[Tensor, ...]:
-    return split(seq_offsets.to(dtypes.float32), [1] * 4)
+    return split(seq_offsets.to(dtypes.float32), [1] * static(seq_offsets.shape[1]))
+
+
+def with_random_keys(seq_offsets: Tensor, dropout_keys: Tensor) -> Tensor:
+    """Return the offsets with the column that dropout needs, from the key of each first token."""
+    first, count, *_ = fields(seq_offsets)
+    index = where(count > 0, first, 0).to(dtypes.int32).reshape(seq_offsets.shape[0])
+    short = apply("noise", dropout_keys[:, None], 0, 0).to(dtypes.float32)  # of 24 bits, so exact
+    return concatenate([seq_offsets, take_rows(short, index).to(dtypes.int32)], -1)
 
 
 def for_each_query(values: Tensor, seq_offsets: Tensor, rows: int | str) -> Tensor:
@@ -86,7 +121,8 @@ class Attention(AttentionOp):
         require(q.shape[1:] == (self.num_heads * self.head_dim,), "wrong width of queries")
         require(k.shape[1:] == (self.num_kv_heads * self.head_dim,), "wrong width of keys")
         require(k.spec == v.spec and k.dtype == q.dtype, "keys and values differ")
-        require((seq_offsets.shape[1:], seq_offsets.dtype) == ((4,), dtypes.int32), "wrong offsets")
+        row = (5 if self.dropout else 4,)
+        require((seq_offsets.shape[1:], seq_offsets.dtype) == (row, dtypes.int32), "wrong offsets")
         return [q.spec, Spec((q.shape[0], self.num_heads), dtypes.widened(q.dtype))]
 
     def gradient(self, node: Node, grad: Tensor, _: None) -> Gradients:
@@ -96,7 +132,7 @@ class Attention(AttentionOp):
     def expand(self, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor) -> Sequence[Tensor]:
         scores = self.apply_mask(self.scores(q, k), seq_offsets)
         lse = logsumexp(scores, -1, keepdim=True)
-        output = exp(scores - lse) @ self.split_heads(v)
+        output = self.apply_dropout(exp(scores - lse), seq_offsets) @ self.split_heads(v)
         return [self.merge_heads(output).to(q.dtype), self.merge_heads(lse)]
 
 
@@ -114,11 +150,11 @@ class AttentionBackward(AttentionOp):
         weights = exp(self.apply_mask(scores, seq_offsets) - self.split_heads(lse, size=1))
         grad = self.split_heads(grad)
         mean = (grad * self.split_heads(output)).sum(-1, keepdim=True)
-        dscores = weights * (grad @ self.split_heads(v).mT - mean) * self.scale
-        dscores = soft_cap_grad(dscores, scores, self.softcap)
+        dweights = self.apply_dropout(grad @ self.split_heads(v).mT, seq_offsets)
+        dscores = soft_cap_grad(weights * (dweights - mean) * self.scale, scores, self.softcap)
         dq = dscores @ self.split_heads(k)
         dk = (dscores.mT @ self.split_heads(q)).sum(1, keepdim=True)
-        dv = (weights.mT @ grad).sum(1, keepdim=True)
+        dv = (self.apply_dropout(weights, seq_offsets).mT @ grad).sum(1, keepdim=True)
         return [self.merge_heads(x).to(q.dtype) for x in (dq, dk, dv)]
 
 
@@ -133,8 +169,12 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     softcap: float = 0.0,
+    is_causal: bool = True,
+    dropout: float = 0.0,
+    site: int = 0,
 ) -> Tensor:
     num_heads, num_kv_heads = (static(x.shape[1]) // head_dim for x in (q, k))
     scale, window = scale or head_dim**-0.5, min(window or max_seqlen, max_seqlen)
-    op = Attention(num_heads, num_kv_heads, head_dim, max_seqlen, scale, window, softcap)
+    settings = scale, window, softcap, 0 if is_causal else window - 1, dropout, site
+    op = Attention(num_heads, num_kv_heads, head_dim, max_seqlen, *settings)
     return op(q, k, v, seq_offsets)[0]

@@ -14,6 +14,7 @@ from engine.ops.activations import Geglu
 from engine.ops.attention import attention
 from engine.ops.causal_conv import causal_conv
 from engine.ops.delta_rule import gated_delta_rule
+from engine.ops.elementwise import FUNCTIONS
 from engine.ops.indexing import put_rows, take_rows
 from engine.ops.linear_cross_entropy import label_log_probs
 from engine.ops.matmul import add_matmul
@@ -69,19 +70,30 @@ def ints(*values):
     return np.array(values, np.int32)
 
 
-def torch_attention(size, scale=None, window=10**6, softcap=0):
+def kept_by_dropout(key, site, shape, probability):
+    head, query, position = np.indices(shape)
+    noise = FUNCTIONS["noise"].numpy
+    draws = noise(noise(key, site, head), query + shape[2] - shape[1], position) / 2**24
+    return torch.tensor(draws >= probability)
+
+
+def torch_attention(size, scale=None, window=10**6, softcap=0, is_causal=True, dropout=0, site=0):
     def attend(q, k, v, seq_offsets):
         def heads(x, start, length):
             x = x[start : start + length].unflatten(1, (-1, size)).transpose(0, 1)
             return x.repeat_interleave(q.shape[1] // size // len(x), 0)
 
         outputs = []
-        for first_query, queries, first_key, keys in seq_offsets.tolist():
-            mask = torch.ones(queries, keys, dtype=bool).tril(keys - queries)
+        for first_query, queries, first_key, keys, *key in seq_offsets.tolist():
+            ahead = 0 if is_causal else window - 1
+            mask = torch.ones(queries, keys, dtype=bool).tril(keys - queries + ahead)
             mask = mask.triu(keys - queries - window + 1)
             scores = heads(q, first_query, queries) @ heads(k, first_key, keys).mT
             scores = capped(scores * (scale or size**-0.5), softcap).masked_fill(~mask, -torch.inf)
-            output = scores.softmax(-1) @ heads(v, first_key, keys)
+            weights = scores.softmax(-1) / (1 - dropout)
+            if dropout:
+                weights = weights * kept_by_dropout(*key, site, weights.shape, dropout)
+            output = weights @ heads(v, first_key, keys)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
@@ -99,7 +111,9 @@ def capped(x, softcap):
 def attention_case(heads, kv_heads, size, *lengths, **options):
     """Each length is (queries, keys)."""
     queries, keys = np.cumsum([(0, 0), *lengths], axis=0).T
-    seq_offsets = ints(*zip(queries, np.diff(queries), keys, np.diff(keys), strict=False))
+    random_keys = [queries + 16_000_000] * ("dropout" in options)
+    columns = queries, np.diff(queries), keys, np.diff(keys), *random_keys
+    seq_offsets = ints(*zip(*columns, strict=False))
     kv, longest = (int(keys[-1]), kv_heads * size), max(n for _, n in lengths)
     return Case(
         [(int(queries[-1]), heads * size), kv, kv, seq_offsets],
@@ -287,6 +301,15 @@ INTERNAL = {
     "attention, odd heads": attention_case(3, 1, 6, (4, 4), (3, 3)),
     "attention, in a window": attention_case(2, 1, 8, (150, 150), (3, 3), (2, 30), window=7),
     "attention, wide heads": attention_case(2, 1, 80, (33, 70), (32, 32), window=40),
+    "attention, bidirectional": attention_case(
+        2, 2, 16, (101, 101), (1, 1), (0, 0), (13, 13), is_causal=False
+    ),
+    "attention, bidirectional in a window": attention_case(
+        2, 1, 8, (150, 150), (3, 3), window=7, is_causal=False
+    ),
+    "attention, with dropout": attention_case(
+        4, 2, 8, (70, 70), (1, 1), (5, 9), is_causal=False, window=40, dropout=0.25, site=3
+    ),
     "attention, heads of 512": attention_case(2, 1, 512, (5, 9), (1, 3)),
     "causal convolution": conv_case(6, 4),
     "causal convolution, wide": conv_case(520, 2, tree((3, None), (2, 0))),

@@ -50,4 +50,5 @@ def _gemms(op: AttentionOp) -> list[int]:
 
 def _per_head(kernel: NativeKernel, op: AttentionOp, call: Call, *arguments: Any) -> Launch:
     items = call.inputs[3].shape[0] * op.num_heads
-    return kernel.launch(items, 1, *arguments, op.scale, op.window, op.softcap)
+    settings = op.scale, op.window, op.lookahead, op.softcap, op.dropped_below, op.site
+    return kernel.launch(items, 1, *arguments, *settings)

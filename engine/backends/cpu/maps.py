@@ -15,8 +15,8 @@ from engine.ops.elementwise import Map, Step
 
 IMPORTS = (
     "import numpy as np\n"
-    "from math import cos, erfc, expm1, log, log1p, pow, sin, sqrt, tanh\n"
-    "from engine.backends.cpu.kernels.scalar import choose, exp, noise"
+    "from math import cos, expm1, log, log1p, pow, sin, sqrt, tanh\n"
+    "from engine.backends.cpu.kernels.scalar import choose, erfc, exp, noise"
 )
 
 

@@ -136,7 +136,9 @@ class AttentionKernels:
         fits = op.head_dim % 8 == 0 and op.head_dim <= (256 if generation == HOPPER else 128)
         deterministic = self.backend.deterministic and isinstance(op, AttentionBackward)
         usable = self.has_cudnn and (generation in DATA_CENTER or not deterministic)
-        return fits and usable and not op.softcap and dtype in dtypes.HALVES
+        has_mask = op.lookahead in (0, op.max_seqlen - 1)  # causal, or none at all
+        is_plain = not (op.softcap or op.dropout)  # cuDNN's dropout would draw other masks
+        return fits and usable and has_mask and is_plain and dtype in dtypes.HALVES
 
     def _workspace_bytes(self, op: AttentionOp, rows: int, num_seqs: int) -> int:
         """Estimate cuDNN's backward workspace: float32 dq, and per-head dk and dv under GQA.
@@ -201,6 +203,7 @@ def _cudnn_launches(
         offsets.shape[0],
         statistics.shape[2],
         tuple(strides.items()),
+        is_causal=not op.lookahead,
     )
     return prepare, launches.AttentionLaunch(shape, addresses, workspace)
 

@@ -36,7 +36,7 @@ class AttentionGraph:
         common = {
             **{name: self._rows(name) for name in "qkv"},
             "attn_scale": shape.scale,
-            "use_causal_mask_bottom_right": True,
+            "use_causal_mask_bottom_right": shape.is_causal,
             "sliding_window_length": shape.window,
             "use_padding_mask": True,
             "seq_len_q": self._vector("query lengths", shape.num_seqs, types.INT32),

@@ -147,6 +147,7 @@ class AttentionShape(NamedTuple):
     num_seqs: int
     max_seqlen: int
     row_strides: tuple[tuple[str, int], ...]  # of q, k, v and o, and of any gradients
+    is_causal: bool = True
     # For the backward pass:
     max_rows: int = 0
     deterministic: bool = False

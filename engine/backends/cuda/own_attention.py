@@ -23,6 +23,7 @@ def decode(op: Attention, call: Call) -> list[Launch]:
     """Return the decode kernel's launch, or none if there are more queries than sequences."""
     q, k, v, offsets = call.inputs
     is_decoding = q.shape[0] <= offsets.shape[0] and op.head_dim <= MAX_DECODE_HEAD_DIM
+    is_decoding &= not (op.lookahead or op.dropout)
     if not is_decoding or launches.aligned_width([q, k, v], op.head_dim) != WIDE:
         return []
     lanes = 1 << (op.head_dim // WIDE - 1).bit_length()
@@ -60,6 +61,7 @@ def _launch(name: str, op: AttentionOp, heads: int, *operands: Array) -> Launch:
 def _settings(op: AttentionOp, split: int) -> list[Argument]:
     """Return a kernel's last arguments. `split` is its Layout's count of tiles or of lanes."""
     layout = [op.num_heads, op.num_heads // op.num_kv_heads, op.head_dim, split, op.window]
+    layout += [op.lookahead, op.dropped_below, op.site]
     return [layout, float(op.scale), float(op.softcap)]
 
 

@@ -105,12 +105,14 @@ def _attention(
     """Return an attention launch. A thread has a query (i) or key (j), and loops over the other."""
     group = op.num_heads // op.num_kv_heads
     sizes = {"size": op.head_dim, "heads": op.num_heads, "kv_group": group}
-    shader = Shader.of(name, FEW_THREADS, by=grid.axes, capped=bool(op.softcap), **sizes)
-    scalars = {"num_seqs": offsets.shape[0], "window": op.window}
+    flags = {"capped": bool(op.softcap), "drops_out": bool(op.dropout)}
+    shader = Shader.of(name, FEW_THREADS, by=grid.axes, **flags, **sizes)
+    scalars = {"num_seqs": offsets.shape[0], "window": op.window, "lookahead": op.lookahead}
+    scalars |= {"dropped_below": op.dropped_below, "site": op.site}
     floats = {"scale": float(op.scale), "cap": float(op.softcap)}
     steps = ROUNDS // (op.head_dim // 4 + 1 if is_software else 1)  # inner loops count
     other, steps = ("j", steps) if grid.axes == "i" else ("i", max(steps // group, 1))
-    limits = {other: steps} if op.window > steps else {}
+    limits = {other: steps} if op.window + op.lookahead > steps else {}
     operands["seq_offsets"] = Operand(offsets, "..")
     return Launch(shader, operands, grid, scalars | floats, limits)
 

@@ -21,7 +21,7 @@ def build(card, shape):
     assert shape.head_dim in range(8, (256 if generation == 9 else 128) + 1, 8)
     assert shape.num_heads % shape.num_kv_heads == 0
     assert type(shape.scale) is float, "anything else is taken for a tensor"
-    assert shape.window is None or shape.window > 0
+    assert shape.window is None or (shape.window > 0 and shape.is_causal)
     assert shape.max_seqlen > 1
     assert all(2 * stride % 16 == 0 for stride in strides.values())
     if "do" not in strides:
@@ -78,7 +78,9 @@ def _attend(shape, arrays, statistics):
     """One sequence, forward or backward."""
     q, k, v = (torch.tensor(arrays[x].astype(np.float32), requires_grad=True) for x in "qkv")
     keys, values = (x.repeat_interleave(shape.num_heads // shape.num_kv_heads, 0) for x in (k, v))
-    visible = torch.ones(q.shape[1], k.shape[1], dtype=bool).tril(k.shape[1] - q.shape[1])
+    visible = torch.ones(q.shape[1], k.shape[1], dtype=bool)
+    if shape.is_causal:
+        visible = visible.tril(k.shape[1] - q.shape[1])
     if shape.window:
         visible = visible.triu(k.shape[1] - q.shape[1] - shape.window + 1)
     scores = (q @ keys.mT * shape.scale).masked_fill(~visible, -torch.inf)

@@ -9,7 +9,7 @@
 #define LANE ((int)threadIdx.x % TILE)
 #define ROW ((int)threadIdx.x / TILE * WARP_ROWS + r)
 
-struct Layout { i64 heads, group, head_dim, tiles, window; };
+struct Layout { i64 heads, group, head_dim, tiles, window, lookahead, dropped_below, site; };
 
 // One head's columns, in up to TILE rows.
 struct Tile {
@@ -22,12 +22,13 @@ struct Tile {
 struct Work {
   Seq seq;
   Layout layout;
-  int head, first;
+  int head, first, random_key;
   float scale, cap;
 
   __device__ Work(Rows<int> seq_offsets, Layout layout, int heads, float scale, float cap)
       : seq(*(Seq*)seq_offsets[blockIdx.x / layout.tiles / heads]), layout(layout),
         head(blockIdx.x / layout.tiles % heads), first(blockIdx.x % layout.tiles * TILE),
+        random_key(layout.dropped_below ? seq_offsets[blockIdx.x / layout.tiles / heads][4] : 0),
         scale(scale), cap(cap) {}
 
   __device__ Tile queries(Rows<T> x, int h, int start) const {
@@ -38,9 +39,16 @@ struct Work {
   }
   __device__ int diagonal(int query) const { return query + seq.keys - seq.queries; }
   __device__ int keys_begin() const { return max(0, diagonal(first) - (int)layout.window + 1); }
-  __device__ int keys_end() const { return min(seq.keys, diagonal(first + TILE)); }
+  __device__ int keys_end() const { return min(seq.keys, diagonal(first + TILE) + (int)layout.lookahead); }
   __device__ bool attends(int query, int key) const {
-    return query < seq.queries && key <= diagonal(query) && key > diagonal(query) - layout.window;
+    int ahead = key - diagonal(query);
+    return query < seq.queries && key < seq.keys && ahead <= layout.lookahead && ahead > -layout.window;
+  }
+  // The factor by which dropout multiplies an attention weight.
+  __device__ float kept(int h, int query, int key) const {
+    if (!layout.dropped_below) return 1;
+    bool is_dropped = noise(noise(random_key, layout.site, h), diagonal(query), key) < layout.dropped_below;
+    return is_dropped ? 0.0f : 1 / (1 - layout.dropped_below * 0x1p-24f);
   }
   __device__ float score(float dot) const { return cap ? cap * tanhf(dot * scale / cap) : dot * scale; }
   __device__ float score_grad(float score) const { return cap ? scale * (1 - score * score / (cap * cap)) : scale; }
@@ -102,6 +110,7 @@ extern "C" __global__ void attention_forward(Rows<T> q, Rows<T> k, Rows<T> v, Ro
       float score = work.attends(work.first + ROW, key + LANE) ? work.score(weights[r]) : -INF;
       float new_max = Max()(row_max[r], across_warp(score, Max())), rescale = __expf(row_max[r] - new_max);
       row_max[r] = new_max, weights[r] = __expf(score - new_max), sum[r] = sum[r] * rescale + weights[r];
+      weights[r] *= work.kept(work.head, work.first + ROW, key + LANE);
       EACH total[r][e] *= rescale;
     }
     add_matmul(total, weights, work.keys(v, kv_head, key));
@@ -139,7 +148,8 @@ extern "C" __global__ void attention_dq(Rows<T> q, Rows<T> k, Rows<T> v, Rows<in
     EACH_ROW {
       float score = work.score(scores[r]);
       float weight = work.attends(work.first + ROW, key + LANE) ? __expf(score - lse[r]) : 0.0f;
-      dscores[r] = weight * (dscores[r] - delta[r]) * work.score_grad(score);
+      float kept = work.kept(work.head, work.first + ROW, key + LANE);
+      dscores[r] = weight * (kept * dscores[r] - delta[r]) * work.score_grad(score);
     }
     add_matmul(total, dscores, work.keys(k, kv_head, key));
   }
@@ -156,7 +166,7 @@ extern "C" __global__ void attention_dkdv(Rows<T> q, Rows<T> k, Rows<T> v, Rows<
   int end = min(work.seq.queries, earliest + TILE + (int)layout.window - 1);
   float key_sums[WARP_ROWS][N] = {}, value_sums[WARP_ROWS][N] = {}, weights[WARP_ROWS], dscores[WARP_ROWS];
   for (int head = work.head * layout.group; head < (work.head + 1) * layout.group; ++head)
-    for (int start = max(0, earliest); start < end; start += TILE) {
+    for (int start = max(0, earliest - (int)layout.lookahead); start < end; start += TILE) {
       matmul_nt(weights, work.keys(k, work.head, work.first), work.queries(q, head, start));
       matmul_nt(dscores, work.keys(v, work.head, work.first), work.queries(grad, head, start));
       int query = work.seq.first_query + min(start + LANE, work.seq.queries - 1);
@@ -164,7 +174,9 @@ extern "C" __global__ void attention_dkdv(Rows<T> q, Rows<T> k, Rows<T> v, Rows<
       EACH_ROW {
         float score = work.score(weights[r]);
         weights[r] = work.attends(start + LANE, work.first + ROW) ? __expf(score - lse) : 0.0f;
-        dscores[r] = weights[r] * (dscores[r] - delta) * work.score_grad(score);
+        float kept = work.kept(head, start + LANE, work.first + ROW);
+        dscores[r] = weights[r] * (kept * dscores[r] - delta) * work.score_grad(score);
+        weights[r] *= kept;
       }
       add_matmul(value_sums, weights, work.queries(grad, head, start));
       add_matmul(key_sums, dscores, work.queries(q, head, start));

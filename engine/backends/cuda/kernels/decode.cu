@@ -4,7 +4,7 @@
 
 constexpr int THREADS = 256, KEYS = 4;  // that a subgroup loads at once
 
-struct Layout { i64 heads, group, head_dim, lanes, window; };
+struct Layout { i64 heads, group, head_dim, lanes, window, lookahead, dropped_below, site; };  // the last three are 0
 
 extern "C" __global__ void attention_decode(Rows<T> q, Rows<T> k, Rows<T> v, Rows<int> seq_offsets, Rows<T> o,
                                             Rows<float> logsumexp, Layout layout, float scale, float cap) {

@@ -17,7 +17,8 @@ fn run(group: i32, thread: i32) {
     if continues { sums[n] = output_quad(i, head, n); }
   }
 
-  let keys = key_range(i);
+  let seq = seq_of(p.first_i + i, 0);
+  let keys = key_range(seq, i);
   for (var j = keys.start; j < keys.stop; j++) {
     var qk = 0.;
     for (var n = 0; n < QUADS; n++) { qk += dot(query[n], k_quad(j, head / KV_GROUP, n)); }
@@ -27,7 +28,8 @@ fn run(group: i32, thread: i32) {
     let weight = exact_exp(score - new_max);
     row_max = new_max;
     total = total * rescale + weight;
-    for (var n = 0; n < QUADS; n++) { sums[n] = sums[n] * rescale + weight * v_quad(j, head / KV_GROUP, n); }
+    let dropped = weight * kept(seq, i, head, j);
+    for (var n = 0; n < QUADS; n++) { sums[n] = sums[n] * rescale + dropped * v_quad(j, head / KV_GROUP, n); }
   }
 
   let is_empty = magnitude(total) == 0u;

@@ -5,7 +5,7 @@
 
 struct Pair { weight: f32, dqk: f32 }
 
-fn pair_terms(i: i32, head: i32, j: i32) -> Pair {
+fn pair_terms(seq: Seq, i: i32, head: i32, j: i32) -> Pair {
   var qk = 0.;
   var dweight = 0.;
   for (var n = 0; n < QUADS; n++) {
@@ -15,7 +15,8 @@ fn pair_terms(i: i32, head: i32, j: i32) -> Pair {
   let score = softcap(qk * p.scale);
   let log_weight = score - stats(i, head, 0);  // above 0 only by rounding
   let weight = exact_exp(select(log_weight, 0., log_weight > 0.));
-  return Pair(weight, weight * (dweight - stats(i, head, 1)) * softcap_grad(score) * p.scale);
+  let factor = kept(seq, i, head, j);
+  return Pair(factor * weight, weight * (factor * dweight - stats(i, head, 1)) * softcap_grad(score) * p.scale);
 }
 
 # if by == "i"
@@ -25,9 +26,10 @@ fn run(group: i32, thread: i32) {
   if head >= HEADS { return; }
   var sums: Head;
   for (var n = 0; n < QUADS && p.first_j > 0; n++) { sums[n] = dq_quad(i, head, n); }
-  let keys = key_range(i);
+  let seq = seq_of(p.first_i + i, 0);
+  let keys = key_range(seq, i);
   for (var j = keys.start; j < keys.stop; j++) {
-    let dqk = pair_terms(i, head, j).dqk;
+    let dqk = pair_terms(seq, i, head, j).dqk;
     for (var n = 0; n < QUADS; n++) { sums[n] += dqk * k_quad(j, head / KV_GROUP, n); }
   }
   for (var n = 0; n < QUADS; n++) { set_dq_quad(i, head, n, sums[n]); }
@@ -43,11 +45,12 @@ fn run(group: i32, thread: i32) {
     key_sums[n] = dk_quad(j, key_head, n);
     value_sums[n] = dv_quad(j, key_head, n);
   }
-  let queries = query_range(j);
+  let seq = seq_of(p.first_j + j, 2);
+  let queries = query_range(seq, j);
   for (var step = queries.start * KV_GROUP; step < queries.stop * KV_GROUP; step++) {
     let i = step / KV_GROUP;
     let head = key_head * KV_GROUP + step % KV_GROUP;
-    let terms = pair_terms(i, head, j);
+    let terms = pair_terms(seq, i, head, j);
     for (var n = 0; n < QUADS; n++) {
       key_sums[n] += terms.dqk * q_quad(i, head, n);
       value_sums[n] += terms.weight * grad_quad(i, head, n);

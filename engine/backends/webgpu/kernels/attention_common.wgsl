@@ -27,14 +27,15 @@ fn set_{{ x.name }}_quad(row: i32, head: i32, n: i32, quad: vec4f) {
 
 #   endif
 # endfor
-struct Seq { first_query: i32, queries: i32, first_key: i32, keys: i32 }
+struct Seq { first_query: i32, queries: i32, first_key: i32, keys: i32, random_key: i32 }
 struct Rows { start: i32, stop: i32 }
 
 // The sequence that has this row; `field` is 0 for a query, and 2 for a key.
 fn seq_of(row: i32, field: i32) -> Seq {
   for (var n = 0; n < p.num_seqs; n++) {
     if u32(row - seq_offsets(n, field)) < u32(seq_offsets(n, field + 1)) {
-      return Seq(seq_offsets(n, 0), seq_offsets(n, 1), seq_offsets(n, 2), seq_offsets(n, 3));
+      let random_key = {{ "seq_offsets(n, 4)" if drops_out else 0 }};
+      return Seq(seq_offsets(n, 0), seq_offsets(n, 1), seq_offsets(n, 2), seq_offsets(n, 3), random_key);
     }
   }
   return Seq();
@@ -44,16 +45,27 @@ fn seq_of(row: i32, field: i32) -> Seq {
 fn diagonal_offset(seq: Seq) -> i32 { return seq.first_key + seq.keys - seq.first_query - seq.queries; }
 
 // The keys that a query attends to and, below, the reverse. Both count within this part of the launch.
-fn key_range(i: i32) -> Rows {
-  let seq = seq_of(p.first_i + i, 0);
-  let stop = min(p.first_i + i + diagonal_offset(seq) + 1, seq.first_key + seq.keys);
-  let start = max(seq.first_key, stop - p.window);
+fn key_range(seq: Seq, i: i32) -> Rows {
+  let own = p.first_i + i + diagonal_offset(seq);
+  let stop = min(own + 1 + p.lookahead, seq.first_key + seq.keys);
+  let start = max(seq.first_key, own + 1 - p.window);
   return Rows(max(start - p.first_j, 0), min(stop - p.first_j, p.j));
 }
 
-fn query_range(j: i32) -> Rows {
-  let seq = seq_of(p.first_j + j, 2);
+fn query_range(seq: Seq, j: i32) -> Rows {
   let own = p.first_j + j - diagonal_offset(seq);
   let stop = min(own + p.window, seq.first_query + seq.queries);
-  return Rows(max(max(seq.first_query, own) - p.first_i, 0), min(stop - p.first_i, p.i));
+  return Rows(max(max(seq.first_query, own - p.lookahead) - p.first_i, 0), min(stop - p.first_i, p.i));
+}
+
+// The factor by which dropout multiplies an attention weight.
+fn kept(seq: Seq, i: i32, head: i32, j: i32) -> f32 {
+# if drops_out
+  let seed = noise(u32(seq.random_key), u32(p.site), u32(head));
+  let query = p.first_i + i + diagonal_offset(seq) - seq.first_key;
+  let is_dropped = noise(u32(seed), u32(query), u32(p.first_j + j - seq.first_key)) < p.dropped_below;
+  return select(1. / (1. - f32(p.dropped_below) * 0x1p-24), 0., is_dropped);
+# else
+  return 1.;
+# endif
 }

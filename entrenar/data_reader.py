@@ -43,6 +43,8 @@ class DataReader:
     encoding: str = "utf-8"
     required: Collection[str] = ()  # those of the columns, which must then be there
     loss: str = "mse"  # of a regressor
+    header: Sequence[str] = ()
+    truncates: bool = False  # a classifier's rows, as its training did
 
     @classmethod
     def of(cls, name: str, model: Runnable, data: Path | None) -> Self:
@@ -103,18 +105,29 @@ class DataReader:
             agreed("format") if keeps_format else None,
             agreed("system") or section.system,
             (agreed("encoding") or section.encoding) if own else "utf-8",
-            loss=getattr(settings.task, "loss", cls.loss),
+            loss=getattr(settings.task, "loss", cls.loss) if settings.task.has_head else cls.loss,
+            header=agreed("header") or section.header or (),
+            truncates=settings.task.has_head and section.overlong == "truncate",
         )
+
+    @property
+    def limit(self) -> LengthLimit:
+        """The model's limit on a row. An embedding model cuts it, as sentence-transformers does."""
+        context, sentence = self.tokenizer.max_length, self.tokenizer.sentence
+        limit = LengthLimit.of_model(context)
+        length = sentence.within(context).max_seq_length if sentence else context * self.truncates
+        return limit._replace(tokens=length, overlong="truncate") if length else limit
 
     def dataset(self, path: Path, kind: DatasetKind, limit: LengthLimit | None = None) -> Dataset:
         return self.load([self.source(path, kind)], limit)
 
     def source(self, path: Path, kind: DatasetKind) -> Source:
         keys = self.columns, self.format, self.system
-        return Source(str(path), local_files(str(path)), *keys, kind=kind, encoding=self.encoding)
+        source = Source(str(path), local_files(str(path)), *keys, kind=kind, encoding=self.encoding)
+        return replace(source, header=tuple(self.header))
 
     def load(self, sources: Sequence[Source], limit: LengthLimit | None = None) -> Dataset:
-        limit = limit or LengthLimit.of_model(self.tokenizer.max_length)
+        limit = limit or self.limit
         (dataset,) = Dataset.load_all([sources], self.tokenizer, limit, row_counter())
         self._require_used(dataset.total("used"), Path(sources[0].name))
         if ignored := ", ".join(dataset.total("ignored")):
@@ -125,7 +138,8 @@ class DataReader:
     def rows(self, path: Path, convert: Callable[[Fields, Row], T], kind: DatasetKind) -> list[T]:
         parse_row = RowParser(self.columns, self.format, self.system, kind)
         files = [file.fetch() for file in local_files(str(path))]
-        rows = [row for file in files for row in read_rows(file, self.encoding, parse_row, convert)]
+        options = self.encoding, parse_row, convert, self.header
+        rows = [row for file in files for row in read_rows(file, *options)]
         self._require_used(parse_row.used, path)
         return rows
 

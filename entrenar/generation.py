@@ -10,7 +10,7 @@ from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Questio
 from engine.events import info, progress
 from engine.generation.sampling import SamplingParams
 from engine.generation.scheduler import NewToken, generate
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.runtime.program import Arena
 from engine.train.predicting import predict
 from entrenar.text import counted

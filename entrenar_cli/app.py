@@ -340,6 +340,35 @@ def generate(
 
 
 @app.command()
+def embed(
+    model: Model,
+    data: Annotated[Path, option("FILE", "The rows whose text is embedded.")],
+    output: Annotated[Path, Option("--output", "-o", help="The .npy file, with a row for each.")],
+    column: Columns = None,
+    encoding: Encoding = None,
+    prompt_name: Annotated[
+        str | None, option("NAME", "The model's prompt to put first, such as query or document.")
+    ] = None,
+    dimensions: Annotated[int | None, option("N", "Keep only a vector's first N values.")] = None,
+    normalize: Annotated[
+        bool, Option("--normalize", help="Scale each vector to length 1.")
+    ] = False,
+    base: Base = None,
+    device: Device = "auto",
+    precision: Precision = None,
+    overwrite: Overwrite = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Write a vector for the text of every row of a file."""
+    terminal = Terminal(quiet, json)
+    opened = terminal.call(entrenar.Model, model, base, device, precision or "auto")
+    options: dict[str, Any] = {"column": column, "encoding": encoding, "overwrite": overwrite}
+    options |= {"prompt_name": prompt_name, "dimensions": dimensions, "normalize": normalize}
+    terminal.run(opened.embed_file, data, output, **options)
+
+
+@app.command()
 def chat(
     context: typer.Context,
     model: Model,

@@ -159,6 +159,10 @@ def _sizes(config: ModelConfig) -> Fields:
 
 
 def _predictions(model: PretrainedModel) -> Fields:
+    if sentence := model.config.sentence:
+        fields: Fields = {"pooling": sentence.pooling, "normalized": sentence.normalize}
+        fields |= {"dimensions": sentence.dimensions(model.config.hidden_size)}
+        return fields | {"prompts": {name: text for name, text in sentence.prompts if text}}
     if (labels := model.config.labels) is None:
         return _chat_fields(model.example_tokenizer())
     return {"problem_type": labels.problem.value, "labels": list(labels.names)}

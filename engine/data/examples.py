@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -10,12 +11,13 @@ from engine.data.rows import IGNORED_LABEL
 from engine.graph.dtypes import HostArray
 
 # An example's token counts: in all, in its longest sequence, and with a pair's common prefix once.
-SIZES = np.dtype([("length", "<i4"), ("longest", "<i4"), ("distinct", "<i4")])
+# Then the number of its sequences.
+SIZES = np.dtype([(name, "<i4") for name in ("length", "longest", "distinct", "sequences")])
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Example:
-    """A tokenized sequence, or a preference pair's two end to end. It is never split over packs."""
+    """A tokenized sequence, or a row's several end to end. It is never split over packs."""
 
     ids: HostArray
     loss_mask: HostArray  # whether each token is predicted; never the first, as nothing precedes it
@@ -24,12 +26,15 @@ class Example:
     # What the task needs besides tokens: in the token cache, a label, or a prompt's "answer" and
     # "columns". A task may attach other data to the examples that it makes.
     metadata: Any = None
-    rejected_start: int = 0  # the index of a pair's second sequence; 0 if there is none
+    starts: tuple[int, ...] = ()  # of each sequence after the first
+    type_start: int = 0  # the index from which the token type is 1; 0 if none has that
 
     @classmethod
-    def pair(cls, first: Self, second: Self) -> Self:
-        ids = np.append(first.ids, second.ids)
-        return cls(ids, np.append(first.loss_mask, second.loss_mask), rejected_start=len(first))
+    def joined(cls, parts: Sequence[Self], metadata: Any = None) -> Self:
+        """Return one example of several sequences."""
+        ids, mask = np.concatenate([x.ids for x in parts]), [x.loss_mask for x in parts]
+        starts = tuple(accumulate(map(len, parts[:-1])))
+        return cls(ids, np.concatenate(mask), metadata=metadata, starts=starts)
 
     @classmethod
     def untrained(cls, ids: Sequence[int], metadata: Any = None) -> Self:
@@ -39,19 +44,28 @@ class Example:
         return len(self.ids)
 
     @property
+    def rejected_start(self) -> int:
+        """The index of a preference pair's second sequence."""
+        return self.starts[0]
+
+    @property
     def sequences(self) -> "list[Example]":
-        if not self.rejected_start:
+        if not self.starts:
             return [self]
-        parts = slice(self.rejected_start), slice(self.rejected_start, None)
+        parts = (slice(*bounds) for bounds in pairwise((0, *self.starts, len(self))))
         return [Example(self.ids[x], self.loss_mask[x], self.file, self.line) for x in parts]
 
     @property
-    def sizes(self) -> tuple[int, int, int]:
-        """The three token counts that `SIZES` describes."""
-        if not self.rejected_start:
-            return len(self), len(self), len(self)
-        first, rest = self.ids[: self.rejected_start], self.ids[self.rejected_start :]
-        return len(self), max(len(first), len(rest)), len(self) - common_length(first, rest)
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The counts that `SIZES` describes."""
+        if not self.starts:
+            return len(self), len(self), len(self), 1
+        parts = [x.ids for x in self.sequences]
+        return len(self), max(map(len, parts)), len(self) - common_length(*parts[:2]), len(parts)
+
+    @property
+    def token_types(self) -> HostArray:
+        return (np.arange(len(self)) >= (self.type_start or len(self))).astype(np.int32)
 
     @property
     def trained_count(self) -> int:
@@ -59,9 +73,9 @@ class Example:
 
     @property
     def scored(self) -> HostArray:
-        """The positions whose output is used: those before a trained token, or else the last."""
+        """The positions whose output is used: those before a trained token, or else each last."""
         (trained,) = np.nonzero(self.loss_mask)
-        return trained - 1 if len(trained) else np.array([len(self) - 1])
+        return trained - 1 if len(trained) else np.array([*self.starts, len(self)]) - 1
 
     @property
     def last_answer(self) -> slice:
@@ -76,7 +90,7 @@ class Example:
     def truncated(self, max_length: int) -> "Example":
         kept = slice(max_length)
         cut = [replace(x, ids=x.ids[kept], loss_mask=x.loss_mask[kept]) for x in self.sequences]
-        return Example.pair(*cut) if self.rejected_start else cut[0]
+        return Example.joined(cut) if self.starts else cut[0]
 
 
 def common_length(a: HostArray, b: HostArray) -> int:

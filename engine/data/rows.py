@@ -69,10 +69,19 @@ class Pair:
 
 @dataclass(frozen=True)
 class Labeled:
-    """A text with its class, classes or regression value."""
+    """A text, or a pair of texts, with its class, classes or regression value."""
 
     text: str
     label: str | list[str] | float | None  # None: it is to be predicted
+    text_pair: str | None = None
+
+
+@dataclass(frozen=True)
+class TextGroup:
+    """Texts that are each embedded: an anchor, its positive and any negatives, or a scored pair."""
+
+    texts: tuple[str, ...]
+    score: float | None = None
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,7 @@ class Prompt:
     columns: Mapping[str, Any]
 
 
-Row: TypeAlias = Single | Pair | Labeled | Prompt
+Row: TypeAlias = Single | Pair | Labeled | TextGroup | Prompt
 
 
 def contents_of(row: Row) -> list[Any]:
@@ -93,8 +102,12 @@ def contents_of(row: Row) -> list[Any]:
             return [*messages, tools]
         case Completion(prompt, completion):
             return [prompt, completion]
-        case Text(text) | Labeled(text):
+        case Text(text):
             return [text]
+        case Labeled(text, _, text_pair):
+            return [text, text_pair]
+        case TextGroup(texts):
+            return list(texts)
         case Pair(chosen, rejected):
             return contents_of(chosen) + contents_of(rejected)
     return []

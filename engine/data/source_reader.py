@@ -18,7 +18,7 @@ from engine.data.readers.csv_records import looks_like_rows
 from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
 from engine.data.readers.files import read_records
 from engine.data.row_errors import Location, RowErrors, attempt
-from engine.data.rows import Labeled, Row, Text
+from engine.data.rows import Labeled, Row, Text, TextGroup
 from engine.data.sources import Source
 from engine.data.splitting import NO_PROMPT_KEYS, PromptKeys, prompt_keys
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
@@ -156,21 +156,24 @@ class SourceReader:
         self.sampled = set((sampled + 1).tolist())
 
     def _records(self, path: Path) -> Iterator[tuple[Any, Any]]:
-        return read_records(path, self.source.encoding, self.parser.known_names)
+        return read_records(path, self.source.encoding, self.parser.known_names, self.source.header)
 
     def _from_rows(self, path: Path) -> Iterator[Located]:
-        def keyed() -> Iterator[tuple[tuple[Location, int, PromptKeys], Row | InputError]]:
+        def keyed() -> Iterator[tuple[tuple[Location, int, Row | InputError], Row | InputError]]:
             for place, fields in self._selected(self._records(path)):
                 row = attempt(self.parser, fields)
-                keys = NO_PROMPT_KEYS if isinstance(row, InputError) else prompt_keys(row)
-                yield (place, self.seen, keys), row
+                yield (place, self.seen, row), row
 
-        for (place, number, keys), outcome in tokenize_rows(keyed(), self.tokenizer):
-            kept = self._within_limit(outcome) if isinstance(outcome, Example) else outcome
+        for (place, number, row), outcome in tokenize_rows(keyed(), self.tokenizer):
+            if isinstance(outcome, InputError):
+                self.errors.add(outcome, place)
+                continue
+            assert not isinstance(row, InputError)
+            kept = self._within_limit(outcome, row)
             if isinstance(kept, InputError):
                 self.errors.add(kept, place)
             elif kept is not None:
-                yield place.line, number, keys, kept
+                yield place.line, number, prompt_keys(row), kept
 
     def _from_text(self, path: Path) -> Iterator[Located]:
         for line, example in self._selected(self._windows(path)):
@@ -205,7 +208,7 @@ class SourceReader:
                     found.add(json.dumps(row.label))
         self.counts["classes left out"] = sum(x[0] == '"' for x in found - self.labels.keys())
 
-    def _within_limit(self, example: Example) -> Example | InputError | None:
+    def _within_limit(self, example: Example, row: Row) -> Example | InputError | None:
         max_length, overlong, advice, _ = self.limit
         if (length := max(map(len, example.sequences))) <= max_length:
             return example
@@ -214,10 +217,13 @@ class SourceReader:
         if overlong == "drop":
             self.counts["dropped"] += 1
             return None
+        if isinstance(row, Labeled | TextGroup):
+            self.counts["truncated"] += 1
+            return self.tokenizer.whole_texts(row, max_length)
         cut, within = example.truncated(max_length), f"in its first {max_length:,} tokens; {advice}"
         if example.trained_count and not all(x.trained_count for x in cut.sequences):
             return InputError(f"the row has nothing to train {within}")
-        if cut.rejected_start and np.array_equal(cut.sequences[0].ids, cut.sequences[1].ids):
+        if cut.starts and np.array_equal(cut.sequences[0].ids, cut.sequences[1].ids):
             return InputError(f"the row's two answers are the same {within}")
         self.counts["truncated"] += 1
         self.counts["trained tokens cut"] += example.trained_count - cut.trained_count

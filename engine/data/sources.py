@@ -44,6 +44,7 @@ class Source:
     kind: DatasetKind = DatasetKind.EXAMPLES
     encoding: str = "utf-8"
     sample: Sample | None = None
+    header: tuple[str, ...] = ()  # the columns' names, for a table that has none
     numbers: tuple[int, ...] | None = None  # read only these rows, counted from 1, in order
 
 

@@ -36,7 +36,7 @@ def prompt_keys(row: Row) -> PromptKeys:
             return a, b, c, d, len(questions)
         case rows.Pair(chosen) | rows.Prompt(chosen):
             return prompt_keys(chosen)
-        case rows.Completion(text) | rows.Labeled(text):
+        case rows.Completion(text) | rows.Labeled(text) | rows.TextGroup((text, *_)):
             key = _key(text)
         case rows.Text(text, length):
             key = _key(text[:length])

@@ -16,7 +16,8 @@ from engine.formats.template_files import OTHERS, PROCESSOR_TEMPLATE, TEMPLATE, 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 DESCRIPTIONS = (CONFIG, GENERATION_CONFIG, WEIGHTS_INDEX)
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "vocab.txt")
 TOKEN_FILES = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = (TEMPLATE, PROCESSOR_TEMPLATE, OTHERS)  # the last is a folder
 TOKENIZER_FILES = (*VOCABULARY_FILES, *TOKEN_FILES, *TEMPLATE_FILES)
@@ -28,7 +29,8 @@ OTHER_TOWERS = (
     *("vision_tower", "multi_modal_projector", "visual", "vision_embedder", "embed_vision"),
     *("audio_tower", "embed_audio", "mtp"),
 )
-BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")  # recomputed from the config
+# Tensors that are recomputed from the config.
+BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias", ".position_ids", ".token_type_ids")
 
 
 def in_other_tower(weight: str) -> bool:
@@ -166,6 +168,6 @@ class ModelFiles:
 
 def _is_metadata(path: str) -> bool:
     """Return whether a Hub file is a small config or tokenizer file, to be downloaded up front."""
-    name = re.sub(r"^(adapter|model)/", "", path).partition("/")[0]
-    others = ("adapter_config.json", "entrenar.json", "summary.json")
+    name = re.sub(r"^((adapter|model)/)?(\d+_\w+/(?=config.json$))?", "", path).partition("/")[0]
+    others = ("adapter_config.json", "entrenar.json", "summary.json", *SENTENCE_FILES)
     return name in (*DESCRIPTIONS, *TOKENIZER_FILES, *PROCESSOR_FILES, *others)

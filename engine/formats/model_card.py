@@ -5,8 +5,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engine.formats.huggingface import ModelFiles
+from engine.formats.sentence_transformers import SentenceConfig
 from engine.formats.tokenizer import TokenizerFolder
 from engine.nn.lora import LoraConfig
+
+PIPELINES = {
+    "CAUSAL_LM": "text-generation",
+    "SEQ_CLS": "text-classification",
+    "FEATURE_EXTRACTION": "sentence-similarity",
+}
+LOADING_EMBEDDER = """\
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer("path/to/this/folder")"""
 
 
 class Base(NamedTuple):
@@ -24,6 +35,15 @@ class Base(NamedTuple):
     system: str | None  # the chat template's default system prompt
     is_multimodal: bool
     classifier_parent: str | None  # the class to derive one from, if transformers has no classifier
+    sentence: SentenceConfig | None
+    prefix: str  # of the names of the base model's layers
+    hidden_size: int
+    pad_id: int | None  # that a classifier must be told, as it reads the last token before it
+
+    @property
+    def task_type(self) -> str:
+        """PEFT's name for the kind of model."""
+        return "SEQ_CLS" if self.labels else "FEATURE_EXTRACTION" if self.sentence else "CAUSAL_LM"
 
 
 def _model_class(base: Base) -> tuple[str, str]:
@@ -40,29 +60,35 @@ def _model_class(base: Base) -> tuple[str, str]:
     return name, f"from transformers import {name}\n"
 
 
-def model_card(settings: LoraConfig, base: Base) -> str:
+def _loading_in_peft(base: Base) -> str:
     files, revision = base.files, base.files.revision
     # A card is published, and a local folder's path is private.
     source = f"{files.name!r}, revision={revision!r}" if revision else repr(files.folder.name)
     source += f", subfolder={files.folder.name!r}" * bool(files.subfolder)
-    # The Hub rejects a card whose base_model is not one of its ids.
-    base_model = f"base_model: {json.dumps(files.name)}\n" if revision else ""
     resizing = f"base.resize_token_embeddings({base.resized_to})\n" if base.resized_to else ""
-    stops = list(base.stop_ids)
+    stops, (kind, imports), options = list(base.stop_ids), _model_class(base), ""
     token_ids = f"base.generation_config.eos_token_id = {stops}\n" if stops else ""
-    (kind, imports), pipeline, options = _model_class(base), "text-generation", ""
     if base.labels:
-        pipeline = "text-classification"
         options = "".join(f", {key}={base.labels[key]!a}" for key in ("problem_type", "id2label"))
-        token_ids = f"base.config.get_text_config().pad_token_id = {base.tokenizer.pad_id}\n"
+        token_ids = f"base.config.get_text_config().pad_token_id = {base.pad_id}\n"
+    return f"""\
+from peft import PeftModel
+{imports}
+base = {kind}.from_pretrained({source}{options}){"" if revision else "  # its folder"}
+{resizing}{token_ids}model = PeftModel.from_pretrained(base, "path/to/this/folder")"""
+
+
+def model_card(settings: LoraConfig, base: Base) -> str:
+    # The Hub rejects a card whose base_model is not one of its ids.
+    base_model = f"base_model: {json.dumps(base.files.name)}\n" if base.files.revision else ""
     # Indented, so that Markdown takes all of it as text.
     lines = "".join(f"    {line}\n" for line in (base.system or "").splitlines())
     system = f"Its chat template has the system prompt of its training as the default:\n\n{lines}\n"
     text_only = "`AutoPeftModelForCausalLM` names its layers otherwise, so load it like this:\n\n"
     return f"""\
 ---
-{base_model}library_name: peft
-pipeline_tag: {pipeline}
+{base_model}library_name: {"sentence-transformers" if base.sentence else "peft"}
+pipeline_tag: {PIPELINES[base.task_type]}
 tags: [lora, {base.task}, entrenar]
 ---
 
@@ -72,9 +98,6 @@ Fine-tuned with entrenar, with rank {settings.rank} and alpha {settings.alpha:g}
 `adapter_config.json` names the base model and the adapted layers.
 
 {system if lines else ""}{text_only * base.is_multimodal}```python
-from peft import PeftModel
-{imports}
-base = {kind}.from_pretrained({source}{options}){"" if revision else "  # its folder"}
-{resizing}{token_ids}model = PeftModel.from_pretrained(base, "path/to/this/folder")
+{LOADING_EMBEDDER if base.sentence else _loading_in_peft(base)}
 ```
 """

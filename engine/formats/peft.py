@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,17 @@ from engine.events import warn
 from engine.formats.files import atomic_write, read_json, write_json
 from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, in_other_tower
 from engine.formats.model_card import Base, model_card
-from engine.formats.peft_config import HEAD_MODULES, UNDERSTOOD, lora_config
+from engine.formats.peft_config import UNDERSTOOD, lora_config
 from engine.formats.safetensors import TensorFiles, write_tensors
+from engine.formats.sentence_transformers import (
+    PROJECTIONS,
+    ModulesWriter,
+    SentenceConfig,
+    dense_weights,
+    read_sentence_config,
+)
 from engine.formats.weights import Counterpart, Translated, Weights
+from engine.nn.linear import HEAD_MODULES
 from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, LoraConfig
 from engine.patterns import first_full_match
 
@@ -23,6 +31,7 @@ ADAPTER_FILES = (CONFIG, WEIGHTS, CARD, METADATA, *TOKENIZER_FILES)
 PREFIX = "base_model.model."
 # A decoder's prefix in a multimodal model, and in the class that loads only its text model.
 TEXT_MODEL, DECODER = "model.language_model.", "model."
+UNUSED_POOLER = "pooler."  # of BERT without a head, which all-linear targets and no vector passes
 # The adapter's name, which PEFT's state dict has and its files usually lack.
 ADAPTER_NAME = re.compile(r"(?<=magnitude_vector)\.default\.weight$|\.default(?=\.|$)")
 
@@ -37,36 +46,34 @@ class SavedAdapter:
     settings: LoraConfig
     tensors: Weights  # by parameter name; full embeddings and heads have the base model's names
     peft_config: Mapping[str, Any] | None = None  # the contents of adapter_config.json
-    is_renamed: bool = False  # from the other of TEXT_MODEL and DECODER, which its config still has
+    prefixes: tuple[str, str] = ("", "")  # of the base model's layers: here, and in its config
+    sentence: SentenceConfig | None = None  # if its folder has sentence-transformers' modules
+    projections: Weights = field(default_factory=lambda: Translated({}))  # those modules' weights
 
     @staticmethod
     def find(files: ModelFiles) -> "SavedAdapter | None":
         """Open the adapter in an adapter's folder or a run's, or return None if there is none."""
         if (files.folder / CONFIG).exists():
-            return _read(files.folder, files.fetch(WEIGHTS))
+            return _read(files)
         if (files.folder / "adapter" / CONFIG).exists():
-            return _read(files.folder / "adapter", files.fetch(f"adapter/{WEIGHTS}"))
+            return _read(files.within("adapter"))
         return None
 
-    def named_for(self, is_multimodal: bool) -> "SavedAdapter":
-        """Return the adapter with the names of a base, whichever class it was trained under."""
-        own, names = self.settings, self.tensors.infos
-        in_decoder = (name for name in names if name.startswith(DECODER))
-        if all(name.startswith(TEXT_MODEL) == is_multimodal for name in in_decoder):
+    def named_for(self, prefix: str) -> "SavedAdapter":
+        """Return the adapter for a base whose layers have this prefix, whatever class it had."""
+        others = (TEXT_MODEL, DECODER) if prefix in (TEXT_MODEL, DECODER) else (prefix,)
+        found = (x for x in others if any(name.startswith(x) for name in self.tensors.infos))
+        if (own := next(found, "" if self.embeds else prefix)) == prefix:
             return self
-        patterns = {re.escape(_other_name(x)): x for x in own.targets}
-        alphas = {key: own.alpha_of(x) for key, x in patterns.items() if own.alpha_pattern}
-        settings = replace(
-            own,
-            targets=tuple(map(_other_name, own.targets)),
-            rank_pattern={key: own.rank_of(x) for key, x in patterns.items() if own.rank_pattern},
-            alpha_pattern=alphas,
-            saved=tuple(map(_other_name, own.saved)),
-            token_rows={_other_name(table): ids for table, ids in own.token_rows.items()},
-            biases=tuple(map(_other_name, own.biases)),
-        )
-        tensors = Translated({_other_name(x): Counterpart(self.tensors, x) for x in names})
-        return replace(self, settings=settings, tensors=tensors, is_renamed=not self.is_renamed)
+        settings, tensors = _renamed(self.settings, self.tensors, own, prefix)
+        in_config = self.prefixes[1] if any(self.prefixes) else own
+        return replace(self, settings=settings, tensors=tensors, prefixes=(prefix, in_config))
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it is an embedding model's, whose class has no head and so no prefix."""
+        task_type = (self.peft_config or {}).get("task_type")
+        return bool(self.sentence) or task_type == "FEATURE_EXTRACTION"
 
     @property
     def trained_on_nf4(self) -> bool:
@@ -86,7 +93,7 @@ class SavedAdapter:
         config = self.peft_config or {}
         if not (targets := config.get("target_modules")):
             return layer in self.settings.targets
-        layer = _other_name(layer) if self.is_renamed else layer
+        layer = _reprefixed(layer, *self.prefixes)
         try:
             if _matches(config.get("exclude_modules") or [], layer):
                 return False
@@ -99,9 +106,29 @@ class SavedAdapter:
             raise InputError(f"its target_modules cannot be read: {error}", self.path) from None
 
 
-def _other_name(name: str) -> str:
-    old, new = (TEXT_MODEL, DECODER) if name.startswith(TEXT_MODEL) else (DECODER, TEXT_MODEL)
+def _reprefixed(name: str, old: str, new: str) -> str:
     return new + name.removeprefix(old) if name.startswith(old) else name
+
+
+def _renamed(own: LoraConfig, tensors: Weights, old: str, new: str) -> tuple[LoraConfig, Weights]:
+    """Return an adapter's settings and tensors with another prefix for the base model's layers."""
+
+    def rename(name: str) -> str:
+        is_path = any(f"{weight}.".startswith(f"{name}.") for weight in tensors.infos)
+        return _reprefixed(name, old, new) if is_path else name  # or it is only the end of one
+
+    patterns = {re.escape(rename(x)): x for x in own.targets}
+    settings = replace(
+        own,
+        targets=tuple(map(rename, own.targets)),
+        rank_pattern={key: own.rank_of(x) for key, x in patterns.items() if own.rank_pattern},
+        alpha_pattern={key: own.alpha_of(x) for key, x in patterns.items() if own.alpha_pattern},
+        saved=tuple(map(rename, own.saved)),
+        token_rows={rename(table): ids for table, ids in own.token_rows.items()},
+        biases=tuple(map(rename, own.biases)),
+    )
+    renamed = {_reprefixed(name, old, new): Counterpart(tensors, name) for name in tensors.infos}
+    return settings, Translated(renamed)
 
 
 def _matches(modules: str | Collection[str], layer: str) -> bool:
@@ -110,7 +137,8 @@ def _matches(modules: str | Collection[str], layer: str) -> bool:
     return any(f".{layer}".endswith(f".{name}") for name in modules)
 
 
-def _read(folder: Path, weights: Path) -> SavedAdapter:
+def _read(files: ModelFiles) -> SavedAdapter:
+    folder, weights = files.folder, files.fetch(WEIGHTS)
     config, file = read_json(folder / CONFIG), TensorFiles([weights])
     names = _map_keys(file, weights)
     with placed(folder / CONFIG):
@@ -123,7 +151,11 @@ def _read(folder: Path, weights: Path) -> SavedAdapter:
     tensors = Translated({name: Counterpart(file, key) for name, key in names.items()})
     base = config.get("base_model_name_or_path")
     base, revision = str(base) if base else None, config.get("revision")
-    return SavedAdapter(folder, base, revision, settings, tensors, config)
+    adapter = SavedAdapter(folder, base, revision, settings, tensors, config)
+    if (original := adapter.notes.get("base")) and base == adapter.notes.get("labelled_base"):
+        adapter = replace(adapter, base=str(original), revision=adapter.notes.get("revision"))
+    sentence = read_sentence_config(files)
+    return replace(adapter, sentence=sentence, projections=dense_weights(files, sentence))
 
 
 def _map_keys(file: TensorFiles, path: Path) -> dict[str, str]:
@@ -139,17 +171,29 @@ def _map_keys(file: TensorFiles, path: Path) -> dict[str, str]:
                 raise InputError(message, path)
         elif ".modules_to_save." in name:  # the trained copy, for a state dict that has no other
             names.setdefault(name.replace(".modules_to_save.", "."), key)
-        elif ".original_module." not in name:
+        elif ".original_module." not in name and not name.startswith(UNUSED_POOLER):
             names[name] = key
     return names
 
 
-def write_adapter(folder: Path, settings: LoraConfig, tensors: Weights, base: Base) -> None:
+def write_adapter(
+    folder: Path, settings: LoraConfig, tensors: Weights, base: Base, labelled_base: Path | None
+) -> None:
+    """Write an adapter's folder. Its config names any `labelled_base` in place of the base."""
+    modules = Translated(
+        {x: Counterpart(tensors, x) for x in tensors.infos if x.startswith(PROJECTIONS)}
+    )
+    tensors = Translated(
+        {x: Counterpart(tensors, x) for x in tensors.infos if x not in modules.infos}
+    )
+    if base.sentence:
+        settings, tensors = _renamed(settings, tensors, base.prefix, "")
+    heads = [x for x in HEAD_MODULES if x != "pre_classifier" or f"{x}.weight" in tensors.infos]
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if base.labels else "CAUSAL_LM",
-        "base_model_name_or_path": base.files.name,
-        "revision": base.files.revision,
+        "task_type": base.task_type,
+        "base_model_name_or_path": str(labelled_base or base.files.name),
+        "revision": None if labelled_base else base.files.revision,
         "r": settings.rank,
         "lora_alpha": int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
         "lora_dropout": settings.dropout,
@@ -158,7 +202,7 @@ def write_adapter(folder: Path, settings: LoraConfig, tensors: Weights, base: Ba
         "fan_in_fan_out": base.transposed,
         "use_rslora": settings.rslora,
         "use_dora": settings.dora,
-        "modules_to_save": [*settings.saved, *HEAD_MODULES * bool(base.labels)] or None,
+        "modules_to_save": [*settings.saved, *heads * bool(base.labels)] or None,
         "rank_pattern": settings.rank_pattern,
         "alpha_pattern": settings.alpha_pattern,
         "layers_to_transform": None,
@@ -177,10 +221,17 @@ def write_adapter(folder: Path, settings: LoraConfig, tensors: Weights, base: Ba
     with atomic_write(folder) as staged:
         staged.mkdir()
         write_json(staged / CONFIG, config)
-        metadata = {"quantize": base.quantize, "base_fingerprint": base.fingerprint}
+        metadata: dict[str, Any] = {"quantize": base.quantize, "base_fingerprint": base.fingerprint}
+        if labelled_base:
+            metadata |= {"base": base.files.name, "revision": base.files.revision}
+            metadata |= {"labelled_base": str(labelled_base)}
         write_json(staged / METADATA, {**metadata, **base.labels})
         renamed = Translated({key(x): Counterpart(tensors, x) for x in tensors.infos})
         write_tensors(staged / WEIGHTS, renamed)
+        if base.sentence:
+            writer = ModulesWriter(staged, base.sentence, base.hidden_size, modules.infos)
+            for name in modules.infos:
+                writer.write(name, modules.chunks(name))
         base.tokenizer.copy_to(staged)
         (staged / CARD).write_text(model_card(settings, base), encoding="utf-8")
 

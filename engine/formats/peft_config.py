@@ -6,10 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from engine.errors import InputError
+from engine.nn.linear import HEAD_MODULES
 from engine.nn.lora import A_SUFFIX, EMBEDDING_A, TOKEN_ROWS, LoraConfig
 from engine.patterns import group_count
-
-HEAD_MODULES = ("classifier", "score")  # which PEFT adds to a classifier's modules_to_save
 
 # Keys that are read, or whose value cannot change what a trained adapter computes.
 UNDERSTOOD = {
@@ -29,7 +28,7 @@ UNSUPPORTED = {
 }
 ACCEPTED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": ("CAUSAL_LM", "SEQ_CLS", None),
+    "task_type": ("CAUSAL_LM", "SEQ_CLS", "FEATURE_EXTRACTION", None),
     "bias": ("none", "all", "lora_only", None),
     # The other initializations alter the base model.
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", None),

@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
+from tokenizers import BertWordPieceTokenizer
+
 from engine.errors import InputError
 from engine.formats import template_files
 from engine.formats.files import read_json, write_json
@@ -18,7 +20,7 @@ from engine.formats.special_tokens import SPECIAL_MAP, class_settings, special_t
 from engine.formats.template_files import DEFAULT, TOKENIZER_CONFIG, TOOL_USE
 from engine.formats.text import read_text
 
-DEFINITION = "tokenizer.json"
+DEFINITION, WORDPIECE_VOCABULARY = "tokenizer.json", "vocab.txt"
 
 
 class SavedTemplate(NamedTuple):
@@ -71,6 +73,10 @@ class SavedTokenizer(Protocol):
     def stop_ids(self) -> list[int]:
         """The ids of the stop tokens that the model declares."""
 
+    @property
+    def has_token_types(self) -> bool:
+        """Whether a model is told which text of a pair each token belongs to."""
+
     def with_template(self, template: SavedTemplate | None) -> Self: ...
 
 
@@ -104,23 +110,23 @@ class TokenizerFolder:
 
     @property
     def file(self) -> Path:
-        return self._path(DEFINITION)
+        paths = [self._path(name) for name in (DEFINITION, WORDPIECE_VOCABULARY)]
+        return next(filter(Path.exists, paths), paths[0])
 
     @property
     def definition(self) -> str:
         if not self.file.exists():
             raise InputError(f"it has no {DEFINITION}, which text input needs", self.folder)
-        text = read_text(self.file)
-        if not (extra := self._extra_tokens(text)):
+        if not (extra := self._extra_tokens(text := self._saved_definition())):
             return text
-        definition = read_json(self.file)
+        definition = read_json(self.file) if self.file.name == DEFINITION else json.loads(text)
         definition["added_tokens"] = [*definition.get("added_tokens", []), *extra]
         return json.dumps(definition, ensure_ascii=False)
 
     @cached_property
     def added_tokens(self) -> list[AddedToken]:
         """All of the added tokens, found without parsing the vocabulary."""
-        text = read_text(self.file) if self.file.exists() else ""
+        text = self._saved_definition() if self.file.exists() else ""
         with _reading_added_tokens(self.folder):
             entries = [*_listed_tokens(text), *self._extra_tokens(text)]
             return [AddedToken(x["id"], x["content"], x["special"]) for x in entries]
@@ -130,6 +136,11 @@ class TokenizerFolder:
         special_map = _optional_json(self._path(SPECIAL_MAP))
         saved = special_tokens(self.settings, special_map, self._model_type)
         return {**saved, **self.special_overrides}
+
+    @property
+    def has_token_types(self) -> bool:
+        inputs = class_settings(self.settings, self._model_type)["model_input_names"]
+        return "token_type_ids" in str(inputs)
 
     @property
     def pad_id(self) -> int | None:
@@ -160,7 +171,7 @@ class TokenizerFolder:
                 shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
         config, special = dict(self.settings), self.special
         is_inherited = self.file.parent != self.folder
-        if self.added or (is_inherited and self.file.exists()):
+        if self.added or (self.file.exists() and self.file != self.folder / DEFINITION):
             (target / DEFINITION).write_text(self.definition, encoding="utf-8")
             if listed := config.get("added_tokens_decoder"):
                 added = {str(x.id): x.fields() for x in self.added}
@@ -191,6 +202,22 @@ class TokenizerFolder:
 
     def _path(self, name: str) -> Path:
         return next((x / name for x in self._folders if (x / name).exists()), self.folder / name)
+
+    def _saved_definition(self) -> str:
+        """Return the text of tokenizer.json, or else of one that is built from BERT's vocab.txt."""
+        if self.file.name == DEFINITION:
+            return read_text(self.file)
+        settings = self.settings
+        try:
+            built = BertWordPieceTokenizer(
+                str(self.file),
+                lowercase=settings.get("do_lower_case", True),
+                strip_accents=settings.get("strip_accents"),
+                handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+            )
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"not a readable vocabulary: {error}", self.file) from None
+        return str(built.to_str())
 
     def _extra_tokens(self, definition: str) -> list[dict[str, Any]]:
         """Return the added tokens listed only in other files, as transformers does, then ours."""

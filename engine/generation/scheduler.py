@@ -13,7 +13,7 @@ from engine.data.examples import common_length
 from engine.generation.kv_cache import MAX_CACHE_BYTES, DecodePlan, KVCache
 from engine.generation.sampling import SamplingParams, sample_token
 from engine.graph.dtypes import HostArray
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.runtime.program import Arena
 
 MIN_SHARED_PREFIX = 8  # tokens; a shorter prefix is not worth copying, or waiting for

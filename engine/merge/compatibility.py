@@ -24,6 +24,7 @@ SHAPE_FIELDS = {
 SETTINGS: dict[str, Callable[[ModelConfig], object]] = {
     "norm epsilon": lambda config: config.norm_eps,
     "activation function": lambda config: config.mlp.activation,
+    "attention mask": lambda config: "causal" if config.is_causal else "bidirectional",
     "attention scale": lambda config: config.attention.scale,
     "attention softcap": lambda config: config.attention.softcap,
     "scaling of queries": lambda config: config.attention.query_scaling,
@@ -43,6 +44,8 @@ def require_alike(models: Sequence[PretrainedModel]) -> None:
             require_equal(label, first, other, field)
         if first.config.labels != other.config.labels:
             raise InputError(f"{first.name} and {other.name} do not predict the same labels")
+        if first.config.pooling != other.config.pooling:
+            raise InputError(f"{first.name} and {other.name} do not pool their tokens alike")
         if first.config.learned_positions:
             require_equal("number of positions", first, other, "max_position_embeddings")
         names = [{LAYER.sub("0", name) for name in x.shapes()} - {HEAD} for x in (first, other)]

@@ -1,10 +1,11 @@
-"""The decoder's configuration, named as in config.json where possible, with Llama's defaults."""
+"""A model's configuration, named as in config.json where possible, with Llama's defaults."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from engine.data.labels import Labels
+from engine.formats.sentence_transformers import Pooling, SentenceConfig
 
 MAX_LAYERS = 10_000
 HEAD = "lm_head.weight"
@@ -34,7 +35,8 @@ class AttentionConfig:
     num_kv_heads: int
     head_dim: int
     rotary: RopeConfig | None = None
-    window: int | None = None
+    window: int | None = None  # the keys that a query sees on either side, counting its own
+    is_causal: bool = True
     scale: float | None = None  # by default 1 / sqrt(head_dim)
     softcap: float = 0.0
     qkv_bias: bool = False
@@ -82,7 +84,7 @@ class MLPConfig:
     """The settings of one layer's MLP."""
 
     intermediate_size: int
-    activation: Literal["silu", "gelu"] = "silu"
+    activation: Literal["silu", "gelu", "gelu_exact"] = "silu"  # "gelu" is the tanh form
     gated: bool = True
     bias: bool = False
     fused: bool = False  # a checkpoint has gate and up as one weight
@@ -92,7 +94,7 @@ MixerConfig: TypeAlias = AttentionConfig | ShortConvConfig | DeltaNetConfig
 
 
 class LayerConfig(NamedTuple):
-    """A decoder layer's token mixer and feed-forward network."""
+    """A layer's token mixer and feed-forward network."""
 
     mixer: MixerConfig
     mlp: MLPConfig
@@ -105,9 +107,36 @@ class PerLayerEmbeddingConfig(NamedTuple):
     hidden_size: int
 
 
+class EncoderConfig(NamedTuple):
+    """What an encoder has that a decoder lacks, with BERT's defaults."""
+
+    type_vocab_size: int
+    first_position: int = 0  # the row of the position embeddings that a sequence starts at
+    post_norm: bool = True
+    pooling: Pooling = "cls"  # this and the next two are a classifier's
+    pooler_activation: str = "tanh"
+    pooler_bias: bool = True
+    unused: tuple[str, ...] = ()  # how the names of a checkpoint's pretraining heads start
+
+
+class DropoutConfig(NamedTuple):
+    """The probability of dropout at each place in a model."""
+
+    embeddings: float = 0.0
+    attention: float = 0.0  # of its weights
+    attention_output: float = 0.0
+    activation: float = 0.0  # within the MLP
+    mlp_output: float = 0.0
+    pooler_input: float = 0.0
+    classifier: float = 0.0  # of its input
+
+
+NO_DROPOUT = DropoutConfig()
+
+
 @dataclass(frozen=True)
 class ModelConfig:
-    """A decoder's architecture, and how its checkpoint stores it."""
+    """A model's architecture, and how its checkpoint stores it."""
 
     family: str
     vocab_size: int
@@ -116,7 +145,7 @@ class ModelConfig:
     norm_eps: float  # also LayerNorm's
     tie_embeddings: bool
     layers: tuple[LayerConfig, ...]
-    norm: Literal["rms", "rms plus one", "layer"] = "rms"
+    norm: Literal["rms", "rms plus one", "layer", "layer without bias"] = "rms"
     input_norms: bool = True  # this and the next are of the token mixer and of the feed-forward
     output_norms: bool = False
     residual_multiplier: float = 1.0  # of their outputs
@@ -128,7 +157,11 @@ class ModelConfig:
     per_layer_embeddings: PerLayerEmbeddingConfig | None = None
     learned_positions: bool = False
     pad_token_id: int | None = None  # its embedding gets no gradient from lookups
-    labels: Labels | None = None  # of a classifier or regressor, which has no LM head
+    encoder: EncoderConfig | None = None
+    dropout: DropoutConfig = NO_DROPOUT
+    # A model with one of these has no LM head.
+    labels: Labels | None = None  # of a classifier or regressor
+    sentence: SentenceConfig | None = None  # of an embedding model
     # How a checkpoint stores the weights.
     names: Mapping[str, str] = field(default_factory=dict, hash=False)  # Llama's name: its own
     transposed: bool = False  # linear weights are (in_features, out_features)
@@ -160,9 +193,24 @@ class ModelConfig:
         return list(dict.fromkeys(x.rotary for x in self.attentions if x.rotary))
 
     @property
+    def is_causal(self) -> bool:
+        return all(attention.is_causal for attention in self.attentions)
+
+    @property
+    def has_lm_head(self) -> bool:
+        return not self.labels and not self.sentence
+
+    @property
+    def pooling(self) -> Pooling:
+        """How the hidden states of a sequence become one."""
+        if self.sentence:
+            return self.sentence.pooling
+        return self.encoder.pooling if self.encoder else "lasttoken"
+
+    @property
     def has_own_head(self) -> bool:
         """Whether the model has an LM head that is not tied to its embeddings."""
-        return not self.tie_embeddings and not self.labels
+        return self.has_lm_head and not self.tie_embeddings
 
     @property
     def longrope_thresholds(self) -> set[int]:
@@ -179,13 +227,23 @@ class ModelConfig:
         """The name of the token embeddings' weight."""
         return self.hf_name("model.embed_tokens.weight")
 
+    @property
+    def score(self) -> str:
+        """The name of the weight of a classifier's last layer."""
+        return self.hf_name("score.weight")
+
+    @property
+    def base_prefix(self) -> str:
+        """How the names of the weights start that are not a head's."""
+        return self.hf_name("model.")
+
     def is_in_nf4(self, layer: str) -> bool:
         """Return whether the linear layer at this path is quantized to NF4."""
         return bool(self.nf4_group) and not any(f".{x}." in f".{layer}." for x in self.nf4_skipped)
 
     def hf_name(self, name: str) -> str:
         """Translate a Llama weight name or config key into this family's Hugging Face name."""
-        return ".".join(self.names.get(word, word) for word in name.split("."))
+        return ".".join(self.names.get(word, word) for word in name.split(".")).replace("..", ".")
 
     def with_mixers(self, mixers: Iterable[MixerConfig]) -> Self:
         pairs = zip(self.layers, mixers, strict=True)

@@ -3,7 +3,7 @@
 Attributes are named as Llama's weights; `ModelConfig.hf_name` gives another family's names.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from engine.graph import tape
 from engine.graph.dtypes import DType
@@ -15,10 +15,9 @@ from engine.models.mixers import MIXERS
 from engine.models.mixers.attention import RotaryEmbedding
 from engine.models.parts import make_norm
 from engine.models.per_layer_embeddings import PerLayerEmbeddings, PerLayerInput
-from engine.models.weight_formats.nf4 import store_in_nf4
-from engine.nn.embedding import Embedding, LMHead
+from engine.nn.dropout import Dropout
+from engine.nn.embedding import Embedding
 from engine.nn.layer import Layer
-from engine.nn.linear import ScoreHead, fused_linears
 from engine.nn.norm import Norm
 
 
@@ -74,6 +73,7 @@ class Decoder(Layer):
             self.embed_positions = Embedding(dtype, config.max_position_embeddings, dim)
         if config.per_layer_embeddings:
             self.per_layer = PerLayerEmbeddings(config, config.per_layer_embeddings, dtype)
+        self.dropout = Dropout(config.dropout.embeddings)
         self.layers = [DecoderLayer(config, dtype, i) for i in range(config.num_layers)]
         self.norm = make_norm(config, dtype)
         self.rotary_embs = [RotaryEmbedding(rope) for rope in config.ropes]
@@ -83,29 +83,10 @@ class Decoder(Layer):
         context = Context(inputs, {emb.rope: emb(inputs) for emb in self.rotary_embs}, {})
         residual = self.embed_tokens(inputs.ids) * config.embedding_scale
         hidden = self.embed_positions(inputs.positions) if config.learned_positions else None
+        if hidden is not None and config.dropout.embeddings:
+            residual, hidden = self.dropout(residual + hidden, inputs.dropout_keys), None
         layer_inputs = self.per_layer(residual, inputs) if config.per_layer_embeddings else ()
         for layer in self.layers:
             with tape.block():
                 residual, hidden = layer(residual, hidden, context, layer_inputs)
         return self.norm.add_norm(residual, hidden)[1]
-
-
-class LanguageModel(Layer):
-    """A decoder with an LM head or, if its config has labels, a score head."""
-
-    def __init__(self, config: ModelConfig, dtype: DType):
-        self.config, self.dtype = config, dtype
-        self.model = Decoder(config, dtype)
-        if config.labels:
-            self.score = ScoreHead(config.hidden_size, len(config.labels.names))
-        else:
-            table = self.model.embed_tokens.table
-            logits = config.logit_scale, config.logit_softcap
-            self.lm_head = LMHead(table, config.tie_embeddings, *logits)
-        if config.nf4_group:
-            for path, layer in fused_linears(self):
-                parts = [part for part in layer.parts if config.is_in_nf4(path + part)]
-                store_in_nf4(layer, config.nf4_group, parts)
-
-    def modules(self, path: str = "") -> Iterator[tuple[str, Layer]]:
-        return ((self.config.hf_name(name), module) for name, module in super().modules(path))

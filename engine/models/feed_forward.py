@@ -1,19 +1,30 @@
 """Feed-forward networks: the sublayers that take each token by itself."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
 from engine.models.config import MLPConfig, ModelConfig
 from engine.models.parts import linear_flops, make_linear
+from engine.nn.dropout import Dropout
 from engine.nn.layer import Layer
-from engine.ops.activations import Geglu, Swiglu
+from engine.ops.activations import Geglu, Swiglu, gelu
 
-ACTIVATIONS = {"silu": Swiglu(), "gelu": Geglu()}
+
+def _exact_gelu(x: Tensor, up: Tensor | None = None) -> Sequence[Tensor]:
+    return [gelu(x) if up is None else gelu(x) * up]
+
+
+ACTIVATIONS: dict[str, Callable[..., Sequence[Tensor]]] = {
+    "silu": Swiglu(),
+    "gelu": Geglu(),
+    "gelu_exact": _exact_gelu,
+}
 
 
 class FeedForward(Layer, ABC):
-    """The second sublayer of a decoder layer. It has no state, and no token sees another."""
+    """The second sublayer of a layer. It has no state, and no token sees another."""
 
     @abstractmethod
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor: ...
@@ -33,7 +44,10 @@ class MLP(FeedForward):
         self.up_proj = make_linear(model, dtype, dim, bias, fused, **parts)
         self.down_proj = make_linear(model, dtype, inner, bias, down_proj=dim)
         self.act_fn = ACTIVATIONS[config.activation]
+        self.act_dropout = Dropout(model.dropout.activation)
+        self.dropout = Dropout(model.dropout.mlp_output)
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
         (hidden,) = self.act_fn(*self.up_proj(x, dropout_keys))
-        return self.down_proj(hidden, dropout_keys)[0]
+        (output,) = self.down_proj(self.act_dropout(hidden, dropout_keys), dropout_keys)
+        return self.dropout(output, dropout_keys)

@@ -39,6 +39,7 @@ def _config_digest(config: ModelConfig) -> str:
         if rope := layer.rotary:
             numbers += [rope.attention_factor, *rope.frequencies, *rope.long_frequencies]
         numbers += [*(layer.query_scaling or ()), *[-1] * layer.shares_kv]
+        numbers += [] if layer.is_causal else [-2]
     numbers += sorted(config.longrope_thresholds)
     if (multipliers := [config.residual_multiplier, config.logit_scale]) != [1, 1]:
         numbers += multipliers

@@ -46,6 +46,11 @@ class HFConfig:
             raise self.error(f"{key} must be a positive number, not {json.dumps(value)}")
         return float(value)
 
+    def get_probability(self, key: str, default: float = 0.0) -> float:
+        if type(value := self.get(key, default)) not in (int, float) or not 0 <= value < 1:
+            raise self.error(f"{key} must be from 0 to below 1, not {json.dumps(value)}")
+        return float(value)
+
     def get_bool(self, key: str) -> bool:
         if (value := self.get(key, False)) not in (False, True):
             raise self.error(f"{key} must be true or false, not {json.dumps(value)}")
@@ -70,7 +75,7 @@ class HFConfig:
         return replace(self, values=value)
 
     def require(self, **supported: Any) -> None:
-        """Refuse an option set to anything but the one value that the decoder implements."""
+        """Refuse an option set to anything but the one value that is implemented."""
         for key, value in supported.items():
             if self.get(key, value) != value:
                 raise self.error(f"the option {key}: {json.dumps(self.get(key))} is not supported")

@@ -1,4 +1,4 @@
-"""What a decoder and its layers are given for a forward pass."""
+"""What a model and its layers are given for a forward pass."""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -19,6 +19,7 @@ class ModelInputs(NamedTuple):
     max_seqlen: int
     key_rows: Tensor | None = None  # with shared prefixes: the tokens that each sequence attends to
     dropout_keys: Tensor | None = None  # a random key for each token, when training
+    token_types: Tensor | None = None  # 1 in the second text of a pair; by default all 0
     # When decoding:
     cache: Mapping[Layer, Sequence[Tensor]] = MappingProxyType({})  # as each token mixer asks
     cache_rows: Tensor | None = None  # where each token's key and value belong

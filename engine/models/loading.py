@@ -10,22 +10,25 @@ from types import MappingProxyType
 import numpy as np
 
 from engine.backends.protocol import Backend
+from engine.data.labels import Labels, Problem
 from engine.errors import InputError, placed
 from engine.formats import bitsandbytes, fp8
 from engine.formats.huggingface import ModelFiles, in_other_tower
 from engine.formats.peft import SavedAdapter
+from engine.formats.sentence_transformers import dense_weights
 from engine.formats.weights import (
     Counterpart,
     Translated,
     Weights,
     check_shapes,
+    joined,
     reoriented,
 )
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
 from engine.models.config import HEAD, LANGUAGE_MODEL, AttentionConfig, ModelConfig
-from engine.models.decoder import LanguageModel
 from engine.models.families import declared_dtype, hf_config_of
+from engine.models.language_model import LanguageModel
 from engine.models.weight_formats.choosing import choose_formats
 from engine.models.weight_formats.nf4 import Nf4
 from engine.nn.adapters import attach, linear_layers
@@ -34,13 +37,16 @@ from engine.nn.linear import fused_linears
 from engine.nn.storage import fill, fill_slot
 from engine.runtime.device_runner import DeviceRunner
 
-# The other prefixes that a checkpoint may have in place of the decoder's.
+# The other prefixes that a checkpoint may have in place of a decoder's. Any model may have none.
 OTHER_PREFIXES = {
-    "transformer.": ("",),
     "model.": (f"{LANGUAGE_MODEL}.",),
     f"{LANGUAGE_MODEL}.": ("language_model.model.",),
 }
-OTHER_NAMES = {".self_attn.g_proj.": ".self_attn.gate_proj."}  # of a module, as LFM3's files have
+OTHER_NAMES = {
+    ".self_attn.g_proj.": ".self_attn.gate_proj.",  # in LFM3's files
+    ".LayerNorm.weight": ".LayerNorm.gamma",  # this and the next in BERT's
+    ".LayerNorm.bias": ".LayerNorm.beta",
+}
 
 
 def meta_model(config: ModelConfig) -> LanguageModel:
@@ -68,9 +74,10 @@ def weights_in_nf4(model: LanguageModel) -> set[str]:
 
 def stored_name(name: str, config: ModelConfig, stored: Weights) -> str:
     """Return the name that a checkpoint laid out like `stored` gives to one of the weights."""
-    own = config.hf_name("model") + "."
-    norm = config.hf_name("model.norm.weight").removeprefix(own)
-    prefix = next((x for x in (own, *OTHER_PREFIXES[own]) if x + norm in stored.infos), own)
+    own = config.base_prefix
+    layer = config.hf_name("model.layers.0.").removeprefix(own)
+    prefixes = (own, *OTHER_PREFIXES.get(own, ()), "")
+    prefix = next((x for x in prefixes if any(y.startswith(x + layer) for y in stored.infos)), own)
     for module, other in OTHER_NAMES.items():
         if module in name and any(other in x for x in stored.infos):
             name = name.replace(module, other)
@@ -93,6 +100,14 @@ def unused_names(config: ModelConfig, stored: Weights) -> set[str]:
     return {name for name in stored.infos if in_other_tower(name) or name.startswith(modules)}
 
 
+def spare_names(config: ModelConfig) -> set[str]:
+    """Return the weights that an embedding model's checkpoint may have for another head."""
+    if not config.sentence:
+        return set()
+    classifier = replace(config, sentence=None, labels=Labels.numbered(Problem.VALUE, 1))
+    return {HEAD, *stored_shapes(classifier)} - {config.score, *stored_shapes(config)}
+
+
 def stored_weights(config: ModelConfig, files: ModelFiles) -> Weights:
     """Return a checkpoint's tensors under their own names, with any in FP8 dequantized."""
     stored = files.weights(config.saved_in_nf4 or config.saved_in_fp8)
@@ -112,7 +127,7 @@ def stored_config(config: ModelConfig, files: ModelFiles) -> ModelConfig:
     """
     weights = _renamed_weights(config, files)
     has_both = {HEAD, config.embeddings} <= weights.infos.keys()
-    if config.tie_embeddings and has_both and not config.labels:
+    if config.tie_embeddings and has_both and config.has_lm_head:
         head, embeddings = weights.chunks(HEAD), weights.chunks(config.embeddings)
         is_same = all(np.array_equal(a, b) for a, b in zip_longest(head, embeddings, fillvalue=()))
         config = replace(config, tie_embeddings=is_same)
@@ -138,14 +153,18 @@ def require_enough_bytes(config: ModelConfig, files: ModelFiles) -> None:
 def _renamed_weights(config: ModelConfig, files: ModelFiles) -> Translated:
     """Return the checkpoint's tensors under the model's names, without the unused ones."""
     stored = stored_weights(config, files)
-    names = {stored_name(name, config, stored): name for name in (*stored_shapes(config), HEAD)}
+    known = (*stored_shapes(config), *spare_names(config), HEAD)
+    names = {stored_name(name, config, stored): name for name in known}
 
     def renamed(name: str) -> str:
         weight, dot, part = name.partition(".weight.")  # a part of a quantized weight
         return names.get(f"{weight}.weight", name) + f".{part}" if dot else names.get(name, name)
 
-    unused = unused_names(config, stored)
-    return Translated({renamed(x): Counterpart(stored, x) for x in stored.infos if x not in unused})
+    heads = config.encoder.unused if config.encoder else ()
+    unused = {x for x in stored.infos if x.removeprefix(config.base_prefix).startswith(heads)}
+    unused |= unused_names(config, stored)
+    used = Translated({renamed(x): Counterpart(stored, x) for x in stored.infos if x not in unused})
+    return joined(used, dense_weights(files, config.sentence))
 
 
 def checked_weights(config: ModelConfig, files: ModelFiles) -> Weights:
@@ -154,7 +173,8 @@ def checked_weights(config: ModelConfig, files: ModelFiles) -> Weights:
     if config.tie_embeddings and HEAD in tensors:  # stored under either name, or both
         tensors.setdefault(config.embeddings, tensors.pop(HEAD))
     weights = Translated(tensors)
-    found = weights.shapes
+    spare = spare_names(config)
+    found = {name: shape for name, shape in weights.shapes.items() if name not in spare}
     if config.saved_in_nf4:
         with placed(files.folder):
             saved = bitsandbytes.saved_matrices(weights)
@@ -212,7 +232,7 @@ def load_model(
     model = LanguageModel(config, dtype)
     if adapter:
         params = attach(model, replace(adapter.settings, token_rows={}))
-        values = reoriented(adapter.tensors, params)
+        values = reoriented(joined(weights, adapter.tensors), params)
         for name, param in params.items():
             fill_slot(param, values.chunks(name), backend)
     choose_formats(model, backend, stored)

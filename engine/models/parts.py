@@ -1,4 +1,4 @@
-"""Norms and linear layers, in the form that a decoder's config gives them."""
+"""Norms and linear layers, in the form that a model's config gives them."""
 
 from engine.graph.dtypes import DType
 from engine.models.config import ModelConfig
@@ -8,8 +8,8 @@ from engine.nn.norm import LayerNorm, RMSNorm
 
 
 def make_norm(config: ModelConfig, dtype: DType, dim: int | None = None) -> RMSNorm:
-    if config.norm == "layer":
-        return LayerNorm(dtype, config.hidden_size, config.norm_eps)
+    if config.norm.startswith("layer"):
+        return LayerNorm(dtype, config.hidden_size, config.norm_eps, bias=config.norm == "layer")
     offset = float(config.norm == "rms plus one")
     return RMSNorm(dtype, dim or config.hidden_size, config.norm_eps, offset)
 

@@ -9,15 +9,18 @@ import numpy as np
 from engine.data.labels import Labels
 from engine.errors import InputError, placed
 from engine.formats.peft import SavedAdapter
-from engine.formats.weights import TensorInfo, Weights, check_shapes
+from engine.formats.sentence_transformers import SentenceConfig
+from engine.formats.weights import TensorInfo, Weights, check_shapes, joined
 from engine.graph.dtypes import HostArray
 from engine.models.config import HEAD, ModelConfig
-from engine.models.loading import meta_model
+from engine.models.loading import meta_model, stored_shapes
 from engine.nn.adapters import adapted_layers, attach, linear_layers, saved_weights
 from engine.nn.embedding import table_layers
 from engine.nn.layer import Layer
-from engine.nn.linear import SCORE
 from engine.nn.lora import TOKEN_ROWS, LoraConfig
+from engine.seeds import Purpose, make_rng
+
+INITIALIZER_RANGE = 0.02  # as in transformers
 
 
 class Rows(NamedTuple):
@@ -56,7 +59,10 @@ def config_with_adapter(adapter: SavedAdapter | None, config: ModelConfig) -> Mo
     with placed(adapter.path):
         if max(trained, default=0) >= vocab_size:
             raise InputError(f"it trains token {max(trained):,}, which its base does not have")
-        config = replace(config, labels=_labels(adapter, config))
+        labels = _labels(adapter, config)
+        sentence = None if labels else adapter.sentence or config.sentence
+        sentence = sentence or (SentenceConfig("lasttoken") if adapter.embeds else None)
+        config = replace(config, labels=labels, sentence=sentence)
         config = resized_config(config, adapter.settings, vocab_size)
         params = attach(model := meta_model(config), adapter.settings)
         _check_targets(adapter, model)
@@ -67,9 +73,9 @@ def config_with_adapter(adapter: SavedAdapter | None, config: ModelConfig) -> Mo
 
 
 def _labels(adapter: SavedAdapter, base: ModelConfig) -> Labels | None:
-    if SCORE not in adapter.tensors.infos:
-        return base.labels
-    count = adapter.tensors.shapes[SCORE][0]
+    if base.score not in adapter.tensors.infos:
+        return None if adapter.embeds else base.labels
+    count = adapter.tensors.shapes[base.score][0]
     if base.labels and len(base.labels.names) == count and not adapter.notes.get("id2label"):
         return base.labels
     return Labels.from_config(adapter.notes, count)
@@ -89,7 +95,7 @@ def _check_targets(adapter: SavedAdapter, model: Layer) -> None:
 def frozen_embeddings(adapter: SavedAdapter, config: ModelConfig) -> list[str]:
     """Return the embedding and LM head weights that an adapter stores but did not train."""
     saved = saved_weights(meta_model(config), adapter.settings)
-    names = [config.embeddings, *[HEAD] * (not config.labels)]
+    names = [config.embeddings, *[HEAD] * config.has_lm_head]
     return [x for x in names if x in adapter.tensors.infos and x not in saved]
 
 
@@ -99,6 +105,10 @@ def with_saved_embeddings(adapter: SavedAdapter, base: Weights, config: ModelCon
         for table, ids in adapter.settings.token_rows.items()
     }
     replacements = dict.fromkeys(frozen_embeddings(adapter, config), adapter.tensors)
+    base = joined(base, adapter.projections)
+    needed = (x for x in stored_shapes(config) if x != HEAD and x not in adapter.tensors.infos)
+    if missing := next((name for name in needed if name not in base.infos), None):
+        raise InputError(f"neither it nor its base has the weight {missing}", adapter.path)
     return PatchedWeights(base, config, rows, replacements)
 
 
@@ -119,16 +129,27 @@ class PatchedWeights(Weights):
         shape = (config.vocab_size, config.hidden_size)
         tables = {name: TensorInfo(shape, base.infos[x].dtype) for name, x in self.origins.items()}
         self.infos = {**base.infos, **tables}
+        self.score, dtype = config.score, tables[config.embeddings].dtype
         if config.labels:
             self.infos.pop(HEAD, None)
-            outputs = (len(config.labels.names), config.hidden_size)
-            self.infos[SCORE] = TensorInfo(outputs, tables[config.embeddings].dtype)
+            head = {k: x for k, x in stored_shapes(config).items() if k not in self.infos}
+            self.infos |= {name: TensorInfo(shape, dtype) for name, shape in head.items()}
+
+    def _new_weight(self, name: str) -> HostArray:
+        """Return a new head's weight. Its last layer starts at zero, and so favours no label."""
+        shape = self.infos[name].shape
+        if name == self.score or name.endswith(".bias"):
+            return np.zeros(shape, np.float32)
+        if len(shape) == 1:
+            return np.ones(shape, np.float32)
+        return INITIALIZER_RANGE * make_rng(0, Purpose.WEIGHTS).standard_normal(shape, np.float32)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        if name == SCORE and name not in self.base.infos:  # a new head starts at zero
-            return np.zeros((stop - start, self.infos[name].shape[1]), np.float32)
         if name not in self.origins:
-            return self.base.rows(name, start, stop)
+            is_new = name not in self.base.infos
+            return (
+                self._new_weight(name)[start:stop] if is_new else self.base.rows(name, start, stop)
+            )
         origin = name if name in self.replacements else self.origins[name]
         source = self.replacements.get(origin, self.base)
         if source.infos[origin] == self.infos[name] and name not in self.new_rows:

@@ -18,9 +18,9 @@ from engine.graph.dtypes import DType, float32
 from engine.models import loading
 from engine.models.adapter_merging import merge_adapter
 from engine.models.config import HEAD, ModelConfig
-from engine.models.decoder import LanguageModel
 from engine.models.families import declared_dtype, read_config
 from engine.models.fingerprint import change_since
+from engine.models.language_model import LanguageModel
 from engine.models.patched_weights import config_with_adapter, with_saved_embeddings
 from engine.nn.adapters import linear_layers
 from engine.runtime.device_runner import DeviceRunner
@@ -68,7 +68,7 @@ class PretrainedModel:
         return PretrainedModel.from_files(name, files.whole_model())
 
     def with_adapter(self, adapter: SavedAdapter | None) -> PretrainedModel:
-        return replace(self, adapter=adapter and adapter.named_for(self.base_config.is_multimodal))
+        return replace(self, adapter=adapter and adapter.named_for(self.base_config.base_prefix))
 
     def resolved(self) -> PretrainedModel:
         """Return this model, after downloading its weights if they could correct its config."""
@@ -99,8 +99,8 @@ class PretrainedModel:
         return self.base == other.base and paths[0] == paths[1]
 
     def example_tokenizer(self) -> ExampleTokenizer:
-        config = self.config
-        return ExampleTokenizer(self.tokenizer, config.vocab_size, config.max_position_embeddings)
+        sizes = self.config.vocab_size, self.config.max_position_embeddings
+        return ExampleTokenizer(self.tokenizer, *sizes, sentence=self.config.sentence)
 
     def files(self) -> list[Path]:
         """Return the model's folders, and the model, adapter and run files in them."""

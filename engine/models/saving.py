@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from engine.data.labels import Problem
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.data.tokenization.tokenizer import with_pad_token
 from engine.errors import InputError
@@ -15,14 +16,21 @@ from engine.formats import bitsandbytes, huggingface
 from engine.formats.files import atomic_write, read_json, write_json
 from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, ModelFiles
 from engine.formats.safetensors import TensorFiles, TensorWriter
+from engine.formats.sentence_transformers import (
+    ACTIVATIONS,
+    MODULE_FOLDER,
+    PROJECTIONS,
+    ModulesWriter,
+)
 from engine.formats.template_files import OTHERS
 from engine.formats.tokenizer import TokenizerFolder
-from engine.formats.weights import TensorInfo
+from engine.formats.weights import TensorInfo, Weights
 from engine.graph.dtypes import DType, HostArray
 from engine.models.config import ModelConfig
 from engine.models.families import family_of, parse_config, read_config
 from engine.models.hf_config import HFConfig
 from engine.models.loading import stored_name, stored_shapes, stored_weights, unused_names
+from engine.nn.linear import HEAD_MODULES
 
 SHARD_BYTES = 5 * 10**9
 
@@ -32,7 +40,10 @@ def is_model_file(path: Path) -> bool:
     names = (*huggingface.DESCRIPTIONS, *huggingface.TOKENIZER_FILES, *huggingface.PROCESSOR_FILES)
     if path.name == OTHERS and path.is_dir():
         return all(x.suffix == ".jinja" for x in path.iterdir())
-    return path.is_file() and (path.match("model*.safetensors") or path.name in names)
+    if MODULE_FOLDER.fullmatch(path.name) and path.is_dir():
+        return all(map(is_model_file, path.iterdir()))
+    is_named = path.name in (*names, *huggingface.SENTENCE_FILES)
+    return path.is_file() and (path.match("model*.safetensors") or is_named)
 
 
 @contextmanager
@@ -49,23 +60,27 @@ def model_writer(
     """
     original, files = read_config(like), like.weights(quantized=True)
     stored, dtype = stored_weights(original, like), infos[config.embeddings].dtype
-    names = {name: stored_name(name, config, stored) for name in infos}
-    unused = {
-        name: stored.infos[name]._replace(shape=()) if name in files.scalars else stored.infos[name]
-        for name in sorted(unused_names(original, stored) - {*names.values()})
+    modules = {name: info for name, info in infos.items() if name.startswith(PROJECTIONS)}
+    names = {x: _saved_name(x, config, original, stored) for x in infos if x not in modules}
+    kept = {
+        k: x for k, x in _kept_names(config, original, stored).items() if k not in names.values()
     }
-    infos = {names[name]: info for name, info in infos.items()} | unused
+    unused = {
+        name: stored.infos[x]._replace(shape=()) if x in files.scalars else stored.infos[x]
+        for name, x in kept.items()
+    }
+    infos = {saved: infos[name] for name, saved in names.items()} | unused
     shards = _split_shards(infos, _shard_bytes(files, dtype))
     with atomic_write(output) as staging:
         staging.mkdir()
-        values = _config_json(like, config, dtype)
-        if config.labels and (tokenizer := with_pad_token(tokenizer)).pad_id is not None:
-            for section in (values, values.get("text_config", values)):
-                section["pad_token_id"] = tokenizer.pad_id
-        write_json(staging / CONFIG, values)
+        tokenizer = with_pad_token(tokenizer) if config.labels and not config.encoder else tokenizer
+        write_json(staging / CONFIG, _config_json(like, config, dtype, tokenizer))
         tokenizer.copy_to(staging)
-        if not config.labels:
+        if config.has_lm_head:
             _write_generation_config(staging, tokenizer.model_folder, config)
+        if config.sentence:
+            sentence = config.sentence.within(config.max_position_embeddings)
+            modules_writer = ModulesWriter(staging, sentence, config.hidden_size, modules)
         for file in filter(Path.exists, (like.folder / x for x in huggingface.PROCESSOR_FILES)):
             shutil.copyfile(file, staging / file.name)
         if len(shards) > 1:
@@ -75,18 +90,61 @@ def model_writer(
             write_json(staging / huggingface.WEIGHTS_INDEX, index)
         writer = TensorWriter({staging / file: part for file, part in shards.items()})
         for name, info in unused.items():
-            writer.write(name, (chunk.astype(info.dtype) for chunk in stored.chunks(name)))
-        yield lambda name, chunks: writer.write(names[name], chunks)
+            writer.write(name, (chunk.astype(info.dtype) for chunk in stored.chunks(kept[name])))
+
+        def write(name: str, chunks: Iterable[HostArray]) -> None:
+            (modules_writer if name in modules else writer).write(names.get(name, name), chunks)
+
+        yield write
 
 
-def _config_json(like: ModelFiles, config: ModelConfig, dtype: DType) -> dict[str, Any]:
+def write_labelled_base(
+    folder: Path, base: ModelFiles, config: ModelConfig, tokenizer: TokenizerFolder
+) -> None:
+    """Write a classifier's config.json, beside links to the weights of its base.
+
+    transformers and PEFT build a classifier by the config of the base that its adapter names, and
+    would otherwise give it two outputs and no label names.
+    """
+    config = replace(read_config(base), labels=config.labels, sentence=None)
+    values = read_json(base.folder / CONFIG)
+    _describe_head(values, base, config, tokenizer)
+    with atomic_write(folder) as staging:
+        staging.mkdir()
+        write_json(staging / CONFIG, values)
+        for name in (*base.shards(), huggingface.WEIGHTS_INDEX):
+            if (file := base.folder / name).exists():
+                (staging / name).symlink_to(file)
+        tokenizer.copy_to(staging)
+
+
+def _saved_name(name: str, config: ModelConfig, original: ModelConfig, stored: Weights) -> str:
+    """Return a weight's name in a saved model. One without a head has no prefix."""
+    if config.sentence:
+        return name.removeprefix(config.base_prefix)
+    return name if config.encoder or original.sentence else stored_name(name, config, stored)
+
+
+def _kept_names(config: ModelConfig, original: ModelConfig, stored: Weights) -> dict[str, str]:
+    """Return the stored tensors that a saved model keeps without using them, by their new names."""
+    names = sorted(unused_names(original, stored))
+    if not config.sentence:
+        return dict(zip(names, names, strict=True))
+    # transformers expects a pooler in BERT without a head.
+    names += [x for x in stored.infos if x.removeprefix(config.base_prefix).startswith("pooler.")]
+    return {name.removeprefix(config.base_prefix): name for name in names}
+
+
+def _config_json(
+    like: ModelFiles, config: ModelConfig, dtype: DType, tokenizer: TokenizerFolder
+) -> dict[str, Any]:
     """Return another model's config.json, updated to describe `config`."""
     values = read_json(path := like.folder / CONFIG)
     original, text = parse_config(HFConfig(values, path)), values.get("text_config", values)
     for section in (values, text):
         section |= dict.fromkeys(["dtype", *section.keys() & {"torch_dtype"}], dtype.name)
         tied = ["tie_word_embeddings", *section.keys() & {"tie_embedding"}]
-        section |= dict.fromkeys(tied, config.tie_embeddings)
+        section |= dict.fromkeys(() if config.encoder else tied, config.tie_embeddings)
         section.pop("quantization_config", None)
     text["vocab_size"] = config.vocab_size
     text[config.hf_name("num_hidden_layers")] = config.num_layers
@@ -96,21 +154,36 @@ def _config_json(like: ModelFiles, config: ModelConfig, dtype: DType) -> dict[st
         if config.family == "smollm3":
             text["no_rope_layers"] = [int(bool(x.rotary)) for x in config.attentions]
         _require_same_layers(config, HFConfig(values, path))
-    if config.labels:
-        values["architectures"] = [family_of(like).classifier]
-        values |= config.labels.as_config()
+    _describe_head(values, like, config, tokenizer)
     if config.nf4_group:
-        head = "score" if config.labels else "lm_head"
+        heads = ["score" if config.labels else "lm_head"]
+        heads = [*HEAD_MODULES, "pooler", "head"] if config.encoder else heads
         # transformers matches these from a module's start, and has moved the vision tower.
         towers = [prefix + name for prefix in ("", "model.") for name in huggingface.OTHER_TOWERS]
-        values["quantization_config"] = bitsandbytes.settings(dtype, [head, *towers])
+        values["quantization_config"] = bitsandbytes.settings(dtype, [*heads, *towers])
     return values
+
+
+def _describe_head(
+    values: dict[str, Any], like: ModelFiles, config: ModelConfig, tokenizer: TokenizerFolder
+) -> None:
+    """Name the class of a classifier or an embedding model in a config.json, with any labels."""
+    if config.sentence:
+        values["architectures"] = [family_of(like).base_model]
+    if not config.labels:
+        return
+    values |= {"architectures": [family_of(like).classifier], **config.labels.as_config()}
+    if config.labels.problem is Problem.VALUE:  # or CrossEncoder would take the value's sigmoid
+        values.setdefault("sentence_transformers", {"activation_fn": ACTIVATIONS["identity"]})
+    if not config.encoder and tokenizer.pad_id is not None:
+        for section in (values, values.get("text_config", values)):
+            section["pad_token_id"] = tokenizer.pad_id
 
 
 def _require_same_layers(config: ModelConfig, written: HFConfig) -> None:
     """Raise InputError unless a config.json describes the layers of a model that restacks them."""
     with suppress(InputError):
-        parsed = replace(parse_config(written), labels=config.labels)
+        parsed = replace(parse_config(written), labels=config.labels, sentence=config.sentence)
         types = [[mixer.layer_type for mixer, _ in x.layers] for x in (config, parsed)]
         if types[0] == types[1] and stored_shapes(config) == stored_shapes(parsed):
             return

@@ -13,7 +13,7 @@ from engine.graph.tensor import Tensor
 from engine.nn import lora
 from engine.nn.embedding import Embedding, LMHead, table_layers
 from engine.nn.layer import Layer, ParamSlice
-from engine.nn.linear import SCORE, Delta, FusedLinear, fused_linears
+from engine.nn.linear import Delta, FusedLinear, fused_linears, in_head
 from engine.nn.lora import LoraConfig
 from engine.ops.matmul import linear
 from engine.ops.views import zeros
@@ -21,7 +21,7 @@ from engine.seeds import Purpose, make_rng
 
 
 def linear_layers(model: Layer) -> list[str]:
-    """Return the paths of the decoder's linear layers, which all-linear stands for."""
+    """Return the paths of a model's linear layers, which all-linear stands for."""
     return [path + part for path, layer in fused_linears(model) for part in layer.parts]
 
 
@@ -76,7 +76,7 @@ def saved_modules(model: Layer, config: LoraConfig) -> tuple[str, ...]:
 
 def is_saved(weight: str, config: LoraConfig) -> bool:
     in_saved_module = any(lies_within(weight, module) for module in config.saved)
-    return in_saved_module or weight in (SCORE, *config.biases)
+    return in_saved_module or in_head(weight) or weight in config.biases
 
 
 def adapted_layers(model: Layer, config: LoraConfig) -> set[str]:

@@ -1,4 +1,4 @@
-"""Linear layers: the fused projections of a decoder layer, and a classifier's head."""
+"""Linear layers: the fused projections of a layer, and the small ones of a head."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -12,7 +12,7 @@ from engine.ops.fused_lora import MAX_FUSED_RANK, padded_shape
 from engine.ops.matmul import linear
 from engine.ops.views import concatenate, split, zeros
 
-SCORE = "score.weight"  # the name of a ScoreHead's weight
+HEAD_MODULES = ("classifier", "score", "pre_classifier")  # which a classifier always trains whole
 
 
 class Delta(NamedTuple):
@@ -105,11 +105,18 @@ def fused_linears(model: Layer) -> list[tuple[str, FusedLinear]]:
     return [(path, x) for path, x in model.modules() if isinstance(x, FusedLinear)]
 
 
-class ScoreHead(Layer):
-    """A classifier's or regressor's head, which is small and so stays in float32."""
+def in_head(weight: str) -> bool:
+    """Return whether a weight belongs to a classifier's or regressor's own layers."""
+    return weight.partition(".")[0] in HEAD_MODULES
 
-    def __init__(self, hidden_size: int, num_labels: int):
-        self.weight = Tensor((num_labels, hidden_size), dtypes.float32)
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return linear(hidden.to(dtypes.float32), self.weight)
+class Fp32Linear(Layer):
+    """A linear layer on pooled states, which is small and so stays in float32."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool):
+        self.weight = Tensor((out_features, in_features), dtypes.float32)
+        self.bias = Tensor((out_features,), dtypes.float32) if bias else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        output = linear(x.to(dtypes.float32), self.weight)
+        return output if self.bias is None else output + self.bias

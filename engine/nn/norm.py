@@ -30,11 +30,11 @@ class RMSNorm(Norm):
 
 
 class LayerNorm(RMSNorm):
-    """A norm that also subtracts the mean and adds a bias."""
+    """A norm that also subtracts the mean and may add a bias."""
 
-    def __init__(self, dtype: DType, dim: int, eps: float):
+    def __init__(self, dtype: DType, dim: int, eps: float, bias: bool):
         super().__init__(dtype, dim, eps)
-        self.bias = Tensor((dim,), dtype)
+        self.bias = Tensor((dim,), dtype) if bias else None
 
     def add_norm(self, residual: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
         return residual_layer_norm(residual, hidden, self.weight, self.bias, self.eps)

@@ -89,6 +89,11 @@ def unit_rms(x: Tensor, head_dim: int, eps: float, gain: float = 1.0) -> Tensor:
     return RmsNorm(eps, gain)(x, zeros((head_dim,), x.dtype))[0]
 
 
+def unit_length(x: Tensor) -> Tensor:
+    """Return each row divided by its Euclidean length. A row of zeros stays as it is."""
+    return x / sqrt((x * x).sum(-1, keepdim=True) + 1e-24)
+
+
 def residual_layer_norm(
     x: Tensor, delta: Tensor | None, gain: Tensor, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:

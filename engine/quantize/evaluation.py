@@ -21,8 +21,8 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec, static
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel
 from engine.models.inputs import ModelInputs
+from engine.models.language_model import LanguageModel
 from engine.nn.embedding import LMHead
 from engine.ops.constants import arange
 from engine.ops.elementwise import exp, log, where

@@ -15,8 +15,8 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import trace
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel
 from engine.models.inputs import ModelInputs
+from engine.models.language_model import LanguageModel
 from engine.nn.layer import Layer
 from engine.nn.linear import Delta, fused_linears
 from engine.runtime.program import Program

@@ -13,7 +13,7 @@ from engine.formats.weights import TensorInfo, Weights
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
 from engine.models.config import AttentionConfig, MixerConfig, ModelConfig
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.nn import adapters
 from engine.nn.layer import ParamSlice
 from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE, LoraConfig
@@ -73,7 +73,8 @@ def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, ParamSlice])
     kept = sorted({*kept, *{x: number for number, x in enumerate(model.config.layers)}.values()})
     others = [number for number in range(len(layers)) if number not in kept]
     kept += others[: max(MIN_LAYERS - len(kept), 0)]
-    model.model.layers = [layers[number] for number in sorted(kept)]
+    for number in sorted({*range(len(layers))} - {*kept}, reverse=True):
+        del layers[number]
     return tuple(path for number, path in enumerate(paths) if number not in kept)
 
 

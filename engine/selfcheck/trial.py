@@ -22,7 +22,7 @@ from engine.graph.graph import trace
 from engine.graph.shapes import Spec, concrete, fixed
 from engine.graph.tensor import Tensor
 from engine.models.config import ModelConfig
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.models.loading import load_weights
 from engine.models.weight_formats.choosing import choose_formats
 from engine.nn.lora import LoraConfig

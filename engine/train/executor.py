@@ -10,6 +10,7 @@ import numpy as np
 
 from engine.data.batching.layout import padded
 from engine.data.batching.load_balancing import balance_ranks
+from engine.data.batching.packing import Pack
 from engine.data.examples import Example
 from engine.distributed.process_group import SINGLE, ProcessGroup
 from engine.formats.weights import Weights
@@ -18,6 +19,7 @@ from engine.graph.array import Array
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import fixed
 from engine.nn.storage import fill
+from engine.runtime.device_runner import DeviceRunner
 from engine.runtime.program import Arena, Program
 from engine.seeds import Purpose, make_rng
 from engine.train.data_parallel import DataParallel
@@ -63,6 +65,7 @@ class Executor:
         for table in plan.on_host:
             memory = self.backend.allocate_on_host(table.spec.nbytes({}))
             table.data = Array.dense(memory, 0, fixed(table.shape), table.dtype)
+        self.run = DeviceRunner(self.backend)
         self.arena = arena = Arena(self.backend)
         self.objective, self._planner, self._plan = planner.step.objective, planner, plan
         self._accumulate = Program(plan.accumulate.compiled, arena)
@@ -149,11 +152,25 @@ class Executor:
 
     def _packs(self, number: int, batch: Batch) -> Iterator[tuple[list[HostArray], int]]:
         totals = Totals.of([*batch.examples, *batch.idle])
-        keys = dropout_keys(batch.examples, self.seed, number) if self._drops_out else None
-        for pack in self._plan.accumulate.packer(self.shard(batch.examples)):
+        for pack, keys in self._packs_with_keys(number, batch.examples):
+            yield [keys, *self.objective.operands(pack, totals), *pack.inputs], pack.computed
+
+    def _packs_with_keys(
+        self, number: int, examples: Sequence[Example]
+    ) -> Iterator[tuple[Pack, HostArray]]:
+        keys = dropout_keys(examples, self.seed, number) if self._drops_out else None
+        for pack in self._plan.accumulate.packer(self.shard(examples)):
             own = np.concatenate([keys[x] for x in pack.examples]) if keys else np.zeros(0, int)
-            operands = self.objective.operands(pack, totals)
-            yield [padded(own, len(pack.tokens[0])), *operands, *pack.inputs], pack.computed
+            yield pack, padded(own, len(pack.tokens[0]))
+
+    def is_one_micro_batch(self, examples: Sequence[Example]) -> bool:
+        return self.group.size == 1 and sum(map(len, examples)) <= self._plan.micro_tokens
+
+    def step_outputs(
+        self, number: int, examples: Sequence[Example]
+    ) -> Iterator[tuple[Pack, list[HostArray]]]:
+        for pack, keys in self._packs_with_keys(number, examples):
+            yield pack, self._forward["step"].program(keys, *pack.inputs)
 
     def accumulate(
         self, step: PackedBatch, meanwhile: Callable[[], None] = lambda: None

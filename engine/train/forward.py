@@ -6,7 +6,7 @@ from functools import cached_property
 
 from engine.backends.protocol import Backend
 from engine.data.batching.bounds import BatchBounds, Sharing, sample_groups
-from engine.data.batching.layout import Limits
+from engine.data.batching.layout import PER_TOKEN, Limits
 from engine.data.batching.packing import INFERENCE_GROUP, Pack, Packer, pack_specs
 from engine.data.examples import Example
 from engine.distributed.process_group import SINGLE, ProcessGroup
@@ -16,9 +16,10 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph, trace
 from engine.graph.tensor import Tensor
 from engine.models.config import ModelConfig
-from engine.models.decoder import LanguageModel
 from engine.models.inputs import ModelInputs
+from engine.models.language_model import LanguageModel
 from engine.models.mixers import MIXERS
+from engine.models.pooling import pool
 from engine.ops.indexing import take_rows
 from engine.runtime.program import Program
 from engine.train.objectives.base import Objective
@@ -32,12 +33,13 @@ def outputs_of(
     dropout_keys: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """Trace the model up to an objective's outputs. `pack` has the tensors of `Pack.inputs`."""
-    rows, labels, *tokens = pack
+    rows, labels, token_types, *tokens = pack
     inputs = ModelInputs.of(tokens, limits.max_seqlen)
-    hidden = model.model(inputs._replace(dropout_keys=dropout_keys))
+    inputs = inputs._replace(dropout_keys=dropout_keys, token_types=token_types)
+    hidden = pool(model.model(inputs), inputs, rows, model.config.pooling)
     if dropout_keys is not None:
         dropout_keys = take_rows(dropout_keys[:, None], rows).reshape(*rows.shape)
-    return objective.outputs(model, take_rows(hidden, rows), labels, dropout_keys)
+    return objective.outputs(model, hidden, labels, dropout_keys)
 
 
 def forward_graph(objective: Objective, model: LanguageModel, limits: Limits) -> Graph:
@@ -45,19 +47,33 @@ def forward_graph(objective: Objective, model: LanguageModel, limits: Limits) ->
         return trace(lambda *pack: outputs_of(objective, model, limits, pack), pack_specs(limits))
 
 
+def dropout_forward_graph(objective: Objective, model: LanguageModel, limits: Limits) -> Graph:
+    """Trace the forward pass as a step computes it. Its first input is dropout's keys."""
+
+    def forward(keys: Tensor, *pack: Tensor) -> Sequence[Tensor]:
+        return outputs_of(objective, model, limits, pack, keys)
+
+    with tape.no_grad():
+        return trace(forward, [PER_TOKEN, *pack_specs(limits)])
+
+
 def can_share(config: ModelConfig, bounds: BatchBounds) -> bool:
     """Whether prefixes may be shared. Under LongRoPE, they depend on their sequence's length."""
-    all_can = all(MIXERS[type(mixer)].can_share_prefixes for mixer, _ in config.layers)
+    all_can = all(MIXERS[type(mixer)].can_share_prefixes(mixer) for mixer, _ in config.layers)
+    all_can &= not config.sentence  # which pools over a sequence's own tokens
     return all_can and all(bounds.max_seqlen <= length for length in config.longrope_thresholds)
 
 
 def inference_bounds(
-    examples: Sequence[Example], config: ModelConfig, share_prefixes: bool
+    examples: Sequence[Example],
+    config: ModelConfig,
+    share_prefixes: bool,
+    group: int = INFERENCE_GROUP,
 ) -> BatchBounds:
-    bounds = BatchBounds.of(examples, INFERENCE_GROUP)
+    bounds = BatchBounds.of(examples, group)
     if not share_prefixes or not can_share(config, bounds):
         return bounds
-    samples = sample_groups(examples, INFERENCE_GROUP, shuffled=False)
+    samples = sample_groups(examples, group, shuffled=False)
     return bounds._replace(sharing=Sharing.among(samples))
 
 
@@ -70,10 +86,14 @@ class ForwardPass:
 
     @staticmethod
     def standalone(
-        objective: Objective, model: LanguageModel, examples: Sequence[Example], backend: Backend
+        objective: Objective,
+        model: LanguageModel,
+        examples: Sequence[Example],
+        backend: Backend,
+        group: int = INFERENCE_GROUP,
     ) -> "ForwardPass":
         """Compile a forward pass, in its own arena, for the `inference_groups` of the examples."""
-        bounds = inference_bounds(examples, model.config, share_prefixes=True)
+        bounds = inference_bounds(examples, model.config, share_prefixes=True, group=group)
         packer = Packer.for_bounds(bounds, backend.micro_tokens + bounds.prefix, backend)
         graph = forward_graph(objective, model, packer.limits)
         return ForwardPass(packer, Program.standalone(graph, backend, packer.limits.sizes))

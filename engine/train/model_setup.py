@@ -14,20 +14,22 @@ from engine.data.labels import Labels
 from engine.errors import InputError
 from engine.formats import peft, weights
 from engine.formats.model_card import Base
+from engine.formats.sentence_transformers import PROJECTIONS, SentenceConfig
 from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Weights, joined, reoriented
 from engine.graph.dtypes import DType
-from engine.models.config import HEAD, ModelConfig
-from engine.models.decoder import LanguageModel
+from engine.models.config import HEAD, NO_DROPOUT, ModelConfig
 from engine.models.families import family_of
 from engine.models.fingerprint import fingerprint
+from engine.models.language_model import LanguageModel
 from engine.models.loading import in_nf4, load_model, meta_model, weights_in_nf4
 from engine.models.patched_weights import PatchedWeights, Rows, frozen_embeddings, resized_config
 from engine.models.pretrained import PretrainedModel
-from engine.models.saving import model_writer
+from engine.models.saving import model_writer, write_labelled_base
 from engine.models.weight_formats.choosing import choose_formats
 from engine.nn import adapters
 from engine.nn.layer import ParamSlice
+from engine.nn.linear import in_head
 from engine.nn.lora import TOKEN_ROWS, LoraConfig
 
 
@@ -42,6 +44,8 @@ class ModelSetup:
     quantize: Literal["none", "nf4", "int8"]
     labels: Labels | None = None  # for a head that predicts them
     known_to_head: Collection[int] = ()  # new tokens whose rows of lm_head were trained, and stay
+    sentence: SentenceConfig | None = None  # for a model that embeds
+    dropout: bool = False  # whether the base model's own is applied
 
     @cached_property
     def vocab_size(self) -> int:
@@ -49,20 +53,27 @@ class ModelSetup:
 
     @cached_property
     def lora(self) -> LoraConfig | None:
-        """The adapter's config, which also trains new tokens' rows of any frozen embeddings."""
-        if self.requested_lora is None or not self.new_tokens:
-            return self.requested_lora
-        config = replace(self.start.config, labels=self.labels)
-        saved = adapters.saved_weights(meta_model(config), self.requested_lora)
+        """The adapter's config, which also trains a new head's pooler, and new tokens' rows."""
+        if (lora := self.requested_lora) is None:
+            return None
+        config = replace(self.start.config, labels=self.labels, sentence=self.sentence)
+        if config.encoder and self.labels and not self.start.config.labels:
+            pooler = config.hf_name("pooler_dense").removesuffix(".dense")
+            lora = lora if in_head(pooler) else replace(lora, saved=(*lora.saved, pooler))
+        if not self.new_tokens:
+            return lora
+        saved = adapters.saved_weights(meta_model(config), lora)
         ids = tuple(sorted({*self.new_tokens, *range(config.vocab_size, self.vocab_size)}))
         tables = [x for x in (config.embeddings, HEAD) if x not in saved]
         tables = tables if config.has_own_head else [x for x in tables if x != HEAD]
         token_rows = {x.removesuffix(".weight"): ids for x in tables}
-        return replace(self.requested_lora, token_rows=token_rows)
+        return replace(lora, token_rows=token_rows)
 
     @cached_property
     def config(self) -> ModelConfig:
-        config = replace(self.start.base_config, vocab_size=self.vocab_size, labels=self.labels)
+        config = replace(self.start.base_config, labels=self.labels, sentence=self.sentence)
+        dropout = config.dropout if self.dropout else NO_DROPOUT
+        config = replace(config, vocab_size=self.vocab_size, dropout=dropout)
         if self.lora is None:
             return config
         config = resized_config(config, self.lora, self.vocab_size)
@@ -134,12 +145,24 @@ class ModelSetup:
             default_system(self.tokenizer.template),
             config.is_multimodal,
             None if family.has_classifier else f"{family.prefix}PreTrainedModel",
+            config.sentence,
+            config.base_prefix,
+            config.hidden_size,
+            config.pad_token_id if config.encoder else self.tokenizer.pad_id,
         )
 
     def save(
-        self, folder: Path, values: Weights, slots: Mapping[str, ParamSlice], base: Base
+        self,
+        folder: Path,
+        values: Weights,
+        slots: Mapping[str, ParamSlice],
+        base: Base,
+        labelled_base: Path | None = None,
     ) -> None:
-        """Save the adapter or the model in float32, as 16 bits would round much training away."""
+        """Save the adapter or the model in float32, as 16 bits would round much training away.
+
+        If an adapter changes its base's labels, it names `labelled_base`, which is written too.
+        """
         values, config, settings = reoriented(values, slots), self.config, self.lora
         if settings is None:
             if buffers := sorted(meta_model(config).buffers()):
@@ -155,11 +178,20 @@ class ModelSetup:
             frozen = {name: weights.Counterpart(earlier.tensors, name) for name in names}
             values = joined(values, weights.Translated(frozen))
         model = meta_model(config)
+        if projections := [name for name in model.slots() if name.startswith(PROJECTIONS)]:
+            start = self.start.base_weights()
+            frozen = {name: weights.Counterpart(start, name) for name in projections}
+            values = joined(weights.Translated(frozen), values)
         saved = adapters.saved_modules(model, settings)
         outermost = tuple(x for x in saved if not x.startswith(tuple(f"{y}." for y in saved)))
-        if config.is_multimodal:  # or PEFT would find them in the other towers too
+        # By a short name, PEFT would find them in other towers too, or in BERT's pooler.
+        if config.is_multimodal or config.encoder or config.sentence:
             targets = tuple(sorted(adapters.adapted_layers(model, settings)))
             settings = replace(settings, targets=targets, saved=outermost)
         elif outermost != saved:  # PEFT cannot wrap both a module and a part of it
             settings = replace(settings, saved=outermost)
-        peft.write_adapter(folder, settings, values, base)
+        if config.labels == self.start.base_config.labels or config.sentence:
+            labelled_base = None
+        if labelled_base:
+            write_labelled_base(labelled_base, base.files, config, self.tokenizer)
+        peft.write_adapter(folder, settings, values, base, labelled_base)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from engine.graph.tensor import Operand, Tensor
-from engine.nn.linear import SCORE
+from engine.nn.linear import in_head
 from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE
 from engine.nn.storage import TrainableWeights
 from engine.ops.elementwise import sqrt
@@ -71,7 +71,7 @@ def rate_ratios(settings: OptimizerSettings, weights: TrainableWeights) -> Opera
     """Return each weight's factor on the rate. LoRA+ raises B's and, as in PEFT, any vector's."""
 
     def ratio(name: str) -> float:
-        if name == SCORE:
+        if in_head(name):
             return settings.head_lr_ratio
         is_vector = len(weights.slots[name].shape) == 1
         return settings.lr_ratio if is_vector or name.endswith((B_SUFFIX, EMBEDDING_B)) else 1

@@ -13,8 +13,7 @@ from engine.data.batching.packing import Packer
 from engine.generation.kv_cache import DecodePlan
 from engine.graph.graph import Graph
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel
-from engine.nn.layer import Layer
+from engine.models.language_model import LanguageModel
 from engine.nn.linear import fused_linears
 from engine.ops.indexing import Gather
 from engine.passes import Pipeline
@@ -22,7 +21,7 @@ from engine.passes.budget import least_recomputation
 from engine.passes.policies import Budget, Policy, save_all
 from engine.passes.recompute import Activations, Choice, flops, recompute, recomputed_nodes
 from engine.runtime.program import CompiledGraph
-from engine.train.forward import forward_graph
+from engine.train.forward import dropout_forward_graph, forward_graph
 from engine.train.step import Step
 
 
@@ -60,7 +59,7 @@ class Plan:
 
     choice: Choice
     accumulate: PackedGraph
-    forward: Mapping[str, PackedGraph]  # for "train" and "val", as far as they are needed
+    forward: Mapping[str, PackedGraph]  # those of `Requirements.forward`
     footprint: Footprint
     recompute_flops: int = 0  # for the largest pack
     extra_compute: float = 0.0  # the same, as a share of the arithmetic without it
@@ -75,11 +74,11 @@ class Plan:
         return self.accumulate.packer.micro_tokens
 
 
-def _default_micro_tokens(model: Layer, backend: Backend, work: Workload) -> int:
-    needed = max(x.micro_tokens for _, layer in fused_linears(model) for x in layer.formats)
+def _default_micro_tokens(step: Step, backend: Backend, work: Workload) -> int:
+    needed = max(x.micro_tokens for _, layer in fused_linears(step.model) for x in layer.formats)
     efficient, train = int(min(needed, backend.micro_tokens)) + work.train.prefix, work.train
     share = train.tokens // work.ranks + train.length
-    return efficient if work.ranks == 1 else min(efficient, share)
+    return max(efficient, step.objective.micro_tokens) if work.ranks == 1 else min(efficient, share)
 
 
 def _cost_model(model: LanguageModel, shares_prefixes: bool) -> CostModel:
@@ -87,7 +86,7 @@ def _cost_model(model: LanguageModel, shares_prefixes: bool) -> CostModel:
     config, layers = model.config, model.model.layers
     token = sum(x.mixer.flops_per_token + x.mlp.flops_per_token for x in layers)
     pair = sum(x.mixer.flops_per_pair for x in layers)
-    head = 0 if config.labels else 2 * config.hidden_size * config.vocab_size
+    head = 2 * config.hidden_size * config.vocab_size * config.has_lm_head
     return CostModel(pair / token, head / token, shares_prefixes)
 
 
@@ -108,7 +107,7 @@ class Planner:
         self.step, self.backend, self.work = step, backend, work
         self.policy, self.memory = policy, memory
         self.budget = policy.nbytes if isinstance(policy, Budget) else memory
-        self.micro_tokens = work.micro_tokens or _default_micro_tokens(step.model, backend, work)
+        self.micro_tokens = work.micro_tokens or _default_micro_tokens(step, backend, work)
         self.cost_model = _cost_model(step.model, shares_prefixes=bool(work.train.sharing))
         self._packers = cache(self._plan_packers)
         packers = self._packers(self.micro_tokens)
@@ -127,7 +126,8 @@ class Planner:
         self._forward: dict[str, CompiledGraph] = {}
         for data, packer in packers.items():
             if data in needs.forward or (data == "train" and self.start):
-                graph = forward_graph(step.objective, step.model, packer.limits)
+                traced = dropout_forward_graph if data == "step" else forward_graph
+                graph = traced(step.objective, step.model, packer.limits)
                 self._forward[data] = CompiledGraph.of(graph, backend, packer.limits.sizes)
 
     @cached_property
@@ -203,7 +203,7 @@ class Planner:
         return sizes, longest
 
     def _plan_packers(self, micro_tokens: int) -> dict[str, Packer]:
-        bounds = {"train": self.work.train, "val": self.work.val}
+        bounds = {"train": self.work.train, "step": self.work.train, "val": self.work.val}
         return {k: Packer.for_bounds(x, micro_tokens, self.backend) for k, x in bounds.items() if x}
 
     def _plan(self, choice: Choice, micro_tokens: int) -> Plan:

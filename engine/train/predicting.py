@@ -1,4 +1,4 @@
-"""Prediction with a classifier or a regressor."""
+"""Running a classifier, a regressor or an embedding model on texts."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,9 +11,14 @@ from engine.data.examples import Example
 from engine.data.labels import Labels, Problem
 from engine.errors import RunError
 from engine.graph.dtypes import HostArray
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.train.forward import ForwardPass
+from engine.train.objectives.base import Objective
 from engine.train.objectives.classify import Classify
+from engine.train.objectives.embed import Embed
+from engine.train.objectives.embedding_losses import CosineLoss
+
+GROUP = 255  # texts that are packed at a time; they are often too short for fewer to fill a pack
 
 
 def predict(
@@ -22,19 +27,30 @@ def predict(
     """Yield each text's label and, from a classifier, every class's probability."""
     labels = model.config.labels
     assert labels is not None
-    objective = Classify(labels)  # a regressor's outputs are the same
-    forward = ForwardPass.standalone(objective, model, texts, backend)
-    for group in inference_groups(texts):
+    for outputs in _outputs(Classify(labels), model, backend, texts):  # a regressor's are the same
+        yield _prediction(outputs, labels)
+
+
+def embed(model: LanguageModel, backend: Backend, texts: Sequence[Example]) -> Iterator[HostArray]:
+    """Yield each text's vector."""
+    return _outputs(Embed(CosineLoss(), 0, 0, 1), model, backend, texts)
+
+
+def _outputs(
+    objective: Objective, model: LanguageModel, backend: Backend, texts: Sequence[Example]
+) -> Iterator[HostArray]:
+    forward = ForwardPass.standalone(objective, model, texts, backend, GROUP)
+    for group in inference_groups(texts, GROUP):
         outputs: dict[Example, HostArray] = {}
         for pack, (rows,) in forward(group):
+            if not np.isfinite(rows[: pack.scored]).all():
+                causes = "its weights are damaged, or overflow fp16"
+                raise RunError(f"the model's output is not finite; {causes}")
             outputs |= zip(pack.examples, rows, strict=False)
-        yield from (_prediction(outputs[text], labels) for text in group)
+        yield from map(outputs.__getitem__, group)
 
 
 def _prediction(outputs: HostArray, labels: Labels) -> dict[str, Any]:
-    if not np.isfinite(outputs).all():
-        causes = "its weights are damaged, or overflow fp16"
-        raise RunError(f"the model's output is not finite; {causes}")
     logits = outputs.astype(np.float64)
     if labels.problem is Problem.VALUE:
         return {"label": labels.predicted(logits)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,6 +62,51 @@ def macro_f1(
         return float(np.mean(right[totals > 0] / totals[totals > 0])) if totals.any() else 1.0
 
     return Statistic(len(true), of)
+
+
+def matthews(true: Sequence[Sequence[Any]], predicted: Sequence[Sequence[Any]]) -> Statistic:
+    """Return the Matthews correlation of decisions, of which every row has the same number."""
+    ids = np.unique([true, predicted], return_inverse=True)[1].reshape(2, -1)
+    classes = int(ids.max()) + 1
+
+    def of(counts: HostArray) -> float:
+        weights = np.repeat(counts, len(true[0])) / (counts.sum() * len(true[0]))
+        expected, found = (np.bincount(x, weights, classes) for x in ids)
+        covariance = weights @ (ids[0] == ids[1]) - expected @ found
+        return _ratio(
+            covariance, float((1 - expected @ expected) * (1 - found @ found)), floor=1e-14
+        )
+
+    return Statistic(len(true), of)
+
+
+def pearson(a: Sequence[float], b: Sequence[float]) -> Statistic:
+    """Return Pearson's correlation. It is 0 if either side is constant."""
+    columns = np.array([a, b], np.float64)
+    return Statistic(len(a), lambda counts: _correlation(columns, counts))
+
+
+def spearman(a: Sequence[float], b: Sequence[float]) -> Statistic:
+    """Return Pearson's correlation of the ranks, in which equal values share their mean rank."""
+    places = [np.unique(values, return_inverse=True)[1] for values in (a, b)]
+
+    def of(counts: HostArray) -> float:
+        ties = (np.bincount(place, counts) for place in places)
+        ranks = [(np.cumsum(x) - x / 2)[place] for x, place in zip(ties, places, strict=True)]
+        return _correlation(np.array(ranks), counts)
+
+    return Statistic(len(a), of)
+
+
+def _correlation(columns: HostArray, counts: HostArray) -> float:
+    shifted = columns - columns[:, [counts.argmax()]]  # so that a constant is exactly 0
+    centered = shifted - (shifted @ counts / counts.sum())[:, None]
+    products = centered * counts @ centered.T
+    return _ratio(products[0, 1], products[0, 0] * products[1, 1], floor=0)
+
+
+def _ratio(covariance: float, variances: float, floor: float) -> float:
+    return float(covariance / variances**0.5) if variances > floor else 0.0
 
 
 def paired_difference(new: Statistic, old: Statistic) -> Difference:

@@ -6,7 +6,7 @@ from engine.graph import dtypes
 from engine.graph.graph import Graph, trace
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.nn.storage import TrainableWeights
 from engine.ops.autograd import gradients
 from engine.ops.elementwise import sqrt

@@ -14,8 +14,9 @@ from engine.errors import InputError, RunError, suggestion
 from engine.events import only_warnings, warn
 from engine.graph.dtypes import DType, HostArray
 from engine.models.config import ModelConfig
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.train.objectives.base import Objective, column
+from engine.train.objectives.embed import Embed
 from engine.train.objectives.regress import Regress
 from engine.train.objectives.sft import Sft
 from engine.train.objectives.simpo import Simpo
@@ -29,12 +30,14 @@ from entrenar.generation import report_cut_answers
 from entrenar.job.evaluators import prediction_kind
 from entrenar.metrics import BUILT_IN_METRICS
 from entrenar.tasks.base import TaskInputs
+from entrenar.tasks.embed import EmbedTask
 
 PER_TOKEN = ("loss", "perplexity", "token_accuracy")
 METRICS = {  # that need no answers
     DatasetKind.EVALUATION: PER_TOKEN,
-    DatasetKind.CLASSES: ("loss", "accuracy", "macro_f1"),
-    DatasetKind.VALUES: ("loss", "mae"),
+    DatasetKind.CLASSES: ("loss", "accuracy", "macro_f1", "matthews"),
+    DatasetKind.VALUES: ("loss", "mae", "pearson", "spearman"),
+    DatasetKind.EMBEDDING: ("loss",),
     DatasetKind.PROMPTS: ("reward",),
 }
 LARGEST_EXPONENT = 700
@@ -59,9 +62,12 @@ class Candidate(NamedTuple):
 
     @classmethod
     def of(cls, model: OpenedModel, request: EvalRequest) -> Self:
-        rows, kind = request.rows, prediction_kind(model.config.labels)
-        if model.config.labels:
-            _refuse_options_of_text(request, model.name)
+        rows, kind = request.rows, prediction_kind(model.config)
+        if model.config.sentence and request.settings.metrics:
+            raise InputError("this model gives vectors, and no answers for a ‹metric›", model.name)
+        if not model.config.has_lm_head:
+            result = "predicts labels" if model.config.labels else "gives vectors"
+            _refuse_options_of_text(request, model.name, result)
         elif rows.are_prompts:
             kind = DatasetKind.PROMPTS
         dataset = rows.dataset(reader := rows.reader(model.tokenizer), kind)
@@ -86,7 +92,9 @@ class Candidate(NamedTuple):
         """The names of the metrics that scoring it gives."""
         of_answers = (metric.name for metric in self.evaluator.settings.metrics)
         of_pairs = ["preference_accuracy"] if self.of_pairs else []
-        return [*METRICS[self.evaluator.dataset.sources[0].kind], *of_pairs, *of_answers]
+        objective, kind = self.evaluator.objective, self.evaluator.dataset.sources[0].kind
+        of_vectors = objective.metrics if isinstance(objective, Embed) else ()
+        return [*METRICS[kind], *of_vectors, *of_pairs, *of_answers]
 
     def has_tokens_of(self, other: "Candidate") -> bool:
         """Whether its metrics of tokens, if it has any, are over the same tokens as another's."""
@@ -121,6 +129,8 @@ def _objective(
         section = recipe.eval.model_copy(update={"limit": request.settings.limit})
         recipe = recipe.model_copy(update={"eval": section})
         return recipe.task.objective(TaskInputs(recipe, config, [dataset], reader.tokenizer, 0))
+    if config.sentence:
+        return _embedding_objective(config, dataset, request)
     if (labels := config.labels) is None:
         return Sft()
     if labels.problem is Problem.VALUE:
@@ -132,8 +142,17 @@ def _objective(
     return objective
 
 
-def _refuse_options_of_text(request: EvalRequest, name: str) -> None:
-    rows, settings, reason = request.rows, request.settings, "here, as this model predicts labels"
+def _embedding_objective(config: ModelConfig, dataset: Dataset, request: EvalRequest) -> Embed:
+    """Return the objective of the recipe that applies, or else one that suits the rows."""
+    recipe = request.rows.recipe
+    if recipe and isinstance(recipe.task, EmbedTask):
+        return recipe.task.objective_for(config, [dataset], recipe.training.batch_size)
+    task = EmbedTask(max_score=max([1, *(row.metadata or 0 for row in dataset.examples)]))
+    return task.objective_for(config, [dataset], task.batch_size)
+
+
+def _refuse_options_of_text(request: EvalRequest, name: str, result: str) -> None:
+    rows, settings, reason = request.rows, request.settings, f"here, as this model {result}"
     if any(metric.name in BUILT_IN_METRICS for metric in settings.metrics):
         problem = "‹generate› has no effect, as this model predicts labels"
         raise InputError(f"{problem}, and nor has a ‹metric› of text", name)

@@ -99,7 +99,7 @@ def _answer_settings(
         refuse_given(reason, extract=extract)
     if not references and not shows_answers:
         refuse_given(reason, max_new_tokens=tokens, limit=None if rows.are_prompts else limit)
-    if (recipe := rows.recipe) and not recipe.task.has_head:
+    if (recipe := rows.recipe) and recipe.task.has_lm_head:
         is_set = recipe.needs_answers and "max_new_tokens" in recipe.eval.model_fields_set
         tokens = tokens or (recipe.eval.max_new_tokens if is_set else None)
         extract, limit = extract or recipe.eval.extract, limit or recipe.eval.limit

@@ -1,33 +1,36 @@
-"""`entrenar.load`: a model in memory, which answers prompts or predicts labels."""
+"""`entrenar.load`: a model in memory, which answers prompts, predicts labels or embeds texts."""
 
 import gc
 import json
 import os
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias, Unpack
+from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack
 
 from engine.data.examples import Example
 from engine.data.formats.row_formats import DatasetKind
 from engine.data.formats.row_parser import RowParser
 from engine.data.formats.tool_calls import calls_in
 from engine.data.labels import Problem
-from engine.data.rows import Completion, Conversation, Row, with_tools
+from engine.data.rows import Completion, Conversation, Labeled, Row, contents_of, with_tools
 from engine.data.sources import matching_paths
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
-from engine.data.values import Fields, parse_json
+from engine.data.values import Fields, checked_text, parse_json
 from engine.errors import InputError
-from engine.events import Listener, info, only_warnings
+from engine.events import Listener, info, only_warnings, warn
+from engine.formats.sentence_transformers import SentenceConfig
 from engine.generation.sampling import SamplingParams
 from engine.generation.scheduler import NewToken, Session, generate
-from engine.models.decoder import LanguageModel
+from engine.graph.dtypes import HostArray
+from engine.models.language_model import LanguageModel
 from engine.models.runnable import open_runnable
 from engine.runtime.devices import open_device
-from entrenar.api.arguments import refuse_given, require_choice
+from entrenar.api import embedding
+from entrenar.api.arguments import refuse_given, refuse_unknown, require_choice, require_integers
 from entrenar.api.call import StrPath, api_call, run_errors
 from entrenar.api.chat import Chat
 from entrenar.api.generation_options import (
@@ -49,6 +52,15 @@ from entrenar.text import counted, one_line
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]  # a text, or messages
 Decode: TypeAlias = Callable[[list[int], SamplingParams], Iterator[NewToken]]  # after a prompt
+T = TypeVar("T")
+
+
+class EmbedOptions(TypedDict, total=False):
+    """The options of `entrenar embed`."""
+
+    prompt_name: str | None  # "query", "document" or another of the model's
+    dimensions: int | None  # to cut a Matryoshka model's vectors to
+    normalize: bool  # to length 1, even if the model does not
 
 
 def load(
@@ -67,7 +79,8 @@ def load(
     loaded = Model(model, base, device, precision, on_event, progress)
     with loaded._call():
         tokenizer = loaded._default_reader.tokenizer  # these are read now, and then cached
-        _ = loaded._network, tokenizer.raw if loaded.predicts_labels else tokenizer.stop_ids()
+        writes_text = loaded._pretrained.config.has_lm_head
+        _ = loaded._network, tokenizer.stop_ids() if writes_text else tokenizer.raw
     return loaded
 
 
@@ -103,6 +116,58 @@ class Model:
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> str:
         """Return the answer to a prompt or to messages; from a classifier, the label."""
         return str(exhaust(self.stream(prompt, **options))["text"])
+
+    def predict(self, texts: str | Sequence[str | Sequence[str]]) -> Any:
+        """Return a text's `label` and any `probabilities`, or those of each text or pair listed."""
+        with self._call():
+            if not self._labels:
+                raise InputError("this model predicts no labels", self.name)
+            parse = RowParser(kind=self._kind)
+            listed = _each(texts, lambda item: self._text(parse(_as_row(item))))
+            found = predict_all(self._network, self._backend, listed)[0] if listed else []
+        return found[0] if isinstance(texts, str) else found
+
+    def embed(self, texts: str | Sequence[str], **options: Unpack[EmbedOptions]) -> HostArray:
+        """Return a text's vector, or for a list a matrix with a row for each text."""
+        with self._call():
+            listed = _each(texts, partial(checked_text, name="text"))
+            vectors, _ = self._embed(listed, self._default_reader, options)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def embed_file(
+        self,
+        data: Data,
+        output: StrPath,
+        *,
+        column: Columns = None,
+        encoding: str | None = None,
+        overwrite: bool = False,
+        **options: Unpack[EmbedOptions],
+    ) -> Result:
+        """Write the vector of each row's `text` to a .npy file, in the order of the rows."""
+        with self._call():
+            embedding.check_suffix(output := Path(output).expanduser())
+            file = as_file(data, "data")
+            check_file(output, [*matching_paths(str(file)), *self._pretrained.files()], overwrite)
+            reader = DataReader.of(self.name, self._pretrained, file).with_options(column, encoding)
+            texts = reader.rows(file, lambda fields, row: contents_of(row)[0], DatasetKind.TEXTS)
+            return embedding.write_vectors(output, *self._embed(texts, reader, options))
+
+    def _embed(
+        self, texts: Sequence[str], reader: DataReader, options: EmbedOptions
+    ) -> tuple[HostArray, float]:
+        refuse_unknown(options, EmbedOptions.__annotations__)
+        if self._labels:
+            raise InputError("this model predicts labels, and gives no vectors", self.name)
+        config, name = self._pretrained.config, options.get("prompt_name")
+        whole = (config.sentence or SentenceConfig()).dimensions(config.hidden_size)
+        require_integers(1, dimensions=options.get("dimensions"))
+        if (dimensions := options.get("dimensions") or whole) > whole:
+            raise InputError(f"‹dimensions› can be at most {whole:,} with this model")
+        examples = embedding.tokenized(texts, reader.tokenizer, name, reader.limit.tokens)
+        is_cut_unit = bool(config.sentence and config.sentence.normalize) and dimensions < whole
+        normalize = is_cut_unit or bool(options.get("normalize"))
+        return embedding.embed_all(self._network, self._backend, examples, dimensions, normalize)
 
     def stream(
         self, prompt: Prompt, **options: Unpack[GenerationOptions]
@@ -205,7 +270,7 @@ class Model:
 
     @contextmanager
     def _call(self) -> Iterator[None]:
-        own = [] if self._labels else [SHORTER_ANSWERS]
+        own = [SHORTER_ANSWERS] * self._pretrained.config.has_lm_head
         remedies = argument_remedies(self._backend, self._precision, *own)
         with api_call(self._on_event, self._progress), suggesting_on_oom(remedies):
             yield
@@ -213,6 +278,8 @@ class Model:
     def _reader(self, data: Path | None, options: GenerationOptions) -> DataReader:
         """Check the options, and return the reader of prompts that they and the run call for."""
         check_options(options)
+        if self._pretrained.config.sentence:
+            raise InputError("this model gives vectors, and writes no text; use embed", self.name)
         if self._labels:
             refuse_given("here, as this model predicts labels", **options)
         reader = DataReader.of(self.name, self._pretrained, data) if data else self._default_reader
@@ -223,10 +290,16 @@ class Model:
         return reader.with_system(options.get("system"))
 
     def _text(self, row: Row) -> Example:
-        tokenizer = self._default_reader.tokenizer
-        if len(example := tokenizer.example(row)) > (limit := tokenizer.max_length):
-            raise InputError(f"the text has {len(example):,} tokens; this model takes {limit:,}")
-        return example
+        assert isinstance(row, Labeled)
+        tokenizer, limit = self._default_reader.tokenizer, self._default_reader.limit
+        if len(example := tokenizer.whole_texts(row)) <= limit.tokens:
+            return example
+        if limit.overlong != "truncate" and not self._pretrained.config.encoder:
+            raise InputError(
+                f"the text has {len(example):,} tokens; this model takes {limit.tokens:,}"
+            )
+        warn(f"texts are truncated to this model's {limit.tokens:,} tokens")
+        return tokenizer.whole_texts(row, limit.tokens)
 
     def _predict(self, text: Example) -> Generator[str, None, Result]:
         with self._call(), only_warnings():
@@ -259,6 +332,26 @@ class Model:
             "tokens_per_second": rate,
         }
         return Result(fields, speed)
+
+
+def _each(texts: Any, convert: Callable[[Any], T]) -> list[T]:
+    """Convert a text, or each item of a list. An error names the item."""
+    if isinstance(texts, str):
+        return [convert(texts)]
+    if not isinstance(texts, Iterable) or isinstance(texts, Mapping):
+        raise InputError(f"texts must be a string or a list, not {type(texts).__name__}")
+    converted = []
+    for number, item in enumerate(texts):
+        try:
+            converted.append(convert(item))
+        except InputError as error:
+            raise InputError(f"texts[{number}]: {error}") from None
+    return converted
+
+
+def _as_row(item: Any) -> Fields:
+    is_pair = isinstance(item, list | tuple) and len(item) == 2
+    return dict(zip(("text", "text_pair"), item, strict=True)) if is_pair else {"text": item}
 
 
 def _answer_fields(answer: Answer, question: Question) -> dict[str, Any]:

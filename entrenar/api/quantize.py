@@ -65,8 +65,9 @@ def quantize(
         files = {name: as_file(data, name) for name, data in given.items() if data is not None}
         backend, output = open_device(str(device).lower()), Path(output).expanduser()
         source = _open(os.fspath(model), os.fspath(base) if base else None, kind, adapter_only)
-        if source.config.labels and "eval" in files:
-            problem = "‹eval› compares next tokens, and this model predicts labels"
+        if not source.config.has_lm_head and "eval" in files:
+            result = "predicts labels" if source.config.labels else "gives vectors"
+            problem = f"‹eval› compares next tokens, and this model {result}"
             raise InputError(f"{problem}; run eval on the result", source.name)
         dtype = backend.precision(precision, source.config.overflows_fp16)
         quantization = Quantization(source, kind, output, backend, dtype, adapter_only)
@@ -99,5 +100,5 @@ def _examples(
     model: PretrainedModel, file: Path, column: Columns, encoding: str | None
 ) -> Sequence[Example]:
     reader = DataReader.of(model.name, model, file).with_options(column, encoding)
-    kind = DatasetKind.TEXTS if model.config.labels else DatasetKind.EVALUATION
+    kind = DatasetKind.EVALUATION if model.config.has_lm_head else DatasetKind.TEXTS
     return reader.dataset(file, kind).examples

@@ -77,7 +77,7 @@ class Scorer:
         recipe = rows.loaded.recipe
         if model.base.name != recipe.model.path or (recipe.lora and recipe.lora.init_from):
             return False
-        return rows.uses_recipe or recipe.task.has_head or bool(recipe.data.chat_template)
+        return rows.uses_recipe or not recipe.task.has_lm_head or bool(recipe.data.chat_template)
 
     def _open_baseline(self) -> Candidate:
         return Candidate.of(self._start(), self.request)

@@ -63,7 +63,8 @@ def _report(job: Job, show: int) -> Result:
     if show:
         fields["examples"] = [
             {"input_ids": x.ids.tolist(), "labels": x.labels.tolist()}
-            | ({"label": x.metadata} if job.setup.labels else {})
+            | ({} if job.config.has_lm_head else {"label": example.metadata})
+            | ({"token_type_ids": x.token_types.tolist()} if x.type_start else {})
             for example in shown
             for x in example.sequences
         ]
@@ -95,13 +96,19 @@ def _bars(bins: list[dict[str, int]]) -> Iterator[str]:
 
 
 def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
-    sides = (", chosen", ", rejected") if row.rejected_start else ("",)
-    for side, x in zip(sides, row.sequences, strict=True):
+    sides = [", chosen", ", rejected"] if row.starts else [""]
+    if job.config.sentence:
+        ranked = [", anchor", ", positive", *[", negative"] * len(row.starts)]
+        sides = ranked if row.metadata is None else [", text", ", text_pair"]
+    for side, x in zip(sides, row.sequences, strict=False):
         about = f"{x.trained_count} of {len(x)} tokens {OPEN}trained{CLOSE}"
         if not x.trained_count:
-            name = "label" if job.setup.labels else "answer"
-            value = x.metadata if job.setup.labels else x.metadata["answer"]
-            about = f"{len(x)} tokens; {name} {json.dumps(value, ensure_ascii=False)}"
+            name, value = "label", row.metadata
+            name, value = ("answer", value["answer"]) if job.config.has_lm_head else (name, value)
+            about = f"{len(x)} tokens"
+            about += f"; {name} {json.dumps(value, ensure_ascii=False)}" * (
+                row.metadata is not None
+            )
         yield f"--- {number}{side}: {about}\n{_marked(x, job.tokenizer)}"
 
 

@@ -47,8 +47,8 @@ def require_same_head(labels: Labels | None, inherited: Labels | None) -> None:
     if inherited is None:
         return
     if labels is None:
-        message = "this run would start from a classifier or a regressor, which writes no text"
-        raise InputError(message)
+        start = "this run would start from a classifier or a regressor"
+        raise InputError(f"{start}, which writes no text and gives no vectors")
     is_open = inherited.is_numbered and len(inherited.names) == len(labels.names)
     if labels.names != inherited.names and not is_open:
         theirs, ours = describe_labels(inherited), describe_labels(labels)

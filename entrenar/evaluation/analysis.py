@@ -36,8 +36,12 @@ def shown_row(evaluator: Evaluator, number: int, result: RowResult) -> ShownRow:
 
     start = 0 if answer.start == 1 else answer.start  # a text's first token is never trained
     expected = text(ids[start : answer.stop], markers=False)
+    prompt = text(ids[:start], markers=True)
+    if example.starts and not example.trained_count:  # the texts of an embedding model's row
+        expected = text(example.sequences[1].ids.tolist(), markers=True)
+        prompt += f"\n{expected}" * ("reference" in result)
     expected = shown_answer(result, "reference") if "reference" in result else expected
-    return ShownRow(place, text(ids[:start], markers=True)[-LONGEST_TEXT:], expected[:LONGEST_TEXT])
+    return ShownRow(place, prompt[-LONGEST_TEXT:], expected[:LONGEST_TEXT])
 
 
 def shown_answer(result: RowResult, name: str = "generated") -> str:
@@ -56,7 +60,7 @@ def shown_answer(result: RowResult, name: str = "generated") -> str:
 
 def row_metric(evaluator: Evaluator, evaluation: Evaluation) -> str:
     """Return the name of the value in a row's result that best says how good it is."""
-    names = (*(metric.name for metric in evaluator.settings.metrics), "reward", "loss")
+    names = (*(metric.name for metric in evaluator.settings.metrics), "reward", "mrr", "loss")
     return next(name for name in names if name in evaluation.results[0])
 
 

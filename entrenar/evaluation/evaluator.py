@@ -12,7 +12,7 @@ from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Questio
 from engine.errors import InputError, RunError
 from engine.events import only_warnings, progress
 from engine.generation.sampling import SamplingParams
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.train.exact_match import enough_new_tokens
 from engine.train.executor import Executor
 from engine.train.forward import Standalone

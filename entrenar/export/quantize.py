@@ -16,7 +16,7 @@ from engine.events import info, progress
 from engine.formats import ollama
 from engine.formats.files import StagedOutputs
 from engine.graph.dtypes import DType
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.models.loading import load_model
 from engine.models.pretrained import PretrainedModel
 from engine.models.runnable import open_runnable

@@ -8,13 +8,14 @@ from engine.events import warn
 from engine.formats.files import read_json
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
-from engine.formats.peft_config import HEAD_MODULES, lora_config
+from engine.formats.peft_config import lora_config
 from engine.formats.safetensors import TensorFiles
 from engine.models.loading import meta_model
 from engine.models.pretrained import PretrainedModel
 from engine.nn import adapters
 from engine.nn.embedding import Embedding, table_layers
 from engine.nn.layer import Layer
+from engine.nn.linear import HEAD_MODULES
 from engine.nn.lora import LoraConfig, first_ending
 from engine.train.checkpoints import STATE
 from entrenar.recipe.origins import Origins

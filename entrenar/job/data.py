@@ -29,6 +29,9 @@ def load_data(
         problem = f"is more than the model's context of {tokenizer.max_length:,} tokens"
         hint = "with RoPE scaling, raise max_position_embeddings in its config.json"
         raise origins.error("data.max_length", f"data.max_length {problem}; {hint}")
+    usual = tokenizer.sentence and tokenizer.sentence.max_seq_length
+    if usual and "max_length" not in data.model_fields_set:
+        data.max_length = min(data.max_length, usual)
     data.max_length = length = min(data.max_length, tokenizer.max_length)
     if kind is DatasetKind.PROMPTS:  # which need room for an answer
         length = min(length, tokenizer.max_length - 1)
@@ -86,6 +89,7 @@ def _source(section: schema.Source, recipe: schema.Recipe) -> Source:
         recipe.task.dataset_kind,
         section.encoding or data.encoding,
         Sample(section.sample, recipe.training.seed) if section.sample else None,
+        tuple(section.header or data.header or ()),
     )
 
 

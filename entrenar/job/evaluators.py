@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import DatasetKind
-from engine.data.labels import Labels, Problem
+from engine.data.labels import Problem
 from engine.errors import InputError
 from engine.events import only_warnings
+from engine.models.config import ModelConfig
 from engine.models.runnable import Runnable, open_runnable
 from engine.train.objectives.base import Objective
 from entrenar.data.messages import row_counter
@@ -72,13 +73,13 @@ def other_models(
 
 def _other_model(name: str, inputs: TaskInputs, own: Evaluator) -> OtherModel:
     model, ours = open_runnable(name), own.tokenizer
-    if prediction_kind(model.config.labels) is not prediction_kind(inputs.config.labels):
+    if prediction_kind(model.config) is not prediction_kind(inputs.config):
         raise InputError(f"this model is not of the kind that {inputs.recipe.task.name} trains")
     tokenizer = model.example_tokenizer().reading_like(ours)
     limit = own.dataset.limit.for_same_rows(tokenizer.max_length)
     with only_warnings():
         (dataset,) = Dataset.load_all([own.dataset.selection()], tokenizer, limit, row_counter())
-    if dataset.fingerprint == own.dataset.fingerprint and not inputs.config.labels:
+    if dataset.fingerprint == own.dataset.fingerprint and inputs.config.has_lm_head:
         return OtherModel(model, None)
     theirs = inputs._replace(config=model.config, datasets=[dataset], tokenizer=tokenizer)
     evaluator = Evaluator(dataset, tokenizer, inputs.recipe.task.objective(theirs))
@@ -86,10 +87,10 @@ def _other_model(name: str, inputs: TaskInputs, own: Evaluator) -> OtherModel:
     return OtherModel(model, evaluator.answering(own.settings) if is_answered else evaluator)
 
 
-def prediction_kind(labels: Labels | None) -> DatasetKind:
-    """Return the kind of rows that a model with this head, or with none, is evaluated on."""
-    if labels is None:
-        return DatasetKind.EVALUATION
+def prediction_kind(config: ModelConfig) -> DatasetKind:
+    """Return the kind of rows that a model is evaluated on."""
+    if (labels := config.labels) is None:
+        return DatasetKind.EMBEDDING if config.sentence else DatasetKind.EVALUATION
     return DatasetKind.VALUES if labels.problem is Problem.VALUE else DatasetKind.CLASSES
 
 

@@ -15,6 +15,7 @@ from engine.errors import InputError
 from engine.events import info, warn
 from engine.formats.huggingface import ModelFiles
 from engine.formats.peft import SavedAdapter
+from engine.formats.sentence_transformers import SentenceConfig
 from engine.graph import dtypes
 from engine.models.config import ModelConfig
 from engine.models.loading import meta_model
@@ -36,7 +37,7 @@ from entrenar.job.untrained import with_untrained_tokens
 from entrenar.recipe.loading import LoadedRecipe
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.schema import CheckpointPolicy, Recipe
-from entrenar.tasks.base import TaskInputs
+from entrenar.tasks.base import Task, TaskInputs
 from entrenar.text import counted
 from entrenar.user_code import load_policy
 
@@ -123,13 +124,18 @@ class Job:
         files, data = setup.start.base, recipe.data
         context = setup.start.config.max_position_embeddings
         day = date.fromisoformat(data.date) if data.date else None
-        options = data.train_on, day, data.special_tokens
+        options = data.train_on, day, data.special_tokens, setup.sentence
         tokenizer = ExampleTokenizer(setup.tokenizer, setup.vocab_size, context, *options)
         info(f"model  {files.name}" + (f" at {files.revision[:10]}" if files.revision else ""))
         by_role = load_data(recipe, tokenizer, origins)
         train, datasets = by_role["train"], list(by_role.values())
         without_test = [dataset for role, dataset in by_role.items() if role != "test"]
         setup = replace(setup, tokenizer=tokenizers.to_save(recipe, without_test))
+        if sentence := setup.sentence:
+            length = max(sentence.max_seq_length or context, data.max_length)
+            setup = replace(
+                setup, sentence=replace(sentence, max_seq_length=length).within(context)
+            )
         with origins.blaming("task"):
             labels = recipe.task.head_labels(datasets, setup.start.config.labels)
             require_same_head(labels, setup.start.config.labels)
@@ -178,7 +184,8 @@ class Job:
         may_train, used = self.recipe.model.chat_setup == "auto", self.train.token_ids
         setup = replace(self.setup, start=self.setup.start.resolved())
         setup.start.base.fetch_all(self.files.shards())  # their dtypes decide how they are stored
-        setup = with_untrained_tokens(setup, self.tokenizer, used, may_train)
+        if not setup.config.encoder:  # whose special tokens are in every text that it has read
+            setup = with_untrained_tokens(setup, self.tokenizer, used, may_train)
         return replace(self, setup=setup, has_read_weights=True)
 
     def open_result(self, folder: Path) -> PretrainedModel:
@@ -206,12 +213,25 @@ def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, Tokenize
     model.quantize = "nf4" if config.saved_in_nf4 else model.quantize
     if earlier and earlier.trained_on_nf4 and model.quantize != "nf4":
         warn("lora.init_from was trained with model.quantize: nf4, and this is not")
-    if section and recipe.task.has_head:
+    if section and not recipe.task.has_lm_head:
         adapter.exclude_head(section, origins)
     settings = adapter.resolve_lora(section, start, origins) if section else None
     tokenizers = TokenizerSetup.of(recipe, start, origins)
     setup = ModelSetup(start, settings, tokenizers.tokenizer, tokenizers.new_tokens, model.quantize)
-    return setup, tokenizers
+    with origins.blaming("task"):
+        setup = replace(setup, sentence=_sentence_config(recipe.task, start.config))
+    if model.dropout is True and not any(config.dropout):
+        raise origins.error("model.dropout", "model.dropout has no effect, as this model has none")
+    dropout = not config.is_causal if model.dropout == "auto" else model.dropout
+    return replace(setup, dropout=dropout), tokenizers
+
+
+def _sentence_config(task: Task, start: ModelConfig) -> SentenceConfig | None:
+    """Return how the result embeds, if it does. Only a model with an LM head can learn to write."""
+    if task.has_lm_head and start.sentence:
+        kind = "an embedding model" if start.is_causal else "an encoder"
+        raise InputError(f"{kind} writes no text; it can be trained to classify, regress or embed")
+    return task.sentence_config(start)
 
 
 def _require_trackers(names: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from engine.backends.protocol import Backend
 from engine.data.batching.bounds import BatchBounds, sample_groups
 from engine.events import warn
 from engine.graph import dtypes
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.nn.linear import fused_linears
 from engine.nn.storage import TrainableWeights
 from engine.passes.policies import Budget
@@ -92,6 +92,10 @@ def why_unshared(job: Job, batch: BatchBounds) -> str | None:
         return "training.share_prefixes is false"
     if job.recipe.lora and job.recipe.lora.dropout:
         return "under lora.dropout, each row computes them differently"
+    if not job.config.is_causal or job.config.sentence:
+        return "each token's result depends on its whole text"
+    if any(job.config.dropout):
+        return "under model.dropout, each row computes them differently"
     if not can_share(job.config, job.objective.bounds(batch, [])):
         return "this model's RoPE depends on a row's length"
     return None

@@ -30,7 +30,7 @@ def resolve_schedule(recipe: Recipe, setup: ModelSetup, rows: int, origins: Orig
         optimizer.head_lr_ratio = rates.head_ratio(has_lora=bool(recipe.lora)) if is_ours else 1.0
     if optimizer.lr == "auto":
         width, batch = setup.config.hidden_size, training.batch_size * recipe.task.examples_per_row
-        optimizer.lr = rates.peak(width, steps, batch, setup.lora, lr_ratio)
+        optimizer.lr = rates.peak(width, steps, batch, setup.requested_lora, lr_ratio)
     return Schedule(optimizer.schedule, optimizer.lr, steps, _warmup(optimizer, steps, origins))
 
 

@@ -45,8 +45,9 @@ class TokenizerSetup(NamedTuple):
             texts = [*texts, *_missing_markers(saved, texts)] if not start.adapter else texts
         with origins.blaming("model.add_tokens"):
             saved, new_tokens = _with_tokens(saved, texts, start)
-        if recipe.task.has_head:
-            return TokenizerSetup(saved := with_pad_token(saved), new_tokens, saved)
+        if not recipe.task.has_lm_head:
+            saved = saved if start.config.encoder else with_pad_token(saved)
+            return TokenizerSetup(saved, new_tokens, saved)
         if model.chat_setup == "auto" and data.chat_template:
             saved = setup.with_turn_as_eos(saved)
         without_chat_setup = saved
@@ -57,7 +58,7 @@ class TokenizerSetup(NamedTuple):
     def to_save(self, recipe: Recipe, datasets: Sequence[Dataset]) -> TokenizerFolder:
         """Return the tokenizer to save with a model that is trained on the first data set."""
         formats = {name for dataset in datasets for name in dataset.total("formats")}
-        if formats <= PLAIN_FORMATS or recipe.task.has_head:
+        if formats <= PLAIN_FORMATS or not recipe.task.has_lm_head:
             return self.without_chat_setup
         saved = _with_rows_variables(self.tokenizer, datasets[0].template_variables)
         if "system prompt" in datasets[0].total("used"):

@@ -28,9 +28,9 @@ def with_untrained_tokens(
     layer, slots = config.embeddings.removesuffix(".weight"), setup.attach(meta_model(config))
     used = np.setdiff1d(used, settings.token_rows.get(layer, []) if settings else []).astype(int)
     problem = "adapters on its blocks cannot learn them; set lora.modules_to_save to "
-    problem += f"[{layer.rpartition('.')[2]}{', lm_head' * (not config.labels)}]"
+    problem += f"[{layer.rpartition('.')[2]}{', lm_head' * config.has_lm_head}]"
     if config.embeddings in slots or layer + EMBEDDING_A in slots:
-        is_trained_by_head = config.tie_embeddings and not config.labels
+        is_trained_by_head = config.tie_embeddings and config.has_lm_head
         used = used[:0] if is_trained_by_head else used[used == config.pad_token_id]
         problem = "its row gets no gradient, as it is the pad_token_id of the model's config.json"
         may_train = False

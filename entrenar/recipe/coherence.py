@@ -3,11 +3,14 @@
 from pathlib import Path
 
 from engine.data.formats.row_formats import DatasetKind
+from engine.data.readers.file_types import suffix_of
+from engine.data.readers.files import DELIMITED
+from engine.data.sources import matching_paths
 from entrenar.choices import UNCALIBRATED
 from entrenar.metrics import SAME_ANSWERS, TOOL_CALL_MATCH
 from entrenar.recipe.evaluation import BASELINE, FRACTIONS, RUN_METRICS, split_gate
 from entrenar.recipe.origins import Origins
-from entrenar.recipe.schema import Recipe
+from entrenar.recipe.schema import Recipe, Source
 
 
 def require_coherent(recipe: Recipe, origins: Origins) -> None:
@@ -30,6 +33,8 @@ def _check_metrics(recipe: Recipe, origins: Origins) -> None:
         key = f"eval.metrics.{number}"
         if metric.name in (*task.metrics, *names[:number]):
             raise origins.error(key, f"eval.metrics: there is a metric {metric.name} already")
+        if task.dataset_kind is DatasetKind.EMBEDDING:
+            raise origins.error(key, f"{metric.name} scores answers, and {task.name} gives vectors")
         if task.has_head and not metric.file:
             raise origins.error(key, f"{metric.name} scores text, and {task.name} predicts labels")
 
@@ -69,6 +74,12 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         idle.append(("data.system", "where every source has its own"))
     if all(source.encoding for source in sources.values()):
         idle.append(("data.encoding", "where every source has its own"))
+    tables = [key for key, source in sources.items() if _may_be_table(source)]
+    idle += [
+        (f"{key}.header", "on a file that is no table") for key in sources if key not in tables
+    ]
+    if all(sources[key].header for key in tables):
+        idle.append(("data.header", "without a CSV or TSV file that needs it"))
     if recipe.lora is False and (kind := model.quantize) != "none":
         message = f"quantized weights cannot be trained; {kind} needs lora"
         raise origins.error("model.quantize", message)
@@ -78,6 +89,11 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         default = type(section).model_fields[name].get_default(call_default_factory=True)
         if getattr(section, name) != default:
             raise origins.error(key, f"{key} has no effect {reason}")
+
+
+def _may_be_table(source: Source) -> bool:
+    paths = matching_paths(source.path) if source.path else []
+    return not paths or any(suffix_of(path) in DELIMITED for path in paths)
 
 
 def _check_exports(recipe: Recipe, origins: Origins) -> None:
@@ -107,7 +123,8 @@ def _problem_of_gate(name: str, recipe: Recipe) -> str | None:
     (export, metric), bounds, task = split_gate(name), recipe.gates[name], recipe.task
     if export and export not in [x.type for x in recipe.export]:
         return f"needs {export} in export"
-    of_export = () if task.dataset_kind is DatasetKind.VALUES else (SAME_ANSWERS,)
+    gives_numbers = task.dataset_kind in (DatasetKind.VALUES, DatasetKind.EMBEDDING)
+    of_export = () if gives_numbers else (SAME_ANSWERS,)
     metrics = (*(of_export if export else RUN_METRICS), *recipe.validation_metrics)
     if metric not in metrics:
         return f"should be a metric that this task has ({', '.join(metrics)})"

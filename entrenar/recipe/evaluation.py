@@ -7,6 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_serializer, model_validator
 
+from engine.train import retrieval
 from engine.train.exact_match import USUAL_NEW_TOKENS, with_group
 from engine.train.statistics import LOWER_IS_BETTER
 from entrenar.gates import Comparison, Gate
@@ -16,7 +17,14 @@ from entrenar.recipe.sections import FUNCTION, Count, Section, Text, short_for
 BASELINE = "baseline"
 COST_METRICS = ("tokens_per_second", "computed_tokens_per_second", "peak_bytes", "planned_bytes")
 RUN_METRICS = ("steps", "skipped_steps", "loss", *COST_METRICS)
-FRACTIONS = (*BUILT_IN_METRICS, SAME_ANSWERS, "accuracy", "macro_f1", "reward_accuracy")
+FRACTIONS: tuple[str, ...] = (
+    *BUILT_IN_METRICS,
+    SAME_ANSWERS,
+    "accuracy",
+    "macro_f1",
+    "reward_accuracy",
+)
+FRACTIONS += ("matthews", "pearson", "spearman", *retrieval.METRICS)
 # A user's metric is stored under its function's name, beside these fields of summaries and rows.
 RESERVED_NAMES = {
     *(*RUN_METRICS, *BUILT_IN_METRICS, *LOWER_IS_BETTER, SAME_ANSWERS, BASELINE),

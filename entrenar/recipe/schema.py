@@ -39,6 +39,7 @@ class Model(Section):
     path: Text
     revision: Text = "main"
     quantize: Literal["none", "nf4", "int8"] = "none"
+    dropout: Annotated[Literal["auto"] | bool, expecting("auto, true or false")] = "auto"
     add_tokens: list[Text] = Field(default_factory=list)
     chat_setup: Literal["auto", "none"] = "auto"
 
@@ -73,6 +74,7 @@ def _day(text: str) -> str:
 
 Columns = Annotated[dict[Text, Text | None], AfterValidator(_columns)]
 Encoding = Annotated[Text, AfterValidator(checked_encoding)]
+Header = Annotated[list[Text], Field(min_length=1)]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 TwoFractions = Annotated[list[Fraction], Field(min_length=2, max_length=2)]
 Betas = Annotated[TwoFractions, expecting("two numbers from 0 to below 1")]
@@ -89,6 +91,7 @@ class Source(Section):
     columns: Columns | None = None
     system: Text | None = None
     encoding: Encoding | None = None
+    header: Header | None = None
     limit: Count | None = None
     sample: Count | None = None
     repeat: Count = 1
@@ -145,6 +148,7 @@ class Data(Section):
     split_by: Literal["prompt", "row"] = "prompt"
     columns: Columns = Field(default_factory=dict)
     encoding: Encoding = "utf-8"
+    header: Header | None = None
     special_tokens: Literal["error", "text", "token"] = "error"
     system: Text | None = None
     chat_template: Annotated[
@@ -331,6 +335,13 @@ class Recipe(Section):
     gates: dict[str, Bounds] = Field(default_factory=dict)
     log: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
 
+    @model_validator(mode="after")
+    def _task_defaults(self) -> Self:
+        is_usual = self.task.batch_size == self.training.batch_size
+        if not is_usual and "batch_size" not in self.training.model_fields_set:
+            self.training.batch_size = self.task.batch_size
+        return self
+
     def input_paths(self) -> list[Path]:
         """Return the files and folders that a run reads, and so must not replace."""
         model, sources = self.model.path, self.data.all_sources().values()
@@ -352,7 +363,7 @@ class Recipe(Section):
     @property
     def validation_metrics(self) -> list[str]:
         """The names of the metrics that a gate or `best_metric` may choose from."""
-        built_in = () if self.task.has_head else BUILT_IN_METRICS
+        built_in = BUILT_IN_METRICS if self.task.has_lm_head else ()
         names = [*self.task.metrics, *built_in, *(x.name for x in self.eval.metrics)]
         return list(dict.fromkeys(names))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.errors import RunError
 from engine.formats.weights import Weights
-from engine.nn.linear import SCORE
+from engine.nn.linear import in_head
 from engine.train.trainer import DivergedError, Trainer
 from entrenar.data.messages import locations
 from entrenar.job.job import Job
@@ -130,7 +130,7 @@ def _rms(trainer: Trainer) -> float:
 
 def _rms_of_matrices(weights: Weights) -> float:
     """Return the weights' RMS, without norms, biases and a score head, which may be large."""
-    sizes = {k: x.size for k, x in weights.infos.items() if len(x.shape) > 1 and k != SCORE}
+    sizes = {k: x.size for k, x in weights.infos.items() if len(x.shape) > 1 and not in_head(k)}
     chunks = (x.ravel() for name in sizes for x in weights.chunks(name))
     squares = sum(np.einsum("i,i", x, x, dtype=np.float64) for x in chunks)
     return math.sqrt(squares / max(sum(sizes.values()), 1))

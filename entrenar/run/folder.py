@@ -44,6 +44,7 @@ class RunFolder:
         """Name a run's files. With `is_full`, it is a full fine-tune."""
         self.path, self.is_full = path, is_full
         self.adapter, self.model = path / "adapter", path / "model"
+        self.labelled_base = path / "adapter-base"  # that a classifier's adapter names
         self.candidate = path / CANDIDATE / self.model.name
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.metrics, self.recipe = path / "metrics.jsonl", path / "recipe.yaml"
@@ -218,7 +219,8 @@ class RunFolder:
     def _saved(self) -> list[Path]:
         """Return the paths of saved weights. The state, which describes the others, is first."""
         checkpoints = (x.folder for x in self.checkpoints.all())
-        return [self.state, self.adapter, self.candidate.parent, self.last_good, *checkpoints]
+        results = self.adapter, self.labelled_base, self.candidate.parent, self.last_good
+        return [self.state, *results, *checkpoints]
 
     def _reports(self) -> list[Path]:
         events = self.path.glob("tensorboard/events.out.tfevents.*.entrenar")

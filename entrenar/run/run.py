@@ -62,7 +62,7 @@ class Run:
         if trainer:
             stop_ids = []
             with suppress(InputError):  # there may be no tokenizer
-                stop_ids = job.tokenizer.stop_ids()
+                stop_ids = job.tokenizer.stop_ids() if job.config.has_lm_head else []
             self._base = job.setup.origin(stop_ids, job.recipe.task.name)
 
     def execute(self, deadline: float | None, share: float = 1) -> Result:
@@ -208,14 +208,15 @@ class Run:
             )
         self._saved_step, self._saved_at = step, time.monotonic()
 
-    def _save_weights(self, trainer: Trainer, folder: Path) -> None:
-        self.job.setup.save(folder, trainer.executor.state()["weights"], trainer.slots, self._base)
+    def _save_weights(self, trainer: Trainer, folder: Path, base: Path | None = None) -> None:
+        weights = trainer.executor.state()["weights"]
+        self.job.setup.save(folder, weights, trainer.slots, self._base, labelled_base=base)
 
     @rank_zero_only
     def _save_result(self, trainer: Trainer) -> None:
         """Save the adapter or the model. One that is there is this run's own, and is repaired."""
         with atomic_write(self.folder.result, keeps=is_sound_text) as staged:
-            self._save_weights(trainer, staged)
+            self._save_weights(trainer, staged, self.folder.labelled_base)
 
     def _save_last_good(self, trainer: Trainer, error: DivergedError) -> RunError:
         """Save the best or the last good weights, and return an error that says where they are."""

@@ -204,9 +204,9 @@ class Scoring:
         final.validation, final.worst = result.scores, list(_worst_rows(evaluator, result))
         if baseline:
             final.baseline, final.differences = baseline.scores, result.differences(baseline)
-        if not self.job.setup.labels:
+        if self.job.config.has_lm_head:
             self.state.samples = list(_samples(evaluator, result, baseline))
-        elif len({str(row["generated"]) for row in result.results}) == 1 < len(final.classes):
+        elif len({str(row.get("generated")) for row in result.results}) == 1 < len(final.classes):
             warn("the result gives every validation row the same label; see optimizer.lr")
         return final
 

@@ -1,5 +1,6 @@
 """The tasks that a recipe can name. To add one, write its `Task` and list it here."""
 
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import ValidationError, create_model
@@ -8,12 +9,13 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 from entrenar.recipe.sections import Section
 from entrenar.tasks.base import Task
 from entrenar.tasks.classify import ClassifyTask
+from entrenar.tasks.embed import EmbedTask
 from entrenar.tasks.grpo import GrpoTask
 from entrenar.tasks.preference import DpoTask, OrpoTask, SimpoTask
 from entrenar.tasks.regress import RegressTask
 from entrenar.tasks.sft import SftTask
 
-_CLASSES = (SftTask, DpoTask, OrpoTask, SimpoTask, GrpoTask, ClassifyTask, RegressTask)
+_CLASSES = (SftTask, DpoTask, OrpoTask, SimpoTask, GrpoTask, ClassifyTask, RegressTask, EmbedTask)
 TASKS: dict[str, type[Task]] = {task.model_fields["name"].default: task for task in _CLASSES}
 VALIDATION_METRICS = tuple(dict.fromkeys(x for task in TASKS.values() for x in task.metrics))
 
@@ -30,8 +32,17 @@ def parse_task(section: Any) -> Any:
     for key in [x for x in own if x not in TASKS[name].model_fields]:
         if owners := [task for task in TASKS.values() if key in task.model_fields]:
             given = {key: own.pop(key)}
-            if any(x.model_validate(given).model_dump() != x().model_dump() for x in owners):
+            if not _is_default(given, owners):
                 problem = PydanticCustomError("no_effect", "with the task {name}", {"name": name})
                 details = InitErrorDetails(type=problem, loc=(key,), input=given[key])
                 raise ValidationError.from_exception_data("task", [details])
     return TASKS[name].model_validate(own)
+
+
+def _is_default(given: dict[str, Any], owners: list[type[Task]]) -> bool:
+    """Whether a key's value is the default of every task that would accept it, and one would."""
+    agreements = []
+    for task in owners:
+        with suppress(ValidationError):
+            agreements.append(task.model_validate(given).model_dump() == task().model_dump())
+    return bool(agreements) and all(agreements)

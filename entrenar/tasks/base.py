@@ -9,6 +9,7 @@ from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import DatasetKind
 from engine.data.labels import Labels
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
+from engine.formats.sentence_transformers import SentenceConfig
 from engine.models.config import ModelConfig
 from engine.train.objectives.base import Objective
 from entrenar.recipe.sections import Section
@@ -42,6 +43,7 @@ class Task(Section):
     # For `entrenar init`: keys of its own with a value and a comment, and the steps to aim for.
     starter_keys: ClassVar[Mapping[str, tuple[object, str]]] = {}
     enough_steps: ClassVar[int] = 50
+    batch_size: ClassVar[int] = 8  # if the recipe sets none
 
     def objective(self, inputs: TaskInputs) -> Objective:
         """Build the objective, which computes the loss and the metrics."""
@@ -53,15 +55,19 @@ class Task(Section):
     def unused_keys(self, recipe: Recipe) -> Iterator[str]:
         """Yield the keys of other sections that have no effect with this task."""
         yield from () if self.trains_given_tokens else ["data.train_on"]
-        if self.has_head:
+        if not self.has_lm_head:
             yield from (f"data.{x}" for x in ("system", "chat_template", "chat_template_kwargs"))
             yield from ("data.date", *(f"{key}.system" for key in recipe.data.all_sources()))
             yield from ("eval.extract", "eval.max_new_tokens", "eval.limit")
-        else:
+        if not self.has_head:
             yield "optimizer.head_lr_ratio"
 
     def head_labels(self, datasets: Sequence[Dataset], inherited: Labels | None) -> Labels | None:
         """Return what the task's head predicts, and fill in any keys that the data decides."""
+        return None
+
+    def sentence_config(self, start: ModelConfig) -> SentenceConfig | None:
+        """Return how the task's model embeds a text, given the model that it starts from."""
         return None
 
     def code_references(self) -> Iterator[tuple[str, Section, str]]:
@@ -78,8 +84,13 @@ class Task(Section):
         return [getattr(x, name).rpartition(":")[0] for _, x, name in self.code_references()]
 
     @property
+    def has_lm_head(self) -> bool:
+        """Whether the model writes text."""
+        return not self.has_head and self.dataset_kind is not DatasetKind.EMBEDDING
+
+    @property
     def has_head(self) -> bool:
-        """Whether the model predicts labels, and has no lm_head."""
+        """Whether the model predicts labels."""
         return self.dataset_kind in (DatasetKind.CLASSES, DatasetKind.VALUES)
 
     @property

@@ -28,14 +28,14 @@ def _class_names(labels: Any) -> Any:
 
 
 class ClassifyTask(Task):
-    """Classification by a head on the text's last token."""
+    """Classification by a head on a text, or on a pair of texts."""
 
     name: Literal["classify"] = "classify"
     labels: Annotated[list[Any] | None, BeforeValidator(_class_names)] = None
     multi_label: bool | None = None
 
     dataset_kind = DatasetKind.CLASSES
-    metrics = ("eval_loss", "accuracy", "macro_f1")
+    metrics = ("eval_loss", "accuracy", "macro_f1", "matthews")
     learning_rates = HEAD_RATES
     enough_steps = 2000
 

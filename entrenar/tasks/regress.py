@@ -12,7 +12,7 @@ from engine.errors import InputError
 from engine.events import warn
 from engine.seeds import Purpose, make_rng
 from engine.train.objectives.centered_regress import CenteredRegress
-from engine.train.objectives.regress import Regress, label_unit
+from engine.train.objectives.regress import BiasedRegress, Regress, label_unit
 from entrenar.tasks.base import Task, TaskInputs
 from entrenar.tasks.learning_rates import HEAD_RATES
 from entrenar.text import figure
@@ -25,24 +25,38 @@ NOTABLE_ERROR = 0.25
 
 
 class RegressTask(Task):
-    """Regression by a head on the text's last token."""
+    """Regression by a head on a text, or on a pair of texts."""
 
     name: Literal["regress"] = "regress"
-    loss: Literal["mse", "l1", "smooth_l1"] = "mse"
+    loss: Literal["mse", "l1", "smooth_l1", "bce"] = "mse"
     standardize: bool = True
 
     dataset_kind = DatasetKind.VALUES
-    metrics = ("eval_loss", "mae")
+    metrics = ("eval_loss", "mae", "pearson", "spearman")
     learning_rates = HEAD_RATES
-    starter_keys: ClassVar = {"loss": ("mse", "or l1, smooth_l1")}
+    starter_keys: ClassVar = {"loss": ("mse", "or l1, smooth_l1; bce for a reranker")}
     enough_steps = 2000
     pinned_keys = ("standardize",)
 
     def head_labels(self, datasets: Sequence[Dataset], inherited: Labels | None) -> Labels:
+        rows = datasets[0].distinct[:ROWS_SAMPLED]
+        if inherited and self.loss != "bce" and {row.metadata for row in rows} == {0, 1}:
+            warn("the labels are 0 and 1; if this is a reranker, task.loss: bce keeps its scale")
         return LABELS
 
     def objective(self, inputs: TaskInputs) -> Regress:
-        return _standardized(self.loss, inputs) if self.standardize else Regress(LABELS, self.loss)
+        if self.loss == "bce":
+            require_probabilities(inputs.datasets)
+        elif self.standardize:
+            return _standardized(self.loss, inputs)
+        return Regress(LABELS, self.loss)
+
+
+def require_probabilities(datasets: Sequence[Dataset]) -> None:
+    for row in (row for dataset in datasets for row in dataset.distinct):
+        if not 0 <= row.metadata <= 1:
+            problem = f"with task.loss: bce, a label must be from 0 to 1, not {row.metadata:g}"
+            raise InputError(problem, row.file, row.line)
 
 
 def _standardized(loss: str, inputs: TaskInputs) -> Regress:
@@ -53,8 +67,10 @@ def _standardized(loss: str, inputs: TaskInputs) -> Regress:
     mean = float(values.mean())
     deviation = float(values.std()) if np.ptp(values) else abs(mean)
     unit = label_unit(deviation)
+    if inputs.config.encoder:
+        return BiasedRegress(LABELS, loss, unit, inputs.config.score, mean)
     if abs(mean) <= FAR * deviation:
-        return Regress(LABELS, loss, unit)
+        return Regress(LABELS, loss, unit, head=[inputs.config.score])
 
     spread = f"the labels vary by only {figure(deviation)} around {figure(mean)}"
     problem = f"{spread}, and a decoder's head has no bias in transformers"

@@ -21,7 +21,7 @@ from engine.generation.sampling import SamplingParams
 from engine.generation.scheduler import generate
 from engine.graph import dtypes
 from engine.host.resources import worker_count
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.models.loading import load_weights
 from engine.models.pretrained import PretrainedModel
 from engine.models.weight_formats.choosing import choose_formats

@@ -11,8 +11,8 @@ from engine.formats.huggingface import ModelFiles
 from engine.formats.safetensors import TensorWriter
 from engine.formats.weights import CHUNK_SIZE, TensorInfo
 from engine.graph.dtypes import bfloat16
-from engine.models.decoder import LanguageModel
 from engine.models.families import FAMILIES, read_config
+from engine.models.language_model import LanguageModel
 
 KEYS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),

@@ -50,7 +50,7 @@ class BatchBounds(NamedTuple):
         largest = np.sort(sizes["length"])[-batch_size:]
         maxima = (int(sizes[name].max()) for name in ("length", "longest", "distinct"))
         length, longest, distinct = maxima
-        sequences = len(largest) * (1 if longest == length else 2)
+        sequences = len(largest) * int(sizes["sequences"].max())
         return cls(int(largest.sum()), sequences, length, longest, distinct)
 
     @property

@@ -19,7 +19,7 @@ class CostModel(NamedTuple):
     shares_prefixes: bool
 
     def of(self, example: Example) -> float:
-        length, longest, distinct = example.sizes
+        length, longest, distinct, _ = example.sizes
         tokens = distinct if self.shares_prefixes else length
         return tokens * (1 + self.pair * longest / 2) + self.scored * example.trained_count
 

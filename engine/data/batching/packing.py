@@ -11,7 +11,7 @@ from engine.backends.protocol import Backend
 from engine.data.batching import layout
 from engine.data.batching.bounds import BatchBounds
 from engine.data.batching.chunks import max_chunks, tree_chunks
-from engine.data.batching.layout import TOKEN_SPECS, Limits, Segment, lay_out, padded
+from engine.data.batching.layout import PER_TOKEN, TOKEN_SPECS, Limits, Segment, lay_out, padded
 from engine.data.batching.prefixes import branches, partition_shared
 from engine.data.examples import Example
 from engine.graph import dtypes
@@ -34,10 +34,11 @@ class Pack(NamedTuple):
     labels: HostArray  # the token that follows each of those
     scored: int  # the number of `rows` that are not padding
     computed: int  # the number of tokens that are not padding
+    token_types: HostArray
 
     @property
     def inputs(self) -> list[HostArray]:
-        return [self.rows, self.labels, *self.tokens]
+        return [self.rows, self.labels, self.token_types, *self.tokens]
 
     @property
     def num_seqs(self) -> int:
@@ -51,13 +52,15 @@ class Pack(NamedTuple):
 
 def pack_specs(limits: Limits) -> list[Spec]:
     """Return the shapes and dtypes of `Pack.inputs`."""
-    return [ROW_SPEC, ROW_SPEC, *TOKEN_SPECS, *[KEY_SPEC] * ("keys" in limits.sizes)]
+    return [ROW_SPEC, ROW_SPEC, PER_TOKEN, *TOKEN_SPECS, *[KEY_SPEC] * ("keys" in limits.sizes)]
 
 
-def inference_groups(examples: Sequence[Example]) -> Iterator[list[Example]]:
+def inference_groups(
+    examples: Sequence[Example], size: int = INFERENCE_GROUP
+) -> Iterator[list[Example]]:
     """Split examples into consecutive batches, for inference in their original order."""
-    for start in range(0, len(examples), INFERENCE_GROUP):
-        yield list(examples[start : start + INFERENCE_GROUP])
+    for start in range(0, len(examples), size):
+        yield list(examples[start : start + size])
 
 
 def divide(examples: Sequence[Example], tokens: int) -> list[list[Example]]:
@@ -119,7 +122,8 @@ class Packer:
     def for_bounds(cls, bounds: BatchBounds, micro_tokens: int, backend: Backend) -> Self:
         tokens = max(bounds.indivisible, min(micro_tokens, bounds.tokens))
         if bounds.sharing is None:
-            limits = layout.limits_for(backend, tokens, bounds.sequences, bounds.max_seqlen)
+            sequences = min(bounds.sequences, tokens)
+            limits = layout.limits_for(backend, tokens, sequences, bounds.max_seqlen)
             return cls(backend, micro_tokens, limits)
         limits = layout.limits_for(backend, tokens + 1, bounds.sequences, bounds.max_seqlen)
         keys = min(bounds.tokens, math.ceil(REUSE_MARGIN * bounds.sharing.reuse * tokens))
@@ -152,4 +156,7 @@ class Packer:
         next_ids = np.concatenate([*sequences, [0]])[scored + 1]
         size, computed = self.backend.bucket(len(scored)), int(rows.max()) + 1
         chosen, labels = padded(rows[scored], size), padded(next_ids, size)
-        return Pack(examples, tokens, chosen, labels, len(scored), computed)
+        types = np.zeros(len(tokens[0]), np.int32)
+        if any(x.type_start for x in examples):
+            types[rows] = np.concatenate([x.token_types for x in examples])
+        return Pack(examples, tokens, chosen, labels, len(scored), computed, types)

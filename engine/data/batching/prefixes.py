@@ -46,7 +46,7 @@ def partition_shared(examples: Sequence[Example], tokens: int, keys: int) -> lis
     the cuts are placed to minimize the total cost.
     """
     ordered, shared = sort_by_prefix(examples)
-    lengths, _, distinct = np.array([example.sizes for example in ordered]).T
+    lengths, _, distinct, _ = np.array([example.sizes for example in ordered]).T
     computed, total = (np.append(0, np.cumsum(x)) for x in (distinct - shared, lengths))
     # For the first n examples: the least that their cuts cost, and where their last group starts.
     costs, starts = np.zeros(len(ordered) + 1), [0]

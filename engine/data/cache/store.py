@@ -22,8 +22,8 @@ from engine.formats.files import atomic_write
 from engine.formats.mapping import MappedFile
 from engine.graph.dtypes import HostArray
 
-FORMAT_VERSION = 4
-LOSS_BIT, PAIR_BIT = np.uint32(1 << 31), np.uint32(1 << 30)  # flag bits in a stored token
+FORMAT_VERSION = 5
+LOSS_BIT, START_BIT, TYPE_BIT = (np.uint32(1 << bit) for bit in (31, 30, 29))  # in a stored token
 ROW = np.dtype(
     [
         *[("start", "<i8"), ("digest", "<u8"), ("line", "<i8")],
@@ -32,7 +32,7 @@ ROW = np.dtype(
         *[("label", "<i4"), ("number", "<i4"), ("prompt_keys", "<u4", 5)],
     ]
 )
-PACKED_ROW = struct.Struct("<qQq9i5I")
+PACKED_ROW = struct.Struct("<qQq10i5I")
 FOOTER = struct.Struct("<QQII")  # index offset, row count, version, checksum of index and stats
 
 
@@ -49,8 +49,10 @@ class Entry(NamedTuple):
 
 def _serialized(example: Example) -> bytes:
     tokens: HostArray = example.ids.astype("<u4") | example.loss_mask * LOSS_BIT
-    if example.rejected_start:
-        tokens[example.rejected_start] |= PAIR_BIT
+    for start in example.starts:
+        tokens[start] |= START_BIT
+    if example.type_start:
+        tokens[example.type_start] |= TYPE_BIT
     metadata = "" if example.metadata is None else json.dumps(example.metadata, default=str)
     return tokens.tobytes() + metadata.encode()
 
@@ -103,11 +105,12 @@ class Store:
             self.path.unlink(missing_ok=True)
             raise RunError("the cached tokens were damaged, and are removed; try again", self.path)
         tokens = np.frombuffer(data, "<u4", row["length"])
-        ids = (tokens % PAIR_BIT).astype(np.int32)
-        rejected_start = int((tokens & PAIR_BIT).argmax())
+        ids = (tokens % TYPE_BIT).astype(np.int32)
+        starts = tuple(np.flatnonzero(tokens & START_BIT).tolist())
+        type_start = int((tokens & TYPE_BIT).argmax())
         metadata = json.loads(data[tokens.nbytes :] or "null")
         file, line = self.files[row["file"]], int(row["line"])
-        return Example(ids, tokens >= LOSS_BIT, file, line, metadata, rejected_start)
+        return Example(ids, tokens >= LOSS_BIT, file, line, metadata, starts, type_start)
 
 
 class Examples(Sequence[Example]):

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from engine.data import rows
 from engine.data.formats import unused_fields as unused
-from engine.data.formats.literals import parse_messages
+from engine.data.formats.literals import parse_literal, parse_messages
 from engine.data.formats.messages import Message, MessageReader, text_of
 from engine.data.labels import read_classes, read_value
 from engine.data.rows import IGNORED_LABEL, Completion, Conversation, Pair, Text
-from engine.data.values import Fields, checked_text, is_empty, unpack_json
+from engine.data.values import Fields, checked_text, is_absent, is_empty, unpack_json
 from engine.errors import InputError
 
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # of TRL, transformers and verl
@@ -180,6 +180,7 @@ OF_PROMPT = OF_MESSAGES | unused.QUESTIONS | unused.CHOICES
 OF_ALPACA = OF_PROMPT - {"prompt"}  # which is the instruction and the input in a template
 OF_TEXT = (OF_PROMPT | unused.ANSWERS | unused.TURNS | unused.LABELS) - unused.MEDIA_URLS
 OF_LABELED = frozenset(unused.WEIGHTS | unused.SECOND_TEXTS | unused.CONTEXT)
+OF_RANKED = OF_LABELED | unused.LABELS | unused.NEGATIVES
 
 
 def _chat(name: str) -> RowFormat:
@@ -189,13 +190,35 @@ def _chat(name: str) -> RowFormat:
     return RowFormat(name, (name,), CHAT_FIELDS, build, OF_MESSAGES)
 
 
+def _filled_text(value: Any, name: str) -> str:
+    if not (text := checked_text(value, name)).strip():
+        raise InputError(f"the row's {name} is empty")
+    return text
+
+
 def _with_label(read_label: Callable[[Any], str | list[str] | float | None]) -> RowFormat:
     def build(fields: Fields, read: MessageReader) -> rows.Labeled:
-        if not (text := checked_text(fields["text"], "text")).strip():
-            raise InputError("the row's text is empty")
-        return rows.Labeled(text, read_label(fields.get("label")))
+        second = checked_text(fields.get("text_pair", ""), "text_pair")
+        text, label = _filled_text(fields["text"], "text"), read_label(fields.get("label"))
+        return rows.Labeled(text, label, second if second.strip() else None)
 
-    return RowFormat("text/label", ("text", "label"), (), build, OF_LABELED)
+    return RowFormat("text/label", ("text", "label"), ("text_pair",), build, OF_LABELED)
+
+
+def _ranked(fields: Fields, read: MessageReader) -> rows.TextGroup:
+    pair = (_filled_text(fields[name], name) for name in ("anchor", "positive"))
+    negative = fields.get("negative", [])
+    if isinstance(negative, str) and isinstance(parsed := parse_literal(negative), list):
+        negative = parsed if all(isinstance(x, str) for x in parsed) else negative  # in a CSV cell
+    listed = negative if isinstance(negative, list) else [negative]
+    negatives = (checked_text(x, "negative") for x in listed if not is_absent(x))
+    return rows.TextGroup((*pair, *filter(str.strip, negatives)))
+
+
+def _scored(fields: Fields, read: MessageReader) -> rows.TextGroup:
+    pair = tuple(_filled_text(fields[name], name) for name in ("text", "text_pair"))
+    label = fields["label"]
+    return rows.TextGroup(pair, float(label) if isinstance(label, bool) else read_value(label))
 
 
 ANSWERED = (
@@ -217,7 +240,11 @@ CHOSEN = PAIR._replace(build=lambda fields, read: _pair(fields, read).chosen)
 PROMPT_ANSWER = UNANSWERED[0]._replace(
     required=("prompt", "answer"), build=partial(_completion, name="answer")
 )
-UNLABELED = _with_label(lambda label: None)._replace(required=("text",), optional=("label",))
+UNLABELED = _with_label(lambda label: None)._replace(
+    required=("text",), optional=("label", "text_pair")
+)
+RANKED = RowFormat("anchor/positive", ("anchor", "positive"), ("negative",), _ranked, OF_RANKED)
+SCORED = RowFormat("text/text_pair/label", ("text", "text_pair", "label"), (), _scored, OF_LABELED)
 
 
 class DatasetKind(Enum):
@@ -231,6 +258,7 @@ class DatasetKind(Enum):
     CLASSES = (_with_label(read_classes),)
     VALUES = (_with_label(read_value),)
     TEXTS = (UNLABELED,)
+    EMBEDDING = (RANKED, SCORED)
 
     @property
     def needs_answer(self) -> bool:

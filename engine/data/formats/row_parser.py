@@ -1,5 +1,6 @@
 """The row parser, which detects a row's format and checks that no content is dropped."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from engine.errors import InputError
 PROMPT_NAMES = ("question", "instruction", "input", "query", "problem", *row_formats.CHAT_FIELDS)
 # Fields that matter only if the row is trained on.
 TRAINING_NAMES = unused.WEIGHTS | unused.ANSWERS | unused.REASONING | unused.LABELS
+NEGATIVE = re.compile(r"negative(s|_?\d+)?")
 _field_name = lru_cache(maxsize=1024)(field_name)
 
 
@@ -39,6 +41,17 @@ def _unwrapped(record: Fields) -> Fields:
         if isinstance(request := named[name], dict) and request.keys() & CHATS:
             named = _unwrapped(named.pop(name)) | named
     return named
+
+
+def _with_negatives(fields: Fields) -> Fields:
+    """Return a row whose `negative` lists its negatives, negative_1, negative_2 and so on too."""
+    names = [name for name in fields if NEGATIVE.fullmatch(name)]
+    if names in ([], ["negative"]):
+        return fields
+    values = (fields[name] for name in names)
+    listed = [text for x in values for text in (x if isinstance(x, list) else [x])]
+    merged = fields[names[0]] if len(names) == 1 else listed
+    return {name: x for name, x in fields.items() if name not in names} | {"negative": merged}
 
 
 @dataclass
@@ -72,6 +85,7 @@ class RowParser:
     def __call__(self, record: Fields) -> Row:
         """Parse a record. A null field counts as absent; case and spaces in names are ignored."""
         named, mapped = self._renamed(_unwrapped(record))
+        named = _with_negatives(named) if self.kind is DatasetKind.EMBEDDING else named
         fields = {name: value for name, value in named.items() if not is_absent(value)}
         key = (*record, *fields, isinstance(fields.get("contents"), list))
         format = self._last_format.get(key) or self._detect_format(named, mapped, record)

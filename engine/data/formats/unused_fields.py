@@ -27,6 +27,7 @@ RATINGS = {"label", "kto_tag"}  # that mark an answer as good or bad
 TURNS = {"role", "speaker", "parent_id"}
 LABELS = {"label", "labels"}
 SECOND_TEXTS = {"text_pair", "text_b", "text2", "sentence2", "question2", "hypothesis"}
+NEGATIVES = {"neg", "hard_negative", "hard_negatives", "negative_passages"}
 TOKEN_DATA = {"seq_lengths", "pixel_values"}
 
 METADATA_WORDS = {
@@ -113,6 +114,8 @@ def _advice(name: str, can_be_input: bool) -> str:
         (TOKEN_DATA, "each row must be one sequence of text, as packing is done here"),
         (WEIGHTS, "rows cannot be weighted, so delete those that are not to be trained"),
         (LABELS, "to predict it, set a recipe's task to classify or regress"),
+        (NEGATIVES, f"to train on it, set data.columns to {{negative: {name}}}"),
+        (SECOND_TEXTS, f"as a pair's second text, it is data.columns: {{text_pair: {name}}}"),
         (TURNS, "if each row is one message, gather them into a list of messages"),
         (ANSWERS, f"to train on it, set data.columns to {{prompt: FIELD, completion: {name}}}"),
         (INSTRUCTIONS - {"system"}, f"as a system prompt, it is data.columns: {{system: {name}}}"),

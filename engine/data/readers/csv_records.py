@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
@@ -32,7 +32,7 @@ QUOTED_QUOTE = re.compile(r'""|"([^"]*"")+[^"]*"')
 
 
 class _Header(NamedTuple):
-    line: int  # from 0
+    line: int  # from 0; or -1, if it is not in the file
     delimiter: str
     cells: list[str]
 
@@ -54,10 +54,30 @@ def _find_header(start: str, default: str, known: Collection[str]) -> _Header | 
     return max(found, key=score, default=None)
 
 
-def csv_records(file: TextIO, start: str, default: str, known: Collection[str]) -> Iterator[Record]:
-    """Yield the rows of a table that begins with `start`, trying the `default` delimiter first."""
+def _given_header(
+    start: str, default: str, known: Collection[str], names: Sequence[str]
+) -> _Header:
+    """Return a header of these names, unless the first line has known names of its own."""
+    first = start.lstrip("\n").partition("\n")[0]
+    splits = {x: next(csv.reader([first], delimiter=x), []) for x in default + DELIMITERS}
+    known = {*known, *map(field_name, names)}
+    for delimiter, cells in splits.items():
+        if sum(field_name(cell) in known for cell in cells) >= min(len(names), 2):
+            return _Header(start.index(first), delimiter, cells)
+    fitting = (delimiter for delimiter, cells in splits.items() if len(cells) == len(names))
+    return _Header(-1, next(fitting, default), list(names))
+
+
+def csv_records(
+    file: TextIO, start: str, default: str, known: Collection[str], given: Sequence[str]
+) -> Iterator[Record]:
+    """Yield the rows of a table that begins with `start`, trying the `default` delimiter first.
+
+    Any `given` names are those of its columns, if it has no header.
+    """
     csv.field_size_limit(values.LONGEST_ROW)
-    if (header := _find_header(start, default, known)) is None:
+    header = _given_header(start, default, known, given) if given else None
+    if (header := header or _find_header(start, default, known)) is None:
         return
     names, line = [cell.strip() for cell in header.cells], header.line + 1
     if twice := [x for x, count in Counter(map(field_name, names)).items() if x and count > 1]:
@@ -66,7 +86,8 @@ def csv_records(file: TextIO, start: str, default: str, known: Collection[str]) 
     width = max(i for i, name in enumerate(names) if name or not i) + 1
     has_commas = header.delimiter == ";" and any(map(DECIMAL_COMMA.search, lines_of(file)))
     file.seek(0)
-    for line, cells in _without_totals(_cells(file, header, start.split("\n")[header.line])):
+    header_line = "" if header.line < 0 else start.split("\n")[header.line]
+    for line, cells in _without_totals(_cells(file, header, header_line)):
         if isinstance(cells, InputError):
             yield line, cells
         elif len(cells) < width or "".join(cells[width:]).strip():
@@ -86,7 +107,8 @@ def _cells(file: TextIO, header: _Header, header_line: str) -> Iterator[_Cells]:
     """Yield the cells of each non-blank row below the header, whose text is `header_line`."""
     is_quoted = header.delimiter != "\t" or '"' in header_line
     if not is_quoted:
-        is_quoted = _shows_quoting(islice(lines_of(file), header.line, None), len(header.cells))
+        lines = islice(lines_of(file), max(header.line, 0), None)
+        is_quoted = _shows_quoting(lines, len(header.cells))
         file.seek(0)
     reader = csv.reader(
         islice(lines_of(file), header.line + 1, None),

@@ -16,8 +16,10 @@ from engine.data.formats.messages import text_of
 from engine.data.formats.tool_calls import Tools
 from engine.data.tokenization.conversations import NO_STOP, ChatTokenizer, SpecialRule, TrainOn
 from engine.data.tokenization.special_tokens import SpecialTokens
+from engine.data.tokenization.texts import closed
 from engine.data.tokenization.tokenizer import Tokenizer
 from engine.errors import InputError
+from engine.formats.sentence_transformers import SentenceConfig
 from engine.formats.tokenizer import SavedTokenizer
 
 NO_PREFERENCE = "the rejected answer is the chosen one in {}, which teaches no preference"
@@ -44,6 +46,7 @@ class ExampleTokenizer:
     train_on: TrainOn = "assistant"
     day: date | None = None  # for a template that prints it; by default today
     special_tokens: SpecialRule = "warn"
+    sentence: SentenceConfig | None = None  # of an embedding model, for its prompts
     warnings: Counter[str] = field(default_factory=Counter)  # each with its count of messages
 
     @cached_property
@@ -60,6 +63,7 @@ class ExampleTokenizer:
         day = str(self.day or date.today()) if prints_date(template) else None
         texts = [self.has_tokenizer and saved.definition, template and template.source]
         settings = [self.vocab_size, self.train_on, self.special_tokens, day]
+        settings += [repr(self.sentence), self.has_tokenizer and saved.has_token_types]
         return [*settings, dict(saved.special), *texts]
 
     def reading_like(self, other: "ExampleTokenizer") -> "ExampleTokenizer":
@@ -72,15 +76,43 @@ class ExampleTokenizer:
             case rows.Pair(chosen, rejected):
                 first, second = self._sequence(chosen), self._sequence(rejected)
                 self.warnings[NO_PREFERENCE] += np.array_equal(first.ids, second.ids)
-                return Example.pair(first, second)
-            case rows.Labeled(text, label):
-                ids = self._with_bos(self.encode(text)[0]) + self.raw.closing_ids
-                return Example.untrained(self.checked(ids), label)
+                return Example.joined([first, second])
+            case rows.Labeled() | rows.TextGroup():
+                return self.whole_texts(row)
             case rows.Prompt(dialogue, columns):
                 ids, answer, _ = self._question(dialogue)
                 metadata = {"answer": answer, "columns": columns}
                 return Example.untrained(self.checked(ids), metadata)
         return self._sequence(row)
+
+    def whole_texts(self, row: rows.Labeled | rows.TextGroup, limit: int | None = None) -> Example:
+        """Tokenize a row that is classified or embedded. Any `limit` spares the special tokens."""
+        if isinstance(row, rows.TextGroup):
+            names = ["query", *["document"] * len(row.texts)] if row.score is None else [None] * 2
+            named = zip(row.texts, names, strict=False)
+            return Example.joined([self.to_embed(*x, limit) for x in named], row.score)
+        if row.text_pair is None:
+            return self._whole_text(row.text, limit, row.label)
+        first, second = (self.encode(text)[0] for text in (row.text, row.text_pair))
+        ids, start = self.raw.pair_layout.join(first, second, limit)
+        has_types = self._has_token_types and start < len(ids)
+        return replace(
+            Example.untrained(self.checked(ids), row.label), type_start=start * has_types
+        )
+
+    def to_embed(self, text: str, prompt_name: str | None, limit: int | None = None) -> Example:
+        """Tokenize a text after one of the model's prompts."""
+        sentence = self.sentence or SentenceConfig()
+        text = sentence.prompt(prompt_name) + text
+        return self._whole_text(text.lower() if sentence.do_lower_case else text, limit)
+
+    def _whole_text(self, text: str, limit: int | None, metadata: Any = None) -> Example:
+        ids = closed(self._with_bos(self.encode(text)[0]), self.raw.closing_ids, limit)
+        return Example.untrained(self.checked(ids), metadata)
+
+    @cached_property
+    def _has_token_types(self) -> bool:
+        return self.saved.has_token_types and self.raw.pair_layout.has_types
 
     def _sequence(self, row: rows.Single) -> Example:
         match self._as_chat(row):

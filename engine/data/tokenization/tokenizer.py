@@ -7,6 +7,7 @@ import tokenizers
 
 from engine.data.chat.template import ChatTemplate
 from engine.data.formats.tool_calls import MARKUP
+from engine.data.tokenization.texts import PairLayout
 from engine.errors import InputError
 from engine.formats.tokenizer import SavedTokenizer, TokenizerFolder
 
@@ -26,6 +27,7 @@ class Tokenizer:
         self.opening_ids: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
         last = max((i for i, x in enumerate(sample.special_tokens_mask) if not x), default=0)
         self.closing_ids: list[int] = sample.ids[last + 1 :]
+        self.pair_layout = PairLayout.of(self._tokenizer.encode("a", "a"))
         # Post-processing only adds those tokens, and trims the offsets that spans are matched by.
         self._tokenizer.post_processor = None
         added = self._tokenizer.get_added_tokens_decoder()

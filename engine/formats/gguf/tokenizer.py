@@ -23,6 +23,8 @@ OFFSETS = {"trim_offsets": False}
 class GgufTokenizer:
     """The tokenizer in a GGUF file, rebuilt for `tokenizers` to behave as it does in llama.cpp."""
 
+    has_token_types = False
+
     def __init__(self, metadata: Mapping[str, Any], file: Path):
         self.file = file
         self.fields = {k.removeprefix(PREFIX): v for k, v in metadata.items() if PREFIX in k}

@@ -11,10 +11,13 @@ from engine.errors import placed
 from engine.formats import bitsandbytes
 from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG, ModelFiles
+from engine.formats.sentence_transformers import SentenceConfig, read_sentence_config
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
 from engine.models.config import LANGUAGE_MODEL, ModelConfig
 from engine.models.families import (
+    bert,
+    distilbert,
     gemma,
     gemma4,
     gpt2,
@@ -22,9 +25,11 @@ from engine.models.families import (
     lfm,
     llama,
     mistral,
+    modernbert,
     olmo,
     phi,
     qwen,
+    roberta,
     smollm3,
 )
 from engine.models.families.common import lacking
@@ -38,9 +43,9 @@ class Family(NamedTuple):
     """The reader of one model_type, and its classes in transformers."""
 
     read: Callable[[HFConfig], ModelConfig]
-    architecture: str  # the class that generates text
+    architecture: str  # the class that generates text or, for an encoder, fills in masks
     has_classifier: bool = True
-    classifier_prefix: str = ""  # if it is not `prefix`
+    text_prefix: str = ""  # of the classifier and the base model, if it is not `prefix`
 
     @property
     def prefix(self) -> str:
@@ -48,7 +53,12 @@ class Family(NamedTuple):
 
     @property
     def classifier(self) -> str:
-        return (self.classifier_prefix or self.prefix) + CLASSIFIER_SUFFIX
+        return (self.text_prefix or self.prefix) + CLASSIFIER_SUFFIX
+
+    @property
+    def base_model(self) -> str:
+        """The class that has no head."""
+        return f"{self.text_prefix or self.prefix}Model"
 
 
 def _read_multimodal(text_types: tuple[str, ...], tied: bool, config: HFConfig) -> ModelConfig:
@@ -72,10 +82,10 @@ FAMILIES: dict[str, Family] = {
     "mistral3": _multimodal("Mistral3", "mistral", "ministral3", tied=True, has_classifier=False),
     "qwen2": Family(qwen.read_v2, "Qwen2ForCausalLM"),
     "qwen3": Family(qwen.read_v3, "Qwen3ForCausalLM"),
-    "qwen3_5_text": Family(qwen.read_v3_5, "Qwen3_5ForCausalLM", classifier_prefix="Qwen3_5Text"),
+    "qwen3_5_text": Family(qwen.read_v3_5, "Qwen3_5ForCausalLM", text_prefix="Qwen3_5Text"),
     "qwen3_5": _multimodal("Qwen3_5", "qwen3_5_text", tied=False, has_classifier=True),
     "gemma2": Family(gemma.read_v2, "Gemma2ForCausalLM"),
-    "gemma3_text": Family(gemma.read_v3, "Gemma3ForCausalLM", classifier_prefix="Gemma3Text"),
+    "gemma3_text": Family(gemma.read_v3, "Gemma3ForCausalLM", text_prefix="Gemma3Text"),
     "gemma3": _multimodal("Gemma3", "gemma3_text", tied=True, has_classifier=True),
     "gemma4_text": Family(gemma4.read, "Gemma4ForCausalLM", has_classifier=False),
     "gemma4": _multimodal("Gemma4", "gemma4_text", tied=True, has_classifier=False),
@@ -95,6 +105,11 @@ FAMILIES: dict[str, Family] = {
     "phi3": Family(phi.read, "Phi3ForCausalLM"),
     "smollm3": Family(smollm3.read, "SmolLM3ForCausalLM"),
     "gpt2": Family(gpt2.read, "GPT2LMHeadModel"),
+    "bert": Family(bert.read, "BertForMaskedLM"),
+    "roberta": Family(roberta.read, "RobertaForMaskedLM"),
+    "xlm-roberta": Family(roberta.read, "XLMRobertaForMaskedLM"),
+    "distilbert": Family(distilbert.read, "DistilBertForMaskedLM"),
+    "modernbert": Family(modernbert.read, "ModernBertForMaskedLM"),
 }
 
 
@@ -104,7 +119,9 @@ def hf_config_of(files: ModelFiles) -> HFConfig:
 
 
 def read_config(files: ModelFiles) -> ModelConfig:
-    return parse_config(hf_config_of(files))
+    config = parse_config(hf_config_of(files))
+    sentence = None if config.labels else read_sentence_config(files)
+    return replace(config, sentence=sentence) if sentence else config
 
 
 def family_of(files: ModelFiles) -> Family:
@@ -125,9 +142,14 @@ def parse_config(config: HFConfig) -> ModelConfig:
     if str(config.get("architectures")).endswith(f"{CLASSIFIER_SUFFIX}']"):
         with placed(config.path):
             labels = Labels.from_config(config.values)
-        return replace(parse_config(config.with_values(architectures=None)), labels=labels)
-    config.require(architectures=[family.architecture])
+        model = parse_config(config.with_values(architectures=None))
+        return replace(model, labels=labels, sentence=None)
+    is_headless = config.get("architectures") == [family.base_model]
+    if not is_headless and config.get("architectures") != [f"{family.prefix}ForPreTraining"]:
+        config.require(architectures=[family.architecture])
     model = family.read(config)
+    if is_headless or not model.is_causal:  # as sentence-transformers reads such a model
+        model = replace(model, sentence=SentenceConfig("mean"))
     if not config.get("quantization_config"):
         return model
     quant = config.section("quantization_config")

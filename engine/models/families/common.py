@@ -10,6 +10,7 @@ from engine.models.config import (
     MAX_LAYERS,
     SLIDING,
     AttentionConfig,
+    DropoutConfig,
     LayerConfig,
     MLPConfig,
     ModelConfig,
@@ -18,12 +19,13 @@ from engine.models.hf_config import HFConfig
 from engine.models.rotary import read_rope, rope_section
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
+ENCODER_ACTIVATIONS = ACTIVATIONS | {"gelu": "gelu_exact"}
 LEGACY_LAYER_TYPES = {"attention": FULL, "mamba": "linear_attention"}
 EXPERTS = "a mixture of experts"
 
 
 def lacking(config: HFConfig, feature: str) -> InputError:
-    """Return the error for a model that needs something which the decoder does not have."""
+    """Return the error for a model that needs something which no family here has."""
     problem = f"the architecture '{config.get('model_type')}' is not supported"
     return config.error(f"{problem}: this model needs {feature}, which entrenar lacks")
 
@@ -45,7 +47,7 @@ def read_attention(config: HFConfig, partial_rope: bool = False) -> AttentionCon
 
 def read_common(config: HFConfig, partial_rope: bool = False) -> ModelConfig:
     """Read a model whose layers are all Llama's."""
-    config.require(use_bidirectional_attention=False)
+    config.require(use_bidirectional_attention=False, is_causal=True)
     config = config.with_defaults(hidden_act="silu", rms_norm_eps=1e-6)
     hidden_size, attention = config.get_int("hidden_size"), read_attention(config, partial_rope)
     vocab_size, pad_id = config.get_int("vocab_size"), config.get("pad_token_id")
@@ -60,6 +62,7 @@ def read_common(config: HFConfig, partial_rope: bool = False) -> ModelConfig:
         tie_embeddings=config.get_bool("tie_word_embeddings"),
         layers=(layer,) * config.get_int("num_hidden_layers", limit=MAX_LAYERS),
         pad_token_id=pad_id % vocab_size if type(pad_id) is int and pad_id < vocab_size else None,
+        dropout=DropoutConfig(attention=config.get_probability("attention_dropout")),
     )
 
 

@@ -34,8 +34,12 @@ def read_v2(config: HFConfig) -> ModelConfig:
 
 
 def read_v3(config: HFConfig) -> ModelConfig:
-    """Read Gemma 3, whose sliding-window layers have a RoPE of their own."""
+    """Read Gemma 3, whose sliding-window layers have a RoPE of their own, or EmbeddingGemma."""
     config = config.with_defaults(**DEFAULTS, vocab_size=262_208, max_position_embeddings=131_072)
+    if config.get_bool("use_bidirectional_attention"):
+        window = config.get_int("sliding_window") // 2 + 1
+        causal = config.with_values(use_bidirectional_attention=False, sliding_window=window)
+        return read_v3(causal).with_attention(is_causal=False)
     config.require(attn_logit_softcapping=None)
     configs = common.by_layer_type(config)
     model = read_base(configs[FULL].with_values(rope_theta=config.get("rope_theta", 1e6)))

@@ -1,6 +1,13 @@
 """GPT-2: learned positions, LayerNorm, biases, and an MLP without a gate."""
 
-from engine.models.config import MAX_LAYERS, AttentionConfig, LayerConfig, MLPConfig, ModelConfig
+from engine.models.config import (
+    MAX_LAYERS,
+    AttentionConfig,
+    DropoutConfig,
+    LayerConfig,
+    MLPConfig,
+    ModelConfig,
+)
 from engine.models.families.common import ACTIVATIONS
 from engine.models.hf_config import HFConfig
 
@@ -11,6 +18,7 @@ NAMES = {
     **{"up_proj": "c_fc", "down_proj": "c_proj"},
     "num_hidden_layers": "n_layer",
 }
+DROPOUTS = ("embd", "attn", "resid")
 
 
 def read(config: HFConfig) -> ModelConfig:
@@ -25,6 +33,7 @@ def read(config: HFConfig) -> ModelConfig:
     )
     activation = config.get_choice("activation_function", ACTIVATIONS)
     mlp = MLPConfig(config.get_int("n_inner", 4 * n_embd), activation, gated=False, bias=True)
+    embeddings, weights, outputs = (config.get_probability(f"{x}_pdrop", 0.1) for x in DROPOUTS)
     return ModelConfig(
         family="gpt2",
         vocab_size=config.get_int("vocab_size", 50_257),
@@ -35,6 +44,7 @@ def read(config: HFConfig) -> ModelConfig:
         layers=(LayerConfig(attention, mlp),) * config.get_int("n_layer", 12, limit=MAX_LAYERS),
         norm="layer",
         learned_positions=True,
+        dropout=DropoutConfig(embeddings, weights, outputs, mlp_output=outputs),
         names=NAMES,
         transposed=True,
     )

@@ -18,9 +18,9 @@ from engine.formats.tokenizer import DEFINITION, SavedTokenizer, TokenizerFolder
 from engine.formats.weights import check_shapes
 from engine.graph.dtypes import DType
 from engine.models.config import ModelConfig
-from engine.models.decoder import LanguageModel
 from engine.models.gguf.config import ROPE_TENSORS, config_from_gguf
 from engine.models.gguf.tensors import GgufLayout
+from engine.models.language_model import LanguageModel
 from engine.models.loading import load_model, meta_model, stored_shapes
 from engine.models.patched_weights import config_with_adapter, with_saved_embeddings
 from engine.models.pretrained import PretrainedModel, open_base
@@ -61,8 +61,8 @@ class GgufModel:
         tokenizer: SavedTokenizer = GgufTokenizer(self.file.metadata, self.file.path)
         if self.adapter and (self.adapter.path / DEFINITION).exists():
             tokenizer = TokenizerFolder(self.adapter.path, self.adapter.path)
-        config = self.config
-        return ExampleTokenizer(tokenizer, config.vocab_size, config.max_position_embeddings)
+        sizes = self.config.vocab_size, self.config.max_position_embeddings
+        return ExampleTokenizer(tokenizer, *sizes, sentence=self.config.sentence)
 
     def files(self) -> list[Path]:
         return [self.file.path, *([self.adapter.path] if self.adapter else [])]
@@ -82,8 +82,8 @@ def open_with_gguf(name: str, base: str | None) -> PretrainedModel | GgufModel:
     """Open a model, or an adapter on a base, where at least one of them is a GGUF file."""
     if base and not is_gguf(Path(name)):
         adapter = SavedAdapter.find(ModelFiles.open(locate(name, Path.cwd())))
-        adapter = adapter and adapter.named_for(is_multimodal=False)
-        return replace(GgufModel.of(GgufFile(Path(base))), adapter=adapter)
+        plain = GgufModel.of(GgufFile(Path(base)))
+        return replace(plain, adapter=adapter and adapter.named_for(plain.base_config.base_prefix))
     file = GgufFile(Path(name))
     if not is_adapter(file):
         return GgufModel.of(file)

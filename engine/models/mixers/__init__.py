@@ -1,4 +1,4 @@
-"""Token mixers: the sublayers through which a token sees those before it."""
+"""Token mixers: the sublayers through which a token sees the others."""
 
 from engine.models.config import AttentionConfig, DeltaNetConfig, MixerConfig, ShortConvConfig
 from engine.models.mixers.attention import Attention

@@ -1,4 +1,4 @@
-"""Causal self-attention, and the rotary position embedding that it uses."""
+"""Self-attention, and the rotary position embedding that it uses."""
 
 from dataclasses import replace
 
@@ -12,10 +12,11 @@ from engine.models.config import AttentionConfig, ModelConfig, RopeConfig
 from engine.models.inputs import Context, ModelInputs
 from engine.models.mixers.base import TokenMixer
 from engine.models.parts import make_linear, make_norm
+from engine.nn.dropout import Dropout
 from engine.nn.layer import Layer
 from engine.ops import elementwise
 from engine.ops.activations import sigmoid
-from engine.ops.attention import attention, fields, for_each_query
+from engine.ops.attention import attention, fields, for_each_query, with_random_keys
 from engine.ops.indexing import put_rows, take_rows
 from engine.ops.norm import unit_rms
 from engine.ops.rotary import rotated
@@ -45,10 +46,9 @@ class RotaryEmbedding(Layer):
 
 
 class Attention(TokenMixer):
-    """Causal self-attention with grouped key and value heads."""
+    """Self-attention, causal or bidirectional, with grouped key and value heads."""
 
     module_name = "self_attn"
-    can_share_prefixes = True
 
     def __init__(self, model: ModelConfig, config: AttentionConfig, dtype: DType):
         self.config, self.eps, dim = config, model.norm_eps, model.hidden_size
@@ -68,6 +68,12 @@ class Attention(TokenMixer):
                 self.k_norm = make_norm(model, dtype, sizes[1])
         if config.output_gate == "g_proj":
             self.g_proj = make_linear(model, dtype, dim, False, g_proj=config.num_heads)
+        self.attn_dropout = Dropout(model.dropout.attention)  # which the op applies
+        self.dropout = Dropout(model.dropout.attention_output)
+
+    @staticmethod
+    def can_share_prefixes(config: AttentionConfig) -> bool:
+        return config.is_causal
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         config, inputs, gate = self.config, context.inputs, None
@@ -80,19 +86,24 @@ class Attention(TokenMixer):
         if projected:
             k, v = projected[0], projected[-1]
             context.kv[config] = self._all_keys(*self._new_keys(k, v, context), inputs)
+        offsets, keys = inputs.seq_offsets, inputs.dropout_keys
+        dropout = 0.0 if keys is None else self.attn_dropout.probability
         output = attention(
             q,
             *context.kv[replace(config, shares_kv=False)],
-            inputs.seq_offsets,
+            with_random_keys(offsets, keys) if dropout and keys is not None else offsets,
             head_dim=config.head_dim,
             max_seqlen=inputs.max_seqlen,
             scale=config.scale,
             window=config.window,
             softcap=config.softcap,
+            is_causal=config.is_causal,
+            dropout=dropout,
+            site=self.attn_dropout.site if dropout else 0,
         )
         if gate is not None:
             output = self._merged(self._by_head(output) * sigmoid(self._by_head(gate)))
-        return self.o_proj(output, inputs.dropout_keys)[0]
+        return self.dropout(self.o_proj(output, keys)[0], keys)
 
     def _queries(self, q: Tensor, context: Context) -> Tensor:
         q = self._rotated(self.q_norm(q) if self.config.qk_norm else q, context)

@@ -13,15 +13,13 @@ from engine.nn.layer import Layer
 
 
 class TokenMixer(Layer, ABC):
-    """The first sublayer of a decoder layer. Nothing in it may pass from one sequence to another.
+    """The first sublayer of a layer. Nothing in it may pass from one sequence to another.
 
     In decoding, `ModelInputs.cache` has a tensor for each of its `kv_dims` and `state_sizes`, which
     it must assign to.
     """
 
     module_name: ClassVar[str]  # in a checkpoint
-    # Unless it follows the prefix tree, a mixer would train wrongly on it, and raise no error.
-    can_share_prefixes: ClassVar[bool] = False
     kv_dims: Sequence[int] = ()  # of what it caches for each token
     state_sizes: Sequence[int] = ()  # of what it caches for each sequence
     flops_per_pair = 0  # of a token and an earlier one
@@ -31,6 +29,11 @@ class TokenMixer(Layer, ABC):
 
     @abstractmethod
     def __call__(self, x: Tensor, context: Context) -> Tensor: ...
+
+    @staticmethod
+    def can_share_prefixes(config: Any) -> bool:
+        """Whether it follows the prefix tree. Any other would train wrongly, and raise no error."""
+        return False
 
     @property
     def flops_per_token(self) -> int:

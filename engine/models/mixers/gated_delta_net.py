@@ -22,7 +22,6 @@ class GatedDeltaNet(TokenMixer):
     """A short convolution and then the gated delta rule, whose output is normalized and gated."""
 
     module_name = "linear_attn"
-    can_share_prefixes = True
 
     def __init__(self, model: ModelConfig, config: DeltaNetConfig, dtype: DType):
         self.config, dim, heads = config, model.hidden_size, config.num_value_heads
@@ -41,6 +40,10 @@ class GatedDeltaNet(TokenMixer):
     @property
     def flops_per_token(self) -> int:
         return super().flops_per_token + 2 * DeltaRule.num_matmuls * self.state_sizes[1]
+
+    @staticmethod
+    def can_share_prefixes(config: DeltaNetConfig) -> bool:
+        return True
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         inputs, size = context.inputs, self.config.key_head_dim

@@ -13,7 +13,6 @@ class ShortConv(TokenMixer):
     """A causal convolution over a few tokens, with a gate on its input and one on its output."""
 
     module_name = "conv"
-    can_share_prefixes = True
 
     def __init__(self, model: ModelConfig, config: ShortConvConfig, dtype: DType):
         dim = model.hidden_size
@@ -21,6 +20,10 @@ class ShortConv(TokenMixer):
         self.in_proj = make_linear(model, dtype, dim, config.bias, "in_proj", b=dim, c=dim, u=dim)
         self.out_proj = make_linear(model, dtype, dim, config.bias, out_proj=dim)
         self.state_sizes = (self.conv.state_size,)
+
+    @staticmethod
+    def can_share_prefixes(config: ShortConvConfig) -> bool:
+        return True
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         inputs = context.inputs

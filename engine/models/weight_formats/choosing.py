@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from engine.backends.protocol import Backend
 from engine.graph import dtypes
 from engine.graph.dtypes import DType
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.models.weight_formats.int8 import Int8
 from engine.models.weight_formats.packed import Packed
 from engine.nn.adapters import pad_weights_for_lora

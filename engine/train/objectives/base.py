@@ -20,7 +20,8 @@ from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
+from engine.runtime.device_runner import DeviceRunner
 from engine.runtime.eager import tensor
 from engine.train.statistics import Statistic, mean
 
@@ -84,11 +85,23 @@ class TrainerContext(InferenceContext, Protocol):
     def shard(self, examples: Sequence[Example]) -> list[Example]:
         """Return those of a step's examples that this rank computes."""
 
+    def is_one_micro_batch(self, examples: Sequence[Example]) -> bool:
+        """Return whether a step on these examples would compute them all at once."""
+
+    def step_outputs(
+        self, number: int, examples: Sequence[Example]
+    ) -> Iterator[tuple[Pack, list[HostArray]]]:
+        """Yield this rank's packs of a step, with the outputs that its dropout will give them."""
+
+    @property
+    def run(self) -> DeviceRunner:
+        """A runner of functions on the device."""
+
 
 class Requirements(NamedTuple):
     """What an objective will ask of its trainer, so that the plan can include it."""
 
-    forward: tuple[str, ...] = ("val",)
+    forward: tuple[str, ...] = ("val",)  # see `forward`; "step" is for `step_outputs`
     kv_cache: tuple[int, int] | None = None  # its prompts, and the tokens of each with its answer
 
 
@@ -105,6 +118,7 @@ class Objective(ABC):
     is_on_policy = False  # its rows are sampled, so a step's loss cannot be computed again
     state_dict: Mapping[str, HostArray] = MappingProxyType({})  # goes into checkpoints
     host_bytes = 0  # that its work outside the graphs takes
+    micro_tokens = 0  # that it runs faster with, if that is more than the device needs
     # The optimizer sees the loss, and each of these weights, divided by its unit.
     loss_unit = 1.0
     weight_units: Mapping[str, float] = MappingProxyType({})

@@ -19,12 +19,12 @@ from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel
-from engine.nn.linear import SCORE
+from engine.models.language_model import LanguageModel
 from engine.ops.views import zeros_like
 from engine.train.objectives.base import Requirements, Totals, TrainerContext
 from engine.train.objectives.regress import Regress
 
+SCORE = "score.weight"  # of a decoder
 RIDGE = 1e-3  # as a share of the hidden states' mean square
 PENALTY = 0.02  # the weight of the loss between the first intercept's output and the mean
 
@@ -48,7 +48,7 @@ class CenteredRegress(Regress):
         hidden_size: int,
         report: Callable[[float], None],
     ):
-        super().__init__(labels, loss, unit)
+        super().__init__(labels, loss, unit, head=[SCORE])
         self.mean, self.batches, self.report = mean, batches, report
         vector = Spec((1, hidden_size), dtypes.float32)
         self.operand_specs = (*self.operand_specs, Spec((1, 1), dtypes.float32), vector, vector)

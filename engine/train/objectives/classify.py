@@ -11,7 +11,7 @@ from engine.graph.tensor import Tensor
 from engine.ops import losses
 from engine.train.objectives.base import RowResult, column
 from engine.train.objectives.prediction import Prediction
-from engine.train.statistics import Statistic, macro_f1, mean
+from engine.train.statistics import Statistic, macro_f1, matthews, mean
 
 
 class Classify(Prediction):
@@ -32,10 +32,13 @@ class Classify(Prediction):
         return result | {"accuracy": float(reference == predicted)}
 
     def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
-        true = [as_classes(result["reference"]) for result in results]
-        found = [as_classes(result["generated"]) for result in results]
+        true: list[Any] = [as_classes(result["reference"]) for result in results]
+        found: list[Any] = [as_classes(result["generated"]) for result in results]
         accuracy, f1 = mean(column(results, "accuracy")), macro_f1(true, found)
-        return super().statistics(results) | {"accuracy": accuracy, "macro_f1": f1}
+        if self.labels.problem is Problem.SEVERAL:  # each class of each row is a yes or a no
+            true, found = ([self.labels.target(x) for x in rows] for rows in (true, found))
+        own = {"accuracy": accuracy, "macro_f1": f1, "matthews": matthews(true, found)}
+        return super().statistics(results) | own
 
 
 def as_classes(label: Any) -> list[str]:

@@ -16,7 +16,7 @@ from engine.generation.sampling import SamplingParams
 from engine.generation.scheduler import generate_with
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.ops.elementwise import clamp, exp, where
 from engine.ops.losses import LARGEST_LOG_RATIO, clipped_surrogate
 from engine.seeds import Purpose, make_rng

@@ -12,14 +12,14 @@ from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.train.objectives.base import PER_ROW, Objective, RowResult, Totals, on_host
 
 TENSORS_IN_LOSSES = 24  # about; validation holds them in float64, a value for each row and class
 
 
 class Prediction(Objective):
-    """A loss on the score head's outputs for a text's last token."""
+    """A loss on a classifier's or regressor's outputs."""
 
     def __init__(self, labels: Labels, as_flags: bool = False):
         """For `as_flags`, see `Labels.target`."""
@@ -30,7 +30,7 @@ class Prediction(Objective):
     def outputs(
         self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
     ) -> Sequence[Tensor]:
-        return [model.score(hidden)]
+        return [model.classify(hidden, dropout_keys)]
 
     @abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -1,21 +1,24 @@
 """Regression: the distance between a number and the head's one output."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
+from engine.data.examples import Example
 from engine.data.labels import Labels
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
-from engine.nn.linear import SCORE
 from engine.ops import losses
-from engine.train.objectives.base import RowResult, column
+from engine.train.objectives.base import RowResult, TrainerContext, column
 from engine.train.objectives.prediction import Prediction
-from engine.train.statistics import Statistic, mean
+from engine.train.statistics import Statistic, mean, pearson, spearman
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "mse": losses.mse_loss,
     "l1": losses.l1_loss,
     "smooth_l1": losses.smooth_l1_loss,
+    "bce": losses.binary_cross_entropy_with_logits,
 }
 # The standard deviation of labels, such as those from 0 to 1, that the usual rates suit best.
 IDEAL_DEVIATION, USUAL_DEVIATIONS = 0.3, (0.1, 2.0)
@@ -34,9 +37,11 @@ class Regress(Prediction):
     The head's weights, its outputs and the scores are in the labels' own unit all the while.
     """
 
-    def __init__(self, labels: Labels, loss: str, unit: float = 1.0):
+    def __init__(self, labels: Labels, loss: str, unit: float = 1.0, head: Sequence[str] = ()):
+        """`head` names the weights of the last layer, which are in the labels' unit."""
         super().__init__(labels)
-        self.loss, self.weight_units = LOSSES[loss], {SCORE: unit}
+        self.loss, self.weight_units = LOSSES[loss], dict.fromkeys(head, unit)
+        self.is_logit = loss == "bce"
         is_quadratic = loss == "mse" or (loss == "smooth_l1" and unit < 1)
         self.loss_unit = unit**2 if is_quadratic else unit
 
@@ -45,7 +50,24 @@ class Regress(Prediction):
 
     def row_result(self, outputs: HostArray, target: HostArray) -> RowResult:
         reference, predicted = float(target[0]), float(outputs[0])
-        return {"reference": reference, "generated": predicted, "mae": abs(predicted - reference)}
+        value = (1 + math.tanh(predicted / 2)) / 2 if self.is_logit else predicted
+        return {"reference": reference, "generated": predicted, "mae": abs(value - reference)}
 
     def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
-        return super().statistics(results) | {"mae": mean(column(results, "mae"))}
+        columns = column(results, "reference"), column(results, "generated")
+        correlations = {"pearson": pearson(*columns), "spearman": spearman(*columns)}
+        return super().statistics(results) | {"mae": mean(column(results, "mae")), **correlations}
+
+
+class BiasedRegress(Regress):
+    """A `Regress` with a new head that has a bias, which starts at the labels' mean."""
+
+    def __init__(self, labels: Labels, loss: str, unit: float, weight: str, start: float):
+        self.bias, self.start = weight.removesuffix("weight") + "bias", start
+        super().__init__(labels, loss, unit, head=(weight, self.bias))
+
+    def precompute(
+        self, trainer: TrainerContext, batches: Iterable[Sequence[Example]], val: Sequence[Example]
+    ) -> None:
+        if not trainer.weight(self.bias).any():  # or the head is continued
+            trainer.set_weight(self.bias, np.full(1, self.start, np.float32))

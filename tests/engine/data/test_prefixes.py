@@ -12,7 +12,7 @@ from engine.generation.kv_cache import DecodePlan, KVCache
 from engine.generation.sampling import SamplingParams
 from engine.generation.scheduler import generate_with
 from engine.graph import dtypes
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.models.loading import load_weights
 from engine.models.pretrained import PretrainedModel
 from engine.nn.adapters import train_all
@@ -46,7 +46,11 @@ def examples(random, count, paired):
         trained = random.random(len(ids)) < 0.4
         trained[[0, -1]] = False, True
         singles.append(Example(ids, trained))
-    return list(map(Example.pair, singles[::2], singles[1::2])) if paired else singles
+    return (
+        list(map(Example.joined, zip(singles[::2], singles[1::2], strict=False)))
+        if paired
+        else singles
+    )
 
 
 def backend_for(device):

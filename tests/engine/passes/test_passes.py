@@ -18,7 +18,7 @@ from engine.graph import dtypes
 from engine.graph.array import Array
 from engine.graph.graph import trace
 from engine.graph.shapes import ShapeError, Spec
-from engine.models.decoder import LanguageModel
+from engine.models.language_model import LanguageModel
 from engine.models.pretrained import PretrainedModel
 from engine.nn.adapters import attach, linear_layers, pad_weights_for_lora
 from engine.nn.lora import LoraConfig

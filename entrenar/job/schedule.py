@@ -8,15 +8,19 @@ from engine.train.optimizers import Schedule
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.schema import Optimizer, Recipe, Training
 
+ENCODER_EPOCHS = 3  # of a classifier or a regressor, as in transformers; one leaves it short
+
 
 def steps_per_epoch(recipe: Recipe, rows: int) -> int:
     return math.ceil(rows / recipe.training.batch_size) * recipe.task.steps_per_batch
 
 
 def resolve_schedule(recipe: Recipe, setup: ModelSetup, rows: int, origins: Origins) -> Schedule:
-    """Return the schedule, and put the rates that `auto` means into the recipe."""
+    """Return the schedule, and put the epochs and the rates that are left to us into the recipe."""
     training, optimizer = recipe.training, recipe.optimizer
-    per_epoch = steps_per_epoch(recipe, rows)
+    per_epoch, is_set = steps_per_epoch(recipe, rows), "epochs" in training.model_fields_set
+    if setup.config.encoder and setup.labels and not is_set and not training.max_steps:
+        training.epochs = ENCODER_EPOCHS
     # It is rounded first, since 1.1 times 10 is a little over 11.
     steps = training.max_steps or max(math.ceil(round(training.epochs * per_epoch, 6)), 1)
     if training.max_steps and training.epochs != Training().epochs:

@@ -48,6 +48,7 @@ nf4, rows = KernelModule("nf4"), KernelModule("rows")
 
 Work: TypeAlias = Launch | Undecided | Together
 
+COLUMNS_AT_ONCE = 128  # that a task sums
 LOGIT_ROWS = 256  # rows whose logits exist at once
 FLOATS = (dtypes.float32, dtypes.bfloat16, *[dtypes.float16] * converts_float16())
 
@@ -68,6 +69,8 @@ def _reduce(op: Reduce, call: Call) -> list[Launch]:
     (x,), (output,) = call.inputs, call.outputs
     _, length, inner = geometry.sizes_around(x, op.axis)
     arguments = (x.reshape((x.size,)), output.reshape((output.size,)), length, inner)
+    if op.kind != "max" and inner >= COLUMNS_AT_ONCE // 4:
+        return [rows.sum_columns.launch(output.size, COLUMNS_AT_ONCE, *arguments)]
     return [chunked(rows.reduce, output.size, length, *arguments, op.kind == "max")]
 
 

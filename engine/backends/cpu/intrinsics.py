@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from engine.backends.cpu.instruction_sets import IS_X86
@@ -19,6 +20,7 @@ Pointer: TypeAlias = Any
 
 SHORT, INTEGER, WORD = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 HALF, FLOAT = ir.HalfType(), ir.FloatType()
+STACK_VALUES = 256
 
 
 class HalfPointer(types.CPointer):  # type: ignore[misc]
@@ -114,6 +116,12 @@ int32_at = _pointer_to(types.CPointer(types.int32), INTEGER)
 int64_at = _pointer_to(types.CPointer(types.int64), WORD)
 uint16_at = _pointer_to(types.CPointer(types.uint16), SHORT)
 uint8_at = bool_at = _pointer_to(types.CPointer(types.uint8), ir.IntType(8))
+
+
+@_primitive(types.CPointer(types.float64))
+def float64_on_stack(builder: Any) -> Any:
+    """Return room for STACK_VALUES values, which is the same each time that this line runs."""
+    return cgutils.alloca_once(builder, ir.DoubleType(), STACK_VALUES)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from engine.backends.cpu.compiler import kernel
-from engine.backends.cpu.intrinsics import int32_at, row
+from engine.backends.cpu.intrinsics import STACK_VALUES, float64_on_stack, int32_at, row
 from engine.backends.cpu.kernels.scalar import ONE, ZERO, exp, maximum, scale, softcap, softcap_grad
 from engine.backends.cpu.native import Matrix, Task
 
@@ -24,6 +24,23 @@ def reduce(task: Task, x: Matrix, output: Matrix, length: int, inner: int, is_ma
             for i in range(length):
                 result += values[first + i * inner]
         row(output, 0)[item] = result
+
+
+@kernel
+def sum_columns(task: Task, x: Matrix, output: Matrix, length: int, inner: int) -> None:
+    """Sum as `reduce` does, but neighboring outputs together, so as to read along the rows."""
+    sums, values, item = float64_on_stack(), row(x, 0), task.start
+    while item < task.stop:
+        first = item // inner * length * inner + item % inner
+        count = min(task.stop - item, inner - item % inner, STACK_VALUES)
+        for j in range(count):
+            sums[j] = 0.0
+        for i in range(length):
+            for j in range(count):
+                sums[j] += values[first + i * inner + j]
+        for j in range(count):
+            row(output, 0)[item + j] = sums[j]
+        item += count
 
 
 @kernel

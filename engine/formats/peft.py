@@ -19,6 +19,7 @@ from engine.formats.sentence_transformers import (
     SentenceConfig,
     dense_weights,
     read_sentence_config,
+    write_cross_encoder,
 )
 from engine.formats.weights import Counterpart, Translated, Weights
 from engine.nn.linear import HEAD_MODULES
@@ -232,6 +233,8 @@ def write_adapter(
             writer = ModulesWriter(staged, base.sentence, base.hidden_size, modules.infos)
             for name in modules.infos:
                 writer.write(name, modules.chunks(name))
+        elif base.labels:
+            write_cross_encoder(staged)
         base.tokenizer.copy_to(staged)
         (staged / CARD).write_text(model_card(settings, base), encoding="utf-8")
 

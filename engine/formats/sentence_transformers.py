@@ -169,11 +169,7 @@ class ModulesWriter:
         infos: Mapping[str, TensorInfo],
     ):
         modules = [("Transformer", ""), *_write_modules(folder, config, hidden_size)]
-        listed = [
-            {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
-            for i, (kind, path) in enumerate(modules)
-        ]
-        (folder / MODULES).write_text(json.dumps(listed, indent=2) + "\n", encoding="utf-8")
+        _list_modules(folder, modules)
         reading = {"max_seq_length": config.max_seq_length, "do_lower_case": config.do_lower_case}
         write_json(folder / TRANSFORMER_CONFIG, reading)
         prompts = {
@@ -189,6 +185,26 @@ class ModulesWriter:
 
     def write(self, name: str, chunks: Iterable[HostArray]) -> None:
         self._writers[int(name.split(".")[1])].write(_stored_name(name), chunks)
+
+
+def write_cross_encoder(folder: Path) -> None:
+    """Write the files without which CrossEncoder does not load a classifier's adapter."""
+    _list_modules(folder, [("Transformer", "")])
+    text = {"method": "forward", "method_output_name": "logits"}
+    outputs = {"modality_config": {"text": text}, "module_output_name": "scores"}
+    write_json(
+        folder / TRANSFORMER_CONFIG, {"transformer_task": "sequence-classification", **outputs}
+    )
+    kind = {"model_type": "CrossEncoder", "activation_fn": ACTIVATIONS["identity"]}
+    write_json(folder / MODEL_CONFIG, kind)
+
+
+def _list_modules(folder: Path, modules: Iterable[tuple[str, str]]) -> None:
+    listed = [
+        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for i, (kind, path) in enumerate(modules)
+    ]
+    (folder / MODULES).write_text(json.dumps(listed, indent=2) + "\n", encoding="utf-8")
 
 
 def _stored_name(weight: str) -> str:

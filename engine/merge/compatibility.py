@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from engine.errors import InputError
+from engine.formats.sentence_transformers import PROJECTIONS
 from engine.models.config import HEAD, AttentionConfig, ModelConfig, RopeConfig
 from engine.models.pretrained import PretrainedModel
 
-LAYER = re.compile(r"(?<=\.)\d+(?=\.)")  # the layer index in a tensor's name
+LAYER = re.compile(rf"(?<=\.)(?<!{PROJECTIONS})\d+(?=\.)")  # the layer index in a tensor's name
 
 SHAPE_FIELDS = {
     "family": "architecture",

@@ -138,8 +138,8 @@ class MergePlan:
 
 def _layer_shapes(source: Source, layer: int) -> dict[str, tuple[int, ...]]:
     """Return the shapes of a slice's layer in one source, by their names with {} for its number."""
-    number, shapes = f".{source.first_layer + layer}.", source.model.shapes()
-    return {LAYER.sub("{}", name): shape for name, shape in shapes.items() if number in name}
+    number, shapes = str(source.first_layer + layer), source.model.shapes()
+    return {LAYER.sub("{}", name): x for name, x in shapes.items() if number in LAYER.findall(name)}
 
 
 def _stored_name(name: str, config: ModelConfig) -> str:

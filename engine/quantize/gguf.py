@@ -24,7 +24,7 @@ from engine.models.pretrained import PretrainedModel
 from engine.models.rounding import Noise, grid_type, rounding_seed
 from engine.nn.adapters import last_names, saved_weights
 from engine.nn.lora import A_SUFFIX, B_SUFFIX, EMBEDDING_A, EMBEDDING_B
-from engine.quantize.gguf_chat import GgufChatMetadata
+from engine.quantize.gguf_metadata import GgufMetadata
 from engine.quantize.gguf_types import tensor_types
 from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.device_runner import DeviceRunner
@@ -37,7 +37,7 @@ IGNORED = ("per_layer_model_projection", "embed_tokens_per_layer")  # in an adap
 def write_model(
     path: Path,
     model: PretrainedModel,
-    chat: GgufChatMetadata,
+    described: GgufMetadata,
     file_type: str,
     imatrix: Imatrix,
     on_device: DeviceRunner,
@@ -46,7 +46,7 @@ def write_model(
     (sizes, derived), layout = describe(model.config), GgufLayout(model.config)
     merged, shapes = model.merged_weights(on_device), model.shapes()
     weights = joined(InMemory(derived), layout.to_gguf(merged, shapes))
-    metadata = {"general.type": "model", **sizes, **chat.metadata}
+    metadata = {"general.type": "model", **sizes, **described.metadata}
     imatrix = {
         x.name: columns if x.columns is None else columns[x.columns]
         for name, columns in imatrix.items()
@@ -69,6 +69,7 @@ def lora_factors(model: PretrainedModel) -> Weights:
     base, adapted = model.base_config, last_names(settings.targets)
     for feature, is_used in {
         "a classifier's or regressor's head": config.labels,
+        "an embedding model's pooling": config.sentence,
         "DoRA": settings.dora,
         "modules_to_save": saved_weights(meta_model(config), settings),
         "new tokens": settings.token_rows or config.vocab_size != base.vocab_size,

@@ -9,7 +9,7 @@ from engine.models.gguf.architectures import Shapes
 MAIN_TYPES = {"q4_k_m": "Q4_K", "q4_k_s": "Q4_K", "q5_k_m": "Q5_K"}
 MAIN_TYPES |= {name: name.upper() for name in ("q6_k", "q8_0", "q4_0", "q5_0", "f16", "bf16")}
 FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}  # if a row is not whole blocks
-UNQUANTIZED = ("position_embd.weight", "ssm_conv1d.weight", "shortconv.conv.weight")
+UNQUANTIZED = ("position_embd", "token_types", "ssm_conv1d", "shortconv.conv")
 SENSITIVE = {"attn_v": r"blk\.\d+\.attn_(qk)?v\.weight", "ffn_down": r"blk\.\d+\.ffn_down\.weight"}
 
 
@@ -20,7 +20,7 @@ def tensor_types(
     main, types = MAIN_TYPES[file_type], dict[str, str]()
     if main not in (*FLOATS, "Q8_0"):
         tied = ["token_embd.weight", "per_layer_token_embd.weight"]
-        types |= dict.fromkeys(tied if config.tie_embeddings else ["output.weight"], "Q6_K")
+        types |= dict.fromkeys(["output.weight"] if config.has_own_head else tied, "Q6_K")
         for part, pattern in SENSITIVE.items():
             names = [name for name in shapes if re.fullmatch(pattern, name)]
             for number, name in enumerate(names):
@@ -32,7 +32,7 @@ def tensor_types(
 
 
 def _fitting(ggml_type: str, name: str, shape: tuple[int, ...]) -> str:
-    if len(shape) == 1 or name.endswith(UNQUANTIZED):
+    if len(shape) == 1 or name.removesuffix(".weight").endswith(UNQUANTIZED):
         return "F32"
     while shape[-1] % block_of(ggml_type)[0]:
         ggml_type = FALLBACKS.get(ggml_type, "F16")

@@ -43,7 +43,11 @@ def importance_matrix(
 
     `model` is left with hooks on its layers, and cannot be used afterward.
     """
-    packer, layers = Packer.for_inference(examples, backend), fused_linears(model)
+    packer, in_layers = (
+        Packer.for_inference(examples, backend),
+        {x for _, x in model.model.modules()},
+    )
+    layers = [(path, x) for path, x in fused_linears(model) if x in in_layers]  # and no pooler
 
     def squares(mask: Tensor, *tokens: Tensor) -> list[Tensor]:
         sums: dict[Layer, Tensor] = {}

@@ -15,7 +15,7 @@ from engine.errors import RunError
 from engine.events import EvalEvent, StepEvent, progress
 from engine.formats.weights import Weights, check_shapes, reoriented
 from engine.graph import dtypes
-from engine.models.loading import load_weights
+from engine.models.loading import load_weights, spare_names
 from engine.train.checkpoints import Checkpoint
 from engine.train.executor import Executor, PackedBatch
 from engine.train.model_setup import ModelSetup
@@ -214,8 +214,8 @@ class Trainer:
         def saved(kind: str) -> Weights:
             tensors = reoriented(start.checkpoint.tensors(kind), self.slots)
             shapes = {name: slot.shape for name, slot in self.slots.items()}
-            buffers = self.model.buffers()  # which a whole model is saved with
-            found = {name: x for name, x in tensors.shapes.items() if name not in buffers}
+            untrained = self.model.buffers() | spare_names(self.model.config)  # in a whole model
+            found = {name: x for name, x in tensors.shapes.items() if name not in untrained}
             check_shapes(found, shapes, start.checkpoint.folder)
             return tensors
 

@@ -12,6 +12,7 @@ from engine.data.chat.builtin_templates import BUILTIN_TEMPLATES
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import DatasetKind
 from engine.data.formats.row_parser import RowParser
+from engine.data.labels import Problem
 from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
 from engine.data.readers.files import read_records
 from engine.data.rows import Conversation, Pair, Prompt
@@ -22,11 +23,14 @@ from engine.data.values import Fields, field_name
 from engine.errors import InputError
 from engine.events import warn
 from engine.formats.tokenizer import SavedTemplate
+from engine.models.config import ModelConfig
 from engine.models.pretrained import PretrainedModel
 from entrenar.api.arguments import refuse_given
 from entrenar.api.held_out import template_of, template_setting
 from entrenar.data.survey import KNOWN, Survey
 from entrenar.data_reader import Columns, DataReader
+from entrenar.job.job import sentence_config
+from entrenar.job.schedule import ENCODER_EPOCHS
 from entrenar.metrics import BUILT_IN_METRICS, TOOL_CALL_MATCH
 from entrenar.outputs import check_file
 from entrenar.recipe.draft import Draft, Key
@@ -36,8 +40,9 @@ from entrenar.tasks.base import Task
 from entrenar.text import counted
 
 ROWS_SURVEYED, CHARACTERS_SURVEYED = 20_000, 1 << 25  # a file may be sorted by its labels
+SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 ROWS_PARSED, ROWS_TO_VALIDATE, VALIDATION_ROWS = 200, 50, 500
-SHORTEST_LIMIT, BATCH_SIZE, MOST_EPOCHS = 128, 8, 4
+SHORTEST_LIMIT, MOST_EPOCHS = 128, 4
 FINAL_ANSWER = r"#### *(.+)"  # as in GSM8K
 # For a base model, in tokens that it has trained.
 PLAIN_TEMPLATE = """\
@@ -77,7 +82,9 @@ def init(
     tokenizer = replace(model.example_tokenizer(), special_tokens="error")
     reader = DataReader(tokenizer).with_options(column, encoding)
     survey, draft = _survey(files, reader), Draft(output, {}, {})
-    task = _choose_task(draft, survey, starter)
+    task = _choose_task(draft, survey, starter, model.config)
+    sentence = sentence_config(task, model.config)
+    reader = replace(reader, tokenizer=(tokenizer := replace(tokenizer, sentence=sentence)))
     ignored = {name: None for name, theirs in reader.columns.items() if not theirs}
     reader = replace(reader, columns=(columns := survey.columns(task.dataset_kind) | ignored))
     draft.keys["data.train"] = Key(draft.relative(data), "a file or a glob, or a list of sources")
@@ -86,7 +93,7 @@ def init(
     if encoding:
         draft.keys["data.encoding"] = Key(encoding, "of the file")
     chats = _conversations(survey.rows[:ROWS_PARSED], RowParser(columns, kind=task.dataset_kind))
-    if task.has_head:
+    if not task.has_lm_head:
         refuse_given(f"with the task {task.name}", chat_template=chat_template)
     elif template := _choose_template(draft, chat_template, chats, tokenizer):
         reader = reader.with_template(template)
@@ -95,9 +102,15 @@ def init(
     limit = LengthLimit.of_model(tokenizer.max_length)._replace(advice=advice)
     dataset = reader.dataset(data, task.dataset_kind, limit)
     task.head_labels([dataset], model.config.labels)
-    _choose_sizes(draft, dataset, task, any(suffix_of(file) in PLAIN_TEXT for file in files))
+    has_plain_text = any(suffix_of(file) in PLAIN_TEXT for file in files)
+    is_encoder = bool(model.config.encoder) and task.has_head
+    _choose_sizes(draft, dataset, task, has_plain_text, ENCODER_EPOCHS if is_encoder else 1)
+    _choose_label_keys(draft, dataset, task, model)
     _choose_metrics(draft, dataset, task, chats)
     _choose_weights(draft, model, starter)
+    if task.has_head and model.config.has_lm_head:
+        advice = f"an encoder such as {SMALL_ENCODER} learns labels faster, and often better"
+        draft.propose("model.path", draft.keys["model.path"].value, advice)
     if starter not in TASKS and dataset.total("formats").keys() == {"text"} and survey.content[1:]:
         flags = "‹column› label=NAME, or ‹column› prompt=NAME ‹column› completion=NAME"
         warn(f"this recipe only continues the text; to predict another field, pass {flags}")
@@ -121,11 +134,13 @@ def _survey(files: Sequence[Path], reader: DataReader) -> Survey:
     return Survey(rows, {ours: theirs for ours, theirs in reader.columns.items() if theirs})
 
 
-def _choose_task(draft: Draft, survey: Survey, starter: str) -> Task:
+def _choose_task(draft: Draft, survey: Survey, starter: str, config: ModelConfig) -> Task:
     if starter in TASKS:
         task, reason = TASKS[starter](), "as it was asked for"
     else:
         kind, reason = survey.kind()
+        if config.labels and config.labels.problem is Problem.VALUE and kind is DatasetKind.CLASSES:
+            kind, reason = DatasetKind.VALUES, "the model's head gives one number"
         task = next(x() for x in TASKS.values() if x.dataset_kind is kind)
     draft.propose("task.name", task.name, reason)
     draft.keys.update({f"task.{key}": Key(*setting) for key, setting in task.starter_keys.items()})
@@ -167,7 +182,9 @@ def _choose_template(
     return template
 
 
-def _choose_sizes(draft: Draft, dataset: Dataset, task: Task, has_plain_text: bool) -> None:
+def _choose_sizes(
+    draft: Draft, dataset: Dataset, task: Task, has_plain_text: bool, least_epochs: int
+) -> None:
     rows, longest = len(dataset.examples), int(dataset.examples.rows["longest"].max())
     share, why = None, f"under {ROWS_TO_VALIDATE} rows are too few to hold any out; or a file"
     if rows >= ROWS_TO_VALIDATE:
@@ -179,11 +196,23 @@ def _choose_sizes(draft: Draft, dataset: Dataset, task: Task, has_plain_text: bo
     length = min(max(least, 1 << (room - 1).bit_length()), dataset.limit.tokens)
     draft.propose("data.max_length", length, f"tokens; the longest row has {longest:,}")
     draft.keys["data.overlong"] = Key("error", "for longer rows: error, drop or truncate")
-    per_epoch = math.ceil(rows * (1 - (share or 0)) / BATCH_SIZE)
-    epochs = min(math.ceil(task.enough_steps / per_epoch), MOST_EPOCHS)
+    per_epoch = math.ceil(rows * (1 - (share or 0)) / task.batch_size)
+    epochs = min(max(math.ceil(task.enough_steps / per_epoch), least_epochs), MOST_EPOCHS)
     why = f"each has {counted(per_epoch, 'step')}, and about {task.enough_steps:,} are enough"
+    why += f"; an encoder takes at least {least_epochs} epochs" * (least_epochs > 1)
     draft.propose("training.epochs", epochs, why)
-    draft.keys["training.batch_size"] = Key(BATCH_SIZE, "rows in a step; it costs no memory")
+    draft.keys["training.batch_size"] = Key(task.batch_size, "rows in a step; it costs no memory")
+
+
+def _choose_label_keys(draft: Draft, dataset: Dataset, task: Task, model: PretrainedModel) -> None:
+    """Propose the keys that depend on the range of the rows' numbers, if they have any."""
+    if task.dataset_kind not in (DatasetKind.VALUES, DatasetKind.EMBEDDING):
+        return
+    labels = {row.metadata for row in dataset.examples} - {None}
+    if task.has_head and model.config.labels and labels == {0, 1}:
+        draft.propose("task.loss", "bce", "the labels are 0 and 1, as a reranker's are")
+    elif labels and not task.has_head:
+        draft.propose("task.max_score", max(math.ceil(max(labels)), 1), "that a label may be")
 
 
 def _choose_metrics(
@@ -192,7 +221,7 @@ def _choose_metrics(
     keys = draft.keys
     if task.dataset_kind is DatasetKind.PROMPTS:
         _choose_rewards(draft, [row.metadata["answer"] for row in dataset.examples])
-    if task.has_head or not keys["data.val"].value or "text" in dataset.total("formats"):
+    if not task.has_lm_head or not keys["data.val"].value or "text" in dataset.total("formats"):
         return
     keys["eval.metrics"] = Key([], f"any of {', '.join(BUILT_IN_METRICS)}, or file.py:function")
     calling = sum(any("tool_calls" in message for message in chat.messages) for chat in chats)

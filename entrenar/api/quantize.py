@@ -72,8 +72,8 @@ def quantize(
         dtype = backend.precision(precision, source.config.overflows_fp16)
         quantization = Quantization(source, kind, output, backend, dtype, adapter_only)
         quantization.check([*source.files(), *files.values()], overwrite)
-        if quantization.chat:
-            warn(*quantization.chat.warnings)
+        if quantization.metadata:
+            warn(*quantization.metadata.warnings)
         rows = {name: _examples(source, file, column, encoding) for name, file in files.items()}
         without = (f"no ‹{name}›, which loads the whole model" for name in files)
         remedies = argument_remedies(backend, precision if files else None, *without)

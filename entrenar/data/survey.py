@@ -27,12 +27,24 @@ PAIR_SYNONYMS = {
     "rejected": "rejected rejected_response response_rejected dispreferred",
     "system": SYNONYMS["system"],
 }
+RANKED_SYNONYMS = {
+    "anchor": "anchor query question",
+    "positive": "positive pos positive_passage",
+    "negative": "negative neg hard_negative hard_negatives",
+}
+SEARCH_SYNONYMS = RANKED_SYNONYMS | {"positive": "positive pos passage document answer"}
+TWO_TEXTS = [
+    *[("text", "text_pair"), ("sentence1", "sentence2"), ("sentence_a", "sentence_b")],
+    *[("text1", "text2"), ("text_a", "text_b"), ("question1", "question2")],
+    *[("premise", "hypothesis"), ("query", "passage"), ("query", "document")],
+]
 CLEAR_NAMES = ("class", "classes", "intent", "sentiment", "emotion")  # never those of metadata
 CLASS_NAMES = (*CLEAR_NAMES, "category", "categories", "topic", "tag", "tags")
 VALUE_NAMES = ("score", "rating", "stars", "value", "price")
 LABEL_NAMES = ("label", "labels", "target", *CLASS_NAMES, *VALUE_NAMES)
 TEXT_NAMES = ("text", "sentence", "content", "body", "document", "review", "message", "utterance")
 KNOWN = {*FIELDS, *" ".join([*SYNONYMS.values(), *PAIR_SYNONYMS.values()]).split(), *LABEL_NAMES}
+KNOWN |= {name for pair in TWO_TEXTS for name in pair}
 CHATS = {"messages", "conversations", "input_ids"}
 MOST_FIELDS = 4  # among more, a category or a score is taken to be a document's metadata
 FEW_VALUES, NEARLY_ALL = 20, 0.75
@@ -55,6 +67,8 @@ class Survey(NamedTuple):
         is_answered = bool(given & {*CHATS, "completion", "output"})
         if not is_answered and (given & {"chosen", "rejected"} or self._are_pairs()):
             return DatasetKind.PAIRS, "each row has a chosen and a rejected answer"
+        if {"anchor", "positive"} <= given | self._found(RANKED_SYNONYMS).keys():
+            return DatasetKind.EMBEDDING, "each row has an anchor and its positive"
         has_answers = "output" in found and ("instruction" in found or "prompt" in given)
         is_answered |= has_answers and found["output"] != label
         is_answered |= bool(self.names.keys() & CHATS) or "messages" in found
@@ -68,6 +82,9 @@ class Survey(NamedTuple):
         """Return the mapping from our names to the file's, where the two differ."""
         if kind in (DatasetKind.CLASSES, DatasetKind.VALUES):
             guessed = self._labelled_columns()
+        elif kind is DatasetKind.EMBEDDING:
+            is_scored = self._label() and "positive" not in {*self.given, *self.names}
+            guessed = self._labelled_columns() if is_scored else self._found(SEARCH_SYNONYMS)
         elif kind is DatasetKind.PAIRS:
             guessed = self._found(PAIR_SYNONYMS)
         else:
@@ -139,6 +156,8 @@ class Survey(NamedTuple):
         others = [name for name in names.values() if field_name(name) != field_name(label or "")]
         if label is None or not others:
             raise self._undecided("‹column› text=NAME ‹column› label=NAME")
+        if pair := next((x for x in TWO_TEXTS if {*x} <= names.keys()), None):
+            return {"text": names[pair[0]], "text_pair": names[pair[1]], "label": label}
         named = (names[x] for x in TEXT_NAMES if names.get(x) in others)
         return {"text": next(named, max(others, key=characters)), "label": label}
 

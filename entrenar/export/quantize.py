@@ -21,7 +21,7 @@ from engine.models.loading import load_model
 from engine.models.pretrained import PretrainedModel
 from engine.models.runnable import open_runnable
 from engine.quantize import evaluation, gguf, imatrix, nf4
-from engine.quantize.gguf_chat import GgufChatMetadata
+from engine.quantize.gguf_metadata import GgufMetadata, gguf_metadata
 from engine.quantize.report import Written
 from engine.runtime.device_runner import DeviceRunner
 from entrenar.outputs import check_file, check_model_folder
@@ -42,11 +42,11 @@ class Quantization:
     adapter_only: bool = False
 
     @cached_property
-    def chat(self) -> GgufChatMetadata | None:
+    def metadata(self) -> GgufMetadata | None:
         if self.adapter_only or self.type == "nf4":
             return None
         model, tokenizer = self.model, self.model.example_tokenizer()
-        return GgufChatMetadata(model.config, tokenizer, model.base.folder, model.name)
+        return gguf_metadata(model.config, tokenizer, model.base.folder, model.name)
 
     def check(self, inputs: Sequence[Path], overwrite: bool) -> None:
         if self.type == "nf4":
@@ -65,8 +65,8 @@ class Quantization:
     ) -> dict[str, Any]:
         """Stage the copy's files, compare it with its source, and return the result's fields."""
         importance = self._calibrate(calibration) if calibration else {}
-        if self.chat:
-            self._write_modelfile(self.chat, staging)
+        if self.metadata:
+            self._write_modelfile(self.metadata, staging)
         staged = staging.stage(self.output)
         fields = self._fields(staged, self._write(staged, importance))
         if eval_rows:
@@ -94,26 +94,28 @@ class Quantization:
         return importance
 
     def _write(self, staged: Path, importance: gguf.Imatrix) -> list[Written]:
-        model, chat, on_device = self.model, self.chat, DeviceRunner(self.backend)
+        model, metadata, on_device = self.model, self.metadata, DeviceRunner(self.backend)
         shapes = gguf.lora_factors(model).shapes if self.adapter_only else model.shapes()
         with progress(None, sum(map(math.prod, shapes.values()))) as advance:
             if self.type == "nf4":
                 return nf4.write_model(staged, model, importance, on_device, advance)
-            if chat is None:
+            if metadata is None:
                 return gguf.write_adapter(staged, model, self.type, advance)
-            return gguf.write_model(staged, model, chat, self.type, importance, on_device, advance)
+            return gguf.write_model(
+                staged, model, metadata, self.type, importance, on_device, advance
+            )
 
-    def _write_modelfile(self, chat: GgufChatMetadata, staging: StagedOutputs) -> None:
+    def _write_modelfile(self, metadata: GgufMetadata, staging: StagedOutputs) -> None:
         path = ollama.path_beside(self.output)
-        if chat.has_modelfile:
-            staging.stage(path).write_text(chat.modelfile(self.output), encoding="utf-8")
+        if metadata.has_modelfile:
+            staging.stage(path).write_text(metadata.modelfile(self.output), encoding="utf-8")
         else:  # and an earlier one would prompt this model wrongly
             staging.remove(path)
 
     def _fields(self, staged: Path, tensors: Sequence[Written]) -> dict[str, Any]:
         files = list(staged.iterdir()) if staged.is_dir() else [staged]
         worst = sorted((x for x in tensors if x.error), key=lambda x: -x.error)[:WORST_SHOWN]
-        has_modelfile = self.chat and self.chat.has_modelfile
+        has_modelfile = self.metadata and self.metadata.has_modelfile
         return {
             "output": str(self.output),
             **({"modelfile": str(ollama.path_beside(self.output))} if has_modelfile else {}),

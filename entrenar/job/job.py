@@ -219,14 +219,14 @@ def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, Tokenize
     tokenizers = TokenizerSetup.of(recipe, start, origins)
     setup = ModelSetup(start, settings, tokenizers.tokenizer, tokenizers.new_tokens, model.quantize)
     with origins.blaming("task"):
-        setup = replace(setup, sentence=_sentence_config(recipe.task, start.config))
+        setup = replace(setup, sentence=sentence_config(recipe.task, start.config))
     if model.dropout is True and not any(config.dropout):
         raise origins.error("model.dropout", "model.dropout has no effect, as this model has none")
     dropout = not config.is_causal if model.dropout == "auto" else model.dropout
     return replace(setup, dropout=dropout), tokenizers
 
 
-def _sentence_config(task: Task, start: ModelConfig) -> SentenceConfig | None:
+def sentence_config(task: Task, start: ModelConfig) -> SentenceConfig | None:
     """Return how the result embeds, if it does. Only a model with an LM head can learn to write."""
     if task.has_lm_head and start.sentence:
         kind = "an embedding model" if start.is_causal else "an encoder"
@@ -248,11 +248,11 @@ def _check_exports(
         advice = "train on its original with model.quantize: nf4, or use merge ‹base› afterwards"
         raise origins.error("export", f"export cannot merge into a quantized model; {advice}")
     if any(export.type not in ("merged", "nf4") for export in recipe.export):
-        from engine.quantize.gguf_chat import GgufChatMetadata  # other runs need not import gguf
+        from engine.quantize.gguf_metadata import gguf_metadata  # other runs need not import gguf
 
         start = setup.start
         tokenizer = replace(tokenizer, saved=setup.tokenizer)
-        metadata = GgufChatMetadata(setup.config, tokenizer, start.base.folder, start.name)
+        metadata = gguf_metadata(setup.config, tokenizer, start.base.folder, start.name)
         warn(*metadata.warnings)
 
 

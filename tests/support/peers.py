@@ -46,3 +46,11 @@ def last_logits(model, text, *options):
         (tokens,) = Path(folder).glob("*-tokens.bin")
         logits = tokens.with_name(tokens.name.replace("-tokens", ""))
         return np.fromfile(tokens, np.int32).tolist(), np.fromfile(logits, np.float32)
+
+
+def embeddings(model, texts):
+    """The normalized vectors that llama.cpp gives some texts, which have one line each."""
+    options = ["--embd-output-format", "array", "-fa", "off", "-t", 1]
+    return np.array(
+        json.loads(run("llama-embedding", "-m", model, "-p", "\n".join(texts), *options))
+    )

@@ -44,6 +44,20 @@ def labelled(count, label, seed=0):
     return [{"text": text, "label": label(text)} for text in texts]
 
 
+def triplets(count, seed=0):
+    """Anchors and positives that all differ. Every other row has a negative."""
+    choose = random.Random(seed)
+    texts = [f"{words(choose, 1, 9)} {number}" for number in range(3 * count)]
+    rows = [{"anchor": a, "positive": b} for a, b in zip(texts[::3], texts[1::3], strict=True)]
+    return [row | {"negative": texts[3 * i + 2]} if i % 2 else row for i, row in enumerate(rows)]
+
+
+def text_pairs(count, label, seed=0):
+    choose = random.Random(seed)
+    pairs = [(words(choose, 1, 9), words(choose, 1, 9)) for _ in range(count)]
+    return [{"text": a, "text_pair": b, "label": label(a + b)} for a, b in pairs]
+
+
 def one_class(text):
     return ["ant", "bee", "cow"][len(text) % 3]
 
@@ -82,6 +96,7 @@ JOBS = {
     "grpo": (GRPO | {"beta": 0.1, "num_iterations": 2}, prompts),
     "classify": ("classify", lambda n: labelled(n, one_class)),
     "regress": ("regress", lambda n: labelled(n, a_value)),
+    "embed": ("embed", triplets),
 }
 
 

@@ -13,6 +13,7 @@ from engine.formats.gguf import vocabulary
 from engine.formats.gguf.pre_tokenizers import ALIASES, PRE_TOKENIZERS
 from engine.formats.gguf.templates import read_template
 from engine.formats.gguf.vocabulary import NAME, PHI3_NAME, PREFIX, SPACE, SPECIAL_KEYS, STOP_KEYS
+from engine.formats.gguf.wordpiece import wordpiece_definition
 from engine.formats.tokenizer import AddedToken, SavedTemplate
 
 ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
@@ -52,6 +53,8 @@ class GgufTokenizer:
             raise InputError(message, self.file) from None
 
     def _definition(self) -> dict[str, Any]:
+        if self.fields["model"] == "bert":
+            return wordpiece_definition(self.tokens, self.fields)
         typed = list(enumerate(zip(self.tokens, self.fields["token_type"], strict=True)))
         added = [
             {"id": i, **AddedToken(i, text, special=kind != TokenType.USER_DEFINED).fields()}

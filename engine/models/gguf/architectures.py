@@ -35,6 +35,12 @@ GRANITE_KEYS = {
     "logit_scale": "logits_scaling",
 }
 
+POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
+BERT_MODULES = {
+    **{"embed_token_types": "token_types", "embed_norm": "token_embd_norm"},
+    **{"attn_norm": "attn_output_norm", "mlp_norm": "layer_output_norm"},
+}
+
 
 class Architecture(NamedTuple):
     """One of llama.cpp's architectures, and the family that it is read as."""
@@ -198,6 +204,19 @@ def _read_granite(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
     return own | _read_biases(keys, shapes, values)
 
 
+def _describe_bert(config: ModelConfig) -> Keys:
+    if config.pooling not in POOLING_TYPES:
+        raise InputError(f"GGUF cannot hold this model's pooling, by {config.pooling}")
+    if config.sentence and config.sentence.dense:
+        raise InputError("GGUF's bert cannot hold this model's Dense modules")
+    return {"attention.causal": False, "pooling_type": POOLING_TYPES[config.pooling]}
+
+
+def _read_bert(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
+    types = shapes.get("token_types.weight", [0])[0]
+    return {"layer_norm_eps": values["layer_norm_epsilon"], "type_vocab_size": types}
+
+
 ARCHITECTURES = {
     "llama": Architecture("llama", read=_read_biases, permutes_qk=True),
     "mistral3": Architecture("ministral3", _describe_mistral3, _read_mistral3, permutes_qk=True),
@@ -220,10 +239,12 @@ ARCHITECTURES = {
     "phi3": Architecture("phi3"),
     "smollm3": Architecture("smollm3", permutes_qk=True),
     "gpt2": Architecture("gpt2"),
+    "bert": Architecture("bert", _describe_bert, _read_bert, modules=BERT_MODULES),
 }
-# By family. The last three are read back as another.
+# By family. These others are read back as another.
 NAMES = {x.family: name for name, x in ARCHITECTURES.items()}
 NAMES |= {"mistral": "llama", "gemma4_unified_text": "gemma4", "granitemoehybrid": "granite"}
+NAMES |= {"distilbert": "bert"}
 
 
 def architecture_name(config: ModelConfig) -> str:

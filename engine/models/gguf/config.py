@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from engine.errors import InputError, placed
+from engine.formats.sentence_transformers import SentenceConfig
 from engine.formats.weights import InMemory, Weights
 from engine.graph.dtypes import HostArray
 from engine.models.config import AttentionConfig, ModelConfig, RopeConfig
 from engine.models.families import parse_config
-from engine.models.gguf.architectures import ARCHITECTURES, Keys, architecture_name
+from engine.models.gguf.architectures import ARCHITECTURES, POOLING_TYPES, Keys, architecture_name
 from engine.models.gguf.tensors import GgufLayout
 from engine.models.hf_config import HFConfig
 from engine.models.loading import stored_shapes
@@ -42,7 +43,7 @@ ROPE_TENSORS = (FREQ_FACTORS, SHORT, LONG)
 ORIGINAL_KEY = "rope.scaling.original_context_length"
 UNROTATED = 1e15  # the factor that divides a frequency of proportional RoPE to nothing
 NOT_COMPARED = {"family", "pad_token_id", "layers", "names", "window", "fused"}
-NOT_COMPARED |= {"nf4_group", "saved_in_nf4", "saved_in_fp8"}
+NOT_COMPARED |= {"nf4_group", "saved_in_nf4", "saved_in_fp8", "dropout", "encoder", "sentence"}
 SETTING_NAMES = {"rotary": "RoPE settings", "scale": "attention scale"}
 
 
@@ -107,6 +108,9 @@ def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) 
             "long_factor": tensors.read(LONG).tolist(),
         }
     config = parse_config(HFConfig(values | ARCHITECTURES[name].read(keys, shapes, values), path))
+    if config.sentence:  # llama.cpp normalizes its vectors by default
+        pooling = keys.get_choice("pooling_type", {x: k for k, x in POOLING_TYPES.items()})
+        return replace(config, sentence=SentenceConfig(pooling, normalize=True))
     if name == "granite" and not keys.get("rope.scaling.finetuned", True):
         return config.with_attention(rotary=None)
     return _divided(config, tensors.read(FREQ_FACTORS), keys) if FREQ_FACTORS in shapes else config
@@ -134,6 +138,8 @@ def expressible(config: ModelConfig, path: Path) -> ModelConfig:
     """
     if config.labels:
         raise InputError("GGUF cannot hold a classifier or a regressor; use nf4, or merge it", path)
+    if config.sentence and not config.encoder:
+        raise InputError("of embedding models, only BERT's kind can be written as GGUF", path)
     with placed(path):
         metadata, tensors = describe(config)
     shapes = GgufLayout(config).shapes(stored_shapes(config))

@@ -47,6 +47,7 @@ from engine.train.objectives.embedding_losses import (
 from engine.train.statistics import Statistic, mean, pearson, spearman
 
 SCALAR = Spec((), dtypes.float32)
+BUCKET = 64  # texts; batches are padded to a multiple of it, so that they share a compiled program
 
 
 class CachedGradient(NamedTuple):
@@ -96,11 +97,11 @@ class Embed(Objective):
     def _loss_and_gradient(
         self, trainer: TrainerContext, rows: Sequence[Example], vectors: HostArray
     ) -> tuple[float, HostArray]:
-        vectors = _in_few_shapes(vectors)
+        vectors = padded(vectors, round_up(len(vectors), BUCKET))
         loss, gradient = 0.0, np.zeros_like(vectors)
         for first, *others in self.loss.operands(rows, ANCHORS_AT_ONCE):
             weights = np.full(len(first), 1 / len(rows), np.float32)
-            operands = map(_in_few_shapes, (weights, first, *others))
+            operands = map(_in_buckets, (weights, first, *others))
             value, part = trainer.run(_differentiated, vectors, *operands, loss=self.loss)
             loss, gradient = loss + float(value), gradient + part
         return loss, gradient
@@ -169,6 +170,5 @@ def _padded_to(values: HostArray, shape: Sequence[int]) -> HostArray:
     return np.pad(values, [(0, new - old) for old, new in zip(values.shape, shape, strict=True)])
 
 
-def _in_few_shapes(values: HostArray) -> HostArray:
-    """Pad an array, so that batches of different sizes share a compiled program."""
-    return _padded_to(values, [round_up(size, 64) for size in values.shape])
+def _in_buckets(values: HostArray) -> HostArray:
+    return _padded_to(values, [round_up(size, BUCKET) for size in values.shape])

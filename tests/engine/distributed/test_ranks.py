@@ -42,6 +42,7 @@ def test_two_and_three_ranks_train_as_one(alone, uneven, task, lora, count, opti
         ("grpo", {}),
         ("grpo", False),
         ("classify", False),
+        ("embed", {"dropout": 0.2}),
     ],
     ids=str,
 )

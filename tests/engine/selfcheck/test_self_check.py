@@ -19,7 +19,7 @@ from tests.benchmarks import shapes
 from tests.benchmarks.gpu_kernels import label, planned
 from tests.engine.distributed.test_ranks import EMULATED
 from tests.engine.nn.test_adapters import KINDS
-from tests.support import families, faults, ranks, tasks
+from tests.support import encoders, families, faults, ranks, tasks
 from tests.support.cuda import on_cpu_and_cuda
 from tests.support.faults import SHORT_BATCHES, FaultyGpu, miscompiled
 from tests.support.parity import adapter_weights, minus, worst
@@ -311,6 +311,12 @@ class TestRightKernels:
         model = families.save(tmp_path / "model", family)
         job = recipe(model=str(model), precision="bf16", lora=False, data={"val": "rows.jsonl"})
         assert_passes(job, backend)
+
+    @pytest.mark.parametrize("family", ["bert", "modernbert"])
+    def test_each_kind_of_encoder(self, recipe, tmp_path, backend, family):
+        model, rows = encoders.save(tmp_path / "model", family), tasks.labelled(6, tasks.one_class)
+        sections = {"task": "classify", "precision": "bf16", "lora": False}
+        assert_passes(recipe(rows, model=str(model), **sections), backend)
 
     @pytest.mark.parametrize("kind", KINDS)
     def test_each_kind_of_adapter(self, recipe, tmp_path, backend, kind):

@@ -164,7 +164,7 @@ class Executor:
             yield pack, padded(own, len(pack.tokens[0]))
 
     def is_one_micro_batch(self, examples: Sequence[Example]) -> bool:
-        return self.group.size == 1 and sum(map(len, examples)) <= self._plan.micro_tokens
+        return self.group.size == 1 and len(self._plan.accumulate.packer.groups(examples)) == 1
 
     def step_outputs(
         self, number: int, examples: Sequence[Example]

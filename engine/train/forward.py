@@ -60,7 +60,7 @@ def dropout_forward_graph(objective: Objective, model: LanguageModel, limits: Li
 def can_share(config: ModelConfig, bounds: BatchBounds) -> bool:
     """Whether prefixes may be shared. Under LongRoPE, they depend on their sequence's length."""
     all_can = all(MIXERS[type(mixer)].can_share_prefixes(mixer) for mixer, _ in config.layers)
-    all_can &= not config.sentence  # which pools over a sequence's own tokens
+    all_can &= config.pooling == "lasttoken"
     return all_can and all(bounds.max_seqlen <= length for length in config.longrope_thresholds)
 
 

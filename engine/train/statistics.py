@@ -10,6 +10,7 @@ from engine.graph.dtypes import HostArray
 from engine.seeds import Purpose, make_rng
 
 CONFIDENCE, RESAMPLES = 0.95, 2000
+NEGLIGIBLE = 1e-20
 LOWER_IS_BETTER = ("eval_loss", "loss", "perplexity", "mae")
 
 
@@ -82,13 +83,13 @@ def matthews(true: Sequence[Sequence[Any]], predicted: Sequence[Sequence[Any]]) 
 
 def pearson(a: Sequence[float], b: Sequence[float]) -> Statistic:
     """Return Pearson's correlation. It is 0 if either side is constant."""
-    columns = np.array([a, b], np.float64)
+    columns = _columns(a, b)
     return Statistic(len(a), lambda counts: _correlation(columns, counts))
 
 
 def spearman(a: Sequence[float], b: Sequence[float]) -> Statistic:
     """Return Pearson's correlation of the ranks, in which equal values share their mean rank."""
-    places = [np.unique(values, return_inverse=True)[1] for values in (a, b)]
+    places = [np.unique(values, return_inverse=True)[1] for values in _columns(a, b)]
 
     def of(counts: HostArray) -> float:
         ties = (np.bincount(place, counts) for place in places)
@@ -96,6 +97,12 @@ def spearman(a: Sequence[float], b: Sequence[float]) -> Statistic:
         return _correlation(np.array(ranks), counts)
 
     return Statistic(len(a), of)
+
+
+def _columns(a: Sequence[float], b: Sequence[float]) -> HostArray:
+    """Return both sides. Outputs of a head that has not moved from zero have no order."""
+    columns = np.array([a, b], np.float64)
+    return np.where(abs(columns) < NEGLIGIBLE, 0, columns)
 
 
 def _correlation(columns: HostArray, counts: HostArray) -> float:

@@ -92,8 +92,8 @@ def why_unshared(job: Job, batch: BatchBounds) -> str | None:
         return "training.share_prefixes is false"
     if job.recipe.lora and job.recipe.lora.dropout:
         return "under lora.dropout, each row computes them differently"
-    if not job.config.is_causal or job.config.sentence:
-        return "each token's result depends on its whole text"
+    if not job.config.is_causal or job.config.pooling != "lasttoken":
+        return "this model reads each text whole"
     if any(job.config.dropout):
         return "under model.dropout, each row computes them differently"
     if not can_share(job.config, job.objective.bounds(batch, [])):

@@ -24,7 +24,6 @@ from engine.train.objectives.embedding_losses import (
 )
 from entrenar.recipe.sections import Count, Positive, Section, Text
 from entrenar.tasks.base import Task, TaskInputs
-from entrenar.tasks.learning_rates import EMBEDDING_RATES
 
 BATCH_SIZE = 32
 MOST_MICRO_TOKENS = 2048  # up to which a batch is one micro-batch, which saves a forward pass
@@ -47,7 +46,6 @@ class EmbedTask(Task):
 
     dataset_kind = DatasetKind.EMBEDDING
     metrics = ("eval_loss", *retrieval.METRICS, "spearman", "pearson")
-    learning_rates = EMBEDDING_RATES
     starter_keys: ClassVar[Mapping[str, tuple[object, str]]] = {
         "matryoshka": ([], "sizes that a vector may be cut to, and its own")
     }

@@ -48,5 +48,4 @@ def _rounded(rate: float) -> float:
 
 SUPERVISED_RATES = LearningRates(lora=5e-4, full=5e-5)
 HEAD_RATES = LearningRates(lora=3.5e-4, full=5e-5, head=1e-3)
-EMBEDDING_RATES = LearningRates(lora=1.5e-4, full=1.5e-5)
 ALIGNMENT_RATES = LearningRates(lora=5e-5, full=5e-6)

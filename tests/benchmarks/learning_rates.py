@@ -2,7 +2,8 @@
 
 python -m tests.benchmarks.learning_rates DATA [--only JOB...] [--quantize int8]
 
-DATA is a folder with wikisql-{train,valid}.jsonl and banking77-{train,test}.csv.
+DATA is a folder with wikisql-{train,valid}.jsonl, banking77-{train,test}.csv and
+stsb-en-{train,dev}.csv.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pathlib import Path
 import entrenar
 
 MODEL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+MINILM, STSB_ROWS = "sentence-transformers/all-MiniLM-L6-v2", {"train": 1500, "dev": 750}
 LORA_RATES = [2e-4, 5e-4, 1e-3, 2e-3, 4e-3]
 FULL_RATES = [2e-5, 5e-5, 1e-4, 3e-4, 1e-3]
 DPO_RATES = [5e-6, 3e-5, 1e-4, 3e-4, 1e-3]
@@ -66,6 +68,20 @@ def preferences(data, size):
     return {"model": {"path": MODEL.format(size)}, "task": "dpo", "data": rows}
 
 
+def similarity(data, loss):
+    train, val = ({"path": data / f"stsb-en-{x}.csv", "sample": n} for x, n in STSB_ROWS.items())
+    task = {"name": "embed", "loss": loss, "max_score": 5}
+    rows = {"train": train, "val": val, "header": ["text", "text_pair", "label"]}
+    return {"model": {"path": MINILM}, "task": task, "data": rows}
+
+
+def search(data, weights):
+    """Each question is to find the name of its category."""
+    recipe = banking77(data, "") | {"model": {"path": MINILM}, "task": "embed"}
+    recipe["data"]["columns"] = {"anchor": "text", "positive": "category"}
+    return recipe | ({"lora": False} if weights == "full" else {})
+
+
 JOBS = {
     "wikisql-135M": (wikisql, LORA_RATES),
     "banking77-135M": (banking77, LORA_RATES),
@@ -73,6 +89,10 @@ JOBS = {
     "full-135M": (full, FULL_RATES),
     "banking77-360M": (banking77, LORA_RATES),
     "wikisql-360M": (wikisql, LORA_RATES),
+    "search-lora": (search, LORA_RATES),
+    "search-full": (search, FULL_RATES),
+    "similarity-cosine": (similarity, LORA_RATES),
+    "similarity-cosent": (similarity, LORA_RATES),
 }
 
 

@@ -96,7 +96,7 @@ JOBS = {
     "grpo": (GRPO | {"beta": 0.1, "num_iterations": 2}, prompts),
     "classify": ("classify", lambda n: labelled(n, one_class)),
     "regress": ("regress", lambda n: labelled(n, a_value)),
-    "embed": ("embed", triplets),
+    "embed": ({"name": "embed", "prompts": {"query": SYSTEM}}, triplets),
 }
 
 

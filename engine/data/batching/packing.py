@@ -144,9 +144,13 @@ class Packer:
         return (pack for group in inference_groups(examples) for pack in self(group))
 
     def __call__(self, examples: Sequence[Example]) -> Iterator[Pack]:
+        return map(self._pack, self.groups(examples))
+
+    def groups(self, examples: Sequence[Example]) -> list[list[Example]]:
+        """Return the examples of each of a batch's packs."""
         if self.max_keys is None or not examples:
-            return map(self._pack, divide(examples, self.micro_tokens))
-        return map(self._pack, partition_shared(examples, self.micro_tokens, self.max_keys))
+            return divide(examples, self.micro_tokens)
+        return partition_shared(examples, self.micro_tokens, self.max_keys)
 
     def _pack(self, examples: Sequence[Example]) -> Pack:
         sequences = [x.ids for example in examples for x in example.sequences]

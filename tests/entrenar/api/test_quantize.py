@@ -282,7 +282,7 @@ def test_inspect_describes_every_kind_of_file(entrenar, tiny, tiny_adapter):
     entrenar.json("quantize", tiny, "-o", "nf4", "--type", "nf4")
     written = entrenar.json("quantize", tiny, "-o", "q.gguf", "--type", "q8_0")
     entrenar.json("quantize", tiny_adapter, "-o", "lora.gguf", "--adapter-only")
-    transformers.BertConfig(hidden_size=12).save_pretrained(shutil.copytree(tiny, "bert"))
+    transformers.T5Config().save_pretrained(shutil.copytree(tiny, "t5"))
     model = {"kind": "model", "parameters": count, "layers": 2, "stop_tokens": ["<|im_end|>"]}
     adapter = {"kind": "adapter", "parameters": trainable, "rank": 4, "base": str(tiny)}
     for path, expected in {
@@ -291,11 +291,11 @@ def test_inspect_describes_every_kind_of_file(entrenar, tiny, tiny_adapter):
         "q.gguf": model | {key: written[key] for key in ("type", "bytes", "bits_per_weight")},
         tiny_adapter: adapter | {"format": "safetensors", "alpha": 8},
         "lora.gguf": adapter | {"format": "gguf", "type": "f16"},
-        "bert": {"architecture": "bert", "parameters": count},
+        "t5": {"architecture": "t5", "parameters": count},
     }.items():
         found = entrenar.json("inspect", path)
         assert {key: found[key] for key in expected} == expected
-        assert ("unsupported" in found) == (path == "bert")
+        assert ("unsupported" in found) == (path == "t5")
         assert f"{expected['parameters']:,}" in entrenar("inspect", path).out
 
 

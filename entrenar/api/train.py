@@ -200,7 +200,8 @@ def _plan(job: Job, backend: Backend, earlier: LaunchSettings | None) -> Planner
 def _announce(job: Job, planner: Planner) -> None:
     recipe, schedule, ranks = job.recipe, job.schedule, planner.work.ranks
     if keys := recipe.task.model_dump(exclude={"name"}):
-        settings = [f"{key} {x}" for key, x in keys.items() if not isinstance(x, list | bool)]
+        shown = {key: x for key, x in keys.items() if not isinstance(x, list | dict | bool)}
+        settings = [f"{key} {x}" for key, x in shown.items()]
         info(f"task   {', '.join([recipe.task.name, *settings])}")
     kind, size = "full  ", recipe.training.batch_size
     if lora := job.setup.lora:

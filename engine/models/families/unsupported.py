@@ -1,9 +1,8 @@
-"""What the decoder lacks for the best known models that it cannot run."""
+"""What the engine lacks for the best known models that it cannot run."""
 
 from engine.models.families.common import EXPERTS
 from engine.models.hf_config import HFConfig
 
-ENCODER = "bidirectional attention"
 # By the start of a model_type.
 LACKING = {
     "qwen4": "hyper-connections and sparse attention",
@@ -12,7 +11,8 @@ LACKING = {
     "nemotron_h": "Mamba-2 layers",
     **dict.fromkeys(("mamba", "falcon_h1", "falcon_mamba", "jamba", "zamba"), "Mamba layers"),
     **dict.fromkeys(("deepseek_v", "glm4_moe_lite"), f"{EXPERTS} and latent attention"),
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "distilbert", "modernbert"), ENCODER),
+    "deberta": "disentangled attention",
+    "mpnet": "a relative position bias",
     **dict.fromkeys(("t5", "bart", "whisper"), "an encoder and cross-attention"),
 }
 EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")

@@ -183,7 +183,7 @@ def test_a_large_model_is_planned_from_its_config_alone(entrenar, recipe, tmp_pa
         ({"model_type": "other", "n_routed_experts": 8}, "a mixture of experts"),
         ({"model_type": "granitemoehybrid", "num_hidden_layers": 2}, "Mamba-2 layers"),
         ({"model_type": "qwen4_text"}, "hyper-connections and sparse attention"),
-        ({"model_type": "modernbert"}, "bidirectional attention"),
+        ({"model_type": "deberta-v2"}, "disentangled attention"),
     ],
 )
 def test_a_model_is_refused_with_what_it_needs(entrenar, recipe, config, needed):

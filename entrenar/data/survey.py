@@ -83,7 +83,8 @@ class Survey(NamedTuple):
         if kind in (DatasetKind.CLASSES, DatasetKind.VALUES):
             guessed = self._labelled_columns()
         elif kind is DatasetKind.EMBEDDING:
-            is_scored = self._label() and "positive" not in {*self.given, *self.names}
+            has_positives = "positive" in {*self.given, *self._found(RANKED_SYNONYMS)}
+            is_scored = not has_positives and _as_numbers(self._values(self._label() or ""))
             guessed = self._labelled_columns() if is_scored else self._found(SEARCH_SYNONYMS)
         elif kind is DatasetKind.PAIRS:
             guessed = self._found(PAIR_SYNONYMS)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from engine.train import statistics
-from engine.train.statistics import macro_f1, mean, paired_difference
+from engine.train.statistics import macro_f1, matthews, mean, paired_difference, pearson, spearman
 from tests.benchmarks import coverage
 
-f1_score = pytest.importorskip("sklearn.metrics").f1_score  # which the GPU host lacks
+sklearn = pytest.importorskip("sklearn.metrics")  # which the GPU host lacks
 stats = pytest.importorskip("scipy.stats")
 
 
@@ -15,8 +15,14 @@ def test_counting_a_row_twice_is_having_it_twice():
     random = np.random.default_rng(0)
     true, found, counts = random.integers(7, size=(3, 40))
     counts[(true == 3) | (found == 3)] = 0  # a class that this resample lacks
-    expected = f1_score(np.repeat(true, counts), np.repeat(found, counts), average="macro")
-    assert macro_f1(true[:, None], found[:, None]).of(counts) == pytest.approx(expected)
+    repeated, decisions = np.repeat([true, found], counts, axis=1), (true[:, None], found[:, None])
+    for statistic, expected in [
+        (macro_f1(*decisions), sklearn.f1_score(*repeated, average="macro")),
+        (matthews(*decisions), sklearn.matthews_corrcoef(*repeated)),
+        (pearson(true, found), stats.pearsonr(*repeated).statistic),
+        (spearman(true, found), stats.spearmanr(*repeated).statistic),
+    ]:
+        assert statistic.of(counts) == pytest.approx(expected)
     assert mean(true, found).of(counts) == pytest.approx(np.average(true, weights=found * counts))
 
 

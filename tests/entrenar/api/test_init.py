@@ -44,6 +44,19 @@ CELLS = {
             {"prompt": "question", "completion": "a"},
         ),
         ("a:id b:id c:id text:words intent:class", [], "classify", {"label": "intent"}),
+        (
+            "premise:words hypothesis:words label:class",
+            [],
+            "classify",
+            {"text": "premise", "text_pair": "hypothesis"},
+        ),
+        ("query:words pos:class", [], "embed", {"anchor": "query", "positive": "pos"}),
+        (
+            "text:words text_pair:words score:stars",
+            ["--template=embed"],
+            "embed",
+            {"label": "score"},
+        ),
         ("tweet_id:id text:words", [], "sft", {}),
         ("text:words source:class", [], "sft", {}),
         ("prompt:words completion:class category:class", [], "sft", {}),
@@ -63,6 +76,9 @@ def test_the_task_follows_from_the_data(entrenar, tiny, fields, flags, task, col
     found = entrenar.json("init", "--model", tiny, "--data", "a.jsonl", *flags)
     assert (found["task"], found["columns"]) == (task, columns)
     assert found["reasons"]["task.name"] in Path("recipe.yaml").read_text()
+    assert ("an encoder" in found["reasons"].get("model.path", "")) == (
+        task in ("classify", "regress")
+    )
     assert entrenar.json("validate", "recipe.yaml")["val_rows"] == 24
 
 

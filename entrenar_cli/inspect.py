@@ -93,6 +93,7 @@ def _adapter(files: ModelFiles) -> Fields:
     }
     with _noting_refusal(fields):
         adapter = peft.SavedAdapter.find(files)
+        fields |= {"base": adapter.base, "revision": adapter.revision} if adapter else {}
         fields["trained_on_nf4"] = adapter and adapter.trained_on_nf4
         fields["trained_on_int8"] = adapter and adapter.notes.get("quantize") == "int8"
         fields |= _predictions(PretrainedModel.peek(files.name))

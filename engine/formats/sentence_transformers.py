@@ -39,6 +39,7 @@ ACTIVATIONS = {
     "relu": "torch.nn.modules.activation.ReLU",
     "gelu_exact": "torch.nn.modules.activation.GELU",
 }
+ROLES = ("query", "document")
 DOCUMENT_PROMPTS = ("document", "passage", "corpus")  # in the order that encode_document tries
 
 
@@ -62,15 +63,17 @@ class SentenceConfig:
     default_prompt_name: str | None = None
     max_seq_length: int | None = None  # by default the model's context
     do_lower_case: bool = False
+    truncate_dim: int | None = None  # the values that a vector is cut to, when it is used
+    similarity_fn_name: str = "cosine"
 
     def prompt(self, name: str | None) -> str:
         """Return a prompt. Any model has "query" and "document", if only as its default one."""
         prompts = dict(self.prompts)
-        if name not in (None, "query", "document", *prompts):
-            known = dict.fromkeys(["query", "document", *prompts])
+        if name not in (None, *ROLES, *prompts):
+            known = dict.fromkeys([*ROLES, *prompts])
             raise InputError(f"this model has no prompt '{name}'; {suggestion(str(name), known)}")
         names = DOCUMENT_PROMPTS if name == "document" else (name,)
-        found = (prompts[x] for x in (*names, self.default_prompt_name) if x and prompts.get(x))
+        found = (prompts[x] for x in (*names, self.default_prompt_name) if x in prompts)
         return next(found, "")
 
     def within(self, context: int) -> Self:
@@ -127,6 +130,8 @@ def _read(files: ModelFiles, modules: list[dict[str, Any]]) -> SentenceConfig | 
         model.get("default_prompt_name"),
         length and int(length),
         bool(transformer.get("do_lower_case")),
+        int(model["truncate_dim"]) if model.get("truncate_dim") else None,
+        model.get("similarity_fn_name") or "cosine",
     )
 
 
@@ -172,11 +177,14 @@ class ModulesWriter:
         _list_modules(folder, modules)
         reading = {"max_seq_length": config.max_seq_length, "do_lower_case": config.do_lower_case}
         write_json(folder / TRANSFORMER_CONFIG, reading)
-        prompts = {
-            "prompts": dict(config.prompts),
+        roles = {name: config.prompt(name) for name in ROLES}  # as they were trained
+        usage = {
+            "prompts": dict(config.prompts) | roles,
             "default_prompt_name": config.default_prompt_name,
+            "similarity_fn_name": config.similarity_fn_name,
+            **({"truncate_dim": config.truncate_dim} if config.truncate_dim else {}),
         }
-        write_json(folder / MODEL_CONFIG, prompts | {"similarity_fn_name": "cosine"})
+        write_json(folder / MODEL_CONFIG, usage)
         self._writers = []
         for number, (_, path) in enumerate(modules[2 : 2 + len(config.dense)]):
             own = (name for name in infos if name.startswith(f"{PROJECTIONS}{number}."))

@@ -1,5 +1,7 @@
 """Writing a Hugging Face model folder."""
 
+import hashlib
+import json
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,6 +17,7 @@ from engine.errors import InputError
 from engine.formats import bitsandbytes, huggingface
 from engine.formats.files import atomic_write, read_json, write_json
 from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, ModelFiles
+from engine.formats.model_card import Base
 from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.sentence_transformers import (
     ACTIVATIONS,
@@ -98,24 +101,26 @@ def model_writer(
         yield write
 
 
-def write_labelled_base(
-    folder: Path, base: ModelFiles, config: ModelConfig, tokenizer: TokenizerFolder
-) -> None:
-    """Write a classifier's config.json, beside links to the weights of its base.
+def write_labelled_base(parent: Path, base: Base, config: ModelConfig) -> Path:
+    """Write a classifier's config.json beside links to its base's weights, and return the folder.
 
     transformers and PEFT build a classifier by the config of the base that its adapter names, and
-    would otherwise give it two outputs and no label names.
+    would otherwise give it two outputs and no label names. The folder is named by a digest, so that
+    the adapter of an earlier run in the same place does not get other labels or weights.
     """
-    config = replace(read_config(base), labels=config.labels, sentence=None)
-    values = read_json(base.folder / CONFIG)
-    _describe_head(values, base, config, tokenizer)
-    with atomic_write(folder) as staging:
-        staging.mkdir()
-        write_json(staging / CONFIG, values)
-        for name in (*base.shards(), huggingface.WEIGHTS_INDEX):
-            if (file := base.folder / name).exists():
-                (staging / name).symlink_to(file)
-        tokenizer.copy_to(staging)
+    files, identity = base.files, json.dumps([base.fingerprint, base.labels], sort_keys=True)
+    folder = parent / hashlib.sha256(identity.encode()).hexdigest()[:12]
+    config = replace(read_config(files), labels=config.labels, sentence=None)
+    values = read_json(files.folder / CONFIG)
+    _describe_head(values, files, config, base.tokenizer)
+    with atomic_write(parent) as staging:
+        (staged := staging / folder.name).mkdir(parents=True)
+        write_json(staged / CONFIG, values)
+        for name in (*files.shards(), huggingface.WEIGHTS_INDEX):
+            if (file := files.folder / name).exists():
+                (staged / name).symlink_to(file)
+        base.tokenizer.copy_to(staged)
+    return folder
 
 
 def _saved_name(name: str, config: ModelConfig, original: ModelConfig, stored: Weights) -> str:

@@ -157,11 +157,11 @@ class ModelSetup:
         values: Weights,
         slots: Mapping[str, ParamSlice],
         base: Base,
-        labelled_base: Path | None = None,
+        bases: Path | None = None,
     ) -> None:
         """Save the adapter or the model in float32, as 16 bits would round much training away.
 
-        If an adapter changes its base's labels, it names `labelled_base`, which is written too.
+        If an adapter changes its base's labels, it names a base with those, written in `bases`.
         """
         values, config, settings = reoriented(values, slots), self.config, self.lora
         if settings is None:
@@ -190,8 +190,7 @@ class ModelSetup:
             settings = replace(settings, targets=targets, saved=outermost)
         elif outermost != saved:  # PEFT cannot wrap both a module and a part of it
             settings = replace(settings, saved=outermost)
-        if config.labels == self.start.base_config.labels or config.sentence:
-            labelled_base = None
-        if labelled_base:
-            write_labelled_base(labelled_base, base.files, config, self.tokenizer)
+        labelled_base = None
+        if bases and config.labels and config.labels != self.start.base_config.labels:
+            labelled_base = write_labelled_base(bases, base, config)
         peft.write_adapter(folder, settings, values, base, labelled_base)

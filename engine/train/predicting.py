@@ -33,7 +33,7 @@ def predict(
 
 def embed(model: LanguageModel, backend: Backend, texts: Sequence[Example]) -> Iterator[HostArray]:
     """Yield each text's vector."""
-    return _outputs(Embed(CosineLoss(), 0, 0, 1), model, backend, texts)
+    return _outputs(Embed(CosineLoss(), 0, 1), model, backend, texts)
 
 
 def _outputs(

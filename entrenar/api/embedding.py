@@ -12,13 +12,23 @@ from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError
 from engine.events import progress, warn
 from engine.formats.files import atomic_write
+from engine.formats.sentence_transformers import SentenceConfig
 from engine.graph.dtypes import HostArray
 from engine.models.language_model import LanguageModel
 from engine.train import predicting, retrieval
+from entrenar.api.arguments import require_integers
 from entrenar.results import Result
 from entrenar.text import counted
 
 SUFFIX = ".npy"
+
+
+def kept_dimensions(requested: int | None, sentence: SentenceConfig, whole: int) -> int:
+    """Return how many of a vector's `whole` values are kept."""
+    require_integers(1, dimensions=requested)
+    if requested and requested > whole:
+        raise InputError(f"‹dimensions› can be at most {whole:,} with this model")
+    return requested or min(sentence.truncate_dim or whole, whole)
 
 
 def tokenized(

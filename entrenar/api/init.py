@@ -101,15 +101,15 @@ def init(
     advice = "that is the model's context; shorten the row, or choose another model"
     limit = LengthLimit.of_model(tokenizer.max_length)._replace(advice=advice)
     dataset = reader.dataset(data, task.dataset_kind, limit)
-    task.head_labels([dataset], model.config.labels)
     has_plain_text = any(suffix_of(file) in PLAIN_TEXT for file in files)
     is_encoder = bool(model.config.encoder) and task.has_head
     _choose_sizes(draft, dataset, task, has_plain_text, ENCODER_EPOCHS if is_encoder else 1)
-    _choose_label_keys(draft, dataset, task, model)
+    task = _choose_label_keys(draft, dataset, task, model)
+    task.head_labels([dataset], model.config.labels)
     _choose_metrics(draft, dataset, task, chats)
     _choose_weights(draft, model, starter)
-    if task.has_head and model.config.has_lm_head:
-        advice = f"an encoder such as {SMALL_ENCODER} learns labels faster, and often better"
+    if model.config.has_lm_head and not task.has_lm_head:
+        advice = f"an encoder such as {SMALL_ENCODER} learns this faster, and often better"
         draft.propose("model.path", draft.keys["model.path"].value, advice)
     if starter not in TASKS and dataset.total("formats").keys() == {"text"} and survey.content[1:]:
         flags = "‹column› label=NAME, or ‹column› prompt=NAME ‹column› completion=NAME"
@@ -138,7 +138,7 @@ def _choose_task(draft: Draft, survey: Survey, starter: str, config: ModelConfig
     if starter in TASKS:
         task, reason = TASKS[starter](), "as it was asked for"
     else:
-        kind, reason = survey.kind()
+        kind, reason = survey.kind() if config.has_lm_head else survey.kind_without_generation()
         if config.labels and config.labels.problem is Problem.VALUE and kind is DatasetKind.CLASSES:
             kind, reason = DatasetKind.VALUES, "the model's head gives one number"
         task = next(x() for x in TASKS.values() if x.dataset_kind is kind)
@@ -204,15 +204,17 @@ def _choose_sizes(
     draft.keys["training.batch_size"] = Key(task.batch_size, "rows in a step; it costs no memory")
 
 
-def _choose_label_keys(draft: Draft, dataset: Dataset, task: Task, model: PretrainedModel) -> None:
-    """Propose the keys that depend on the range of the rows' numbers, if they have any."""
+def _choose_label_keys(draft: Draft, dataset: Dataset, task: Task, model: PretrainedModel) -> Task:
+    """Propose the keys that depend on the range of the rows' numbers, and return the task."""
     if task.dataset_kind not in (DatasetKind.VALUES, DatasetKind.EMBEDDING):
-        return
+        return task
     labels = {row.metadata for row in dataset.examples} - {None}
     if task.has_head and model.config.labels and labels == {0, 1}:
         draft.propose("task.loss", "bce", "the labels are 0 and 1, as a reranker's are")
-    elif labels and not task.has_head:
+        return task.model_copy(update={"loss": "bce"})
+    if labels and not task.has_head:
         draft.propose("task.max_score", max(math.ceil(max(labels)), 1), "that a label may be")
+    return task
 
 
 def _choose_metrics(

@@ -30,7 +30,7 @@ from engine.models.language_model import LanguageModel
 from engine.models.runnable import open_runnable
 from engine.runtime.devices import open_device
 from entrenar.api import embedding
-from entrenar.api.arguments import refuse_given, refuse_unknown, require_choice, require_integers
+from entrenar.api.arguments import refuse_given, refuse_unknown, require_choice
 from entrenar.api.call import StrPath, api_call, run_errors
 from entrenar.api.chat import Chat
 from entrenar.api.generation_options import (
@@ -104,9 +104,9 @@ class Model:
             self._labels = self._pretrained.config.labels
             self._kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
 
-    def __del__(self) -> None:
+    def __del__(self, collect: Callable[[], int] = gc.collect) -> None:  # gc is gone at exit
         if vars(self).pop("_network", None):
-            gc.collect()  # its graphs are cyclic, and they hold the weights
+            collect()  # its graphs are cyclic, and they hold the weights
 
     @property
     def predicts_labels(self) -> bool:
@@ -118,7 +118,12 @@ class Model:
         return str(exhaust(self.stream(prompt, **options))["text"])
 
     def predict(self, texts: str | Sequence[str | Sequence[str]]) -> Any:
-        """Return a text's `label` and any `probabilities`, or those of each text or pair listed."""
+        """Return the `label` and any `probabilities` of a text or a pair, or of each one listed.
+
+        A pair that is in no list must be a tuple.
+        """
+        if isinstance(texts, tuple) and len(texts) == 2 and all(isinstance(x, str) for x in texts):
+            return self.predict([list(map(str, texts))])[0]
         with self._call():
             if not self._labels:
                 raise InputError("this model predicts no labels", self.name)
@@ -160,13 +165,13 @@ class Model:
         if self._labels:
             raise InputError("this model predicts labels, and gives no vectors", self.name)
         config, name = self._pretrained.config, options.get("prompt_name")
-        whole = (config.sentence or SentenceConfig()).dimensions(config.hidden_size)
-        require_integers(1, dimensions=options.get("dimensions"))
-        if (dimensions := options.get("dimensions") or whole) > whole:
-            raise InputError(f"‹dimensions› can be at most {whole:,} with this model")
+        sentence = config.sentence or SentenceConfig()
+        whole = sentence.dimensions(config.hidden_size)
+        dimensions = embedding.kept_dimensions(options.get("dimensions"), sentence, whole)
         examples = embedding.tokenized(texts, reader.tokenizer, name, reader.limit.tokens)
-        is_cut_unit = bool(config.sentence and config.sentence.normalize) and dimensions < whole
-        normalize = is_cut_unit or bool(options.get("normalize"))
+        if name and not any(text for _, text in sentence.prompts):
+            warn(f"this model has no prompts, so '{name}' adds nothing to the texts")
+        normalize = bool(options.get("normalize")) or (sentence.normalize and dimensions < whole)
         return embedding.embed_all(self._network, self._backend, examples, dimensions, normalize)
 
     def stream(
@@ -350,8 +355,9 @@ def _each(texts: Any, convert: Callable[[Any], T]) -> list[T]:
 
 
 def _as_row(item: Any) -> Fields:
-    is_pair = isinstance(item, list | tuple) and len(item) == 2
-    return dict(zip(("text", "text_pair"), item, strict=True)) if is_pair else {"text": item}
+    if isinstance(item, list | tuple) and len(item) == 2:
+        return {"text": item[0], "text_pair": checked_text(item[1], "text_pair")}
+    return {"text": item}
 
 
 def _answer_fields(answer: Answer, question: Question) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 from engine.data.formats.row_formats import FIELDS, DatasetKind
@@ -32,11 +33,12 @@ RANKED_SYNONYMS = {
     "positive": "positive pos positive_passage",
     "negative": "negative neg hard_negative hard_negatives",
 }
-SEARCH_SYNONYMS = RANKED_SYNONYMS | {"positive": "positive pos passage document answer"}
+SEARCH_SYNONYMS = RANKED_SYNONYMS | {"positive": "positive pos passage document doc answer"}
 TWO_TEXTS = [
     *[("text", "text_pair"), ("sentence1", "sentence2"), ("sentence_a", "sentence_b")],
     *[("text1", "text2"), ("text_a", "text_b"), ("question1", "question2")],
-    *[("premise", "hypothesis"), ("query", "passage"), ("query", "document")],
+    ("premise", "hypothesis"),
+    *product(("query", "question"), ("passage", "document", "doc", "answer", "text")),
 ]
 CLEAR_NAMES = ("class", "classes", "intent", "sentiment", "emotion")  # never those of metadata
 CLASS_NAMES = (*CLEAR_NAMES, "category", "categories", "topic", "tag", "tags")
@@ -47,7 +49,10 @@ KNOWN = {*FIELDS, *" ".join([*SYNONYMS.values(), *PAIR_SYNONYMS.values()]).split
 KNOWN |= {name for pair in TWO_TEXTS for name in pair}
 CHATS = {"messages", "conversations", "input_ids"}
 MOST_FIELDS = 4  # among more, a category or a score is taken to be a document's metadata
+LONGEST_NAME = 3  # words, of a field
 FEW_VALUES, NEARLY_ALL = 20, 0.75
+LABEL_FLAGS = "‹column› text=NAME ‹column› label=NAME"
+RANKED_FLAGS = "‹column› anchor=NAME ‹column› positive=NAME"
 
 
 class Survey(NamedTuple):
@@ -78,6 +83,17 @@ class Survey(NamedTuple):
             return DatasetKind.EXAMPLES, "the rows have prompts and answers to learn"
         return DatasetKind.EXAMPLES, "no field looks like an answer or a label, so it is plain text"
 
+    def kind_without_generation(self) -> tuple[DatasetKind, str]:
+        """Return the likeliest kind of data for a model that writes no text, and the reason."""
+        kind, reason = self.kind()
+        if kind not in (DatasetKind.EXAMPLES, DatasetKind.PAIRS):
+            return kind, reason
+        if label := self._label():
+            return self._kind_of_label(label)
+        if {"anchor", "positive"} <= {*self.given, *self._found(SEARCH_SYNONYMS)}:
+            return DatasetKind.EMBEDDING, "this model can learn to find each question's answer"
+        raise self._undecided(f"{LABEL_FLAGS}, or {RANKED_FLAGS}")
+
     def columns(self, kind: DatasetKind) -> dict[str, str]:
         """Return the mapping from our names to the file's, where the two differ."""
         if kind in (DatasetKind.CLASSES, DatasetKind.VALUES):
@@ -86,6 +102,8 @@ class Survey(NamedTuple):
             has_positives = "positive" in {*self.given, *self._found(RANKED_SYNONYMS)}
             is_scored = not has_positives and _as_numbers(self._values(self._label() or ""))
             guessed = self._labelled_columns() if is_scored else self._found(SEARCH_SYNONYMS)
+            if not is_scored and not {"anchor", "positive"} <= {*self.given, *guessed}:
+                raise self._undecided(RANKED_FLAGS)
         elif kind is DatasetKind.PAIRS:
             guessed = self._found(PAIR_SYNONYMS)
         else:
@@ -156,11 +174,15 @@ class Survey(NamedTuple):
         names, label = self.names, self._label()
         others = [name for name in names.values() if field_name(name) != field_name(label or "")]
         if label is None or not others:
-            raise self._undecided("‹column› text=NAME ‹column› label=NAME")
+            raise self._undecided(LABEL_FLAGS)
         if pair := next((x for x in TWO_TEXTS if {*x} <= names.keys()), None):
             return {"text": names[pair[0]], "text_pair": names[pair[1]], "label": label}
         named = (names[x] for x in TEXT_NAMES if names.get(x) in others)
-        return {"text": next(named, max(others, key=characters)), "label": label}
+        text = self.given.get("text") or next(named, max(others, key=characters))
+        rest = (x for x in others if field_name(x) in self.content and x != text)
+        seconds = [name for name in rest if _is_prose(self._values(name))]
+        second = {"text_pair": seconds[0]} if len(seconds) == 1 else {}
+        return {"text": text, **second, "label": label}
 
     def _answered_columns(self, kind: DatasetKind) -> dict[str, str]:
         written, found = self.names.keys(), self._found(SYNONYMS)
@@ -183,7 +205,9 @@ class Survey(NamedTuple):
 
     def _undecided(self, flags: str) -> InputError:
         fields = ", ".join(self.names.values()) or "the fields"
-        return InputError(f"say which of {fields} to train on: {flags}")
+        has_no_header = any(len(name.split()) > LONGEST_NAME for name in self.names.values())
+        advice = "; if that is a row, add a header line above it" * has_no_header
+        return InputError(f"say which of {fields} to train on: {flags}{advice}")
 
 
 def _as_numbers(values: Sequence[object]) -> list[float]:
@@ -193,6 +217,12 @@ def _as_numbers(values: Sequence[object]) -> list[float]:
         with suppress(InputError):
             numbers.append(read_value(value.replace(",", ".") if type(value) is str else value))
     return numbers if len(numbers) >= NEARLY_ALL * len(values) else []
+
+
+def _is_prose(values: Sequence[object]) -> bool:
+    """Whether most values are texts of several words, which do not repeat as classes do."""
+    texts = [value for value in values if isinstance(value, str) and " " in value.strip()]
+    return len(texts) > NEARLY_ALL * len(values) and len(set(texts)) > len(values) / 3
 
 
 def _is_categorical(values: Sequence[object], is_named: bool) -> bool:

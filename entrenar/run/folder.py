@@ -44,7 +44,7 @@ class RunFolder:
         """Name a run's files. With `is_full`, it is a full fine-tune."""
         self.path, self.is_full = path, is_full
         self.adapter, self.model = path / "adapter", path / "model"
-        self.labelled_base = path / "adapter-base"  # that a classifier's adapter names
+        self.labelled_base = path / "adapter-base"  # for a classifier's adapter to name
         self.candidate = path / CANDIDATE / self.model.name
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.metrics, self.recipe = path / "metrics.jsonl", path / "recipe.yaml"

@@ -208,9 +208,9 @@ class Run:
             )
         self._saved_step, self._saved_at = step, time.monotonic()
 
-    def _save_weights(self, trainer: Trainer, folder: Path, base: Path | None = None) -> None:
+    def _save_weights(self, trainer: Trainer, folder: Path, bases: Path | None = None) -> None:
         weights = trainer.executor.state()["weights"]
-        self.job.setup.save(folder, weights, trainer.slots, self._base, labelled_base=base)
+        self.job.setup.save(folder, weights, trainer.slots, self._base, bases)
 
     @rank_zero_only
     def _save_result(self, trainer: Trainer) -> None:

@@ -61,6 +61,7 @@ class EmbedTask(Task):
         pooling = own.pooling if self.pooling == "auto" else self.pooling
         if pooling == "cls" and start.is_causal:
             raise InputError("with pooling: cls, a decoder would see only a text's first token")
+        own = replace(own, similarity_fn_name="cosine")  # which every loss trains
         return replace(own, pooling=pooling, prompts=tuple(prompts.items()))
 
     def objective(self, inputs: TaskInputs) -> Embed:
@@ -91,7 +92,7 @@ class EmbedTask(Task):
         dimensions = config.sentence.dimensions(config.hidden_size)
         if too_wide := [x for x in self.matryoshka if x > dimensions]:
             raise InputError(f"task.matryoshka has {too_wide[0]}, and a vector {dimensions} values")
-        objective = Embed(self._loss(datasets), dimensions, size, self.max_score)
+        objective = Embed(self._loss(datasets), dimensions, self.max_score)
         texts = [data.examples.rows["sequences"] for data in datasets]
         in_batch = min(size, len(texts[0])) * int(texts[0].max())
         held_out = max((int(x.sum()) for x in texts[1:]), default=0)

@@ -62,7 +62,7 @@ def read_rows(
     """Return `convert` of each of a file's rows, or raise one error that lists all bad rows."""
     require_readable(path)
     if suffix_of(path) in PLAIN_TEXT:
-        raise InputError("plain text has no prompts to answer; use JSON Lines or CSV", path)
+        raise InputError("plain text is one text, and not rows; use JSON Lines or CSV", path)
     errors, results = RowErrors(), []
     for place, fields in read_records(path, encoding, parser.known_names, header):
         try:

@@ -47,6 +47,7 @@ from engine.train.objectives.embedding_losses import (
 from engine.train.statistics import Statistic, mean, pearson, spearman
 
 SCALAR = Spec((), dtypes.float32)
+EVAL_BATCH_SIZE = 32  # whatever the training's is, so that the losses of any two runs compare
 BUCKET = 64  # texts; batches are padded to a multiple of it, so that they share a compiled program
 
 
@@ -60,8 +61,8 @@ class CachedGradient(NamedTuple):
 class Embed(Objective):
     """A loss on the vectors of each row's texts."""
 
-    def __init__(self, loss: EmbeddingLoss, dimensions: int, batch_size: int, max_score: float):
-        self.loss, self.dimensions, self.batch_size = loss, dimensions, batch_size
+    def __init__(self, loss: EmbeddingLoss, dimensions: int, max_score: float):
+        self.loss, self.dimensions = loss, dimensions
         self.max_score, self.is_online = max_score, loss.couples_rows
         cached = Spec(("rows", dimensions), dtypes.float32), SCALAR
         self.operand_specs = (*cached, VALUES, INDICES, *loss.own_specs)
@@ -134,8 +135,8 @@ class Embed(Objective):
         """Return each row's similarity or rank, and its loss in a batch with its neighbors."""
         by_row, rows = column(super().evaluate(model, rows, step, advance), "vectors"), list(rows)
         losses: list[float] = []
-        for start in range(0, len(rows), self.batch_size):
-            batch = slice(start, start + self.batch_size)
+        for start in range(0, len(rows), EVAL_BATCH_SIZE):
+            batch = slice(start, start + EVAL_BATCH_SIZE)
             vectors = np.concatenate(by_row[batch], dtype=np.float64)
             for operands in self.loss.operands(rows[batch], ANCHORS_AT_ONCE):
                 on_host = (tensor(x, device="reference") for x in (vectors, *operands))

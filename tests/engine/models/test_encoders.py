@@ -142,6 +142,11 @@ def test_a_new_head_loads_as_it_is_with_its_labels(entrenar, job, tmp_path, tiny
         assert peer.config.id2label == HEAD["id2label"]
     shutil.move(adapter, "moved")
     shutil.rmtree("runs")
+    if name == "bert":  # a run in its place does not lend it other labels
+        entrenar.json("train", job(), "--set", "task={name: classify, labels: [cow, bee, ant]}")
+        with pytest.raises(OSError, match="adapter-base"):
+            transformers.pipeline("text-classification", "moved")
+    assert entrenar.json("inspect", "moved")["base"] == str(tmp_path / "model")
     assert api.load("moved", device="cpu").predict(pairs[:1])[0]["probabilities"] == pytest.approx(
         ours[0]
     )
@@ -158,7 +163,9 @@ def test_a_reranker_is_continued(entrenar, recipe, tmp_path):
     assert before == pytest.approx(sklearn.log_loss(labels, cross_encoder("model").predict(pairs)))
     config = json.loads(Path("runs/job/adapter/adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == str(model)
-    ours = [x["label"] for x in api.load("runs/job", device="cpu").predict(pairs)]
+    predict = api.load("runs/job", device="cpu").predict
+    ours = [x["label"] for x in predict(pairs)]
+    assert predict(pairs[0])["label"] == pytest.approx(ours[0], abs=1e-6)
     for folder in ("runs/job/adapter", "runs/job/model"):
         assert cross_encoder(folder).predict(pairs) == pytest.approx(ours, abs=1e-5)
     assert "task.loss: bce" in entrenar("validate", job, "--set", "task.loss=mse").err

@@ -9,7 +9,7 @@ from engine.nn.lora import LoraConfig
 from entrenar.choices import Starter
 from entrenar.tasks import TASKS
 from entrenar.tasks.learning_rates import SUPERVISED_RATES
-from tests.support import models, tasks
+from tests.support import encoders, models, tasks
 from tests.support.checkout import ROOT
 from tests.support.parity import adapter_weights
 
@@ -50,6 +50,8 @@ CELLS = {
             "classify",
             {"text": "premise", "text_pair": "hypothesis"},
         ),
+        ("query:words doc:class label:float", [], "regress", {"text": "query", "text_pair": "doc"}),
+        ("text:words reply:words label:code", [], "classify", {"text_pair": "reply"}),
         ("query:words pos:class", [], "embed", {"anchor": "query", "positive": "pos"}),
         (
             "text:words text_pair:words score:stars",
@@ -76,10 +78,24 @@ def test_the_task_follows_from_the_data(entrenar, tiny, fields, flags, task, col
     found = entrenar.json("init", "--model", tiny, "--data", "a.jsonl", *flags)
     assert (found["task"], found["columns"]) == (task, columns)
     assert found["reasons"]["task.name"] in Path("recipe.yaml").read_text()
-    assert ("an encoder" in found["reasons"].get("model.path", "")) == (
-        task in ("classify", "regress")
-    )
+    assert ("an encoder" in found["reasons"].get("model.path", "")) == (task not in ("sft", "dpo"))
     assert entrenar.json("validate", "recipe.yaml")["val_rows"] == 24
+
+
+@pytest.mark.slow
+def test_a_model_that_writes_no_text_gets_a_task_that_it_can_learn(entrenar, tmp_path):
+    encoders.save(tmp_path / "model", "bert", "ForSequenceClassification", num_labels=1)
+    start = "init", "--model", "model", "--data", "a.csv", "--overwrite"
+    Path("a.csv").write_text("question,answer,label\nred,cat,0\nblue,dog,1\n")
+    assert "warning" not in entrenar(*start).err
+    written = yaml.safe_load(Path("recipe.yaml").read_text())
+    assert written["task"] == {"name": "regress", "loss": "bce"}
+    assert written["data"]["columns"] == {"text": "question", "text_pair": "answer"}
+    encoders.save(tmp_path / "bare", "bert")
+    Path("a.csv").write_text("question,answer\nred,cat\nblue,dog\n")
+    assert entrenar.json(*start, "--model", "bare")["task"] == "embed"
+    Path("a.csv").write_text("The red cat runs.,A cat runs.,4\nblue,dog,1\n")
+    assert "add a header line" in entrenar.refusal(*start)["message"]
 
 
 def test_what_init_cannot_use_is_named_and_a_users_file_stays(entrenar, tiny):

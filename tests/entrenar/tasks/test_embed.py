@@ -105,8 +105,7 @@ def test_each_loss_is_that_of_the_whole_batch(entrenar, job, tmp_path, name, mic
         "train", job(rows, task, micro_tokens, lora=False, data={"val": "rows.jsonl"})
     )
     assert our_steps() == their_steps(peer, loss, rows)
-    batches = (their_loss(peer, loss, rows[at : at + 4]).item() for at in (0, 4, 8))
-    assert result["eval_loss"] == pytest.approx(sum(batches) / 3, rel=1e-4)
+    assert result["eval_loss"] == pytest.approx(their_loss(peer, loss, rows).item(), rel=1e-4)
     trained = [key for key in start if "pooler" not in key and not key.endswith("key.bias")]
     states = (x.state_dict() for x in (st.SentenceTransformer("runs/job/model"), peer))
     assert worst(*(minus({k: x[k].numpy() for k in trained}, start) for x in states)) < 2e-3
@@ -214,6 +213,21 @@ def test_metrics_are_those_of_the_evaluators(entrenar, tmp_path):
         assert ours[name] == pytest.approx(theirs[f"{name}_cosine"], abs=1e-4)
 
 
+def test_a_folders_other_settings_are_followed_and_kept(entrenar, job, tmp_path):
+    folder = save(tmp_path / "model", prompts={"query": "cat ", "document": ""})
+    settings = {"default_prompt_name": "query", "truncate_dim": 8, "similarity_fn_name": "dot"}
+    file = folder / "config_sentence_transformers.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    entrenar.json("train", job(TRIPLETS))
+    entrenar.json("merge", "model", "runs/job", "-o", "merged")
+    for name, similarity in [("model", "dot"), ("merged", "dot"), ("runs/job/adapter", "cosine")]:
+        peer = st.SentenceTransformer(name)
+        ours = our_vectors(name, prompt_name="document", normalize=True)
+        assert ours.shape[1] == 8
+        assert peer.similarity_fn_name == similarity
+        assert relative_error(ours, peer.encode_document(TEXTS, normalize_embeddings=True)) < 1e-5
+
+
 def test_negatives_in_every_usual_layout(entrenar, job, tmp_path):
     encoders.save(tmp_path / "model", "bert")
     Path("a.csv").write_text("red,cat,dog,bird\n")
@@ -271,6 +285,8 @@ def test_the_command_with_a_published_model(entrenar):
         "has no prompt 'title'"
         in entrenar.refusal(*command, "c.npy", "--prompt-name", "title")["message"]
     )
+
+    assert "has no prompts" in entrenar(*command, "c.npy", "--prompt-name", "query").err
 
     entrenar.json("quantize", MINILM, "-o", "m.gguf", "--type", "f16")
     texts[-1], expected[-1] = texts[-1][:50], peer.encode(texts[-1][:50])

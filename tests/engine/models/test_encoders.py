@@ -10,7 +10,6 @@ import torch
 import transformers
 from peft import AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
 from safetensors.numpy import load_file
-from sklearn import metrics as sklearn
 
 import entrenar as api
 from tests.support import encoders, models, tasks
@@ -154,6 +153,7 @@ def test_a_new_head_loads_as_it_is_with_its_labels(entrenar, job, tmp_path, tiny
 
 def test_a_reranker_is_continued(entrenar, recipe, tmp_path):
     cross_encoder = pytest.importorskip("sentence_transformers").CrossEncoder
+    sklearn = pytest.importorskip("sklearn.metrics")
     model = encoders.save(tmp_path / "model", "bert", "ForSequenceClassification", num_labels=1)
     rows = tasks.text_pairs(8, lambda text: len(text) % 2)
     pairs, labels = [(x["text"], x["text_pair"]) for x in rows], [x["label"] for x in rows]
@@ -174,7 +174,7 @@ def test_a_reranker_is_continued(entrenar, recipe, tmp_path):
 
 
 def test_a_regressor_starts_at_the_mean_and_is_correlated_as_in_scipy(entrenar, recipe, tmp_path):
-    from scipy import stats
+    stats = pytest.importorskip("scipy.stats")
 
     encoders.save(tmp_path / "model", "bert")
     rows = tasks.labelled(24, lambda text: 1000 + len(text) // 8)

@@ -465,7 +465,7 @@ def test_multimodal_adapters_in_both_directions(entrenar, recipe, tmp_path):
         models.save_adapter(tmp_path / "start", model, target_modules=["q_proj"])
         / "adapter_model.safetensors"
     )
-    assert "changes the vision tower" in entrenar.refusal("merge", "start", "-o", "m")["message"]
+    assert "a vision or audio tower" in entrenar.refusal("merge", "start", "-o", "m")["message"]
     weights = {
         k: 0 * x if "vision" in k and "lora_B" in k else x for k, x in load_file(file).items()
     }

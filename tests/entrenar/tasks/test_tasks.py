@@ -1,5 +1,7 @@
 """What holds for every task: shared prefixes change nothing, and a run resumes exactly."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -136,6 +138,12 @@ def test_keys_that_do_not_suit_the_task(entrenar, recipe, sections, message):
 
 
 @pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_the_example_recipes_are_valid(entrenar, path):
-    outcome = entrenar("validate", path)
+def test_the_example_recipes_are_valid(entrenar, path, tmp_path):
+    folder = shutil.copytree(path.parent, tmp_path / "recipes")
+    (folder / "stsb").mkdir(exist_ok=True)  # which a user downloads
+    for split in ("train", "dev", "test"):
+        (folder / f"stsb/stsb-en-{split}.csv").write_text(
+            f"A cat.,A {split}.,1\nA {split}.,Hi.,5\n"
+        )
+    outcome = entrenar("validate", folder / path.name)
     assert (outcome.status, "warning" in outcome.err) == (0, False), outcome.err

@@ -68,7 +68,7 @@ def test_a_table_larger_than_a_binding(as_on_the_cpu, recipe, tmp_path):
     )
     rows = [{"input_ids": [5, 132_999, 66_000, 131_072, 7]}]
     as_on_the_cpu(
-        recipe(rows, model=str(model), lora=False, optimizer=SGD, training={"epochs": 2}), 1e-3
+        recipe(rows, model=str(model), lora=False, optimizer=SGD, training={"epochs": 3}), 1e-3
     )
 
 

@@ -21,7 +21,7 @@ from engine.formats.sentence_transformers import (
     read_sentence_config,
     write_cross_encoder,
 )
-from engine.formats.weights import Counterpart, Translated, Weights
+from engine.formats.weights import Counterpart, Translated, Weights, selected
 from engine.nn.linear import HEAD_MODULES
 from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, LoraConfig
 from engine.patterns import first_full_match
@@ -181,12 +181,8 @@ def write_adapter(
     folder: Path, settings: LoraConfig, tensors: Weights, base: Base, labelled_base: Path | None
 ) -> None:
     """Write an adapter's folder. Its config names any `labelled_base` in place of the base."""
-    modules = Translated(
-        {x: Counterpart(tensors, x) for x in tensors.infos if x.startswith(PROJECTIONS)}
-    )
-    tensors = Translated(
-        {x: Counterpart(tensors, x) for x in tensors.infos if x not in modules.infos}
-    )
+    modules = selected(tensors, (x for x in tensors.infos if x.startswith(PROJECTIONS)))
+    tensors = selected(tensors, (x for x in tensors.infos if x not in modules.infos))
     if base.sentence:
         settings, tensors = _renamed(settings, tensors, base.prefix, "")
     heads = [x for x in HEAD_MODULES if x != "pre_classifier" or f"{x}.weight" in tensors.infos]

@@ -66,6 +66,10 @@ class SentenceConfig:
     truncate_dim: int | None = None  # the values that a vector is cut to, when it is used
     similarity_fn_name: str = "cosine"
 
+    @property
+    def has_prompts(self) -> bool:
+        return any(text for _, text in self.prompts)
+
     def prompt(self, name: str | None) -> str:
         """Return a prompt. Any model has "query" and "document", if only as its default one."""
         prompts = dict(self.prompts)

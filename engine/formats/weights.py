@@ -105,6 +105,11 @@ def joined(*parts: Weights) -> Translated:
     return Translated({name: Counterpart(part, name) for part in parts for name in part.infos})
 
 
+def selected(weights: Weights, names: Iterable[str]) -> Translated:
+    """Return a view of only some of the tensors."""
+    return Translated({name: Counterpart(weights, name) for name in names})
+
+
 def reoriented(weights: Weights, slots: Mapping[str, ParamSlice]) -> Translated:
     """Transpose the weights that `slots` mark as transposed, from the files' layout or back."""
     transposed = {name for name, slot in slots.items() if slot.transposed}

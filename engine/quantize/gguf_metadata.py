@@ -6,7 +6,6 @@ from typing import Any
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.formats import ollama
 from engine.formats.gguf.wordpiece import wordpiece_metadata
-from engine.formats.sentence_transformers import SentenceConfig
 from engine.models.config import ModelConfig
 from engine.models.gguf.config import expressible
 from engine.quantize.gguf_chat import GgufChatMetadata
@@ -22,7 +21,7 @@ class GgufEmbeddingMetadata:
         assert config.encoder is not None
         sizes = tokenizer.vocab_size, config.encoder.type_vocab_size
         self.metadata: dict[str, Any] = wordpiece_metadata(tokenizer.saved, *sizes)
-        has_prompts = any(text for _, text in (config.sentence or SentenceConfig()).prompts)
+        has_prompts = bool(config.sentence and config.sentence.has_prompts)
         self.warnings = ["GGUF holds no prompts; put them before each text yourself"] * has_prompts
 
     def modelfile(self, gguf_file: Path) -> str:

@@ -43,10 +43,8 @@ def importance_matrix(
 
     `model` is left with hooks on its layers, and cannot be used afterward.
     """
-    packer, in_layers = (
-        Packer.for_inference(examples, backend),
-        {x for _, x in model.model.modules()},
-    )
+    packer = Packer.for_inference(examples, backend)
+    in_layers = {module for _, module in model.model.modules()}
     layers = [(path, x) for path, x in fused_linears(model) if x in in_layers]  # and no pooler
 
     def squares(mask: Tensor, *tokens: Tensor) -> list[Tensor]:

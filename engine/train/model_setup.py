@@ -16,7 +16,7 @@ from engine.formats import peft, weights
 from engine.formats.model_card import Base
 from engine.formats.sentence_transformers import PROJECTIONS, SentenceConfig
 from engine.formats.tokenizer import TokenizerFolder
-from engine.formats.weights import Weights, joined, reoriented
+from engine.formats.weights import Weights, joined, reoriented, selected
 from engine.graph.dtypes import DType
 from engine.models.config import HEAD, NO_DROPOUT, ModelConfig
 from engine.models.families import family_of
@@ -174,14 +174,10 @@ class ModelSetup:
                     write(name, weights.finite(name, values.chunks(name)))
             return
         if earlier := self.start.adapter:
-            names = frozen_embeddings(earlier, config)
-            frozen = {name: weights.Counterpart(earlier.tensors, name) for name in names}
-            values = joined(values, weights.Translated(frozen))
+            values = joined(values, selected(earlier.tensors, frozen_embeddings(earlier, config)))
         model = meta_model(config)
         if projections := [name for name in model.slots() if name.startswith(PROJECTIONS)]:
-            start = self.start.base_weights()
-            frozen = {name: weights.Counterpart(start, name) for name in projections}
-            values = joined(weights.Translated(frozen), values)
+            values = joined(selected(self.start.base_weights(), projections), values)
         saved = adapters.saved_modules(model, settings)
         outermost = tuple(x for x in saved if not x.startswith(tuple(f"{y}." for y in saved)))
         # By a short name, PEFT would find them in other towers too, or in BERT's pooler.

@@ -146,9 +146,9 @@ def _embedding_objective(config: ModelConfig, dataset: Dataset, request: EvalReq
     """Return the objective of the recipe that applies, or else one that suits the rows."""
     recipe = request.rows.recipe
     if recipe and isinstance(recipe.task, EmbedTask):
-        return recipe.task.objective_for(config, [dataset], recipe.training.batch_size)
+        return recipe.task.objective_for(config, [dataset])
     task = EmbedTask(max_score=max([1, *(row.metadata or 0 for row in dataset.examples)]))
-    return task.objective_for(config, [dataset], task.batch_size)
+    return task.objective_for(config, [dataset])
 
 
 def _refuse_options_of_text(request: EvalRequest, name: str, result: str) -> None:

@@ -169,7 +169,7 @@ class Model:
         whole = sentence.dimensions(config.hidden_size)
         dimensions = embedding.kept_dimensions(options.get("dimensions"), sentence, whole)
         examples = embedding.tokenized(texts, reader.tokenizer, name, reader.limit.tokens)
-        if name and not any(text for _, text in sentence.prompts):
+        if name and not sentence.has_prompts:
             warn(f"this model has no prompts, so '{name}' adds nothing to the texts")
         normalize = bool(options.get("normalize")) or (sentence.normalize and dimensions < whole)
         return embedding.embed_all(self._network, self._backend, examples, dimensions, normalize)

@@ -101,14 +101,13 @@ def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
         ranked = [", anchor", ", positive", *[", negative"] * len(row.starts)]
         sides = ranked if row.metadata is None else [", text", ", text_pair"]
     for side, x in zip(sides, row.sequences, strict=False):
-        about = f"{x.trained_count} of {len(x)} tokens {OPEN}trained{CLOSE}"
-        if not x.trained_count:
-            name, value = "label", row.metadata
-            name, value = ("answer", value["answer"]) if job.config.has_lm_head else (name, value)
-            about = f"{len(x)} tokens"
-            about += f"; {name} {json.dumps(value, ensure_ascii=False)}" * (
-                row.metadata is not None
-            )
+        about = f"{len(x)} tokens"
+        if x.trained_count:
+            about = f"{x.trained_count} of {about} {OPEN}trained{CLOSE}"
+        elif row.metadata is not None:
+            name = "answer" if job.config.has_lm_head else "label"
+            value = row.metadata[name] if job.config.has_lm_head else row.metadata
+            about += f"; {name} {json.dumps(value, ensure_ascii=False)}"
         yield f"--- {number}{side}: {about}\n{_marked(x, job.tokenizer)}"
 
 

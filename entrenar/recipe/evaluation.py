@@ -17,14 +17,10 @@ from entrenar.recipe.sections import FUNCTION, Count, Section, Text, short_for
 BASELINE = "baseline"
 COST_METRICS = ("tokens_per_second", "computed_tokens_per_second", "peak_bytes", "planned_bytes")
 RUN_METRICS = ("steps", "skipped_steps", "loss", *COST_METRICS)
-FRACTIONS: tuple[str, ...] = (
-    *BUILT_IN_METRICS,
-    SAME_ANSWERS,
-    "accuracy",
-    "macro_f1",
-    "reward_accuracy",
+FRACTIONS = (
+    *(*BUILT_IN_METRICS, SAME_ANSWERS, "accuracy", "macro_f1", "reward_accuracy"),
+    *("matthews", "pearson", "spearman", *retrieval.METRICS),
 )
-FRACTIONS += ("matthews", "pearson", "spearman", *retrieval.METRICS)
 # A user's metric is stored under its function's name, beside these fields of summaries and rows.
 RESERVED_NAMES = {
     *(*RUN_METRICS, *BUILT_IN_METRICS, *LOWER_IS_BETTER, SAME_ANSWERS, BASELINE),

@@ -67,7 +67,7 @@ class EmbedTask(Task):
     def objective(self, inputs: TaskInputs) -> Embed:
         recipe, train = inputs.recipe, inputs.datasets[0]
         size = recipe.training.batch_size
-        objective = self.objective_for(inputs.config, inputs.datasets, size)
+        objective = self.objective_for(inputs.config, inputs.datasets)
         if self.loss == "ranking" and self.max_score != 1:
             raise InputError("task.max_score has no effect on anchors and positives")
         if self.loss != "ranking" and any(text for _, text in self.prompts):
@@ -84,21 +84,16 @@ class EmbedTask(Task):
         usual = int(size * lengths.mean() + 3 * np.sqrt(size) * lengths.std())
         if objective.loss.couples_rows and usual <= MOST_MICRO_TOKENS:
             objective.micro_tokens = usual
+        objective.host_bytes = _host_bytes(objective, inputs.datasets, size)
         return objective
 
-    def objective_for(self, config: ModelConfig, datasets: Sequence[Dataset], size: int) -> Embed:
-        """Return the objective for some rows in batches of `size`, and fill in an `auto` loss."""
+    def objective_for(self, config: ModelConfig, datasets: Sequence[Dataset]) -> Embed:
+        """Return the objective for some rows, and fill in an `auto` loss."""
         assert config.sentence is not None
         dimensions = config.sentence.dimensions(config.hidden_size)
         if too_wide := [x for x in self.matryoshka if x > dimensions]:
             raise InputError(f"task.matryoshka has {too_wide[0]}, and a vector {dimensions} values")
-        objective = Embed(self._loss(datasets), dimensions, self.max_score)
-        texts = [data.examples.rows["sequences"] for data in datasets]
-        in_batch = min(size, len(texts[0])) * int(texts[0].max())
-        held_out = max((int(x.sum()) for x in texts[1:]), default=0)
-        side = ANCHORS_AT_ONCE if self.loss == "ranking" else size * objective.loss.couples_rows
-        objective.host_bytes = 32 * (in_batch + held_out) * (dimensions + side)
-        return objective
+        return Embed(self._loss(datasets), dimensions, self.max_score)
 
     def _loss(self, datasets: Sequence[Dataset]) -> EmbeddingLoss:
         formats = {name for dataset in datasets for name in dataset.total("formats")}
@@ -116,3 +111,12 @@ class EmbedTask(Task):
                 problem = f"the label {row.metadata:g} is not from 0 to {self.max_score:g}"
                 raise InputError(f"{problem}; see task.max_score", row.file, row.line)
         return CosineLoss(sizes, self.max_score) if self.loss == "cosine" else CoSentLoss(sizes)
+
+
+def _host_bytes(objective: Embed, datasets: Sequence[Dataset], size: int) -> int:
+    """Return the memory for the vectors and scores of a batch of `size`, and of held-out rows."""
+    texts, loss = [data.examples.rows["sequences"] for data in datasets], objective.loss
+    in_batch = min(size, len(texts[0])) * int(texts[0].max())
+    held_out = max((int(x.sum()) for x in texts[1:]), default=0)
+    scores = ANCHORS_AT_ONCE if isinstance(loss, RankingLoss) else size * loss.couples_rows
+    return 32 * (in_batch + held_out) * (objective.dimensions + scores)

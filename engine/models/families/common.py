@@ -66,7 +66,7 @@ def read_common(config: HFConfig, partial_rope: bool = False) -> ModelConfig:
     )
 
 
-def attention_biases(config: HFConfig) -> dict[str, bool]:
+def attention_biases(config: HFConfig) -> dict[str, Any]:
     return dict.fromkeys(("qkv_bias", "output_bias"), config.get_bool("attention_bias"))
 
 

@@ -77,8 +77,7 @@ def _attention(config: HFConfig, number: int, slides: bool) -> AttentionConfig:
         qk_norm="each head",
         v_norm=True,
         k_is_v=k_is_v,
-        qkv_bias=config.get_bool("attention_bias"),
-        output_bias=config.get_bool("attention_bias"),
+        **common.attention_biases(config),
     )
 
 

@@ -1,12 +1,17 @@
 """A thread that ends a rank whose peers have failed or frozen, which MPI does not notice."""
 
 import faulthandler
+import fcntl
 import math
 import os
+import stat
+import termios
 import threading
+import time
+from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from itertools import count
 from typing import Any, NoReturn
@@ -19,6 +24,7 @@ from engine.host import interrupts
 MAIN = 0  # the rank
 TICKS = 10  # a second. Time is counted in them, so that a job may be suspended
 ABORT_SECONDS = 5
+OUTPUT_DESCRIPTORS = (1, 2)
 
 Tag = IntEnum("Tag", "VALUE REQUEST RESPONSE HEARTBEAT EXIT")
 
@@ -118,8 +124,25 @@ class Watchdog:
 
 def abort(status: int) -> NoReturn:
     """End every rank of the job, and this one even if the launcher is out of reach."""
+    _await_output_read()
     # MPI then returns, or waits with Python's lock held.
     nowhere = os.open(os.devnull, os.O_WRONLY)
     faulthandler.dump_traceback_later(ABORT_SECONDS, file=nowhere, exit=True)
     MPI.COMM_WORLD.Abort(status)
     os._exit(status)
+
+
+def _await_output_read() -> None:
+    """Wait a while for the launcher to empty our pipes, as an abort may discard what is in them."""
+    for _ in range(ABORT_SECONDS * TICKS):
+        if not any(map(_unread_bytes, OUTPUT_DESCRIPTORS)):
+            return
+        time.sleep(1 / TICKS)
+
+
+def _unread_bytes(descriptor: int) -> int:
+    count = array("i", [0])
+    with suppress(OSError):
+        if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            fcntl.ioctl(descriptor, termios.FIONREAD, count)
+    return count[0]

@@ -4,8 +4,11 @@ import fcntl
 import json
 import os
 import pty
+import select
 import shutil
 import signal
+import subprocess
+import sys
 import termios
 from pathlib import Path
 
@@ -160,7 +163,16 @@ def test_a_rank_that_falls_silent_ends_the_job(entrenar, uneven, silent):
     assert "no sign of life for 8 s" in result["error"]["message"]
 
 
-def test_so_does_one_that_leaves_the_others_within_a_collective(entrenar, uneven):
+def test_an_abort_waits_for_its_output_to_be_read_or_a_launcher_might_discard_it():
+    code = "from engine.distributed.watchdog import abort; print('why', flush=True); abort(3)"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
+        select.select([process.stdout], [], [], ranks.HANG)
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.5)
+        assert (process.communicate(timeout=ranks.HANG)[0], process.returncode) == (b"why\n", 3)
+
+
+def test_a_rank_that_leaves_the_others_within_a_collective_ends_the_job(entrenar, uneven):
     change = f'if rank: on_call("{ALL_REDUCE}", 2, lambda *_: 1 / 0)'
     status, result, err = ranks.outcome(
         2, "train", uneven(), change=change, ENTRENAR_RANK_TIMEOUT="8"

@@ -156,6 +156,12 @@ def nf4_work(
         yield GemmArgs(x, b, output, accumulate=True)
 
 
+def sort_scratch(node: Node) -> list[Spec]:
+    """Return room for a GPU's sort by expert: each token's rank in an expert, and their counts."""
+    shape = node.inputs[0].shape
+    return [Spec(shape, dtypes.int32), Spec(shape[1:], dtypes.int32)]
+
+
 class CrossEntropyArgs(NamedTuple):
     """The operands of a kernel that fills `log_probs` and `argmax` from rows of logits.
 

@@ -46,9 +46,9 @@ class Kernel(NamedTuple):
 class Backend(ABC):
     """A device, with its memory and the kernels that run ops on it.
 
-    It must have kernels for Map, Reduce, Matmul, AddMatmul, Gather, Scatter and the recurrences.
-    Any other op that it has no kernel for, or does not accept, is expanded into those. A kernel is
-    named after its op, and is "tuned" if a plain kernel or the op's expansion can replace it.
+    It must have a kernel for each op that the reference back end has one for. Any other op that it
+    has no kernel for, or does not accept, is expanded into those. A kernel is named after its op,
+    and is "tuned" if a plain kernel or the op's expansion can replace it.
     """
 
     name: str

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from engine.backends import reference_experts as experts
 from engine.backends import reference_recurrences as recurrences
 from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.graph import dtypes
@@ -21,9 +22,11 @@ from engine.ops.causal_conv import CausalConv, CausalConvBackward
 from engine.ops.constants import parsed
 from engine.ops.delta_rule import DeltaRule, DeltaRuleBackward
 from engine.ops.elementwise import Map, exactly
+from engine.ops.grouped_matmul import GroupedMatmul, GroupedWeightGrad
 from engine.ops.indexing import Gather, Scatter
 from engine.ops.matmul import AddMatmul, Matmul, MatmulOp
 from engine.ops.reduce import Reduce
+from engine.ops.routing import SortByExpert
 
 CACHE_LINE = 64
 INTERPRETER_BYTES = 100 << 20  # with NumPy and the command's other libraries
@@ -103,6 +106,9 @@ KERNELS: dict[type[Op], Kernel] = {
     CausalConvBackward: _kernel(recurrences.causal_conv_backward),
     DeltaRule: _kernel(recurrences.delta_rule),
     DeltaRuleBackward: _kernel(recurrences.delta_rule_backward),
+    SortByExpert: _kernel(experts.sort_by_expert),
+    GroupedMatmul: _kernel(experts.grouped_matmul),
+    GroupedWeightGrad: _kernel(experts.grouped_weight_grad),
 }
 
 

@@ -11,7 +11,14 @@ from engine.events import warn
 from engine.formats.files import atomic_write, read_json, write_json
 from engine.formats.huggingface import TOKENIZER_FILES, ModelFiles, in_other_tower
 from engine.formats.model_card import Base, model_card
-from engine.formats.peft_config import UNDERSTOOD, lora_config
+from engine.formats.peft_config import UNDERSTOOD, lora_config, names_in
+from engine.formats.peft_parameters import (
+    is_named,
+    parameter_of,
+    with_part,
+    with_router_patterns,
+    wrapper_of,
+)
 from engine.formats.safetensors import TensorFiles, write_tensors
 from engine.formats.sentence_transformers import (
     PROJECTIONS,
@@ -23,7 +30,7 @@ from engine.formats.sentence_transformers import (
 )
 from engine.formats.weights import Counterpart, Translated, Weights, selected
 from engine.nn.linear import HEAD_MODULES
-from engine.nn.lora import A_SUFFIX, EMBEDDING_A, MAGNITUDE, LoraConfig
+from engine.nn.lora import A_SUFFIX, B_SUFFIX, EMBEDDING_A, MAGNITUDE, LoraConfig
 from engine.patterns import first_full_match
 
 CONFIG, WEIGHTS, CARD = "adapter_config.json", "adapter_model.safetensors", "README.md"
@@ -96,6 +103,8 @@ class SavedAdapter:
             return layer in self.settings.targets
         layer = _reprefixed(layer, *self.prefixes)
         try:
+            if parameter := parameter_of(layer):
+                return is_named(parameter, config.get("target_parameters") or [])
             if _matches(config.get("exclude_modules") or [], layer):
                 return False
             if isinstance(targets, str) or layer in targets:
@@ -135,15 +144,15 @@ def _renamed(own: LoraConfig, tensors: Weights, old: str, new: str) -> tuple[Lor
 def _matches(modules: str | Collection[str], layer: str) -> bool:
     if isinstance(modules, str):
         return first_full_match((modules,), layer) is not None
-    return any(f".{layer}".endswith(f".{name}") for name in modules)
+    return is_named(layer, modules)
 
 
 def _read(files: ModelFiles) -> SavedAdapter:
     folder, weights = files.folder, files.fetch(WEIGHTS)
     config, file = read_json(folder / CONFIG), TensorFiles([weights])
-    names = _map_keys(file, weights)
     with placed(folder / CONFIG):
-        settings = lora_config(config, names)
+        names = _map_keys(file, weights, names_in(config, "target_parameters"))
+        settings = with_router_patterns(lora_config(config, names), ".weight", "")
     if not settings.targets:
         raise InputError("it holds no LoRA weights", weights)
     for key in config:
@@ -159,11 +168,12 @@ def _read(files: ModelFiles) -> SavedAdapter:
     return replace(adapter, sentence=sentence, projections=dense_weights(files, sentence))
 
 
-def _map_keys(file: TensorFiles, path: Path) -> dict[str, str]:
+def _map_keys(file: TensorFiles, path: Path, parameters: Collection[str]) -> dict[str, str]:
     """Map our tensor names to the file's keys, without PEFT's copies and unused towers' LoRAs."""
     names: dict[str, str] = {}
     for key in file.infos:
-        name = re.sub(r"(\.token_adapter)?\.base_layer", "", key.removeprefix(PREFIX))
+        name = with_part(key.removeprefix(PREFIX), parameters)
+        name = re.sub(r"(\.token_adapter)?\.base_layer", "", name)
         name = ADAPTER_NAME.sub("", name)
         name = re.sub(r"^language_model\.(model\.)?", lambda x: TEXT_MODEL * bool(x[1]), name)
         if in_other_tower(name):
@@ -186,6 +196,8 @@ def write_adapter(
     if base.sentence:
         settings, tensors = _renamed(settings, tensors, base.prefix, "")
     heads = [x for x in HEAD_MODULES if x != "pre_classifier" or f"{x}.weight" in tensors.infos]
+    parameters = list(filter(None, map(parameter_of, settings.targets)))
+    settings = with_router_patterns(settings, "", ".weight")
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": base.task_type,
@@ -193,8 +205,8 @@ def write_adapter(
         "revision": None if labelled_base else base.files.revision,
         "r": settings.rank,
         "lora_alpha": int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,
-        "lora_dropout": settings.dropout,
-        "target_modules": list(settings.targets),
+        "lora_dropout": 0.0 if parameters else settings.dropout,  # or PEFT would not load it
+        "target_modules": [x for x in settings.targets if not parameter_of(x)],
         "bias": _bias_mode(settings, tensors),
         "fan_in_fan_out": base.transposed,
         "use_rslora": settings.rslora,
@@ -207,11 +219,15 @@ def write_adapter(
         "inference_mode": True,
     }
     config |= {"trainable_token_indices": settings.token_rows} if settings.token_rows else {}
+    config |= {"target_parameters": parameters} if parameters else {}
 
     def key(name: str) -> str:
         layer, _, kind = name.rpartition(".")
         if layer in settings.token_rows and kind == "weight":
             return f"{PREFIX}{layer}.token_adapter.base_layer.{kind}"
+        if name.endswith((A_SUFFIX, B_SUFFIX)):
+            layer, _, factor = layer.rpartition(".")
+            return f"{PREFIX}{wrapper_of(layer, settings.targets)}.{factor}.{kind}"
         is_wrapped = kind in ("weight", "bias") and _is_adapted(layer, tensors)
         return f"{PREFIX}{layer}.base_layer.{kind}" if is_wrapped else PREFIX + name
 

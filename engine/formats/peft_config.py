@@ -17,11 +17,11 @@ UNDERSTOOD = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
     *("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "trainable_token_indices"),
-    "fan_in_fan_out",
+    *("fan_in_fan_out", "target_parameters"),
 }
 # PEFT's other keys, each a feature that would be lost. Like PEFT, we ignore unknown keys.
 UNSUPPORTED = {
-    *("lora_bias", "layer_replication", "target_parameters", "ensure_weight_tying"),
+    *("lora_bias", "layer_replication", "ensure_weight_tying"),
     *("use_qalora", "use_bdlora", "alora_invocation_tokens", "megatron_config", "loftq_config"),
     *("corda_config", "astra_config", "lora_ga_config", "velora_config", "monteclora_config"),
     *("arrow_config", "kasa_config"),
@@ -43,9 +43,7 @@ def lora_config(config: Mapping[str, Any], names: Collection[str]) -> LoraConfig
     rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
     if not _is_rank(rank) or not _is_alpha(alpha):
         raise InputError("r and lora_alpha must be positive numbers")
-    saved = config.get("modules_to_save") or []
-    if not isinstance(saved, list) or not all(isinstance(name, str) for name in saved):
-        raise InputError("modules_to_save must be a list of names")
+    saved = names_in(config, "modules_to_save")
 
     def layers(*suffixes: str) -> tuple[str, ...]:
         return tuple(x.removesuffix(end) for x in names for end in suffixes if x.endswith(end))
@@ -63,6 +61,13 @@ def lora_config(config: Mapping[str, Any], names: Collection[str]) -> LoraConfig
         biases=tuple(x for x in names if x.endswith(".bias") and trains_biases),
         token_rows={embedding: _token_ids(config, embedding) for embedding in layers(TOKEN_ROWS)},
     )
+
+
+def names_in(config: Mapping[str, Any], key: str) -> list[str]:
+    names = config.get(key) or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{key} must be a list of names")
+    return names
 
 
 def _is_rank(value: Any) -> bool:

@@ -94,14 +94,18 @@ class TensorWriter:
         start = path.write_bytes(len(text).to_bytes(8, "little") + text)
         self.places |= {x: Place(path, start + header[x]["data_offsets"][0]) for x in infos}
 
-    def write(self, name: str, chunks: Iterable[HostArray]) -> None:
+    def write(
+        self, name: str, chunks: Iterable[HostArray], start: int = 0, stop: int | None = None
+    ) -> None:
+        """Write a tensor, or only `tensor[start:stop]`."""
         (path, offset), info = self.places[name], self.infos[name]
+        row_bytes = math.prod(info.shape[1:]) * info.dtype.itemsize
         with path.open("r+b") as file:
-            file.seek(offset)
+            file.seek(offset + start * row_bytes)
             for chunk in chunks:
                 assert info.dtype not in dtypes.HALVES or chunk.dtype == info.dtype, "not rounded"
                 file.write(np.ascontiguousarray(chunk, info.dtype).view(np.uint8).data)
-            assert file.tell() == offset + info.nbytes, name
+            assert file.tell() == offset + (info.nbytes if stop is None else stop * row_bytes), name
 
 
 def write_tensors(path: Path, tensors: Weights) -> None:

@@ -124,6 +124,19 @@ def chunk_bounds(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, height)) for start in range(0, height, step))
 
 
+def regrouped(chunks: Iterable[HostArray], multiple: int) -> Iterator[HostArray]:
+    """Regroup chunks into runs whose rows are a multiple of a number, and then any rest."""
+    pending: list[HostArray] = []
+    for chunk in chunks:
+        pending.append(chunk)
+        if (count := sum(map(len, pending))) >= multiple:
+            rows = np.concatenate(pending) if len(pending) > 1 else chunk
+            pending = [rows[-rest:]] if (rest := count % multiple) else []
+            yield rows[: count - rest]
+    if pending:
+        yield np.concatenate(pending)
+
+
 class NotFiniteError(RunError):
     """The error for a weight that is to be saved but holds an infinity or a NaN."""
 

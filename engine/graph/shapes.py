@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from traceback import walk_stack
 from typing import NamedTuple, TypeAlias
 
@@ -50,8 +51,28 @@ class Spec(NamedTuple):
 Scratch: TypeAlias = Spec | Callable[[Sizes], Spec]
 
 
+@cache
+def factored(dim: str) -> tuple[int, str]:
+    """Return the factor and the name of a symbolic dimension, such as "tokens" or "8*tokens"."""
+    factor, _, name = dim.rpartition("*")
+    return int(factor or 1), name
+
+
+def multiple(dim: Dim, factor: int) -> Dim:
+    """Return a dimension that is `factor` times as long as another."""
+    if not isinstance(dim, str) or factor == 1:
+        return dim * factor
+    own, name = factored(dim)
+    return f"{own * factor}*{name}"
+
+
 def concrete(shape: Shape, sizes: Sizes) -> tuple[int, ...]:
-    return tuple([sizes[dim] if isinstance(dim, str) else dim for dim in shape])
+    return tuple([_size_of(dim, sizes) if isinstance(dim, str) else dim for dim in shape])
+
+
+def _size_of(dim: str, sizes: Sizes) -> int:
+    factor, name = factored(dim)
+    return factor * sizes[name]
 
 
 def static(dim: Dim) -> int:
@@ -73,8 +94,8 @@ def normalize_axis(dim: int, rank: int) -> int:
 
 def volume(shape: Shape) -> tuple[int, list[str]]:
     """Return the number of elements, as a constant factor and the names that multiply it."""
-    factor = math.prod(dim for dim in shape if isinstance(dim, int))
-    return factor, sorted(dim for dim in shape if isinstance(dim, str))
+    parts = [factored(dim) if isinstance(dim, str) else (dim, "") for dim in shape]
+    return math.prod(factor for factor, _ in parts), sorted(name for _, name in parts if name)
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

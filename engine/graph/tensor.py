@@ -301,6 +301,7 @@ class Op:
 
     layout: ClassVar[Layout] = Layout.ROWS
     in_place: ClassVar[bool] = False  # its kernel overwrites the first input with the output
+    is_recomputable: ClassVar[bool] = True  # if not, every checkpoint policy keeps its outputs
 
     def __init_subclass__(cls, eq: bool = True):
         dataclass(frozen=True, eq=eq)(cls)

@@ -25,6 +25,9 @@ SHAPE_FIELDS = {
 SETTINGS: dict[str, Callable[[ModelConfig], object]] = {
     "norm epsilon": lambda config: config.norm_eps,
     "activation function": lambda config: config.mlp.activation,
+    "routing": lambda config: (
+        config.moe and (config.moe.top_k, config.moe.normalize, config.moe.scale)
+    ),
     "attention mask": lambda config: "causal" if config.is_causal else "bidirectional",
     "attention scale": lambda config: config.attention.scale,
     "attention softcap": lambda config: config.attention.softcap,
@@ -49,6 +52,8 @@ def require_alike(models: Sequence[PretrainedModel]) -> None:
             raise InputError(f"{first.name} and {other.name} do not pool their tokens alike")
         if first.config.learned_positions:
             require_equal("number of positions", first, other, "max_position_embeddings")
+        if first.config.moe and other.config.moe:
+            require_equal("number of experts", first, other, "moe.num_experts")
         names = [{LAYER.sub("0", name) for name in x.shapes()} - {HEAD} for x in (first, other)]
         if xor := names[0] ^ names[1]:
             raise InputError(f"only one of {first.name} and {other.name} has the weight {min(xor)}")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -51,8 +51,19 @@ class Merge:
 
     @cached_property
     def rounding_seed(self) -> int | None:
-        is_copy = all(tensor.model_params == [{"scale": 1}] for tensor in self.blends)
-        return rounding_seed(self.plan.models, self.seed, blended=not is_copy)
+        return rounding_seed(self.plan.models, self.seed, blended=not self.is_copy)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether each tensor is one model's, with any adapter merged in."""
+        return all(tensor.model_params == [{"scale": 1}] for tensor in self.blends)
+
+    @property
+    def keeps_mxfp4(self) -> bool:
+        """Whether the experts stay in MXFP4. Its levels are too far apart to hold any change."""
+        models = self.plan.models
+        are_exact = all(x.config.saved_in_mxfp4 and not x.adapted_stacks() for x in models)
+        return are_exact and self.is_copy and not self.dtype
 
     @property
     def is_random(self) -> bool:
@@ -70,6 +81,8 @@ class Merge:
         templates = {t.source for x in self._chat_models() if (t := x.tokenizer.template)}
         if len(templates) > 1 and not self.tokenizer_from and not self.template:
             yield f"the chat templates differ; that of {self.tokenizer_source.name} is kept"
+        if self.plan.config.saved_in_mxfp4 and not self.keeps_mxfp4 and not self.dtype:
+            yield "the experts are saved in bf16, since MXFP4 would round their change away"
         family = family_of(self.plan.reference.base)
         if self.plan.config.labels and not family.has_classifier:
             missing = f"transformers has no {family.classifier}"
@@ -105,7 +118,8 @@ class Merge:
         tokenizer = self.tokenizer_source.tokenizer
         if self.template:
             tokenizer = with_turn_as_eos(tokenizer.with_template(self.template))
-        with model_writer(output, infos, plan.config, plan.reference.base, tokenizer) as write:
+        config = replace(plan.config, saved_in_mxfp4=self.keeps_mxfp4)
+        with model_writer(output, infos, config, plan.reference.base, tokenizer) as write:
             for name, chunks in rounded_weights(combined(), infos, self.rounding_seed):
                 write(name, chunks)
                 advance(infos[name].size)

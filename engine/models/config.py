@@ -1,6 +1,6 @@
 """A model's configuration, named as in config.json where possible, with Llama's defaults."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
@@ -11,6 +11,8 @@ MAX_LAYERS = 10_000
 HEAD = "lm_head.weight"
 LANGUAGE_MODEL = "model.language_model"  # the path of a multimodal model's decoder
 SLIDING, FULL = "sliding_attention", "full_attention"  # as in config.json's layer_types
+
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_exact"]  # "gelu" is the tanh form
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class AttentionConfig:
     output_gate: Literal["q_proj", "g_proj"] | None = None
     # (beta, length): the queries are multiplied by 1 + beta log(1 + position // length).
     query_scaling: tuple[float, int] | None = None
+    sinks: bool = False  # each head has a learned logit that joins its softmax
     fused: bool = False  # a checkpoint has Q, K and V as one weight
 
     @property
@@ -84,12 +87,34 @@ class MLPConfig:
     """The settings of one layer's MLP."""
 
     intermediate_size: int
-    activation: Literal["silu", "gelu", "gelu_exact"] = "silu"  # "gelu" is the tanh form
+    activation: Activation = "silu"
     gated: bool = True
     bias: bool = False
     fused: bool = False  # a checkpoint has gate and up as one weight
 
 
+@dataclass(frozen=True)
+class MoEConfig:
+    """The settings of one layer's mixture of experts, each of which is a gated MLP."""
+
+    num_experts: int
+    top_k: int  # the experts that each token is routed to
+    intermediate_size: int
+    activation: Activation = "silu"
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # of the router's logits
+    normalize: bool = True  # the chosen experts' scores, so that they add up to 1
+    scale: float = 1.0  # of those scores
+    choice_bias: bool = False  # a stored vector is added to the scores, only to choose by them
+    hash_routing: bool = False  # a token's id alone chooses, so that no rounding can
+    bias: bool = False  # of the router and the experts
+    # gpt-oss's activation, with its alpha and its limit. Gate and up are then interleaved.
+    clamped_swiglu: tuple[float, float] | None = None
+    shared_expert: MLPConfig | None = None  # which every token passes, under a sigmoid gate
+    parallel_mlp: MLPConfig | None = None  # Gemma 4's dense MLP beside the experts
+    transposed: bool = False  # a checkpoint has each expert's (in_features, out_features)
+
+
+FeedForwardConfig: TypeAlias = MLPConfig | MoEConfig
 MixerConfig: TypeAlias = AttentionConfig | ShortConvConfig | DeltaNetConfig
 
 
@@ -97,7 +122,7 @@ class LayerConfig(NamedTuple):
     """A layer's token mixer and feed-forward network."""
 
     mixer: MixerConfig
-    mlp: MLPConfig
+    mlp: FeedForwardConfig
 
 
 class PerLayerEmbeddingConfig(NamedTuple):
@@ -159,6 +184,7 @@ class ModelConfig:
     pad_token_id: int | None = None  # its embedding gets no gradient from lookups
     encoder: EncoderConfig | None = None
     dropout: DropoutConfig = NO_DROPOUT
+    router_aux_loss_coef: float = 0.0  # the weight of the experts' load balancing loss
     # A model with one of these has no LM head.
     labels: Labels | None = None  # of a classifier or regressor
     sentence: SentenceConfig | None = None  # of an embedding model
@@ -169,6 +195,7 @@ class ModelConfig:
     nf4_skipped: tuple[str, ...] = ()  # modules left unquantized, each by a part of its path
     saved_in_nf4: bool = False
     saved_in_fp8: bool = False
+    saved_in_mxfp4: bool = False  # the experts
 
     @property
     def num_layers(self) -> int:
@@ -184,9 +211,18 @@ class ModelConfig:
         return next(iter(self.attentions), AttentionConfig(0, 0, 0))
 
     @property
-    def mlp(self) -> MLPConfig:
-        """The first layer's MLP."""
+    def mlp(self) -> FeedForwardConfig:
+        """The first layer's feed-forward network."""
         return self.layers[0].mlp
+
+    @property
+    def moe(self) -> MoEConfig | None:
+        """The first mixture of experts, if any layer has one."""
+        return next((x for _, x in self.layers if isinstance(x, MoEConfig)), None)
+
+    @property
+    def is_saved_quantized(self) -> bool:
+        return self.saved_in_nf4 or self.saved_in_fp8 or self.saved_in_mxfp4
 
     @property
     def ropes(self) -> list[RopeConfig]:
@@ -254,6 +290,11 @@ class ModelConfig:
         return self.with_mixers(
             replace(x, **changes) if isinstance(x, AttentionConfig) else x for x, _ in self.layers
         )
+
+    def with_moe(self, moe: MoEConfig, is_sparse: Callable[[int], bool] = lambda _: True) -> Self:
+        """Return a copy with this mixture in place of the MLP of each layer that `is_sparse`."""
+        layers = (x._replace(mlp=moe) if is_sparse(i) else x for i, x in enumerate(self.layers))
+        return replace(self, layers=tuple(layers))
 
     def with_mlp(self, **changes: Any) -> Self:
         layers = (x._replace(mlp=replace(x.mlp, **changes)) for x in self.layers)

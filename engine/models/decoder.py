@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from engine.graph import tape
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.models.config import ModelConfig
+from engine.models.config import ModelConfig, MoEConfig
 from engine.models.feed_forward import MLP, FeedForward
 from engine.models.inputs import Context, ModelInputs
 from engine.models.mixers import MIXERS
 from engine.models.mixers.attention import RotaryEmbedding
+from engine.models.moe import make_moe
 from engine.models.parts import make_norm
 from engine.models.per_layer_embeddings import PerLayerEmbeddings, PerLayerInput
 from engine.nn.dropout import Dropout
@@ -36,7 +37,9 @@ class DecoderLayer(Layer):
         self.mixer = MIXERS[type(mixer)](config, mixer, dtype)
         self.attention_output_norm = norm(config.output_norms)
         self.post_attention_layernorm = norm(config.input_norms)
-        self.mlp: FeedForward = MLP(config, mlp, dtype)
+        self.mlp: FeedForward = (
+            make_moe(config, mlp, dtype) if isinstance(mlp, MoEConfig) else MLP(config, mlp, dtype)
+        )
         self.mlp_output_norm = norm(config.output_norms)
         if config.per_layer_embeddings:
             self.per_layer_input = PerLayerInput(config, config.per_layer_embeddings, dtype)
@@ -54,7 +57,7 @@ class DecoderLayer(Layer):
         residual, x = self.input_layernorm.add_norm(residual, hidden)
         hidden = self.attention_output_norm(self.mixer(x, context)) * multiplier
         residual, x = self.post_attention_layernorm.add_norm(residual, hidden)
-        hidden = self.mlp_output_norm(self.mlp(x, keys)) * multiplier
+        hidden = self.mlp_output_norm(self.mlp(x, residual, context.inputs)) * multiplier
         if layer_inputs:
             residual = residual + hidden
             hidden = self.per_layer_input(residual, layer_inputs[self.layer_idx], keys)

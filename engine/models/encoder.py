@@ -3,7 +3,7 @@
 from engine.graph import tape
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
-from engine.models.config import AttentionConfig, EncoderConfig, ModelConfig
+from engine.models.config import AttentionConfig, EncoderConfig, MLPConfig, ModelConfig
 from engine.models.feed_forward import MLP
 from engine.models.inputs import Context, ModelInputs
 from engine.models.mixers.attention import Attention, RotaryEmbedding
@@ -20,6 +20,7 @@ class EncoderLayer(Layer):
     def __init__(self, config: ModelConfig, post_norm: bool, dtype: DType, layer_idx: int):
         attention, mlp = config.layers[layer_idx]
         assert isinstance(attention, AttentionConfig)
+        assert isinstance(mlp, MLPConfig)
         self.post_norm = post_norm
         self.mixer = Attention(config, attention, dtype)
         # Before the first layer, the embeddings' norm serves.
@@ -28,12 +29,11 @@ class EncoderLayer(Layer):
         self.mlp_norm = make_norm(config, dtype)
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
-        keys = context.inputs.dropout_keys
         if self.post_norm:
             x = self.attn_norm(x + self.mixer(x, context))
-            return self.mlp_norm(x + self.mlp(x, keys))
+            return self.mlp_norm(x + self.mlp(x, x, context.inputs))
         x = x + self.mixer(self.attn_norm(x), context)
-        return x + self.mlp(self.mlp_norm(x), keys)
+        return x + self.mlp(self.mlp_norm(x), x, context.inputs)
 
 
 class Encoder(Layer):

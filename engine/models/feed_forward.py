@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from engine.graph.dtypes import DType
 from engine.graph.tensor import Tensor
 from engine.models.config import MLPConfig, ModelConfig
+from engine.models.inputs import ModelInputs
 from engine.models.parts import linear_flops, make_linear
 from engine.nn.dropout import Dropout
 from engine.nn.layer import Layer
@@ -26,8 +27,11 @@ ACTIVATIONS: dict[str, Callable[..., Sequence[Tensor]]] = {
 class FeedForward(Layer, ABC):
     """The second sublayer of a layer. It has no state, and no token sees another."""
 
+    micro_tokens = 0  # that it runs faster with, if that is more than the device needs
+
     @abstractmethod
-    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor: ...
+    def __call__(self, x: Tensor, residual: Tensor, inputs: ModelInputs) -> Tensor:
+        """Return the output for `x`, which is the residual stream after any norm."""
 
     @property
     def flops_per_token(self) -> int:
@@ -47,7 +51,8 @@ class MLP(FeedForward):
         self.act_dropout = Dropout(model.dropout.activation)
         self.dropout = Dropout(model.dropout.mlp_output)
 
-    def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Tensor:
-        (hidden,) = self.act_fn(*self.up_proj(x, dropout_keys))
-        (output,) = self.down_proj(self.act_dropout(hidden, dropout_keys), dropout_keys)
-        return self.dropout(output, dropout_keys)
+    def __call__(self, x: Tensor, residual: Tensor, inputs: ModelInputs) -> Tensor:
+        keys = inputs.dropout_keys
+        (hidden,) = self.act_fn(*self.up_proj(x, keys))
+        (output,) = self.down_proj(self.act_dropout(hidden, keys), keys)
+        return self.dropout(output, keys)

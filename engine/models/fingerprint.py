@@ -43,6 +43,8 @@ def _config_digest(config: ModelConfig) -> str:
     numbers += sorted(config.longrope_thresholds)
     if (multipliers := [config.residual_multiplier, config.logit_scale]) != [1, 1]:
         numbers += multipliers
+    if moe := config.moe:
+        numbers += [moe.top_k, moe.normalize, moe.scale, *(moe.clamped_swiglu or ())]
     # To six digits, as a power's last bits differ between machines.
     words = [config.norm, config.mlp.activation, *(f"{number:.6g}" for number in numbers)]
     return hashlib.sha256(" ".join(words).encode()).hexdigest()

@@ -9,6 +9,13 @@ from engine.models.config import AttentionConfig, RopeConfig
 from engine.nn.layer import Layer
 
 
+class RouterOutput(NamedTuple):
+    """What the router of one layer made of the tokens. Both are (tokens, experts)."""
+
+    probabilities: Tensor
+    mask: Tensor  # 1 for the experts that were chosen
+
+
 class ModelInputs(NamedTuple):
     """The inputs of a forward pass: sequences packed end to end, and where each one lies."""
 
@@ -20,6 +27,7 @@ class ModelInputs(NamedTuple):
     key_rows: Tensor | None = None  # with shared prefixes: the tokens that each sequence attends to
     dropout_keys: Tensor | None = None  # a random key for each token, when training
     token_types: Tensor | None = None  # 1 in the second text of a pair; by default all 0
+    router_outputs: list[RouterOutput] | None = None  # to which each mixture of experts appends
     # When decoding:
     cache: Mapping[Layer, Sequence[Tensor]] = MappingProxyType({})  # as each token mixer asks
     cache_rows: Tensor | None = None  # where each token's key and value belong

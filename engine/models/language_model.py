@@ -8,11 +8,13 @@ from engine.models.config import EncoderConfig, ModelConfig
 from engine.models.decoder import Decoder
 from engine.models.encoder import Encoder
 from engine.models.parts import make_linear, make_norm
+from engine.models.weight_formats.mxfp4 import Mxfp4
 from engine.models.weight_formats.nf4 import store_in_nf4
 from engine.nn.dropout import Dropout, number_sites
 from engine.nn.embedding import LMHead
+from engine.nn.grouped_linear import GroupedLinear
 from engine.nn.layer import Layer
-from engine.nn.linear import Fp32Linear, fused_linears
+from engine.nn.linear import Fp32Linear, linears
 from engine.nn.norm import Norm
 from engine.ops.activations import gelu, relu, tanh
 from engine.ops.elementwise import wide
@@ -51,8 +53,10 @@ class LanguageModel(Layer):
     def __init__(self, config: ModelConfig, dtype: DType):
         self.config, self.dtype, own, width = config, dtype, config.encoder, config.hidden_size
         self.model = Encoder(config, own, dtype) if own else Decoder(config, dtype)
-        if config.nf4_group:
-            for path, layer in fused_linears(self):
+        for path, layer in linears(self) if config.nf4_group or config.saved_in_mxfp4 else ():
+            if config.saved_in_mxfp4 and isinstance(layer, GroupedLinear):
+                layer.formats = (Mxfp4(layer.parts, layer.in_features),)
+            elif config.nf4_group and (config.saved_in_nf4 or not layer.is_gate):
                 parts = [part for part in layer.parts if config.is_in_nf4(path + part)]
                 store_in_nf4(layer, config.nf4_group, parts)
         if config.labels:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import zip_longest
+from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from engine.backends.protocol import Backend
 from engine.data.labels import Labels, Problem
 from engine.errors import InputError, placed
-from engine.formats import bitsandbytes, fp8
+from engine.formats import bitsandbytes, experts, fp8
+from engine.formats.experts import Stack
 from engine.formats.huggingface import ModelFiles, in_other_tower
 from engine.formats.peft import SavedAdapter
 from engine.formats.sentence_transformers import dense_weights
@@ -30,10 +32,12 @@ from engine.models.config import HEAD, LANGUAGE_MODEL, AttentionConfig, ModelCon
 from engine.models.families import declared_dtype, hf_config_of
 from engine.models.language_model import LanguageModel
 from engine.models.weight_formats.choosing import choose_formats
+from engine.models.weight_formats.mxfp4 import Mxfp4
 from engine.models.weight_formats.nf4 import Nf4
 from engine.nn.adapters import attach, linear_layers
 from engine.nn.embedding import OnDiskEmbedding, table_layers
-from engine.nn.linear import fused_linears
+from engine.nn.grouped_linear import grouped_linears
+from engine.nn.linear import linears
 from engine.nn.storage import fill, fill_slot
 from engine.runtime.device_runner import DeviceRunner
 
@@ -46,6 +50,9 @@ OTHER_NAMES = {
     ".self_attn.g_proj.": ".self_attn.gate_proj.",  # in LFM3's files
     ".LayerNorm.weight": ".LayerNorm.gamma",  # this and the next in BERT's
     ".LayerNorm.bias": ".LayerNorm.beta",
+    ".mlp.": ".block_sparse_moe.",  # in Mixtral's
+    ".router.weight": ".router.layer.weight",  # in Granite's
+    **{f".experts.{x}.bias": f".experts.{x}_bias" for x in ("gate_up_proj", "down_proj")},
 }
 
 
@@ -60,13 +67,21 @@ def stored_shapes(config: ModelConfig) -> Mapping[str, tuple[int, ...]]:
     return {name: param.stored_shape for name, param in meta_model(config).slots().items()}
 
 
+@lru_cache(8)
+def expert_stacks(config: ModelConfig) -> Mapping[str, Stack]:
+    """Return the stacked weights of a model's experts, by name."""
+    layers = grouped_linears(meta_model(config)).items() if config.moe else ()
+    stacks = (Stack(f"{k}.weight", x.num_experts, x.out_features, x.in_features) for k, x in layers)
+    return {stack.name: stack for stack in stacks}
+
+
 def in_nf4(config: ModelConfig) -> ModelConfig:
     return replace(config, nf4_group=config.nf4_group or bitsandbytes.GROUP)
 
 
 def weights_in_nf4(model: LanguageModel) -> set[str]:
     """Return the names of the weights that a model stores in NF4."""
-    parts = ((path, layer, part) for path, layer in fused_linears(model) for part in layer.parts)
+    parts = ((path, layer, part) for path, layer in linears(model) for part in layer.parts)
     return {
         f"{x}{part}.weight" for x, layer, part in parts if isinstance(layer.format_of(part), Nf4)
     }
@@ -110,13 +125,23 @@ def spare_names(config: ModelConfig) -> set[str]:
 
 def stored_weights(config: ModelConfig, files: ModelFiles) -> Weights:
     """Return a checkpoint's tensors under their own names, with any in FP8 dequantized."""
-    stored = files.weights(config.saved_in_nf4 or config.saved_in_fp8)
+    stored = files.weights(config.is_saved_quantized)
     if not config.saved_in_fp8:
         return stored
     quant = hf_config_of(files).section("quantization_config")
     key = "weight_block_size"
     block = quant.get(key) and [x.get_int(key) for x in quant.get_list(key, 2)]
     return fp8.Dequantized(stored, block, declared_dtype(files), files.folder)
+
+
+def expert_layout(config: ModelConfig, stored: Weights) -> experts.Layout:
+    """Return the layout in which a checkpoint like `stored` has the experts of `config`."""
+    if config.saved_in_mxfp4:
+        return experts.InMxfp4()
+    if not config.moe or config.moe.transposed:
+        return experts.Fused(transposed=True)
+    first = next(iter(expert_stacks(config).values()))
+    return experts.find_layout(stored, first._replace(name=stored_name(first.name, config, stored)))
 
 
 def stored_config(config: ModelConfig, files: ModelFiles) -> ModelConfig:
@@ -144,15 +169,30 @@ def require_enough_bytes(config: ModelConfig, files: ModelFiles) -> None:
     sizes = [files.size(shard) for shard in files.shards()]
     count = sum(map(math.prod, stored_shapes(config).values()))
     size = sum(filter(None, sizes))
-    itemsize = 0.5 if config.saved_in_nf4 else 1 if config.saved_in_fp8 else 2
+    itemsize = 1 if config.saved_in_fp8 else 0.5 if config.is_saved_quantized else 2
     if None not in sizes and size < count * itemsize:
         message = f"its config.json describes {count:,} weights, and its files have {size:,} bytes"
         raise InputError(message, files.name)
 
 
+def _with_stacked_experts(config: ModelConfig, stored: Weights, folder: Path) -> Weights:
+    if not config.moe:
+        return stored
+    if any(
+        ".experts." in name and name.endswith(bitsandbytes.QUANT_STATE) for name in stored.infos
+    ):
+        advice = "use the original model, with model.quantize: nf4"
+        raise InputError(f"its experts were quantized one by one; {advice}", folder)
+    stacks = [
+        x._replace(name=stored_name(name, config, stored))
+        for name, x in expert_stacks(config).items()
+    ]
+    return experts.Stacked(stored, expert_layout(config, stored), stacks, folder)
+
+
 def _renamed_weights(config: ModelConfig, files: ModelFiles) -> Translated:
     """Return the checkpoint's tensors under the model's names, without the unused ones."""
-    stored = stored_weights(config, files)
+    stored = _with_stacked_experts(config, stored_weights(config, files), files.folder)
     known = (*stored_shapes(config), *spare_names(config), HEAD)
     names = {stored_name(name, config, stored): name for name in known}
 
@@ -173,7 +213,9 @@ def checked_weights(config: ModelConfig, files: ModelFiles) -> Weights:
     if config.tie_embeddings and HEAD in tensors:  # stored under either name, or both
         tensors.setdefault(config.embeddings, tensors.pop(HEAD))
     weights = Translated(tensors)
-    spare = spare_names(config)
+    spare = spare_names(config) | {
+        x + y for x in expert_stacks(config) for y in experts.MXFP4_PARTS
+    }
     found = {name: shape for name, shape in weights.shapes.items() if name not in spare}
     if config.saved_in_nf4:
         with placed(files.folder):
@@ -195,11 +237,13 @@ def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> No
     """Load the frozen weights a chunk at a time, straight into their final place and format."""
     frozen = {name: x for name, x in model.slots().items() if not x.weight.requires_grad}
     oriented, loader = reoriented(weights, frozen), DeviceRunner(backend)
-    for path, layer in fused_linears(model):
+    for path, layer in linears(model):
         for part in layer.parts if not layer.weight.requires_grad else ():
             name, stored = f"{path}{part}.weight", layer.format_of(part)
             if model.config.saved_in_nf4 and isinstance(stored, Nf4):
                 stored.load_saved(part, bitsandbytes.SavedMatrix(weights, name), backend)
+            elif isinstance(stored, Mxfp4) and name + experts.MXFP4_PARTS.codes in weights.infos:
+                stored.load_saved(weights, name, backend)
             else:
                 stored.load(part, oriented.chunks(name), loader)
             if part in layer.row_norms:

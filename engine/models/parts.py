@@ -3,7 +3,7 @@
 from engine.graph.dtypes import DType
 from engine.models.config import ModelConfig
 from engine.nn.layer import Layer
-from engine.nn.linear import FusedLinear, fused_linears
+from engine.nn.linear import FusedLinear, linears
 from engine.nn.norm import LayerNorm, RMSNorm
 
 
@@ -25,4 +25,4 @@ def make_linear(
 
 def linear_flops(module: Layer) -> int:
     """Return the FLOPs of all the linear layers in a module, for one token."""
-    return sum(2 * x.in_features * sum(x.parts.values()) for _, x in fused_linears(module))
+    return sum(2 * x.in_features * sum(x.parts.values()) for _, x in linears(module))

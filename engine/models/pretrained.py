@@ -114,6 +114,11 @@ class PretrainedModel:
         """Return the stored shape of each weight, in the model's order."""
         return dict(loading.stored_shapes(self.config))
 
+    def adapted_stacks(self) -> set[str]:
+        """Return the names of the experts' weights that the adapter changes."""
+        adapted = {f"{x}.weight" for x in self.adapter.settings.targets} if self.adapter else set()
+        return adapted & loading.expert_stacks(self.config).keys()
+
     def base_weights(self) -> Weights:
         """Return the weights that the adapter applies to, with any embeddings that it replaces."""
         config, weights = self.config, loading.checked_weights(self.base_config, self.base)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from engine.backends.cpu.quantization import FloatFormat, narrow, pipelined
-from engine.formats.weights import TensorInfo, Weights, chunk_bounds, finite
+from engine.formats.weights import CHUNK_SIZE, TensorInfo, Weights, chunk_bounds, finite
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
 from engine.models.pretrained import PretrainedModel
@@ -121,4 +121,6 @@ def _sample_rows(model: PretrainedModel) -> Iterator[HostArray]:
     """Yield the first rows of each tensor of a model's base, as they are stored."""
     stored = model.base.weights(quantized=True)
     for name, info in sorted(stored.infos.items()):
-        yield stored.rows(name, 0, min(SAMPLED_ROWS, info.shape[0]))
+        is_stack = len(info.shape) > 2 and info.size > CHUNK_SIZE  # whose rows are whole experts
+        rows = stored.rows(name, 0, 1 if is_stack else min(SAMPLED_ROWS, info.shape[0]))
+        yield rows[0, :SAMPLED_ROWS] if is_stack else rows

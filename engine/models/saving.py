@@ -32,7 +32,14 @@ from engine.graph.dtypes import DType, HostArray
 from engine.models.config import ModelConfig
 from engine.models.families import family_of, parse_config, read_config
 from engine.models.hf_config import HFConfig
-from engine.models.loading import stored_name, stored_shapes, stored_weights, unused_names
+from engine.models.loading import (
+    expert_layout,
+    expert_stacks,
+    stored_name,
+    stored_shapes,
+    stored_weights,
+    unused_names,
+)
 from engine.nn.linear import HEAD_MODULES
 
 SHARD_BYTES = 5 * 10**9
@@ -72,7 +79,13 @@ def model_writer(
         name: stored.infos[x]._replace(shape=()) if x in files.scalars else stored.infos[x]
         for name, x in kept.items()
     }
-    infos = {saved: infos[name] for name, saved in names.items()} | unused
+    layout = expert_layout(replace(original, saved_in_mxfp4=config.saved_in_mxfp4), stored)
+    stacks = {name: x._replace(name=names[name]) for name, x in expert_stacks(config).items()}
+
+    def tensors_of(name: str, info: TensorInfo) -> dict[str, TensorInfo]:
+        return layout.tensors(stacks[name], info.dtype) if name in stacks else {names[name]: info}
+
+    infos = {k: x for name in names for k, x in tensors_of(name, infos[name]).items()} | unused
     shards = _split_shards(infos, _shard_bytes(files, dtype))
     with atomic_write(output) as staging:
         staging.mkdir()
@@ -96,7 +109,10 @@ def model_writer(
             writer.write(name, (chunk.astype(info.dtype) for chunk in stored.chunks(kept[name])))
 
         def write(name: str, chunks: Iterable[HostArray]) -> None:
-            (modules_writer if name in modules else writer).write(names.get(name, name), chunks)
+            if name in stacks:
+                layout.write(stacks[name], chunks, writer)
+            else:
+                (modules_writer if name in modules else writer).write(names.get(name, name), chunks)
 
         yield write
 
@@ -150,7 +166,8 @@ def _config_json(
         section |= dict.fromkeys(["dtype", *section.keys() & {"torch_dtype"}], dtype.name)
         tied = ["tie_word_embeddings", *section.keys() & {"tie_embedding"}]
         section |= dict.fromkeys(() if config.encoder else tied, config.tie_embeddings)
-        section.pop("quantization_config", None)
+        if not config.saved_in_mxfp4:
+            section.pop("quantization_config", None)
     text["vocab_size"] = config.vocab_size
     text[config.hf_name("num_hidden_layers")] = config.num_layers
     if config.layers != original.layers:

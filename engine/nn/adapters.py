@@ -12,8 +12,9 @@ from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.nn import lora
 from engine.nn.embedding import Embedding, LMHead, table_layers
+from engine.nn.grouped_linear import GroupedLinear, grouped_linears
 from engine.nn.layer import Layer, ParamSlice
-from engine.nn.linear import Delta, FusedLinear, fused_linears, in_head
+from engine.nn.linear import Delta, FusedLinear, fused_linears, in_head, linears
 from engine.nn.lora import LoraConfig
 from engine.ops.matmul import linear
 from engine.ops.views import zeros
@@ -21,8 +22,12 @@ from engine.seeds import Purpose, make_rng
 
 
 def linear_layers(model: Layer) -> list[str]:
-    """Return the paths of a model's linear layers, which all-linear stands for."""
-    return [path + part for path, layer in fused_linears(model) for part in layer.parts]
+    return [path + part for path, layer in linears(model) for part in layer.parts]
+
+
+def all_linear(model: Layer) -> tuple[str, ...]:
+    """Return the targets that all-linear stands for: every linear layer, but for routers."""
+    return last_names([part for _, x in linears(model) if not x.is_gate for part in x.parts])
 
 
 def last_names(paths: Collection[str]) -> tuple[str, ...]:
@@ -96,6 +101,14 @@ def attach(model: Layer, config: LoraConfig) -> dict[str, ParamSlice]:
             layer.adapters += (adapter,)
             params.update(adapter.slots())
             site += len(parts)
+    for path, experts in grouped_linears(model).items():
+        if path in selected:
+            if config.dora:
+                advice = "leave them out of target_modules, or use plain LoRA"
+                raise InputError(f"DoRA cannot adapt experts, such as {path}; {advice}")
+            experts.adapter = experts_lora = lora.LoRAExperts(experts, path, config, site)
+            params.update(experts_lora.slots())
+            site += 1
     for path, table in table_layers(model).items():
         if path in selected and config.dora:
             raise InputError(f"DoRA is only supported on the blocks' linear layers, not on {path}")
@@ -131,6 +144,9 @@ def _train_in_full(model: Layer, names: Collection[str]) -> Iterator[tuple[str, 
         for name, param in module.own_slots().items():
             if path + name not in names:
                 continue
+            if isinstance(module, GroupedLinear):
+                advice = "adapt them, or train every weight with lora: false"
+                raise InputError(f"experts cannot be among modules_to_save; {advice}")
             if isinstance(module, FusedLinear) and param.weight is module.weight:
                 # Its frozen weight may be quantized, or shared with other parts.
                 param = param._replace(weight=Tensor(param.shape, param.weight.dtype), start=0)

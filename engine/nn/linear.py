@@ -26,26 +26,19 @@ class Delta(NamedTuple):
 Adapter: TypeAlias = Callable[[Tensor, Tensor | None], dict[str, Delta]]
 
 
-class FusedLinear(Layer):
-    """Linear layers (its parts, such as Q, K and V) that share an input and run as one matmul."""
+class Linear(Layer):
+    """The base of the layers whose weights, its named parts, are held in a `WeightFormat`."""
 
-    def __init__(
-        self,
-        dtype: DType,
-        in_features: int,
-        parts: Mapping[str, int],  # the output features of each, by name
-        bias: bool = False,
-        transposed: bool = False,
-        split_sizes: Sequence[int] = (),  # of the results, if the checkpoint fuses them as one part
-    ):
+    transposed = False  # in a checkpoint
+    is_gate = False  # it weighs experts: it is never quantized, and all-linear leaves it out
+
+    def __init__(self, dtype: DType, in_features: int, parts: Mapping[str, int]):
         self.in_features, self.parts = in_features, parts
-        self.transposed, self.split_sizes = transposed, split_sizes
         # The weight is dense unless other formats take its place: one for all parts, or one each.
         self.dense = Dense(parts, in_features, Tensor((sum(parts.values()), in_features), dtype))
         self.formats: tuple[WeightFormat, ...] = (self.dense,)
-        self.biases = {part: Tensor((rows,), dtype) for part, rows in parts.items() if bias}
+        self.biases: dict[str, Tensor] = {}
         self.row_norms: dict[str, Tensor] = {}  # of the frozen weight, for parts with DoRA
-        self.adapters: tuple[Adapter, ...] = ()
 
     @property
     def weight(self) -> Tensor:
@@ -57,6 +50,34 @@ class FusedLinear(Layer):
 
     def format_of(self, part: str) -> WeightFormat:
         return next(x for x in self.formats if part in x.parts)
+
+    def prefix(self, attribute: str) -> str:
+        return ""  # the parts have names of their own
+
+    def own_slots(self) -> dict[str, ParamSlice]:
+        params = {}
+        for part in self.parts:
+            params[f"{part}.weight"] = self.dense.slot(part)._replace(transposed=self.transposed)
+            params |= {f"{part}.bias": ParamSlice.whole(self.biases[part])} if self.biases else {}
+        return params
+
+
+class FusedLinear(Linear):
+    """Linear layers (its parts, such as Q, K and V) that share an input and run as one matmul."""
+
+    def __init__(
+        self,
+        dtype: DType,
+        in_features: int,
+        parts: Mapping[str, int],  # the output features of each, by name
+        bias: bool = False,
+        transposed: bool = False,
+        split_sizes: Sequence[int] = (),  # of the results, if the checkpoint fuses them as one part
+    ):
+        super().__init__(dtype, in_features, parts)
+        self.transposed, self.split_sizes = transposed, split_sizes
+        self.biases = {part: Tensor((rows,), dtype) for part, rows in parts.items() if bias}
+        self.adapters: tuple[Adapter, ...] = ()
 
     def __call__(self, x: Tensor, dropout_keys: Tensor | None) -> Sequence[Tensor]:
         # The base matmul is added to the adapters' deltas, and not the reverse: in 16 bits, a small
@@ -90,15 +111,9 @@ class FusedLinear(Layer):
             shape = padded_shape(sum(self.parts.values()), self.in_features, rank)
             self.dense.weight = Tensor(shape, self.weight.dtype)
 
-    def prefix(self, attribute: str) -> str:
-        return ""  # the parts have names of their own
 
-    def own_slots(self) -> dict[str, ParamSlice]:
-        params = {}
-        for part in self.parts:
-            params[f"{part}.weight"] = self.dense.slot(part)._replace(transposed=self.transposed)
-            params |= {f"{part}.bias": ParamSlice.whole(self.biases[part])} if self.biases else {}
-        return params
+def linears(model: Layer) -> list[tuple[str, Linear]]:
+    return [(path, x) for path, x in model.modules() if isinstance(x, Linear)]
 
 
 def fused_linears(model: Layer) -> list[tuple[str, FusedLinear]]:

@@ -7,15 +7,18 @@ from functools import partial
 from typing import TypeVar
 
 from engine.graph import dtypes, tape
-from engine.graph.dtypes import DType
+from engine.graph.dtypes import DType, HostArray
 from engine.graph.shapes import static
 from engine.graph.tensor import Tensor
 from engine.nn.embedding import Embedding, LMHead
+from engine.nn.grouped_linear import GroupedLinear, add_grouped_matmul
 from engine.nn.layer import ParamSlice
 from engine.nn.linear import Delta, FusedLinear
 from engine.ops.elementwise import sqrt
+from engine.ops.grouped_matmul import GroupedMatmul
 from engine.ops.matmul import linear
 from engine.ops.noise import keyed_dropout
+from engine.ops.routing import Routing
 from engine.ops.views import split, zeros
 from engine.patterns import first_full_match
 
@@ -154,6 +157,47 @@ class DoRALinear(LoRALinear):
     def slots(self) -> Iterator[tuple[str, ParamSlice]]:
         yield from super().slots()
         yield from ((path + MAGNITUDE, ParamSlice.whole(x)) for path, x in self.magnitudes.items())
+
+
+class LoRAExperts:
+    """A LoRA adapter on each expert of a GroupedLinear, with its factors in PEFT's order.
+
+    A has each expert's rows in turn. B is the transpose of PEFT's, and has each rank's in turn.
+    """
+
+    def __init__(self, layer: GroupedLinear, path: str, config: LoraConfig, site: int):
+        self.layer, self.path = layer, path
+        self.rank, self.scale = config.rank_of(path), config.scale_of(path)
+        self.dropout, self.site = config.dropout, site
+        rows, dtype = layer.num_experts * self.rank, layer.weight.dtype
+        self.a = Tensor((rows, layer.in_features), dtype, requires_grad=True)
+        self.b = Tensor((rows, layer.out_features), dtype, requires_grad=True)
+
+    def __call__(self, x: Tensor, routing: Routing, dropout_keys: Tensor | None) -> Tensor:
+        layer, rows = self.layer, x.shape[0]
+        if self.dropout and dropout_keys is not None:
+            x = keyed_dropout(x, routing.random_keys(dropout_keys), self.dropout, self.site)
+        project = GroupedMatmul(self.rank, layer.in_features)
+        (a_out,) = project(zeros((rows, self.rank), x.dtype), x, routing.offsets, self.a)
+        by_expert = self.b.reshape(self.rank, layer.num_experts, -1).transpose(0, 1)
+        output = zeros((rows, layer.out_features), x.dtype)
+        return add_grouped_matmul(output, a_out * self.scale, routing, by_expert.flatten(0, 1))
+
+    def slots(self) -> Iterator[tuple[str, ParamSlice]]:
+        yield self.path + A_SUFFIX, ParamSlice.whole(self.a)
+        yield self.path + B_SUFFIX, ParamSlice.whole(self.b)._replace(transposed=True)
+
+
+def stacked_b(b: HostArray, num_experts: int) -> HostArray:
+    """Return PEFT's B for experts, (out, rank * experts), as each expert's (out, rank) in turn."""
+    by_expert = b.reshape(len(b), -1, num_experts).transpose(2, 0, 1)
+    return by_expert.reshape(num_experts * len(b), -1)
+
+
+def unstacked_b(stacked: HostArray, num_experts: int) -> HostArray:
+    """Return the inverse of `stacked_b`."""
+    by_row = stacked.reshape(num_experts, -1, stacked.shape[1]).transpose(1, 2, 0)
+    return by_row.reshape(len(by_row), -1)
 
 
 class LoRAEmbedding(_LoRAFactors):

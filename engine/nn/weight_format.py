@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import accumulate
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from engine.graph.array import Device
 from engine.graph.dtypes import HostArray
@@ -12,6 +12,7 @@ from engine.graph.tensor import Tensor
 from engine.nn.layer import ParamSlice
 from engine.nn.storage import fill_slot
 from engine.ops.fused_lora import BaseView
+from engine.ops.grouped_matmul import GroupedMatmul
 from engine.ops.matmul import add_matmul
 from engine.ops.views import split
 
@@ -31,6 +32,7 @@ class WeightFormat(ABC):
     """The stored form of some matrices that multiply one input, such as Q, K and V."""
 
     micro_tokens = math.inf  # that run it at full speed, if fewer do than a device otherwise needs
+    grouped_matmul: ClassVar[type[GroupedMatmul]]  # its op for a stack of experts, if it has one
 
     def __init__(self, parts: Mapping[str, int], columns: int):
         self.parts, self.columns = parts, columns  # each matrix's rows, by its name
@@ -39,9 +41,9 @@ class WeightFormat(ABC):
     def tensors(self, parts: Iterable[str]) -> list[Tensor]:
         """Return the tensors that hold these matrices."""
 
-    @abstractmethod
     def add_matmul(self, acc: Tensor, x: Tensor, parts: Sequence[str]) -> Tensor:
         """Return acc + x @ W', which has a gradient for x. W is all the matrices, or one."""
+        raise NotImplementedError("this format is only for experts")
 
     @abstractmethod
     def load(self, part: str, chunks: Iterable[HostArray], loader: Loader) -> None:
@@ -58,6 +60,8 @@ class WeightFormat(ABC):
 
 class Dense(WeightFormat):
     """Matrices that are the rows of one tensor, which may be trained, or padded for LoRA."""
+
+    grouped_matmul = GroupedMatmul
 
     def __init__(self, parts: Mapping[str, int], columns: int, weight: Tensor):
         super().__init__(parts, columns)

@@ -15,7 +15,7 @@ from typing import ClassVar
 from engine.graph import dtypes
 from engine.graph.shapes import Sizes, Spec, concrete, fixed, require, static
 from engine.graph.tensor import Gradients, Node, Op, Tensor
-from engine.ops.activations import soft_cap, soft_cap_grad
+from engine.ops.activations import soft_cap, soft_cap_grad, softplus
 from engine.ops.constants import arange
 from engine.ops.elementwise import NOISE_RANGE, apply, exp, where, wide
 from engine.ops.indexing import take_rows
@@ -136,6 +136,35 @@ class Attention(AttentionOp):
         return [self.merge_heads(output).to(q.dtype), self.merge_heads(lse)]
 
 
+class AttentionWithSinks(AttentionOp):
+    """Attention in which each head's softmax has one more logit, its sink, which has no value.
+
+    That only scales the output and raises the log-sum-exp. The backward op then serves as it is.
+    """
+
+    num_matmuls = 2
+    kind = "attention"
+
+    def infer(self, *inputs: Tensor) -> Sequence[Spec]:
+        require(inputs[-1].shape == (self.num_heads,), "expected a sink for each head")
+        return Attention(*astuple(self)).infer(*inputs[:-1])
+
+    def gradient(self, node: Node, grad: Tensor, _: None) -> Gradients:
+        (*inputs, sinks), (output, lse) = node.inputs, node.outputs
+        mean = self._by_head(wide(grad) * output).sum(-1)
+        dsinks = -(exp(sinks - lse) * mean).sum(0).to(sinks.dtype)
+        return [*AttentionBackward(*astuple(self))(*inputs, output, lse, grad), None, dsinks]
+
+    def expand(self, *inputs: Tensor) -> Sequence[Tensor]:
+        output, lse = Attention(*astuple(self))(*inputs[:-1])
+        growth = softplus(inputs[-1] - lse)
+        scaled = self._by_head(output) * exp(-growth).reshape(*lse.shape, 1)
+        return [scaled.to(output.dtype).reshape(output.shape), lse + growth]
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.reshape(x.shape[0], self.num_heads, self.head_dim)
+
+
 class AttentionBackward(AttentionOp):
     """The gradients of attention's queries, keys and values. It recomputes the scores."""
 
@@ -172,9 +201,12 @@ def attention(
     is_causal: bool = True,
     dropout: float = 0.0,
     site: int = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     num_heads, num_kv_heads = (static(x.shape[1]) // head_dim for x in (q, k))
     scale, window = scale or head_dim**-0.5, min(window or max_seqlen, max_seqlen)
     settings = scale, window, softcap, 0 if is_causal else window - 1, dropout, site
-    op = Attention(num_heads, num_kv_heads, head_dim, max_seqlen, *settings)
-    return op(q, k, v, seq_offsets)[0]
+    op, extra = (Attention, []) if sinks is None else (AttentionWithSinks, [sinks])
+    return op(num_heads, num_kv_heads, head_dim, max_seqlen, *settings)(
+        q, k, v, seq_offsets, *extra
+    )[0]

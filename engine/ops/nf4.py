@@ -53,12 +53,12 @@ class Nf4Linear(FrozenLinear):
 
     def expand(self, acc: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Tensor]:
         pairs = zip(matrices(stored), self.rows, strict=True)
-        parts = [_dequantize(matrix, rows, self.columns).to(x.dtype) for matrix, rows in pairs]
+        parts = [dequantize(matrix, rows, self.columns).to(x.dtype) for matrix, rows in pairs]
         weight = concatenate(parts)
         return [add_matmul(acc, x, weight if self.backward else weight.mT)]
 
 
-def _dequantize(matrix: Stored[Tensor], rows: int, columns: int) -> Tensor:
+def dequantize(matrix: Stored[Tensor], rows: int, columns: int) -> Tensor:
     groups, group = map(static, matrix.scale_codes.shape)
     blocks, size = groups * group, rows * columns
     numbers = matrix.numbers.reshape(GROUP_SCALES + groups, 1)

@@ -24,6 +24,10 @@ def packed_spec(rows: int, columns: int, dtype: DType) -> Spec:
     return Spec((panels(rows), columns, PANEL), dtype)
 
 
+def unpack(packed: Tensor, rows: int) -> Tensor:
+    return narrow(permute(packed, 0, 2, 1).reshape(-1, packed.shape[1]), 0, 0, rows)
+
+
 class PackedLinear(FrozenLinear):
     """A frozen linear op on packed matrices, whose dtype may be narrower than that of x."""
 
@@ -31,7 +35,5 @@ class PackedLinear(FrozenLinear):
         return [packed_spec(rows, self.columns, matrix[0].dtype)]
 
     def expand(self, acc: Tensor, x: Tensor, *stored: Tensor) -> Sequence[Tensor]:
-        padded = (permute(packed, 0, 2, 1).reshape(-1, self.columns) for packed in stored)
-        parts = [narrow(part, 0, 0, rows) for part, rows in zip(padded, self.rows, strict=True)]
-        weight = concatenate(parts).to(x.dtype)
+        weight = concatenate(list(map(unpack, stored, self.rows))).to(x.dtype)
         return [add_matmul(acc, x, weight if self.backward else weight.mT)]

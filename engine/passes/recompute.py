@@ -63,6 +63,7 @@ class Activations:
         # What one block passes to the next is that one's input. All else that leaves is pinned.
         self.inputs: dict[Tensor, int] = {}
         self.pinned = {base(x) for x in graph.results}
+        self.pinned |= {x for node in layer_of if not node.op.is_recomputable for x in node.outputs}
         for node in graph.nodes:
             if node.scope is not tape.BACKWARD:
                 self._record_inputs(node, layer_of.get(node))

@@ -16,20 +16,24 @@ from engine.formats.weights import InMemory, Weights, chunk_bounds, joined
 from engine.graph.dtypes import HALVES, DType, HostArray, float32
 from engine.models.gguf.architectures import architecture_name
 from engine.models.gguf.config import ROPE_TENSORS, describe
+from engine.models.gguf.experts import num_matrices
 from engine.models.gguf.model import ALPHA, BASE, REVISION
 from engine.models.gguf.tensors import GgufLayout
-from engine.models.loading import meta_model
+from engine.models.loading import expert_stacks, meta_model
 from engine.models.patched_weights import frozen_embeddings
 from engine.models.pretrained import PretrainedModel
 from engine.models.rounding import Noise, grid_type, rounding_seed
 from engine.nn.adapters import last_names, saved_weights
-from engine.nn.lora import A_SUFFIX, B_SUFFIX, EMBEDDING_A, EMBEDDING_B
+from engine.nn.lora import A_SUFFIX, B_SUFFIX, EMBEDDING_A, EMBEDDING_B, stacked_b
 from engine.quantize.gguf_metadata import GgufMetadata
+from engine.quantize.gguf_mxfp4 import dithered, types_from_mxfp4
 from engine.quantize.gguf_types import tensor_types
 from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.device_runner import DeviceRunner
 
-Imatrix = Mapping[str, HostArray]  # by weight name, the importance of each input column
+Imatrix = Mapping[
+    str, HostArray
+]  # by weight name, the importance of each input column, for each expert
 
 IGNORED = ("per_layer_model_projection", "embed_tokens_per_layer")  # in an adapter, silently
 
@@ -48,7 +52,7 @@ def write_model(
     weights = joined(InMemory(derived), layout.to_gguf(merged, shapes))
     metadata = {"general.type": "model", **sizes, **described.metadata}
     imatrix = {
-        x.name: columns if x.columns is None else columns[x.columns]
+        x.name: columns if x.columns is None else columns[:, x.columns]
         for name, columns in imatrix.items()
         for x in layout.conversions(name)
     }
@@ -85,6 +89,8 @@ def lora_factors(model: PretrainedModel) -> Weights:
         factors[name] = tensors.read(name).astype(np.float32)
         if layer != name:
             factors[name] *= settings.scale_of(layer) * settings.rank_of(layer) / settings.rank
+            if stack := expert_stacks(config).get(f"{layer}.weight"):
+                factors[name] = stacked_b(factors[name], stack.experts)
     return InMemory(dict(sorted(factors.items())))
 
 
@@ -135,18 +141,38 @@ def _write(
     """
     shapes = weights.shapes
     types = tensor_types(file_type, shapes, model.config, bool(imatrix))
-    tensors = {name: Stored(shape, types[name]) for name, shape in shapes.items()}
+    from_mxfp4 = types_from_mxfp4(model, types, file_type)
+    counts = {name: num_matrices(name, model.config) for name in shapes}
+    tensors = {
+        name: Stored(
+            (counts[name], height // counts[name], *row) if counts[name] > 1 else (height, *row),
+            from_mxfp4.get(name, types[name]),
+        )
+        for name, (height, *row) in shapes.items()
+    }
     sums = {name: np.zeros(2) for name in tensors}  # of squared errors, and of squared values
     pending: deque[str] = deque()  # the tensor of each chunk that is being quantized
 
+    def rows(name: str, matrix: int, start: int, stop: int) -> Rows:
+        tensor, values = tensors[name], np.atleast_2d(weights.rows(name, start, stop))
+        target = FLOATS.get(tensor.kind, float32 if name in from_mxfp4 else grid)
+        draws = (
+            noise.rows(name, start, stop)
+            if noise and (target in HALVES or name in from_mxfp4)
+            else None
+        )
+        if name in from_mxfp4 and tensor.kind != "MXFP4" and draws is not None:
+            values, draws = dithered(values, draws), None
+        importance = imatrix[name][matrix] if name in imatrix else None
+        return Rows(values, tensor.kind, tensor.row_bytes, importance, target, draws)
+
     def chunks() -> Iterator[Rows]:
-        for name, tensor in tensors.items():
-            kind, target = tensor.kind, FLOATS.get(tensor.kind, grid)
-            for bounds in chunk_bounds(tensor.shape):
-                pending.append(name)
-                values = np.atleast_2d(weights.rows(name, *bounds))
-                draws = noise.rows(name, *bounds) if noise and target in HALVES else None
-                yield Rows(values, kind, tensor.row_bytes, imatrix.get(name), target, draws)
+        for name, (height, *row) in shapes.items():
+            each = height // counts[name]
+            for matrix, top in enumerate(range(0, height, each)):
+                for start, stop in chunk_bounds((each, *row)):
+                    pending.append(name)
+                    yield rows(name, matrix, top + start, top + stop)
 
     def encoded() -> Iterator[HostArray]:
         for data, *squares in encode(chunks()):

@@ -9,8 +9,14 @@ from engine.models.gguf.architectures import Shapes
 MAIN_TYPES = {"q4_k_m": "Q4_K", "q4_k_s": "Q4_K", "q5_k_m": "Q5_K"}
 MAIN_TYPES |= {name: name.upper() for name in ("q6_k", "q8_0", "q4_0", "q5_0", "f16", "bf16")}
 FALLBACKS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}  # if a row is not whole blocks
-UNQUANTIZED = ("position_embd", "token_types", "ssm_conv1d", "shortconv.conv")
-SENSITIVE = {"attn_v": r"blk\.\d+\.attn_(qk)?v\.weight", "ffn_down": r"blk\.\d+\.ffn_down\.weight"}
+UNQUANTIZED = ("position_embd", "token_types", "ssm_conv1d", "shortconv.conv", "ffn_gate_inp")
+SENSITIVE = {
+    "attn_v": r"blk\.\d+\.attn_(qk)?v\.weight",
+    "ffn_down": r"blk\.\d+\.ffn_down\w*\.weight",
+}
+# With exactly Mixtral's number of experts, attention is small enough to get more bits.
+MIXTRAL_EXPERTS = 8
+WITH_FEW_EXPERTS = {r".*attn_(k|v|qkv)\.weight": "Q8_0", r".*attn_output\.weight": "Q5_K"}
 
 
 def tensor_types(
@@ -24,15 +30,21 @@ def tensor_types(
         for part, pattern in SENSITIVE.items():
             names = [name for name in shapes if re.fullmatch(pattern, name)]
             for number, name in enumerate(names):
-                upgraded = _upgraded(file_type, part, number, len(names), config, has_imatrix)
-                types[name] = upgraded or main
+                place = number, len(names)
+                if config.moe and part == "ffn_down":  # of which a layer may have two
+                    place = int(name.split(".")[1]), config.num_layers
+                types[name] = _upgraded(file_type, part, *place, config, has_imatrix) or main
+        if config.moe and config.moe.num_experts == MIXTRAL_EXPERTS:
+            for pattern, kind in WITH_FEW_EXPERTS.items():
+                is_upgraded = kind == "Q8_0" or main == "Q4_K"
+                types |= {x: kind for x in shapes if is_upgraded and re.fullmatch(pattern, x)}
     if main not in FLOATS:
         types["per_layer_model_proj.weight"] = "BF16"
     return {name: _fitting(types.get(name, main), name, shape) for name, shape in shapes.items()}
 
 
 def _fitting(ggml_type: str, name: str, shape: tuple[int, ...]) -> str:
-    if len(shape) == 1 or name.removesuffix(".weight").endswith(UNQUANTIZED):
+    if len(shape) == 1 or name.removesuffix(".weight").endswith((*UNQUANTIZED, ".bias")):
         return "F32"
     while shape[-1] % block_of(ggml_type)[0]:
         ggml_type = FALLBACKS.get(ggml_type, "F16")

@@ -13,12 +13,16 @@ from engine.errors import RunError
 from engine.graph import dtypes, tape
 from engine.graph.dtypes import HostArray
 from engine.graph.graph import trace
-from engine.graph.shapes import Spec
+from engine.graph.shapes import Spec, fixed
 from engine.graph.tensor import Tensor
 from engine.models.inputs import ModelInputs
 from engine.models.language_model import LanguageModel
+from engine.nn.grouped_linear import GroupedLinear
 from engine.nn.layer import Layer
-from engine.nn.linear import Delta, fused_linears
+from engine.nn.linear import Delta, FusedLinear, linears
+from engine.ops.grouped_matmul import GroupedWeightGrad
+from engine.ops.routing import Routing
+from engine.ops.views import zeros
 from engine.runtime.program import Program
 
 MAX_TOKENS = 1 << 16  # beyond which the statistics hardly change
@@ -41,11 +45,13 @@ def importance_matrix(
 ) -> dict[str, HostArray]:
     """Return the mean square of each weight's input columns, scaled to a mean of 1.
 
+    That is one row for a layer, or one for each of its experts.
+
     `model` is left with hooks on its layers, and cannot be used afterward.
     """
     packer = Packer.for_inference(examples, backend)
     in_layers = {module for _, module in model.model.modules()}
-    layers = [(path, x) for path, x in fused_linears(model) if x in in_layers]  # and no pooler
+    layers = [(path, x) for path, x in linears(model) if x in in_layers]  # and no pooler
 
     def squares(mask: Tensor, *tokens: Tensor) -> list[Tensor]:
         sums: dict[Layer, Tensor] = {}
@@ -55,19 +61,27 @@ def importance_matrix(
             sums[layer] = mask @ (x32 * x32)
             return {}
 
+        def observe_experts(layer: GroupedLinear, x: Tensor, routing: Routing, _: object) -> Tensor:
+            x32, counted = x.to(dtypes.float32), routing.dispatch(mask.mT)
+            (sums[layer],) = GroupedWeightGrad()(counted, x32 * x32, routing.offsets)
+            return zeros((x.shape[0], layer.out_features), x.dtype)
+
         for _, layer in layers:
-            layer.adapters += (partial(observe, layer),)
+            if isinstance(layer, GroupedLinear):
+                layer.adapter = partial(observe_experts, layer)
+            elif isinstance(layer, FusedLinear):
+                layer.adapters += (partial(observe, layer),)
         model.model(ModelInputs.of(tokens, packer.limits.max_seqlen))
         return [sums[layer] for _, layer in layers]
 
     with tape.no_grad():
         graph = trace(squares, [Spec((1, "tokens"), dtypes.float32), *TOKEN_SPECS])
     program = Program.standalone(graph, backend, packer.limits.sizes)
-    totals = [np.zeros(layer.in_features) for _, layer in layers]
+    totals = [np.zeros(fixed(x.shape)) for x in graph.outputs]
     for pack in packer.read(examples):
         mask = np.arange(len(pack.tokens[0])) < pack.computed
         for total, part in zip(totals, program(mask[None], *pack.tokens), strict=True):
-            total += part[0]
+            total += part
         advance(len(pack.examples))
     if not all(np.isfinite(total).all() for total in totals):
         raise RunError("the activations are not finite: the weights are damaged, or overflow fp16")
@@ -79,5 +93,5 @@ def importance_matrix(
 
 
 def _relative(squares: HostArray) -> HostArray:
-    floored = squares + FLOOR * np.median(squares) + np.finfo(np.float64).tiny
-    return np.asarray(floored / floored.mean(), np.float32)
+    floored = squares + FLOOR * np.median(squares, 1, keepdims=True) + np.finfo(np.float64).tiny
+    return np.asarray(floored / floored.mean(1, keepdims=True), np.float32)

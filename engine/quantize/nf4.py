@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from engine.errors import InputError
 from engine.formats import bitsandbytes
 from engine.formats.safetensors import CODES
 from engine.formats.weights import TensorInfo, Weights, reoriented
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
+from engine.models.config import ModelConfig
 from engine.models.loading import in_nf4, meta_model, weights_in_nf4
 from engine.models.pretrained import PretrainedModel
 from engine.models.rounding import rounded_weights, rounding_seed
@@ -85,6 +87,12 @@ def _write_matrix(
     require_finite(name, "NF4", *squares)
     nbytes = sum(x.nbytes for x in bitsandbytes.saved_infos(info).values())
     return Written(name, "NF4", info.size, nbytes, relative_error(*squares))
+
+
+def require_no_experts(config: ModelConfig) -> None:
+    if config.moe:
+        advice = "choose a GGUF type, such as q4_k_m"
+        raise InputError(f"transformers cannot load a model whose experts are in NF4; {advice}")
 
 
 def write_model(

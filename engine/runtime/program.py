@@ -13,7 +13,7 @@ from engine.backends.protocol import Backend, Call
 from engine.graph.array import Array, Memory
 from engine.graph.dtypes import HostArray, uint8
 from engine.graph.graph import DerivedInput, Graph
-from engine.graph.shapes import ShapeError, Sizes, concrete
+from engine.graph.shapes import ShapeError, Sizes, concrete, factored
 from engine.graph.tensor import Node, Op, Tensor
 from engine.ops.constants import Literal
 from engine.ops.elementwise import Map
@@ -155,7 +155,7 @@ class Program:
 
         def named(node: Node) -> tuple[str, ...]:
             tensors = (*node.inputs, *node.outputs, *self.plan.scratch[node])
-            return tuple({dim for x in tensors for dim in x.shape if isinstance(dim, str)})
+            return tuple({factored(n)[1] for x in tensors for n in x.shape if isinstance(n, str)})
 
         return {node: named(node) for node in self.graph.nodes}
 

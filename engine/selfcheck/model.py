@@ -12,7 +12,14 @@ from engine.formats import bitsandbytes
 from engine.formats.weights import TensorInfo, Weights
 from engine.graph import dtypes
 from engine.graph.dtypes import DType, HostArray
-from engine.models.config import AttentionConfig, MixerConfig, ModelConfig
+from engine.models.config import (
+    AttentionConfig,
+    FeedForwardConfig,
+    LayerConfig,
+    MixerConfig,
+    ModelConfig,
+    MoEConfig,
+)
 from engine.models.language_model import LanguageModel
 from engine.nn import adapters
 from engine.nn.layer import ParamSlice
@@ -21,6 +28,7 @@ from engine.nn.lora import B_SUFFIX, EMBEDDING_B, MAGNITUDE, LoraConfig
 MIN_LAYERS, MAX_LAYERS = 2, 4
 VOCAB_SIZE, ALIGNMENT = 8192, 256  # a larger vocabulary is cut to this, plus its remainder
 WINDOW = 48  # so that a sliding window is shorter than the check's sequences
+NUM_EXPERTS, TOP_K = 4, 2
 GAIN = 0.75  # the mean of a norm's weight
 SLOW_DECAY = -3.0  # the mean of A_log, with which a state outlasts a chunk
 POOL = 262_139  # random values, which all weights share; a prime, so that no two rows are equal
@@ -33,7 +41,10 @@ def reduced_model(
     vocab_size = min(config.vocab_size, VOCAB_SIZE + config.vocab_size % ALIGNMENT)
     per_layer = config.per_layer_embeddings
     config = replace(
-        config.with_mixers(_with_short_window(mixer) for mixer, _ in config.layers),
+        config,
+        layers=tuple(
+            LayerConfig(_with_short_window(x), _with_few_experts(y)) for x, y in config.layers
+        ),
         vocab_size=vocab_size,
         pad_token_id=config.pad_token_id and config.pad_token_id % vocab_size,
         max_position_embeddings=max(config.max_position_embeddings, context),
@@ -56,6 +67,14 @@ def _with_short_window(mixer: MixerConfig) -> MixerConfig:
     if isinstance(mixer, AttentionConfig) and mixer.window:
         return replace(mixer, window=min(mixer.window, WINDOW))
     return mixer
+
+
+def _with_few_experts(mlp: FeedForwardConfig) -> FeedForwardConfig:
+    """Also route by a hash, since a choice that rounding flips would look like a wrong kernel."""
+    if not isinstance(mlp, MoEConfig):
+        return mlp
+    count, top_k = min(mlp.num_experts, NUM_EXPERTS), min(mlp.top_k, TOP_K)
+    return replace(mlp, num_experts=count, top_k=top_k, hash_routing=True)
 
 
 def _drop_repeated_layers(model: LanguageModel, slots: Mapping[str, ParamSlice]) -> tuple[str, ...]:

@@ -10,11 +10,12 @@ from engine.models.config import (
     LayerConfig,
     MLPConfig,
     ModelConfig,
+    MoEConfig,
     RopeConfig,
     ShortConvConfig,
 )
 from engine.models.loading import in_nf4, meta_model
-from engine.nn.adapters import last_names, linear_layers
+from engine.nn.adapters import all_linear
 from engine.nn.lora import LoraConfig
 from engine.selfcheck.trial import Trial
 from engine.train.objectives.sft import Sft
@@ -35,6 +36,9 @@ LLAMA = ModelConfig(
 HYBRID = replace(LLAMA, layers=LLAMA.layers[:1] * 3).with_mixers(
     [DeltaNetConfig(2, 4, 32, 32, 4), ShortConvConfig(3), AttentionConfig(2, 1, 512)]
 )
+SPARSE = LLAMA.with_attention(sinks=True).with_moe(
+    MoEConfig(4, 2, 64, bias=True, clamped_swiglu=(1.702, 7))
+)
 
 
 def sample_trials(backend: Backend) -> dict[str, Trial]:
@@ -48,8 +52,14 @@ def sample_trials(backend: Backend) -> dict[str, Trial]:
     trials[f"QLoRA in {dtypes.NAMES[half]}"] = replace(qlora, recomputes=True)
     trials[f"full fine-tuning in {dtypes.NAMES[half]}"] = Trial(LLAMA, None, half, Sft(), "sample")
     hybrid = replace(first, config=HYBRID, lora=_all_linear(HYBRID))
-    return trials | {f"recurrent layers in {dtypes.NAMES[half]}": hybrid}
+    trials[f"recurrent layers in {dtypes.NAMES[half]}"] = hybrid
+    for name, config in {
+        "NF4": in_nf4(SPARSE),
+        "MXFP4": replace(SPARSE, saved_in_mxfp4=True),
+    }.items():
+        trials[f"experts in {name}"] = replace(first, config=config, lora=_all_linear(SPARSE))
+    return trials
 
 
 def _all_linear(config: ModelConfig) -> LoraConfig:
-    return LoraConfig(16, 32, last_names(linear_layers(meta_model(config))))
+    return LoraConfig(16, 32, all_linear(meta_model(config)))

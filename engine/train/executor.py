@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from engine.runtime.device_runner import DeviceRunner
 from engine.runtime.program import Arena, Program
 from engine.seeds import Purpose, make_rng
 from engine.train.data_parallel import DataParallel
+from engine.train.expert_balance import load_scores
 from engine.train.forward import ForwardPass
 from engine.train.objectives.base import Batch, Totals
 from engine.train.optimizers import clip_factor
@@ -47,7 +48,7 @@ class Gradient(NamedTuple):
     """The norm of a step's accumulated gradient, with the sums of its loss terms."""
 
     norm: float
-    sums: dict[str, float]  # the loss, and the objective's other terms
+    sums: dict[str, float]  # the loss, its other terms, and any experts' load
     computed_tokens: int
 
 
@@ -94,7 +95,7 @@ class Executor:
     def load(self, values: Weights) -> None:
         """Set the trainable weights to these values."""
         self.step.weights.load(values.chunks, self.backend, self.group.rank)
-        for total in self.step.sums.values():
+        for total in self.step.totals:
             fill(total, [], self.backend)
 
     def restart(self, values: Weights) -> None:
@@ -153,7 +154,7 @@ class Executor:
     def _packs(self, number: int, batch: Batch) -> Iterator[tuple[list[HostArray], int]]:
         totals = Totals.of([*batch.examples, *batch.idle])
         for pack, keys in self._packs_with_keys(number, batch.examples):
-            yield [keys, *self.objective.operands(pack, totals), *pack.inputs], pack.computed
+            yield [keys, *self.step.operands(pack, totals), *pack.inputs], pack.computed
 
     def _packs_with_keys(
         self, number: int, examples: Sequence[Example]
@@ -182,7 +183,7 @@ class Executor:
             computed += tokens
         meanwhile()
         self._data_parallel.sum_gradient()
-        measures = [*map(float, self._measure()), computed]
+        measures = [*(x if x.ndim else float(x) for x in self._measure()), computed]
         return self.group.all_reduce_object(measures, self._combined)
 
     def loss(self, number: int, batch: Batch) -> float:
@@ -192,10 +193,11 @@ class Executor:
         self._discard()
         return loss
 
-    def _combined(self, measures: Sequence[Sequence[float]]) -> Gradient:
+    def _combined(self, measures: Sequence[Sequence[Any]]) -> Gradient:
         norms, *terms, computed = zip(*measures, strict=True)
         norm = math.hypot(*norms[: self.step.weights.shards]) / self._scale
-        sums = {name: sum(x) for name, x in zip(self.step.sums, terms, strict=True)}
+        sums = {name: sum(x) for name, x in zip(self.step.sums, terms, strict=False)}
+        sums |= load_scores(np.sum(terms[-1], axis=0)) if self.step.balance else {}
         return Gradient(norm, sums, sum(computed))
 
     def update(self, number: int, lr: float, norm: float) -> None:

@@ -16,7 +16,7 @@ from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph, trace
 from engine.graph.tensor import Tensor
 from engine.models.config import ModelConfig
-from engine.models.inputs import ModelInputs
+from engine.models.inputs import ModelInputs, RouterOutput
 from engine.models.language_model import LanguageModel
 from engine.models.mixers import MIXERS
 from engine.models.pooling import pool
@@ -31,11 +31,14 @@ def outputs_of(
     limits: Limits,
     pack: Sequence[Tensor],
     dropout_keys: Tensor | None = None,
+    router_outputs: list[RouterOutput] | None = None,
 ) -> Sequence[Tensor]:
     """Trace the model up to an objective's outputs. `pack` has the tensors of `Pack.inputs`."""
     rows, labels, token_types, *tokens = pack
     inputs = ModelInputs.of(tokens, limits.max_seqlen)
-    inputs = inputs._replace(dropout_keys=dropout_keys, token_types=token_types)
+    inputs = inputs._replace(
+        dropout_keys=dropout_keys, token_types=token_types, router_outputs=router_outputs
+    )
     hidden = pool(model.model(inputs), inputs, rows, model.config.pooling)
     if dropout_keys is not None:
         dropout_keys = take_rows(dropout_keys[:, None], rows).reshape(*rows.shape)

@@ -46,6 +46,7 @@ class ModelSetup:
     known_to_head: Collection[int] = ()  # new tokens whose rows of lm_head were trained, and stay
     sentence: SentenceConfig | None = None  # for a model that embeds
     dropout: bool = False  # whether the base model's own is applied
+    router_aux_loss_coef: float = 0.0
 
     @cached_property
     def vocab_size(self) -> int:
@@ -74,8 +75,9 @@ class ModelSetup:
         config = replace(self.start.base_config, labels=self.labels, sentence=self.sentence)
         dropout = config.dropout if self.dropout else NO_DROPOUT
         config = replace(config, vocab_size=self.vocab_size, dropout=dropout)
+        config = replace(config, router_aux_loss_coef=self.router_aux_loss_coef)
         if self.lora is None:
-            return config
+            return replace(config, saved_in_mxfp4=False)
         config = resized_config(config, self.lora, self.vocab_size)
         saved = adapters.saved_weights(model := meta_model(config), self.lora)
         if config.saved_in_nf4 and (lost := weights_in_nf4(model) & set(saved)):
@@ -180,8 +182,8 @@ class ModelSetup:
             values = joined(selected(self.start.base_weights(), projections), values)
         saved = adapters.saved_modules(model, settings)
         outermost = tuple(x for x in saved if not x.startswith(tuple(f"{y}." for y in saved)))
-        # By a short name, PEFT would find them in other towers too, or in BERT's pooler.
-        if config.is_multimodal or config.encoder or config.sentence:
+        # By a short name, PEFT would find them in other towers too, in BERT's pooler or in experts.
+        if config.is_multimodal or config.encoder or config.sentence or config.moe:
             targets = tuple(sorted(adapters.adapted_layers(model, settings)))
             settings = replace(settings, targets=targets, saved=outermost)
         elif outermost != saved:  # PEFT cannot wrap both a module and a part of it

@@ -1,18 +1,21 @@
 """One optimizer step, as graphs."""
 
 from engine.data.batching.layout import PER_TOKEN, Limits
-from engine.data.batching.packing import pack_specs
+from engine.data.batching.packing import Pack, pack_specs
 from engine.graph import dtypes
+from engine.graph.dtypes import HostArray
 from engine.graph.graph import Graph, trace
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
+from engine.models.inputs import RouterOutput
 from engine.models.language_model import LanguageModel
 from engine.nn.storage import TrainableWeights
 from engine.ops.autograd import gradients
 from engine.ops.elementwise import sqrt
 from engine.ops.views import zeros_like
+from engine.train.expert_balance import AUX_LOSS, ExpertBalance
 from engine.train.forward import outputs_of
-from engine.train.objectives.base import Objective
+from engine.train.objectives.base import Objective, Totals
 from engine.train.optimizers import OptimizerSettings, decays, make_optimizer, rate_ratios
 
 SCALAR = Spec((), dtypes.float32)
@@ -37,7 +40,10 @@ class Step:
         self.optimizer = make_optimizer(settings, weights.new_buffer, decays(settings, weights))
         self.rate_ratios = rate_ratios(settings, weights)
         self.units = weights.for_each_weight(lambda name: objective.weight_units.get(name, 1.0))
-        self.sums = {name: Tensor(*SCALAR) for name in ("loss", *objective.logged)}
+        self.balance = ExpertBalance(model.config) if model.config.moe else None
+        terms = ("loss", *objective.logged, *[AUX_LOSS] * bool(model.config.router_aux_loss_coef))
+        self.sums = {name: Tensor(*SCALAR) for name in terms}
+        self.totals = [*self.sums.values(), *([self.balance.load] if self.balance else [])]
         # What outlasts a step, in flat buffers.
         self.state = {"weights": weights.master, **self.optimizer.state}
         self.state |= {"best": weights.new_buffer()} if keeps_best else {}
@@ -45,14 +51,24 @@ class Step:
     def accumulate(self, limits: Limits) -> Graph:
         """Trace a micro-batch's forward and backward pass, which add to the gradient.
 
-        Its inputs are the loss scale, dropout's keys, the objective's operands and a pack.
+        Its inputs are the loss scale, dropout's keys, the `operands` and a pack.
         """
         objective, count = self.objective, len(self.objective.operand_specs)
+        specs = [*objective.operand_specs, *(self.balance.operand_specs if self.balance else ())]
         units = {self.weights.slots[name].weight: x for name, x in objective.weight_units.items()}
 
         def accumulate(scale: Tensor, keys: Tensor, *inputs: Tensor) -> list[Tensor]:
-            outputs = outputs_of(objective, self.model, limits, inputs[count:], keys)
-            terms = objective.terms(outputs, inputs[:count])
+            operands, pack, routers = (
+                inputs[: len(specs)],
+                inputs[len(specs) :],
+                list[RouterOutput](),
+            )
+            outputs = outputs_of(objective, self.model, limits, pack, keys, routers)
+            terms = objective.terms(outputs, operands[:count])
+            if balance := self.balance:
+                terms[AUX_LOSS] = balance.loss(routers, operands[count:])
+                if factor := balance.coefficient * objective.loss_unit:
+                    terms["loss"] = terms["loss"] + factor * terms[AUX_LOSS]
             for name, total in self.sums.items():
                 total.assign(total + terms[name])
             loss = terms["loss"] * (scale / objective.loss_unit)
@@ -61,12 +77,17 @@ class Step:
                 total.assign(total + gradient * units.get(weight, 1.0))
             return []
 
-        return trace(accumulate, [SCALAR, PER_TOKEN, *objective.operand_specs, *pack_specs(limits)])
+        return trace(accumulate, [SCALAR, PER_TOKEN, *specs, *pack_specs(limits)])
+
+    def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:
+        """Return the inputs that the loss needs for a pack, besides the pack's own."""
+        balancing = self.balance.operands(pack, totals) if self.balance else []
+        return [*self.objective.operands(pack, totals), *balancing]
 
     def measure(self) -> Graph:
-        """Trace the norm of this rank's shard of the gradient, and the sums of the loss terms."""
+        """Trace the norm of this rank's shard of the gradient, and the step's `totals`."""
         gradient = self.weights.own_gradient
-        return trace(lambda: [sqrt((gradient * gradient).sum()), *self.sums.values()], [])
+        return trace(lambda: [sqrt((gradient * gradient).sum()), *self.totals], [])
 
     def apply(self) -> Graph:
         """Trace the weight update, which also zeroes the gradient unless that is sharded.
@@ -87,6 +108,6 @@ class Step:
         return trace(self._reset, [])
 
     def _reset(self) -> list[Tensor]:
-        for total in (self.weights.gradient, *self.sums.values()):
+        for total in (self.weights.gradient, *self.totals):
             total.assign(zeros_like(total))
         return []

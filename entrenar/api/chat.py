@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeAlias
 
+from engine.data.formats import harmony
 from engine.data.formats.messages import Message
 from engine.data.formats.tool_calls import Tools, as_message
 from entrenar.results import Result, exhaust
@@ -41,8 +42,9 @@ class Chat:
             self.messages.append(message)
             return Result({})
         result = yield from self._answer([*self.messages, message])
-        plain = {"role": "assistant", "content": result["text"]}
-        answer = as_message(result["text"], self._tools) if self._tools else plain
+        answer: Message = {"role": "assistant", "content": (text := result["text"])}
+        if self._tools or harmony.parse(text):  # whose markup its template refuses as content
+            answer = as_message(text, self._tools)
         for number, made in enumerate(answer.get("tool_calls", ())):
             # Mistral's templates insist on nine characters.
             made["id"] = f"c{len(self.messages):05}{number:03}"

@@ -21,6 +21,7 @@ from entrenar.api.call import StrPath, api_call, releases_memory
 from entrenar.api.plan import plan_report
 from entrenar.evaluation.evaluator import SAMPLES, LoadedModel
 from entrenar.job import planning
+from entrenar.job.experts import describe_experts
 from entrenar.job.job import Job
 from entrenar.job.self_check import disable_wrong_kernels, warn_of_fallbacks
 from entrenar.out_of_memory import recipe_remedies, suggesting_on_oom
@@ -215,6 +216,7 @@ def _announce(job: Job, planner: Planner) -> None:
     base = "" if job.setup.quantize == "none" else f", on a base in {job.setup.quantize}"
     info(
         f"{kind} {trainable:,} trainable weights",
+        *([f"moe    {describe_experts(planner.step.model, lora)}"] if job.config.moe else []),
         f"steps  {counted(schedule.steps, 'step')}, batch size {size:,}, {recipe.optimizer.name}, "
         f"lr {schedule.peak:g} {schedule.kind}, {counted(schedule.warmup, 'warm-up step')}",
         f"prefix {prefixes}",

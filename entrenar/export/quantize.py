@@ -4,7 +4,7 @@ import gc
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,7 @@ class Quantization:
 
     def check(self, inputs: Sequence[Path], overwrite: bool) -> None:
         if self.type == "nf4":
+            nf4.require_no_experts(self.model.config)
             if self.output.suffix == ".gguf":
                 raise InputError("nf4 is a folder for transformers, not a GGUF file", self.output)
             return check_model_folder(self.output, inputs, overwrite)
@@ -83,7 +84,11 @@ class Quantization:
         if self.adapter_only:
             return self.model.load(self.backend, self.dtype, as_trained=False)
         weights = self.model.merged_weights(DeviceRunner(self.backend))
-        return load_model(self.model.config, weights, None, self.backend, self.dtype)
+        config = replace(
+            self.model.config,
+            saved_in_mxfp4=self.model.config.saved_in_mxfp4 and not self.model.adapted_stacks(),
+        )
+        return load_model(config, weights, None, self.backend, self.dtype)
 
     def _calibrate(self, examples: Sequence[Example]) -> gguf.Imatrix:
         used = imatrix.sample(examples)

@@ -18,6 +18,7 @@ from engine.nn.layer import Layer
 from engine.nn.linear import HEAD_MODULES
 from engine.nn.lora import LoraConfig, first_ending
 from engine.train.checkpoints import STATE
+from entrenar.job.experts import with_expert_rank, with_expert_targets
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.schema import Lora
 
@@ -77,19 +78,21 @@ def resolve_lora(section: Lora, start: PretrainedModel, origins: Origins) -> Lor
             raise origins.error("lora.init_from", f"lora.init_from: {change}; {advice}")
     else:
         _require_effect(settings, model, origins)
+        if "rank" not in section.model_fields_set:
+            settings = with_expert_rank(settings, model, start.config)
     for key, name in STRUCTURAL_KEYS.items():
         value = getattr(settings, name)
-        if earlier or key == "alpha":
+        if earlier or key in ("alpha", *PATTERN_KEYS):
             setattr(section, key, list(value) if isinstance(value, tuple) else value)
     return settings
 
 
 def _requested_config(section: Lora, model: Layer, origins: Origins) -> LoraConfig:
-    targets = adapters.last_names(adapters.linear_layers(model))
-    if isinstance(section.target_modules, list):
-        named = section.target_modules
+    targets = adapters.all_linear(model)
+    if is_named := isinstance(named := section.target_modules, list):
         targets = tuple(x for name in named for x in (targets if name == "all-linear" else [name]))
     with origins.blaming("lora.target_modules"):
+        targets = with_expert_targets(targets, model) if is_named else targets
         adapters.targeted(model, targets)
     for name in section.modules_to_save:
         if not _names_weights(model, name):

@@ -21,6 +21,7 @@ from engine.models.config import ModelConfig
 from engine.models.loading import meta_model
 from engine.models.pretrained import PretrainedModel
 from engine.passes.policies import Budget, Policy, parse_policy
+from engine.quantize.nf4 import require_no_experts
 from engine.train.model_setup import ModelSetup
 from engine.train.objectives.base import ROW_RESULT_BYTES, Objective
 from engine.train.optimizers import Schedule
@@ -36,7 +37,7 @@ from entrenar.job.tokenizer_setup import TokenizerSetup
 from entrenar.job.untrained import with_untrained_tokens
 from entrenar.recipe.loading import LoadedRecipe
 from entrenar.recipe.origins import Origins
-from entrenar.recipe.schema import CheckpointPolicy, Recipe
+from entrenar.recipe.schema import CheckpointPolicy, Model, Recipe
 from entrenar.tasks.base import Task, TaskInputs
 from entrenar.text import counted
 from entrenar.user_code import load_policy
@@ -223,7 +224,19 @@ def _model_setup(recipe: Recipe, origins: Origins) -> tuple[ModelSetup, Tokenize
     if model.dropout is True and not any(config.dropout):
         raise origins.error("model.dropout", "model.dropout has no effect, as this model has none")
     dropout = not config.is_causal if model.dropout == "auto" else model.dropout
-    return replace(setup, dropout=dropout), tokenizers
+    coefficient = _router_aux_loss_coef(model, config, origins)
+    return replace(setup, dropout=dropout, router_aux_loss_coef=coefficient), tokenizers
+
+
+def _router_aux_loss_coef(model: Model, config: ModelConfig, origins: Origins) -> float:
+    """Return the weight of the load balancing loss, and fill it in if the model has experts."""
+    if model.router_aux_loss_coef == "auto":
+        model.router_aux_loss_coef = config.router_aux_loss_coef if config.moe else "auto"
+        return config.router_aux_loss_coef
+    if not config.moe:
+        key = "model.router_aux_loss_coef"
+        raise origins.error(key, f"{key} has no effect, as this model has no experts")
+    return model.router_aux_loss_coef
 
 
 def sentence_config(task: Task, start: ModelConfig) -> SentenceConfig | None:
@@ -247,6 +260,9 @@ def _check_exports(
     if recipe.export and setup.config.saved_in_nf4:
         advice = "train on its original with model.quantize: nf4, or use merge ‹base› afterwards"
         raise origins.error("export", f"export cannot merge into a quantized model; {advice}")
+    if any(export.type == "nf4" for export in recipe.export):
+        with origins.blaming("export"):
+            require_no_experts(setup.config)
     if any(export.type not in ("merged", "nf4") for export in recipe.export):
         from engine.quantize.gguf_metadata import gguf_metadata  # other runs need not import gguf
 

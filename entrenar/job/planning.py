@@ -12,7 +12,8 @@ from engine.data.batching.bounds import BatchBounds, sample_groups
 from engine.events import warn
 from engine.graph import dtypes
 from engine.models.language_model import LanguageModel
-from engine.nn.linear import fused_linears
+from engine.models.weight_formats.mxfp4 import Mxfp4
+from engine.nn.linear import linears
 from engine.nn.storage import TrainableWeights
 from engine.passes.policies import Budget
 from engine.train.data_parallel import bytes_sent
@@ -159,7 +160,11 @@ def _ways_to_save_memory(job: Job, planner: Planner) -> Iterator[str]:
     if planner.work.micro_tokens and planner.plan.micro_tokens > longest:
         yield "training.micro_tokens: auto"
     if job.recipe.lora and not job.config.nf4_group:
-        layers = [layer for _, layer in fused_linears(model)]
+        layers = [
+            layer
+            for _, layer in linears(model)
+            if not any(isinstance(x, Mxfp4) for x in layer.formats)
+        ]
         in_nf4 = NF4_BYTES * sum(x.in_features * sum(x.parts.values()) for x in layers)
         saved = sum(own.nbytes for x in layers for own in x.formats) - in_nf4
         yield f"model.quantize: nf4, which takes about {size(saved)} off the weights"

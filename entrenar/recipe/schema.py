@@ -40,6 +40,9 @@ class Model(Section):
     revision: Text = "main"
     quantize: Literal["none", "nf4", "int8"] = "none"
     dropout: Annotated[Literal["auto"] | bool, expecting("auto, true or false")] = "auto"
+    router_aux_loss_coef: Annotated[
+        NonNegative | Literal["auto"], expecting("auto or a number, at least 0")
+    ] = "auto"
     add_tokens: list[Text] = Field(default_factory=list)
     chat_setup: Literal["auto", "none"] = "auto"
 

@@ -111,6 +111,7 @@ def flops_per_token(model, run):
     """Counts the matmuls of both passes: frozen, LoRA's, the head's and attention's."""
     from engine.models.loading import meta_model
     from engine.models.pretrained import PretrainedModel
+    from engine.nn.grouped_linear import grouped_linears
     from engine.nn.linear import fused_linears
 
     config, rank = PretrainedModel.peek(model).config, 16
@@ -119,6 +120,9 @@ def flops_per_token(model, run):
     meta = meta_model(config)
     shapes = [(x.in_features, n) for _, x in fused_linears(meta) for n in x.parts.values()]
     linear = sum(4 * a * b + 6 * rank * (a + b) for a, b in shapes)
+    for x in grouped_linears(meta).values():
+        a, b = x.in_features, x.out_features
+        linear += 4 * a * b * config.moe.top_k + 6 * rank * (a + b)
     pairs = sum(layer.mixer.flops_per_pair for layer in meta.model.layers)
     head = 4 * config.hidden_size * config.vocab_size * trained / tokens
     return linear + 1.5 * pairs * tokens / (8 * len(steps)) + head

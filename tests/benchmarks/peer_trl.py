@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import AutoConfig, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 
@@ -23,6 +23,18 @@ class Report(TrainerCallback):
             self.tokens = logs["num_tokens"]
             with Path(args.output_dir).with_name("metrics.jsonl").open("a") as file:
                 file.write(json.dumps(line) + "\n")
+
+
+def targets(model):
+    """As entrenar has them by default: a token's experts divide the rank, and routers are frozen."""
+    if not (top_k := getattr(AutoConfig.from_pretrained(model), "num_experts_per_tok", 0)):
+        return {"target_modules": "all-linear"}
+    return {
+        "target_modules": [f"{x}_proj" for x in "qkvo"],
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+        "rank_pattern": {r"experts\.\w+": 16 // top_k},
+        "alpha_pattern": {r"experts\.\w+": 32 // top_k},
+    }
 
 
 def main():
@@ -46,7 +58,7 @@ def main():
         config,
         train_dataset=Dataset.from_list([{"prompt": m[:-1], "completion": m[-1:]} for m in rows]),
         callbacks=[Report()],
-        peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),
+        peft_config=LoraConfig(r=16, lora_alpha=32, **targets(options.model)),
     ).train()
 
 

@@ -1,6 +1,7 @@
 """Tiny random models of each family, saved by transformers."""
 
 import json
+import re
 import warnings
 
 import torch
@@ -58,6 +59,20 @@ GRANITE4 = GRANITE | {
     **{"layer_types": ["attention"] * 2, "num_local_experts": 0, "mamba_n_heads": 4},
     **{"shared_intermediate_size": 40, "position_embedding_type": "rope"},
 }
+MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 24, "router_aux_loss_coef": 0.0}
+QWEN3_MOE = MOE | {"num_experts": 6, "head_dim": 16, "norm_topk_prob": True}
+QWEN3_5_MOE = QWEN3_5 | MOE | {"num_experts": 5, "shared_expert_intermediate_size": 20}
+GEMMA4_MOE = GEMMA4_K_IS_V | {
+    **{"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3},
+    **{"moe_intermediate_size": 24, "hidden_size_per_layer_input": 0},
+}
+# An intermediate size of 32 makes whole panels of gate and up, and whole blocks of MXFP4.
+FEW_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
+GPT_OSS = FEW_EXPERTS | {"intermediate_size": 32, "head_dim": 16, "sliding_window": 5}
+LFM2_MOE = MOE | {
+    **{"num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "num_dense_layers": 1},
+    **{"num_experts": 5},
+}
 # Each has the kind of config and its options. llama.cpp can run those in RUN_BY_LLAMA_CPP.
 RUN_BY_LLAMA_CPP = {
     "llama, with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -81,6 +96,13 @@ RUN_BY_LLAMA_CPP = {
         {"num_hidden_layers": 4, "sliding_window": 5, "rope_parameters": OLMO3_ROPES},
     ),
     "granite4": ("granitemoehybrid", GRANITE4),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE),
+    "qwen3.5-moe, multimodal": ("qwen3_5_moe", QWEN3_5_MOE),
+    "mixtral": ("mixtral", FEW_EXPERTS),
+    "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "lfm2-moe": ("lfm2_moe", LFM2_MOE),
+    "granite-moe": ("granitemoe", GRANITE | FEW_EXPERTS),
 }
 FAMILIES = RUN_BY_LLAMA_CPP | {
     "mistral, with a window": ("mistral", {"sliding_window": 4}),
@@ -109,6 +131,19 @@ FAMILIES = RUN_BY_LLAMA_CPP | {
         | {"head_dim": 8},
     ),
     "granite": ("granite", GRANITE | {"mlp_bias": True}),
+    "qwen3-moe, with dense layers": (
+        "qwen3_moe",
+        QWEN3_MOE
+        | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+        | {"norm_topk_prob": False, "num_experts_per_tok": 1},
+    ),
+    "lfm2-moe, scaled": (
+        "lfm2_moe",
+        LFM2_MOE
+        | {"routed_scaling_factor": 1.5, "use_expert_bias": False, "norm_topk_prob": False},
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN3_5_MOE),
+    "gpt-oss, clamped": ("gpt_oss", GPT_OSS | {"swiglu_limit": 0.5, "swiglu_alpha": 1.2}),
 }
 TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 IMAGES = TOWER | {"image_size": 8, "patch_size": 4}
@@ -125,6 +160,7 @@ WRAPPERS = {
     },
     "mistral3": {"vision_config": IMAGES, "image_token_index": 327},
 }
+WRAPPERS["qwen3_5_moe"] = WRAPPERS["qwen3_5"]
 
 
 def save(folder, name, dtype=torch.float32, **changes):
@@ -139,7 +175,7 @@ def save(folder, name, dtype=torch.float32, **changes):
     for key, weight in model.state_dict().items():
         if key.endswith("A_log"):  # transformers' own would let no state last for a chunk
             weight.uniform_(-5, 1)
-        elif weight.ndim == 1:
+        elif weight.ndim == 1 or key.endswith("_proj_bias"):
             weight += 0.3 * torch.randn_like(weight)
         elif kind in WRAPPERS and weight.ndim:  # whose outer config sets the spread
             weight.normal_(0, spread)
@@ -148,12 +184,30 @@ def save(folder, name, dtype=torch.float32, **changes):
     return folder
 
 
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def has_experts(model):
+    config = transformers.AutoConfig.from_pretrained(model).get_text_config()
+    return any(getattr(config, key, None) for key in ("num_experts", "num_local_experts"))
+
+
 def save_adapter(folder, model, **options):
-    """On the language model's linear layers."""
+    """On the language model's linear layers, and on its experts."""
     names = r"\w+_proj|c_attn|c_fc|in_proj_\w+|w[123]|\w+put_linear|per_layer_\w*(gate|projection)"
     targets = rf"(?!.*(vis|audio)).*\.({names})"
+    if has_experts(model):
+        text = "(?!.*(vis|audio|router)).*"
+        modules = models.load(model).named_modules()
+        linear = (name for name, x in modules if isinstance(x, torch.nn.Linear))
+        targets = [x for x in linear if re.fullmatch(rf"{text}\.({names})", x)]
+        options = {"target_parameters": EXPERTS} | options
     with warnings.catch_warnings(action="ignore"):  # of GPT-2's fan_in_fan_out
-        return models.save_adapter(folder, model, target_modules=targets, **options)
+        models.save_adapter(folder, model, target_modules=targets, **options)
+    if isinstance(targets, list):  # PEFT shortens them, and on loading takes those for experts' too
+        path = folder / "adapter_config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"target_modules": targets}))
+    return folder
 
 
 def as_in_transformers_4(folder):
@@ -171,7 +225,7 @@ def as_in_transformers_4(folder):
     text["rope_scaling"] = (
         None if kind == "default" else {"type" if kind == "longrope" else "rope_type": kind, **rope}
     )
-    if text["model_type"] != "granitemoehybrid":  # whose layers are then all Mamba's
+    if text["model_type"] not in ("granitemoehybrid", "lfm2_moe"):  # which have no other rule
         text.pop("layer_types", None)
     text.pop("no_rope_layers", None)
     (folder / "config.json").write_text(json.dumps(values))

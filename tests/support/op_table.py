@@ -15,11 +15,13 @@ from engine.ops.attention import attention
 from engine.ops.causal_conv import causal_conv
 from engine.ops.delta_rule import gated_delta_rule
 from engine.ops.elementwise import FUNCTIONS
+from engine.ops.grouped_matmul import GroupedMatmul
 from engine.ops.indexing import put_rows, take_rows
 from engine.ops.linear_cross_entropy import label_log_probs
 from engine.ops.matmul import add_matmul
 from engine.ops.norm import residual_layer_norm, residual_rms_norm, unit_rms
 from engine.ops.rotary import rotated
+from engine.ops.routing import Routing
 
 N = "n"  # a dimension that is tried as 3, 1 and 0
 
@@ -78,7 +80,7 @@ def kept_by_dropout(key, site, shape, probability):
 
 
 def torch_attention(size, scale=None, window=10**6, softcap=0, is_causal=True, dropout=0, site=0):
-    def attend(q, k, v, seq_offsets):
+    def attend(q, k, v, seq_offsets, sinks=None):
         def heads(x, start, length):
             x = x[start : start + length].unflatten(1, (-1, size)).transpose(0, 1)
             return x.repeat_interleave(q.shape[1] // size // len(x), 0)
@@ -90,7 +92,9 @@ def torch_attention(size, scale=None, window=10**6, softcap=0, is_causal=True, d
             mask = mask.triu(keys - queries - window + 1)
             scores = heads(q, first_query, queries) @ heads(k, first_key, keys).mT
             scores = capped(scores * (scale or size**-0.5), softcap).masked_fill(~mask, -torch.inf)
-            weights = scores.softmax(-1) / (1 - dropout)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, queries, 1)], -1)
+            weights = scores.softmax(-1)[..., :keys] / (1 - dropout)
             if dropout:
                 weights = weights * kept_by_dropout(*key, site, weights.shape, dropout)
             output = weights @ heads(v, first_key, keys)
@@ -108,7 +112,7 @@ def capped(x, softcap):
     return softcap * torch.tanh(x / softcap) if softcap else x
 
 
-def attention_case(heads, kv_heads, size, *lengths, **options):
+def attention_case(heads, kv_heads, size, *lengths, sinks=False, **options):
     """Each length is (queries, keys)."""
     queries, keys = np.cumsum([(0, 0), *lengths], axis=0).T
     random_keys = [queries + 16_000_000] * ("dropout" in options)
@@ -116,10 +120,37 @@ def attention_case(heads, kv_heads, size, *lengths, **options):
     seq_offsets = ints(*zip(*columns, strict=False))
     kv, longest = (int(keys[-1]), kv_heads * size), max(n for _, n in lengths)
     return Case(
-        [(int(queries[-1]), heads * size), kv, kv, seq_offsets],
-        lambda *x: attention(*x, head_dim=size, max_seqlen=longest, **options),
+        [(int(queries[-1]), heads * size), kv, kv, seq_offsets, *[(heads,)] * sinks],
+        lambda *x: attention(
+            *x[:4], head_dim=size, max_seqlen=longest, sinks=x[4] if sinks else None, **options
+        ),
         torch_attention(size, **options),
     )
+
+
+def grouped_case(rows, columns, *counts, backward=False):
+    """The groups have these many rows."""
+    inner, outer = (rows, columns) if backward else (columns, rows)
+
+    def theirs(acc, x, offsets, weight):
+        pairs = zip(x.split(counts), weight.split(rows), strict=True)
+        return acc + torch.cat([part @ (w if backward else w.T) for part, w in pairs])
+
+    offsets, stacked = ints(*np.cumsum([0, *counts])), (len(counts) * rows, columns)
+    operands = [(sum(counts), outer), (sum(counts), inner), offsets, stacked]
+    return Case(operands, GroupedMatmul(rows, columns, backward), theirs)
+
+
+def routing_case(tokens, experts, k, width):
+    def ours(x, weights, preferences):
+        routing = Routing.of(preferences.to(np.dtype(np.float32)), k)
+        return routing.combine(routing.dispatch(x) * routing.select(weights))
+
+    def theirs(x, weights, preferences):
+        return x * weights.gather(1, preferences.topk(k).indices).sum(1, keepdim=True)
+
+    preferences = np.random.default_rng(0).random((tokens, experts)).argsort().astype(np.int32)
+    return Case([(tokens, width), (tokens, experts), preferences], ours, theirs)
 
 
 def by_path(lengths, parents, function):
@@ -318,6 +349,13 @@ INTERNAL = {
     "attention, capped": attention_case(
         2, 1, 8, (70, 70), (5, 9), scale=0.5, window=66, softcap=2.0
     ),
+    "attention, with sinks": attention_case(
+        4, 2, 8, (70, 70), (1, 1), (5, 9), window=40, sinks=True
+    ),
+    "grouped matmul": grouped_case(70, 9, 0, 35, 1, 0, 17),
+    "grouped matmul, backward": grouped_case(3, 66, 5, 0, 20, backward=True),
+    "routing": routing_case(9, 5, 3, 40),
+    "routing, to one": routing_case(3, 4, 1, 6),
     "head, capped": head_case(260, 8, 40, softcap=1.5),
     "head": head_case(5, 16, 1000),
     "head, in chunks": head_case(300, 8, 37),

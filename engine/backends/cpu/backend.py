@@ -9,6 +9,7 @@ from engine.backends.cpu import (
     attention,
     autotune,
     blas_matmul,
+    experts,
     frozen_linear,
     gemm,
     maps,
@@ -34,6 +35,13 @@ from engine.ops.causal_conv import CausalConv, CausalConvBackward
 from engine.ops.delta_rule import DeltaRule, DeltaRuleBackward
 from engine.ops.elementwise import Map
 from engine.ops.frozen_linear import FrozenLinearWithLora
+from engine.ops.grouped_matmul import (
+    GroupedMatmul,
+    GroupedMxfp4Matmul,
+    GroupedNf4Matmul,
+    GroupedPackedMatmul,
+    GroupedWeightGrad,
+)
 from engine.ops.indexing import Gather, Scatter
 from engine.ops.int8 import Int8Linear, QuantizeRows
 from engine.ops.linear_cross_entropy import LinearCrossEntropy, LinearCrossEntropyGrad
@@ -43,6 +51,7 @@ from engine.ops.norm import RmsNorm, RmsNormBackward
 from engine.ops.packed import PackedLinear
 from engine.ops.reduce import Reduce
 from engine.ops.rotary import Rope, turns_whole_heads
+from engine.ops.routing import SortByExpert, TopKMask
 
 nf4, rows = KernelModule("nf4"), KernelModule("rows")
 
@@ -117,7 +126,7 @@ def _nf4_linear(op: Nf4Linear, call: Call) -> Iterator[Work]:
     for part in geometry.nf4_work(op, call, matmul.GEMV_ROWS):
         match part:
             case Dequantize(matrix, target):
-                flat = target.reshape((target.size,))
+                flat = target.reshape((target.size, 1))
                 yield chunked(nf4.dequantize, -(-flat.size // BLOCK), BLOCK, *matrix, flat)
             case Nf4Gemv(matrix, x, output):
                 yield chunked(nf4.gemv, output.shape[1], x.size, *matrix, x, output)
@@ -148,13 +157,13 @@ def _convert(source: Array, target: Array) -> list[Launch]:
 
 
 def _in_float32(
-    bind: Callable[..., Iterable[Work]], scratch: Callable[[Node], list[Spec]]
+    bind: Callable[..., Iterable[Work]], scratch: Callable[[Node], list[Spec]] = lambda node: []
 ) -> Kernel:
     """Return a kernel that, like our GEMM, runs on float32 copies of 16-bit activations."""
     return geometry.in_float32(Kernel(bind, _is_native, scratch), _convert, upcast_inputs=True)
 
 
-def _recurrence(
+def _primitive_in_float32(
     bind: Callable[..., Iterable[Work]], scratch: Callable[[Node], list[Spec]] = lambda node: []
 ) -> Kernel:
     return _primitive(_in_float32(bind, scratch)._replace(accepts=lambda node: True))
@@ -167,10 +176,19 @@ KERNELS: dict[type[Op], Kernel] = {
     AddMatmul: _primitive(Kernel(_gemm, scratch=matmul.scratch)),
     Gather: _primitive(Kernel(_gather)),
     Scatter: _primitive(Kernel(_scatter)),
-    CausalConv: _recurrence(recurrences.causal_conv),
-    CausalConvBackward: _recurrence(recurrences.causal_conv),
-    DeltaRule: _recurrence(recurrences.delta_rule, recurrences.delta_rule_scratch),
-    DeltaRuleBackward: _recurrence(recurrences.delta_rule, recurrences.delta_rule_scratch),
+    CausalConv: _primitive_in_float32(recurrences.causal_conv),
+    CausalConvBackward: _primitive_in_float32(recurrences.causal_conv),
+    DeltaRule: _primitive_in_float32(recurrences.delta_rule, recurrences.delta_rule_scratch),
+    DeltaRuleBackward: _primitive_in_float32(
+        recurrences.delta_rule, recurrences.delta_rule_scratch
+    ),
+    SortByExpert: _primitive(Kernel(experts.sort_by_expert)),
+    GroupedMatmul: _primitive_in_float32(experts.matmul),
+    GroupedWeightGrad: _primitive_in_float32(experts.weight_grad),
+    TopKMask: Kernel(experts.top_k_mask, _is_native),
+    GroupedPackedMatmul: _in_float32(experts.matmul),
+    GroupedNf4Matmul: _in_float32(experts.quantized_matmul, experts.tiles_scratch),
+    GroupedMxfp4Matmul: _in_float32(experts.quantized_matmul, experts.tiles_scratch),
     RmsNorm: Kernel(_rms_norm, _is_native),
     RmsNormBackward: Kernel(_rms_norm_backward, _is_native),
     Rope: Kernel(_rope, lambda node: _is_native(node) and turns_whole_heads(node)),

@@ -3,11 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import ml_dtypes
 import numpy as np
 
+from engine.backends.cpu import mxfp4
 from engine.backends.cpu.machine_code import converts_float16
 from engine.backends.cpu.native import KernelModule, NativeKernel
 from engine.graph import dtypes
@@ -72,7 +74,19 @@ def narrow(values: HostArray, dtype: DType, noise: HostArray | None) -> HostArra
 
 def encode(chunks: Iterable[Rows]) -> Iterator[Encoded]:
     """Convert each chunk to the bytes of its ggml type, in parallel, and yield them in order."""
-    return pipelined(_Job(chunk).run for chunk in chunks)
+    return pipelined(partial(_as_mxfp4, x) if x.kind == "MXFP4" else _Job(x).run for x in chunks)
+
+
+def _as_mxfp4(chunk: Rows) -> Encoded:
+    """Encode ggml's blocks: the scale, then bytes that pair the values of a block's two halves."""
+    values = chunk.values.astype(np.float32)
+    with np.errstate(all="ignore"):  # a value that is not finite shows in the sums
+        stored = mxfp4.quantize(values, chunk.noise)
+        errors = mxfp4.dequantize(stored).astype(np.float32) - values
+    codes = np.stack([stored.codes & 15, stored.codes >> 4], axis=-1).reshape(-1, 2, GROUP // 2)
+    data = np.hstack([stored.scales.reshape(-1, 1), codes[:, 0] | codes[:, 1] << 4])
+    squares = (np.square(x).sum(dtype=np.float64) for x in (errors, values))
+    return Encoded(data.reshape(len(values), -1), *squares)
 
 
 def pipelined(calls: Iterable[Callable[[], Result]]) -> Iterator[Result]:

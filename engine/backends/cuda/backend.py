@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from engine.backends import geometry
-from engine.backends.cuda import launches, maps, matmul, recurrences, skinny_gemm
+from engine.backends.cuda import experts, launches, maps, matmul, recurrences, skinny_gemm
 from engine.backends.cuda.attention import AttentionKernels
 from engine.backends.cuda.autotune import Autotuner, Choice
 from engine.backends.cuda.launches import CUBLAS, KernelLaunch, Launch, Work, is_float, per_row
@@ -124,6 +124,7 @@ KERNELS: dict[type[Op], Kernel] = {
     LinearCrossEntropy: Kernel(_head, is_float, _logits_scratch),
     LinearCrossEntropyGrad: Kernel(_head, is_float, _logits_scratch),
     **recurrences.KERNELS,
+    **experts.KERNELS,
 }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.backends import geometry
 from engine.backends.protocol import Backend, Call, Kernel, round_up
-from engine.backends.webgpu import adapters, maps, operations, recurrences
+from engine.backends.webgpu import adapters, experts, maps, operations, recurrences
 from engine.backends.webgpu.gpu import Gpu
 from engine.backends.webgpu.shaders import TYPES
 from engine.backends.webgpu.work import WORD, Launch
@@ -43,6 +43,7 @@ def _kernels(backend: Backend, is_software: bool) -> dict[type[Op], Kernel]:
         LinearCrossEntropy: Kernel(operations.head, scratch=operations.head_scratch),
         LinearCrossEntropyGrad: Kernel(operations.head, scratch=operations.head_scratch),
         Nf4Linear: Kernel(operations.nf4_linear, scratch=geometry.nf4_scratch),
+        **experts.MATMUL_KERNELS,
     }
     # A split launch would round its partial sums in a 16-bit output.
     in_float32 = partial(geometry.in_float32, copy=maps.copy_launches, upcast_inputs=False)
@@ -51,6 +52,7 @@ def _kernels(backend: Backend, is_software: bool) -> dict[type[Op], Kernel]:
         Gather: Kernel(operations.gather),
         Scatter: Kernel(partial(operations.scatter, backend)),
         **recurrences.KERNELS,
+        **experts.ROUTING_KERNELS,
         **{op: in_float32(kernel) for op, kernel in accumulating.items()},
     }
 

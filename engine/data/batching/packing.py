@@ -35,6 +35,7 @@ class Pack(NamedTuple):
     scored: int  # the number of `rows` that are not padding
     computed: int  # the number of tokens that are not padding
     token_types: HostArray
+    token_rows: HostArray  # where each token of the examples is computed
 
     @property
     def inputs(self) -> list[HostArray]:
@@ -163,4 +164,4 @@ class Packer:
         types = np.zeros(len(tokens[0]), np.int32)
         if any(x.type_start for x in examples):
             types[rows] = np.concatenate([x.token_types for x in examples])
-        return Pack(examples, tokens, chosen, labels, len(scored), computed, types)
+        return Pack(examples, tokens, chosen, labels, len(scored), computed, types, rows)

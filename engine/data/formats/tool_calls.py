@@ -7,8 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
+from engine.data.formats import harmony
 from engine.data.formats.literals import parse_literal
 from engine.data.formats.messages import Message
+from engine.data.formats.parts import REASONING
 from engine.data.formats.tools import python_calls, read_calls
 from engine.data.values import Fields, parse_json
 from engine.errors import InputError
@@ -17,7 +19,12 @@ Tools: TypeAlias = Sequence[Fields] | None
 
 GEMMA_QUOTE = '<|"|>'
 MISTRAL_CALL, MISTRAL_ID, MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
+REASONING_TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>", "<channel|>"),
+    (harmony.ANALYSIS, harmony.FINAL),
+)
 XML_FUNCTION = re.compile(r"<function=([^>]+)>\s*(.*?)</function>", re.S)
 XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*", re.S)
 GEMMA_CALL = re.compile(r"call:([^{]+)(\{.*)", re.S)
@@ -95,9 +102,11 @@ MARKUP = TAGS | {GEMMA_QUOTE, MISTRAL_ID, MISTRAL_ARGUMENTS}
 def as_message(answer: str, tools: Tools = None) -> Message:
     """Return an answer as the assistant's message, with its tool calls taken out of its text.
 
-    Calls are in one of the `NOTATIONS`, or else are the whole answer in JSON, as Llama writes them.
-    One that is not well formed stays text.
+    Calls are in Harmony or one of the `NOTATIONS`, or else are the whole answer in JSON, as Llama
+    writes them. One that is not well formed stays text.
     """
+    if parts := harmony.parse(answer):
+        return _harmony_message(parts)
     reasoning, text = split_reasoning(answer)
     calls = _parsed(_json_calls, text, tools)
 
@@ -113,6 +122,15 @@ def as_message(answer: str, tools: Tools = None) -> Message:
     if not calls:
         return {"role": "assistant", "content": answer}
     return {"role": "assistant", "content": (reasoning + text).strip(), "tool_calls": calls}
+
+
+def _harmony_message(answer: harmony.Answer) -> Message:
+    """Return a message that gpt-oss's template takes, which has no text beside a call."""
+    reasoning, content, calls = answer
+    if calls:
+        reasoning, content = "\n".join(filter(None, (reasoning, content))), ""
+    fields = {REASONING: reasoning, "tool_calls": read_calls(calls, "the answer")}
+    return {"role": "assistant", "content": content, **{k: x for k, x in fields.items() if x}}
 
 
 def calls_in(answer: str, tools: Tools = None) -> list[Fields]:

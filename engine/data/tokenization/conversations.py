@@ -12,6 +12,7 @@ from engine.data.chat.answer_spans import Span, answer_spans
 from engine.data.chat.message_adapter import MessageAdapter, with_texts
 from engine.data.chat.rendering import OTHER_TEMPLATE, Rendering
 from engine.data.chat.template import PROBE, ChatTemplate
+from engine.data.formats import harmony
 from engine.data.formats.masks import PART_MASKS, TRAIN, TRAIN_PROMPT
 from engine.data.formats.messages import Message, text_of
 from engine.data.formats.tools import function_names
@@ -87,6 +88,11 @@ class ChatTokenizer:
                 if closer and (not between.strip() or between in self._endings):
                     stop = closer + 1
                 self.warnings[NO_STOP] += not tokens.is_special(stop - 1)
+            # Harmony closes an earlier answer by a token that stops nothing. Were it trained, the
+            # model would write it too, and run on.
+            stop -= self.tokenizer.speaks_harmony and ids[stop - 1] == self.tokenizer.id_of(
+                harmony.END
+            )
             loss_mask[first:stop] = [message.get(TRAIN, True)] * (stop - first)
             for start, end in _masked_parts(message, turn, span, rendering.text):
                 for token in range(*tokens.within(start, end)):

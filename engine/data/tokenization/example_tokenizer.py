@@ -12,6 +12,7 @@ from engine.data import rows
 from engine.data.chat.message_adapter import MessageAdapter
 from engine.data.chat.template import prints_date
 from engine.data.examples import Example
+from engine.data.formats import harmony
 from engine.data.formats.messages import text_of
 from engine.data.formats.tool_calls import Tools
 from engine.data.tokenization.conversations import NO_STOP, ChatTokenizer, SpecialRule, TrainOn
@@ -167,13 +168,16 @@ class ExampleTokenizer:
         if not isinstance(chat, rows.Conversation):
             return None
         example = self._last_answer_only.example(row)
-        return self.raw.decode(example.ids[example.loss_mask].tolist())
+        return harmony.without_final_header(
+            self.raw.decode(example.ids[example.loss_mask].tolist())
+        )
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
         """Decode `new` as the continuation of `prompt`; alone, it could lose its leading space."""
         before = self.raw.decode(prompt[-1:])
         text = self.raw.decode(prompt[-1:] + new)
-        return text[len(before) :] if text.startswith(before) else self.raw.decode(new)
+        text = text[len(before) :] if text.startswith(before) else self.raw.decode(new)
+        return harmony.without_final_header(text)
 
     def stop_ids(self) -> list[int]:
         """Return the stop tokens: EOS, the template's end of turn, and the model's own."""
@@ -182,6 +186,7 @@ class ExampleTokenizer:
             sample = self._last_answer_only.example(rows.Completion("1", "2"))
             stops += {int(sample.ids[sample.loss_mask][-1])} & self.raw.marker_ids
         stops += [token for token in self.saved.stop_ids if 0 <= token < self.vocab_size]
+        stops += [self.raw.id_of(harmony.CALL)] * self.raw.speaks_harmony
         return [token for token in dict.fromkeys(stops) if token is not None]
 
     @cached_property

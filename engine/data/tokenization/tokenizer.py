@@ -6,6 +6,7 @@ from datetime import date
 import tokenizers
 
 from engine.data.chat.template import ChatTemplate
+from engine.data.formats import harmony
 from engine.data.formats.tool_calls import MARKUP
 from engine.data.tokenization.texts import PairLayout
 from engine.errors import InputError
@@ -33,7 +34,11 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_ids = set(added)
         self.marker_ids = {token for token, details in added.items() if details.special}
-        self._hidden_ids = {x for x in self.marker_ids if added[x].content not in MARKUP}
+        self.speaks_harmony = {harmony.CHANNEL, harmony.MESSAGE} <= {
+            x.content for x in added.values()
+        }
+        shown = MARKUP | harmony.MARKUP if self.speaks_harmony else MARKUP
+        self._hidden_ids = {x for x in self.marker_ids if added[x].content not in shown}
 
         special, chat = saved.special, saved.template
         self.eos_id: int | None = self._tokenizer.token_to_id(special.get("eos_token", ""))

@@ -37,6 +37,12 @@ class Stored(NamedTuple):
     kind: str
 
     @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        """The shape with any experts' matrices stacked, as a tensor is read and written."""
+        *outer, columns = self.shape
+        return (math.prod(outer), columns) if outer else self.shape
+
+    @property
     def row_bytes(self) -> int:
         values, nbytes = block_of(self.kind)
         return self.shape[-1] // values * nbytes
@@ -135,8 +141,8 @@ class GgufFile(Weights):
         except (struct.error, ArithmeticError, LookupError, TypeError, ValueError):
             raise InputError("this GGUF file's header is damaged or cut short", path) from None
         self.infos = {
-            name: TensorInfo(shape, FLOATS.get(kind, dtypes.float32))
-            for name, (shape, kind) in self.tensors.items()
+            name: TensorInfo(x.matrix_shape, FLOATS.get(x.kind, dtypes.float32))
+            for name, x in self.tensors.items()
         }
 
     def _read_header(self, cursor: _Cursor) -> None:
@@ -157,7 +163,8 @@ class GgufFile(Weights):
             raise InputError(f"this GGUF file is cut short, by {missing:,} bytes", self.path)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
-        (height, *row), kind = tensor = self.tensors[name]
+        tensor = self.tensors[name]
+        (height, *row), kind = tensor.matrix_shape, tensor.kind
         width = tensor.nbytes // height
         offset = self._start + self._offsets[name] + start * width
         data = self._stamp.read(dtypes.uint8, (stop - start) * width, offset)

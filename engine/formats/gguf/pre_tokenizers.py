@@ -52,6 +52,8 @@ ALIASES = {"lfm2": "llama-bpe"}
 def identify(steps: list[Step], ignore_merges: bool) -> str | None:
     """Return llama.cpp's name for a pre-tokenizer (`tokenizer.ggml.pre`), or None if unknown."""
     found = PreTokenizer([_canonical(step) for step in steps], ignore_merges)
+    if found.steps == PRE_TOKENIZERS["gpt-4o"].steps:  # whose merges reach each of its words
+        return "gpt-4o"
     return next((name for name, known in PRE_TOKENIZERS.items() if known == found), None)
 
 

@@ -21,6 +21,7 @@ from engine.models.families import (
     gemma,
     gemma4,
     gpt2,
+    gpt_oss,
     granite,
     lfm,
     llama,
@@ -35,6 +36,7 @@ from engine.models.families import (
 from engine.models.families.common import lacking
 from engine.models.families.unsupported import missing_feature
 from engine.models.hf_config import HFConfig
+from engine.ops import mxfp4
 
 CLASSIFIER_SUFFIX = "ForSequenceClassification"
 
@@ -78,12 +80,22 @@ def _multimodal(prefix: str, *text_types: str, tied: bool, has_classifier: bool)
 FAMILIES: dict[str, Family] = {
     "llama": Family(llama.read, "LlamaForCausalLM"),
     "mistral": Family(mistral.read, "MistralForCausalLM"),
+    "mixtral": Family(mistral.read_mixtral, "MixtralForCausalLM"),
     "ministral3": Family(mistral.read_ministral3, "Ministral3ForCausalLM"),
     "mistral3": _multimodal("Mistral3", "mistral", "ministral3", tied=True, has_classifier=False),
     "qwen2": Family(qwen.read_v2, "Qwen2ForCausalLM"),
     "qwen3": Family(qwen.read_v3, "Qwen3ForCausalLM"),
+    "qwen3_moe": Family(qwen.read_v3_moe, "Qwen3MoeForCausalLM"),
     "qwen3_5_text": Family(qwen.read_v3_5, "Qwen3_5ForCausalLM", text_prefix="Qwen3_5Text"),
     "qwen3_5": _multimodal("Qwen3_5", "qwen3_5_text", tied=False, has_classifier=True),
+    "qwen3_5_moe_text": Family(
+        qwen.read_v3_5_moe,
+        "Qwen3_5MoeForCausalLM",
+        has_classifier=False,
+        text_prefix="Qwen3_5MoeText",
+    ),
+    "qwen3_5_moe": _multimodal("Qwen3_5Moe", "qwen3_5_moe_text", tied=False, has_classifier=False),
+    "gpt_oss": Family(gpt_oss.read, "GptOssForCausalLM"),
     "gemma2": Family(gemma.read_v2, "Gemma2ForCausalLM"),
     "gemma3_text": Family(gemma.read_v3, "Gemma3ForCausalLM", text_prefix="Gemma3Text"),
     "gemma3": _multimodal("Gemma3", "gemma3_text", tied=True, has_classifier=True),
@@ -96,9 +108,11 @@ FAMILIES: dict[str, Family] = {
         "Gemma4Unified", "gemma4_unified_text", tied=True, has_classifier=False
     ),
     "lfm2": Family(lfm.read_v2, "Lfm2ForCausalLM", has_classifier=False),
+    "lfm2_moe": Family(lfm.read_v2_moe, "Lfm2MoeForCausalLM", has_classifier=False),
     "lfm3": Family(lfm.read_v3, "Lfm3ForCausalLM", has_classifier=False),
     "olmo3": Family(olmo.read, "Olmo3ForCausalLM"),
     "granite": Family(granite.read, "GraniteForCausalLM", has_classifier=False),
+    "granitemoe": Family(granite.read_moe, "GraniteMoeForCausalLM", has_classifier=False),
     "granitemoehybrid": Family(
         granite.read_hybrid, "GraniteMoeHybridForCausalLM", has_classifier=False
     ),
@@ -155,6 +169,10 @@ def parse_config(config: HFConfig) -> ModelConfig:
     quant = config.section("quantization_config")
     if quant.get("quant_method") == "fp8":
         return replace(model, saved_in_fp8=True)
+    if quant.get("quant_method") == "mxfp4" and model.moe:
+        if model.hidden_size % mxfp4.BLOCK or model.moe.intermediate_size % mxfp4.BLOCK:
+            raise config.error(f"in MXFP4, the experts' sizes must be multiples of {mxfp4.BLOCK}")
+        return replace(model, saved_in_mxfp4=True)
     group, skipped = _saved_nf4_group(quant), quant.get("llm_int8_skip_modules", [])
     if not isinstance(skipped, list):
         raise config.error("llm_int8_skip_modules must be a list of names")
@@ -174,6 +192,6 @@ def _family(config: HFConfig) -> Family:
 def _saved_nf4_group(quant: HFConfig) -> int:
     is_4bit = quant.get("quant_method") == "bitsandbytes" and quant.get("load_in_4bit")
     if not is_4bit or quant.get("bnb_4bit_quant_type") != "nf4":
-        message = "the only quantized checkpoints that load are FP8 and bitsandbytes' NF4"
+        message = "the only quantized checkpoints that load are FP8, MXFP4 and bitsandbytes' NF4"
         raise quant.error(f"{message}; use the original one")
     return bitsandbytes.GROUP if quant.get("bnb_4bit_use_double_quant") else 1

@@ -11,9 +11,11 @@ from engine.models.config import (
     SLIDING,
     AttentionConfig,
     DropoutConfig,
+    FeedForwardConfig,
     LayerConfig,
     MLPConfig,
     ModelConfig,
+    MoEConfig,
 )
 from engine.models.hf_config import HFConfig
 from engine.models.rotary import read_rope, rope_section
@@ -21,7 +23,6 @@ from engine.models.rotary import read_rope, rope_section
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 ENCODER_ACTIVATIONS = ACTIVATIONS | {"gelu": "gelu_exact"}
 LEGACY_LAYER_TYPES = {"attention": FULL, "mamba": "linear_attention"}
-EXPERTS = "a mixture of experts"
 
 
 def lacking(config: HFConfig, feature: str) -> InputError:
@@ -64,6 +65,21 @@ def read_common(config: HFConfig, partial_rope: bool = False) -> ModelConfig:
         pad_token_id=pad_id % vocab_size if type(pad_id) is int and pad_id < vocab_size else None,
         dropout=DropoutConfig(attention=config.get_probability("attention_dropout")),
     )
+
+
+def read_moe(config: HFConfig, expert: FeedForwardConfig, default_top_k: int) -> MoEConfig:
+    """Read a mixture of experts. They are as wide as `expert`, unless they have a key for it."""
+    count = config.get_int(
+        "num_local_experts" if config.get("num_local_experts") else "num_experts"
+    )
+    top_k = config.get_int("num_experts_per_tok", default_top_k, limit=count)
+    width = config.get_int("moe_intermediate_size", expert.intermediate_size)
+    return MoEConfig(count, top_k, width, expert.activation)
+
+
+def router_aux_loss_coef(config: HFConfig) -> float:
+    key = "router_aux_loss_coef"
+    return config.get_float(key, 0.001) if config.get(key) != 0 else 0.0
 
 
 def attention_biases(config: HFConfig) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from engine.models.config import (
     SLIDING,
     AttentionConfig,
     LayerConfig,
+    MLPConfig,
     ModelConfig,
     PerLayerEmbeddingConfig,
 )
@@ -22,10 +23,10 @@ PER_LAYER_KEYS = {"head_dim", "num_key_value_heads"}
 
 
 def read(config: HFConfig) -> ModelConfig:
-    if config.get_bool("enable_moe_block"):
-        raise common.lacking(config, common.EXPERTS)
     config = config.with_defaults(sliding_window=512, max_position_embeddings=131_072)
     model = read_unified(config)
+    if config.get_bool("enable_moe_block"):
+        model = replace(model, layers=tuple(_with_experts(x, config) for x in model.layers))
     if not (size := config.get_count("hidden_size_per_layer_input", 256)):
         return model
     table = PerLayerEmbeddingConfig(config.get_int("vocab_size_per_layer_input", 262_144), size)
@@ -59,6 +60,12 @@ def read_unified(config: HFConfig) -> ModelConfig:
         if sources[slides] != attention:
             raise config.error("the layers of one type must have the same heads")
     return replace(model, layers=tuple(layers))
+
+
+def _with_experts(layer: LayerConfig, config: HFConfig) -> LayerConfig:
+    assert isinstance(layer.mlp, MLPConfig)
+    moe = common.read_moe(config, layer.mlp, config.get_int("top_k_experts"))
+    return layer._replace(mlp=replace(moe, parallel_mlp=layer.mlp))
 
 
 def _attention(config: HFConfig, number: int, slides: bool) -> AttentionConfig:

@@ -14,6 +14,8 @@ NAMES = {
     **{"attention_output_norm": "post_operator_norm", "mlp_output_norm": "post_ffn_norm"},
 }
 NAMES_2 = NAMES | {"o_proj": "out_proj", "q_norm": "q_layernorm", "k_norm": "k_layernorm"}
+DEFAULTS_MOE = {"num_experts": 32, "moe_intermediate_size": 1792}
+DEFAULTS_MOE |= {"use_expert_bias": True, "norm_topk_prob": True}
 ROPES_3 = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.5, "rope_theta": 1e6},
@@ -30,6 +32,20 @@ def read_v2(config: HFConfig) -> ModelConfig:
     types = common.layer_types(config, (CONV, FULL), lambda layer: FULL if layer in full else CONV)
     model = model.with_mixers(_conv(config, 3) if x == CONV else model.attention for x in types)
     return replace(model.with_attention(qk_norm="each head"), names=NAMES_2)
+
+
+def read_v2_moe(config: HFConfig) -> ModelConfig:
+    """Read LFM2-MoE, whose first layers are dense and whose routers score by a sigmoid."""
+    config = config.with_defaults(**DEFAULTS_MOE)
+    model = read_v2(config.with_values(block_auto_adjust_ff_dim=False, block_ff_dim=None))
+    moe = replace(
+        common.read_moe(config, model.mlp, default_top_k=4),
+        scoring="sigmoid",
+        normalize=config.get_bool("norm_topk_prob"),
+        scale=config.get_float("routed_scaling_factor", 1),
+        choice_bias=config.get_bool("use_expert_bias"),
+    )
+    return model.with_moe(moe, lambda layer: layer >= config.get_count("num_dense_layers", 2))
 
 
 def read_v3(config: HFConfig) -> ModelConfig:

@@ -1,7 +1,15 @@
-"""Mistral, with a sliding window in every layer; and Ministral 3, which scales far queries up."""
+"""Mistral, with a window in every layer; Mixtral; and Ministral 3, which scales far queries up."""
+
+from dataclasses import replace
 
 from engine.models.config import ModelConfig
-from engine.models.families.common import read_common, sliding_layers, with_windows
+from engine.models.families.common import (
+    read_common,
+    read_moe,
+    router_aux_loss_coef,
+    sliding_layers,
+    with_windows,
+)
 from engine.models.hf_config import HFConfig
 from engine.models.rotary import ORIGINAL_CONTEXT, rope_section
 
@@ -17,6 +25,13 @@ def read(config: HFConfig) -> ModelConfig:
         num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096
     )
     return with_windows(read_common(config), config, sliding_layers(config, lambda layer: True))
+
+
+def read_mixtral(config: HFConfig) -> ModelConfig:
+    config = config.with_defaults(sliding_window=None, rms_norm_eps=1e-5, rope_theta=1e6)
+    model = read(config := config.with_defaults(num_experts=8))
+    model = model.with_moe(read_moe(config, model.mlp, default_top_k=2))
+    return replace(model, router_aux_loss_coef=router_aux_loss_coef(config))
 
 
 def read_ministral3(config: HFConfig) -> ModelConfig:

@@ -36,6 +36,8 @@ GRANITE_KEYS = {
 }
 
 POOLING_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3}
+POST_NORM = {"post_attention_layernorm": "post_attention_norm"}
+LFM2_MODULES = {"norm": "token_embd_norm"}
 BERT_MODULES = {
     **{"embed_token_types": "token_types", "embed_norm": "token_embd_norm"},
     **{"attn_norm": "attn_output_norm", "mlp_norm": "layer_output_norm"},
@@ -66,9 +68,24 @@ def _read_biases(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
     return {key: name in shapes for key, name in biases.items()}
 
 
+def _read_llama(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
+    family = {"model_type": "mixtral"} if values.get("num_experts") else {}
+    return _read_biases(keys, shapes, values) | family
+
+
 def _describe_window(config: ModelConfig) -> Keys:
     widest = max(layer.window or 0 for layer in config.attentions)
     return {WINDOW: widest or config.max_position_embeddings}
+
+
+def _read_window(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
+    return {"sliding_window": keys.get(WINDOW)}
+
+
+def _read_gpt_oss(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
+    """GGUF has no key for YaRN's `truncate`, which llama.cpp always does and gpt-oss does not."""
+    rope = {**values.get("rope_scaling", {"rope_type": "default"}), "truncate": False}
+    return _read_window(keys, shapes, values) | {"rope_scaling": rope}
 
 
 def _describe_gemma3(config: ModelConfig) -> Keys:
@@ -99,7 +116,9 @@ def _describe_gemma4(config: ModelConfig) -> Keys:
         **_describe_gemma3(config),
         **{f"{key}_swa": sliding.head_dim for key in sizes},
         KV_HEADS: [layer.num_kv_heads for layer in layers],
-        WIDTH: [layer.mlp.intermediate_size for layer in config.layers],
+        WIDTH: [
+            (getattr(x, "parallel_mlp", None) or x).intermediate_size for _, x in config.layers
+        ],
         "attention.sliding_window_pattern": [bool(layer.window) for layer in layers],
         "attention.shared_kv_layers": len(layers) - len(own),
         "embedding_length_per_layer_input": table.hidden_size if table else 0,
@@ -218,24 +237,24 @@ def _read_bert(keys: HFConfig, shapes: Shapes, values: Keys) -> Keys:
 
 
 ARCHITECTURES = {
-    "llama": Architecture("llama", read=_read_biases, permutes_qk=True),
+    "llama": Architecture("llama", read=_read_llama, permutes_qk=True),
     "mistral3": Architecture("ministral3", _describe_mistral3, _read_mistral3, permutes_qk=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "qwen35": Architecture(
-        "qwen3_5_text",
-        _describe_qwen35,
-        _read_qwen35,
-        modules={"post_attention_layernorm": "post_attention_norm"},
+    "qwen3moe": Architecture("qwen3_moe"),
+    "qwen35": Architecture("qwen3_5_text", _describe_qwen35, _read_qwen35, modules=POST_NORM),
+    "qwen35moe": Architecture(
+        "qwen3_5_moe_text", _describe_qwen35, _read_qwen35, modules=POST_NORM
     ),
+    "gpt-oss": Architecture("gpt_oss", _describe_window, _read_gpt_oss, modules=POST_NORM),
     "gemma2": Architecture("gemma2", _describe_window, _read_gemma),
     "gemma3": Architecture("gemma3_text", _describe_gemma3, _read_gemma),
     "gemma4": Architecture("gemma4_text", _describe_gemma4, _read_gemma4),
-    "lfm2": Architecture("lfm2", _describe_lfm2, _read_lfm2, modules={"norm": "token_embd_norm"}),
-    "olmo2": Architecture(
-        "olmo3", _describe_window, lambda keys, shapes, values: {"sliding_window": keys.get(WINDOW)}
-    ),
+    "lfm2": Architecture("lfm2", _describe_lfm2, _read_lfm2, modules=LFM2_MODULES),
+    "lfm2moe": Architecture("lfm2_moe", _describe_lfm2, _read_lfm2, modules=LFM2_MODULES),
+    "olmo2": Architecture("olmo3", _describe_window, _read_window),
     "granite": Architecture("granite", _describe_granite, _read_granite, permutes_qk=True),
+    "granitemoe": Architecture("granitemoe", _describe_granite, _read_granite, permutes_qk=True),
     "phi3": Architecture("phi3"),
     "smollm3": Architecture("smollm3", permutes_qk=True),
     "gpt2": Architecture("gpt2"),
@@ -244,7 +263,7 @@ ARCHITECTURES = {
 # By family. These others are read back as another.
 NAMES = {x.family: name for name, x in ARCHITECTURES.items()}
 NAMES |= {"mistral": "llama", "gemma4_unified_text": "gemma4", "granitemoehybrid": "granite"}
-NAMES |= {"distilbert": "bert"}
+NAMES |= {"distilbert": "bert", "mixtral": "llama"}
 
 
 def architecture_name(config: ModelConfig) -> str:

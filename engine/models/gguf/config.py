@@ -15,6 +15,7 @@ from engine.formats.weights import InMemory, Weights
 from engine.graph.dtypes import HostArray
 from engine.models.config import AttentionConfig, ModelConfig, RopeConfig
 from engine.models.families import parse_config
+from engine.models.gguf import experts
 from engine.models.gguf.architectures import ARCHITECTURES, POOLING_TYPES, Keys, architecture_name
 from engine.models.gguf.tensors import GgufLayout
 from engine.models.hf_config import HFConfig
@@ -44,7 +45,12 @@ ORIGINAL_KEY = "rope.scaling.original_context_length"
 UNROTATED = 1e15  # the factor that divides a frequency of proportional RoPE to nothing
 NOT_COMPARED = {"family", "pad_token_id", "layers", "names", "window", "fused"}
 NOT_COMPARED |= {"nf4_group", "saved_in_nf4", "saved_in_fp8", "dropout", "encoder", "sentence"}
-SETTING_NAMES = {"rotary": "RoPE settings", "scale": "attention scale"}
+NOT_COMPARED |= {"saved_in_mxfp4", "router_aux_loss_coef"}
+SETTING_NAMES = {
+    "normalize": "routing weights, which are not normalized",
+    "rotary": "RoPE settings",
+    "scale": "attention scale",
+}
 
 
 def describe(config: ModelConfig) -> tuple[Keys, dict[str, HostArray]]:
@@ -58,7 +64,8 @@ def describe(config: ModelConfig) -> tuple[Keys, dict[str, HostArray]]:
     rope, tensors = _rope_metadata(name, full_first.ropes[0]) if config.ropes else ({}, {})
     keys = {key: attrgetter(field)(full_first) for key, (field, *_) in SIZES.items()} | rope
     del keys[f"attention.layer_norm_{'rms_' * (config.norm == 'layer')}epsilon"]
-    keys = {key: x for key, x in keys.items() if x} | ARCHITECTURES[name].describe(config)
+    keys = {key: x for key, x in keys.items() if x} | experts.describe(config)
+    keys |= ARCHITECTURES[name].describe(config)
     metadata = {f"{name}.{key}": value for key, value in keys.items()}
     return {"general.architecture": name, **metadata}, tensors
 
@@ -90,6 +97,7 @@ def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) 
     head_dim = keys.get_int("attention.key_length", hidden_size // heads)
     rope_dim = keys.get_int("rope.dimension_count", head_dim)
     values |= {
+        **experts.read(keys),
         "model_type": ARCHITECTURES[name].family,
         "vocab_size": shapes.get("token_embd.weight", [values["vocab_size"]])[0],
         "tie_word_embeddings": "output.weight" not in shapes,
@@ -111,7 +119,7 @@ def config_from_gguf(metadata: Mapping[str, Any], tensors: Weights, path: Path) 
     if config.sentence:  # llama.cpp normalizes its vectors by default
         pooling = keys.get_choice("pooling_type", {x: k for k, x in POOLING_TYPES.items()})
         return replace(config, sentence=SentenceConfig(pooling, normalize=True))
-    if name == "granite" and not keys.get("rope.scaling.finetuned", True):
+    if name.startswith("granite") and not keys.get("rope.scaling.finetuned", True):
         return config.with_attention(rotary=None)
     return _divided(config, tensors.read(FREQ_FACTORS), keys) if FREQ_FACTORS in shapes else config
 

@@ -15,17 +15,17 @@ from engine.formats.gguf.tokenizer import GgufTokenizer
 from engine.formats.huggingface import ModelFiles, is_gguf, locate
 from engine.formats.peft import SavedAdapter
 from engine.formats.tokenizer import DEFINITION, SavedTokenizer, TokenizerFolder
-from engine.formats.weights import check_shapes
+from engine.formats.weights import InMemory, check_shapes, joined
 from engine.graph.dtypes import DType
 from engine.models.config import ModelConfig
 from engine.models.gguf.config import ROPE_TENSORS, config_from_gguf
 from engine.models.gguf.tensors import GgufLayout
 from engine.models.language_model import LanguageModel
-from engine.models.loading import load_model, meta_model, stored_shapes
+from engine.models.loading import expert_stacks, load_model, meta_model, stored_shapes
 from engine.models.patched_weights import config_with_adapter, with_saved_embeddings
 from engine.models.pretrained import PretrainedModel, open_base
 from engine.nn.adapters import attach
-from engine.nn.lora import A_SUFFIX, LoraConfig
+from engine.nn.lora import A_SUFFIX, B_SUFFIX, LoraConfig, unstacked_b
 
 ALPHA = "adapter.lora.alpha"
 BASE, REVISION = "general.base_model.0.name", "general.base_model.0.version"
@@ -110,10 +110,18 @@ def _read_adapter(file: GgufFile, config: ModelConfig) -> SavedAdapter:
         settings = replace(settings, alpha_pattern=by_path)
     with placed(file.path):
         params = attach(meta_model(config), settings)
+    stacks = {x.removesuffix(".weight") + B_SUFFIX: y for x, y in expert_stacks(config).items()}
     stored = {name: param.stored_shape for name, param in params.items()}
+    stored |= {
+        k: (x.experts * x.rows, stored[k][1] // x.experts) for k, x in stacks.items() if k in stored
+    }
     check_shapes(shapes, layout.shapes(stored), file.path)
     for first, *others in (layout.conversions(x) for x in stored if x.endswith(A_SUFFIX)):
         if not all(np.array_equal(file.read(first.name), file.read(x.name)) for x in others):
             problem = f"{first.name} and {others[0].name} differ, and are one layer in this base"
             raise InputError(f"{problem}; name a GGUF file as its ‹base›", file.path)
-    return SavedAdapter(file.path, None, None, settings, layout.from_gguf(file, stored))
+    tensors = layout.from_gguf(file, stored)
+    as_in_peft = {
+        k: unstacked_b(tensors.read(k), x.experts) for k, x in stacks.items() if k in stored
+    }
+    return SavedAdapter(file.path, None, None, settings, joined(tensors, InMemory(as_in_peft)))

@@ -9,12 +9,20 @@ import numpy as np
 
 from engine.formats.weights import TensorInfo, Weights
 from engine.graph.dtypes import HostArray
-from engine.models.config import AttentionConfig, DeltaNetConfig, LayerConfig, ModelConfig
+from engine.models.config import (
+    AttentionConfig,
+    DeltaNetConfig,
+    LayerConfig,
+    MLPConfig,
+    ModelConfig,
+    MoEConfig,
+)
 from engine.models.gguf.architectures import ARCHITECTURES, Shapes, architecture_name
 from engine.models.loading import meta_model
 from engine.nn.adapters import weight_names
 from engine.nn.lora import A_SUFFIX, B_SUFFIX, EMBEDDING_A, EMBEDDING_B
 
+SHARED_GATE = "ffn_gate_inp_shexp"  # whose one row GGUF has as a vector
 # By a module's path in Llama's names, within its layer or else within the decoder.
 MODULES = {
     **{"embed_tokens": "token_embd", "embed_positions": "position_embd"},
@@ -36,12 +44,24 @@ MODULES = {
     "per_layer_projection_norm": "per_layer_proj_norm",
     **{"per_layer_input_gate": "inp_gate", "per_layer_projection": "proj"},
     "post_per_layer_input_norm": "post_norm",
+    **dict.fromkeys(("mlp.gate", "router.proj"), "ffn_gate_inp"),
+    **{
+        f"{at}experts.{x}_proj": f"ffn_{x}_exps" for x in ("gate_up", "down") for at in ("mlp.", "")
+    },
+    **{f"mlp.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
+    "mlp.shared_expert_gate": SHARED_GATE,
+    **{f"post_feedforward_layernorm_{x}": f"post_ffw_norm_{x}" for x in (1, 2)},
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
 }
 # The weights that are not a module's `weight` or `bias`.
 PARAMETERS = {
     "linear_attn.A_log": "ssm_a",
     "linear_attn.dt_bias": "ssm_dt.bias",
     "layer_scalar": "layer_output_scale.weight",
+    "self_attn.sinks": "attn_sinks.weight",
+    "mlp.expert_bias": "exp_probs_b.bias",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
 }
 SUFFIXES = {
     **dict.fromkeys((A_SUFFIX, EMBEDDING_A), ".weight.lora_a"),
@@ -63,8 +83,15 @@ class Conversion(NamedTuple):
     from_gguf: Callable[[HostArray], HostArray] | None = None
 
     def shape(self, stored: tuple[int, ...]) -> tuple[int, ...]:
+        if self.is_vector:
+            return stored[1:]
         height, *row = stored[::-1] if self.transposed else stored
-        return (height if self.rows is None else len(self.rows), *row[-1:])
+        row = row[-1:] if self.columns is None else [len(self.columns)]
+        return (height if self.rows is None else len(self.rows), *row)
+
+    @property
+    def is_vector(self) -> bool:
+        return self.name.endswith(f"{SHARED_GATE}.weight")
 
 
 class GgufLayout:
@@ -74,18 +101,26 @@ class GgufLayout:
         self.config, self.architecture = config, ARCHITECTURES[architecture_name(config)]
         names = MODULES | PARAMETERS | dict(self.architecture.modules)
         self.modules: dict[str, list[Conversion]] = {}  # by path, and without the names' suffixes
-        for weight in weight_names(meta_model(replace(config, names={}))):
-            path = weight.removesuffix(".weight").removesuffix(".bias")
+        for weights in zip(
+            *map(weight_names, map(meta_model, (replace(config, names={}), config))), strict=True
+        ):
+            path, own = (x.removesuffix(".weight").removesuffix(".bias") for x in weights)
             number, module = PATH.findall(path)[0]
             layer = config.layers[int(number)] if number else None
             parts = self._parts(names[module], layer) if layer else [Conversion(names[module])]
             block = f"blk.{number}." if number else ""
-            self.modules[config.hf_name(path)] = [x._replace(name=block + x.name) for x in parts]
+            self.modules[own] = [x._replace(name=block + x.name) for x in parts]
         self.transposed = {x for x, param in meta_model(config).slots().items() if param.transposed}
 
     def _parts(self, name: str, layer: LayerConfig) -> list[Conversion]:
         mixer, mlp = layer
-        if name == "ffn_up" and mlp.fused and self.architecture.family != "phi3":
+        if isinstance(mlp, MoEConfig) and name == "ffn_gate_up_exps" and not mlp.parallel_mlp:
+            rows = np.arange(mlp.num_experts * 2 * mlp.intermediate_size)
+            by_part = rows.reshape(-1, 2, 1 if mlp.clamped_swiglu else mlp.intermediate_size)
+            gate, up = by_part[:, 0].ravel(), by_part[:, 1].ravel()
+            return [Conversion("ffn_gate_exps", gate), Conversion("ffn_up_exps", up)]
+        is_fused = isinstance(mlp, MLPConfig) and mlp.fused
+        if name == "ffn_up" and is_fused and self.architecture.family != "phi3":
             gate, up = np.arange(2 * mlp.intermediate_size).reshape(2, -1)
             return [Conversion("ffn_gate", gate), Conversion("ffn_up", up)]
         if isinstance(mixer, DeltaNetConfig):
@@ -108,6 +143,9 @@ class GgufLayout:
                 part = part._replace(to_gguf=lambda x: x + 1, from_gguf=lambda x: x - 1)
             rows = None if suffix == A_SUFFIX else part.rows
             columns = None if suffix == B_SUFFIX else part.columns
+            if self.config.moe and rows is not None and part.name.endswith("_exps.bias"):
+                per_expert = len(rows) // self.config.moe.num_experts  # which has a row of it
+                columns, rows = rows[:per_expert], None
             parts.append(part._replace(rows=rows, columns=columns))
         return parts
 
@@ -156,14 +194,14 @@ class _ToGguf(Weights):
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         source, conversion = self.sources[name]
-        if conversion.transposed:
+        if conversion.transposed or conversion.is_vector:
             values = np.ascontiguousarray(self.weights.read(source).T[start:stop])
         elif conversion.rows is not None:
             values = _take(self.weights, source, conversion.rows[start:stop])
         else:
             values = self.weights.rows(source, start, stop)
-        values = values.reshape(-1, *self.infos[name].shape[1:])
         values = values if conversion.columns is None else values.take(conversion.columns, 1)
+        values = values.reshape(-1, *self.infos[name].shape[1:])
         return conversion.to_gguf(values.astype(np.float32)) if conversion.to_gguf else values
 
 
@@ -176,15 +214,20 @@ class _FromGguf(Weights):
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         first, *_ = parts = self.parts[name]
-        if first.transposed:
+        if first.is_vector:
+            values = self.file.read(first.name)
+        elif first.transposed:
             values = np.ascontiguousarray(self.file.read(first.name).T[start:stop])
         elif first.rows is not None:
-            # Each part holds a range of the weight's rows, in some order.
-            places = [(x, np.argsort(own), own.min()) for x, own, *_ in parts if own is not None]
-            wanted = [(x, rows[max(start - at, 0) : max(stop - at, 0)]) for x, rows, at in places]
-            values = np.concatenate([_take(self.file, x, rows) for x, rows in wanted if len(rows)])
+            own = {x.name: x.rows for x in parts if x.rows is not None}
+            places = {k: np.flatnonzero((start <= x) & (x < stop)) for k, x in own.items()}
+            values = np.concatenate([_take(self.file, k, x) for k, x in places.items() if len(x)])
+            values = values[np.argsort(np.concatenate([own[k][x] for k, x in places.items()]))]
+        elif first.columns is not None:
+            values = np.hstack([self.file.rows(x.name, start, stop) for x in parts])
+            order = np.concatenate([x.columns for x in parts if x.columns is not None])
+            values = values.take(np.argsort(order), 1)
         else:
             values = self.file.rows(first.name, start, stop)
-        values = values if first.columns is None else values.take(np.argsort(first.columns), 1)
         values = values.reshape(-1, *self.infos[name].shape[1:])
         return first.from_gguf(values.astype(np.float32)) if first.from_gguf else values

@@ -68,6 +68,7 @@ class Attention(TokenMixer):
                 self.k_norm = make_norm(model, dtype, sizes[1])
         if config.output_gate == "g_proj":
             self.g_proj = make_linear(model, dtype, dim, False, g_proj=config.num_heads)
+        self.sinks = Tensor((config.num_heads,), dtype) if config.sinks else None
         self.attn_dropout = Dropout(model.dropout.attention)  # which the op applies
         self.dropout = Dropout(model.dropout.attention_output)
 
@@ -100,6 +101,7 @@ class Attention(TokenMixer):
             is_causal=config.is_causal,
             dropout=dropout,
             site=self.attn_dropout.site if dropout else 0,
+            sinks=self.sinks,
         )
         if gate is not None:
             output = self._merged(self._by_head(output) * sigmoid(self._by_head(gate)))

@@ -10,7 +10,9 @@ from engine.models.weight_formats.int8 import Int8
 from engine.models.weight_formats.packed import Packed
 from engine.nn.adapters import pad_weights_for_lora
 from engine.nn.embedding import table_layers
-from engine.nn.linear import fused_linears
+from engine.nn.grouped_linear import GroupedLinear
+from engine.nn.linear import linears
+from engine.ops.packed import PANEL
 
 
 def choose_formats(
@@ -29,12 +31,15 @@ def choose_formats(
 
     if backend.fuses_lora:
         pad_weights_for_lora(model)
-    for path, layer in fused_linears(model):
+    for path, layer in linears(model):
         if layer.weight.requires_grad or not layer.is_dense:
             continue
-        if int8:
+        is_experts = isinstance(layer, GroupedLinear)
+        fills_panels = not isinstance(layer, GroupedLinear) or layer.out_features % PANEL == 0
+        # int8's two copies would be no smaller than the experts are, and take as long to read.
+        if int8 and not (is_experts or layer.is_gate):
             layer.formats = (Int8(layer.parts, layer.in_features, backend.int8_levels),)
-        elif backend.packs_weights:
+        elif backend.packs_weights and fills_panels:
             dtype = exact_dtype(*(f"{path}{part}.weight" for part in layer.parts))
             layer.formats = (Packed(layer.parts, layer.in_features, dtype),)
     for path, owner in table_layers(model).items() if backend.packs_weights else ():

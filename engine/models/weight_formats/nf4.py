@@ -10,10 +10,11 @@ from engine.graph import dtypes
 from engine.graph.array import Device
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
-from engine.nn.linear import FusedLinear
+from engine.nn.linear import Linear
 from engine.nn.storage import fill
 from engine.nn.weight_format import Dense, Loader, WeightFormat
 from engine.ops.elementwise import where
+from engine.ops.grouped_matmul import GroupedNf4Matmul
 from engine.ops.nf4 import BLOCK, Nf4Linear, Stored, specs
 from engine.ops.views import halves
 
@@ -49,6 +50,8 @@ def _quantize_blocks(blocks: Tensor) -> list[Tensor]:
 
 class Nf4(WeightFormat):
     """Matrices in NF4, as `ops.nf4` describes, with `group` blocks in a group."""
+
+    grouped_matmul = GroupedNf4Matmul
 
     def __init__(self, parts: Mapping[str, int], columns: int, group: int):
         super().__init__(parts, columns)
@@ -93,7 +96,7 @@ class Nf4(WeightFormat):
             yield bitsandbytes.dequantized(matrix, start * width, stop * width).reshape(-1, width)
 
 
-def store_in_nf4(layer: FusedLinear, group: int, parts: Sequence[str]) -> None:
+def store_in_nf4(layer: Linear, group: int, parts: Sequence[str]) -> None:
     """Store these parts of a layer in NF4. Any others stay dense."""
     columns = layer.in_features
 

@@ -4,15 +4,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from engine.formats.weights import regrouped
 from engine.graph.dtypes import DType, HostArray
 from engine.graph.tensor import Tensor
 from engine.nn.storage import fill
 from engine.nn.weight_format import Loader, WeightFormat
+from engine.ops.grouped_matmul import GroupedPackedMatmul
 from engine.ops.packed import PANEL, PackedLinear, packed_spec
 
 
 class Packed(WeightFormat):
     """Matrices in panels, as `ops.packed` describes. One copy serves both directions."""
+
+    grouped_matmul = GroupedPackedMatmul
 
     def __init__(self, parts: Mapping[str, int], columns: int, dtype: DType):
         super().__init__(parts, columns)
@@ -31,15 +35,8 @@ class Packed(WeightFormat):
 
 def in_whole_panels(chunks: Iterable[HostArray]) -> Iterator[HostArray]:
     """Regroup chunks of rows into multiples of PANEL rows. The last is padded with zeros."""
-    rest = None
-    for chunk in chunks:
-        rows = chunk if rest is None else np.concatenate([rest, chunk])
-        whole = len(rows) - len(rows) % PANEL
-        rest = rows[whole:] if whole < len(rows) else None
-        if whole:
-            yield rows[:whole]
-    if rest is not None:
-        yield np.pad(rest, ((0, PANEL - len(rest)), (0, 0)))
+    for rows in regrouped(chunks, PANEL):
+        yield np.pad(rows, ((0, PANEL - len(rows)), (0, 0))) if len(rows) < PANEL else rows
 
 
 def as_panels(rows: HostArray) -> HostArray:

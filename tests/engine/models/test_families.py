@@ -33,12 +33,17 @@ pytestmark = pytest.mark.slow
 
 PROMPT = "red cat runs near the blue dog and sleeps under a green bird eats near a red dog"
 DISTILGPT2 = "distilbert/distilgpt2"
-GEMMA4 = "gemma4, multimodal"
+GEMMA4, QWEN_MOE = "gemma4, multimodal", "qwen3.5-moe, multimodal"
 # Sizes at which each row is whole blocks of 64, as llama-quantize and bitsandbytes' kernel need.
 WHOLE_BLOCKS = {
     "qwen3.5, multimodal": {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
     GEMMA4: {"num_hidden_layers": 4, "head_dim": 16, "hidden_size_per_layer_input": 64},
     "lfm2": {"block_multiple_of": 64, "full_attn_idxs": [1, 4, 6, 8]},
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 8},  # so that no choice can flip
+    QWEN_MOE: {
+        **{"linear_key_head_dim": 32, "linear_value_head_dim": 32, "num_experts": 2},
+        **{"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256},
+    },
 }
 IGNORED_BY_LLAMA_CPP = "per_layer_model_projection"  # in an adapter that is not merged
 IDS = [0, *np.random.default_rng(0).integers(3, 320, 23).tolist()]
@@ -160,6 +165,8 @@ def test_llama_cpp_runs_it_merged_and_with_the_adapter_alone(entrenar, tmp_path,
         ("gemma2, scaled otherwise", "cannot hold this model's attention scale"),
         ("qwen3.5, with wider values", "cannot hold this model's value head dim"),
         ("lfm2, with biases", "cannot hold this model's bias"),
+        ("lfm2-moe, scaled", "cannot hold this model's routing weights"),
+        ("qwen3-moe, with dense layers", "cannot hold this model's order of layers"),
         ("lfm3", "GGUF has no architecture for lfm3"),
     ],
 )
@@ -195,7 +202,9 @@ def tensor_types(path):
     return {name: tensor.kind for name, tensor in GgufFile(Path(path)).tensors.items()}
 
 
-@pytest.mark.parametrize("name", ["phi3", "gpt2", "gemma3", "qwen3.5, multimodal", "lfm2", GEMMA4])
+@pytest.mark.parametrize(
+    "name", ["phi3", "gpt2", "gemma3", "qwen3.5, multimodal", "lfm2", GEMMA4, "mixtral", QWEN_MOE]
+)
 def test_k_quants_are_mixed_as_llama_quantize_does(entrenar, tmp_path, name):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "n_inner": 256, "num_hidden_layers": 9}
     sizes |= WHOLE_BLOCKS.get(name, {})

@@ -23,6 +23,7 @@ from tests.support.runs import metrics
 NEW_FAMILIES = [
     *("qwen3.5, with wider values", "gemma4, multimodal", "gemma4, unified", "lfm2, with biases"),
     *("lfm3", "ministral3, multimodal", "olmo3", "granite4"),
+    *("qwen3-moe, with dense layers", "qwen3.5-moe", "gemma4-moe", "gpt-oss, clamped", "lfm2-moe"),
 ]
 TEXT = np.random.default_rng(0).integers(3, 320, 400).tolist()
 # They fork after one token, within a chunk and at its edge. One is the start of another.
@@ -67,7 +68,17 @@ def test_alone_packed_and_shared_agree_with_peft(entrenar, recipe, tmp_path, nam
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5, multimodal", "gemma4, multimodal", "lfm2, with biases"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3.5, multimodal",
+        "gemma4, multimodal",
+        "lfm2, with biases",
+        "gpt-oss",
+        "gemma4-moe",
+        "lfm2-moe",
+    ],
+)
 def test_full_fine_tuning_has_transformers_gradient(entrenar, recipe, tmp_path, name):
     model = families.save(tmp_path / "model", name)
     peer, rows = models.load(model), ROWS[1:4]

@@ -88,10 +88,10 @@ def _attend(shape, arrays, statistics):
     if "do" not in arrays:
         arrays["o"][...], statistics[...] = output.detach().numpy(), logsumexp
         return
-    # The real one takes both of these from the forward pass.
-    np.testing.assert_allclose(statistics, logsumexp, rtol=1e-5, atol=1e-4)
-    stored, computed = arrays["o"].astype(np.float32), output.detach().numpy()
-    assert np.linalg.norm(stored - computed) <= 1e-2 * np.linalg.norm(computed)
-    output.backward(torch.tensor(arrays["do"].astype(np.float32)))
+    # The real one takes the statistics and the output as they are given, and computes neither.
+    grad, given = (torch.tensor(arrays[x].astype(np.float32)) for x in ("do", "o"))
+    weights = (scores - torch.tensor(statistics.copy())[..., None]).exp()
+    dweights = grad @ values.mT - (grad * given).sum(-1, keepdim=True)
+    torch.autograd.backward([scores, values], [weights * dweights, weights.mT @ grad])
     for name, x in (("dq", q), ("dk", k), ("dv", v)):
         arrays[name][...] = x.grad.numpy()

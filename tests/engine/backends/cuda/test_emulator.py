@@ -46,7 +46,7 @@ def thin_products(backend, monkeypatch):
 CHECKS = {
     "attention.cu": attention,
     "common.cuh": wide_norm,
-    "matmul.cu": matmul,
+    "matmul.cuh": matmul,
     "tiles.cuh": thin_products,
 }
 

@@ -254,7 +254,8 @@ def _choose_weights(draft: Draft, model: PretrainedModel, starter: str) -> None:
     if starter == "full":
         keys["lora"] = Key(False, "every weight is trained")
     else:
-        keys["lora.rank"] = Key(16, "or lora: false, to train every weight")
+        if not model.config.moe:  # whose experts would each take a rank that is set
+            keys["lora.rank"] = Key(16, "or lora: false, to train every weight")
         keys["lora.target_modules"] = Key("all-linear", "or a list of layers' names")
     keys["optimizer.lr"] = Key("auto", "from the task, the model's width and the run's length")
     keys["optimizer.schedule"] = Key("cosine", "or linear, constant")

@@ -26,7 +26,7 @@ class Report(TrainerCallback):
 
 
 def targets(model):
-    """As entrenar has them by default: a token's experts divide the rank, and routers are frozen."""
+    """As entrenar has them: the experts of a token divide the rank, and routers are frozen."""
     if not (top_k := getattr(AutoConfig.from_pretrained(model), "num_experts_per_tok", 0)):
         return {"target_modules": "all-linear"}
     return {

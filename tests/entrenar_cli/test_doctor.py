@@ -62,7 +62,7 @@ def test_each_back_end_passes(entrenar, device):
     assert {x["status"] for x in result["checks"]} == {"passed"}
     names = [x["name"] for x in result["checks"]]
     assert {f"{device}: LoRA in fp32", f"{device}: QLoRA in bf16"} <= set(names)
-    assert f"{device}: recurrent layers in bf16" in names
+    assert {f"{device}: recurrent layers in bf16", f"{device}: experts in MXFP4"} <= set(names)
 
 
 def test_a_missing_card_is_skipped_unless_it_is_asked_for(

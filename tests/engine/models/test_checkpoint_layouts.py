@@ -173,14 +173,19 @@ def test_a_large_model_is_planned_from_its_config_alone(entrenar, recipe, tmp_pa
 
 
 @pytest.mark.parametrize(
+    ("name", "quantize", "gib"), [("qwen3-30b-a3b", "nf4", 24), ("gpt-oss-20b", "none", 16)]
+)
+def test_a_large_mixture_of_experts_fits_one_card(entrenar, recipe, tmp_path, name, quantize, gib):
+    model = {"path": str(shapes.save_config(tmp_path / "model", name)), "quantize": quantize}
+    job = recipe([{"input_ids": [7] * 2048}], model=model)
+    plan = entrenar.json("plan", job, "--device", "cuda", "--memory", f"{gib}GiB")
+    assert gib - 4 < plan["peak_bytes"] / 2**30 < gib
+
+
+@pytest.mark.parametrize(
     ("config", "needed"),
     [
-        ({"model_type": "qwen3_5_moe"}, "a mixture of experts"),
-        (
-            {"model_type": "gemma4", "text_config": {"enable_moe_block": True}},
-            "a mixture of experts",
-        ),
-        ({"model_type": "other", "n_routed_experts": 8}, "a mixture of experts"),
+        ({"model_type": "deepseek_v3"}, "latent attention"),
         ({"model_type": "granitemoehybrid", "num_hidden_layers": 2}, "Mamba-2 layers"),
         ({"model_type": "qwen4_text"}, "hyper-connections and sparse attention"),
         ({"model_type": "deberta-v2"}, "disentangled attention"),

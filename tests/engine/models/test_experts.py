@@ -23,7 +23,7 @@ from engine.passes.policies import NAMED_POLICIES
 from engine.passes.recompute import Activations, recompute, recomputed_nodes
 from engine.quantize import imatrix
 from engine.runtime.devices import open_device
-from tests.support import experts, families, models, peers, tasks
+from tests.support import experts, families, models, peers, ranks, tasks
 from tests.support.parity import (
     ADAMW,
     SGD,
@@ -36,6 +36,7 @@ from tests.support.parity import (
 )
 from tests.support.programs import relative_error
 from tests.support.runs import assert_same, metrics
+from tests.support.uneven import assert_alike
 
 pytestmark = pytest.mark.slow
 
@@ -224,6 +225,19 @@ def test_every_task_resumes_exactly(entrenar, uneven, stopped, tmp_path, task):
     stopped(job, call=3)
     entrenar.json("train", job, "--resume")
     assert_same(Path("runs/job"))
+
+
+def test_ranks_train_what_one_does(alone, uneven, tmp_path):
+    families.save(tmp_path / "model", "qwen3-moe", router_aux_loss_coef=0.5)
+    start = alone(job := uneven("dpo", model="model"))
+    ranks.trained(2, job)
+    assert_alike(Path("runs/job"), "one", start, 1e-4)
+
+
+def test_init_leaves_the_experts_their_share_of_the_rank(entrenar, qwen):
+    data = models.write_rows(Path("rows.jsonl"), models.conversations(9))
+    entrenar.json("init", "--model", qwen, "--data", data)
+    assert "experts adapted at rank 8" in entrenar("train", "recipe.yaml").err
 
 
 def test_either_layout_loads_and_is_kept(entrenar, qwen, tmp_path):

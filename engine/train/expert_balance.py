@@ -17,8 +17,9 @@ from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
-from engine.models.config import ModelConfig, MoEConfig
 from engine.models.inputs import RouterOutput
+from engine.models.language_model import LanguageModel
+from engine.models.moe import MoE
 from engine.ops.elementwise import clamp
 from engine.ops.views import concatenate
 from engine.train.objectives.base import Totals
@@ -32,9 +33,12 @@ class ExpertBalance:
     # 1 for the tokens of each sequence, including any shared prefix; and each sequence's weight.
     operand_specs = (Spec(("seqs", "tokens"), dtypes.float32), Spec(("seqs",), dtypes.float32))
 
-    def __init__(self, config: ModelConfig):
-        sparse = [x for _, x in config.layers if isinstance(x, MoEConfig)]
-        self.coefficient, self.num_experts = config.router_aux_loss_coef, sparse[0].num_experts
+    def __init__(self, model: LanguageModel):
+        sparse = [x.config for _, x in model.modules() if isinstance(x, MoE)]
+        self.coefficient, self.num_experts = (
+            model.config.router_aux_loss_coef,
+            sparse[0].num_experts,
+        )
         self.load = Tensor((len(sparse), self.num_experts), dtypes.float32)  # of the step so far
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:

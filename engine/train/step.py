@@ -40,7 +40,7 @@ class Step:
         self.optimizer = make_optimizer(settings, weights.new_buffer, decays(settings, weights))
         self.rate_ratios = rate_ratios(settings, weights)
         self.units = weights.for_each_weight(lambda name: objective.weight_units.get(name, 1.0))
-        self.balance = ExpertBalance(model.config) if model.config.moe else None
+        self.balance = ExpertBalance(model) if model.config.moe else None
         terms = ("loss", *objective.logged, *[AUX_LOSS] * bool(model.config.router_aux_loss_coef))
         self.sums = {name: Tensor(*SCALAR) for name in terms}
         self.totals = [*self.sums.values(), *([self.balance.load] if self.balance else [])]

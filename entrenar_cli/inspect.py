@@ -89,6 +89,7 @@ def _adapter(files: ModelFiles) -> Fields:
         "modules_to_save": config.get("modules_to_save"),
         "trainable_token_indices": config.get("trainable_token_indices"),
         "target_modules": config.get("target_modules"),
+        **{x: config[x] for x in ("target_parameters", "rank_pattern") if config.get(x)},
         **_safetensors([files.fetch(peft.WEIGHTS)]),
     }
     with _noting_refusal(fields):
@@ -148,8 +149,10 @@ def _with_bits(fields: Fields) -> Fields:
 
 
 def _sizes(config: ModelConfig) -> Fields:
+    moe = config.moe
     return {
         "layers": config.num_layers,
+        **({"experts": moe.num_experts, "experts_per_token": moe.top_k} if moe else {}),
         "hidden_size": config.hidden_size,
         "heads": config.attention.num_heads,
         "kv_heads": config.attention.num_kv_heads,

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.backends.cpu import mxfp4
+from engine.errors import InputError
 from engine.formats.safetensors import TensorWriter
 from engine.formats.weights import TensorInfo, Weights, check_shapes, regrouped
 from engine.graph import dtypes
@@ -57,12 +58,21 @@ class Layout(ABC):
     def tensors(self, stack: Stack, dtype: DType) -> dict[str, TensorInfo]:
         """Describe the tensors that hold a stack."""
 
+    def dtype_of(self, found: Mapping[str, TensorInfo], path: Path) -> DType:
+        """Return the dtype in which a stack is read, given the tensors that hold it."""
+        first, *others = {info.dtype for info in found.values()}
+        return dtypes.float32 if others else first
+
+    def raw_tensors(self, stack: Stack) -> dict[str, TensorInfo]:
+        """Describe any matrices through which each of its `places` is also read as it is stored."""
+        return {}
+
     def places(self, stack: Stack, expert: int) -> list[tuple[str, int, int]]:
         """Return the tensors that hold an expert, each with the range of its first axis."""
         return [(name, expert, expert + 1) for name in self.tensors(stack, dtypes.float32)]
 
     @abstractmethod
-    def join(self, arrays: Sequence[HostArray]) -> HostArray:
+    def join(self, arrays: Sequence[HostArray], dtype: DType) -> HostArray:
         """Return an expert's matrix, given what its `places` hold."""
 
     @abstractmethod
@@ -91,7 +101,7 @@ class Fused(Layout):
         matrix = (stack.columns, stack.rows) if self.transposed else (stack.rows, stack.columns)
         return {f"{stack.module}.{name}": TensorInfo((stack.experts, *matrix), dtype)}
 
-    def join(self, arrays: Sequence[HostArray]) -> HostArray:
+    def join(self, arrays: Sequence[HostArray], dtype: DType) -> HostArray:
         return np.ascontiguousarray(arrays[0][0].T if self.transposed else arrays[0][0])
 
     def split(self, stack: Stack, matrix: HostArray) -> Sequence[HostArray]:
@@ -117,8 +127,8 @@ class Separate(Layout):
         rows = stack.rows // len(parts := self._parts(stack))
         return [(f"{stack.module}.experts.{expert}.{part}.weight", 0, rows) for part in parts]
 
-    def join(self, arrays: Sequence[HostArray]) -> HostArray:
-        return np.concatenate(arrays)
+    def join(self, arrays: Sequence[HostArray], dtype: DType) -> HostArray:
+        return np.concatenate([x.astype(dtype, copy=False) for x in arrays])
 
     def split(self, stack: Stack, matrix: HostArray) -> Sequence[HostArray]:
         return np.split(matrix, len(self._parts(stack)))
@@ -135,7 +145,16 @@ class InMxfp4(Layout):
             f"{name}_scales": TensorInfo(blocks, dtypes.uint8),
         }
 
-    def join(self, arrays: Sequence[HostArray]) -> HostArray:
+    def dtype_of(self, found: Mapping[str, TensorInfo], path: Path) -> DType:
+        if wrong := [name for name, info in found.items() if info.dtype != dtypes.uint8]:
+            raise InputError(f"{wrong[0]} is in {found[wrong[0]].dtype}, and not in bytes", path)
+        return mxfp4.DTYPE
+
+    def raw_tensors(self, stack: Stack) -> dict[str, TensorInfo]:
+        parts = zip(MXFP4_PARTS, specs(stack.experts * stack.rows, stack.columns), strict=True)
+        return {stack.name + name: TensorInfo(fixed(x.shape), x.dtype) for name, x in parts}
+
+    def join(self, arrays: Sequence[HostArray], dtype: DType) -> HostArray:
         return mxfp4.dequantize(Stored(arrays[0][0], arrays[1][0]))
 
     def split(self, stack: Stack, matrix: HostArray) -> Sequence[HostArray]:
@@ -167,17 +186,11 @@ class Stacked(Weights):
             expected = layout.tensors(stack, dtypes.float32)
             found = {name: self.infos.pop(name) for name in expected if name in self.infos}
             check_shapes(_shapes(found), _shapes(expected), path)
-            height, (dtype, *others) = stack.experts * stack.rows, {x.dtype for x in found.values()}
-            if isinstance(layout, InMxfp4):
-                dtype, others = mxfp4.DTYPE, []
-                for place, spec in enumerate(specs(height, stack.columns)):
-                    self.infos[stack.name + MXFP4_PARTS[place]] = TensorInfo(
-                        fixed(spec.shape), spec.dtype
-                    )
-                    self._sources[stack.name + MXFP4_PARTS[place]] = stack, place
-            dtype = dtypes.float32 if others else dtype
+            dtype, height = layout.dtype_of(found, path), stack.experts * stack.rows
             self.infos[stack.name] = TensorInfo((height, stack.columns), dtype)
             self._sources[stack.name] = stack, None
+            for place, (name, info) in enumerate(layout.raw_tensors(stack).items()):
+                self.infos[name], self._sources[name] = info, (stack, place)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         if name not in self._sources:
@@ -188,7 +201,7 @@ class Stacked(Weights):
         stack, raw = self._sources[name]
         places = self.layout.places(stack, expert)
         if raw is None:
-            return self.layout.join([self.stored.rows(*place) for place in places])
+            return self.layout.join([self.stored.rows(*x) for x in places], self.infos[name].dtype)
         return self.stored.rows(*places[raw]).reshape(stack.rows, -1)
 
 

@@ -41,10 +41,8 @@ class _MergedWeights(Weights):
     ):
         self.infos, self.base, self.tensors = base.infos, base, tensors
         self.config, self.stacks, self.run = config, stacks, run
-        self._expert, self._factors = (
-            lru_cache(1)(self._merge_expert),
-            lru_cache(1)(self._stacked_factors),
-        )
+        self._expert = lru_cache(1)(self._merge_expert)
+        self._factors = lru_cache(1)(self._stacked_factors)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         layer, stored = name.removesuffix(".weight"), self.tensors.infos

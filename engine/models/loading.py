@@ -52,7 +52,7 @@ OTHER_NAMES = {
     ".LayerNorm.bias": ".LayerNorm.beta",
     ".mlp.": ".block_sparse_moe.",  # in Mixtral's
     ".router.weight": ".router.layer.weight",  # in Granite's
-    **{f".experts.{x}.bias": f".experts.{x}_bias" for x in ("gate_up_proj", "down_proj")},
+    **{f".experts.{x}.bias": f".experts.{x}_bias" for x in (experts.GATE_UP, "down_proj")},
 }
 
 
@@ -87,16 +87,21 @@ def weights_in_nf4(model: LanguageModel) -> set[str]:
     }
 
 
+def with_stored_modules(name: str, stored: Weights) -> str:
+    """Return a weight's name with those of `OTHER_NAMES` that a checkpoint uses."""
+    for module, other in OTHER_NAMES.items():
+        if module in name and any(other in x for x in stored.infos):
+            name = name.replace(module, other)
+    return name
+
+
 def stored_name(name: str, config: ModelConfig, stored: Weights) -> str:
     """Return the name that a checkpoint laid out like `stored` gives to one of the weights."""
     own = config.base_prefix
     layer = config.hf_name("model.layers.0.").removeprefix(own)
     prefixes = (own, *OTHER_PREFIXES.get(own, ()), "")
     prefix = next((x for x in prefixes if any(y.startswith(x + layer) for y in stored.infos)), own)
-    for module, other in OTHER_NAMES.items():
-        if module in name and any(other in x for x in stored.infos):
-            name = name.replace(module, other)
-    if name.startswith(own):
+    if (name := with_stored_modules(name, stored)).startswith(own):
         return prefix + name.removeprefix(own)
     return f"language_model.{name}" if name == HEAD and prefix.startswith("language") else name
 

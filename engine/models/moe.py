@@ -47,10 +47,8 @@ class Experts(Layer):
     def _activation(self, gate_up: Tensor) -> Tensor:
         if not self.config.clamped_swiglu:
             return ACTIVATIONS[self.config.activation](*halves(gate_up))[0]
-        (alpha, limit), shape = (
-            self.config.clamped_swiglu,
-            (gate_up.shape[0], self.config.intermediate_size),
-        )
+        alpha, limit = self.config.clamped_swiglu
+        shape = gate_up.shape[0], self.config.intermediate_size
         gate, up = halves(gate_up.reshape(*shape, 2))
         gate, up = clamp(gate, max=limit), clamp(up, -limit, limit)
         return ((up + 1) * gate * sigmoid(alpha * gate)).reshape(shape)
@@ -90,7 +88,7 @@ class MoE(FeedForward, ABC):
 
 def _gate(model: ModelConfig, dtype: DType, bias: bool, **outputs: int) -> FusedLinear:
     layer = make_linear(model, dtype, model.hidden_size, bias, "", **outputs)
-    layer.is_gate = True
+    layer.is_gate, layer.is_router = True, "shared_expert_gate" not in outputs
     return layer
 
 

@@ -39,6 +39,7 @@ from engine.models.loading import (
     stored_shapes,
     stored_weights,
     unused_names,
+    with_stored_modules,
 )
 from engine.nn.linear import HEAD_MODULES
 
@@ -141,9 +142,12 @@ def write_labelled_base(parent: Path, base: Base, config: ModelConfig) -> Path:
 
 def _saved_name(name: str, config: ModelConfig, original: ModelConfig, stored: Weights) -> str:
     """Return a weight's name in a saved model. One without a head has no prefix."""
-    if config.sentence:
-        return name.removeprefix(config.base_prefix)
-    return name if config.encoder or original.sentence else stored_name(name, config, stored)
+    if config.encoder:
+        return name.removeprefix(config.base_prefix) if config.sentence else name
+    if config.sentence or original.sentence:
+        name = with_stored_modules(name, stored)
+        return name.removeprefix(config.base_prefix) if config.sentence else name
+    return stored_name(name, config, stored)
 
 
 def _kept_names(config: ModelConfig, original: ModelConfig, stored: Weights) -> dict[str, str]:

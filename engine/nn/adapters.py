@@ -20,6 +20,8 @@ from engine.ops.matmul import linear
 from engine.ops.views import zeros
 from engine.seeds import Purpose, make_rng
 
+NO_DORA = "leave them out of target_modules, or use plain LoRA"
+
 
 def linear_layers(model: Layer) -> list[str]:
     return [path + part for path, layer in linears(model) for part in layer.parts]
@@ -96,6 +98,8 @@ def attach(model: Layer, config: LoraConfig) -> dict[str, ParamSlice]:
     linear_adapter = lora.DoRALinear if config.dora else lora.LoRALinear
     for path, layer in fused_linears(model):
         adapted = [part for part in layer.parts if path + part in selected]
+        if adapted and config.dora and layer.is_router:
+            raise InputError(f"DoRA cannot adapt routers, such as {path}{adapted[0]}; {NO_DORA}")
         for parts in _fusable_groups(adapted, path, config):
             adapter = linear_adapter(layer, path, parts, config, site)
             layer.adapters += (adapter,)
@@ -104,8 +108,7 @@ def attach(model: Layer, config: LoraConfig) -> dict[str, ParamSlice]:
     for path, experts in grouped_linears(model).items():
         if path in selected:
             if config.dora:
-                advice = "leave them out of target_modules, or use plain LoRA"
-                raise InputError(f"DoRA cannot adapt experts, such as {path}; {advice}")
+                raise InputError(f"DoRA cannot adapt experts, such as {path}; {NO_DORA}")
             experts.adapter = experts_lora = lora.LoRAExperts(experts, path, config, site)
             params.update(experts_lora.slots())
             site += 1

@@ -31,6 +31,7 @@ class Linear(Layer):
 
     transposed = False  # in a checkpoint
     is_gate = False  # it weighs experts: it is never quantized, and all-linear leaves it out
+    is_router = False  # a gate that chooses among the experts
 
     def __init__(self, dtype: DType, in_features: int, parts: Mapping[str, int]):
         self.in_features, self.parts = in_features, parts

@@ -31,9 +31,8 @@ from engine.quantize.gguf_types import tensor_types
 from engine.quantize.report import Written, relative_error, require_finite
 from engine.runtime.device_runner import DeviceRunner
 
-Imatrix = Mapping[
-    str, HostArray
-]  # by weight name, the importance of each input column, for each expert
+# By weight name, the importance of each input column, for each expert.
+Imatrix = Mapping[str, HostArray]
 
 IGNORED = ("per_layer_model_projection", "embed_tokens_per_layer")  # in an adapter, silently
 

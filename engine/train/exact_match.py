@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from engine.data.formats import harmony
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
 from engine.errors import InputError
 from engine.patterns import group_count, search
@@ -25,7 +26,12 @@ def with_group(pattern: str) -> str:
 
 
 def extracted(text: str, pattern: str | None) -> str | None:
-    """Return what exact match compares: the text or the pattern's first group, stripped."""
+    """Return what exact match compares: the text or the pattern's first group, stripped.
+
+    Of an answer in Harmony that calls no tool, the text is its final channel.
+    """
+    if (answer := harmony.parse(text)) and not answer.calls:
+        text = answer.content
     first, *_ = [text] if pattern is None else search(pattern, text) or [None]
     return None if first is None else first.strip()
 

@@ -64,5 +64,7 @@ def load_scores(load: HostArray) -> dict[str, float]:
 
     `expert_load` is the busiest expert's count over the mean count, averaged over the layers.
     """
-    busiest = load.max(axis=1) / np.maximum(load.mean(axis=1), np.finfo(np.float32).tiny)
+    if not load.any():  # the step computed nothing
+        return {}
+    busiest = load.max(axis=1) / load.mean(axis=1)
     return {"expert_load": float(busiest.mean()), "idle_experts": float((load == 0).mean())}

@@ -19,6 +19,7 @@ from engine.units import parse_bytes
 from entrenar.api.arguments import require_integers
 from entrenar.api.call import api_call
 from entrenar.job import planning
+from entrenar.job.experts import describe_experts
 from entrenar.job.job import Job
 from entrenar.recipe.loading import Overrides, RecipeSource, load_recipe
 from entrenar.results import Result
@@ -81,6 +82,8 @@ def plan_report(
         stages = _stages(planner)
         fields["passes"] = [stage._asdict() for stage in stages]
         lines += [*(f"  {stage}" for stage in stages), ""]
+    if job.config.moe:
+        lines.append(f"With {describe_experts(planner.step.model, job.setup.lora)}.")
     try:
         planning.require_fit(job, planner)
     except InputError:

@@ -34,21 +34,25 @@ def with_expert_targets(targets: Sequence[str], model: Layer) -> tuple[str, ...]
 def with_expert_rank(settings: LoraConfig, model: Layer, config: ModelConfig) -> LoraConfig:
     """Divide the rank among the experts that a token is routed to, and keep the scale.
 
-    At the whole rank, the optimizer's state would rival the experts' own weights in NF4.
+    At the whole rank, the optimizer's state would rival the experts' own weights in NF4. A pattern
+    that the settings have comes first, and so holds for the experts that it matches.
     """
     adapted = adapted_layers(model, settings) & grouped_linears(model).keys()
-    patterns = [*settings.rank_pattern, *settings.alpha_pattern]
-    if not (adapted and config.moe) or any(first_ending(patterns, x) is not None for x in adapted):
+    divisible = {x for x in adapted if first_ending(settings.rank_pattern, x) is None}
+    if not (divisible and config.moe):
         return settings
     divided = replace(settings, rank=max(settings.rank // config.moe.top_k, 1), alpha=1)
-    return replace(
-        settings,
-        rank_pattern={**settings.rank_pattern, EXPERTS_PATTERN: divided.rank},
-        alpha_pattern={
-            **settings.alpha_pattern,
-            EXPERTS_PATTERN: settings.scale_of("") / divided.scale_of(""),
-        },
-    )
+    alpha = settings.scale_of("") / divided.scale_of("")
+    # Experts that have a rank of their own keep the alpha that PEFT would give them.
+    alphas = dict(settings.alpha_pattern)
+    for pattern in settings.rank_pattern:
+        unmatched = (x for x in adapted if first_ending(alphas, x) is None)
+        if any(first_ending([pattern], x) is not None for x in unmatched):
+            alphas[pattern] = settings.alpha
+    if any(first_ending(alphas, x) is None for x in divisible):
+        alphas[EXPERTS_PATTERN] = alpha
+    ranks = {**settings.rank_pattern, EXPERTS_PATTERN: divided.rank}
+    return replace(settings, rank_pattern=ranks, alpha_pattern=alphas)
 
 
 def describe_experts(model: LanguageModel, lora: LoraConfig | None) -> str:
@@ -64,7 +68,7 @@ def describe_experts(model: LanguageModel, lora: LoraConfig | None) -> str:
 
     adapted = adapted_layers(model, lora) if lora else set()
     whole = set(saved_weights(model, lora) if lora else model.slots())
-    routers = [path + part for path, x in linears(model) if x.is_gate for part in x.parts]
+    routers = [path + part for path, x in linears(model) if x.is_router for part in x.parts]
     parts = f"experts {state(grouped_linears(model))}, routers {state(routers)}"
     balancing = f"router_aux_loss_coef {model.config.router_aux_loss_coef:g}"
     return f"{moe.top_k} of {moe.num_experts} experts for each token; {parts}; {balancing}"

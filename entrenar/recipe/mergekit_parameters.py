@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 
 from engine.errors import suggestion
 from engine.events import warn
+from engine.formats.experts import GATE_UP
 from engine.merge.methods import LARGEST, METHODS, SWITCHES
 from engine.merge.plan import Parameters, Rule
 from entrenar.recipe.yaml_entry import Entry
@@ -51,6 +52,9 @@ class ParameterReader:
         for filters in self._filters:
             left = tensors
             for text, entry in filters:
+                if any(_splits_experts(text, name) for name in tensors):
+                    problem = f"the experts' gate_proj and up_proj are merged as one, {GATE_UP}"
+                    raise entry.error(f"{problem}, so the filter '{text}' cannot tell them apart")
                 if not any(text in name for name in tensors):
                     hint = suggestion(text, words)
                     raise entry.error(f"the filter '{text}' matches no tensor; {hint}")
@@ -70,6 +74,11 @@ class ParameterReader:
             text = named.text() if named and named.value != "*" else ""
             self._filters[-1].append((text, named))
             yield Rule(_values(name, item["value"]), text)
+
+
+def _splits_experts(text: str, name: str) -> bool:
+    gate, up = (name.replace(f".experts.{GATE_UP}", f".experts.{x}_proj") for x in ("gate", "up"))
+    return (text in gate) != (text in up)
 
 
 def _values(name: str, entry: Entry) -> list[float]:

@@ -12,7 +12,7 @@ from engine.errors import InputError
 
 CHANNEL, MESSAGE, END, CALL = "<|channel|>", "<|message|>", "<|end|>", "<|call|>"
 MARKUP = {"<|start|>", "<|constrain|>", CHANNEL, MESSAGE, END}
-ANALYSIS, FINAL = f"{CHANNEL}analysis{MESSAGE}", f"{CHANNEL}final{MESSAGE}"
+FINAL = f"{CHANNEL}final{MESSAGE}"
 BETWEEN = f"{END}<|start|>assistant"
 RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 

@@ -23,7 +23,6 @@ REASONING_TAGS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
     ("<|channel>", "<channel|>"),
-    (harmony.ANALYSIS, harmony.FINAL),
 )
 XML_FUNCTION = re.compile(r"<function=([^>]+)>\s*(.*?)</function>", re.S)
 XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*", re.S)
@@ -140,6 +139,8 @@ def calls_in(answer: str, tools: Tools = None) -> list[Fields]:
 
 def split_reasoning(answer: str) -> tuple[str, str]:
     """Return the reasoning that an answer opens with, and the rest. A prompt may have begun it."""
+    if (parts := harmony.parse(answer)) and parts.content and answer.endswith(parts.content):
+        return answer.removesuffix(parts.content), parts.content
     for start, end in REASONING_TAGS:
         reasoning, found, rest = answer.partition(end)
         is_opening = start not in reasoning.lstrip().removeprefix(start)

@@ -67,13 +67,18 @@ def read_common(config: HFConfig, partial_rope: bool = False) -> ModelConfig:
     )
 
 
-def read_moe(config: HFConfig, expert: FeedForwardConfig, default_top_k: int) -> MoEConfig:
-    """Read a mixture of experts. They are as wide as `expert`, unless they have a key for it."""
-    count = config.get_int(
-        "num_local_experts" if config.get("num_local_experts") else "num_experts"
-    )
-    top_k = config.get_int("num_experts_per_tok", default_top_k, limit=count)
-    width = config.get_int("moe_intermediate_size", expert.intermediate_size)
+def read_moe(
+    config: HFConfig,
+    expert: FeedForwardConfig,
+    default_top_k: int | None,
+    width_key: str | None = "moe_intermediate_size",
+    top_k_key: str = "num_experts_per_tok",
+) -> MoEConfig:
+    """Read a mixture of experts. They are as wide as `expert`, unless they have a `width_key`."""
+    count_key = "num_local_experts" if config.get("num_local_experts") else "num_experts"
+    count, width = config.get_int(count_key), expert.intermediate_size
+    top_k = config.get_int(top_k_key, default_top_k, limit=count)
+    width = config.get_int(width_key, width) if width_key else width
     return MoEConfig(count, top_k, width, expert.activation)
 
 

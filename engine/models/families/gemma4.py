@@ -64,7 +64,7 @@ def read_unified(config: HFConfig) -> ModelConfig:
 
 def _with_experts(layer: LayerConfig, config: HFConfig) -> LayerConfig:
     assert isinstance(layer.mlp, MLPConfig)
-    moe = common.read_moe(config, layer.mlp, config.get_int("top_k_experts"))
+    moe = common.read_moe(config, layer.mlp, None, top_k_key="top_k_experts")
     return layer._replace(mlp=replace(moe, parallel_mlp=layer.mlp))
 
 

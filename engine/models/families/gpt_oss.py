@@ -20,7 +20,7 @@ def read(config: HFConfig) -> ModelConfig:
     model = common.read_common(config).with_attention(sinks=True, **common.attention_biases(config))
     sliding = common.sliding_layers(config, lambda layer: layer % 2 == 0)
     swiglu = config.get_float("swiglu_alpha", 1.702), config.get_float("swiglu_limit", 7)
-    moe = common.read_moe(config, model.mlp, default_top_k=4)
+    moe = common.read_moe(config, model.mlp, default_top_k=4, width_key=None)
     moe = replace(moe, bias=True, clamped_swiglu=swiglu, transposed=True)
     # Its published coefficient is 0.9, at which that loss would outweigh the task's. So it counts
     # only where transformers too would add it.

@@ -22,7 +22,7 @@ def read(config: HFConfig) -> ModelConfig:
 
 def read_moe(config: HFConfig) -> ModelConfig:
     model = read(config := config.with_defaults(num_experts=8))
-    model = model.with_moe(common.read_moe(config, model.mlp, default_top_k=2))
+    model = model.with_moe(common.read_moe(config, model.mlp, default_top_k=2, width_key=None))
     return replace(model, router_aux_loss_coef=common.router_aux_loss_coef(config), names=MOE_NAMES)
 
 

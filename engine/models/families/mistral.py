@@ -30,7 +30,7 @@ def read(config: HFConfig) -> ModelConfig:
 def read_mixtral(config: HFConfig) -> ModelConfig:
     config = config.with_defaults(sliding_window=None, rms_norm_eps=1e-5, rope_theta=1e6)
     model = read(config := config.with_defaults(num_experts=8))
-    model = model.with_moe(read_moe(config, model.mlp, default_top_k=2))
+    model = model.with_moe(read_moe(config, model.mlp, default_top_k=2, width_key=None))
     return replace(model, router_aux_loss_coef=router_aux_loss_coef(config))
 
 

@@ -3,7 +3,7 @@
 import io
 import json
 from importlib.metadata import distribution
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 
 import pytest
@@ -94,9 +94,18 @@ def test_a_chat_gives_the_template_each_channel_in_its_own_field(entrenar, sayin
     assert f"<|start|>assistant{FINAL}At two.<|end|>" in prompts[2]
 
 
+def test_a_row_without_a_stop_token_is_warned_of(entrenar, recipe, tokenizer):
+    messages = [{"role": x, "content": "cat"} for x in ("user", "assistant", "user")]
+    data = {"train": str(models.write_rows(Path("a.jsonl"), [{"messages": messages}]))}
+    assert "will not learn to stop" in entrenar("validate", recipe(model="model", data=data)).err
+
+
 def test_metrics_compare_the_final_channel(entrenar, saying):
     data = models.write_rows(Path("a.jsonl"), [{"prompt": "One?", "completion": "red cat"}])
-    saying(f"{FINAL}red cat<|return|>", f"{THOUGHT}{FINAL}red cat<|return|>")
-    for metric in ("exact_match", "token_f1"):
+    constrained = f"{THOUGHT}<|channel|>final <|constrain|>json<|message|>"
+    for metric, opening in product(
+        ("exact_match", "token_f1"), (FINAL, THOUGHT + FINAL, constrained)
+    ):
+        saying(f"{opening}red cat<|return|>")
         arguments = "--data", data, "--metric", metric, "--max-new-tokens", 60
         assert entrenar.json("eval", "model", *arguments)[metric] == 1

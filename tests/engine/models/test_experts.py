@@ -2,11 +2,13 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from engine.data.examples import Example
@@ -120,6 +122,63 @@ def test_attention_and_experts_are_adapted_and_the_router_is_not(
     assert_same(Path("runs/job"))
 
 
+@pytest.mark.parametrize(
+    ("lora", "ranks"),
+    [
+        ({"alpha_pattern": {"q_proj": 4}}, "8"),
+        ({"alpha_pattern": {"down_proj": 4}}, "8"),
+        ({"rank_pattern": {r"layers\.0\..*": 4}}, "4 and 8"),
+    ],
+)
+def test_a_pattern_leaves_the_other_experts_their_share(entrenar, recipe, qwen, lora, ranks):
+    line = f"experts adapted at rank {ranks}, routers frozen"
+    file = recipe(model="model", lora=lora, training={"max_steps": 1})
+    assert line in entrenar("train", file, "--dry-run").out
+    assert line in entrenar("train", file).err
+    assert line in entrenar("train", "runs/job/recipe.yaml", "-o", "again").err
+    assert len(entrenar.json("inspect", "runs/job/adapter")["target_parameters"]) == 4
+    assert entrenar.json("inspect", qwen)["experts"] == 6
+
+
+@pytest.mark.parametrize("lora", [{}, False])
+def test_an_embedding_model_keeps_the_names_of_the_experts_biases(entrenar, recipe, tmp_path, lora):
+    families.save(tmp_path / "model", "gpt-oss")
+    data = {"train": str(models.write_rows(Path("a.jsonl"), tasks.triplets(4)))}
+    keys = {"task": "embed", "data": data, "lora": lora, "export": ["merged"] * (lora == {})}
+    entrenar.json("train", recipe(model="model", **keys))
+    folder = next(Path("runs/job").rglob("model.safetensors")).parent
+    _, loading = transformers.AutoModel.from_pretrained(folder, output_loading_info=True)
+    assert not loading["missing_keys"]
+
+
+@pytest.mark.parametrize(
+    ("name", "stray"),
+    [("gemma4-moe", {"num_experts_per_tok": 1}), ("mixtral", {"moe_intermediate_size": 8})],
+)
+def test_another_family_s_keys_are_ignored_as_in_transformers(tmp_path, name, stray):
+    folder = families.save(tmp_path / "model", name)
+    experts.edit_config(folder, **stray)
+    assert relative_error(our_logits(folder, IDS), their_logits(models.load(folder), IDS)) < 1e-4
+
+
+def test_experts_of_mixed_types_are_widened(qwen):
+    tensors = load_file(qwen / experts.WEIGHTS)
+    for part, dtype in (("gate", torch.float16), ("up", torch.bfloat16)):
+        name = f"model.layers.1.mlp.experts.0.{part}_proj.weight"
+        tensors[name] = tensors[name].to(dtype)
+    save_file(tensors, qwen / experts.WEIGHTS, {"format": "pt"})
+    assert relative_error(our_logits(qwen, IDS), their_logits(models.load(qwen), IDS)) < 1e-5
+
+
+@pytest.mark.parametrize("text", ["up_proj", "gate_proj"])
+def test_a_merge_s_filter_cannot_split_the_experts(entrenar, qwen, text):
+    weight = [{"filter": text, "value": 0.2}, {"value": 0.5}]
+    pairs = (qwen, weight), (shutil.copytree(qwen, "other"), 0.5)
+    sources = [{"model": str(x), "parameters": {"weight": y}} for x, y in pairs]
+    Path("m.yaml").write_text(json.dumps({"merge_method": "linear", "models": sources}))
+    assert "cannot tell them apart" in entrenar.refusal("merge", "m.yaml", "-o", "out")["message"]
+
+
 def test_dropout_reaches_the_experts_however_rows_are_packed(entrenar, recipe, qwen):
     adapter = models.save_adapter(
         Path("start"), qwen, target_modules=[], target_parameters=families.EXPERTS
@@ -135,6 +194,7 @@ def test_dropout_reaches_the_experts_however_rows_are_packed(entrenar, recipe, q
     ("changes", "cause"),
     [
         ({"lora": {"dora": True}}, "DoRA cannot adapt experts"),
+        ({"lora": {"dora": True, "target_modules": ["gate"]}}, "DoRA cannot adapt routers"),
         ({"lora": {"target_modules": ["up_proj"]}}, "name both or neither"),
         ({"lora": {"modules_to_save": ["experts"]}}, "experts cannot be among modules_to_save"),
         ({"export": [{"type": "nf4"}]}, "choose a GGUF type"),

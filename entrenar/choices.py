@@ -4,7 +4,9 @@ from enum import StrEnum
 
 WeightType = StrEnum("WeightType", "FP32 FP16 BF16")
 ComputeType = StrEnum("ComputeType", "AUTO FP32 BF16 FP16")
-Starter = StrEnum("Starter", "LORA QLORA FULL SFT DPO ORPO SIMPO GRPO CLASSIFY REGRESS EMBED")
+Starter = StrEnum(
+    "Starter", "LORA QLORA FULL SFT DPO ORPO SIMPO KTO GRPO DISTILL CLASSIFY REGRESS REWARD EMBED"
+)
 MergeMethod = StrEnum(
     "MergeMethod", "LINEAR SLERP TASK_ARITHMETIC TIES DARE_LINEAR DARE_TIES MODEL_STOCK PASSTHROUGH"
 )

@@ -1,6 +1,7 @@
 """Reading the data that an argument names. For a run, it is read as its recipe read its own."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
@@ -11,7 +12,7 @@ from engine.data.chat.template_edits import with_system
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import FIELDS, DatasetKind
 from engine.data.formats.row_parser import RowParser
-from engine.data.readers.files import read_rows
+from engine.data.readers.files import read_records, read_rows
 from engine.data.rows import Row
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import Source, local_files, matching_paths
@@ -142,6 +143,15 @@ class DataReader:
         rows = [row for file in files for row in read_rows(file, *options)]
         self._require_used(parse_row.used, path)
         return rows
+
+    def begins_with(self, path: Path, kind: DatasetKind) -> bool:
+        """Return whether a file's first row has the fields of this kind of data."""
+        parse_row = RowParser(self.columns, self.format, self.system, kind)
+        with suppress(InputError):  # reading the whole file will report it
+            file = local_files(str(path))[0].fetch()
+            for _, fields in read_records(file, self.encoding, parse_row.known_names, self.header):
+                return isinstance(fields, dict) and parse_row.has_format(fields)
+        return False
 
     def _require_used(self, used: Collection[str], path: Path) -> None:
         for ours in (x for x in self.required if x not in used):

@@ -185,6 +185,7 @@ def init(
     column: Columns = None,
     encoding: Encoding = None,
     chat_template: ChatTemplate = None,
+    teacher: Annotated[str | None, option("MODEL", "A model to distill into the other.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="The recipe.")] = Path("recipe.yaml"),
     overwrite: Overwrite = False,
     quiet: Quiet = False,
@@ -194,7 +195,7 @@ def init(
     from entrenar.api.init import init
 
     Terminal(quiet, json).run(
-        init, model, data, template, column, encoding, chat_template, output, overwrite
+        init, model, data, template, column, encoding, chat_template, teacher, output, overwrite
     )
 
 

@@ -8,11 +8,9 @@ from typing import Any, Literal, NamedTuple, cast
 from engine.backends.protocol import Call, Kernel
 from engine.graph import dtypes
 from engine.graph.array import Array
-from engine.graph.dtypes import DType
 from engine.graph.shapes import Scratch, Spec
 from engine.graph.tensor import Node, Op, Tensor
 from engine.ops import nf4
-from engine.ops.linear_cross_entropy import LinearCrossEntropyOp
 from engine.ops.matmul import AddMatmul, Matmul
 
 Access = Literal["contiguous", "broadcast", "strided"]
@@ -160,41 +158,3 @@ def sort_scratch(node: Node) -> list[Spec]:
     """Return room for a GPU's sort by expert: each token's rank in an expert, and their counts."""
     shape = node.inputs[0].shape
     return [Spec(shape, dtypes.int32), Spec(shape[1:], dtypes.int32)]
-
-
-class CrossEntropyArgs(NamedTuple):
-    """The operands of a kernel that fills `log_probs` and `argmax` from rows of logits.
-
-    If `with_grad`, it overwrites `logits` with the gradient of `log_probs`.
-    """
-
-    logits: Array
-    labels: Array
-    log_probs: Array
-    argmax: Array
-    with_grad: bool
-    softcap: float
-
-
-def head_scratch(node: Node, rows: int, dtype: DType) -> list[Spec]:
-    """Return scratch for `rows` rows of logits, and for outputs that the head's gradient drops."""
-    vectors = [Spec((rows,), kind) for kind in (dtypes.float32, dtypes.int32)]
-    return [Spec((rows, node.inputs[1].shape[0]), dtype), *vectors]
-
-
-def head_chunks(op: LinearCrossEntropyOp, call: Call) -> Iterator[GemmArgs | CrossEntropyArgs]:
-    """Yield the steps of a linear cross-entropy op, in chunks of rows that fit its scratch."""
-    (hidden, head, labels, *scaled_hidden), outputs, (buffer, *spare) = call
-    for start in range(0, hidden.shape[0], buffer.shape[0]):
-        count = min(buffer.shape[0], hidden.shape[0] - start)
-        rows, targets = hidden.narrow(0, start, count), labels.narrow(0, start, count)
-        logits = buffer.narrow(0, 0, count)
-        yield GemmArgs(rows, head.permute((1, 0)), logits)
-        if scaled_hidden:
-            yield CrossEntropyArgs(logits, targets, spare[0], spare[1], True, op.softcap)
-            scaled = scaled_hidden[0].narrow(0, start, count)
-            yield GemmArgs(logits.permute((1, 0)), scaled, outputs[0], accumulate=start > 0)
-        else:
-            log_probs, argmax, *grad = (x.narrow(0, start, count) for x in outputs)
-            yield CrossEntropyArgs(logits, targets, log_probs, argmax, bool(grad), op.softcap)
-            yield from (GemmArgs(logits, head, x) for x in grad)

@@ -27,14 +27,14 @@ class Example:
     # "columns". A task may attach other data to the examples that it makes.
     metadata: Any = None
     starts: tuple[int, ...] = ()  # of each sequence after the first
-    type_start: int = 0  # the index from which the token type is 1; 0 if none has that
+    type_start: int = 0  # the index in each sequence from which the token type is 1, or 0
 
     @classmethod
     def joined(cls, parts: Sequence[Self], metadata: Any = None) -> Self:
         """Return one example of several sequences."""
         ids, mask = np.concatenate([x.ids for x in parts]), [x.loss_mask for x in parts]
         starts = tuple(accumulate(map(len, parts[:-1])))
-        return cls(ids, np.concatenate(mask), metadata=metadata, starts=starts)
+        return cls(ids, np.concatenate(mask), "", 0, metadata, starts, parts[0].type_start)
 
     @classmethod
     def untrained(cls, ids: Sequence[int], metadata: Any = None) -> Self:
@@ -53,7 +53,8 @@ class Example:
         if not self.starts:
             return [self]
         parts = (slice(*bounds) for bounds in pairwise((0, *self.starts, len(self))))
-        return [Example(self.ids[x], self.loss_mask[x], self.file, self.line) for x in parts]
+        alike = self.file, self.line, None, (), self.type_start
+        return [Example(self.ids[x], self.loss_mask[x], *alike) for x in parts]
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -65,7 +66,8 @@ class Example:
 
     @property
     def token_types(self) -> HostArray:
-        return (np.arange(len(self)) >= (self.type_start or len(self))).astype(np.int32)
+        positions = np.concatenate([np.arange(len(x)) for x in self.sequences])
+        return (positions >= (self.type_start or len(self))).astype(np.int32)
 
     @property
     def trained_count(self) -> int:

@@ -18,15 +18,29 @@ from engine.data.values import DecimalComma, checked_text
 from engine.errors import InputError, suggestion
 from engine.graph.dtypes import HostArray
 
+GOOD_VOTES = {"true", "1", "+1", "yes", "y", "good", "up", "thumbs up", "thumbsup", "upvote", "👍"}
+GOOD_VOTES |= {"like", "liked", "positive", "desirable", "chosen", "accepted", "helpful"}
+BAD_VOTES = {"false", "0", "-1", "no", "n", "bad", "down", "thumbs down", "thumbsdown", "downvote"}
+BAD_VOTES |= {"👎", "dislike", "disliked", "negative", "undesirable", "rejected", "unhelpful"}
 
-def read_value(label: Any) -> float:
+
+def read_vote(label: Any) -> bool:
+    """Return whether a label says that an answer is a good one."""
+    name = spelling_key(class_name(label)).replace("\ufe0f", "")  # which may follow an emoji
+    if name not in GOOD_VOTES | BAD_VOTES:
+        shown, expected = json.dumps(label, default=str)[:40], "true or false, 1 or 0, up or down"
+        raise InputError(f"label must be a vote, such as {expected}, not {shown}")
+    return name in GOOD_VOTES
+
+
+def read_value(label: Any, name: str = "label") -> float:
     try:
-        value = float(label if isinstance(label, DecimalComma) else checked_text(label, "label"))
+        value = float(label if isinstance(label, DecimalComma) else checked_text(label, name))
     except (InputError, ValueError):
         value = math.nan
     if not abs(value) <= float(np.finfo(np.float32).max):
         shown = json.dumps(label, default=str)[:40]
-        raise InputError(f"label must be a finite number, not {shown}")
+        raise InputError(f"{name} must be a finite number, not {shown}")
     return value
 
 

@@ -1,6 +1,6 @@
 """The types of a parsed row, before it is tokenized."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -68,6 +68,22 @@ class Pair:
 
 
 @dataclass(frozen=True)
+class Vote:
+    """A prompt with an answer that is voted good or bad."""
+
+    row: Single
+    is_good: bool
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A prompt and its answer for a reward model to score, or a preference pair with its margin."""
+
+    row: Single | Pair
+    margin: float = 0.0
+
+
+@dataclass(frozen=True)
 class Labeled:
     """A text, or a pair of texts, with its class, classes or regression value."""
 
@@ -92,7 +108,7 @@ class Prompt:
     columns: Mapping[str, Any]
 
 
-Row: TypeAlias = Single | Pair | Labeled | TextGroup | Prompt
+Row: TypeAlias = Single | Pair | Vote | Scored | Labeled | TextGroup | Prompt
 
 
 def contents_of(row: Row) -> list[Any]:
@@ -110,7 +126,19 @@ def contents_of(row: Row) -> list[Any]:
             return list(texts)
         case Pair(chosen, rejected):
             return contents_of(chosen) + contents_of(rejected)
+        case Vote(inner) | Scored(inner):
+            return contents_of(inner)
     return []
+
+
+def with_each_answer(row: Row, change: Callable[[Single], Single]) -> Row:
+    """Return the row after a change to each of the texts or conversations that it answers in."""
+    match row:
+        case Pair(chosen, rejected):
+            return Pair(change(chosen), change(rejected))
+        case Vote(inner) | Scored(inner):
+            return replace(row, row=with_each_answer(inner, change))  # type: ignore[arg-type]
+    return change(row) if isinstance(row, Single) else row
 
 
 def with_system(row: Single, system: str) -> Conversation:

@@ -34,8 +34,8 @@ def prompt_keys(row: Row) -> PromptKeys:
             stretches = (texts[first : first + 1], texts[: first + 1], texts[: second + 1], texts)
             a, b, c, d = map(_key, map("".join, stretches))
             return a, b, c, d, len(questions)
-        case rows.Pair(chosen) | rows.Prompt(chosen):
-            return prompt_keys(chosen)
+        case rows.Pair(inner) | rows.Prompt(inner) | rows.Vote(inner) | rows.Scored(inner):
+            return prompt_keys(inner)
         case rows.Completion(text) | rows.Labeled(text) | rows.TextGroup((text, *_)):
             key = _key(text)
         case rows.Text(text, length):

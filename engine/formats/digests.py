@@ -11,6 +11,7 @@ from engine.errors import InputError
 from engine.formats.files import read_json, write_json
 from engine.formats.huggingface import ModelFiles
 from engine.formats.safetensors import TensorFiles
+from engine.formats.weights import Weights
 from engine.host.cache import cache_folder
 
 THREADS, CHUNK_BYTES = 8, 1 << 19
@@ -34,6 +35,15 @@ def first_rows_digest(files: ModelFiles) -> str:
     weights, digest = files.weights(quantized=True), hashlib.sha256()
     for name in sorted(weights.infos):
         digest.update(weights.rows(name, 0, min(1, weights.infos[name].shape[0])).tobytes())
+    return digest.hexdigest()
+
+
+def tensors_digest(weights: Weights) -> str:
+    """Return a digest of the values of a few tensors, such as an adapter's."""
+    digest = hashlib.sha256()
+    for name in sorted(weights.infos):
+        for chunk in weights.chunks(name):
+            digest.update(chunk.tobytes())
     return digest.hexdigest()
 
 

@@ -21,12 +21,14 @@ class SamplingParams:
     top_k: int | None = None
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    vocab_size: int | None = None  # if the model has more logits, they are padding
 
 
 def sample_token(
     logits: HostArray, ids: Sequence[int], params: SamplingParams, rng: np.random.Generator
 ) -> int:
     """Choose the token that follows `ids`."""
+    logits = logits[: params.vocab_size]
     if not np.isfinite(logits.max()):
         message = "the model's output is not finite; its weights are damaged, or overflow fp16"
         raise RunError(message)

@@ -88,6 +88,11 @@ def block() -> AbstractContextManager[Scope]:
     return in_scope(Scope(Phase.BLOCK) if scope.get() is OUTSIDE else scope.get())
 
 
+def without_blocks() -> AbstractContextManager[Scope]:
+    """Keep the enclosed ops, which have no backward pass, out of checkpoint policies."""
+    return in_scope(Scope(Phase.OUTSIDE))
+
+
 @contextmanager
 def no_grad() -> Iterator[None]:
     """Disable gradient tracking, as a context manager or as a decorator."""

@@ -1,12 +1,13 @@
 """Checking a checkpoint's weights against its config, and loading them onto a device."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import zip_longest
 from pathlib import Path
 from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,7 @@ from engine.models.weight_formats.nf4 import Nf4
 from engine.nn.adapters import attach, linear_layers
 from engine.nn.embedding import OnDiskEmbedding, table_layers
 from engine.nn.grouped_linear import grouped_linears
+from engine.nn.layer import ParamSlice
 from engine.nn.linear import linears
 from engine.nn.storage import fill, fill_slot
 from engine.runtime.device_runner import DeviceRunner
@@ -238,14 +240,21 @@ def checked_weights(config: ModelConfig, files: ModelFiles) -> Weights:
     return weights
 
 
-def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> None:
-    """Load the frozen weights a chunk at a time, straight into their final place and format."""
+def load_weights(
+    model: LanguageModel, weights: Weights, backend: Backend, shared: Collection[str] = ()
+) -> None:
+    """Load the frozen weights a chunk at a time, straight into their final place and format.
+
+    Those that are `shared` with another model are left for that one to load.
+    """
     frozen = {name: x for name, x in model.slots().items() if not x.weight.requires_grad}
     oriented, loader = reoriented(weights, frozen), DeviceRunner(backend)
     for path, layer in linears(model):
         for part in layer.parts if not layer.weight.requires_grad else ():
             name, stored = f"{path}{part}.weight", layer.format_of(part)
-            if model.config.saved_in_nf4 and isinstance(stored, Nf4):
+            if name in shared:
+                pass
+            elif model.config.saved_in_nf4 and isinstance(stored, Nf4):
                 stored.load_saved(part, bitsandbytes.SavedMatrix(weights, name), backend)
             elif isinstance(stored, Mxfp4) and name + experts.MXFP4_PARTS.codes in weights.infos:
                 stored.load_saved(weights, name, backend)
@@ -260,10 +269,48 @@ def load_weights(model: LanguageModel, weights: Weights, backend: Backend) -> No
             table.read_rows = partial(weights.rows, name)
             del frozen[name]
     for name, param in frozen.items():
-        fill_slot(param, oriented.chunks(name), backend)
+        if name not in shared:
+            fill_slot(param, oriented.chunks(name), backend)
     for _, module in model.modules():
         for tensor, values in module.constants().items():
             fill(tensor, [values], backend)
+
+
+class ModelLayout(NamedTuple):
+    """A model for inference that has no data yet, and the parameters of its adapter."""
+
+    model: LanguageModel
+    adapter_params: Mapping[str, ParamSlice]
+
+
+def build_model(
+    config: ModelConfig,
+    adapter: SavedAdapter | None,
+    backend: Backend,
+    dtype: DType,
+    stored: Mapping[str, DType],
+    int8: bool = False,
+) -> ModelLayout:
+    """Lay a model out for a device. `stored` and `int8` are as in `choose_formats`."""
+    model = LanguageModel(config, dtype)
+    params = attach(model, replace(adapter.settings, token_rows={})) if adapter else {}
+    choose_formats(model, backend, stored, int8)
+    return ModelLayout(model, params)
+
+
+def fill_model(
+    layout: ModelLayout,
+    weights: Weights,
+    adapter: SavedAdapter | None,
+    backend: Backend,
+    shared: Collection[str] = (),
+) -> None:
+    """Load a model's weights. `weights` must hold any embeddings that the adapter trained."""
+    if adapter:
+        values = reoriented(joined(weights, adapter.tensors), layout.adapter_params)
+        for name, param in layout.adapter_params.items():
+            fill_slot(param, values.chunks(name), backend)
+    load_weights(layout.model, weights, backend, shared)
 
 
 def load_model(
@@ -274,16 +321,7 @@ def load_model(
     dtype: DType,
     stored: Mapping[str, DType] = MappingProxyType({}),
 ) -> LanguageModel:
-    """Build a model on a device. `weights` must hold any embeddings that the adapter trained.
-
-    `stored` is as in `choose_formats`.
-    """
-    model = LanguageModel(config, dtype)
-    if adapter:
-        params = attach(model, replace(adapter.settings, token_rows={}))
-        values = reoriented(joined(weights, adapter.tensors), params)
-        for name, param in params.items():
-            fill_slot(param, values.chunks(name), backend)
-    choose_formats(model, backend, stored)
-    load_weights(model, weights, backend)
-    return model
+    """Build a model on a device, and fill it."""
+    layout = build_model(config, adapter, backend, dtype, stored)
+    fill_model(layout, weights, adapter, backend)
+    return layout.model

@@ -13,6 +13,13 @@ if TYPE_CHECKING:
 Runnable: TypeAlias = "PretrainedModel | GgufModel"  # a model that can be loaded for inference
 
 
+def peek_runnable(name: str, revision: str | None = None) -> Runnable:
+    """Open a model or an adapter without downloading its weights."""
+    return (
+        open_runnable(name) if is_gguf(Path(name)) else PretrainedModel.peek(name, None, revision)
+    )
+
+
 def open_runnable(name: str, base: str | None = None) -> Runnable:
     """Open a model or an adapter. `base` overrides the base model that an adapter names."""
     if is_gguf(Path(name)) or (base and is_gguf(Path(base))):

@@ -13,7 +13,7 @@ from engine.graph.tensor import Tensor
 from engine.nn.layer import Layer, ParamSlice
 from engine.ops.activations import soft_cap
 from engine.ops.indexing import put_rows, take_rows
-from engine.ops.linear_cross_entropy import label_log_probs
+from engine.ops.linear_cross_entropy import HeadInputs, label_log_probs
 from engine.ops.matmul import add_matmul
 from engine.ops.selection import without_gradient_for
 from engine.ops.views import concatenate, zeros
@@ -111,13 +111,18 @@ class LMHead(TableLayer):
         self, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None, temperature: float = 1.0
     ) -> tuple[Tensor, Tensor]:
         """Return each label's log-probability, and the argmax token at each position."""
+        hidden, table, softcap = self.inputs(hidden, dropout_keys, temperature)
+        return label_log_probs(hidden, table, labels, softcap)
+
+    def inputs(self, hidden: Tensor, dropout_keys: Tensor | None, temperature: float) -> HeadInputs:
+        """Return the logits at a temperature as one product, for an op that fuses it."""
         table = self.table()
         if self.adapter:  # [x, a_out] @ [W, B]' is x W' + a_out B', so the logits are never stored
             a_out, b = self.adapter(hidden, dropout_keys)
             hidden, table = concatenate([hidden, a_out], -1), concatenate([table, b], -1)
         if temperature != self.scale:
             hidden = hidden / (temperature / self.scale)
-        return label_log_probs(hidden, table, labels, self.softcap / temperature)
+        return HeadInputs(hidden, table, self.softcap / temperature)
 
     def own_slots(self) -> dict[str, ParamSlice]:
         return {} if self.tied else super().own_slots()

@@ -87,7 +87,8 @@ class FusedLinear(Linear):
         deltas = {part: Delta(zeros((x.shape[0], n), x.dtype)) for part, n in sizes.items()}
         for adapter in self.adapters:
             deltas |= adapter(x, dropout_keys)
-        if self.adapters or not self.is_dense:
+        is_padded = self.weight.shape != (sum(sizes.values()), self.in_features)
+        if self.adapters or is_padded or not self.is_dense:
             fused = self.add_base(concatenate([delta.addend for delta in deltas.values()], -1), x)
         else:
             fused = linear(x, self.weight)

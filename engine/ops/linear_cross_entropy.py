@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from engine.graph import dtypes, tape
 from engine.graph.shapes import Sizes, Spec, concrete, require
@@ -10,6 +11,14 @@ from engine.ops.activations import soft_cap, soft_cap_grad
 from engine.ops.constants import arange
 from engine.ops.elementwise import exp, where, wide
 from engine.ops.reduce import first_largest, logsumexp
+
+
+class HeadInputs(NamedTuple):
+    """A head's logits before they are computed: they are soft_cap(hidden @ head', softcap)."""
+
+    hidden: Tensor
+    head: Tensor
+    softcap: float
 
 
 class LinearCrossEntropyOp(Op):

@@ -35,7 +35,11 @@ POOL = 262_139  # random values, which all weights share; a prime, so that no tw
 
 
 def reduced_model(
-    config: ModelConfig, lora: LoraConfig | None, dtype: DType, context: int
+    config: ModelConfig,
+    lora: LoraConfig | None,
+    dtype: DType,
+    context: int,
+    is_trained: bool = True,
 ) -> tuple[LanguageModel, dict[str, ParamSlice]]:
     """Return a model with one of each kind of layer in `config`, and its trainable weights."""
     vocab_size = min(config.vocab_size, VOCAB_SIZE + config.vocab_size % ALIGNMENT)
@@ -58,7 +62,7 @@ def reduced_model(
         rows = {k: tuple(range(min(len(ids), vocab_size))) for k, ids in lora.token_rows.items()}
         slots = adapters.attach(model, replace(lora, token_rows=rows))
     else:
-        slots = adapters.train_all(model)
+        slots = adapters.train_all(model) if is_trained else {}
     dropped = _drop_repeated_layers(model, slots)
     return model, {name: slot for name, slot in slots.items() if not name.startswith(dropped)}
 

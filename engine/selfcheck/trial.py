@@ -22,6 +22,8 @@ from engine.graph.graph import trace
 from engine.graph.shapes import Spec, concrete, fixed
 from engine.graph.tensor import Tensor
 from engine.models.config import ModelConfig
+from engine.models.frozen import DeviceModel, FrozenModel
+from engine.models.inputs import ModelInputs
 from engine.models.language_model import LanguageModel
 from engine.models.loading import load_weights
 from engine.models.weight_formats.choosing import choose_formats
@@ -46,6 +48,7 @@ DISTINCT_TOKENS = 48  # few, so that they repeat, as they do in a text
 # The new tokens of each sequence, in each step of decoding. Few and many take different kernels.
 DECODING_STEPS = ((41, 9, 20), (5, 1, 4), (1, 1, 1), (1, 1, 1), (1, 1, 1))
 LOSS_SCALE = 256.0
+TEACHER_SEED = 100  # which none of the trained model's weights has
 RATES = (0.3, 0.1, 0.2)  # large, so that an update shows in 16 bits
 # For a relative error. docs/benchmarks.md has the errors that rounding was measured to cause.
 TOLERANCES = {dtypes.float32: 1e-3, dtypes.float16: 1e-2, dtypes.bfloat16: 6e-2}
@@ -106,7 +109,9 @@ class Trial:
         batches = self._batches(model.config.vocab_size)
         bounds = BatchBounds.of([x for batch in batches for x in batch], len(BATCHES[0]))
         bounds = bounds._replace(sharing=Sharing.among(batches) if self.shares_prefixes else None)
-        objective = _SmoothLoss(self.objective, self.decodes)
+        task = self.objective.with_models(lambda x: self._reduced(x, backend, tokens))
+        task.load_models()
+        objective = _SmoothLoss(task, self.decodes)
         step = Step(objective, model, TrainableWeights(slots), self.optimizer)
         planner = Planner(step, backend, Workload(bounds, bounds, tokens, host_bytes=0))
         plan = planner.plan_with(NAMED_POLICIES["save_nothing" if self.recomputes else "save_all"])
@@ -116,6 +121,14 @@ class Trial:
         executor.scaler = LossScaler(LOSS_SCALE, dynamic=False)
         load_weights(model, RandomWeights(model.slots(), model.config, None, seed=0), backend)
         return executor
+
+    def _reduced(self, frozen: FrozenModel, backend: Backend, context: int) -> DeviceModel:
+        """Return a few layers of a teacher, without its adapter and with the model's vocabulary."""
+        config = replace(frozen.config, vocab_size=self.config.vocab_size)
+        model, _ = reduced_model(config, None, self.dtype, context, is_trained=False)
+        choose_formats(model, backend, stored={})
+        weights = RandomWeights(model.slots(), model.config, None, seed=TEACHER_SEED)
+        return DeviceModel(model, lambda: load_weights(model, weights, backend))
 
     def _trainable(self, executor: Executor, seed: int) -> Weights:
         return RandomWeights(executor.step.weights.slots, self.config, self.lora, seed)
@@ -202,10 +215,10 @@ class _SmoothLoss(Objective):
     def __init__(self, task: Objective, decodes: bool):
         self._task, self._decodes = task, decodes
 
-    def outputs(
-        self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
+    def forward(
+        self, model: LanguageModel, inputs: ModelInputs, rows: Tensor, labels: Tensor
     ) -> Sequence[Tensor]:
-        return self._task.outputs(model, hidden, labels, dropout_keys)
+        return self._task.forward(model, inputs, rows, labels)
 
     def terms(self, outputs: Sequence[Tensor], operands: Sequence[Tensor]) -> dict[str, Tensor]:
         losses, (weights,) = softplus(-outputs[0]), operands

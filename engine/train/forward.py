@@ -19,8 +19,6 @@ from engine.models.config import ModelConfig
 from engine.models.inputs import ModelInputs, RouterOutput
 from engine.models.language_model import LanguageModel
 from engine.models.mixers import MIXERS
-from engine.models.pooling import pool
-from engine.ops.indexing import take_rows
 from engine.runtime.program import Program
 from engine.train.objectives.base import Objective
 
@@ -39,10 +37,7 @@ def outputs_of(
     inputs = inputs._replace(
         dropout_keys=dropout_keys, token_types=token_types, router_outputs=router_outputs
     )
-    hidden = pool(model.model(inputs), inputs, rows, model.config.pooling)
-    if dropout_keys is not None:
-        dropout_keys = take_rows(dropout_keys[:, None], rows).reshape(*rows.shape)
-    return objective.outputs(model, hidden, labels, dropout_keys)
+    return objective.forward(model, inputs, rows, labels)
 
 
 def forward_graph(objective: Objective, model: LanguageModel, limits: Limits) -> Graph:
@@ -60,21 +55,25 @@ def dropout_forward_graph(objective: Objective, model: LanguageModel, limits: Li
         return trace(forward, [PER_TOKEN, *pack_specs(limits)])
 
 
-def can_share(config: ModelConfig, bounds: BatchBounds) -> bool:
+def can_share(objective: Objective, config: ModelConfig, bounds: BatchBounds) -> bool:
     """Whether prefixes may be shared. Under LongRoPE, they depend on their sequence's length."""
-    all_can = all(MIXERS[type(mixer)].can_share_prefixes(mixer) for mixer, _ in config.layers)
-    all_can &= config.pooling == "lasttoken"
-    return all_can and all(bounds.max_seqlen <= length for length in config.longrope_thresholds)
+    return all(
+        x.pooling == "lasttoken"
+        and all(MIXERS[type(mixer)].can_share_prefixes(mixer) for mixer, _ in x.layers)
+        and all(bounds.max_seqlen <= length for length in x.longrope_thresholds)
+        for x in (config, *(model.config for model in objective.models_in_graph))
+    )
 
 
 def inference_bounds(
+    objective: Objective,
     examples: Sequence[Example],
     config: ModelConfig,
     share_prefixes: bool,
     group: int = INFERENCE_GROUP,
 ) -> BatchBounds:
-    bounds = BatchBounds.of(examples, group)
-    if not share_prefixes or not can_share(config, bounds):
+    bounds = objective.val_bounds(BatchBounds.of(examples, group))
+    if not share_prefixes or not can_share(objective, config, bounds):
         return bounds
     samples = sample_groups(examples, group, shuffled=False)
     return bounds._replace(sharing=Sharing.among(samples))
@@ -96,7 +95,9 @@ class ForwardPass:
         group: int = INFERENCE_GROUP,
     ) -> "ForwardPass":
         """Compile a forward pass, in its own arena, for the `inference_groups` of the examples."""
-        bounds = inference_bounds(examples, model.config, share_prefixes=True, group=group)
+        objective = objective.with_models(lambda frozen: frozen.build(backend, model.dtype))
+        objective.load_models()
+        bounds = inference_bounds(objective, examples, model.config, True, group)
         packer = Packer.for_bounds(bounds, backend.micro_tokens + bounds.prefix, backend)
         graph = forward_graph(objective, model, packer.limits)
         return ForwardPass(packer, Program.standalone(graph, backend, packer.limits.sizes))
@@ -124,7 +125,7 @@ class Standalone:
 
     @cached_property
     def kv_cache(self) -> KVCache:
-        bounds = BatchBounds.of(self.rows, INFERENCE_GROUP)
+        bounds = self.objective.val_bounds(BatchBounds.of(self.rows, INFERENCE_GROUP))
         sizes = self.objective.requirements(bounds, bounds).kv_cache
         assert sizes is not None
         return KVCache(DecodePlan(self.model, self.backend, *sizes))

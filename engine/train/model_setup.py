@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from engine.graph.dtypes import DType
 from engine.models.config import HEAD, NO_DROPOUT, ModelConfig
 from engine.models.families import family_of
 from engine.models.fingerprint import fingerprint
+from engine.models.frozen import FrozenModel, Quantization
 from engine.models.language_model import LanguageModel
 from engine.models.loading import in_nf4, load_model, meta_model, weights_in_nf4
 from engine.models.patched_weights import PatchedWeights, Rows, frozen_embeddings, resized_config
@@ -41,7 +41,7 @@ class ModelSetup:
     requested_lora: LoraConfig | None  # None: every weight is trained
     tokenizer: TokenizerFolder
     new_tokens: Mapping[int, Sequence[int]]  # each with the ids of its former pieces
-    quantize: Literal["none", "nf4", "int8"]
+    quantize: Quantization
     labels: Labels | None = None  # for a head that predicts them
     known_to_head: Collection[int] = ()  # new tokens whose rows of lm_head were trained, and stay
     sentence: SentenceConfig | None = None  # for a model that embeds
@@ -100,6 +100,14 @@ class ModelSetup:
         """Load the model as it is before step 1, for inference."""
         weights, stored = self.base_weights(), self._stored_dtypes()
         return load_model(self.config, weights, self.start.adapter, backend, dtype, stored)
+
+    def same_weights(self, other: FrozenModel) -> set[str]:
+        """Return the names of the weights that another model would load just as this one does."""
+        source = other.source
+        has_same_base = isinstance(source, PretrainedModel) and source.base == self.start.base
+        if self.lora is None or not has_same_base or other.quantize != self.quantize:
+            return set()
+        return self._stored_dtypes().keys() & source.stored_dtypes().keys()
 
     def _stored_dtypes(self) -> dict[str, DType]:
         changed = (self.config.embeddings, HEAD) if self.new_tokens else ()

@@ -115,6 +115,7 @@ class Planner:
         self._packers = cache(self._plan_packers)
         packers = self._packers(self.micro_tokens)
         needs = step.objective.requirements(work.train, work.val)
+        self._outside_bytes = step.objective.device_bytes(backend)
         self.sizes = packers["train"].limits.sizes
         self.traced = step.accumulate(packers["train"].limits)
         self.activations = Activations(Pipeline(self.traced).optimize().specialize(backend).graph)
@@ -244,7 +245,7 @@ class Planner:
         packs = self.work.steps * -(-self.work.train.tokens // micro_tokens)
         runtime += self.backend.cached_launches_bytes(main.graph, packs)
         return Footprint(
-            weights=sum(x.spec.nbytes({}) for x in frozen),
+            weights=sum(x.spec.nbytes({}) for x in frozen) + self._outside_bytes,
             optimizer=sum(x.spec.nbytes({}) for x in weights.buffers),
             activations=arena_bytes - arena.scratch_bytes,
             workspace=arena.scratch_bytes,

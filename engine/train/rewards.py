@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from engine.backends.protocol import Backend
 from engine.data.examples import Example
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import EntrenarError, RunError
@@ -39,6 +40,7 @@ class RewardContext(NamedTuple):
 
     steps: int  # that are done
     logged: dict[str, list[float]]  # by the functions themselves
+    backend: Backend  # on which a reward model runs
 
 
 Scoring: TypeAlias = Callable[[Sequence[Answer], RewardContext], Sequence[float]]
@@ -161,10 +163,10 @@ class RewardScorer:
     stop_ids: Collection[int]
 
     def __call__(
-        self, rows: Sequence[Example], answers: Sequence[list[int]], steps: int
+        self, rows: Sequence[Example], answers: Sequence[list[int]], steps: int, backend: Backend
     ) -> Rewards:
         decoded = list(map(self._answer, rows, answers))
-        context = RewardContext(steps, defaultdict(list))
+        context = RewardContext(steps, defaultdict(list), backend)
         table = np.array([_scored(reward, decoded, context) for reward in self.rewards])
         sums = np.nansum(table.T * [reward.weight for reward in self.rewards], axis=1)
         totals = np.where(np.isnan(table).all(axis=0), np.nan, sums)
@@ -175,10 +177,10 @@ class RewardScorer:
         return Rewards(totals, {"reward": _mean(totals), **scores})
 
     def row_results(
-        self, rows: Sequence[Example], answers: Sequence[list[int]], steps: int
+        self, rows: Sequence[Example], answers: Sequence[list[int]], steps: int, backend: Backend
     ) -> list[dict[str, Any]]:
         """Return each row's answer and its reward, if any. Other metrics are those of all rows."""
-        rewards, scores = self(rows, answers, steps)
+        rewards, scores = self(rows, answers, steps, backend)
         known = [None if math.isnan(reward) else reward for reward in rewards.tolist()]
         return [
             {"reference": row.metadata["answer"], "generated": text, **scores, "reward": reward}

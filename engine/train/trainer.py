@@ -110,6 +110,7 @@ class Trainer:
         with group.local_main_first():
             base = setup.base_weights()
         load_weights(self.model, base, self.backend)
+        self.objective.load_models()
         if not start:
             self.executor.load(self.initial_weights())
         self._restore(start)

@@ -18,6 +18,7 @@ from engine.models.language_model import LanguageModel
 from engine.train.objectives.base import Objective, column
 from engine.train.objectives.embed import Embed
 from engine.train.objectives.regress import Regress
+from engine.train.objectives.reward import BradleyTerry
 from engine.train.objectives.sft import Sft
 from engine.train.objectives.simpo import Simpo
 from engine.train.statistics import Statistic, mean
@@ -29,8 +30,9 @@ from entrenar.evaluation.evaluator import Evaluation, Evaluator, LoadedModel
 from entrenar.generation import report_cut_answers
 from entrenar.job.evaluators import prediction_kind
 from entrenar.metrics import BUILT_IN_METRICS
-from entrenar.tasks.base import TaskInputs
+from entrenar.tasks.base import Task, TaskInputs
 from entrenar.tasks.embed import EmbedTask
+from entrenar.tasks.reward import RewardTask
 
 PER_TOKEN = ("loss", "perplexity", "token_accuracy")
 METRICS = {  # that need no answers
@@ -38,7 +40,6 @@ METRICS = {  # that need no answers
     DatasetKind.CLASSES: ("loss", "accuracy", "macro_f1", "matthews"),
     DatasetKind.VALUES: ("loss", "mae", "pearson", "spearman"),
     DatasetKind.EMBEDDING: ("loss",),
-    DatasetKind.PROMPTS: ("reward",),
 }
 LARGEST_EXPONENT = 700
 
@@ -59,6 +60,7 @@ class Candidate(NamedTuple):
     model: OpenedModel
     evaluator: Evaluator
     of_pairs: Evaluator | None  # for preference pairs, whose chosen answers `evaluator` has
+    task: Task | None  # whose own metrics are measured
 
     @classmethod
     def of(cls, model: OpenedModel, request: EvalRequest) -> Self:
@@ -68,18 +70,20 @@ class Candidate(NamedTuple):
         if not model.config.has_lm_head:
             result = "predicts labels" if model.config.labels else "gives vectors"
             _refuse_options_of_text(request, model.name, result)
-        elif rows.are_prompts:
-            kind = DatasetKind.PROMPTS
-        dataset = rows.dataset(reader := rows.reader(model.tokenizer), kind)
-        objective = _objective(model.config, dataset, reader, request)
+        task = rows.scoring_task(model.config, reader := rows.reader(model.tokenizer))
+        dataset = rows.dataset(reader, task.dataset_kind if task else kind)
+        if task:
+            objective = _task_objective(task, model.config, dataset, reader, request)
+        else:
+            objective = _objective(model.config, dataset, reader, request)
         evaluator, of_pairs = Evaluator(dataset, reader.tokenizer, objective), None
         if request.settings.metrics:
             evaluator = evaluator.answering(request.settings)
-        if dataset.total("formats").keys() == {PAIR.name} or rows.are_pairs:
+        if not task and (dataset.total("formats").keys() == {PAIR.name} or rows.are_pairs):
             with only_warnings():
                 pairs = rows.dataset(reader, DatasetKind.PAIRS)
             of_pairs = Evaluator(pairs, reader.tokenizer, Simpo(1, 0))
-        candidate = cls(model, evaluator, of_pairs)
+        candidate = cls(model, evaluator, of_pairs, task)
         _check_names(candidate.metrics, request.other_metrics)
         return candidate
 
@@ -94,7 +98,8 @@ class Candidate(NamedTuple):
         of_pairs = ["preference_accuracy"] if self.of_pairs else []
         objective, kind = self.evaluator.objective, self.evaluator.dataset.sources[0].kind
         of_vectors = objective.metrics if isinstance(objective, Embed) else ()
-        return [*METRICS[kind], *of_vectors, *of_pairs, *of_answers]
+        own = [x.removeprefix("eval_") for x in self.task.metrics] if self.task else METRICS[kind]
+        return [*own, *of_vectors, *of_pairs, *of_answers]
 
     def has_tokens_of(self, other: "Candidate") -> bool:
         """Whether its metrics of tokens, if it has any, are over the same tokens as another's."""
@@ -122,13 +127,26 @@ class Candidate(NamedTuple):
         return Evaluation(results, {name: statistics[name] for name in self.metrics})
 
 
+def _task_objective(
+    task: Task, config: ModelConfig, dataset: Dataset, reader: DataReader, request: EvalRequest
+) -> Objective:
+    if isinstance(task, RewardTask):  # which needs no recipe
+        if request.settings.metrics:
+            raise InputError("this model gives rewards, and no answers for a ‹metric›")
+        return BradleyTerry(task.center)
+    assert request.rows.loaded is not None
+    recipe = request.rows.loaded.recipe
+    section = recipe.eval.model_copy(update={"limit": request.settings.limit})
+    recipe = recipe.model_copy(update={"eval": section})
+    objective = task.objective(TaskInputs(recipe, config, [dataset], reader.tokenizer, 0))
+    for model in objective.frozen_models:
+        model.download()
+    return objective
+
+
 def _objective(
     config: ModelConfig, dataset: Dataset, reader: DataReader, request: EvalRequest
 ) -> Objective:
-    if (recipe := request.rows.recipe) and dataset.sources[0].kind is DatasetKind.PROMPTS:
-        section = recipe.eval.model_copy(update={"limit": request.settings.limit})
-        recipe = recipe.model_copy(update={"eval": section})
-        return recipe.task.objective(TaskInputs(recipe, config, [dataset], reader.tokenizer, 0))
     if config.sentence:
         return _embedding_objective(config, dataset, request)
     if (labels := config.labels) is None:

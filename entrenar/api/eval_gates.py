@@ -35,7 +35,8 @@ class EvalGates(NamedTuple):
         conditions = list(map(_parsed, texts))
         if recipe is None:
             return cls(conditions, {})
-        return cls(conditions, recipe.gates, has_own_loss=bool(recipe.task.step_metrics))
+        has_own_loss = bool(recipe.task.step_metrics) and not recipe.task.scores_in_eval
+        return cls(conditions, recipe.gates, has_own_loss)
 
     @property
     def metrics(self) -> list[str]:

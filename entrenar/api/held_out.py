@@ -10,12 +10,14 @@ from typing import Self
 from engine.data.chat.builtin_templates import BUILTIN_TEMPLATES
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import DatasetKind
+from engine.data.labels import Problem
 from engine.data.sources import Source, matching_paths
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError
 from engine.events import silenced, warn
 from engine.formats.huggingface import locate
 from engine.formats.tokenizer import SavedTemplate
+from engine.models.config import ModelConfig
 from engine.train.checkpoints import STATE
 from entrenar.api.arguments import refuse_given
 from entrenar.data_reader import Columns, DataReader, run_folder
@@ -27,6 +29,8 @@ from entrenar.recipe.schema import Recipe, TemplateFrom
 from entrenar.run.folder import RunFolder
 from entrenar.run.pins import pinned
 from entrenar.run.state import RunState
+from entrenar.tasks.base import Task
+from entrenar.tasks.reward import RewardTask
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class HeldOutRows:
 
     @property
     def are_prompts(self) -> bool:
-        """Whether the rows are those of a task that rewards answers."""
+        """Whether the rows are those of a task that samples its answers."""
         return self.recipe is not None and self.recipe.task.dataset_kind is DatasetKind.PROMPTS
 
     @property
@@ -68,6 +72,19 @@ class HeldOutRows:
         """Whether the rows are known to be preference pairs, before they are read."""
         recipe = None if self.file else self.recipe
         return recipe is not None and recipe.task.dataset_kind is DatasetKind.PAIRS
+
+    def scoring_task(self, config: ModelConfig, reader: DataReader) -> Task | None:
+        """Return the task whose own metrics a model gets on these rows, if there is one."""
+        task = self.loaded.recipe.task if self.loaded else None
+        if config.labels and config.labels.problem is Problem.VALUE:
+            task = task if isinstance(task, RewardTask) else RewardTask()
+        if not task or not task.scores_in_eval or task.has_lm_head != config.has_lm_head:
+            return None
+        if self.file is None:
+            return task if self.recipe and self.recipe.task is task else None
+        if task.dataset_kind in (DatasetKind.VOTES, DatasetKind.SCORED_PAIRS):
+            return task if reader.begins_with(self.file, task.dataset_kind) else None
+        return task if self.recipe else None
 
     @property
     def files(self) -> list[Path]:

@@ -15,7 +15,7 @@ from engine.data.formats.row_parser import RowParser
 from engine.data.labels import Problem
 from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
 from engine.data.readers.files import read_records
-from engine.data.rows import Conversation, Pair, Prompt
+from engine.data.rows import Conversation, Pair, Prompt, Row, Scored, Vote
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import local_files
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
@@ -25,6 +25,7 @@ from engine.events import warn
 from engine.formats.tokenizer import SavedTemplate
 from engine.models.config import ModelConfig
 from engine.models.pretrained import PretrainedModel
+from engine.models.runnable import peek_runnable
 from entrenar.api.arguments import refuse_given
 from entrenar.api.held_out import template_of, template_setting
 from entrenar.data.survey import KNOWN, Survey
@@ -37,6 +38,9 @@ from entrenar.recipe.draft import Draft, Key
 from entrenar.results import Result
 from entrenar.tasks import TASKS
 from entrenar.tasks.base import Task
+from entrenar.tasks.distill import DistillTask
+from entrenar.tasks.grpo import GrpoTask
+from entrenar.tasks.kto import KtoTask, balancing, count_votes, is_uneven
 from entrenar.text import counted
 
 ROWS_SURVEYED, CHARACTERS_SURVEYED = 20_000, 1 << 25  # a file may be sorted by its labels
@@ -67,6 +71,7 @@ def init(
     column: Columns,
     encoding: str | None,
     chat_template: str | None,
+    teacher: str | None,
     output: Path,
     overwrite: bool,
 ) -> Result:
@@ -82,7 +87,10 @@ def init(
     tokenizer = replace(model.example_tokenizer(), special_tokens="error")
     reader = DataReader(tokenizer).with_options(column, encoding)
     survey, draft = _survey(files, reader), Draft(output, {}, {})
+    starter = "distill" if teacher and starter == "lora" else starter
     task = _choose_task(draft, survey, starter, model.config)
+    if not isinstance(task, DistillTask):
+        refuse_given(f"with the task {task.name}", teacher=teacher)
     sentence = sentence_config(task, model.config)
     reader = replace(reader, tokenizer=(tokenizer := replace(tokenizer, sentence=sentence)))
     ignored = {name: None for name, theirs in reader.columns.items() if not theirs}
@@ -93,7 +101,7 @@ def init(
     if encoding:
         draft.keys["data.encoding"] = Key(encoding, "of the file")
     chats = _conversations(survey.rows[:ROWS_PARSED], RowParser(columns, kind=task.dataset_kind))
-    if not task.has_lm_head:
+    if not task.uses_chat_template or model.config.encoder:
         refuse_given(f"with the task {task.name}", chat_template=chat_template)
     elif template := _choose_template(draft, chat_template, chats, tokenizer):
         reader = reader.with_template(template)
@@ -108,7 +116,9 @@ def init(
     task.head_labels([dataset], model.config.labels)
     _choose_metrics(draft, dataset, task, chats)
     _choose_weights(draft, model, starter)
-    if model.config.has_lm_head and not task.has_lm_head:
+    if isinstance(task, DistillTask):
+        _choose_teacher(draft, teacher)
+    if model.config.has_lm_head and not task.uses_chat_template:
         advice = f"an encoder such as {SMALL_ENCODER} learns this faster, and often better"
         draft.propose("model.path", draft.keys["model.path"].value, advice)
     if starter not in TASKS and dataset.total("formats").keys() == {"text"} and survey.content[1:]:
@@ -148,11 +158,13 @@ def _choose_task(draft: Draft, survey: Survey, starter: str, config: ModelConfig
 
 
 def _conversations(rows: Sequence[Fields], parse_row: RowParser) -> list[Conversation]:
-    found = []
+    found: list[Row] = []
     for fields in rows:
         with suppress(InputError):  # reading the whole file will report it
             match parse_row(fields):
-                case Pair(row) | Prompt(row) | (Conversation() as row):
+                case Pair(row) | Prompt(row) | Vote(row) | Scored(Pair(row)):
+                    found.append(row)
+                case row:
                     found.append(row)
     return [row for row in found if isinstance(row, Conversation)]
 
@@ -206,6 +218,9 @@ def _choose_sizes(
 
 def _choose_label_keys(draft: Draft, dataset: Dataset, task: Task, model: PretrainedModel) -> Task:
     """Propose the keys that depend on the range of the rows' numbers, and return the task."""
+    if isinstance(task, KtoTask) and all(votes := count_votes(dataset)) and is_uneven(*votes):
+        for key, weight in balancing(*votes).items():
+            draft.propose(f"task.{key}", weight, "to balance {:,} good and {:,} bad".format(*votes))
     if task.dataset_kind not in (DatasetKind.VALUES, DatasetKind.EMBEDDING):
         return task
     labels = {row.metadata for row in dataset.examples} - {None}
@@ -221,9 +236,10 @@ def _choose_metrics(
     draft: Draft, dataset: Dataset, task: Task, chats: Sequence[Conversation]
 ) -> None:
     keys = draft.keys
-    if task.dataset_kind is DatasetKind.PROMPTS:
+    if isinstance(task, GrpoTask):
         _choose_rewards(draft, [row.metadata["answer"] for row in dataset.examples])
-    if not task.has_lm_head or not keys["data.val"].value or "text" in dataset.total("formats"):
+    has_references = task.has_lm_head and not isinstance(task, KtoTask)
+    if not has_references or not keys["data.val"].value or "text" in dataset.total("formats"):
         return
     keys["eval.metrics"] = Key([], f"any of {', '.join(BUILT_IN_METRICS)}, or file.py:function")
     calling = sum(any("tool_calls" in message for message in chat.messages) for chat in chats)
@@ -243,6 +259,16 @@ def _choose_rewards(draft: Draft, answers: Sequence[str | None]) -> None:
     if not file.exists():  # one that is there is the user's own by now
         draft.files[file] = REWARDS
         warn(f"write your reward in {file}; the one that is there only prefers short answers")
+
+
+def _choose_teacher(draft: Draft, name: str | None) -> None:
+    if name is None:
+        warn("set task.teacher, or pass ‹teacher›; for now it is the student itself")
+        path = draft.keys["model.path"].value
+    else:
+        peek_runnable(name)
+        path = draft.relative(Path(name)) if Path(name).exists() else name
+    draft.keys["task.teacher"] = Key(path, "any model with the same vocabulary")
 
 
 def _choose_weights(draft: Draft, model: PretrainedModel, starter: str) -> None:

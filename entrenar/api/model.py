@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack
 
@@ -16,7 +17,16 @@ from engine.data.formats.row_formats import DatasetKind
 from engine.data.formats.row_parser import RowParser
 from engine.data.formats.tool_calls import calls_in
 from engine.data.labels import Problem
-from engine.data.rows import Completion, Conversation, Labeled, Row, contents_of, with_tools
+from engine.data.rows import (
+    Completion,
+    Conversation,
+    Labeled,
+    Pair,
+    Row,
+    Scored,
+    contents_of,
+    with_tools,
+)
 from engine.data.sources import matching_paths
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
 from engine.data.values import Fields, checked_text, parse_json
@@ -53,6 +63,8 @@ from entrenar.text import counted, one_line
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]  # a text, or messages
 Decode: TypeAlias = Callable[[list[int], SamplingParams], Iterator[NewToken]]  # after a prompt
 T = TypeVar("T")
+
+OF_REJECTED = "generated_rejected"  # the field for the reward of a pair's second answer
 
 
 class EmbedOptions(TypedDict, total=False):
@@ -103,6 +115,8 @@ class Model:
             self._pretrained = open_runnable(self.name, os.fspath(base) if base else None)
             self._labels = self._pretrained.config.labels
             self._kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
+            if self._labels and self._labels.problem is Problem.VALUE:  # it may be a reward model
+                self._kind = DatasetKind.TEXTS_OR_ANSWERS
 
     def __del__(self, collect: Callable[[], int] = gc.collect) -> None:  # gc is gone at exit
         if vars(self).pop("_network", None):
@@ -117,10 +131,10 @@ class Model:
         """Return the answer to a prompt or to messages; from a classifier, the label."""
         return str(exhaust(self.stream(prompt, **options))["text"])
 
-    def predict(self, texts: str | Sequence[str | Sequence[str]]) -> Any:
+    def predict(self, texts: str | Sequence[Prompt | Sequence[str]]) -> Any:
         """Return the `label` and any `probabilities` of a text or a pair, or of each one listed.
 
-        A pair that is in no list must be a tuple.
+        A pair that is in no list must be a tuple. For a reward model, list conversations.
         """
         if isinstance(texts, tuple) and len(texts) == 2 and all(isinstance(x, str) for x in texts):
             return self.predict([list(map(str, texts))])[0]
@@ -128,7 +142,7 @@ class Model:
             if not self._labels:
                 raise InputError("this model predicts no labels", self.name)
             parse = RowParser(kind=self._kind)
-            listed = _each(texts, lambda item: self._text(parse(_as_row(item))))
+            listed = _each(texts, lambda item: self._texts(parse(_as_row(item)))[0])
             found = predict_all(self._network, self._backend, listed)[0] if listed else []
         return found[0] if isinstance(texts, str) else found
 
@@ -217,7 +231,7 @@ class Model:
             if taken := next((name for name in added if name in fields), None):
                 problem = f"the row already has the field '{taken}', where its answer would go"
                 raise InputError(problem)
-            prompt = self._text(row) if self._labels else _question(row, tokenizer, options)
+            prompt = self._texts(row) if self._labels else _question(row, tokenizer, options)
             return fields, prompt, added
 
         with self._call():
@@ -229,8 +243,7 @@ class Model:
             tokenizer, options["tools"] = reader.tokenizer, tools_of(options, reader.tokenizer)
             rows, prompts, names = zip(*reader.rows(file, convert, self._kind), strict=True)
             if self._labels:
-                predictions, rate = predict_all(self._network, self._backend, prompts)
-                found = [{"generated": x["label"], **x} for x in predictions]
+                found, rate = self._predictions(prompts)
             else:
                 sampling, network = sampling_params(tokenizer, options), self._network
                 answers, rate = answer_all(network, self._backend, tokenizer, prompts, sampling)
@@ -242,6 +255,15 @@ class Model:
         fields = {"rows": len(rows), "output": str(output), "tokens_per_second": rate}
         return Result(fields, f"Answered {counted(len(rows), 'row')} into {output}")
 
+    def _predictions(self, rows: Sequence[list[Example]]) -> tuple[list[dict[str, Any]], float]:
+        """Return the fields to add to some rows, and the tokens read a second."""
+        predictions, rate = predict_all(self._network, self._backend, list(chain(*rows)))
+        remaining, found = iter(predictions), []
+        for first, *second in (islice(remaining, len(row)) for row in rows):
+            rejected = {OF_REJECTED: second[0]["label"]} if second else {}
+            found.append({"generated": first["label"], **first, **rejected})
+        return found, rate
+
     def _stream(
         self, decode: Decode, prompt: Prompt, options: GenerationOptions
     ) -> Generator[str, None, Result]:
@@ -252,13 +274,15 @@ class Model:
                 fields = {"messages": parse_json(as_json_line(prompt, "messages"))}
             row = RowParser(system=None if self._labels else reader.system, kind=self._kind)(fields)
             if self._labels:
-                return self._predict(self._text(row))
+                return self._predict(*self._texts(row))
             tools = tools_of(options, reader.tokenizer)
             question = _question(row, reader.tokenizer, options | {"tools": tools})
         return self._answer(decode, question, reader.tokenizer, options)
 
     def _added_fields(self, row: Row, options: GenerationOptions) -> list[str]:
         """Return the names of the fields that a row's answer is written to."""
+        if isinstance(row, Scored):
+            return ["generated", *[OF_REJECTED] * isinstance(row.row, Pair)]
         if self._labels:
             return ["generated", *["probabilities"] * (self._labels.problem is not Problem.VALUE)]
         has_tools = options.get("tools") or (isinstance(row, Conversation) and row.tools)
@@ -294,17 +318,19 @@ class Model:
             info("the run's system prompt is used, where there is no other")
         return reader.with_system(options.get("system"))
 
-    def _text(self, row: Row) -> Example:
-        assert isinstance(row, Labeled)
+    def _texts(self, row: Row) -> list[Example]:
+        """Return a row's text for a head to read, or a preference pair's two."""
         tokenizer, limit = self._default_reader.tokenizer, self._default_reader.limit
-        if len(example := tokenizer.whole_texts(row)) <= limit.tokens:
-            return example
+        if (length := max(map(len, texts := tokenizer.example(row).sequences))) <= limit.tokens:
+            return texts
         if limit.overlong != "truncate" and not self._pretrained.config.encoder:
-            raise InputError(
-                f"the text has {len(example):,} tokens; this model takes {limit.tokens:,}"
-            )
+            raise InputError(f"the text has {length:,} tokens; this model takes {limit.tokens:,}")
         warn(f"texts are truncated to this model's {limit.tokens:,} tokens")
-        return tokenizer.whole_texts(row, limit.tokens)
+        if isinstance(row, Labeled):
+            return [tokenizer.whole_texts(row, limit.tokens)]
+        assert isinstance(row, Scored)
+        answers = [row.row.chosen, row.row.rejected] if isinstance(row.row, Pair) else [row.row]
+        return [tokenizer.to_score(answer, limit.tokens) for answer in answers]
 
     def _predict(self, text: Example) -> Generator[str, None, Result]:
         with self._call(), only_warnings():
@@ -355,6 +381,8 @@ def _each(texts: Any, convert: Callable[[Any], T]) -> list[T]:
 
 
 def _as_row(item: Any) -> Fields:
+    if isinstance(item, list | tuple) and item and isinstance(item[0], Mapping):
+        return {"messages": parse_json(as_json_line(item, "messages"))}
     if isinstance(item, list | tuple) and len(item) == 2:
         return {"text": item[0], "text_pair": checked_text(item[1], "text_pair")}
     return {"text": item}

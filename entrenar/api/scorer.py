@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Sequence
 
 from engine.errors import InputError
+from engine.events import only_warnings
 from engine.models.pretrained import PretrainedModel
 from engine.models.runnable import Runnable, open_runnable
 from engine.runtime.devices import open_device
@@ -46,12 +47,26 @@ class Scorer:
         return Candidate.of(opened._replace(files=model.files()), self.request)
 
     def score(self, candidate: Candidate) -> Evaluation:
-        model, backend = candidate.model, self._backend
         own = [*[SHORTER_ANSWERS] * bool(candidate.evaluator.questions), "shorter rows in ‹data›"]
+        with suggesting_on_oom(argument_remedies(self._backend, self._precision, *own)):
+            if candidate.evaluator.objective.has_reference:
+                candidate = self._with_reference(candidate)
+            return candidate.evaluate(self._load(candidate.model))
+
+    def _load(self, model: OpenedModel) -> LoadedModel:
         gc.collect()  # the model before it
-        with suggesting_on_oom(argument_remedies(backend, self._precision, *own)):
-            dtype = backend.precision(self._precision, model.config.overflows_fp16)
-            return candidate.evaluate(LoadedModel(model.load(backend, dtype), backend))
+        dtype = self._backend.precision(self._precision, model.config.overflows_fp16)
+        return LoadedModel(model.load(self._backend, dtype), self._backend)
+
+    def _with_reference(self, candidate: Candidate) -> Candidate:
+        """Give a candidate what its metrics need from the recipe's starting model."""
+        with only_warnings():
+            start = self._open_baseline()
+        if start.evaluator.dataset.fingerprint != candidate.evaluator.dataset.fingerprint:
+            problem = "this model has other tokens for the rows than the recipe's reference model"
+            raise InputError(problem, candidate.name)
+        evaluator = candidate.evaluator.with_reference(self._load(start.model))
+        return candidate._replace(evaluator=evaluator)
 
     def gates_on(self, candidate: Candidate) -> Callable[[Result, Scores], Result]:
         """Check the gates on a model, and return a function that adds them to its result."""

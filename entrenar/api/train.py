@@ -170,11 +170,14 @@ def _prepare_job(
     recipe = pinned(loaded.recipe, earlier.state) if earlier else loaded.recipe
     with group.local_main_first():
         job = Job.prepare(LoadedRecipe(recipe, loaded.origins)).with_precision(backend)
-        if purpose != DRY_RUN and not job.has_read_weights:
+        missing = [x for x in job.objective.frozen_models if not x.is_downloaded]
+        if purpose != DRY_RUN and (missing or not job.has_read_weights):
             with planning.gc_paused():  # a model that cannot fit is not downloaded
                 memory = backend.available_bytes()
                 planning.require_fit(job, planning.make_planner(job, backend, memory, group.size))
-            job = job.with_untrained_tokens()
+            job = job if job.has_read_weights else job.with_untrained_tokens()
+            for model in missing:
+                model.download()
     require_alike(job, backend, purpose, group)
     return job
 

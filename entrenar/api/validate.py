@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from engine.data.examples import Example
+from engine.data.formats.row_formats import DatasetKind
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.events import Listener
 from engine.graph.dtypes import HostArray
@@ -61,9 +62,10 @@ def _report(job: Job, show: int) -> Result:
         "lengths": _histogram(data.examples.lengths),
     }
     if show:
+        name = _metadata_name(job)
         fields["examples"] = [
             {"input_ids": x.ids.tolist(), "labels": x.labels.tolist()}
-            | ({} if job.config.has_lm_head else {"label": example.metadata})
+            | ({name: example.metadata} if name and name != "answer" else {})
             | ({"token_type_ids": x.token_types.tolist()} if x.type_start else {})
             for example in shown
             for x in example.sequences
@@ -95,6 +97,13 @@ def _bars(bins: list[dict[str, int]]) -> Iterator[str]:
         yield f"{x['from']:>5}-{x['to']:<5}{x['rows']:>9,} {bar}".rstrip()
 
 
+def _metadata_name(job: Job) -> str | None:
+    """Return the name of what the rows have besides tokens, if they have anything."""
+    names = {DatasetKind.PROMPTS: "answer", DatasetKind.SCORED_PAIRS: "margin"}
+    kind = job.recipe.task.dataset_kind
+    return None if kind in (DatasetKind.EXAMPLES, DatasetKind.PAIRS) else names.get(kind, "label")
+
+
 def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
     sides = [", chosen", ", rejected"] if row.starts else [""]
     if job.config.sentence:
@@ -104,9 +113,8 @@ def _shown(number: int, row: Example, job: Job) -> Iterator[str]:
         about = f"{len(x)} tokens"
         if x.trained_count:
             about = f"{x.trained_count} of {about} {OPEN}trained{CLOSE}"
-        elif row.metadata is not None:
-            name = "answer" if job.config.has_lm_head else "label"
-            value = row.metadata[name] if job.config.has_lm_head else row.metadata
+        if (name := _metadata_name(job)) and row.metadata is not None:
+            value = row.metadata[name] if name == "answer" else row.metadata
             about += f"; {name} {json.dumps(value, ensure_ascii=False)}"
         yield f"--- {number}{side}: {about}\n{_marked(x, job.tokenizer)}"
 

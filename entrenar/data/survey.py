@@ -8,7 +8,7 @@ from typing import NamedTuple
 from engine.data.formats.row_formats import FIELDS, DatasetKind
 from engine.data.formats.row_parser import RowParser
 from engine.data.formats.unused_fields import is_metadata
-from engine.data.labels import read_value
+from engine.data.labels import read_value, read_vote
 from engine.data.values import Fields, field_name, is_absent
 from engine.errors import InputError
 from entrenar.text import counted
@@ -28,6 +28,7 @@ PAIR_SYNONYMS = {
     "rejected": "rejected rejected_response response_rejected dispreferred",
     "system": SYNONYMS["system"],
 }
+VOTE_SYNONYMS = {"label": "label kto_tag vote feedback thumbs"}
 RANKED_SYNONYMS = {
     "anchor": "anchor query question",
     "positive": "positive pos positive_passage",
@@ -77,6 +78,8 @@ class Survey(NamedTuple):
         has_answers = "output" in found and ("instruction" in found or "prompt" in given)
         is_answered |= has_answers and found["output"] != label
         is_answered |= bool(self.names.keys() & CHATS) or "messages" in found
+        if is_answered and "label" not in given and self._are_votes():
+            return DatasetKind.VOTES, "each answer is voted good or bad"
         if label and ("label" in given or not is_answered):
             return self._kind_of_label(label)
         if is_answered:
@@ -86,7 +89,9 @@ class Survey(NamedTuple):
     def kind_without_generation(self) -> tuple[DatasetKind, str]:
         """Return the likeliest kind of data for a model that writes no text, and the reason."""
         kind, reason = self.kind()
-        if kind not in (DatasetKind.EXAMPLES, DatasetKind.PAIRS):
+        if kind is DatasetKind.PAIRS:
+            return DatasetKind.SCORED_PAIRS, reason
+        if kind not in (DatasetKind.EXAMPLES, DatasetKind.VOTES):
             return kind, reason
         if label := self._label():
             return self._kind_of_label(label)
@@ -104,10 +109,12 @@ class Survey(NamedTuple):
             guessed = self._labelled_columns() if is_scored else self._found(SEARCH_SYNONYMS)
             if not is_scored and not {"anchor", "positive"} <= {*self.given, *guessed}:
                 raise self._undecided(RANKED_FLAGS)
-        elif kind is DatasetKind.PAIRS:
+        elif kind in (DatasetKind.PAIRS, DatasetKind.SCORED_PAIRS):
             guessed = self._found(PAIR_SYNONYMS)
         else:
-            guessed = self._other_half() if self.given else self._answered_columns(kind)
+            is_mapped = self.given.keys() - {"label"}
+            guessed = self._other_half() if is_mapped else self._answered_columns(kind)
+            guessed |= self._found(VOTE_SYNONYMS) if kind is DatasetKind.VOTES else {}
         taken = set(map(field_name, self.given.values()))
         renamed = {k: x for k, x in guessed.items() if field_name(x) not in (k, *taken)}
         return renamed | dict(self.given)
@@ -141,6 +148,12 @@ class Survey(NamedTuple):
         with suppress(InputError, IndexError):  # the parser knows other tools' names for them
             return bool(RowParser(kind=DatasetKind.PAIRS)(self.rows[0]))
         return {"chosen", "rejected"} <= self._found(PAIR_SYNONYMS).keys()
+
+    def _are_votes(self) -> bool:
+        values = self._values(self._found(VOTE_SYNONYMS).get("label", ""))
+        with suppress(InputError):
+            return set(map(read_vote, values)) == {True, False}
+        return False
 
     def _label(self) -> str | None:
         """Return the field that seems to be a label: by its name, or as one of only two."""
@@ -194,7 +207,8 @@ class Survey(NamedTuple):
         elif "messages" in found or ("text" in found and "text" not in written):
             used = ["messages", "system"] if "messages" in found else ["text"]
         elif "instruction" in found and self.content == [field_name(found["instruction"])]:
-            raise InputError("these prompts have no answers; ‹template› grpo learns from rewards")
+            advice = "‹template› grpo learns from rewards, and distill from a teacher"
+            raise InputError(f"these prompts have no answers; {advice}")
         elif written & set(FIELDS):
             used = []
         else:

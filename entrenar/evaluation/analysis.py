@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from engine.data.examples import common_length
 from engine.data.formats.tool_calls import calls_in
 from engine.train.objectives.base import RowResult
 from engine.train.objectives.classify import as_classes
@@ -34,13 +35,16 @@ def shown_row(evaluator: Evaluator, number: int, result: RowResult) -> ShownRow:
     def text(tokens: list[int], markers: bool) -> str:
         return raw.raw.decode(tokens, markers=markers) if raw.has_tokenizer else str(tokens)
 
+    if "chosen_reward" in result:  # of a reward model, which trains no token
+        answer = slice(common_length(*(x.ids for x in example.sequences)), None)
     start = 0 if answer.start == 1 else answer.start  # a text's first token is never trained
     expected = text(ids[start : answer.stop], markers=False)
     prompt = text(ids[:start], markers=True)
-    if example.starts and not example.trained_count:  # the texts of an embedding model's row
+    if example.starts and answer.start == len(ids):  # the texts of an embedding model's row
         expected = text(example.sequences[1].ids.tolist(), markers=True)
         prompt += f"\n{expected}" * ("reference" in result)
     expected = shown_answer(result, "reference") if "reference" in result else expected
+    expected = "(voted bad) " * (result.get("label") is False) + expected
     return ShownRow(place, prompt[-LONGEST_TEXT:], expected[:LONGEST_TEXT])
 
 

@@ -50,7 +50,7 @@ def _rows_to_ask(row: rows.Row, every_call: bool) -> list[rows.Row]:
     match row:
         case rows.Labeled():
             return []
-        case rows.Pair(inner) | rows.Prompt(inner):
+        case rows.Pair(inner) | rows.Prompt(inner) | rows.Vote(inner):
             return _rows_to_ask(inner, every_call)
         case rows.Text(_, 0):
             raise InputError("a metric needs a prompt and an answer, and this row is one text")

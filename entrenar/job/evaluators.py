@@ -99,5 +99,5 @@ def _can_compare(metric: str, recipe: Recipe, own: Evaluator, other: OtherModel)
     task, theirs = recipe.task, other.evaluator
     if theirs is None or metric not in task.metrics or not task.trains_given_tokens:
         return True
-    has_reference = task.dataset_kind is DatasetKind.PAIRS  # which the prompts' tokens affect too
+    has_reference = task.dataset_kind is not DatasetKind.EXAMPLES  # so prompts matter too
     return not has_reference and own.dataset.trains_same_tokens(theirs.dataset)

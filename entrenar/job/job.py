@@ -152,7 +152,8 @@ class Job:
             warn(f"the training data never uses {count}, such as {unused[0]}")
         schedule = resolve_schedule(recipe, setup, len(train.examples), origins)
         inputs = TaskInputs(recipe, setup.config, datasets, tokenizer, schedule.steps)
-        objective = recipe.task.objective(inputs)
+        with origins.blaming("task"):
+            objective = recipe.task.objective(inputs)
         evaluators = held_out_evaluators(inputs, by_role, objective, origins)
         others = other_models(inputs, evaluators, origins)
         job = Job(
@@ -243,7 +244,9 @@ def sentence_config(task: Task, start: ModelConfig) -> SentenceConfig | None:
     """Return how the result embeds, if it does. Only a model with an LM head can learn to write."""
     if task.has_lm_head and start.sentence:
         kind = "an embedding model" if start.is_causal else "an encoder"
-        raise InputError(f"{kind} writes no text; it can be trained to classify, regress or embed")
+        raise InputError(
+            f"{kind} writes no text; it can be trained to classify, regress, reward or embed"
+        )
     return task.sentence_config(start)
 
 

@@ -61,7 +61,9 @@ def make_planner(
     slots = step.weights.slots
     new_values = sum(math.prod(slots[x].shape) for x in slots.keys() - step.model.slots().keys())
     held_out = [evaluator.dataset.examples for evaluator in job.evaluators.values()]
-    val = inference_bounds(reduce(add, held_out), job.config, share_prefixes) if held_out else None
+    val = None
+    if held_out:
+        val = inference_bounds(job.objective, reduce(add, held_out), job.config, share_prefixes)
     micro_tokens = micro_tokens if training.micro_tokens == "auto" else training.micro_tokens
     host_bytes = job.host_bytes + job.objective.host_bytes + 4 * new_values
     train = job.objective.bounds(batch, samples)
@@ -84,7 +86,10 @@ def _step(job: Job, backend: Backend, ranks: int) -> Step:
     head_ratio = 1 if optimizer.head_lr_ratio == "auto" else optimizer.head_lr_ratio  # no head
     settings = OptimizerSettings(**keys, betas=betas, lr_ratio=lr_ratio, head_lr_ratio=head_ratio)
     weights = TrainableWeights(slots, shards=1 if recipe.lora else ranks)
-    return Step(job.objective, model, weights, settings, keeps_best=bool(recipe.training.patience))
+    objective = job.objective.with_models(
+        lambda frozen: frozen.build(backend, model.dtype, model, job.setup.same_weights(frozen))
+    )
+    return Step(objective, model, weights, settings, keeps_best=bool(recipe.training.patience))
 
 
 def why_unshared(job: Job, batch: BatchBounds) -> str | None:
@@ -97,7 +102,7 @@ def why_unshared(job: Job, batch: BatchBounds) -> str | None:
         return "this model reads each text whole"
     if any(job.config.dropout):
         return "under model.dropout, each row computes them differently"
-    if not can_share(job.config, job.objective.bounds(batch, [])):
+    if not can_share(job.objective, job.config, job.objective.bounds(batch, [])):
         return "this model's RoPE depends on a row's length"
     return None
 
@@ -156,6 +161,8 @@ def _ways_to_save_memory(job: Job, planner: Planner) -> Iterator[str]:
         yield "checkpoint_policy: auto"
     if planner.decode_plan:
         yield "a lower task.max_new_tokens, or fewer answers in a step"
+    if any(model.quantize == "none" for model in job.objective.models_in_graph):
+        yield "task.teacher.quantize: nf4"
     longest = max(int(data.examples.rows["longest"].max()) for data in job.datasets.values())
     if planner.work.micro_tokens and planner.plan.micro_tokens > longest:
         yield "training.micro_tokens: auto"

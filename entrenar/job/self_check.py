@@ -60,7 +60,7 @@ def trial_of(job: Job, planner: Planner) -> Trial:
         job.setup.lora,
         planner.step.model.dtype,
         job.objective,
-        repr(job.recipe.task),
+        repr([job.recipe.task, *(model.config for model in job.objective.models_in_graph)]),
         planner.step.settings,
         shares_prefixes=bool(planner.work.train.sharing),
         recomputes=bool(plan.recompute_flops),

@@ -58,13 +58,13 @@ class TokenizerSetup(NamedTuple):
     def to_save(self, recipe: Recipe, datasets: Sequence[Dataset]) -> TokenizerFolder:
         """Return the tokenizer to save with a model that is trained on the first data set."""
         formats = {name for dataset in datasets for name in dataset.total("formats")}
-        if formats <= PLAIN_FORMATS or not recipe.task.has_lm_head:
+        if formats <= PLAIN_FORMATS or not recipe.task.uses_chat_template:
             return self.without_chat_setup
         saved = _with_rows_variables(self.tokenizer, datasets[0].template_variables)
         if "system prompt" in datasets[0].total("used"):
             saved = _with_system(saved, recipe.data)
         # A base model's own template can end a turn with a token that it does not stop at.
-        if recipe.model.chat_setup == "auto" and "text" not in formats:
+        if recipe.model.chat_setup == "auto" and recipe.task.has_lm_head and "text" not in formats:
             stops = [x.content for x in saved.added_tokens if x.id in saved.stop_ids]
             if setup.end_of_turn(saved) not in stops:
                 return setup.with_turn_as_eos(saved)

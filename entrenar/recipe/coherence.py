@@ -123,7 +123,7 @@ def _problem_of_gate(name: str, recipe: Recipe) -> str | None:
     (export, metric), bounds, task = split_gate(name), recipe.gates[name], recipe.task
     if export and export not in [x.type for x in recipe.export]:
         return f"needs {export} in export"
-    gives_numbers = task.dataset_kind in (DatasetKind.VALUES, DatasetKind.EMBEDDING)
+    gives_numbers = not task.has_lm_head and task.dataset_kind is not DatasetKind.CLASSES
     of_export = () if gives_numbers else (SAME_ANSWERS,)
     metrics = (*(of_export if export else RUN_METRICS), *recipe.validation_metrics)
     if metric not in metrics:

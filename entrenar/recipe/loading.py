@@ -85,6 +85,7 @@ def load_recipe(
         first = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
         key = ".".join(str(x) for x in first["loc"] if not re.fullmatch(r"<\w+>|\[key]", str(x)))
         raise origins.error(key, _describe(_as_written(key, origins), first)) from None
+    model_keys = {*MODEL_KEYS, *(key for key, _, _ in recipe.task.model_references())}
     for key, holder, name in _paths(recipe):
         path = getattr(holder, name)
         base = Path.cwd() if origins.override_of(key) else origins.folder
@@ -95,7 +96,7 @@ def load_recipe(
             continue
         # A data file that is a link keeps its own name, which says what kind of file it is.
         absolute = str(whole.parent.resolve() / whole.name if name == "path" else whole.resolve())
-        is_model = key in MODEL_KEYS or name == "better_than"
+        is_model = key in model_keys or name == "better_than"
         setattr(holder, name, locate(path, base) if is_model else absolute)
     require_coherent(recipe, origins)
     return LoadedRecipe(recipe, origins)
@@ -157,6 +158,7 @@ def _paths(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
     sources = recipe.data.all_sources()
     yield from ((f"{key}.path", source, "path") for key, source in sources.items() if source.path)
     yield from recipe.task.code_references()
+    yield from recipe.task.model_references()
     metrics, gates = enumerate(recipe.eval.metrics), recipe.gates.items()
     yield from ((f"eval.metrics.{i}", x, "reference") for i, x in metrics if x.file)
     named = ((key, x) for key, x in gates if x.better_than not in (None, BASELINE))
@@ -197,8 +199,8 @@ def _section_of(document: dict[str, Any], key: str) -> tuple[dict[str, Any], str
         if isinstance(value, list) or parent in LISTS:
             return None
         if not isinstance(value, dict):
-            is_source = parent in ROLES and isinstance(value, str) and name != "hub"
-            document[parent] = {"path": value} if is_source else {}
+            is_path = parent in (*ROLES, "teacher") and isinstance(value, str) and name != "hub"
+            document[parent] = {"path": value} if is_path else {}
         document = document[parent]
     return document, name
 

@@ -347,10 +347,12 @@ class Recipe(Section):
 
     def input_paths(self) -> list[Path]:
         """Return the files and folders that a run reads, and so must not replace."""
-        model, sources = self.model.path, self.data.all_sources().values()
+        sources = self.data.all_sources().values()
+        models = [self.model.path, *(getattr(x, k) for _, x, k in self.task.model_references())]
         paths = [str(path) for x in sources if x.path for path in matching_paths(x.path)]
-        paths += [model, f"{model}/model", f"{model}/{CANDIDATE}", str(self.data.chat_template)]
-        paths += [*self.task.code_files, *self.metric_files]
+        paths += [x + part for x in models for part in ("", "/model", f"/{CANDIDATE}")]
+        paths += [f"{x}/adapter" for x in models[1:]]
+        paths += [str(self.data.chat_template), *self.task.code_files, *self.metric_files]
         if self.lora and self.lora.init_from:
             paths += [self.lora.init_from, f"{self.lora.init_from}/adapter"]
         return [path for path in map(Path, paths) if path.is_absolute() and path.exists()]

@@ -18,6 +18,8 @@ def pinnable(recipe: Recipe) -> Iterator[tuple[str, Section, str]]:
             yield f"data {source.hub}@{source.revision or 'main'}", source, "revision"
     if isinstance(template := data.chat_template, TemplateFrom):
         yield f"model {template.model}@{template.revision}", template, "revision"
+    if teacher := getattr(recipe.task, "teacher", None):
+        yield f"model {teacher.path}@{teacher.revision}", teacher, "revision"
     for key in recipe.task.pinned_keys:
         yield f"{key} {getattr(recipe.task, key)}", recipe.task, key
     yield f"lr {optimizer.lr}", optimizer, "lr"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from engine.errors import InputError, NewerFormatError
 from engine.events import info, warn
-from engine.formats.digests import first_rows_digest, weights_digest
+from engine.formats.digests import first_rows_digest, tensors_digest, weights_digest
 from engine.formats.files import read_json
 from engine.formats.huggingface import CONFIG
 from engine.train.checkpoints import STATE, Checkpoint
@@ -29,11 +29,13 @@ FREE = (
     *(f"training.{x}" for x in ("max_time", "micro_tokens", "save_every", "keep", "deterministic")),
     *("training.share_prefixes", "eval.baseline", "eval.metrics"),
 )
-BY_CONTENT = ("model.path", "model.revision", "lora.init_from", "data")  # so a run may be moved
+# Keys that the fingerprints stand for, so that a run may be moved.
+BY_CONTENT = ("model.path", "model.revision", "lora.init_from", "data", "task.teacher.path")
 SUBJECTS = {  # of the fingerprints: the key to blame, and what has changed
     "model": ("model", "the model's weights or configuration"),
     "weights": ("model", "the model's weights"),
     "init_from": ("lora.init_from", "the weights of lora.init_from"),
+    "task models": ("task", "the weights of the task's teacher or reward models"),
     "train": ("data.train", "the tokens of data.train"),
     "val": ("data.val", "the tokens of data.val"),
     "test": ("data.test", "the tokens of data.test"),
@@ -168,11 +170,9 @@ def fingerprints(job: Job, of_weights: bool = True) -> dict[str, str]:
     found = {"model": hashlib.sha256((weights + config).encode()).hexdigest()}
     found |= {"weights": weights_digest(job.files)} if of_weights else {}
     if adapter := job.setup.start.adapter:
-        digest = hashlib.sha256()
-        for name in sorted(adapter.tensors.infos):
-            for chunk in adapter.tensors.chunks(name):
-                digest.update(chunk.tobytes())
-        found["init_from"] = digest.hexdigest()
+        found["init_from"] = tensors_digest(adapter.tensors)
+    if of_weights and (models := job.objective.frozen_models):
+        found["task models"] = " ".join(model.fingerprint() for model in models)
     if paths := job.recipe.task.code_files:
         found["rewards"] = _digest_of_files(paths)
     if paths := job.recipe.metric_files:  # whose functions may read any field of the rows

@@ -159,7 +159,7 @@ class Scoring:
         return cache_key(
             [
                 self.state.identity.fingerprints.get(x)
-                for x in ("model", "weights", "init_from", "val")
+                for x in ("model", "weights", "init_from", "task models", "val")
             ],
             [setup.config, setup.quantize, setup.new_tokens, setup.known_to_head],
             adapter and adapter.settings,
@@ -168,6 +168,7 @@ class Scoring:
                 recipe.task.model_dump(),
                 recipe.eval.extract,
                 recipe.eval.limit,
+                recipe.training.seed if self.job.objective.is_on_policy else None,
                 tokenizer.identity(),
             ],
             questions and [questions, evaluator.settings.max_new_tokens, tokenizer.stop_ids()],

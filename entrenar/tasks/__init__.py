@@ -9,13 +9,19 @@ from pydantic_core import InitErrorDetails, PydanticCustomError
 from entrenar.recipe.sections import Section
 from entrenar.tasks.base import Task
 from entrenar.tasks.classify import ClassifyTask
+from entrenar.tasks.distill import DistillTask
 from entrenar.tasks.embed import EmbedTask
 from entrenar.tasks.grpo import GrpoTask
+from entrenar.tasks.kto import KtoTask
 from entrenar.tasks.preference import DpoTask, OrpoTask, SimpoTask
 from entrenar.tasks.regress import RegressTask
+from entrenar.tasks.reward import RewardTask
 from entrenar.tasks.sft import SftTask
 
-_CLASSES = (SftTask, DpoTask, OrpoTask, SimpoTask, GrpoTask, ClassifyTask, RegressTask, EmbedTask)
+_CLASSES = (
+    *(SftTask, DpoTask, OrpoTask, SimpoTask, KtoTask, GrpoTask, DistillTask),
+    *(ClassifyTask, RegressTask, RewardTask, EmbedTask),
+)
 TASKS: dict[str, type[Task]] = {task.model_fields["name"].default: task for task in _CLASSES}
 VALIDATION_METRICS = tuple(dict.fromkeys(x for task in TASKS.values() for x in task.metrics))
 

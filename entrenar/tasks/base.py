@@ -38,6 +38,7 @@ class Task(Section):
     dataset_kind: ClassVar[DatasetKind]
     metrics: ClassVar[tuple[str, ...]]  # of its objective; the first is the default best_metric
     step_metrics: ClassVar[tuple[str, ...]] = ()  # those of them that every step reports too
+    scores_in_eval: ClassVar[bool] = False  # `eval` on its recipe gives these very metrics
     learning_rates: ClassVar[LearningRates] = SUPERVISED_RATES
     pinned_keys: ClassVar[tuple[str, ...]] = ()  # whose default a resumed run takes from its start
     # For `entrenar init`: keys of its own with a value and a comment, and the steps to aim for.
@@ -55,9 +56,10 @@ class Task(Section):
     def unused_keys(self, recipe: Recipe) -> Iterator[str]:
         """Yield the keys of other sections that have no effect with this task."""
         yield from () if self.trains_given_tokens else ["data.train_on"]
-        if not self.has_lm_head:
+        if not self.uses_chat_template:
             yield from (f"data.{x}" for x in ("system", "chat_template", "chat_template_kwargs"))
             yield from ("data.date", *(f"{key}.system" for key in recipe.data.all_sources()))
+        if not self.has_lm_head:
             yield from ("eval.extract", "eval.max_new_tokens", "eval.limit")
         if not self.has_head:
             yield "optimizer.head_lr_ratio"
@@ -72,6 +74,10 @@ class Task(Section):
 
     def code_references(self) -> Iterator[tuple[str, Section, str]]:
         """Yield each key that names a file.py:function, with its section and its name there."""
+        return iter(())
+
+    def model_references(self) -> Iterator[tuple[str, Section, str]]:
+        """Yield each key that names another model, with its section and its name there."""
         return iter(())
 
     def eval_asks_exact_match(self, recipe: Recipe) -> bool:
@@ -90,13 +96,18 @@ class Task(Section):
 
     @property
     def has_head(self) -> bool:
-        """Whether the model predicts labels."""
-        return self.dataset_kind in (DatasetKind.CLASSES, DatasetKind.VALUES)
+        """Whether the model predicts labels or rewards."""
+        kinds = DatasetKind.CLASSES, DatasetKind.VALUES, DatasetKind.SCORED_PAIRS
+        return self.dataset_kind in kinds
+
+    @property
+    def uses_chat_template(self) -> bool:
+        return self.has_lm_head or self.dataset_kind is DatasetKind.SCORED_PAIRS
 
     @property
     def trains_given_tokens(self) -> bool:
         """Whether its rows hold the tokens that are trained."""
-        return self.dataset_kind in (DatasetKind.EXAMPLES, DatasetKind.PAIRS)
+        return self.dataset_kind in (DatasetKind.EXAMPLES, DatasetKind.PAIRS, DatasetKind.VOTES)
 
     @property
     def examples_per_row(self) -> int:

@@ -12,12 +12,16 @@ from pydantic import AfterValidator, Field, model_serializer, model_validator
 
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import DatasetKind
+from engine.data.labels import Problem
 from engine.errors import InputError, suggestion
 from engine.events import warn
 from engine.generation.sampling import SamplingParams
+from engine.models.frozen import FrozenModel
+from engine.models.runnable import peek_runnable
 from engine.train import rewards
 from engine.train.exact_match import checked_pattern, extracted
 from engine.train.objectives.grpo import Grpo
+from engine.train.reward_model import RewardModel
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.sections import FUNCTION, Count, NonNegative, Section, Text, short_for
 from entrenar.tasks.base import Task, TaskInputs
@@ -28,18 +32,19 @@ if TYPE_CHECKING:
     from entrenar.recipe.schema import Recipe
 
 BUILT_IN = ("exact_match", "regex", "json")
+FORMS = f"{', '.join(BUILT_IN)}, file.py:function or a reward model"
 
 
 def _reward_name(name: str) -> str:
     if name.lower() in BUILT_IN:
         return name.lower()
-    if not re.search(FUNCTION, name):
-        raise ValueError(f"should be {', '.join(BUILT_IN)} or file.py:function")
+    if ".py" in name and not re.search(FUNCTION, name):
+        raise ValueError(f"should be {FORMS}")
     return name
 
 
 class Reward(Section):
-    """An item of task.rewards: a built-in reward or a function of the user's."""
+    """An item of task.rewards: a built-in reward, a function of the user's or a reward model."""
 
     name: Annotated[str, AfterValidator(_reward_name)]
     weight: float = 1.0
@@ -51,6 +56,14 @@ class Reward(Section):
             example = "{name: regex, pattern: ...}"
             raise ValueError(f"should have a pattern only as regex, which needs one: {example}")
         return self
+
+    @property
+    def is_function(self) -> bool:
+        return bool(re.search(FUNCTION, self.name))
+
+    @property
+    def is_model(self) -> bool:
+        return self.name not in BUILT_IN and not self.is_function
 
     @model_serializer
     def as_written(self) -> Any:
@@ -75,6 +88,7 @@ class GrpoTask(Task):
     dataset_kind = DatasetKind.PROMPTS
     metrics = ("reward",)
     step_metrics = ("reward",)
+    scores_in_eval = True
     learning_rates = ALIGNMENT_RATES
     starter_keys: ClassVar = {
         "num_generations": (8, "answers that are sampled for each prompt"),
@@ -98,10 +112,17 @@ class GrpoTask(Task):
             raise origins.error("data.overlong", "a truncated prompt cannot be answered; use drop")
         if not any(reward.weight for reward in self.rewards):
             raise origins.error("task.rewards", "every reward has a weight of 0")
+        for key, reward, _ in self.model_references():
+            if "/" not in (name := reward.name):  # a folder has its whole path by now
+                raise origins.error(key, f'{key} should be {FORMS}, not "{name}"')
 
     def code_references(self) -> Iterator[tuple[str, Section, str]]:
         rewards = enumerate(self.rewards)
-        return ((f"task.rewards.{i}", x, "name") for i, x in rewards if x.name not in BUILT_IN)
+        return ((f"task.rewards.{i}", x, "name") for i, x in rewards if x.is_function)
+
+    def model_references(self) -> Iterator[tuple[str, Reward, str]]:
+        rewards = enumerate(self.rewards)
+        return ((f"task.rewards.{i}", x, "name") for i, x in rewards if x.is_model)
 
     def eval_asks_exact_match(self, recipe: Recipe) -> bool:
         """Whether `eval` calls for it. `eval.limit` does not, since validation uses that too."""
@@ -116,7 +137,7 @@ class GrpoTask(Task):
             warn("task.epsilon has no effect, as nothing is clipped while task.num_iterations is 1")
         seed, share_prefixes = recipe.training.seed, recipe.training.share_prefixes
         return Grpo(
-            rewards.RewardScorer(list(_rewards(self.rewards, inputs)), tokenizer, stops),
+            rewards.RewardScorer(list(_rewards(self, inputs)), tokenizer, stops),
             SamplingParams(self.max_new_tokens, stops, self.temperature, seed, share_prefixes),
             tokenizer.max_length,
             self.num_generations,
@@ -127,14 +148,19 @@ class GrpoTask(Task):
         )
 
 
-def _rewards(sections: Sequence[Reward], inputs: TaskInputs) -> Iterator[rewards.Reward]:
+def _rewards(task: GrpoTask, inputs: TaskInputs) -> Iterator[rewards.Reward]:
     """Load each reward function, and check that the rows have the fields that it takes."""
     recipe, train, steps = inputs.recipe, inputs.datasets[0], inputs.steps
     open_file, names = cache(partial(UserModule, key="task.rewards", subject="it")), []
-    for reward in sections:
+    for reward in task.rewards:
         path, _, name = reward.name.rpartition(":")
         score: rewards.Scoring
-        if path:
+        if reward.is_model:
+            name, score = (
+                Path(reward.name).name,
+                _reward_model(reward.name, inputs, task.max_new_tokens),
+            )
+        elif path:
             file = open_file(Path(path))
             function = rewards.UserFunction(file.function(name), steps)
             _require_fields(function, name, path, train)
@@ -148,6 +174,16 @@ def _rewards(sections: Sequence[Reward], inputs: TaskInputs) -> Iterator[rewards
         names.append(name)
         count = names.count(name)
         yield rewards.Reward(name if count == 1 else f"{name}_{count}", reward.weight, score)
+
+
+def _reward_model(name: str, inputs: TaskInputs, new_tokens: int) -> RewardModel:
+    source, recipe = peek_runnable(name), inputs.recipe
+    if not (labels := source.config.labels) or labels.problem is not Problem.VALUE:
+        raise InputError("this is no reward model, whose head gives one number", name)
+    is_nf4 = source.adapter and source.adapter.trained_on_nf4
+    model = FrozenModel(name, source, "nf4" if is_nf4 else "none")
+    longest = max(int(dataset.examples.lengths.max()) for dataset in inputs.datasets)
+    return RewardModel(model, recipe.precision.compute, longest + new_tokens)
 
 
 def _require_fields(function: rewards.UserFunction, name: str, path: str, train: Dataset) -> None:

@@ -1,19 +1,24 @@
-"""An epoch of DPO, and one of SFT under a long system prompt, beside TRL on this machine's CPU.
+"""An epoch of each of several tasks, beside TRL on this machine's CPU.
 
-python -m tests.benchmarks.tasks [--rows 24] [dpo] [sft]
+python -m tests.benchmarks.tasks [--rows 24] [dpo] [sft] [kto] [reward] [distill]
 
-Both sides train rank 16 on all linear layers, in fp32, 8 rows a step, without recomputation.
-The times run from a loaded model to the last update, and so include DPO's reference pass.
+Both sides train rank 16 on all linear layers, in fp32, 8 rows a step, without recomputation. Each
+has a process of its own. The times run from a loaded model to the last update, and so include
+reference passes and sampling. SFT's rows have a long system prompt.
 """
 
 import argparse
 import json
+import multiprocessing
 import random
 import re
+import resource
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -24,7 +29,8 @@ from peft import LoraConfig
 from tests.benchmarks.cpu import ENTRENAR, MODEL
 from tests.support.models import write_rows
 
-PROMPT, ANSWER = 160, 40  # DPO's tokens
+TEACHER = MODEL.replace("135M", "360M")
+PROMPT, ANSWER = 160, 40  # tokens
 SYSTEM, EXCHANGE = 400, 60  # SFT's
 MARKUP = 5  # tokens that the chat template puts around a turn
 
@@ -57,56 +63,98 @@ def exchanges(count):
     ]
 
 
+def votes(count):
+    rows = enumerate(pairs(count))
+    return [{"prompt": x["prompt"], "completion": x["chosen"], "label": i % 2 > 0} for i, x in rows]
+
+
+def prompts(count):
+    return [{"prompt": row["prompt"]} for row in pairs(count)]
+
+
+class Job(NamedTuple):
+    rows: object
+    trainer: str  # TRL's
+    ours: tuple = ()  # keys of the task
+    theirs: tuple = (("max_length", None),)
+
+
+JOBS = {
+    "dpo": Job(pairs, "DPO"),
+    "sft": Job(exchanges, "SFT"),
+    "kto": Job(votes, "KTO"),
+    "reward": Job(pairs, "Reward"),
+    "distill": Job(
+        prompts,
+        "Distillation",
+        (("teacher", TEACHER), ("max_new_tokens", ANSWER)),
+        (("max_completion_length", ANSWER),),
+    ),
+}
+
+
+class Measured(NamedTuple):
+    seconds: float
+    tokens: int
+    computed: int
+    peak: float  # GiB
+
+
 def ours(task, rows, share):
-    """Seconds, tokens, and tokens computed."""
     with tempfile.TemporaryDirectory() as name:
         data = {"train": str(write_rows(Path(name, "rows.jsonl"), rows))}
-        data |= {"chat_template": False} if task == "dpo" else {}  # as TRL reads strings
-        recipe = {"model": MODEL, "task": task, "data": data, "device": "cpu", "output": "run"}
+        data |= {} if task == "sft" else {"chat_template": False}  # as TRL reads strings
+        recipe = {"model": MODEL, "task": {"name": task, **dict(JOBS[task].ours)}, "data": data}
         recipe |= {"training": {"share_prefixes": share}, "checkpoint_policy": "save_all"}
-        Path(name, "job.yaml").write_text(json.dumps(recipe))
+        Path(name, "job.yaml").write_text(json.dumps(recipe | {"device": "cpu", "output": "run"}))
         command = [ENTRENAR, "train", "job.yaml", "--json", "--quiet"]
         subprocess.run([*command, "--warm"], cwd=name, check=True, stdout=subprocess.DEVNULL)
         summary = json.loads(subprocess.check_output(command, cwd=name))
         lines = list(map(json.loads, Path(name, "run/metrics.jsonl").read_text().splitlines()))
     tokens, computed = (sum(line[key] for line in lines) for key in ("tokens", "computed_tokens"))
-    return tokens / summary["tokens_per_second"], tokens, computed
+    seconds = tokens / summary["tokens_per_second"]
+    return Measured(seconds, tokens, computed, summary["peak_bytes"] / 2**30)
 
 
 def theirs(task, rows):
-    trainer, config = (
-        (trl.DPOTrainer, trl.DPOConfig) if task == "dpo" else (trl.SFTTrainer, trl.SFTConfig)
-    )
+    """Seconds, the peak in GiB, and for distillation the tokens, as the answers are sampled."""
+    job, in_fp32 = JOBS[task], {"dtype": torch.float32}
+    trainer, config = (getattr(trl, job.trainer + x) for x in ("Trainer", "Config"))
+    extra, settings = {}, dict(job.theirs)
+    if task == "distill":
+        extra, settings["teacher_model_init_kwargs"] = {"teacher_model": TEACHER}, in_fp32.copy()
     with tempfile.TemporaryDirectory() as name:
         options = config(
             output_dir=name, num_train_epochs=1, per_device_train_batch_size=8, bf16=False,
-            use_cpu=True, gradient_checkpointing=False, max_length=None, save_strategy="no",
-            report_to=[], disable_tqdm=True, model_init_kwargs={"dtype": torch.float32},
+            use_cpu=True, gradient_checkpointing=False, save_strategy="no", report_to=[],
+            disable_tqdm=True, model_init_kwargs=in_fp32, **settings,
         )  # fmt: skip
-        lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-        ready = trainer(
-            MODEL, args=options, train_dataset=Dataset.from_list(rows), peft_config=lora
-        )
+        kind = "SEQ_CLS" if task == "reward" else None
+        lora = LoraConfig(kind, r=16, lora_alpha=32, target_modules="all-linear")
+        data = Dataset.from_list(rows)
+        ready = trainer(MODEL, args=options, train_dataset=data, peft_config=lora, **extra)
         started = time.perf_counter()
         ready.train()
-        return time.perf_counter() - started
+        seconds = time.perf_counter() - started
+    tokens = ready.state.num_input_tokens_seen if task == "distill" else None
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, tokens
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", nargs="*", default=["dpo", "sft"])
+    parser.add_argument("tasks", nargs="*", default=list(JOBS))
     parser.add_argument("--rows", type=int, default=24)
     options = parser.parse_args()
-    lines = [f"{'':18}{'tokens':>8}{'computed':>10}{'seconds':>9}{'TRL':>8}{'ratio':>7}"]
+    print(f"{'':20}  tokens  computed  seconds     TRL  ratio    GiB  TRL's")
     for task in options.tasks:
-        rows = {"dpo": pairs, "sft": exchanges}[task](options.rows)
+        rows = JOBS[task].rows(options.rows)
         runs = {"shared": ours(task, rows, True), "not shared": ours(task, rows, False)}
-        peer = theirs(task, rows)
-        lines += [
-            f"{task}, {name:13}{tokens:8}{computed:10}{own:9.1f}{peer:8.1f}{peer / own:7.2f}"
-            for name, (own, tokens, computed) in runs.items()
-        ]
-    print("", *lines, sep="\n")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            seconds, peak, tokens = pool.submit(theirs, task, rows).result()
+        for name, own in runs.items():
+            ratio = seconds / own.seconds * own.tokens / (tokens or own.tokens)
+            times = f"{own.seconds:9.1f}{seconds:8.1f}{ratio:7.2f}{own.peak:7.2f}{peak:7.2f}"
+            print(f"{f'{task}, {name}':20}{own.tokens:8}{own.computed:10}{times}", flush=True)
 
 
 if __name__ == "__main__":

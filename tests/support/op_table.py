@@ -17,7 +17,8 @@ from engine.ops.delta_rule import gated_delta_rule
 from engine.ops.elementwise import FUNCTIONS
 from engine.ops.grouped_matmul import GroupedMatmul
 from engine.ops.indexing import put_rows, take_rows
-from engine.ops.linear_cross_entropy import label_log_probs
+from engine.ops.linear_cross_entropy import HeadInputs, label_log_probs
+from engine.ops.linear_divergence import head_divergence
 from engine.ops.matmul import add_matmul
 from engine.ops.norm import residual_layer_norm, residual_rms_norm, unit_rms
 from engine.ops.rotary import rotated
@@ -251,6 +252,29 @@ def head_case(rows, width, vocabulary, softcap=0.0):
     )
 
 
+def divergence_case(rows, vocabulary, beta, theirs=None, softcaps=(0.0, 0.0)):
+    size = min(vocabulary, theirs or vocabulary)
+
+    def ours(x, head, teacher_x, teacher_head):
+        teacher_x, teacher_head = teacher_x.to(x.dtype), teacher_head.to(x.dtype)
+        sides = zip((x * 0.5, teacher_x * 0.5), (head, teacher_head), softcaps, strict=True)
+        return head_divergence(*(HeadInputs(*side) for side in sides), beta)
+
+    def kl(p, q):
+        return functional.kl_div(q, p, reduction="none", log_target=True).sum(-1)
+
+    def peer(x, head, teacher_x, teacher_head):
+        sides = zip((x, teacher_x), (head, teacher_head), softcaps, strict=True)
+        s, t = (capped(x * 0.5 @ w[:size].T, cap).log_softmax(-1) for x, w, cap in sides)
+        if beta in (0, 1):
+            return kl(s, t) if beta else kl(t, s)
+        m = ((1 - beta) * s.exp() + beta * t.exp()).log()
+        return beta * kl(t, m) + (1 - beta) * kl(s, m)
+
+    shapes = [(rows, 8), (vocabulary, 8), (rows, 16), (theirs or vocabulary, 16)]
+    return Case(shapes, ours, peer, frozen=2)
+
+
 # What models are built from, at sizes that reach each path of the tuned kernels.
 INTERNAL = {
     "arithmetic": Case(
@@ -358,6 +382,11 @@ INTERNAL = {
     "routing, to one": routing_case(3, 4, 1, 6),
     "head, capped": head_case(260, 8, 40, softcap=1.5),
     "head": head_case(5, 16, 1000),
+    "divergence, forward": divergence_case(5, 1000, 0),
+    "divergence, reverse, in chunks": divergence_case(140, 37, 1),
+    "divergence, mixed and capped": divergence_case(6, 40, 0.3, softcaps=(1.5, 2.5)),
+    "divergence, of a padded student": divergence_case(6, 40, 1, theirs=33),
+    "divergence, of a padded teacher": divergence_case(6, 35, 0.8, theirs=48),
     "head, in chunks": head_case(300, 8, 37),
 }
 

@@ -1,11 +1,13 @@
 """Rows for each task, and TRL's trainers on them."""
 
 import random
+from pathlib import Path
 
 import torch
 import transformers
 import trl
 from datasets import Dataset
+from peft import PeftModel
 from trl.experimental import cpo, orpo
 
 from tests.support import models
@@ -36,6 +38,11 @@ def pairs(count, seed=0):
 def prompts(count, seed=0):
     choose = random.Random(seed)
     return [{"prompt": words(choose, 9, 16), "letter": choose.choice("aeu")} for _ in range(count)]
+
+
+def votes(count, seed=0):
+    sides = ((x, "chosen" if i % 3 else "rejected") for i, x in enumerate(pairs(count, seed)))
+    return [{"prompt": x["prompt"], "completion": x[k], "label": k == "chosen"} for x, k in sides]
 
 
 def labelled(count, label, seed=0):
@@ -87,6 +94,7 @@ GRPO = {
     "max_new_tokens": 6,
     "rewards": ["rewards.py:letters"],
 }
+DISTILL = {"name": "distill", "teacher": "teacher", "beta": 0.5, "max_new_tokens": 6}
 # A task's section, and its rows.
 JOBS = {
     "sft": ("sft", lambda n: [x | {"system": SYSTEM} for x in models.conversations(n)]),
@@ -94,10 +102,20 @@ JOBS = {
     "orpo": ("orpo", pairs),
     "simpo": ("simpo", pairs),
     "grpo": (GRPO | {"beta": 0.1, "num_iterations": 2}, prompts),
+    "kto": ("kto", votes),
+    "distill": (DISTILL, lambda n: [x | {"system": SYSTEM} for x in prompts(n)]),
+    "reward": ("reward", pairs),
     "classify": ("classify", lambda n: labelled(n, one_class)),
     "regress": ("regress", lambda n: labelled(n, a_value)),
     "embed": ({"name": "embed", "prompts": {"query": SYSTEM}}, triplets),
 }
+
+
+def write_inputs(name):
+    """Writes what one of the `JOBS` names besides its rows."""
+    Path("rewards.py").write_text(REWARDS)
+    if name == "distill" and not Path("teacher").exists():
+        models.save_model(Path("teacher"), hidden_size=48, num_hidden_layers=3)
 
 
 class InOrder:
@@ -110,7 +128,15 @@ TRAINERS = {
     "orpo": (type("Orpo", (InOrder, orpo.ORPOTrainer), {}), orpo.ORPOConfig),
     "simpo": (type("Simpo", (InOrder, cpo.CPOTrainer), {}), cpo.CPOConfig),
     "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
+    "kto": (trl.KTOTrainer, trl.KTOConfig),
+    "distill": (trl.DistillationTrainer, trl.DistillationConfig),
+    "reward": (type("Reward", (InOrder, trl.RewardTrainer), {}), trl.RewardConfig),
 }
+
+
+def load_scorer(model, adapter, **options):
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(model, num_labels=1)
+    return PeftModel.from_pretrained(base, adapter, **options)
 
 
 def trl_trainer(task, model, adapter, rows, batch_size, steps, extra=None, **options):
@@ -123,7 +149,7 @@ def trl_trainer(task, model, adapter, rows, batch_size, steps, extra=None, **opt
         remove_unused_columns=False, **options,
     )  # fmt: skip
     return trainer(
-        model=models.load(model, adapter, is_trainable=True),
+        model=(load_scorer if task == "reward" else models.load)(model, adapter, is_trainable=True),
         args=arguments,
         train_dataset=Dataset.from_list(rows),
         processing_class=transformers.AutoTokenizer.from_pretrained(model),

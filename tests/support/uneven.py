@@ -20,7 +20,7 @@ def uneven(recipe):
 
     def write(task="sft", optimizer=SGD[0], training=None, **sections):
         section, rows = tasks.JOBS[task]
-        Path("rewards.py").write_text(tasks.REWARDS)
+        tasks.write_inputs(task)
         models.write_rows(Path("val.jsonl"), rows(16)[11:])
         return recipe(
             rows(11),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, TypeAlias
 
-from engine.backends import geometry, reference
+from engine.backends import geometry, heads, reference
 from engine.backends.cpu import (
     attention,
     autotune,
@@ -44,7 +44,6 @@ from engine.ops.grouped_matmul import (
 )
 from engine.ops.indexing import Gather, Scatter
 from engine.ops.int8 import Int8Linear, QuantizeRows
-from engine.ops.linear_cross_entropy import LinearCrossEntropy, LinearCrossEntropyGrad
 from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import BLOCK, Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward
@@ -53,7 +52,7 @@ from engine.ops.reduce import Reduce
 from engine.ops.rotary import Rope, turns_whole_heads
 from engine.ops.routing import SortByExpert, TopKMask
 
-nf4, rows = KernelModule("nf4"), KernelModule("rows")
+divergence, nf4, rows = map(KernelModule, ("divergence", "nf4", "rows"))
 
 Work: TypeAlias = Launch | Undecided | Together
 
@@ -107,15 +106,16 @@ def _rope(op: Rope, call: Call) -> list[Launch]:
 
 
 def _logits_scratch(node: Node) -> list[Spec]:
-    return [*geometry.head_scratch(node, LOGIT_ROWS, dtypes.float32), *matmul.scratch(node)]
+    return [*heads.scratch(node, LOGIT_ROWS, dtypes.float32), *matmul.scratch(node)]
 
 
-def _head(op: LinearCrossEntropy | LinearCrossEntropyGrad, call: Call) -> Iterator[Work]:
-    for part in geometry.head_chunks(op, call):
+def _head(op: heads.HeadOp, call: Call) -> Iterator[Work]:
+    for part in heads.steps(op, call):
         if isinstance(part, GemmArgs):
-            yield from matmul.work(Product.of(part), call.scratch[3:])
+            yield from matmul.work(Product.of(part), call.scratch[heads.SCRATCH_ARRAYS :])
         else:
-            yield per_row(rows.cross_entropy, *part)
+            is_divergence = isinstance(part, heads.DivergenceArgs)
+            yield per_row(divergence.divergence if is_divergence else rows.cross_entropy, *part)
 
 
 def _nf4_scratch(node: Node) -> list[Spec]:
@@ -194,8 +194,7 @@ KERNELS: dict[type[Op], Kernel] = {
     Rope: Kernel(_rope, lambda node: _is_native(node) and turns_whole_heads(node)),
     Attention: _in_float32(attention.forward, attention.forward_scratch),
     AttentionBackward: _in_float32(attention.backward, attention.backward_scratch),
-    LinearCrossEntropy: Kernel(_head, _is_native, _logits_scratch),
-    LinearCrossEntropyGrad: Kernel(_head, _is_native, _logits_scratch),
+    **dict.fromkeys(heads.OPS, Kernel(_head, _is_native, _logits_scratch)),
     Nf4Linear: Kernel(_nf4_linear, _is_native, _nf4_scratch),
     PackedLinear: _in_float32(frozen_linear.bind, frozen_linear.scratch),
     Int8Linear: _in_float32(frozen_linear.bind, frozen_linear.scratch),

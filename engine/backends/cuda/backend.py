@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from engine.backends import geometry
+from engine.backends import geometry, heads
 from engine.backends.cuda import experts, launches, maps, matmul, recurrences, skinny_gemm
 from engine.backends.cuda.attention import AttentionKernels
 from engine.backends.cuda.autotune import Autotuner, Choice
@@ -28,7 +28,6 @@ from engine.host.cache import cache_folder, cache_key
 from engine.ops.elementwise import Map
 from engine.ops.fused_lora import FusedLoraMatmul, Padding, ScaledMatmul
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.linear_cross_entropy import LinearCrossEntropy, LinearCrossEntropyGrad
 from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import Nf4Linear
 from engine.ops.norm import RmsNorm, RmsNormBackward, RmsOp
@@ -89,13 +88,17 @@ def _rope(op: Rope, call: Call) -> list[Launch]:
 def _logits_scratch(node: Node) -> list[Spec]:
     head = node.inputs[1]
     rows = LOGIT_ROWS // 2 if static(head.shape[1]) >= WIDE_MODEL else LOGIT_ROWS
-    return geometry.head_scratch(node, rows, head.dtype)
+    return heads.scratch(node, rows, head.dtype)
 
 
-def _head(op: LinearCrossEntropy | LinearCrossEntropyGrad, call: Call) -> Iterator[Launch]:
-    for part in geometry.head_chunks(op, call):
+def _head(op: heads.HeadOp, call: Call) -> Iterator[Launch]:
+    for part in heads.steps(op, call):
         if isinstance(part, geometry.GemmArgs):
             yield launches.gemm(part)
+        elif isinstance(part, heads.DivergenceArgs):
+            arrays = part.logits, part.teacher_logits, part.losses.address
+            numbers = map(float, (part.beta, part.softcap, part.teacher_softcap))
+            yield per_row("divergence.cu", "divergence", *arrays, part.with_grad, *numbers)
         else:
             vectors = (x.address for x in (part.labels, part.log_probs, part.argmax))
             settings = part.with_grad, float(part.softcap)
@@ -121,8 +124,7 @@ KERNELS: dict[type[Op], Kernel] = {
     RmsNorm: Kernel(_rms_norm, is_float),
     RmsNormBackward: Kernel(_rms_norm_backward, is_float),
     Rope: Kernel(_rope, is_float),
-    LinearCrossEntropy: Kernel(_head, is_float, _logits_scratch),
-    LinearCrossEntropyGrad: Kernel(_head, is_float, _logits_scratch),
+    **dict.fromkeys(heads.OPS, Kernel(_head, is_float, _logits_scratch)),
     **recurrences.KERNELS,
     **experts.KERNELS,
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.backends import geometry
+from engine.backends import geometry, heads
 from engine.backends.protocol import Backend, Call, Kernel, round_up
 from engine.backends.webgpu import adapters, experts, maps, operations, recurrences
 from engine.backends.webgpu.gpu import Gpu
@@ -24,7 +24,6 @@ from engine.host import resources
 from engine.ops.attention import Attention, AttentionBackward
 from engine.ops.elementwise import Map
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.linear_cross_entropy import LinearCrossEntropy, LinearCrossEntropyGrad
 from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.nf4 import Nf4Linear
 from engine.ops.reduce import Reduce
@@ -40,8 +39,7 @@ def _kernels(backend: Backend, is_software: bool) -> dict[type[Op], Kernel]:
         AddMatmul: Kernel(operations.matmul),
         Attention: Kernel(partial(operations.attention, is_software)),
         AttentionBackward: Kernel(attention_backward, scratch=operations.attention_scratch),
-        LinearCrossEntropy: Kernel(operations.head, scratch=operations.head_scratch),
-        LinearCrossEntropyGrad: Kernel(operations.head, scratch=operations.head_scratch),
+        **dict.fromkeys(heads.OPS, Kernel(operations.head, scratch=operations.head_scratch)),
         Nf4Linear: Kernel(operations.nf4_linear, scratch=geometry.nf4_scratch),
         **experts.MATMUL_KERNELS,
     }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from engine.backends import geometry
+from engine.backends import geometry, heads
 from engine.backends.protocol import Backend, Call
 from engine.backends.webgpu.work import Grid, Launch, Operand, Shader
 from engine.graph import dtypes
@@ -13,7 +13,6 @@ from engine.graph.tensor import Node
 from engine.ops import nf4
 from engine.ops.attention import Attention, AttentionBackward, AttentionOp
 from engine.ops.indexing import Gather, Scatter
-from engine.ops.linear_cross_entropy import LinearCrossEntropyOp
 from engine.ops.matmul import AddMatmul, Matmul
 from engine.ops.reduce import Reduce
 
@@ -147,25 +146,46 @@ def attention_backward(is_software: bool, op: AttentionBackward, call: Call) -> 
 
 
 def head_scratch(node: Node) -> list[Spec]:
-    return geometry.head_scratch(node, LOGIT_ROWS, dtypes.float32)
+    return heads.scratch(node, LOGIT_ROWS, dtypes.float32)
 
 
-def head(op: LinearCrossEntropyOp, call: Call) -> Iterator[Launch]:
-    for part in geometry.head_chunks(op, call):
+def head(op: heads.HeadOp, call: Call) -> Iterator[Launch]:
+    for part in heads.steps(op, call):
         if isinstance(part, geometry.GemmArgs):
             yield from _gemm(*part)
-            continue
-        logits, labels, log_probs, argmax, with_grad, softcap = part
-        rows, vocab_size = logits.shape
-        operands = {
-            "logits": Operand(logits, "r.", True),
-            "labels": Operand(labels, "r"),
-            "log_probs": Operand(log_probs.narrow(0, 0, rows), "r", True),
-            "argmax": Operand(argmax.narrow(0, 0, rows), "r", True),
-        }
-        shader = Shader.of("cross_entropy", FEW_THREADS, capped=bool(softcap))
-        scalars = {"vocab": vocab_size, "with_grad": int(with_grad), "cap": float(softcap)}
-        yield Launch(shader, operands, Grid("r", FEW_THREADS), scalars)
+        else:
+            yield (
+                _divergence(part)
+                if isinstance(part, heads.DivergenceArgs)
+                else _cross_entropy(part)
+            )
+
+
+def _cross_entropy(args: heads.CrossEntropyArgs) -> Launch:
+    logits, labels, log_probs, argmax, with_grad, softcap = args
+    rows, vocab_size = logits.shape
+    operands = {
+        "logits": Operand(logits, "r.", True),
+        "labels": Operand(labels, "r"),
+        "log_probs": Operand(log_probs.narrow(0, 0, rows), "r", True),
+        "argmax": Operand(argmax.narrow(0, 0, rows), "r", True),
+    }
+    shader = Shader.of("cross_entropy", FEW_THREADS, capped=bool(softcap))
+    scalars = {"vocab": vocab_size, "with_grad": int(with_grad), "cap": float(softcap)}
+    return Launch(shader, operands, Grid("r", FEW_THREADS), scalars)
+
+
+def _divergence(args: heads.DivergenceArgs) -> Launch:
+    logits, theirs, losses, with_grad, beta, cap, teacher_cap = args
+    operands = {
+        "logits": Operand(logits, "r.", True),
+        "teacher_logits": Operand(theirs, "r."),
+        "losses": Operand(losses, "r", True),
+    }
+    sizes = {"vocab": min(logits.shape[1], theirs.shape[1]), "columns": logits.shape[1]}
+    numbers = {"beta": float(beta), "cap": float(cap), "teacher_cap": float(teacher_cap)}
+    scalars = {**sizes, **numbers, "with_grad": int(with_grad)}
+    return Launch(Shader.of("divergence", FEW_THREADS), operands, Grid("r", FEW_THREADS), scalars)
 
 
 def nf4_linear(op: nf4.Nf4Linear, call: Call) -> Iterator[Launch]:

@@ -1,6 +1,7 @@
 """The data set formats: the fields that each reads, and how it builds a row from them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from engine.data import rows
 from engine.data.formats import unused_fields as unused
 from engine.data.formats.literals import parse_literal, parse_messages
 from engine.data.formats.messages import Message, MessageReader, text_of
-from engine.data.labels import read_classes, read_value
+from engine.data.labels import read_classes, read_value, read_vote
 from engine.data.rows import IGNORED_LABEL, Completion, Conversation, Pair, Text
 from engine.data.values import Fields, checked_text, is_absent, is_empty, unpack_json
 from engine.errors import InputError
@@ -221,6 +222,36 @@ def _scored(fields: Fields, read: MessageReader) -> rows.TextGroup:
     return rows.TextGroup(pair, float(label) if isinstance(label, bool) else read_value(label))
 
 
+def _last_answer(row: rows.Row) -> rows.Single:
+    """Return a row that is about its last answer alone, unless it says where its prompt ends."""
+    assert isinstance(row, rows.Single)
+    if not isinstance(row, Conversation):
+        return row
+    if not row.is_answered:
+        raise InputError("the row's messages do not end in an answer")
+    return replace(row, first_trained=row.first_trained or len(row.messages) - 1)
+
+
+def _with_vote(answered: RowFormat) -> RowFormat:
+    def build(fields: Fields, read: MessageReader) -> rows.Vote:
+        return rows.Vote(_last_answer(answered.build(fields, read)), read_vote(fields["label"]))
+
+    return answered._replace(required=(*answered.required, "label"), build=build)
+
+
+def _to_score(format: RowFormat) -> RowFormat:
+    is_pair = format.name == PAIR.name
+
+    def build(fields: Fields, read: MessageReader) -> rows.Scored:
+        if isinstance(row := format.build(fields, read), Pair):
+            pair = Pair(_last_answer(row.chosen), _last_answer(row.rejected))
+            margin = fields.get("margin")
+            return rows.Scored(pair, 0.0 if is_empty(margin) else read_value(margin, "margin"))
+        return rows.Scored(_last_answer(row))
+
+    return format._replace(optional=(*format.optional, *["margin"] * is_pair), build=build)
+
+
 ANSWERED = (
     *map(_chat, CHATS),
     RowFormat("prompt/completion", ("prompt", "completion"), PROMPT_FIELDS, _completion, OF_PROMPT),
@@ -255,14 +286,21 @@ class DatasetKind(Enum):
     GENERATION = (*ANSWERED, *NO_TEMPLATE, CHOSEN, *UNANSWERED)
     PROMPTS = (*ANSWERED, *UNANSWERED)
     PAIRS = (PAIR, SWIFT_PAIR)
+    VOTES = tuple(map(_with_vote, ANSWERED))
+    SCORED_PAIRS = tuple(map(_to_score, PAIRS))
     CLASSES = (_with_label(read_classes),)
     VALUES = (_with_label(read_value),)
     TEXTS = (UNLABELED,)
+    TEXTS_OR_ANSWERS = (UNLABELED, *map(_to_score, (*ANSWERED, *PAIRS)))
     EMBEDDING = (RANKED, SCORED)
 
     @property
+    def is_for_inference(self) -> bool:
+        return self in (DatasetKind.GENERATION, DatasetKind.TEXTS, DatasetKind.TEXTS_OR_ANSWERS)
+
+    @property
     def needs_answer(self) -> bool:
-        return self not in (DatasetKind.GENERATION, DatasetKind.PROMPTS, DatasetKind.TEXTS)
+        return not self.is_for_inference and self is not DatasetKind.PROMPTS
 
 
 _ALL = [format for kind in DatasetKind for format in kind.value]

@@ -14,7 +14,7 @@ from engine.data.formats.dialects import FIELD_NAMES, WRAPPERS
 from engine.data.formats.messages import MessageReader, text_of
 from engine.data.formats.row_formats import CHATS, PAIR, SIDES, DatasetKind, RowFormat
 from engine.data.formats.tools import read_tools
-from engine.data.rows import Completion, Conversation, Dialogue, Pair, Row, Single
+from engine.data.rows import Completion, Conversation, Dialogue, Row, Single
 from engine.data.values import Fields, checked_text, field_name, is_absent, is_empty
 from engine.errors import InputError
 
@@ -85,7 +85,6 @@ class RowParser:
     def __call__(self, record: Fields) -> Row:
         """Parse a record. A null field counts as absent; case and spaces in names are ignored."""
         named, mapped = self._renamed(_unwrapped(record))
-        named = _with_negatives(named) if self.kind is DatasetKind.EMBEDDING else named
         fields = {name: value for name, value in named.items() if not is_absent(value)}
         key = (*record, *fields, isinstance(fields.get("contents"), list))
         format = self._last_format.get(key) or self._detect_format(named, mapped, record)
@@ -93,7 +92,8 @@ class RowParser:
         row, read = format.build(fields, self._reader), (*format.required, *format.optional)
         self.formats[format.name] += 1
         self._used.update(mapped.intersection(read))
-        if format.name == PAIR.name and isinstance(getattr(row, "chosen", row), rows.Text):
+        inner = row.row if isinstance(row, rows.Scored) else row
+        if format.name == PAIR.name and isinstance(getattr(inner, "chosen", inner), rows.Text):
             self._require_no_prompt(named)
         if others := [name for name in fields if name not in read]:
             self._check_unused(others, fields, format, row)
@@ -101,9 +101,12 @@ class RowParser:
             return self._prompt(row, fields, {**record, **{x: named[x] for x in mapped}})
         if self.kind is DatasetKind.GENERATION and isinstance(row, Dialogue):
             row = _with_answer(row, fields)
-        if isinstance(row, Pair):
-            return Pair(self._finish(row.chosen, fields), self._finish(row.rejected, fields))
-        return self._finish(row, fields) if isinstance(row, Dialogue) else row
+        return rows.with_each_answer(row, lambda answered: self._finish(answered, fields))
+
+    def has_format(self, record: Fields) -> bool:
+        """Return whether a record has the fields of one of the formats, whatever they hold."""
+        names = self._renamed(_unwrapped(record))[0].keys()
+        return any(names >= set(format.required) for format in self.kind.value)
 
     def _renamed(self, named: Fields) -> tuple[Fields, set[str]]:
         """Return the fields under their standard names, and the names that `columns` mapped."""
@@ -121,7 +124,9 @@ class RowParser:
                 del named[name]
             elif is_empty(named.get(standard)) and not is_empty(named[name]):
                 named[standard] = named.pop(name)
-        return named, set(mapped)
+        if self.kind is DatasetKind.VOTES and is_absent(named.get("label")) and "kto_tag" in named:
+            named["label"] = named.pop("kto_tag")  # LLaMA-Factory's name
+        return _with_negatives(named) if self.kind is DatasetKind.EMBEDDING else named, set(mapped)
 
     def _detect_format(self, fields: Fields, mapped: set[str], record: Fields) -> RowFormat:
         """Detect a row's format, preferring one with a field that `columns` maps."""
@@ -161,7 +166,7 @@ class RowParser:
             names -= TRAINING_NAMES | unused.QUESTIONS
         elif len(self.ignored) < 16:
             self.ignored |= dict.fromkeys(others)
-        if self.kind in (DatasetKind.EVALUATION, DatasetKind.GENERATION, DatasetKind.TEXTS):
+        if self.kind is DatasetKind.EVALUATION or self.kind.is_for_inference:
             names -= TRAINING_NAMES
         if self.kind.needs_answer and isinstance(row, Dialogue):
             unused.require_good_answer(fields)

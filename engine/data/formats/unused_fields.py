@@ -83,7 +83,8 @@ def require_good_answer(fields: Fields) -> None:
     for name in RATINGS.intersection(fields):
         if str(fields[name]).strip().lower() in ("false", "0", "0.0", "-1", "-1.0"):
             problem = f"{name}: {fields[name]} marks a bad answer, which fine-tuning would teach"
-            raise InputError(f"{problem}; if it is a class, {ignore_hint(name)}")
+            advice = f"task: kto learns from such votes; if it is a class, {ignore_hint(name)}"
+            raise InputError(f"{problem}; {advice}")
 
 
 def _is_neutral(name: str, value: Any) -> bool:

@@ -64,6 +64,13 @@ class ChatTokenizer:
         rendering.require_complete()
         return self._encode(text)[0]
 
+    def whole(self, row: Conversation) -> list[int]:
+        """Return the ids of all of a conversation, as a reward model reads it."""
+        rendering = Rendering(self.template, self.adapt(self._checked(row)))
+        rendering.require_complete()
+        self._count_warnings(rendering, ids := self._encode(rendering.text)[0])
+        return ids
+
     def example(self, row: Conversation, train_on: TrainOn) -> tuple[list[int], list[bool]]:
         """Return a row's token ids and its loss mask."""
         original = self._checked(row)

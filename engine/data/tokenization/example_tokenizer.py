@@ -75,9 +75,14 @@ class ExampleTokenizer:
     def example(self, row: rows.Row) -> Example:
         match row:
             case rows.Pair(chosen, rejected):
-                first, second = self._sequence(chosen), self._sequence(rejected)
-                self.warnings[NO_PREFERENCE] += np.array_equal(first.ids, second.ids)
-                return Example.joined([first, second])
+                return self._pair(self._sequence(chosen), self._sequence(rejected))
+            case rows.Scored(rows.Pair(chosen, rejected), margin):
+                return self._pair(self.to_score(chosen), self.to_score(rejected), margin)
+            case rows.Scored(answered):
+                assert isinstance(answered, rows.Single)
+                return self.to_score(answered)
+            case rows.Vote(answered, is_good):
+                return replace(self._sequence(answered), metadata=is_good)
             case rows.Labeled() | rows.TextGroup():
                 return self.whole_texts(row)
             case rows.Prompt(dialogue, columns):
@@ -85,6 +90,36 @@ class ExampleTokenizer:
                 metadata = {"answer": answer, "columns": columns}
                 return Example.untrained(self.checked(ids), metadata)
         return self._sequence(row)
+
+    def _pair(self, chosen: Example, rejected: Example, margin: float | None = None) -> Example:
+        self.warnings[NO_PREFERENCE] += np.array_equal(chosen.ids, rejected.ids)
+        if chosen.type_start != rejected.type_start:
+            raise InputError("an encoder needs chosen and rejected to differ in one message only")
+        return Example.joined([chosen, rejected], margin)
+
+    def to_score(self, row: rows.Single, limit: int | None = None) -> Example:
+        """Tokenize a prompt and its answer for a reward model. Any `limit` spares the end.
+
+        An encoder, whose tokenizer closes every text itself, reads them as a pair of texts.
+        """
+        assert not isinstance(row, rows.TokenRow)
+        if self.raw.closing_ids and not self.raw.template:
+            *prompt, answer = _texts_of(row)
+            pair = ("\n\n".join(prompt), None, answer) if prompt else (answer, None)
+            return self.whole_texts(rows.Labeled(*pair), limit)
+        if isinstance(chat := self._as_chat(row), rows.Conversation):
+            ids = self._conversations.whole(chat)
+        else:
+            separator = row.separator if isinstance(row, rows.Completion) else ""
+            ids = self._with_bos(self.encode(separator.join(_texts_of(row)))[0])
+            ids += [x for x in [self.raw.eos_id] if x is not None and [x] != ids[-1:]]
+        while len(ids) > 1 and ids[-1] == self._pad_id:  # which transformers takes for padding
+            ids.pop()
+        return Example.untrained(self.checked(ids[-limit:] if limit else ids))
+
+    @cached_property
+    def _pad_id(self) -> int | None:
+        return self.raw.id_of(self.saved.special.get("pad_token", ""))
 
     def whole_texts(self, row: rows.Labeled | rows.TextGroup, limit: int | None = None) -> Example:
         """Tokenize a row that is classified or embedded. Any `limit` spares the special tokens."""
@@ -247,3 +282,9 @@ class ExampleTokenizer:
                 vocabulary = f"the model's vocabulary of {self.vocab_size:,}"
                 raise InputError(f"the token id {token} is outside {vocabulary}")
         return ids
+
+
+def _texts_of(row: rows.Dialogue | rows.Text) -> list[str]:
+    if isinstance(row, rows.Conversation):
+        return list(map(text_of, row.messages))
+    return [row.text] if isinstance(row, rows.Text) else [row.prompt, row.completion or ""]

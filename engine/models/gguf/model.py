@@ -15,7 +15,7 @@ from engine.formats.gguf.tokenizer import GgufTokenizer
 from engine.formats.huggingface import ModelFiles, is_gguf, locate
 from engine.formats.peft import SavedAdapter
 from engine.formats.tokenizer import DEFINITION, SavedTokenizer, TokenizerFolder
-from engine.formats.weights import InMemory, check_shapes, joined
+from engine.formats.weights import InMemory, Weights, check_shapes, joined
 from engine.graph.dtypes import DType
 from engine.models.config import ModelConfig
 from engine.models.gguf.config import ROPE_TENSORS, config_from_gguf
@@ -67,11 +67,19 @@ class GgufModel:
     def files(self) -> list[Path]:
         return [self.file.path, *([self.adapter.path] if self.adapter else [])]
 
-    def load(self, backend: Backend, dtype: DType) -> LanguageModel:
+    def base_weights(self) -> Weights:
+        """Return the weights that the adapter applies to, with any embeddings that it replaces."""
         weights = GgufLayout(self.base_config).from_gguf(self.file, stored_shapes(self.base_config))
-        if self.adapter:
-            weights = with_saved_embeddings(self.adapter, weights, self.config)
-        return load_model(self.config, weights, self.adapter, backend, dtype)
+        return (
+            with_saved_embeddings(self.adapter, weights, self.config) if self.adapter else weights
+        )
+
+    def stored_dtypes(self) -> dict[str, DType]:
+        """Return no dtypes, as every weight is converted."""
+        return {}
+
+    def load(self, backend: Backend, dtype: DType) -> LanguageModel:
+        return load_model(self.config, self.base_weights(), self.adapter, backend, dtype)
 
 
 def is_adapter(file: GgufFile) -> bool:

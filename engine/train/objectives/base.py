@@ -6,10 +6,11 @@ import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from engine.backends.protocol import Backend
 from engine.data.batching.bounds import BatchBounds, Sharing
 from engine.data.batching.layout import padded
 from engine.data.batching.packing import Pack, inference_groups
@@ -20,7 +21,11 @@ from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
+from engine.models.frozen import DeviceModel, FrozenModel
+from engine.models.inputs import ModelInputs
 from engine.models.language_model import LanguageModel
+from engine.models.pooling import pool
+from engine.ops.indexing import take_rows
 from engine.runtime.device_runner import DeviceRunner
 from engine.runtime.eager import tensor
 from engine.train.statistics import Statistic, mean
@@ -30,8 +35,9 @@ Forward: TypeAlias = Callable[[Sequence[Example]], Iterator[tuple[Pack, list[Hos
 Advance: TypeAlias = Callable[[int], None]  # by some rows
 Scores: TypeAlias = dict[str, float]
 RowResult: TypeAlias = dict[str, Any]  # what a model did on one row, in JSON's types
+T = TypeVar("T")
 
-PER_ROW = Spec(("rows",), dtypes.float32)
+PER_ROW, PER_SEQUENCE = Spec(("rows",), dtypes.float32), Spec(("seqs",), dtypes.float32)
 ROW_RESULT_BYTES = 600  # about
 
 
@@ -65,6 +71,7 @@ class InferenceContext(Protocol):
     """A model as an objective sees it in an evaluation. All ranks call its methods alike."""
 
     group: ProcessGroup
+    backend: Backend
 
     def forward(self, data: str) -> Forward:
         """Return a forward pass for "train" or "val" rows; "start" has the initial weights."""
@@ -116,12 +123,33 @@ class Objective(ABC):
     repeats = 1  # steps in a row that have the same rows
     is_online = False  # a batch comes from the model as the step before left it
     is_on_policy = False  # its rows are sampled, so a step's loss cannot be computed again
+    has_reference = False  # its metrics are relative to the initial model; see `for_evaluation`
+    frozen_models: Sequence[FrozenModel] = ()  # that it runs, besides the one that is trained
+    models_in_graph: Sequence[FrozenModel] = ()  # those of them that `forward` runs
     state_dict: Mapping[str, HostArray] = MappingProxyType({})  # goes into checkpoints
     host_bytes = 0  # that its work outside the graphs takes
     micro_tokens = 0  # that it runs faster with, if that is more than the device needs
     # The optimizer sees the loss, and each of these weights, divided by its unit.
     loss_unit = 1.0
     weight_units: Mapping[str, float] = MappingProxyType({})
+
+    def with_models(self, build: Callable[[FrozenModel], DeviceModel]) -> Objective:
+        """Return the objective that can be traced, as its `models_in_graph` are built."""
+        return self
+
+    def load_models(self) -> None:  # noqa: B027 (most have none)
+        """Load the weights of the models that `with_models` built."""
+
+    def device_bytes(self, backend: Backend) -> int:
+        """Return the memory of those of its `frozen_models` that run outside the graphs."""
+        return 0
+
+    def forward(
+        self, model: LanguageModel, inputs: ModelInputs, rows: Tensor, labels: Tensor
+    ) -> Sequence[Tensor]:
+        """Trace the model on a pack, up to the `outputs` for its scored `rows`."""
+        hidden, dropout_keys = last_states(model, inputs, rows)
+        return self.outputs(model, hidden, labels, dropout_keys)
 
     def outputs(
         self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
@@ -148,6 +176,10 @@ class Objective(ABC):
         """Return its batches' bounds from its rows'. It shares prefixes if the `samples` do."""
         return rows._replace(sharing=Sharing.among(samples) if samples else None)
 
+    def val_bounds(self, rows: BatchBounds) -> BatchBounds:
+        """Return the bounds of the examples that `evaluate` makes from some held-out rows."""
+        return rows
+
     def precompute(
         self, trainer: TrainerContext, batches: Iterable[Sequence[Example]], val: Sequence[Example]
     ) -> Iterator[int] | None:
@@ -173,17 +205,8 @@ class Objective(ABC):
     def evaluate(
         self, model: InferenceContext, rows: Sequence[Example], step: int, advance: Advance
     ) -> list[RowResult]:
-        """Return each row's result, on every rank. The ranks divide the rows."""
-        group, own = model.group, list[RowResult]()
-        for chunk in inference_groups(rows[group.rank :: group.size]):
-            examples, found = list(map(self.preprocess, chunk)), dict[Example, RowResult]()
-            for pack, outputs in model.forward("val")(examples):
-                found |= zip(pack.examples, self.row_results(pack, outputs), strict=True)
-                gc.collect(1)  # ops and their tensors form cycles, which would pile up unplanned
-            own += map(found.__getitem__, examples)
-            advance(min(len(chunk) * group.size, len(rows) - (len(own) - len(chunk)) * group.size))
-        parts = group.all_gather_object(own)
-        return [parts[row % group.size][row // group.size] for row in range(len(rows))]
+        """Return each row's result, on every rank."""
+        return results_of(model, rows, self.row_results, advance, self.preprocess)
 
     def row_results(self, pack: Pack, outputs: Sequence[HostArray]) -> list[RowResult]:
         """Return the result of each of a pack's examples, which has its "loss"."""
@@ -192,6 +215,36 @@ class Objective(ABC):
     def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
         """Return the metrics of some rows, by their names in a run."""
         return {"eval_loss": mean(column(results, "loss"))}
+
+
+def results_of(
+    model: InferenceContext,
+    rows: Sequence[Example],
+    of_pack: Callable[[Pack, Sequence[HostArray]], Sequence[T]],
+    advance: Advance,
+    preprocess: Callable[[Example], Example] = lambda row: row,
+) -> list[T]:
+    """Run a model on held-out rows, divided among the ranks, and give every rank all results."""
+    group, own = model.group, list[T]()
+    for chunk in inference_groups(rows[group.rank :: group.size]):
+        examples, found = list(map(preprocess, chunk)), dict[Example, T]()
+        for pack, outputs in model.forward("val")(examples):
+            found |= zip(pack.examples, of_pack(pack, outputs), strict=True)
+            gc.collect(1)  # ops and their tensors form cycles, which would pile up unplanned
+        own += map(found.__getitem__, examples)
+        advance(min(len(chunk) * group.size, len(rows) - (len(own) - len(chunk)) * group.size))
+    parts = group.all_gather_object(own)
+    return [parts[row % group.size][row // group.size] for row in range(len(rows))]
+
+
+def last_states(
+    model: LanguageModel, inputs: ModelInputs, rows: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Trace the last hidden state of each scored row, pooled, and return it with dropout's keys."""
+    hidden = pool(model.model(inputs), inputs, rows, model.config.pooling)
+    if (keys := inputs.dropout_keys) is not None:
+        keys = take_rows(keys[:, None], rows).reshape(*rows.shape)
+    return hidden, keys
 
 
 def column(results: Sequence[RowResult], name: str) -> list[Any]:

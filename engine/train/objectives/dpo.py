@@ -25,7 +25,7 @@ class Dpo(Preference):
 
     digests: HostArray  # of the distinct pairs of training and validation, sorted
 
-    averages = False
+    averages, has_reference = False, True
 
     def losses(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
         return softplus(-margins)

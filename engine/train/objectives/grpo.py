@@ -4,23 +4,21 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 
 import numpy as np
 
+from engine.backends.protocol import Backend
 from engine.data.batching.bounds import BatchBounds
 from engine.data.batching.layout import padded
 from engine.data.batching.packing import Pack
 from engine.data.examples import Example
 from engine.generation.sampling import SamplingParams
-from engine.generation.scheduler import generate_with
 from engine.graph.dtypes import HostArray
 from engine.graph.tensor import Tensor
 from engine.models.language_model import LanguageModel
 from engine.ops.elementwise import clamp, exp, where
 from engine.ops.losses import LARGEST_LOG_RATIO, clipped_surrogate
-from engine.seeds import Purpose, make_rng
-from engine.train.objectives import base
+from engine.train.objectives import base, rollouts
 from engine.train.objectives.base import (
     Batch,
     InferenceContext,
@@ -29,17 +27,12 @@ from engine.train.objectives.base import (
     RowResult,
     TrainerContext,
 )
+from engine.train.reward_model import RewardModel
 from engine.train.rewards import RewardScorer, normalized
 from engine.train.statistics import Statistic, mean
 
-SHORT_ANSWER = 16  # tokens; with such answers, a group shares about as much as it ever does
 # The columns of an answer's metadata, which has a row for each token.
 ADVANTAGE, OLD, START = range(3)
-
-
-def _answered(row: Example, answer: Sequence[int] | HostArray, metadata: object = None) -> Example:
-    ids = np.append(row.ids, answer).astype(np.int32)
-    return replace(row, ids=ids, loss_mask=np.arange(len(ids)) >= len(row), metadata=metadata)
 
 
 @dataclass
@@ -63,6 +56,9 @@ class Grpo(Objective):
 
     def __post_init__(self) -> None:
         self.logged = ("kl",) if self.beta else ()
+        functions = (reward.score for reward in self.scorer.rewards)
+        self.reward_models = [x for x in functions if isinstance(x, RewardModel)]
+        self.frozen_models = [x.model for x in self.reward_models]
 
     def outputs(
         self, model: LanguageModel, hidden: Tensor, labels: Tensor, dropout_keys: Tensor | None
@@ -85,12 +81,12 @@ class Grpo(Objective):
         return {"loss": loss + self.beta * kl, "kl": kl}
 
     def bounds(self, rows: BatchBounds, samples: Sequence[Sequence[Example]]) -> BatchBounds:
-        new, count = self.sampling.max_new_tokens, rows.sequences * self.generations
-        longest = min(rows.max_seqlen + new, self.max_length)
-        tokens = min(rows.tokens * self.generations + count * new, count * longest)
-        answers = [[token] * min(new, SHORT_ANSWER) for token in range(self.generations)]
-        batches = [[_answered(row, x) for row in batch for x in answers] for batch in samples]
-        return super().bounds(BatchBounds(tokens, count, longest, longest, longest), batches)
+        sizes = self.generations, self.sampling.max_new_tokens
+        batches = [rollouts.with_short_answers(batch, *sizes) for batch in samples]
+        return super().bounds(rollouts.with_answers(rows, *sizes, self.max_length), batches)
+
+    def device_bytes(self, backend: Backend) -> int:
+        return sum(model.device_bytes(backend) for model in self.reward_models)
 
     def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
         val_length = val.max_seqlen + self.sampling.max_new_tokens if val else 0
@@ -104,7 +100,7 @@ class Grpo(Objective):
             self.state_dict = {"turn": np.array(turn), **self._roll_out(trainer, turn, prompts)}
         answers = np.split(self.state_dict["ids"], self.state_dict["ends"])
         notes = np.split(self.state_dict["notes"], self.state_dict["ends"])
-        examples = list(map(_answered, prompts, answers, notes))
+        examples = list(map(rollouts.answered, prompts, answers, notes))
         busy = [x for x in examples if self._has_effect(x)]
         idle = [x for x in examples if not self._has_effect(x)]
         return Batch(busy, idle, json.loads(str(self.state_dict["scores"])))
@@ -114,9 +110,10 @@ class Grpo(Objective):
     ) -> list[RowResult]:
         """Score one greedy answer to each prompt, up to `eval_limit`."""
         prompts = list(rows[: self.eval_limit])
-        answers = _answers(model, prompts, replace(self.sampling, temperature=0))
+        answers = rollouts.sample_answers(model, prompts, replace(self.sampling, temperature=0))
         advance(len(rows))
-        return model.group.broadcast_object(lambda: self.scorer.row_results(prompts, answers, step))
+        score = partial(self.scorer.row_results, prompts, answers, step, model.backend)
+        return model.group.broadcast_object(score)
 
     def statistics(self, results: Sequence[RowResult]) -> dict[str, Statistic]:
         def known_mean(name: str) -> Statistic:
@@ -132,9 +129,8 @@ class Grpo(Objective):
         self, trainer: TrainerContext, turn: int, prompts: list[Example]
     ) -> dict[str, HostArray]:
         """Sample and score answers. Return them end to end, with a row of values for each token."""
-        seed = int(make_rng(self.sampling.seed, Purpose.SAMPLING, turn).integers(2**63))
-        answers = _answers(trainer, prompts, replace(self.sampling, seed=seed))
-        score = partial(self.scorer, prompts, answers, turn * self.repeats)
+        answers = rollouts.sample_answers(trainer, prompts, rollouts.reseeded(self.sampling, turn))
+        score = partial(self.scorer, prompts, answers, turn * self.repeats, trainer.backend)
         rewards, scores = trainer.group.broadcast_object(score)
         advantages, deviation = normalized(rewards, self.generations)
         lengths = list(map(len, answers))
@@ -142,35 +138,10 @@ class Grpo(Objective):
 
         ends, notes = np.cumsum(lengths), np.zeros((sum(lengths), 3), np.float32)
         notes[:, ADVANTAGE] = np.repeat(advantages, lengths)
-        examples = list(map(_answered, prompts, answers, np.split(notes, ends)))
+        examples = list(map(rollouts.answered, prompts, answers))
         if self.repeats > 1:
-            _record_log_probs(trainer, "train", examples, OLD)
+            notes[:, OLD] = np.concatenate(rollouts.token_log_probs(trainer, "train", examples))
         if self.beta:
-            _record_log_probs(trainer, "start", examples, START)
+            notes[:, START] = np.concatenate(rollouts.token_log_probs(trainer, "start", examples))
         ids = np.concatenate(answers)
         return {"ids": ids, "ends": ends, "notes": notes, "scores": np.array(json.dumps(scores))}
-
-
-def _record_log_probs(
-    trainer: TrainerContext, data: str, answers: Sequence[Example], column: int
-) -> None:
-    numbers = {answer: number for number, answer in enumerate(answers)}
-    own = [
-        (numbers[answer], values)
-        for pack, (log_probs, _) in trainer.forward(data)(trainer.shard(answers))
-        for answer, values in zip(pack.examples, pack.by_example(log_probs), strict=True)
-    ]
-    for number, values in chain(*trainer.group.all_gather_object(own)):
-        answers[number].metadata[:, column] = values
-
-
-def _answers(
-    model: InferenceContext, prompts: Sequence[Example], sampling: SamplingParams
-) -> list[list[int]]:
-    """Generate an answer to each prompt, with the stop token that ended it, if one did."""
-    part = model.group.local_slice(len(prompts))
-    own = [row.ids.tolist() for row in prompts[part]]
-    answers: list[list[int]] = [[] for _ in own]
-    for event in generate_with(model.kv_cache, own, sampling, first_index=part.start):
-        answers[event.prompt].append(event.token)
-    return list(chain(*model.group.all_gather_object(answers)))

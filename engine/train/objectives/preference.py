@@ -10,17 +10,23 @@ import numpy as np
 from engine.data.batching.layout import padded
 from engine.data.batching.packing import ROW_SPEC, Pack
 from engine.data.examples import Example
-from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
 from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.ops.constants import arange
 from engine.ops.elementwise import where
-from engine.train.objectives.base import PER_ROW, Objective, RowResult, Totals, column, on_host
+from engine.train.objectives.base import (
+    PER_ROW,
+    PER_SEQUENCE,
+    Objective,
+    RowResult,
+    Totals,
+    column,
+    on_host,
+)
 from engine.train.statistics import Statistic, mean
 
-PER_PAIR = Spec(("seqs",), dtypes.float32)
-OPERANDS: Sequence[Spec] = (ROW_SPEC, PER_ROW, PER_PAIR, PER_PAIR)
+OPERANDS: Sequence[Spec] = (ROW_SPEC, PER_ROW, PER_SEQUENCE, PER_SEQUENCE)
 ROUNDING = 1e-6  # of a sum in float32; a margin within it is a tie
 
 

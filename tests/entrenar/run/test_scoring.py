@@ -27,7 +27,7 @@ def job(recipe):
 @pytest.mark.parametrize("name", tasks.JOBS)
 def test_the_baseline_is_a_run_that_stands_still(entrenar, recipe, name):
     task, rows = tasks.JOBS[name]
-    Path("rewards.py").write_text(tasks.REWARDS)
+    tasks.write_inputs(name)
     path = recipe(rows(8), task=task, data={"val": "rows.jsonl", "test": "rows.jsonl"})
     found = entrenar.json("train", path, "--lr", 0.01, "--epochs", 2)
     still = entrenar.json("train", path, "--lr", 1e-30, "-o", "still", "--set=eval.baseline=false")

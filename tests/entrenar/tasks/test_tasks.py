@@ -16,9 +16,9 @@ RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
 
 
 @pytest.fixture
-def job(recipe, tmp_path):
+def job(recipe):
     def write(name, count=8, **sections):
-        (tmp_path / "rewards.py").write_text(tasks.REWARDS)
+        tasks.write_inputs(name)
         task, rows = tasks.JOBS[name]
         return recipe(rows(count), task=task, **sections)
 
@@ -129,6 +129,13 @@ def test_every_task_plans_warms_and_trains_in_fp16(entrenar, job, name):
         ({"task": "dpo", "data": {"train_on": "all"}}, "cannot be all"),
         ({"task": "dpo", "training": {"best_metric": "mae"}}, "should be one of eval_loss"),
         ({"task": "dpo", "data": {"train": {"path": "rows.jsonl", "format": "text"}}}, "of no use"),
+        ({"task": {"name": "sft", "teacher": "x"}}, "task.teacher has no effect"),
+        ({"task": "distill"}, "needs task.teacher"),
+        ({"task": tasks.DISTILL | {"beta": 2}}, "task.beta should be less than or equal to 1"),
+        ({"task": tasks.DISTILL | {"on_policy": 0}}, "max_new_tokens has no effect"),
+        ({"task": "kto", "training": {"batch_size": 1}}, "a step needs two rows"),
+        ({"task": "kto", "data": {"val": 0.5}, "eval": {"metrics": ["chrf"]}}, "the bad answers"),
+        ({"task": "reward", "data": {"overlong": "truncate"}}, "as if it were whole"),
         ({"task": "classify", "gates": {"accuracy": {"min": 0.5}}}, "needs data.val"),
         ({"task": {"name": "classify", "labels": ["a", "a"]}}, "two or more different names"),
     ],

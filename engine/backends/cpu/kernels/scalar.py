@@ -16,6 +16,7 @@ ZERO, HALF, ONE, INFINITY = (np.float32(x) for x in (0, 0.5, 1, np.inf))
 LN2, LOG2_E = np.float32(np.log(2)), np.float32(1 / np.log(2))
 LOWEST, HIGHEST = np.float32(-87), np.float32(np.log(np.finfo(np.float32).max))
 C2, C3, C4, C5, C6, C7 = (np.float32(1 / n) for n in (2, 6, 24, 120, 720, 5040))
+ATANH_SERIES: Any = tuple(np.float32(1 / n) for n in range(15, 0, -2))  # from the highest power
 ERFC_FIT: Any = (  # from the highest power down
     *np.array([0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807], np.float32),
     *np.array([-0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223], np.float32),
@@ -40,6 +41,16 @@ def exp(x: Float) -> Float:
     result = series * float_from_bits((np.int32(n) + 127) << 23)
     result = INFINITY if x > HIGHEST else result
     return ZERO if x < LOWEST else result
+
+
+@helper
+def softplus(x: Float) -> Float:
+    """Return log(1 + e^x), by the series of log(1 + u) = 2 atanh(u / (2 + u)) with u = e^-|x|."""
+    u = exp(-abs(x))
+    z, series = u / (ONE + ONE + u), ZERO
+    for coefficient in ATANH_SERIES:
+        series = series * z * z + coefficient
+    return fmax(x, ZERO) + (z + z) * series
 
 
 @helper

@@ -20,7 +20,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 import transformers
 import trl
 from datasets import Dataset
@@ -118,7 +117,7 @@ def ours(task, rows, share):
 
 def theirs(task, rows):
     """Seconds, the peak in GiB, and for distillation the tokens, as the answers are sampled."""
-    job, in_fp32 = JOBS[task], {"dtype": torch.float32}
+    job, in_fp32 = JOBS[task], {"dtype": "float32"}
     trainer, config = (getattr(trl, job.trainer + x) for x in ("Trainer", "Config"))
     extra, settings = {}, dict(job.theirs)
     if task == "distill":

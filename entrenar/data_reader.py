@@ -46,6 +46,7 @@ class DataReader:
     loss: str = "mse"  # of a regressor
     header: Sequence[str] = ()
     truncates: bool = False  # a classifier's rows, as its training did
+    has_labels: bool = False  # whether a run is known to have been trained on labelled texts
 
     @classmethod
     def of(cls, name: str, model: Runnable, data: Path | None) -> Self:
@@ -109,6 +110,7 @@ class DataReader:
             loss=getattr(settings.task, "loss", cls.loss) if settings.task.has_head else cls.loss,
             header=agreed("header") or section.header or (),
             truncates=settings.task.has_head and section.overlong == "truncate",
+            has_labels=settings.task.has_head and not settings.task.uses_chat_template,
         )
 
     @property

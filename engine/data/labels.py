@@ -20,14 +20,18 @@ from engine.graph.dtypes import HostArray
 
 GOOD_VOTES = {"true", "1", "+1", "yes", "y", "good", "up", "thumbs up", "thumbsup", "upvote", "👍"}
 GOOD_VOTES |= {"like", "liked", "positive", "desirable", "chosen", "accepted", "helpful"}
-BAD_VOTES = {"false", "0", "-1", "no", "n", "bad", "down", "thumbs down", "thumbsdown", "downvote"}
-BAD_VOTES |= {"👎", "dislike", "disliked", "negative", "undesirable", "rejected", "unhelpful"}
+CLEARLY_BAD = {"false", "0", "-1", "bad", "down", "thumbs down", "thumbsdown", "downvote", "👎"}
+CLEARLY_BAD |= {"dislike", "disliked", "undesirable", "unhelpful"}
+BAD_VOTES = CLEARLY_BAD | {"no", "n", "negative", "rejected"}  # which also name classes
+
+
+def vote_key(name: str) -> str:
+    return spelling_key(name).replace("\ufe0f", "")  # which may follow an emoji
 
 
 def read_vote(label: Any) -> bool:
     """Return whether a label says that an answer is a good one."""
-    name = spelling_key(class_name(label)).replace("\ufe0f", "")  # which may follow an emoji
-    if name not in GOOD_VOTES | BAD_VOTES:
+    if (name := vote_key(class_name(label))) not in GOOD_VOTES | BAD_VOTES:
         shown, expected = json.dumps(label, default=str)[:40], "true or false, 1 or 0, up or down"
         raise InputError(f"label must be a vote, such as {expected}, not {shown}")
     return name in GOOD_VOTES

@@ -8,9 +8,11 @@ from engine.data import rows
 from engine.data.batching.bounds import BatchBounds
 from engine.data.batching.packing import INFERENCE_GROUP, Packer, inference_groups
 from engine.data.examples import Example
-from engine.data.formats.row_formats import DatasetKind
+from engine.data.formats.row_formats import CHAT_FIELDS, DatasetKind
 from engine.data.formats.row_parser import RowParser
+from engine.data.values import field_name
 from engine.errors import RunError
+from engine.events import warn
 from engine.models.frozen import DeviceModel, FrozenModel
 from engine.runtime.program import Arena, CompiledGraph, Program
 from engine.train.forward import ForwardPass, forward_graph
@@ -31,6 +33,7 @@ class RewardModel:
         self.model, self.precision, self.tokenizer = model, precision, model.tokenizer()
         expected = TOKENS_PER_TOKEN * longest + TEMPLATE_TOKENS
         self.limit = min(expected, self.tokenizer.max_length)
+        self._has_truncated = False
         self._compiled, self._loaded = cache(self._compile), cache(self._load)
 
     def device_bytes(self, backend: Backend) -> int:
@@ -48,11 +51,18 @@ class RewardModel:
         return list(map(scores.__getitem__, examples))
 
     def _example(self, answer: Answer) -> Example:
-        columns = answer.row.metadata["columns"]
-        fields = {name: columns[name] for name in ("prompt", "tools") if name in columns}
+        columns = {field_name(k): x for k, x in answer.row.metadata["columns"].items()}
+        fields = {name: columns[name] for name in ("prompt", *CHAT_FIELDS) if name in columns}
         prompt = RowParser(kind=DatasetKind.GENERATION)(fields)
         assert isinstance(prompt, rows.Dialogue)
-        return self.tokenizer.to_score(rows.with_answer(prompt, answer.text), self.limit)
+        row = rows.with_answer(prompt, answer.text)
+        if len(example := self.tokenizer.to_score(row)) <= self.limit:
+            return example
+        if not self._has_truncated:
+            cut = f"{self.model.name} reads only {self.limit:,} tokens of a prompt and its answer"
+            warn(f"{cut}, and some are longer; see task.max_new_tokens and data.max_length")
+        self._has_truncated = True
+        return self.tokenizer.to_score(row, self.limit)
 
     def _compile(self, backend: Backend) -> tuple[DeviceModel, Packer, CompiledGraph]:
         config, limit = self.model.config, self.limit

@@ -32,6 +32,7 @@ from entrenar.job.evaluators import prediction_kind
 from entrenar.metrics import BUILT_IN_METRICS
 from entrenar.tasks.base import Task, TaskInputs
 from entrenar.tasks.embed import EmbedTask
+from entrenar.tasks.kto import KtoTask, refuse_metrics_of_answers
 from entrenar.tasks.reward import RewardTask
 
 PER_TOKEN = ("loss", "perplexity", "token_accuracy")
@@ -134,6 +135,8 @@ def _task_objective(
         if request.settings.metrics:
             raise InputError("this model gives rewards, and no answers for a ‹metric›")
         return BradleyTerry(task.center)
+    if isinstance(task, KtoTask):
+        refuse_metrics_of_answers(x.name for x in request.settings.metrics)
     assert request.rows.loaded is not None
     recipe = request.rows.loaded.recipe
     section = recipe.eval.model_copy(update={"limit": request.settings.limit})

@@ -25,7 +25,6 @@ from engine.events import warn
 from engine.formats.tokenizer import SavedTemplate
 from engine.models.config import ModelConfig
 from engine.models.pretrained import PretrainedModel
-from engine.models.runnable import peek_runnable
 from entrenar.api.arguments import refuse_given
 from entrenar.api.held_out import template_of, template_setting
 from entrenar.data.survey import KNOWN, Survey
@@ -38,7 +37,7 @@ from entrenar.recipe.draft import Draft, Key
 from entrenar.results import Result
 from entrenar.tasks import TASKS
 from entrenar.tasks.base import Task
-from entrenar.tasks.distill import DistillTask
+from entrenar.tasks.distill import DistillTask, open_teacher, require_same_vocabulary
 from entrenar.tasks.grpo import GrpoTask
 from entrenar.tasks.kto import KtoTask, balancing, count_votes, is_uneven
 from entrenar.text import counted
@@ -117,7 +116,7 @@ def init(
     _choose_metrics(draft, dataset, task, chats)
     _choose_weights(draft, model, starter)
     if isinstance(task, DistillTask):
-        _choose_teacher(draft, teacher)
+        _choose_teacher(draft, teacher, tokenizer)
     if model.config.has_lm_head and not task.uses_chat_template:
         advice = f"an encoder such as {SMALL_ENCODER} learns this faster, and often better"
         draft.propose("model.path", draft.keys["model.path"].value, advice)
@@ -261,12 +260,12 @@ def _choose_rewards(draft: Draft, answers: Sequence[str | None]) -> None:
         warn(f"write your reward in {file}; the one that is there only prefers short answers")
 
 
-def _choose_teacher(draft: Draft, name: str | None) -> None:
+def _choose_teacher(draft: Draft, name: str | None, tokenizer: ExampleTokenizer) -> None:
     if name is None:
         warn("set task.teacher, or pass ‹teacher›; for now it is the student itself")
         path = draft.keys["model.path"].value
     else:
-        peek_runnable(name)
+        require_same_vocabulary(tokenizer, open_teacher(name).example_tokenizer(), name)
         path = draft.relative(Path(name)) if Path(name).exists() else name
     draft.keys["task.teacher"] = Key(path, "any model with the same vocabulary")
 

@@ -114,9 +114,6 @@ class Model:
             self._backend = open_device(str(device).lower())
             self._pretrained = open_runnable(self.name, os.fspath(base) if base else None)
             self._labels = self._pretrained.config.labels
-            self._kind = DatasetKind.TEXTS if self._labels else DatasetKind.GENERATION
-            if self._labels and self._labels.problem is Problem.VALUE:  # it may be a reward model
-                self._kind = DatasetKind.TEXTS_OR_ANSWERS
 
     def __del__(self, collect: Callable[[], int] = gc.collect) -> None:  # gc is gone at exit
         if vars(self).pop("_network", None):
@@ -228,6 +225,8 @@ class Model:
 
         def convert(fields: Fields, row: Row) -> tuple[Fields, Any, list[str]]:
             added = self._added_fields(row, options)
+            if isinstance(row, Scored) and "generated" in fields:  # another model's answer
+                added[0] = "reward"
             if taken := next((name for name in added if name in fields), None):
                 problem = f"the row already has the field '{taken}', where its answer would go"
                 raise InputError(problem)
@@ -261,7 +260,9 @@ class Model:
         remaining, found = iter(predictions), []
         for first, *second in (islice(remaining, len(row)) for row in rows):
             rejected = {OF_REJECTED: second[0]["label"]} if second else {}
-            found.append({"generated": first["label"], **first, **rejected})
+            found.append(
+                {"generated": first["label"], "reward": first["label"], **first, **rejected}
+            )
         return found, rate
 
     def _stream(
@@ -287,6 +288,14 @@ class Model:
             return ["generated", *["probabilities"] * (self._labels.problem is not Problem.VALUE)]
         has_tools = options.get("tools") or (isinstance(row, Conversation) and row.tools)
         return ["generated", "finish_reason", *["tool_calls"] * bool(has_tools)]
+
+    @cached_property
+    def _kind(self) -> DatasetKind:
+        """The kind of rows that it reads. A model with one output may be a reward model."""
+        if not self._labels:
+            return DatasetKind.GENERATION
+        may_reward = self._labels.problem is Problem.VALUE and not self._default_reader.has_labels
+        return DatasetKind.TEXTS_OR_ANSWERS if may_reward else DatasetKind.TEXTS
 
     @cached_property
     def _network(self) -> LanguageModel:

@@ -1,9 +1,9 @@
 """Telling from a file's first rows which task they suit, and which of their fields are which."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from engine.data.formats.row_formats import FIELDS, DatasetKind
 from engine.data.formats.row_parser import RowParser
@@ -13,12 +13,14 @@ from engine.data.values import Fields, field_name, is_absent
 from engine.errors import InputError
 from entrenar.text import counted
 
+T = TypeVar("T")
+
 # What people call our fields, the likeliest first.
 SYNONYMS = {
     "messages": "conversation chat dialogue dialog",
     "instruction": "instruction prompt question query problem user input",
     "input": "input context passage",
-    "output": "output completion answer response solution target assistant chosen",
+    "output": "output completion answer response solution target assistant chosen generated",
     "system": "system system_prompt system_message",
     "text": "content document body sentence",
 }
@@ -28,7 +30,7 @@ PAIR_SYNONYMS = {
     "rejected": "rejected rejected_response response_rejected dispreferred",
     "system": SYNONYMS["system"],
 }
-VOTE_SYNONYMS = {"label": "label kto_tag vote feedback thumbs"}
+VOTE_SYNONYMS = {"label": "label kto_tag vote feedback thumbs thumbs_up rating"}
 RANKED_SYNONYMS = {
     "anchor": "anchor query question",
     "positive": "positive pos positive_passage",
@@ -151,9 +153,8 @@ class Survey(NamedTuple):
 
     def _are_votes(self) -> bool:
         values = self._values(self._found(VOTE_SYNONYMS).get("label", ""))
-        with suppress(InputError):
-            return set(map(read_vote, values)) == {True, False}
-        return False
+        votes = _parsed(read_vote, values)
+        return set(votes) == {True, False}
 
     def _label(self) -> str | None:
         """Return the field that seems to be a label: by its name, or as one of only two."""
@@ -224,13 +225,17 @@ class Survey(NamedTuple):
         return InputError(f"say which of {fields} to train on: {flags}{advice}")
 
 
-def _as_numbers(values: Sequence[object]) -> list[float]:
-    """Return the numbers among some values, if most are. Reading the rows names the others."""
-    numbers = []
+def _parsed(read: Callable[[object], T], values: Sequence[object]) -> list[T]:
+    """Return the values that can be read, if most can. Reading the rows names the others."""
+    found = []
     for value in values:
         with suppress(InputError):
-            numbers.append(read_value(value.replace(",", ".") if type(value) is str else value))
-    return numbers if len(numbers) >= NEARLY_ALL * len(values) else []
+            found.append(read(value))
+    return found if len(found) >= NEARLY_ALL * len(values) else []
+
+
+def _as_numbers(values: Sequence[object]) -> list[float]:
+    return _parsed(lambda x: read_value(x.replace(",", ".") if type(x) is str else x), values)
 
 
 def _is_prose(values: Sequence[object]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import numpy as np
@@ -17,7 +18,7 @@ from engine.events import info, warn
 from engine.generation.sampling import SamplingParams
 from engine.models.frozen import FrozenModel, Quantization
 from engine.models.pretrained import PretrainedModel
-from engine.models.runnable import peek_runnable
+from engine.models.runnable import Runnable, peek_runnable
 from engine.train.objectives.distill import Distill
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.sections import Count, Section, Text, short_for
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 Share = Annotated[float, Field(ge=0, le=1)]
 OTHER_VOCABULARY = (
     "instead, write its answers with `entrenar generate TEACHER --data FILE`, "
-    "and train on those with task: sft"
+    "and train on those with task: sft and data.columns: {completion: generated}"
 )
 
 
@@ -67,6 +68,9 @@ class DistillTask(Task):
     def check(self, recipe: Recipe, origins: Origins) -> None:
         if self.teacher is None:
             raise origins.error("task", "distill needs task.teacher, the model to learn from")
+        if Path(self.teacher.path).is_absolute() and self.teacher.revision != "main":
+            message = "task.teacher.revision has no effect on a model in a folder"
+            raise origins.error("task.teacher.revision", message)
         if not self.on_policy and self.max_new_tokens != DistillTask().max_new_tokens:
             message = "task.max_new_tokens has no effect while task.on_policy is 0"
             raise origins.error("task.max_new_tokens", message)
@@ -90,10 +94,12 @@ class DistillTask(Task):
         recipe, ours = inputs.recipe, inputs.tokenizer
         teacher = self._open_teacher(recipe)
         theirs = teacher.tokenizer().reading_like(ours)
-        _require_same_vocabulary(ours, theirs, teacher.name)
+        require_same_vocabulary(ours, theirs, teacher.name)
         for dataset in inputs.datasets:
             self._check_rows(dataset, theirs)
         _compare_templates(inputs.datasets[0], ours, theirs)
+        if 0 < self.on_policy * inputs.steps < 1:
+            warn("task.on_policy is so low that no step of this run samples its answers")
         training, stops = recipe.training, ours.stop_ids() if self.on_policy else ()
         options = self.temperature, training.seed, training.share_prefixes
         vocab_size = min(ours.vocab_size, theirs.vocab_size)
@@ -105,9 +111,7 @@ class DistillTask(Task):
         """Open the teacher, and fill in its commit and its format."""
         assert self.teacher is not None
         section, student = self.teacher, recipe.model
-        source = peek_runnable(section.path, section.revision)
-        if not source.config.has_lm_head:
-            raise InputError("this model writes no text, so it cannot be a teacher", section.path)
+        source = open_teacher(section.path, section.revision)
         base = source.base if isinstance(source, PretrainedModel) else None
         has_same_base = bool(base and base.name == student.path)
         if base and not source.adapter:
@@ -143,7 +147,13 @@ class DistillTask(Task):
             raise InputError(problem, longest.file)
 
 
-def _require_same_vocabulary(ours: ExampleTokenizer, theirs: ExampleTokenizer, name: str) -> None:
+def open_teacher(name: str, revision: str | None = None) -> Runnable:
+    if not (source := peek_runnable(name, revision)).config.has_lm_head:
+        raise InputError("this model writes no text, so it cannot be a teacher", name)
+    return source
+
+
+def require_same_vocabulary(ours: ExampleTokenizer, theirs: ExampleTokenizer, name: str) -> None:
     """Refuse a teacher whose ids mean other tokens. Rows of a head beyond those are padding."""
     if not (ours.has_tokenizer and theirs.has_tokenizer):
         return

@@ -1,9 +1,11 @@
 """The task of learning from answers that are voted good or bad, by KTO."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from engine.data.dataset import Dataset
 from engine.data.formats.row_formats import DatasetKind
+from engine.errors import InputError
 from engine.events import info, warn
 from engine.train.objectives.kto import Kto
 from entrenar.metrics import BUILT_IN_METRICS
@@ -42,9 +44,8 @@ class KtoTask(Task):
                 "data.train_on", "a vote is on an answer, so train_on cannot be all"
             )
         for metric, key in recipe.answer_metrics.items():
-            if metric in BUILT_IN_METRICS:
-                problem = f"{metric} would take the bad answers for right ones"
-                raise origins.error(key, f"{problem}; afterwards, use eval ‹data› on good ones")
+            with origins.blaming(key):
+                refuse_metrics_of_answers([metric])
 
     def objective(self, inputs: TaskInputs) -> Kto:
         if inputs.steps:
@@ -60,6 +61,12 @@ class KtoTask(Task):
         elif is_uneven(good * self.desirable_weight, bad * self.undesirable_weight):
             weights = " and ".join(f"task.{k}: {x:g}" for k, x in balancing(good, bad).items())
             warn(f"the good and the bad votes weigh unevenly; {weights} would balance them")
+
+
+def refuse_metrics_of_answers(names: Iterable[str]) -> None:
+    if name := next((x for x in names if x in BUILT_IN_METRICS), None):
+        problem = f"{name} would take the bad answers for right ones"
+        raise InputError(f"{problem}; use eval ‹data› on good ones, without their votes")
 
 
 def count_votes(dataset: Dataset) -> tuple[int, int]:

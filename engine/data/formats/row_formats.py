@@ -291,7 +291,7 @@ class DatasetKind(Enum):
     CLASSES = (_with_label(read_classes),)
     VALUES = (_with_label(read_value),)
     TEXTS = (UNLABELED,)
-    TEXTS_OR_ANSWERS = (UNLABELED, *map(_to_score, (*ANSWERED, *PAIRS)))
+    TEXTS_OR_ANSWERS = (*map(_to_score, (*PAIRS, *ANSWERED)), UNLABELED)
     EMBEDDING = (RANKED, SCORED)
 
     @property

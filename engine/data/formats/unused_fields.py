@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from engine.data.formats.dialects import MASKS, METADATA
+from engine.data.labels import CLEARLY_BAD, vote_key
 from engine.data.values import Fields, is_empty, strings_in
 from engine.errors import InputError
 
@@ -81,10 +82,10 @@ def require_redundant(
 def require_good_answer(fields: Fields) -> None:
     """Reject a row whose answer is marked as a bad one, as in data for KTO."""
     for name in RATINGS.intersection(fields):
-        if str(fields[name]).strip().lower() in ("false", "0", "0.0", "-1", "-1.0"):
+        if vote_key(str(fields[name]).strip().removesuffix(".0")) in CLEARLY_BAD:
             problem = f"{name}: {fields[name]} marks a bad answer, which fine-tuning would teach"
-            advice = f"task: kto learns from such votes; if it is a class, {ignore_hint(name)}"
-            raise InputError(f"{problem}; {advice}")
+            advice = "a recipe with task: kto learns from such votes, and evaluates on them"
+            raise InputError(f"{problem}; {advice}; if it is a class, {ignore_hint(name)}")
 
 
 def _is_neutral(name: str, value: Any) -> bool:

@@ -94,13 +94,14 @@ class ExampleTokenizer:
     def _pair(self, chosen: Example, rejected: Example, margin: float | None = None) -> Example:
         self.warnings[NO_PREFERENCE] += np.array_equal(chosen.ids, rejected.ids)
         if chosen.type_start != rejected.type_start:
-            raise InputError("an encoder needs chosen and rejected to differ in one message only")
+            raise InputError("an encoder needs chosen and rejected to have the same prompt")
         return Example.joined([chosen, rejected], margin)
 
     def to_score(self, row: rows.Single, limit: int | None = None) -> Example:
-        """Tokenize a prompt and its answer for a reward model. Any `limit` spares the end.
+        """Tokenize a prompt and its answer for a reward model.
 
-        An encoder, whose tokenizer closes every text itself, reads them as a pair of texts.
+        An encoder, whose tokenizer closes every text itself, reads them as a pair of texts, of
+        which any `limit` shortens the longer. For a decoder, it removes the first tokens.
         """
         assert not isinstance(row, rows.TokenRow)
         if self.raw.closing_ids and not self.raw.template:

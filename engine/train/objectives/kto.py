@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.data.batching.bounds import BatchBounds
 from engine.data.batching.layout import padded
-from engine.data.batching.packing import ROW_SPEC, Pack
+from engine.data.batching.packing import INFERENCE_GROUP, ROW_SPEC, Pack
 from engine.data.cache.store import digest_of
 from engine.data.examples import Example
 from engine.events import progress
@@ -82,13 +82,13 @@ class Kto(Objective):
 
     def bounds(self, rows: BatchBounds, samples: Sequence[Sequence[Example]]) -> BatchBounds:
         """Allow for the reference pass, in which each prompt has its own answer and another."""
-        longer = self.val_bounds(rows)
-        both = longer._replace(tokens=2 * rows.tokens, sequences=2 * rows.sequences)
+        both = self.val_bounds(rows)._replace(sequences=2 * rows.sequences)
         return super().bounds(both, [[*batch, *self._mismatched(batch)] for batch in samples])
 
     def val_bounds(self, rows: BatchBounds) -> BatchBounds:
         longest = max(min(2 * rows.max_seqlen, self.max_length), rows.max_seqlen)
-        return BatchBounds(2 * rows.tokens, rows.sequences, longest, longest, longest)
+        sequences = min(2 * rows.sequences, INFERENCE_GROUP)
+        return BatchBounds(2 * rows.tokens, sequences, longest, longest, longest)
 
     def requirements(self, train: BatchBounds, val: BatchBounds | None) -> Requirements:
         return Requirements(forward=("train", "start", "val"))

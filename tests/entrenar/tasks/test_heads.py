@@ -32,6 +32,14 @@ def batch_of(model, rows):
     return tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")
 
 
+def test_a_regressor_s_run_reads_the_text_beside_an_answer(entrenar, recipe):
+    entrenar.json("train", recipe(tasks.labelled(8, tasks.a_value), task="regress"))
+    data = models.write_rows(Path("a.jsonl"), [{"text": "red", "prompt": "a", "completion": "b"}])
+    entrenar.json("generate", "runs/job", "--data", data, "-o", "b.jsonl")
+    expected = entrenar.json("generate", "runs/job", "red")["label"]
+    assert json.loads(Path("b.jsonl").read_text())["generated"] == pytest.approx(expected)
+
+
 def predictions(entrenar, model, rows):
     return [entrenar.json("generate", model, row["text"]) for row in rows]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import tasks
+from tests.support import models, tasks
 from tests.support.runs import metrics
 
 pytestmark = pytest.mark.slow
@@ -48,6 +48,23 @@ def test_validation_is_one_step_of_all_its_rows(entrenar, recipe):
         found = entrenar.json("eval", "runs/job", *data)
         assert found["loss"] == pytest.approx(run["eval_loss"], 1e-4)
         assert found["reward_margin"] == pytest.approx(run["reward_margin"], 1e-3)
+
+
+@pytest.mark.parametrize("count", [1, 2, 6, 15, 16])
+def test_few_held_out_rows(entrenar, recipe, count):
+    val = models.write_rows(Path("val.jsonl"), tasks.votes(count, seed=1))
+    run = entrenar.json("train", recipe(tasks.votes(4), task="kto", data={"val": str(val)}))
+    assert entrenar.json("eval", "runs/job")["loss"] == pytest.approx(run["eval_loss"], 1e-4)
+    assert "bad answers" in entrenar.refusal("eval", "runs/job", "--metric", "chrf")["message"]
+
+
+@pytest.mark.parametrize("name", ["label", "rating"])
+def test_an_odd_vote_does_not_make_bad_answers_examples(entrenar, recipe, tiny, name):
+    rows = [{"prompt": "red", "completion": "cat", name: x} for x in [*["up", "down"] * 4, "so-so"]]
+    job = recipe(rows)
+    refusal = entrenar.refusal("init", "--model", tiny, "--data", "rows.jsonl")
+    assert ("must be a vote" in refusal["message"], refusal["line"]) == (True, 9)
+    assert name != "label" or "task: kto" in entrenar.refusal("validate", job)["message"]
 
 
 def test_the_spellings_of_a_vote(entrenar, recipe):

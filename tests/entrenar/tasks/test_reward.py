@@ -120,7 +120,8 @@ def test_the_result_scores_as_it_does_in_transformers(entrenar, trained, kind):
 @pytest.mark.parametrize("kind", ["decoder", "bert"])
 def test_a_reward_model_rewards_grpo_s_answers(entrenar, recipe, trained, kind):
     trained(kind)
-    rows, task = tasks.prompts(8), tasks.GRPO | {"rewards": ["scorer"]}
+    rows = [row | {"system": "blue"} for row in tasks.prompts(8)]
+    task = tasks.GRPO | {"rewards": ["scorer"]}
     keys = {"data": {"val": "rows.jsonl"}, "optimizer": {"lr": 0.005}, "training": {"epochs": 2}}
     plain = entrenar.json("plan", recipe(rows, task=task | {"rewards": ["json"]}, **keys))
     job = recipe(rows, task=task, **keys)
@@ -131,11 +132,33 @@ def test_a_reward_model_rewards_grpo_s_answers(entrenar, recipe, trained, kind):
     entrenar.json("eval", "runs/job", "-o", "answers.jsonl")
     pairs = zip(rows, read_rows("answers.jsonl"), strict=True)
     chats = [
-        [turn("user", x["prompt"]), {"role": "assistant", "content": y["generated"]}]
+        [
+            turn("system", "blue"),
+            turn("user", x["prompt"]),
+            {"role": "assistant", "content": y["generated"]},
+        ]
         for x, y in pairs
     ]
     scores = [x["label"] for x in api.load("scorer").predict(chats)]
     assert run["reward"] == pytest.approx(sum(scores) / len(scores), abs=1e-3)
+
+
+def test_another_model_s_answers_are_scored(entrenar, tiny, trained):
+    trained("decoder")
+    models.write_rows(Path("a.jsonl"), [{"prompt": "red cat", "text": "blue"}])
+    flags = "--column", "text=null", "--max-new-tokens", 3
+    entrenar.json("generate", tiny, "--data", "a.jsonl", "-o", "b.jsonl", *flags)
+    flags = "--column", "completion=generated"
+    entrenar.json("generate", "scorer", "--data", "b.jsonl", "-o", "c.jsonl", *flags)
+    (row,) = read_rows("c.jsonl")
+    chat = [turn("user", "red cat"), {"role": "assistant", "content": row["generated"]}]
+    assert row["reward"] == pytest.approx(api.load("scorer").predict([chat])[0]["label"])
+
+
+def test_a_reward_model_says_that_it_truncates(entrenar, recipe, trained):
+    trained("bert")
+    job = recipe([{"prompt": "red cat " * 60}], task=tasks.GRPO | {"rewards": ["scorer"]})
+    assert "tokens of a prompt and its answer" in entrenar("train", job).err
 
 
 def test_a_model_that_writes_text_is_no_reward(entrenar, recipe, tiny):

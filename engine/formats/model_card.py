@@ -35,6 +35,7 @@ class Base(NamedTuple):
     system: str | None  # the chat template's default system prompt
     is_multimodal: bool
     classifier_parent: str | None  # the class to derive one from, if transformers has no classifier
+    text_config: str | None  # the class of its config, if that parent expects a multimodal one
     sentence: SentenceConfig | None
     prefix: str  # of the names of the base model's layers
     hidden_size: int
@@ -50,10 +51,12 @@ def _model_class(base: Base) -> tuple[str, str]:
     """Return the class whose modules have the adapter's names, and the lines that provide it."""
     if base.labels and base.classifier_parent:
         generic = "GenericForSequenceClassification"
+        parent, config = base.classifier_parent, base.text_config
+        body = f"\n    config_class = {config}" if config else " ..."
         return "Classifier", (
-            f"from transformers import {base.classifier_parent}\n"
+            f"from transformers import {', '.join(filter(None, (parent, config)))}\n"
             f"from transformers.modeling_layers import {generic}\n\n"
-            f"class Classifier({generic}, {base.classifier_parent}): ...\n"
+            f"class Classifier({generic}, {parent}):{body}\n"
         )
     kind = "ImageTextToText" if base.is_multimodal else "CausalLM"
     name = f"AutoModelFor{'SequenceClassification' if base.labels else kind}"

@@ -18,7 +18,7 @@ from engine.formats.tokenizer import TokenizerFolder
 from engine.formats.weights import Weights, joined, reoriented, selected
 from engine.graph.dtypes import DType
 from engine.models.config import HEAD, NO_DROPOUT, ModelConfig
-from engine.models.families import family_of
+from engine.models.families import family_of, hf_config_of
 from engine.models.fingerprint import fingerprint
 from engine.models.frozen import FrozenModel, Quantization
 from engine.models.language_model import LanguageModel
@@ -142,6 +142,7 @@ class ModelSetup:
         """Describe the base for `save`. Call it as a run starts, since the base may change."""
         files, config, family = self.start.base, self.config, family_of(self.start.base)
         is_resized = config.vocab_size != self.start.base_config.vocab_size
+        is_text_part = str(hf_config_of(files).get("model_type")).endswith("_text")
         return Base(
             files,
             fingerprint(files, self.start.base_config),
@@ -155,6 +156,7 @@ class ModelSetup:
             default_system(self.tokenizer.template),
             config.is_multimodal,
             None if family.has_classifier else f"{family.prefix}PreTrainedModel",
+            f"{family.prefix}TextConfig" if is_text_part else None,
             config.sentence,
             config.base_prefix,
             config.hidden_size,

@@ -45,7 +45,8 @@ def json_schema() -> dict[str, Any]:
         key(section, "columns")["propertyNames"] = {"enum": list(FIELDS)}
 
     short_forms = {top[name]["$ref"].rpartition("/")[2]: x for name, x in SHORT_FORMS.items()}
-    short_forms |= {"Source": "path", "Reward": "name", "Metric": "reference", "Export": "type"}
+    short_forms |= {"Source": "path", "Teacher": "path", "Reward": "name"}
+    short_forms |= {"Metric": "reference", "Export": "type"}
     for section, name in short_forms.items():
         sections[section] = {"anyOf": [{**key(section, name), "type": "string"}, sections[section]]}
     for name in top.keys() - {*schema["required"], "device", "output"}:

@@ -50,7 +50,8 @@ def last_logits(model, text, *options):
 
 def embeddings(model, texts):
     """The normalized vectors that llama.cpp gives some texts, which have one line each."""
-    options = ["--embd-output-format", "array", "-fa", "off", "-t", 1]
-    return np.array(
-        json.loads(run("llama-embedding", "-m", model, "-p", "\n".join(texts), *options))
-    )
+    options = ["-p", "\n".join(texts), "--embd-output-format", "array", "-fa", "off", "-t", 1]
+    for _ in range(5):  # on a busy machine, it has been seen to exit before it prints them
+        if (output := run("llama-embedding", "-m", model, *options)).rstrip().endswith("]]"):
+            break
+    return np.array(json.loads(output))

@@ -114,7 +114,9 @@ def test_what_init_cannot_use_is_named_and_a_users_file_stays(entrenar, tiny):
 def test_every_task_has_a_preset(entrenar, tiny, name):
     assert name in list(Starter)
     models.write_rows(Path("a.jsonl"), tasks.JOBS[name][1](8))
-    found = entrenar.json("init", "--model", tiny, "--data", "a.jsonl", "--template", name)
+    tasks.write_inputs(name)
+    flags = "--template", name, *["--teacher", "teacher"] * (name == "distill")
+    found = entrenar.json("init", "--model", tiny, "--data", "a.jsonl", *flags)
     assert (
         found["task"]
         == entrenar.json("train", "recipe.yaml", "--set=training.max_steps=1", "--set=device=cpu")[

@@ -108,7 +108,7 @@ def test_the_statistics_are_those_of_pytorchs_activations(tiny, backend, rows):
     found = imatrix.importance_matrix(model.load(backend, dtypes.float32), examples, backend, int)
     assert found.keys() == expected.keys()
     for name, inputs in expected.items():
-        squares = torch.cat(inputs).square().sum(0)
+        squares = torch.cat(inputs).square().sum(0, keepdim=True)
         assert found[name] == pytest.approx(
             (squares / squares.mean()).numpy(), abs=0.011, rel=0.011
         )

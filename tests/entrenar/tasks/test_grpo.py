@@ -254,7 +254,7 @@ def test_a_wrong_result_ends_the_run(entrenar, job, result, message):
     ("task", "sections", "message"),
     [
         ({"rewards": ["exact_match"]}, {}, "exact_match needs an answer"),
-        ({"rewards": ["exact"]}, {}, "should be exact_match, regex, json or file.py:function"),
+        ({"rewards": ["exact"]}, {}, "should be exact_match, regex, json, file.py:function"),
         ({"rewards": ["regex"]}, {}, "needs one"),
         ({"rewards": [{"name": "regex", "pattern": "("}]}, {}, "should be a regular expression"),
         ({"rewards": ["rewards.py:leters"]}, {}, "did you mean 'letters'?"),

@@ -123,7 +123,7 @@ def test_the_other_losses_on_cuda(as_in_peft, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", families.RUN_BY_LLAMA_CPP)
+@pytest.mark.parametrize("family", [*families.RUN_BY_LLAMA_CPP, "qwen3.5-moe"])
 def test_peft_and_transformers_load_every_family(entrenar, recipe, tmp_path, family):
     model, rows = families.save(tmp_path / "model", family), tasks.labelled(6, lambda text: "ant")
     rows[-2:] = [row | {"label": name} for row, name in zip(rows[-2:], ["bee", "cow"], strict=True)]

@@ -185,7 +185,7 @@ def init(
     column: Columns = None,
     encoding: Encoding = None,
     chat_template: ChatTemplate = None,
-    teacher: Annotated[str | None, option("MODEL", "A model to distill into the other.")] = None,
+    teacher: Annotated[str | None, option("MODEL", "The teacher, for distillation.")] = None,
     output: Annotated[Path, Option("--output", "-o", help="The recipe.")] = Path("recipe.yaml"),
     overwrite: Overwrite = False,
     quiet: Quiet = False,

@@ -34,7 +34,8 @@ class Example:
         """Return one example of several sequences."""
         ids, mask = np.concatenate([x.ids for x in parts]), [x.loss_mask for x in parts]
         starts = tuple(accumulate(map(len, parts[:-1])))
-        return cls(ids, np.concatenate(mask), "", 0, metadata, starts, parts[0].type_start)
+        example = cls(ids, np.concatenate(mask), metadata=metadata, starts=starts)
+        return replace(example, type_start=parts[0].type_start)
 
     @classmethod
     def untrained(cls, ids: Sequence[int], metadata: Any = None) -> Self:
@@ -53,8 +54,12 @@ class Example:
         if not self.starts:
             return [self]
         parts = (slice(*bounds) for bounds in pairwise((0, *self.starts, len(self))))
-        alike = self.file, self.line, None, (), self.type_start
-        return [Example(self.ids[x], self.loss_mask[x], *alike) for x in parts]
+        return [
+            Example(
+                self.ids[x], self.loss_mask[x], self.file, self.line, type_start=self.type_start
+            )
+            for x in parts
+        ]
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:

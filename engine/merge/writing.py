@@ -61,8 +61,7 @@ class Merge:
     @property
     def keeps_mxfp4(self) -> bool:
         """Whether the experts stay in MXFP4. Its levels are too far apart to hold any change."""
-        models = self.plan.models
-        are_exact = all(x.config.saved_in_mxfp4 and not x.adapted_stacks() for x in models)
+        are_exact = all(model.has_unchanged_mxfp4 for model in self.plan.models)
         return are_exact and self.is_copy and not self.dtype
 
     @property

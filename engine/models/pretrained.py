@@ -119,6 +119,11 @@ class PretrainedModel:
         adapted = {f"{x}.weight" for x in self.adapter.settings.targets} if self.adapter else set()
         return adapted & loading.expert_stacks(self.config).keys()
 
+    @property
+    def has_unchanged_mxfp4(self) -> bool:
+        """Whether the experts are saved in MXFP4, and no adapter changes any of them."""
+        return self.config.saved_in_mxfp4 and not self.adapted_stacks()
+
     def base_weights(self) -> Weights:
         """Return the weights that the adapter applies to, with any embeddings that it replaces."""
         config, weights = self.config, loading.checked_weights(self.base_config, self.base)

@@ -142,12 +142,10 @@ def write_labelled_base(parent: Path, base: Base, config: ModelConfig) -> Path:
 
 def _saved_name(name: str, config: ModelConfig, original: ModelConfig, stored: Weights) -> str:
     """Return a weight's name in a saved model. One without a head has no prefix."""
-    if config.encoder:
-        return name.removeprefix(config.base_prefix) if config.sentence else name
-    if config.sentence or original.sentence:
-        name = with_stored_modules(name, stored)
-        return name.removeprefix(config.base_prefix) if config.sentence else name
-    return stored_name(name, config, stored)
+    if not config.encoder:
+        embeds = config.sentence or original.sentence
+        name = with_stored_modules(name, stored) if embeds else stored_name(name, config, stored)
+    return name.removeprefix(config.base_prefix) if config.sentence else name
 
 
 def _kept_names(config: ModelConfig, original: ModelConfig, stored: Weights) -> dict[str, str]:

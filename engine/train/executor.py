@@ -196,9 +196,9 @@ class Executor:
     def _combined(self, measures: Sequence[Sequence[Any]]) -> Gradient:
         norms, *terms, computed = zip(*measures, strict=True)
         norm = math.hypot(*norms[: self.step.weights.shards]) / self._scale
-        sums = {name: sum(x) for name, x in zip(self.step.sums, terms, strict=False)}
-        sums |= load_scores(np.sum(terms[-1], axis=0)) if self.step.balance else {}
-        return Gradient(norm, sums, sum(computed))
+        load = load_scores(np.sum(terms.pop(), axis=0)) if self.step.balance else {}
+        sums = {name: sum(x) for name, x in zip(self.step.sums, terms, strict=True)}
+        return Gradient(norm, sums | load, sum(computed))
 
     def update(self, number: int, lr: float, norm: float) -> None:
         """Apply the gradient as the update with this number, or discard it if it overflowed."""

@@ -76,9 +76,8 @@ class Plan:
 
 def _default_micro_tokens(step: Step, backend: Backend, work: Workload) -> int:
     needed = max(x.micro_tokens for _, layer in fused_linears(step.model) for x in layer.formats)
-    needed = max(
-        min(needed, backend.micro_tokens), *(x.mlp.micro_tokens for x in step.model.model.layers)
-    )
+    for_experts = max(layer.mlp.micro_tokens for layer in step.model.model.layers)
+    needed = max(min(needed, backend.micro_tokens), for_experts)
     efficient, train = int(needed) + work.train.prefix, work.train
     share = train.tokens // work.ranks + train.length
     return max(efficient, step.objective.micro_tokens) if work.ranks == 1 else min(efficient, share)

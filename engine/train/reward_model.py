@@ -1,5 +1,6 @@
 """A reward model as one of the reward functions that score sampled answers."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 
@@ -34,11 +35,11 @@ class RewardModel:
         expected = TOKENS_PER_TOKEN * longest + TEMPLATE_TOKENS
         self.limit = min(expected, self.tokenizer.max_length)
         self._has_truncated = False
-        self._compiled, self._loaded = cache(self._compile), cache(self._load)
+        self._loaded = cache(self._load)
 
     def device_bytes(self, backend: Backend) -> int:
         """Return the memory of its weights and its activations."""
-        compiled = self._compiled(backend)[2]
+        compiled = self._compile(backend)[2]
         return compiled.plan.nbytes + sum(x.spec.nbytes({}) for x in compiled.graph.state())
 
     def __call__(self, answers: Sequence[Answer], context: RewardContext) -> list[float]:
@@ -46,7 +47,7 @@ class RewardModel:
         for group in inference_groups(examples):
             for pack, (outputs,) in self._loaded(context.backend)(group):
                 scores |= zip(pack.examples, outputs[:, 0].tolist(), strict=False)
-        if not all(abs(score) < float("inf") for score in scores.values()):
+        if not all(map(math.isfinite, scores.values())):
             raise RunError("is not finite; its weights are damaged, or overflow fp16")
         return list(map(scores.__getitem__, examples))
 
@@ -73,6 +74,6 @@ class RewardModel:
         return built, packer, CompiledGraph.of(graph, backend, packer.limits.sizes)
 
     def _load(self, backend: Backend) -> ForwardPass:
-        built, packer, compiled = self._compiled(backend)
+        built, packer, compiled = self._compile(backend)
         built.load()
         return ForwardPass(packer, Program(compiled, Arena(backend)))

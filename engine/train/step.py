@@ -58,11 +58,8 @@ class Step:
         units = {self.weights.slots[name].weight: x for name, x in objective.weight_units.items()}
 
         def accumulate(scale: Tensor, keys: Tensor, *inputs: Tensor) -> list[Tensor]:
-            operands, pack, routers = (
-                inputs[: len(specs)],
-                inputs[len(specs) :],
-                list[RouterOutput](),
-            )
+            operands, pack = inputs[: len(specs)], inputs[len(specs) :]
+            routers: list[RouterOutput] = []
             outputs = outputs_of(objective, self.model, limits, pack, keys, routers)
             terms = objective.terms(outputs, operands[:count])
             if balance := self.balance:

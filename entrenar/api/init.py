@@ -113,6 +113,8 @@ def init(
     _choose_sizes(draft, dataset, task, has_plain_text, ENCODER_EPOCHS if is_encoder else 1)
     task = _choose_label_keys(draft, dataset, task, model)
     task.head_labels([dataset], model.config.labels)
+    if isinstance(task, KtoTask):
+        _choose_vote_weights(draft, dataset)
     _choose_metrics(draft, dataset, task, chats)
     _choose_weights(draft, model, starter)
     if isinstance(task, DistillTask):
@@ -217,9 +219,6 @@ def _choose_sizes(
 
 def _choose_label_keys(draft: Draft, dataset: Dataset, task: Task, model: PretrainedModel) -> Task:
     """Propose the keys that depend on the range of the rows' numbers, and return the task."""
-    if isinstance(task, KtoTask) and all(votes := count_votes(dataset)) and is_uneven(*votes):
-        for key, weight in balancing(*votes).items():
-            draft.propose(f"task.{key}", weight, "to balance {:,} good and {:,} bad".format(*votes))
     if task.dataset_kind not in (DatasetKind.VALUES, DatasetKind.EMBEDDING):
         return task
     labels = {row.metadata for row in dataset.examples} - {None}
@@ -229,6 +228,13 @@ def _choose_label_keys(draft: Draft, dataset: Dataset, task: Task, model: Pretra
     if labels and not task.has_head:
         draft.propose("task.max_score", max(math.ceil(max(labels)), 1), "that a label may be")
     return task
+
+
+def _choose_vote_weights(draft: Draft, dataset: Dataset) -> None:
+    good, bad = count_votes(dataset)
+    if good and bad and is_uneven(good, bad):
+        for key, weight in balancing(good, bad).items():
+            draft.propose(f"task.{key}", weight, f"to balance {good:,} good and {bad:,} bad")
 
 
 def _choose_metrics(

@@ -84,10 +84,7 @@ class Quantization:
         if self.adapter_only:
             return self.model.load(self.backend, self.dtype, as_trained=False)
         weights = self.model.merged_weights(DeviceRunner(self.backend))
-        config = replace(
-            self.model.config,
-            saved_in_mxfp4=self.model.config.saved_in_mxfp4 and not self.model.adapted_stacks(),
-        )
+        config = replace(self.model.config, saved_in_mxfp4=self.model.has_unchanged_mxfp4)
         return load_model(config, weights, None, self.backend, self.dtype)
 
     def _calibrate(self, examples: Sequence[Example]) -> gguf.Imatrix:

@@ -38,6 +38,7 @@ RowResult: TypeAlias = dict[str, Any]  # what a model did on one row, in JSON's 
 T = TypeVar("T")
 
 PER_ROW, PER_SEQUENCE = Spec(("rows",), dtypes.float32), Spec(("seqs",), dtypes.float32)
+INDICES = Spec(("seqs",), dtypes.int32)  # one for each sequence
 ROW_RESULT_BYTES = 600  # about
 
 

@@ -26,6 +26,8 @@ from engine.ops.autograd import gradients
 from engine.runtime.eager import tensor
 from engine.train import retrieval
 from engine.train.objectives.base import (
+    INDICES,
+    PER_SEQUENCE,
     Advance,
     Batch,
     InferenceContext,
@@ -38,8 +40,6 @@ from engine.train.objectives.base import (
 )
 from engine.train.objectives.embedding_losses import (
     ANCHORS_AT_ONCE,
-    INDICES,
-    VALUES,
     EmbeddingLoss,
     RankingLoss,
     TextIndex,
@@ -65,7 +65,7 @@ class Embed(Objective):
         self.loss, self.dimensions = loss, dimensions
         self.max_score, self.is_online = max_score, loss.couples_rows
         cached = Spec(("rows", dimensions), dtypes.float32), SCALAR
-        self.operand_specs = (*cached, VALUES, INDICES, *loss.own_specs)
+        self.operand_specs = (*cached, PER_SEQUENCE, INDICES, *loss.own_specs)
 
     @property
     def metrics(self) -> tuple[str, ...]:

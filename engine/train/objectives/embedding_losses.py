@@ -22,11 +22,11 @@ from engine.ops.indexing import take_rows
 from engine.ops.norm import unit_length
 from engine.ops.reduce import logsumexp
 from engine.ops.views import broadcast, split
+from engine.train.objectives.base import INDICES, PER_SEQUENCE
 
 SCALE = 20.0  # of the cosines, where they are logits
 MASKED = -1e4  # a logit that counts for nothing; it is finite, so that padding gives no NaN
 ANCHORS_AT_ONCE = 256
-INDICES, VALUES = Spec(("seqs",), dtypes.int32), Spec(("seqs",), dtypes.float32)
 MASK = Spec(("seqs", "seqs"), dtypes.float32)
 
 
@@ -109,7 +109,7 @@ class CosineLoss(EmbeddingLoss):
 
     max_score: float = 1.0
 
-    own_specs = (VALUES,)
+    own_specs = (PER_SEQUENCE,)
     couples_rows = False
 
     def operands(self, rows: Sequence[Example], most: int) -> Iterator[list[HostArray]]:

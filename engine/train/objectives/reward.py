@@ -7,18 +7,22 @@ import numpy as np
 
 from engine.data.batching.layout import padded
 from engine.data.batching.packing import Pack
-from engine.graph import dtypes
 from engine.graph.dtypes import HostArray
-from engine.graph.shapes import Spec
 from engine.graph.tensor import Tensor
 from engine.models.language_model import LanguageModel
 from engine.ops.activations import softplus
 from engine.ops.elementwise import where
 from engine.ops.indexing import take_rows
-from engine.train.objectives.base import PER_SEQUENCE, Objective, RowResult, Totals, column, on_host
+from engine.train.objectives.base import (
+    INDICES,
+    PER_SEQUENCE,
+    Objective,
+    RowResult,
+    Totals,
+    column,
+    on_host,
+)
 from engine.train.statistics import Statistic, mean
-
-INDICES = Spec(PER_SEQUENCE.shape, dtypes.int32)
 
 
 @dataclass

@@ -31,7 +31,7 @@ class _Loader(yaml.SafeLoader):
         super().fetch_flow_collection_start(token)
 
     def scan_plain(self) -> Any:
-        token = super().scan_plain()
+        token: Any = super().scan_plain()
         written = self.buffer[token.start_mark.pointer : token.end_mark.pointer]
         if found := _MISPLACED.search(written):
             mark, odd = copy(token.start_mark), found[0][-1]

@@ -1,6 +1,6 @@
 """An autograd engine that compiles its tape: trace, differentiate, optimize, plan, replay."""
 
-from engine import ops
+from engine import host, ops  # noqa: F401  # host comes first, as it refuses Windows
 from engine.graph import tape
 from engine.graph.shapes import ShapeError
 from engine.graph.tape import no_grad

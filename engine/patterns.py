@@ -14,8 +14,8 @@ from functools import cache, lru_cache
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
-from engine import pattern_worker
 from engine.errors import InputError
+from engine.host import pattern_worker
 
 _lock = threading.Lock()
 

@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import distributions, requires
 from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
 from engine.backends.cuda import driver
@@ -17,7 +16,7 @@ from engine.backends.protocol import Backend
 from engine.backends.webgpu import adapters
 from engine.errors import EntrenarError, RunError, SelfCheckError, described
 from engine.events import info
-from engine.host import resources
+from engine.host import hardware, resources
 from engine.host.cache import cache_folder, cache_root
 from engine.runtime.device_record import DeviceRecord
 from engine.runtime.devices import best_device, check_name, open_device
@@ -152,13 +151,10 @@ def _listed(wrong: Mapping[str, str]) -> str:
 
 
 def _machine() -> dict[str, str]:
-    processor = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):
-        processor = re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())[0]
     return {
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "processor": f"{processor}, {counted(len(resources.cores()), 'core')}",
+        "processor": f"{hardware.processor_name()}, {counted(len(resources.cores()), 'core')}",
     }
 
 

@@ -16,6 +16,8 @@ from entrenar_cli.launcher.environment import launch
 from entrenar_cli.signals import STOP_SIGNALS, raise_interrupt, reraise_interrupt
 from entrenar_cli.terminal import Terminal
 
+BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")  # the second is Accelerate's
+
 
 def execute(arguments: list[str]) -> int:
     """Run a command line. Returns its exit status."""
@@ -55,7 +57,8 @@ def main() -> None:
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, raise_interrupt)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # we have our own, and its are slow to start
+    for name in BLAS_THREADS:  # we have our own, and the BLAS's are slow to start
+        os.environ.setdefault(name, "1")
     try:
         status = execute(sys.argv[1:])
     except Exception:

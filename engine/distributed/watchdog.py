@@ -1,17 +1,13 @@
 """A thread that ends a rank whose peers have failed or frozen, which MPI does not notice."""
 
 import faulthandler
-import fcntl
 import math
 import os
-import stat
-import termios
 import threading
 import time
-from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import IntEnum
 from itertools import count
 from typing import Any, NoReturn
@@ -20,6 +16,7 @@ from mpi4py import MPI
 
 from engine.errors import EntrenarError, InputError, RunError
 from engine.host import interrupts
+from engine.host.processes import unread_bytes
 
 MAIN = 0  # the rank
 TICKS = 10  # a second. Time is counted in them, so that a job may be suspended
@@ -135,14 +132,6 @@ def abort(status: int) -> NoReturn:
 def _await_output_read() -> None:
     """Wait a while for the launcher to empty our pipes, as an abort may discard what is in them."""
     for _ in range(ABORT_SECONDS * TICKS):
-        if not any(map(_unread_bytes, OUTPUT_DESCRIPTORS)):
+        if not any(map(unread_bytes, OUTPUT_DESCRIPTORS)):
             return
         time.sleep(1 / TICKS)
-
-
-def _unread_bytes(descriptor: int) -> int:
-    count = array("i", [0])
-    with suppress(OSError):
-        if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
-            fcntl.ioctl(descriptor, termios.FIONREAD, count)
-    return count[0]

@@ -12,6 +12,7 @@ from typing import Any
 from engine.errors import InputError, NewerFormatError
 from engine.formats.staging import LEAVING, LEFT, is_staged, remove, staging_folder, staging_name
 from engine.formats.text import read_text
+from engine.host.filesystem import is_within, sync
 from engine.host.interrupts import uninterrupted
 
 DESKTOP_FILES = (".DS_Store", ".directory", "Thumbs.db", "desktop.ini")
@@ -65,7 +66,7 @@ def discard(path: Path) -> None:
 def refuse_overlap(output: Path, inputs: Iterable[Path]) -> None:
     """Raise InputError if writing `output` would destroy one of its inputs."""
     for source in inputs:
-        if source.resolve().is_relative_to(output.resolve()):
+        if is_within(source, output):
             message = f"writing here would destroy the input {source}; choose another output"
             raise InputError(message, output)
 
@@ -113,12 +114,12 @@ def atomic_write(path: Path, keeps: Callable[[Path], bool] = lambda file: False)
         with staging_folder(staging):
             yield (staged := staging / path.name)
             for part in (*staged.rglob("*"), staged):
-                _fsync(part)
+                sync(part)
             if parent == path:
                 _swap_files(path, staged, keeps)
             elif not (path.exists() and keeps(path)):
                 staged.replace(path)
-            _fsync(parent)
+            sync(parent)
 
 
 class _CancelledError(Exception):
@@ -145,16 +146,6 @@ class StagedOutputs(ExitStack):
         """Discard the staged outputs, and keep the files that they were to replace."""
         with suppress(_CancelledError), self.pop_all():
             raise _CancelledError
-
-
-def _fsync(path: Path) -> None:
-    """Flush a file or folder to disk, so that a power cut cannot leave a name without content."""
-    with suppress(*[OSError] * path.is_dir()):  # not every file system syncs folders
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 @uninterrupted()

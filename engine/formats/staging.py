@@ -1,6 +1,5 @@
 """Hidden staging folders for atomic writes, and the cleanup of those left by killed processes."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -9,6 +8,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from engine.host import filesystem
 
 LOCK = ".draft-lock"
 # The subfolder for a replaced folder's old files: while they are moved out, and once all are.
@@ -40,7 +41,7 @@ def staging_folder(folder: Path) -> Iterator[None]:
     try:
         with (folder / f"{LOCK}.new").open("wb") as lock:
             with suppress(OSError):  # not every file system has locks
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                filesystem.lock(lock)
                 os.rename(lock.name, folder / LOCK)  # so that it is never seen unlocked
             yield
     finally:
@@ -70,7 +71,7 @@ def _is_abandoned(staging: Path) -> bool:
     try:
         if (staging / LOCK).exists():
             with (staging / LOCK).open("r+b") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                filesystem.lock(lock, wait=False)
             return True
         if (owner := STAGING_NAME.fullmatch(staging.name)) and owner["host"] == _host_id():
             os.kill(int(owner["pid"]), 0)  # signal 0 only checks that the process exists

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import resource
+import sys
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from functools import cache
@@ -22,7 +23,7 @@ _neighbours: list[set[int]] = []  # the cores of each of the run's other ranks o
 
 
 def cores() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
+    if sys.platform == "linux":
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
 

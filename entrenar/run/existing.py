@@ -9,6 +9,7 @@ from engine.distributed.process_group import rank_zero_only
 from engine.errors import InputError, NewerFormatError
 from engine.events import info, silenced
 from engine.formats.files import read_json
+from engine.host.filesystem import is_within
 from entrenar.job.job import Job
 from entrenar.recipe.loading import LoadedRecipe, from_document
 from entrenar.run import resuming
@@ -35,7 +36,8 @@ def find_earlier_run(
     loaded: LoadedRecipe, backend: Backend, folder: RunFolder, existing: Existing, lock: bool
 ) -> EarlierRun | None:
     """Return the run to resume, if any, and refuse a folder where a run would destroy files."""
-    if any(Path(name).is_relative_to(folder.path) for name in loaded.recipe.models_to_beat):
+    paths = filter(Path.is_absolute, map(Path, loaded.recipe.models_to_beat))  # not the Hub's IDs
+    if any(is_within(path, folder.path) for path in paths):
         problem = "better_than names a model in this run's own folder, which the run would replace"
         raise loaded.origins.error("gates", f"{problem}; copy it elsewhere")
     if (is_run := folder.is_run) and lock:

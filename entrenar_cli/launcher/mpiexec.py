@@ -1,6 +1,5 @@
 """--ranks: starting this machine's ranks with mpiexec, and standing in for them."""
 
-import ctypes
 import os
 import shutil
 import signal
@@ -10,18 +9,19 @@ import sysconfig
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
 from engine.errors import InputError
+from engine.host.processes import signal_on_parent_exit
 from entrenar_cli.launcher.environment import ASKED, INSTALL, OUTCOME, STATUS, STDOUT
 from entrenar_cli.signals import STOP_SIGNALS
 from entrenar_cli.terminal import Terminal
 
 KILLED = 128 + signal.SIGKILL
-SET_DEATH_SIGNAL = 1  # for Linux's prctl
 
 
 def start(ranks: int, arguments: Sequence[str], terminal: Terminal) -> int:
@@ -58,7 +58,7 @@ class _Launcher:
             stderr=subprocess.STDOUT,
             env=os.environ | environment,
             start_new_session=True,  # out of the terminal's reach
-            preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+            preexec_fn=partial(signal_on_parent_exit, signal.SIGKILL),
         )
         for number in (*STOP_SIGNALS, signal.SIGTSTP):
             if signal.getsignal(number) != signal.SIG_IGN:
@@ -102,7 +102,3 @@ def _mpiexec() -> str:
     if not find_spec("mpi4py") or not (found := shutil.which("mpiexec", path=folders)):
         raise InputError(f"--ranks needs mpi4py and mpiexec; {INSTALL}")
     return found
-
-
-def _end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(SET_DEATH_SIGNAL, signal.SIGKILL)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from engine import pattern_worker, patterns
+from engine import patterns
 from engine.errors import InputError
+from engine.host import pattern_worker
 
 ENDLESS, BAIT = "^(a+)+$", "a" * 60 + "b"
 ENDLESS_ON_NAMES = "(.|.|.)*!"

@@ -15,7 +15,7 @@ from engine.errors import InputError
 ROW_MAJOR, NO_TRANS, TRANS = 101, 111, 112  # CBLAS's constants
 
 # In NumPy's wheels, in Apple's Accelerate, then in system libraries. The last takes 32-bit
-# integers, which on Linux travel in the same registers and stack slots as our 64-bit ones.
+# integers, which on Linux and macOS travel in the same registers and stack slots as ours.
 SGEMM_NAMES = (
     "scipy_cblas_sgemm64_",
     "cblas_sgemm$NEWLAPACK$ILP64",
@@ -48,7 +48,8 @@ def title() -> str:
 def single_threaded() -> Iterator[None]:
     """Limit the BLAS to one thread, so that its threads do not compete with our pool.
 
-    threadpoolctl's `limit` would do, but takes a tenth of a small network's step.
+    threadpoolctl's `limit` would do, but takes a tenth of a small network's step. It does not know
+    Apple's Accelerate, which only VECLIB_MAXIMUM_THREADS limits.
     """
     saved = [(library, library.get_num_threads()) for library in _libraries()]
     for library, _ in saved:

@@ -6,7 +6,6 @@ spins briefly and then sleeps, which gives its core to a thread that was preempt
 How work is split into tasks never depends on timing, so results are the same from run to run.
 """
 
-import ctypes
 import math
 import os
 import threading
@@ -19,6 +18,7 @@ import numpy as np
 
 from engine.backends.cpu import blas
 from engine.backends.cpu.native import KernelModule, Launch
+from engine.host.libc import USLEEP
 from engine.host.resources import worker_count
 
 scheduling = KernelModule("scheduling")
@@ -48,7 +48,7 @@ class WorkerPool:
         self._threads = ThreadPoolExecutor(worker_count(), thread_name_prefix="entrenar")
         self.core_share = 1.0  # the share of the recent time in which the calling thread ran
         self._futures: dict[int, Future[None]] = {}
-        addresses = [(queue.ctypes.data, _usleep()) for queue in _queues]
+        addresses = [(queue.ctypes.data, USLEEP) for queue in _queues]
         self._loop = scheduling.worker_loop.launch(IDLE_POLLS, 1, *addresses[_SHARED])
         self.drains = [scheduling.drain.launch(1, 1, *x).prepared() for x in addresses]
 
@@ -77,11 +77,6 @@ def _forget_parents_threads() -> None:
 os.register_at_fork(after_in_child=_forget_parents_threads)
 
 
-@cache
-def _usleep() -> int | None:
-    return ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value
-
-
 class CommandList:
     """A sequence of launches, laid out as a table for the workers. Calling it runs them."""
 
@@ -96,7 +91,7 @@ class CommandList:
         following = group_ends.take(groups + 1, mode="clip")
         self._table = np.column_stack([rows, ends - counts, ends, group_ends[groups], following])
         self._is_parallel, self._is_long = parallel and counts.max() > 1, True
-        arguments = (self._table.ctypes.data, int(ends[-1]), _usleep())
+        arguments = (self._table.ctypes.data, int(ends[-1]), USLEEP)
         loop = partial(scheduling.caller_loop.launch, TURNS_BETWEEN_SIGNALS, 1)
         self._take_turns = [loop(x.ctypes.data, *arguments).prepared() for x in _queues]
 

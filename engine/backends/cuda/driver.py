@@ -1,12 +1,10 @@
 """Queries to NVIDIA's driver about its GPUs and version, made without importing CuPy."""
 
 import ctypes
-import re
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 from engine.errors import InputError
+from engine.host.hardware import nvidia_driver_release
 
 MIN_CAPABILITY = {12: 70, 13: 75}  # of a GPU, for each CUDA release that has an extra
 CAPABILITY_MAJOR, CAPABILITY_MINOR, NO_DEVICE = 75, 76, 100  # the driver's constants
@@ -56,10 +54,7 @@ def capability(index: int) -> int:
 def version() -> str:
     """Return the driver's version, where Linux reports it, and the newest CUDA that it supports."""
     major, rest = divmod(_query("cuDriverGetVersion"), 1000)
-    release = "unknown"
-    with suppress(OSError, IndexError):
-        release = re.findall(r" (\d+\.[\d.]+) ", Path("/proc/driver/nvidia/version").read_text())[0]
-    return f"{release}, for CUDA {major}.{rest // 10}"
+    return f"{nvidia_driver_release() or 'unknown'}, for CUDA {major}.{rest // 10}"
 
 
 def extra_for(index: int) -> str:

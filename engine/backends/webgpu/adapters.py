@@ -1,19 +1,17 @@
 """Discovery of the machine's WebGPU adapters."""
 
 import os
-import sys
 from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 from engine.errors import InputError
+from engine.host.hardware import may_have_gpu
 
 HARDWARE = ("DiscreteGPU", "IntegratedGPU")  # the better first
 APIS = ("Vulkan", "Metal", "D3D12")  # OpenGL would only list the same cards again
-DEVICE_FILES = ("dri/renderD*", "nvidia[0-9]*", "dxg")  # on Linux, a GPU has one of these
 INT64_FEATURE = "shader-int64"
 
 
@@ -42,15 +40,11 @@ def best_count() -> int:
 
 def has_hardware() -> bool:
     """Return whether there is a hardware adapter. Asking wgpu loads every driver, so it is last."""
-    if find_spec("wgpu") is None or not _may_have_gpu():
+    if find_spec("wgpu") is None or not may_have_gpu():
         return False
     with suppress(InputError):
         return any(adapter.info["adapter_type"] in HARDWARE for adapter in adapters())
     return False
-
-
-def _may_have_gpu() -> bool:
-    return sys.platform != "linux" or any(any(Path("/dev").glob(x)) for x in DEVICE_FILES)
 
 
 def request_device(index: int) -> Any:

@@ -19,8 +19,8 @@ from engine.data.examples import SIZES, Example
 from engine.data.splitting import NO_PROMPT_KEYS, PromptKeys
 from engine.errors import RunError
 from engine.formats.files import atomic_write
-from engine.formats.mapping import MappedFile
 from engine.graph.dtypes import HostArray
+from engine.host.mapping import MappedFile
 
 FORMAT_VERSION = 5
 LOSS_BIT, START_BIT, TYPE_BIT = (np.uint32(1 << bit) for bit in (31, 30, 29))  # in a stored token

@@ -1,7 +1,6 @@
 """Several ranks train as one does, through the command."""
 
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 from safetensors.numpy import load
 
 from engine.backends.cuda import driver
+from engine.host import resources
 from tests.support import models, ranks
 from tests.support.parity import minus, worst
 from tests.support.runs import metrics, summary, weights
@@ -152,7 +152,7 @@ on_call("engine.train.executor:Executor.load", 1, note_threads)
         return [sum(int(n) for *key, n in notes if key == [rank, what]) for rank in "01"]
 
     assert totals("tokenized") == [2, 0]
-    assert totals("threads") == [max(1, len(os.sched_getaffinity(0)) // 2)] * 2
+    assert totals("threads") == [max(1, len(resources.cores()) // 2)] * 2
     assert sum(totals("rows")) == 21 + 3 * 5 + 5  # steps, validations, and the final loss
     assert min(totals("rows")) > 12
     assert not list(Path("elsewhere").iterdir())

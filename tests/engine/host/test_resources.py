@@ -42,7 +42,7 @@ def write_control_groups(root, membership, files):
 def test_a_limit_on_any_ancestor_counts_and_the_page_cache_is_free(tmp_path, membership, files):
     write_control_groups(tmp_path, membership, files)
     own = psutil.Process().memory_info()
-    expected = 100 * MIB + own.rss - own.shared
+    expected = 100 * MIB + own.rss - getattr(own, "shared", 0)
     assert resources.available_bytes(tmp_path) == pytest.approx(expected, abs=2 * MIB)
 
 

@@ -318,7 +318,7 @@ def test_types_that_a_device_lacks_are_refused():
 )
 def test_what_auto_prefers(monkeypatch, cards, kinds, best):
     monkeypatch.setattr(devices.driver, "device_count", lambda: cards)
-    monkeypatch.setattr(adapters, "_may_have_gpu", lambda: True)
+    monkeypatch.setattr(adapters, "may_have_gpu", lambda: True)
     monkeypatch.setattr(
         adapters, "adapters", lambda: [SimpleNamespace(info={"adapter_type": x}) for x in kinds]
     )

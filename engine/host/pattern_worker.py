@@ -28,7 +28,7 @@ def _answer(method: str, patterns: list[str], text: str) -> object:
 
 
 def _serve(seconds: float) -> None:
-    with suppress(ValueError):  # the limit may be lower already
+    with suppress(ValueError):  # the limit may be lower already, and macOS may refuse it
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
     left = seconds
     reply: tuple[object, str | None]

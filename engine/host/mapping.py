@@ -6,11 +6,7 @@ import os
 import weakref
 from pathlib import Path
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+from engine.host import libc
 
 
 class MappedFile:
@@ -19,16 +15,16 @@ class MappedFile:
     def __init__(self, path: Path):
         with path.open("rb") as file:
             self.size = os.fstat(file.fileno()).st_size
-            self._address = _libc.mmap(
+            self._address = libc.mmap(
                 None, self.size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0
             )
         if self._address == -1 and self.size:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
-        weakref.finalize(self, _libc.munmap, self._address, self.size)
+        weakref.finalize(self, libc.munmap, self._address, self.size)
 
     def read(self, start: int, stop: int) -> bytes:
         """Return a copy of the bytes `[start:stop]`, and leave none of their pages resident."""
         start, stop, _ = slice(start, stop).indices(self.size)
         content = ctypes.string_at(self._address + start, stop - start) if start < stop else b""
-        _libc.madvise(self._address, self.size, mmap.MADV_DONTNEED)
+        libc.madvise(self._address, self.size, mmap.MADV_DONTNEED)
         return content

@@ -92,5 +92,6 @@ def _summary_if_passed(state: RunState, folder: RunFolder) -> dict[str, Any] | N
         summary = read_json(folder.summary)
         gates = [gate["passed"] for gate in summary["gates"].values()]
         exports = [is_intact(folder.path, state.written.get(kind)) for kind in state.exports]
-        return summary if summary["status"] == "completed" and all(gates + exports) else None
+        is_whole = all(gates + exports) and folder.markdown_summary.exists()
+        return summary if summary["status"] == "completed" and is_whole else None
     return None

@@ -49,6 +49,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.metrics, self.recipe = path / "metrics.jsonl", path / "recipe.yaml"
         self.summary, self.report = path / "summary.json", path / "report.html"
+        self.markdown_summary = path / "summary.md"
         self.state = path / STATE  # once the training is over
         self.last_good = path / "last-good"  # the result of a run that diverged
         self._coming = [self.model if is_full else self.adapter, *self._paths(exports)]
@@ -144,7 +145,8 @@ class RunFolder:
                 self._stale_model.touch()
         elif damaged := [x.folder for x in self.checkpoints.all() if x.step > checkpoint.step]:
             self._set_aside(damaged)
-        for report in (self.summary, self.report) if checkpoint else self._reports():
+        summaries = self.summary, self.markdown_summary, self.report
+        for report in summaries if checkpoint else self._reports():
             files.discard(report)
         lines = (checkpoint.folder / self.metrics.name).read_text("utf-8") if checkpoint else ""
         files.write_text(self.metrics, lines)
@@ -224,7 +226,7 @@ class RunFolder:
 
     def _reports(self) -> list[Path]:
         events = self.path.glob("tensorboard/events.out.tfevents.*.entrenar")
-        return [self.summary, self.report, *sorted(events)]
+        return [self.summary, self.markdown_summary, self.report, *sorted(events)]
 
     def _outputs(self) -> list[Path]:
         return [*self._saved(), *self._reports(), *self._exported(), self.metrics, self.recipe]

@@ -28,6 +28,7 @@ from entrenar.run import divergence
 from entrenar.run.exports import forget_damaged_exports, write_exports
 from entrenar.run.folder import RunFolder
 from entrenar.run.inventory import inventory, is_sound_text
+from entrenar.run.markdown_summary import write_markdown_summary
 from entrenar.run.report import write_report
 from entrenar.run.scoring import Scoring
 from entrenar.run.state import RESULT, FinalScores, RunState
@@ -281,6 +282,7 @@ class Run:
         try:
             with uninterrupted():
                 write_json(self.folder.summary, Result(summary))
+                write_markdown_summary(self.folder, self.state, status, self._gates)
                 write_report(self.folder, self.state, summary, self._gates)
                 if status == "completed" and all_passed(self._gates):
                     self.folder.remove_replaced(self.state.written.keys() - {RESULT})

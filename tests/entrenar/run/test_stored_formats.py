@@ -99,7 +99,7 @@ def test_resuming_a_finished_run_changes_nothing(entrenar, name):
     assert (outcome.status, "warning" in outcome.err) == (0, False), outcome.err
     assert json.loads(outcome.out).items() >= released.items()
     after = files(run)
-    assert {x.name for x in after.keys() - before.keys()} <= {"report.html", ".lock"}
+    assert {x.name for x in after.keys() - before.keys()} <= {"report.html", "summary.md", ".lock"}
     for file in ("recipe.yaml", "state.json", "summary.json"):  # these gain the newer keys
         old, new = (leaves(yaml.safe_load(x.pop(run / file))) for x in (before, after))
         assert {key for key in old if old[key] != new.get(key)} <= {"/format_version"}

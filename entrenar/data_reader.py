@@ -45,6 +45,7 @@ class DataReader:
     required: Collection[str] = ()  # those of the columns, which must then be there
     loss: str = "mse"  # of a regressor
     header: Sequence[str] = ()
+    prompt_template: Sequence[str] = ()
     truncates: bool = False  # a classifier's rows, as its training did
     has_labels: bool = False  # whether a run is known to have been trained on labelled texts
 
@@ -66,6 +67,8 @@ class DataReader:
         except ValueError as error:
             raise InputError(f"‹encoding› {error}, not '{encoding}'") from None
         reader = replace(self, columns={}, format=None) if any(columns.values()) else self
+        if columns.get("prompt") or columns.get("text"):
+            reader = replace(reader, prompt_template=())
         merged = reader.columns | columns
         return replace(reader, columns=merged, encoding=encoding, required=columns)
 
@@ -109,6 +112,7 @@ class DataReader:
             (agreed("encoding") or section.encoding) if own else "utf-8",
             loss=getattr(settings.task, "loss", cls.loss) if settings.task.has_head else cls.loss,
             header=agreed("header") or section.header or (),
+            prompt_template=agreed("prompt_template") or section.prompt_template or (),
             truncates=settings.task.has_head and section.overlong == "truncate",
             has_labels=settings.task.has_head and not settings.task.uses_chat_template,
         )
@@ -127,7 +131,9 @@ class DataReader:
     def source(self, path: Path, kind: DatasetKind) -> Source:
         keys = self.columns, self.format, self.system
         source = Source(str(path), local_files(str(path)), *keys, kind=kind, encoding=self.encoding)
-        return replace(source, header=tuple(self.header))
+        return replace(
+            source, header=tuple(self.header), prompt_template=tuple(self.prompt_template)
+        )
 
     def load(self, sources: Sequence[Source], limit: LengthLimit | None = None) -> Dataset:
         limit = limit or self.limit
@@ -139,7 +145,7 @@ class DataReader:
         return dataset
 
     def rows(self, path: Path, convert: Callable[[Fields, Row], T], kind: DatasetKind) -> list[T]:
-        parse_row = RowParser(self.columns, self.format, self.system, kind)
+        parse_row = RowParser(self.columns, self.format, self.system, kind, self.prompt_template)
         files = [file.fetch() for file in local_files(str(path))]
         options = self.encoding, parse_row, convert, self.header
         rows = [row for file in files for row in read_rows(file, *options)]
@@ -148,7 +154,7 @@ class DataReader:
 
     def begins_with(self, path: Path, kind: DatasetKind) -> bool:
         """Return whether a file's first row has the fields of this kind of data."""
-        parse_row = RowParser(self.columns, self.format, self.system, kind)
+        parse_row = RowParser(self.columns, self.format, self.system, kind, self.prompt_template)
         with suppress(InputError):  # reading the whole file will report it
             file = local_files(str(path))[0].fetch()
             for _, fields in read_records(file, self.encoding, parse_row.known_names, self.header):

@@ -43,7 +43,7 @@ from entrenar_cli.flags import (
     TopP,
     option,
 )
-from entrenar_cli.terminal import FAILED, GATE_FAILED, OUT_OF_TIME, Terminal
+from entrenar_cli.terminal import BAD_INPUT, FAILED, GATE_FAILED, OUT_OF_TIME, Terminal
 
 if TYPE_CHECKING:
     from entrenar.api.generation_options import GenerationOptions
@@ -171,7 +171,14 @@ def sweep(
 
 @app.command()
 def init(
-    data: Annotated[Path, option("FILE", "The rows or the text to train on.")],
+    context: typer.Context,
+    data: Annotated[Path | None, option("FILE", "The rows or the text to train on.")] = None,
+    config: Annotated[
+        Path | None,
+        option(
+            "CONFIG", "Convert a configuration of Axolotl, TRL, LLaMA-Factory or mlx-lm.", "--from"
+        ),
+    ] = None,
     model: Annotated[
         str, option("MODEL", "A Hub id or a model folder.", "--model")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -191,10 +198,23 @@ def init(
     quiet: Quiet = False,
     json: Json = False,
 ) -> None:
-    """Read a data file, and write a commented recipe that suits it."""
+    """Write a commented recipe that suits a data file, or that means what another tool's does."""
+    terminal = Terminal(quiet, json)
+    if config:
+        from entrenar.api.convert import convert
+
+        _refuse_given(
+            context, "with --from", "data", "column", "encoding", "chat_template", "teacher"
+        )
+        other = model if _is_given(context, "model") else None
+        task = template.value if _is_given(context, "template") else None
+        result = terminal.call(convert, config, other, task, output, overwrite)
+        return terminal.finish(result, BAD_INPUT)
+    if not data:
+        context.fail("give either --data FILE or --from CONFIG")
     from entrenar.api.init import init
 
-    Terminal(quiet, json).run(
+    terminal.run(
         init, model, data, template, column, encoding, chat_template, teacher, output, overwrite
     )
 
@@ -561,7 +581,11 @@ def _overrides(settings: list[str] | None) -> list["Override"]:
     return list(map(parse_override, settings or []))
 
 
+def _is_given(context: typer.Context, name: str) -> bool:
+    return bool((source := context.get_parameter_source(name)) and source.name == "COMMANDLINE")
+
+
 def _refuse_given(context: typer.Context, reason: str, *names: str) -> None:
     for name in names:
-        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+        if _is_given(context, name):
             context.fail(f"--{name.replace('_', '-')} has no effect {reason}")

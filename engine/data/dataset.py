@@ -95,7 +95,7 @@ class Dataset:
         rows = self.distinct.rows[:count]
         numbers = (rows["number"][rows["store"] == i].tolist() for i in range(len(self.sources)))
         return [
-            replace(source, limit=None, sample=None, repeat=1, numbers=tuple(own))
+            replace(source, slice=None, limit=None, sample=None, repeat=1, numbers=tuple(own))
             for source, own in zip(self.sources, numbers, strict=True)
             if own
         ]

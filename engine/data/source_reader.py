@@ -13,12 +13,12 @@ import numpy as np
 from engine.data.cache.store import Entry
 from engine.data.examples import Example
 from engine.data.formats.row_formats import DatasetKind
-from engine.data.formats.row_parser import RowParser
 from engine.data.readers.csv_records import looks_like_rows
 from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
 from engine.data.readers.files import read_records
 from engine.data.row_errors import Location, RowErrors, attempt
 from engine.data.rows import Labeled, Row, Text, TextGroup
+from engine.data.slices import RowSlice
 from engine.data.sources import Source
 from engine.data.splitting import NO_PROMPT_KEYS, PromptKeys, prompt_keys
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
@@ -77,18 +77,19 @@ class SourceReader:
         self, source: Source, tokenizer: ExampleTokenizer, limit: LengthLimit, errors: RowErrors
     ):
         self.source, self.tokenizer, self.limit, self.errors = source, tokenizer, limit, errors
-        self.parser = self._new_parser()
+        self.parser = source.row_parser()
         self.labels: dict[str, list[int]] = {}  # each label's index, first file and first line
         self.counts = Counter[str]()
         self.tokens_used = np.zeros(tokenizer.vocab_size, bool)
         self.seen = 0  # rows, whether or not they are in the sample
         self.sampled = set(source.numbers) if source.numbers else None
-        self.last = source.numbers[-1] if source.numbers else source.limit
+        self.skipped = 0  # rows before the source's slice
+        self.last = source.numbers[-1] if source.numbers else None
         tokenizer.warnings.clear()
 
     def entries(self, progress: Progress) -> Iterator[Entry]:
         before = self.errors.count
-        self._draw_sample()
+        self._choose_rows()
         for file, path in self._files():
             read = self._from_text if suffix_of(path) in PLAIN_TEXT else self._from_rows
             for line, number, keys, example in read(path):
@@ -98,6 +99,8 @@ class SourceReader:
                 yield Entry(example, file, line, label, number, keys)
         if self.errors.count > before:
             raise BadRowsError
+        if self.source.slice and self.seen <= self.skipped:
+            raise InputError("the slice in its split selects no row", self.source.name)
         if self.seen == self.source.limit and self.labels:
             self._survey_classes()
 
@@ -127,10 +130,6 @@ class SourceReader:
             "tokens": np.flatnonzero(self.tokens_used).tolist(),
         }
 
-    def _new_parser(self) -> RowParser:
-        source = self.source
-        return RowParser(source.columns, source.format, source.system, source.kind)
-
     def _files(self) -> Iterator[tuple[int, Path]]:
         """Yield the files, fetching each only when it is reached, as `limit` may stop earlier."""
         for number, file in enumerate(self.source.files):
@@ -138,22 +137,34 @@ class SourceReader:
                 yield number, file.fetch()
 
     def _selected(self, items: Iterable[tuple[T, Any]]) -> Iterator[tuple[T, Any]]:
-        """Yield the rows that `limit` and `sample` select, and every row that cannot be read."""
+        """Yield the rows that the source selects, and every row that cannot be read."""
         for item in islice(items, self.last and self.last - self.seen):
             self.seen += 1
-            if self.sampled is None or self.seen in self.sampled or isinstance(item[1], InputError):
+            is_sampled = self.sampled is None or self.seen in self.sampled
+            if (is_sampled and self.seen > self.skipped) or isinstance(item[1], InputError):
                 yield item
 
-    def _draw_sample(self) -> None:
-        """Choose the rows of the source's `sample`, after a pass that only counts them."""
-        if not (sample := self.source.sample):
+    def _choose_rows(self) -> None:
+        """Apply the source's `slice`, then its `limit`, and then its `sample`."""
+        source, bounds = self.source, self.source.slice or RowSlice(None, None, False)
+        if source.numbers:
             return
+        rows = (bounds.rows(self._count()) if bounds.needs_count else bounds.rows())[: source.limit]
+        self.skipped, self.last = rows.start, rows.stop
+        if sample := source.sample:
+            count = max(self._count() - self.skipped, 0)
+            drawn = make_rng(sample.seed, Purpose.SAMPLE).choice(
+                count, min(sample.rows, count), False
+            )
+            self.sampled = set((drawn + self.skipped + 1).tolist())
+
+    def _count(self) -> int:
+        """Return the number of rows up to the last one that is selected, after a pass over them."""
         for _, path in self._files():
             items = self._windows(path) if suffix_of(path) in PLAIN_TEXT else self._records(path)
             sum(1 for _ in self._selected(items))
-        rows, self.seen = self.seen, 0
-        sampled = make_rng(sample.seed, Purpose.SAMPLE).choice(rows, min(sample.rows, rows), False)
-        self.sampled = set((sampled + 1).tolist())
+        count, self.seen = self.seen, 0
+        return count
 
     def _records(self, path: Path) -> Iterator[tuple[Any, Any]]:
         return read_records(path, self.source.encoding, self.parser.known_names, self.source.header)
@@ -201,7 +212,7 @@ class SourceReader:
 
     def _survey_classes(self) -> None:
         """Count the classes that the first file has, and that `limit` has left out."""
-        found, parser = set(), self._new_parser()
+        found, parser = set(), self.source.row_parser()
         with suppress(InputError):
             for _, fields in islice(self._records(self.source.files[0].fetch()), ROWS_SURVEYED):
                 if isinstance(row := attempt(parser, fields), Labeled):

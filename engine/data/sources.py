@@ -2,14 +2,16 @@
 
 import glob
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from engine.data.formats.row_formats import DatasetKind
+from engine.data.formats.row_parser import RowParser
 from engine.data.readers.file_types import require_readable
+from engine.data.slices import RowSlice
 from engine.errors import InputError
 from engine.formats.files import sha256
 from engine.formats.hub_data import HubData
@@ -46,6 +48,11 @@ class Source:
     sample: Sample | None = None
     header: tuple[str, ...] = ()  # the columns' names, for a table that has none
     numbers: tuple[int, ...] | None = None  # read only these rows, counted from 1, in order
+    slice: RowSlice | None = None  # which `limit` and `sample` then choose from
+    prompt_template: tuple[str, ...] = ()
+
+    def row_parser(self) -> RowParser:
+        return RowParser(self.columns, self.format, self.system, self.kind, self.prompt_template)
 
 
 def matching_paths(pattern: str) -> list[Path]:
@@ -63,10 +70,12 @@ def local_files(pattern: str) -> list[DataFile]:
     return [DataFile(str(path), _sha256(path), partial(Path, path)) for path in paths]
 
 
-def hub_files(data: HubData, subset: str | None, split: str) -> list[DataFile]:
+def hub_files(
+    data: HubData, subset: str | None, split: str, data_files: Sequence[str] = ()
+) -> list[DataFile]:
     """List a Hub split's files. Each is downloaded only when read, so `limit` can skip some."""
     files = []
-    for file in data.select(subset, split):
+    for file in data.select(subset, split, data_files):
         digest = hashlib.sha256(f"{data.name}@{data.revision}/{file}".encode()).hexdigest()
         files.append(DataFile(f"{data.name}/{file}", digest, partial(data.repo.fetch, file)))
     return files

@@ -61,9 +61,13 @@ class HubData(NamedTuple):
         """The commit's hash."""
         return self.repo.revision
 
-    def select(self, subset: str | None, split: str) -> list[str]:
-        """Return the files of one split, in reading order."""
+    def select(self, subset: str | None, split: str, data_files: Sequence[str] = ()) -> list[str]:
+        """Return the files of one split, or those that `data_files` match, in reading order."""
         with placed(self.name):
+            if absent := [x for x in data_files if not matching(self.repo.sizes, x)]:
+                raise InputError(f"none of its files matches '{absent[0]}'")
+            if data_files:
+                return _declared_splits(list(self.repo.sizes), data_files)["train"]
             splits = {name: x for name, x in self._splits(subset).items() if x}
             if not splits:
                 problem = "it has no JSON, CSV, Parquet or text files"

@@ -1,6 +1,7 @@
 """Attaching adapters to a model: which weights are trained, and their initial values."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -18,6 +19,7 @@ from engine.nn.linear import Delta, FusedLinear, fused_linears, in_head, linears
 from engine.nn.lora import LoraConfig
 from engine.ops.matmul import linear
 from engine.ops.views import zeros
+from engine.patterns import first_full_match
 from engine.seeds import Purpose, make_rng
 
 NO_DORA = "leave them out of target_modules, or use plain LoRA"
@@ -47,6 +49,16 @@ def targeted(model: Layer, targets: Sequence[str]) -> set[str]:
             raise InputError(f"'{target}' is not a layer that LoRA can adapt here; {hint}")
         selected.update(matches)
     return selected
+
+
+def expand_pattern(model: Layer, target: str) -> tuple[str, ...]:
+    """Return the targets that a name or, as in PEFT, a regular expression of paths stands for."""
+    if re.fullmatch(r"[\w.-]+", target):
+        return (target,)
+    paths = [*linear_layers(model), *table_layers(model)]
+    if not (matches := [x for x in paths if first_full_match((target,), x) is not None]):
+        raise InputError(f"'{target}' matches the whole path of no layer, such as {paths[0]}")
+    return shortest_names(model, matches)
 
 
 def shortest_names(model: Layer, paths: Collection[str]) -> tuple[str, ...]:

@@ -27,6 +27,7 @@ class OptimizerSettings:
     clip: float = 1.0  # the largest global gradient norm; 0 for no limit
     lr_ratio: float = 1.0  # LoRA+
     head_lr_ratio: float = 1.0  # of a score head
+    bias_correction: bool = True
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Schedule:
     peak: float
     steps: int
     warmup: int
+    min_ratio: float = 0.0  # of the peak, to which the rate decays
 
     def rate(self, step: int) -> float:
         """Return the rate of a step, counted from 1. A warm-up starts from zero."""
@@ -49,7 +51,7 @@ class Schedule:
             "linear": 1 - progress,
             "constant": 1,
         }
-        return self.peak * shares[self.kind]
+        return self.peak * (self.min_ratio + (1 - self.min_ratio) * shares[self.kind])
 
 
 class Optimizer(ABC):
@@ -93,7 +95,8 @@ class Adam(Optimizer):
     """Adam or AdamW, as in PyTorch."""
 
     def scalars(self, step: int) -> list[float]:
-        return [1 / (1 - beta**step) for beta in self.settings.betas]
+        is_corrected = self.settings.bias_correction
+        return [1 / (1 - beta**step) if is_corrected else 1.0 for beta in self.settings.betas]
 
     def direction(self, weights: Tensor, gradient: Tensor, *scalars: Tensor) -> Tensor:
         (beta1, beta2), decaying = self.settings.betas, self.settings.weight_decay > 0

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from engine.errors import placed, suggestion
+from engine.errors import InputError, placed, suggestion
 from engine.events import warn
 from engine.formats.files import read_json
 from engine.formats.huggingface import ModelFiles
@@ -20,7 +20,7 @@ from engine.nn.lora import LoraConfig, first_ending
 from engine.train.checkpoints import STATE
 from entrenar.job.experts import with_expert_rank, with_expert_targets
 from entrenar.recipe.origins import Origins
-from entrenar.recipe.schema import Lora
+from entrenar.recipe.schema import LastLayers, Lora
 
 PATTERN_KEYS = ("rank_pattern", "alpha_pattern")
 # The keys that decide an adapter's shape, with their fields of LoraConfig.
@@ -65,7 +65,7 @@ def exclude_head(section: Lora, origins: Origins) -> None:
 def resolve_lora(section: Lora, start: PretrainedModel, origins: Origins) -> LoraConfig:
     """Return the section's config, and fill in what it left to the model or to `init_from`."""
     model = meta_model(start.config)
-    settings = _requested_config(section, model, origins)
+    settings = _requested_config(section, model, start.config.num_layers, origins)
     if earlier := start.adapter:
         _require_agreement(section, settings, earlier.settings, model, origins)
         saved = tuple(x for x in earlier.settings.saved if _names_weights(model, x))
@@ -87,13 +87,17 @@ def resolve_lora(section: Lora, start: PretrainedModel, origins: Origins) -> Lor
     return settings
 
 
-def _requested_config(section: Lora, model: Layer, origins: Origins) -> LoraConfig:
+def _requested_config(section: Lora, model: Layer, depth: int, origins: Origins) -> LoraConfig:
     targets = adapters.all_linear(model)
     if is_named := isinstance(named := section.target_modules, list):
         targets = tuple(x for name in named for x in (targets if name == "all-linear" else [name]))
     with origins.blaming("lora.target_modules"):
         targets = with_expert_targets(targets, model) if is_named else targets
-        adapters.targeted(model, targets)
+        targets = tuple(x for target in targets for x in adapters.expand_pattern(model, target))
+        paths = adapters.targeted(model, targets)
+    if section.layers:
+        with origins.blaming("lora.layers"):
+            targets = adapters.shortest_names(model, _within(section.layers, paths, depth))
     for name in section.modules_to_save:
         if not _names_weights(model, name):
             modules = [x.rpartition(".")[0] for x in adapters.weight_names(model)]
@@ -110,6 +114,19 @@ def _requested_config(section: Lora, model: Layer, origins: Origins) -> LoraConf
         section.alpha_pattern,
         tuple(section.modules_to_save),
     )
+
+
+def _within(layers: list[int] | LastLayers, paths: set[str], depth: int) -> list[str]:
+    """Return the paths that lie in those layers, or in no layer, as the embeddings do."""
+    numbers = layers if isinstance(layers, list) else range(depth)[-layers.last :]
+    if max(numbers) >= depth:
+        raise InputError(f"the model's layers are 0 to {depth - 1}")
+    number_of = {
+        x: next(map(int, filter(str.isdecimal, x.split("."))), None) for x in sorted(paths)
+    }
+    if not set(numbers) & set(number_of.values()):
+        raise InputError("none of lora.target_modules is in those layers")
+    return [path for path, number in number_of.items() if number is None or number in numbers]
 
 
 def _names_weights(model: Layer, module: str) -> bool:
@@ -147,6 +164,7 @@ def _require_agreement(
 
     for key, name in STRUCTURAL_KEYS.items():
         is_set = key in section.model_fields_set and getattr(section, key) is not None
+        is_set |= name == "targets" and bool(section.layers)
         if is_set and effect_of(asked, name) != effect_of(earlier, name):
             theirs = getattr(earlier, name)
             if name == "targets":

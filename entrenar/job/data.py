@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from engine.data.dataset import Dataset
+from engine.data.formats.prompt_template import template_fields
 from engine.data.formats.row_formats import DatasetKind
+from engine.data.slices import parse_split
 from engine.data.source_reader import LengthLimit
 from engine.data.sources import Sample, Source, hub_files, local_files
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
@@ -68,14 +70,17 @@ def _split(train: Dataset, size: float, data: schema.Data) -> tuple[Dataset, Dat
 
 def _source(section: schema.Source, recipe: schema.Recipe) -> Source:
     """Find a source's files. For one on the Hub, also pin its revision and say which they are."""
-    data = recipe.data
+    data, (split, row_slice) = recipe.data, parse_split(section.split or "train")
     if section.hub:
         found = HubData.open(section.hub, section.revision or "main")
-        section.revision, section.split = found.revision, section.split or "train"
-        files = hub_files(found, section.subset, section.split)
+        section.revision = found.revision
+        section.split = section.split or (None if section.data_files else split)
+        files = hub_files(found, section.subset, split, section.data_files or ())
         names = ", ".join(x.name.removeprefix(f"{found.name}/") for x in files[:FILES_NAMED])
         rest = f" and {len(files) - FILES_NAMED:,} more" * (len(files) > FILES_NAMED)
-        info(f"files  {found.name} at {found.revision[:10]}, {section.split}: {names}{rest}")
+        info(
+            f"files  {found.name} at {found.revision[:10]}, {section.split or split}: {names}{rest}"
+        )
     else:
         files = local_files(section.path or "")
     return Source(
@@ -90,6 +95,8 @@ def _source(section: schema.Source, recipe: schema.Recipe) -> Source:
         section.encoding or data.encoding,
         Sample(section.sample, recipe.training.seed) if section.sample else None,
         tuple(section.header or data.header or ()),
+        slice=row_slice,
+        prompt_template=tuple(section.prompt_template or data.prompt_template or ()),
     )
 
 
@@ -99,13 +106,20 @@ def _require_effect(
     datasets: Sequence[Dataset],
     origins: Origins,
 ) -> None:
-    """Refuse an entry of `columns` that no row uses, since it is probably misspelt."""
+    """Refuse a prompt template or a column that no row uses, since it is probably misspelt."""
     shared: set[str] = set()
     for group, dataset in zip(groups, datasets, strict=True):
         for (key, section), store in zip(group.items(), dataset.examples.stores, strict=True):
             used = set(store.notes["used"])
             shared |= used if section.columns is None else set()
             _require_used(key, section.columns or {}, used, origins)
+            template = section.prompt_template or data.prompt_template
+            if template and "prompt template" not in used:
+                place = f"{key if section.prompt_template else 'data'}.prompt_template"
+                fields = ", ".join(template_fields(*template))
+                raise origins.error(
+                    place, f"{place}: no row of {key} has any of its fields ({fields})"
+                )
     _require_used("data", data.columns, shared, origins)
 
 

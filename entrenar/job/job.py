@@ -150,7 +150,7 @@ class Job:
         if unused := [x.content for x in setup.tokenizer.added if x.id not in used]:
             count = counted(len(unused), "new token")
             warn(f"the training data never uses {count}, such as {unused[0]}")
-        schedule = resolve_schedule(recipe, setup, len(train.examples), origins)
+        schedule = resolve_schedule(recipe, setup, train, origins)
         inputs = TaskInputs(recipe, setup.config, datasets, tokenizer, schedule.steps)
         with origins.blaming("task"):
             objective = recipe.task.objective(inputs)

@@ -80,7 +80,9 @@ def _step(job: Job, backend: Backend, ranks: int) -> Step:
         message = f"int8 runs only on a CPU, not on {backend.name}; use none or nf4, or device: cpu"
         raise job.origins.error("model.quantize", message)
     job.setup.choose_formats(model, backend)
-    keys = optimizer.model_dump(include={"name", "eps", "momentum", "weight_decay", "clip"})
+    keys = optimizer.model_dump(
+        include={"name", "eps", "bias_correction", "momentum", "weight_decay", "clip"}
+    )
     betas = (optimizer.betas[0], optimizer.betas[1])
     lr_ratio = recipe.lora.lr_ratio if recipe.lora else 1
     head_ratio = 1 if optimizer.head_lr_ratio == "auto" else optimizer.head_lr_ratio  # no head

@@ -2,11 +2,13 @@
 
 import math
 
-from engine.events import warn
+from engine.data.dataset import Dataset
+from engine.events import info, warn
 from engine.train.model_setup import ModelSetup
 from engine.train.optimizers import Schedule
 from entrenar.recipe.origins import Origins
 from entrenar.recipe.schema import Optimizer, Recipe, Training
+from entrenar.text import counted
 
 ENCODER_EPOCHS = 3  # of a classifier or a regressor, as in transformers; one leaves it short
 
@@ -15,9 +17,17 @@ def steps_per_epoch(recipe: Recipe, rows: int) -> int:
     return math.ceil(rows / recipe.training.batch_size) * recipe.task.steps_per_batch
 
 
-def resolve_schedule(recipe: Recipe, setup: ModelSetup, rows: int, origins: Origins) -> Schedule:
-    """Return the schedule, and put the epochs and the rates that are left to us into the recipe."""
-    training, optimizer = recipe.training, recipe.optimizer
+def resolve_schedule(
+    recipe: Recipe, setup: ModelSetup, train: Dataset, origins: Origins
+) -> Schedule:
+    """Return the schedule, and put the sizes and the rates that are left to us into the recipe."""
+    training, optimizer, rows = recipe.training, recipe.optimizer, len(train.examples)
+    if training.batch_unit == "packed":
+        sequences, length = training.batch_size, recipe.data.max_length
+        training.batch_size = min(round(sequences * length * rows / train.tokens), rows)
+        training.batch_unit = "rows"
+        room = f"{counted(sequences, 'packed sequence')} of {length:,} tokens"
+        info(f"batch  {counted(training.batch_size, 'row')} for {room}")
     per_epoch, is_set = steps_per_epoch(recipe, rows), "epochs" in training.model_fields_set
     if setup.config.encoder and setup.labels and not is_set and not training.max_steps:
         training.epochs = ENCODER_EPOCHS
@@ -35,7 +45,8 @@ def resolve_schedule(recipe: Recipe, setup: ModelSetup, rows: int, origins: Orig
     if optimizer.lr == "auto":
         width, batch = setup.config.hidden_size, training.batch_size * recipe.task.examples_per_row
         optimizer.lr = rates.peak(width, steps, batch, setup.requested_lora, lr_ratio)
-    return Schedule(optimizer.schedule, optimizer.lr, steps, _warmup(optimizer, steps, origins))
+    warmup = _warmup(optimizer, steps, origins)
+    return Schedule(optimizer.schedule, optimizer.lr, steps, warmup, optimizer.min_lr_ratio)
 
 
 def _warmup(optimizer: Optimizer, steps: int, origins: Origins) -> int:

@@ -46,6 +46,8 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
     idle += [(f"optimizer.{x}", f"with {optimizer.name}") for x in sorted(optimizer.unused_keys)]
     unscaled = "without dynamic" if precision.compute == "fp16" else "without compute: fp16"
     idle += [(f"precision.{name}", unscaled) for name in sorted(precision.unused_keys)]
+    if optimizer.schedule == "constant":
+        idle.append(("optimizer.min_lr_ratio", "with a constant schedule"))
     if recipe.data.val is None:
         of_answers = () if recipe.data.test else (f"eval.{x}" for x, _ in recipe.eval)
         keys = ("training.eval_every", "training.patience", *of_answers)
@@ -63,15 +65,21 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         idle.append(("model.revision", "on a model in a folder"))
     sources = recipe.data.all_sources()
     for key, source in sources.items():
-        hub_keys = ("subset", "split", "revision") if source.path else ()
+        hub_keys = ("subset", "data_files", "revision") if source.path else ()
         idle += [(f"{key}.{name}", "without hub") for name in hub_keys]
+        idle += [(f"{key}.subset", "with data_files")] * bool(source.data_files)
+        if (source.path or source.data_files) and not str(source.split).startswith("train["):
+            files = "without hub" if source.path else "with data_files"
+            idle.append((f"{key}.split", f"{files}, unless it is a slice such as train[:10%]"))
         idle += [(f"{key}.encoding", "on Parquet")] * str(source.path).endswith(".parquet")
         is_held_out = not key.startswith("data.train")
         idle += [(f"{key}.repeat", "on validation data or test data")] * is_held_out
-        if source.hub and source.split is None and is_held_out:
+        if source.hub and not (source.split or source.data_files) and is_held_out:
             raise origins.error(key, f"{key} needs a split, such as validation or test")
     if all(source.system for source in sources.values()):
         idle.append(("data.system", "where every source has its own"))
+    if all(source.prompt_template for source in sources.values()):
+        idle.append(("data.prompt_template", "where every source has its own"))
     if all(source.encoding for source in sources.values()):
         idle.append(("data.encoding", "where every source has its own"))
     tables = [key for key, source in sources.items() if _may_be_table(source)]

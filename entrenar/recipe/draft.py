@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from engine.formats.files import StagedOutputs
 from entrenar.outputs import check_file
 from entrenar.recipe import yaml_text
+from entrenar.recipe.schema import known_keys
 from entrenar.results import Result
 from entrenar.text import counted, one_line, plain, table
 
-SECTIONS = ("model", "task", "data", "lora", "optimizer", "training", "eval", "export")
+LONGEST_LIST = 80  # characters; a longer one has a line for each item
 HEADER = "# Check it with `entrenar validate` and `entrenar plan`, and then `entrenar train` it.\n"
 
 
@@ -29,6 +30,7 @@ class Draft(NamedTuple):
     output: Path
     keys: dict[str, Key]
     files: dict[Path, str]
+    notes: Sequence[str] = ()  # comments above the keys
 
     def propose(self, key: str, value: Any, reason: str) -> None:
         self.keys[key] = Key(value, reason, is_proposal=True)
@@ -37,12 +39,15 @@ class Draft(NamedTuple):
         return os.path.relpath(path.parent.resolve() / path.name, self.output.resolve().parent)
 
     def text(self) -> str:
-        lines, section = [], ""
-        for name in sorted(self.keys, key=lambda name: SECTIONS.index(name.partition(".")[0])):
+        lines, section = [_comment(note) for note in self.notes], ""
+        for name in sorted(self.keys, key=known_keys().index):
             (parent, _, key), (value, comment, _) = name.partition("."), self.keys[name]
             lines += [f"{parent}:"] if key and parent != section else []
             place, section = f"  {key}" if key else parent, parent
-            lines.append(f"{place}: {_yaml(value)}  # {plain(one_line(comment))}")
+            if isinstance(value, list) and value[1:] and len(_yaml(value)) > LONGEST_LIST:
+                lines += [f"{place}:  {_comment(comment)}", *(f"    - {_yaml(x)}" for x in value)]
+            else:
+                lines.append(f"{place}: {_yaml(value)}  {_comment(comment)}")
         return HEADER + "\n".join(lines) + "\n"
 
     def write(self, inputs: Sequence[Path], overwrite: bool) -> None:
@@ -65,6 +70,10 @@ class Draft(NamedTuple):
         lines = table([[f"  {key}: {_yaml(x.value)}", x.comment] for key, x in proposals.items()])
         heading = f"Wrote {self.output}, for {counted(rows, 'row')}:"
         return Result(fields, "\n".join([heading, *lines]))
+
+
+def _comment(text: str) -> str:
+    return f"# {plain(one_line(text))}"
 
 
 def _yaml(value: Any) -> str:

@@ -1,4 +1,19 @@
-"""Advice for the keys of TRL, PEFT and Axolotl, which have other names here."""
+"""Recognizing another tool's configuration, and advice for its keys in a recipe."""
+
+from collections.abc import Mapping
+from typing import Any
+
+# The keys that tell each tool's configuration. Of two with as many, the first is taken.
+MARKERS = {
+    "TRL": "model_name_or_path dataset_name datasets use_peft lora_r max_length",
+    "Axolotl": "base_model datasets pretraining_dataset adapter sequence_len num_epochs",
+    "LLaMA-Factory": (
+        "model_name_or_path dataset dataset_dir stage finetuning_type template cutoff_len "
+        "lora_target lora_rank"
+    ),
+    "LLaMA-Factory v1": "model model_class train_dataset peft_config dist_config kernel_config",
+    "mlx-lm": "model data hf_dataset iters fine_tune_type lora_parameters num_layers adapter_path",
+}
 
 RENAMED = {
     "model": "base_model model_name_or_path model_name model_id",
@@ -66,3 +81,14 @@ EXPLAINED = {
 }
 ADVICE = {x: f"did you mean '{key}'?" for key, names in RENAMED.items() for x in names.split()}
 ADVICE |= {name: text for text, names in EXPLAINED.items() for name in names.split()}
+
+
+def tool_of(document: Mapping[str, Any]) -> str | None:
+    """Return the name of the tool whose configuration a document is, if it is not a recipe."""
+    if isinstance(document.get("data"), dict):
+        return None
+    found = {tool: document.keys() & keys.split() for tool, keys in MARKERS.items()}
+    tool = max(found, key=lambda name: len(found[name]))
+    # Alone, these two may as well be a recipe that names its file in the wrong place.
+    is_clear = len(found[tool]) > 1 and (found[tool] != {"model", "data"} or "train" in document)
+    return tool if is_clear else None

@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import reduce
@@ -20,7 +21,7 @@ from entrenar.data.in_memory import ROWS_FOLDER, rows_digest
 from entrenar.recipe import yaml_text
 from entrenar.recipe.coherence import require_coherent
 from entrenar.recipe.evaluation import BASELINE
-from entrenar.recipe.foreign import ADVICE
+from entrenar.recipe.foreign import ADVICE, tool_of
 from entrenar.recipe.origins import Origins, Override
 from entrenar.recipe.python_values import as_yaml_value
 from entrenar.recipe.schema import (
@@ -66,6 +67,9 @@ def load_recipe(
     document, lines = yaml_text.read(file) if file else (as_yaml_value(source), {})
     if not isinstance(document, dict):
         raise InputError("a recipe is a YAML mapping, with at least model and data.train", file)
+    if file and (tool := tool_of(document)):
+        advice = f"convert it with `entrenar init --from {shlex.quote(str(file))}`"
+        raise InputError(f"this is a configuration of {tool}, and not a recipe; {advice}", file)
     origins = Origins(file, lines, overrides := _all_overrides(overrides, shorthands))
     _expand_short_forms(document)
     for key, value, _ in overrides:

@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, Tag, model_serializer, model_validator
 
+from engine.data.formats.prompt_template import parse_template
 from engine.data.formats.row_formats import FIELDS, FORMATS
+from engine.data.slices import parse_split
 from engine.data.sources import matching_paths
 from engine.formats.huggingface import CANDIDATE
 from engine.formats.text import checked_encoding
@@ -68,6 +70,16 @@ def _format(name: str) -> str:
     return name
 
 
+def _split(text: str) -> str:
+    parse_split(text)
+    return text
+
+
+def _prompt_template(text: str) -> str:
+    parse_template(text)
+    return text
+
+
 def _day(text: str) -> str:
     try:
         return date.fromisoformat(text).isoformat()
@@ -78,6 +90,9 @@ def _day(text: str) -> str:
 Columns = Annotated[dict[Text, Text | None], AfterValidator(_columns)]
 Encoding = Annotated[Text, AfterValidator(checked_encoding)]
 Header = Annotated[list[Text], Field(min_length=1)]
+PromptTemplate = Annotated[
+    list[Annotated[str, AfterValidator(_prompt_template)]], Field(min_length=1)
+]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 TwoFractions = Annotated[list[Fraction], Field(min_length=2, max_length=2)]
 Betas = Annotated[TwoFractions, expecting("two numbers from 0 to below 1")]
@@ -88,10 +103,12 @@ class Source(Section):
     path: Text | None = None
     hub: Text | None = None
     subset: Text | None = None
-    split: Text | None = None
+    split: Annotated[str, AfterValidator(_split)] | None = None
+    data_files: Annotated[list[Text], Field(min_length=1)] | None = None
     revision: Text | None = None
     format: Annotated[str, AfterValidator(_format), ANY_CASE] | None = None
     columns: Columns | None = None
+    prompt_template: PromptTemplate | None = None
     system: Text | None = None
     encoding: Encoding | None = None
     header: Header | None = None
@@ -150,6 +167,7 @@ class Data(Section):
     ] = None
     split_by: Literal["prompt", "row"] = "prompt"
     columns: Columns = Field(default_factory=dict)
+    prompt_template: PromptTemplate | None = None
     encoding: Encoding = "utf-8"
     header: Header | None = None
     special_tokens: Literal["error", "text", "token"] = "error"
@@ -185,6 +203,10 @@ class Data(Section):
         return bool(self.val or self.test)
 
 
+class LastLayers(Section):
+    last: Count
+
+
 class Lora(Section):
     rank: Count = 16
     alpha: Positive | None = None
@@ -193,6 +215,10 @@ class Lora(Section):
         Literal["all-linear"] | Annotated[list[Text], Field(min_length=1)],
         expecting("all-linear or a list of module names"),
     ] = "all-linear"
+    layers: Annotated[
+        Annotated[list[Whole], Field(min_length=1)] | LastLayers | None,
+        expecting("a list of layers' numbers, or such as {last: 16}"),
+    ] = None
     rslora: bool = False
     dora: bool = False
     lr_ratio: Positive = 1.0
@@ -211,16 +237,18 @@ class Optimizer(Section):
     head_lr_ratio: PositiveOrAuto = "auto"
     betas: Betas = Field(default=[0.9, 0.999])
     eps: Annotated[float, Field(ge=1e-30)] = 1e-8  # smaller ones vanish in float32
+    bias_correction: bool = True
     momentum: Fraction = 0.0
     weight_decay: NonNegative = 0.0
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    min_lr_ratio: Fraction = 0.0
     warmup_ratio: Fraction = 0.1
     warmup_steps: Whole | None = None
     clip: NonNegative = 1.0
 
     @property
     def unused_keys(self) -> set[str]:
-        return {"betas", "eps"} if self.name == "sgd" else {"momentum"}
+        return {"betas", "eps", "bias_correction"} if self.name == "sgd" else {"momentum"}
 
 
 def _duration(text: Any) -> Any:
@@ -238,6 +266,7 @@ class Training(Section):
     max_steps: Count | None = None
     max_time: Annotated[str | None, BeforeValidator(_duration)] = None
     batch_size: Count = 8
+    batch_unit: Literal["rows", "packed"] = "rows"
     micro_tokens: Annotated[
         Count | Literal["auto"], expecting("a positive whole number or auto")
     ] = "auto"

@@ -52,8 +52,8 @@ class _Dumper(yaml.SafeDumper):
 
     def choose_scalar_style(self) -> Any:
         """Choose double quotes for text with unprintable characters, which only they preserve."""
-        is_printable = self.event.value.replace("\n", "").isprintable()
-        return super().choose_scalar_style() if is_printable else '"'
+        text = self.event.value if self.flow_level else self.event.value.replace("\n", "")
+        return super().choose_scalar_style() if text.isprintable() else '"'
 
 
 def _named(character: str) -> str:
@@ -74,8 +74,8 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _integer)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
-    """Return the document, and the line of each of its dotted keys."""
+def parse(text: str, source: Path | str, may_repeat: bool = False) -> tuple[Any, dict[str, int]]:
+    """Return the document, and the line of each dotted key. If keys `may_repeat`, the last wins."""
     lines: dict[str, int] = {}
     values = 0
 
@@ -104,7 +104,7 @@ def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
                 problem = "YAML's merge key is not supported; write the keys out"
                 raise InputError(problem, source, line)
             dotted = ".".join((*path, key.value))
-            if key.value in mapping:
+            if key.value in mapping and not may_repeat:
                 problem = f"the key '{dotted}' is already set on line {lines[dotted]}"
                 raise InputError(problem, source, line)
             lines[dotted] = line
@@ -126,12 +126,12 @@ def parse(text: str, source: Path | str) -> tuple[Any, dict[str, int]]:
         raise InputError(f"not valid YAML: {str(error).splitlines()[0]}", source) from None
 
 
-def read(file: Path) -> tuple[Any, dict[str, int]]:
+def read(file: Path, may_repeat: bool = False) -> tuple[Any, dict[str, int]]:
     with open_text(file) as stream:
         text = stream.read(LONGEST + 1)
     if len(text) > LONGEST:
         raise InputError(f"it has more than {LONGEST:,} characters, too many for a recipe", file)
-    return parse(text, file)
+    return parse(text, file, may_repeat)
 
 
 def dump(document: Any, in_one_line: bool = False) -> str:

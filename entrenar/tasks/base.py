@@ -61,6 +61,10 @@ class Task(Section):
             yield from ("data.date", *(f"{key}.system" for key in recipe.data.all_sources()))
         if not self.has_lm_head:
             yield from ("eval.extract", "eval.max_new_tokens", "eval.limit")
+        if self.dataset_kind is DatasetKind.EMBEDDING:
+            yield from (f"{key}.prompt_template" for key in ("data", *recipe.data.all_sources()))
+        if self.dataset_kind is not DatasetKind.EXAMPLES:
+            yield "training.batch_unit"
         if not self.has_head:
             yield "optimizer.head_lr_ratio"
 

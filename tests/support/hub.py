@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import pytest
+from huggingface_hub import constants
+
 COMMIT = "a" * 40
 API = re.compile(
     r"/api/(?:model|dataset)s/(?P<name>[^/]+/[^/]+)(?:/(?P<verb>revision|tree)/(?P<at>[^/]+))?"
@@ -95,3 +98,21 @@ def serving(root):
             yield server
         finally:
             server.shutdown()
+
+
+@pytest.fixture
+def hub_server(tmp_path, monkeypatch):
+    """Serves hub/. The client of this process talks to it, and never waits between attempts."""
+    with serving(tmp_path / "hub") as running:
+        endpoint = f"http://127.0.0.1:{running.server_port}"
+        settings = {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hf"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)
+        yield running

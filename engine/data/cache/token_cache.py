@@ -33,8 +33,14 @@ class TokenCache:
     def store(self, source: Source, errors: RowErrors, progress: Progress) -> Store | None:
         """Return a source's token store, or None after adding its bad rows to `errors`."""
         files = [(file.sha256, suffix_of(Path(file.name))) for file in source.files]
-        keys = [source.format, source.system, source.encoding, source.header]
-        selection = source.limit, source.sample, source.numbers
+        keys = [
+            source.format,
+            source.system,
+            source.encoding,
+            source.header,
+            source.prompt_template,
+        ]
+        selection = source.slice, source.limit, source.sample, source.numbers
         key = _digest(self._key, files, dict(source.columns), source.kind.name, keys, selection)
         path, names = cache_folder("data") / key, [x.name for x in source.files]
         with suppress(OSError):

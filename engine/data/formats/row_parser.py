@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -12,6 +12,7 @@ from engine.data.formats import row_formats
 from engine.data.formats import unused_fields as unused
 from engine.data.formats.dialects import FIELD_NAMES, WRAPPERS
 from engine.data.formats.messages import MessageReader, text_of
+from engine.data.formats.prompt_template import take_prompt, template_fields
 from engine.data.formats.row_formats import CHATS, PAIR, SIDES, DatasetKind, RowFormat
 from engine.data.formats.tools import read_tools
 from engine.data.rows import Completion, Conversation, Dialogue, Row, Single
@@ -63,6 +64,7 @@ class RowParser:
     format: str | None = None
     system: str | None = None  # for conversations without their own
     kind: DatasetKind = DatasetKind.EXAMPLES
+    prompt_template: Sequence[str] = ()  # the first whose fields a row has makes its prompt
     formats: Counter[str] = field(default_factory=Counter)
     ignored: dict[str, None] = field(default_factory=dict)  # fields, in order
     variables: Fields | None = None  # the chat template's variables on which all rows agree
@@ -71,11 +73,12 @@ class RowParser:
 
     @property
     def known_names(self) -> set[str]:
-        return {*row_formats.FIELDS, *(field_name(x or key) for key, x in self.columns.items())}
+        columns = (field_name(x or key) for key, x in self.columns.items())
+        return {*row_formats.FIELDS, *columns, *template_fields(*self.prompt_template)}
 
     @property
     def used(self) -> set[str]:
-        """The keys of `columns` that took effect, and "system prompt" if `system` did."""
+        """The keys of `columns` that took effect, "system prompt" and "prompt template"."""
         return self._used | {x for x in self.columns if field_name(x) in self._reader.seen_ignored}
 
     @cached_property
@@ -111,6 +114,7 @@ class RowParser:
     def _renamed(self, named: Fields) -> tuple[Fields, set[str]]:
         """Return the fields under their standard names, and the names that `columns` mapped."""
         mapped, ignored = {}, self._reader.ignored
+        prompt = take_prompt(self.prompt_template, named) if self.prompt_template else None
         if self.columns:
             column = {standard: _field_name(x) for standard, x in self.columns.items() if x}
             mapped = {standard: named[x] for standard, x in column.items() if x in named}
@@ -118,6 +122,18 @@ class RowParser:
             taken = {*column, *column.values()} if mapped else set()
             taken.update(ignored)
             named = {name: x for name, x in named.items() if name not in taken} | mapped
+        if prompt is not None:
+            name = (
+                "prompt"
+                if any("prompt" in x.required + x.optional for x in self.kind.value)
+                else "text"
+            )
+            if not is_empty(named.get(name)):
+                raise InputError(
+                    f"prompt_template would replace the row's {name}; {unused.ignore_hint(name)}"
+                )
+            named[name] = mapped[name] = prompt
+            self._used.add("prompt template")
         for name in sorted(named.keys() & FIELD_NAMES.keys()):
             if (standard := FIELD_NAMES[name]) in ignored:
                 self._reader.seen_ignored.add(standard)

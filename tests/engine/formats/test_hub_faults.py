@@ -20,26 +20,13 @@ EVAL = ("--data", "rows.jsonl", "--device", "cpu")
 
 
 @pytest.fixture
-def server(tmp_path, tiny, monkeypatch):
-    """The client of this process talks to it, and never waits between attempts."""
+def server(tmp_path, tiny, hub_server):
     shutil.copytree(tiny, tmp_path / "hub/org/model")
     (tmp_path / "hub/org/rows/data").mkdir(parents=True)
     (tmp_path / "hub/org/rows/requirements.txt").write_text("numpy\n")
     for path in ("rows.jsonl", *(f"hub/org/rows/{shard}" for shard in SHARDS)):
         models.write_rows(tmp_path / path, models.conversations(3))
-    with hub.serving(tmp_path / "hub") as running:
-        endpoint = f"http://127.0.0.1:{running.server_port}"
-        settings = {
-            "ENDPOINT": endpoint,
-            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hf"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr("time.sleep", lambda seconds: None)
-        yield running
+    return hub_server
 
 
 @pytest.mark.parametrize(
@@ -75,6 +62,18 @@ def test_a_data_sets_files_are_printed(entrenar, server, recipe):
     status, _, err = entrenar("validate", recipe(data={"train": {"hub": "org/rows"}}))
     assert (status, server.fetched) == (0, set(SHARDS))
     assert f"files  org/rows at {hub.COMMIT[:10]}, train: {', '.join(SHARDS)}\n" in err
+
+
+def test_data_files_and_slices_choose_rows_on_the_hub(entrenar, server, recipe):
+    def rows(**source):
+        return entrenar.json("validate", recipe(data={"train": {"hub": "org/rows", **source}}))[
+            "rows"
+        ]
+
+    assert (rows(data_files=SHARDS[1]), server.fetched) == (3, {SHARDS[1]})
+    assert rows(data_files=["data/*"], split="train[1:]") == rows(split="train[-5:]") == 5
+    job = recipe(data={"train": {"hub": "org/rows", "data_files": "x.json"}})
+    assert "none of its files matches 'x.json'" in entrenar.refusal("validate", job)["message"]
 
 
 def test_compressed_files_are_picked_and_read(entrenar, server, recipe):

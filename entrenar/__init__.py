@@ -1,4 +1,4 @@
-"""Fine-tune language models from a recipe, then evaluate, merge and quantize them.
+"""Fine-tune language models from a recipe, then evaluate, merge, quantize and publish them.
 
 A name is imported when it is first used, so that `entrenar --help` need not wait for NumPy.
 """
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from entrenar.api.merge import merge
     from entrenar.api.model import Model, load
     from entrenar.api.plan import plan
+    from entrenar.api.push import push
     from entrenar.api.quantize import quantize
     from entrenar.api.sweep import sweep
     from entrenar.api.train import train
@@ -44,6 +45,7 @@ __all__ = [
     "load",
     "merge",
     "plan",
+    "push",
     "quantize",
     "sweep",
     "train",

@@ -497,6 +497,32 @@ def quantize(
 
 
 @app.command()
+def push(
+    context: typer.Context,
+    path: Annotated[
+        list[Path], Argument(metavar="PATH...", help="A run, an adapter, a model, or GGUF files.")
+    ],
+    repo: Annotated[str, Argument(metavar="REPO", help="Its id on the Hub, such as owner/name.")],
+    public: Annotated[
+        bool, Option("--public", help="Publish it; by default it is private.")
+    ] = False,
+    base: Annotated[
+        str | None, option("HUB_ID", "The base model, for one that is a folder here.")
+    ] = None,
+    license: Annotated[
+        str | None, option("ID", "Such as apache-2.0; by default the base's.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Show the files and the card, and upload nothing.")
+    ] = False,
+    quiet: Quiet = False,
+    json: Json = False,
+) -> None:
+    """Upload a result to the Hugging Face Hub, with its model card."""
+    Terminal(quiet, json).run(entrenar.push, **_arguments(context))
+
+
+@app.command()
 def inspect(
     path: Annotated[str, Argument(metavar="PATH", help="A model, adapter, run or GGUF file.")],
     quiet: Quiet = False,

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from engine.errors import InputError
 from engine.events import only_warnings, progress
 
+T = TypeVar("T")
 TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 SILENT_BYTES = 16 << 20  # a smaller download reports no progress
-RETRY_SECONDS = (1, 2, 4)  # between requests for a listing; the client retries downloads itself
+RETRY_SECONDS = (1, 2, 4)
 STATUS_ADVICE = {
     401: "HF_TOKEN is missing, wrong or expired",
     403: "give the token in HF_TOKEN permission to read this {kind} (a fine-grained token "
@@ -88,14 +89,21 @@ def _snapshot(name: str, kind: str, revision: str | None) -> Path:
             folder = snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=[])
         return Path(folder)
 
+    return with_retries(attempt)
+
+
+def with_retries(request: Callable[[], T]) -> T:
+    """Make a request that the client does not retry itself, again after any transient failure."""
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+
     for seconds in RETRY_SECONDS:
         try:
-            return attempt()
-        except OSError as error:
-            if not _is_transient(error.__cause__ or error):
+            return request()
+        except (OSError, httpx.HTTPError) as error:
+            if not any(x and is_transient(x) for x in (error, error.__cause__)):
                 raise
         time.sleep(seconds)
-    return attempt()
+    return request()
 
 
 def _progress_bar(advance: Callable[[int], None]) -> Any:
@@ -119,7 +127,7 @@ def _progress_bar(advance: Callable[[int], None]) -> Any:
     return Bar
 
 
-def _is_transient(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Return whether the Hub was busy or the connection dropped, so that a retry may succeed."""
     from huggingface_hub import errors
     from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
@@ -164,7 +172,7 @@ def _explain(error: BaseException, kind: str, file: str | None) -> str:
             detail = f" ({error.server_message})" if error.server_message else ""
             advice = STATUS_ADVICE.get(status, "try again later").format(kind=kind)
             return f"{absent}, and the Hub answered {status}{detail}; {advice}"
-    if _is_transient(error):
+    if is_transient(error):
         return f"{absent}, and the connection to the Hub keeps dropping ({error}); try again"
     advice = "check the network, any proxy, and HF_ENDPOINT"
     return f"{absent}, and the Hub is out of reach ({error}); {advice}"

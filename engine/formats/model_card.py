@@ -14,10 +14,11 @@ PIPELINES = {
     "SEQ_CLS": "text-classification",
     "FEATURE_EXTRACTION": "sentence-similarity",
 }
-LOADING_EMBEDDER = """\
+FOLDER, ITS_FOLDER = "path/to/this/folder", "  # its folder"
+LOADING_EMBEDDER = f"""\
 from sentence_transformers import SentenceTransformer
 
-model = SentenceTransformer("path/to/this/folder")"""
+model = SentenceTransformer("{FOLDER}")"""
 
 
 class Base(NamedTuple):
@@ -77,8 +78,8 @@ def _loading_in_peft(base: Base) -> str:
     return f"""\
 from peft import PeftModel
 {imports}
-base = {kind}.from_pretrained({source}{options}){"" if revision else "  # its folder"}
-{resizing}{token_ids}model = PeftModel.from_pretrained(base, "path/to/this/folder")"""
+base = {kind}.from_pretrained({source}{options}){"" if revision else ITS_FOLDER}
+{resizing}{token_ids}model = PeftModel.from_pretrained(base, "{FOLDER}")"""
 
 
 def model_card(settings: LoraConfig, base: Base) -> str:

@@ -9,6 +9,7 @@ from typing import Self
 
 from engine.backends.protocol import Backend
 from engine.data.chat.setup import with_turn_as_eos
+from engine.formats.lineage import Lineage
 from engine.formats.tokenizer import SavedTemplate
 from engine.formats.weights import TensorInfo
 from engine.graph.dtypes import HALVES, DType, HostArray
@@ -118,7 +119,8 @@ class Merge:
         if self.template:
             tokenizer = with_turn_as_eos(tokenizer.with_template(self.template))
         config = replace(plan.config, saved_in_mxfp4=self.keeps_mxfp4)
-        with model_writer(output, infos, config, plan.reference.base, tokenizer) as write:
+        lineage = Lineage.merged(model.lineage for model in plan.models)
+        with model_writer(output, infos, config, plan.reference.base, tokenizer, lineage) as write:
             for name, chunks in rounded_weights(combined(), infos, self.rounding_seed):
                 write(name, chunks)
                 advance(infos[name].size)

@@ -10,6 +10,7 @@ from engine.backends.protocol import Backend
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer
 from engine.errors import InputError
 from engine.formats.huggingface import DESCRIPTIONS, TOKENIZER_FILES, ModelFiles, locate
+from engine.formats.lineage import Lineage
 from engine.formats.peft import ADAPTER_FILES, SavedAdapter
 from engine.formats.stamps import Stamp, require_unchanged
 from engine.formats.tokenizer import TokenizerFolder
@@ -93,6 +94,11 @@ class PretrainedModel:
         if self.adapter and any((self.adapter.path / x).exists() for x in TOKENIZER_FILES):
             return TokenizerFolder(self.adapter.path, self.base.folder)
         return TokenizerFolder(self.base.folder, self.base.folder)
+
+    @property
+    def lineage(self) -> Lineage:
+        """The models on the Hub that its weights come from, with any adapter merged in."""
+        return Lineage.merged([Lineage.of(self.base)]) if self.adapter else Lineage.of(self.base)
 
     def is_same(self, other: PretrainedModel) -> bool:
         paths = [x.adapter and x.adapter.path for x in (self, other)]

@@ -17,6 +17,7 @@ from engine.errors import InputError
 from engine.formats import bitsandbytes, huggingface
 from engine.formats.files import atomic_write, read_json, write_json
 from engine.formats.huggingface import CONFIG, GENERATION_CONFIG, ModelFiles
+from engine.formats.lineage import CONFIG_KEY, Lineage
 from engine.formats.model_card import Base
 from engine.formats.safetensors import TensorFiles, TensorWriter
 from engine.formats.sentence_transformers import (
@@ -64,6 +65,7 @@ def model_writer(
     config: ModelConfig,
     like: ModelFiles,
     tokenizer: TokenizerFolder,
+    lineage: Lineage,
 ) -> Iterator[Callable[[str, Iterable[HostArray]], None]]:
     """Yield a function that writes each weight of `infos`. The folder appears once all are done.
 
@@ -91,7 +93,9 @@ def model_writer(
     with atomic_write(output) as staging:
         staging.mkdir()
         tokenizer = with_pad_token(tokenizer) if config.labels and not config.encoder else tokenizer
-        write_json(staging / CONFIG, _config_json(like, config, dtype, tokenizer))
+        described = _config_json(like, config, dtype, tokenizer)
+        described.pop(CONFIG_KEY, None)
+        write_json(staging / CONFIG, described | lineage.as_config())
         tokenizer.copy_to(staging)
         if config.has_lm_head:
             _write_generation_config(staging, tokenizer.model_folder, config)

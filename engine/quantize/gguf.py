@@ -50,6 +50,7 @@ def write_model(
     merged, shapes = model.merged_weights(on_device), model.shapes()
     weights = joined(InMemory(derived), layout.to_gguf(merged, shapes))
     metadata = {"general.type": "model", **sizes, **described.metadata}
+    metadata |= model.lineage.quantized().as_gguf()
     imatrix = {
         x.name: columns if x.columns is None else columns[:, x.columns]
         for name, columns in imatrix.items()

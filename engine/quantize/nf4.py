@@ -110,7 +110,8 @@ def write_model(
         parts = bitsandbytes.saved_infos(weights.infos[name]) if name in quantized else {}
         infos |= {name + x: part for x, part in parts.items()} or {name: weights.infos[name]}
     reports, seed = [], rounding_seed([model])
-    writer = model_writer(output, infos, target.config, model.base, model.tokenizer)
+    lineage = model.lineage.quantized()
+    writer = model_writer(output, infos, target.config, model.base, model.tokenizer, lineage)
     with writer as write, np.errstate(invalid="ignore"):
         for name in model.shapes():
             if name in quantized:

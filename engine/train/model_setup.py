@@ -12,6 +12,7 @@ from engine.data.chat.template_edits import default_system
 from engine.data.labels import Labels
 from engine.errors import InputError
 from engine.formats import peft, weights
+from engine.formats.lineage import Lineage
 from engine.formats.model_card import Base
 from engine.formats.sentence_transformers import PROJECTIONS, SentenceConfig
 from engine.formats.tokenizer import TokenizerFolder
@@ -181,7 +182,8 @@ class ModelSetup:
                 start = self.start.base_weights()
                 kept = {name: start.read(name).astype(np.float32) for name in buffers}
                 values = joined(values, weights.InMemory(kept))
-            with model_writer(folder, values.infos, config, base.files, self.tokenizer) as write:
+            like = base.files, self.tokenizer, Lineage.merged([self.start.lineage])
+            with model_writer(folder, values.infos, config, *like) as write:
                 for name in values.infos:
                     write(name, weights.finite(name, values.chunks(name)))
             return

@@ -20,12 +20,14 @@ def write_markdown_summary(
     )
     blocks = [
         f"## {outcome}{'' if all_passed(gates) else ', but a gate failed'}",
-        _table(
+        markdown_table(
             ["Metric", "Baseline", "Trained", "Difference", INTERVAL, "Verdict"],
             comparison_rows(final.baseline, state.metrics(), final.differences),
         ),
-        _table(["On the test rows", "Value"], [[k, _number(x)] for k, x in final.test.items()]),
-        _table(
+        markdown_table(
+            ["On the test rows", "Value"], [[k, _number(x)] for k, x in final.test.items()]
+        ),
+        markdown_table(
             ["Gate", "Value", "Min", "Max", "To beat", "Verdict"],
             [_gate_row(name, gate) for name, gate in gates.items()],
         ),
@@ -47,7 +49,7 @@ def _number(value: float | None) -> str:
     return "" if value is None else figure(value)
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Return a table whose rows start with a user's name for them, or nothing without rows."""
     body = [[_code(name), *cells] for name, *cells in rows]
     lines = [headings, ["---"] * len(headings), *body] if body else []

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import shutil
 import struct
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -61,7 +62,7 @@ class _Writer(gguf.GGUFWriter):
             return super()._pack_val(val, vtype, add_vtype, sub_type)
         item = ValueType.get_type(val[0])
         if item == ValueType.STRING:
-            items = b"".join([len(x).to_bytes(8, "little") + x for x in map(str.encode, val)])
+            items = b"".join(map(_packed, val))
         else:
             items = struct.pack(f"<{len(val)}{STRUCT_CODES[item]}", *val)
         return struct.pack("<IIQ", vtype, item, len(val)) + items
@@ -96,6 +97,10 @@ def write_gguf(
             while file.tell() < end:
                 file.write(next(remaining).data)
         writer.write_padding(file, file.tell())
+
+
+def _packed(text: str) -> bytes:
+    return len(encoded := text.encode()).to_bytes(8, "little") + encoded
 
 
 class _Cursor:
@@ -158,9 +163,20 @@ class GgufFile(Weights):
             if offset != end + -end % alignment or shape[-1] % block_of(tensor.kind)[0]:
                 raise ValueError(name)
             self.tensors[name], self._offsets[name], end = tensor, offset, offset + tensor.nbytes
+        self._header_bytes, self._alignment = cursor.position, alignment
         self._start = cursor.position + -cursor.position % alignment
         if end and (missing := self._start + end - len(cursor.content)) > 0:
             raise InputError(f"this GGUF file is cut short, by {missing:,} bytes", self.path)
+
+    def copy_to(self, target: Path, replaced: Mapping[str, str]) -> None:
+        """Write a copy in whose metadata some strings are replaced by others."""
+        with self.path.open("rb") as source, target.open("wb") as copy:
+            header = source.read(self._header_bytes)
+            for old, new in replaced.items():
+                header = header.replace(_packed(old), _packed(new))
+            copy.write(header + bytes(-len(header) % self._alignment))
+            source.seek(self._start)
+            shutil.copyfileobj(source, copy)
 
     def rows(self, name: str, start: int, stop: int) -> HostArray:
         tensor = self.tensors[name]

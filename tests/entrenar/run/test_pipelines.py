@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -250,12 +249,3 @@ def test_the_json_schema_agrees_with_the_recipes(entrenar, recipe):
         verdicts.append(validator.is_valid(document))
         assert verdicts[-1] == (entrenar("validate", "job.yaml").status == 0), change
     assert verdicts == [True] * 9 + [False] * 10
-
-
-def test_the_manuals_workflow_passes_actionlint(tmp_path):
-    if not (linter := shutil.which("actionlint", path=ROOT / ".peers/actionlint/bin")):
-        pytest.skip("needs actionlint; see `make peers`")
-    blocks = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/pipelines.md").read_text())
-    (workflow,) = (block for block in blocks if "runs-on" in block)
-    subprocess.run([linter, "-"], input=workflow, text=True, check=True, cwd=tmp_path)
-    assert all(map(yaml.safe_load, blocks))

@@ -17,7 +17,8 @@ from entrenar_cli.main import execute
 from tests.support import models
 
 pytest_plugins = [
-    f"tests.support.{name}" for name in ("answers", "configs", "hub", "parity", "rows", "runs", "uneven")
+    f"tests.support.{name}"
+    for name in ("answers", "configs", "hub", "parity", "rows", "runs", "uneven")
 ]
 
 

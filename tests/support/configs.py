@@ -39,7 +39,9 @@ def convert(entrenar, hub_server):
         verdicts = ("ignored", "changed", "unsupported")
         lists = [{x["key"]: x["reason"] for x in result[name]} for name in verdicts]
         assert (outcome.status == 2) == bool(lists[-1]) == (result["output"] is None)
-        recipe = flattened(load_recipe("recipe.yaml").recipe.model_dump()) if result["output"] else {}
+        recipe = (
+            flattened(load_recipe("recipe.yaml").recipe.model_dump()) if result["output"] else {}
+        )
         return Converted(outcome.status, recipe, *lists)
 
     return run

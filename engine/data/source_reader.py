@@ -44,6 +44,7 @@ class LengthLimit(NamedTuple):
     overlong: Literal["error", "drop", "truncate"]
     advice: str  # what to do about a row that is too long
     window: int  # tokens in each of the examples that plain text is cut into
+    drop_fully_masked: bool = False  # a row of which truncation leaves nothing to learn from
 
     @classmethod
     def of_model(cls, context: int) -> Self:
@@ -153,9 +154,8 @@ class SourceReader:
         self.skipped, self.last = rows.start, rows.stop
         if sample := source.sample:
             count = max(self._count() - self.skipped, 0)
-            drawn = make_rng(sample.seed, Purpose.SAMPLE).choice(
-                count, min(sample.rows, count), False
-            )
+            rng = make_rng(sample.seed, Purpose.SAMPLE)
+            drawn = rng.choice(count, min(sample.rows, count), False)
             self.sampled = set((drawn + self.skipped + 1).tolist())
 
     def _count(self) -> int:
@@ -220,7 +220,7 @@ class SourceReader:
         self.counts["classes left out"] = sum(x[0] == '"' for x in found - self.labels.keys())
 
     def _within_limit(self, example: Example, row: Row) -> Example | InputError | None:
-        max_length, overlong, advice, _ = self.limit
+        max_length, overlong, advice, *_ = self.limit
         if (length := max(map(len, example.sequences))) <= max_length:
             return example
         if overlong == "error":
@@ -231,11 +231,16 @@ class SourceReader:
         if isinstance(row, Labeled | TextGroup):
             self.counts["truncated"] += 1
             return self.tokenizer.whole_texts(row, max_length)
-        cut, within = example.truncated(max_length), f"in its first {max_length:,} tokens; {advice}"
+        cut, problem = example.truncated(max_length), None
         if example.trained_count and not all(x.trained_count for x in cut.sequences):
-            return InputError(f"the row has nothing to train {within}")
-        if cut.starts and np.array_equal(cut.sequences[0].ids, cut.sequences[1].ids):
-            return InputError(f"the row's two answers are the same {within}")
+            problem = "the row has nothing to train"
+        elif cut.starts and np.array_equal(cut.sequences[0].ids, cut.sequences[1].ids):
+            problem = "the row's two answers are the same"
+        if problem and self.limit.drop_fully_masked:
+            self.counts["dropped"] += 1
+            return None
+        if problem:
+            return InputError(f"{problem} in its first {max_length:,} tokens; {advice}")
         self.counts["truncated"] += 1
         self.counts["trained tokens cut"] += example.trained_count - cut.trained_count
         return cut

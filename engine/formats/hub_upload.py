@@ -29,6 +29,7 @@ STATUS_ADVICE = {
     401: f"HF_TOKEN is missing, wrong or expired; set it to a write token from {TOKENS}",
     402: "the account has no room for it; free some storage, or change its plan",
     403: f"the token may not write here; check the owner's name, and its permissions at {TOKENS}",
+    409: f"another change to the repository was under way; {REPEAT}",
     429: f"that is its rate limit; wait a few minutes, and {REPEAT}",
 }
 

@@ -25,9 +25,7 @@ def convert(
     conversion = Conversion(TOOLS[name], config, Draft(output, {}, {}), model, task)
     conversion.run()
     if task and task != conversion.task:
-        raise InputError(
-            f"‹template› has no effect, as this configuration is of {conversion.task}", file
-        )
+        raise InputError(f"‹template› has no effect, as this is of {conversion.task}", file)
     listed = {verdict: conversion.listed(verdict) for verdict in VERDICTS}
     fields = {
         x: [{"key": k, "reason": why} for k, why in keys.items()] for x, keys in listed.items()
@@ -35,9 +33,7 @@ def convert(
     lines = [line for verdict, keys in listed.items() for line in _section(verdict, keys)]
     if unsupported := listed["unsupported"]:
         keys = f"{counted(len(unsupported), 'key')} of {file} ({', '.join(unsupported)})"
-        failure = (
-            f"no recipe learns the same with {keys}; change or remove them, and convert it again"
-        )
+        failure = f"no recipe learns the same with {keys}; change or remove that, and convert again"
         return Result({"tool": name, "output": None, **fields}, "\n".join(lines), failure)
     notes = [f"Converted from {file.name}, a configuration of {name}."]
     notes += [f"Changed {key}: {reason}" for key, reason in listed["changed"].items()]

@@ -10,6 +10,7 @@ from engine.errors import InputError
 from engine.events import Listener, info
 from engine.formats import huggingface, peft, template_files
 from engine.formats.hub_upload import Destination, require_repo_id
+from entrenar.api.arguments import refuse_given
 from entrenar.api.call import StrPath, api_call
 from entrenar.publish.bundle import Bundle
 from entrenar.publish.card import ModelCard
@@ -63,7 +64,8 @@ def push(
         if dry_run:
             return _described(bundle, card.text())
         destination = Destination.open(repo, public)
-        return _upload(bundle, card._replace(repo=destination.name).text(), destination, public)
+        card = card._replace(repo=destination.name, earlier_files=destination.files)
+        return _upload(card, destination, public)
 
 
 def _result_and_run(given: StrPath) -> tuple[Path, FinishedRun | None]:
@@ -79,13 +81,15 @@ def _described(bundle: Bundle, card: str) -> Result:
     return Result(fields, "\n".join(["It would upload:", *files, f"and this {peft.CARD}:\n", card]))
 
 
-def _upload(bundle: Bundle, card: str, destination: Destination, public: bool) -> Result:
+def _upload(card: ModelCard, destination: Destination, public: bool) -> Result:
+    bundle = card.bundle
     files, is_only_gguf = dict(bundle.files), bundle.library == "gguf"
     if is_only_gguf and {peft.CONFIG, huggingface.CONFIG} & set(destination.files):
+        refuse_given("on the card of the model that is there", license=card.license)
         info("the repository's card stays, as it describes the model that is there")
     else:
         files[peft.CARD] = bundle.scratch / peft.CARD
-        files[peft.CARD].write_text(card, encoding="utf-8")
+        files[peft.CARD].write_text(card.text(), encoding="utf-8")
     earlier = () if is_only_gguf else (x for x in destination.files if x not in files)
     if deleted := [x for x in earlier if any(fnmatchcase(x, pattern) for pattern in REPLACED)]:
         info(f"the commit deletes the files of an earlier model: {', '.join(deleted)}")

@@ -12,7 +12,8 @@ BETA_KEYS = ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha")
 OVERLONG = {"drop": "drop", "truncate": "truncate", "raise": "error"}
 HARMLESS_PLUGINS = ("cut_cross_entropy", "liger", "kernels", "expert_parallel", "swanlab")
 TEXT_WEIGHTS = r"\^?(model\\?\.)?(language_model|lm_head|embed_tokens)\W*"
-USUAL_WARMUP_RATIO, LONGEST_USUAL_WARMUP = 0.03, 100
+LONGEST_USUAL_WARMUP, LOWEST_RATE = 100, "cosine_min_lr_ratio"
+GPU_KEYS = ("dp_shard_size", "dp_replicate_size", "ray_num_workers")
 TRACKER_KEYS = {
     "tensorboard": ("use_tensorboard",),
     "wandb": ("use_wandb", "wandb_project"),
@@ -42,8 +43,8 @@ def _task(conversion: Conversion) -> None:
 def _adapter(conversion: Conversion) -> None:
     config, kind = conversion.config, conversion.config.text("adapter").lower()
     bits = 4 if config.flag("load_in_4bit") or kind == "qlora" else 8 * config.flag("load_in_8bit")
-    type_key = "bnb_config_kwargs.bnb_4bit_quant_type"
-    models.put_quantization(conversion, bits, f"load_in_{bits}bit", type_key)
+    keys = (f"bnb_config_kwargs.bnb_4bit_{x}" for x in ("quant_type", "use_double_quant"))
+    models.put_quantization(conversion, bits, f"load_in_{bits}bit", *keys)
     if not kind:
         conversion.put("lora", False, "adapter", why="without an adapter, every weight is trained")
     elif kind not in ("lora", "qlora"):
@@ -64,11 +65,19 @@ def _targets(conversion: Conversion) -> None:
     config, keys = conversion.config, ["lora_target_modules", "lora_target_parameters"]
     targets = [name for key in keys for name in models.peft_names(config, key)]
     if config.flag("lora_target_linear"):
-        targets = ["all-linear", *(x for x in targets if x in ("embed_tokens", "lm_head"))]
+        targets = ["all-linear", *(x for x in targets if not re.fullmatch(r"\w+_proj", x))]
         keys.insert(0, "lora_target_linear")
-    models.put_targets(conversion, targets, *keys, "adapter")
     if config.is_given(key := "peft_layers_to_transform"):
         conversion.put("lora.layers", list(map(config.whole, config.children[key] or [key])), key)
+        targets = [x for x in targets if x != "embed_tokens"]  # PEFT finds it in none of them
+    models.put_targets(conversion, targets, *keys, "adapter")
+
+
+def _load_balancing(conversion: Conversion) -> None:
+    if conversion.config.flag(key := "model_config.output_router_logits"):
+        conversion.ignore(key, "a mixture of experts has its load balancing loss here anyway")
+    else:
+        models.put_no_load_balancing(conversion)
 
 
 def _tokenizer(conversion: Conversion) -> None:
@@ -85,9 +94,7 @@ def _batch(conversion: Conversion) -> None:
     config, factors = conversion.config, ["micro_batch_size", "gradient_accumulation_steps"]
     if config.whole("batch_size") and not config.is_given(factors[1]):
         factors = ["batch_size"]
-    arguments.put_batch(
-        conversion, *factors, "dp_shard_size", "dp_replicate_size", "ray_num_workers"
-    )
+    arguments.put_batch(conversion, *factors, *GPU_KEYS)
     if config.flag("sample_packing"):
         arguments.put_packing(conversion, "sample_packing")
     if conversion.task == "grpo":
@@ -100,27 +107,26 @@ def _batch(conversion: Conversion) -> None:
 
 
 def _schedule(conversion: Conversion) -> None:
-    """Translate the schedule. Axolotl rounds a warm-up down, and makes one of a single step two."""
-    config, keys = conversion.config, ("warmup_steps", "warmup_ratio")
-    is_usual = not any(map(config.is_given, keys))
-    if is_usual:
-        config.defaults["warmup_ratio"] = USUAL_WARMUP_RATIO
+    config = conversion.config
     arguments.put_schedule(conversion, "lr_scheduler")
-    ratio, steps = (
-        conversion.value("optimizer.warmup_ratio"),
-        conversion.value("training.max_steps"),
-    )
-    warmup = conversion.value("optimizer.warmup_steps")
-    if ratio and steps and not config.is_given("warmup_steps"):
-        del conversion.draft.keys["optimizer.warmup_ratio"]
-        warmup = min(int(ratio * steps), LONGEST_USUAL_WARMUP if is_usual else steps)
-    elif ratio and is_usual:
-        conversion.change("warmup_ratio", f"it is not capped at {LONGEST_USUAL_WARMUP} steps")
-    if warmup == 1 or (ratio and warmup is not None):
-        conversion.put("optimizer.warmup_steps", 2 if warmup == 1 else warmup, *keys)
-    ratio = config.number(key := "cosine_min_lr_ratio")
-    if config.text("lr_scheduler") == "cosine":
-        arguments.put_min_lr_ratio(conversion, ratio, key)
+    if (name := config.text("lr_scheduler")) == "cosine":
+        arguments.put_min_lr_ratio(conversion, config.number(LOWEST_RATE), LOWEST_RATE)
+    if name != "constant":
+        _warmup(conversion)
+
+
+def _warmup(conversion: Conversion) -> None:
+    """Translate the warm-up. Axolotl rounds a ratio's steps down, and makes a single step two."""
+    config, steps = conversion.config, conversion.value("training.max_steps")
+    key = "warmup_steps" if config.is_given("warmup_steps") else "warmup_ratio"
+    warmup, is_usual = config.number(key), not config.is_given(key)
+    if key == "warmup_ratio" and warmup and steps:
+        warmup = min(int(warmup * steps), LONGEST_USUAL_WARMUP if is_usual else steps)
+        if not config.is_given("pretraining_dataset"):
+            conversion.change(key, "it is of max_steps, even where num_epochs has fewer steps")
+    elif is_usual:
+        conversion.change(key, f"it is not capped at {LONGEST_USUAL_WARMUP} steps")
+    arguments.put_warmup(conversion, 2 if warmup == 1 else warmup, key)
 
 
 def _intervals(conversion: Conversion) -> None:
@@ -151,6 +157,7 @@ TOOL = Tool(
         _task,
         axolotl_data.put_data,
         _adapter,
+        _load_balancing,
         _tokenizer,
         _batch,
         lambda conversion: arguments.put_duration(conversion, "num_epochs"),

@@ -4,11 +4,12 @@ import math
 from string import Formatter
 from typing import NamedTuple
 
-from engine.data.formats.dialects import CHARACTER_MASKS, KEY_NAMES, MASKS, ROLE_NAMES
+from engine.data.formats.dialects import CHARACTER_MASKS, MASKS, ROLE_NAMES
 from engine.formats.text import read_text
 from entrenar.importers import sources, templates
 from entrenar.importers.conversion import Conversion, Section
 from entrenar.importers.sources import Arguments, Source
+from entrenar.importers.training_arguments import LOSES_ITS_END
 
 # Alpaca's prompts, for a row with an input and for one without.
 _TASK = "Below is an instruction that describes a task"
@@ -35,6 +36,11 @@ ALPACA["alpaca:phi"] = [
 # The prompt's field in the types for preferences, such as chatml.intel.
 PROMPT_FIELDS = {"intel": "question", "icr": "input", "argilla": "instruction"}
 PROMPT_FIELDS |= dict.fromkeys(("default", "prompt_pairs", "ultra", "argilla_chat"), "prompt")
+# The type `default` takes the first of these that the rows have.
+DEFAULT_FIELDS: dict[str, tuple[str, ...]] = {
+    "prompt": ("prompt", "input", "question", "instruction")
+}
+DEFAULT_FIELDS |= {x: (x, f"{x}_response") for x in ("chosen", "rejected")}
 FORMATS = {"llama3": templates.LLAMA_3._replace(trims=True)}
 SHORT_DOCUMENT = 128  # tokens; a limit for rows of this length is enough for longer ones
 MODELS_OWN = "tokenizer_default"
@@ -55,9 +61,9 @@ def put_data(conversion: Conversion) -> None:
     roles = {"train": ("datasets", list[Source]()), "val": ("test_datasets", list[Source]())}
     for key, found in roles.values():
         for entry in (Section(conversion, x) for x in config.sections(key)):
-            readings.append(reading := _reading(entry))
-            named = sources.sources_of(entry, Arguments(), entry.text("split") or "train")
-            found += [source | reading.keys for source in named]
+            for source in sources.sources_of(entry, Arguments(), entry.text("split") or "train"):
+                readings.append(reading := _reading(entry, source))
+                found.append(source | reading.keys)
     if streamed := config.sections("pretraining_dataset"):
         roles["train"] = "pretraining_dataset", _streamed(conversion, streamed)
     sources.put_data(conversion, **roles)
@@ -94,7 +100,7 @@ def _streamed(conversion: Conversion, keys: list[str]) -> list[Source]:
 def _put_template(conversion: Conversion, template: str, key: str) -> None:
     fallback, tokenizer = template.removeprefix(f"{MODELS_OWN}_fallback_"), conversion.tokenizer
     if not template:
-        conversion.put("data.chat_template", False, why="the prompt_template is the whole prompt")
+        conversion.put("data.chat_template", False, why="Axolotl puts no template around these")
         if conversion.config.is_set("chat_template"):
             conversion.change("chat_template", "no row is trained with it, so it is not saved")
     elif key.endswith("jinja"):
@@ -105,16 +111,21 @@ def _put_template(conversion: Conversion, template: str, key: str) -> None:
         templates.put_named(conversion, fallback, key, FORMATS)
 
 
-def _reading(entry: Section) -> Reading:
+def _reading(entry: Section, source: Source) -> Reading:
     conversion, advice = entry.conversion, "see data.prompt_template and data.columns"
     if isinstance(conversion.config.raw(entry.key("type")), dict):
         if conversion.task == "sft":
             return _user_defined(Section(conversion, entry.key("type")))
         entry.refuse("type", f"formats of your own are converted only for SFT; {advice}")
     elif kind := entry.text("type"):
-        if reading := (_supervised if conversion.task == "sft" else _preferences)(entry, kind):
+        read = _supervised if conversion.task == "sft" else _preferences
+        if reading := read(entry, kind, source):
             return reading
         entry.refuse("type", f"{kind} builds its prompts in Python, which is not run; {advice}")
+    elif conversion.task != "sft":  # the rows go to TRL as they are
+        if not (fields := sources.fields_of(conversion, source)):
+            entry.change("path", "its rows cannot be read; conversations need a chat_template")
+        return Reading({}, MODELS_OWN if sources.has_conversations(fields) else "")
     return Reading({})
 
 
@@ -123,11 +134,14 @@ def _columns(entry: Section, **names: str) -> dict[str, str]:
     return {ours: x for ours, name in names.items() if (x := entry.text(name)) not in ("", ours)}
 
 
-def _supervised(entry: Section, kind: str) -> Reading | None:
+def _supervised(entry: Section, kind: str, source: Source) -> Reading | None:
     if kind in ALPACA:
-        return Reading({"prompt_template": ALPACA[kind], "columns": {"completion": "output"}}, "")
+        keys = {"prompt_template": ALPACA[kind], "columns": {"completion": "output"}}
+        fields = sources.fields_of(entry.conversion, source) if "path" in source else {}
+        sources.hide_others(keys, fields, ("instruction", "input", "output"))
+        return Reading(keys, "")
     if kind == "completion":
-        entry.change("type", "a long text is truncated, and not cut into pieces as a .txt file is")
+        entry.change("type", LOSES_ITS_END)
         entry.conversion.put("data.overlong", "truncate", entry.key("type"))
         return Reading({"format": "text", "columns": _columns(entry, text="field")})
     if kind == "chat_template":
@@ -135,7 +149,7 @@ def _supervised(entry: Section, kind: str) -> Reading | None:
     return None
 
 
-def _preferences(entry: Section, kind: str) -> Reading | None:
+def _preferences(entry: Section, kind: str, source: Source) -> Reading | None:
     family, _, style = kind.partition(".")
     if kind == "bradley_terry.chat_template":
         return _of_chat(entry, {"prompt": "input"})
@@ -145,7 +159,11 @@ def _preferences(entry: Section, kind: str) -> Reading | None:
             columns["prompt"] = prompt
         return _of_chat(entry, columns)
     if family in ("chatml", "llama3") and (field := PROMPT_FIELDS.get(style)):
-        columns = {"prompt": field} if field != "prompt" else {}
+        columns = {"prompt": field}
+        fields = sources.fields_of(entry.conversion, source) if style == "default" else {}
+        for ours, names in DEFAULT_FIELDS.items() if fields else ():
+            columns[ours] = next(filter(fields.__contains__, names), ours)
+        columns = {ours: theirs for ours, theirs in columns.items() if ours != theirs}
         return Reading({"columns": columns}, family, entry.key("type"))
     return None
 
@@ -167,19 +185,12 @@ def _of_chat(entry: Section, columns: dict[str, str]) -> Reading:
 
 def _check_names(entry: Section) -> None:
     """Refuse the names for a message's keys and roles that would be read otherwise here."""
-    keys = {f"message_field_{x}": x for x in ("role", "content")}
-    keys |= {
-        f"message_property_mappings.{x}": x for x in entry.keys_of("message_property_mappings")
-    }
-    for name, ours in (keys | {"field_thinking": "reasoning_content"}).items():
-        if (theirs := entry.text(name).lower()) and KEY_NAMES.get(theirs, theirs) != ours:
-            entry.refuse(
-                name, f"'{theirs}' is not read as a message's {ours}; rename it in the file"
-            )
-    for role in entry.keys_of("roles"):
-        if others := [x for x in entry.names(f"roles.{role}") if _role(x) != role]:
-            reason = f"'{others[0]}' is not read as the role {role}; rename it in the file"
-            entry.refuse(f"roles.{role}", reason)
+    for ours in ("role", "content"):
+        entry.require_known(f"message_field_{ours}", ours)
+    entry.require_known("field_thinking", "reasoning_content")
+    for mapping in ("message_property_mappings", "roles"):
+        for ours in entry.keys_of(mapping):
+            entry.require_known(f"{mapping}.{ours}", ours)
 
 
 def _check_masks(entry: Section) -> None:
@@ -191,6 +202,8 @@ def _check_masks(entry: Section) -> None:
     if (trained := set(map(_role, entry.names(name)))) >= {"user", "assistant"}:
         entry.conversion.put("data.train_on", "all", entry.key(name))
         entry.change(name, "every token is trained, with any system prompt and the turns' headers")
+    elif entry.conversion.config.raw(entry.key(name)) == []:
+        entry.refuse(name, "an answer is trained unless it is masked; give the others train: false")
     elif trained - {"assistant"}:
         entry.refuse(name, "data.train_on trains the assistant's turns, the last of them, or all")
     for name in ("train_on_eos", "train_on_eot"):
@@ -209,8 +222,8 @@ def _user_defined(kind: Section) -> Reading:
     fields = {x: "{" + (kind.text(f"field_{x}") or x) + "}" for x in ("instruction", "input")}
     with_input = kind.text("format") or "{instruction} {input} "
     without_input = kind.text("no_input_format") or "{instruction} "
-    systems = ["{" + field + "}"] if (field := kind.text("field_system")) else []
-    systems.append(_escaped(kind.text("system_prompt")))
+    own = "{" + (kind.text("field_system") or "system") + "}"
+    systems = own, _escaped(kind.text("system_prompt"))
     heading = kind.text("system_format") or "{system}"
     try:
         openings = [x and _filled(heading, {"system": x}) for x in systems]

@@ -66,6 +66,10 @@ class ForeignConfig:
             return bool(self.values.get(key))
         return self.is_given(key) and self.values[key] not in (default, [default])
 
+    def matters(self, key: str) -> bool:
+        """Return whether a key is on, or turns off what is on by default."""
+        return bool(self.values.get(key)) or self.is_set(key)
+
     def raw(self, key: str) -> Any:
         self.asked.add(key)
         return self.values[key] if self.is_given(key) else self.defaults.get(key)
@@ -91,9 +95,8 @@ class ForeignConfig:
 
     def sections(self, key: str) -> list[str]:
         """Return the key of each mapping in a list, or of the one mapping that is there instead."""
-        keys = (
-            self.children[key] if isinstance(value := self.raw(key), list) else [key] * bool(value)
-        )
+        value = self.raw(key)
+        keys = self.children[key] if isinstance(value, list) else [key] * bool(value)
         if wrong := [x for x in keys if not isinstance(self.values.get(x), dict)]:
             raise self.error(wrong[0], "should be a section of keys")
         return keys

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+from engine.data.formats.dialects import KEY_NAMES, ROLE_NAMES
 from engine.errors import InputError
 from engine.formats.tokenizer import TokenizerFolder
 from engine.models.config import ModelConfig
@@ -66,7 +67,7 @@ class Conversion:
     def put(self, ours: str, value: Any, *theirs: str, why: str = "") -> None:
         """Set a key of the recipe, unless it only restates our default and nobody asked for it."""
         given = list(filter(self.config.is_given, theirs))
-        is_asked = ours in ALWAYS_WRITTEN or any(map(self.config.values.get, given))
+        is_asked = ours in ALWAYS_WRITTEN or any(map(self.config.matters, given))
         if is_asked or value != _defaults(self.task).get(ours):
             comment = "; ".join(filter(None, (", ".join(given), why)))
             self.draft.keys[ours] = Key(value, comment or f"{self.tool.name}'s default")
@@ -129,9 +130,8 @@ class Conversion:
             load_recipe({}, overrides)
         except InputError as error:
             keys, _, problem = error.message.partition(": ")
-            raise self.config.error(
-                keys.split(", ")[0], f"cannot be converted: {problem}"
-            ) from None
+            key = keys.split(", ")[0]
+            raise self.config.error(key, f"cannot be converted: {problem}") from None
 
 
 class Section(NamedTuple):
@@ -158,6 +158,12 @@ class Section(NamedTuple):
         return [
             x.removeprefix(prefix) for x in self.conversion.config.children.get(prefix[:-1], ())
         ]
+
+    def require_known(self, name: str, ours: str) -> None:
+        """Refuse a name for a message's key or role that would be read as another here."""
+        for theirs in map(str.lower, self.names(name)):
+            if (KEY_NAMES | ROLE_NAMES).get(theirs, theirs) != ours:
+                self.refuse(name, f"'{theirs}' is not read as {ours}; rename it in the file")
 
     def change(self, name: str, reason: str) -> None:
         self.conversion.change(self.key(name), reason)

@@ -52,14 +52,18 @@ def _data(conversion: Conversion) -> None:
 def _template(conversion: Conversion) -> None:
     config = conversion.config
     if config.text("stage") == "pt":
+        if config.is_given("template"):
+            conversion.change("template", "a text ends in the tokenizer's own EOS")
         return
     for key, turns in (("mask_history", "last"), ("train_on_prompt", "all")):
         if config.flag(key) and conversion.task == "sft":
             conversion.put("data.train_on", turns, key)
     if (template := config.text("template")) == "empty":
         conversion.put("data.chat_template", False, "template")
+        conversion.change("template", "a row gets the tokenizer's BOS, and ends in a trained EOS")
     elif template:
-        templates.put_named(conversion, template, "template", FORMATS)
+        has_tools = any(key.endswith(".columns.tools") for key in config.values)
+        templates.put_named(conversion, template, "template", {} if has_tools else FORMATS)
     if not config.flag("enable_thinking"):
         conversion.put("data.chat_template_kwargs", {"enable_thinking": False}, "enable_thinking")
     conversion.put("data.system", config.text("default_system") or None, "default_system")
@@ -68,7 +72,8 @@ def _template(conversion: Conversion) -> None:
 def _adapter(conversion: Conversion) -> None:
     config, kind = conversion.config, conversion.config.text("finetuning_type")
     bits, earlier = config.whole("quantization_bit"), config.names("adapter_name_or_path")
-    models.put_quantization(conversion, bits, "quantization_bit", "quantization_type")
+    keys = "quantization_bit", "quantization_type", "double_quantization"
+    models.put_quantization(conversion, bits, *keys)
     if kind == "full":
         conversion.put("lora", False, "finetuning_type")
     elif kind != "lora":
@@ -101,8 +106,10 @@ def _batch(conversion: Conversion) -> None:
         arguments.put_packing(conversion, *keys)
     arguments.put_max_length(conversion, "cutoff_len", "truncate")
     if conversion.task != "reward":
-        there = "continues it in the next sequence" if is_text else "shortens its prompt too"
-        conversion.change("cutoff_len", f"a longer row loses its end, where LLaMA-Factory {there}")
+        reason = (
+            "a longer row loses its end, or is dropped, where LLaMA-Factory cuts its prompt too"
+        )
+        conversion.change("cutoff_len", arguments.LOSES_ITS_END if is_text else reason)
     conversion.put("data.shuffle", not config.flag("disable_shuffling"), "disable_shuffling")
 
 
@@ -115,10 +122,11 @@ TOOL = Tool(
         _data,
         _template,
         _adapter,
+        models.put_no_load_balancing,
         _batch,
         arguments.put_duration,
         arguments.put_optimizer,
-        arguments.put_schedule,
+        arguments.put_usual_schedule,
         lambda conversion: arguments.put_intervals(conversion, "early_stopping_steps"),
         lambda conversion: arguments.put_precision(conversion, "bf16", "pure_bf16"),
         arguments.put_trackers,

@@ -1,10 +1,8 @@
 """LLaMA-Factory's dataset_info.json, which says where each named data set is, and its columns."""
 
-from contextlib import suppress
 from pathlib import Path
 
-from engine.data.formats.dialects import KEY_NAMES, ROLE_NAMES
-from engine.errors import InputError, suggestion
+from engine.errors import suggestion
 from engine.formats.files import read_json
 from entrenar.importers import sources
 from entrenar.importers.conversion import Conversion, Section
@@ -39,35 +37,29 @@ def _entry(conversion: Conversion, key: str, name: str) -> tuple[Section, Path]:
             raise config.error("dataset_dir", f"should be the folder of {INFO}; {folder} has none")
         described = read_json(file := found[0])
     if not isinstance(described.get(name), dict):
-        raise config.error(
-            key, f"names '{name}', which {INFO} lacks; {suggestion(name, described)}"
-        )
+        hint = suggestion(name, described)
+        raise config.error(key, f"names '{name}', which {INFO} lacks; {hint}")
     config.attach(path := f"{INFO}.{name}", described[name], file)
     return Section(conversion, path), file.parent
 
 
 def _source(entry: Section, folder: Path) -> Source | None:
     conversion, fields = entry.conversion, _fields(entry)
-    source: Source
+    source: Source = {"split": entry.text("split") or "train"}
     if hub := entry.text("hf_hub_url"):
-        source = {
-            "hub": hub,
-            "subset": entry.text("subset"),
-            "split": entry.text("split") or "train",
-        }
+        source = {"hub": hub, "subset": entry.text("subset"), **source}
         if within := entry.text("folder"):
             source |= {"subset": "", "split": "", "data_files": [f"{within}/**"]}
     elif name := entry.text("file_name"):
-        path = folder / name
-        source = {"path": conversion.draft.relative(path / "*" if path.is_dir() else path)}
+        path = folder / name / "*" if (folder / name).is_dir() else folder / name
+        sliced = source["split"] if source["split"] != "train" else ""
+        source = {"path": conversion.draft.relative(path), "split": sliced}
     else:
         conversion.refuse(entry.path, "only a file_name or an hf_hub_url is read; download it")
         return None
     source |= _reading(entry, fields)
     if "path" in source and "format" not in source:
-        with suppress(InputError):  # which validate will report
-            row = sources.first_row(conversion, source)
-            source["columns"] |= sources.ignoring_others(row, fields.values())
+        sources.hide_others(source, sources.fields_of(conversion, source), fields.values())
     most, count = Section(conversion).whole("max_samples"), entry.whole("num_samples")
     if count:
         entry.change("num_samples", sources.DRAWN_OTHERWISE)
@@ -77,11 +69,7 @@ def _source(entry: Section, folder: Path) -> Source | None:
 def _fields(entry: Section) -> dict[str, str]:
     """Return the file's name for each of LLaMA-Factory's columns that the entry reads."""
     for tag, ours in TAGS.items():
-        theirs = entry.text(name := f"tags.{tag}").lower()
-        if theirs and (KEY_NAMES | ROLE_NAMES).get(theirs, theirs) != ours:
-            entry.refuse(
-                name, f"'{theirs}' is not read as a message's {ours}; rename it in the file"
-            )
+        entry.require_known(f"tags.{tag}", ours)
     entry.conversion.carried.add(entry.key("ranking"))  # which the task tells
     usual = ALPACA if entry.text("formatting") in ("", "alpaca") else SHAREGPT
     listed = {x: entry.text(f"columns.{x}") for x in (*ALPACA, *SHAREGPT, *COMMON)}

@@ -8,6 +8,7 @@ from entrenar.importers.sources import Arguments, Source
 from entrenar.importers.table import Table
 
 WEIGHT_DECAY = 0.01  # of PyTorch's AdamW, which it uses as it is
+QUANTIZATION_KEYS = ("quantization_bit", "quantization_type", "double_quantization")
 ALPACA: Source = {
     "prompt_template": ["{instruction}{input}", "{instruction}"],
     "columns": {"completion": "output"},
@@ -48,8 +49,8 @@ def _sources(conversion: Conversion, key: str) -> list[Source]:
 
 def _adapter(conversion: Conversion) -> None:
     config, kind = conversion.config, conversion.config.text("peft_config.name")
-    key = "quant_config.quantization_bit"
-    models.put_quantization(conversion, config.whole(key), key, "quant_config.quantization_type")
+    keys = [f"quant_config.{x}" for x in QUANTIZATION_KEYS]
+    models.put_quantization(conversion, config.whole(keys[0]), *keys)
     if not kind:
         conversion.put("lora", False, why="without peft_config, every weight is trained")
     elif kind != "lora":
@@ -80,6 +81,7 @@ TOOL = Tool(
         lambda conversion: models.put_model(conversion, "model"),
         _data_and_task,
         _adapter,
+        models.put_no_load_balancing,
         _steps,
         lambda conversion: arguments.put_precision(conversion, "bf16"),
         arguments.put_output,

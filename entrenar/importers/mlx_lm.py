@@ -13,6 +13,8 @@ from entrenar.importers.table import Table
 SPLITS = {"train": "train", "val": "valid", "test": "test"}
 SLICES = {"train": "train[:80%]", "val": "train[-10%:]", "test": "test"}  # of an hf_dataset
 FEATURES = {"prompt": "prompt", "completion": "completion", "messages": "chat", "text": "text"}
+FORMATS = (("prompt", "completion"), ("messages",))  # and else text
+EXPERTS = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "down_proj": "down_proj"}
 SCHEDULES = {"cosine_decay": "cosine", "linear_schedule": "linear"}
 
 
@@ -22,9 +24,22 @@ def _data(conversion: Conversion) -> None:
     roles = [role for role in SPLITS if role != "test" or config.flag("test")]
     conversion.carried |= {"train", "test"}
     key, read = ("hf_dataset", _of_hf_dataset) if is_listed else ("data", _of_data)
-    sources.put_data(conversion, **{role: (key, read(conversion, role)) for role in roles})
+    found = {role: (key, read(conversion, role)) for role in roles}
+    for source in (x for _, listed in found.values() for x in listed if "path" in x):
+        _choose_fields(conversion, source)
+    sources.put_data(conversion, **found)
     conversion.put("data.train_on", "last" if config.flag("mask_prompt") else "all", "mask_prompt")
     arguments.put_max_length(conversion, "max_seq_length", "truncate")
+
+
+def _choose_fields(conversion: Conversion, source: Source) -> None:
+    """Read a file's rows by the first of mlx-lm's formats that they fit, and by no other field."""
+    fields, columns = sources.fields_of(conversion, source), source.get("columns", {})
+    for names in FORMATS:
+        if fields.keys() >= (kept := {columns.get(name, name) for name in names}):
+            return sources.hide_others(source, fields, {*kept, "tools"})
+    source |= {"format": "text"} if fields else {}
+    return None
 
 
 def _of_data(conversion: Conversion, role: str) -> list[Source]:
@@ -69,20 +84,27 @@ def _adapter(conversion: Conversion) -> None:
         return
     if kind not in ("lora", "dora"):
         raise config.error("fine_tune_type", "should be lora, dora or full")
-    rank, scale, dropout, keys = (
-        f"lora_parameters.{x}" for x in ("rank", "scale", "dropout", "keys")
-    )
+    rank, scale, dropout = (f"lora_parameters.{x}" for x in ("rank", "scale", "dropout"))
     why = f"a scale of {config.number(scale):g}, times the rank"
     conversion.put("lora.rank", config.whole(rank), rank)
     conversion.put("lora.alpha", config.number(scale) * config.whole(rank), scale, why=why)
     conversion.put("lora.dropout", config.number(dropout), dropout)
-    models.put_targets(conversion, config.names(keys) or ["all-linear"], keys, "fine_tune_type")
+    targets = [_layer_name(name) for name in config.names("lora_parameters.keys")]
+    models.put_targets(
+        conversion, targets or ["all-linear"], "lora_parameters.keys", "fine_tune_type"
+    )
     if kind == "dora":
         conversion.put("lora.dora", True, "fine_tune_type")
     if is_every_layer:
         conversion.ignore("num_layers", "that is every layer")
     else:
         conversion.put("lora.layers", {"last": count}, "num_layers")
+
+
+def _layer_name(key: str) -> str:
+    """Return our name for a layer. MLX keeps a mixture's experts in a `switch_mlp`."""
+    _, is_expert, name = key.partition("switch_mlp.")
+    return f"experts.{EXPERTS.get(name, name)}" if is_expert else key
 
 
 def _steps(conversion: Conversion) -> None:
@@ -125,16 +147,14 @@ def _schedule(conversion: Conversion) -> None:
         case "cosine_decay", [peak, steps, *rest] if peak > 0:
             end = rest[0] if rest else 0
         case _ if name in ("", *SCHEDULES):
-            raise config.error(
-                "lr_schedule", "should have a name and its arguments, the rate first"
-            )
+            raise config.error("lr_schedule", "needs a name and its arguments, the rate first")
         case _:
             reason = f"there is no {name}; there are {', '.join(SCHEDULES)}"
             return conversion.refuse("lr_schedule", reason)
     conversion.put("optimizer.lr", peak, key)
     arguments.put_min_lr_ratio(conversion, end / peak, key)
-    if (rest_of_run := conversion.value("training.max_steps") - warmup) != steps:
-        conversion.change(key, f"the rate decays over the run's last {rest_of_run:,} steps")
+    if conversion.value("training.max_steps") - warmup != steps:
+        conversion.change(key, f"the decay ends with the run, and not after {steps:,.0f} steps")
     return None
 
 
@@ -145,6 +165,7 @@ TOOL = Tool(
         lambda conversion: models.put_model(conversion, "model"),
         _data,
         _adapter,
+        models.put_no_load_balancing,
         _steps,
         _optimizer,
         _schedule,

@@ -57,17 +57,30 @@ def put_model(conversion: Conversion, key: str, revision_key: str = "") -> None:
         conversion.refuse(key, error.message)
 
 
-def put_quantization(conversion: Conversion, bits: int, key: str, type_key: str) -> None:
-    """Translate bitsandbytes' quantization of the frozen weights, in 4 or 8 bits, or 0 for none."""
-    kind = conversion.config.text(type_key)
+def put_quantization(conversion: Conversion, bits: int, *keys: str) -> None:
+    """Translate bitsandbytes' quantization of the frozen weights, in 4 or 8 bits, or 0 for none.
+
+    The keys are those of the bits, the 4-bit type, and double quantization.
+    """
+    config, (key, type_key, double_key) = conversion.config, keys
+    kind, is_double = config.text(type_key), config.flag(double_key)
     if bits == 8:
         conversion.change(key, "there is no LLM.int8(), so the base is exact; nf4 would be smaller")
     elif bits == 4:
-        conversion.put("model.quantize", "nf4", key, type_key)
+        conversion.put("model.quantize", "nf4", *keys)
         if kind not in ("", "nf4"):
             conversion.change(type_key, "the base is in NF4, the only 4-bit type here")
+        if not is_double:
+            conversion.change(double_key, "NF4's scales are always quantized too")
     elif bits:
         conversion.refuse(key, f"a base cannot be quantized to {bits} bits; there is 4-bit NF4")
+
+
+def put_no_load_balancing(conversion: Conversion) -> None:
+    """Turn off the loss that a mixture of experts has here, which the tool adds only if asked."""
+    if not conversion.model or conversion.model.moe:
+        why = f"for a mixture of experts, {conversion.tool.name} adds no load balancing loss"
+        conversion.put("model.router_aux_loss_coef", 0, why=why)
 
 
 def peft_names(config: ForeignConfig, key: str) -> list[str]:

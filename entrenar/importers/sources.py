@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from engine.data.formats.dialects import FIELD_NAMES
+from engine.data.formats.dialects import FIELD_NAMES, KEY_NAMES
 from engine.data.formats.row_formats import FIELDS, OF_TEXT
+from engine.data.formats.unused_fields import MEDIA
 from engine.data.readers.file_types import PLAIN_TEXT, suffix_of
 from engine.data.readers.files import read_records
 from engine.data.sources import hub_files, matching_paths
@@ -19,7 +21,11 @@ from entrenar.importers.conversion import Conversion, Section
 Source: TypeAlias = dict[str, Any]  # a source's keys, as the recipe has them
 BUILDERS = ("json", "csv", "parquet", "text")  # names that stand for the files in `data_files`
 SHARED_KEYS = ("columns", "prompt_template")  # which `data` can hold for all of its sources
-DRAWN_OTHERWISE = "other rows are drawn, and none of them twice"
+DRAWN_OTHERWISE = "other rows are drawn, and none twice, so a smaller file gives fewer"
+ROWS_READ = 10_000
+CONVERSATIONAL = ("prompt", "completion", "chosen", "messages", "conversations")
+# Media stay refused, and ignoring one of a message's keys would hide it in the messages too.
+MEANINGFUL = {*FIELDS, *OF_TEXT, *FIELD_NAMES} - MEDIA - {"text", "role", "content", *KEY_NAMES}
 
 
 class Arguments(NamedTuple):
@@ -99,8 +105,11 @@ def put_validation_share(conversion: Conversion, key: str) -> None:
         conversion.put("data.val", int(size) if size > 1 else size, key, why="other rows are drawn")
 
 
-def first_row(conversion: Conversion, source: Source) -> Fields:
-    """Return the fields of a source's first row. A file on the Hub is downloaded for it."""
+def read_fields(conversion: Conversion, source: Source) -> Fields:
+    """Return the fields of a source's first rows, each with its first value that is not null.
+
+    A file on the Hub is downloaded for that.
+    """
     if "hub" in source:
         data = HubData.open(source["hub"], source.get("revision") or "main")
         split, named = source["split"].partition("[")[0], source.get("data_files", ())
@@ -110,13 +119,29 @@ def first_row(conversion: Conversion, source: Source) -> Fields:
         file = next(iter(matching_paths(str(pattern))), pattern)
     if suffix_of(file) in PLAIN_TEXT:
         return {"text": ""}
-    _, fields = next(read_records(file, "utf-8", FIELDS))
-    if isinstance(fields, InputError):
-        raise fields
-    return fields
+    found: Fields = {}
+    for _, fields in islice(read_records(file, "utf-8", FIELDS), ROWS_READ):
+        if isinstance(fields, InputError):
+            raise fields
+        found = {name: x for name, x in fields.items() if x is not None} | found
+    return found
 
 
-def ignoring_others(row: Fields, kept: Collection[str]) -> dict[str, None]:
-    """Return the `columns` that hide a row's other fields, which would be read or refused here."""
-    meaningful = {*FIELDS, *OF_TEXT, *FIELD_NAMES} - {*map(field_name, kept)}
-    return dict.fromkeys(name for name in row if field_name(name) in meaningful)
+def fields_of(conversion: Conversion, source: Source) -> Fields:
+    """Return what `read_fields` does, or nothing if `validate` will have to say what is wrong."""
+    try:
+        return read_fields(conversion, source)
+    except InputError:
+        return {}
+
+
+def has_conversations(fields: Fields) -> bool:
+    """Return whether rows are conversational, and so get a chat template in TRL."""
+    return any(isinstance(fields.get(name), list) for name in CONVERSATIONAL)
+
+
+def hide_others(source: Source, fields: Fields, kept: Collection[str]) -> None:
+    """Ignore the fields that the tool does not read, where they would be read or refused here."""
+    hidden = MEANINGFUL - {*map(field_name, kept)}
+    others = dict.fromkeys(name for name in fields if field_name(name) in hidden)
+    source["columns"] = others | source.get("columns", {})

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from entrenar.importers.config import ForeignConfig
 from entrenar.importers.conversion import Conversion
+from entrenar.tasks import TASKS
 
 SCHEDULES = {
     **{name: name for name in ("linear", "cosine", "constant")},
@@ -17,6 +18,7 @@ ADAMW = r"(paged_)?adamw(_(torch|hf|bnb|apex|npu|fused|xla|anyprecision|\d+bit|f
 PER_MICRO_BATCH = {"kto": "KTO's reference point", "orpo": "the mean of ORPO's SFT term"}
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 ENDLESS_PATIENCE = 1_000_000
+LOSES_ITS_END = "a longer row loses its end, and is not continued as a .txt file is"
 ONCE_AN_EPOCH = "it is done once an epoch; a number of steps can be set instead"
 
 
@@ -49,6 +51,8 @@ def put_max_length(conversion: Conversion, key: str, overlong: str, *overlong_ke
         conversion.change(key, "a longer pair is dropped, and not truncated")
         overlong = "drop"
     conversion.put("data.overlong", overlong, *overlong_keys)
+    if overlong == "truncate" and TASKS[conversion.task]().trains_given_tokens:
+        conversion.put("data.drop_fully_masked", True, why="if truncation leaves no answer")
 
 
 def put_duration(conversion: Conversion, key: str = "num_train_epochs") -> None:
@@ -74,7 +78,7 @@ def put_optimizer(conversion: Conversion, key: str = "optim") -> None:
         conversion.refuse(key, f"there is no {name}; there are adamw, adam and sgd")
 
 
-def put_schedule(conversion: Conversion, key: str = "lr_scheduler_type") -> None:
+def put_schedule(conversion: Conversion, key: str) -> None:
     config, name = conversion.config, conversion.config.text(key).lower()
     if name not in SCHEDULES:
         conversion.refuse(key, f"there is no {name}; there are {', '.join(SCHEDULES)}")
@@ -83,15 +87,27 @@ def put_schedule(conversion: Conversion, key: str = "lr_scheduler_type") -> None
         keys = "lr_scheduler_kwargs.min_lr_rate", "lr_scheduler_kwargs.min_lr"
         ratio, lowest = map(config.number, keys)
         put_min_lr_ratio(conversion, ratio or lowest / (config.number("learning_rate") or 1), *keys)
-    warmup_key = "warmup_steps" if config.number("warmup_steps") else "warmup_ratio"
     if name == "constant":
         conversion.put("optimizer.warmup_steps", 0, why="transformers' constant schedule has none")
-    elif 0 < (warmup := config.number(warmup_key)) < 1:  # a ratio, under either key
-        conversion.put("optimizer.warmup_ratio", warmup, warmup_key)
-    elif warmup and warmup_key == "warmup_ratio":
-        raise config.error(warmup_key, "should be at least 0, and below 1")
+
+
+def put_usual_schedule(conversion: Conversion) -> None:
+    """Translate the schedule and its warm-up, as transformers reads them."""
+    config = conversion.config
+    put_schedule(conversion, "lr_scheduler_type")
+    key = "warmup_steps" if config.number("warmup_steps") else "warmup_ratio"
+    if config.text("lr_scheduler_type").lower() != "constant":
+        put_warmup(conversion, config.number(key), key)
+
+
+def put_warmup(conversion: Conversion, warmup: float, key: str) -> None:
+    """Set a warm-up of that many steps or, below 1, of that share of the run."""
+    if key == "warmup_ratio" and conversion.config.number(key) >= 1:
+        raise conversion.config.error(key, "should be below 1")
+    if 0 < warmup < 1:
+        conversion.put("optimizer.warmup_ratio", warmup, key)
     else:
-        conversion.put("optimizer.warmup_steps", int(warmup), "warmup_steps", "warmup_ratio")
+        conversion.put("optimizer.warmup_steps", int(warmup), key)
 
 
 def put_min_lr_ratio(conversion: Conversion, ratio: float, *keys: str) -> None:
@@ -112,7 +128,10 @@ def put_intervals(conversion: Conversion, patience_key: str = "") -> None:
     config, keys = conversion.config, (patience_key, "load_best_model_at_end")
     _put_interval(conversion, "training.save_every", "save_steps", "save_strategy")
     if conversion.value("data.val"):
-        _put_interval(conversion, "training.eval_every", "eval_steps", evaluation_key(config))
+        strategy, steps = evaluation_key(config), "eval_steps"
+        if config.raw(strategy) == "steps" and not config.is_given(steps):
+            steps = "logging_steps"  # as in transformers
+        _put_interval(conversion, "training.eval_every", steps, strategy)
     patience, keeps_best = config.whole(keys[0]), config.flag(keys[1])
     if conversion.value("training.eval_every") and (patience or keeps_best):
         why = "" if patience else "it never stops early, but keeps the best weights"

@@ -20,9 +20,20 @@ TASK_KEYS = {
     "sft": "packing dataset_text_field completion_only_loss assistant_only_loss",
 }
 TASK_VALUES = {("lora_task_type", "SEQ_CLS"): "reward", ("loss_type", "simpo"): "simpo"}
-TASK_FIELDS = {"dpo": {"chosen", "rejected"}, "kto": {"prompt", "completion", "label"}}
-CHAT_FIELDS = ("prompt", "completion", "chosen", "messages", "conversations")
+PROMPT, COMPLETION = {"prompt", "answer"}, {"prompt", "completion"}
+PAIR = {"prompt", "chosen", "rejected"}
+TASK_FIELDS = {"dpo": {"chosen", "rejected"}, "kto": {*COMPLETION, "label"}}
+FIELDS_READ = {  # by each trainer but SFT's
+    **dict.fromkeys(("dpo", "orpo", "simpo"), PAIR),
+    **dict.fromkeys(("grpo", "distill"), PROMPT),
+    "reward": {*PAIR, "margin"},
+    "kto": TASK_FIELDS["kto"],
+}
+TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "assistant_masks")
+# The accelerate configurations that TRL ships for several GPUs, which are all for eight.
+EIGHT_GPUS = ("multi_gpu", "zero1", "zero2", "zero3", "fsdp1", "fsdp2")
 TRAINS_ANSWERS = ("sft", "dpo", "orpo", "simpo", "kto")
+NF4_KEYS = ("bnb_4bit_quant_type", "use_bnb_nested_quant")
 OTHER_TASK = "`init --template` names another"
 NO_CPO = "simpo has no SFT term here, and its default weight is 1; 0 is SimPO as published"
 
@@ -30,19 +41,22 @@ NO_CPO = "simpo has no SFT term here, and its default weight is 1; 0 is SimPO as
 def _data_and_task(conversion: Conversion) -> None:
     key, train, val = _sources(conversion)
     try:
-        row = sources.first_row(conversion, train[0]) if train else {}
+        row = sources.read_fields(conversion, train[0]) if train else {}
     except InputError as error:
         row, problem = {}, f"its rows decide TRL's loss mask, and cannot be read ({error.message})"
         conversion.change(key, f"{problem}; check task, data.train_on and data.chat_template")
+    row = {name: x for name, x in row.items() if name not in train[0].get("columns", ())}
     _task(conversion, row)
-    is_chat = any(isinstance(row.get(name), list) for name in CHAT_FIELDS)
-    has_completion = row.keys() >= {"prompt", "completion"}
+    is_chat, has_completion = sources.has_conversations(row), row.keys() >= COMPLETION
     if row and not is_chat and (has_completion or conversion.task != "sft"):
         conversion.put("data.chat_template", False, why="TRL puts no template around strings")
     else:
         _template(conversion)
-    for source in (*train, *val) if conversion.task == "sft" else ():
-        _read_for_sft(conversion, source, row, is_chat)
+    for source in (*train, *val):
+        kept = FIELDS_READ.get(conversion.task) or _read_for_sft(conversion, source, row)
+        if "format" not in source:
+            fields = sources.fields_of(conversion, source)
+            sources.hide_others(source, fields, {*kept, "tools", "chat_template_kwargs"})
     if is_chat and conversion.value("data.train_on") != "all" and conversion.task in TRAINS_ANSWERS:
         conversion.change(key, "whitespace after an answer's end-of-turn token is not trained")
     sources.put_data(conversion, train=(key, train), val=("dataset_test_split", val))
@@ -67,11 +81,9 @@ def _mixed(entry: Section) -> list[Source]:
     """Return the sources of an entry of `datasets`, whose `columns` are those to keep."""
     found = sources.sources_of(entry, Arguments(), entry.text("split") or "train")
     for source in found if (kept := entry.names("columns")) else ():
-        try:
-            row = sources.first_row(entry.conversion, source)
-            source["columns"] = sources.ignoring_others(row, kept)
-        except InputError:
+        if not (fields := sources.fields_of(entry.conversion, source)):
             entry.change("columns", "the rows cannot be read, so no other field is hidden")
+        sources.hide_others(source, fields, kept)
     return found
 
 
@@ -103,27 +115,28 @@ def _template(conversion: Conversion) -> None:
         conversion.put("data.chat_template", {"from": models.model_name(conversion, name)}, key)
 
 
-def _read_for_sft(conversion: Conversion, source: Source, row: Fields, is_chat: bool) -> None:
-    """Choose the format and the loss mask, as SFTTrainer does by the first row's fields."""
+def _read_for_sft(conversion: Conversion, source: Source, row: Fields) -> set[str]:
+    """Choose the format and the loss mask as SFTTrainer does, and return the fields it reads."""
     config, keys = conversion.config, ("completion_only_loss", "assistant_only_loss")
-    has_completion = row.keys() >= {"prompt", "completion"} if row else config.is_given(keys[0])
-    is_text = not is_chat if row else config.is_given("dataset_text_field")
-    if is_text and not has_completion and "input_ids" not in row:
-        field = Section(conversion).text("dataset_text_field")
-        columns = source.get("columns", {}) | ({"text": field} if field != "text" else {})
-        source |= {"format": "text", "columns": columns}
-        return
-    if has_completion and "messages" in row:
-        source["format"] = "prompt/completion"
+    has_completion = row.keys() >= COMPLETION if row else config.is_given(keys[0])
     config.defaults[keys[0]] = has_completion
+    if "input_ids" in row:
+        conversion.carried.add(keys[0])
+        return {*TOKEN_FIELDS, *["completion_mask"] * config.flag(keys[0])}
+    is_text = not sources.has_conversations(row) if row else config.is_given("dataset_text_field")
+    if is_text and not has_completion:
+        field = Section(conversion).text("dataset_text_field")
+        source |= {"format": "text", "columns": {"text": field} if field != "text" else {}}
+        return {field}
     is_masked = (has_completion and config.flag(keys[0])) or config.flag(keys[1])
     conversion.put("data.train_on", "assistant" if is_masked else "all", *keys)
+    return COMPLETION if has_completion else {"messages", "conversations"}
 
 
 def _adapter(conversion: Conversion) -> None:
     config, keys = conversion.config, ("lora_target_modules", "lora_target_parameters")
     bits = 4 if config.flag("load_in_4bit") else 8 * config.flag("load_in_8bit")
-    models.put_quantization(conversion, bits, f"load_in_{bits}bit", "bnb_4bit_quant_type")
+    models.put_quantization(conversion, bits, f"load_in_{bits}bit", *NF4_KEYS)
     if config.flag("use_peft"):
         targets = [name for key in keys for name in models.peft_names(config, key)]
         models.put_targets(conversion, targets, *keys, "use_peft")
@@ -137,9 +150,17 @@ def _adapter(conversion: Conversion) -> None:
 def _batch(conversion: Conversion) -> None:
     config, is_sampled = conversion.config, conversion.task in ("grpo", "distill")
     factors = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_processes")
+    if config.text("accelerate_config") in EIGHT_GPUS:
+        config.defaults["num_processes"] = 8
+        gpus = config.whole("num_processes")
+        conversion.change(
+            "accelerate_config", f"the batch is that of {gpus} GPUs; see `train --ranks`"
+        )
     arguments.put_batch(conversion, *factors)
     if config.flag("packing"):
         arguments.put_packing(conversion, "packing", "packing_strategy")
+        if config.text("packing_strategy") not in ("", "bfd"):
+            conversion.change("packing_strategy", arguments.LOSES_ITS_END)
     key = "max_seq_length" if config.is_given("max_seq_length") else "max_length"  # once its name
     if key in config.values and not config.is_given(key):  # null is no limit
         conversion.change(key, "a row of more than data.max_length tokens is an error")
@@ -163,16 +184,15 @@ def _objective(conversion: Conversion) -> None:
     if others := [name for name in config.names("loss_type") if name not in usual]:
         conversion.refuse("loss_type", f"{task} has no loss {others[0]} here")
     conversion.ignore("loss_type", f"it is the loss of {task} here")
+    conversion.carried.add("cpo_alpha")
     if config.number("cpo_alpha"):
         conversion.refuse("cpo_alpha", NO_CPO)
     if task == "grpo":
         put_grpo(Section(conversion))
     if task == "distill":
         keys = "teacher_model_name_or_path", "teacher_model_revision"
-        path, revision = (
-            models.model_name(conversion, config.required(keys[0])),
-            config.text(keys[1]),
-        )
+        path = models.model_name(conversion, config.required(keys[0]))
+        revision = config.text(keys[1])
         teacher = {"path": path, "revision": revision} if revision else path
         conversion.put("task.teacher", teacher, *keys)
 
@@ -226,7 +246,7 @@ TOOL = Tool(
         _objective,
         arguments.put_duration,
         arguments.put_optimizer,
-        arguments.put_schedule,
+        arguments.put_usual_schedule,
         arguments.put_intervals,
         lambda conversion: arguments.put_precision(conversion, "bf16"),
         arguments.put_trackers,

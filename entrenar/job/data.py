@@ -37,7 +37,8 @@ def load_data(
     data.max_length = length = min(data.max_length, tokenizer.max_length)
     if kind is DatasetKind.PROMPTS:  # which need room for an answer
         length = min(length, tokenizer.max_length - 1)
-    limit = LengthLimit(length, data.overlong, "see data.max_length and data.overlong", length)
+    advice = "see data.max_length and data.overlong"
+    limit = LengthLimit(length, data.overlong, advice, length, data.drop_fully_masked)
     roles = [role for role in schema.ROLES if data.sources(role)]
     groups = list(map(data.sources, roles))
     sources = [[_source(section, recipe) for section in group.values()] for group in groups]

@@ -234,7 +234,7 @@ def _router_aux_loss_coef(model: Model, config: ModelConfig, origins: Origins) -
     if model.router_aux_loss_coef == "auto":
         model.router_aux_loss_coef = config.router_aux_loss_coef if config.moe else "auto"
         return config.router_aux_loss_coef
-    if not config.moe:
+    if model.router_aux_loss_coef and not config.moe:
         key = "model.router_aux_loss_coef"
         raise origins.error(key, f"{key} has no effect, as this model has no experts")
     return model.router_aux_loss_coef

@@ -11,17 +11,20 @@ from engine.events import info, warn
 from engine.formats import huggingface, ollama, peft
 from engine.formats.files import contents, read_json, write_json
 from engine.formats.gguf.container import GgufFile
+from engine.formats.hub import HubRepo
 from engine.formats.hub_upload import is_repo_id
 from engine.formats.huggingface import ModelFiles
 from engine.formats.lineage import Lineage
 from engine.formats.model_card import PIPELINES
 from engine.formats.peft import SavedAdapter
+from engine.formats.text import read_text
 from engine.models.families import read_config
 from engine.models.gguf.model import BASE, is_adapter
 from engine.models.saving import is_model_file
 
 OF_ONE = ("adapter", "quantized")  # relations that a base of the caller's keeps
-LICENSES = ("LICENSE*", "LICENCE*", "NOTICE*")
+LICENSES = re.compile(r"(LICEN[CS]E|NOTICE)(\.txt|\.md)?")
+IN_MODELFILE = re.compile(r"""(?im)^([ \t]*(?:FROM|ADAPTER)[ \t]+"?)(?:[/~]|\.\./).*/""")
 # The keys in which transformers, PEFT and llama.cpp leave the paths of their inputs.
 PATH_KEY = re.compile(r".*(name_or_path|_file|_dir|\.file|\.dataset|\.name)")
 LOCAL_PATH = re.compile(r"[/~]|\.\.?/")
@@ -39,11 +42,8 @@ class Bundle:
     library: str = "gguf"
     pipeline: str = PIPELINES["CAUSAL_LM"]
     local_base: Path | None = None  # of an adapter
+    gguf_adapters: list[str] = field(default_factory=list)
     card: Path | None = None  # that the folder has
-
-    @property
-    def gguf_names(self) -> list[str]:
-        return [name for name in self.files if name.endswith(".gguf")]
 
     def add(self, paths: Sequence[Path]) -> None:
         """Add GGUF files, folders of them, and at most one adapter or model."""
@@ -64,7 +64,7 @@ class Bundle:
 
     def _add_folder(self, folder: Path) -> None:
         chosen = [x for x in contents(folder) if x.name in peft.ADAPTER_FILES or is_model_file(x)]
-        chosen += [x for pattern in LICENSES for x in folder.glob(pattern) if x.is_file()]
+        chosen += [x for x in contents(folder) if LICENSES.fullmatch(x.name) and x.is_file()]
         if others := [x.name for x in contents(folder) if x not in (*chosen, *self.files.values())]:
             info(f"not uploaded, as they are no model's files: {', '.join(others)}")
         for file in _files_within(chosen):
@@ -88,7 +88,7 @@ class Bundle:
     def _describe_adapter(self, adapter: SavedAdapter) -> None:
         """Name the base by its Hub id alone, where the adapter names a folder."""
         config, notes, named = read_json(self.files[peft.CONFIG]), adapter.notes, adapter.base or ""
-        is_local = not is_repo_id(named) or Path(named).exists()
+        is_local = not (adapter.revision or _is_on_hub(named))
         if not (base := self.base or (None if is_local else named)):
             warn("the adapter's base is a folder here, so none is named; ‹base› gives its Hub id")
         if notes.get("labelled_base"):
@@ -115,17 +115,31 @@ class Bundle:
         if self.files.setdefault(name, path) != path:
             raise InputError(f"two of the files are named {name}", path)
         if (modelfile := ollama.path_beside(path)).is_file():
-            self.files[modelfile.name] = modelfile
+            self.files[modelfile.name] = copy = self.scratch / modelfile.name
+            copy.write_text(IN_MODELFILE.sub(r"\1./", read_text(modelfile)), encoding="utf-8")
         renamed = {x: Path(x).name for key, x in file.metadata.items() if _is_path(key, x)}
-        self.lineage, base = Lineage.of_gguf(file.metadata), str(file.metadata.get(BASE, ""))
+        lineage, base = Lineage.of_gguf(file.metadata), str(file.metadata.get(BASE, ""))
         if is_adapter(file):
-            self.lineage = Lineage((base,) if is_repo_id(base) else (), "adapter")
+            lineage = Lineage((base,) if is_repo_id(base) else (), "adapter")
             renamed |= {base: self.base} if self.base and base in renamed else {}
+            self.gguf_adapters.append(name)
+        self.lineage = self.lineage if self.lineage.base_model else lineage
         if any(key.endswith(".pooling_type") for key in file.metadata):
             self.pipeline = PIPELINES["FEATURE_EXTRACTION"]
         if renamed:
             self.files[name] = self.scratch / name
             file.copy_to(self.files[name], renamed)
+
+
+def _is_on_hub(name: str) -> bool:
+    """Return whether a name is a model's on the Hub, and not a relative path."""
+    if not is_repo_id(name) or Path(name).exists():
+        return False
+    try:
+        HubRepo.open(name, "model", None)
+    except InputError:
+        return False
+    return True
 
 
 def _files_within(paths: Sequence[Path]) -> Iterator[Path]:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +40,7 @@ class ModelCard(NamedTuple):
     license: str | None  # in place of the base's
     run: FinishedRun | None
     scores: Mapping[str, float]
+    earlier_files: Sequence[str] = ()  # that the repository has
 
     def text(self) -> str:
         own, body = _parsed(self.bundle.card) if self.bundle.card else ({}, "")
@@ -49,10 +50,16 @@ class ModelCard(NamedTuple):
         sections = "\n\n".join(filter(None, (*parts, self._evaluation())))
         return f"---\n{yaml_text.dump(metadata)}---\n\n{sections}\n"
 
+    @property
+    def _gguf_names(self) -> list[str]:
+        return sorted({x for x in (*self.earlier_files, *self.bundle.files) if x.endswith(".gguf")})
+
     def _metadata(self, own: dict[str, Any]) -> dict[str, Any]:
         bundle, (bases, relation) = self.bundle, self.bundle.lineage
         metadata: dict[str, Any] = {"library_name": bundle.library, "pipeline_tag": bundle.pipeline}
-        metadata |= {} if self.license or "license" in own else _license_of_bases(bundle)
+        if not self.license and "license" not in own:
+            earlier = _license_on_hub(self.repo) if CARD in self.earlier_files else {}
+            metadata |= earlier or _license_of_bases(bundle)
         metadata |= {"datasets": names} if (names := self._hub_sources("train")) else {}
         metadata |= {key: x for key, x in own.items() if not (self.license and key in LICENSE_KEYS)}
         metadata |= {"license": self.license} if self.license else {}
@@ -62,7 +69,7 @@ class ModelCard(NamedTuple):
         elif bundle.local_base or not all(map(is_repo_id, _listed(own.get("base_model")))):
             metadata.pop("base_model", None)  # the Hub rejects one that is not its own
         tags = [x for x in _listed(own.get("tags")) if not x.startswith("base_model:")]  # PEFT's
-        tags += ["gguf"] * bool(bundle.gguf_names)
+        tags += ["gguf"] * bool(self._gguf_names)
         metadata["tags"] = list(dict.fromkeys([*tags, "entrenar"]))
         return metadata | ({"model-index": self._model_index()} if self.scores else {})
 
@@ -103,10 +110,10 @@ class ModelCard(NamedTuple):
 
     def _usage_of_gguf(self) -> str:
         """Return the command that serves each GGUF file, indented so that all of it is text."""
-        bundle, flags = self.bundle, f"--hf-repo {self.repo} --hf-file"
-        if (bundle.library, bundle.lineage.base_model_relation) == ("gguf", "adapter"):
-            flags = "--model BASE.gguf --lora"
-        lines = [f"    llama-server {flags} {one_line(shlex.quote(x))}" for x in bundle.gguf_names]
+        lines, of_model = [], f"--hf-repo {self.repo} --hf-file"
+        for name in self._gguf_names:
+            flags = "--model BASE.gguf --lora" if name in self.bundle.gguf_adapters else of_model
+            lines.append(f"    llama-server {flags} {one_line(shlex.quote(name))}")
         return "\n".join(["## With llama.cpp", "", *lines]) if lines else ""
 
     def _evaluation(self) -> str:
@@ -133,20 +140,23 @@ def _listed(value: Any) -> list[str]:
 
 def _license_of_bases(bundle: Bundle) -> dict[str, Any]:
     """Return the licence that the cards of the base models have in common, if any."""
+    found = list(map(_license_on_hub, bundle.lineage.base_model))
+    if not found and bundle.local_base and (card := bundle.local_base / CARD).is_file():
+        return _license_in(card)
+    names = {str((terms.get("license"), terms.get("license_name"))) for terms in found}
+    return found[0] if len(names) == 1 else {}
+
+
+def _license_on_hub(repo: str) -> dict[str, Any]:
     try:
-        cards = {x: HubRepo.open(x, "model", None).fetch(CARD) for x in bundle.lineage.base_model}
-        cards = cards or ({"": bundle.local_base / CARD} if bundle.local_base else {})
-        found = [_parsed(card)[0] for card in cards.values()]
+        terms = _license_in(HubRepo.open(repo, "model", None).fetch(CARD))
     except InputError:
         return {}
-    if not found or len({str((x.get("license"), x.get("license_name"))) for x in found}) > 1:
-        return {}
-    terms, base = (
-        {key: found[0][key] for key in LICENSE_KEYS if found[0].get(key)},
-        next(iter(cards)),
-    )
-    if base and "://" not in (
-        link := str(terms.get("license_link", "://"))
-    ):  # a file of the base's
-        terms["license_link"] = f"{HUB_URL}{base}/blob/main/{link}"
+    if "license_link" in terms and "://" not in str(terms["license_link"]):  # one of its files
+        terms["license_link"] = f"{HUB_URL}{repo}/blob/main/{terms['license_link']}"
     return terms
+
+
+def _license_in(card: Path) -> dict[str, Any]:
+    metadata, _ = _parsed(card)
+    return {key: metadata[key] for key in LICENSE_KEYS if metadata.get(key)}

@@ -55,6 +55,8 @@ def _refuse_idle_keys(recipe: Recipe, origins: Origins) -> None:
         idle += [(key, "without data.val") for key in keys if key not in (used, "eval.baseline")]
     if [*recipe.answer_metrics] == [TOOL_CALL_MATCH] and not recipe.task.uses_extract:
         idle.append(("eval.extract", f"on {TOOL_CALL_MATCH}"))
+    if recipe.data.overlong != "truncate" or not recipe.task.trains_given_tokens:
+        idle.append(("data.drop_fully_masked", "unless answers are truncated"))
     if not recipe.data.splits_train:
         idle.append(("data.split_by", "unless data.val is a fraction or a number of rows"))
     if recipe.training.eval_every is None:

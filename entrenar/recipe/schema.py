@@ -181,6 +181,7 @@ class Data(Section):
     train_on: Literal["assistant", "last", "all"] = "assistant"
     max_length: Count = 2048
     overlong: Literal["error", "drop", "truncate"] = "error"
+    drop_fully_masked: bool = False
     shuffle: bool = True
 
     def sources(self, role: str) -> dict[str, Source]:

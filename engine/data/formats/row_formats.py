@@ -299,6 +299,10 @@ class DatasetKind(Enum):
         return self in (DatasetKind.GENERATION, DatasetKind.TEXTS, DatasetKind.TEXTS_OR_ANSWERS)
 
     @property
+    def has_prompts(self) -> bool:
+        return any("prompt" in (*format.required, *format.optional) for format in self.value)
+
+    @property
     def needs_answer(self) -> bool:
         return not self.is_for_inference and self is not DatasetKind.PROMPTS
 

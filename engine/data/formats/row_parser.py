@@ -123,15 +123,10 @@ class RowParser:
             taken.update(ignored)
             named = {name: x for name, x in named.items() if name not in taken} | mapped
         if prompt is not None:
-            name = (
-                "prompt"
-                if any("prompt" in x.required + x.optional for x in self.kind.value)
-                else "text"
-            )
+            name = "prompt" if self.kind.has_prompts else "text"
             if not is_empty(named.get(name)):
-                raise InputError(
-                    f"prompt_template would replace the row's {name}; {unused.ignore_hint(name)}"
-                )
+                advice = unused.ignore_hint(name)
+                raise InputError(f"prompt_template would replace the row's {name}; {advice}")
             named[name] = mapped[name] = prompt
             self._used.add("prompt template")
         for name in sorted(named.keys() & FIELD_NAMES.keys()):

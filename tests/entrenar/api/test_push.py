@@ -68,11 +68,13 @@ def test_a_runs_adapter_arrives_private_in_one_commit_and_loads(
     entrenar, train, server, tiny, tmp_path
 ):
     run = train(data={"train": {"hub": "org/rows"}, "val": 3})
-    (run / "adapter/rows.jsonl").write_text("private")
+    (run / "adapter/LICENSE_PLATES.jsonl").write_text("private")
     result = entrenar.json("push", run, "me/tuned")
     assert ([result["revision"]], server.private) == (server.commits, {"me/tuned": True})
     assert result["url"] == f"{constants.ENDPOINT}/me/tuned"
-    assert received().keys() == {x.name for x in (run / "adapter").iterdir()} - {"rows.jsonl"}
+    assert received().keys() == {x.name for x in (run / "adapter").iterdir()} - {
+        "LICENSE_PLATES.jsonl"
+    }
     assert_no_local_path(tmp_path)
 
     expected = models.load(tiny, run / "adapter")(IDS).logits
@@ -121,11 +123,13 @@ def test_the_relations_of_a_merge_and_of_a_quantized_copy(entrenar, server):
 
 def test_gguf_files_have_only_their_own_scores_and_leave_a_models_card(entrenar, train):
     run = train(export=["q8_0", "f16"], gates={"q8_0.eval_loss": {"max": 99}})
-    entrenar.json("push", run / "model-q8_0.gguf", "me/tuned")
+    entrenar.json("push", run / "model-q8_0.gguf", "me/tuned", "--license", "mit")
     assert received().keys() == {"model-q8_0.gguf", "model-q8_0.Modelfile", "README.md"}
     assert (card().data.base_model, card().data.library_name) == ("org/base", "gguf")
     own = summary(run)["exports"]["q8_0"]["metrics"]["eval_loss"]
     assert card().data.eval_results[0].metric_value == own != summary(run)["eval_loss"]
+    entrenar.json("push", run / "model-f16.gguf", "me/tuned")
+    assert (card().data.license, card().text.count("--hf-file")) == ("mit", 2)
     entrenar.json("push", run, "me/tuned")
     entrenar.json("push", *run.glob("*.gguf"), "me/tuned")
     assert card().data.library_name == "peft"
@@ -140,6 +144,9 @@ def test_a_local_base_is_named_by_its_id_or_not_at_all(entrenar, train, tiny, tm
     file.write_text(json.dumps(settings | {"name_or_path": str(tmp_path)}))
     run = train(model="my-base")
     entrenar.json("quantize", run, "-o", "lora.gguf", "--adapter-only")
+    Path("lora.Modelfile").write_text(
+        f'FROM "{tmp_path}/base.gguf"\nADAPTER {tmp_path}/lora.gguf\n'
+    )
     outcome = entrenar("push", run, "lora.gguf", "me/tuned", *["--base", base] * bool(base))
     assert (outcome.status, "--base gives its Hub id" in outcome.err) == (0, not base)
     assert_no_local_path(tmp_path)
@@ -160,6 +167,17 @@ def test_an_adapter_that_peft_saved_keeps_its_card_without_its_path(
     entrenar.json("push", tiny_adapter, "tuned")  # to the token's own account
     assert "Model Card" in card().text
     assert_no_local_path(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("named", "published"), [("models/secret", None), ("org/base", "org/base")]
+)
+def test_a_relative_path_is_not_taken_for_an_id(entrenar, server, tiny_adapter, named, published):
+    file = shutil.copytree(tiny_adapter, Path("adapter")) / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": named}))
+    entrenar.json("push", "adapter", "me/tuned")
+    config = json.loads(received()["adapter_config.json"])
+    assert config["base_model_name_or_path"] == card().data.base_model == published
 
 
 def test_a_classifier_loads_by_its_card_and_merged_in_a_pipeline(entrenar, train, tmp_path):

@@ -10,7 +10,7 @@ from tests.support.rows import trained_text
 
 ALPACA = [
     {"instruction": "Add.", "input": "1 and 2", "output": "3"},
-    {"instruction": "Greet.", "input": "", "output": "Hello"},
+    {"instruction": "Greet.", "input": "", "output": "Hello", "system": "not read"},
 ]
 TASK = "Below is an instruction that describes a task"
 REQUEST = "Write a response that appropriately completes the request."
@@ -104,11 +104,11 @@ def test_alpaca_rows_get_alpacas_prompt_and_no_chat_template(convert, config, sh
 
 
 def test_a_type_of_ones_own(convert, config, shown):
-    rows = [{"q": "red", "c": "cat", "a": "blue"}, {"q": "green", "a": "dog"}]
+    rows = [{"q": "red", "c": "cat", "a": "blue"}, {"q": "green", "a": "dog", "system": "own"}]
     kind = {"field_instruction": "q", "field_input": "c", "field_output": "a"}
     kind |= {"format": "{{{instruction}}} {input}:", "no_input_format": "{instruction}:"}
     convert(config(rows, {"type": kind | {"system_prompt": "{x}", "system_format": "[{system}]"}}))
-    texts = ["<s>[{x}]{red} cat:blue<|im_end|>", "<s>[{x}]green:dog<|im_end|>"]
+    texts = ["<s>[{x}]{red} cat:blue<|im_end|>", "<s>[own]green:dog<|im_end|>"]
     assert [text for text, _ in shown()] == texts
 
 
@@ -136,6 +136,7 @@ def test_conversations_get_the_template_that_is_named(convert, config, shown, ke
     [
         ({"rl": "dpo", "rl_beta": 0.3}, "chatml.intel", "question", {"name": "dpo", "beta": 0.3}),
         ({"rl": "orpo", "orpo_alpha": 0.2}, "chat_template.default", "prompt", {"beta": 0.2}),
+        ({"rl": "dpo"}, "chatml.default", "instruction", {"name": "dpo"}),
         ({"reward_model": True}, "bradley_terry.chat_template", "input", {"name": "reward"}),
     ],
 )
@@ -146,6 +147,18 @@ def test_preferences_train_without_dropout(entrenar, convert, config, keys, kind
     assert converted.has(task=task, lora={"dropout": 0})
     assert "turns all dropout off" in converted.ignored["lora_dropout"]
     assert entrenar.json("validate", "recipe.yaml")["rows"] == 3
+
+
+def test_pairs_without_a_type_get_no_template(convert, config):
+    assert convert(config(tasks.pairs(2), {"type": None}, rl="dpo")).has(
+        data={"chat_template": False}
+    )
+
+
+def test_all_linear_layers_are_added_to_those_that_are_named(convert, config):
+    keys = {"adapter": "lora", "lora_target_modules": ["q_proj", "model.embed_tokens"]}
+    converted = convert(config(**keys, lora_target_linear=True))
+    assert converted.has(lora={"target_modules": ["all-linear", "model.embed_tokens"]})
 
 
 def test_a_stream_is_limited_to_the_rows_that_the_run_may_reach(convert, tiny):
@@ -170,6 +183,7 @@ def test_a_stream_is_limited_to_the_rows_that_the_run_may_reach(convert, tiny):
         ({"type": "mine.transform"}, {}, "datasets.0.type"),
         (CHAT | {"roles_to_train": ["user"]}, {}, "datasets.0.roles_to_train"),
         (CHAT | {"roles": {"assistant": ["human"]}}, {}, "datasets.0.roles.assistant"),
+        (CHAT | {"roles_to_train": []}, {}, "datasets.0.roles_to_train"),
         (CHAT | {"train_on_eos": "none"}, {}, "datasets.0.train_on_eos"),
         (CHAT | {"message_field_training": "learn"}, {}, "datasets.0.message_field_training"),
         (CHAT, {"test_datasets": [{"path": "rows.jsonl", "type": "alpaca"}]}, "datasets"),

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
 import yaml
 
 from entrenar.importers import TOOLS
@@ -32,6 +33,7 @@ CARRIED = [
     "max_samples",
     "test",
     "do_train",
+    "cpo_alpha",
 ]
 ODD_VALUES = [
     None,
@@ -91,6 +93,16 @@ def test_an_unknown_key_is_refused_unless_it_is_empty(convert, tool):
     converted = convert(CONFIGS[tool] | {"learning_rat": 0.1, "novel": None})
     assert "did you mean 'learning_rate'?" in converted.unsupported["learning_rat"]
     assert converted.ignored["novel"] == "it is empty or off"
+
+
+@pytest.mark.parametrize("tool", CONFIGS)
+def test_only_trl_adds_a_load_balancing_loss_unasked(convert, tool):
+    transformers.Qwen3MoeConfig(
+        num_hidden_layers=1, architectures=["Qwen3MoeForCausalLM"]
+    ).save_pretrained("model")
+    assert convert(CONFIGS[tool]).has(
+        model={"router_aux_loss_coef": "auto" if tool == "TRL" else 0}
+    )
 
 
 @pytest.mark.slow

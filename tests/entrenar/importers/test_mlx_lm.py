@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import models
 from tests.support.parity import adapter_weights
+from tests.support.rows import turns
 
 
 @pytest.fixture
@@ -80,6 +81,15 @@ def test_the_optimizer(convert, config, keys, optimizer):
     converted = convert(config | keys)
     assert converted.has(optimizer=optimizer)
     assert "lr_schedule.arguments" not in converted.changed
+
+
+def test_a_completion_comes_before_messages(entrenar, convert, config):
+    row = {"prompt": "green", "completion": "dog", "system": "cat", **turns("red", "blue")}
+    for split in ("train", "valid"):
+        models.write_rows(Path(f"data/{split}.jsonl"), [row])
+    convert(config)
+    shown = entrenar("validate", "recipe.yaml", "--show", 1).out
+    assert [x for x in ("green", "dog", "cat", "blue") if x in shown] == ["green", "dog"]
 
 
 def test_an_hf_dataset_has_its_default_slices(entrenar, convert, config, tmp_path):

@@ -56,7 +56,9 @@ def train_in_trl(command, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("command", "rows", "keys"),
     [
-        ("sft", models.conversations(40), LORA),
+        ("sft", [x | {"system": "not read"} for x in models.conversations(40)], LORA),
+        ("sft", [x | {"input": "not read"} for x in COMPLETIONS], LORA | {"max_length": 12}),
+        ("sft", [{"input_ids": [9, i, 7], "completion_mask": [0, 0, 1]} for i in range(40)], LORA),
         ("sft", COMPLETIONS, LORA | SMALL_BATCH | MIN_LR | {"warmup_steps": 0.3, "lora_r": 4}),
         ("sft", COMPLETIONS, LORA | {"completion_only_loss": False, "use_rslora": True}),
         ("sft", TEXTS, LORA | {"dataset_text_field": "body", "max_length": 12, "use_dora": True}),
@@ -146,6 +148,21 @@ def test_grpo_counts_prompts_and_finds_its_rewards(entrenar, convert, config):
     assert entrenar.json("validate", "recipe.yaml")["rows"] == 4
 
 
+@pytest.mark.parametrize(
+    ("keys", "changed", "batch_size"),
+    [
+        ({"accelerate_config": "zero3"}, "accelerate_config", 64),
+        ({"accelerate_config": "mine.yaml"}, "accelerate_config", 8),
+        ({"packing": True, "packing_strategy": "wrapped"}, "packing_strategy", 8),
+        ({"load_in_4bit": True, "use_peft": True}, "use_bnb_nested_quant", 8),
+    ],
+)
+def test_what_is_only_close_is_said_to_be(convert, config, keys, changed, batch_size):
+    converted = convert(config(COMPLETIONS, **keys))
+    assert converted.has(training={"batch_size": batch_size})
+    assert changed in converted.changed
+
+
 def test_a_mixture_has_its_files_slices_and_columns(entrenar, convert, config, tmp_path):
     (tmp_path / "hub/org/chats").mkdir(parents=True)
     models.write_rows(tmp_path / "hub/org/chats/train.jsonl", models.conversations(10))
@@ -169,6 +186,9 @@ def test_the_test_split_is_used_only_if_trl_evaluates(convert, config):
         data={"val": str(Path.cwd() / "data/test.jsonl")}, training={"eval_every": 2}
     )
     assert converted.recipe["training.patience"] > 1000
+    assert convert(keys | {"eval_strategy": "steps", "eval_steps": None}).has(
+        training={"eval_every": 10}
+    )
 
 
 def test_rows_that_cannot_be_read_are_said_to_leave_the_loss_mask_open(convert, tiny):

@@ -11,7 +11,6 @@ import torch
 import transformers
 from huggingface_hub import ModelCard, constants
 from peft import AutoPeftModelForCausalLM
-from sentence_transformers import SentenceTransformer
 
 import entrenar as api
 from tests.support import models, tasks
@@ -198,13 +197,14 @@ def test_a_classifier_loads_by_its_card_and_merged_in_a_pipeline(entrenar, train
 
 
 def test_an_embedding_model_keeps_its_modules(entrenar, train):
+    st = pytest.importorskip("sentence_transformers")  # which the GPU host lacks
     run = train(tasks.triplets(12), task="embed", lora=False)
     entrenar.json("push", run, "me/tuned")
     assert (card().data.library_name, card().data.pipeline_tag) == (
         "sentence-transformers",
         "sentence-similarity",
     )
-    vector = SentenceTransformer("hub/me/tuned", device="cpu").encode("red cat")
+    vector = st.SentenceTransformer("hub/me/tuned", device="cpu").encode("red cat")
     assert np.allclose(vector, api.load(run, device="cpu").embed("red cat"), atol=1e-5)
 
 

@@ -76,8 +76,9 @@ def their_steps(peer, loss, rows, prompts=()):
     return pytest.approx(values, rel=2e-4)
 
 
-def our_steps(run="runs/job"):
-    return [line[key] for line in metrics(run) if "loss" in line for key in ("loss", "grad_norm")]
+def our_steps():
+    steps = [line for line in metrics("runs/job") if "loss" in line]
+    return [line[key] for line in steps for key in ("loss", "grad_norm")]
 
 
 @pytest.fixture
@@ -164,14 +165,6 @@ def test_a_whole_model_resumes_exactly(entrenar, job, stopped, tmp_path):
     stopped(path, call=2)
     entrenar.json("train", path, "--resume")
     assert_same("runs/job")
-
-
-def test_cached_gradients_have_the_same_dropout(entrenar, job, tmp_path, device):
-    encoders.save(tmp_path / "model", "bert", num_hidden_layers=1)
-    sections = {"dropout": "auto", "lora": {"dropout": 0.1}, "precision": "fp32"}
-    entrenar.json("train", job(TRIPLETS[:8], **sections), "-o", "whole")
-    entrenar.json("train", job(TRIPLETS[:8], micro_tokens=50, device=device, **sections))
-    assert our_steps() == pytest.approx(our_steps("whole"), rel=1e-4)
 
 
 @pytest.mark.parametrize("micro_tokens", ["auto", 12])

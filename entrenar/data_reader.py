@@ -145,7 +145,7 @@ class DataReader:
         return dataset
 
     def rows(self, path: Path, convert: Callable[[Fields, Row], T], kind: DatasetKind) -> list[T]:
-        parse_row = RowParser(self.columns, self.format, self.system, kind, self.prompt_template)
+        parse_row = self._row_parser(kind)
         files = [file.fetch() for file in local_files(str(path))]
         options = self.encoding, parse_row, convert, self.header
         rows = [row for file in files for row in read_rows(file, *options)]
@@ -154,12 +154,15 @@ class DataReader:
 
     def begins_with(self, path: Path, kind: DatasetKind) -> bool:
         """Return whether a file's first row has the fields of this kind of data."""
-        parse_row = RowParser(self.columns, self.format, self.system, kind, self.prompt_template)
+        parse_row = self._row_parser(kind)
         with suppress(InputError):  # reading the whole file will report it
             file = local_files(str(path))[0].fetch()
             for _, fields in read_records(file, self.encoding, parse_row.known_names, self.header):
                 return isinstance(fields, dict) and parse_row.has_format(fields)
         return False
+
+    def _row_parser(self, kind: DatasetKind) -> RowParser:
+        return RowParser(self.columns, self.format, self.system, kind, self.prompt_template)
 
     def _require_used(self, used: Collection[str], path: Path) -> None:
         for ours in (x for x in self.required if x not in used):

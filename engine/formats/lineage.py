@@ -15,9 +15,7 @@ class Lineage(NamedTuple):
     """A card's `base_model`, which is empty if no ancestor is on the Hub, and its relation."""
 
     base_model: tuple[str, ...] = ()
-    base_model_relation: str = (
-        ""  # adapter, finetune, merge or quantized; empty for the base itself
-    )
+    base_model_relation: str = ""  # adapter, finetune, merge or quantized; empty for a base
 
     @classmethod
     def of(cls, files: ModelFiles) -> Self:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from engine.errors import InputError
+from engine.formats.peft_parameters import is_named
 from engine.nn.linear import HEAD_MODULES
 from engine.nn.lora import A_SUFFIX, EMBEDDING_A, TOKEN_ROWS, LoraConfig
 from engine.patterns import group_count
@@ -90,7 +91,7 @@ def _patterns(config: Mapping[str, Any], key: str, is_valid: Callable[[Any], boo
 def _token_ids(config: Mapping[str, Any], embedding: str) -> tuple[int, ...]:
     ids: Any = config.get("trainable_token_indices")
     if isinstance(ids, dict):
-        ids = next((x for name, x in ids.items() if f".{embedding}".endswith(f".{name}")), None)
+        ids = next((x for name, x in ids.items() if is_named(embedding, [name])), None)
     is_list = isinstance(ids, list) and all(type(x) is int and x >= 0 for x in ids)
     if not is_list or not 0 < len(ids) == len(set(ids)):
         raise InputError(f"trainable_token_indices must list the tokens of {embedding}, each once")

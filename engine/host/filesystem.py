@@ -29,6 +29,6 @@ def sync(path: Path) -> None:
 def is_within(path: Path, holder: Path) -> bool:
     """Return whether a path is `holder` or is in it, also where names ignore case, as on macOS."""
     path, holder = path.resolve(), holder.resolve()
-    if path.is_relative_to(holder) or not holder.exists():
-        return path.is_relative_to(holder)
-    return any(x.exists() and x.samefile(holder) for x in (path, *path.parents))
+    if path.is_relative_to(holder):
+        return True
+    return holder.exists() and any(x.exists() and x.samefile(holder) for x in (path, *path.parents))

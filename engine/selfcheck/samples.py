@@ -53,10 +53,8 @@ def sample_trials(backend: Backend) -> dict[str, Trial]:
     trials[f"full fine-tuning in {dtypes.NAMES[half]}"] = Trial(LLAMA, None, half, Sft(), "sample")
     hybrid = replace(first, config=HYBRID, lora=_all_linear(HYBRID))
     trials[f"recurrent layers in {dtypes.NAMES[half]}"] = hybrid
-    for name, config in {
-        "NF4": in_nf4(SPARSE),
-        "MXFP4": replace(SPARSE, saved_in_mxfp4=True),
-    }.items():
+    quantized = {"NF4": in_nf4(SPARSE), "MXFP4": replace(SPARSE, saved_in_mxfp4=True)}
+    for name, config in quantized.items():
         trials[f"experts in {name}"] = replace(first, config=config, lora=_all_linear(SPARSE))
     return trials
 

@@ -35,10 +35,8 @@ class ExpertBalance:
 
     def __init__(self, model: LanguageModel):
         sparse = [x.config for _, x in model.modules() if isinstance(x, MoE)]
-        self.coefficient, self.num_experts = (
-            model.config.router_aux_loss_coef,
-            sparse[0].num_experts,
-        )
+        self.coefficient = model.config.router_aux_loss_coef
+        self.num_experts = sparse[0].num_experts
         self.load = Tensor((len(sparse), self.num_experts), dtypes.float32)  # of the step so far
 
     def operands(self, pack: Pack, totals: Totals) -> list[HostArray]:

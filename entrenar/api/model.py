@@ -1,14 +1,12 @@
 """`entrenar.load`: a model in memory, which answers prompts, predicts labels or embeds texts."""
 
 import gc
-import json
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, TypeVar, Unpack
 
@@ -17,16 +15,7 @@ from engine.data.formats.row_formats import DatasetKind
 from engine.data.formats.row_parser import RowParser
 from engine.data.formats.tool_calls import calls_in
 from engine.data.labels import Problem
-from engine.data.rows import (
-    Completion,
-    Conversation,
-    Labeled,
-    Pair,
-    Row,
-    Scored,
-    contents_of,
-    with_tools,
-)
+from engine.data.rows import Completion, Conversation, Row, contents_of, with_tools
 from engine.data.sources import matching_paths
 from engine.data.tokenization.example_tokenizer import ExampleTokenizer, Question
 from engine.data.values import Fields, checked_text, parse_json
@@ -39,7 +28,7 @@ from engine.graph.dtypes import HostArray
 from engine.models.language_model import LanguageModel
 from engine.models.runnable import open_runnable
 from engine.runtime.devices import open_device
-from entrenar.api import embedding
+from entrenar.api import embedding, prediction
 from entrenar.api.arguments import refuse_given, refuse_unknown, require_choice
 from entrenar.api.call import StrPath, api_call, run_errors
 from entrenar.api.chat import Chat
@@ -63,8 +52,6 @@ from entrenar.text import counted, one_line
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]  # a text, or messages
 Decode: TypeAlias = Callable[[list[int], SamplingParams], Iterator[NewToken]]  # after a prompt
 T = TypeVar("T")
-
-OF_REJECTED = "generated_rejected"  # the field for the reward of a pair's second answer
 
 
 class EmbedOptions(TypedDict, total=False):
@@ -139,7 +126,7 @@ class Model:
             if not self._labels:
                 raise InputError("this model predicts no labels", self.name)
             parse = RowParser(kind=self._kind)
-            listed = _each(texts, lambda item: self._texts(parse(_as_row(item)))[0])
+            listed = _each(texts, lambda item: self._texts(parse(prediction.as_row(item)))[0])
             found = predict_all(self._network, self._backend, listed)[0] if listed else []
         return found[0] if isinstance(texts, str) else found
 
@@ -224,9 +211,10 @@ class Model:
         """Write a copy of some rows to `output`, each with its answer added as `generated`."""
 
         def convert(fields: Fields, row: Row) -> tuple[Fields, Any, list[str]]:
-            added = self._added_fields(row, options)
-            if isinstance(row, Scored) and "generated" in fields:  # another model's answer
-                added[0] = "reward"
+            if self._labels:
+                added = prediction.added_fields(fields, row, self._labels)
+            else:
+                added = _added_fields(row, options)
             if taken := next((name for name in added if name in fields), None):
                 problem = f"the row already has the field '{taken}', where its answer would go"
                 raise InputError(problem)
@@ -242,7 +230,7 @@ class Model:
             tokenizer, options["tools"] = reader.tokenizer, tools_of(options, reader.tokenizer)
             rows, prompts, names = zip(*reader.rows(file, convert, self._kind), strict=True)
             if self._labels:
-                found, rate = self._predictions(prompts)
+                found, rate = prediction.predict_rows(self._network, self._backend, prompts)
             else:
                 sampling, network = sampling_params(tokenizer, options), self._network
                 answers, rate = answer_all(network, self._backend, tokenizer, prompts, sampling)
@@ -253,17 +241,6 @@ class Model:
             write_rows(output, [row | {k: x[k] for k in added} for row, x, added in copies])
         fields = {"rows": len(rows), "output": str(output), "tokens_per_second": rate}
         return Result(fields, f"Answered {counted(len(rows), 'row')} into {output}")
-
-    def _predictions(self, rows: Sequence[list[Example]]) -> tuple[list[dict[str, Any]], float]:
-        """Return the fields to add to some rows, and the tokens read a second."""
-        predictions, rate = predict_all(self._network, self._backend, list(chain(*rows)))
-        remaining, found = iter(predictions), []
-        for first, *second in (islice(remaining, len(row)) for row in rows):
-            rejected = {OF_REJECTED: second[0]["label"]} if second else {}
-            found.append(
-                {"generated": first["label"], "reward": first["label"], **first, **rejected}
-            )
-        return found, rate
 
     def _stream(
         self, decode: Decode, prompt: Prompt, options: GenerationOptions
@@ -279,15 +256,6 @@ class Model:
             tools = tools_of(options, reader.tokenizer)
             question = _question(row, reader.tokenizer, options | {"tools": tools})
         return self._answer(decode, question, reader.tokenizer, options)
-
-    def _added_fields(self, row: Row, options: GenerationOptions) -> list[str]:
-        """Return the names of the fields that a row's answer is written to."""
-        if isinstance(row, Scored):
-            return ["generated", *[OF_REJECTED] * isinstance(row.row, Pair)]
-        if self._labels:
-            return ["generated", *["probabilities"] * (self._labels.problem is not Problem.VALUE)]
-        has_tools = options.get("tools") or (isinstance(row, Conversation) and row.tools)
-        return ["generated", "finish_reason", *["tool_calls"] * bool(has_tools)]
 
     @cached_property
     def _kind(self) -> DatasetKind:
@@ -328,27 +296,13 @@ class Model:
         return reader.with_system(options.get("system"))
 
     def _texts(self, row: Row) -> list[Example]:
-        """Return a row's text for a head to read, or a preference pair's two."""
-        tokenizer, limit = self._default_reader.tokenizer, self._default_reader.limit
-        if (length := max(map(len, texts := tokenizer.example(row).sequences))) <= limit.tokens:
-            return texts
-        if limit.overlong != "truncate" and not self._pretrained.config.encoder:
-            raise InputError(f"the text has {length:,} tokens; this model takes {limit.tokens:,}")
-        warn(f"texts are truncated to this model's {limit.tokens:,} tokens")
-        if isinstance(row, Labeled):
-            return [tokenizer.whole_texts(row, limit.tokens)]
-        assert isinstance(row, Scored)
-        answers = [row.row.chosen, row.row.rejected] if isinstance(row.row, Pair) else [row.row]
-        return [tokenizer.to_score(answer, limit.tokens) for answer in answers]
+        is_encoder = bool(self._pretrained.config.encoder)
+        return prediction.tokenized(row, self._default_reader, is_encoder)
 
     def _predict(self, text: Example) -> Generator[str, None, Result]:
         with self._call(), only_warnings():
             (fields,), rate = predict_all(self._network, self._backend, [text])
-        if isinstance(label := fields["label"], float):
-            label = f"{label:.6g}"
-        elif isinstance(label, list):
-            label = json.dumps(label, ensure_ascii=False)
-        yield label
+        yield (label := prediction.as_text(fields["label"]))
         return Result({"text": label, **fields, "tokens_per_second": rate}, one_line(label))
 
     def _answer(
@@ -389,12 +343,10 @@ def _each(texts: Any, convert: Callable[[Any], T]) -> list[T]:
     return converted
 
 
-def _as_row(item: Any) -> Fields:
-    if isinstance(item, list | tuple) and item and isinstance(item[0], Mapping):
-        return {"messages": parse_json(as_json_line(item, "messages"))}
-    if isinstance(item, list | tuple) and len(item) == 2:
-        return {"text": item[0], "text_pair": checked_text(item[1], "text_pair")}
-    return {"text": item}
+def _added_fields(row: Row, options: GenerationOptions) -> list[str]:
+    """Return the names of the fields that a row's answer is written to."""
+    has_tools = options.get("tools") or (isinstance(row, Conversation) and row.tools)
+    return ["generated", "finish_reason", *["tool_calls"] * bool(has_tools)]
 
 
 def _answer_fields(answer: Answer, question: Question) -> dict[str, Any]:

@@ -13,12 +13,11 @@ from engine.models.loading import meta_model
 from engine.nn import adapters
 from entrenar.importers.config import ForeignConfig
 from entrenar.importers.conversion import Conversion
-from entrenar.job.experts import DOWN, GATE_AND_UP
+from entrenar.job.experts import EXPERT_TARGETS
 
 # What a checkpoint's name says of a quantization that does not load here.
 OTHER_QUANTIZATION = re.compile(r"(?i)\b(gptq|awq|aqlm|nvfp4)\b|^mlx-community/.*\dbit")
 PEFT_TARGETS = ("q_proj", "v_proj", "c_attn", "query", "value")  # its defaults, in our families
-EXPERT_TARGETS = (DOWN, *sum(GATE_AND_UP, ()))
 ONLY_LORA_OR_FULL = "either an adapter is trained, or every weight"
 
 

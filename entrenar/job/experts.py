@@ -16,6 +16,7 @@ EXPERTS_PATTERN = r"experts\.\w+"
 # The names that checkpoints and other tools' recipes have for an expert's layers.
 GATE_AND_UP = (("gate_proj", "up_proj"), ("w1", "w3"))
 DOWN = "w2"
+EXPERT_TARGETS = {DOWN, *sum(GATE_AND_UP, ())}
 
 
 def with_expert_targets(targets: Sequence[str], model: Layer) -> tuple[str, ...]:
@@ -27,7 +28,7 @@ def with_expert_targets(targets: Sequence[str], model: Layer) -> tuple[str, ...]
         if (gate in targets) != (up in targets):
             raise InputError(f"{gate} and {up} are one layer in the experts; name both or neither")
         added += ["experts.gate_up_proj"] * (gate in targets)
-    absent = {DOWN, *sum(GATE_AND_UP, ())} - {*last_names(linear_layers(model))}
+    absent = EXPERT_TARGETS - {*last_names(linear_layers(model))}
     return (*(x for x in targets if x not in absent), *added)
 
 

@@ -63,9 +63,10 @@ class Bundle:
             self.lineage = Lineage((self.base,), relation if relation in OF_ONE else "finetune")
 
     def _add_folder(self, folder: Path) -> None:
-        chosen = [x for x in contents(folder) if x.name in peft.ADAPTER_FILES or is_model_file(x)]
-        chosen += [x for x in contents(folder) if LICENSES.fullmatch(x.name) and x.is_file()]
-        if others := [x.name for x in contents(folder) if x not in (*chosen, *self.files.values())]:
+        listed = contents(folder)
+        chosen = [x for x in listed if x.name in peft.ADAPTER_FILES or is_model_file(x)]
+        chosen += [x for x in listed if LICENSES.fullmatch(x.name) and x.is_file()]
+        if others := [x.name for x in listed if x not in (*chosen, *self.files.values())]:
             info(f"not uploaded, as they are no model's files: {', '.join(others)}")
         for file in _files_within(chosen):
             self.files[name := file.relative_to(folder).as_posix()] = file

@@ -28,6 +28,7 @@ from entrenar.recipe.sections import (
     Section,
     Text,
     Whole,
+    checked_by,
     expecting,
     one_of,
     short_for,
@@ -70,16 +71,6 @@ def _format(name: str) -> str:
     return name
 
 
-def _split(text: str) -> str:
-    parse_split(text)
-    return text
-
-
-def _prompt_template(text: str) -> str:
-    parse_template(text)
-    return text
-
-
 def _day(text: str) -> str:
     try:
         return date.fromisoformat(text).isoformat()
@@ -91,7 +82,7 @@ Columns = Annotated[dict[Text, Text | None], AfterValidator(_columns)]
 Encoding = Annotated[Text, AfterValidator(checked_encoding)]
 Header = Annotated[list[Text], Field(min_length=1)]
 PromptTemplate = Annotated[
-    list[Annotated[str, AfterValidator(_prompt_template)]], Field(min_length=1)
+    list[Annotated[str, AfterValidator(checked_by(parse_template))]], Field(min_length=1)
 ]
 Identifier = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
 TwoFractions = Annotated[list[Fraction], Field(min_length=2, max_length=2)]
@@ -103,7 +94,7 @@ class Source(Section):
     path: Text | None = None
     hub: Text | None = None
     subset: Text | None = None
-    split: Annotated[str, AfterValidator(_split)] | None = None
+    split: Annotated[str, AfterValidator(checked_by(parse_split))] | None = None
     data_files: Annotated[list[Text], Field(min_length=1)] | None = None
     revision: Text | None = None
     format: Annotated[str, AfterValidator(_format), ANY_CASE] | None = None
@@ -301,11 +292,6 @@ class Precision(Section):
         return set() if self.dynamic else adapting
 
 
-def _amount(amount: Any) -> Any:
-    parse_bytes(amount)
-    return amount
-
-
 _POLICIES = ("auto", *NAMED_POLICIES)
 _POLICY_FORMS = "{memory_budget: 8GiB}, {binomial: SLOTS} or {custom: file.py:function}"
 _POLICY_NAME = one_of(_POLICIES, f"should be {', '.join(_POLICIES)}, {_POLICY_FORMS}")
@@ -315,7 +301,7 @@ class CheckpointPolicy(Section):
     """The gradient checkpointing policy: a name, or a mapping of one of the other keys."""
 
     name: Annotated[str | None, _POLICY_NAME, ANY_CASE] = None
-    memory_budget: Annotated[int | str | None, BeforeValidator(_amount)] = None
+    memory_budget: Annotated[int | str | None, BeforeValidator(checked_by(parse_bytes))] = None
     binomial: Count | None = None
     custom: Annotated[
         Annotated[str, Field(pattern=FUNCTION)] | None, expecting("file.py:function")

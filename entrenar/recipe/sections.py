@@ -33,6 +33,16 @@ def one_of(choices: Sequence[str], problem: str) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
+def checked_by(parse: Callable[[Any], object]) -> Callable[[Any], Any]:
+    """Return a validator that keeps a value as it was written, if `parse` raises no error."""
+
+    def validate(value: Any) -> Any:
+        parse(value)
+        return value
+
+    return validate
+
+
 def short_for(key: str) -> BeforeValidator:
     """Let a single value stand for a section that has only this key."""
     return BeforeValidator(lambda x: x if isinstance(x, dict | Section) else {key: x})

@@ -156,10 +156,8 @@ def _rewards(task: GrpoTask, inputs: TaskInputs) -> Iterator[rewards.Reward]:
         path, _, name = reward.name.rpartition(":")
         score: rewards.Scoring
         if reward.is_model:
-            name, score = (
-                Path(reward.name).name,
-                _reward_model(reward.name, inputs, task.max_new_tokens),
-            )
+            name = Path(reward.name).name
+            score = _reward_model(reward.name, inputs, task.max_new_tokens)
         elif path:
             file = open_file(Path(path))
             function = rewards.UserFunction(file.function(name), steps)

@@ -59,10 +59,8 @@ def _matmul(op: GroupedMatmul, call: Call) -> list[Launch]:
         form, (codes, scale_codes, tables), size = "nf4", stored, op.rows * op.columns // 2
         operands["codes"] = Operand(codes.narrow(0, 0, groups * size).reshape((groups, size)), "g.")
         operands["scale_codes"] = Operand(scale_codes.reshape((scale_codes.size,)), ".")
-        operands["tables"], scalars = (
-            Operand(tables, "."),
-            {"blocks_in_group": scale_codes.shape[1]},
-        )
+        operands["tables"] = Operand(tables, ".")
+        scalars = {"blocks_in_group": scale_codes.shape[1]}
     else:
         is_dense = len(stored) == 1
         form, names = ("dense", ["weight"]) if is_dense else ("mxfp4", ["codes", "scales"])

@@ -153,12 +153,10 @@ def head(op: heads.HeadOp, call: Call) -> Iterator[Launch]:
     for part in heads.steps(op, call):
         if isinstance(part, geometry.GemmArgs):
             yield from _gemm(*part)
+        elif isinstance(part, heads.DivergenceArgs):
+            yield _divergence(part)
         else:
-            yield (
-                _divergence(part)
-                if isinstance(part, heads.DivergenceArgs)
-                else _cross_entropy(part)
-            )
+            yield _cross_entropy(part)
 
 
 def _cross_entropy(args: heads.CrossEntropyArgs) -> Launch:

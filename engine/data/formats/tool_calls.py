@@ -19,11 +19,7 @@ Tools: TypeAlias = Sequence[Fields] | None
 
 GEMMA_QUOTE = '<|"|>'
 MISTRAL_CALL, MISTRAL_ID, MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-REASONING_TAGS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("<|channel>", "<channel|>"),
-)
+REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>"))
 XML_FUNCTION = re.compile(r"<function=([^>]+)>\s*(.*?)</function>", re.S)
 XML_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>\s*", re.S)
 GEMMA_CALL = re.compile(r"call:([^{]+)(\{.*)", re.S)

@@ -97,7 +97,7 @@ class ChatTokenizer:
                 self.warnings[NO_STOP] += not tokens.is_special(stop - 1)
             # Harmony closes an earlier answer by a token that stops nothing. Were it trained, the
             # model would write it too, and run on.
-            if self.tokenizer.speaks_harmony and ids[stop - 1] == self.tokenizer.id_of(harmony.END):
+            if self.tokenizer.uses_harmony and ids[stop - 1] == self.tokenizer.id_of(harmony.END):
                 stop -= 1
                 self.warnings[NO_STOP] += turn == turns[-1]
             loss_mask[first:stop] = [message.get(TRAIN, True)] * (stop - first)

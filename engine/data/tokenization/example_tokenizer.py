@@ -222,7 +222,7 @@ class ExampleTokenizer:
             sample = self._last_answer_only.example(rows.Completion("1", "2"))
             stops += {int(sample.ids[sample.loss_mask][-1])} & self.raw.marker_ids
         stops += [token for token in self.saved.stop_ids if 0 <= token < self.vocab_size]
-        stops += [self.raw.id_of(harmony.CALL)] * self.raw.speaks_harmony
+        stops += [self.raw.id_of(harmony.CALL)] * self.raw.uses_harmony
         return [token for token in dict.fromkeys(stops) if token is not None]
 
     @cached_property

@@ -34,10 +34,9 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_ids = set(added)
         self.marker_ids = {token for token, details in added.items() if details.special}
-        self.speaks_harmony = {harmony.CHANNEL, harmony.MESSAGE} <= {
-            x.content for x in added.values()
-        }
-        shown = MARKUP | harmony.MARKUP if self.speaks_harmony else MARKUP
+        contents = {x.content for x in added.values()}
+        self.uses_harmony = contents >= {harmony.CHANNEL, harmony.MESSAGE}
+        shown = MARKUP | harmony.MARKUP if self.uses_harmony else MARKUP
         self._hidden_ids = {x for x in self.marker_ids if added[x].content not in shown}
 
         special, chat = saved.special, saved.template
